@@ -1,0 +1,130 @@
+use std::path::Path;
+
+use super::*;
+
+fn prefixed(width: usize, content: &[u8]) -> Vec<u8> {
+    [&content.len().to_be_bytes()[8 - width..], content].concat()
+}
+
+fn extension(kind: u16, content: &[u8]) -> Vec<u8> {
+    [kind.to_be_bytes().to_vec(), prefixed(2, content)].concat()
+}
+
+fn sni(names: &[&[u8]]) -> Vec<u8> {
+    let list: Vec<u8> = names.iter().flat_map(|name| [vec![0], prefixed(2, name)].concat()).collect();
+    extension(0, &prefixed(2, &list))
+}
+
+fn alpn(list: &[u8]) -> Vec<u8> {
+    extension(16, &prefixed(2, list))
+}
+
+fn message(extensions: &[Vec<u8>]) -> Vec<u8> {
+    let body =
+        [&[3, 3][..], &[7; 32], &[0, 0, 2, 0x13, 1, 1, 0], &prefixed(2, &extensions.concat())].concat();
+    [vec![1], prefixed(3, &body)].concat()
+}
+
+fn records(message: &[u8], size: usize) -> Vec<u8> {
+    message.chunks(size).flat_map(|chunk| [vec![22, 3, 1], prefixed(2, chunk)].concat()).collect()
+}
+
+fn read(bytes: &[u8]) -> Result<Option<Hello>, HelloError> {
+    HelloReader::default().read(bytes)
+}
+
+fn assert_folder_reads_as_indexed(folder: &Path) {
+    let index: Vec<serde_json::Value> =
+        serde_json::from_slice(&std::fs::read(folder.join("index.json")).unwrap()).unwrap();
+    assert!(index.len() > 30);
+    for entry in index {
+        let file = entry["file"].as_str().unwrap();
+        let bytes = std::fs::read(folder.join(file)).unwrap();
+        if bytes[0] != 22 {
+            assert_eq!(read(&bytes[..1]), Err(HelloError::NotTls), "{file}");
+            continue;
+        }
+        let ids = entry["alpn"].as_array().unwrap().iter().map(|id| id.as_str().unwrap());
+        let ids: Vec<Vec<u8>> = ids
+            .map(|id| match id.strip_prefix("hex:") {
+                Some(hex) => (0..hex.len())
+                    .step_by(2)
+                    .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+                    .collect(),
+                None => id.into(),
+            })
+            .collect();
+        let expected = Ok(Some(Hello {
+            name: entry["sni"].as_str().map(|name| Hostname::parse(name).unwrap()),
+            alpn: AlpnList::from_ids(ids.iter().map(Vec::as_slice)),
+        }));
+        assert_eq!(read(&bytes), expected, "{file}");
+        for cut in 0..entry["hello_end"].as_u64().unwrap() as usize {
+            let mut reader = HelloReader::default();
+            assert_eq!(reader.read(&bytes[..cut]), Ok(None), "{file} cut at {cut}");
+            assert_eq!(reader.read(&bytes), expected, "{file} cut at {cut}");
+        }
+    }
+}
+
+#[test]
+fn captured_hellos_read_the_same_cut_at_every_offset() {
+    assert_folder_reads_as_indexed(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/hellos"));
+}
+
+#[test]
+#[ignore = "needs SNIGATE_PUBLIC_HELLOS, a folder of other projects' hellos"]
+fn public_hellos_read_the_same_cut_at_every_offset() {
+    assert_folder_reads_as_indexed(std::env::var("SNIGATE_PUBLIC_HELLOS").unwrap().as_ref());
+}
+
+#[test]
+fn a_malformed_extension_does_not_hide_a_later_name() {
+    let message =
+        message(&[extension(10, &[0xff]), extension(0x0a0a, &[]), sni(&[b"A.test."]), alpn(b"\x02h2")]);
+    for size in [1, 3, 100, 16384] {
+        let hello = read(&records(&message, size)).unwrap().unwrap();
+        assert_eq!(hello.name.unwrap().as_str(), "a.test");
+        assert!(hello.alpn.offers("h2") && !hello.alpn.offers("h"));
+    }
+}
+
+#[test]
+fn unreadable_hellos_are_refused() {
+    let mut cases = vec![
+        vec![sni(&[b"a"]), sni(&[b"b"])],
+        vec![alpn(b"\x02h2"), alpn(b"\x02h2")],
+        vec![sni(&[b"a", b"b"])],
+        vec![sni(&[])],
+        vec![extension(0, &[])],
+        vec![extension(0, &prefixed(2, b"\0\0\x01a\0\0"))],
+        vec![extension(0, b"\0\x04\0\0\x01aZ")],
+        vec![alpn(b"")],
+        vec![alpn(b"\x02h2\0")],
+        vec![alpn(b"\x02h2\x08http")],
+        vec![sni(&[b"a"]), vec![0, 21, 0, 9, 0]],
+    ];
+    let long = [b'a'; 256];
+    for name in [&b""[..], b".", b"a..b", b".a", b"a..", b"a b", b"a\0", b"a\x7f", "é".as_bytes(), &long] {
+        cases.push(vec![sni(&[name])]);
+    }
+    for extensions in cases {
+        let result = read(&records(&message(&extensions), 16384));
+        assert!(matches!(result, Err(HelloError::Malformed(_))), "{extensions:?} gave {result:?}");
+    }
+}
+
+#[test]
+fn an_overlong_extension_block_is_not_taken_for_none() {
+    let mut message = message(&[sni(&[b"a"])]);
+    message[46] += 1;
+    assert!(matches!(read(&records(&message, 16384)), Err(HelloError::Malformed(_))));
+}
+
+#[test]
+fn size_is_judged_on_declared_lengths() {
+    let largest = message(&[extension(21, &vec![0; 65536 - 47])]);
+    assert!(matches!(read(&records(&largest, 16384)), Ok(Some(_))));
+    assert_eq!(read(&[22, 3, 1, 64, 0, 1, 1, 0, 1]), Err(HelloError::TooLarge));
+    assert_eq!(read(&records(&largest, 4)), Err(HelloError::TooLarge));
+}

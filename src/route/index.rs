@@ -1,0 +1,102 @@
+//! The index of one ingress: a lookup costs one hash for each label of the name.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::hello::Hello;
+use crate::hostname::{Hostname, NamePattern};
+use crate::model::Model;
+
+/// Places in [`Model::routes`] and in that route's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub route: usize,
+    pub rule: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    Name,
+    /// Some match had the name, and wanted another protocol.
+    Alpn,
+}
+
+#[derive(Default)]
+pub struct Index {
+    exact: HashMap<Hostname, Bucket>,
+    below: HashMap<Hostname, Bucket>,
+    no_sni: Bucket,
+    any: Bucket,
+}
+
+/// The matches that share a name pattern: at most one for each ALPN id, and one for none.
+type Bucket = Vec<Entry>;
+
+struct Entry {
+    alpn: Option<Arc<str>>,
+    choice: Choice,
+}
+
+impl Index {
+    /// One index for each of the model's ingresses.
+    pub fn build(model: &Model) -> Vec<Self> {
+        let mut indexes: Vec<Self> = model.ingresses.iter().map(|_| Self::default()).collect();
+        for (route_at, route) in model.routes.iter().enumerate() {
+            for (rule_at, rule) in route.rules.iter().enumerate() {
+                let choice = Choice { route: route_at, rule: rule_at };
+                for condition in &rule.matches {
+                    for pattern in &condition.names {
+                        indexes[route.ingress].insert(pattern, &condition.alpn, choice);
+                    }
+                }
+            }
+        }
+        indexes
+    }
+
+    pub fn lookup(&self, hello: &Hello) -> Result<Choice, Miss> {
+        let holds = |entry: &&Entry| entry.alpn.as_ref().is_none_or(|id| hello.alpn.offers(id));
+        let mut miss = Miss::Name;
+        let mut buckets = self.buckets(hello.name.as_ref());
+        while let Some(bucket) = buckets.next() {
+            let best =
+                bucket.iter().filter(holds).min_by_key(|entry| (entry.alpn.is_none(), entry.choice.route));
+            let Some(best) = best else {
+                miss = Miss::Alpn;
+                continue;
+            };
+            if best.choice.rule == 0 {
+                return Ok(best.choice);
+            }
+            // The route is settled, but an earlier rule of it may hold by a less specific match.
+            let choices = bucket.iter().chain(buckets.flatten()).filter(holds).map(|entry| entry.choice);
+            let first =
+                choices.filter(|choice| choice.route == best.choice.route).min_by_key(|choice| choice.rule);
+            return Ok(first.unwrap_or(best.choice));
+        }
+        Err(miss)
+    }
+
+    /// The buckets whose pattern covers the name, most specific first.
+    fn buckets<'a>(&'a self, name: Option<&'a Hostname>) -> impl Iterator<Item = &'a Bucket> {
+        let exact = name.map_or(Some(&self.no_sni), |name| self.exact.get(name));
+        let below = name.into_iter().flat_map(Hostname::parents).filter_map(|parent| self.below.get(parent));
+        exact.into_iter().chain(below).chain([&self.any]).filter(|bucket| !bucket.is_empty())
+    }
+
+    fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
+        let bucket = match pattern {
+            NamePattern::Exact(name) => self.exact.entry(name.clone()).or_default(),
+            NamePattern::Below(parent) => self.below.entry(parent.clone()).or_default(),
+            NamePattern::NoSni => &mut self.no_sni,
+            NamePattern::Any => &mut self.any,
+        };
+        for alpn in alpn.iter().cloned().map(Some).chain(alpn.is_empty().then_some(None)) {
+            // Routes and rules come in order, so a repeated condition can never win.
+            if bucket.iter().all(|entry| entry.alpn != alpn) {
+                bucket.reserve_exact(1);
+                bucket.push(Entry { alpn, choice });
+            }
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Chooses a route and a rule for a hello.
+
+mod explain;
+mod index;
+#[cfg(test)]
+mod tests;
+
+pub use explain::{Explanation, choose_ingress};
+pub use index::{Choice, Index, Miss};

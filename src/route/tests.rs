@@ -1,0 +1,114 @@
+//! The index against a word-for-word reading of the rules.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::*;
+use crate::hello::{AlpnList, Hello};
+use crate::hostname::{Hostname, NamePattern};
+use crate::model::{Identity, Ingress, Match, Model, Route, Rule};
+
+const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
+
+fn random_name(rng: &mut StdRng) -> Hostname {
+    let labels: Vec<_> =
+        (0..rng.random_range(1..4)).map(|_| *["a", "b", "ab"].choose(rng).unwrap()).collect();
+    Hostname::parse(&labels.join(".")).unwrap()
+}
+
+fn random_ids(rng: &mut StdRng) -> Vec<&'static str> {
+    IDS.into_iter().filter(|_| rng.random_bool(0.3)).collect()
+}
+
+fn some<T>(rng: &mut StdRng, most: usize, mut make: impl FnMut(&mut StdRng) -> T) -> Vec<T> {
+    (0..rng.random_range(1..=most)).map(|_| make(rng)).collect()
+}
+
+fn random_match(rng: &mut StdRng) -> Match {
+    let names = some(rng, 2, |rng| match rng.random_range(0..20) {
+        0 => NamePattern::Any,
+        1 => NamePattern::NoSni,
+        2..10 => NamePattern::Below(random_name(rng)),
+        _ => NamePattern::Exact(random_name(rng)),
+    });
+    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect() }
+}
+
+/// Drops matches that another route already has, which validation would refuse.
+fn random_model(rng: &mut StdRng) -> Model {
+    let clash = |a: &Match, b: &Match| {
+        a.names.iter().any(|name| b.names.contains(name))
+            && (a.alpn.iter().any(|id| b.alpn.contains(id)) || (a.alpn.is_empty() && b.alpn.is_empty()))
+    };
+    let mut routes: Vec<Route> = Vec::new();
+    for at in 0..rng.random_range(1..8) {
+        let rules = some(rng, 4, |rng| {
+            let mut matches = some(rng, 2, random_match);
+            let taken = || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| &rule.matches);
+            matches.retain(|new| !taken().any(|old| clash(old, new)));
+            Rule { matches, destinations: Vec::new(), idle_timeout: Duration::ZERO }
+        });
+        routes.push(Route { id: Identity::named(&at.to_string()), ingress: 0, rules });
+    }
+    Model { ingresses: vec![Ingress::public(Identity::named("default"), Vec::new())], routes }
+}
+
+fn naive(model: &Model, hello: &Hello) -> Result<Choice, Miss> {
+    let name = hello.name.as_ref().map(Hostname::as_str);
+    let name_rank = |pattern: &NamePattern| match pattern {
+        NamePattern::Exact(exact) => (name == Some(exact.as_str())).then_some(1000),
+        NamePattern::NoSni => name.is_none().then_some(1000),
+        NamePattern::Below(parent) => name?.ends_with(&format!(".{parent}")).then_some(parent.as_str().len()),
+        NamePattern::Any => Some(0),
+    };
+    let rank = |condition: &Match| {
+        let offered = condition.alpn.is_empty() || condition.alpn.iter().any(|id| hello.alpn.offers(id));
+        Some((
+            condition.names.iter().filter_map(name_rank).max().filter(|_| offered)?,
+            !condition.alpn.is_empty(),
+        ))
+    };
+    let matches =
+        |route: &Route| route.rules.iter().flat_map(|rule| rule.matches.clone()).collect::<Vec<_>>();
+    let ranked = model.routes.iter().enumerate();
+    let best = ranked
+        .filter_map(|(at, route)| Some((matches(route).iter().filter_map(rank).max()?, Reverse(at))))
+        .max();
+    let Some((_, Reverse(route))) = best else {
+        let named = model
+            .routes
+            .iter()
+            .flat_map(matches)
+            .flat_map(|m| m.names)
+            .any(|name| name_rank(&name).is_some());
+        return Err(if named { Miss::Alpn } else { Miss::Name });
+    };
+    let rule =
+        model.routes[route].rules.iter().position(|rule| rule.matches.iter().any(|m| rank(m).is_some()));
+    Ok(Choice { route, rule: rule.unwrap() })
+}
+
+#[test]
+fn the_index_agrees_with_a_naive_reading() {
+    let (mut later_rules, mut alpn_misses) = (0, 0);
+    for seed in 0..1000 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let model = random_model(rng);
+        let index = Index::build(&model).remove(0);
+        for _ in 0..30 {
+            let hello = Hello {
+                name: rng.random_bool(0.9).then(|| random_name(rng)),
+                alpn: AlpnList::from_ids(random_ids(rng).into_iter().map(str::as_bytes)),
+            };
+            let choice = index.lookup(&hello);
+            assert_eq!(choice, naive(&model, &hello), "seed {seed}: {hello:?}");
+            later_rules += usize::from(choice.is_ok_and(|choice| choice.rule > 0));
+            alpn_misses += usize::from(choice == Err(Miss::Alpn));
+        }
+    }
+    assert!(later_rules > 1000 && alpn_misses > 1000, "the cases were too easy");
+}
