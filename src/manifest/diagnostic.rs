@@ -1,0 +1,127 @@
+//! Errors and warnings, shown as a compiler shows them.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::text::{Shown, is_invisible};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Error,
+    Warning,
+    Note,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Diagnostic {
+    pub severity: Severity,
+    pub message: String,
+    pub location: Option<Location>,
+    /// The other party to a conflict.
+    pub related: Option<Location>,
+    /// The mend.
+    pub help: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location {
+    pub path: Arc<Path>,
+    pub excerpt: Option<Excerpt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Excerpt {
+    /// From 1, as is `column`.
+    pub line: usize,
+    pub column: usize,
+    /// The line in three parts, of which the middle one is at fault.
+    pub parts: [String; 3],
+}
+
+impl Diagnostic {
+    pub fn new(severity: Severity, message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self { severity, message: message.into(), location: None, related: None, help: help.into() }
+    }
+
+    pub fn error(message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self::new(Severity::Error, message, help)
+    }
+
+    pub fn warning(message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self::new(Severity::Warning, message, help)
+    }
+
+    pub fn at(self, location: Location) -> Self {
+        Self { location: Some(location), ..self }
+    }
+
+    pub fn in_file(self, path: &Path) -> Self {
+        self.at(Location { path: path.into(), excerpt: None })
+    }
+
+    pub fn against(self, related: Location) -> Self {
+        Self { related: Some(related), ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    /// The form for logs and `/status`.
+    pub fn one_line(&self) -> String {
+        let location = self.location.as_ref().map(|location| format!("{location}: ")).unwrap_or_default();
+        let related =
+            self.related.as_ref().map(|related| format!(" (the other is at {related})")).unwrap_or_default();
+        format!("{location}{}{related}; {}", self.message, self.help)
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let severity = match self.severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+            Severity::Note => "note",
+        };
+        writeln!(f, "{severity}: {}", self.message)?;
+        let locations = [(&self.location, "-->", "^"), (&self.related, ":::", "-")];
+        let last_line = locations
+            .iter()
+            .filter_map(|(location, ..)| Some(location.as_ref()?.excerpt.as_ref()?.line))
+            .max();
+        let width = last_line.unwrap_or(1).to_string().len();
+        for (location, arrow, marker) in locations {
+            let Some(location) = location else { continue };
+            writeln!(f, "{:width$}{arrow} {location}", "")?;
+            if let Some(Excerpt { line, parts, .. }) = &location.excerpt {
+                let [before, fault, after] = parts.each_ref().map(|part| printable(part));
+                let (indent, markers) = (before.chars().count(), marker.repeat(fault.chars().count().max(1)));
+                writeln!(f, "{:width$} |", "")?;
+                writeln!(f, "{line:width$} | {before}{fault}{after}")?;
+                writeln!(f, "{:width$} | {:indent$}{markers}", "", "")?;
+            }
+        }
+        writeln!(f, "{:width$} = help: {}", "", self.help)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Shown(&self.path.to_string_lossy()).fmt(f)?;
+        match &self.excerpt {
+            Some(excerpt) => write!(f, ":{}:{}", excerpt.line, excerpt.column),
+            None => Ok(()),
+        }
+    }
+}
+
+/// One visible character for each character, so that the markers line up.
+fn printable(text: &str) -> String {
+    let visible = |c| match c {
+        '\t' => '→',
+        c if is_invisible(c) => '\u{fffd}',
+        c => c,
+    };
+    text.chars().map(visible).collect()
+}

@@ -1,0 +1,105 @@
+//! The `PublicIngress` and `PrivateIngress` manifests, which are listeners.
+
+use std::fmt;
+
+use super::field::{Field, Map};
+use super::metadata::Metadata;
+use super::yaml::{Place, Value};
+use crate::address::ListenAddr;
+use crate::model::{self, Identity, Networks, OnNoMatch};
+
+pub const FIELDS: &[&str] = &["listen", "helloTimeout", "idleTimeout", "extraAlpn", "onNoMatch"];
+
+/// Marks a private ingress's identity; the scope's keys take the bits below.
+const PRIVATE_VARIANT: u8 = 0x80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exposure {
+    Public,
+    Private,
+}
+
+impl fmt::Display for Exposure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Public => "PublicIngress",
+            Self::Private => "PrivateIngress",
+        })
+    }
+}
+
+pub struct Ingress {
+    pub metadata: Metadata,
+    pub exposure: Exposure,
+    pub settings: model::Ingress,
+    /// Where each address is written; the manifest's name for those of `--listen`.
+    pub listen_places: Vec<Place>,
+    pub extra_alpn: Vec<String>,
+}
+
+impl Ingress {
+    pub fn read(
+        metadata: Metadata,
+        exposure: Exposure,
+        spec: Option<Map<'_>>,
+        default_listen: &[ListenAddr],
+    ) -> Self {
+        spec.inspect(|spec| {
+            spec.refuse_unsupported(&[
+                "allow",
+                "deny",
+                "acceptProxyProtocol",
+                "maxConnections",
+                "maxConnectionsPerClient",
+                "postgres",
+            ])
+        });
+        let get = |key| spec.and_then(|spec| spec.get(key));
+        let (listen, listen_places) = match spec.and_then(|spec| spec.written("listen")) {
+            Some(field) => field
+                .non_empty_items("list an address such as \":8443\", or remove `listen` to use `--listen`")
+                .filter_map(|item| Some((read_listen(item)?, item.place())))
+                .unzip(),
+            None => default_listen.iter().map(|addr| (*addr, metadata.name.place.clone())).unzip(),
+        };
+        let private = exposure == Exposure::Private;
+        let id = Identity {
+            variant: metadata.id.variant | if private { PRIVATE_VARIANT } else { 0 },
+            ..metadata.id.clone()
+        };
+        let defaults = model::Ingress::public(id, listen);
+        let on_no_match = [("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)];
+        let settings = model::Ingress {
+            hello_timeout: get("helloTimeout")
+                .and_then(Field::positive_duration)
+                .unwrap_or(defaults.hello_timeout),
+            idle_timeout: get("idleTimeout").and_then(Field::duration).unwrap_or(defaults.idle_timeout),
+            on_no_match: get("onNoMatch")
+                .and_then(|field| field.one_of(&on_no_match))
+                .unwrap_or(defaults.on_no_match),
+            allow: private.then(Networks::private),
+            ..defaults
+        };
+        let extra_alpn =
+            get("extraAlpn").into_iter().flat_map(Field::items).filter_map(read_alpn_id).collect();
+        Self { metadata, exposure, settings, listen_places, extra_alpn }
+    }
+}
+
+fn read_listen(field: Field<'_>) -> Option<ListenAddr> {
+    if let Value::Integer(port) = field.value() {
+        field.error(
+            format!("`{port}` is a port, not an address"),
+            format!("write \":{port}\" for every address, or \"127.0.0.1:{port}\""),
+        );
+        return None;
+    }
+    field.parse("an address to listen on", str::parse)
+}
+
+fn read_alpn_id(field: Field<'_>) -> Option<String> {
+    field.parse("an ALPN id", |id| match id.len() {
+        1..=255 => Ok(id.to_owned()),
+        _ => Err("an id has from 1 to 255 bytes"),
+    })
+}

@@ -1,0 +1,57 @@
+//! Resolves what manifests say of each other, and lowers them to the model.
+
+mod directory;
+mod ingresses;
+mod overlap;
+mod routes;
+
+use self::directory::Directory;
+use self::ingresses::Ingresses;
+use super::yaml::Document;
+use super::{Diagnostic, ManifestFile, Options};
+use crate::model::Model;
+
+/// The model is whole only if neither the files nor the diagnostics given back hold an error.
+pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnostic>) {
+    let unread = files.iter().flat_map(|file| &file.unread).map(|document| &**document).collect();
+    let mut report = Report { diagnostics: Vec::new(), unread, searches_left: MAX_SEARCHES };
+    let ingresses = Ingresses::new(files, options, &mut report);
+    let deployments =
+        files.iter().flat_map(|file| &file.deployments).map(|deployment| (&deployment.metadata, deployment));
+    let deployments = Directory::new("DeploymentConfig", deployments, &mut report);
+    let routes = files.iter().flat_map(|file| &file.routes).map(|route| (&route.metadata, route));
+    let mut routes = Directory::new("TlsRoute", routes, &mut report).into_values();
+    routes.sort_by(|a, b| a.metadata.id.cmp(&b.metadata.id));
+
+    if routes.is_empty() && !files.iter().any(|file| file.has_errors()) {
+        let help = "add a TlsRoute; until then every connection is refused";
+        report.push(Diagnostic::warning("the configuration has no routes", help));
+    }
+    let routes = routes::lower(&routes, &ingresses, &deployments, &mut report);
+    (Model { ingresses: ingresses.settings, routes }, report.diagnostics)
+}
+
+/// Looking for what a reference meant reads every name, so only the first few failures get it.
+const MAX_SEARCHES: usize = 100;
+
+struct Report<'a> {
+    diagnostics: Vec<Diagnostic>,
+    unread: Vec<&'a Document>,
+    searches_left: usize,
+}
+
+impl Report<'_> {
+    fn push(&mut self, diagnostic: Diagnostic) {
+        self.diagnostics.push(diagnostic);
+    }
+
+    fn may_search(&mut self) -> bool {
+        self.searches_left = self.searches_left.saturating_sub(1);
+        self.searches_left > 0
+    }
+
+    /// Whether a document that has its own error may be where `name` is declared.
+    fn may_be_unread(&self, name: &str) -> bool {
+        self.unread.iter().take(MAX_SEARCHES).any(|document| document.text().contains(name))
+    }
+}

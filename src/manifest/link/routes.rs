@@ -1,0 +1,147 @@
+//! Lowers `TlsRoute`s to the model's routes.
+
+use std::collections::HashSet;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use super::Report;
+use super::directory::Directory;
+use super::ingresses::Ingresses;
+use super::overlap::{Claims, warn_of_shadowed_rules};
+use crate::address::{Host, ListenAddr};
+use crate::manifest::Diagnostic;
+use crate::manifest::deployment::DeploymentConfig;
+use crate::manifest::field::{Placed, suggestion};
+use crate::manifest::tls_route::{Destination, Match, TlsRoute};
+use crate::model::{self, Identity};
+use crate::text::Shown;
+
+const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
+
+pub fn lower(
+    routes: &[&TlsRoute],
+    ingresses: &Ingresses<'_>,
+    deployments: &Directory<'_, &DeploymentConfig>,
+    report: &mut Report<'_>,
+) -> Vec<model::Route> {
+    let listeners = ingresses.settings.iter().flat_map(|ingress| ingress.listen.iter().copied()).collect();
+    let mut backends = Backends { listeners, checked: HashSet::new() };
+    let mut claims = Claims::default();
+    let mut lowered = Vec::with_capacity(routes.len());
+    for route in routes {
+        warn_of_shadowed_rules(route, report);
+        let mut destinations = Vec::new();
+        for rule in &route.rules {
+            let lower = |destination: &Destination| {
+                let deployment =
+                    deployments.resolve(&route.metadata.scope, &destination.deployment, report)?;
+                Some(backends.lower(destination, deployment, report))
+            };
+            destinations.push(rule.destinations.iter().filter_map(lower).collect());
+        }
+        let Some(ingress) = ingresses.parent_of(&route.metadata, report) else { continue };
+        claims.add(route, ingress, report);
+        let rules = route.rules.iter().zip(destinations).map(|(rule, destinations)| model::Rule {
+            matches: rule
+                .matches
+                .iter()
+                .map(|written| lower_match(written, ingresses.extra_alpn(ingress), report))
+                .collect(),
+            destinations,
+            idle_timeout: rule.idle_timeout.unwrap_or(ingresses.settings[ingress].idle_timeout),
+        });
+        lowered.push(model::Route { id: route.metadata.id.clone(), ingress, rules: rules.collect() });
+    }
+    lowered
+}
+
+fn lower_match(written: &Match, extra_alpn: &[String], report: &mut Report<'_>) -> model::Match {
+    let allowed = || STANDARD_ALPN.into_iter().chain(extra_alpn.iter().map(String::as_str));
+    for Placed { value: id, place } in
+        written.alpn.iter().filter(|id| allowed().all(|allowed| allowed != &*id.value))
+    {
+        let help =
+            format!("{} (for another id, add it to the ingress's `extraAlpn`)", suggestion(id, allowed()));
+        report.push(
+            Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help).at(place.locate()),
+        );
+    }
+    model::Match {
+        names: written.names.iter().map(|name| name.value.clone()).collect(),
+        alpn: written.alpn.iter().map(|id| Arc::clone(&id.value)).collect(),
+    }
+}
+
+struct Backends {
+    listeners: Vec<ListenAddr>,
+    /// Many routes may share a backend, whose faults are reported once.
+    checked: HashSet<(Identity, Option<u16>)>,
+}
+
+impl Backends {
+    fn lower(
+        &mut self,
+        written: &Destination,
+        deployment: &DeploymentConfig,
+        report: &mut Report<'_>,
+    ) -> model::Destination {
+        let name = Shown(&deployment.metadata.id.name);
+        if let Some(Placed { value: port, place }) = &written.port
+            && !deployment.ports.is_empty()
+            && !deployment.ports.contains(port)
+        {
+            let ports = deployment.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");
+            let help = format!("use one of {}, or add it there", Shown(&ports));
+            let error = Diagnostic::error(format!("port {port} is not among the `ports` of `{name}`"), help);
+            report.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
+        }
+        let port = written.port.as_ref().map(|port| port.value);
+        let destination =
+            model::Destination { backend: deployment.backend.clone(), port, weight: written.weight };
+        if self.checked.insert((deployment.metadata.id.clone(), port)) {
+            self.check_endpoints(&destination, deployment, report);
+        }
+        destination
+    }
+
+    fn check_endpoints(
+        &self,
+        destination: &model::Destination,
+        deployment: &DeploymentConfig,
+        report: &mut Report<'_>,
+    ) {
+        if deployment.lacks_address {
+            let message = format!(
+                "`{}` has no `endpoints`, and its name is not a DNS name",
+                Shown(&deployment.metadata.id.name)
+            );
+            report.push(
+                Diagnostic::error(message, "add `spec.endpoints`").at(deployment
+                    .metadata
+                    .name
+                    .place
+                    .locate()),
+            );
+        }
+        for (target, place) in destination.targets().zip(&deployment.endpoint_places) {
+            let ip = match &target.host {
+                Host::Ip(ip) => *ip,
+                Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),
+                Host::Name(_) => continue,
+            };
+            if let Some(listener) = self
+                .listeners
+                .iter()
+                .find(|listener| listener.is_reached_by(SocketAddr::new(ip, target.port)))
+            {
+                let message = format!(
+                    "the endpoint `{target}` is the gateway's own listener `{listener}`, so connections would loop"
+                );
+                report.push(
+                    Diagnostic::error(message, "give the backend's address, or listen elsewhere")
+                        .at(place.locate()),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Splits a file into documents, so that a syntax error in one hides nothing in the others.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use serde::de::IgnoredAny;
+
+use super::outline::{self, Span};
+use crate::manifest::diagnostic::{Excerpt, Location};
+use crate::sys::yaml::Mark;
+
+/// How much of a line is shown on each side of a fault; minified JSON is one huge line.
+const EXCERPT_CHARS: usize = 100;
+
+pub struct SourceFile {
+    pub path: Arc<Path>,
+    pub text: String,
+}
+
+pub struct Document {
+    file: Arc<SourceFile>,
+    start: Mark,
+    end: usize,
+    /// JSON has a parser of its own, because YAML's refuses its surrogate pairs.
+    pub(super) is_json: bool,
+    spans: OnceLock<Vec<Span>>,
+}
+
+/// A node of a document, for pointing at later.
+#[derive(Clone)]
+pub struct Place {
+    pub document: Arc<Document>,
+    pub node: u32,
+}
+
+impl SourceFile {
+    /// The documents that hold more than comments.
+    pub fn documents(self: &Arc<Self>) -> impl Iterator<Item = Arc<Document>> {
+        let mut start = Mark::default();
+        let pieces = split(&self.text).flat_map(|range| {
+            let json = json_values(&self.text, range.clone());
+            let is_json = json.is_some();
+            json.unwrap_or_else(|| vec![range]).into_iter().map(move |range| (range, is_json))
+        });
+        pieces.map(move |(range, is_json)| {
+            start = advance(start, &self.text[start.offset..range.start]);
+            Arc::new(Document { file: self.clone(), start, end: range.end, is_json, spans: OnceLock::new() })
+        })
+    }
+
+    pub(super) fn locate(&self, offset: usize) -> Location {
+        self.excerpt(Span { start: advance(Mark::default(), &self.text[..offset]), end: offset })
+    }
+
+    fn excerpt(&self, span: Span) -> Location {
+        let (before, rest) = self.text.split_at(self.text.floor_char_boundary(span.start.offset));
+        let (fault, after) =
+            rest.split_at(rest.floor_char_boundary(span.end.saturating_sub(span.start.offset)));
+        let line_part =
+            |text: &str| text.chars().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect::<String>();
+        let before: Vec<char> = before.chars().rev().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect();
+        let shown = line_part(fault);
+        let after = if shown.len() == fault.len() { line_part(after) } else { String::new() };
+        let parts = [before.into_iter().rev().collect(), shown, after];
+        let excerpt = Excerpt { line: span.start.line + 1, column: span.start.column + 1, parts };
+        Location { path: self.path.clone(), excerpt: Some(excerpt) }
+    }
+}
+
+impl Document {
+    pub fn text(&self) -> &str {
+        &self.file.text[self.start.offset..self.end]
+    }
+
+    /// Locates a span that is relative to this document.
+    pub(super) fn locate(&self, Span { start, end }: Span) -> Location {
+        let start = Mark {
+            offset: self.start.offset + start.offset,
+            line: self.start.line + start.line,
+            column: start.column + if start.line == 0 { self.start.column } else { 0 },
+        };
+        self.file.excerpt(Span { start, end: self.start.offset + end })
+    }
+
+    pub(super) fn locate_offset(&self, offset: usize) -> Location {
+        let offset = self.text().floor_char_boundary(offset);
+        self.locate(Span { start: advance(Mark::default(), &self.text()[..offset]), end: offset })
+    }
+}
+
+impl Place {
+    pub fn locate(&self) -> Location {
+        let spans = self.document.spans.get_or_init(|| outline::spans(self.document.text()));
+        let span = spans.get(self.node as usize).or(spans.last());
+        self.document.locate(span.copied().unwrap_or_default())
+    }
+}
+
+fn advance(from: Mark, over: &str) -> Mark {
+    let offset = from.offset + over.len();
+    match over.rsplit_once('\n') {
+        Some((lines, last)) => {
+            let line = from.line + 1 + lines.bytes().filter(|&byte| byte == b'\n').count();
+            Mark { offset, line, column: last.chars().count() }
+        }
+        None => Mark { offset, line: from.line, column: from.column + over.chars().count() },
+    }
+}
+
+/// YAML forbids `---` and `...` at the start of a line inside any scalar, so lines are enough to split by.
+fn split(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let mut lines = text.split_inclusive('\n').peekable();
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let (mut start, mut has_content, mut has_directive) = (offset, false, false);
+        while let Some(line) = lines.next_if(|line| !has_content || after_marker(line, "---").is_none()) {
+            let line_start = offset;
+            offset += line.len();
+            if let Some(rest) = after_marker(line, "---") {
+                start = if std::mem::take(&mut has_directive) { start } else { line_start };
+                has_content = !is_blank(rest);
+            } else if after_marker(line, "...").is_some_and(is_blank) {
+                if has_content {
+                    return Some(start..line_start);
+                }
+                start = offset;
+            } else if !has_content && line.starts_with('%') {
+                start = if has_directive { start } else { line_start };
+                has_directive = true;
+            } else {
+                has_content = has_content || !is_blank(line);
+            }
+        }
+        has_content.then_some(start..offset)
+    })
+}
+
+fn after_marker<'a>(line: &'a str, marker: &str) -> Option<&'a str> {
+    line.strip_prefix(marker).filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '\n']))
+}
+
+fn is_blank(line: &str) -> bool {
+    matches!(line.trim_ascii_start().bytes().next(), None | Some(b'#'))
+}
+
+/// The values in a stretch of text, if all of it is JSON: one value, or several in a row as `jq` prints them.
+fn json_values(text: &str, range: Range<usize>) -> Option<Vec<Range<usize>>> {
+    let json = &text[range.clone()];
+    if !json.trim_ascii_start().starts_with(['{', '[']) {
+        return None;
+    }
+    let mut stream = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
+    let mut values = Vec::new();
+    // One past the limit is enough for the caller to refuse the file.
+    while values.len() <= crate::manifest::MAX_MANIFESTS {
+        let start = range.start + stream.byte_offset();
+        match stream.next() {
+            Some(value) => value.ok()?,
+            None => break,
+        };
+        values.push(start..range.start + stream.byte_offset());
+    }
+    Some(values)
+}

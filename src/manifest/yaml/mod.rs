@@ -1,0 +1,17 @@
+//! Reads YAML and JSON into a tree whose nodes can be traced back to their place.
+//!
+//! serde_yaml is used here alone. It has no spans, so a node carries only its number in document
+//! order, and positions are worked out for the few documents that get a diagnostic.
+
+mod decode;
+mod document;
+mod outline;
+mod syntax;
+mod tree;
+
+pub use decode::decode;
+pub use document::{Document, Place, SourceFile};
+pub use tree::{Entry, Node, TreeReader, Unread, Value};
+
+/// Deeper than any manifest, and shallow enough to recurse over.
+const MAX_DEPTH: usize = 64;

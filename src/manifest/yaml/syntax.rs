@@ -1,0 +1,58 @@
+//! Puts the parser's syntax errors into words that name the mend.
+
+use super::Document;
+use crate::manifest::Diagnostic;
+use crate::text::Shown;
+
+pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
+    let location = document.locate_offset(error.location().map_or(0, |location| location.index()));
+    let line = location.excerpt.as_ref().map(|excerpt| excerpt.parts.concat()).unwrap_or_default();
+    // The parser's own positions count from the start of the document, not of the file.
+    let text = error.to_string();
+    let problem =
+        text.split(" at line ").next().and_then(|text| text.split(" at position ").next()).unwrap_or(&text);
+    if problem.contains("repetition limit") {
+        return Diagnostic::error(
+            "aliases repeat more than the parser's limit",
+            "use fewer aliases of aliases",
+        )
+        .at(location);
+    }
+    let context = text.split_once(", while ").and_then(|(_, context)| context.split(" at line ").next());
+    let context =
+        context.filter(|context| !problem.contains(context)).map(|context| format!(" while {context}"));
+    let message = format!("invalid YAML: {}{}", Shown(problem), context.unwrap_or_default());
+    Diagnostic::error(message, mend(&line, &text)).at(location)
+}
+
+fn mend(line: &str, problem: &str) -> String {
+    let words = line.split([' ', ',', '{', '}']).filter(|word| !word.contains(['"', '\'']));
+    for word in words {
+        let bare = word.trim_start_matches('[').trim_end_matches(']');
+        if bare == "*" || bare.starts_with("*.") {
+            return format!("quote it, as in \"{}\": YAML reads a bare `*` as an alias", Shown(bare));
+        }
+        if bare.contains("]:") && word.starts_with('[') {
+            return format!("quote it, as in \"[{}\": YAML reads a bare `[` as a list", Shown(bare));
+        }
+        if bare.len() > 1 && bare.starts_with(':') {
+            return format!("quote it, as in \"{}\"", Shown(bare));
+        }
+    }
+    let mend = if line.contains('\t') {
+        "indent with spaces: YAML doesn't allow tabs there"
+    } else if problem.contains("unknown anchor") {
+        "define the anchor earlier in the same document, or quote it if it is text"
+    } else if problem.contains("control characters") {
+        "remove the character, and save the file as UTF-8 text"
+    } else if problem.contains("quoted scalar") {
+        "close the quote that opens on this line or one above; in double quotes a backslash starts an escape"
+    } else if problem.contains("flow") {
+        "check the commas and the closing `]` or `}` on this line and those above"
+    } else if problem.contains("mapping values") {
+        "check this line's indentation and the colon on the line above; if a value holds `: `, quote it"
+    } else {
+        "check the indentation and the colons on this line and the one above"
+    };
+    mend.to_owned()
+}

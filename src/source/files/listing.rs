@@ -1,0 +1,163 @@
+//! Finds the manifest files under `--config`, without reading them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use crate::manifest::Diagnostic;
+
+/// As many as the kernel follows.
+const MAX_LINK_HOPS: usize = 40;
+
+#[derive(Default, PartialEq)]
+pub struct Listing {
+    pub files: Vec<ListedFile>,
+    pub errors: Vec<Diagnostic>,
+    /// The real folders that were searched, with the inode that tells a replacement.
+    pub folders: BTreeSet<(PathBuf, u64)>,
+    /// Names outside those folders that decide what is found: the root, and where links lead.
+    pub links: BTreeSet<PathBuf>,
+}
+
+#[derive(PartialEq)]
+pub struct ListedFile {
+    /// As the user knows it.
+    pub path: Arc<Path>,
+    /// With links resolved, as the watcher reports it.
+    pub real: PathBuf,
+    pub stamp: Stamp,
+}
+
+/// Changes whenever the content does, short of two writes within one tick of the clock.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp {
+    pub inode: u64,
+    pub len: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(metadata: &fs::Metadata) -> Self {
+        Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
+    }
+}
+
+impl Listing {
+    pub fn of(root: &Path) -> Self {
+        let mut search = Search { listing: Self::default(), seen: HashSet::new() };
+        search.follow(root);
+        match fs::metadata(root) {
+            Ok(metadata) => {
+                // A pipe, such as /dev/stdin, has no real path.
+                let real = fs::canonicalize(root).unwrap_or_else(|_| root.to_owned());
+                search.add(root, real, &metadata);
+            }
+            Err(error) => {
+                let help =
+                    "give `--config` a manifest file or a folder of them; `snigate demo` shows an example";
+                search.listing.errors.push(
+                    Diagnostic::error(format!("can't read the configuration: {error}"), help).in_file(root),
+                );
+            }
+        }
+        search.listing
+    }
+}
+
+pub fn is_manifest_name(name: &OsStr) -> bool {
+    let extension = Path::new(name).extension().unwrap_or_default();
+    !is_hidden(name) && ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+    let help = match error.kind() {
+        io::ErrorKind::NotFound => "if it is a link, mend or remove it",
+        _ => "make it readable to the user that snigate runs as",
+    };
+    Diagnostic::error(format!("can't read this: {error}"), help).in_file(path)
+}
+
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
+struct Search {
+    listing: Listing,
+    /// Real paths, so that a loop of links ends and a file with two names is read once.
+    seen: HashSet<PathBuf>,
+}
+
+impl Search {
+    fn add(&mut self, path: &Path, real: PathBuf, metadata: &fs::Metadata) {
+        if !self.seen.insert(real.clone()) {
+            return;
+        }
+        if !metadata.is_dir() {
+            self.listing.files.push(ListedFile { path: path.into(), real, stamp: Stamp::of(metadata) });
+            return;
+        }
+        self.listing.folders.insert((real.clone(), metadata.ino()));
+        let entries = fs::read_dir(&real).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let mut entries = entries.unwrap_or_else(|error| {
+            self.listing.errors.push(unreadable(path, &error));
+            Vec::new()
+        });
+        entries.sort_by_cached_key(fs::DirEntry::file_name);
+        // The root of a mounted volume has a `lost+found` that only root may open.
+        for entry in
+            entries.iter().filter(|entry| !is_hidden(&entry.file_name()) && entry.file_name() != "lost+found")
+        {
+            let path = path.join(entry.file_name());
+            match self.visit(&path, entry) {
+                Err(error)
+                    if is_manifest_name(&entry.file_name()) || error.kind() != io::ErrorKind::NotFound =>
+                {
+                    self.listing.errors.push(unreadable(&path, &error));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn visit(&mut self, path: &Path, entry: &fs::DirEntry) -> io::Result<()> {
+        let (kind, is_manifest) = (entry.file_type()?, is_manifest_name(&entry.file_name()));
+        if !is_manifest && !kind.is_dir() && !kind.is_symlink() {
+            return Ok(());
+        }
+        let mut real = entry.path();
+        if kind.is_symlink() {
+            self.follow(&real);
+            real = fs::canonicalize(real)?;
+        }
+        let metadata = fs::metadata(&real)?;
+        if metadata.is_dir() || (is_manifest && metadata.is_file()) {
+            self.add(path, real, &metadata);
+        } else if is_manifest {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok(())
+    }
+
+    /// Notes every link on the way along `path`, and where it ends.
+    fn follow(&mut self, path: &Path) {
+        let Ok(mut path) = std::path::absolute(path) else { return };
+        for _ in 0..MAX_LINK_HOPS {
+            let first_link = path.ancestors().filter(|ancestor| ancestor.is_symlink()).last();
+            let step = first_link.unwrap_or(&path);
+            let (Some(Ok(folder)), Some(name)) = (step.parent().map(fs::canonicalize), step.file_name())
+            else {
+                return;
+            };
+            self.listing.links.insert(folder.join(name));
+            let (Ok(target), Ok(rest)) = (fs::read_link(step), path.strip_prefix(step)) else { return };
+            path = folder.join(target).components().chain(rest.components()).collect();
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Configuration from a file or a folder, reloaded as it changes.
+
+mod listing;
+mod loader;
+mod reloader;
+mod snapshot;
+mod watcher;
+
+pub use loader::Loader;
+pub use reloader::{ReloadHandle, Reloader};

@@ -1,0 +1,147 @@
+//! Watches the folders of a listing, and knows which files are in the middle of a write.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use notify::event::{AccessKind, ModifyKind};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
+
+use super::listing::{ListedFile, Listing, is_manifest_name};
+use crate::sys;
+use crate::telemetry::log::throttled;
+
+pub struct Watcher {
+    /// `None` if the system has no watches to give; polling then does all the work.
+    inner: Option<RecommendedWatcher>,
+    /// Each watched folder with its inode.
+    watched: HashMap<PathBuf, u64>,
+    folders: HashSet<PathBuf>,
+    links: HashSet<PathBuf>,
+    /// Files written to and not yet closed.
+    open: HashMap<PathBuf, OpenFile>,
+}
+
+struct OpenFile {
+    inode: u64,
+    since: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    /// Bytes changed in place, so a read at that time may have seen half.
+    Write,
+    Other,
+}
+
+impl Watcher {
+    pub fn new(mut on_event: impl FnMut(Event) + Send + 'static) -> Self {
+        // Opens are left out, or our own reading would wake us.
+        let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let handler = move |event: notify::Result<Event>| event.into_iter().for_each(&mut on_event);
+        let inner = RecommendedWatcher::new(handler, config)
+            .inspect_err(|error| tracing::warn!(%error, "can't watch the configuration; polling it instead"))
+            .ok();
+        Self {
+            inner,
+            watched: HashMap::new(),
+            folders: HashSet::new(),
+            links: HashSet::new(),
+            open: HashMap::new(),
+        }
+    }
+
+    /// Watches what the listing depends on. Says whether a watch is new, and so may have missed something.
+    pub fn follow(&mut self, listing: &Listing) -> bool {
+        self.folders = listing.folders.iter().map(|(folder, _)| folder.clone()).collect();
+        self.links = listing.links.iter().cloned().collect();
+        let parents: HashSet<&Path> = listing.links.iter().filter_map(|link| link.parent()).collect();
+        let parents = parents
+            .into_iter()
+            .filter_map(|parent| Some((parent.to_owned(), fs::metadata(parent).ok()?.ino())));
+        let wanted: HashMap<PathBuf, u64> = listing.folders.iter().cloned().chain(parents).collect();
+        let Some(inner) = &mut self.inner else { return false };
+        for (folder, _) in self.watched.extract_if(|folder, inode| wanted.get(folder) != Some(inode)) {
+            // The watch of a folder that is gone has ended by itself.
+            let _ = inner.unwatch(&folder);
+        }
+        let mut added = HashSet::new();
+        for (folder, inode) in wanted {
+            if self.watched.insert(folder.clone(), inode).is_some() {
+                continue;
+            }
+            match inner.watch(&folder, RecursiveMode::NonRecursive) {
+                Ok(()) => drop(added.insert(folder)),
+                Err(error) => throttled!(warn, ?folder, %error, "can't watch a folder; polling it instead"),
+            }
+        }
+        for file in listing
+            .files
+            .iter()
+            .filter(|file| file.real.parent().is_some_and(|folder| added.contains(folder)))
+        {
+            if sys::is_open_for_writing(&file.real) == Some(true) {
+                self.mark_open(&file.real);
+            }
+        }
+        !added.is_empty()
+    }
+
+    /// What the event means for the configuration, if anything.
+    pub fn note(&mut self, event: &Event) -> Option<Change> {
+        if event.need_rescan() {
+            // Closes may be among the lost events.
+            self.open.retain(|path, _| sys::is_open_for_writing(path) == Some(true));
+            return Some(Change::Write);
+        }
+        let mut change = None;
+        for path in &event.paths {
+            let in_folder = path.parent().is_some_and(|parent| self.folders.contains(parent));
+            let is_manifest =
+                self.links.contains(path) || (in_folder && path.file_name().is_some_and(is_manifest_name));
+            match event.kind {
+                EventKind::Modify(ModifyKind::Data(_)) if is_manifest => {
+                    self.mark_open(path);
+                    return Some(Change::Write);
+                }
+                EventKind::Access(AccessKind::Close(_)) if is_manifest => drop(self.open.remove(path)),
+                EventKind::Modify(ModifyKind::Data(_)) | EventKind::Access(_) => continue,
+                EventKind::Create(_)
+                    if is_manifest
+                        && fs::symlink_metadata(path).is_ok_and(|new| new.is_file() && new.len() == 0) =>
+                {
+                    self.mark_open(path);
+                }
+                EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
+                    self.open.remove(path);
+                    // A new folder can get the inode of the old one, so that alone doesn't show a replacement.
+                    if let Some(inode) = self.watched.get_mut(path) {
+                        *inode = 0;
+                    }
+                }
+                _ => {}
+            }
+            if is_manifest || self.watched.contains_key(path) || (in_folder && path.is_dir()) {
+                change = Some(Change::Other);
+            }
+        }
+        change
+    }
+
+    /// Since when the file has been in the middle of a write.
+    pub fn open_since(&self, file: &ListedFile) -> Option<Instant> {
+        let open = self.open.get(&file.real).filter(|open| open.inode == file.stamp.inode)?;
+        // `truncate` and setting a file's time look like writes, and no close follows them.
+        (sys::is_open_for_writing(&file.real) != Some(false)).then_some(open.since)
+    }
+
+    fn mark_open(&mut self, path: &Path) {
+        // Only Linux reports the close that would end the wait.
+        let Some(metadata) = fs::metadata(path).ok().filter(|_| cfg!(target_os = "linux")) else { return };
+        if self.open.get(path).is_none_or(|open| open.inode != metadata.ino()) {
+            self.open.insert(path.to_owned(), OpenFile { inode: metadata.ino(), since: Instant::now() });
+        }
+    }
+}

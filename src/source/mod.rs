@@ -1,0 +1,26 @@
+//! Where configuration comes from. Each source hands whole models to a [`Sink`].
+
+pub mod files;
+
+use crate::manifest::Diagnostic;
+use crate::model::Model;
+
+/// A configuration as it was read: usable only if no diagnostic is an error.
+pub struct Loaded {
+    pub model: Model,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Loaded {
+    pub fn has_errors(&self) -> bool {
+        self.diagnostics.iter().any(Diagnostic::is_error)
+    }
+}
+
+pub trait Sink: Send + Sync {
+    /// Serves the configuration, or records why it can't. Says whether it now serves.
+    fn offer(&self, loaded: Loaded) -> bool;
+
+    /// Records that what the source holds can't be read at present.
+    fn stalled(&self, reason: Diagnostic);
+}

@@ -1,0 +1,44 @@
+//! System calls and C interfaces that no crate wraps. All unsafe code is in this module.
+//!
+//! Linux is the tuned target; `portable` gives other Unix systems the same functions.
+
+#![allow(unsafe_code)]
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(any(not(target_os = "linux"), test))]
+#[cfg_attr(target_os = "linux", allow(dead_code, reason = "built here so that it keeps compiling"))]
+mod portable;
+pub mod yaml;
+
+use std::os::fd::AsFd;
+
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Raises the soft limit on open files as far as it goes, and gives it.
+pub fn raise_file_limit() -> usize {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // macOS has no hard limit, yet refuses a soft one above this.
+    let wanted = maximum.unwrap_or(10_240).max(current.unwrap_or(0));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Waits in the runtime until the poller has an event.
+pub async fn has_events(poll: &mio::Poll) -> std::io::Result<()> {
+    // SAFETY: the borrow keeps the poller's descriptor open and the same until the wrapper is
+    // dropped, which is at the end of this function or with its future.
+    let poller = unsafe { AsyncFd::register_with_interest(poll.registry().as_fd(), Interest::READABLE) }?;
+    poller.readable().await.map(drop)
+}
+
+/// Whether the error is this process's or this machine's shortage, and nobody else's fault.
+pub fn is_shortage(error: &std::io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+}
