@@ -1,1 +1,29 @@
-//! snigate.
+//! snigate is a TLS passthrough gateway: it routes by SNI and ALPN, and never decrypts.
+//!
+//! The product is the `snigate` command. This library exists to build it, and [`main`] is all that
+//! it promises. `ARCHITECTURE.md` is the map of the modules.
+
+mod address;
+mod admin;
+mod cli;
+mod duration;
+mod gateway;
+mod hello;
+mod hostname;
+mod http;
+#[doc(hidden)]
+pub mod internals;
+mod listen;
+mod manifest;
+mod model;
+mod relay;
+mod route;
+mod source;
+mod sys;
+mod task;
+mod telemetry;
+mod text;
+mod tls;
+mod upstream;
+
+pub use cli::main;

@@ -1,0 +1,44 @@
+//! Shares the process's descriptors and memory out among its uses.
+
+/// For the admin listener, reloads, DNS and checks, which must work when the gateway is full.
+const SPARE_DESCRIPTORS: usize = 256;
+/// A worker's runtime, poller and listeners.
+const DESCRIPTORS_PER_WORKER: usize = 8;
+/// With 256 KiB each, what an unprivileged user may have by default.
+const MAX_PIPES: usize = 256;
+/// Room for 500 of the largest hellos, or 30,000 usual ones.
+const HELLO_MEMORY: usize = 64 << 20;
+
+#[derive(Debug)]
+pub struct Capacity {
+    pub connections: usize,
+    pub pipes_per_worker: usize,
+    pub hello_memory_per_worker: usize,
+}
+
+impl Capacity {
+    pub fn new(file_limit: usize, workers: usize, splice: bool) -> Self {
+        let pipes_per_worker = if splice { (MAX_PIPES.min(file_limit / 128) / workers).max(1) } else { 0 };
+        let spare = (file_limit / 16).clamp(24, SPARE_DESCRIPTORS);
+        let reserved = spare + workers * (DESCRIPTORS_PER_WORKER + 2 * pipes_per_worker);
+        Self {
+            connections: (file_limit.saturating_sub(reserved) / 2).max(4),
+            pipes_per_worker,
+            hello_memory_per_worker: (HELLO_MEMORY / workers).max(1 << 20),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_and_pipes_fit_the_limit_and_use_most_of_it() {
+        for (limit, workers) in [(1024, 1), (1024, 8), (20_000, 2), (1 << 20, 64)] {
+            let capacity = Capacity::new(limit, workers, true);
+            assert!(2 * (capacity.connections + workers * capacity.pipes_per_worker) < limit, "{capacity:?}");
+            assert!(2 * capacity.connections > limit * 8 / 10, "{capacity:?}");
+        }
+    }
+}

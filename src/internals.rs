@@ -1,0 +1,20 @@
+//! Doors for the benchmarks and fuzz targets. Nothing here is a promise.
+
+use std::path::Path;
+
+pub use crate::hello::{AlpnList, Hello, HelloReader};
+pub use crate::hostname::Hostname;
+use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
+pub use crate::model::Model;
+pub use crate::route::Index;
+
+/// Loads one file's content: the model if it is valid, and the diagnostics as they are shown.
+pub fn load(content: &[u8]) -> (Option<Model>, String) {
+    let options = Options { listen: vec![crate::address::ListenAddr::Every(8443)], scope: Vec::new() };
+    let file =
+        ManifestFile::read(Path::new("manifests.yaml").into(), content.to_vec(), &options, MAX_MANIFESTS);
+    let (model, linked) = manifest::link(&[&file], &options);
+    let diagnostics = || file.diagnostics.iter().chain(&linked);
+    let valid = !diagnostics().any(|diagnostic| diagnostic.is_error());
+    (valid.then_some(model), diagnostics().map(ToString::to_string).collect())
+}

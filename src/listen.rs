@@ -1,0 +1,46 @@
+//! Opens a listening socket, and says what to do when that fails.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use socket2::Socket;
+
+use crate::address::ListenAddr;
+use crate::manifest::Diagnostic;
+use crate::sys;
+
+/// The kernel lowers this to its own limit, `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// `share` sets `SO_REUSEPORT`, and `tune` runs before the first connection can come.
+pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<()>) -> io::Result<Socket> {
+    let open = |local: SocketAddr| {
+        let socket = sys::tcp_socket(local)?;
+        if local.is_ipv6() {
+            socket.set_only_v6(matches!(addr, ListenAddr::One(_)))?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(share)?;
+        tune(&socket)?;
+        socket.bind(&local.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(socket)
+    };
+    match addr {
+        ListenAddr::One(local) => open(local),
+        ListenAddr::Every(port) => open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error: io::Error| {
+            let no_ipv6 = matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL));
+            if no_ipv6 { open((Ipv4Addr::UNSPECIFIED, port).into()) } else { Err(error) }
+        }),
+    }
+}
+
+pub fn failure(addr: ListenAddr, error: &io::Error) -> Box<Diagnostic> {
+    let help = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop the program that has this port, or choose another",
+        io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
+        io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
+        _ => "check the address and the limit on open files",
+    };
+    Diagnostic::error(format!("can't listen on {addr}: {error}"), help).into()
+}

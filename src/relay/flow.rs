@@ -1,0 +1,142 @@
+//! One direction of a connection: copied through the shared buffer, or spliced once it is bulk.
+
+use std::time::Instant;
+
+use bytes::{Buf, Bytes};
+
+use super::peer::{Peer, Received};
+use super::pipes::{PIPE_SIZE, Pipe};
+use super::{BUFFER_SIZE, Scratch};
+
+/// How much a flow moves before its neighbours get a turn.
+const QUANTUM: usize = PIPE_SIZE / 2;
+/// Below this, copying is cheaper than a pipe.
+const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SourceEnd {
+    Fin,
+    Reset,
+}
+
+#[derive(PartialEq)]
+pub enum Progress {
+    Stopped,
+    More,
+}
+
+/// What has been read and the sink hasn't taken. Nothing more is read until it is gone.
+enum Held {
+    Nothing,
+    Bytes(Bytes),
+    Pipe(Pipe, usize),
+}
+
+pub struct Flow {
+    held: Held,
+    end: Option<SourceEnd>,
+    pub bulk: bool,
+    /// Bytes were thrown away because the sink was broken.
+    pub lost: bool,
+    pub delivered: u64,
+}
+
+impl Flow {
+    pub fn new(unsent: Bytes, delivered: u64) -> Self {
+        let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
+        Self { held, end: None, bulk: false, lost: false, delivered }
+    }
+
+    /// How the source ended, once all its bytes have been passed on.
+    pub fn finished(&self) -> Option<SourceEnd> {
+        self.end
+    }
+
+    pub fn can_read(&self, source: &Peer) -> bool {
+        self.end.is_none() && matches!(self.held, Held::Nothing) && source.is_readable()
+    }
+
+    pub fn pump(
+        &mut self,
+        source: &mut Peer,
+        sink: &mut Peer,
+        scratch: &mut Scratch,
+        now: Instant,
+    ) -> Progress {
+        let mut moved = 0;
+        loop {
+            self.send_held(sink, scratch);
+            if !self.can_read(source) {
+                return Progress::Stopped;
+            }
+            if moved >= QUANTUM {
+                return Progress::More;
+            }
+            let spliced = (self.bulk && source.can_splice() && !sink.is_broken())
+                .then(|| self.splice(source, scratch, now));
+            moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut scratch.buffer));
+        }
+    }
+
+    fn send_held(&mut self, sink: &mut Peer, scratch: &mut Scratch) {
+        let (sent, left) = match &mut self.held {
+            Held::Nothing => return,
+            Held::Bytes(bytes) => {
+                let sent = if sink.is_broken() { 0 } else { sink.send(bytes, false).unwrap_or(0) };
+                bytes.advance(sent);
+                (sent, bytes.len())
+            }
+            Held::Pipe(pipe, len) => {
+                let sent = sink.splice_from(&pipe.read, *len);
+                *len -= sent;
+                (sent, *len)
+            }
+        };
+        self.delivered += sent as u64;
+        if left > 0 && sink.is_broken() {
+            (self.held, self.lost) = (Held::Nothing, true);
+        } else if left == 0
+            && let Held::Pipe(pipe, _) = std::mem::replace(&mut self.held, Held::Nothing)
+        {
+            scratch.pipes.put_back(pipe);
+        }
+    }
+
+    /// `None` where this round has to be copied.
+    fn splice(&mut self, source: &mut Peer, scratch: &mut Scratch, now: Instant) -> Option<usize> {
+        let pipe = scratch.pipes.take(now)?;
+        let filled = source.splice_to(&pipe.write, PIPE_SIZE);
+        match filled {
+            Some(len @ 1..) => {
+                self.bulk = len >= WORTH_SPLICING;
+                self.held = Held::Pipe(pipe, len);
+            }
+            _ => scratch.pipes.put_back(pipe),
+        }
+        filled
+    }
+
+    fn copy(&mut self, source: &mut Peer, sink: &mut Peer, buffer: &mut [u8]) -> usize {
+        let len = match source.recv(buffer) {
+            Received::Bytes(len) => len,
+            Received::Nothing => return 0,
+            Received::Fin => return self.end_with(SourceEnd::Fin),
+            Received::Reset => return self.end_with(SourceEnd::Reset),
+        };
+        self.bulk = len == buffer.len();
+        // What a broken sink can't take is still read and dropped: its last reply may be waiting
+        // for a source that reads only once it has written everything.
+        let sent =
+            if sink.is_broken() { 0 } else { sink.send(&buffer[..len], source.is_closing()).unwrap_or(0) };
+        self.delivered += sent as u64;
+        if sent < len {
+            self.held = Held::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
+        }
+        len
+    }
+
+    fn end_with(&mut self, end: SourceEnd) -> usize {
+        (self.end, self.bulk) = (Some(end), false);
+        0
+    }
+}

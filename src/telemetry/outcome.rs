@@ -1,0 +1,81 @@
+//! The one cause that every connection ends with.
+
+use crate::hello::HelloError;
+use crate::relay::End;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Closed,
+    Reset,
+    IdleTimeout,
+    Drained,
+    NoRoute,
+    ConnectFailed,
+    NoHello,
+    NotTls,
+    BadHello,
+    HelloTooLarge,
+    HelloTimeout,
+    BadProxyHeader,
+    Denied,
+    OverLimit,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 14] = [
+        Self::Closed,
+        Self::Reset,
+        Self::IdleTimeout,
+        Self::Drained,
+        Self::NoRoute,
+        Self::ConnectFailed,
+        Self::NoHello,
+        Self::NotTls,
+        Self::BadHello,
+        Self::HelloTooLarge,
+        Self::HelloTimeout,
+        Self::BadProxyHeader,
+        Self::Denied,
+        Self::OverLimit,
+    ];
+
+    /// The word in logs and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Reset => "reset",
+            Self::IdleTimeout => "idle_timeout",
+            Self::Drained => "drained",
+            Self::NoRoute => "no_route",
+            Self::ConnectFailed => "connect_failed",
+            Self::NoHello => "no_hello",
+            Self::NotTls => "not_tls",
+            Self::BadHello => "bad_hello",
+            Self::HelloTooLarge => "hello_too_large",
+            Self::HelloTimeout => "hello_timeout",
+            Self::BadProxyHeader => "bad_proxy_header",
+            Self::Denied => "denied",
+            Self::OverLimit => "over_limit",
+        }
+    }
+}
+
+impl From<End> for Outcome {
+    fn from(end: End) -> Self {
+        match end {
+            End::Closed => Self::Closed,
+            End::Reset => Self::Reset,
+            End::Idle => Self::IdleTimeout,
+        }
+    }
+}
+
+impl From<HelloError> for Outcome {
+    fn from(error: HelloError) -> Self {
+        match error {
+            HelloError::NotTls => Self::NotTls,
+            HelloError::TooLarge => Self::HelloTooLarge,
+            HelloError::Malformed(_) => Self::BadHello,
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Renders `/metrics`.
+//!
+//! Each scrape fills a recorder of its own from the workers' counters. A lasting recorder could
+//! never drop the series of a removed route, and its registry would put a lock on their path.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::atomic::Ordering::Relaxed;
+
+use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use metrics_exporter_prometheus::formatting::sanitize_label_value;
+
+use super::stats::CONNECT_BUCKETS;
+use super::{ConnectResult, Outcome, Stats};
+
+impl Stats {
+    /// `more` may record further metrics with the `metrics` macros.
+    pub fn render(&self, more: impl FnOnce()) -> String {
+        self.prune();
+        let recorder = PrometheusBuilder::new().build_recorder();
+        metrics::with_local_recorder(&recorder, || {
+            self.record_configuration();
+            self.record_connections();
+            self.record_connects();
+            more();
+        });
+        recorder.handle().render() + &self.connect_histogram()
+    }
+
+    fn record_configuration(&self) {
+        describe_gauge!("snigate_build_info", "Always 1, with the version as a label.");
+        gauge!("snigate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+        describe_counter!("snigate_config_reloads_total", "Reloads since the start, by result.");
+        counter!("snigate_config_reloads_total", "result" => "ok").increment(self.reloads_ok.load(Relaxed));
+        counter!("snigate_config_reloads_total", "result" => "error")
+            .increment(self.reloads_failed.load(Relaxed));
+        describe_gauge!("snigate_config_stale", "1 while what is on disk is refused.");
+        gauge!("snigate_config_stale").set(u8::from(self.stale.load(Relaxed)));
+    }
+
+    fn record_connections(&self) {
+        describe_gauge!("snigate_active_connections", "Connections now open.");
+        for ingress in self.ingresses.collect(|_| true) {
+            gauge!("snigate_active_connections", "ingress" => label(&ingress.name))
+                .increment(ingress.active.load(Relaxed) as f64);
+        }
+        describe_counter!("snigate_connections_total", "Connections that have ended, by outcome.");
+        describe_counter!("snigate_bytes_total", "Bytes relayed: in from the client, or out to it.");
+        for stats in self.routes.collect(|route| route.counts().is_some()) {
+            let Some(counts) = stats.counts() else { continue };
+            let (ingress, route) = (|| label(&stats.ingress), || label(&stats.route));
+            for (outcome, count) in Outcome::ALL.into_iter().zip(&counts.outcomes) {
+                if let count @ 1.. = count.load(Relaxed) {
+                    counter!("snigate_connections_total", "ingress" => ingress(), "route" => route(), "outcome" => outcome.as_str())
+                        .increment(count);
+                }
+            }
+            for (direction, bytes) in
+                ["in", "out"].into_iter().zip(&counts.bytes).filter(|_| !stats.route.is_empty())
+            {
+                counter!("snigate_bytes_total", "ingress" => ingress(), "route" => route(), "direction" => direction)
+                    .increment(bytes.load(Relaxed));
+            }
+        }
+    }
+
+    fn record_connects(&self) {
+        describe_counter!(
+            "snigate_upstream_connects_total",
+            "Attempts to connect to an endpoint, by result."
+        );
+        for backend in self.backends.collect(|backend| backend.counts().is_some()) {
+            for (result, count) in ConnectResult::NAMES
+                .into_iter()
+                .zip(backend.counts().into_iter().flat_map(|counts| &counts.results))
+            {
+                counter!("snigate_upstream_connects_total", "deployment_config" => label(&backend.name), "result" => result)
+                    .increment(count.load(Relaxed));
+            }
+        }
+    }
+
+    /// Written here because the recorder takes only single samples, and these are in buckets already.
+    fn connect_histogram(&self) -> String {
+        const NAME: &str = "snigate_upstream_connect_seconds";
+        let mut by_name = BTreeMap::new();
+        for backend in self.backends.collect(|backend| backend.counts().is_some()) {
+            let Some(counts) = backend.counts() else { continue };
+            let (buckets, micros) =
+                by_name.entry(backend.name.clone()).or_insert(([0; CONNECT_BUCKETS.len() + 1], 0));
+            buckets.iter_mut().zip(&counts.buckets).for_each(|(sum, count)| *sum += count.load(Relaxed));
+            *micros += counts.total_micros.load(Relaxed);
+        }
+        let mut text = format!("# HELP {NAME} Time taken by successful connects.\n# TYPE {NAME} histogram\n");
+        for (name, (buckets, micros)) in by_name {
+            let labels = format!("deployment_config=\"{}\"", sanitize_label_value(&label(&name)));
+            let bounds = CONNECT_BUCKETS
+                .iter()
+                .map(|micros| (*micros as f64 / 1e6).to_string())
+                .chain(["+Inf".to_owned()]);
+            let mut total = 0;
+            for (bound, count) in bounds.zip(buckets) {
+                total += count;
+                let _ = writeln!(text, "{NAME}_bucket{{{labels},le=\"{bound}\"}} {total}");
+            }
+            let _ = writeln!(
+                text,
+                "{NAME}_sum{{{labels}}} {}\n{NAME}_count{{{labels}}} {total}",
+                micros as f64 / 1e6
+            );
+        }
+        text
+    }
+}
+
+/// The exporter takes a backslash for the start of an escape, so a real one has to come as two.
+pub fn label(text: &str) -> String {
+    text.replace('\\', "\\\\")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Identity;
+
+    #[test]
+    fn names_stay_text_and_unused_routes_add_no_series() {
+        let (stats, ingress) = (Stats::default(), Identity::named("in"));
+        let _unused = stats.route(&ingress, &Identity::named("unused"));
+        stats.route(&ingress, &Identity::named("a\\\"b\n")).add_outcome(Outcome::Reset);
+        let text = stats.render(|| ());
+        assert!(text.contains(r#"route="a\\\"b\n",outcome="reset"} 1"#), "{text}");
+        assert!(!text.contains("unused"));
+    }
+}

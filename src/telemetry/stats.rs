@@ -1,0 +1,131 @@
+//! The counters that workers write: plain atomics, found once when a table is compiled.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::Outcome;
+use super::carried::Carried;
+use crate::model::Identity;
+
+/// From a neighbour on loopback to the default `connectTimeout`, in microseconds.
+pub const CONNECT_BUCKETS: [u64; 12] =
+    [100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 100_000, 250_000, 1_000_000, 5_000_000];
+
+#[derive(Default)]
+pub struct Stats {
+    pub(super) ingresses: Carried<Identity, IngressStats>,
+    pub(super) routes: Carried<(Identity, Identity), RouteStats>,
+    pub(super) backends: Carried<Identity, BackendStats>,
+    pub reloads_ok: AtomicU64,
+    pub reloads_failed: AtomicU64,
+    pub stale: AtomicBool,
+}
+
+impl Stats {
+    pub fn ingress(&self, id: &Identity) -> Arc<IngressStats> {
+        self.ingresses.get(id.clone(), || IngressStats {
+            name: id.name.clone(),
+            active: AtomicUsize::new(0),
+            unrouted: self.route(id, &Identity::named("")),
+        })
+    }
+
+    pub fn route(&self, ingress: &Identity, route: &Identity) -> Arc<RouteStats> {
+        let create = || RouteStats {
+            ingress: ingress.name.clone(),
+            route: route.name.clone(),
+            counts: OnceLock::new(),
+        };
+        self.routes.get((ingress.clone(), route.clone()), create)
+    }
+
+    pub fn backend(&self, id: &Identity) -> Arc<BackendStats> {
+        self.backends.get(id.clone(), || BackendStats { name: id.name.clone(), counts: OnceLock::new() })
+    }
+
+    pub fn prune(&self) {
+        let now = Instant::now();
+        self.ingresses.prune(now, |_| false);
+        self.routes.prune(now, |route| route.counts().is_some());
+        self.backends.prune(now, |backend| backend.counts().is_some());
+    }
+}
+
+pub struct IngressStats {
+    pub name: Arc<str>,
+    pub active: AtomicUsize,
+    /// For connections that end before they have a route.
+    pub unrouted: Arc<RouteStats>,
+}
+
+pub struct RouteStats {
+    pub ingress: Arc<str>,
+    pub route: Arc<str>,
+    /// Made by the first connection, so that an unused route costs neither memory nor series.
+    counts: OnceLock<Box<RouteCounts>>,
+}
+
+#[derive(Default)]
+pub struct RouteCounts {
+    /// By [`Outcome`].
+    pub outcomes: [AtomicU64; Outcome::ALL.len()],
+    /// From the client, and to it.
+    pub bytes: [AtomicU64; 2],
+}
+
+impl RouteStats {
+    pub fn add_bytes(&self, direction: usize, bytes: u64) {
+        self.counts.get_or_init(Box::default).bytes[direction].fetch_add(bytes, Relaxed);
+    }
+
+    pub fn add_outcome(&self, outcome: Outcome) {
+        self.counts.get_or_init(Box::default).outcomes[outcome as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn counts(&self) -> Option<&RouteCounts> {
+        self.counts.get().map(Box::as_ref)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ConnectResult {
+    Ok,
+    Error,
+    Timeout,
+}
+
+impl ConnectResult {
+    /// In the order of [`BackendCounts::results`].
+    pub const NAMES: [&str; 3] = ["ok", "error", "timeout"];
+}
+
+pub struct BackendStats {
+    pub name: Arc<str>,
+    counts: OnceLock<Box<BackendCounts>>,
+}
+
+#[derive(Default)]
+pub struct BackendCounts {
+    pub results: [AtomicU64; ConnectResult::NAMES.len()],
+    /// Successful connects by [`CONNECT_BUCKETS`], each in one bucket, and last the slower ones.
+    pub buckets: [AtomicU64; CONNECT_BUCKETS.len() + 1],
+    pub total_micros: AtomicU64,
+}
+
+impl BackendStats {
+    pub fn add_connect(&self, result: ConnectResult, took: Duration) {
+        let counts = self.counts.get_or_init(Box::default);
+        counts.results[result as usize].fetch_add(1, Relaxed);
+        if result == ConnectResult::Ok {
+            let micros = took.as_micros() as u64;
+            counts.buckets[CONNECT_BUCKETS.partition_point(|&bound| bound < micros)].fetch_add(1, Relaxed);
+            counts.total_micros.fetch_add(micros, Relaxed);
+        }
+    }
+
+    pub fn counts(&self) -> Option<&BackendCounts> {
+        self.counts.get().map(Box::as_ref)
+    }
+}
