@@ -34,7 +34,10 @@ impl Greeting {
                 Received::Bytes(len) => self.received.extend_from_slice(&buffer[..len]),
                 Received::Nothing if now < self.deadline => return Ok(None),
                 Received::Nothing => {
-                    return Err(Ending::new(Outcome::HelloTimeout, "no whole hello came within helloTimeout"));
+                    return Err(Ending::new(
+                        Outcome::HelloTimeout,
+                        "no whole hello came within helloTimeout",
+                    ));
                 }
                 _ if self.received.is_empty() => return Err(Ending::new(Outcome::NoHello, "")),
                 _ => {
