@@ -84,7 +84,7 @@ impl Document {
     }
 
     pub(super) fn locate_offset(&self, offset: usize) -> Location {
-        let offset = self.text().floor_char_boundary(offset);
+        
         self.locate(Span { start: advance(Mark::default(), &self.text()[..offset]), end: offset })
     }
 }

@@ -5,7 +5,9 @@ use crate::manifest::Diagnostic;
 use crate::text::Shown;
 
 pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
-    let location = document.locate_offset(error.location().map_or(0, |location| location.index()));
+    let offset = document.text().floor_char_boundary(error.location().map_or(0, |location| location.index()));
+    let location = document.locate_offset(offset);
+    let above = document.text()[..offset].rsplit('\n').nth(1).unwrap_or_default();
     let line = location.excerpt.as_ref().map(|excerpt| excerpt.parts.concat()).unwrap_or_default();
     // The parser's own positions count from the start of the document, not of the file.
     let text = error.to_string();
@@ -22,10 +24,11 @@ pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
     let context =
         context.filter(|context| !problem.contains(context)).map(|context| format!(" while {context}"));
     let message = format!("invalid YAML: {}{}", Shown(problem), context.unwrap_or_default());
-    Diagnostic::error(message, mend(&line, &text)).at(location)
+    Diagnostic::error(message, mend(&line, &format!("{above}{line}"), &text)).at(location)
 }
 
-fn mend(line: &str, problem: &str) -> String {
+/// `around` is the line with the one above it, where the cause often lies.
+fn mend(line: &str, around: &str, problem: &str) -> String {
     let words = line.split([' ', ',', '{', '}']).filter(|word| !word.contains(['"', '\'']));
     for word in words {
         let bare = word.trim_start_matches('[').trim_end_matches(']');
@@ -39,7 +42,11 @@ fn mend(line: &str, problem: &str) -> String {
             return format!("quote it, as in \"{}\"", Shown(bare));
         }
     }
-    let mend = if line.contains('\t') {
+    let mend = if line.starts_with("```") {
+        "remove the Markdown fence around the manifests"
+    } else if around.contains('\u{a0}') {
+        "there is a no-break space on this line or the one above; replace it with a plain space"
+    } else if line.contains('\t') {
         "indent with spaces: YAML doesn't allow tabs there"
     } else if problem.contains("unknown anchor") {
         "define the anchor earlier in the same document, or quote it if it is text"
