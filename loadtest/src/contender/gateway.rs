@@ -1,0 +1,115 @@
+//! Building and starting snigate.
+
+use std::env;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::process::{self, Process};
+use super::{Setting, manifests};
+
+/// A snigate binary, and what to add to its `run` command.
+#[derive(Clone)]
+pub struct Gateway {
+    pub program: PathBuf,
+    pub flags: Vec<String>,
+}
+
+impl Gateway {
+    /// Returns the process and the address that it serves.
+    pub fn start(
+        &self,
+        setting: &Setting,
+        folder: &Path,
+        backend: SocketAddr,
+    ) -> Result<(Process, SocketAddr)> {
+        let config = folder.join("config");
+        manifests::write(&config, setting.routes, backend)?;
+        let [listen, admin] = process::free_addresses()?;
+
+        let mut command = Process::command(&self.program, setting.core)?;
+        command.arg("run").arg("--config").arg(config);
+        command.args(["--listen", &listen.to_string()]);
+        // snigate refuses a flag given twice, so ours give way.
+        for (flag, value) in [
+            ("--workers", "1".to_owned()),
+            ("--admin", admin.to_string()),
+        ] {
+            if !self.sets(flag) {
+                command.args([flag, &value]);
+            }
+        }
+        command.args(&self.flags);
+        remove_variables(&mut command, &["SNIGATE_"]);
+
+        let is_ready = || {
+            if self.sets("--admin") {
+                TcpStream::connect(listen).is_ok()
+            } else {
+                answers_ok(admin, "/readyz").unwrap_or(false)
+            }
+        };
+        Ok((Process::start(command, folder, is_ready)?, listen))
+    }
+
+    fn sets(&self, flag: &str) -> bool {
+        self.flags
+            .iter()
+            .any(|word| word.split('=').next() == Some(flag))
+    }
+}
+
+/// Builds the workspace's snigate in release mode, and returns the binary's path.
+pub fn build() -> Result<PathBuf> {
+    eprintln!("building snigate in release mode");
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .stderr(Stdio::inherit());
+    cargo.args([
+        "build",
+        "--release",
+        "--package",
+        "snigate",
+        "--bin",
+        "snigate",
+    ]);
+    cargo.arg("--message-format=json-render-diagnostics");
+    // `cargo run` set these for us. Build scripts watch them, and would rebuild each time.
+    remove_variables(&mut cargo, &["CARGO_PKG_", "CARGO_MANIFEST_"]);
+
+    let output = cargo
+        .output()
+        .context("can't run cargo; name a binary with --snigate")?;
+    ensure!(output.status.success(), "snigate didn't build");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<serde_json::Value>()
+        .map_while(Result::ok)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo named no executable")
+}
+
+fn remove_variables(command: &mut Command, prefixes: &[&str]) {
+    for (name, _) in env::vars_os() {
+        if prefixes
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
+            command.env_remove(name);
+        }
+    }
+}
+
+fn answers_ok(admin: SocketAddr, path: &str) -> io::Result<bool> {
+    let mut stream = TcpStream::connect(admin)?;
+    stream.set_read_timeout(Some(Duration::from_secs(2)))?;
+    let request = format!("GET {path} HTTP/1.1\r\nHost: {admin}\r\nConnection: close\r\n\r\n");
+    stream.write_all(request.as_bytes())?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    Ok(response.split(' ').nth(1) == Some("200"))
+}

@@ -1,0 +1,159 @@
+//! Whatever stands between the clients and the backend.
+
+pub mod gateway;
+pub mod manifests;
+pub mod peer;
+pub mod process;
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tempfile::TempDir;
+
+use self::gateway::Gateway;
+use self::peer::Peer;
+use self::process::Process;
+use crate::backend::Backend;
+use crate::host::usage::Family;
+use crate::load::{Load, Target};
+use crate::names::Routes;
+
+/// A contender that isn't running yet.
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub kind: Kind,
+    /// A contender to compare this one with, besides the best peer.
+    pub baseline: Option<String>,
+}
+
+#[derive(Clone)]
+pub enum Kind {
+    Gateway(Gateway, Setting),
+    Peer(Peer, Setting),
+    /// No proxy: shows what the generator alone can do.
+    Direct,
+    /// Somebody else's gateway, with a backend of its own behind it.
+    Remote {
+        address: SocketAddr,
+        name: String,
+    },
+}
+
+/// How a proxy is set up, whichever it is.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub core: usize,
+    pub routes: Routes,
+    /// How many connections it must have room for.
+    pub connections: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Subject,
+    Peer,
+    Direct,
+}
+
+/// A running contender. Each has its own backend, so that none inherits another's TIME_WAITs.
+pub struct Contender {
+    pub entry: Entry,
+    pub target: Target,
+    proxy: Option<(Process, TempDir)>,
+    backend: Option<Backend>,
+}
+
+impl Entry {
+    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
+        Self {
+            name: name.into(),
+            kind,
+            baseline: None,
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        match self.kind {
+            Kind::Gateway(..) | Kind::Remote { .. } => Role::Subject,
+            Kind::Peer(..) => Role::Peer,
+            Kind::Direct => Role::Direct,
+        }
+    }
+
+    pub fn version(&self) -> Option<String> {
+        match &self.kind {
+            Kind::Gateway(gateway, _) => process::version(&gateway.program, "--version"),
+            Kind::Peer(peer, _) => peer.version(),
+            Kind::Direct | Kind::Remote { .. } => None,
+        }
+    }
+
+    pub fn start(&self) -> Result<Contender> {
+        self.try_start()
+            .with_context(|| format!("can't start {}", self.name))
+    }
+
+    fn try_start(&self) -> Result<Contender> {
+        let backend = Backend::on_loopback()?;
+        let folder = TempDir::with_prefix("snigate-loadtest-")?;
+        let entry = self.clone();
+        let ((process, address), setting) = match &self.kind {
+            Kind::Gateway(gateway, setting) => (
+                gateway.start(setting, folder.path(), backend.address())?,
+                setting,
+            ),
+            Kind::Peer(peer, setting) => (
+                peer.start(setting, folder.path(), backend.address())?,
+                setting,
+            ),
+            Kind::Direct => {
+                let target = Target::new(backend.address(), Routes::exact(1).hosts().collect());
+                return Ok(Contender {
+                    entry,
+                    target,
+                    proxy: None,
+                    backend: Some(backend),
+                });
+            }
+            Kind::Remote { address, name } => {
+                let target = Target::new(*address, vec![name.clone()]);
+                return Ok(Contender {
+                    entry,
+                    target,
+                    proxy: None,
+                    backend: None,
+                });
+            }
+        };
+        let target = Target::new(address, setting.routes.hosts().collect());
+        Ok(Contender {
+            entry,
+            target,
+            proxy: Some((process, folder)),
+            backend: Some(backend),
+        })
+    }
+}
+
+impl Contender {
+    pub fn load(&mut self) -> Result<Load<'_>> {
+        Load::new(&mut self.target, self.backend.as_mut())
+    }
+
+    /// The proxy's processes, if it is one that we started.
+    pub fn family(&self) -> Option<Family> {
+        self.proxy
+            .as_ref()
+            .map(|(process, _)| Family::of(process.id()))
+    }
+
+    pub fn last_words(&self) -> String {
+        self.proxy
+            .as_ref()
+            .map(|(process, _)| process.last_words())
+            .unwrap_or_default()
+    }
+}
