@@ -1,0 +1,44 @@
+//! The command line: one file a command.
+
+mod backend;
+mod common;
+mod compare;
+mod scale;
+
+use anyhow::Result;
+
+use crate::contender::process::Launch;
+
+/// Measures what snigate costs, side by side with other TLS passthrough proxies.
+///
+/// Without a command: starts a backend, snigate and the peers that are installed, gives them short
+/// turns in shuffled order, checks every byte, and prints a table.
+#[derive(clap::Parser)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    compare: compare::Compare,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Compare snigate's cost per connection with few routes and with many
+    Scale(scale::Scale),
+    /// Run the backend alone, behind a gateway that --target aims at
+    Backend(backend::Serve),
+    #[command(hide = true)]
+    Launch(Launch),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<()> {
+        match self.command {
+            None => self.compare.run(),
+            Some(Command::Scale(scale)) => scale.run(),
+            Some(Command::Backend(serve)) => serve.run(),
+            Some(Command::Launch(launch)) => launch.exec(),
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Measures what snigate costs, side by side with other TLS passthrough proxies.
+
+mod backend;
+mod cli;
+mod contender;
+mod figure;
+mod host;
+mod load;
+mod meter;
+mod names;
+mod report;
+mod rounds;
+mod stats;
+mod wire;
+mod workload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    match cli::Cli::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
