@@ -31,20 +31,10 @@ impl Figure {
     pub const LOAD_BUSY: Self = Self::context("load_busy", "load busy", "%");
 
     const fn cost(key: &'static str, label: &'static str, unit: &'static str) -> Self {
-        Self {
-            key,
-            label,
-            unit,
-            ranked: true,
-        }
+        Self { key, label, unit, ranked: true }
     }
 
     const fn context(key: &'static str, label: &'static str, unit: &'static str) -> Self {
-        Self {
-            key,
-            label,
-            unit,
-            ranked: false,
-        }
+        Self { key, label, unit, ranked: false }
     }
 }

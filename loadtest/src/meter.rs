@@ -20,19 +20,14 @@ pub fn measure<T>(proxy: Option<&Family>, work: impl FnOnce() -> Result<T>) -> R
     let outcome = work()?;
     let (wall, load) = (start.elapsed(), usage::own_cpu() - own);
     let after = proxy.map(Family::cpu).transpose()?;
-    let proxy = after
-        .zip(before)
-        .map(|(after, before)| after.since(&before));
+    let proxy = after.zip(before).map(|(after, before)| after.since(&before));
     Ok((outcome, Spent { wall, load, proxy }))
 }
 
 impl Spent {
     /// The proxy's CPU seconds times `scale`, if there is a proxy to measure.
     pub fn cost(&self, figure: Figure, scale: f64) -> Sample {
-        self.proxy
-            .iter()
-            .map(|cpu| (figure, cpu.as_secs_f64() * scale))
-            .collect()
+        self.proxy.iter().map(|cpu| (figure, cpu.as_secs_f64() * scale)).collect()
     }
 
     pub fn per_second(&self, amount: f64) -> f64 {
@@ -43,10 +38,7 @@ impl Spent {
     pub fn busy(&self) -> Sample {
         let percent = self.per_second(100.0);
         let mut sample = self.cost(Figure::PROXY_BUSY, percent);
-        sample.push((
-            Figure::LOAD_BUSY,
-            (self.load.as_secs_f64() * percent).min(100.0),
-        ));
+        sample.push((Figure::LOAD_BUSY, (self.load.as_secs_f64() * percent).min(100.0)));
         sample
     }
 }

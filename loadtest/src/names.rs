@@ -15,10 +15,7 @@ pub struct Routes {
 
 impl Routes {
     pub fn exact(count: usize) -> Self {
-        Self {
-            count,
-            matching: Matching::Exact,
-        }
+        Self { count, matching: Matching::Exact }
     }
 
     /// One name for each route, as a client asks for it.

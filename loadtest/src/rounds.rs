@@ -20,55 +20,30 @@ pub struct Results {
 }
 
 /// Starts every entry, and keeps them all running through all workloads.
-pub fn play(
-    entries: &[Entry],
-    workloads: &[Workload],
-    rounds: usize,
-    turn: Turn,
-) -> Result<Vec<Results>> {
+pub fn play(entries: &[Entry], workloads: &[Workload], rounds: usize, turn: Turn) -> Result<Vec<Results>> {
     let mut contenders = Vec::new();
     for entry in entries {
         eprintln!("starting {}", entry.name);
         let mut contender = entry.start()?;
-        attempt(
-            &mut contender,
-            "its first connections",
-            workload::visit_every_route,
-        )?;
+        attempt(&mut contender, "its first connections", workload::visit_every_route)?;
         contenders.push(contender);
     }
     // Idle goes last, since it leaves the proxies restarted and cold.
     let mut workloads = workloads.to_vec();
     workloads.sort_by_key(|&workload| workload == Workload::Idle);
-    workloads
-        .into_iter()
-        .map(|workload| play_one(&mut contenders, workload, rounds, turn))
-        .collect()
+    workloads.into_iter().map(|workload| play_one(&mut contenders, workload, rounds, turn)).collect()
 }
 
-fn play_one(
-    contenders: &mut [Contender],
-    workload: Workload,
-    rounds: usize,
-    turn: Turn,
-) -> Result<Results> {
+fn play_one(contenders: &mut [Contender], workload: Workload, rounds: usize, turn: Turn) -> Result<Results> {
     let take_turn = |contender: &mut Contender, turn| {
-        attempt(contender, workload.name(), |contender| {
-            workload.run(contender, turn)
-        })
+        attempt(contender, workload.name(), |contender| workload.run(contender, turn))
     };
     let rounds = if workload == Workload::Idle {
         rounds.min(IDLE_ROUNDS)
     } else {
         // Not counted: it grows the pools and buffers that this workload needs.
         for contender in contenders.iter_mut() {
-            take_turn(
-                contender,
-                Turn {
-                    length: turn.length / 2,
-                    ..turn
-                },
-            )?;
+            take_turn(contender, Turn { length: turn.length / 2, ..turn })?;
         }
         rounds
     };
@@ -92,11 +67,7 @@ fn attempt<T>(
     work: impl FnOnce(&mut Contender) -> Result<T>,
 ) -> Result<T> {
     work(contender).map_err(|error| {
-        anyhow!(
-            "{} failed in {what}: {error:#}{}",
-            contender.entry.name,
-            contender.last_words()
-        )
+        anyhow!("{} failed in {what}: {error:#}{}", contender.entry.name, contender.last_words())
     })
 }
 

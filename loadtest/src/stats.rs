@@ -13,10 +13,7 @@ pub struct Spread {
 impl Spread {
     /// `None` if no value is a finite number.
     pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
-        let mut sorted: Vec<f64> = values
-            .into_iter()
-            .filter(|value| value.is_finite())
-            .collect();
+        let mut sorted: Vec<f64> = values.into_iter().filter(|value| value.is_finite()).collect();
         sorted.sort_unstable_by(f64::total_cmp);
         (!sorted.is_empty()).then(|| Self {
             q1: quantile(&sorted, 0.25),
@@ -27,12 +24,7 @@ impl Spread {
 
     /// Divides round by round, which cancels whatever slowed the whole round.
     pub fn of_ratios(series: &[f64], reference: &[f64]) -> Option<Self> {
-        Self::of(
-            series
-                .iter()
-                .zip(reference)
-                .map(|(value, reference)| value / reference),
-        )
+        Self::of(series.iter().zip(reference).map(|(value, reference)| value / reference))
     }
 }
 
@@ -49,16 +41,12 @@ pub fn quantile(sorted: &[f64], fraction: f64) -> f64 {
 /// them really is, by as much as they are noisy.
 pub fn lowest(all: &[&[f64]]) -> Option<usize> {
     let rounds = all.iter().map(|series| series.len()).min()?;
-    let totals: Vec<f64> = (0..rounds)
-        .map(|round| all.iter().map(|series| series[round]).sum())
-        .collect();
+    let totals: Vec<f64> = (0..rounds).map(|round| all.iter().map(|series| series[round]).sum()).collect();
     let shares = all
         .iter()
         .enumerate()
         .filter_map(|(index, series)| Some((index, Spread::of_ratios(series, &totals)?.median)));
-    shares
-        .min_by(|a, b| a.1.total_cmp(&b.1))
-        .map(|(index, _)| index)
+    shares.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
 }
 
 #[cfg(test)]
@@ -67,22 +55,8 @@ mod tests {
 
     #[test]
     fn quartiles_interpolate() {
-        assert_eq!(
-            Spread::of([4.0, 1.0, 3.0, 2.0]),
-            Some(Spread {
-                q1: 1.75,
-                median: 2.5,
-                q3: 3.25
-            })
-        );
-        assert_eq!(
-            Spread::of([7.0]),
-            Some(Spread {
-                q1: 7.0,
-                median: 7.0,
-                q3: 7.0
-            })
-        );
+        assert_eq!(Spread::of([4.0, 1.0, 3.0, 2.0]), Some(Spread { q1: 1.75, median: 2.5, q3: 3.25 }));
+        assert_eq!(Spread::of([7.0]), Some(Spread { q1: 7.0, median: 7.0, q3: 7.0 }));
         assert_eq!(Spread::of([]), None);
     }
 
@@ -90,14 +64,7 @@ mod tests {
     fn ratios_cancel_drift_and_ignore_an_outlier() {
         let reference = [10.0, 20.0, 40.0, 10.0, 80.0];
         let series = [5.0, 10.0, 20.0, 900.0, 40.0];
-        assert_eq!(
-            Spread::of_ratios(&series, &reference),
-            Some(Spread {
-                q1: 0.5,
-                median: 0.5,
-                q3: 0.5
-            })
-        );
+        assert_eq!(Spread::of_ratios(&series, &reference), Some(Spread { q1: 0.5, median: 0.5, q3: 0.5 }));
     }
 
     #[test]

@@ -93,19 +93,14 @@ pub fn visit_every_route(contender: &mut Contender) -> Result<()> {
 impl Turn {
     fn pace(self) -> Pace {
         match self.rate {
-            Some(per_second) => Pace::Fixed {
-                per_second,
-                length: self.length,
-            },
+            Some(per_second) => Pace::Fixed { per_second, length: self.length },
             None => Pace::Flat(self.length),
         }
     }
 
     /// Flat out, latency only restates the rate, so it is reported at a fixed rate alone.
     fn queueing(self, latencies: &[Duration]) -> Sample {
-        self.rate
-            .map(|_| percentiles(latencies))
-            .unwrap_or_default()
+        self.rate.map(|_| percentiles(latencies)).unwrap_or_default()
     }
 }
 
@@ -141,9 +136,7 @@ fn chat(contender: &mut Contender, turn: Turn) -> Result<Sample> {
     let proxy = contender.family();
     let mut load = contender.load()?;
     hold(&mut load, WIDTH)?;
-    let (latencies, spent) = measure(proxy.as_ref(), || {
-        load.run(Operation::Exchange, WIDTH, turn.pace())
-    })?;
+    let (latencies, spent) = measure(proxy.as_ref(), || load.run(Operation::Exchange, WIDTH, turn.pace()))?;
     load.close()?;
     let count = latencies.len() as f64;
     let cost = spent.cost(Figure::CPU_PER_ROUND_TRIP, 1e6 / count);
@@ -186,11 +179,7 @@ fn idle(contender: &mut Contender, turn: Turn) -> Result<Sample> {
     let after = footprint()?;
     // Every one of them must still work.
     let width = WIDTH.min(turn.idle_connections);
-    load.run(
-        Operation::Exchange,
-        width,
-        Pace::Count(turn.idle_connections + 1),
-    )?;
+    load.run(Operation::Exchange, width, Pace::Count(turn.idle_connections + 1))?;
     load.close()?;
 
     let Some((before, after)) = before.zip(after) else {
@@ -198,37 +187,20 @@ fn idle(contender: &mut Contender, turn: Turn) -> Result<Sample> {
     };
     let each = |before: f64, after: f64| (after - before) / turn.idle_connections as f64;
     let held = vec![
-        (
-            Figure::MEMORY_EACH,
-            each(before.resident_bytes as f64, after.resident_bytes as f64),
-        ),
-        (
-            Figure::DESCRIPTORS_EACH,
-            each(before.descriptors as f64, after.descriptors as f64),
-        ),
+        (Figure::MEMORY_EACH, each(before.resident_bytes as f64, after.resident_bytes as f64)),
+        (Figure::DESCRIPTORS_EACH, each(before.descriptors as f64, after.descriptors as f64)),
         (Figure::RESIDENT, after.resident_bytes as f64 / MIB),
     ];
-    Ok([
-        held,
-        spent.cost(Figure::PROXY_BUSY, spent.per_second(100.0)),
-    ]
-    .concat())
+    Ok([held, spent.cost(Figure::PROXY_BUSY, spent.per_second(100.0))].concat())
 }
 
 /// Opens connections that stay after their first exchange.
 fn hold(load: &mut Load, count: usize) -> Result<()> {
-    load.run(Operation::Connect(Script::Stay), WIDTH, Pace::Count(count))
-        .map(drop)
+    load.run(Operation::Connect(Script::Stay), WIDTH, Pace::Count(count)).map(drop)
 }
 
 fn percentiles(latencies: &[Duration]) -> Sample {
-    let mut micros: Vec<f64> = latencies
-        .iter()
-        .map(|latency| latency.as_secs_f64() * 1e6)
-        .collect();
+    let mut micros: Vec<f64> = latencies.iter().map(|latency| latency.as_secs_f64() * 1e6).collect();
     micros.sort_unstable_by(f64::total_cmp);
-    vec![
-        (Figure::P50, quantile(&micros, 0.5)),
-        (Figure::P99, quantile(&micros, 0.99)),
-    ]
+    vec![(Figure::P50, quantile(&micros, 0.5)), (Figure::P99, quantile(&micros, 0.99))]
 }

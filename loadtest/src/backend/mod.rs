@@ -31,10 +31,7 @@ impl Backend {
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let listener = listen(address).with_context(|| format!("can't listen on {address}"))?;
         Ok(Self {
-            address: listener
-                .local_addr()?
-                .as_socket()
-                .context("not an IP socket")?,
+            address: listener.local_addr()?.as_socket().context("not an IP socket")?,
             listener,
             servers: Slab::new(),
             tls: tls::server_config()?,
@@ -89,11 +86,7 @@ impl Backend {
 }
 
 fn listen(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     // Accepted sockets inherit this.
     socket.set_tcp_nodelay(true)?;

@@ -32,10 +32,7 @@ struct Streams {
 
 impl Server {
     pub fn new(link: Link) -> Self {
-        Self {
-            link,
-            state: State::Opening(Vec::new()),
-        }
+        Self { link, state: State::Opening(Vec::new()) }
     }
 
     pub fn advance(&mut self, tls: &Arc<ServerConfig>, buffer: &mut [u8]) -> Result<Step> {
@@ -60,14 +57,8 @@ impl Server {
             self.state = match hello::read(arrived)? {
                 Opening::Incomplete => State::Opening(arrived.to_vec()),
                 Opening::Foreign => State::Tls(Session::server(tls.clone(), arrived)?),
-                Opening::Ours(Request {
-                    seed,
-                    download: false,
-                }) => State::Replying(Streams::new(seed)),
-                Opening::Ours(Request {
-                    seed,
-                    download: true,
-                }) => State::Streaming(Streams::new(seed)),
+                Opening::Ours(Request { seed, download: false }) => State::Replying(Streams::new(seed)),
+                Opening::Ours(Request { seed, download: true }) => State::Streaming(Streams::new(seed)),
             };
         }
     }
@@ -90,10 +81,7 @@ impl Streams {
                 Arrival::Nothing => return Ok(Step::Waiting),
                 Arrival::Bytes => {}
                 Arrival::End => {
-                    ensure!(
-                        received.is_multiple_of(MESSAGE),
-                        "the connection ended inside a message"
-                    );
+                    ensure!(received.is_multiple_of(MESSAGE), "the connection ended inside a message");
                     return Ok(Step::Closed);
                 }
             }

@@ -80,11 +80,7 @@ impl Common {
             fs::create_dir_all(out).with_context(|| format!("can't make {}", out.display()))?;
         }
 
-        let turn = Turn {
-            length: self.turn,
-            rate: self.rate.map(NonZeroU32::get),
-            idle_connections,
-        };
+        let turn = Turn { length: self.turn, rate: self.rate.map(NonZeroU32::get), idle_connections };
         let results = rounds::play(entries, workloads, self.rounds.get(), turn)?;
         let report = Report::new(Machine::describe(cores), turn, entries, &results);
         if let Some(out) = &self.out {

@@ -73,11 +73,8 @@ impl Compare {
             return self.common.measure(&[entry], &workloads, idle, None);
         }
 
-        let needs_snigate = self.wants(SNIGATE)
-            || self
-                .variants
-                .iter()
-                .any(|variant| variant.program.is_none());
+        let needs_snigate =
+            self.wants(SNIGATE) || self.variants.iter().any(|variant| variant.program.is_none());
         let snigate = needs_snigate.then(|| self.common.snigate()).transpose()?;
         let cores = self.common.isolate(snigate.as_deref())?;
         let setting = Setting {
@@ -98,22 +95,10 @@ impl Compare {
         if self.wants(SNIGATE) {
             entries.push(Entry::new(SNIGATE, gateway(None, Vec::new())?));
         }
-        for Variant {
-            name,
-            program,
-            flags,
-        } in self.variants.iter().cloned()
-        {
-            ensure!(
-                entries.iter().all(|entry| entry.name != name),
-                "two variants are named {name}"
-            );
+        for Variant { name, program, flags } in self.variants.iter().cloned() {
+            ensure!(entries.iter().all(|entry| entry.name != name), "two variants are named {name}");
             let baseline = entries.first().map(|first| first.name.clone());
-            entries.push(Entry {
-                name,
-                kind: gateway(program, flags)?,
-                baseline,
-            });
+            entries.push(Entry { name, kind: gateway(program, flags)?, baseline });
         }
         for (name, peer) in PEERS.into_iter().filter(|(name, _)| self.wants(name)) {
             if peer.is_installed() {
@@ -138,33 +123,19 @@ impl Variant {
     fn parse(text: &str) -> Result<Self> {
         let (name, command) = text.split_once('=').context("expected NAME=PATH [FLAGS]")?;
         ensure!(!name.is_empty(), "the name is missing");
-        ensure!(
-            !built_in_names().contains(&name),
-            "the name {name} is taken"
-        );
+        ensure!(!built_in_names().contains(&name), "the name {name} is taken");
         let mut words = command.split_whitespace().map(str::to_owned).peekable();
-        let program = words
-            .next_if(|word| !word.starts_with('-'))
-            .map(PathBuf::from);
-        Ok(Self {
-            name: name.to_owned(),
-            program,
-            flags: words.collect(),
-        })
+        let program = words.next_if(|word| !word.starts_with('-')).map(PathBuf::from);
+        Ok(Self { name: name.to_owned(), program, flags: words.collect() })
     }
 }
 
 fn built_in_names() -> Vec<&'static str> {
-    [SNIGATE, DIRECT]
-        .into_iter()
-        .chain(PEERS.map(|(name, _)| name))
-        .collect()
+    [SNIGATE, DIRECT].into_iter().chain(PEERS.map(|(name, _)| name)).collect()
 }
 
 fn resolve(text: &str) -> Result<SocketAddr> {
-    text.to_socket_addrs()?
-        .next()
-        .context("the name has no address")
+    text.to_socket_addrs()?.next().context("the name has no address")
 }
 
 fn parse_name(text: &str) -> Result<String> {

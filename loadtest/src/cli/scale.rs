@@ -26,33 +26,19 @@ impl Scale {
     pub fn run(self) -> Result<()> {
         let program = self.common.snigate()?;
         let cores = self.common.isolate(Some(&program))?;
-        let gateway = Gateway {
-            program,
-            flags: Vec::new(),
-        };
+        let gateway = Gateway { program, flags: Vec::new() };
 
         let mut entries = Vec::new();
         for (label, matching) in [("exact", Matching::Exact), ("wildcard", Matching::Wildcard)] {
             let entry = |count| {
                 let routes = Routes { count, matching };
-                let setting = Setting {
-                    core: cores.proxy,
-                    routes,
-                    connections: capacity(0),
-                };
-                Entry::new(
-                    format!("{label}-{count}"),
-                    Kind::Gateway(gateway.clone(), setting),
-                )
+                let setting = Setting { core: cores.proxy, routes, connections: capacity(0) };
+                Entry::new(format!("{label}-{count}"), Kind::Gateway(gateway.clone(), setting))
             };
             let few = entry(FEW);
-            let many = Entry {
-                baseline: Some(few.name.clone()),
-                ..entry(self.routes)
-            };
+            let many = Entry { baseline: Some(few.name.clone()), ..entry(self.routes) };
             entries.extend([few, many]);
         }
-        self.common
-            .measure(&entries, &[Workload::Churn], 0, Some(cores))
+        self.common.measure(&entries, &[Workload::Churn], 0, Some(cores))
     }
 }

@@ -35,10 +35,7 @@ impl Gateway {
         command.arg("run").arg("--config").arg(config);
         command.args(["--listen", &listen.to_string()]);
         // snigate refuses a flag given twice, so ours give way.
-        for (flag, value) in [
-            ("--workers", "1".to_owned()),
-            ("--admin", admin.to_string()),
-        ] {
+        for (flag, value) in [("--workers", "1".to_owned()), ("--admin", admin.to_string())] {
             if !self.sets(flag) {
                 command.args([flag, &value]);
             }
@@ -57,9 +54,7 @@ impl Gateway {
     }
 
     fn sets(&self, flag: &str) -> bool {
-        self.flags
-            .iter()
-            .any(|word| word.split('=').next() == Some(flag))
+        self.flags.iter().any(|word| word.split('=').next() == Some(flag))
     }
 }
 
@@ -67,24 +62,13 @@ impl Gateway {
 pub fn build() -> Result<PathBuf> {
     eprintln!("building snigate in release mode");
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .stderr(Stdio::inherit());
-    cargo.args([
-        "build",
-        "--release",
-        "--package",
-        "snigate",
-        "--bin",
-        "snigate",
-    ]);
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).stderr(Stdio::inherit());
+    cargo.args(["build", "--release", "--package", "snigate", "--bin", "snigate"]);
     cargo.arg("--message-format=json-render-diagnostics");
     // `cargo run` set these for us. Build scripts watch them, and would rebuild each time.
     remove_variables(&mut cargo, &["CARGO_PKG_", "CARGO_MANIFEST_"]);
 
-    let output = cargo
-        .output()
-        .context("can't run cargo; name a binary with --snigate")?;
+    let output = cargo.output().context("can't run cargo; name a binary with --snigate")?;
     ensure!(output.status.success(), "snigate didn't build");
     serde_json::Deserializer::from_slice(&output.stdout)
         .into_iter::<serde_json::Value>()
@@ -95,10 +79,7 @@ pub fn build() -> Result<PathBuf> {
 
 fn remove_variables(command: &mut Command, prefixes: &[&str]) {
     for (name, _) in env::vars_os() {
-        if prefixes
-            .iter()
-            .any(|prefix| name.to_string_lossy().starts_with(prefix))
-        {
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
         }
     }

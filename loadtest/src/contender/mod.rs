@@ -68,11 +68,7 @@ pub struct Contender {
 
 impl Entry {
     pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self {
-            name: name.into(),
-            kind,
-            baseline: None,
-        }
+        Self { name: name.into(), kind, baseline: None }
     }
 
     pub fn role(&self) -> Role {
@@ -92,8 +88,7 @@ impl Entry {
     }
 
     pub fn start(&self) -> Result<Contender> {
-        self.try_start()
-            .with_context(|| format!("can't start {}", self.name))
+        self.try_start().with_context(|| format!("can't start {}", self.name))
     }
 
     fn try_start(&self) -> Result<Contender> {
@@ -101,40 +96,21 @@ impl Entry {
         let folder = TempDir::with_prefix("snigate-loadtest-")?;
         let entry = self.clone();
         let ((process, address), setting) = match &self.kind {
-            Kind::Gateway(gateway, setting) => (
-                gateway.start(setting, folder.path(), backend.address())?,
-                setting,
-            ),
-            Kind::Peer(peer, setting) => (
-                peer.start(setting, folder.path(), backend.address())?,
-                setting,
-            ),
+            Kind::Gateway(gateway, setting) => {
+                (gateway.start(setting, folder.path(), backend.address())?, setting)
+            }
+            Kind::Peer(peer, setting) => (peer.start(setting, folder.path(), backend.address())?, setting),
             Kind::Direct => {
                 let target = Target::new(backend.address(), Routes::exact(1).hosts().collect());
-                return Ok(Contender {
-                    entry,
-                    target,
-                    proxy: None,
-                    backend: Some(backend),
-                });
+                return Ok(Contender { entry, target, proxy: None, backend: Some(backend) });
             }
             Kind::Remote { address, name } => {
                 let target = Target::new(*address, vec![name.clone()]);
-                return Ok(Contender {
-                    entry,
-                    target,
-                    proxy: None,
-                    backend: None,
-                });
+                return Ok(Contender { entry, target, proxy: None, backend: None });
             }
         };
         let target = Target::new(address, setting.routes.hosts().collect());
-        Ok(Contender {
-            entry,
-            target,
-            proxy: Some((process, folder)),
-            backend: Some(backend),
-        })
+        Ok(Contender { entry, target, proxy: Some((process, folder)), backend: Some(backend) })
     }
 }
 
@@ -145,15 +121,10 @@ impl Contender {
 
     /// The proxy's processes, if it is one that we started.
     pub fn family(&self) -> Option<Family> {
-        self.proxy
-            .as_ref()
-            .map(|(process, _)| Family::of(process.id()))
+        self.proxy.as_ref().map(|(process, _)| Family::of(process.id()))
     }
 
     pub fn last_words(&self) -> String {
-        self.proxy
-            .as_ref()
-            .map(|(process, _)| process.last_words())
-            .unwrap_or_default()
+        self.proxy.as_ref().map(|(process, _)| process.last_words()).unwrap_or_default()
     }
 }

@@ -29,19 +29,13 @@ pub const PEERS: [(&str, Peer); 5] = [
 impl Peer {
     pub fn is_installed(self) -> bool {
         match self {
-            Self::Nginx { .. } => self
-                .program()
-                .is_some_and(|nginx| nginx_stream(&nginx).is_some()),
+            Self::Nginx { .. } => self.program().is_some_and(|nginx| nginx_stream(&nginx).is_some()),
             _ => self.program().is_some(),
         }
     }
 
     pub fn version(self) -> Option<String> {
-        let flag = if let Self::Sniproxy = self {
-            "-V"
-        } else {
-            "-v"
-        };
+        let flag = if let Self::Sniproxy = self { "-V" } else { "-v" };
         process::version(&self.program()?, flag)
     }
 
@@ -54,12 +48,7 @@ impl Peer {
     ) -> Result<(Process, SocketAddr)> {
         let program = self.program().context("it isn't installed")?;
         let [listen] = process::free_addresses()?;
-        let site = Site {
-            setting,
-            folder,
-            listen,
-            backend,
-        };
+        let site = Site { setting, folder, listen, backend };
         let config = folder.join("proxy.conf");
         let mut command = Process::command(&program, setting.core)?;
         let text = match self {
@@ -78,10 +67,7 @@ impl Peer {
             }
         };
         fs::write(&config, text)?;
-        Ok((
-            Process::start(command, folder, || TcpStream::connect(listen).is_ok())?,
-            listen,
-        ))
+        Ok((Process::start(command, folder, || TcpStream::connect(listen).is_ok())?, listen))
     }
 
     fn program(self) -> Option<PathBuf> {
@@ -108,18 +94,13 @@ struct Site<'a> {
 
 impl Site<'_> {
     fn haproxy(&self, splice: bool) -> Result<String> {
-        let Self {
-            listen, backend, ..
-        } = self;
+        let Self { listen, backend, .. } = self;
         let map = self.folder.join("names.map");
         fs::write(&map, self.each_name(|name| format!("{name} origin\n")))?;
         let map = map.display();
         let connections = self.setting.connections;
         let (pipes, splicing) = if splice {
-            (
-                "tune.pipesize 1048576",
-                "option splice-request\n    option splice-response",
-            )
+            ("tune.pipesize 1048576", "option splice-request\n    option splice-response")
         } else {
             ("nosplice", "")
         };
@@ -148,9 +129,7 @@ backend origin
 
     // Without a master process, the worker is our own child and ends with us.
     fn nginx(&self, load_module: &str, buffer: &str) -> String {
-        let Self {
-            listen, backend, ..
-        } = self;
+        let Self { listen, backend, .. } = self;
         let sockets = 2 * self.setting.connections;
         let hash_size = (4 * self.setting.routes.count).max(2048);
         let names = self.each_name(|name| format!("        {name} origin;\n"));
@@ -185,15 +164,9 @@ stream {{
     }
 
     fn sniproxy(&self) -> String {
-        let Self {
-            listen, backend, ..
-        } = self;
+        let Self { listen, backend, .. } = self;
         // Started as root it changes user, and that would cancel the signal that ends it with us.
-        let user = if rustix::process::geteuid().is_root() {
-            "user root"
-        } else {
-            ""
-        };
+        let user = if rustix::process::geteuid().is_root() { "user root" } else { "" };
         let names = self.each_name(|name| format!("    ^{name}$ {backend}\n"));
         format!(
             "{user}
@@ -220,17 +193,10 @@ table names {{
 fn nginx_stream(nginx: &Path) -> Option<String> {
     let output = std::process::Command::new(nginx).arg("-V").output().ok()?;
     let build = String::from_utf8_lossy(&output.stderr);
-    if build
-        .split_whitespace()
-        .any(|option| option == "--with-stream")
-    {
+    if build.split_whitespace().any(|option| option == "--with-stream") {
         return Some(String::new());
     }
-    let folder = build
-        .split_whitespace()
-        .find_map(|option| option.strip_prefix("--modules-path="))?;
+    let folder = build.split_whitespace().find_map(|option| option.strip_prefix("--modules-path="))?;
     let module = Path::new(folder).join("ngx_stream_module.so");
-    module
-        .is_file()
-        .then(|| format!("load_module {};", module.display()))
+    module.is_file().then(|| format!("load_module {};", module.display()))
 }

@@ -26,12 +26,7 @@ impl Process {
     /// A command that runs `program` on `core`, by way of [`Launch`].
     pub fn command(program: &Path, core: usize) -> Result<Command> {
         let mut command = Command::new(env::current_exe()?);
-        command.args([
-            "launch",
-            &std::process::id().to_string(),
-            &core.to_string(),
-            "--",
-        ]);
+        command.args(["launch", &std::process::id().to_string(), &core.to_string(), "--"]);
         command.arg(program);
         Ok(command)
     }
@@ -40,22 +35,14 @@ impl Process {
     pub fn start(mut command: Command, folder: &Path, is_ready: impl Fn() -> bool) -> Result<Self> {
         let log = folder.join("output.log");
         let file = File::create(&log)?;
-        let child = command
-            .stdin(Stdio::null())
-            .stdout(file.try_clone()?)
-            .stderr(file)
-            .spawn()?;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn()?;
         let mut process = Self { child, log };
         let deadline = Instant::now() + STARTUP;
         while !is_ready() {
             if let Some(status) = process.child.try_wait()? {
                 bail!("it ended with {status}{}", process.last_words());
             }
-            ensure!(
-                Instant::now() < deadline,
-                "not ready after {STARTUP:?}{}",
-                process.last_words()
-            );
+            ensure!(Instant::now() < deadline, "not ready after {STARTUP:?}{}", process.last_words());
             thread::sleep(Duration::from_millis(10));
         }
         Ok(process)
@@ -70,10 +57,7 @@ impl Process {
         let bytes = fs::read(&self.log).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         let lines: Vec<_> = text.lines().collect();
-        lines[lines.len().saturating_sub(10)..]
-            .iter()
-            .flat_map(|line| ["\n  | ", line])
-            .collect()
+        lines[lines.len().saturating_sub(10)..].iter().flat_map(|line| ["\n  | ", line]).collect()
     }
 }
 
@@ -97,10 +81,7 @@ pub struct Launch {
 impl Launch {
     pub fn exec(self) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        ensure!(
-            getppid() == Pid::from_raw(self.parent),
-            "the load test has already ended"
-        );
+        ensure!(getppid() == Pid::from_raw(self.parent), "the load test has already ended");
         host::pin(self.core)?;
         let error = Command::new(&self.program).args(self.arguments).exec();
         Err(error).with_context(|| format!("can't run {}", self.program.display()))

@@ -22,15 +22,10 @@ impl Machine {
         let cpuinfo = read("/proc/cpuinfo");
         let values = |key: &'static str| {
             let pairs = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-            pairs
-                .filter(move |(name, _)| name.trim() == key)
-                .map(|(_, value)| value.trim())
+            pairs.filter(move |(name, _)| name.trim() == key).map(|(_, value)| value.trim())
         };
         Self {
-            cpu: values("model name")
-                .next()
-                .unwrap_or(std::env::consts::ARCH)
-                .to_owned(),
+            cpu: values("model name").next().unwrap_or(std::env::consts::ARCH).to_owned(),
             cpu_count: values("processor").count(),
             kernel: read("/proc/sys/kernel/osrelease"),
             pinned,
@@ -42,8 +37,5 @@ impl Machine {
 }
 
 fn read(path: &str) -> String {
-    fs::read_to_string(path)
-        .unwrap_or_default()
-        .trim()
-        .to_owned()
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }

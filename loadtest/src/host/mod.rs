@@ -40,12 +40,6 @@ pub fn pin(core: usize) -> Result<()> {
 /// Raises the file limit as far as it goes, for child processes too, and returns it.
 pub fn raise_file_limit() -> Result<u64> {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    )?;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     Ok(maximum.unwrap_or(u64::MAX))
 }

@@ -26,11 +26,7 @@ pub fn enter<'a>(variables: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Re
     if is_inside() {
         return Ok(());
     }
-    if !unshare()
-        .arg("true")
-        .output()
-        .is_ok_and(|trial| trial.status.success())
-    {
+    if !unshare().arg("true").output().is_ok_and(|trial| trial.status.success()) {
         eprintln!(
             "warning: no network namespace (it takes `unshare`, `ip` and user namespaces); \
              connections will cost every contender more"

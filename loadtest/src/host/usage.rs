@@ -31,12 +31,7 @@ impl Family {
         let mut pids = vec![root];
         let mut searched = 0;
         while let Some(&ancestor) = pids.get(searched) {
-            pids.extend(
-                parents
-                    .iter()
-                    .filter(|(_, parent)| *parent == ancestor)
-                    .map(|(pid, _)| pid),
-            );
+            pids.extend(parents.iter().filter(|(_, parent)| *parent == ancestor).map(|(pid, _)| pid));
             searched += 1;
         }
         Self { pids }
@@ -49,33 +44,20 @@ impl Family {
         while self.threads().any(|(_, path)| running(&path)) && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(200));
         }
-        let times: HashMap<_, _> = self
-            .threads()
-            .filter_map(|(id, path)| Some((id, on_cpu(&path)?)))
-            .collect();
-        ensure!(
-            times.values().any(|&time| time > 0),
-            "can't read CPU time from /proc/PID/schedstat"
-        );
+        let times: HashMap<_, _> =
+            self.threads().filter_map(|(id, path)| Some((id, on_cpu(&path)?))).collect();
+        ensure!(times.values().any(|&time| time > 0), "can't read CPU time from /proc/PID/schedstat");
         Ok(CpuReading(times))
     }
 
     pub fn footprint(&self) -> Result<Footprint> {
-        let mut total = Footprint {
-            resident_bytes: 0,
-            descriptors: 0,
-        };
+        let mut total = Footprint { resident_bytes: 0, descriptors: 0 };
         for pid in &self.pids {
             // This walks the page tables, where `statm` gives a counter that may lag.
             let path = format!("/proc/{pid}/smaps_rollup");
             let text = fs::read_to_string(&path).with_context(|| format!("can't read {path}"))?;
-            let field = text
-                .split_whitespace()
-                .skip_while(|word| *word != "Rss:")
-                .nth(1);
-            let kibibytes: u64 = field
-                .with_context(|| format!("no Rss in {path}"))?
-                .parse()?;
+            let field = text.split_whitespace().skip_while(|word| *word != "Rss:").nth(1);
+            let kibibytes: u64 = field.with_context(|| format!("no Rss in {path}"))?.parse()?;
             total.resident_bytes += kibibytes * 1024;
             total.descriptors += fs::read_dir(format!("/proc/{pid}/fd"))?.count();
         }
@@ -113,10 +95,7 @@ impl Stat {
         let text = fs::read_to_string(format!("{task}/stat")).ok()?;
         // The program's name comes first, in brackets, and may hold anything.
         let mut fields = text.rsplit_once(')')?.1.split_whitespace();
-        Some(Self {
-            running: fields.next()? == "R",
-            parent: fields.next()?.parse().ok()?,
-        })
+        Some(Self { running: fields.next()? == "R", parent: fields.next()?.parse().ok()? })
     }
 }
 

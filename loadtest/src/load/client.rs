@@ -58,17 +58,10 @@ pub struct Scratch {
 }
 
 impl Client {
-    pub fn open(
-        script: Script,
-        target: &mut Target,
-        scratch: &Scratch,
-        since: Instant,
-    ) -> Result<Self> {
+    pub fn open(script: Script, target: &mut Target, scratch: &Scratch, since: Instant) -> Result<Self> {
         let seed = target.next_seed();
         let stage = match script {
-            Script::Handshake => {
-                Stage::Tls(Session::client(scratch.tls.clone(), target.name(seed))?)
-            }
+            Script::Handshake => Stage::Tls(Session::client(scratch.tls.clone(), target.name(seed))?),
             _ => Stage::Hello { sent: 0 },
         };
         Ok(Self {
@@ -127,20 +120,13 @@ impl Client {
     pub fn advance(&mut self, target: &Target, scratch: &mut Scratch) -> Result<Step> {
         match &mut self.stage {
             Stage::Hello { sent } => {
-                let request = Request {
-                    seed: self.seed,
-                    download: self.script == Script::Download,
-                };
+                let request = Request { seed: self.seed, download: self.script == Script::Download };
                 hello::write(&mut scratch.hello, target.name(self.seed), request);
                 *sent += unless_blocked(self.link.write(&scratch.hello[*sent..]))?.unwrap_or(0);
                 if *sent < hello::LENGTH {
                     return Ok(Step::Waiting);
                 }
-                self.stage = if request.download {
-                    Stage::Downloading
-                } else {
-                    Stage::Greeting
-                };
+                self.stage = if request.download { Stage::Downloading } else { Stage::Greeting };
             }
             Stage::Tls(session) => match session.advance(&mut self.link, &mut scratch.buffer)? {
                 Step::Closed => self.stage = Stage::Closing,
@@ -172,10 +158,7 @@ impl Client {
 
     fn received_more(&mut self) -> Result<()> {
         let expected = GREETING + self.asked;
-        ensure!(
-            self.received() <= expected,
-            "more bytes came than the backend sent"
-        );
+        ensure!(self.received() <= expected, "more bytes came than the backend sent");
         match self.stage {
             _ if self.received() < expected => Ok(()),
             Stage::Greeting => self.ask(),
@@ -192,10 +175,7 @@ impl Client {
         match self.stage {
             Stage::Closing => Ok(Step::Closed),
             Stage::Downloading if self.asked > 0 && whole_blocks => Ok(Step::Closed),
-            _ => bail!(
-                "the connection ended early, after {} bytes",
-                self.received()
-            ),
+            _ => bail!("the connection ended early, after {} bytes", self.received()),
         }
     }
 }

@@ -61,11 +61,7 @@ impl<'a> Load<'a> {
             target,
             backend,
             reactor,
-            scratch: Scratch {
-                hello: Vec::new(),
-                buffer: vec![0; CHUNK],
-                tls: tls::client_config()?,
-            },
+            scratch: Scratch { hello: Vec::new(), buffer: vec![0; CHUNK], tls: tls::client_config()? },
             clients: Slab::new(),
             resting: VecDeque::new(),
             under_way: 0,
@@ -108,10 +104,7 @@ impl<'a> Load<'a> {
 
     /// The bytes of all downloads so far.
     pub fn downloaded(&self) -> u64 {
-        let open = self
-            .clients
-            .iter()
-            .filter(|(_, client)| client.is_download());
+        let open = self.clients.iter().filter(|(_, client)| client.is_download());
         self.downloaded + open.map(|(_, client)| client.received()).sum::<u64>()
     }
 
@@ -136,15 +129,8 @@ impl<'a> Load<'a> {
             self.step(TICK)?;
         }
         let deadline = Instant::now() + STALL;
-        while self
-            .backend
-            .as_ref()
-            .is_some_and(|backend| backend.open_connections() > 0)
-        {
-            ensure!(
-                Instant::now() < deadline,
-                "backend connections outlived their clients"
-            );
+        while self.backend.as_ref().is_some_and(|backend| backend.open_connections() > 0) {
+            ensure!(Instant::now() < deadline, "backend connections outlived their clients");
             self.step(TICK)?;
         }
         Ok(())
@@ -166,23 +152,14 @@ impl<'a> Load<'a> {
         let client = Client::open(script, self.target, &self.scratch, due)
             .with_context(|| format!("can't connect to {}", self.target.address))?;
         let key = self.clients.insert(client);
-        self.reactor
-            .watch(&self.clients[key].link, Owner::Client(key))?;
+        self.reactor.watch(&self.clients[key].link, Owner::Client(key))?;
         self.advance(key)
     }
 
     /// Handles at most one event.
     fn step(&mut self, timeout: Duration) -> Result<()> {
         match (self.reactor.next(timeout.min(TICK))?, &mut self.backend) {
-            (
-                Some(
-                    ready @ Ready {
-                        owner: Owner::Client(key),
-                        ..
-                    },
-                ),
-                _,
-            ) => {
+            (Some(ready @ Ready { owner: Owner::Client(key), .. }), _) => {
                 self.clients[key].link.note(ready);
                 if !self.reactor.is_deferred(ready.owner) {
                     self.advance(key)?;

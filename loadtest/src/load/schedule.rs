@@ -28,11 +28,7 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(pace: Pace, start: Instant) -> Self {
-        Self {
-            pace,
-            start,
-            started: 0,
-        }
+        Self { pace, start, started: 0 }
     }
 
     pub fn next(&mut self, now: Instant) -> Next {
@@ -63,10 +59,7 @@ mod tests {
     fn a_late_operation_keeps_its_intended_time() {
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        let pace = Pace::Fixed {
-            per_second: 100,
-            length: Duration::from_millis(30),
-        };
+        let pace = Pace::Fixed { per_second: 100, length: Duration::from_millis(30) };
         let mut schedule = Schedule::new(pace, start);
 
         assert_eq!(schedule.next(at(0)), Next::Due(at(0)));

@@ -15,11 +15,7 @@ impl Target {
     /// `names` must not be empty.
     pub fn new(address: SocketAddr, mut names: Vec<String>) -> Self {
         names.shuffle(&mut rand::rng());
-        Self {
-            address,
-            names,
-            connections: 0,
-        }
+        Self { address, names, connections: 0 }
     }
 
     pub fn name_count(&self) -> usize {

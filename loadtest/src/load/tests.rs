@@ -19,23 +19,16 @@ fn through(
         let (mut client, _) = listener.accept()?;
         let mut server = TcpStream::connect(upstream)?;
         let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
-        thread::spawn(move || {
-            io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write))
-        });
+        thread::spawn(move || io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write)));
         tamper(&mut server, &mut client)?;
         client.shutdown(Shutdown::Write)
     });
     let mut load = Load::new(&mut target, Some(&mut backend)).unwrap();
-    work(&mut load)
-        .and_then(|()| load.close())
-        .map_err(|error| format!("{error:#}"))
+    work(&mut load).and_then(|()| load.close()).map_err(|error| format!("{error:#}"))
 }
 
 fn one(script: Script) -> impl FnOnce(&mut Load) -> Result<()> {
-    move |load| {
-        load.run(Operation::Connect(script), 1, Pace::Count(1))
-            .map(drop)
-    }
+    move |load| load.run(Operation::Connect(script), 1, Pace::Count(1)).map(drop)
 }
 
 fn download(load: &mut Load) -> Result<()> {

@@ -26,10 +26,7 @@ impl Display for Chart<'_> {
             .flat_map(|section| section.figures.iter().map(move |figure| (section, figure)))
             .filter(|(_, comparison)| comparison.figure.ranked)
             .collect();
-        let rows = panels
-            .iter()
-            .map(|(_, comparison)| comparison.scores.len())
-            .max();
+        let rows = panels.iter().map(|(_, comparison)| comparison.scores.len()).max();
         let panel_height = PANEL_TITLE + rows.unwrap_or(0) * ROW + PANEL_GAP;
         let width = 2 * MARGIN + 2 * PANEL_WIDTH;
         let height = HEADER + panels.len().div_ceil(2) * panel_height;
@@ -67,17 +64,9 @@ fn write_panel(out: &mut Formatter<'_>, section: &Section, comparison: &Comparis
         section.workload.name(),
         comparison.figure.label,
     )?;
-    let longest = comparison
-        .scores
-        .iter()
-        .map(|score| score.value.q3)
-        .fold(f64::EPSILON, f64::max);
+    let longest = comparison.scores.iter().map(|score| score.value.q3).fold(f64::EPSILON, f64::max);
     for (row, score) in comparison.scores.iter().enumerate() {
-        writeln!(
-            out,
-            r#"<g transform="translate({NAME_WIDTH} {})">"#,
-            PANEL_TITLE + row * ROW
-        )?;
+        writeln!(out, r#"<g transform="translate({NAME_WIDTH} {})">"#, PANEL_TITLE + row * ROW)?;
         write_bar(out, score, comparison.figure.unit, BAR_WIDTH / longest)?;
         writeln!(out, "</g>")?;
     }
@@ -93,9 +82,7 @@ fn write_bar(out: &mut Formatter<'_>, score: &Score, unit: &str, scale: f64) -> 
         Role::Direct => ("#dde2e8", 400),
     };
     let ratio = score.to_best_peer.or(score.to_baseline);
-    let ratio = ratio
-        .map(|ratio| format!(" · {:.2}×", ratio.median))
-        .unwrap_or_default();
+    let ratio = ratio.map(|ratio| format!(" · {:.2}×", ratio.median)).unwrap_or_default();
     writeln!(
         out,
         r##"<text x="-8" y="12" text-anchor="end" font-weight="{weight}">{}</text>

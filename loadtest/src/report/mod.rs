@@ -67,28 +67,20 @@ struct Score {
 impl Report {
     pub fn new(machine: Machine, turn: Turn, entries: &[Entry], results: &[Results]) -> Self {
         Self {
-            command: std::env::args_os()
-                .map(|word| word.to_string_lossy().into_owned())
-                .collect(),
+            command: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
             machine,
             turn_seconds: turn.length.as_secs_f64(),
             rate: turn.rate,
             idle_connections: turn.idle_connections,
             contenders: entries.iter().map(Participant::new).collect(),
-            workloads: results
-                .iter()
-                .map(|results| Section::new(entries, results))
-                .collect(),
+            workloads: results.iter().map(|results| Section::new(entries, results)).collect(),
         }
     }
 
     /// Writes `results.json` and `chart.svg`.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let json = serde_json::to_string_pretty(self)? + "\n";
-        for (name, text) in [
-            ("results.json", json),
-            ("chart.svg", chart::Chart(self).to_string()),
-        ] {
+        for (name, text) in [("results.json", json), ("chart.svg", chart::Chart(self).to_string())] {
             let path = folder.join(name);
             fs::write(&path, text).with_context(|| format!("can't write {}", path.display()))?;
             eprintln!("wrote {}", path.display());
@@ -98,28 +90,13 @@ impl Report {
 
     /// The machine and the pace, in one line.
     fn conditions(&self) -> String {
-        let Machine {
-            cpu,
-            cpu_count,
-            kernel,
-            ..
-        } = &self.machine;
-        let pace = self
-            .rate
-            .map(|rate| format!(" at {rate} a second"))
-            .unwrap_or_default();
-        format!(
-            "{cpu}, {cpu_count} CPUs, Linux {kernel}; turns of {} s{pace}",
-            self.turn_seconds
-        )
+        let Machine { cpu, cpu_count, kernel, .. } = &self.machine;
+        let pace = self.rate.map(|rate| format!(" at {rate} a second")).unwrap_or_default();
+        format!("{cpu}, {cpu_count} CPUs, Linux {kernel}; turns of {} s{pace}", self.turn_seconds)
     }
 
     fn versions(&self) -> String {
-        let mut versions: Vec<_> = self
-            .contenders
-            .iter()
-            .filter_map(|one| one.version.as_deref())
-            .collect();
+        let mut versions: Vec<_> = self.contenders.iter().filter_map(|one| one.version.as_deref()).collect();
         versions.dedup();
         versions.join("; ")
     }
@@ -143,18 +120,12 @@ impl Participant {
 impl Section {
     fn new(entries: &[Entry], results: &Results) -> Self {
         // A contender without a process has only some of the figures.
-        let fullest = results
-            .samples
-            .iter()
-            .flatten()
-            .max_by_key(|sample| sample.len());
+        let fullest = results.samples.iter().flatten().max_by_key(|sample| sample.len());
         let figures = fullest.into_iter().flatten().map(|(figure, _)| *figure);
         Self {
             workload: results.workload,
             rounds: results.samples.first().map_or(0, Vec::len),
-            figures: figures
-                .map(|figure| Comparison::new(figure, entries, &results.samples))
-                .collect(),
+            figures: figures.map(|figure| Comparison::new(figure, entries, &results.samples)).collect(),
         }
     }
 }
@@ -162,10 +133,7 @@ impl Section {
 impl Comparison {
     fn new(figure: Figure, entries: &[Entry], samples: &[Vec<Sample>]) -> Self {
         let series = |rounds: &Vec<Sample>| -> Vec<f64> {
-            let found = rounds
-                .iter()
-                .flatten()
-                .filter(|(other, _)| *other == figure);
+            let found = rounds.iter().flatten().filter(|(other, _)| *other == figure);
             found.map(|(_, value)| *value).collect()
         };
         let all: Vec<_> = entries.iter().zip(samples.iter().map(series)).collect();
@@ -190,17 +158,11 @@ impl Comparison {
                 by_round: series.clone(),
             })
         });
-        Self {
-            figure,
-            scores: scores.collect(),
-            best_peer,
-        }
+        Self { figure, scores: scores.collect(), best_peer }
     }
 
     fn score(&self, contender: &str) -> Option<&Score> {
-        self.scores
-            .iter()
-            .find(|score| score.contender == contender)
+        self.scores.iter().find(|score| score.contender == contender)
     }
 }
 
@@ -211,10 +173,6 @@ fn quantity(value: f64, unit: &str) -> String {
         10.0.. => 1,
         _ => 2,
     };
-    let gap = if unit.starts_with(char::is_alphabetic) {
-        " "
-    } else {
-        ""
-    };
+    let gap = if unit.starts_with(char::is_alphabetic) { " " } else { "" };
     format!("{value:.decimals$}{gap}{unit}")
 }

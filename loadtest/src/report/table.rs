@@ -23,48 +23,23 @@ impl Display for Table<'_> {
             "Medians over rounds. Ratios are taken within each round, with quartiles in brackets; lower is better."
         )?;
         for section in &report.workloads {
-            let Section {
-                workload, rounds, ..
-            } = section;
-            writeln!(
-                out,
-                "\n{}: {} ({rounds} rounds)",
-                workload.name(),
-                workload.description()
-            )?;
+            let Section { workload, rounds, .. } = section;
+            writeln!(out, "\n{}: {} ({rounds} rounds)", workload.name(), workload.description())?;
             write_section(out, section, &report.contenders)?;
         }
         Ok(())
     }
 }
 
-fn write_section(
-    out: &mut Formatter<'_>,
-    section: &Section,
-    everyone: &[Participant],
-) -> fmt::Result {
-    let measured = |one: &&Participant| {
-        section
-            .figures
-            .iter()
-            .any(|figure| figure.score(&one.name).is_some())
-    };
+fn write_section(out: &mut Formatter<'_>, section: &Section, everyone: &[Participant]) -> fmt::Result {
+    let measured =
+        |one: &&Participant| section.figures.iter().any(|figure| figure.score(&one.name).is_some());
     let rows: Vec<_> = everyone.iter().filter(measured).collect();
     if rows.is_empty() {
-        return writeln!(
-            out,
-            "  passed; its figures need a proxy that the load test started"
-        );
+        return writeln!(out, "  passed; its figures need a proxy that the load test started");
     }
-    let names: Column = [String::new()]
-        .into_iter()
-        .chain(rows.iter().map(|row| row.name.clone()))
-        .collect();
-    let columns: Vec<_> = section
-        .figures
-        .iter()
-        .flat_map(|figure| columns(figure, &rows))
-        .collect();
+    let names: Column = [String::new()].into_iter().chain(rows.iter().map(|row| row.name.clone())).collect();
+    let columns: Vec<_> = section.figures.iter().flat_map(|figure| columns(figure, &rows)).collect();
     for (row, name) in names.iter().enumerate() {
         write!(out, "  {name:0$}", width(&names))?;
         for column in &columns {
@@ -78,27 +53,18 @@ fn write_section(
 /// The figure's own column, and one for each ratio that somebody has.
 fn columns(comparison: &Comparison, rows: &[&Participant]) -> Vec<Column> {
     let column = |heading: String, cell: &dyn Fn(&Score) -> Option<String>| {
-        let cells = rows
-            .iter()
-            .map(|row| comparison.score(&row.name).and_then(cell));
-        cells.clone().any(|cell| cell.is_some()).then(|| {
-            [heading]
-                .into_iter()
-                .chain(cells.map(|cell| cell.unwrap_or("-".into())))
-                .collect()
-        })
+        let cells = rows.iter().map(|row| comparison.score(&row.name).and_then(cell));
+        cells
+            .clone()
+            .any(|cell| cell.is_some())
+            .then(|| [heading].into_iter().chain(cells.map(|cell| cell.unwrap_or("-".into()))).collect())
     };
     let figure = comparison.figure;
     let best_peer = comparison.best_peer.as_deref().unwrap_or_default();
-    let mut baselines: Vec<_> = rows
-        .iter()
-        .filter_map(|row| row.baseline.as_deref())
-        .collect();
+    let mut baselines: Vec<_> = rows.iter().filter_map(|row| row.baseline.as_deref()).collect();
     baselines.dedup();
     [
-        column(figure.label.into(), &|score| {
-            Some(quantity(score.value.median, figure.unit))
-        }),
+        column(figure.label.into(), &|score| Some(quantity(score.value.median, figure.unit))),
         column(format!("vs {best_peer}"), &|score| {
             if score.contender == best_peer {
                 Some("best peer".into())
@@ -106,9 +72,7 @@ fn columns(comparison: &Comparison, rows: &[&Participant]) -> Vec<Column> {
                 score.to_best_peer.map(ratio)
             }
         }),
-        column(format!("vs {}", baselines.join(", ")), &|score| {
-            score.to_baseline.map(ratio)
-        }),
+        column(format!("vs {}", baselines.join(", ")), &|score| score.to_baseline.map(ratio)),
     ]
     .into_iter()
     .flatten()
@@ -120,9 +84,5 @@ fn ratio(Spread { q1, median, q3 }: Spread) -> String {
 }
 
 fn width(column: &Column) -> usize {
-    column
-        .iter()
-        .map(|cell| cell.chars().count())
-        .max()
-        .unwrap_or(0)
+    column.iter().map(|cell| cell.chars().count()).max().unwrap_or(0)
 }

@@ -71,10 +71,7 @@ pub fn read(bytes: &[u8]) -> Result<Opening> {
         _ if bytes.len() < LENGTH => return Ok(Opening::Incomplete),
         _ => {}
     }
-    ensure!(
-        bytes.len() == LENGTH && bytes[CHECKSUM] == checksum(bytes),
-        "the hello was changed on its way"
-    );
+    ensure!(bytes.len() == LENGTH && bytes[CHECKSUM] == checksum(bytes), "the hello was changed on its way");
     Ok(Opening::Ours(Request {
         seed: u64::from_le_bytes(bytes[SEED].try_into()?),
         download: bytes[DOWNLOAD] != 0,
@@ -130,23 +127,15 @@ fn sized(out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
 fn checksum(hello: &[u8]) -> [u8; 8] {
     let (before, _) = hello[..CHECKSUM.start].as_chunks();
     let (after, _) = hello[CHECKSUM.end..].as_chunks();
-    let words = before
-        .iter()
-        .chain(after)
-        .map(|word| u64::from_le_bytes(*word));
-    words
-        .fold(0u64, |sum, word| sum.rotate_left(7).wrapping_add(word))
-        .to_le_bytes()
+    let words = before.iter().chain(after).map(|word| u64::from_le_bytes(*word));
+    words.fold(0u64, |sum, word| sum.rotate_left(7).wrapping_add(word)).to_le_bytes()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const REQUEST: Request = Request {
-        seed: 99,
-        download: true,
-    };
+    const REQUEST: Request = Request { seed: 99, download: true };
 
     fn hello(name: &str) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -182,10 +171,7 @@ mod tests {
         for offset in 0..LENGTH {
             let mut bytes = hello("a.test");
             bytes[offset] ^= 0x80;
-            assert!(
-                !matches!(read(&bytes), Ok(Opening::Ours(_))),
-                "offset {offset}"
-            );
+            assert!(!matches!(read(&bytes), Ok(Opening::Ours(_))), "offset {offset}");
         }
     }
 }

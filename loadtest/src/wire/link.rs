@@ -25,20 +25,12 @@ pub enum Arrival {
 
 impl Link {
     pub fn new(socket: Socket) -> Self {
-        Self {
-            stream: socket.into(),
-            readable: false,
-            hung_up: false,
-        }
+        Self { stream: socket.into(), readable: false, hung_up: false }
     }
 
     /// Starts to connect. Until that is done, writes would block.
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(
-            Domain::for_address(address),
-            Type::STREAM.nonblocking(),
-            None,
-        )?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),

@@ -31,10 +31,7 @@ impl Cursor {
     /// Each seed and direction starts elsewhere, so bytes of another stream don't pass.
     pub fn new(seed: u64, direction: Direction) -> Self {
         let stream = seed << 1 | direction as u64;
-        Self {
-            start: scramble(stream) as usize % PERIOD,
-            passed: 0,
-        }
+        Self { start: scramble(stream) as usize % PERIOD, passed: 0 }
     }
 
     pub fn passed(&self) -> u64 {
@@ -56,11 +53,7 @@ impl Cursor {
         for chunk in arrived.chunks(CHUNK) {
             let expected = self.peek(chunk.len() as u64);
             if chunk != expected {
-                let good = chunk
-                    .iter()
-                    .zip(expected)
-                    .take_while(|(a, b)| a == b)
-                    .count();
+                let good = chunk.iter().zip(expected).take_while(|(a, b)| a == b).count();
                 bail!(
                     "wrong byte at offset {}: got {:#04x}, expected {:#04x}",
                     self.passed + good as u64,
@@ -129,10 +122,6 @@ mod tests {
     #[test]
     fn bytes_of_another_stream_are_refused() {
         assert!(cursor(8).check(&stream(7)[..256]).is_err());
-        assert!(
-            Cursor::new(7, Direction::ToBackend)
-                .check(&stream(7)[..256])
-                .is_err()
-        );
+        assert!(Cursor::new(7, Direction::ToBackend).check(&stream(7)[..256]).is_err());
     }
 }

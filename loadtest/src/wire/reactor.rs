@@ -49,9 +49,7 @@ impl Reactor {
     pub fn watch(&self, socket: &impl AsRawFd, owner: Owner) -> io::Result<()> {
         let source = &mut SourceFd(&socket.as_raw_fd());
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll
-            .registry()
-            .register(source, owner.token(), interest)
+        self.poll.registry().register(source, owner.token(), interest)
     }
 
     /// Gives `owner` another go without an event. Only one deferred owner runs between two
@@ -67,21 +65,13 @@ impl Reactor {
     /// The next thing to do, if any. Waits no longer than `timeout`, and may return early.
     pub fn next(&mut self, timeout: Duration) -> io::Result<Option<Ready>> {
         if !self.in_batch {
-            self.fill(if self.deferred.is_empty() {
-                timeout
-            } else {
-                Duration::ZERO
-            })?;
+            self.fill(if self.deferred.is_empty() { timeout } else { Duration::ZERO })?;
         }
         let ready = self.batch.pop_front();
         self.in_batch = ready.is_some();
         Ok(ready.or_else(|| {
             let owner = self.deferred.pop_front()?;
-            Some(Ready {
-                owner,
-                readable: false,
-                hung_up: false,
-            })
+            Some(Ready { owner, readable: false, hung_up: false })
         }))
     }
 

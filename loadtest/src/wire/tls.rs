@@ -9,8 +9,8 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, ring};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use rustls::{
-    ClientConfig, ClientConnection, Connection, DigitallySignedStruct, ServerConfig,
-    ServerConnection, SignatureScheme,
+    ClientConfig, ClientConnection, Connection, DigitallySignedStruct, ServerConfig, ServerConnection,
+    SignatureScheme,
 };
 
 use super::link::{Link, unless_blocked};
@@ -32,8 +32,7 @@ pub fn client_config() -> Result<Arc<ClientConfig>> {
 pub fn server_config() -> Result<Arc<ServerConfig>> {
     // rcgen would choose P-384, which makes a handshake much dearer.
     let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-    let certificate =
-        rcgen::CertificateParams::new(["load.test".to_owned()])?.self_signed(&pair)?;
+    let certificate = rcgen::CertificateParams::new(["load.test".to_owned()])?.self_signed(&pair)?;
     let key = PrivatePkcs8KeyDer::from(pair.serialize_der());
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
@@ -77,24 +76,13 @@ impl Session {
             self.take_plaintext(buffer)?;
         }
         let received = self.inbound.passed();
-        ensure!(
-            received == MESSAGE,
-            "got {received} bytes over TLS, expected {MESSAGE}"
-        );
+        ensure!(received == MESSAGE, "got {received} bytes over TLS, expected {MESSAGE}");
         self.flush(link)?;
-        Ok(if self.tls.wants_write() {
-            Step::Waiting
-        } else {
-            Step::Closed
-        })
+        Ok(if self.tls.wants_write() { Step::Waiting } else { Step::Closed })
     }
 
     fn new(tls: Connection, inbound: Direction) -> Box<Self> {
-        Box::new(Self {
-            tls,
-            inbound: Cursor::new(0, inbound),
-            peer_closed: false,
-        })
+        Box::new(Self { tls, inbound: Cursor::new(0, inbound), peer_closed: false })
     }
 
     fn take_plaintext(&mut self, buffer: &mut [u8]) -> Result<()> {
@@ -108,9 +96,7 @@ impl Session {
             if self.inbound.passed() == MESSAGE {
                 match &mut self.tls {
                     Connection::Client(tls) => tls.send_close_notify(),
-                    Connection::Server(tls) => {
-                        tls.writer().write_all(message(Direction::ToClient))?
-                    }
+                    Connection::Server(tls) => tls.writer().write_all(message(Direction::ToClient))?,
                 }
             }
         }
@@ -123,17 +109,11 @@ impl Session {
     }
 }
 
-#[allow(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, and nothing secret is sent"
-)]
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, and nothing secret is sent")]
 fn provider() -> Arc<CryptoProvider> {
     // The default is P-384, with which the generator would spend its time on arithmetic.
     let kx_groups = vec![ring::kx_group::X25519];
-    Arc::new(CryptoProvider {
-        kx_groups,
-        ..ring::default_provider()
-    })
+    Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
 }
 
 fn message(direction: Direction) -> &'static [u8] {
