@@ -32,6 +32,8 @@ pub enum NameError {
     Several,
     #[error("`{}` can't be part of a host name", Shown(&.0.to_string()))]
     BadCharacter(char),
+    #[error("`{0}` is typographic, as word processors write it; type a plain `-` or `\"`")]
+    Typographic(char),
     #[error("it is not a valid international domain name")]
     BadUnicode,
 }
@@ -72,6 +74,10 @@ impl Hostname {
             && text.parse::<Ipv6Addr>().is_err()
         {
             return Err(NameError::Port(host.to_owned()));
+        }
+        if let Some(c) = text.chars().find(|c| matches!(c, '\u{2010}'..='\u{201f}' | '\u{2212}' | '«' | '»'))
+        {
+            return Err(NameError::Typographic(c));
         }
         let name = if text.is_ascii() {
             Self::from_wire(text.as_bytes())?
@@ -192,6 +198,8 @@ mod tests {
             ("a.test,b.test", Several),
             ("a b", BadByte),
             ("~^a$", BadCharacter('~')),
+            ("“a.test”", Typographic('“')),
+            ("my–app.test", Typographic('–')),
             ("*.", Empty),
         ] {
             assert_eq!(NamePattern::parse(text), Err(error), "{text}");

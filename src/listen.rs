@@ -37,7 +37,9 @@ pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<
 
 pub fn failure(addr: ListenAddr, error: &io::Error) -> Box<Diagnostic> {
     let help = match error.kind() {
-        io::ErrorKind::AddrInUse => "stop the program that has this port, or choose another",
+        io::ErrorKind::AddrInUse => {
+            "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
+        }
         io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
         io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
         _ => "check the address and the limit on open files",

@@ -13,3 +13,8 @@ pub fn provider() -> Arc<CryptoProvider> {
 pub fn server() -> Result<ConfigBuilder<ServerConfig, WantsVerifier>, rustls::Error> {
     ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()
 }
+
+/// P-256: every client accepts it, and it is many times faster than the larger curves.
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}

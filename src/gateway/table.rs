@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::address::ListenAddr;
+use socket2::Socket;
+
+use crate::address::{ListenAddr, unmapped};
 use crate::hello::Hello;
-use crate::model::{self, Model};
+use crate::model::{self, Identity, Model};
 use crate::route::{Index, Miss};
 use crate::telemetry::{IngressStats, RouteStats, Stats};
 use crate::upstream::{Pools, Share};
@@ -52,12 +54,21 @@ impl Table {
         }
     }
 
-    /// The ingress that serves all of `addr`, with its place in the model.
-    pub fn ingress_at(&self, addr: ListenAddr) -> Option<(usize, &Arc<Ingress>)> {
-        self.ingresses
-            .iter()
-            .enumerate()
-            .find(|(_, ingress)| ingress.settings.listen.iter().any(|listen| listen.covers(addr)))
+    /// The ingress that serves a socket accepted on `listener`, with its place in the model.
+    pub fn ingress_of(&self, socket: &Socket, listener: ListenAddr) -> Option<(usize, &Arc<Ingress>)> {
+        let covering =
+            |addr| self.find_ingress(|ingress| ingress.listen.iter().any(|listen| listen.covers(addr)));
+        // A listener that has outlived a move to narrower addresses is served only in part.
+        covering(listener)
+            .or_else(|| covering(ListenAddr::One(unmapped(socket.local_addr().ok()?.as_socket()?))))
+    }
+
+    pub fn ingress_named(&self, id: &Identity) -> Option<(usize, &Arc<Ingress>)> {
+        self.find_ingress(|ingress| ingress.id == *id)
+    }
+
+    fn find_ingress(&self, wanted: impl Fn(&model::Ingress) -> bool) -> Option<(usize, &Arc<Ingress>)> {
+        self.ingresses.iter().enumerate().find(|(_, ingress)| wanted(&ingress.settings))
     }
 
     pub fn route(&self, ingress: usize, hello: &Hello) -> Result<&Arc<Action>, Miss> {

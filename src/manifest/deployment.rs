@@ -12,6 +12,8 @@ use crate::text::Shown;
 
 pub const FIELDS: &[&str] = &["endpoints", "ports", "connectTimeout"];
 
+pub const UNSUPPORTED: &[&str] = &["balance", "proxyProtocol", "healthCheck"];
+
 pub struct DeploymentConfig {
     pub metadata: Metadata,
     pub backend: Arc<Backend>,
@@ -25,7 +27,7 @@ pub struct DeploymentConfig {
 
 impl DeploymentConfig {
     pub fn read(metadata: Metadata, spec: Option<Map<'_>>) -> Self {
-        spec.inspect(|spec| spec.refuse_unsupported(&["balance", "proxyProtocol", "healthCheck"]));
+        spec.inspect(|spec| spec.refuse_unsupported(UNSUPPORTED));
         let get = |key| spec.and_then(|spec| spec.get(key));
         let listed = spec.and_then(|spec| spec.written("endpoints"));
         let (endpoints, endpoint_places): (Vec<HostPort>, Vec<Place>) = match listed {

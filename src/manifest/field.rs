@@ -81,6 +81,11 @@ impl<'a> Field<'a> {
     }
 
     pub fn unknown(self, help: String) {
+        let help = match self.key {
+            key if key.contains('\u{a0}') => "it holds a no-break space; indent with plain spaces".to_owned(),
+            key if key.contains(':') => "add a space after the colon".to_owned(),
+            _ => help,
+        };
         self.report_key(Diagnostic::error(format!("unknown field `{}`", Shown(self.key)), help));
     }
 
@@ -257,7 +262,9 @@ impl<'a> Map<'a> {
     /// Ignores other fields, unless one looks like a slip for a known one.
     pub fn refuse_near_misses(self, known: &[&str]) {
         for field in self.fields().filter(|field| !known.contains(&field.key)) {
-            if let Some(meant) = near_miss(field.key, known.iter().copied()) {
+            // `{allow:10.0.0.1}` is all one key.
+            let before_colon = field.key.split(':').next().unwrap_or_default();
+            if let Some(meant) = near_miss(before_colon, known.iter().copied()) {
                 field.unknown(format!("did you mean `{meant}`?"));
             }
         }

@@ -187,12 +187,12 @@ impl Reader<'_> {
             }
             Kind::DeploymentConfig => {
                 manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, deployment::FIELDS);
+                let spec = platform_spec(manifest, &[deployment::FIELDS, deployment::UNSUPPORTED].concat());
                 self.file.deployments.push(DeploymentConfig::read(metadata?, spec));
             }
             Kind::Ingress(exposure) => {
                 manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, ingress::FIELDS);
+                let spec = platform_spec(manifest, &[ingress::FIELDS, ingress::UNSUPPORTED].concat());
                 self.file.ingresses.push(Ingress::read(metadata?, exposure, spec, &self.options.listen));
             }
             Kind::Unsupported => {

@@ -10,6 +10,9 @@ use crate::model::{self, Identity, Networks, OnNoMatch};
 
 pub const FIELDS: &[&str] = &["listen", "helloTimeout", "idleTimeout", "extraAlpn", "onNoMatch"];
 
+pub const UNSUPPORTED: &[&str] =
+    &["allow", "deny", "acceptProxyProtocol", "maxConnections", "maxConnectionsPerClient", "postgres"];
+
 /// Marks a private ingress's identity; the scope's keys take the bits below.
 const PRIVATE_VARIANT: u8 = 0x80;
 
@@ -44,16 +47,7 @@ impl Ingress {
         spec: Option<Map<'_>>,
         default_listen: &[ListenAddr],
     ) -> Self {
-        spec.inspect(|spec| {
-            spec.refuse_unsupported(&[
-                "allow",
-                "deny",
-                "acceptProxyProtocol",
-                "maxConnections",
-                "maxConnectionsPerClient",
-                "postgres",
-            ])
-        });
+        spec.inspect(|spec| spec.refuse_unsupported(UNSUPPORTED));
         let get = |key| spec.and_then(|spec| spec.get(key));
         let (listen, listen_places) = match spec.and_then(|spec| spec.written("listen")) {
             Some(field) => field

@@ -3,8 +3,9 @@
 use std::str::FromStr;
 
 use super::Diagnostic;
-use super::field::{Field, Placed, suggestion};
+use super::field::{Field, Map, Placed, suggestion};
 use super::ingress::Exposure;
+use super::yaml::Value;
 use crate::model::Identity;
 use crate::text::{Shown, bounded_name, near_miss};
 
@@ -72,6 +73,20 @@ impl FromStr for ScopeFilter {
     }
 }
 
+/// Labels are free, but one of our keys a level too deep would be lost, and a private route made public.
+fn refuse_nested(metadata: Map<'_>) {
+    for label in metadata.fields().filter(|label| matches!(label.value(), Value::Map(_))) {
+        if label.key == "spec" {
+            label.unknown("`spec` belongs beside `metadata`; check the indentation".to_owned());
+        }
+        for field in label.map().into_iter().flat_map(Map::fields) {
+            if let Some(meant) = near_miss(field.key, PARENT_KEYS.map(|(key, _)| key)) {
+                field.unknown(format!("`{meant}` belongs directly under `metadata`, beside `name`"));
+            }
+        }
+    }
+}
+
 pub struct Metadata {
     pub name: Placed<String>,
     pub scope: Scope,
@@ -83,6 +98,7 @@ impl Metadata {
     pub fn read(field: Field<'_>) -> Option<Self> {
         let map = field.map()?;
         map.refuse_near_misses(&PARENT_KEYS.map(|(key, _)| key));
+        refuse_nested(map);
         for field in map.fields().filter(|field| !SCOPE_KEYS.contains(&field.key)) {
             if let Some(meant) = near_miss(field.key, SCOPE_KEYS) {
                 let message = format!("`{}` is only a label, and doesn't set the scope", Shown(field.key));

@@ -13,6 +13,10 @@ const QUANTUM: usize = PIPE_SIZE / 2;
 /// Below this, copying is cheaper than a pipe.
 const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
 
+/// Far more than socket buffers hold, so a source that is only blocked gets free. One that
+/// streams on and never reads is then left to the idle clock, at no cost.
+const MAX_DISCARDED: usize = 32 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceEnd {
     Fin,
@@ -36,15 +40,15 @@ pub struct Flow {
     held: Held,
     end: Option<SourceEnd>,
     pub bulk: bool,
-    /// Bytes were thrown away because the sink was broken.
-    pub lost: bool,
+    /// Bytes thrown away because the sink was broken.
+    pub lost: usize,
     pub delivered: u64,
 }
 
 impl Flow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
         let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
-        Self { held, end: None, bulk: false, lost: false, delivered }
+        Self { held, end: None, bulk: false, lost: 0, delivered }
     }
 
     /// How the source ended, once all its bytes have been passed on.
@@ -53,7 +57,10 @@ impl Flow {
     }
 
     pub fn can_read(&self, source: &Peer) -> bool {
-        self.end.is_none() && matches!(self.held, Held::Nothing) && source.is_readable()
+        self.end.is_none()
+            && matches!(self.held, Held::Nothing)
+            && source.is_readable()
+            && self.lost < MAX_DISCARDED
     }
 
     pub fn pump(
@@ -94,7 +101,8 @@ impl Flow {
         };
         self.delivered += sent as u64;
         if left > 0 && sink.is_broken() {
-            (self.held, self.lost) = (Held::Nothing, true);
+            self.held = Held::Nothing;
+            self.lost += left;
         } else if left == 0
             && let Held::Pipe(pipe, _) = std::mem::replace(&mut self.held, Held::Nothing)
         {

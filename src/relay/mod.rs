@@ -155,7 +155,7 @@ impl Relay {
     fn conclude(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> Option<End> {
         let [inbound, outbound] = [self.inbound.finished(), self.outbound.finished()];
         let whole =
-            [inbound, outbound] == [Some(SourceEnd::Fin); 2] && !self.inbound.lost && !self.outbound.lost;
+            [inbound, outbound] == [Some(SourceEnd::Fin); 2] && self.inbound.lost + self.outbound.lost == 0;
         let settled =
             |flow: &Flow, sink: &Peer| flow.delivered <= SAFE_TO_ABANDON || sink.is_flushed().unwrap_or(true);
         if whole && settled(&self.inbound, backend) && settled(&self.outbound, client) {

@@ -89,9 +89,11 @@ pub fn unacknowledged(socket: &Socket) -> Option<usize> {
     usize::try_from(queued).ok().filter(|_| result == 0)
 }
 
-/// How long ago the kernel last put data from the send queue on the wire.
+/// How long ago data from the send queue last reached the peer. A retransmission that nobody
+/// answers is no progress, and neither is the answer to a probe.
 pub fn since_last_send(socket: &Socket) -> Option<Duration> {
-    tcp_info(socket).map(|info| Duration::from_millis(info.tcpi_last_data_sent.into()))
+    tcp_info(socket)
+        .map(|info| Duration::from_millis(info.tcpi_last_data_sent.max(info.tcpi_last_ack_recv).into()))
 }
 
 fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {

@@ -25,11 +25,13 @@ pub struct Members {
 
 impl Pool {
     /// The endpoint whose turn it is, among those that are `eligible`.
-    pub fn pick(&self, eligible: impl Fn(&Arc<Endpoint>) -> bool) -> Option<Arc<Endpoint>> {
+    /// A retry takes no turn, or it would favour the failed endpoint's neighbour.
+    pub fn pick(&self, is_retry: bool, eligible: impl Fn(&Arc<Endpoint>) -> bool) -> Option<Arc<Endpoint>> {
         let members = self.members.load();
         let mut candidates = members.endpoints.iter().filter(|endpoint| eligible(endpoint));
         match candidates.clone().count() {
             0 | 1 => candidates.next().cloned(),
+            count if is_retry => candidates.nth(rand::random_range(0..count)).cloned(),
             count => candidates.nth(self.turn.fetch_add(1, Relaxed) % count).cloned(),
         }
     }

@@ -34,7 +34,7 @@ impl Selection {
     }
 
     pub fn next_in_pool(&self, shares: &[Share]) -> Option<Arc<Endpoint>> {
-        self.pool(shares).pick(|endpoint| self.is_untried(endpoint))
+        self.pool(shares).pick(!self.failed.is_empty(), |endpoint| self.is_untried(endpoint))
     }
 
     pub fn next_elsewhere(&mut self, shares: &[Share]) -> Option<Arc<Endpoint>> {

@@ -27,7 +27,7 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "snigate demo CA");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        CertifiedIssuer::self_signed(params, KeyPair::generate()?).map(Self)
+        CertifiedIssuer::self_signed(params, tls::new_key()?).map(Self)
     }
 
     pub fn pem(&self) -> String {
@@ -40,7 +40,7 @@ pub fn spawn(
     listener: std::net::TcpListener,
     authority: &Authority,
 ) -> Result<(), Box<dyn Error>> {
-    let key = KeyPair::generate()?;
+    let key = tls::new_key()?;
     let mut params = CertificateParams::new(NAMES.map(String::from))?;
     params.distinguished_name.push(DnType::CommonName, name);
     let certificate = params.signed_by(&key, &authority.0)?;

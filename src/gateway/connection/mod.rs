@@ -50,7 +50,7 @@ enum Phase {
 }
 
 impl Connection {
-    /// `local` is the address that the ingress was found by.
+    /// `local` is the address of the listener that it came from.
     pub fn new(
         socket: Socket,
         peer: SocketAddr,
@@ -150,9 +150,11 @@ impl Connection {
         cx: &Context<'_>,
     ) -> Result<Phase, Ending> {
         let table = cx.shared.table.load();
-        // A reload may have given the address to another ingress since the accept.
-        let ingress =
-            table.ingress_at(local).filter(|(_, ingress)| ingress.settings.admits(self.visit.client.ip()));
+        // A reload since the accept may have moved the ingress, or given its address to another.
+        let ingress = table
+            .ingress_of(self.client.socket(), local)
+            .or_else(|| table.ingress_named(&self.visit.ingress.settings.id));
+        let ingress = ingress.filter(|(_, ingress)| ingress.settings.admits(self.visit.client.ip()));
         let routed = ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, &hello));
         self.visit.hello = hello;
         let action = routed.map_err(|miss| self.refuse(miss))?.clone();

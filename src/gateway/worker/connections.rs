@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::accept::Accepted;
 use super::token::{Key, Source};
-use crate::address::{ListenAddr, unmapped};
+
 use crate::gateway::Shared;
 use crate::gateway::connection::{Connection, Context, Ending, Next};
 use crate::relay::{Peer, Readiness, Scratch};
@@ -70,16 +70,13 @@ impl Connections {
     }
 
     pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, turn: Turn<'_>) {
-        let table = self.shared.table.load();
-        let served = |local| Some((local, table.ingress_at(local)?.1.clone()));
-        // A socket that has outlived a move to narrower addresses is served only in part.
-        let own_address = || Some(ListenAddr::One(unmapped(socket.local_addr().ok()?.as_socket()?)));
-        let Some((local, ingress)) = served(listener).or_else(|| served(own_address()?)) else {
+        let Some(ingress) =
+            self.shared.table.load().ingress_of(&socket, listener).map(|(_, ingress)| ingress.clone())
+        else {
             return Peer::new(socket).reset_on_close();
         };
-        drop(table);
         let allowed = ingress.settings.admits(peer.ip());
-        let connection = Connection::new(socket, peer, local, ingress, turn.now);
+        let connection = Connection::new(socket, peer, listener, ingress, turn.now);
         let key = Key::new(self.next_serial, self.slots.vacant_key());
         self.next_serial = self.next_serial.wrapping_add(1);
         self.slots.insert(Slot { connection, key, timer: None, has_turn: false, hello_memory: None });

@@ -6,6 +6,7 @@ mod event_loop;
 mod token;
 
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, mpsc};
 
 use mio::{Poll, Waker};
@@ -34,7 +35,12 @@ impl Workers {
             let (jobs, mail) = mpsc::channel();
             let shared = shared.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));
-            thread.spawn(move || runtime.block_on(Worker::new(shared, poll, mail).run()))?;
+            thread.spawn(move || {
+                let work = AssertUnwindSafe(|| runtime.block_on(Worker::new(shared, poll, mail).run()));
+                let _ = std::panic::catch_unwind(work);
+                // Only a bug ends a worker. Its share of connections would hang, so a restart is better.
+                std::process::abort();
+            })?;
             Ok(Mailbox { jobs, waker })
         };
         (0..count).map(spawn).collect::<io::Result<_>>().map(Self)

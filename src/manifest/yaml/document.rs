@@ -84,7 +84,6 @@ impl Document {
     }
 
     pub(super) fn locate_offset(&self, offset: usize) -> Location {
-        
         self.locate(Span { start: advance(Mark::default(), &self.text()[..offset]), end: offset })
     }
 }

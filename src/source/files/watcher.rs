@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use notify::event::{AccessKind, ModifyKind};
+use notify::event::{AccessKind, ModifyKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 use super::listing::{ListedFile, Listing, is_manifest_name};
@@ -22,6 +22,8 @@ pub struct Watcher {
     links: HashSet<PathBuf>,
     /// Files written to and not yet closed.
     open: HashMap<PathBuf, OpenFile>,
+    /// One of those that has just lost its name.
+    moved: Option<OpenFile>,
 }
 
 struct OpenFile {
@@ -50,6 +52,7 @@ impl Watcher {
             folders: HashSet::new(),
             links: HashSet::new(),
             open: HashMap::new(),
+            moved: None,
         }
     }
 
@@ -106,7 +109,18 @@ impl Watcher {
                     self.mark_open(path);
                     return Some(Change::Write);
                 }
+                // The close may be that of a second writer, such as `touch`.
+                EventKind::Access(AccessKind::Close(_))
+                    if is_manifest && sys::is_open_for_writing(path) == Some(true) => {}
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => drop(self.open.remove(path)),
+                // A file can be renamed in the middle of its write; the inode tells whether it was.
+                EventKind::Modify(ModifyKind::Name(RenameMode::To)) => {
+                    self.open.remove(path);
+                    self.open
+                        .extend(self.moved.take().filter(|_| is_manifest).map(|open| (path.clone(), open)));
+                    self.forget_folder(path);
+                }
+                EventKind::Modify(ModifyKind::Name(RenameMode::Both)) => {}
                 EventKind::Modify(ModifyKind::Data(_)) | EventKind::Access(_) => continue,
                 EventKind::Create(_)
                     if is_manifest
@@ -115,11 +129,8 @@ impl Watcher {
                     self.mark_open(path);
                 }
                 EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
-                    self.open.remove(path);
-                    // A new folder can get the inode of the old one, so that alone doesn't show a replacement.
-                    if let Some(inode) = self.watched.get_mut(path) {
-                        *inode = 0;
-                    }
+                    self.moved = self.open.remove(path);
+                    self.forget_folder(path);
                 }
                 _ => {}
             }
@@ -135,6 +146,13 @@ impl Watcher {
         let open = self.open.get(&file.real).filter(|open| open.inode == file.stamp.inode)?;
         // `truncate` and setting a file's time look like writes, and no close follows them.
         (sys::is_open_for_writing(&file.real) != Some(false)).then_some(open.since)
+    }
+
+    /// A new folder can get the inode of the old one, so that alone doesn't show a replacement.
+    fn forget_folder(&mut self, path: &Path) {
+        if let Some(inode) = self.watched.get_mut(path) {
+            *inode = 0;
+        }
     }
 
     fn mark_open(&mut self, path: &Path) {
