@@ -1,0 +1,63 @@
+//! What the scenarios share: a gateway process, its manifests, and both ends of a connection.
+//!
+//! Everything blocks, gives up after [`PATIENCE`], and panics at the caller's line, so a scenario
+//! reads top to bottom. All traffic stays on loopback.
+
+mod backend;
+mod command;
+mod folder;
+mod gateway;
+mod hello;
+mod manifest;
+mod metrics;
+mod net;
+mod peer;
+mod process;
+pub mod tls;
+mod traffic;
+mod wait;
+
+pub use rustix::process::Signal;
+
+pub use self::{
+    backend::Backend,
+    command::{Output, run, snigate},
+    folder::Folder,
+    gateway::{Gateway, RelayPath},
+    hello::{Hello, records},
+    manifest::{Manifest, Rule, site},
+    net::{free_address, http, is_listening},
+    peer::{End, Peer, assert_same, noise},
+    process::Process,
+    traffic::Traffic,
+    wait::{PATIENCE, wait_for, wait_until},
+};
+
+pub const KIB: usize = 1024;
+pub const MIB: usize = 1024 * KIB;
+
+/// Joins manifests, and pieces of YAML, into the text of one file.
+macro_rules! yaml {
+    ($($document:expr),+ $(,)?) => {
+        [$($document.to_string()),+].concat()
+    };
+}
+
+/// Turns each `fn scenario(RelayPath)` into the tests `scenario::splice` and `scenario::copy`.
+macro_rules! on_both_paths {
+    ($($scenario:ident),+ $(,)?) => {$(
+        mod $scenario {
+            use crate::harness::RelayPath;
+
+            #[test]
+            fn splice() {
+                super::$scenario(RelayPath::Splice);
+            }
+
+            #[test]
+            fn copy() {
+                super::$scenario(RelayPath::Copy);
+            }
+        }
+    )+};
+}
