@@ -1,0 +1,240 @@
+//! Files as people save them give the same table as clean ones, or a message that names the cause.
+
+use std::fs::File;
+
+use serde_json::json;
+
+use crate::harness::*;
+
+const ROUTE: &str = "\
+apiVersion: lowops.manifests.v1
+kind: TlsRoute
+metadata: {name: shop}
+spec:
+  rules:
+    - matches:
+        - sniHost: [shop.test]
+          alpn: [h2]
+      action:
+        destinations:
+          - {deploymentConfig: web, port: 9001, weight: 75}
+          - {deploymentConfig: web, port: 9002, weight: 25}
+    - matches:
+        - sniHost: ['*.bücher.test']
+      action:
+        destinations:
+          - {deploymentConfig: web}
+";
+
+const DEPLOYMENT: &str = "\
+apiVersion: lowops.manifests.v1
+kind: DeploymentConfig
+metadata: {name: web}
+spec:
+  endpoints: ['127.0.0.1']
+  ports: {9001: tls, 9002: canary}
+";
+
+const BOM: &str = "\u{feff}";
+
+fn clean() -> String {
+    format!("{ROUTE}---\n{DEPLOYMENT}")
+}
+
+#[track_caller]
+fn edited(edits: &[(&str, &str)]) -> String {
+    edits.iter().fold(clean(), |text, (from, to)| {
+        assert!(text.contains(from), "{from:?} is not in the manifests");
+        text.replace(from, to)
+    })
+}
+
+/// What `explain` says about hellos that take each rule, and one that takes none.
+#[track_caller]
+fn table(folder: &Folder) -> Vec<serde_json::Value> {
+    folder.snigate(&["check", "--strict"]).exits(0);
+    let explain = |(host, alpn, code)| {
+        let output = folder.snigate(&["explain", host, "--alpn", alpn, "--json"]);
+        output.exits(code).json()
+    };
+    let hellos = [("shop.test", "h2", 0), ("www.xn--bcher-kva.test", "h2", 0), ("shop.test", "http/1.1", 1)];
+    hellos.map(explain).into()
+}
+
+#[track_caller]
+fn assert_loads_like_clean(folder: &Folder) {
+    assert_eq!(table(folder), table(&Folder::with(clean())));
+}
+
+#[track_caller]
+fn assert_reads_like_clean(content: impl AsRef<[u8]>) {
+    assert_loads_like_clean(&Folder::with(content));
+}
+
+#[track_caller]
+fn refused(content: impl AsRef<[u8]>) -> Output {
+    let output = Folder::with(content).check();
+    output.exits(1).reports("main.yaml");
+    output
+}
+
+#[test]
+fn a_bom_at_the_start_or_after_cat() {
+    assert_reads_like_clean(format!("{BOM}{}", clean()));
+    assert_reads_like_clean(format!("{BOM}---\n{ROUTE}{BOM}---\n{DEPLOYMENT}"));
+    assert_reads_like_clean(format!("{BOM}{ROUTE}---\n{BOM}{DEPLOYMENT}"));
+}
+
+#[test]
+fn utf_16_in_either_byte_order() {
+    let text = format!("{BOM}{}", clean().replace('\n', "\r\n"));
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_reads_like_clean(text.encode_utf16().flat_map(encode).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn crlf_and_no_final_newline() {
+    assert_reads_like_clean(clean().replace('\n', "\r\n").trim_end());
+}
+
+#[test]
+fn comments_and_empty_documents() {
+    let route = ROUTE.replace('\n', " # a remark\n");
+    assert_reads_like_clean(format!(
+        "# a heading\n---\n---\n{route}...\n---\n# nothing\n---\n{DEPLOYMENT}---\n"
+    ));
+}
+
+#[test]
+fn anchors_and_merge_keys() {
+    assert_reads_like_clean(edited(&[
+        ("{deploymentConfig: web, port: 9001", "&first {deploymentConfig: &web web, port: 9001"),
+        ("{deploymentConfig: web, port: 9002", "{<<: *first, port: 9002"),
+        ("{deploymentConfig: web}", "{deploymentConfig: *web}"),
+    ]));
+}
+
+#[test]
+fn quoted_numbers() {
+    assert_reads_like_clean(edited(&[("9001", "'9001'"), ("75", "\"75\"")]));
+}
+
+#[test]
+fn one_string_where_a_list_is_expected() {
+    assert_reads_like_clean(edited(&[("[", ""), ("]", "")]));
+}
+
+#[test]
+fn json_indented_with_tabs() {
+    let folder = Folder::empty();
+    let route: serde_json::Value = serde_yaml::from_str(ROUTE).unwrap();
+    let deployment = json!({
+        "apiVersion": "lowops.manifests.v1",
+        "kind": "DeploymentConfig",
+        "metadata": {"name": "web"},
+        "spec": {"endpoints": ["127.0.0.1"], "ports": {"9001": "tls", "9002": "canary"}},
+    });
+    let route = format!("{route:#}").replace("  ", "\t");
+    folder.write("config/route.json", route.replace('ü', "\\u00fc"));
+    folder.write("config/web.json", deployment.to_string());
+
+    assert_loads_like_clean(&folder);
+}
+
+#[test]
+fn folders_are_searched_through_symlinks_and_past_other_files() {
+    let folder = Folder::empty();
+    folder.write("config/teams/retail/route.yml", ROUTE);
+    folder.write("elsewhere/web.yaml", DEPLOYMENT);
+    folder.link("config/linked", "../elsewhere");
+    folder.write("config/empty.yaml", "");
+    for ignored in [".hidden.yaml", ".git/a.yaml", "notes.txt", "a.yaml.bak"] {
+        folder.write(&format!("config/{ignored}"), "broken: [");
+    }
+    // The lock that Emacs leaves beside a file being edited.
+    folder.link("config/.#route.yaml", "nobody@nowhere.1");
+
+    assert_loads_like_clean(&folder);
+}
+
+#[test]
+fn a_symlink_loop_is_not_followed_for_ever() {
+    let folder = Folder::with(clean());
+    folder.link("config/again", ".");
+
+    assert_loads_like_clean(&folder);
+}
+
+#[test]
+fn places_are_right_despite_a_bom_and_crlf() {
+    let text = edited(&[("sniHost: [shop", "sniHosts: [shop"), ("\n", "\r\n")]);
+    refused(format!("{BOM}{text}")).reports("main.yaml:7:11");
+}
+
+#[test]
+fn an_unquoted_wildcard_or_ipv6_address_is_told_to_be_quoted() {
+    let wildcard = refused(edited(&[("'*.bücher.test'", "*.books.test")]));
+    wildcard.reports("main.yaml:14:").says("quote");
+    let address = refused(edited(&[("['127.0.0.1']", "\n    - [::1]:9001")]));
+    address.reports("main.yaml:24:").says("quote");
+}
+
+#[test]
+fn indenting_with_a_tab_is_named() {
+    let output = refused(edited(&[("  rules:", "\trules:")]));
+    output.reports("main.yaml:5:").says("tab");
+}
+
+#[test]
+fn another_encoding_is_named() {
+    let latin_1: Vec<u8> = clean().chars().map(|letter| letter as u8).collect();
+    refused(latin_1).says("UTF-8");
+}
+
+#[test]
+fn a_duplicate_key_is_an_error() {
+    let twice = refused(edited(&[("alpn: [h2]", "sniHost: [other.test]")]));
+    twice.reports("main.yaml:8:11").says("sniHost");
+}
+
+#[test]
+fn a_forgotten_separator_loses_no_manifest_silently() {
+    refused(format!("{ROUTE}{DEPLOYMENT}")).says("---");
+}
+
+#[test]
+fn a_file_over_64_mib_is_refused() {
+    let folder = Folder::with(clean());
+    let sparse = File::create(folder.path("config/huge.yaml")).unwrap();
+    sparse.set_len(64 * MIB as u64 + 1).unwrap();
+
+    folder.check().exits(1).says("huge.yaml").says("64 MiB");
+}
+
+#[test]
+fn more_than_200_000_manifests_are_refused() {
+    let manifests = "--- {kind: Other}\n".repeat(200_001);
+    Folder::with(manifests).check().exits(1).says("200,000");
+}
+
+#[test]
+fn nesting_deeper_than_64_is_refused() {
+    let nested = |depth| {
+        let value = "[".repeat(depth) + &"]".repeat(depth);
+        format!("{}  container: {value}\n", clean())
+    };
+    assert_reads_like_clean(nested(50));
+    refused(nested(65)).says("64");
+    refused(nested(100_000)).says("64");
+}
+
+#[test]
+fn aliases_that_add_over_a_million_nodes_are_refused() {
+    let mut text = clean() + "  container:\n    level0: &level0 [x]\n";
+    for level in 1..=9 {
+        let items = vec![format!("*level{}", level - 1); 10].join(", ");
+        text += &format!("    level{level}: &level{level} [{items}]\n");
+    }
+    refused(text).says("alias").says("1,000,000");
+}

@@ -1,0 +1,29 @@
+//! Black-box scenarios against the `snigate` binary, one module a subject.
+//!
+//! They are one test binary, so that they link once. Tests that need more than Rust and a C
+//! compiler are `#[ignore]`d with the reason; `cargo test -- --include-ignored` runs them too.
+
+// The harness reads socket queues, descriptors and CPU time from /proc.
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+mod harness;
+
+mod admin;
+mod check;
+mod cli;
+mod demo;
+mod descriptors;
+mod drain;
+mod explain;
+mod file_formats;
+mod hellos;
+mod idle;
+mod ingresses;
+mod real_hellos;
+mod relay;
+mod reload;
+mod routing;
+mod saving;
+mod tls;
+mod upstreams;
