@@ -78,12 +78,11 @@ fn a_bulk_flow_is_copied_when_no_pipe_can_be_had() {
 fn pipes_do_not_crowd_out_connections() {
     let backend = Backend::manual();
     let gateway = start_limited(&backend);
-    let flood = noise(64 * MIB);
     let pipes_at_rest = gateway.process.descriptors("pipe");
 
     let stall = |_| {
         let (client, server) = gateway.link(HOST, &backend);
-        let taken = server.fill(&flood);
+        let taken = server.fill(flood());
         (client, server, taken)
     };
     let flows: Vec<_> = (0..LIMIT / 5).map(stall).collect();

@@ -40,8 +40,7 @@ fn established_connections_finish_during_a_drain(path: RelayPath) {
     client.deliver(&noise(MIB), &server);
     client.fin();
     server.expect_rest("", End::Fin);
-    let flood = noise(64 * MIB);
-    let reply = server.fill(&flood);
+    let reply = server.fill(flood());
     server.fin();
     client.expect_rest(reply, End::Fin);
     assert_eq!(gateway.process.wait().code(), Some(0));
@@ -52,7 +51,7 @@ fn what_outlasts_the_drain_is_reset(path: RelayPath) {
     let (mut gateway, backend) = start(path, &["--drain-timeout", "300ms"]);
     let (client, server) = gateway.link(HOST, &backend);
     let (stalled, its_server) = gateway.link(HOST, &backend);
-    its_server.fill(&noise(64 * MIB));
+    its_server.fill(flood());
     let start = Instant::now();
 
     gateway.process.signal(Signal::TERM);

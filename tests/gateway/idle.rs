@@ -9,10 +9,10 @@ use crate::harness::*;
 
 const HOST: &str = "shop.test";
 
-/// For tests that wait to be cut.
+/// For tests that only wait to be cut.
 const SHORT: Duration = Duration::from_millis(300);
 
-/// For tests that must not be cut: longer than a loaded machine keeps a thread waiting.
+/// For tests with something to do before that: longer than a loaded machine keeps a thread waiting.
 const LONG: Duration = Duration::from_millis(800);
 
 on_both_paths!(
@@ -25,6 +25,8 @@ on_both_paths!(
 );
 
 fn start(path: RelayPath, timeout: Duration) -> (Gateway, Backend) {
+    // Made on first use, which on a loaded machine can take longer than the timeout.
+    flood();
     let backend = Backend::manual();
     let timeout = format!("{}ms", timeout.as_millis());
     let gateway = Gateway::options().relay(path).start(yaml![
@@ -35,7 +37,7 @@ fn start(path: RelayPath, timeout: Duration) -> (Gateway, Backend) {
 }
 
 fn an_idle_connection_is_reset_at_both_ends(path: RelayPath) {
-    let (gateway, backend) = start(path, SHORT);
+    let (gateway, backend) = start(path, LONG);
     let (client, server) = gateway.link(HOST, &backend);
     server.deliver(&noise(MIB), &client);
 
@@ -43,7 +45,7 @@ fn an_idle_connection_is_reset_at_both_ends(path: RelayPath) {
     client.deliver(b"last", &server);
 
     client.expect_rest("", End::Reset);
-    assert!(before_last_byte.elapsed() >= SHORT, "cut early");
+    assert!(before_last_byte.elapsed() >= LONG, "cut early");
     server.expect_rest("", End::Reset);
     gateway.wait_for_outcome("idle_timeout", 1);
 }
@@ -72,8 +74,7 @@ fn a_one_way_stream_is_not_idle(path: RelayPath) {
 fn a_slow_reader_of_a_full_queue_is_not_idle(path: RelayPath) {
     let (gateway, backend) = start(path, LONG);
     let (client, server) = gateway.link(HOST, &backend);
-    let flood = noise(64 * MIB);
-    let mut unread = server.fill(&flood);
+    let mut unread = server.fill(flood());
     server.fin();
 
     let start = Instant::now();
@@ -90,7 +91,7 @@ fn a_reader_that_stopped_is_idle(path: RelayPath) {
     let (gateway, backend) = start(path, SHORT);
     let (client, server) = gateway.link(HOST, &backend);
 
-    assert!(!server.try_send(noise(64 * MIB)), "no back-pressure");
+    assert!(!server.try_send(flood()), "no back-pressure");
 
     gateway.wait_for_outcome("idle_timeout", 1);
     assert_eq!(client.rest().1, End::Reset);
@@ -115,7 +116,7 @@ fn half_closed_connections_do_not_pile_up(path: RelayPath) {
 fn a_reset_waits_for_a_stalled_reader_only_until_it_is_idle(path: RelayPath) {
     let (gateway, backend) = start(path, LONG);
     let (client, server) = gateway.link(HOST, &backend);
-    server.fill(&noise(64 * MIB));
+    server.fill(flood());
 
     server.reset();
 

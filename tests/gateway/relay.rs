@@ -6,9 +6,6 @@ use crate::harness::*;
 
 const HOST: &str = "shop.test";
 
-/// More than every socket buffer between the two ends can hold.
-const FLOOD: usize = 64 * MIB;
-
 /// Slow enough for the gateway's send queue to stay full.
 const SLOW: Duration = Duration::from_millis(2);
 
@@ -227,9 +224,8 @@ fn an_urgent_byte_before_a_fin_loses_nothing(path: RelayPath) {
 fn a_stalled_reader_slows_its_own_sender_only(path: RelayPath) {
     let (gateway, backend) = start(path);
     let (client, server) = gateway.link(HOST, &backend);
-    let flood = noise(FLOOD);
 
-    let taken = server.fill(&flood);
+    let taken = server.fill(flood());
 
     client.deliver(b"the other direction", &server);
     let (neighbour, its_server) = gateway.link(HOST, &backend);
@@ -242,7 +238,7 @@ fn a_stalled_reader_slows_its_own_sender_only(path: RelayPath) {
 fn an_aborted_flow_leaves_nothing_for_the_next(path: RelayPath) {
     let (gateway, backend) = start(path);
     let (client, server) = gateway.link(HOST, &backend);
-    server.fill(&noise(FLOOD));
+    server.fill(flood());
     client.reset();
     gateway.wait_for_outcome("reset", 1);
 
@@ -279,12 +275,11 @@ fn only_bulk_flows_on_the_splice_path_hold_pipes(path: RelayPath) {
     let pipes = || gateway.process.descriptors("pipe");
     let at_rest = pipes();
     let (client, server) = gateway.link(HOST, &backend);
-    let flood = noise(FLOOD);
 
     client.deliver(b"small", &server);
     assert_eq!(pipes(), at_rest);
 
-    let taken = server.fill(&flood);
+    let taken = server.fill(flood());
     wait_for("pipes in use", path == RelayPath::Splice, || pipes() > at_rest);
 
     client.expect(taken);

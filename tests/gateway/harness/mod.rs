@@ -27,7 +27,7 @@ pub use self::{
     hello::{Hello, records},
     manifest::{Manifest, Rule, site},
     net::{free_address, http, is_listening},
-    peer::{End, Peer, assert_same, noise},
+    peer::{End, Peer, assert_same, flood, noise},
     process::Process,
     traffic::Traffic,
     wait::{PATIENCE, wait_for, wait_until},

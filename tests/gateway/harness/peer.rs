@@ -4,13 +4,14 @@ use std::{
     fs,
     io::{ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream},
+    sync::LazyLock,
     thread,
     time::Duration,
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{KIB, PATIENCE, wait_for};
+use super::{KIB, MIB, PATIENCE, wait_for};
 
 /// Fixed, because autotuning would let megabytes leave the gateway for a peer that isn't reading.
 pub(super) const RECEIVE_BUFFER: usize = 64 * KIB;
@@ -199,6 +200,12 @@ pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = block.repeat(length.div_ceil(block.len().max(1)));
     bytes.truncate(length);
     bytes
+}
+
+/// More [`noise`] than every socket buffer between the two ends can hold.
+pub fn flood() -> &'static [u8] {
+    static FLOOD: LazyLock<Vec<u8>> = LazyLock::new(|| noise(64 * MIB));
+    &FLOOD
 }
 
 /// `assert_eq!` that doesn't print megabytes.
