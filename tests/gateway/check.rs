@@ -320,3 +320,19 @@ fn text_from_a_manifest_is_escaped_and_bounded() {
     assert!(!output.stderr.contains("\x1b[2J"), "{output}");
     assert!(output.stderr.len() < 5000, "{output}");
 }
+
+#[test]
+fn our_fields_at_the_wrong_depth_are_never_taken_for_a_platforms() {
+    let nested_parent = edited("{name: shop}", "{name: shop, parent: {private-ingress: inside}}");
+    refused(nested_parent).says("directly under `metadata`");
+    let nested_spec = "---\napiVersion: lowops.manifests.v1\nkind: DeploymentConfig\nmetadata:\n  name: b\n  spec: {endpoints: [a]}\n";
+    refused(yaml![CLEAN, nested_spec]).says("beside `metadata`");
+    refused(yaml![CLEAN, Manifest::ingress("edge"), "allow: [10.0.0.0/8]\n"]).says("under `spec`");
+}
+
+#[test]
+fn pasted_typography_and_missing_spaces_are_named() {
+    refused(edited("[shop.test]", "[“shop.test”]")).says("typographic");
+    refused(edited("deploymentConfig: web", "deploymentConfig:web")).says("space after the colon");
+    refused(edited("  rules:", "\u{a0}\u{a0}rules:")).says("no-break space");
+}

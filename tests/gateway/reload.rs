@@ -177,3 +177,34 @@ fn counters_and_turns_carry_over() {
     assert_eq!(answers, ["a", "b", "c"]);
     gateway.wait_for_metric("snigate_connections_total", &[("route", "shop")], 3);
 }
+
+#[test]
+fn a_write_stays_unfinished_through_a_second_writer_and_a_rename() {
+    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let gateway = Gateway::start(site("shop", HOST, old.address));
+    let mut writer = File::create(gateway.folder.path(Folder::MAIN)).unwrap();
+    writer.write_all(site("shop", HOST, new.address).as_bytes()).unwrap();
+    drop(File::options().append(true).open(gateway.folder.path(Folder::MAIN)).unwrap());
+    gateway.folder.rename(Folder::MAIN, "config/moved.yaml");
+
+    gateway.wait_for_metric(STALE, &[], 1);
+    assert_eq!(gateway.who_serves(HOST), "old");
+    drop(writer);
+    gateway.wait_until_served_by(HOST, "new");
+}
+
+#[test]
+fn a_hello_that_straddles_a_move_of_its_listener_is_routed() {
+    let backend = Backend::named("shop");
+    let gateway = Gateway::start(yaml![Manifest::ingress("edge"), site("shop", HOST, backend.address)]);
+    let hello = Hello::to(HOST).bytes();
+    let client = gateway.open(&hello[..10]);
+    gateway.wait_for_metric("snigate_active_connections", &[], 1);
+
+    gateway.reload(yaml![
+        Manifest::ingress("edge").listen([free_address()]),
+        site("shop", HOST, backend.address)
+    ]);
+    client.send(&hello[10..]);
+    assert_eq!(client.greeting().as_deref(), Some("shop"));
+}

@@ -226,3 +226,13 @@ fn a_name_that_resolves_to_a_listener_is_not_dialled() {
     gateway.wait_for_metric("snigate_active_connections", &[], 0);
     assert_eq!(gateway.metric("snigate_connections_total", &[("route", "shop")]), 1);
 }
+
+#[test]
+fn a_dead_endpoints_share_is_spread_over_the_others() {
+    let [a, b] = ["a", "b"].map(Backend::named);
+    let endpoints = [free_address(), a.address, b.address];
+    let gateway =
+        Gateway::start(yaml![route(Rule::host(HOST).to("shop")), Manifest::deployment("shop", endpoints)]);
+    let [to_a, to_b] = tally(&gateway, ["a", "b"], 300);
+    assert!(to_a + to_b == 300 && to_a > 110 && to_b > 110, "{to_a} and {to_b}");
+}

@@ -22,8 +22,8 @@ pub struct Watcher {
     links: HashSet<PathBuf>,
     /// Files written to and not yet closed.
     open: HashMap<PathBuf, OpenFile>,
-    /// One of those that has just lost its name.
-    moved: Option<OpenFile>,
+    /// The rename that has just taken the name of one of those.
+    moved: Option<usize>,
 }
 
 struct OpenFile {
@@ -113,11 +113,13 @@ impl Watcher {
                 EventKind::Access(AccessKind::Close(_))
                     if is_manifest && sys::is_open_for_writing(path) == Some(true) => {}
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => drop(self.open.remove(path)),
-                // A file can be renamed in the middle of its write; the inode tells whether it was.
+                // A file can be renamed in the middle of its write.
                 EventKind::Modify(ModifyKind::Name(RenameMode::To)) => {
                     self.open.remove(path);
-                    self.open
-                        .extend(self.moved.take().filter(|_| is_manifest).map(|open| (path.clone(), open)));
+                    if self.moved.take().is_some_and(|rename| Some(rename) == event.tracker()) && is_manifest
+                    {
+                        self.mark_open(path);
+                    }
                     self.forget_folder(path);
                 }
                 EventKind::Modify(ModifyKind::Name(RenameMode::Both)) => {}
@@ -129,7 +131,7 @@ impl Watcher {
                     self.mark_open(path);
                 }
                 EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
-                    self.moved = self.open.remove(path);
+                    self.moved = self.open.remove(path).and(event.tracker());
                     self.forget_folder(path);
                 }
                 _ => {}
@@ -157,9 +159,13 @@ impl Watcher {
 
     fn mark_open(&mut self, path: &Path) {
         // Only Linux reports the close that would end the wait.
-        let Some(metadata) = fs::metadata(path).ok().filter(|_| cfg!(target_os = "linux")) else { return };
-        if self.open.get(path).is_none_or(|open| open.inode != metadata.ino()) {
-            self.open.insert(path.to_owned(), OpenFile { inode: metadata.ino(), since: Instant::now() });
+        if !cfg!(target_os = "linux") {
+            return;
+        }
+        // If the file has moved on already, the event for that follows.
+        let inode = fs::metadata(path).map_or(0, |metadata| metadata.ino());
+        if self.open.get(path).is_none_or(|open| open.inode != inode) {
+            self.open.insert(path.to_owned(), OpenFile { inode, since: Instant::now() });
         }
     }
 }
