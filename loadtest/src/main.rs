@@ -4,6 +4,7 @@ mod backend;
 mod cli;
 mod contender;
 mod figure;
+mod growth;
 mod host;
 mod load;
 mod meter;

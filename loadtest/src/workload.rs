@@ -195,7 +195,7 @@ fn idle(contender: &mut Contender, turn: Turn) -> Result<Sample> {
 }
 
 /// Opens connections that stay after their first exchange.
-fn hold(load: &mut Load, count: usize) -> Result<()> {
+pub fn hold(load: &mut Load, count: usize) -> Result<()> {
     load.run(Operation::Connect(Script::Stay), WIDTH, Pace::Count(count)).map(drop)
 }
 

@@ -18,11 +18,22 @@ use crate::workload::{Turn, WIDTH, Workload};
 /// Also carries the path of the binary that was built into the namespace.
 const SNIGATE_VARIABLE: &str = "LOADTEST_SNIGATE";
 
+/// What to measure, and where.
 #[derive(clap::Args)]
-pub struct Common {
+pub struct Subject {
     /// The snigate binary to measure [default: build this workspace's in release mode]
     #[arg(long, value_name = "PATH", env = SNIGATE_VARIABLE)]
     snigate: Option<PathBuf>,
+
+    /// Stay in the current network namespace
+    #[arg(long)]
+    no_namespace: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Common {
+    #[command(flatten)]
+    pub subject: Subject,
 
     /// How many turns each contender gets at each workload
     #[arg(long, value_name = "N", default_value = "20")]
@@ -39,13 +50,9 @@ pub struct Common {
     /// Write results.json and chart.svg into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-
-    /// Stay in the current network namespace
-    #[arg(long)]
-    no_namespace: bool,
 }
 
-impl Common {
+impl Subject {
     pub fn snigate(&self) -> Result<PathBuf> {
         self.snigate.clone().map_or_else(gateway::build, Ok)
     }
@@ -57,7 +64,9 @@ impl Common {
         }
         Cores::claim()
     }
+}
 
+impl Common {
     /// Plays all rounds and reports on them.
     pub fn measure(
         &self,

@@ -75,8 +75,8 @@ impl Compare {
 
         let needs_snigate =
             self.wants(SNIGATE) || self.variants.iter().any(|variant| variant.program.is_none());
-        let snigate = needs_snigate.then(|| self.common.snigate()).transpose()?;
-        let cores = self.common.isolate(snigate.as_deref())?;
+        let snigate = needs_snigate.then(|| self.common.subject.snigate()).transpose()?;
+        let cores = self.common.subject.isolate(snigate.as_deref())?;
         let setting = Setting {
             core: cores.proxy,
             routes: Routes::exact(self.routes.get()),

@@ -3,6 +3,7 @@
 mod backend;
 mod common;
 mod compare;
+mod growth;
 mod scale;
 
 use anyhow::Result;
@@ -26,6 +27,8 @@ pub struct Cli {
 enum Command {
     /// Compare snigate's cost per connection with few routes and with many
     Scale(scale::Scale),
+    /// Measure reloads and scrapes of large tables, the workers' shares, and many idle connections
+    Growth(growth::Growth),
     /// Run the backend alone, behind a gateway that --target aims at
     Backend(backend::Serve),
     #[command(hide = true)]
@@ -37,6 +40,7 @@ impl Cli {
         match self.command {
             None => self.compare.run(),
             Some(Command::Scale(scale)) => scale.run(),
+            Some(Command::Growth(growth)) => growth.run(),
             Some(Command::Backend(serve)) => serve.run(),
             Some(Command::Launch(launch)) => launch.exec(),
         }

@@ -24,8 +24,8 @@ pub struct Scale {
 
 impl Scale {
     pub fn run(self) -> Result<()> {
-        let program = self.common.snigate()?;
-        let cores = self.common.isolate(Some(&program))?;
+        let program = self.common.subject.snigate()?;
+        let cores = self.common.subject.isolate(Some(&program))?;
         let gateway = Gateway { program, flags: Vec::new() };
 
         let mut entries = Vec::new();

@@ -27,7 +27,7 @@ impl Gateway {
         folder: &Path,
         backend: SocketAddr,
     ) -> Result<(Process, SocketAddr)> {
-        let config = folder.join("config");
+        let config = folder.join(manifests::FOLDER);
         manifests::write(&config, setting.routes, backend)?;
         let [listen, admin] = process::free_addresses()?;
 
@@ -47,7 +47,7 @@ impl Gateway {
             if self.sets("--admin") {
                 TcpStream::connect(listen).is_ok()
             } else {
-                answers_ok(admin, "/readyz").unwrap_or(false)
+                get(admin, "/readyz").is_ok_and(|body| body.is_some())
             }
         };
         Ok((Process::start(command, folder, is_ready)?, listen))
@@ -85,12 +85,14 @@ fn remove_variables(command: &mut Command, prefixes: &[&str]) {
     }
 }
 
-fn answers_ok(admin: SocketAddr, path: &str) -> io::Result<bool> {
+/// The body of the admin address's answer, if its status is 200.
+pub fn get(admin: SocketAddr, path: &str) -> io::Result<Option<String>> {
     let mut stream = TcpStream::connect(admin)?;
-    stream.set_read_timeout(Some(Duration::from_secs(2)))?;
+    stream.set_read_timeout(Some(Duration::from_secs(20)))?;
     let request = format!("GET {path} HTTP/1.1\r\nHost: {admin}\r\nConnection: close\r\n\r\n");
     stream.write_all(request.as_bytes())?;
     let mut response = String::new();
     stream.read_to_string(&mut response)?;
-    Ok(response.split(' ').nth(1) == Some("200"))
+    let answer = response.split_once("\r\n\r\n").filter(|(head, _)| head.split(' ').nth(1) == Some("200"));
+    Ok(answer.map(|(_, body)| body.to_owned()))
 }

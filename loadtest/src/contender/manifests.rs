@@ -7,6 +7,8 @@ use std::path::Path;
 
 use crate::names::Routes;
 
+pub const FOLDER: &str = "config";
+
 /// Writes one file into `folder`, with a TlsRoute for each name, all leading to `backend`.
 pub fn write(folder: &Path, routes: Routes, backend: SocketAddr) -> io::Result<()> {
     fs::create_dir_all(folder)?;

@@ -6,6 +6,7 @@ pub mod peer;
 pub mod process;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -122,6 +123,11 @@ impl Contender {
     /// The proxy's processes, if it is one that we started.
     pub fn family(&self) -> Option<Family> {
         self.proxy.as_ref().map(|(process, _)| Family::of(process.id()))
+    }
+
+    /// The folder of snigate's manifests.
+    pub fn config(&self) -> Result<PathBuf> {
+        Ok(self.proxy.as_ref().context("no process")?.1.path().join(manifests::FOLDER))
     }
 
     pub fn last_words(&self) -> String {

@@ -50,6 +50,18 @@ impl Family {
         Ok(CpuReading(times))
     }
 
+    /// The CPU time so far of each thread whose name starts with `prefix`.
+    pub fn cpu_of_threads(&self, prefix: &str) -> Vec<Duration> {
+        let named = |path: &str| {
+            fs::read_to_string(format!("{path}/comm")).is_ok_and(|name| name.starts_with(prefix))
+        };
+        self.threads()
+            .filter(|(_, path)| named(path))
+            .filter_map(|(_, path)| on_cpu(&path))
+            .map(Duration::from_nanos)
+            .collect()
+    }
+
     pub fn footprint(&self) -> Result<Footprint> {
         let mut total = Footprint { resident_bytes: 0, descriptors: 0 };
         for pid in &self.pids {
