@@ -12,6 +12,8 @@ use super::{BUFFER_SIZE, Scratch};
 const QUANTUM: usize = PIPE_SIZE / 2;
 /// Below this, copying is cheaper than a pipe.
 const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
+/// A bulk flow has the odd small read, and going back to copying for it would cost more.
+const BULK_PATIENCE: u8 = 3;
 
 /// Far more than socket buffers hold, so a source that is only blocked gets free. One that
 /// streams on and never reads is then left to the idle clock, at no cost.
@@ -39,7 +41,8 @@ enum Held {
 pub struct Flow {
     held: Held,
     end: Option<SourceEnd>,
-    pub bulk: bool,
+    /// How many more small reads it takes to go back to copying.
+    bulk_left: u8,
     /// Bytes thrown away because the sink was broken.
     pub lost: usize,
     pub delivered: u64,
@@ -48,12 +51,16 @@ pub struct Flow {
 impl Flow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
         let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
-        Self { held, end: None, bulk: false, lost: 0, delivered }
+        Self { held, end: None, bulk_left: 0, lost: 0, delivered }
     }
 
     /// How the source ended, once all its bytes have been passed on.
     pub fn finished(&self) -> Option<SourceEnd> {
         self.end
+    }
+
+    pub fn is_bulk(&self) -> bool {
+        self.bulk_left > 0
     }
 
     pub fn can_read(&self, source: &Peer) -> bool {
@@ -73,13 +80,16 @@ impl Flow {
         let mut moved = 0;
         loop {
             self.send_held(sink, scratch);
+            if !matches!(self.held, Held::Nothing) {
+                source.note_backlog();
+            }
             if !self.can_read(source) {
                 return Progress::Stopped;
             }
             if moved >= QUANTUM {
                 return Progress::More;
             }
-            let spliced = (self.bulk && source.can_splice() && !sink.is_broken())
+            let spliced = (self.is_bulk() && source.can_splice() && !sink.is_broken())
                 .then(|| self.splice(source, scratch, now));
             moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut scratch.buffer));
         }
@@ -116,7 +126,7 @@ impl Flow {
         let filled = source.splice_to(&pipe.write, PIPE_SIZE);
         match filled {
             Some(len @ 1..) => {
-                self.bulk = len >= WORTH_SPLICING;
+                self.bulk_left = if len >= WORTH_SPLICING { BULK_PATIENCE } else { self.bulk_left - 1 };
                 self.held = Held::Pipe(pipe, len);
             }
             _ => scratch.pipes.put_back(pipe),
@@ -131,7 +141,7 @@ impl Flow {
             Received::Fin => return self.end_with(SourceEnd::Fin),
             Received::Reset => return self.end_with(SourceEnd::Reset),
         };
-        self.bulk = len == buffer.len();
+        self.bulk_left = if len == buffer.len() { BULK_PATIENCE } else { 0 };
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
         let sent =
@@ -144,7 +154,7 @@ impl Flow {
     }
 
     fn end_with(&mut self, end: SourceEnd) -> usize {
-        (self.end, self.bulk) = (Some(end), false);
+        (self.end, self.bulk_left) = (Some(end), 0);
         0
     }
 }

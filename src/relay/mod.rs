@@ -14,7 +14,7 @@ use bytes::Bytes;
 
 use self::flow::{Flow, Progress, SourceEnd};
 use self::idle::IdleClock;
-pub use self::peer::{Peer, Readiness, Received};
+pub use self::peer::{Peer, Readiness, Received, Watch};
 use self::pipes::PipePool;
 
 /// Holds two full TLS records. A read that fills it marks a flow as bulk.
@@ -96,7 +96,7 @@ impl Relay {
     }
 
     pub fn is_bulk(&self) -> bool {
-        self.inbound.bulk || self.outbound.bulk
+        self.inbound.is_bulk() || self.outbound.is_bulk()
     }
 
     /// When [`Self::on_deadline`] is due. It may move later without notice.

@@ -26,9 +26,13 @@ pub struct Readiness {
     pub urgent: bool,
 }
 
-pub struct Watch {
-    pub is_new: bool,
-    pub writes: bool,
+/// The events that a socket needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Watch {
+    /// Most sockets never fill up, and are spared the wake-ups for being writable.
+    Reads,
+    Writes,
+    Both,
 }
 
 pub enum Received {
@@ -52,8 +56,10 @@ pub struct Peer {
     error_taken: bool,
     shut: bool,
     has_blocked: bool,
-    /// What the poller has been asked to report: nothing yet, or whether that includes room to write.
-    watched: Option<bool>,
+    /// It has bytes that we can't take yet, so news of more would only wake us for nothing.
+    backlogged: bool,
+    /// What the poller has been asked to report.
+    watched: Option<Watch>,
 }
 
 impl Peer {
@@ -68,6 +74,7 @@ impl Peer {
             error_taken: false,
             shut: false,
             has_blocked: false,
+            backlogged: false,
             watched: None,
         }
     }
@@ -84,11 +91,21 @@ impl Peer {
         self.urgent |= ready.urgent;
     }
 
-    /// How the driver must change what it watches for, if at all. Most sockets never fill up, and
-    /// are spared the wake-ups for being writable.
-    pub fn take_watch(&mut self) -> Option<Watch> {
-        let before = self.watched.replace(self.has_blocked);
-        (before != self.watched).then_some(Watch { is_new: before.is_none(), writes: self.has_blocked })
+    /// If the driver has to change what it watches for: what it was, and what it must be.
+    pub fn take_watch(&mut self) -> Option<(Option<Watch>, Watch)> {
+        self.backlogged &= self.readable;
+        let wanted = match (self.backlogged, self.has_blocked) {
+            (true, _) => Watch::Writes,
+            (false, true) => Watch::Both,
+            (false, false) => Watch::Reads,
+        };
+        let before = self.watched.replace(wanted);
+        (before != self.watched).then_some((before, wanted))
+    }
+
+    /// Stops read events until what is queued has been read.
+    pub(super) fn note_backlog(&mut self) {
+        self.backlogged = true;
     }
 
     pub fn recv(&mut self, buffer: &mut [u8]) -> Received {

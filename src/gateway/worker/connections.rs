@@ -16,7 +16,7 @@ use super::token::{Key, Source};
 
 use crate::gateway::Shared;
 use crate::gateway::connection::{Connection, Context, Ending, Next};
-use crate::relay::{Peer, Readiness, Scratch};
+use crate::relay::{Peer, Readiness, Scratch, Watch};
 use crate::sys;
 use crate::telemetry::Outcome;
 
@@ -213,10 +213,14 @@ impl Connections {
 }
 
 fn watch(peer: &mut Peer, source: Source, registry: &Registry) -> io::Result<()> {
-    let Some(watch) = peer.take_watch() else { return Ok(()) };
-    let interest = if watch.writes { sys::READ_INTEREST | Interest::WRITABLE } else { sys::READ_INTEREST };
+    let Some((before, watch)) = peer.take_watch() else { return Ok(()) };
+    let interest = match watch {
+        Watch::Reads => sys::READ_INTEREST,
+        Watch::Writes => Interest::WRITABLE,
+        Watch::Both => sys::READ_INTEREST | Interest::WRITABLE,
+    };
     let fd = &mut SourceFd(&peer.socket().as_raw_fd());
-    if watch.is_new {
+    if before.is_none() {
         registry.register(fd, source.into(), interest)
     } else {
         registry.reregister(fd, source.into(), interest)
