@@ -1,9 +1,9 @@
-//! The time to look a route up, as the table grows.
+//! The time to load manifests, compile them and look a route up, as the table grows.
 
 use std::hint::black_box;
 
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use snigate::internals::{AlpnList, Hello, Hostname, Index, Model, load};
+use criterion::{BatchSize, BenchmarkId, Criterion, criterion_group, criterion_main};
+use snigate::internals::{AlpnList, Hello, Hostname, Index, Model, compile, load};
 
 /// Each route has an exact name and a wildcard.
 fn manifests(routes: usize) -> String {
@@ -54,5 +54,19 @@ fn lookup(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, lookup);
+fn reload(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("reload");
+    group.sample_size(10);
+    for routes in [1_000, 10_000] {
+        let (text, model) = (manifests(routes), model(routes));
+        group.bench_function(BenchmarkId::new("load", routes), |bencher| {
+            bencher.iter(|| load(black_box(text.as_bytes())))
+        });
+        group.bench_function(BenchmarkId::new("compile", routes), |bencher| {
+            bencher.iter_batched(|| model.clone(), compile, BatchSize::LargeInput);
+        });
+    }
+}
+
+criterion_group!(benches, lookup, reload);
 criterion_main!(benches);

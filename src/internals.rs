@@ -1,6 +1,11 @@
 //! Doors for the benchmarks and fuzz targets. Nothing here is a promise.
 
 use std::path::Path;
+use std::sync::Arc;
+
+use crate::gateway::Table;
+use crate::telemetry::Stats;
+use crate::upstream::Upstreams;
 
 pub use crate::hello::{AlpnList, Hello, HelloReader};
 pub use crate::hostname::Hostname;
@@ -17,4 +22,12 @@ pub fn load(content: &[u8]) -> (Option<Model>, String) {
     let diagnostics = || file.diagnostics.iter().chain(&linked);
     let valid = !diagnostics().any(|diagnostic| diagnostic.is_error());
     (valid.then_some(model), diagnostics().map(ToString::to_string).collect())
+}
+
+/// Compiles a table as a reload does. The model's endpoints must be plain addresses without checks.
+pub fn compile(model: Model) -> impl Sized {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime without drivers");
+    let stats = Arc::new(Stats::default());
+    let pools = Upstreams::new(stats.clone(), runtime.handle().clone()).update(&model);
+    Table::compile(model, &pools, &stats)
 }

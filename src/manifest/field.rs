@@ -124,16 +124,16 @@ impl<'a> Field<'a> {
     }
 
     pub fn integer(self, range: std::ops::RangeInclusive<u32>) -> Option<u32> {
-        let help = format!("write a whole number from {} to {}", range.start(), range.end());
+        let help = || format!("write a whole number from {} to {}", range.start(), range.end());
         let number = match self.value() {
             Value::Integer(number) => *number,
             Value::Float(number) if number.fract() == 0.0 => *number as i128,
-            Value::Text(_) => self.parse("a whole number", |text| text.parse().map_err(|_| &help))?,
-            _ => return self.mismatch("a whole number", &help),
+            Value::Text(_) => self.parse("a whole number", |text| text.parse().map_err(|_| help()))?,
+            _ => return self.mismatch("a whole number", &help()),
         };
         let within = u32::try_from(number).ok().filter(|number| range.contains(number));
         if within.is_none() {
-            self.error(format!("`{}` is out of range: {number}", Shown(self.key)), help);
+            self.error(format!("`{}` is out of range: {number}", Shown(self.key)), help());
         }
         within
     }

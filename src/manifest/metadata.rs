@@ -97,10 +97,13 @@ pub struct Metadata {
 impl Metadata {
     pub fn read(field: Field<'_>) -> Option<Self> {
         let map = field.map()?;
-        map.refuse_near_misses(&PARENT_KEYS.map(|(key, _)| key));
         refuse_nested(map);
-        for field in map.fields().filter(|field| !SCOPE_KEYS.contains(&field.key)) {
-            if let Some(meant) = near_miss(field.key, SCOPE_KEYS) {
+        let parent_keys = PARENT_KEYS.map(|(key, _)| key);
+        let is_ours = |key| key == "name" || SCOPE_KEYS.contains(&key) || parent_keys.contains(&key);
+        for field in map.fields().filter(|field| !is_ours(field.key)) {
+            if let Some(meant) = near_miss(field.key.split(':').next().unwrap_or_default(), parent_keys) {
+                field.unknown(format!("did you mean `{meant}`?"));
+            } else if let Some(meant) = near_miss(field.key, SCOPE_KEYS) {
                 let message = format!("`{}` is only a label, and doesn't set the scope", Shown(field.key));
                 field.report_key(Diagnostic::warning(message, format!("did you mean `{meant}`?")));
             }

@@ -5,11 +5,9 @@ use std::time::Instant;
 use bytes::{Buf, Bytes};
 
 use super::peer::{Peer, Received};
-use super::pipes::{PIPE_SIZE, Pipe};
+use super::pipes::Pipe;
 use super::{BUFFER_SIZE, Scratch};
 
-/// How much a flow moves before its neighbours get a turn.
-const QUANTUM: usize = PIPE_SIZE / 2;
 /// Below this, copying is cheaper than a pipe.
 const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
 /// A bulk flow has the odd small read, and going back to copying for it would cost more.
@@ -86,7 +84,7 @@ impl Flow {
             if !self.can_read(source) {
                 return Progress::Stopped;
             }
-            if moved >= QUANTUM {
+            if moved >= scratch.quantum(now) {
                 return Progress::More;
             }
             let spliced = (self.is_bulk() && source.can_splice() && !sink.is_broken())
@@ -123,7 +121,7 @@ impl Flow {
     /// `None` where this round has to be copied.
     fn splice(&mut self, source: &mut Peer, scratch: &mut Scratch, now: Instant) -> Option<usize> {
         let pipe = scratch.pipes.take(now)?;
-        let filled = source.splice_to(&pipe.write, PIPE_SIZE);
+        let filled = source.splice_to(&pipe.write, scratch.quantum(now));
         match filled {
             Some(len @ 1..) => {
                 self.bulk_left = if len >= WORTH_SPLICING { BULK_PATIENCE } else { self.bulk_left - 1 };

@@ -19,6 +19,11 @@ use self::pipes::PipePool;
 
 /// Holds two full TLS records. A read that fills it marks a flow as bulk.
 const BUFFER_SIZE: usize = 32 * 1024;
+/// Large turns are the cheapest per byte, but a small flow waits behind one. So they shrink while
+/// a small flow has moved within the window.
+const QUANTUM_ALONE: usize = 2 << 20;
+const QUANTUM_IN_COMPANY: usize = 64 << 10;
+const COMPANY_WINDOW: Duration = Duration::from_millis(2);
 /// A connection that ends sooner saves the system calls that turn keepalive on.
 const KEEPALIVE_AGE: Duration = Duration::from_secs(1);
 /// Up to a first congestion window, a closed socket's queue can be left to the kernel. More may
@@ -33,12 +38,19 @@ const BLIND_FLUSH: Duration = Duration::from_secs(2);
 pub struct Scratch {
     pub buffer: Box<[u8]>,
     pipes: PipePool,
+    last_small_flow: Option<Instant>,
 }
 
 impl Scratch {
     /// With no pipes, everything is copied.
     pub fn new(max_pipes: usize) -> Self {
-        Self { buffer: vec![0; BUFFER_SIZE].into(), pipes: PipePool::new(max_pipes) }
+        Self { buffer: vec![0; BUFFER_SIZE].into(), pipes: PipePool::new(max_pipes), last_small_flow: None }
+    }
+
+    /// How much a bulk flow moves before its neighbours get a turn.
+    fn quantum(&self, now: Instant) -> usize {
+        let has_company = self.last_small_flow.is_some_and(|last| now - last < COMPANY_WINDOW);
+        if has_company { QUANTUM_IN_COMPANY } else { QUANTUM_ALONE }
     }
 
     pub fn close_spare_pipes(&mut self) {
@@ -119,6 +131,9 @@ impl Relay {
         let outbound = self.outbound.pump(backend, client, scratch, now);
         if self.delivered() != before {
             self.idle.touch(now);
+            if !self.is_bulk() {
+                scratch.last_small_flow = Some(now);
+            }
         }
         match self.conclude(client, backend, now) {
             Some(end) => Step::Done(end),

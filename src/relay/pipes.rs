@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::sys;
 
-/// Larger pipes are no faster, and an unprivileged user gets only so many pages of them.
-pub const PIPE_SIZE: usize = 256 * 1024;
+/// An unprivileged user gets only so many pages of pipes. This is 64 slots, each of which can
+/// point at more than a page of a socket's data.
+const PIPE_SIZE: usize = 256 * 1024;
 /// A pipe is usually back within the same turn, so a few serve any number of flows.
 const MAX_SPARES: usize = 4;
 /// After the system refuses a pipe, flows are copied for this long before it is asked again.

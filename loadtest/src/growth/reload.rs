@@ -1,16 +1,17 @@
 //! Reloads and scrapes of large tables.
 
-use std::net::SocketAddr;
-use std::path::Path;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Bench, MIB, Running, while_pinging};
-use crate::contender::gateway;
+use crate::contender::{Contender, gateway, process};
 use crate::host::usage::Family;
 use crate::stats::Spread;
+use crate::wire::hello::{self, Request};
 use crate::workload::{hold, visit_every_route};
 
 const SAMPLES: usize = 5;
@@ -19,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How long one changed route takes to go live, what the table weighs, and what a scrape costs.
 pub fn one_change(bench: &Bench, routes: usize) -> Result<()> {
     let Running { mut contender, family, admin } = bench.start(routes, 1)?;
-    let editor = Editor::new(&contender.config()?, admin)?;
+    let editor = Editor::new(&contender)?;
     let scrape = || gateway::get(admin, "/metrics")?.context("no metrics");
     let series = |metrics: &str| metrics.lines().filter(|line| line.starts_with("snigate_")).count();
     let unused = series(&scrape()?);
@@ -50,8 +51,8 @@ pub fn one_change(bench: &Bench, routes: usize) -> Result<()> {
 
 /// Whether connections keep old tables alive.
 pub fn many_reloads(bench: &Bench, routes: usize, reloads: usize) -> Result<()> {
-    let Running { mut contender, family, admin } = bench.start(routes, 1)?;
-    let editor = Editor::new(&contender.config()?, admin)?;
+    let Running { mut contender, family, .. } = bench.start(routes, 1)?;
+    let editor = Editor::new(&contender)?;
     let mut load = contender.load()?;
     let mut resident_after = |edits: std::ops::Range<usize>| {
         for edit in edits {
@@ -78,31 +79,48 @@ fn settled(family: &Family) -> Result<u64> {
 struct Editor {
     file: std::path::PathBuf,
     others: String,
-    admin: SocketAddr,
+    gateway: SocketAddr,
 }
 
 impl Editor {
-    fn new(config: &Path, admin: SocketAddr) -> Result<Self> {
-        let file = config.join("routes.yaml");
-        Ok(Self { others: fs::read_to_string(&file)?, file, admin })
+    fn new(contender: &Contender) -> Result<Self> {
+        let file = contender.config()?.join("routes.yaml");
+        let [nowhere] = process::free_addresses()?;
+        let dead_end = format!(
+            "---\napiVersion: lowops.manifests.v1\nkind: DeploymentConfig\nmetadata: {{name: nowhere}}\n\
+             spec: {{endpoints: [\"{nowhere}\"]}}\n"
+        );
+        Ok(Self { others: fs::read_to_string(&file)? + &dead_end, file, gateway: contender.target.address })
     }
 
-    /// Gives the time from the save to the reload's being counted.
+    /// An unknown name gets an alert, and one that leads nowhere a plain close.
+    fn is_routed(&self, name: &str) -> Result<bool> {
+        let mut bytes = Vec::new();
+        hello::write(&mut bytes, name, Request { seed: 0, download: false });
+        let mut stream = TcpStream::connect(self.gateway)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(&bytes)?;
+        Ok(stream.read(&mut [0; 16])? == 0)
+    }
+
+    /// Gives the time from the save until a connection takes the changed route.
     fn change(&self, edit: usize) -> Result<Duration> {
         let route = format!(
             "---\napiVersion: lowops.manifests.v1\nkind: TlsRoute\nmetadata: {{name: edited}}\n\
-             spec: {{rules: [{{matches: [{{sniHost: edit{edit}.test}}], action: {{destinations: [{{deploymentConfig: backend}}]}}}}]}}\n"
+             spec: {{rules: [{{matches: [{{sniHost: edit{edit}.test}}], action: {{destinations: [{{deploymentConfig: nowhere}}]}}}}]}}\n"
         );
         let draft = self.file.with_file_name(".draft");
         fs::write(&draft, self.others.clone() + &route)?;
-        let counted = format!("snigate_config_reloads_total{{result=\"ok\"}} {}\n", edit + 1);
+
         let saved = Instant::now();
         fs::rename(draft, &self.file)?;
-        while !gateway::get(self.admin, "/metrics")?.is_some_and(|metrics| metrics.contains(&counted)) {
+        while !self.is_routed(&format!("edit{edit}.test"))? {
             ensure!(saved.elapsed() < PATIENCE, "the change never went live");
-            // Polling costs the gateway's one core some time, so it slows as the wait grows.
-            thread::sleep(Duration::from_millis(10).max(saved.elapsed() / 20));
+            thread::sleep(Duration::from_millis(5));
         }
-        Ok(saved.elapsed())
+        let took = saved.elapsed();
+        // The next change would otherwise wait for the old table to be freed.
+        thread::sleep(took / 4);
+        Ok(took)
     }
 }
