@@ -22,20 +22,29 @@ const MAX_HEAD_BYTES: usize = 16 * 1024;
 const HEAD_DEADLINE: Duration = Duration::from_secs(5);
 /// For a whole exchange; each connection carries one.
 const DEADLINE: Duration = Duration::from_secs(30);
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
 const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
 
 pub type Request = hyper::http::request::Parts;
 pub type Response = hyper::Response<Full<Bytes>>;
 
-/// Answers GET and HEAD with `handle`, and nothing else.
-pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Send + Sync + 'static)
-where
+/// Answers GET and HEAD with `handle`, and nothing else. After `stop` it finishes what it has accepted.
+pub async fn serve<F>(
+    listener: TcpListener,
+    stop: impl Future,
+    handle: impl Fn(Request) -> F + Send + Sync + 'static,
+) where
     F: Future<Output = Response> + Send + 'static,
 {
     let handle = Arc::new(handle);
     let mut open: VecDeque<Task> = VecDeque::new();
+    let mut stop = std::pin::pin!(stop);
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = &mut stop => break,
+        };
+        let Ok((stream, _)) = accepted else {
             tokio::time::sleep(ACCEPT_BACK_OFF).await;
             continue;
         };
@@ -66,6 +75,13 @@ where
         // Lets this one be read before a flood behind it can push it out.
         tokio::task::yield_now().await;
     }
+    drop(listener);
+    let _ = tokio::time::timeout(LAST_ANSWERS, async {
+        for task in &mut open {
+            task.finished().await;
+        }
+    })
+    .await;
 }
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {

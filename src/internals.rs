@@ -28,6 +28,6 @@ pub fn load(content: &[u8]) -> (Option<Model>, String) {
 pub fn compile(model: Model) -> impl Sized {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime without drivers");
     let stats = Arc::new(Stats::default());
-    let pools = Upstreams::new(stats.clone(), runtime.handle().clone()).update(&model);
-    Table::compile(model, &pools, &stats)
+    let pools = Upstreams::new(stats.clone(), Vec::new(), runtime.handle().clone()).update(&model);
+    Table::default().succeeded_by(model, &pools, &stats, 1)
 }

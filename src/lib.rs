@@ -18,6 +18,7 @@ mod manifest;
 mod model;
 mod relay;
 mod route;
+mod service;
 mod source;
 mod sys;
 mod task;

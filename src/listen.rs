@@ -35,6 +35,23 @@ pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<
     }
 }
 
+/// The address of a listening TCP socket that somebody else opened, which is made ready for use.
+pub fn address_of(socket: &Socket) -> io::Result<ListenAddr> {
+    let is_stream = socket.r#type()? == socket2::Type::STREAM;
+    let local = socket.local_addr()?.as_socket().filter(|_| is_stream && socket.peer_addr().is_err());
+    let local = local.ok_or_else(|| io::Error::other("it is not a listening TCP socket"))?;
+    socket.set_nonblocking(true)?;
+    let every = local.ip() == Ipv6Addr::UNSPECIFIED && !socket.only_v6()?;
+    Ok(if every { ListenAddr::Every(local.port()) } else { ListenAddr::One(local) })
+}
+
+/// Whether [`bind`] for `wanted` gives a socket with this address, as [`address_of`] reads it.
+pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
+    let lacks_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err();
+    let ipv4_only = ListenAddr::One((Ipv4Addr::UNSPECIFIED, wanted.port()).into());
+    socket == wanted || (matches!(wanted, ListenAddr::Every(_)) && socket == ipv4_only && lacks_ipv6())
+}
+
 pub fn failure(addr: ListenAddr, error: &io::Error) -> Box<Diagnostic> {
     let help = match error.kind() {
         io::ErrorKind::AddrInUse => {

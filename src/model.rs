@@ -10,7 +10,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::address::{HostPort, ListenAddr, Target};
-use crate::hostname::NamePattern;
+use crate::hostname::{Hostname, NamePattern};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Model {
@@ -54,6 +54,12 @@ pub struct Ingress {
     pub on_no_match: OnNoMatch,
     /// `None` admits everyone.
     pub allow: Option<Networks>,
+    pub deny: Networks,
+    /// Peers that must send a PROXY header, and are believed.
+    pub proxy_peers: Networks,
+    pub max_connections: Option<usize>,
+    pub max_connections_per_client: Option<usize>,
+    pub postgres: bool,
 }
 
 impl Ingress {
@@ -65,11 +71,16 @@ impl Ingress {
             idle_timeout: Duration::from_secs(3600),
             on_no_match: OnNoMatch::Alert,
             allow: None,
+            deny: Networks::default(),
+            proxy_peers: Networks::default(),
+            max_connections: None,
+            max_connections_per_client: None,
+            postgres: false,
         }
     }
 
     pub fn admits(&self, client: IpAddr) -> bool {
-        self.allow.as_ref().is_none_or(|allow| allow.contains(client))
+        !self.deny.contains(client) && self.allow.as_ref().is_none_or(|allow| allow.contains(client))
     }
 }
 
@@ -126,6 +137,17 @@ pub struct Match {
     pub alpn: Vec<Arc<str>>,
 }
 
+impl Match {
+    /// In words, for one of its names.
+    pub fn describe(&self, name: &NamePattern) -> String {
+        if self.alpn.is_empty() {
+            name.to_string()
+        } else {
+            format!("{name} with ALPN {}", self.alpn.join(" or "))
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
     pub backend: Arc<Backend>,
@@ -149,11 +171,45 @@ pub struct Backend {
     pub endpoints: Vec<HostPort>,
     pub default_port: u16,
     pub connect_timeout: Duration,
+    pub balance: Balance,
+    pub proxy_protocol: Option<ProxyVersion>,
+    pub health_check: Option<HealthCheck>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Balance {
+    RoundRobin,
+    LeastConnections,
+    SourceHash,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyVersion {
+    V1,
+    V2,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthCheck {
+    pub tls: bool,
+    pub server_name: Option<Hostname>,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub healthy_threshold: u32,
+    pub unhealthy_threshold: u32,
 }
 
 impl Backend {
     pub fn new(id: Identity, endpoints: Vec<HostPort>) -> Self {
-        Self { id, endpoints, default_port: 443, connect_timeout: Duration::from_secs(5) }
+        Self {
+            id,
+            endpoints,
+            default_port: 443,
+            connect_timeout: Duration::from_secs(5),
+            balance: Balance::RoundRobin,
+            proxy_protocol: None,
+            health_check: None,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
-//! Two small helpers for sharing work between threads.
+//! Small helpers for sharing work between threads.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use tokio::task::JoinHandle;
 
@@ -8,6 +9,10 @@ use tokio::task::JoinHandle;
 pub struct Task(JoinHandle<()>);
 
 impl Task {
+    pub async fn finished(&mut self) {
+        let _ = (&mut self.0).await;
+    }
+
     pub fn is_finished(&self) -> bool {
         self.0.is_finished()
     }
@@ -28,4 +33,10 @@ impl Drop for Task {
 /// Locks a mutex, without passing on another thread's panic.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An instant as a number that fits an atomic: microseconds since the first call.
+pub fn ticks(instant: Instant) -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    instant.saturating_duration_since(*START).as_micros() as u64
 }

@@ -16,7 +16,9 @@ pub struct CheckFlags {
 }
 
 pub fn run(flags: CheckFlags) -> Result<(), Failure> {
-    let loaded = flags.run.loader().load();
+    let mut loaded = flags.run.loader().load();
+    // What `run` would skip is still wrong.
+    loaded.diagnostics.append(&mut loaded.skipped);
     report(&loaded.diagnostics);
     let count =
         |severity| loaded.diagnostics.iter().filter(|diagnostic| diagnostic.severity == severity).count();

@@ -1,5 +1,6 @@
 //! The flags of `run`, which `check` and `explain` accept too.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -7,11 +8,13 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 
-use crate::address::{AddressError, ListenAddr};
+use crate::address::{AddressError, Host, HostPort, ListenAddr};
 use crate::duration;
 use crate::manifest::{Options, ScopeFilter};
-use crate::source::files::Loader;
+use crate::source::files::{Loader, OnError};
+use crate::telemetry::log;
 
+const DEFAULT_LISTEN: ListenAddr = ListenAddr::Every(8443);
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 
 #[derive(clap::Parser)]
@@ -25,7 +28,8 @@ pub struct RunFlags {
     pub scope: Vec<ScopeFilter>,
 
     /// Where ingresses without `listen` accept connections; `:PORT` is every address (repeatable)
-    #[arg(long, env = "SNIGATE_LISTEN", value_name = "ADDR", value_delimiter = ',', default_value = ":8443")]
+    /// [default: systemd's sockets, or :8443]
+    #[arg(long, env = "SNIGATE_LISTEN", value_name = "ADDR", value_delimiter = ',')]
     pub listen: Vec<ListenAddr>,
 
     /// Threads that relay connections [default: the usable cores]
@@ -40,14 +44,56 @@ pub struct RunFlags {
     #[arg(long, env = "SNIGATE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = duration::parse)]
     pub drain_timeout: Duration,
 
+    /// How long to go on accepting after SIGTERM, while `/readyz` fails
+    #[arg(long, env = "SNIGATE_SHUTDOWN_DELAY", value_name = "DURATION", default_value = "0s", value_parser = duration::parse)]
+    pub shutdown_delay: Duration,
+
+    /// What a bad file does to the others
+    #[arg(long, env = "SNIGATE_ON_ERROR", value_name = "MODE", default_value = "refuse")]
+    pub on_error: OnError,
+
+    /// Write one JSON line for each connection to this file, or with `-` to standard output
+    #[arg(long, env = "SNIGATE_ACCESS_LOG", value_name = "PATH|-")]
+    pub access_log: Option<PathBuf>,
+
+    /// Keep the id of the process that takes signals in this file
+    #[arg(long, env = "SNIGATE_PID_FILE", value_name = "PATH")]
+    pub pid_file: Option<PathBuf>,
+
+    /// Resolve endpoints here (repeatable) [default: the system's]
+    #[arg(long, env = "SNIGATE_NAMESERVER", value_name = "ADDR", value_delimiter = ',', value_parser = parse_nameserver)]
+    pub nameserver: Vec<SocketAddr>,
+
     /// Copy bulk flows too, instead of using splice(2)
     #[arg(long, env = "SNIGATE_NO_SPLICE", value_parser = BoolishValueParser::new())]
     pub no_splice: bool,
+
+    #[command(flatten)]
+    pub log: LogFlags,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct LogFlags {
+    /// The least severe messages to log
+    #[arg(long, env = "SNIGATE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub log_level: log::Level,
+
+    /// The form of the log on standard error
+    #[arg(long, env = "SNIGATE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: log::Format,
 }
 
 impl RunFlags {
     pub fn loader(&self) -> Loader {
-        Loader::new(self.config.clone(), Options { listen: self.listen.clone(), scope: self.scope.clone() })
+        let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
+        Loader::new(self.config.clone(), Options { listen, scope: self.scope.clone() }, self.on_error)
+    }
+}
+
+fn parse_nameserver(text: &str) -> Result<SocketAddr, AddressError> {
+    match text.parse()? {
+        HostPort { host: Host::Ip(ip), port } => Ok((ip, port.unwrap_or(53)).into()),
+        _ => Err(AddressError::Ip(text.to_owned())),
     }
 }
 

@@ -5,12 +5,13 @@ mod demo;
 mod explain;
 mod flags;
 mod run;
+mod status;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::manifest::Diagnostic;
 
@@ -30,6 +31,12 @@ enum Command {
     Explain(explain::ExplainFlags),
     /// Try it on loopback, with sample routes and backends
     Demo(demo::DemoFlags),
+    /// Ask a running gateway how it is
+    Status(status::StatusFlags),
+    /// Print a JSON Schema of the manifests, for editors
+    Schema,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Why a command exits with status 1. Empty where it has said so itself.
@@ -65,6 +72,17 @@ pub fn main() -> ExitCode {
         Command::Check(flags) => check::run(flags),
         Command::Explain(flags) => explain::run(flags),
         Command::Demo(flags) => demo::run(flags),
+        Command::Status(flags) => status::run(flags),
+        Command::Schema => {
+            print(crate::manifest::SCHEMA);
+            Ok(())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "snigate", &mut script);
+            print(String::from_utf8_lossy(&script));
+            Ok(())
+        }
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -32,6 +32,8 @@ struct Group {
 pub struct Listeners {
     workers: Arc<Workers>,
     groups: Vec<Group>,
+    /// The workers don't have `groups` as they are now.
+    changed: bool,
     closed: bool,
 }
 
@@ -42,13 +44,31 @@ pub struct Plan {
 }
 
 impl Listeners {
-    pub fn new(workers: Arc<Workers>) -> Self {
-        Self { workers, groups: Vec::new(), closed: false }
+    /// Inherited sockets are treated as those of an earlier configuration: the first one keeps
+    /// the addresses that it serves, with all their sockets.
+    pub fn new(workers: Arc<Workers>, inherited: Vec<(ListenAddr, Socket)>) -> Self {
+        let mut groups: Vec<Group> = Vec::new();
+        for (addr, socket) in inherited {
+            if let Err(error) = tune(&socket) {
+                tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
+            }
+            let listener = Arc::new(Listener { addr, socket });
+            match groups.iter_mut().find(|group| group.addr == addr) {
+                Some(group) => group.sockets.push(listener),
+                None => groups.push(Group { addr, sockets: vec![listener], retired: None }),
+            }
+        }
+        Self { workers, changed: !groups.is_empty(), groups, closed: false }
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.groups.iter().flat_map(|group| &group.sockets).map(|listener| &listener.socket)
     }
 
     pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, Box<Diagnostic>> {
-        let new =
-            wanted.iter().filter(|addr| !self.closed && self.groups.iter().all(|group| group.addr != **addr));
+        let new = wanted.iter().filter(|addr| {
+            !self.closed && self.groups.iter().all(|group| !listen::is_socket_for(group.addr, **addr))
+        });
         let added = new
             .map(|&addr| self.bind(addr).map_err(|error| listen::failure(addr, &error)))
             .collect::<Result<_, _>>()?;
@@ -57,13 +77,17 @@ impl Listeners {
 
     /// Says whether [`Self::close_retired`] is due after [`GRACE`].
     pub fn commit(&mut self, Plan { wanted, added }: Plan) -> bool {
-        let before = self.groups.len();
-        self.groups.retain(|group| wanted.iter().any(|addr| addr.overlaps(group.addr)));
+        for unwanted in
+            self.groups.extract_if(.., |group| !wanted.iter().any(|addr| addr.overlaps(group.addr)))
+        {
+            tracing::info!(address = %unwanted.addr, "no longer listening: no ingress has this address");
+            self.changed = true;
+        }
         for group in &mut self.groups {
             let served = wanted.iter().any(|addr| addr.covers(group.addr));
             group.retired = (!served).then(|| group.retired.unwrap_or_else(Instant::now));
         }
-        if self.groups.len() < before || !added.is_empty() {
+        if std::mem::take(&mut self.changed) || !added.is_empty() {
             added.iter().for_each(|group| tracing::info!(address = %group.addr, "listening"));
             self.groups.extend(added);
             self.hand_out();

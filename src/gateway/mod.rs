@@ -2,12 +2,14 @@
 
 mod capacity;
 mod connection;
+mod door;
 mod listeners;
 mod reload;
 mod table;
 mod worker;
 
 use std::io;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -15,16 +17,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use socket2::Socket;
 use tokio::runtime::Handle;
 
 use self::capacity::Capacity;
 use self::listeners::Listeners;
-use self::reload::ConfigStatus;
-pub use self::table::Table;
+pub use self::reload::ConfigStatus;
+pub use self::table::{Action, Table};
 use self::worker::Workers;
+use crate::address::ListenAddr;
 use crate::task::locked;
-use crate::telemetry::Stats;
-use crate::upstream::Upstreams;
+use crate::telemetry::access_log::AccessLog;
+use crate::telemetry::{Record, Stats};
+use crate::upstream::{Pool, Upstreams};
 
 /// How often a drain looks whether it is over.
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -32,6 +38,10 @@ const DRAIN_POLL: Duration = Duration::from_millis(10);
 pub struct Settings {
     pub workers: NonZeroUsize,
     pub splice: bool,
+    pub nameservers: Vec<SocketAddr>,
+    pub access_log: Option<AccessLog>,
+    /// Listening sockets from systemd, or from the process that this one replaces.
+    pub inherited: Vec<(ListenAddr, Socket)>,
 }
 
 /// What every worker reads.
@@ -39,6 +49,9 @@ struct Shared {
     table: ArcSwap<Table>,
     capacity: Capacity,
     connections: AtomicUsize,
+    /// One for each worker.
+    wakers: Vec<mio::Waker>,
+    access_log: Option<AccessLog>,
 }
 
 pub struct Gateway {
@@ -48,30 +61,70 @@ pub struct Gateway {
     listeners: Arc<Mutex<Listeners>>,
     upstreams: Upstreams,
     runtime: Handle,
-    config: Mutex<ConfigStatus>,
+    config: Mutex<Arc<ConfigStatus>>,
     leaving: AtomicBool,
     pub stats: Arc<Stats>,
+    pub started_at: Timestamp,
 }
 
 impl Gateway {
     /// Starts the workers, with nothing to serve yet. Background work runs on `runtime`.
-    pub fn start(settings: Settings, runtime: Handle) -> io::Result<Self> {
+    pub fn start(settings: Settings, stats: Arc<Stats>, runtime: Handle) -> io::Result<Self> {
         let capacity = Capacity::new(crate::sys::raise_file_limit(), settings.workers.get(), settings.splice);
         tracing::info!(version = %env!("CARGO_PKG_VERSION"), workers = settings.workers, max_connections = capacity.connections, "starting");
-        let shared =
-            Arc::new(Shared { table: ArcSwap::default(), capacity, connections: AtomicUsize::new(0) });
-        let workers = Arc::new(Workers::spawn(settings.workers.get(), &shared)?);
-        let stats = Arc::new(Stats::default());
+        let (pollers, wakers) =
+            (0..settings.workers.get()).map(|_| worker::poller()).collect::<io::Result<_>>()?;
+        let shared = Arc::new(Shared {
+            table: ArcSwap::default(),
+            capacity,
+            connections: 0.into(),
+            wakers,
+            access_log: settings.access_log,
+        });
+        let workers = Arc::new(Workers::spawn(pollers, shared.clone())?);
         Ok(Self {
             shared,
-            listeners: Arc::new(Mutex::new(Listeners::new(workers.clone()))),
+            listeners: Arc::new(Mutex::new(Listeners::new(workers.clone(), settings.inherited))),
             workers,
-            upstreams: Upstreams::new(stats.clone(), runtime.clone()),
+            upstreams: Upstreams::new(stats.clone(), settings.nameservers, runtime.clone()),
             runtime,
             config: Mutex::default(),
             leaving: AtomicBool::new(false),
             stats,
+            started_at: Timestamp::now(),
         })
+    }
+
+    pub fn table(&self) -> Arc<Table> {
+        self.shared.table.load_full()
+    }
+
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        self.upstreams.pools()
+    }
+
+    /// How many connections are open, and how many the limit on open files allows.
+    pub fn occupancy(&self) -> (usize, usize) {
+        (self.shared.connections.load(Relaxed), self.shared.capacity.connections)
+    }
+
+    /// The open connections with the lowest ids above `after`.
+    pub fn connections(&self, after: u64, limit: usize) -> Vec<Record> {
+        self.workers.connections(after, limit)
+    }
+
+    /// The latest refused connections, newest first.
+    pub fn refused(&self) -> Vec<Record> {
+        self.workers.refused()
+    }
+
+    /// Calls `pass_on` with every listening socket, while no reload can change them.
+    pub fn with_listeners<T>(&self, pass_on: impl FnOnce(Vec<&Socket>) -> T) -> T {
+        pass_on(locked(&self.listeners).sockets().collect())
+    }
+
+    pub fn reopen_access_log(&self) {
+        self.shared.access_log.iter().for_each(AccessLog::reopen);
     }
 
     pub fn is_ready(&self) -> bool {
@@ -96,6 +149,7 @@ impl Gateway {
     /// Resets what is left, since an exit would send FINs and make cut streams look whole.
     pub fn stop(&self) {
         let cut = self.workers.stop();
+        self.shared.access_log.iter().for_each(AccessLog::wait_until_written);
         tracing::info!(connections_cut = cut, "stopped");
     }
 }

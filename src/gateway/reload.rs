@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
+
 use super::listeners::GRACE;
 use super::{Gateway, Table};
 use crate::manifest::{Diagnostic, Severity};
@@ -16,18 +18,21 @@ const LOGGED_DIAGNOSTICS: usize = 20;
 /// A worker holds a table for microseconds. Waiting it out keeps the freeing off its thread.
 const LONGEST_BORROW: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ConfigStatus {
     /// How many configurations have been served.
     pub generation: u64,
     /// Why what the source holds is not what is served.
     pub errors: Vec<Diagnostic>,
+    /// Those of the configuration being served.
+    pub warnings: Vec<Diagnostic>,
+    pub loaded_at: Option<Timestamp>,
+    pub failed_at: Option<Timestamp>,
 }
 
 impl Gateway {
-    /// Why the last configuration offered was refused.
-    pub fn config_errors(&self) -> Vec<Diagnostic> {
-        locked(&self.config).errors.clone()
+    pub fn config_status(&self) -> Arc<ConfigStatus> {
+        locked(&self.config).clone()
     }
 
     /// Gives the table that was replaced.
@@ -36,7 +41,8 @@ impl Gateway {
         // Binding is the one step that can fail, so it comes before anything changes.
         let plan = listeners.prepare(model.listen_addrs())?;
         let pools = self.upstreams.update(&model);
-        let old = self.shared.table.swap(Arc::new(Table::compile(model, &pools, &self.stats)));
+        let table = self.table().succeeded_by(model, &pools, &self.stats, self.workers.len());
+        let old = self.shared.table.swap(Arc::new(table));
         if listeners.commit(plan) {
             let listeners = self.listeners.clone();
             self.runtime.spawn(async move {
@@ -51,16 +57,28 @@ impl Gateway {
 impl Sink for Gateway {
     fn offer(&self, loaded: Loaded) -> bool {
         let (valid, routes) = (!loaded.has_errors(), loaded.model.routes.len());
-        let Loaded { model, mut diagnostics } = loaded;
+        let Loaded { model, mut diagnostics, skipped } = loaded;
         let old = valid.then(|| self.serve(model).map_err(|error| diagnostics.push(*error)).ok()).flatten();
+        diagnostics.extend(skipped);
         let (errors, others): (Vec<_>, Vec<_>) = diagnostics.into_iter().partition(Diagnostic::is_error);
 
-        let mut config = locked(&self.config);
+        let mut status = locked(&self.config);
+        let config = Arc::make_mut(&mut status);
         let is_reload = config.generation > 0;
         self.stats.stale.store(!errors.is_empty(), Relaxed);
         if old.is_some() {
             config.generation += 1;
+            config.loaded_at = Some(Timestamp::now());
             log(&others);
+            if !errors.is_empty() {
+                log(&errors);
+                tracing::error!(
+                    errors = errors.len(),
+                    "the files with errors were skipped; their last good versions, if any, serve on"
+                );
+            }
+            config.warnings =
+                others.into_iter().filter(|found| found.severity == Severity::Warning).collect();
             tracing::info!(generation = config.generation, routes, "configuration loaded");
             self.stats.reloads_ok.fetch_add(is_reload.into(), Relaxed);
         } else if is_reload {
@@ -72,8 +90,9 @@ impl Sink for Gateway {
             );
             self.stats.reloads_failed.fetch_add(1, Relaxed);
         }
+        config.failed_at = (!errors.is_empty()).then(Timestamp::now);
         config.errors = errors;
-        drop(config);
+        drop(status);
 
         let Some(old) = old else { return false };
         let started = Instant::now();
@@ -87,7 +106,9 @@ impl Sink for Gateway {
 
     fn stalled(&self, reason: Diagnostic) {
         tracing::warn!("the configuration is stale: {}", reason.one_line());
-        locked(&self.config).errors = vec![reason];
+        let mut status = locked(&self.config);
+        let config = Arc::make_mut(&mut status);
+        (config.errors, config.failed_at) = (vec![reason], Some(Timestamp::now()));
         self.stats.stale.store(true, Relaxed);
     }
 }

@@ -1,10 +1,13 @@
 //! The compiled configuration that workers route by.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use socket2::Socket;
 
+use super::door::Door;
 use crate::address::{ListenAddr, unmapped};
 use crate::hello::Hello;
 use crate::model::{self, Identity, Model};
@@ -14,43 +17,67 @@ use crate::upstream::{Pools, Share};
 
 #[derive(Default)]
 pub struct Table {
+    pub model: Model,
     /// These three follow the order of the model.
-    ingresses: Vec<Arc<Ingress>>,
-    indexes: Vec<Index>,
-    actions: Vec<Box<[Arc<Action>]>>,
+    pub ingresses: Vec<Arc<Ingress>>,
+    pub indexes: Vec<Index>,
+    pub actions: Vec<Box<[Arc<Action>]>>,
 }
 
 /// An ingress apart from its routes, which a connection may hold without holding the table.
 pub struct Ingress {
     pub settings: model::Ingress,
     pub stats: Arc<IngressStats>,
+    pub door: Arc<Door>,
+}
+
+impl Ingress {
+    /// How many connections it has beyond its limit.
+    pub fn excess(&self) -> usize {
+        self.settings.max_connections.map_or(0, |limit| self.stats.active.load(Relaxed).saturating_sub(limit))
+    }
 }
 
 /// What a rule does, likewise.
 pub struct Action {
     pub route: Arc<RouteStats>,
+    pub rule: usize,
     pub idle_timeout: Duration,
     pub shares: Box<[Share]>,
 }
 
 impl Table {
-    pub fn compile(model: Model, pools: &Pools, stats: &Stats) -> Self {
+    /// What connections have counted and hold carries over from this table.
+    pub fn succeeded_by(&self, model: Model, pools: &Pools, stats: &Stats, workers: usize) -> Self {
         let ingress = |settings: &model::Ingress| {
-            Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id) })
+            let door = self
+                .ingress_named(&settings.id)
+                .map_or_else(|| Arc::new(Door::new(workers)), |(_, old)| old.door.clone());
+            Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), door })
         };
+        let used = self
+            .model
+            .routes
+            .iter()
+            .zip(&self.actions)
+            .filter(|(_, actions)| actions.iter().any(|action| action.route.counts().is_some()));
+        let used: HashMap<_, _> = used.map(|(route, actions)| (&route.id, actions)).collect();
         let actions = model.routes.iter().map(|route| {
             let stats = stats.route(&model.ingresses[route.ingress].id, &route.id);
-            let action = |rule: &model::Rule| Action {
-                route: stats.clone(),
-                idle_timeout: rule.idle_timeout,
-                shares: pools.shares(&rule.destinations),
+            let action = |(at, rule): (usize, &model::Rule)| {
+                let shares = pools.shares(&rule.destinations);
+                if let Some(old) = used.get(&route.id).and_then(|actions| actions.get(at)) {
+                    Share::carry_over(&old.shares, &shares);
+                }
+                Arc::new(Action { route: stats.clone(), rule: at, idle_timeout: rule.idle_timeout, shares })
             };
-            route.rules.iter().map(action).map(Arc::new).collect()
+            route.rules.iter().enumerate().map(action).collect()
         });
         Self {
             ingresses: model.ingresses.iter().map(ingress).collect(),
             indexes: Index::build(&model),
             actions: actions.collect(),
+            model,
         }
     }
 

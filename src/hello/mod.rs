@@ -1,10 +1,14 @@
-//! Reads the server name and ALPN ids out of a ClientHello, without I/O.
+//! Reads what a client sends first, up to the server name and ALPN ids in its ClientHello, without I/O.
 
+mod first_flight;
 mod message;
+pub mod postgres;
+pub mod proxy;
 mod records;
 #[cfg(test)]
 mod tests;
 
+pub use first_flight::{FirstFlight, Part};
 pub use records::HelloReader;
 
 use crate::hostname::Hostname;
@@ -22,6 +26,8 @@ pub enum HelloError {
     NotTls,
     TooLarge,
     Malformed(&'static str),
+    BadProxyHeader(&'static str),
+    PlainPostgres,
 }
 
 impl HelloError {
@@ -29,7 +35,8 @@ impl HelloError {
         match self {
             Self::NotTls => "the first bytes are not a TLS handshake",
             Self::TooLarge => "the hello is over 64 KiB, or its records over 128 KiB",
-            Self::Malformed(reason) => reason,
+            Self::PlainPostgres => "a PostgreSQL client didn't ask for TLS",
+            Self::Malformed(reason) | Self::BadProxyHeader(reason) => reason,
         }
     }
 }
@@ -61,8 +68,24 @@ impl AlpnList {
         })
     }
 
+    /// The first few ids, which is all that a connection keeps for its record.
+    pub fn abridged(self) -> Self {
+        const MOST_IDS: usize = 8;
+        if self.ids().nth(MOST_IDS).is_some() { Self::from_ids(self.ids().take(MOST_IDS)) } else { self }
+    }
+
     pub fn offers(&self, id: &str) -> bool {
         self.ids().any(|offered| offered == id.as_bytes())
+    }
+}
+
+/// A list of text, with `hex:` before an id that isn't printable ASCII.
+impl serde::Serialize for AlpnList {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.ids().map(|id| match id.iter().all(u8::is_ascii_graphic) {
+            true => String::from_utf8_lossy(id),
+            false => id.iter().fold("hex:".to_owned(), |text, byte| text + &format!("{byte:02x}")).into(),
+        }))
     }
 }
 

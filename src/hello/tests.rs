@@ -128,3 +128,77 @@ fn size_is_judged_on_declared_lengths() {
     assert_eq!(read(&[22, 3, 1, 64, 0, 1, 1, 0, 1]), Err(HelloError::TooLarge));
     assert_eq!(read(&records(&largest, 4)), Err(HelloError::TooLarge));
 }
+
+/// The parts of a flight that arrives `size` bytes at a time, and the bytes left for the backend.
+fn parts(bytes: &[u8], size: usize) -> Result<(Vec<Part>, Vec<u8>), HelloError> {
+    let (mut flight, mut parts) = (FirstFlight::new(true, true), Vec::new());
+    for piece in bytes.chunks(size) {
+        flight.push(piece);
+        while !matches!(parts.last(), Some(Part::Hello(_)))
+            && let Some(part) = flight.next_part()?
+        {
+            parts.push(part);
+        }
+    }
+    Ok((parts, flight.take_bytes()))
+}
+
+#[test]
+fn a_proxy_header_and_a_preamble_may_be_split_anywhere() {
+    let hello = records(&message(&[sni(&[b"db.test"])]), 16384);
+    let name = Hostname::parse("db.test").ok();
+    let addresses = |client: &str, server: &str| {
+        Some(proxy::Addresses { client: client.parse().unwrap(), server: server.parse().unwrap() })
+    };
+    let gss = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x30];
+    for version in [crate::model::ProxyVersion::V1, crate::model::ProxyVersion::V2] {
+        for addresses in [
+            None,
+            addresses("192.0.2.1:1", "192.0.2.2:2"),
+            addresses("[2001:db8::1]:1", "[::1]:2"),
+            addresses("192.0.2.1:1", "[::1]:2"),
+        ] {
+            let flight =
+                [&proxy::header(version, addresses, name.as_ref())[..], &gss, &postgres::SSL_REQUEST, &hello]
+                    .concat();
+            for size in 1..=flight.len() {
+                let last = Part::Hello(Hello { name: name.clone(), alpn: AlpnList::default() });
+                let expected =
+                    vec![Part::ProxyHeader(addresses), Part::Answer(b"N"), Part::Answer(b"S"), last];
+                assert_eq!(
+                    parts(&flight, size),
+                    Ok((expected, hello.clone())),
+                    "{version:?} in pieces of {size}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn broken_proxy_headers_are_refused_without_waiting() {
+    let endless = [&b"PROXY UNKNOWN "[..], &[b'x'; 93]].concat();
+    for header in [
+        &b"\x16"[..],
+        b"PROXYX",
+        b"PROXY TCP4 1.1.1.1\r\n",
+        b"PROXY TCP4 ::1 ::1 1 2\r\n",
+        &endless,
+        b"\r\n\r\n\0\r\nQUIT\n\x31\x11\0\0",
+    ] {
+        assert!(matches!(parts(header, 1), Err(HelloError::BadProxyHeader(_))), "{header:?}");
+    }
+}
+
+#[test]
+fn no_version_2_header_panics() {
+    for (command, family, len) in
+        (0..=255).flat_map(|family| [0, 5, 12, 36, 216].map(|len| (0x20 + family % 3, family, len)))
+    {
+        let header =
+            [&b"\r\n\r\n\0\r\nQUIT\n"[..], &[command, family, 0, len], &vec![1; len.into()]].concat();
+        if let Ok(Some((_, read))) = proxy::read(&header) {
+            assert_eq!(read, header.len());
+        }
+    }
+}

@@ -1,18 +1,29 @@
 //! The `DeploymentConfig` manifest, which names a backend.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Diagnostic;
 use super::field::{Field, Map};
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
 use crate::address::{HostPort, parse_port};
-use crate::model::Backend;
+use crate::hostname::Hostname;
+use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
 use crate::text::Shown;
 
-pub const FIELDS: &[&str] = &["endpoints", "ports", "connectTimeout"];
+pub const FIELDS: &[&str] =
+    &["endpoints", "ports", "balance", "connectTimeout", "proxyProtocol", "healthCheck"];
+pub const HEALTH_CHECK_FIELDS: &[&str] =
+    &["protocol", "serverName", "interval", "timeout", "healthyThreshold", "unhealthyThreshold"];
 
-pub const UNSUPPORTED: &[&str] = &["balance", "proxyProtocol", "healthCheck"];
+const BALANCES: [(&str, Balance); 3] = [
+    ("roundRobin", Balance::RoundRobin),
+    ("leastConnections", Balance::LeastConnections),
+    ("sourceHash", Balance::SourceHash),
+];
+const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
+    [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
 
 pub struct DeploymentConfig {
     pub metadata: Metadata,
@@ -27,7 +38,6 @@ pub struct DeploymentConfig {
 
 impl DeploymentConfig {
     pub fn read(metadata: Metadata, spec: Option<Map<'_>>) -> Self {
-        spec.inspect(|spec| spec.refuse_unsupported(UNSUPPORTED));
         let get = |key| spec.and_then(|spec| spec.get(key));
         let listed = spec.and_then(|spec| spec.written("endpoints"));
         let (endpoints, endpoint_places): (Vec<HostPort>, Vec<Place>) = match listed {
@@ -52,7 +62,33 @@ impl DeploymentConfig {
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         backend.connect_timeout =
             get("connectTimeout").and_then(Field::positive_duration).unwrap_or(backend.connect_timeout);
+        backend.balance = get("balance").and_then(|field| field.one_of(&BALANCES)).unwrap_or(backend.balance);
+        backend.proxy_protocol = get("proxyProtocol").and_then(|field| field.one_of(&PROXY_VERSIONS)?);
+        backend.health_check = get("healthCheck").and_then(Field::map).map(read_health_check);
         Self { metadata, backend: Arc::new(backend), ports, endpoint_places, lacks_address }
+    }
+}
+
+fn read_health_check(map: Map<'_>) -> HealthCheck {
+    map.only(HEALTH_CHECK_FIELDS, &[]);
+    let duration = |key, seconds| {
+        map.get(key).and_then(Field::positive_duration).unwrap_or(Duration::from_secs(seconds))
+    };
+    let threshold = |key, default| map.get(key).and_then(|field| field.integer(1..=1000)).unwrap_or(default);
+    let tls = map.get("protocol").map_or(Some(false), |field| field.one_of(&[("tcp", false), ("tls", true)]));
+    if let (Some(false), Some(field)) = (tls, map.get("serverName")) {
+        field.report_key(Diagnostic::warning(
+            "a `tcp` check sends no `serverName`",
+            "add `protocol: tls`, or remove it",
+        ));
+    }
+    HealthCheck {
+        tls: tls.unwrap_or(false),
+        server_name: map.get("serverName").and_then(|field| field.parse("a host name", Hostname::parse)),
+        interval: duration("interval", 5),
+        timeout: duration("timeout", 2),
+        healthy_threshold: threshold("healthyThreshold", 2),
+        unhealthy_threshold: threshold("unhealthyThreshold", 3),
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Diagnostic {
     pub related: Option<Location>,
     /// The mend.
     pub help: String,
+    /// The name that a reference failed to find.
+    pub missing: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,7 +43,14 @@ pub struct Excerpt {
 
 impl Diagnostic {
     pub fn new(severity: Severity, message: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { severity, message: message.into(), location: None, related: None, help: help.into() }
+        Self {
+            severity,
+            message: message.into(),
+            location: None,
+            related: None,
+            help: help.into(),
+            missing: None,
+        }
     }
 
     pub fn error(message: impl Into<String>, help: impl Into<String>) -> Self {
@@ -62,6 +71,10 @@ impl Diagnostic {
 
     pub fn against(self, related: Location) -> Self {
         Self { related: Some(related), ..self }
+    }
+
+    pub fn path(&self) -> Option<&Arc<Path>> {
+        self.location.as_ref().map(|location| &location.path)
     }
 
     pub fn is_error(&self) -> bool {

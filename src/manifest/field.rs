@@ -269,17 +269,6 @@ impl<'a> Map<'a> {
             }
         }
     }
-
-    /// Refuses fields that this version knows of and doesn't act on.
-    pub fn refuse_unsupported(self, unsupported: &[&str]) {
-        for field in self.fields().filter(|field| near_miss(field.key, unsupported.iter().copied()).is_some())
-        {
-            field.report_key(Diagnostic::error(
-                format!("`{}` is not supported yet", Shown(field.key)),
-                "remove it",
-            ));
-        }
-    }
 }
 
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {

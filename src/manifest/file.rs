@@ -111,9 +111,34 @@ impl ManifestFile {
         }
     }
 
+    pub fn has_ingress(&self) -> bool {
+        !self.ingresses.is_empty()
+    }
+
+    pub fn has_deployment(&self, name: &str) -> bool {
+        self.deployments.iter().any(|deployment| deployment.metadata.name.value == name)
+    }
+
     pub fn has_errors(&self) -> bool {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }
+}
+
+/// Whether a file that may be too broken to read seems to declare an ingress.
+pub fn mentions_ingress(bytes: &[u8]) -> bool {
+    // Dropping the zeros is enough to read the keywords of UTF-16.
+    let text: String = bytes.iter().filter(|byte| **byte != 0).map(|&byte| char::from(byte)).collect();
+    let kinds = ["PublicIngress", "PrivateIngress"];
+    text.lines().filter_map(|line| line.split('#').next()).any(|line| {
+        let words: Vec<_> = line
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_')
+            .filter(|word| !word.is_empty())
+            .collect();
+        words.iter().any(|word| kinds.contains(word))
+            || words
+                .windows(2)
+                .any(|pair| pair[0].eq_ignore_ascii_case("kind") && near_miss(pair[1], kinds).is_some())
+    })
 }
 
 struct Reader<'a> {
@@ -187,12 +212,12 @@ impl Reader<'_> {
             }
             Kind::DeploymentConfig => {
                 manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, &[deployment::FIELDS, deployment::UNSUPPORTED].concat());
+                let spec = platform_spec(manifest, deployment::FIELDS);
                 self.file.deployments.push(DeploymentConfig::read(metadata?, spec));
             }
             Kind::Ingress(exposure) => {
                 manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, &[ingress::FIELDS, ingress::UNSUPPORTED].concat());
+                let spec = platform_spec(manifest, ingress::FIELDS);
                 self.file.ingresses.push(Ingress::read(metadata?, exposure, spec, &self.options.listen));
             }
             Kind::Unsupported => {

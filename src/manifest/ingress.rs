@@ -1,6 +1,11 @@
 //! The `PublicIngress` and `PrivateIngress` manifests, which are listeners.
 
 use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::Diagnostic;
 
 use super::field::{Field, Map};
 use super::metadata::Metadata;
@@ -8,10 +13,19 @@ use super::yaml::{Place, Value};
 use crate::address::ListenAddr;
 use crate::model::{self, Identity, Networks, OnNoMatch};
 
-pub const FIELDS: &[&str] = &["listen", "helloTimeout", "idleTimeout", "extraAlpn", "onNoMatch"];
-
-pub const UNSUPPORTED: &[&str] =
-    &["allow", "deny", "acceptProxyProtocol", "maxConnections", "maxConnectionsPerClient", "postgres"];
+pub const FIELDS: &[&str] = &[
+    "listen",
+    "helloTimeout",
+    "idleTimeout",
+    "extraAlpn",
+    "onNoMatch",
+    "allow",
+    "deny",
+    "acceptProxyProtocol",
+    "maxConnections",
+    "maxConnectionsPerClient",
+    "postgres",
+];
 
 /// Marks a private ingress's identity; the scope's keys take the bits below.
 const PRIVATE_VARIANT: u8 = 0x80;
@@ -47,7 +61,6 @@ impl Ingress {
         spec: Option<Map<'_>>,
         default_listen: &[ListenAddr],
     ) -> Self {
-        spec.inspect(|spec| spec.refuse_unsupported(UNSUPPORTED));
         let get = |key| spec.and_then(|spec| spec.get(key));
         let (listen, listen_places) = match spec.and_then(|spec| spec.written("listen")) {
             Some(field) => field
@@ -63,6 +76,12 @@ impl Ingress {
         };
         let defaults = model::Ingress::public(id, listen);
         let on_no_match = [("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)];
+        let allow = spec.and_then(|spec| spec.written("allow"));
+        let allow = allow.map(|field| {
+            field.non_empty_items("an empty list would admit nobody; list a network, or remove `allow`")
+        });
+        let networks = |key| read_networks(get(key).into_iter().flat_map(Field::items));
+        let limit = |key| get(key).and_then(|field| field.integer(1..=u32::MAX)).map(|limit| limit as usize);
         let settings = model::Ingress {
             hello_timeout: get("helloTimeout")
                 .and_then(Field::positive_duration)
@@ -71,7 +90,12 @@ impl Ingress {
             on_no_match: get("onNoMatch")
                 .and_then(|field| field.one_of(&on_no_match))
                 .unwrap_or(defaults.on_no_match),
-            allow: private.then(Networks::private),
+            allow: allow.map(read_networks).or_else(|| private.then(Networks::private)),
+            deny: networks("deny"),
+            proxy_peers: networks("acceptProxyProtocol"),
+            max_connections: limit("maxConnections"),
+            max_connections_per_client: limit("maxConnectionsPerClient"),
+            postgres: get("postgres").and_then(Field::boolean).unwrap_or(defaults.postgres),
             ..defaults
         };
         let extra_alpn =
@@ -89,6 +113,28 @@ fn read_listen(field: Field<'_>) -> Option<ListenAddr> {
         return None;
     }
     field.parse("an address to listen on", str::parse)
+}
+
+fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
+    let read = |item: Field<'_>| {
+        let network = item.parse("an IP address or a CIDR", |text| {
+            let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+            network.map_err(|_| "write it as in `192.0.2.7`, `10.0.0.0/8` or `\"2001:db8::/32\"`")
+        })?;
+        if network != network.trunc() {
+            let message = format!("`{network}` means all of `{}`", network.trunc());
+            item.report(Diagnostic::warning(
+                message,
+                format!("write that, or `{}` for the one address", network.addr()),
+            ));
+        }
+        // Clients are unmapped before they are judged, so a mapped network has to be too.
+        match (network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
+            (ip @ IpAddr::V4(_), Some(prefix)) => IpNet::new(ip, prefix).ok(),
+            _ => Some(network),
+        }
+    };
+    Networks::new(items.filter_map(read).collect())
 }
 
 fn read_alpn_id(field: Field<'_>) -> Option<String> {

@@ -13,11 +13,14 @@ mod tls_route;
 mod yaml;
 
 pub use diagnostic::{Diagnostic, Severity};
-pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile};
+pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile, mentions_ingress};
 pub use link::link;
 pub use metadata::ScopeFilter;
 
 use crate::address::ListenAddr;
+
+/// A JSON Schema of the manifests, for editors.
+pub const SCHEMA: &str = include_str!("schema.json");
 
 /// What the command line says about reading manifests.
 #[derive(Clone, Debug, Default)]
@@ -25,4 +28,27 @@ pub struct Options {
     /// For ingresses that name no address.
     pub listen: Vec<ListenAddr>,
     pub scope: Vec<ScopeFilter>,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_schema_lists_the_fields_that_are_read() {
+        let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap();
+        for (definition, fields) in [
+            ("tlsRoute", tls_route::SPEC_FIELDS),
+            ("match", tls_route::MATCH_FIELDS),
+            ("destination", tls_route::DESTINATION_FIELDS),
+            ("deploymentConfig", deployment::FIELDS),
+            ("healthCheck", deployment::HEALTH_CHECK_FIELDS),
+            ("ingress", ingress::FIELDS),
+        ] {
+            let listed = schema["definitions"][definition]["properties"].as_object().unwrap().keys();
+            assert_eq!(listed.map(String::as_str).collect::<BTreeSet<_>>(), fields.iter().copied().collect());
+        }
+    }
 }

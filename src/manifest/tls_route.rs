@@ -9,6 +9,10 @@ use super::metadata::Metadata;
 use super::yaml::Place;
 use crate::hostname::NamePattern;
 
+pub const SPEC_FIELDS: &[&str] = &["description", "rules", "target"];
+pub const MATCH_FIELDS: &[&str] = &["sniHost", "noSni", "alpn"];
+pub const DESTINATION_FIELDS: &[&str] = &["deploymentConfig", "port", "weight"];
+
 const DEFAULT_WEIGHT: u32 = 100;
 
 /// Where each field lives, for one that is indented wrongly.
@@ -57,7 +61,7 @@ pub struct Destination {
 pub fn read_rules(manifest: Map<'_>) -> Option<Vec<Rule>> {
     manifest.only(&["apiVersion", "kind", "metadata", "spec", "target"], HOMES);
     let spec = manifest.require("spec", "add `spec` with a list of `rules`")?.map()?;
-    spec.only(&["description", "rules", "target"], HOMES);
+    spec.only(SPEC_FIELDS, HOMES);
     let help = "a route needs at least one rule, with `matches` and an `action`";
     Some(spec.require("rules", help)?.non_empty_items(help).filter_map(read_rule).collect())
 }
@@ -85,7 +89,7 @@ fn read_rule(field: Field<'_>) -> Option<Rule> {
 /// A match with any fault gives `None`: what is left of it would be wider, and clash with others.
 fn read_match(field: Field<'_>) -> Option<Match> {
     let map = field.map()?;
-    let all_known = map.only(&["sniHost", "noSni", "alpn"], HOMES);
+    let all_known = map.only(MATCH_FIELDS, HOMES);
     let hosts = condition(map, "sniHost", |item| item.parse("a host name", NamePattern::parse));
     let alpn = condition(map, "alpn", |item| item.name().map(Arc::from));
     let no_sni = match map.written("noSni") {
@@ -124,7 +128,7 @@ fn condition<T>(map: Map<'_>, key: &str, read: impl Fn(Field<'_>) -> Option<T>) 
 
 fn read_destination(field: Field<'_>) -> Option<Destination> {
     let map = field.map()?;
-    map.only(&["deploymentConfig", "port", "weight"], HOMES);
+    map.only(DESTINATION_FIELDS, HOMES);
     let port = map.get("port").and_then(|field| Some(field.placed(field.integer(0..=65535)? as u16)));
     let weight = map.get("weight").and_then(|field| {
         let weight = field.integer(0..=100)?;

@@ -130,10 +130,7 @@ fn alpn_holds(condition: &Match, hello: &Hello) -> bool {
 fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
     rule.matches.iter().filter(|condition| alpn_holds(condition, hello)).find_map(|condition| {
         let pattern = condition.names.iter().find(|pattern| pattern.matches(hello.name.as_ref()))?;
-        Some(match condition.alpn.join(" or ") {
-            ids if ids.is_empty() => pattern.to_string(),
-            ids => format!("{pattern} with ALPN {ids}"),
-        })
+        Some(condition.describe(pattern))
     })
 }
 

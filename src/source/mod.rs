@@ -9,6 +9,8 @@ use crate::model::Model;
 pub struct Loaded {
     pub model: Model,
     pub diagnostics: Vec<Diagnostic>,
+    /// The errors of the parts that were left out, or kept as they were, so that the rest could load.
+    pub skipped: Vec<Diagnostic>,
 }
 
 impl Loaded {

@@ -11,7 +11,8 @@ mod linux;
 mod portable;
 pub mod yaml;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
 
 #[cfg(target_os = "linux")]
 pub use linux::*;
@@ -36,6 +37,28 @@ pub async fn has_events(poll: &mio::Poll) -> std::io::Result<()> {
     // dropped, which is at the end of this function or with its future.
     let poller = unsafe { AsyncFd::register_with_interest(poll.registry().as_fd(), Interest::READABLE) }?;
     poller.readable().await.map(drop)
+}
+
+/// Takes over a descriptor that this process was started with. Call it once for each, before anything else is opened.
+pub fn adopt(fd: RawFd) -> std::io::Result<OwnedFd> {
+    // SAFETY: it only sets a flag, and fails for a descriptor that isn't open.
+    if fd < 3 || unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } != 0 {
+        return Err(std::io::Error::from_raw_os_error(libc::EBADF));
+    }
+    // SAFETY: it is open, and nothing in the process owns it: it isn't a standard stream, and we
+    // have opened nothing yet.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Has the command's program, and no other child, start with these descriptors open.
+pub fn bequeath(command: &mut std::process::Command, fds: Vec<RawFd>) {
+    let keep_open = move || {
+        // SAFETY: it only clears a flag, in the child's own table.
+        let failed = fds.iter().any(|&fd| unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } != 0);
+        if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+    };
+    // SAFETY: between fork and exec the closure neither allocates nor locks.
+    unsafe { command.pre_exec(keep_open) };
 }
 
 /// Whether the error is this process's or this machine's shortage, and nobody else's fault.

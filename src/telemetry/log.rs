@@ -6,6 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
 use super::sink::LineSink;
 
 const QUEUED_LINES: usize = 1024;
@@ -22,11 +25,38 @@ impl Drop for LogGuard {
     }
 }
 
-pub fn start() -> io::Result<LogGuard> {
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Level {
+    Error,
+    Warn,
+    Info,
+    /// Also what the libraries say
+    Debug,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn start(level: Level, format: Format) -> io::Result<LogGuard> {
     let sink = LineSink::spawn("log", QUEUED_LINES, |line| drop(io::stderr().write_all(line)))?;
     let writer = sink.clone();
-    let subscriber = tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone());
-    subscriber.try_init().map_err(io::Error::other)?;
+    // The libraries' messages aren't throttled, and ours say what matters.
+    let (ours, libraries) = match level {
+        Level::Error => (LevelFilter::ERROR, LevelFilter::OFF),
+        Level::Warn => (LevelFilter::WARN, LevelFilter::OFF),
+        Level::Info => (LevelFilter::INFO, LevelFilter::OFF),
+        Level::Debug => (LevelFilter::DEBUG, LevelFilter::DEBUG),
+    };
+    let filter = Targets::new().with_target("snigate", ours).with_default(libraries);
+    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
+    let layer = match format {
+        Format::Text => layer.boxed(),
+        Format::Json => layer.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(layer).with(filter).try_init().map_err(io::Error::other)?;
     Ok(LogGuard(sink))
 }
 

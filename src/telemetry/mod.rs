@@ -1,11 +1,15 @@
 //! What the gateway says of itself: outcomes, counters, metrics and logs.
 
+pub mod access_log;
 mod carried;
 pub mod log;
 mod outcome;
 mod prometheus;
+mod record;
 mod sink;
 mod stats;
 
 pub use outcome::Outcome;
+pub use prometheus::label;
+pub use record::Record;
 pub use stats::{BackendStats, ConnectResult, IngressStats, RouteStats, Stats};

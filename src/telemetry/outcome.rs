@@ -60,6 +60,12 @@ impl Outcome {
     }
 }
 
+impl serde::Serialize for Outcome {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
 impl From<End> for Outcome {
     fn from(end: End) -> Self {
         match end {
@@ -73,7 +79,8 @@ impl From<End> for Outcome {
 impl From<HelloError> for Outcome {
     fn from(error: HelloError) -> Self {
         match error {
-            HelloError::NotTls => Self::NotTls,
+            HelloError::NotTls | HelloError::PlainPostgres => Self::NotTls,
+            HelloError::BadProxyHeader(_) => Self::BadProxyHeader,
             HelloError::TooLarge => Self::HelloTooLarge,
             HelloError::Malformed(_) => Self::BadHello,
         }

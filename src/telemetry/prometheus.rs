@@ -35,6 +35,8 @@ impl Stats {
         counter!("snigate_config_reloads_total", "result" => "ok").increment(self.reloads_ok.load(Relaxed));
         counter!("snigate_config_reloads_total", "result" => "error")
             .increment(self.reloads_failed.load(Relaxed));
+        describe_counter!("snigate_access_log_dropped_total", "Lines that the access log couldn't take.");
+        counter!("snigate_access_log_dropped_total").increment(self.access_log_dropped.load(Relaxed));
         describe_gauge!("snigate_config_stale", "1 while what is on disk is refused.");
         gauge!("snigate_config_stale").set(u8::from(self.stale.load(Relaxed)));
     }

@@ -21,6 +21,7 @@ pub struct Stats {
     pub reloads_ok: AtomicU64,
     pub reloads_failed: AtomicU64,
     pub stale: AtomicBool,
+    pub access_log_dropped: AtomicU64,
 }
 
 impl Stats {
@@ -69,6 +70,7 @@ pub struct RouteStats {
 
 #[derive(Default)]
 pub struct RouteCounts {
+    pub active: AtomicU64,
     /// By [`Outcome`].
     pub outcomes: [AtomicU64; Outcome::ALL.len()],
     /// From the client, and to it.
@@ -76,12 +78,13 @@ pub struct RouteCounts {
 }
 
 impl RouteStats {
-    pub fn add_bytes(&self, direction: usize, bytes: u64) {
-        self.counts.get_or_init(Box::default).bytes[direction].fetch_add(bytes, Relaxed);
+    /// The counts to add to.
+    pub fn used(&self) -> &RouteCounts {
+        self.counts.get_or_init(Box::default)
     }
 
     pub fn add_outcome(&self, outcome: Outcome) {
-        self.counts.get_or_init(Box::default).outcomes[outcome as usize].fetch_add(1, Relaxed);
+        self.used().outcomes[outcome as usize].fetch_add(1, Relaxed);
     }
 
     pub fn counts(&self) -> Option<&RouteCounts> {

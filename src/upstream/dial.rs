@@ -2,12 +2,18 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use socket2::Socket;
 
+use super::attempt::Attempt;
 use super::endpoint::Lease;
 use super::selection::{Selection, Share};
+use crate::address::unmapped;
+use crate::hello::proxy::{self, Addresses};
+use crate::hostname::Hostname;
 use crate::relay::Peer;
 use crate::sys;
 use crate::telemetry::ConnectResult;
@@ -34,6 +40,16 @@ impl DialError {
     }
 }
 
+/// Whom a dial is for. Every call on one [`Dial`] takes the same.
+pub struct Caller<'a> {
+    pub shares: &'a [Share],
+    pub client: SocketAddr,
+    /// What the client connected to, if a PROXY header said. Otherwise `socket` knows.
+    pub server: Option<SocketAddr>,
+    pub socket: &'a Socket,
+    pub name: Option<&'a Hostname>,
+}
+
 pub struct Connected {
     pub peer: Peer,
     pub endpoint: Lease,
@@ -45,29 +61,30 @@ pub struct Connected {
 pub struct Dial {
     selection: Selection,
     first_flight: Bytes,
-    attempt: Option<Attempt>,
-    attempts: u32,
+    ssl_request: bool,
+    under_way: Option<(Attempt, Lease, Instant)>,
+    has_tried: bool,
     started: Instant,
     give_up_at: Instant,
     deadline: Instant,
 }
 
-struct Attempt {
-    peer: Peer,
-    endpoint: Lease,
-    started: Instant,
-}
-
 impl Dial {
-    /// Every later call takes the same `shares`.
-    pub fn new(shares: &[Share], first_flight: Bytes, now: Instant) -> Result<Self, DialError> {
+    /// With `ssl_request`, each endpoint gets PostgreSQL's preamble before the first flight.
+    pub fn new(
+        shares: &[Share],
+        first_flight: Bytes,
+        ssl_request: bool,
+        now: Instant,
+    ) -> Result<Self, DialError> {
         let selection = Selection::new(shares).ok_or(DialError::NoEndpoint)?;
-        let give_up_at = now + selection.pool(shares).spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
+        let give_up_at = now + selection.share(shares).pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
         Ok(Self {
             selection,
             first_flight,
-            attempt: None,
-            attempts: 0,
+            ssl_request,
+            under_way: None,
+            has_tried: false,
             started: now,
             give_up_at,
             deadline: now,
@@ -76,7 +93,7 @@ impl Dial {
 
     /// The socket of the attempt under way.
     pub fn peer(&mut self) -> Option<&mut Peer> {
-        self.attempt.as_mut().map(|attempt| &mut attempt.peer)
+        self.under_way.as_mut().map(|(attempt, ..)| &mut attempt.peer)
     }
 
     pub fn deadline(&self) -> Instant {
@@ -84,87 +101,95 @@ impl Dial {
     }
 
     /// `None` until the socket is ready or the deadline comes.
-    pub fn advance(&mut self, shares: &[Share], now: Instant) -> Result<Option<Connected>, DialError> {
+    pub fn advance(&mut self, caller: &Caller<'_>, now: Instant) -> Result<Option<Connected>, DialError> {
         loop {
-            let Some(mut attempt) = self.attempt.take() else {
-                if !self.start_attempt(shares, now)? {
+            let Some((mut attempt, endpoint, started)) = self.under_way.take() else {
+                if !self.start_attempt(caller, now)? {
                     self.deadline = now + PAUSE;
                     return Ok(None);
                 }
                 continue;
             };
-            // A send is the cheapest way to learn how the connect went, and on a near backend it works at once.
-            match attempt.peer.send(&self.first_flight, false) {
-                Ok(0) if now < self.deadline => {
-                    self.attempt = Some(attempt);
+            match attempt.advance(&self.first_flight) {
+                Ok(None) if now < self.deadline => {
+                    self.under_way = Some((attempt, endpoint, started));
                     return Ok(None);
                 }
-                Ok(0) => self.fail(&attempt.endpoint, &io::ErrorKind::TimedOut.into()),
-                Err(error) => self.fail(&attempt.endpoint, &error),
-                Ok(sent) => {
-                    let Attempt { peer, endpoint, started } = attempt;
+                Ok(None) => self.fail(&endpoint, started, &io::ErrorKind::TimedOut.into()),
+                Err(error) => self.fail(&endpoint, started, &error),
+                Ok(Some(sent)) => {
+                    endpoint.note_success();
                     endpoint.backend.add_connect(ConnectResult::Ok, started.elapsed());
+                    self.selection.share(caller.shares).taken.fetch_add(1, Relaxed);
                     let unsent = if sent < self.first_flight.len() {
                         self.first_flight.split_off(sent)
                     } else {
                         Bytes::new()
                     };
-                    return Ok(Some(Connected { peer, endpoint, sent, unsent }));
+                    return Ok(Some(Connected { peer: attempt.peer, endpoint, sent, unsent }));
                 }
             }
         }
     }
 
     /// False if it has to wait first.
-    fn start_attempt(&mut self, shares: &[Share], now: Instant) -> Result<bool, DialError> {
-        let failure = if self.attempts == 0 { DialError::NoEndpoint } else { DialError::Unreachable };
+    fn start_attempt(&mut self, caller: &Caller<'_>, now: Instant) -> Result<bool, DialError> {
+        let failure = if self.has_tried { DialError::Unreachable } else { DialError::NoEndpoint };
         if now >= self.give_up_at {
             return Err(failure);
         }
-        let pool = self.selection.pool(shares);
-        let resolving =
-            pool.members.load().resolving && now < self.started + pool.spec.backend.connect_timeout;
-        let endpoint = match self.selection.next_in_pool(shares) {
-            Some(endpoint) => endpoint,
-            None if resolving => return Ok(false),
-            None => self.selection.next_elsewhere(shares).ok_or(failure)?,
-        };
-        let endpoint = Lease::new(endpoint);
+        let pool = &self.selection.share(caller.shares).pool;
+        let members = pool.members.load();
+        if members.resolving
+            && members.list.is_empty()
+            && now < self.started + pool.spec.backend.connect_timeout
+        {
+            return Ok(false);
+        }
+        let endpoint =
+            Lease::new(self.selection.next(caller.shares, caller.client.ip(), now).ok_or(failure)?);
+        let backend = &self.selection.share(caller.shares).pool.spec.backend;
+        let header =
+            backend.proxy_protocol.map(|version| proxy::header(version, caller.addresses(), caller.name));
         let started = Instant::now();
-        match connect(endpoint.addr) {
-            Ok(peer) => self.attempt = Some(Attempt { peer, endpoint, started }),
+        match Attempt::start(endpoint.addr, header.unwrap_or_default(), self.ssl_request) {
+            Ok(attempt) => {
+                endpoint.note_attempt(now, backend.connect_timeout);
+                self.under_way = Some((attempt, endpoint, started));
+            }
             Err(error) if sys::is_shortage(&error) => {
                 throttled!(warn, %error, "out of resources for a connection to a backend; waiting");
                 return Ok(false);
             }
-            Err(error) => self.fail(&endpoint, &error),
+            Err(error) => self.fail(&endpoint, started, &error),
         }
-        self.attempts += 1;
-        self.deadline =
-            self.give_up_at.min(started + self.selection.pool(shares).spec.backend.connect_timeout);
+        self.has_tried = true;
+        self.deadline = self.give_up_at.min(started + backend.connect_timeout);
         Ok(true)
     }
 
-    fn fail(&mut self, endpoint: &Lease, error: &io::Error) {
+    fn fail(&mut self, endpoint: &Lease, started: Instant, error: &io::Error) {
         let result = if error.kind() == io::ErrorKind::TimedOut {
             ConnectResult::Timeout
         } else {
             ConnectResult::Error
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
+        // Having no source port left is our own shortage. An answer to the preamble, which is no
+        // error of the system, may only show that a client sent one to a backend of another kind.
+        let its_fault =
+            error.raw_os_error().is_some() || (result == ConnectResult::Timeout && !self.ssl_request);
+        if its_fault && error.kind() != io::ErrorKind::AddrNotAvailable && !sys::is_shortage(error) {
+            endpoint.note_failure(started, Instant::now());
+        }
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
         self.selection.exclude((**endpoint).clone());
     }
 }
 
-fn connect(addr: SocketAddr) -> io::Result<Peer> {
-    let socket = sys::tcp_socket(addr)?;
-    socket.set_tcp_nodelay(true)?;
-    // Otherwise the kernel takes an urgent byte out of the stream.
-    socket.set_out_of_band_inline(true)?;
-    sys::delay_acks(&socket)?;
-    match socket.connect(&addr.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(Peer::new(socket)),
+impl Caller<'_> {
+    fn addresses(&self) -> Option<Addresses> {
+        let server = self.server.or_else(|| self.socket.local_addr().ok()?.as_socket().map(unmapped))?;
+        Some(Addresses { client: self.client, server })
     }
 }

@@ -5,15 +5,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use tokio::runtime::Handle;
 
+use super::dns::Dns;
 use super::endpoint::Endpoint;
-use super::pool::{Members, Pool};
+use super::health::{self, Check};
+use super::pool::{Member, Members, Pool};
 use super::selection::Share;
 use crate::address::{Host, ListenAddr};
-use crate::model::{Destination, Identity, Model};
+use crate::model::{Backend, Destination, Identity, Model};
 use crate::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
@@ -23,15 +24,17 @@ type PoolKey = (Identity, Option<u16>);
 
 pub struct Upstreams {
     state: Arc<Mutex<State>>,
-    runtime: Handle,
+    dns: Arc<Dns>,
 }
 
 struct State {
+    runtime: Handle,
     stats: Arc<Stats>,
     listeners: Vec<ListenAddr>,
     pools: HashMap<PoolKey, Arc<Pool>>,
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
     endpoints: HashMap<(Identity, SocketAddr), Weak<Endpoint>>,
+    checks: HashMap<(Identity, SocketAddr), Weak<Check>>,
     names: HashMap<Box<str>, Name>,
 }
 
@@ -47,24 +50,37 @@ pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
 
 impl Pools {
     pub fn shares(&self, destinations: &[Destination]) -> Box<[Share]> {
-        let share = |destination| {
-            Some(Share { pool: self.0.get(&key(destination))?.clone(), weight: destination.weight })
+        let share = |destination: &Destination| {
+            Some(Share {
+                pool: self.0.get(&key(destination))?.clone(),
+                weight: destination.weight,
+                taken: 0.into(),
+            })
         };
         destinations.iter().filter_map(share).collect()
     }
 }
 
 impl Upstreams {
-    /// Lookups run on `runtime`.
-    pub fn new(stats: Arc<Stats>, runtime: Handle) -> Self {
+    /// Lookups and checks run on `runtime`.
+    pub fn new(stats: Arc<Stats>, nameservers: Vec<SocketAddr>, runtime: Handle) -> Self {
         let state = State {
+            runtime,
             stats,
             listeners: Vec::new(),
             pools: HashMap::new(),
             endpoints: HashMap::new(),
+            checks: HashMap::new(),
             names: HashMap::new(),
         };
-        Self { state: Arc::new(Mutex::new(state)), runtime }
+        Self { state: Arc::new(Mutex::new(state)), dns: Arc::new(Dns::new(nameservers)) }
+    }
+
+    /// The pools being served, by backend and port.
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        let mut pools: Vec<_> = locked(&self.state).pools.values().cloned().collect();
+        pools.sort_by(|a, b| (&a.spec.backend.id, a.spec.port).cmp(&(&b.spec.backend.id, b.spec.port)));
+        pools
     }
 
     pub fn update(&self, model: &Model) -> Pools {
@@ -89,7 +105,7 @@ impl Upstreams {
                     state
                         .names
                         .entry(name.clone())
-                        .or_insert_with(|| self.follow(name))
+                        .or_insert_with(|| self.follow(name, &state.runtime))
                         .users
                         .push(pool.clone());
                 }
@@ -99,39 +115,27 @@ impl Upstreams {
         }
         state.names.retain(|_, name| !name.users.is_empty());
         state.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
+        state.checks.retain(|_, check| check.strong_count() > 0);
         Pools(state.pools.clone())
     }
 
-    fn follow(&self, name: &str) -> Name {
-        let (name, state) = (Box::<str>::from(name), Arc::downgrade(&self.state));
-        let refresh = self.runtime.spawn(async move {
-            loop {
-                let answer = tokio::net::lookup_host((&*name, 0))
-                    .await
-                    .map(|found| found.map(|addr| addr.ip()).collect());
-                let answer = answer
-                    .inspect_err(|error| throttled!(warn, %name, %error, "can't resolve an endpoint"))
-                    .ok();
-                let pause = Duration::from_secs(if answer.is_some() { 10 } else { 1 });
-                let Some(state) = state.upgrade() else { return };
-                locked(&state).learn(&name, answer);
-                tokio::time::sleep(pause).await;
-            }
+    fn follow(&self, name: &str, runtime: &Handle) -> Name {
+        let (name, dns, state) = (Box::<str>::from(name), self.dns.clone(), Arc::downgrade(&self.state));
+        let refresh = runtime.spawn(async move {
+            dns.follow(&name, |addresses| {
+                state.upgrade().into_iter().for_each(|state| locked(&state).learn(&name, addresses.clone()))
+            })
+            .await;
         });
         Name { addresses: None, users: Vec::new(), _refresh: refresh.into() }
     }
 }
 
 impl State {
-    /// A failed lookup, `None`, keeps the last answer.
-    fn learn(&mut self, name: &str, answer: Option<Vec<IpAddr>>) {
+    fn learn(&mut self, name: &str, addresses: Vec<IpAddr>) {
         let Some(known) = self.names.get_mut(name) else { return };
-        let mut answer = answer.or(known.addresses.clone()).unwrap_or_default();
-        answer.sort();
-        if known.addresses.as_ref() != Some(&answer) {
-            known.addresses = Some(answer);
-            known.users.clone().iter().for_each(|pool| self.fill(pool));
-        }
+        known.addresses = Some(addresses);
+        known.users.clone().iter().for_each(|pool| self.fill(pool));
     }
 
     fn fill(&mut self, pool: &Pool) {
@@ -144,16 +148,35 @@ impl State {
                 Host::Name(name) => self.names.get(name).and_then(|name| name.addresses.clone()),
             };
             members.resolving |= ips.is_none();
+            members.unresolved.extend(ips.as_ref().is_none_or(Vec::is_empty).then(|| target.clone()));
             for addr in ips.into_iter().flatten().map(|ip| SocketAddr::new(ip.to_canonical(), target.port)) {
                 if self.listeners.iter().any(|listener| listener.is_reached_by(addr)) {
                     let deployment_config = Shown(&backend.name);
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(addr) {
-                    members.endpoints.push(self.endpoint(backend, addr));
+                    let endpoint = self.endpoint(backend, addr);
+                    members.list.push(Member { check: self.check(&pool.spec.backend, &endpoint), endpoint });
                 }
             }
         }
         pool.members.store(Arc::new(members));
+    }
+
+    /// A check whose settings change starts from the verdict of the one before.
+    fn check(&mut self, backend: &Backend, endpoint: &Arc<Endpoint>) -> Option<Arc<Check>> {
+        let spec = health::Spec { check: backend.health_check.clone()?, proxy: backend.proxy_protocol };
+        let slot = self.checks.entry((backend.id.clone(), endpoint.addr)).or_default();
+        let check = match slot.upgrade() {
+            Some(check) if check.spec == spec => check,
+            old => Arc::new(Check::start(
+                endpoint.clone(),
+                spec,
+                old.is_none_or(|old| old.is_healthy()),
+                &self.runtime,
+            )),
+        };
+        *slot = Arc::downgrade(&check);
+        Some(check)
     }
 
     fn endpoint(&mut self, backend: &Identity, addr: SocketAddr) -> Arc<Endpoint> {

@@ -1,12 +1,18 @@
-//! Backends at run time: finding their endpoints, and choosing and dialling one.
+//! Backends at run time. Discovery finds endpoints, checks and failures tell their health, and
+//! selection chooses the one to dial.
 
+mod attempt;
 mod dial;
 mod discovery;
+mod dns;
 mod endpoint;
+mod health;
 mod pool;
+pub mod probe;
 mod selection;
 
-pub use dial::{Dial, DialError};
+pub use dial::{Caller, Dial, DialError};
 pub use discovery::{Pools, Upstreams};
 pub use endpoint::Lease;
+pub use pool::{Pool, State};
 pub use selection::Share;

@@ -1,13 +1,17 @@
-//! The endpoints of one backend at one port. They change without a new table.
+//! The endpoints of one backend at one port, and the balancing among them. They change without a new table.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use arc_swap::ArcSwap;
 
 use super::endpoint::Endpoint;
-use crate::model::Destination;
+use super::health::Check;
+use crate::address::Target;
+use crate::model::{Balance, Destination};
 
 pub struct Pool {
     /// Its weight means nothing here: rules with different weights share the pool.
@@ -18,21 +22,102 @@ pub struct Pool {
 
 #[derive(Default)]
 pub struct Members {
-    pub endpoints: Vec<Arc<Endpoint>>,
+    pub list: Vec<Member>,
+    /// Names that have no address at present.
+    pub unresolved: Vec<Target>,
     /// A name's first lookup is still under way.
     pub resolving: bool,
 }
 
-impl Pool {
-    /// The endpoint whose turn it is, among those that are `eligible`.
-    /// A retry takes no turn, or it would favour the failed endpoint's neighbour.
-    pub fn pick(&self, is_retry: bool, eligible: impl Fn(&Arc<Endpoint>) -> bool) -> Option<Arc<Endpoint>> {
-        let members = self.members.load();
-        let mut candidates = members.endpoints.iter().filter(|endpoint| eligible(endpoint));
-        match candidates.clone().count() {
-            0 | 1 => candidates.next().cloned(),
-            count if is_retry => candidates.nth(rand::random_range(0..count)).cloned(),
-            count => candidates.nth(self.turn.fetch_add(1, Relaxed) % count).cloned(),
+pub struct Member {
+    pub endpoint: Arc<Endpoint>,
+    pub check: Option<Arc<Check>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Healthy,
+    /// Its active check fails.
+    Unhealthy,
+    /// A connection failed to reach it a moment ago.
+    Resting,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Healthy, Self::Unhealthy, Self::Resting];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Unhealthy => "unhealthy",
+            Self::Resting => "resting",
         }
+    }
+}
+
+impl Member {
+    pub fn state(&self, now: Instant) -> State {
+        match &self.check {
+            Some(check) if !check.is_healthy() => State::Unhealthy,
+            _ if self.endpoint.is_resting(now) => State::Resting,
+            _ => State::Healthy,
+        }
+    }
+}
+
+impl Pool {
+    pub fn pick(
+        &self,
+        client: IpAddr,
+        is_retry: bool,
+        eligible: impl Fn(&Member) -> bool,
+    ) -> Option<Arc<Endpoint>> {
+        let members = self.members.load();
+        let candidates =
+            || members.list.iter().filter(|member| eligible(member)).map(|member| &member.endpoint);
+        let count = candidates().count();
+        // A retry takes no turn, or it would favour the failed endpoint's neighbour.
+        let turn =
+            || if is_retry { rand::random_range(0..count) } else { self.turn.fetch_add(1, Relaxed) % count };
+        // Other workers may change who is eligible between two passes, hence the wrapping round.
+        let from = |first| candidates().skip(first).chain(candidates().take(first));
+        match self.spec.backend.balance {
+            _ if count <= 1 => candidates().next(),
+            Balance::RoundRobin => from(turn()).next(),
+            Balance::LeastConnections => from(turn()).min_by_key(|endpoint| endpoint.connections()),
+            Balance::SourceHash => candidates().max_by_key(|endpoint| affinity(client, endpoint.addr)),
+        }
+        .cloned()
+    }
+}
+
+/// Rendezvous hashing: losing an endpoint moves only its own clients. The function is fixed, so
+/// that replicas and later versions agree.
+fn affinity(client: IpAddr, endpoint: SocketAddr) -> u64 {
+    let halves = |ip: IpAddr| match ip {
+        IpAddr::V4(ip) => [0, ip.to_bits().into()],
+        IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
+    };
+    let words = halves(client).into_iter().chain(halves(endpoint.ip())).chain([endpoint.port().into()]);
+    words.fold(0, |state, word| {
+        let product = u128::from((state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15)) * 0xd134_2543_de82_ef95;
+        (product >> 64) as u64 ^ product as u64
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn affinity_spreads_neighbouring_clients_evenly() {
+        let mut counts = [0; 4];
+        for client in 0..4000u32 {
+            let client = IpAddr::V4((0x0a00_0000 + client).into());
+            counts[(0..4)
+                .max_by_key(|&at| affinity(client, ([127, 0, 0, 1], 9000 + at as u16).into()))
+                .unwrap()] += 1;
+        }
+        assert!(counts.iter().all(|count| (900..1100).contains(count)), "{counts:?}");
     }
 }

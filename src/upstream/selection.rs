@@ -1,20 +1,38 @@
 //! The order in which a connection tries endpoints.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-
-use rand::RngExt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use super::endpoint::Endpoint;
-use super::pool::Pool;
+use super::pool::{Member, Pool, State};
 
 /// A destination of a rule.
 pub struct Share {
     pub pool: Arc<Pool>,
     pub weight: u32,
+    /// The connections that it has really taken.
+    pub taken: AtomicU64,
 }
 
-/// Draws a destination by weight, stays with it until none of its endpoints is left, and draws again.
+impl Share {
+    /// What was taken under other weights would say nothing about these, and starts from zero.
+    pub fn carry_over(old: &[Self], new: &[Self]) {
+        let same = |(old, new): (&Self, &Self)| {
+            old.weight == new.weight && old.pool.spec.backend.id == new.pool.spec.backend.id
+        };
+        if old.len() == new.len() && old.iter().zip(new).all(same) {
+            old.iter().zip(new).for_each(|(old, new)| new.taken.store(old.taken.load(Relaxed), Relaxed));
+        }
+    }
+}
+
+/// Draws a destination by weight, stays with it until none of its healthy endpoints is left, and
+/// draws again. Endpoints that are down or resting come last of all.
 pub struct Selection {
+    drawn: usize,
     current: usize,
     failed: Vec<Arc<Endpoint>>,
 }
@@ -22,30 +40,34 @@ pub struct Selection {
 impl Selection {
     /// `None` if there is no destination.
     pub fn new(shares: &[Share]) -> Option<Self> {
-        Some(Self { current: draw(shares, |_| true)?, failed: Vec::new() })
+        let drawn = draw(shares, |_| true)?;
+        Some(Self { drawn, current: drawn, failed: Vec::new() })
     }
 
-    pub fn pool<'a>(&self, shares: &'a [Share]) -> &'a Pool {
-        &shares[self.current].pool
+    pub fn share<'a>(&self, shares: &'a [Share]) -> &'a Share {
+        &shares[self.current]
     }
 
     pub fn exclude(&mut self, endpoint: Arc<Endpoint>) {
         self.failed.push(endpoint);
     }
 
-    pub fn next_in_pool(&self, shares: &[Share]) -> Option<Arc<Endpoint>> {
-        self.pool(shares).pick(!self.failed.is_empty(), |endpoint| self.is_untried(endpoint))
-    }
-
-    pub fn next_elsewhere(&mut self, shares: &[Share]) -> Option<Arc<Endpoint>> {
-        self.current = draw(shares, |pool| {
-            pool.members.load().endpoints.iter().any(|endpoint| self.is_untried(endpoint))
-        })?;
-        self.next_in_pool(shares)
-    }
-
-    fn is_untried(&self, endpoint: &Arc<Endpoint>) -> bool {
-        !self.failed.iter().any(|failed| Arc::ptr_eq(failed, endpoint))
+    pub fn next(&mut self, shares: &[Share], client: IpAddr, now: Instant) -> Option<Arc<Endpoint>> {
+        for (first, healthy_only) in [(self.current, true), (self.drawn, false)] {
+            let eligible = |member: &Member| {
+                (!healthy_only || member.state(now) == State::Healthy)
+                    && !self.failed.iter().any(|failed| Arc::ptr_eq(failed, &member.endpoint))
+            };
+            let pick =
+                |at: usize| Some((at, shares[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
+            let picked = pick(first)
+                .or_else(|| pick(draw(shares, |pool| pool.members.load().list.iter().any(eligible))?));
+            if let Some((at, endpoint)) = picked {
+                self.current = at;
+                return Some(endpoint);
+            }
+        }
+        None
     }
 }
 
@@ -56,7 +78,7 @@ fn draw(shares: &[Share], eligible: impl Fn(&Pool) -> bool) -> Option<usize> {
         shares.iter().enumerate().filter(|(_, share)| share.weight > 0 && eligible(&share.pool))
     {
         total += u64::from(share.weight);
-        if choice.is_none() || rand::rng().random_range(0..total) < share.weight.into() {
+        if choice.is_none() || rand::random_range(0..total) < share.weight.into() {
             choice = Some(at);
         }
     }

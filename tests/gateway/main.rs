@@ -9,21 +9,31 @@
 #[macro_use]
 mod harness;
 
+mod access_log;
 mod admin;
+mod backends;
 mod check;
 mod cli;
 mod demo;
+mod deploy;
 mod descriptors;
 mod drain;
 mod explain;
 mod file_formats;
+mod guards;
 mod hellos;
 mod idle;
 mod ingresses;
+mod page;
+mod postgres;
+mod proxy_protocol;
 mod real_hellos;
 mod relay;
 mod reload;
 mod routing;
 mod saving;
+mod skipping;
+mod status;
 mod tls;
+mod upgrade;
 mod upstreams;

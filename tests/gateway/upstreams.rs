@@ -207,17 +207,19 @@ fn an_endpoint_that_is_a_listener_is_refused_at_load() {
 #[test]
 fn a_name_that_resolves_to_a_listener_is_not_dialled() {
     // To the manifest this is a name like any other, unlike `localhost`, which is caught at load.
-    // The system's resolver answers 127.0.0.1 without asking a server.
-    const NAME: &str = "0x7f000001";
+    const NAME: &str = "here.test";
+    let dns = Nameserver::start();
+    dns.answer(NAME, &[[127, 0, 0, 1]]);
     let port = free_address().port();
     let address = ([127, 0, 0, 1], port).into();
     let backend = Backend::named("blog");
     // The limit bounds the loop, should there be one.
-    let gateway = Gateway::options().ulimit("-n 128").start(yaml![
-        Manifest::ingress("edge").listen([address]),
-        site("shop", HOST, format!("{NAME}:{port}")),
-        site("blog", "blog.test", format!("{NAME}:{}", backend.address.port())),
-    ]);
+    let gateway =
+        Gateway::options().ulimit("-n 128").args(&["--nameserver", &dns.address.to_string()]).start(yaml![
+            Manifest::ingress("edge").listen([address]),
+            site("shop", HOST, format!("{NAME}:{port}")),
+            site("blog", "blog.test", format!("{NAME}:{}", backend.address.port())),
+        ]);
 
     assert_eq!(Gateway::who_answers(address, &Hello::to("blog.test")), "blog");
     assert_eq!(Gateway::who_answers(address, &Hello::to(HOST)), "nobody");

@@ -31,7 +31,8 @@ pub struct DemoFlags {
 }
 
 pub fn run(flags: DemoFlags) -> Result<(), Failure> {
-    run::block_on(async {
+    let defaults = RunFlags::parse_from(["snigate", "--drain-timeout=1s"]);
+    run::block_on(defaults.log, async {
         let folder = tempfile::Builder::new()
             .prefix("snigate-demo-")
             .tempdir()
@@ -56,9 +57,8 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         let free = |port| bind_loopback(port).map(|(_, addr)| ListenAddr::One(addr));
         let listen = flags.listen.map_or_else(|| free(8443), Ok)?;
         let admin = flags.admin.map_or_else(|| free(9901).map(|addr| AdminAddr(Some(addr))), Ok)?;
-        let defaults = RunFlags::parse_from(["snigate", "--drain-timeout=1s"]);
         let flags = RunFlags { config, listen: vec![listen], admin, scope: Vec::new(), ..defaults };
-        run::serve(flags, || print(instructions(folder.path(), listen.local_target(), admin))).await
+        run::serve(flags, None, || print(instructions(folder.path(), listen.local_target(), admin))).await
     })
 }
 
@@ -75,10 +75,8 @@ fn instructions(folder: &Path, gateway: SocketAddr, admin: AdminAddr) -> String 
     let folder = folder.display();
     let client =
         format!("echo | openssl s_client -quiet -verify_quiet -CAfile {folder}/ca.crt -connect {gateway}");
-    let admin = admin
-        .0
-        .map(|addr| format!("Metrics are at http://{}/metrics\n", addr.local_target()))
-        .unwrap_or_default();
+    let admin =
+        admin.0.map(|addr| format!("Watch it live at http://{}/\n", addr.local_target())).unwrap_or_default();
     format!(
         "
 snigate is running on {gateway}. In another terminal, try:

@@ -2,58 +2,57 @@
 
 use std::time::Instant;
 
-use bytes::Bytes;
-
-use super::Ending;
+use super::{Ending, Visit};
 use crate::address::ListenAddr;
-use crate::hello::{Hello, HelloReader};
+use crate::hello::{FirstFlight, Hello, HelloError, Part, postgres};
 use crate::relay::{Peer, Received};
 use crate::telemetry::Outcome;
 
 pub struct Greeting {
-    pub local: ListenAddr,
+    /// The address of the listener that it came from.
+    pub listener: ListenAddr,
     pub deadline: Instant,
-    received: Vec<u8>,
-    reader: HelloReader,
+    pub flight: FirstFlight,
 }
 
 impl Greeting {
-    pub fn new(local: ListenAddr, deadline: Instant) -> Self {
-        Self { local, deadline, received: Vec::new(), reader: HelloReader::default() }
-    }
-
-    /// Gives the hello with all the bytes read, which may go on past it.
     pub fn read(
         &mut self,
         client: &mut Peer,
+        visit: &mut Visit,
         buffer: &mut [u8],
         now: Instant,
-    ) -> Result<Option<(Hello, Bytes)>, Ending> {
+    ) -> Result<Option<Hello>, Ending> {
         loop {
-            match client.recv(buffer) {
-                Received::Bytes(len) => self.received.extend_from_slice(&buffer[..len]),
-                Received::Nothing if now < self.deadline => return Ok(None),
-                Received::Nothing => {
-                    return Err(Ending::new(
-                        Outcome::HelloTimeout,
-                        "no whole hello came within helloTimeout",
-                    ));
+            match self.flight.next_part() {
+                Ok(Some(Part::Hello(hello))) => return Ok(Some(hello)),
+                Ok(Some(Part::ProxyHeader(addresses))) => {
+                    visit.client = addresses.map_or(visit.client, |addresses| addresses.client);
+                    visit.server = addresses.map(|addresses| addresses.server);
+                    visit.pass_guards()?;
                 }
-                _ if self.received.is_empty() => return Err(Ending::new(Outcome::NoHello, "")),
-                _ => {
-                    return Err(Ending::new(
-                        Outcome::BadHello,
-                        "the client closed in the middle of its hello",
-                    ));
+                // A failure to send shows in the next read.
+                Ok(Some(Part::Answer(answer))) => drop(client.send(answer, false)),
+                Ok(None) => match client.recv(buffer) {
+                    Received::Bytes(len) => self.flight.push(&buffer[..len]),
+                    Received::Nothing if now < self.deadline => return Ok(None),
+                    Received::Nothing => {
+                        return Err(Ending::refused(
+                            Outcome::HelloTimeout,
+                            "no whole hello came within helloTimeout",
+                        ));
+                    }
+                    Received::Fin | Received::Reset => {
+                        return Err(self.flight.cut_short().map_or(Outcome::NoHello.into(), Ending::from));
+                    }
+                },
+                Err(error) => {
+                    if error == HelloError::PlainPostgres {
+                        let _ = client.send(&postgres::tls_required(), true);
+                    }
+                    return Err(error.into());
                 }
-            }
-            if let Some(hello) = self.reader.read(&self.received)? {
-                return Ok(Some((hello, std::mem::take(&mut self.received).into())));
             }
         }
-    }
-
-    pub fn held(&self) -> usize {
-        self.received.capacity() + self.reader.held()
     }
 }

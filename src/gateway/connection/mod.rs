@@ -3,25 +3,22 @@
 mod greeting;
 mod visit;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use socket2::Socket;
 
 use self::greeting::Greeting;
-pub use self::visit::Ending;
-use self::visit::Visit;
+pub use self::visit::{Ending, Visit};
 use super::Shared;
-use super::table::{Action, Ingress};
+use super::table::Action;
 use crate::address::ListenAddr;
-use crate::hello::{Alert, Hello};
+use crate::hello::{Alert, FirstFlight, Hello};
 use crate::model::OnNoMatch;
 use crate::relay::{Peer, Readiness, Relay, Scratch, Step};
 use crate::route::Miss;
 use crate::telemetry::Outcome;
-use crate::upstream::Dial;
+use crate::upstream::{Caller, Dial};
 
 /// What a connection borrows from its worker for one turn.
 pub struct Context<'a> {
@@ -50,19 +47,23 @@ enum Phase {
 }
 
 impl Connection {
-    /// `local` is the address of the listener that it came from.
-    pub fn new(
-        socket: Socket,
-        peer: SocketAddr,
-        local: ListenAddr,
-        ingress: Arc<Ingress>,
-        now: Instant,
-    ) -> Self {
+    pub fn new(socket: Socket, listener: ListenAddr, visit: Visit) -> Self {
         let mut client = Peer::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
         client.mark(Readiness { readable: true, ..Readiness::default() });
-        let greeting = Greeting::new(local, now + ingress.settings.hello_timeout);
-        Self { client, phase: Phase::Greeting(greeting), visit: Visit::new(peer, ingress) }
+        let settings = &visit.ingress.settings;
+        let flight = FirstFlight::new(settings.proxy_peers.contains(visit.client.ip()), settings.postgres);
+        let greeting = Greeting { listener, deadline: visit.accepted + settings.hello_timeout, flight };
+        Self { client, phase: Phase::Greeting(greeting), visit }
+    }
+
+    /// Judges the peer now, unless it is a proxy that has yet to say who the client is.
+    pub fn judge_peer(&mut self) -> Result<(), Ending> {
+        if self.visit.ingress.settings.proxy_peers.contains(self.visit.client.ip()) {
+            Ok(())
+        } else {
+            self.visit.pass_guards()
+        }
     }
 
     /// Does all that can be done now.
@@ -70,16 +71,29 @@ impl Connection {
         loop {
             self.phase = match &mut self.phase {
                 Phase::Greeting(greeting) => {
-                    let Some((hello, first_flight)) =
-                        greeting.read(&mut self.client, &mut cx.scratch.buffer, cx.now)?
+                    let Some(hello) =
+                        greeting.read(&mut self.client, &mut self.visit, &mut cx.scratch.buffer, cx.now)?
                     else {
                         return Ok(Next::Wait);
                     };
-                    let local = greeting.local;
-                    self.route(local, hello, first_flight, cx)?
+                    let action =
+                        route(hello, greeting.listener, &mut self.client, &mut self.visit, cx.shared)?;
+                    let first_flight = greeting.flight.take_bytes().into();
+                    Phase::Dialing(
+                        Dial::new(&action.shares, first_flight, greeting.flight.ssl_requested(), cx.now)?,
+                        action,
+                    )
                 }
                 Phase::Dialing(dial, action) => {
-                    let Some(connected) = dial.advance(&action.shares, cx.now)? else {
+                    let Visit { client, server, ref hello, .. } = self.visit;
+                    let caller = Caller {
+                        shares: &action.shares,
+                        client,
+                        server,
+                        socket: self.client.socket(),
+                        name: hello.name.as_ref(),
+                    };
+                    let Some(connected) = dial.advance(&caller, cx.now)? else {
                         return Ok(Next::Wait);
                     };
                     self.visit.endpoint = Some(connected.endpoint);
@@ -122,7 +136,7 @@ impl Connection {
     /// The memory held for the hello, while it is still awaited.
     pub fn hello_memory(&self) -> Option<usize> {
         match &self.phase {
-            Phase::Greeting(greeting) => Some(greeting.held()),
+            Phase::Greeting(greeting) => Some(greeting.flight.held()),
             _ => None,
         }
     }
@@ -138,46 +152,49 @@ impl Connection {
     }
 
     /// Counts the connection, and then closes it: whoever sees the close finds it counted.
-    pub fn finish(self, ending: Ending) {
-        self.visit.finish(ending);
+    pub fn finish(self, outcome: Outcome) {
+        self.visit.finish(outcome);
     }
+}
 
-    fn route(
-        &mut self,
-        local: ListenAddr,
-        hello: Hello,
-        first_flight: Bytes,
-        cx: &Context<'_>,
-    ) -> Result<Phase, Ending> {
-        let table = cx.shared.table.load();
-        // A reload since the accept may have moved the ingress, or given its address to another.
-        let ingress = table
-            .ingress_of(self.client.socket(), local)
-            .or_else(|| table.ingress_named(&self.visit.ingress.settings.id));
-        let ingress = ingress.filter(|(_, ingress)| ingress.settings.admits(self.visit.client.ip()));
-        let routed = ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, &hello));
-        self.visit.hello = hello;
-        let action = routed.map_err(|miss| self.refuse(miss))?.clone();
-        self.visit.route = Some(action.route.clone());
-        Ok(Phase::Dialing(Dial::new(&action.shares, first_flight, cx.now)?, action))
-    }
-
-    fn refuse(&mut self, miss: Miss) -> Ending {
-        let (alert, reason) = match miss {
-            Miss::Name => (Alert::UnrecognizedName, "no rule matches this name"),
-            Miss::Alpn => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),
-        };
-        if self.visit.ingress.settings.on_no_match == OnNoMatch::Alert {
-            let _ = self.client.send(&alert.record(), true);
+fn route(
+    hello: Hello,
+    listener: ListenAddr,
+    client: &mut Peer,
+    visit: &mut Visit,
+    shared: &Shared,
+) -> Result<Arc<Action>, Ending> {
+    let table = shared.table.load();
+    // A reload since the accept may have moved the ingress, or given its address to another.
+    let ingress = table
+        .ingress_of(client.socket(), listener)
+        .or_else(|| table.ingress_named(&visit.ingress.settings.id));
+    let admitted = ingress.is_none_or(|(_, ingress)| {
+        Arc::ptr_eq(ingress, &visit.ingress) || ingress.settings.admits(visit.client.ip())
+    });
+    let routed = ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, &hello));
+    visit.hello = Hello { alpn: hello.alpn.abridged(), ..hello };
+    let (alert, reason) = match routed {
+        _ if !admitted => {
+            return Err(Ending::refused(Outcome::Denied, "the client's address is no longer allowed"));
         }
-        Ending::new(Outcome::NoRoute, reason)
+        Ok(action) => {
+            visit.take_route(action);
+            return Ok(action.clone());
+        }
+        Err(Miss::Name) => (Alert::UnrecognizedName, "no rule matches this name"),
+        Err(Miss::Alpn) => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),
+    };
+    if visit.ingress.settings.on_no_match == OnNoMatch::Alert {
+        let _ = client.send(&alert.record(), true);
     }
+    Err(Ending::refused(Outcome::NoRoute, reason))
 }
 
 fn next(step: Step) -> Result<Next, Ending> {
     match step {
         Step::Wait => Ok(Next::Wait),
         Step::Yield => Ok(Next::Yield),
-        Step::Done(end) => Err(Ending::new(end.into(), "")),
+        Step::Done(end) => Err(Outcome::from(end).into()),
     }
 }

@@ -3,80 +3,143 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
-use crate::gateway::table::Ingress;
+use jiff::Timestamp;
+
+use crate::gateway::door::Pass;
+use crate::gateway::table::{Action, Ingress};
 use crate::hello::{Hello, HelloError};
-use crate::telemetry::log::throttled;
-use crate::telemetry::{Outcome, RouteStats};
-use crate::text::Shown;
+use crate::telemetry::{Outcome, Record, RouteStats};
 use crate::upstream::{DialError, Lease};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ending {
     pub outcome: Outcome,
-    /// For people; empty where the outcome says it all.
-    pub reason: &'static str,
+    /// Why the gateway refused the connection, if it did.
+    pub reason: Option<&'static str>,
 }
 
 impl Ending {
-    pub fn new(outcome: Outcome, reason: &'static str) -> Self {
-        Self { outcome, reason }
+    pub fn refused(outcome: Outcome, reason: &'static str) -> Self {
+        Self { outcome, reason: Some(reason) }
+    }
+}
+
+impl From<Outcome> for Ending {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, reason: None }
     }
 }
 
 impl From<HelloError> for Ending {
     fn from(error: HelloError) -> Self {
-        Self::new(error.into(), error.reason())
+        Self::refused(error.into(), error.reason())
     }
 }
 
 impl From<DialError> for Ending {
     fn from(error: DialError) -> Self {
-        Self::new(Outcome::ConnectFailed, error.reason())
+        Self::refused(Outcome::ConnectFailed, error.reason())
     }
 }
 
 pub struct Visit {
+    pub id: u64,
+    pub accepted: Instant,
+    /// The real client: what a believed PROXY header says, else the peer.
     pub client: SocketAddr,
+    /// What the client connected to, if a PROXY header said.
+    pub server: Option<SocketAddr>,
     pub ingress: Arc<Ingress>,
     pub hello: Hello,
-    pub route: Option<Arc<RouteStats>>,
     pub endpoint: Option<Lease>,
+    route: Option<(Arc<RouteStats>, usize)>,
+    pass: Option<Pass>,
     /// From the client and to it, as far as they have been counted.
     bytes: [u64; 2],
 }
 
 impl Visit {
-    pub fn new(client: SocketAddr, ingress: Arc<Ingress>) -> Self {
+    pub fn new(id: u64, peer: SocketAddr, ingress: Arc<Ingress>, accepted: Instant) -> Self {
         ingress.stats.active.fetch_add(1, Relaxed);
-        Self { client, ingress, hello: Hello::default(), route: None, endpoint: None, bytes: [0; 2] }
+        Self {
+            id,
+            accepted,
+            client: peer,
+            server: None,
+            ingress,
+            hello: Hello::default(),
+            endpoint: None,
+            route: None,
+            pass: None,
+            bytes: [0; 2],
+        }
+    }
+
+    /// Judges the client, once its real address is known.
+    pub fn pass_guards(&mut self) -> Result<(), Ending> {
+        let Ingress { settings, door, .. } = &*self.ingress;
+        if !settings.admits(self.client.ip()) {
+            return Err(Ending::refused(Outcome::Denied, "the client's address is not allowed"));
+        }
+        if let Some(limit) = settings.max_connections_per_client {
+            let over = Ending::refused(Outcome::OverLimit, "the client is at maxConnectionsPerClient");
+            self.pass = Some(door.enter(self.client.ip(), limit).ok_or(over)?);
+        }
+        Ok(())
+    }
+
+    pub fn take_route(&mut self, action: &Action) {
+        action.route.used().active.fetch_add(1, Relaxed);
+        self.route = Some((action.route.clone(), action.rule));
     }
 
     pub fn count_bytes(&mut self, totals: [u64; 2]) {
         for (direction, total) in totals.into_iter().enumerate() {
             if total > self.bytes[direction] {
-                self.stats().add_bytes(direction, total - self.bytes[direction]);
+                self.stats().used().bytes[direction].fetch_add(total - self.bytes[direction], Relaxed);
                 self.bytes[direction] = total;
             }
         }
     }
 
-    pub fn finish(self, Ending { outcome, reason }: Ending) {
-        self.stats().add_outcome(outcome);
-        if !reason.is_empty() {
-            let sni = self.hello.name.as_ref().map(|name| name.as_str());
-            let ingress = Shown(&self.ingress.stats.name);
-            throttled!(info, client = %self.client, %ingress, sni, outcome = %outcome.as_str(), reason, "connection refused");
+    pub fn record(&self, now: Instant) -> Record {
+        let age = now - self.accepted;
+        let started = Timestamp::now().as_millisecond() - age.as_millis() as i64;
+        Record {
+            time: Timestamp::from_millisecond(started).unwrap_or_default(),
+            id: self.id,
+            client: self.client,
+            ingress: self.ingress.stats.name.clone(),
+            sni: self.hello.name.clone(),
+            alpn: self.hello.alpn.clone(),
+            route: self.route.as_ref().map(|(stats, _)| stats.route.clone()),
+            rule: self.route.as_ref().map(|(_, rule)| *rule),
+            deployment_config: self.endpoint.as_ref().map(|endpoint| endpoint.backend.name.clone()),
+            endpoint: self.endpoint.as_ref().map(|endpoint| endpoint.addr),
+            outcome: None,
+            reason: None,
+            bytes_in: self.bytes[0],
+            bytes_out: self.bytes[1],
+            duration_ms: age.as_millis() as u64,
         }
     }
 
+    pub fn finish(self, outcome: Outcome) {
+        self.stats().add_outcome(outcome);
+    }
+
     fn stats(&self) -> &RouteStats {
-        self.route.as_ref().unwrap_or(&self.ingress.stats.unrouted)
+        self.route.as_ref().map_or(&self.ingress.stats.unrouted, |(stats, _)| stats)
     }
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
         self.ingress.stats.active.fetch_sub(1, Relaxed);
+        if let Some((stats, _)) = &self.route {
+            stats.used().active.fetch_sub(1, Relaxed);
+        }
     }
 }

@@ -12,26 +12,30 @@ use mio::{Interest, Registry};
 use slab::Slab;
 
 use super::accept::Accepted;
+use super::journal::Journal;
+use super::lobby::Lobby;
 use super::token::{Key, Source};
 
 use crate::gateway::Shared;
-use crate::gateway::connection::{Connection, Context, Ending, Next};
+use crate::gateway::connection::{Connection, Context, Ending, Next, Visit};
+use crate::gateway::table::Ingress;
 use crate::relay::{Peer, Readiness, Scratch, Watch};
 use crate::sys;
-use crate::telemetry::Outcome;
+use crate::task::ticks;
+use crate::telemetry::{Outcome, Record};
 
 pub struct Connections {
     shared: Arc<Shared>,
     scratch: Scratch,
     slots: Slab<Slot>,
-    next_serial: usize,
+    worker: usize,
+    accepted: u64,
     /// One for each connection. It isn't moved as the connection lives on, but looked at when it fires.
     timers: BTreeSet<(Instant, usize)>,
     /// Bulk flows that can move more, each waiting for its turn.
     turns: VecDeque<Key>,
-    /// Connections still waiting for their hello, oldest first, and the memory that they hold.
-    greeting: BTreeSet<Key>,
-    hello_memory: usize,
+    lobby: Lobby,
+    pub journal: Journal,
 }
 
 struct Slot {
@@ -39,7 +43,7 @@ struct Slot {
     key: Key,
     timer: Option<Instant>,
     has_turn: bool,
-    /// Its part of [`Connections::hello_memory`], while it is in [`Connections::greeting`].
+    /// What the lobby knows it to hold, while it is there.
     hello_memory: Option<usize>,
 }
 
@@ -51,22 +55,25 @@ pub struct Turn<'a> {
 }
 
 impl Connections {
-    pub fn new(shared: Arc<Shared>) -> Self {
+    pub fn new(worker: usize, shared: Arc<Shared>) -> Self {
         Self {
+            journal: Journal::new(shared.access_log.as_ref()),
             scratch: Scratch::new(shared.capacity.pipes_per_worker),
             shared,
             slots: Slab::new(),
-            next_serial: 0,
+            worker,
+            accepted: 0,
             timers: BTreeSet::new(),
             turns: VecDeque::new(),
-            greeting: BTreeSet::new(),
-            hello_memory: 0,
+            lobby: Lobby::new(worker),
         }
     }
 
     /// When there is something to do without an event.
     pub fn due(&self, now: Instant) -> Option<Instant> {
-        if self.turns.is_empty() { self.timers.first().map(|(at, _)| *at) } else { Some(now) }
+        let log = self.journal.access_log.as_ref().and_then(|batch| batch.due);
+        let turn = (!self.turns.is_empty()).then_some(now);
+        [self.timers.first().map(|(at, _)| *at), log, turn].into_iter().flatten().min()
     }
 
     pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, turn: Turn<'_>) {
@@ -75,22 +82,86 @@ impl Connections {
         else {
             return Peer::new(socket).reset_on_close();
         };
-        let allowed = ingress.settings.admits(peer.ip());
-        let connection = Connection::new(socket, peer, listener, ingress, turn.now);
-        let key = Key::new(self.next_serial, self.slots.vacant_key());
-        self.next_serial = self.next_serial.wrapping_add(1);
+        self.accepted += 1;
+        let id = self.accepted * self.shared.wakers.len() as u64 + self.worker as u64;
+        let mut connection = Connection::new(socket, listener, Visit::new(id, peer, ingress, turn.now));
+        let connections = self.shared.connections.fetch_add(1, Relaxed) + 1;
+        let verdict = connection
+            .judge_peer()
+            .and_then(|()| self.find_room(&connection.visit.ingress, connections, turn.now));
+        let key = Key::new(self.accepted as usize, self.slots.vacant_key());
         self.slots.insert(Slot { connection, key, timer: None, has_turn: false, hello_memory: None });
-        let others = self.shared.connections.fetch_add(1, Relaxed);
-        if !allowed {
-            self.finish(key.slot, Ending::new(Outcome::Denied, "the client's address is not allowed"));
-        } else if others >= self.shared.capacity.connections {
-            self.finish(
-                key.slot,
-                Ending::new(Outcome::OverLimit, "the limit on open files allows no more connections"),
-            );
-        } else {
-            self.run(key.slot, turn, Connection::advance);
+        match verdict {
+            Ok(()) => self.run(key.slot, turn, Connection::advance),
+            Err(ending) => self.finish(key.slot, ending, turn.now),
         }
+    }
+
+    /// At a limit, a newcomer takes the place of a connection that is still waiting for its hello.
+    fn find_room(&mut self, ingress: &Ingress, connections: usize, now: Instant) -> Result<(), Ending> {
+        let over_process = connections.saturating_sub(self.shared.capacity.connections);
+        if ingress.excess() == 0 && over_process == 0 {
+            return Ok(());
+        }
+        if ingress.excess() > ingress.door.waiting.load(Relaxed) {
+            return Err(Ending::refused(Outcome::OverLimit, "the ingress is at maxConnections"));
+        }
+        if over_process
+            > self
+                .shared
+                .table
+                .load()
+                .ingresses
+                .iter()
+                .map(|ingress| ingress.door.waiting.load(Relaxed))
+                .sum()
+        {
+            return Err(Ending::refused(
+                Outcome::OverLimit,
+                "the limit on open files allows no more connections",
+            ));
+        }
+        self.evict(now);
+        Ok(())
+    }
+
+    /// While a limit is passed, closes the oldest waiting connection, or wakes the worker that has it.
+    pub fn evict(&mut self, now: Instant) {
+        let table = self.shared.table.load();
+        loop {
+            let process_full = self.shared.connections.load(Relaxed) > self.shared.capacity.connections;
+            let full = table.ingresses.iter().filter(|ingress| process_full || ingress.excess() > 0);
+            let oldest = full
+                .filter_map(|ingress| Some((ingress.door.oldest()?, &ingress.door)))
+                .min_by_key(|(oldest, _)| *oldest);
+            let Some(((_, worker), door)) = oldest else { return };
+            let Some(slot) = self.lobby.oldest(Some(door)).filter(|_| worker == self.worker) else {
+                return drop(self.shared.wakers[worker].wake());
+            };
+            self.finish(
+                slot,
+                Ending::refused(
+                    Outcome::OverLimit,
+                    "at the limit on connections, it had waited longest for its hello",
+                ),
+                now,
+            );
+        }
+    }
+
+    /// The open connections with the lowest ids above `after`.
+    pub fn list(&self, after: u64, limit: usize) -> Vec<Record> {
+        let mut visits: Vec<&Visit> = self
+            .slots
+            .iter()
+            .map(|(_, slot)| &slot.connection.visit)
+            .filter(|visit| visit.id > after)
+            .collect();
+        if visits.len() > limit {
+            visits.select_nth_unstable_by_key(limit, |visit| visit.id);
+        }
+        let now = Instant::now();
+        visits.into_iter().take(limit).map(|visit| visit.record(now)).collect()
     }
 
     pub fn on_ready(&mut self, source: Source, ready: Readiness, turn: Turn<'_>) {
@@ -124,14 +195,20 @@ impl Connections {
             self.slots[slot].timer = None;
             self.run(slot, turn, Connection::on_deadline);
         }
+        if let Some(batch) =
+            self.journal.access_log.as_mut().filter(|batch| batch.due.is_some_and(|due| due <= turn.now))
+        {
+            batch.flush();
+        }
     }
 
     pub fn cut_all(&mut self) -> usize {
         let slots: Vec<usize> = self.slots.iter().map(|(slot, _)| slot).collect();
         for &slot in &slots {
             self.slots[slot].connection.cut();
-            self.finish(slot, Ending::new(Outcome::Drained, ""));
+            self.finish(slot, Outcome::Drained.into(), Instant::now());
         }
+        self.journal.access_log.iter_mut().for_each(|batch| batch.flush());
         slots.len()
     }
 
@@ -153,7 +230,7 @@ impl Connections {
         let mut cx = Context { shared: &self.shared, scratch: &mut self.scratch, now: turn.now };
         let next = match step(&mut slot.connection, &mut cx) {
             Ok(next) => next,
-            Err(ending) => return self.finish(at, ending),
+            Err(ending) => return self.finish(at, ending, turn.now),
         };
         let client = watch(&mut slot.connection.client, Source::Client(slot.key), turn.registry);
         let backend = slot
@@ -162,7 +239,11 @@ impl Connections {
             .map_or(Ok(()), |backend| watch(backend, Source::Backend(slot.key), turn.registry));
         if client.and(backend).is_err() {
             slot.connection.cut();
-            return self.finish(at, Ending::new(Outcome::OverLimit, "the kernel can watch no more sockets"));
+            return self.finish(
+                at,
+                Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"),
+                turn.now,
+            );
         }
         if next == Next::Yield && !std::mem::replace(&mut slot.has_turn, true) {
             self.turns.push_back(slot.key);
@@ -176,38 +257,38 @@ impl Connections {
         let held = slot.connection.hello_memory();
         if held != slot.hello_memory {
             self.account_hello(at, held);
-            self.enforce_hello_budget();
+            self.enforce_hello_budget(turn.now);
         }
     }
 
     fn account_hello(&mut self, at: usize, held: Option<usize>) {
         let slot = &mut self.slots[at];
         let before = std::mem::replace(&mut slot.hello_memory, held);
-        self.hello_memory = self.hello_memory + held.unwrap_or(0) - before.unwrap_or(0);
-        match (before, held) {
-            (None, Some(_)) => drop(self.greeting.insert(slot.key)),
-            (Some(_), None) => drop(self.greeting.remove(&slot.key)),
-            _ => {}
+        let visit = &slot.connection.visit;
+        if before != held {
+            self.lobby.update(&visit.ingress.door, (ticks(visit.accepted), visit.id, at), before, held);
         }
     }
 
-    fn enforce_hello_budget(&mut self) {
-        while self.hello_memory > self.shared.capacity.hello_memory_per_worker
-            && let Some(&oldest) = self.greeting.first()
+    fn enforce_hello_budget(&mut self, now: Instant) {
+        while self.lobby.memory > self.shared.capacity.hello_memory_per_worker
+            && let Some(oldest) = self.lobby.oldest(None)
         {
             self.finish(
-                oldest.slot,
-                Ending::new(Outcome::OverLimit, "unfinished hellos have used up their memory"),
+                oldest,
+                Ending::refused(Outcome::OverLimit, "unfinished hellos have used up their memory"),
+                now,
             );
         }
     }
 
     /// The one way out. Closing a socket also takes it off the poller.
-    fn finish(&mut self, at: usize, ending: Ending) {
+    fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
         self.account_hello(at, None);
         let Slot { connection, timer, .. } = self.slots.remove(at);
         timer.map(|armed| self.timers.remove(&(armed, at)));
-        connection.finish(ending);
+        self.journal.note(&connection.visit, ending, now);
+        connection.finish(ending.outcome);
         self.shared.connections.fetch_sub(1, Relaxed);
     }
 }

@@ -24,12 +24,12 @@ pub struct Worker {
     poll: Poll,
     mail: mpsc::Receiver<Job>,
     acceptor: Acceptor,
-    connections: Connections,
+    pub connections: Connections,
 }
 
 impl Worker {
-    pub fn new(shared: Arc<Shared>, poll: Poll, mail: mpsc::Receiver<Job>) -> Self {
-        Self { poll, mail, acceptor: Acceptor::default(), connections: Connections::new(shared) }
+    pub fn new(number: usize, shared: Arc<Shared>, poll: Poll, mail: mpsc::Receiver<Job>) -> Self {
+        Self { poll, mail, acceptor: Acceptor::default(), connections: Connections::new(number, shared) }
     }
 
     pub async fn run(mut self) {
@@ -70,8 +70,12 @@ impl Worker {
         self.acceptor.accept_ready(now, |accepted| self.connections.admit(accepted, turn));
         self.connections.take_turn(turn);
         self.connections.fire_timers(turn);
-        while has_mail && let Ok(job) = self.mail.try_recv() {
-            job(self);
+        if has_mail {
+            // Another worker wakes this one when it has the connection that must make room.
+            self.connections.evict(now);
+            while let Ok(job) = self.mail.try_recv() {
+                job(self);
+            }
         }
     }
 

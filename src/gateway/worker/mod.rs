@@ -3,8 +3,11 @@
 mod accept;
 mod connections;
 mod event_loop;
+mod journal;
+mod lobby;
 mod token;
 
+use std::cmp::Reverse;
 use std::io;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, mpsc};
@@ -15,39 +18,65 @@ use self::event_loop::Worker;
 use self::token::Source;
 use super::Shared;
 use super::listeners::Listener;
+use crate::telemetry::Record;
 
 /// Work for a worker to do between two turns.
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
-struct Mailbox {
-    jobs: mpsc::Sender<Job>,
-    waker: Waker,
+pub struct Workers {
+    shared: Arc<Shared>,
+    mailboxes: Vec<mpsc::Sender<Job>>,
 }
 
-pub struct Workers(Vec<Mailbox>);
+/// A poller for a worker to be, and the waker that other threads reach it by.
+pub fn poller() -> io::Result<(Poll, Waker)> {
+    let poll = Poll::new()?;
+    let waker = Waker::new(poll.registry(), Source::Mailbox.into())?;
+    Ok((poll, waker))
+}
 
 impl Workers {
-    pub fn spawn(count: usize, shared: &Arc<Shared>) -> io::Result<Self> {
-        let spawn = |number| {
+    /// The pollers are those of `shared`'s wakers.
+    pub fn spawn(pollers: Vec<Poll>, shared: Arc<Shared>) -> io::Result<Self> {
+        let spawn = |(number, poll)| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let poll = Poll::new()?;
-            let waker = Waker::new(poll.registry(), Source::Mailbox.into())?;
-            let (jobs, mail) = mpsc::channel();
+            let (mailbox, mail) = mpsc::channel();
             let shared = shared.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));
             thread.spawn(move || {
-                let work = AssertUnwindSafe(|| runtime.block_on(Worker::new(shared, poll, mail).run()));
+                let work =
+                    AssertUnwindSafe(|| runtime.block_on(Worker::new(number, shared, poll, mail).run()));
                 let _ = std::panic::catch_unwind(work);
                 // Only a bug ends a worker. Its share of connections would hang, so a restart is better.
                 std::process::abort();
             })?;
-            Ok(Mailbox { jobs, waker })
+            Ok(mailbox)
         };
-        (0..count).map(spawn).collect::<io::Result<_>>().map(Self)
+        let mailboxes = pollers.into_iter().enumerate().map(spawn).collect::<io::Result<_>>()?;
+        Ok(Self { shared, mailboxes })
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.mailboxes.len()
+    }
+
+    /// The open connections with the lowest ids above `after`.
+    pub fn connections(&self, after: u64, limit: usize) -> Vec<Record> {
+        let mut records =
+            self.ask(|_| move |worker: &mut Worker| worker.connections.list(after, limit)).concat();
+        records.sort_by_key(|record| record.id);
+        records.truncate(limit);
+        records
+    }
+
+    /// The latest refused connections, newest first.
+    pub fn refused(&self) -> Vec<Record> {
+        let mut records = self
+            .ask(|_| |worker: &mut Worker| Vec::from(worker.connections.journal.refused.clone()))
+            .concat();
+        records.sort_by_key(|record| Reverse(record.time.as_millisecond() + record.duration_ms as i64));
+        records.truncate(journal::LATEST_REFUSED);
+        records
     }
 
     /// Gives each worker, by its number, all the sockets to accept on.
@@ -69,10 +98,10 @@ impl Workers {
         job: impl Fn(usize) -> J,
     ) -> Vec<T> {
         let (reply, answers) = mpsc::channel();
-        for (number, mailbox) in self.0.iter().enumerate() {
+        for (number, mailbox) in self.mailboxes.iter().enumerate() {
             let (job, reply) = (job(number), reply.clone());
-            let _ = mailbox.jobs.send(Box::new(move |worker| drop(reply.send(job(worker)))));
-            let _ = mailbox.waker.wake();
+            let _ = mailbox.send(Box::new(move |worker| drop(reply.send(job(worker)))));
+            let _ = self.shared.wakers[number].wake();
         }
         drop(reply);
         answers.into_iter().collect()

@@ -7,7 +7,7 @@ const KIND_BITS: u32 = 2;
 const SLOT_BITS: u32 = 24;
 
 /// Names a connection. The serial tells it from earlier ones in the same slot, whose events may still come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
     pub serial: usize,
     pub slot: usize,

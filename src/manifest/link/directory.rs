@@ -65,7 +65,10 @@ impl<'a, T: Copy> Directory<'a, T> {
                 let help = help.unwrap_or_else(|| {
                     format!("declare a {kind} with this name, in this scope or one that encloses it")
                 });
-                Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help)
+                Diagnostic {
+                    missing: Some(name.to_owned()),
+                    ..Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help)
+                }
             }
             [(first, _), (second, _), ..] => Diagnostic::error(
                 format!(

@@ -1,69 +1,130 @@
 //! Turns snapshots into models, remembering enough of the last good one to notice a loss.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::listing::Listing;
+use super::skipping::{self, Version, Versions};
 use super::snapshot::Snapshot;
 use crate::manifest::{self, Diagnostic, MAX_MANIFESTS, ManifestFile, Options};
 use crate::source::Loaded;
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnError {
+    /// Refuse the whole configuration
+    Refuse,
+    /// Keep a bad file's last good version, or leave it out, and load the others
+    Skip,
+}
+
 pub struct Loader {
     pub(super) root: PathBuf,
+    pub(super) on_error: OnError,
     options: Options,
-    /// The files that held manifests in the configuration being served.
-    served: HashSet<Arc<Path>>,
+    hasher: RandomState,
+    served: Served,
+}
+
+/// What is remembered of the configuration being served.
+#[derive(Default)]
+pub struct Served {
+    holding_manifests: HashSet<Arc<Path>>,
+    /// Only with [`OnError::Skip`], which needs them to fall back on.
+    versions: Versions,
 }
 
 impl Loader {
-    pub fn new(root: PathBuf, options: Options) -> Self {
-        Self { root, options, served: HashSet::new() }
+    pub fn new(root: PathBuf, options: Options, on_error: OnError) -> Self {
+        Self { root, on_error, options, hasher: RandomState::new(), served: Served::default() }
     }
 
     /// Reads the configuration once, as it is now.
-    pub fn load(mut self) -> Loaded {
-        let snapshot = Snapshot::read(&Listing::of(&self.root));
-        self.load_snapshot(snapshot).0
+    pub fn load(self) -> Loaded {
+        self.load_snapshot(Snapshot::read(&Listing::of(&self.root))).0
     }
 
     /// Gives the configuration, and what to [`commit`](Self::commit) if it comes to be served.
-    pub(super) fn load_snapshot(&mut self, snapshot: Snapshot) -> (Loaded, HashSet<Arc<Path>>) {
-        let mut diagnostics = snapshot.errors;
-        let mut files = Vec::new();
-        let mut room = Some(MAX_MANIFESTS);
-        for (path, bytes) in snapshot.files {
-            let Some(left) = room else { break };
-            let mut file = ManifestFile::read(path, bytes, &self.options, left);
-            room = left.checked_sub(file.count);
-            if file.count == 0 && !file.has_errors() && self.served.contains(&file.path) {
-                let help = "if its manifests are meant to go, delete the file";
-                file.diagnostics.push(
-                    Diagnostic::error("this file held manifests and is now empty", help).in_file(&file.path),
-                );
-            }
-            diagnostics.extend(file.diagnostics.iter().cloned());
-            files.push(file);
-        }
-        let holding: HashSet<_> =
-            files.iter().filter(|file| file.count > 0).map(|file| file.path.clone()).collect();
-        let readable = !diagnostics.iter().any(Diagnostic::is_error);
-        if readable && holding.is_empty() && !self.served.is_empty() {
+    pub(super) fn load_snapshot(&self, snapshot: Snapshot) -> (Loaded, Served) {
+        let (versions, within_limit) = self.parse(snapshot.files);
+        let mut errors = snapshot.errors;
+        let all_good = errors.is_empty() && !versions.values().any(|version| version.file.has_errors());
+        let served_any = !self.served.holding_manifests.is_empty();
+        if all_good && served_any && versions.values().all(|version| version.file.count == 0) {
             let help = "put them back; to serve nothing, stop the gateway";
-            diagnostics.push(Diagnostic::error("no manifest is left", help).in_file(&self.root));
+            errors.push(Diagnostic::error("no manifest is left", help).in_file(&self.root));
         }
-        let (model, mut linked) = manifest::link(&files.iter().collect::<Vec<_>>(), &self.options);
-        // With files missing, what is said of the whole would mislead.
-        linked.retain(|diagnostic| {
-            room.is_some() && (readable || diagnostic.is_error() || diagnostic.location.is_some())
-        });
-        diagnostics.append(&mut linked);
-        diagnostics.sort_by(|a, b| a.location.cmp(&b.location));
-        diagnostics.dedup();
-        (Loaded { model, diagnostics }, holding)
+        let can_skip = self.on_error == OnError::Skip
+            && within_limit
+            && !errors.iter().any(|error| error.path().is_some_and(|path| **path == self.root));
+        let settled = can_skip
+            .then(|| skipping::settle(versions.clone(), &errors, &self.served.versions, &self.options));
+        let (mut loaded, versions) =
+            settled.flatten().unwrap_or_else(|| (self.link_all(&versions, errors, within_limit), versions));
+        for diagnostics in [&mut loaded.diagnostics, &mut loaded.skipped] {
+            diagnostics.sort_by(|a, b| a.location.cmp(&b.location));
+            diagnostics.dedup();
+        }
+        let holding_manifests = versions
+            .iter()
+            .filter(|(_, version)| version.file.count > 0)
+            .map(|(path, _)| path.clone())
+            .collect();
+        let versions = if self.on_error == OnError::Skip { versions } else { Versions::new() };
+        (loaded, Served { holding_manifests, versions })
     }
 
-    pub(super) fn commit(&mut self, served: HashSet<Arc<Path>>) {
+    pub(super) fn commit(&mut self, served: Served) {
         self.served = served;
+    }
+
+    /// Also says whether the files kept within the limit on manifests; reading stops there.
+    fn parse(&self, files: Vec<(Arc<Path>, Vec<u8>)>) -> (Versions, bool) {
+        let mut versions = Versions::new();
+        let mut room = MAX_MANIFESTS;
+        for (path, bytes) in files {
+            let digest = self.hasher.hash_one(&bytes);
+            let known = self
+                .served
+                .versions
+                .get(&path)
+                .filter(|known| known.digest == digest && known.file.count <= room);
+            let version =
+                known.cloned().unwrap_or_else(|| self.parse_file(path.clone(), bytes, digest, room));
+            let left = room.checked_sub(version.file.count);
+            versions.insert(path, version);
+            let Some(left) = left else { return (versions, false) };
+            room = left;
+        }
+        (versions, true)
+    }
+
+    fn parse_file(&self, path: Arc<Path>, bytes: Vec<u8>, digest: u64, room: usize) -> Version {
+        let copy = (self.on_error == OnError::Skip).then(|| bytes.clone());
+        let mut file = ManifestFile::read(path, bytes, &self.options, room);
+        if file.count == 0 && !file.has_errors() && self.served.holding_manifests.contains(&file.path) {
+            let help = "if its manifests are meant to go, delete the file";
+            file.diagnostics.push(
+                Diagnostic::error("this file held manifests and is now empty", help).in_file(&file.path),
+            );
+        }
+        let has_ingress = file.has_ingress()
+            || (file.has_errors() && copy.is_some_and(|bytes| manifest::mentions_ingress(&bytes)));
+        Version { file: Arc::new(file), digest, has_ingress }
+    }
+
+    fn link_all(&self, versions: &Versions, mut diagnostics: Vec<Diagnostic>, within_limit: bool) -> Loaded {
+        let files: Vec<&ManifestFile> = versions.values().map(|version| &*version.file).collect();
+        let all_read = diagnostics.is_empty();
+        let (model, linked) = manifest::link(&files, &self.options);
+        // With files missing, what is said of the whole would mislead.
+        diagnostics.extend(
+            linked
+                .into_iter()
+                .filter(|found| within_limit && (all_read || found.is_error() || found.location.is_some())),
+        );
+        diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
+        Loaded { model, diagnostics, skipped: Vec::new() }
     }
 }

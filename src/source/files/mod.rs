@@ -3,8 +3,9 @@
 mod listing;
 mod loader;
 mod reloader;
+mod skipping;
 mod snapshot;
 mod watcher;
 
-pub use loader::Loader;
+pub use loader::{Loader, OnError};
 pub use reloader::{ReloadHandle, Reloader};

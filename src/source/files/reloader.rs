@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use super::Loader;
-use super::listing::Listing;
+use super::listing::{ListedFile, Listing};
 use super::snapshot::Snapshot;
 use super::watcher::{Change, Watcher};
+use super::{Loader, OnError};
 use crate::manifest::Diagnostic;
 use crate::source::Sink;
 
@@ -20,6 +20,8 @@ const COMEBACK: Duration = Duration::from_millis(100);
 /// Time for the watcher to report a write that began as the files were read.
 const WATCHER_LAG: Duration = Duration::from_millis(10);
 const STALE_AFTER: Duration = Duration::from_secs(5);
+/// With `--on-error skip`, a file that is written for longer is passed over like a broken one.
+const SKIPPED_AFTER: Duration = Duration::from_secs(1);
 /// For file systems that send no events.
 const POLL: Duration = Duration::from_secs(2);
 
@@ -150,9 +152,14 @@ impl Reloader {
             return Attempt::RetryIn(pause);
         }
         self.dirty = false;
-        let snapshot = Snapshot::read(&listing);
-        // An error amid changes is most likely a file that went between the listing and the reading.
-        if self.was_written_meanwhile() || (self.dirty && !snapshot.errors.is_empty()) {
+        let mut snapshot = Snapshot::read(&listing);
+        let open: Vec<_> =
+            listing.files.iter().filter(|file| self.watcher.open_since(file).is_some()).collect();
+        open.iter().for_each(|file| snapshot.withhold(still_written(&file.path)));
+        // A file may also have gone between the listing and the reading.
+        if self.was_written_meanwhile(&open)
+            || (self.dirty && listing.files.iter().any(|file| !file.real.exists()))
+        {
             return Attempt::RetryIn(QUIET);
         }
         (self.missing_since, self.stalled) = (None, false);
@@ -183,12 +190,12 @@ impl Reloader {
             .iter()
             .filter_map(|file| Some((self.watcher.open_since(file)?, &file.path)))
             .min()?;
+        if self.loader.on_error == OnError::Skip {
+            return SKIPPED_AFTER.checked_sub(since.elapsed());
+        }
         let left = STALE_AFTER.saturating_sub(since.elapsed());
         if left.is_zero() && !std::mem::replace(&mut self.stalled, true) {
-            sink.stalled(
-                Diagnostic::error("this file is still being written", "it loads once its writer closes it")
-                    .in_file(path),
-            );
+            sink.stalled(still_written(path));
             // Even if the content ends up the same, a load must follow to end the staleness.
             self.digest = None;
         }
@@ -204,12 +211,17 @@ impl Reloader {
         COMEBACK.checked_sub(self.missing_since.get_or_insert_with(Instant::now).elapsed())
     }
 
-    fn was_written_meanwhile(&mut self) -> bool {
+    fn was_written_meanwhile(&mut self, withheld: &[&ListedFile]) -> bool {
         let deadline = Instant::now() + WATCHER_LAG;
         let mut written = false;
         while let Some(wake) = self.next_wake(deadline) {
-            written |= self.note(wake) == Some(Change::Write);
+            let is_withheld = matches!(&wake, Wake::Event(event) if withheld.iter().any(|file| event.paths.contains(&file.real)));
+            written |= self.note(wake) == Some(Change::Write) && !is_withheld;
         }
         written
     }
+}
+
+fn still_written(path: &std::path::Path) -> Diagnostic {
+    Diagnostic::error("this file is still being written", "it loads once its writer closes it").in_file(path)
 }

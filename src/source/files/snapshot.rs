@@ -34,6 +34,12 @@ impl Snapshot {
         snapshot
     }
 
+    /// Treats a file as unreadable.
+    pub fn withhold(&mut self, why: Diagnostic) {
+        self.files.retain(|(path, _)| Some(path) != why.path());
+        self.errors.push(why);
+    }
+
     /// Equal for equal content, so that a save that changes nothing is no reload.
     pub fn digest(&self) -> u64 {
         let mut digest = DefaultHasher::new();

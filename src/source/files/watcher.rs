@@ -22,13 +22,15 @@ pub struct Watcher {
     links: HashSet<PathBuf>,
     /// Files written to and not yet closed.
     open: HashMap<PathBuf, OpenFile>,
-    /// The rename that has just taken the name of one of those.
-    moved: Option<usize>,
+    /// One of those that a rename has just taken the name of.
+    moved: Option<(usize, OpenFile)>,
 }
 
 struct OpenFile {
     inode: u64,
     since: Instant,
+    /// It may have been the close of a second writer, such as `touch`.
+    saw_close: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +67,9 @@ impl Watcher {
             .into_iter()
             .filter_map(|parent| Some((parent.to_owned(), fs::metadata(parent).ok()?.ino())));
         let wanted: HashMap<PathBuf, u64> = listing.folders.iter().cloned().chain(parents).collect();
+        // Where the kernel will say, it knows best: `truncate` and setting a file's time look like
+        // writes, and no close follows them.
+        self.open.retain(|path, open| sys::is_open_for_writing(path).unwrap_or(!open.saw_close));
         let Some(inner) = &mut self.inner else { return false };
         for (folder, _) in self.watched.extract_if(|folder, inode| wanted.get(folder) != Some(inode)) {
             // The watch of a folder that is gone has ended by itself.
@@ -96,7 +101,7 @@ impl Watcher {
     pub fn note(&mut self, event: &Event) -> Option<Change> {
         if event.need_rescan() {
             // Closes may be among the lost events.
-            self.open.retain(|path, _| sys::is_open_for_writing(path) == Some(true));
+            self.open.values_mut().for_each(|open| open.saw_close = true);
             return Some(Change::Write);
         }
         let mut change = None;
@@ -109,16 +114,18 @@ impl Watcher {
                     self.mark_open(path);
                     return Some(Change::Write);
                 }
-                // The close may be that of a second writer, such as `touch`.
-                EventKind::Access(AccessKind::Close(_))
-                    if is_manifest && sys::is_open_for_writing(path) == Some(true) => {}
-                EventKind::Access(AccessKind::Close(_)) if is_manifest => drop(self.open.remove(path)),
+                EventKind::Access(AccessKind::Close(_)) if is_manifest => {
+                    self.open.get_mut(path).into_iter().for_each(|open| open.saw_close = true);
+                }
                 // A file can be renamed in the middle of its write.
                 EventKind::Modify(ModifyKind::Name(RenameMode::To)) => {
                     self.open.remove(path);
-                    if self.moved.take().is_some_and(|rename| Some(rename) == event.tracker()) && is_manifest
+                    if let Some((_, open)) = self
+                        .moved
+                        .take()
+                        .filter(|(rename, _)| Some(*rename) == event.tracker() && is_manifest)
                     {
-                        self.mark_open(path);
+                        self.open.insert(path.clone(), OpenFile { inode: inode_of(path), ..open });
                     }
                     self.forget_folder(path);
                 }
@@ -131,7 +138,7 @@ impl Watcher {
                     self.mark_open(path);
                 }
                 EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
-                    self.moved = self.open.remove(path).and(event.tracker());
+                    self.moved = event.tracker().zip(self.open.remove(path));
                     self.forget_folder(path);
                 }
                 _ => {}
@@ -145,9 +152,7 @@ impl Watcher {
 
     /// Since when the file has been in the middle of a write.
     pub fn open_since(&self, file: &ListedFile) -> Option<Instant> {
-        let open = self.open.get(&file.real).filter(|open| open.inode == file.stamp.inode)?;
-        // `truncate` and setting a file's time look like writes, and no close follows them.
-        (sys::is_open_for_writing(&file.real) != Some(false)).then_some(open.since)
+        self.open.get(&file.real).filter(|open| open.inode == file.stamp.inode).map(|open| open.since)
     }
 
     /// A new folder can get the inode of the old one, so that alone doesn't show a replacement.
@@ -162,10 +167,14 @@ impl Watcher {
         if !cfg!(target_os = "linux") {
             return;
         }
-        // If the file has moved on already, the event for that follows.
-        let inode = fs::metadata(path).map_or(0, |metadata| metadata.ino());
-        if self.open.get(path).is_none_or(|open| open.inode != inode) {
-            self.open.insert(path.to_owned(), OpenFile { inode, since: Instant::now() });
+        let inode = inode_of(path);
+        if self.open.get(path).is_none_or(|open| open.inode != inode || open.saw_close) {
+            self.open.insert(path.to_owned(), OpenFile { inode, since: Instant::now(), saw_close: false });
         }
     }
+}
+
+/// Zero if the file has moved on already; the event for that follows.
+fn inode_of(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.ino())
 }

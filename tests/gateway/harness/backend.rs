@@ -11,7 +11,9 @@ use socket2::{Domain, Socket, Type};
 
 use super::{PATIENCE, Peer, peer::RECEIVE_BUFFER};
 
-/// A listener on 127.0.0.1, which stops when dropped.
+const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
+
+/// A listener on loopback, which stops when dropped.
 pub struct Backend {
     pub address: SocketAddr,
     listener: Arc<Socket>,
@@ -20,12 +22,16 @@ pub struct Backend {
 impl Backend {
     /// A backend whose connections the test takes with [`accept`](Self::accept).
     pub fn manual() -> Self {
-        Self::listen(1024)
+        Self::listen(ANY_PORT.into(), 1024)
     }
 
     /// Runs `script` on a thread for each connection.
     pub fn scripted(script: impl Fn(Peer) + Send + Sync + 'static) -> Self {
-        let backend = Self::manual();
+        Self::scripted_at(ANY_PORT.into(), script)
+    }
+
+    pub fn scripted_at(address: SocketAddr, script: impl Fn(Peer) + Send + Sync + 'static) -> Self {
+        let backend = Self::listen(address, 1024);
         let listener = Arc::clone(&backend.listener);
         let script = Arc::new(script);
         thread::spawn(move || {
@@ -46,8 +52,12 @@ impl Backend {
 
     /// Greets with `name` and a newline, then echoes everything, the hello included.
     pub fn named(name: &str) -> Self {
+        Self::named_at(ANY_PORT.into(), name)
+    }
+
+    pub fn named_at(address: SocketAddr, name: &str) -> Self {
         let greeting = format!("{name}\n");
-        Self::scripted(move |peer| {
+        Self::scripted_at(address, move |peer| {
             peer.try_send(&greeting);
             // Clients leave in every way, and the test judges from the client's side.
             let _ = io::copy(&mut &peer.stream, &mut &peer.stream);
@@ -56,17 +66,17 @@ impl Backend {
 
     /// A backend that leaves a dial unanswered, for as long as the returned peer fills its queue.
     pub fn unresponsive() -> (Self, Peer) {
-        let backend = Self::listen(0);
+        let backend = Self::listen(ANY_PORT.into(), 0);
         let filler = Peer::connect(backend.address);
         (backend, filler)
     }
 
-    fn listen(backlog: i32) -> Self {
+    fn listen(address: SocketAddr, backlog: i32) -> Self {
         let listener = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         listener.set_recv_buffer_size(RECEIVE_BUFFER).unwrap();
         listener.set_read_timeout(Some(PATIENCE)).unwrap();
-        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        listener.bind(&any_port.into()).unwrap();
+        listener.set_reuse_address(true).unwrap();
+        listener.bind(&address.into()).unwrap();
         listener.listen(backlog).unwrap();
         Self { address: listener.local_addr().unwrap().as_socket().unwrap(), listener: Arc::new(listener) }
     }

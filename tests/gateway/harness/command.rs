@@ -8,7 +8,7 @@ use std::{
 
 use super::Process;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_snigate");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_snigate");
 
 /// The binary under test, deaf to the `SNIGATE_*` variables of whoever runs the tests.
 pub fn snigate() -> Command {
@@ -21,6 +21,15 @@ pub(super) fn snigate_under_ulimit(limits: &str) -> Command {
     let script = format!(r#"ulimit {limits} && exec "$0" "$@""#);
     shell.args(["-c", &script, BINARY]);
     shell
+}
+
+/// For a server that refuses to run as root: under root it runs as `nobody`.
+pub fn unprivileged(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    if rustix::process::geteuid().is_root() {
+        std::os::unix::process::CommandExt::uid(&mut command, 65534);
+    }
+    command
 }
 
 fn without_settings(mut command: Command) -> Command {

@@ -84,6 +84,21 @@ impl Gateway {
         http(self.admin, "GET", path).expect(path).status
     }
 
+    /// The JSON at `path` of the admin address.
+    #[track_caller]
+    pub fn json(&self, path: &str) -> serde_json::Value {
+        let response = http(self.admin, "GET", path).expect(path);
+        serde_json::from_str(&response.body).unwrap_or_else(|_| panic!("not JSON: {}", response.body))
+    }
+
+    /// Which [`Backend::named`] serves `host` to a client at `source`, or `nobody`.
+    #[track_caller]
+    pub fn who_serves_from(&self, source: [u8; 4], host: &str) -> String {
+        let client = Peer::connect_from(source, self.address);
+        client.try_send(Hello::to(host).bytes());
+        client.greeting().unwrap_or_else(|| "nobody".to_owned())
+    }
+
     /// The sum of the series of `name` that have all of `labels`.
     #[track_caller]
     pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> u64 {

@@ -10,6 +10,7 @@ mod gateway;
 mod hello;
 mod manifest;
 mod metrics;
+mod nameserver;
 mod net;
 mod peer;
 mod process;
@@ -21,11 +22,12 @@ pub use rustix::process::Signal;
 
 pub use self::{
     backend::Backend,
-    command::{Output, run, snigate},
+    command::{BINARY, Output, run, snigate, unprivileged},
     folder::Folder,
     gateway::{Gateway, RelayPath},
     hello::{Hello, records},
     manifest::{Manifest, Rule, site},
+    nameserver::Nameserver,
     net::{free_address, http, is_listening},
     peer::{End, Peer, assert_same, flood, noise},
     process::Process,

@@ -1,0 +1,228 @@
+//! `snigate run`: the wiring, from the start to the exit.
+
+mod signals;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use socket2::Socket;
+
+use self::signals::{Order, Signals};
+use super::Failure;
+use super::flags::{LogFlags, RunFlags};
+use crate::admin::Admin;
+use crate::gateway::{Gateway, Settings};
+use crate::listen;
+use crate::service::{self, Inheritance, PidFile, Successor};
+use crate::source::files::{ReloadHandle, Reloader};
+use crate::telemetry::access_log::AccessLog;
+use crate::telemetry::{Stats, log};
+
+pub fn run(flags: RunFlags) -> Result<(), Failure> {
+    let inheritance = Inheritance::claim().map_err(Failure::system("use the inherited sockets"))?;
+    block_on(flags.log, serve(flags, Some(inheritance), || ()))
+}
+
+/// Runs a long-lived command on the control runtime, with the log started.
+pub fn block_on(flags: LogFlags, command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    let _log = log::start(flags.log_level, flags.log_format).map_err(Failure::system("start the log"))?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Failure::system("start"))?;
+    let result = runtime.block_on(command);
+    // A lookup or a load may be stuck, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// Serves until told to stop; `on_ready` runs once connections are accepted. Without an
+/// inheritance the process is no service, and can't be upgraded.
+pub async fn serve(
+    mut flags: RunFlags,
+    inheritance: Option<Inheritance>,
+    on_ready: impl FnOnce(),
+) -> Result<(), Failure> {
+    let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
+    let program = inheritance.as_ref().and_then(|_| service::own_program().ok());
+    let mut inheritance = inheritance.unwrap_or_default();
+
+    // All that can fail comes before the first connection is accepted, so that a failed upgrade takes none with it.
+    let mut pid_file = flags
+        .pid_file
+        .as_deref()
+        .map(PidFile::prepare)
+        .transpose()
+        .map_err(Failure::system("write the pid file"))?;
+    let admin_socket = open_admin(&flags, &mut inheritance)?;
+    if flags.listen.is_empty() && !inheritance.is_upgrade() {
+        flags.listen = inheritance.sockets.iter().map(|(addr, _)| *addr).collect();
+    }
+    let gateway = start_gateway(&flags, &mut inheritance)?;
+    let admin = admin_socket.map(|socket| Admin::spawn(socket, gateway.clone()));
+    let mut admin = admin.transpose().map_err(Failure::system("start the admin listener"))?;
+    // In an upgrade, probes are the old process's to answer until this one is ready.
+    admin.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Admin::open);
+    let reload = tokio::select! {
+        reload = follow_files(&flags, &gateway) => reload?,
+        () = signals.stop() => return Ok(()),
+    };
+    admin.iter_mut().for_each(Admin::open);
+    pid_file.iter_mut().for_each(PidFile::publish);
+    service::notify_ready();
+    inheritance.release_predecessor();
+    on_ready();
+
+    let mut running = Running { flags, gateway, admin, reload, program, signals };
+    let replaced = running.obey().await;
+    running.leave(replaced).await;
+    Ok(())
+}
+
+struct Running {
+    flags: RunFlags,
+    gateway: Arc<Gateway>,
+    admin: Option<Admin>,
+    reload: ReloadHandle,
+    /// What an upgrade starts.
+    program: Option<PathBuf>,
+    signals: Signals,
+}
+
+impl Running {
+    /// Ends when it is time to go, and says whether that is because a new process has taken over.
+    async fn obey(&mut self) -> bool {
+        let mut successor: Option<Successor> = None;
+        let failed =
+            |error: std::io::Error| tracing::error!(%error, "the upgrade failed; this process serves on");
+        loop {
+            let taken_over = async { Some(successor.as_mut()?.taken_over().await) };
+            tokio::select! {
+                Some(result) = taken_over => {
+                    successor = None;
+                    if let Ok(pid) = result.map_err(failed) {
+                        tracing::info!(pid, "the new process has taken over");
+                        return true;
+                    }
+                }
+                order = self.signals.next() => match order {
+                    Order::Stop => return false,
+                    Order::Reload => self.reload.reload(),
+                    Order::ReopenLog => self.gateway.reopen_access_log(),
+                    Order::Upgrade if successor.is_some() => tracing::warn!("an upgrade is under way already"),
+                    Order::Upgrade => successor = self.start_successor().map_err(failed).ok(),
+                },
+            }
+        }
+    }
+
+    fn start_successor(&self) -> std::io::Result<Successor> {
+        let program = self
+            .program
+            .as_ref()
+            .ok_or_else(|| std::io::Error::other("only `snigate run` can be upgraded"))?;
+        tracing::info!(?program, "upgrading");
+        // Addresses that came from systemd's sockets are in no argument.
+        let listen = self.flags.listen.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let variables = Vec::from_iter((!listen.is_empty()).then_some(("SNIGATE_LISTEN", listen)));
+        self.gateway.with_listeners(|sockets| {
+            let sockets: Vec<&Socket> =
+                sockets.into_iter().chain(self.admin.iter().map(Admin::socket)).collect();
+            Successor::start(program, &sockets, &variables)
+        })
+    }
+
+    async fn leave(mut self, replaced: bool) {
+        let (gateway, flags) = (&self.gateway, &self.flags);
+        let admin = self.admin.take_if(|_| replaced);
+        let drain = async {
+            if !replaced {
+                gateway.announce_leaving();
+                service::notify_stopping();
+                tokio::time::sleep(flags.shutdown_delay).await;
+            }
+
+            tokio::select! {
+                () = gateway.drain() => {}
+                () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
+            }
+        };
+        let close_admin = async {
+            if let Some(admin) = admin {
+                admin.close().await;
+            }
+        };
+        let signals = async {
+            loop {
+                match self.signals.next().await {
+                    Order::Stop => return,
+                    Order::ReopenLog => gateway.reopen_access_log(),
+                    Order::Reload | Order::Upgrade => {}
+                }
+            }
+        };
+        tokio::select! {
+            _ = async { tokio::join!(drain, close_admin) } => {}
+            () = signals => {}
+        }
+        gateway.stop();
+    }
+}
+
+fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<Socket>, Failure> {
+    let Some(addr) = flags.admin.0 else { return Ok(None) };
+    let socket = inheritance.take_or_bind(addr).map_err(|error| {
+        let mut failure = *listen::failure(addr, &error);
+        failure.help =
+            "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off".to_owned();
+        // One run tells everything that is wrong.
+        Failure(
+            flags
+                .loader()
+                .load()
+                .diagnostics
+                .into_iter()
+                .filter(|found| found.is_error())
+                .chain([failure])
+                .collect(),
+        )
+    })?;
+    tracing::info!(address = %addr, "admin listening");
+    Ok(Some(socket))
+}
+
+fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<Gateway>, Failure> {
+    let stats = Arc::new(Stats::default());
+    let open_log = |path: &PathBuf| {
+        AccessLog::open(path, stats.clone())
+            .map_err(Failure::system(&format!("open the access log {path:?}")))
+    };
+    let settings = Settings {
+        workers: flags.workers.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN),
+        splice: !flags.no_splice,
+        nameservers: flags.nameserver.clone(),
+        access_log: flags.access_log.as_ref().map(open_log).transpose()?,
+        inherited: std::mem::take(&mut inheritance.sockets),
+    };
+    Gateway::start(settings, stats, tokio::runtime::Handle::current())
+        .map(Arc::new)
+        .map_err(Failure::system("start the workers"))
+}
+
+/// Returns once the first configuration is served, and goes on reloading on a thread of its own.
+async fn follow_files(flags: &RunFlags, gateway: &Arc<Gateway>) -> Result<ReloadHandle, Failure> {
+    let (mut reloader, handle) = Reloader::new(flags.loader());
+    let (started, start) = tokio::sync::oneshot::channel();
+    let sink = gateway.clone();
+    let follow = move || {
+        if reloader.start(&*sink) && started.send(()).is_ok() {
+            reloader.run(&*sink);
+        }
+    };
+    std::thread::Builder::new()
+        .name("reload".to_owned())
+        .spawn(follow)
+        .map_err(Failure::system("start the reloader"))?;
+    start.await.map(|()| handle).map_err(|_| Failure(gateway.config_status().errors.clone()))
+}

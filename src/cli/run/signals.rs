@@ -1,0 +1,49 @@
+//! The signals that a running gateway obeys.
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Stop,
+    Reload,
+    ReopenLog,
+    Upgrade,
+}
+
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+    user1: Signal,
+    user2: Signal,
+}
+
+impl Signals {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+            user1: signal(SignalKind::user_defined1())?,
+            user2: signal(SignalKind::user_defined2())?,
+        })
+    }
+
+    pub async fn next(&mut self) -> Order {
+        tokio::select! {
+            _ = self.terminate.recv() => Order::Stop,
+            _ = self.interrupt.recv() => Order::Stop,
+            _ = self.hangup.recv() => Order::Reload,
+            _ = self.user1.recv() => Order::ReopenLog,
+            _ = self.user2.recv() => Order::Upgrade,
+        }
+    }
+
+    /// Waits for an order to stop, and leaves the others for later.
+    pub async fn stop(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}

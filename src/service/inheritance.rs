@@ -1,0 +1,59 @@
+//! What this process was started with: by systemd's socket activation, or by an upgrade.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::os::fd::RawFd;
+use std::os::unix::net::UnixStream;
+
+use socket2::Socket;
+
+use super::{READY_VARIABLE, SOCKETS_VARIABLE};
+use crate::address::ListenAddr;
+use crate::{listen, sys};
+
+#[derive(Default)]
+pub struct Inheritance {
+    pub sockets: Vec<(ListenAddr, Socket)>,
+    predecessor: Option<UnixStream>,
+}
+
+impl Inheritance {
+    /// Must come before the process opens anything.
+    pub fn claim() -> io::Result<Self> {
+        let numbers = |variable| -> BTreeSet<RawFd> {
+            std::env::var(variable)
+                .unwrap_or_default()
+                .split(',')
+                .filter_map(|number| number.parse().ok())
+                .collect()
+        };
+        let ready = numbers(READY_VARIABLE).pop_first();
+        let fds =
+            if ready.is_some() { numbers(SOCKETS_VARIABLE) } else { sd_notify::listen_fds()?.collect() };
+        let adopt = |fd| {
+            let socket = Socket::from(sys::adopt(fd)?);
+            Ok((listen::address_of(&socket)?, socket))
+        };
+        Ok(Self {
+            sockets: fds.into_iter().filter(|fd| Some(*fd) != ready).map(adopt).collect::<io::Result<_>>()?,
+            predecessor: ready.map(sys::adopt).transpose()?.map(UnixStream::from),
+        })
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.predecessor.is_some()
+    }
+
+    /// The inherited socket of this address, or else a new one.
+    pub fn take_or_bind(&mut self, addr: ListenAddr) -> io::Result<Socket> {
+        match self.sockets.iter().position(|(inherited, _)| listen::is_socket_for(*inherited, addr)) {
+            Some(at) => Ok(self.sockets.remove(at).1),
+            None => listen::bind(addr, false, |_| Ok(())),
+        }
+    }
+
+    /// Lets the old process stop accepting.
+    pub fn release_predecessor(&mut self) {
+        let _ = self.predecessor.take().map(|mut predecessor| predecessor.write_all(b"!"));
+    }
+}

@@ -1,0 +1,123 @@
+//! The access log: one JSON object for each connection.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::log::throttled;
+use super::sink::LineSink;
+use super::{Record, Stats};
+
+/// A worker hands its lines over when it has this much, or when the first is this old.
+const BATCH_BYTES: usize = 32 * 1024;
+const BATCH_AGE: Duration = Duration::from_millis(50);
+/// At most 8 MiB waits for a slow disk.
+const QUEUED_BATCHES: usize = 256;
+
+#[derive(Clone)]
+pub struct AccessLog {
+    sink: LineSink,
+    reopen: Arc<AtomicBool>,
+    stats: Arc<Stats>,
+}
+
+impl AccessLog {
+    /// `-` is standard output.
+    pub fn open(path: &Path, stats: Arc<Stats>) -> io::Result<Self> {
+        let reopen = Arc::new(AtomicBool::new(false));
+        let mut output = Output { path: path.to_owned(), file: None, torn: false };
+        // A FIFO opens only once it has a reader, which the log's own thread can wait for.
+        if !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
+            output.write(&[], true)?;
+        }
+        let (asked, counts) = (reopen.clone(), stats.clone());
+        let sink = LineSink::spawn("access-log", QUEUED_BATCHES, move |lines| {
+            if let Err(error) = output.write(lines, asked.swap(false, Relaxed)) {
+                counts.access_log_dropped.fetch_add(count_lines(lines), Relaxed);
+                throttled!(warn, path = ?output.path, %error, "can't write the access log");
+            }
+        })?;
+        Ok(Self { sink, reopen, stats })
+    }
+
+    pub fn reopen(&self) {
+        self.reopen.store(true, Relaxed);
+        self.sink.push(Vec::new());
+    }
+
+    pub fn wait_until_written(&self) {
+        self.sink.wait_until_written();
+    }
+
+    pub fn batch(&self) -> Batch {
+        Batch { log: self.clone(), lines: Vec::new(), due: None }
+    }
+}
+
+/// One worker's lines.
+pub struct Batch {
+    log: AccessLog,
+    lines: Vec<u8>,
+    /// When to [`flush`](Self::flush).
+    pub due: Option<Instant>,
+}
+
+impl Batch {
+    pub fn add(&mut self, record: &Record, now: Instant) {
+        self.due.get_or_insert(now + BATCH_AGE);
+        // Writing to memory can't fail.
+        let _ = serde_json::to_writer(&mut self.lines, record);
+        self.lines.push(b'\n');
+        if self.lines.len() >= BATCH_BYTES {
+            self.flush();
+        }
+    }
+
+    /// Never waits: with no room, the lines are dropped and counted.
+    pub fn flush(&mut self) {
+        if self.due.take().is_some() && !self.log.sink.push(self.lines.clone()) {
+            self.log.stats.access_log_dropped.fetch_add(count_lines(&self.lines), Relaxed);
+        }
+        self.lines.clear();
+    }
+}
+
+struct Output {
+    path: PathBuf,
+    file: Option<File>,
+    /// The last write may have stopped in the middle of a line.
+    torn: bool,
+}
+
+impl Output {
+    fn write(&mut self, lines: &[u8], reopen: bool) -> io::Result<()> {
+        if self.path == Path::new("-") {
+            return io::stdout().write_all(lines);
+        }
+        if reopen || self.file.is_none() {
+            match File::options().append(true).create(true).open(&self.path) {
+                Ok(file) => self.file = Some(file),
+                Err(error) if self.file.is_none() => return Err(error),
+                Err(error) => {
+                    tracing::warn!(path = ?self.path, %error, "can't reopen the access log; the old file stays in use")
+                }
+            }
+        }
+        let Some(file) = &mut self.file else { return Ok(()) };
+        if std::mem::replace(&mut self.torn, true) {
+            file.write_all(b"\n")?;
+        }
+        file.write_all(lines)?;
+        self.torn = false;
+        Ok(())
+    }
+}
+
+fn count_lines(lines: &[u8]) -> u64 {
+    lines.iter().filter(|&&byte| byte == b'\n').count() as u64
+}

@@ -1,0 +1,116 @@
+//! Active health checks. One runs for as long as a pool holds its [`Check`].
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
+use tokio::io::AsyncWriteExt;
+use tokio::runtime::Handle;
+use tokio::time::MissedTickBehavior;
+
+use super::endpoint::Endpoint;
+use super::probe;
+use crate::model::{HealthCheck, ProxyVersion};
+use crate::task::{Task, locked};
+use crate::telemetry::log::throttled;
+use crate::text::Shown;
+use crate::{sys, tls};
+
+/// The first checks are spread over this long, so that those of many endpoints don't come together.
+const SPREAD: Duration = Duration::from_secs(1);
+
+#[derive(Clone, PartialEq)]
+pub struct Spec {
+    pub check: HealthCheck,
+    pub proxy: Option<ProxyVersion>,
+}
+
+pub struct Check {
+    pub spec: Spec,
+    verdict: Arc<Verdict>,
+    _task: Task,
+}
+
+struct Verdict {
+    healthy: AtomicBool,
+    last_error: Mutex<Option<String>>,
+}
+
+impl Check {
+    pub fn start(endpoint: Arc<Endpoint>, spec: Spec, healthy: bool, runtime: &Handle) -> Self {
+        let verdict = Arc::new(Verdict { healthy: healthy.into(), last_error: Mutex::default() });
+        Self { _task: runtime.spawn(run(endpoint, spec.clone(), verdict.clone())).into(), spec, verdict }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.verdict.healthy.load(Relaxed)
+    }
+
+    /// Why the latest check failed, if it did.
+    pub fn last_error(&self) -> Option<String> {
+        locked(&self.verdict.last_error).clone()
+    }
+}
+
+async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>) {
+    tokio::time::sleep(spec.check.interval.min(SPREAD).mul_f64(rand::random())).await;
+    let mut ticks = tokio::time::interval(spec.check.interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    // Results in a row that contradict the verdict.
+    let mut streak = 0;
+    loop {
+        ticks.tick().await;
+        let result = tokio::time::timeout(spec.check.timeout, check(&endpoint, &spec)).await;
+        let error = result.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).err();
+        if error
+            .as_ref()
+            .is_some_and(|error| sys::is_shortage(error) || error.kind() == io::ErrorKind::AddrNotAvailable)
+        {
+            continue;
+        }
+        let passed = error.is_none();
+        *locked(&verdict.last_error) = error.as_ref().map(ToString::to_string);
+        streak = if passed == verdict.healthy.load(Relaxed) { 0 } else { streak + 1 };
+        if streak < if passed { spec.check.healthy_threshold } else { spec.check.unhealthy_threshold } {
+            continue;
+        }
+        streak = 0;
+        verdict.healthy.store(passed, Relaxed);
+        let deployment_config = Shown(&endpoint.backend.name);
+        match error {
+            Some(error) => {
+                throttled!(warn, %deployment_config, endpoint = %endpoint.addr, %error, "endpoint is unhealthy")
+            }
+            None => {
+                endpoint.note_success();
+                throttled!(info, %deployment_config, endpoint = %endpoint.addr, "endpoint is healthy again");
+            }
+        }
+    }
+}
+
+async fn check(endpoint: &Endpoint, spec: &Spec) -> io::Result<()> {
+    let name = spec.check.server_name.as_ref();
+    let stream = probe::connect(endpoint.addr, spec.proxy, name).await?;
+    if !spec.check.tls {
+        return Ok(());
+    }
+    let config = tls::unverifying_client().map_err(io::Error::other)?.with_no_client_auth();
+    // The handshake is finished and closed in order, so that the backend logs no error.
+    match probe::handshake(stream, name, Arc::new(config)).await {
+        Ok(mut stream) => stream.shutdown().await.or(Ok(())),
+        // It speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
+        Err(error)
+            if matches!(
+                probe::tls_error(&error),
+                Some(AlertReceived(_) | PeerIncompatible(_) | InvalidCertificate(_))
+            ) =>
+        {
+            Ok(())
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,49 @@
+//! Connections that the gateway makes to an endpoint for itself.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::hello::proxy::{self, Addresses};
+use crate::hostname::Hostname;
+use crate::model::ProxyVersion;
+
+/// Connects, and sends the PROXY header that the backend expects.
+pub async fn connect(
+    addr: SocketAddr,
+    proxy: Option<ProxyVersion>,
+    name: Option<&Hostname>,
+) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect(addr).await?;
+    stream.set_nodelay(true)?;
+    if let Some(version) = proxy {
+        // Real addresses are understood by every reader; some refuse `UNKNOWN` and `LOCAL`.
+        let addresses = Addresses { client: stream.local_addr()?, server: addr };
+        stream.write_all(&proxy::header(version, Some(addresses), name)).await?;
+    }
+    Ok(stream)
+}
+
+/// Without a name, the hello has no SNI.
+pub async fn handshake(
+    stream: TcpStream,
+    name: Option<&Hostname>,
+    config: Arc<rustls::ClientConfig>,
+) -> io::Result<TlsStream<TcpStream>> {
+    let name = match name {
+        Some(name) => ServerName::try_from(name.to_string()).map_err(io::Error::other)?,
+        None => stream.peer_addr()?.ip().into(),
+    };
+    TlsConnector::from(config).connect(name, stream).await
+}
+
+/// What TLS itself said, if that is why a connection failed.
+pub fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
