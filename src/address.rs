@@ -174,16 +174,17 @@ fn loopback_like(ip: IpAddr) -> IpAddr {
     if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
-/// Connecting a UDP socket sends nothing, and picks the address itself as the source if it is ours.
-fn is_local(target: SocketAddr) -> bool {
+/// The address that this machine would reach `target` from. Connecting a UDP socket sends nothing.
+pub fn source_for(target: SocketAddr) -> std::io::Result<IpAddr> {
     let any: IpAddr =
         if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let source = || {
-        let socket = UdpSocket::bind((any, 0))?;
-        socket.connect(target)?;
-        socket.local_addr()
-    };
-    target.ip().is_loopback() || source().is_ok_and(|source| source.ip() == target.ip())
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(target)?;
+    socket.local_addr().map(|source| source.ip())
+}
+
+fn is_local(target: SocketAddr) -> bool {
+    target.ip().is_loopback() || source_for(target).is_ok_and(|source| source == target.ip())
 }
 
 #[cfg(test)]

@@ -84,7 +84,10 @@ impl ManifestFile {
                     }
                 }
                 Err(Unread::Syntax) => reader.file.unread.push(document),
-                Err(Unread::OverLimit) => break,
+                Err(Unread::OverLimit) => {
+                    reader.file.unread.push(document);
+                    break;
+                }
             }
         }
         let mut file = reader.file;
@@ -115,6 +118,11 @@ impl ManifestFile {
         !self.ingresses.is_empty()
     }
 
+    /// Whether it may declare more than could be read.
+    pub fn is_partly_unread(&self) -> bool {
+        !self.unread.is_empty() || self.count == 0
+    }
+
     pub fn has_deployment(&self, name: &str) -> bool {
         self.deployments.iter().any(|deployment| deployment.metadata.name.value == name)
     }
@@ -134,10 +142,9 @@ pub fn mentions_ingress(bytes: &[u8]) -> bool {
             .split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_')
             .filter(|word| !word.is_empty())
             .collect();
-        words.iter().any(|word| kinds.contains(word))
-            || words
-                .windows(2)
-                .any(|pair| pair[0].eq_ignore_ascii_case("kind") && near_miss(pair[1], kinds).is_some())
+        words
+            .windows(2)
+            .any(|pair| near_miss(pair[0], ["kind"]).is_some() && near_miss(pair[1], kinds).is_some())
     })
 }
 

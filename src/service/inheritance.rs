@@ -1,19 +1,25 @@
 //! What this process was started with: by systemd's socket activation, or by an upgrade.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use socket2::Socket;
 
-use super::{READY_VARIABLE, SOCKETS_VARIABLE};
+use super::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE};
 use crate::address::ListenAddr;
+use crate::source::files::ServedFiles;
 use crate::{listen, sys};
 
 #[derive(Default)]
 pub struct Inheritance {
     pub sockets: Vec<(ListenAddr, Socket)>,
+    pub files: ServedFiles,
     predecessor: Option<UnixStream>,
 }
 
@@ -36,6 +42,11 @@ impl Inheritance {
         };
         Ok(Self {
             sockets: fds.into_iter().filter(|fd| Some(*fd) != ready).map(adopt).collect::<io::Result<_>>()?,
+            files: ready
+                .and(numbers(FILES_VARIABLE).pop_first())
+                .map(read_files)
+                .transpose()?
+                .unwrap_or_default(),
             predecessor: ready.map(sys::adopt).transpose()?.map(UnixStream::from),
         })
     }
@@ -56,4 +67,14 @@ impl Inheritance {
     pub fn release_predecessor(&mut self) {
         let _ = self.predecessor.take().map(|mut predecessor| predecessor.write_all(b"!"));
     }
+}
+
+fn read_files(fd: RawFd) -> io::Result<ServedFiles> {
+    let pairs: Vec<(String, String)> =
+        serde_json::from_reader(io::BufReader::new(File::from(sys::adopt(fd)?)))?;
+    let bytes = |text: String| text.chars().map(|c| c as u8).collect::<Vec<_>>();
+    Ok(pairs
+        .into_iter()
+        .map(|(path, content)| (PathBuf::from(OsString::from_vec(bytes(path))).into(), bytes(content).into()))
+        .collect())
 }

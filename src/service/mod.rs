@@ -15,6 +15,10 @@ const SOCKETS_VARIABLE: &str = "SNIGATE_UPGRADE_SOCKETS";
 /// A socket on which the new process writes one byte when it is serving.
 const READY_VARIABLE: &str = "SNIGATE_UPGRADE_READY";
 
+/// A file with the manifests being served, where bad ones are skipped: JSON pairs of a path and a
+/// content, each byte of both as the character of that number.
+const FILES_VARIABLE: &str = "SNIGATE_UPGRADE_FILES";
+
 /// Does nothing unless systemd started the process.
 pub fn notify_ready() {
     // After an upgrade the main process is a new one.

@@ -1,5 +1,7 @@
 //! Starts the binary that is now on disk, and waits for it to take over.
 
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -11,7 +13,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use socket2::Socket;
 use tokio::io::AsyncReadExt;
 
-use super::{READY_VARIABLE, SOCKETS_VARIABLE};
+use super::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE};
+use crate::source::files::ServedFiles;
 use crate::sys;
 
 /// Enough to load the largest configuration on a slow machine.
@@ -38,7 +41,12 @@ pub struct Successor {
 
 impl Successor {
     /// It gets this process's arguments and environment, and `variables` besides.
-    pub fn start(program: &Path, sockets: &[&Socket], variables: &[(&str, String)]) -> io::Result<Self> {
+    pub fn start(
+        program: &Path,
+        sockets: &[&Socket],
+        files: &ServedFiles,
+        variables: &[(&str, String)],
+    ) -> io::Result<Self> {
         if std::process::id() == 1 {
             return Err(io::Error::other(
                 "this is process 1, whose exit would end the container; replace the container instead",
@@ -52,7 +60,10 @@ impl Successor {
         command.args(env::args_os().skip(1)).envs(variables.iter().cloned());
         command.env(SOCKETS_VARIABLE, fds.iter().map(ToString::to_string).collect::<Vec<_>>().join(","));
         command.env(READY_VARIABLE, theirs.as_raw_fd().to_string());
-        sys::bequeath(&mut command, [fds, vec![theirs.as_raw_fd()]].concat());
+        let files = (!files.is_empty()).then(|| write_down(files)).transpose()?;
+        let files_fd = files.as_ref().map(AsRawFd::as_raw_fd);
+        command.env(FILES_VARIABLE, files_fd.map(|fd| fd.to_string()).unwrap_or_default());
+        sys::bequeath(&mut command, fds.into_iter().chain([theirs.as_raw_fd()]).chain(files_fd).collect());
         let child = tokio::process::Command::from(command).spawn()?;
         Ok(Self { child: Some(child), ready, deadline: tokio::time::Instant::now() + PATIENCE })
     }
@@ -72,6 +83,17 @@ impl Successor {
             Err(_) => format!("the new process wasn't ready within {PATIENCE:?}"),
         }))
     }
+}
+
+fn write_down(files: &ServedFiles) -> io::Result<File> {
+    let text = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
+    let pairs: Vec<_> = files
+        .iter()
+        .map(|(path, content)| (text(path.as_os_str().as_encoded_bytes()), text(content)))
+        .collect();
+    let mut file = tempfile::tempfile()?;
+    file.write_all(&serde_json::to_vec(&pairs)?)?;
+    file.rewind().map(|()| file)
 }
 
 impl Drop for Successor {

@@ -16,8 +16,8 @@ use super::{Record, Stats};
 /// A worker hands its lines over when it has this much, or when the first is this old.
 const BATCH_BYTES: usize = 32 * 1024;
 const BATCH_AGE: Duration = Duration::from_millis(50);
-/// At most 8 MiB waits for a slow disk.
-const QUEUED_BATCHES: usize = 256;
+/// How much may wait for a slow disk.
+const QUEUED_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub struct AccessLog {
@@ -36,7 +36,7 @@ impl AccessLog {
             output.write(&[], true)?;
         }
         let (asked, counts) = (reopen.clone(), stats.clone());
-        let sink = LineSink::spawn("access-log", QUEUED_BATCHES, move |lines| {
+        let sink = LineSink::spawn("access-log", QUEUED_BYTES, move |lines| {
             if let Err(error) = output.write(lines, asked.swap(false, Relaxed)) {
                 counts.access_log_dropped.fetch_add(count_lines(lines), Relaxed);
                 throttled!(warn, path = ?output.path, %error, "can't write the access log");

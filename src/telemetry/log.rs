@@ -11,7 +11,7 @@ use tracing_subscriber::prelude::*;
 
 use super::sink::LineSink;
 
-const QUEUED_LINES: usize = 1024;
+const QUEUED_BYTES: usize = 1 << 20;
 /// Each throttled message may appear this many times in each window.
 const BURST: u64 = 5;
 const WINDOW_SECONDS: u64 = 10;
@@ -41,7 +41,7 @@ pub enum Format {
 }
 
 pub fn start(level: Level, format: Format) -> io::Result<LogGuard> {
-    let sink = LineSink::spawn("log", QUEUED_LINES, |line| drop(io::stderr().write_all(line)))?;
+    let sink = LineSink::spawn("log", QUEUED_BYTES, |line| drop(io::stderr().write_all(line)))?;
     let writer = sink.clone();
     // The libraries' messages aren't throttled, and ours say what matters.
     let (ours, libraries) = match level {

@@ -1,51 +1,61 @@
 //! Writes lines on a thread of its own, so that a stuck file or pipe never stalls traffic.
 
 use std::io::{self, Write};
-use std::sync::mpsc::{self, SyncSender};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
 
 /// How long an exit waits for a log that may be stuck.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 enum Message {
     Lines(Vec<u8>),
-    Flush(SyncSender<()>),
+    Flush(Sender<()>),
 }
 
 #[derive(Clone)]
-pub struct LineSink(SyncSender<Message>);
+pub struct LineSink {
+    messages: Sender<Message>,
+    /// How many more bytes may wait.
+    room: Arc<AtomicUsize>,
+}
 
 impl LineSink {
-    /// Holds up to `capacity` writes that `output` hasn't taken yet.
+    /// Holds up to `capacity` bytes that `output` hasn't taken yet.
     pub fn spawn(
         name: &str,
         capacity: usize,
         mut output: impl FnMut(&[u8]) + Send + 'static,
     ) -> io::Result<Self> {
-        let (sender, messages) = mpsc::sync_channel(capacity);
+        let (messages, queue) = mpsc::channel();
+        let sink = Self { messages, room: Arc::new(capacity.into()) };
+        let room = sink.room.clone();
         std::thread::Builder::new().name(name.to_owned()).spawn(move || {
-            for message in messages {
+            for message in queue {
                 match message {
-                    Message::Lines(lines) => output(&lines),
+                    Message::Lines(lines) => {
+                        output(&lines);
+                        room.fetch_add(lines.len(), Relaxed);
+                    }
                     Message::Flush(done) => drop(done.send(())),
                 }
             }
         })?;
-        Ok(Self(sender))
+        Ok(sink)
     }
 
     /// Says whether there was room.
     pub fn push(&self, lines: Vec<u8>) -> bool {
-        self.0.try_send(Message::Lines(lines)).is_ok()
+        self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(lines.len())).is_ok()
+            && self.messages.send(Message::Lines(lines)).is_ok()
     }
 
     pub fn wait_until_written(&self) {
-        let (done, wait) = mpsc::sync_channel(1);
-        let deadline = Instant::now() + FLUSH_PATIENCE;
-        while self.0.try_send(Message::Flush(done.clone())).is_err() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        let (done, wait) = mpsc::channel();
+        let _ = self.messages.send(Message::Flush(done));
+        let _ = wait.recv_timeout(FLUSH_PATIENCE);
     }
 }
 

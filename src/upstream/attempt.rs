@@ -68,6 +68,11 @@ impl Attempt {
         }
     }
 
+    /// Whether it has connected, and been asked if it is PostgreSQL.
+    pub fn awaits_answer(&self) -> bool {
+        self.stage == Stage::SslAnswer
+    }
+
     /// Sends the header and `bytes` in one packet, and gives how many of `bytes` went.
     fn send(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
         let sent = match self.header.is_empty() {

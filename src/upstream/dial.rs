@@ -115,8 +115,15 @@ impl Dial {
                     self.under_way = Some((attempt, endpoint, started));
                     return Ok(None);
                 }
-                Ok(None) => self.fail(&endpoint, started, &io::ErrorKind::TimedOut.into()),
-                Err(error) => self.fail(&endpoint, started, &error),
+                ended @ (Ok(None) | Err(_)) => {
+                    // A bad answer to the preamble may only show that a client sent one to another kind of backend.
+                    let blamed_since = (!attempt.awaits_answer()).then_some(started);
+                    self.fail(
+                        &endpoint,
+                        blamed_since,
+                        &ended.err().unwrap_or(io::ErrorKind::TimedOut.into()),
+                    );
+                }
                 Ok(Some(sent)) => {
                     endpoint.note_success();
                     endpoint.backend.add_connect(ConnectResult::Ok, started.elapsed());
@@ -161,25 +168,21 @@ impl Dial {
                 throttled!(warn, %error, "out of resources for a connection to a backend; waiting");
                 return Ok(false);
             }
-            Err(error) => self.fail(&endpoint, started, &error),
+            Err(error) => self.fail(&endpoint, Some(started), &error),
         }
         self.has_tried = true;
         self.deadline = self.give_up_at.min(started + backend.connect_timeout);
         Ok(true)
     }
 
-    fn fail(&mut self, endpoint: &Lease, started: Instant, error: &io::Error) {
+    fn fail(&mut self, endpoint: &Lease, blamed_since: Option<Instant>, error: &io::Error) {
         let result = if error.kind() == io::ErrorKind::TimedOut {
             ConnectResult::Timeout
         } else {
             ConnectResult::Error
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
-        // Having no source port left is our own shortage. An answer to the preamble, which is no
-        // error of the system, may only show that a client sent one to a backend of another kind.
-        let its_fault =
-            error.raw_os_error().is_some() || (result == ConnectResult::Timeout && !self.ssl_request);
-        if its_fault && error.kind() != io::ErrorKind::AddrNotAvailable && !sys::is_shortage(error) {
+        if let Some(started) = blamed_since.filter(|_| !endpoint.is_blameless_for(error)) {
             endpoint.note_failure(started, Instant::now());
         }
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");

@@ -114,8 +114,7 @@ impl Upstreams {
             state.pools.insert(key(destination), pool);
         }
         state.names.retain(|_, name| !name.users.is_empty());
-        state.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
-        state.checks.retain(|_, check| check.strong_count() > 0);
+        state.forget_the_gone();
         Pools(state.pools.clone())
     }
 
@@ -136,6 +135,16 @@ impl State {
         let Some(known) = self.names.get_mut(name) else { return };
         known.addresses = Some(addresses);
         known.users.clone().iter().for_each(|pool| self.fill(pool));
+        self.forget_the_gone();
+    }
+
+    /// Only when a map is about to grow, so that many changes don't each walk it.
+    fn forget_the_gone(&mut self) {
+        if self.endpoints.len() > self.endpoints.capacity() / 4 * 3 {
+            self.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
+            self.checks.retain(|_, check| check.strong_count() > 0);
+            self.endpoints.reserve(self.endpoints.len());
+        }
     }
 
     fn fill(&mut self, pool: &Pool) {

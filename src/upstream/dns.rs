@@ -49,10 +49,10 @@ impl Dns {
 
     /// Reports the first result, and then each change. While lookups fail, the last answer stands.
     pub async fn follow(&self, name: &str, mut report: impl FnMut(Vec<IpAddr>)) {
-        let mut known = None;
+        let mut known: Option<Vec<IpAddr>> = None;
         let (mut denied_since, mut retry) = (None, REFRESH.start);
         loop {
-            let (mut addresses, pause) = match self.lookup(name).await {
+            let (mut addresses, pause) = match self.lookup(name, known.as_deref().unwrap_or_default()).await {
                 Ok((addresses, ttl)) => {
                     (denied_since, retry) = (None, REFRESH.start);
                     (addresses, ttl.clamp(REFRESH.start, REFRESH.end))
@@ -76,7 +76,7 @@ impl Dns {
         }
     }
 
-    async fn lookup(&self, name: &str) -> Result<(Vec<IpAddr>, Duration), NetError> {
+    async fn lookup(&self, name: &str, known: &[IpAddr]) -> Result<(Vec<IpAddr>, Duration), NetError> {
         // The resolver would still ask the network for the family that the hosts file lacks.
         let (parsed, hosts) = (Name::from_ascii(name)?, self.hosts());
         let listed = [RecordType::A, RecordType::AAAA]
@@ -93,7 +93,20 @@ impl Dns {
         let resolver = self.resolver.get_or_init(|| self.build()).as_ref().map_err(NetError::clone)?;
         let _slot = self.slots.acquire().await;
         let answer = resolver.lookup_ip(parsed).await?;
-        Ok((answer.iter().collect(), answer.valid_until().saturating_duration_since(Instant::now())))
+        let mut addresses: Vec<IpAddr> = answer.iter().collect();
+        // The lookup succeeds if either family does. One that is missing may have failed, and not be gone.
+        for (family, is_ipv4) in [(RecordType::A, true), (RecordType::AAAA, false)] {
+            let of_family = |ip: &IpAddr| ip.is_ipv4() == is_ipv4;
+            if known.iter().any(of_family) && !addresses.iter().any(of_family) {
+                let again = resolver.lookup(answer.query().name().clone(), family).await;
+                addresses.extend(
+                    known.iter().copied().filter(|ip| {
+                        of_family(ip) && !again.as_ref().is_err_and(NetError::is_no_records_found)
+                    }),
+                );
+            }
+        }
+        Ok((addresses, answer.valid_until().saturating_duration_since(Instant::now())))
     }
 
     fn hosts(&self) -> Arc<Hosts> {

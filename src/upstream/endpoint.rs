@@ -1,5 +1,6 @@
 //! One address of a backend, and what its failures have shown.
 
+use std::io;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -7,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
+use crate::address::source_for;
+use crate::sys;
 use crate::task::ticks;
 use crate::telemetry::BackendStats;
 
@@ -41,6 +44,13 @@ impl Endpoint {
 
     pub fn is_resting(&self, now: Instant) -> bool {
         self.failures.load(Relaxed) > 0 && ticks(now) < self.rests_until.load(Relaxed)
+    }
+
+    /// Whether the error is our own shortage. Running out of source ports reads like having no
+    /// address of the endpoint's family, so the two are told apart.
+    pub fn is_blameless_for(&self, error: &io::Error) -> bool {
+        sys::is_shortage(error)
+            || (error.kind() == io::ErrorKind::AddrNotAvailable && source_for(self.addr).is_ok())
     }
 
     /// After a rest one connection goes ahead, and the others stay away until it knows.

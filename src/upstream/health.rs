@@ -17,7 +17,7 @@ use crate::model::{HealthCheck, ProxyVersion};
 use crate::task::{Task, locked};
 use crate::telemetry::log::throttled;
 use crate::text::Shown;
-use crate::{sys, tls};
+use crate::tls;
 
 /// The first checks are spread over this long, so that those of many endpoints don't come together.
 const SPREAD: Duration = Duration::from_secs(1);
@@ -65,10 +65,7 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>) {
         ticks.tick().await;
         let result = tokio::time::timeout(spec.check.timeout, check(&endpoint, &spec)).await;
         let error = result.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).err();
-        if error
-            .as_ref()
-            .is_some_and(|error| sys::is_shortage(error) || error.kind() == io::ErrorKind::AddrNotAvailable)
-        {
+        if error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
             continue;
         }
         let passed = error.is_none();

@@ -57,6 +57,9 @@ fn a_newcomer_cannot_take_a_name_that_is_served() {
     wait_for_error(&gateway, "both match");
     assert_eq!(gateway.who_serves("shop.test"), "owner");
     gateway.folder.snigate(&["check", SKIP[0], SKIP[1]]).exits(1);
+    let moved = Backend::named("moved");
+    gateway.folder.replace("config/shop.yaml", tenant("shop", &moved));
+    gateway.wait_until_served_by("shop.test", "moved");
 }
 
 #[test]

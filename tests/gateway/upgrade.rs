@@ -151,6 +151,21 @@ fn systemd_passes_a_socket_and_hears_of_readiness_and_of_the_new_main_process() 
 }
 
 #[test]
+fn an_upgrade_keeps_the_last_good_version_of_a_skipped_file() {
+    let backend = Backend::named("shop");
+    let mut gateway = Gateway::options().args(&["--pid-file=pid", "--on-error=skip"]).start(site(
+        "shop",
+        HOST,
+        backend.address,
+    ));
+    let main = Main(gateway.folder.path("pid"));
+    gateway.reload("kind: [");
+    main.upgrade();
+    assert!(gateway.process.wait().success());
+    assert_eq!(gateway.who_serves(HOST), "shop");
+}
+
+#[test]
 fn during_the_shutdown_delay_it_is_unready_and_still_accepts() {
     let backend = Backend::named("shop");
     let mut gateway =

@@ -15,7 +15,7 @@ use crate::admin::Admin;
 use crate::gateway::{Gateway, Settings};
 use crate::listen;
 use crate::service::{self, Inheritance, PidFile, Successor};
-use crate::source::files::{ReloadHandle, Reloader};
+use crate::source::files::{Loader, ReloadHandle, Reloader};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 
@@ -64,8 +64,10 @@ pub async fn serve(
     let mut admin = admin.transpose().map_err(Failure::system("start the admin listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
     admin.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Admin::open);
+    let mut loader = flags.loader();
+    loader.inherit(std::mem::take(&mut inheritance.files));
     let reload = tokio::select! {
-        reload = follow_files(&flags, &gateway) => reload?,
+        reload = follow_files(loader, &gateway) => reload?,
         () = signals.stop() => return Ok(()),
     };
     admin.iter_mut().for_each(Admin::open);
@@ -129,7 +131,7 @@ impl Running {
         self.gateway.with_listeners(|sockets| {
             let sockets: Vec<&Socket> =
                 sockets.into_iter().chain(self.admin.iter().map(Admin::socket)).collect();
-            Successor::start(program, &sockets, &variables)
+            Successor::start(program, &sockets, &self.reload.served_files(), &variables)
         })
     }
 
@@ -211,8 +213,8 @@ fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<
 }
 
 /// Returns once the first configuration is served, and goes on reloading on a thread of its own.
-async fn follow_files(flags: &RunFlags, gateway: &Arc<Gateway>) -> Result<ReloadHandle, Failure> {
-    let (mut reloader, handle) = Reloader::new(flags.loader());
+async fn follow_files(loader: Loader, gateway: &Arc<Gateway>) -> Result<ReloadHandle, Failure> {
+    let (mut reloader, handle) = Reloader::new(loader);
     let (started, start) = tokio::sync::oneshot::channel();
     let sink = gateway.clone();
     let follow = move || {

@@ -33,7 +33,12 @@ pub struct Served {
     holding_manifests: HashSet<Arc<Path>>,
     /// Only with [`OnError::Skip`], which needs them to fall back on.
     versions: Versions,
+    /// The digests of the contents that were held back.
+    refused: HashSet<u64>,
 }
+
+/// The content of each file that is being served.
+pub type ServedFiles = Vec<(Arc<Path>, Arc<[u8]>)>;
 
 impl Loader {
     pub fn new(root: PathBuf, options: Options, on_error: OnError) -> Self {
@@ -48,6 +53,7 @@ impl Loader {
     /// Gives the configuration, and what to [`commit`](Self::commit) if it comes to be served.
     pub(super) fn load_snapshot(&self, snapshot: Snapshot) -> (Loaded, Served) {
         let (versions, within_limit) = self.parse(snapshot.files);
+        let mut refused: HashSet<u64> = versions.values().map(|version| version.digest).collect();
         let mut errors = snapshot.errors;
         let all_good = errors.is_empty() && !versions.values().any(|version| version.file.has_errors());
         let served_any = !self.served.holding_manifests.is_empty();
@@ -72,11 +78,22 @@ impl Loader {
             .map(|(path, _)| path.clone())
             .collect();
         let versions = if self.on_error == OnError::Skip { versions } else { Versions::new() };
-        (loaded, Served { holding_manifests, versions })
+        versions.values().for_each(|version| _ = refused.remove(&version.digest));
+        (loaded, Served { holding_manifests, versions, refused })
     }
 
-    pub(super) fn commit(&mut self, served: Served) {
+    pub(super) fn commit(&mut self, served: Served) -> ServedFiles {
         self.served = served;
+        self.served.versions.iter().map(|(path, version)| (path.clone(), version.bytes.clone())).collect()
+    }
+
+    /// Takes what an upgrade's old process was serving for the last good versions.
+    pub fn inherit(&mut self, files: ServedFiles) {
+        let files = files.into_iter().map(|(path, bytes)| (path, bytes.to_vec())).collect();
+        let (loaded, served) = self.load_snapshot(Snapshot { files, errors: Vec::new() });
+        if !loaded.has_errors() {
+            self.served = served;
+        }
     }
 
     /// Also says whether the files kept within the limit on manifests; reading stops there.
@@ -90,8 +107,9 @@ impl Loader {
                 .versions
                 .get(&path)
                 .filter(|known| known.digest == digest && known.file.count <= room);
-            let version =
-                known.cloned().unwrap_or_else(|| self.parse_file(path.clone(), bytes, digest, room));
+            let version = known
+                .map(|known| Version { was_refused: false, ..known.clone() })
+                .unwrap_or_else(|| self.parse_file(path.clone(), bytes, digest, room));
             let left = room.checked_sub(version.file.count);
             versions.insert(path, version);
             let Some(left) = left else { return (versions, false) };
@@ -101,7 +119,7 @@ impl Loader {
     }
 
     fn parse_file(&self, path: Arc<Path>, bytes: Vec<u8>, digest: u64, room: usize) -> Version {
-        let copy = (self.on_error == OnError::Skip).then(|| bytes.clone());
+        let copy: Arc<[u8]> = if self.on_error == OnError::Skip { bytes[..].into() } else { Arc::default() };
         let mut file = ManifestFile::read(path, bytes, &self.options, room);
         if file.count == 0 && !file.has_errors() && self.served.holding_manifests.contains(&file.path) {
             let help = "if its manifests are meant to go, delete the file";
@@ -109,9 +127,15 @@ impl Loader {
                 Diagnostic::error("this file held manifests and is now empty", help).in_file(&file.path),
             );
         }
-        let has_ingress = file.has_ingress()
-            || (file.has_errors() && copy.is_some_and(|bytes| manifest::mentions_ingress(&bytes)));
-        Version { file: Arc::new(file), digest, has_ingress }
+        let has_ingress =
+            file.has_ingress() || (file.is_partly_unread() && manifest::mentions_ingress(&copy));
+        Version {
+            file: Arc::new(file),
+            digest,
+            bytes: copy,
+            was_refused: self.served.refused.contains(&digest),
+            has_ingress,
+        }
     }
 
     fn link_all(&self, versions: &Versions, mut diagnostics: Vec<Diagnostic>, within_limit: bool) -> Loaded {

@@ -7,5 +7,5 @@ mod skipping;
 mod snapshot;
 mod watcher;
 
-pub use loader::{Loader, OnError};
+pub use loader::{Loader, OnError, ServedFiles};
 pub use reloader::{ReloadHandle, Reloader};

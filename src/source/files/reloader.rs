@@ -2,14 +2,16 @@
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::listing::{ListedFile, Listing};
 use super::snapshot::Snapshot;
 use super::watcher::{Change, Watcher};
-use super::{Loader, OnError};
+use super::{Loader, OnError, ServedFiles};
 use crate::manifest::Diagnostic;
 use crate::source::Sink;
+use crate::task::locked;
 
 /// A save is several events, and a tool may save several files: wait for a pause this long...
 const QUIET: Duration = Duration::from_millis(20);
@@ -30,13 +32,21 @@ enum Wake {
     Reload,
 }
 
-/// Asks for a reload now, even of unchanged files.
 #[derive(Clone)]
-pub struct ReloadHandle(Sender<Wake>);
+pub struct ReloadHandle {
+    wakes: Sender<Wake>,
+    served: Arc<Mutex<ServedFiles>>,
+}
 
 impl ReloadHandle {
+    /// Asks for a reload now, even of unchanged files.
     pub fn reload(&self) {
-        let _ = self.0.send(Wake::Reload);
+        let _ = self.wakes.send(Wake::Reload);
+    }
+
+    /// Empty unless bad files are skipped.
+    pub fn served_files(&self) -> ServedFiles {
+        locked(&self.served).clone()
     }
 }
 
@@ -44,6 +54,7 @@ pub struct Reloader {
     loader: Loader,
     watcher: Watcher,
     wakes: Receiver<Wake>,
+    served: Arc<Mutex<ServedFiles>>,
     /// What was last offered.
     listing: Listing,
     digest: Option<u64>,
@@ -69,13 +80,15 @@ impl Reloader {
             loader,
             watcher,
             wakes,
+            served: Arc::default(),
             listing: Listing::default(),
             digest: None,
             dirty: true,
             missing_since: None,
             stalled: false,
         };
-        (reloader, ReloadHandle(sender))
+        let handle = ReloadHandle { wakes: sender, served: reloader.served.clone() };
+        (reloader, handle)
     }
 
     /// Offers the first configuration, and says whether it is served.
@@ -179,7 +192,7 @@ impl Reloader {
         if !served {
             return Attempt::Refused;
         }
-        self.loader.commit(files);
+        *locked(&self.served) = self.loader.commit(files);
         Attempt::Served
     }
 

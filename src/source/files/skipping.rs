@@ -14,6 +14,10 @@ pub type Versions = BTreeMap<Arc<Path>, Version>;
 pub struct Version {
     pub file: Arc<ManifestFile>,
     pub digest: u64,
+    /// For the process that may replace this one.
+    pub bytes: Arc<[u8]>,
+    /// This very content was held back the last time.
+    pub was_refused: bool,
     pub has_ingress: bool,
 }
 
@@ -105,6 +109,14 @@ impl Selection<'_> {
             |version: &Version| error.missing.as_ref().is_some_and(|name| version.file.has_deployment(name));
         let former_owners =
             self.served.iter().filter(|(_, version)| had_missing(version)).map(|(path, _)| path);
-        parties.chain(former_owners).find(|path| self.is_changed(path)).cloned()
+        // If both have changed, the newcomer is the one that was refused before, or was never served.
+        let seniority = |path: &&Arc<Path>| {
+            (
+                !self.chosen.get(*path).is_some_and(|version| version.was_refused),
+                self.served.contains_key(*path),
+            )
+        };
+        let party = parties.filter(|path| self.is_changed(path)).min_by_key(seniority);
+        party.or_else(|| former_owners.into_iter().find(|path| self.is_changed(path))).cloned()
     }
 }
