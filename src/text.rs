@@ -43,6 +43,16 @@ pub fn bounded_name(name: String) -> String {
     format!("{start}…{:016x}", digest.finish())
 }
 
+/// An error with the errors behind it, which often say more.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string).fold(
+        error.to_string(),
+        |text, cause| {
+            if text.contains(&cause) { text } else { format!("{text}: {cause}") }
+        },
+    )
+}
+
 /// `1 route`, `2 routes`.
 pub fn counted(count: usize, noun: &str) -> String {
     match (count, noun.ends_with('s')) {

@@ -1,6 +1,6 @@
 //! The one choice of cryptography, for the few places that speak TLS themselves. The relay never does.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustls::client::WantsClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -25,16 +25,19 @@ pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
 }
 
 /// For probes, which carry no secret and judge the certificate themselves, if at all.
-pub fn unverifying_client() -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+/// `shown` gets the server's, once it has proven that it holds the key.
+pub fn unverifying_client(
+    shown: Arc<OnceLock<CertificateDer<'static>>>,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
     let provider = provider();
-    let verifier = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
+    let verifier = Arc::new(AnyCertificate(provider.signature_verification_algorithms, shown));
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier))
 }
 
 /// Accepts any certificate whose key the server shows that it holds.
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct AnyCertificate(WebPkiSupportedAlgorithms, Arc<OnceLock<CertificateDer<'static>>>);
 
 impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
@@ -55,6 +58,7 @@ impl ServerCertVerifier for AnyCertificate {
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+            .inspect(|_| drop(self.1.set(certificate.clone().into_owned())))
     }
 
     fn verify_tls13_signature(
@@ -64,6 +68,7 @@ impl ServerCertVerifier for AnyCertificate {
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+            .inspect(|_| drop(self.1.set(certificate.clone().into_owned())))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use metrics::{describe_gauge, gauge};
 
+use super::Subject;
 use crate::address::Host;
+use crate::domain::{Phase, Report};
 use crate::gateway::Gateway;
 use crate::telemetry::label;
 use crate::upstream::{Pool, State};
@@ -13,12 +15,31 @@ use crate::upstream::{Pool, State};
 /// Beyond this many backends, those of which nothing has been learnt get no series.
 const ALWAYS_LISTED: usize = 100;
 
-pub fn render(gateway: &Gateway) -> String {
+pub fn render(Subject { gateway, domains }: &Subject) -> String {
     gateway.stats.render(|| {
         describe_gauge!("snigate_connection_limit", "How many connections the limit on open files allows.");
         gauge!("snigate_connection_limit").set(gateway.occupancy().1 as f64);
         record_endpoints(gateway);
+        record_domains(&domains.reports());
     })
+}
+
+fn record_domains(domains: &[Report]) {
+    describe_gauge!("snigate_domains", "Domains, by phase.");
+    for phase in Phase::ALL.into_iter().filter(|_| !domains.is_empty()) {
+        gauge!("snigate_domains", "phase" => format!("{phase:?}"))
+            .set(domains.iter().filter(|domain| domain.status.phase == phase).count() as f64);
+    }
+    describe_gauge!(
+        "snigate_certificate_expiry_timestamp_seconds",
+        "When a Domain's stored certificate expires."
+    );
+    for (name, expiry) in
+        domains.iter().filter_map(|domain| Some((&domain.metadata, domain.status.expires_at?)))
+    {
+        gauge!("snigate_certificate_expiry_timestamp_seconds", "namespace" => name.namespace().to_owned(), "domain" => name.name().to_owned())
+            .set(expiry.as_second() as f64);
+    }
 }
 
 fn record_endpoints(gateway: &Gateway) {

@@ -1,14 +1,12 @@
 //! What each path of the admin address answers.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
 use serde::Serialize;
 
-use super::{metrics, status};
-use crate::gateway::Gateway;
+use super::{Subject, metrics, status};
 use crate::hello::{AlpnList, Hello};
 use crate::hostname::Hostname;
 use crate::http::{self, Request, Response};
@@ -24,21 +22,21 @@ const MAX_PAGE_SIZE: usize = 1000;
 
 type Query = HashMap<String, String>;
 
-pub async fn answer(gateway: Arc<Gateway>, request: Request) -> Response {
-    let build: fn(&Gateway, &Query) -> Result<Response, String> = match request.uri.path() {
+pub async fn answer(subject: Subject, request: Request) -> Response {
+    let build: fn(&Subject, &Query) -> Result<Response, String> = match request.uri.path() {
         "/healthz" => return http::text(StatusCode::OK, "ok\n"),
-        "/readyz" if gateway.is_ready() => return http::text(StatusCode::OK, "ready\n"),
+        "/readyz" if subject.gateway.is_ready() => return http::text(StatusCode::OK, "ready\n"),
         "/readyz" => return http::text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
         "/" => return page(),
-        "/metrics" => |gateway, _| {
+        "/metrics" => |subject, _| {
             Ok(http::respond(
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                metrics::render(gateway),
+                metrics::render(subject),
             ))
         },
-        "/status" => |gateway, query| {
-            json(&status::report(gateway, text(query, "q").unwrap_or_default(), number(query, "limit")?))
+        "/status" => |subject, query| {
+            json(&status::report(subject, text(query, "q").unwrap_or_default(), number(query, "limit")?))
         },
         "/connections" => connections,
         "/explain" => explain,
@@ -54,7 +52,7 @@ pub async fn answer(gateway: Arc<Gateway>, request: Request) -> Response {
     // Work that nobody waits for any more is skipped, so that abandoned requests can't pile up.
     let (reply, built) = tokio::sync::oneshot::channel();
     tokio::task::spawn_blocking(move || {
-        (!reply.is_closed()).then(|| drop(reply.send(build(&gateway, &query))))
+        (!reply.is_closed()).then(|| drop(reply.send(build(&subject, &query))))
     });
     match built.await {
         Ok(Ok(response)) => response,
@@ -69,7 +67,7 @@ fn page() -> Response {
     response
 }
 
-fn connections(gateway: &Gateway, query: &Query) -> Result<Response, String> {
+fn connections(Subject { gateway, .. }: &Subject, query: &Query) -> Result<Response, String> {
     #[derive(Serialize)]
     struct Page {
         total: usize,
@@ -84,7 +82,7 @@ fn connections(gateway: &Gateway, query: &Query) -> Result<Response, String> {
     json(&Page { total: gateway.occupancy().0, connections, next })
 }
 
-fn explain(gateway: &Gateway, query: &Query) -> Result<Response, String> {
+fn explain(Subject { gateway, .. }: &Subject, query: &Query) -> Result<Response, String> {
     let name = text(query, "host")
         .map(Hostname::parse)
         .transpose()

@@ -10,6 +10,8 @@ use std::time::Instant;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::Subject;
+use crate::domain::Report;
 use crate::gateway::{Action, ConfigStatus, Gateway, Table};
 use crate::hostname::{Hostname, NamePattern};
 use crate::model;
@@ -37,7 +39,8 @@ pub struct Status {
     routes: Vec<Route>,
     endpoint_count: usize,
     endpoints: Vec<Endpoint>,
-    domains: Vec<()>,
+    domain_count: usize,
+    domains: Vec<Report>,
     refused: Vec<Record>,
 }
 
@@ -98,8 +101,8 @@ struct Endpoint {
     error: Option<String>,
 }
 
-/// With a `limit`, gives the busiest routes and the least healthy endpoints among those that `search` finds.
-pub fn report(gateway: &Gateway, search: &str, limit: Option<usize>) -> Status {
+/// With a `limit`, gives the busiest routes and the least healthy endpoints and Domains among those that `search` finds.
+pub fn report(Subject { gateway, domains }: &Subject, search: &str, limit: Option<usize>) -> Status {
     let (table, search) = (gateway.table(), search.to_lowercase());
     let (active_connections, connection_limit) = gateway.occupancy();
     let mut endpoints = endpoints(gateway);
@@ -107,7 +110,14 @@ pub fn report(gateway: &Gateway, search: &str, limit: Option<usize>) -> Status {
     endpoints.retain(|endpoint| {
         endpoint.deployment_config.to_lowercase().contains(&search) || endpoint.address.contains(&search)
     });
+    let mut domains = domains.reports();
+    let domain_count = domains.len();
+    domains.retain(|domain| {
+        domain.host.as_str().contains(&search) || domain.metadata.to_string().contains(&search)
+    });
     if let Some(limit) = limit {
+        domains.sort_by_key(|domain| (domain.status.domain_ready, domain.status.expires_at));
+        domains.truncate(limit);
         endpoints.sort_by_key(|endpoint| {
             (endpoint.state == State::Healthy.as_str(), Reverse(endpoint.active_connections))
         });
@@ -133,7 +143,8 @@ pub fn report(gateway: &Gateway, search: &str, limit: Option<usize>) -> Status {
         routes: routes(&table, &search, limit),
         endpoint_count,
         endpoints,
-        domains: Vec::new(),
+        domain_count,
+        domains,
         refused: gateway.refused(),
     }
 }

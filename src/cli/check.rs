@@ -16,7 +16,7 @@ pub struct CheckFlags {
 }
 
 pub fn run(flags: CheckFlags) -> Result<(), Failure> {
-    let mut loaded = flags.run.loader().load();
+    let mut loaded = flags.run.load_offline();
     // What `run` would skip is still wrong.
     loaded.diagnostics.append(&mut loaded.skipped);
     report(&loaded.diagnostics);

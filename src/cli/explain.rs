@@ -29,7 +29,7 @@ pub struct ExplainFlags {
 }
 
 pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
-    let loaded = flags.run.loader().load();
+    let loaded = flags.run.load_offline();
     if loaded.has_errors() {
         return Err(Failure(loaded.diagnostics));
     }

@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 
+use super::domain_flags::DomainFlags;
 use crate::address::{AddressError, Host, HostPort, ListenAddr};
-use crate::duration;
 use crate::manifest::{Options, ScopeFilter};
+use crate::source::Loaded;
 use crate::source::files::{Loader, OnError};
 use crate::telemetry::log;
+use crate::{domain, duration};
 
 const DEFAULT_LISTEN: ListenAddr = ListenAddr::Every(8443);
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
@@ -70,6 +72,9 @@ pub struct RunFlags {
 
     #[command(flatten)]
     pub log: LogFlags,
+
+    #[command(flatten)]
+    pub domains: DomainFlags,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -84,6 +89,15 @@ pub struct LogFlags {
 }
 
 impl RunFlags {
+    /// The configuration as `run` would serve it, read once and without changing anything.
+    pub fn load_offline(&self) -> Loaded {
+        let mut loaded = self.loader().load();
+        let claims =
+            (!loaded.model.domains.is_empty()).then(|| self.domains.state.folder().claims().ok()).flatten();
+        domain::settle(&mut loaded, &self.domains.offline_settings(), claims.as_ref());
+        loaded
+    }
+
     pub fn loader(&self) -> Loader {
         let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
         Loader::new(self.config.clone(), Options { listen, scope: self.scope.clone() }, self.on_error)

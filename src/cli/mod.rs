@@ -2,9 +2,12 @@
 
 mod check;
 mod demo;
+mod domain_flags;
 mod explain;
 mod flags;
+mod identity;
 mod run;
+mod sidecar;
 mod status;
 
 use std::fmt::Display;
@@ -33,6 +36,10 @@ enum Command {
     Demo(demo::DemoFlags),
     /// Ask a running gateway how it is
     Status(status::StatusFlags),
+    /// End TLS beside a plain-text workload
+    Sidecar(sidecar::SidecarFlags),
+    /// Issue an mTLS identity from the built-in CA
+    Identity(identity::IdentityFlags),
     /// Print a JSON Schema of the manifests, for editors
     Schema,
     /// Print the completions for a shell
@@ -73,6 +80,8 @@ pub fn main() -> ExitCode {
         Command::Explain(flags) => explain::run(flags),
         Command::Demo(flags) => demo::run(flags),
         Command::Status(flags) => status::run(flags),
+        Command::Sidecar(flags) => sidecar::run(flags),
+        Command::Identity(flags) => identity::run(flags),
         Command::Schema => {
             print(crate::manifest::SCHEMA);
             Ok(())

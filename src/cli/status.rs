@@ -98,6 +98,13 @@ fn summary(status: &Value) -> String {
         ("ERROR", "/error"),
     ];
     text += &table(&columns, list(&status["endpoints"]), status["endpointCount"].as_u64());
+    let columns = [
+        ("HOST", "/host"),
+        ("PHASE", "/status/phase"),
+        ("EXPIRES", "/status/expiresAt"),
+        ("MESSAGE", "/status/message"),
+    ];
+    text += &table(&columns, list(&status["domains"]), status["domainCount"].as_u64());
     text
 }
 

@@ -7,6 +7,7 @@ mod listeners;
 mod reload;
 mod table;
 mod worker;
+mod workload;
 
 use std::io;
 use std::net::SocketAddr;
@@ -26,6 +27,7 @@ use self::listeners::Listeners;
 pub use self::reload::ConfigStatus;
 pub use self::table::{Action, Table};
 use self::worker::Workers;
+pub use self::workload::{ProbeTarget, Workload};
 use crate::address::ListenAddr;
 use crate::task::locked;
 use crate::telemetry::access_log::AccessLog;

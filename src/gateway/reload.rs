@@ -57,7 +57,7 @@ impl Gateway {
 impl Sink for Gateway {
     fn offer(&self, loaded: Loaded) -> bool {
         let (valid, routes) = (!loaded.has_errors(), loaded.model.routes.len());
-        let Loaded { model, mut diagnostics, skipped } = loaded;
+        let Loaded { model, mut diagnostics, skipped, .. } = loaded;
         let old = valid.then(|| self.serve(model).map_err(|error| diagnostics.push(*error)).ok()).flatten();
         diagnostics.extend(skipped);
         let (errors, others): (Vec<_>, Vec<_>) = diagnostics.into_iter().partition(Diagnostic::is_error);

@@ -8,12 +8,14 @@ use std::time::Duration;
 use socket2::Socket;
 
 use super::door::Door;
+use super::workload::Workload;
 use crate::address::{ListenAddr, unmapped};
 use crate::hello::Hello;
-use crate::model::{self, Identity, Model};
+use crate::hostname::Hostname;
+use crate::model::{self, Enforcement, Identity, Mapping, Model, ObjectName};
 use crate::route::{Index, Miss};
 use crate::telemetry::{IngressStats, RouteStats, Stats};
-use crate::upstream::{Pools, Share};
+use crate::upstream::{Gate, Pools, Share};
 
 #[derive(Default)]
 pub struct Table {
@@ -22,6 +24,21 @@ pub struct Table {
     pub ingresses: Vec<Arc<Ingress>>,
     pub indexes: Vec<Index>,
     pub actions: Vec<Box<[Arc<Action>]>>,
+    pub workloads: HashMap<ObjectName, Arc<Workload>>,
+    /// For each host with enforced mTLS.
+    guards: HashMap<Hostname, Vec<Guard>>,
+}
+
+struct Guard {
+    ingress: usize,
+    /// If it holds for this route only, and not for whichever takes the host.
+    route: Option<usize>,
+    gate: Arc<Gate>,
+}
+
+pub struct Routed {
+    pub action: Arc<Action>,
+    pub gate: Option<Arc<Gate>>,
 }
 
 /// An ingress apart from its routes, which a connection may hold without holding the table.
@@ -73,11 +90,48 @@ impl Table {
             };
             route.rules.iter().enumerate().map(action).collect()
         });
-        Self {
-            ingresses: model.ingresses.iter().map(ingress).collect(),
-            indexes: Index::build(&model),
-            actions: actions.collect(),
-            model,
+        let (ingresses, actions) = (model.ingresses.iter().map(ingress).collect(), actions.collect());
+        let mut table = Self { ingresses, indexes: Index::build(&model), actions, model, ..Self::default() };
+        table.add_workloads(self);
+        table
+    }
+
+    fn add_workloads(&mut self, previous: &Self) {
+        for Mapping { domain, host, routes, enforcement } in &self.model.mappings {
+            let known = previous
+                .workloads
+                .get(domain)
+                .filter(|known| known.host == *host)
+                .and_then(|known| known.gate.clone());
+            let gate = match enforcement {
+                Enforcement::None => None,
+                Enforcement::Enforced => Some(known.unwrap_or_default()),
+                Enforcement::Closed => Some(Arc::new(Gate::closed())),
+            };
+            for (&route, gate) in routes.iter().zip(gate.iter().cycle()) {
+                let (ingress, route) = (
+                    self.model.routes[route].ingress,
+                    (*enforcement == Enforcement::Closed).then_some(route),
+                );
+                self.guards.entry(host.clone()).or_default().push(Guard {
+                    ingress,
+                    route,
+                    gate: gate.clone(),
+                });
+            }
+            if *enforcement != Enforcement::Closed {
+                let rules = routes
+                    .iter()
+                    .flat_map(|&route| self.model.routes[route].rules.iter().zip(&self.actions[route]));
+                let pools = rules
+                    .filter(|(rule, _)| rule.names(host))
+                    .flat_map(|(_, action)| &action.shares)
+                    .map(|share| share.pool.clone());
+                self.workloads.insert(
+                    domain.clone(),
+                    Arc::new(Workload { host: host.clone(), pools: pools.collect(), gate }),
+                );
+            }
         }
     }
 
@@ -98,8 +152,14 @@ impl Table {
         self.ingresses.iter().enumerate().find(|(_, ingress)| wanted(&ingress.settings))
     }
 
-    pub fn route(&self, ingress: usize, hello: &Hello) -> Result<&Arc<Action>, Miss> {
+    pub fn route(&self, ingress: usize, hello: &Hello) -> Result<Routed, Miss> {
         let choice = self.indexes[ingress].lookup(hello)?;
-        Ok(&self.actions[choice.route][choice.rule])
+        let mut guards = hello.name.as_ref().and_then(|name| self.guards.get(name)).into_iter().flatten();
+        let guard = guards
+            .find(|guard| guard.ingress == ingress && guard.route.is_none_or(|route| route == choice.route));
+        Ok(Routed {
+            action: self.actions[choice.route][choice.rule].clone(),
+            gate: guard.map(|guard| guard.gate.clone()),
+        })
     }
 }

@@ -6,12 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::deployment::{self, DeploymentConfig};
+use super::domain::{Domain, Route};
 use super::field::{Field, Map};
 use super::ingress::{self, Exposure, Ingress};
 use super::metadata::Metadata;
 use super::tls_route::{self, TlsRoute};
 use super::yaml::{self, Document, TreeReader, Unread, Value};
-use super::{Diagnostic, Options, Severity};
+use super::{Diagnostic, Location, Options, Severity};
+use crate::model::ObjectName;
 use crate::text::{Shown, near_miss};
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -25,7 +27,8 @@ enum Kind {
     TlsRoute,
     DeploymentConfig,
     Ingress(Exposure),
-    Unsupported,
+    Route,
+    Domain,
 }
 
 const KINDS: [(&str, &str, Kind); 6] = [
@@ -33,8 +36,8 @@ const KINDS: [(&str, &str, Kind); 6] = [
     ("DeploymentConfig", LOWOPS, Kind::DeploymentConfig),
     ("PublicIngress", LOWOPS, Kind::Ingress(Exposure::Public)),
     ("PrivateIngress", LOWOPS, Kind::Ingress(Exposure::Private)),
-    ("Route", NETWORKS, Kind::Unsupported),
-    ("Domain", NETWORKS, Kind::Unsupported),
+    ("Route", NETWORKS, Kind::Route),
+    ("Domain", NETWORKS, Kind::Domain),
 ];
 
 /// Real kinds that lie within two letters of one of ours.
@@ -51,6 +54,8 @@ pub struct ManifestFile {
     pub(super) routes: Vec<TlsRoute>,
     pub(super) deployments: Vec<DeploymentConfig>,
     pub(super) ingresses: Vec<Ingress>,
+    pub(super) workload_routes: Vec<Route>,
+    pub(super) domains: Vec<Domain>,
     /// Documents too broken to tell what they declare.
     pub(super) unread: Vec<Arc<Document>>,
 }
@@ -110,8 +115,14 @@ impl ManifestFile {
             routes: Vec::new(),
             deployments: Vec::new(),
             ingresses: Vec::new(),
+            workload_routes: Vec::new(),
+            domains: Vec::new(),
             unread: Vec::new(),
         }
+    }
+
+    pub fn domain_locations(&self) -> impl Iterator<Item = (ObjectName, Location)> {
+        self.domains.iter().map(|domain| (domain.name.clone(), domain.metadata.name.place.locate()))
     }
 
     pub fn has_ingress(&self) -> bool {
@@ -227,9 +238,8 @@ impl Reader<'_> {
                 let spec = platform_spec(manifest, ingress::FIELDS);
                 self.file.ingresses.push(Ingress::read(metadata?, exposure, spec, &self.options.listen));
             }
-            Kind::Unsupported => {
-                kind_field.error(format!("the kind `{name}` is not supported yet"), "remove the manifest")
-            }
+            Kind::Route => self.file.workload_routes.push(Route::read(manifest, metadata)?),
+            Kind::Domain => self.file.domains.push(Domain::read(manifest, metadata)?),
         }
         Some(())
     }

@@ -14,6 +14,8 @@ const SCOPE_KEYS: [&str; 5] = ["organization", "organizational-unit", "environme
 const PARENT_KEYS: [(&str, Exposure); 2] =
     [("public-ingress", Exposure::Public), ("private-ingress", Exposure::Private)];
 
+pub const DEFAULT_NAMESPACE: &str = "default";
+
 /// The scope keys that are set, each by its place in [`SCOPE_KEYS`], ascending.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope(Vec<(u8, String)>);
@@ -25,6 +27,10 @@ impl Scope {
             let kept = self.0.iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1);
             Self(kept.map(|(_, pair)| pair.clone()).collect())
         })
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.get(SCOPE_KEYS.len() as u8 - 1).unwrap_or(DEFAULT_NAMESPACE)
     }
 
     pub fn key_count(&self) -> usize {

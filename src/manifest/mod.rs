@@ -4,6 +4,7 @@
 
 mod deployment;
 mod diagnostic;
+mod domain;
 mod field;
 mod file;
 mod ingress;
@@ -12,7 +13,7 @@ mod metadata;
 mod tls_route;
 mod yaml;
 
-pub use diagnostic::{Diagnostic, Severity};
+pub use diagnostic::{Diagnostic, Location, Severity};
 pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile, mentions_ingress};
 pub use link::link;
 pub use metadata::ScopeFilter;
@@ -46,6 +47,8 @@ mod tests {
             ("deploymentConfig", deployment::FIELDS),
             ("healthCheck", deployment::HEALTH_CHECK_FIELDS),
             ("ingress", ingress::FIELDS),
+            ("domain", domain::DOMAIN_FIELDS),
+            ("route", domain::ROUTE_FIELDS),
         ] {
             let listed = schema["definitions"][definition]["properties"].as_object().unwrap().keys();
             assert_eq!(listed.map(String::as_str).collect::<BTreeSet<_>>(), fields.iter().copied().collect());

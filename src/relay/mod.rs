@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::flow::{Flow, Progress, SourceEnd};
-use self::idle::IdleClock;
-pub use self::peer::{Peer, Readiness, Received, Watch};
+pub use self::idle::IdleClock;
+pub use self::peer::{KEEPALIVE, Peer, Readiness, Received, Watch};
 use self::pipes::PipePool;
 
 /// Holds two full TLS records. A read that fills it marks a flow as bulk.

@@ -10,7 +10,7 @@ use socket2::{Socket, TcpKeepalive};
 use crate::sys;
 
 /// Under the idle limits of common NATs and load balancers; a dead peer is found in two minutes.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10))
     .with_retries(6);

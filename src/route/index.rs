@@ -77,6 +77,11 @@ impl Index {
         Err(miss)
     }
 
+    /// Whether a match has this name, or a wildcard other than `*` that covers it.
+    pub fn names(&self, name: &Hostname) -> bool {
+        self.exact.contains_key(name) || name.parents().any(|parent| self.below.contains_key(parent))
+    }
+
     /// The buckets whose pattern covers the name, most specific first.
     fn buckets<'a>(&'a self, name: Option<&'a Hostname>) -> impl Iterator<Item = &'a Bucket> {
         let exact = name.map_or(Some(&self.no_sni), |name| self.exact.get(name));

@@ -52,9 +52,13 @@ fn random_model(rng: &mut StdRng) -> Model {
             matches.retain(|new| !taken().any(|old| clash(old, new)));
             Rule { matches, destinations: Vec::new(), idle_timeout: Duration::ZERO }
         });
-        routes.push(Route { id: Identity::named(&at.to_string()), ingress: 0, rules });
+        routes.push(Route { id: Identity::named(&at.to_string()), namespace: "".into(), ingress: 0, rules });
     }
-    Model { ingresses: vec![Ingress::public(Identity::named("default"), Vec::new())], routes }
+    Model {
+        ingresses: vec![Ingress::public(Identity::named("default"), Vec::new())],
+        routes,
+        ..Model::default()
+    }
 }
 
 fn naive(model: &Model, hello: &Hello) -> Result<Choice, Miss> {

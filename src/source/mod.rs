@@ -2,15 +2,20 @@
 
 pub mod files;
 
-use crate::manifest::Diagnostic;
-use crate::model::Model;
+use std::collections::HashMap;
+
+use crate::manifest::{Diagnostic, Location};
+use crate::model::{Model, ObjectName};
 
 /// A configuration as it was read: usable only if no diagnostic is an error.
+#[derive(Default)]
 pub struct Loaded {
     pub model: Model,
     pub diagnostics: Vec<Diagnostic>,
     /// The errors of the parts that were left out, or kept as they were, so that the rest could load.
     pub skipped: Vec<Diagnostic>,
+    /// Where each Domain is written, for what is found out about it later.
+    pub domain_locations: HashMap<ObjectName, Location>,
 }
 
 impl Loaded {

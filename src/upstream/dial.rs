@@ -10,6 +10,7 @@ use socket2::Socket;
 
 use super::attempt::Attempt;
 use super::endpoint::Lease;
+use super::gate::Gate;
 use super::selection::{Selection, Share};
 use crate::address::unmapped;
 use crate::hello::proxy::{self, Addresses};
@@ -22,19 +23,23 @@ use crate::text::Shown;
 
 /// All of a connection's attempts together get this many times `connectTimeout`.
 const TIMEOUTS_IN_ALL: u32 = 3;
-/// How soon to look again for a first DNS answer or a free descriptor.
+/// How soon to look again for a first DNS answer, a first probe or a free descriptor.
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum DialError {
     NoEndpoint,
     Unreachable,
+    NotEnforcing,
 }
 
 impl DialError {
     pub fn reason(self) -> &'static str {
         match self {
             Self::NoEndpoint => "the backend has no endpoint to dial",
+            Self::NotEnforcing => {
+                "mTLS is enforced, and no endpoint has been seen to demand a client certificate"
+            }
             Self::Unreachable => "no endpoint could be reached",
         }
     }
@@ -43,6 +48,7 @@ impl DialError {
 /// Whom a dial is for. Every call on one [`Dial`] takes the same.
 pub struct Caller<'a> {
     pub shares: &'a [Share],
+    pub gate: Option<&'a Gate>,
     pub client: SocketAddr,
     /// What the client connected to, if a PROXY header said. Otherwise `socket` knows.
     pub server: Option<SocketAddr>,
@@ -141,20 +147,24 @@ impl Dial {
 
     /// False if it has to wait first.
     fn start_attempt(&mut self, caller: &Caller<'_>, now: Instant) -> Result<bool, DialError> {
-        let failure = if self.has_tried { DialError::Unreachable } else { DialError::NoEndpoint };
+        let failure = match caller.gate {
+            _ if self.has_tried => DialError::Unreachable,
+            Some(_) => DialError::NotEnforcing,
+            None => DialError::NoEndpoint,
+        };
         if now >= self.give_up_at {
             return Err(failure);
         }
         let pool = &self.selection.share(caller.shares).pool;
         let members = pool.members.load();
-        if members.resolving
-            && members.list.is_empty()
-            && now < self.started + pool.spec.backend.connect_timeout
-        {
+        let unknown_yet =
+            (members.resolving && members.list.is_empty()) || caller.gate.is_some_and(Gate::is_undecided);
+        if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
             return Ok(false);
         }
-        let endpoint =
-            Lease::new(self.selection.next(caller.shares, caller.client.ip(), now).ok_or(failure)?);
+        let endpoint = Lease::new(
+            self.selection.next(caller.shares, caller.client.ip(), caller.gate, now).ok_or(failure)?,
+        );
         let backend = &self.selection.share(caller.shares).pool.spec.backend;
         let header =
             backend.proxy_protocol.map(|version| proxy::header(version, caller.addresses(), caller.name));

@@ -95,7 +95,7 @@ async fn check(endpoint: &Endpoint, spec: &Spec) -> io::Result<()> {
     if !spec.check.tls {
         return Ok(());
     }
-    let config = tls::unverifying_client().map_err(io::Error::other)?.with_no_client_auth();
+    let config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
     // The handshake is finished and closed in order, so that the backend logs no error.
     match probe::handshake(stream, name, Arc::new(config)).await {
         Ok(mut stream) => stream.shutdown().await.or(Ok(())),

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::endpoint::Endpoint;
+use super::gate::Gate;
 use super::pool::{Member, Pool, State};
 
 /// A destination of a rule.
@@ -52,10 +53,18 @@ impl Selection {
         self.failed.push(endpoint);
     }
 
-    pub fn next(&mut self, shares: &[Share], client: IpAddr, now: Instant) -> Option<Arc<Endpoint>> {
+    /// An endpoint that `gate` doesn't admit is never tried.
+    pub fn next(
+        &mut self,
+        shares: &[Share],
+        client: IpAddr,
+        gate: Option<&Gate>,
+        now: Instant,
+    ) -> Option<Arc<Endpoint>> {
         for (first, healthy_only) in [(self.current, true), (self.drawn, false)] {
             let eligible = |member: &Member| {
                 (!healthy_only || member.state(now) == State::Healthy)
+                    && gate.is_none_or(|gate| gate.admits(member.endpoint.addr))
                     && !self.failed.iter().any(|failed| Arc::ptr_eq(failed, &member.endpoint))
             };
             let pick =

@@ -2,18 +2,24 @@
 
 mod backend;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::path::Path;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use clap::Parser;
-
-use self::backend::Authority;
 use super::flags::{AdminAddr, RunFlags};
 use super::{Failure, print, run};
 use crate::address::ListenAddr;
+use crate::domain::issuer::builtin;
+use crate::domain::store::StateFolder;
+use crate::listen;
+use crate::sidecar::{Credentials, Sidecar};
+use clap::Parser;
+use tokio::net::TcpListener;
 
 const ROUTES: &str = include_str!("../../../config/routes.yaml");
 const BACKENDS: &str = include_str!("../../../config/backends.yaml");
+
+const DOMAIN: &str = include_str!("../../../config/domain.yaml");
 
 /// The backends in `config/backends.yaml`, with their ports there.
 const SAMPLES: [(&str, u16); 4] =
@@ -43,7 +49,9 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         };
         std::fs::create_dir(&config).map_err(Failure::system("make a folder"))?;
 
-        let authority = Authority::new().map_err(Failure::system("make certificates"))?;
+        let state = folder.path().join("state");
+        let authority = builtin::open_or_create(&StateFolder::new(Some(state.clone()), None))
+            .map_err(Failure::system("make a CA"))?;
         let mut backends = BACKENDS.to_owned();
         for (name, port) in SAMPLES {
             let (listener, addr) = bind_loopback(port)?;
@@ -52,29 +60,43 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         }
         write(&config.join("routes.yaml"), ROUTES)?;
         write(&config.join("backends.yaml"), &backends)?;
-        write(&folder.path().join("ca.crt"), &authority.pem())?;
+        let api = start_api(state.join("certificates/demo/api"))?;
+        write(&config.join("domain.yaml"), &DOMAIN.replace("127.0.0.1:9445", &api.to_string()))?;
 
         let free = |port| bind_loopback(port).map(|(_, addr)| ListenAddr::One(addr));
         let listen = flags.listen.map_or_else(|| free(8443), Ok)?;
         let admin = flags.admin.map_or_else(|| free(9901).map(|addr| AdminAddr(Some(addr))), Ok)?;
-        let flags = RunFlags { config, listen: vec![listen], admin, scope: Vec::new(), ..defaults };
+        let mut flags = RunFlags { config, listen: vec![listen], admin, scope: Vec::new(), ..defaults };
+        (flags.domains.builtin_ca, flags.domains.state.state_dir) = (true, Some(state));
         run::serve(flags, None, || print(instructions(folder.path(), listen.local_target(), admin))).await
     })
 }
 
+/// A plain-text server behind a sidecar, which waits for its Domain's certificate to appear in `folder`.
+fn start_api(folder: PathBuf) -> Result<SocketAddr, Failure> {
+    let ((plain, plain_addr), (secure, addr)) = (bind_loopback(0)?, bind_loopback(9445)?);
+    backend::spawn_plain("api, by way of a sidecar", plain);
+    let credentials = Credentials { folder, client_ca: None, allowed: Vec::new(), alpn: Vec::new() };
+    let sidecar = Sidecar { forward: plain_addr.to_string(), idle_timeout: Duration::from_secs(3600) };
+    tokio::spawn(sidecar.serve(secure, credentials, std::future::pending::<()>()));
+    Ok(addr)
+}
+
 /// The port asked for, or a free one if that is taken.
 fn bind_loopback(port: u16) -> Result<(TcpListener, SocketAddr), Failure> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-        .or_else(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
-    listener
-        .and_then(|listener| listener.local_addr().map(|addr| (listener, addr)))
-        .map_err(Failure::system("listen on loopback"))
+    let bind = |port| {
+        let socket = listen::bind(ListenAddr::One((Ipv4Addr::LOCALHOST, port).into()), false, |_| Ok(()))?;
+        let listener = TcpListener::from_std(socket.into())?;
+        listener.local_addr().map(|addr| (listener, addr))
+    };
+    bind(port).or_else(|_| bind(0)).map_err(Failure::system("listen on loopback"))
 }
 
 fn instructions(folder: &Path, gateway: SocketAddr, admin: AdminAddr) -> String {
     let folder = folder.display();
-    let client =
-        format!("echo | openssl s_client -quiet -verify_quiet -CAfile {folder}/ca.crt -connect {gateway}");
+    let client = format!(
+        "echo | openssl s_client -quiet -verify_quiet -CAfile {folder}/state/ca/ca.crt -connect {gateway}"
+    );
     let admin =
         admin.0.map(|addr| format!("Watch it live at http://{}/\n", addr.local_target())).unwrap_or_default();
     format!(
@@ -90,8 +112,11 @@ snigate is running on {gateway}. In another terminal, try:
   # a wildcard
   {client} -servername blog.apps.example.com
 
-  # the same with curl
-  curl --noproxy '*' --cacert {folder}/ca.crt --connect-to ::{gateway} https://shop.example.com/
+  # a Domain, whose certificate the gateway has issued and then seen served
+  {client} -servername api.example.com
+
+  # with curl
+  curl --noproxy '*' --cacert {folder}/state/ca/ca.crt --connect-to ::{gateway} https://shop.example.com/
 
 Edit the files in this folder, and the routes change as you save:
 

@@ -8,11 +8,14 @@ use std::sync::Arc;
 
 use socket2::Socket;
 
-use self::signals::{Order, Signals};
+use self::signals::Order;
+pub use self::signals::Signals;
 use super::Failure;
 use super::flags::{LogFlags, RunFlags};
-use crate::admin::Admin;
+use crate::admin::{self, Subject};
+use crate::domain::{Domains, answer_challenge};
 use crate::gateway::{Gateway, Settings};
+use crate::http::Server;
 use crate::listen;
 use crate::service::{self, Inheritance, PidFile, Successor};
 use crate::source::files::{Loader, ReloadHandle, Reloader};
@@ -56,27 +59,32 @@ pub async fn serve(
         .transpose()
         .map_err(Failure::system("write the pid file"))?;
     let admin_socket = open_admin(&flags, &mut inheritance)?;
+    let challenge_socket = open_challenge_listener(&flags, &mut inheritance)?;
+    let domain_settings = flags.domains.settings()?;
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
         flags.listen = inheritance.sockets.iter().map(|(addr, _)| *addr).collect();
     }
     let gateway = start_gateway(&flags, &mut inheritance)?;
-    let admin = admin_socket.map(|socket| Admin::spawn(socket, gateway.clone()));
-    let mut admin = admin.transpose().map_err(Failure::system("start the admin listener"))?;
+    let folder = Arc::new(flags.domains.state.folder());
+    let domains = Arc::new(Domains::new(gateway.clone(), domain_settings, folder.clone(), Some(folder)));
+    let subject = Subject { gateway: gateway.clone(), domains: domains.clone() };
+    let mut servers = start_servers(admin_socket, challenge_socket, &subject)
+        .map_err(Failure::system("start an HTTP listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
-    admin.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Admin::open);
+    servers.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Server::open);
     let mut loader = flags.loader();
     loader.inherit(std::mem::take(&mut inheritance.files));
     let reload = tokio::select! {
-        reload = follow_files(loader, &gateway) => reload?,
+        reload = follow_files(loader, &subject) => reload?,
         () = signals.stop() => return Ok(()),
     };
-    admin.iter_mut().for_each(Admin::open);
+    servers.iter_mut().for_each(Server::open);
     pid_file.iter_mut().for_each(PidFile::publish);
     service::notify_ready();
     inheritance.release_predecessor();
     on_ready();
 
-    let mut running = Running { flags, gateway, admin, reload, program, signals };
+    let mut running = Running { flags, gateway, domains, servers, reload, program, signals };
     let replaced = running.obey().await;
     running.leave(replaced).await;
     Ok(())
@@ -85,7 +93,9 @@ pub async fn serve(
 struct Running {
     flags: RunFlags,
     gateway: Arc<Gateway>,
-    admin: Option<Admin>,
+    domains: Arc<Domains>,
+    /// The admin and the challenge listener.
+    servers: Vec<Server>,
     reload: ReloadHandle,
     /// What an upgrade starts.
     program: Option<PathBuf>,
@@ -130,14 +140,16 @@ impl Running {
         let variables = Vec::from_iter((!listen.is_empty()).then_some(("SNIGATE_LISTEN", listen)));
         self.gateway.with_listeners(|sockets| {
             let sockets: Vec<&Socket> =
-                sockets.into_iter().chain(self.admin.iter().map(Admin::socket)).collect();
+                sockets.into_iter().chain(self.servers.iter().map(Server::socket)).collect();
             Successor::start(program, &sockets, &self.reload.served_files(), &variables)
         })
     }
 
     async fn leave(mut self, replaced: bool) {
         let (gateway, flags) = (&self.gateway, &self.flags);
-        let admin = self.admin.take_if(|_| replaced);
+        let handed_over: Vec<Server> = self.servers.extract_if(.., |_| replaced).collect();
+        let domains = self.domains.clone();
+        let retire = tokio::task::spawn_blocking(move || domains.store().retire());
         let drain = async {
             if !replaced {
                 gateway.announce_leaving();
@@ -150,9 +162,9 @@ impl Running {
                 () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
             }
         };
-        let close_admin = async {
-            if let Some(admin) = admin {
-                admin.close().await;
+        let close_servers = async {
+            for closing in handed_over.into_iter().map(Server::close).collect::<Vec<_>>() {
+                closing.await;
             }
         };
         let signals = async {
@@ -165,7 +177,7 @@ impl Running {
             }
         };
         tokio::select! {
-            _ = async { tokio::join!(drain, close_admin) } => {}
+            _ = async { tokio::join!(drain, close_servers, retire) } => {}
             () = signals => {}
         }
         gateway.stop();
@@ -194,6 +206,32 @@ fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<
     Ok(Some(socket))
 }
 
+fn open_challenge_listener(
+    flags: &RunFlags,
+    inheritance: &mut Inheritance,
+) -> Result<Option<Socket>, Failure> {
+    let Some(addr) = flags.domains.challenge_address() else { return Ok(None) };
+    let socket = inheritance.take_or_bind(addr).map_err(|error| {
+        let mut failure = listen::failure(addr, &error);
+        failure.help += "; this is `--acme-listen`";
+        failure
+    })?;
+    tracing::info!(address = %addr, "answering ACME challenges");
+    Ok(Some(socket))
+}
+
+fn start_servers(
+    admin: Option<Socket>,
+    challenges: Option<Socket>,
+    subject: &Subject,
+) -> std::io::Result<Vec<Server>> {
+    let (subject, domains) = (subject.clone(), subject.domains.clone());
+    let admin = admin
+        .map(|socket| Server::spawn("admin", socket, move |request| admin::answer(subject.clone(), request)));
+    let answer = move |request| std::future::ready(answer_challenge(&domains, &request));
+    admin.into_iter().chain(challenges.map(|socket| Server::spawn("challenges", socket, answer))).collect()
+}
+
 fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<Gateway>, Failure> {
     let stats = Arc::new(Stats::default());
     let open_log = |path: &PathBuf| {
@@ -213,10 +251,13 @@ fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<
 }
 
 /// Returns once the first configuration is served, and goes on reloading on a thread of its own.
-async fn follow_files(loader: Loader, gateway: &Arc<Gateway>) -> Result<ReloadHandle, Failure> {
+async fn follow_files(
+    loader: Loader,
+    Subject { gateway, domains }: &Subject,
+) -> Result<ReloadHandle, Failure> {
     let (mut reloader, handle) = Reloader::new(loader);
     let (started, start) = tokio::sync::oneshot::channel();
-    let sink = gateway.clone();
+    let sink = domains.clone();
     let follow = move || {
         if reloader.start(&*sink) && started.send(()).is_ok() {
             reloader.run(&*sink);

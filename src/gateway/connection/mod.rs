@@ -11,7 +11,7 @@ use socket2::Socket;
 use self::greeting::Greeting;
 pub use self::visit::{Ending, Visit};
 use super::Shared;
-use super::table::Action;
+use super::table::Routed;
 use crate::address::ListenAddr;
 use crate::hello::{Alert, FirstFlight, Hello};
 use crate::model::OnNoMatch;
@@ -42,7 +42,7 @@ pub struct Connection {
 
 enum Phase {
     Greeting(Greeting),
-    Dialing(Dial, Arc<Action>),
+    Dialing(Dial, Routed),
     Relaying(Relay, Peer),
 }
 
@@ -76,18 +76,24 @@ impl Connection {
                     else {
                         return Ok(Next::Wait);
                     };
-                    let action =
+                    let routed =
                         route(hello, greeting.listener, &mut self.client, &mut self.visit, cx.shared)?;
                     let first_flight = greeting.flight.take_bytes().into();
                     Phase::Dialing(
-                        Dial::new(&action.shares, first_flight, greeting.flight.ssl_requested(), cx.now)?,
-                        action,
+                        Dial::new(
+                            &routed.action.shares,
+                            first_flight,
+                            greeting.flight.ssl_requested(),
+                            cx.now,
+                        )?,
+                        routed,
                     )
                 }
-                Phase::Dialing(dial, action) => {
+                Phase::Dialing(dial, Routed { action, gate }) => {
                     let Visit { client, server, ref hello, .. } = self.visit;
                     let caller = Caller {
                         shares: &action.shares,
+                        gate: gate.as_deref(),
                         client,
                         server,
                         socket: self.client.socket(),
@@ -163,7 +169,7 @@ fn route(
     client: &mut Peer,
     visit: &mut Visit,
     shared: &Shared,
-) -> Result<Arc<Action>, Ending> {
+) -> Result<Routed, Ending> {
     let table = shared.table.load();
     // A reload since the accept may have moved the ingress, or given its address to another.
     let ingress = table
@@ -178,9 +184,9 @@ fn route(
         _ if !admitted => {
             return Err(Ending::refused(Outcome::Denied, "the client's address is no longer allowed"));
         }
-        Ok(action) => {
-            visit.take_route(action);
-            return Ok(action.clone());
+        Ok(routed) => {
+            visit.take_route(&routed.action);
+            return Ok(routed);
         }
         Err(Miss::Name) => (Alert::UnrecognizedName, "no rule matches this name"),
         Err(Miss::Alpn) => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),

@@ -40,7 +40,9 @@ impl From<HelloError> for Ending {
 
 impl From<DialError> for Ending {
     fn from(error: DialError) -> Self {
-        Self::refused(Outcome::ConnectFailed, error.reason())
+        let outcome =
+            if matches!(error, DialError::NotEnforcing) { Outcome::Denied } else { Outcome::ConnectFailed };
+        Self::refused(outcome, error.reason())
     }
 }
 

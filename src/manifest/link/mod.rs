@@ -1,6 +1,7 @@
 //! Resolves what manifests say of each other, and lowers them to the model.
 
 mod directory;
+mod domains;
 mod ingresses;
 mod overlap;
 mod routes;
@@ -23,12 +24,13 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnosti
     let mut routes = Directory::new("TlsRoute", routes, &mut report).into_values();
     routes.sort_by(|a, b| a.metadata.id.cmp(&b.metadata.id));
 
-    if routes.is_empty() && !files.iter().any(|file| file.has_errors()) {
+    if routes.is_empty() && files.iter().all(|file| file.domains.is_empty() && !file.has_errors()) {
         let help = "add a TlsRoute; until then every connection is refused";
         report.push(Diagnostic::warning("the configuration has no routes", help));
     }
     let routes = routes::lower(&routes, &ingresses, &deployments, &mut report);
-    (Model { ingresses: ingresses.settings, routes }, report.diagnostics)
+    let domains = domains::lower(files, &routes, &ingresses, &deployments, &mut report);
+    (Model { ingresses: ingresses.settings, routes, domains, mappings: Vec::new() }, report.diagnostics)
 }
 
 /// Looking for what a reference meant reads every name, so only the first few failures get it.

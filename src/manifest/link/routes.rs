@@ -50,7 +50,12 @@ pub fn lower(
             destinations,
             idle_timeout: rule.idle_timeout.unwrap_or(ingresses.settings[ingress].idle_timeout),
         });
-        lowered.push(model::Route { id: route.metadata.id.clone(), ingress, rules: rules.collect() });
+        lowered.push(model::Route {
+            id: route.metadata.id.clone(),
+            namespace: route.metadata.scope.namespace().into(),
+            ingress,
+            rules: rules.collect(),
+        });
     }
     lowered
 }

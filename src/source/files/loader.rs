@@ -72,6 +72,8 @@ impl Loader {
             diagnostics.sort_by(|a, b| a.location.cmp(&b.location));
             diagnostics.dedup();
         }
+        loaded.domain_locations =
+            versions.values().flat_map(|version| version.file.domain_locations()).collect();
         let holding_manifests = versions
             .iter()
             .filter(|(_, version)| version.file.count > 0)
@@ -149,6 +151,6 @@ impl Loader {
                 .filter(|found| within_limit && (all_read || found.is_error() || found.location.is_some())),
         );
         diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
-        Loaded { model, diagnostics, skipped: Vec::new() }
+        Loaded { model, diagnostics, ..Loaded::default() }
     }
 }

@@ -56,7 +56,7 @@ pub fn settle(
         let (model, mut diagnostics) = manifest::link(&files, options);
         if !diagnostics.iter().any(Diagnostic::is_error) {
             diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
-            return Some((Loaded { model, diagnostics, skipped }, selection.chosen));
+            return Some((Loaded { model, diagnostics, skipped, ..Loaded::default() }, selection.chosen));
         }
         let mut culprits = BTreeSet::new();
         for error in diagnostics.into_iter().filter(Diagnostic::is_error) {

@@ -1,5 +1,7 @@
 //! A small HTTP server with limits of its own, for listeners that must not be held hostage.
 
+mod server;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,6 +16,7 @@ use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 
+pub use self::server::Server;
 use crate::task::Task;
 
 /// One more closes the oldest, so stalled clients can't keep a probe out.
@@ -29,7 +32,7 @@ pub type Request = hyper::http::request::Parts;
 pub type Response = hyper::Response<Full<Bytes>>;
 
 /// Answers GET and HEAD with `handle`, and nothing else. After `stop` it finishes what it has accepted.
-pub async fn serve<F>(
+async fn serve<F>(
     listener: TcpListener,
     stop: impl Future,
     handle: impl Fn(Request) -> F + Send + Sync + 'static,

@@ -3,12 +3,15 @@
 //! Nothing here can be wrong any more: references are resolved, defaults are filled in, and
 //! weights are final.
 
+mod domain;
+
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
+pub use self::domain::{Domain, Enforcement, Mapping, ObjectName, Owner, Strategy, parse_fqdn};
 use crate::address::{HostPort, ListenAddr, Target};
 use crate::hostname::{Hostname, NamePattern};
 
@@ -17,6 +20,9 @@ pub struct Model {
     pub ingresses: Vec<Ingress>,
     /// In the order that breaks ties: of two equally specific routes, the earlier wins.
     pub routes: Vec<Route>,
+    /// As sources give them. Settling their claims turns them into routes and mappings.
+    pub domains: Vec<Domain>,
+    pub mappings: Vec<Mapping>,
 }
 
 impl Model {
@@ -116,6 +122,7 @@ impl Networks {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub id: Identity,
+    pub namespace: Arc<str>,
     /// Its place in [`Model::ingresses`].
     pub ingress: usize,
     pub rules: Vec<Rule>,
@@ -128,6 +135,13 @@ pub struct Rule {
     pub destinations: Vec<Destination>,
     /// Zero is never.
     pub idle_timeout: Duration,
+}
+
+impl Rule {
+    /// Whether it holds for the host, with some ALPN id or other.
+    pub fn names(&self, host: &Hostname) -> bool {
+        self.matches.iter().flat_map(|condition| &condition.names).any(|pattern| pattern.matches(Some(host)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -183,7 +197,7 @@ pub enum Balance {
     SourceHash,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProxyVersion {
     V1,
     V2,

@@ -1,0 +1,66 @@
+//! `snigate identity`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::domain_flags::StateFlags;
+use super::{Failure, print, report};
+use crate::domain::issuer::builtin;
+use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, KEY, Slot, Store, write_atomically};
+use crate::manifest::{Diagnostic, Severity};
+use crate::model::ObjectName;
+use crate::pki::{Subject, spiffe_id};
+use crate::{duration, tls};
+
+#[derive(clap::Args)]
+pub struct IdentityFlags {
+    /// Whom it is for
+    #[arg(value_name = "NAMESPACE/NAME")]
+    workload: ObjectName,
+
+    /// The folder that gets tls.crt, tls.key and ca.crt
+    #[arg(long, env = "SNIGATE_OUT", value_name = "DIR")]
+    out: PathBuf,
+
+    /// How long it is valid
+    #[arg(long, env = "SNIGATE_LIFETIME", value_name = "DURATION", default_value = "720h", value_parser = parse_lifetime)]
+    lifetime: Duration,
+
+    #[command(flatten)]
+    state: StateFlags,
+}
+
+pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
+    let store = flags.state.folder();
+    let failed = |why: String| Failure::new(why, "`--state-dir` must be the gateway's, and readable");
+    if builtin::open(&store).map_err(failed)?.is_none() {
+        let message = format!("making a new CA in {}", store.place(&Slot::Authority));
+        report(&[Diagnostic::new(
+            Severity::Note,
+            message,
+            "if the gateway has one already, give its `--state-dir`",
+        )]);
+    }
+    let authority = builtin::open_or_create(&store).map_err(failed)?;
+    let (id, key) = (
+        spiffe_id(&flags.state.trust_domain, &flags.workload),
+        tls::new_key().map_err(Failure::system("make a key"))?,
+    );
+    let public_key = rcgen::PublicKeyData::subject_public_key_info(&key);
+    let certificate = authority
+        .sign(&Subject::Identity(id.clone()), &public_key, flags.lifetime, Timestamp::now())
+        .map_err(failed)?;
+    let files = [(CERTIFICATE, certificate), (KEY, key.serialize_pem()), (CA_CERTIFICATE, authority.pem)];
+    let files = files.into_iter().map(|(name, pem)| (name.to_owned(), pem.into())).collect();
+    write_atomically(&flags.out, &files, flags.state.key_group)
+        .map_err(Failure::system(&format!("write to {:?}", flags.out)))?;
+    print(format_args!("{id}\n"));
+    Ok(())
+}
+
+fn parse_lifetime(text: &str) -> Result<Duration, String> {
+    let lifetime = duration::parse(text).map_err(|error| error.to_string())?;
+    if lifetime.as_secs() == 0 { Err("it must be at least `1s`".to_owned()) } else { Ok(lifetime) }
+}

@@ -1,0 +1,86 @@
+//! `snigate sidecar`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Failure;
+use super::flags::LogFlags;
+use super::run::{Signals, block_on};
+use crate::address::{HostPort, ListenAddr, Target};
+use crate::sidecar::{Allowed, Credentials, Sidecar};
+use crate::{duration, listen, sys};
+
+#[derive(clap::Args)]
+pub struct SidecarFlags {
+    /// Where TLS is accepted
+    #[arg(long, env = "SNIGATE_LISTEN", value_name = "ADDR")]
+    listen: ListenAddr,
+
+    /// The plain-text workload
+    #[arg(long, env = "SNIGATE_FORWARD", value_name = "ADDR", value_parser = parse_forward)]
+    forward: String,
+
+    /// The folder with tls.crt and tls.key, which may come and change later
+    #[arg(long, env = "SNIGATE_CERT_DIR", value_name = "DIR")]
+    cert_dir: PathBuf,
+
+    /// Demand a client certificate from this CA
+    #[arg(long, env = "SNIGATE_CLIENT_CA", value_name = "FILE", requires = "allow")]
+    client_ca: Option<PathBuf>,
+
+    /// A SPIFFE id to admit; a trailing `*` covers many (repeatable)
+    #[arg(long, env = "SNIGATE_ALLOW", value_name = "ID", value_delimiter = ',', requires = "client_ca")]
+    allow: Vec<Allowed>,
+
+    /// The protocols that the workload speaks, such as h2, to agree on by ALPN
+    #[arg(long, env = "SNIGATE_ALPN", value_name = "ID,ID", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    alpn: Vec<String>,
+
+    /// Reset a connection on which no byte has moved for this long; `0s` is never
+    #[arg(long, env = "SNIGATE_IDLE_TIMEOUT", value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
+    idle_timeout: Duration,
+
+    /// How long connections get to end after SIGTERM; `0s` waits for ever
+    #[arg(long, env = "SNIGATE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = duration::parse)]
+    drain_timeout: Duration,
+
+    #[command(flatten)]
+    log: LogFlags,
+}
+
+pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
+    block_on(flags.log, async {
+        sys::raise_file_limit();
+        let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
+        let listener = listen::bind(flags.listen, false, |_| Ok(()))
+            .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()));
+        let listener = listener.map_err(|error| listen::failure(flags.listen, &error))?;
+        tracing::info!(address = %flags.listen, "listening");
+        let credentials = Credentials {
+            folder: flags.cert_dir,
+            client_ca: flags.client_ca,
+            allowed: flags.allow,
+            alpn: flags.alpn,
+        };
+        let mut open = Sidecar { forward: flags.forward, idle_timeout: flags.idle_timeout }
+            .serve(listener, credentials, signals.stop())
+            .await;
+        tokio::select! {
+            () = async { while open.join_next().await.is_some() {} } => {}
+            () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
+            () = signals.stop() => {}
+        }
+        open.shutdown().await;
+        Ok(())
+    })
+}
+
+fn parse_forward(text: &str) -> Result<String, String> {
+    let text = if text.starts_with(':') && !text.starts_with("::") {
+        format!("127.0.0.1{text}")
+    } else {
+        text.to_owned()
+    };
+    let HostPort { host, port } = text.parse::<HostPort>().map_err(|error| error.to_string())?;
+    Ok(Target { host, port: port.ok_or("add the port, as in 127.0.0.1:8080")? }.to_string())
+}

@@ -1,0 +1,70 @@
+//! Gets a stored pair to where its workload can have it: by `--on-certificate`, or as a copy.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::observe::Observer;
+use super::store::{CERTIFICATE, Note, Slot};
+use crate::model::Domain;
+use crate::pki::Certificate;
+use crate::task::blocking;
+
+const PROGRAM_DEADLINE: Duration = Duration::from_secs(60);
+
+pub fn is_due(observer: &Observer, domain: &Domain, slot: &Slot, certificate: &Certificate) -> bool {
+    let store = &observer.store;
+    if *slot == Slot::Platform && store.copies_platform_pair() {
+        let copy = store
+            .read(&Slot::Certificate(domain.name.clone()))
+            .ok()
+            .and_then(|files| Certificate::from_pem(files.get(CERTIFICATE)?).ok());
+        return copy.is_none_or(|copy| copy.fingerprint != certificate.fingerprint);
+    }
+    let delivered = || store.note(slot, Note::Delivered).ok().flatten();
+    observer.settings.on_certificate.is_some()
+        && delivered().as_deref() != Some(certificate.fingerprint.as_str().as_bytes())
+}
+
+pub async fn deliver(
+    observer: &Observer,
+    domain: &Domain,
+    slot: Slot,
+    certificate: Certificate,
+) -> Result<(), String> {
+    // The platform's pair is shared, and another Domain may have just done this.
+    if !is_due(observer, domain, &slot, &certificate) {
+        return Ok(());
+    }
+    let (store, own) = (observer.store.clone(), Slot::Certificate(domain.name.clone()));
+    let Some(program) = &observer.settings.on_certificate else {
+        let copy = move || store.read(&slot).and_then(|files| store.write(&own, files));
+        return blocking(move || copy().map_err(|error| format!("can't copy the platform's pair: {error}")))
+            .await;
+    };
+    run(program, &store.place(&slot)).await.map_err(|why| format!("`--on-certificate` {why}"))?;
+    let note = certificate.fingerprint.as_str().into();
+    blocking(move || store.set_note(&slot, Note::Delivered, Some(note)).map_err(|error| error.to_string()))
+        .await
+}
+
+/// What the program prints joins our log, and stays out of an access log on standard output.
+async fn run(program: &Path, folder: &str) -> Result<(), String> {
+    let mut command = tokio::process::Command::new(program);
+    command.arg(folder).stdin(Stdio::null()).stdout(std::io::stderr()).process_group(0).kill_on_drop(true);
+    let mut child = command.spawn().map_err(|error| format!("can't be started: {error}"))?;
+    match tokio::time::timeout(PROGRAM_DEADLINE, child.wait()).await {
+        Ok(Ok(status)) if status.success() => Ok(()),
+        Ok(Ok(status)) => Err(format!("ended with {status}")),
+        Ok(Err(error)) => Err(format!("was lost: {error}")),
+        Err(_) => {
+            let _ = child
+                .id()
+                .and_then(|id| Pid::from_raw(id as i32))
+                .map(|group| kill_process_group(group, Signal::KILL));
+            Err(format!("took more than {PROGRAM_DEADLINE:?}"))
+        }
+    }
+}

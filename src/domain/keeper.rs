@@ -1,0 +1,338 @@
+//! Looks after one Domain: looks, has [`reconcile`] decide, publishes the status, and acts.
+
+use std::collections::HashMap;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::issuer::{Issuer, Job};
+use super::mapping::Claim;
+use super::observe::Observer;
+use super::reconcile::{Action, Attempts, Holding, Obstacle, Pair, Probes, Seen, reconcile};
+use super::status::{Condition, Phase, Status};
+use super::store::Slot;
+use super::{delivery, probe};
+use crate::gateway::{ProbeTarget, Workload};
+use crate::hostname::Hostname;
+use crate::model::Domain;
+use crate::pki::Fingerprint;
+use crate::sys;
+use crate::telemetry::log::throttled;
+use crate::text::Shown;
+
+/// After a failure that costs nobody else anything, such as a full disk.
+const LOCAL_RETRY: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
+/// What stands in the way may be mended without our hearing of it.
+const OBSTACLE_POLL: Duration = Duration::from_secs(5);
+/// Sleeps are measured by a clock that ignores the date, so a change of date shows within this.
+const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+
+/// What the keepers share.
+pub struct Shared {
+    pub observer: Observer,
+    /// Goes up whenever a status changes.
+    pub changes: watch::Sender<()>,
+    probes: Semaphore,
+    /// For jobs that write to the store or run a program.
+    local_jobs: Semaphore,
+    platform: Mutex<()>,
+}
+
+impl Shared {
+    pub fn new(observer: Observer) -> Self {
+        Self {
+            observer,
+            changes: watch::Sender::new(()),
+            probes: Semaphore::new(64),
+            local_jobs: Semaphore::new(8),
+            platform: Mutex::default(),
+        }
+    }
+}
+
+/// What a keeper is told. Sending it again makes the keeper look again.
+#[derive(Clone)]
+pub struct Assignment {
+    pub domain: Arc<Domain>,
+    pub claim: Claim,
+    pub workload: Option<Arc<Workload>>,
+}
+
+enum Done {
+    Job(Action, Result<(), String>),
+    Probes(Targets, Probes),
+}
+
+/// What a round of probes is of.
+#[derive(Clone, PartialEq)]
+struct Targets {
+    host: Hostname,
+    enforced: bool,
+    endpoints: Vec<ProbeTarget>,
+}
+
+impl Targets {
+    fn ask_about(&self, domain: &Domain) -> bool {
+        self.host == domain.host && self.enforced == domain.mtls
+    }
+}
+
+pub struct Keeper {
+    shared: Arc<Shared>,
+    assignment: watch::Receiver<Assignment>,
+    status: watch::Sender<Status>,
+    tasks: JoinSet<Done>,
+    running: HashMap<Action, AbortHandle>,
+    failures: HashMap<Action, Attempts>,
+    /// What the probes are of, and the last round's results.
+    targets: Option<Targets>,
+    probes: Option<Probes>,
+    /// The certificates that the store has had for this Domain, newest last.
+    certificates: Vec<Fingerprint>,
+    changed_at: Timestamp,
+}
+
+impl Keeper {
+    pub fn new(
+        shared: Arc<Shared>,
+        assignment: watch::Receiver<Assignment>,
+        status: watch::Sender<Status>,
+    ) -> Self {
+        let (tasks, running, failures) = Default::default();
+        Self {
+            shared,
+            assignment,
+            status,
+            tasks,
+            running,
+            failures,
+            targets: None,
+            probes: None,
+            certificates: Vec::new(),
+            changed_at: Timestamp::now(),
+        }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let pause = self.step();
+            tokio::select! {
+                changed = self.assignment.changed() => if changed.is_err() { return },
+                Some(done) = self.tasks.join_next() => done.into_iter().for_each(|done| self.note(done)),
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+    }
+
+    /// Gives how long nothing needs doing.
+    fn step(&mut self) -> Duration {
+        let Assignment { domain, claim, workload } = self.assignment.borrow_and_update().clone();
+        let mut jobs = HashMap::new();
+        let seen = workload.as_ref().filter(|_| matches!(claim, Claim::Mapped { .. })).map(|workload| {
+            let mut look = |pair| {
+                let (mut holding, job) = self.shared.observer.look(&domain, pair);
+                self.add_memory(&domain, pair, job.is_some(), &mut holding);
+                jobs.extend(job.map(|job| (pair, job)));
+                holding
+            };
+            let (certificate, identity) =
+                (look(Pair::Certificate), domain.mtls.then(|| look(Pair::Identity)));
+            self.follow(&domain, workload.endpoints());
+            Seen { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
+        });
+        if seen.is_none() {
+            self.targets = None;
+        }
+        // Work ends with the Route, and with the right to write.
+        self.running.retain(|action, task| {
+            let goes_on = match action {
+                Action::Issue(pair) | Action::Deliver(pair) => jobs.contains_key(pair),
+                Action::Probe => seen.is_some(),
+            };
+            if !goes_on {
+                task.abort();
+            }
+            goes_on
+        });
+        let now = Timestamp::now();
+        let decision = reconcile(&domain, &claim, seen.as_ref(), now);
+        self.publish(&domain, decision.status);
+
+        let holdings = || {
+            seen.iter().flat_map(|seen| {
+                [(Pair::Certificate, Some(&seen.certificate)), (Pair::Identity, seen.identity.as_ref())]
+            })
+        };
+        for action in decision.actions {
+            if self.running.contains_key(&action) {
+                continue;
+            }
+            let (shared, domain) = (self.shared.clone(), domain.clone());
+            let task = match action {
+                Action::Probe => {
+                    self.targets.clone().map(|targets| self.tasks.spawn(probe_all(shared, targets)))
+                }
+                Action::Issue(pair) => jobs.remove(&pair).map(|job| {
+                    self.tasks.spawn(async move { Done::Job(action, issue(&shared, &domain, job).await) })
+                }),
+                Action::Deliver(pair) => holdings()
+                    .find_map(|(which, holding)| holding.filter(|_| which == pair)?.current.clone())
+                    .map(|issued| {
+                        self.tasks.spawn(async move {
+                            let slot = shared.observer.slot(&domain, pair);
+                            let _alone = if slot == Slot::Platform {
+                                Some(shared.platform.lock().await)
+                            } else {
+                                None
+                            };
+                            let _turn = shared.local_jobs.acquire().await;
+                            Done::Job(
+                                action,
+                                delivery::deliver(&shared.observer, &domain, slot, issued.certificate).await,
+                            )
+                        })
+                    }),
+            };
+            self.running.extend(task.map(|task| (action, task)));
+        }
+        let is_stuck = holdings().any(|(_, holding)| {
+            holding.is_some_and(|holding| matches!(holding.obstacle, Some(Obstacle::Broken(_))))
+        });
+        let longest = if is_stuck { OBSTACLE_POLL } else { LONGEST_SLEEP };
+        decision.again_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
+    }
+
+    /// Adds what only this process knows to what the store says.
+    fn add_memory(&mut self, domain: &Domain, pair: Pair, may_write: bool, holding: &mut Holding) {
+        let failed_here = self.failures.get(&Action::Issue(pair));
+        holding.attempts =
+            holding.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
+        let Some(issued) = &mut holding.current else { return };
+        let observer = &self.shared.observer;
+        if may_write && delivery::is_due(observer, domain, &observer.slot(domain, pair), &issued.certificate)
+        {
+            holding.undelivered = Some(self.failures.get(&Action::Deliver(pair)).cloned());
+        }
+        if pair == Pair::Certificate {
+            if self.certificates.last() != Some(&issued.certificate.fingerprint) {
+                self.certificates.drain(..self.certificates.len().saturating_sub(1));
+                self.certificates.push(issued.certificate.fingerprint.clone());
+                self.changed_at = Timestamp::now();
+            }
+            issued.predecessors.extend(self.certificates.iter().cloned());
+        }
+    }
+
+    /// New endpoints are probed at once, and what is known of the others stands meanwhile.
+    fn follow(&mut self, domain: &Domain, endpoints: Vec<ProbeTarget>) {
+        let targets = Targets { host: domain.host.clone(), enforced: domain.mtls, endpoints };
+        if self.targets.as_ref() == Some(&targets) {
+            return;
+        }
+        let same_question = self.targets.as_ref().is_some_and(|known| known.ask_about(domain));
+        self.probes.take_if(|probes| {
+            probes.results.retain(|(addr, _)| targets.endpoints.iter().any(|known| known.addr == *addr));
+            !same_question || probes.results.is_empty()
+        });
+        (self.targets, self.changed_at) = (Some(targets), Timestamp::now());
+    }
+
+    fn note(&mut self, done: Done) {
+        match done {
+            Done::Job(action, result) => {
+                self.running.remove(&action);
+                let earlier = self.failures.remove(&action).map_or(0, |attempts| attempts.failures);
+                if let Err(error) = result {
+                    let pause = (LOCAL_RETRY.start * (1 << earlier.min(8))).min(LOCAL_RETRY.end);
+                    self.failures.insert(
+                        action,
+                        Attempts {
+                            failures: earlier + 1,
+                            retry_at: Timestamp::now() + pause,
+                            error: Some(error),
+                        },
+                    );
+                }
+            }
+            Done::Probes(targets, probes) => {
+                self.running.remove(&Action::Probe);
+                let Assignment { domain, workload, .. } = self.assignment.borrow().clone();
+                if !targets.ask_about(&domain) {
+                    return;
+                }
+                if let Some(workload) =
+                    workload.filter(|workload| !(probes.results.is_empty() && workload.is_resolving()))
+                {
+                    let proven = probes.results.iter().filter(|(_, result)| {
+                        result.as_ref().is_ok_and(|handshake| handshake.demands_identity)
+                    });
+                    workload.admit(proven.map(|(addr, _)| *addr).collect());
+                }
+                self.probes = Some(probes);
+            }
+        }
+    }
+
+    fn publish(&self, domain: &Domain, mut status: Status) {
+        let before = self.status.borrow().clone();
+        Condition::keep_times(&mut status.conditions, &before.conditions);
+        if status == before {
+            return;
+        }
+        let (domain, phase, detail) = (&domain.name, status.phase, Shown(&status.message));
+        match phase {
+            _ if phase == before.phase && !before.conditions.is_empty() => {}
+            Phase::Failed | Phase::Pending => {
+                throttled!(warn, %domain, ?phase, %detail, "a Domain is not ready")
+            }
+            _ => throttled!(info, %domain, ?phase, %detail, "a Domain has changed phase"),
+        }
+        self.status.send_replace(status);
+        self.shared.changes.send_replace(());
+    }
+}
+
+async fn issue(shared: &Shared, domain: &Domain, job: Job) -> Result<(), String> {
+    let store = shared.observer.store.clone();
+    if matches!(job.issuer, Issuer::Acme(..)) {
+        return job.run(store).await;
+    }
+    let _alone = if job.slot == Slot::Platform { Some(shared.platform.lock().await) } else { None };
+    // The platform's pair is shared, and another Domain may have just replaced it.
+    if job.slot == Slot::Platform
+        && shared
+            .observer
+            .look(domain, Pair::Certificate)
+            .1
+            .is_none_or(|now| now.predecessors != job.predecessors)
+    {
+        return Ok(());
+    }
+    let _turn = shared.local_jobs.acquire().await;
+    job.run(store).await
+}
+
+async fn probe_all(shared: Arc<Shared>, targets: Targets) -> Done {
+    let at = Timestamp::now();
+    let mut probes = JoinSet::new();
+    for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
+        let (shared, host, enforced) = (shared.clone(), targets.host.clone(), targets.enforced);
+        probes.spawn(async move {
+            let _turn = shared.probes.acquire().await;
+            loop {
+                match probe::probe(addr, proxy, &host, enforced).await {
+                    // Our own shortage says nothing of the endpoint.
+                    Err(error) if sys::is_shortage(&error) => tokio::time::sleep(LOCAL_RETRY.start).await,
+                    result => return (addr, result.map_err(|error| Shown(&error.to_string()).to_string())),
+                }
+            }
+        });
+    }
+    let mut results = probes.join_all().await;
+    results.sort_by_key(|(addr, _)| *addr);
+    Done::Probes(targets, Probes { at, results })
+}

@@ -1,0 +1,171 @@
+//! Settles which Domain has which host, and adds the routes for those that do. No I/O.
+
+use std::collections::HashMap;
+
+use super::Settings;
+use crate::hostname::{Hostname, NamePattern};
+use crate::model::{Domain, Enforcement, Mapping, Match, Model, ObjectName, Owner, Route, Rule, Strategy};
+use crate::text::Shown;
+
+/// Whether a Domain has its host.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Claim {
+    Mapped {
+        tls_enabled: bool,
+    },
+    /// Its Route is gone or disabled. `keeps_host` if nobody else may have the host meanwhile.
+    Waiting {
+        why: String,
+        keeps_host: bool,
+    },
+    Refused(String),
+}
+
+impl Claim {
+    pub fn has_host(&self) -> bool {
+        matches!(self, Self::Mapped { .. } | Self::Waiting { keeps_host: true, .. })
+    }
+}
+
+/// Gives each Domain with its claim, in the order of their names.
+pub fn apply(model: &mut Model, settings: &Settings) -> Vec<(Domain, Claim)> {
+    let mut domains = std::mem::take(&mut model.domains);
+    if domains.is_empty() {
+        return Vec::new();
+    }
+    domains.sort_by(|a, b| (!a.on_record, a.created, &a.name).cmp(&(!b.on_record, b.created, &b.name)));
+    let rivals = Rivals::of(&model.routes);
+    let mut holders: HashMap<&Hostname, &ObjectName> = HashMap::new();
+    let claims = domains.iter().map(|domain| {
+        let claim = match (own_claim(domain, model, &rivals, settings), holders.get(&domain.host)) {
+            (claim, Some(holder)) if claim.has_host() => Claim::Refused(format!(
+                "{} is taken by the older Domain {holder}; remove one of them",
+                domain.host
+            )),
+            (claim, _) => claim,
+        };
+        holders.extend(claim.has_host().then_some((&domain.host, &domain.name)));
+        claim
+    });
+    let claims: Vec<Claim> = claims.collect();
+    let mut settled: Vec<_> = domains.into_iter().zip(claims).collect();
+    add_routes(model, &settled);
+    settled.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+    settled
+}
+
+/// The claim, as far as other Domains don't come into it.
+fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Settings) -> Claim {
+    let (ingresses, own_route, tls_enabled) = match &domain.owner {
+        Owner::Absent(why) => return Claim::Waiting { why: why.clone(), keeps_host: domain.on_record },
+        Owner::Unusable(why) => return Claim::Refused(why.clone()),
+        Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), None, *tls_enabled),
+        Owner::TlsRoute(at) if !model.routes[*at].rules.iter().any(|rule| rule.names(&domain.host)) => {
+            let route = Shown(&model.routes[*at].id.name);
+            return Claim::Refused(format!(
+                "no rule of its TlsRoute `{route}` matches {}; add the host to one",
+                domain.host
+            ));
+        }
+        Owner::TlsRoute(at) => (vec![model.routes[*at].ingress], Some(*at), true),
+    };
+    if let (Strategy::Platform, Some(parent)) = (domain.strategy, &settings.platform_domain)
+        && domain.host.parents().next() != Some(parent.as_str())
+    {
+        return Claim::Refused(format!(
+            "{} is not one label under the platform's *.{parent}; change it, or use `tlsStrategy: custom`",
+            domain.host
+        ));
+    }
+    for (pattern, at) in rivals.matching(&domain.host).filter(|(_, at)| Some(*at) != own_route) {
+        let route = &model.routes[at];
+        let is_foreign = *route.namespace != *domain.name.namespace();
+        // In a cluster, routes come from tenants too, and one of them can't take what was granted.
+        let is_settled = is_foreign && domain.on_record && domain.created.is_some();
+        if ingresses.contains(&route.ingress)
+            && !is_settled
+            && (is_foreign || matches!(pattern, NamePattern::Exact(_)))
+        {
+            return Claim::Refused(format!(
+                "{} is taken by `{pattern}` of the route `{}`; remove it there",
+                domain.host,
+                Shown(&route.id.name)
+            ));
+        }
+    }
+    Claim::Mapped { tls_enabled }
+}
+
+/// The Domains' routes go first, so that they win any tie.
+fn add_routes(model: &mut Model, settled: &[(Domain, Claim)]) {
+    let is_mapped = |claim: &Claim| matches!(claim, Claim::Mapped { .. });
+    let mut added = Vec::new();
+    let mut own_routes = Vec::new();
+    for (domain, claim) in settled {
+        let first = added.len();
+        if let (Owner::Route { id, ingresses, destination, .. }, true) = (&domain.owner, is_mapped(claim)) {
+            added.extend(ingresses.iter().map(|&ingress| {
+                let matches =
+                    vec![Match { names: vec![NamePattern::Exact(domain.host.clone())], alpn: Vec::new() }];
+                let rule = Rule {
+                    matches,
+                    destinations: vec![destination.clone()],
+                    idle_timeout: model.ingresses[ingress].idle_timeout,
+                };
+                Route {
+                    id: id.clone(),
+                    namespace: domain.name.namespace().into(),
+                    ingress,
+                    rules: vec![rule],
+                }
+            }));
+        }
+        own_routes.push(first..added.len());
+    }
+    for ((domain, claim), own) in settled.iter().zip(own_routes) {
+        let enforcement = match (is_mapped(claim), domain.mtls) {
+            (true, true) => Enforcement::Enforced,
+            (true, false) => Enforcement::None,
+            (false, true) => Enforcement::Closed,
+            (false, false) => continue,
+        };
+        let routes =
+            if let Owner::TlsRoute(at) = domain.owner { vec![added.len() + at] } else { own.collect() };
+        model.mappings.push(Mapping {
+            domain: domain.name.clone(),
+            host: domain.host.clone(),
+            routes,
+            enforcement,
+        });
+    }
+    model.routes.splice(..0, added);
+}
+
+/// The routes that name each exact name or wildcard.
+struct Rivals<'a>(HashMap<&'a NamePattern, Vec<usize>>);
+
+impl<'a> Rivals<'a> {
+    fn of(routes: &'a [Route]) -> Self {
+        let mut by_pattern: HashMap<_, Vec<usize>> = HashMap::new();
+        for (at, route) in routes.iter().enumerate() {
+            let matches = route
+                .rules
+                .iter()
+                .filter(|rule| !rule.destinations.is_empty())
+                .flat_map(|rule| &rule.matches);
+            matches
+                .flat_map(|condition| &condition.names)
+                .for_each(|pattern| by_pattern.entry(pattern).or_default().push(at));
+        }
+        Self(by_pattern)
+    }
+
+    fn matching(&self, host: &Hostname) -> impl Iterator<Item = (&'a NamePattern, usize)> {
+        let patterns: Vec<_> = NamePattern::Exact(host.clone())
+            .with_wider()
+            .filter(|pattern| *pattern != NamePattern::Any)
+            .collect();
+        let found = patterns.into_iter().filter_map(|pattern| self.0.get_key_value(&pattern));
+        found.flat_map(|(pattern, routes)| routes.iter().map(|at| (*pattern, *at)))
+    }
+}

@@ -1,0 +1,135 @@
+use super::*;
+use crate::model::Owner;
+use crate::pki::{Certificate, Fingerprint};
+
+const DAY: i64 = 86_400;
+const MAPPED: Claim = Claim::Mapped { tls_enabled: true };
+const ISSUE: Action = Action::Issue(Pair::Certificate);
+
+fn day(days: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 + days * DAY).unwrap()
+}
+
+fn domain() -> Domain {
+    Domain {
+        name: "dev/api".parse().unwrap(),
+        host: crate::model::parse_fqdn("api.test").unwrap(),
+        strategy: Strategy::Custom,
+        renew_before: None,
+        mtls: false,
+        owner: Owner::TlsRoute(0),
+        created: None,
+        on_record: false,
+    }
+}
+
+/// Valid for 90 days from `from`, which also tells it from others.
+fn certificate(from: i64) -> Certificate {
+    let fingerprint = Fingerprint::of(&from.to_be_bytes());
+    Certificate {
+        public_key: fingerprint.clone(),
+        fingerprint,
+        not_before: day(from),
+        not_after: day(from + 90),
+        dns_names: vec!["api.test".into()],
+        uris: Vec::new(),
+    }
+}
+
+/// The store has the certificate of day 0, and on day `at` the endpoints served those of `served`.
+fn seen(at: i64, served: &[i64]) -> Seen {
+    let issued = Issued {
+        certificate: certificate(0),
+        issued_at: day(0),
+        predecessors: vec![certificate(-60).fingerprint],
+    };
+    let result = |from: &i64| {
+        (
+            ([127, 0, 0, 1], 1).into(),
+            Ok(Handshake { certificate: certificate(*from), demands_identity: false }),
+        )
+    };
+    Seen {
+        certificate: Holding { current: Some(issued), ..Holding::default() },
+        identity: None,
+        probes: Some(Probes { at: day(at), results: served.iter().map(result).collect() }),
+        changed_at: day(0),
+    }
+}
+
+#[test]
+fn ready_means_that_every_endpoint_seen_serves_a_valid_certificate_of_the_domain() {
+    for (at, served, phase) in [
+        (1, &[0, 0][..], Phase::Ready),
+        (1, &[-60], Phase::Ready),
+        (31, &[0, -60], Phase::Failed),
+        (1, &[0, -1], Phase::Provisioning),
+        (1, &[], Phase::Provisioning),
+        (90, &[0], Phase::Failed),
+    ] {
+        let status = reconcile(&domain(), &MAPPED, Some(&seen(at, served)), day(at)).status;
+        assert_eq!(
+            (status.phase, status.domain_ready, status.cert_issued),
+            (phase, phase == Phase::Ready, at < 90),
+            "{served:?} on day {at}"
+        );
+    }
+}
+
+#[test]
+fn probes_come_within_seconds_until_nothing_is_amiss() {
+    let pause = |served| {
+        reconcile(&domain(), &MAPPED, Some(&seen(1, served)), day(1))
+            .again_at
+            .unwrap()
+            .duration_since(day(1))
+            .as_secs()
+    };
+    assert_eq!([pause(&[0]), pause(&[-60]), pause(&[-1])], [180, 8, 8]);
+}
+
+#[test]
+fn renewal_starts_at_its_window_or_else_at_a_third() {
+    for (window, first_day) in [(None, 60), (Some(10), 80), (Some(91), 60), (Some(89), 5)] {
+        let domain =
+            Domain { renew_before: window.map(|days| Duration::from_secs(days * DAY as u64)), ..domain() };
+        let renews =
+            |at| reconcile(&domain, &MAPPED, Some(&seen(at, &[0])), day(at)).actions.contains(&ISSUE);
+        assert_eq!((0..90).find(|at| renews(*at)), Some(first_day), "{window:?}");
+    }
+}
+
+#[test]
+fn a_failed_renewal_waits_and_the_old_certificate_stays_ready() {
+    let mut seen = seen(70, &[0]);
+    seen.certificate.attempts =
+        Some(Attempts { failures: 1, retry_at: day(71), error: Some("rate limited".into()) });
+    let decision = reconcile(&domain(), &MAPPED, Some(&seen), day(70));
+    assert!(
+        decision.actions.is_empty()
+            && decision.status.phase == Phase::Ready
+            && decision.status.message.contains("rate limited")
+    );
+    seen.certificate.current = None;
+    assert_eq!(reconcile(&domain(), &MAPPED, Some(&seen), day(70)).status.tls_status, TlsStatus::Failed);
+    assert_eq!(reconcile(&domain(), &MAPPED, Some(&seen), day(71)).actions, [ISSUE]);
+}
+
+#[test]
+fn nothing_is_done_without_an_issuer_a_route_or_tls() {
+    let mut bare = seen(1, &[]);
+    bare.certificate =
+        Holding { obstacle: Some(Obstacle::NoIssuer("name one".into())), ..Holding::default() };
+    let waiting = Claim::Waiting { why: "gone".into(), keeps_host: true };
+    for (claim, seen, tls_status) in [
+        (MAPPED, Some(&bare), TlsStatus::Provisioning),
+        (Claim::Mapped { tls_enabled: false }, Some(&seen(70, &[0])), TlsStatus::Disabled),
+        (waiting, None, TlsStatus::Disabled),
+    ] {
+        let Decision { status, actions, .. } = reconcile(&domain(), &claim, seen, day(70));
+        assert_eq!(
+            (status.phase, status.tls_status, actions, status.certificate_ref),
+            (Phase::Pending, tls_status, Vec::new(), None)
+        );
+    }
+}

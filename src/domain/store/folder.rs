@@ -1,0 +1,255 @@
+//! The state folder. Nothing of it is made until something has to be written.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File, TryLockError};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError, RwLock};
+
+use super::versioned::{create_folders, draft, write_atomically};
+use super::{ACCOUNT, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
+use crate::task::locked;
+
+const FORMAT: &str = "1";
+/// Which Domain has each host.
+const CLAIMS: &str = "claims.json";
+/// Far more than any chain; a workload may write here.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub type Claims = BTreeMap<String, String>;
+
+pub struct StateFolder {
+    /// `None` where neither a flag nor the environment gives one.
+    root: Option<PathBuf>,
+    key_group: Option<u32>,
+    /// Each write holds this for reading, so that retiring waits for them.
+    lock: RwLock<Lock>,
+    challenges: Mutex<HashMap<String, String>>,
+}
+
+/// In an upgrade the new process only reads, until the old one has retired.
+enum Lock {
+    Wanted,
+    Held(File),
+    Retired,
+}
+
+impl StateFolder {
+    pub fn new(root: Option<PathBuf>, key_group: Option<u32>) -> Self {
+        let root = root.map(|root| std::path::absolute(&root).unwrap_or(root));
+        Self { root, key_group, lock: RwLock::new(Lock::Wanted), challenges: Mutex::default() }
+    }
+
+    pub fn claims(&self) -> io::Result<Claims> {
+        let path = self.checked_root()?.join(CLAIMS);
+        let parse =
+            |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|error| named(&path, error.into()));
+        read(&path, u64::MAX)?.map_or_else(|| Ok(Claims::new()), parse)
+    }
+
+    /// A record that can't be read is left for someone to mend.
+    pub fn set_claims(&self, claims: &Claims) -> io::Result<()> {
+        self.claims()?;
+        self.while_writer(|| replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(claims)?))
+    }
+
+    /// The root, if it is in a format that this version knows.
+    fn checked_root(&self) -> io::Result<&Path> {
+        let root = self
+            .root
+            .as_deref()
+            .ok_or_else(|| io::Error::other("there is no state folder; give `--state-dir`"))?;
+        match read(&root.join("VERSION"), MAX_FILE_BYTES)? {
+            Some(version) if version.trim_ascii() != FORMAT.as_bytes() => {
+                let cause = "it names a format that this version doesn't know; use the version that wrote it, or another `--state-dir`";
+                Err(named(&root.join("VERSION"), io::Error::other(cause)))
+            }
+            _ => Ok(root),
+        }
+    }
+
+    fn created_root(&self) -> io::Result<&Path> {
+        let root = self.checked_root()?;
+        if !root.join("VERSION").exists() {
+            replace(&root.join("VERSION"), format!("{FORMAT}\n").as_bytes())?;
+        }
+        Ok(root)
+    }
+
+    fn folder(&self, slot: &Slot) -> PathBuf {
+        let root = self.root.as_deref().unwrap_or(Path::new("the state folder"));
+        root.join(match slot {
+            Slot::Authority => "ca".to_owned(),
+            Slot::Account(directory) => format!("acme/{directory}"),
+            Slot::Platform => "platform".to_owned(),
+            Slot::Certificate(domain) => format!("certificates/{domain}"),
+            Slot::Identity(domain) => format!("identities/{domain}"),
+        })
+    }
+
+    fn while_writer(&self, write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.is_writer()?;
+        match *self.lock.read().unwrap_or_else(PoisonError::into_inner) {
+            Lock::Held(_) => self.created_root().and_then(|_| write()),
+            _ => Err(io::Error::other("another process has the state folder")),
+        }
+    }
+
+    /// Takes no lock, since `snigate identity` may be first: a rename succeeds only onto nothing.
+    fn create_authority(&self, files: &Files) -> io::Result<()> {
+        let root = self.created_root()?;
+        let draft = draft(root, "..ca-", files, None)?;
+        fs::rename(draft.path(), self.folder(&Slot::Authority))?;
+        let _ = draft.keep();
+        File::open(root)?.sync_all()
+    }
+}
+
+impl Store for StateFolder {
+    fn place(&self, slot: &Slot) -> String {
+        self.folder(slot).display().to_string()
+    }
+
+    fn read(&self, slot: &Slot) -> io::Result<Files> {
+        self.checked_root()?;
+        let folder = self.folder(slot);
+        let names: &[&str] = match slot {
+            Slot::Authority => &[CA_CERTIFICATE, CA_KEY],
+            Slot::Account(_) => &[ACCOUNT],
+            // Beside a request, the key is the workload's and not for us to read.
+            _ if folder.join(REQUEST).exists() => &[CERTIFICATE, ORIGIN, REQUEST],
+            _ => &[CERTIFICATE, KEY, ORIGIN, CA_CERTIFICATE],
+        };
+        loop {
+            let before = fs::read_link(folder.join("..data")).ok();
+            let found = names.iter().filter_map(|name| {
+                Some(
+                    read(&folder.join(name), MAX_FILE_BYTES)
+                        .transpose()?
+                        .map(|bytes| ((*name).to_owned(), bytes)),
+                )
+            });
+            let files = found.collect();
+            // Otherwise they may be of two versions.
+            if fs::read_link(folder.join("..data")).ok() == before {
+                return files;
+            }
+        }
+    }
+
+    fn stamp(&self, slot: &Slot) -> u64 {
+        let (folder, mut stamp) = (self.folder(slot), DefaultHasher::new());
+        let names: &[&str] =
+            if *slot == Slot::Authority { &[CA_CERTIFICATE, CA_KEY] } else { &["", CERTIFICATE, REQUEST] };
+        for metadata in names.iter().map(|name| fs::metadata(folder.join(name)).ok()) {
+            metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).hash(&mut stamp);
+        }
+        stamp.finish()
+    }
+
+    fn write(&self, slot: &Slot, files: Files) -> io::Result<()> {
+        let folder = self.folder(slot);
+        match slot {
+            Slot::Authority => self.create_authority(&files),
+            _ => self.while_writer(|| write_atomically(&folder, &files, self.key_group)),
+        }
+        .map_err(|error| named(&folder, error))
+    }
+
+    fn note(&self, slot: &Slot, note: Note) -> io::Result<Option<Vec<u8>>> {
+        read(&self.folder(slot).join(note.name()), MAX_FILE_BYTES)
+    }
+
+    fn set_note(&self, slot: &Slot, note: Note, content: Option<Vec<u8>>) -> io::Result<()> {
+        let path = self.folder(slot).join(note.name());
+        self.while_writer(|| match content {
+            Some(content) => replace(&path, &content),
+            None if path.exists() => fs::remove_file(&path),
+            None => Ok(()),
+        })
+    }
+
+    fn is_writer(&self) -> io::Result<bool> {
+        match *self.lock.read().unwrap_or_else(PoisonError::into_inner) {
+            Lock::Held(_) => return Ok(true),
+            Lock::Retired => return Ok(false),
+            Lock::Wanted => {}
+        }
+        let mut lock = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        if let Lock::Wanted = *lock {
+            let path = self.created_root()?.join("lock");
+            let file = File::options()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(&path)
+                .map_err(|error| named(&path, error))?;
+            match file.try_lock() {
+                Ok(()) => *lock = Lock::Held(file),
+                Err(TryLockError::WouldBlock) => {}
+                Err(TryLockError::Error(error)) => return Err(named(&path, error)),
+            }
+        }
+        Ok(matches!(*lock, Lock::Held(_)))
+    }
+
+    fn retire(&self) {
+        if let Lock::Held(file) =
+            std::mem::replace(&mut *self.lock.write().unwrap_or_else(PoisonError::into_inner), Lock::Retired)
+        {
+            let _ = file.unlock();
+        }
+    }
+
+    fn copies_platform_pair(&self) -> bool {
+        false
+    }
+
+    fn challenge(&self, token: &str) -> Option<String> {
+        locked(&self.challenges).get(token).cloned()
+    }
+
+    fn set_challenge(&self, token: &str, answer: Option<String>) -> io::Result<()> {
+        let mut challenges = locked(&self.challenges);
+        challenges.remove(token);
+        challenges.extend(answer.map(|answer| (token.to_owned(), answer)));
+        Ok(())
+    }
+}
+
+fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    // Without blocking, in case it is a FIFO.
+    match File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .and_then(|file| file.take(limit).read_to_end(&mut bytes))
+    {
+        Ok(_) => Ok(Some(bytes)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(named(path, error)),
+    }
+}
+
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let replace = || {
+        create_folders(folder)?;
+        let mut draft = tempfile::Builder::new()
+            .prefix("..draft-")
+            .permissions(fs::Permissions::from_mode(0o644))
+            .tempfile_in(folder)?;
+        draft.write_all(content)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+        File::open(folder)?.sync_all()
+    };
+    replace().map_err(|error| named(path, error))
+}
+
+fn named(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

@@ -1,0 +1,136 @@
+//! Changes several files of a folder in one step, as Kubernetes does for a mounted Secret: each
+//! name is a link through `..data`, which is a link to one version.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, symlink};
+use std::path::{Path, PathBuf};
+
+use super::{ACCOUNT, CA_KEY, Files, KEY};
+
+const CURRENT: &str = "..data";
+const VERSION_PREFIX: &str = "..version-";
+
+/// A kill at any moment leaves all the old files or all the new. `key_group` may read `tls.key`.
+pub fn write_atomically(folder: &Path, files: &Files, key_group: Option<u32>) -> io::Result<()> {
+    create_folders(folder)?;
+    let through_current = |name: &str| Path::new(CURRENT).join(name);
+    let is_ours =
+        |name: &str| fs::read_link(folder.join(name)).is_ok_and(|target| target == through_current(name));
+    // Plain files, as a restored backup has, first become a version with the same content.
+    let strays: Vec<_> = files.keys().filter(|name| !is_ours(name)).collect();
+    if strays.iter().any(|name| folder.join(name).exists()) {
+        let present = files.keys().filter(|name| folder.join(name).exists());
+        let present = present
+            .map(|name| Ok((name.clone(), fs::read(folder.join(name))?)))
+            .collect::<io::Result<_>>()?;
+        set_aside_copied_link(folder)?;
+        publish(folder, &present, key_group)?;
+    }
+    // Until there is a version these lead nowhere, which reads as no file.
+    strays.iter().try_for_each(|name| replace_link(&through_current(name), &folder.join(name)))?;
+    let previous = fs::read_link(folder.join(CURRENT)).ok();
+    let version = publish(folder, files, key_group)?;
+
+    for entry in fs::read_dir(folder)?.flatten() {
+        let name = PathBuf::from(entry.file_name());
+        let text = name.to_string_lossy();
+        // The previous version stays, for whoever is in the middle of reading it.
+        if text.starts_with(VERSION_PREFIX) && name != version && Some(&name) != previous.as_ref() {
+            let _ = fs::remove_dir_all(entry.path());
+        } else if is_ours(&text) && !files.contains_key(&*text) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    Ok(())
+}
+
+/// A copy that followed links has made a folder of `..data`, which no link can be renamed over.
+fn set_aside_copied_link(folder: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(folder.join(CURRENT)) {
+        Ok(metadata) if metadata.is_dir() => fs::rename(
+            folder.join(CURRENT),
+            folder.join(format!("{VERSION_PREFIX}{}", rand::random::<u64>())),
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// Makes a new version the current one, and gives its name.
+fn publish(folder: &Path, files: &Files, key_group: Option<u32>) -> io::Result<PathBuf> {
+    let draft = draft(folder, VERSION_PREFIX, files, key_group)?;
+    let version = PathBuf::from(draft.path().file_name().unwrap_or_default());
+    replace_link(&version, &folder.join(CURRENT))?;
+    let _ = draft.keep();
+    File::open(folder)?.sync_all()?;
+    Ok(version)
+}
+
+/// A new folder in `parent` whose files are on the disk. It is removed again unless it is kept.
+pub fn draft(
+    parent: &Path,
+    prefix: &str,
+    files: &Files,
+    key_group: Option<u32>,
+) -> io::Result<tempfile::TempDir> {
+    let draft = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?;
+    fs::set_permissions(draft.path(), Permissions::from_mode(0o755))?;
+    for (name, content) in files {
+        let mut file =
+            File::options().write(true).create_new(true).mode(0o600).open(draft.path().join(name))?;
+        let mode = match (name.as_str(), key_group) {
+            (KEY, Some(group)) => fchown(&file, None, Some(group)).map(|()| 0o640)?,
+            (KEY | CA_KEY | ACCOUNT, _) => 0o600,
+            _ => 0o644,
+        };
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(content)?;
+        file.sync_all()?;
+    }
+    File::open(draft.path())?.sync_all()?;
+    Ok(draft)
+}
+
+/// Whatever the umask, a workload under another user can pass through them; keys have modes of their own.
+pub fn create_folders(folder: &Path) -> io::Result<()> {
+    let missing: Vec<_> = folder
+        .ancestors()
+        .take_while(|ancestor| !ancestor.as_os_str().is_empty() && !ancestor.exists())
+        .collect();
+    fs::create_dir_all(folder)?;
+    missing.into_iter().try_for_each(|made| fs::set_permissions(made, Permissions::from_mode(0o755)))
+}
+
+fn replace_link(target: &Path, link: &Path) -> io::Result<()> {
+    let draft = link.with_file_name("..link");
+    let _ = fs::remove_file(&draft);
+    symlink(target, &draft)?;
+    fs::rename(draft, link)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(names: &[&str], content: &str) -> Files {
+        names.iter().map(|name| ((*name).to_owned(), content.into())).collect()
+    }
+
+    #[test]
+    fn versions_replace_plain_files_and_leave_a_workloads_own_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = |name: &str| fs::read_to_string(folder.path().join(name)).ok();
+        ["tls.crt", "tls.csr"].iter().for_each(|name| fs::write(folder.path().join(name), "plain").unwrap());
+        fs::create_dir(folder.path().join(CURRENT)).unwrap();
+        for round in ["one", "two", "three"] {
+            write_atomically(folder.path(), &files(&["tls.crt", KEY], round), None).unwrap();
+            assert_eq!([read("tls.crt"), read(KEY)], [Some(round.to_owned()), Some(round.to_owned())]);
+        }
+        assert_eq!(fs::metadata(folder.path().join(KEY)).unwrap().permissions().mode() & 0o777, 0o600);
+
+        write_atomically(folder.path(), &files(&["tls.crt"], "four"), None).unwrap();
+        assert_eq!([read(KEY), read("tls.csr")], [None, Some("plain".to_owned())]);
+        // The two files, `..data`, and two versions.
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 5);
+    }
+}

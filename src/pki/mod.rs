@@ -1,0 +1,9 @@
+//! Certificates: reading them, and the built-in CA. No I/O happens here.
+
+mod authority;
+mod certificate;
+mod request;
+
+pub use authority::{Authority, Subject, spiffe_id};
+pub use certificate::{Certificate, Fingerprint};
+pub use request::Request;

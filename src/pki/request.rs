@@ -1,0 +1,64 @@
+//! Certificate signing requests.
+
+use rustls::pki_types::CertificateSigningRequestDer;
+use rustls::pki_types::pem::PemObject;
+use x509_parser::certification_request::X509CertificationRequest;
+use x509_parser::extensions::{GeneralName, ParsedExtension};
+use x509_parser::prelude::FromDer;
+
+use super::Fingerprint;
+use crate::hostname::Hostname;
+use crate::text::Shown;
+
+/// A request for exactly one host, signed by the key in it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub der: Vec<u8>,
+    /// The SubjectPublicKeyInfo, in DER.
+    pub public_key: Vec<u8>,
+}
+
+impl Request {
+    pub fn new(host: &Hostname, key: &rcgen::KeyPair) -> Result<Self, rcgen::Error> {
+        let mut params = rcgen::CertificateParams::new([host.to_string()])?;
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        Ok(Self {
+            der: params.serialize_request(key)?.der().to_vec(),
+            public_key: rcgen::PublicKeyData::subject_public_key_info(key),
+        })
+    }
+
+    /// Reads what a workload has left, and refuses it unless it asks for `host` and nothing else.
+    pub fn from_pem(pem: &[u8], host: &Hostname) -> Result<Self, String> {
+        let der = CertificateSigningRequestDer::from_pem_slice(pem)
+            .map_err(|_| "it is not a certificate request in PEM")?;
+        let (_, request) =
+            X509CertificationRequest::from_der(&der).map_err(|error| format!("it can't be read: {error}"))?;
+        request.verify_signature().map_err(|_| "its signature is wrong")?;
+        let info = &request.certification_request_info;
+        let mut names: Vec<String> =
+            info.subject.iter_common_name().map(|name| name.as_str().unwrap_or("?").to_owned()).collect();
+        for extension in request.requested_extensions().into_iter().flatten() {
+            match extension {
+                ParsedExtension::SubjectAlternativeName(alternatives) => {
+                    names.extend(alternatives.general_names.iter().map(|name| match name {
+                        GeneralName::DNSName(name) => (*name).to_owned(),
+                        other => other.to_string(),
+                    }))
+                }
+                ParsedExtension::BasicConstraints(constraints) if constraints.ca => {
+                    return Err("it asks to be a CA".to_owned());
+                }
+                _ => {}
+            }
+        }
+        if names.is_empty() || names.iter().any(|name| !name.eq_ignore_ascii_case(host.as_str())) {
+            return Err(format!("it asks for [{}], and not for {host} alone", Shown(&names.join(", "))));
+        }
+        Ok(Self { public_key: info.subject_pki.raw.to_vec(), der: der.to_vec() })
+    }
+
+    pub fn key_fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.public_key)
+    }
+}
