@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use super::versioned::{create_folders, draft, write_atomically};
+use super::versioned::{create_folders, detach, draft, write_atomically};
 use super::{ACCOUNT, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
 use crate::task::locked;
 
@@ -153,7 +153,13 @@ impl Store for StateFolder {
         let folder = self.folder(slot);
         match slot {
             Slot::Authority => self.create_authority(&files),
-            _ => self.while_writer(|| write_atomically(&folder, &files, self.key_group)),
+            _ => self.while_writer(|| {
+                // The workload's own key may have been written through our link, or be the one we made.
+                if !files.contains_key(KEY) {
+                    detach(&folder, KEY)?;
+                }
+                write_atomically(&folder, &files, self.key_group)
+            }),
         }
         .map_err(|error| named(&folder, error))
     }

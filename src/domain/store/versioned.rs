@@ -45,6 +45,17 @@ pub fn write_atomically(folder: &Path, files: &Files, key_group: Option<u32>) ->
     Ok(())
 }
 
+/// Makes a plain file of one that is in a version, without reading it, so that it outlasts the version.
+pub fn detach(folder: &Path, name: &str) -> io::Result<()> {
+    let (link, draft) = (folder.join(name), folder.join("..link"));
+    if !(fs::read_link(&link).is_ok_and(|target| target.starts_with(CURRENT)) && link.exists()) {
+        return Ok(());
+    }
+    let _ = fs::remove_file(&draft);
+    fs::hard_link(folder.join(CURRENT).join(name), &draft)?;
+    fs::rename(draft, link)
+}
+
 /// A copy that followed links has made a folder of `..data`, which no link can be renamed over.
 fn set_aside_copied_link(folder: &Path) -> io::Result<()> {
     match fs::symlink_metadata(folder.join(CURRENT)) {
