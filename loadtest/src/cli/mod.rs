@@ -3,6 +3,7 @@
 mod backend;
 mod common;
 mod compare;
+mod domains;
 mod growth;
 mod scale;
 
@@ -29,6 +30,8 @@ enum Command {
     Scale(scale::Scale),
     /// Measure reloads and scrapes of large tables, the workers' shares, and many idle connections
     Growth(growth::Growth),
+    /// Measure how soon many Domains have their certificates, and what they cost once Ready
+    Domains(domains::Domains),
     /// Run the backend alone, behind a gateway that --target aims at
     Backend(backend::Serve),
     #[command(hide = true)]
@@ -41,6 +44,7 @@ impl Cli {
             None => self.compare.run(),
             Some(Command::Scale(scale)) => scale.run(),
             Some(Command::Growth(growth)) => growth.run(),
+            Some(Command::Domains(domains)) => domains.run(),
             Some(Command::Backend(serve)) => serve.run(),
             Some(Command::Launch(launch)) => launch.exec(),
         }

@@ -77,7 +77,7 @@ pub fn build() -> Result<PathBuf> {
         .context("cargo named no executable")
 }
 
-fn remove_variables(command: &mut Command, prefixes: &[&str]) {
+pub fn remove_variables(command: &mut Command, prefixes: &[&str]) {
     for (name, _) in env::vars_os() {
         if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);

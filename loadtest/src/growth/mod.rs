@@ -1,5 +1,6 @@
-//! How snigate's cost grows with routes, reloads, workers and idle connections.
+//! How snigate's cost grows with routes, reloads, workers, idle connections and Domains.
 
+pub mod domains;
 pub mod idle;
 pub mod reload;
 pub mod workers;

@@ -110,7 +110,7 @@ impl Session {
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, and nothing secret is sent")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     // The default is P-384, with which the generator would spend its time on arithmetic.
     let kx_groups = vec![ring::kx_group::X25519];
     Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
