@@ -52,3 +52,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} can't write its access log fast enough"
+
+      # Keep the threshold below your shortest renewal window.
+      - alert: SnigateCertificateExpiring
+        expr: snigate_certificate_expiry_timestamp_seconds - time() < 7 * 24 * 3600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.namespace }}/{{ $labels.domain }} has under a week left"
+
+      - alert: SnigateDomainFailed
+        expr: snigate_domains{phase="Failed"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value }} failed Domains; `snigate status` says why"

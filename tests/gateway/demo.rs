@@ -92,3 +92,12 @@ fn the_example_configuration_has_no_warning() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/config");
     run(snigate().args(["check", "--strict", "--config", example])).exits(0);
 }
+
+#[test]
+fn the_demos_domain_goes_ready_by_itself() {
+    let demo = Demo::start();
+    wait_until("the Domain to be Ready", || demo.process.stderr().contains("phase=Ready"));
+
+    let client = tls::verifying_client(&demo.config().join("../state/ca/ca.crt"), None);
+    assert!(tls::fetch(demo.address, "api.example.com", client).unwrap().contains("sidecar"));
+}

@@ -10,6 +10,7 @@
 mod harness;
 
 mod access_log;
+mod acme;
 mod admin;
 mod backends;
 mod check;
@@ -17,6 +18,8 @@ mod cli;
 mod demo;
 mod deploy;
 mod descriptors;
+mod domain_state;
+mod domains;
 mod drain;
 mod explain;
 mod file_formats;
@@ -32,6 +35,7 @@ mod relay;
 mod reload;
 mod routing;
 mod saving;
+mod sidecar;
 mod skipping;
 mod status;
 mod tls;

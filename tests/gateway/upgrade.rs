@@ -7,37 +7,9 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustix::process::{Pid, kill_process};
-
 use crate::harness::*;
 
 const HOST: &str = "shop.test";
-
-/// Whichever process the pid file names, which isn't our child after an upgrade.
-struct Main(std::path::PathBuf);
-
-impl Main {
-    fn pid(&self) -> Option<i32> {
-        fs::read_to_string(&self.0).ok()?.trim().parse().ok()
-    }
-
-    fn signal(&self, signal: Signal) {
-        self.pid().and_then(Pid::from_raw).into_iter().for_each(|pid| _ = kill_process(pid, signal));
-    }
-
-    fn upgrade(&self) {
-        wait_until("a pid file", || self.pid().is_some());
-        let old = self.pid();
-        self.signal(Signal::USR2);
-        wait_until("a new process", || self.pid() != old);
-    }
-}
-
-impl Drop for Main {
-    fn drop(&mut self) {
-        self.signal(Signal::KILL);
-    }
-}
 
 #[test]
 fn upgrades_refuse_no_connection_and_fail_no_probe() {

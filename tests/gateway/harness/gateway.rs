@@ -36,6 +36,11 @@ impl Gateway {
         Options { args: Vec::new(), workers: 2, ulimit: None }
     }
 
+    /// Kills it, and gives its folder for another to start in.
+    pub fn kill(self) -> Folder {
+        self.folder
+    }
+
     /// Connects, and sends `bytes`.
     #[track_caller]
     pub fn open(&self, bytes: impl AsRef<[u8]>) -> Peer {

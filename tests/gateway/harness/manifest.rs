@@ -24,6 +24,13 @@ impl Manifest {
         }))
     }
 
+    /// A Domain or a Route.
+    pub fn contract(kind: &str, name: &str, contract: Value) -> Self {
+        let mut manifest = Self::new(kind, name).spec("contract", contract);
+        manifest.0["apiVersion"] = "networks.blanketops.dev/v1alpha1".into();
+        manifest
+    }
+
     pub fn route(name: &str, rules: impl IntoIterator<Item = Rule>) -> Self {
         let rules: Vec<_> = rules.into_iter().map(|rule| rule.0).collect();
         Self::new("TlsRoute", name).spec("rules", rules)

@@ -5,6 +5,7 @@
 
 mod backend;
 mod command;
+mod domain;
 mod folder;
 mod gateway;
 mod hello;
@@ -12,6 +13,7 @@ mod manifest;
 mod metrics;
 mod nameserver;
 mod net;
+mod pebble;
 mod peer;
 mod process;
 pub mod tls;
@@ -23,14 +25,16 @@ pub use rustix::process::Signal;
 pub use self::{
     backend::Backend,
     command::{BINARY, Output, run, snigate, unprivileged},
+    domain::{Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload},
     folder::Folder,
-    gateway::{Gateway, RelayPath},
+    gateway::{Gateway, Options, RelayPath},
     hello::{Hello, records},
     manifest::{Manifest, Rule, site},
     nameserver::Nameserver,
     net::{free_address, http, is_listening},
+    pebble::Pebble,
     peer::{End, Peer, assert_same, flood, noise},
-    process::Process,
+    process::{Main, Process},
     traffic::Traffic,
     wait::{PATIENCE, wait_for, wait_until},
 };

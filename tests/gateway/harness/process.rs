@@ -31,6 +31,8 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let output = TempDir::new().unwrap();
         let file = |name| File::create(output.path().join(name)).unwrap();
+        // So that the default state folder is never the real one of whoever runs the tests.
+        command.env("XDG_STATE_HOME", output.path()).env_remove("STATE_DIRECTORY");
         command.stdin(Stdio::null());
         command.stdout(file("stdout")).stderr(file("stderr"));
         match command.spawn() {
@@ -128,5 +130,31 @@ impl Drop for Process {
             let tail = &lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..];
             eprintln!("log of process {}:\n{}", self.child.id(), tail.join("\n"));
         }
+    }
+}
+
+/// Whichever process the pid file names, which isn't our child after an upgrade.
+pub struct Main(pub PathBuf);
+
+impl Main {
+    pub fn pid(&self) -> Option<i32> {
+        fs::read_to_string(&self.0).ok()?.trim().parse().ok()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.pid().and_then(Pid::from_raw).into_iter().for_each(|pid| _ = kill_process(pid, signal));
+    }
+
+    pub fn upgrade(&self) {
+        wait_until("a pid file", || self.pid().is_some());
+        let old = self.pid();
+        self.signal(Signal::USR2);
+        wait_until("a new process", || self.pid() != old);
+    }
+}
+
+impl Drop for Main {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpStream},
+    path::Path,
     sync::Arc,
 };
 
@@ -12,7 +13,7 @@ use rustls::{
     ServerConfig, ServerConnection, SignatureScheme, StreamOwned, SupportedProtocolVersion, WantsVerifier,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{CryptoProvider, ring},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 
 use super::{Backend, Peer};
@@ -41,11 +42,18 @@ impl Authority {
     }
 
     pub fn issue(&self, host: &str) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        let key = new_key();
         let params = CertificateParams::new([host.to_owned()]).unwrap();
         let certificate = params.signed_by(&key, &self.0).unwrap();
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         (vec![certificate.der().clone()], key)
+    }
+
+    /// A certificate and its key, in PEM.
+    pub fn issue_pem(&self, host: &str) -> (String, String) {
+        let key = new_key();
+        let certificate = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &self.0);
+        (certificate.unwrap().pem(), key.serialize_pem())
     }
 
     pub fn server(&self, host: &str) -> ServerConfig {
@@ -58,6 +66,46 @@ impl Authority {
         let builder = client_builder(DEFAULT_VERSIONS).with_root_certificates(self.roots());
         builder.with_no_client_auth()
     }
+}
+
+pub fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
+/// A certificate signing request for `hosts`, in PEM.
+pub fn request(hosts: &[&str], key: &KeyPair) -> String {
+    let mut params =
+        CertificateParams::new(Vec::from_iter(hosts.iter().map(|&host| host.to_owned()))).unwrap();
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    params.serialize_request(key).unwrap().pem().unwrap()
+}
+
+/// `tls.crt` and `tls.key` of a folder.
+#[track_caller]
+pub fn pair_in(folder: &Path) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+    let chain = CertificateDer::pem_file_iter(folder.join("tls.crt")).unwrap().map(Result::unwrap);
+    (chain.collect(), PrivateKeyDer::from_pem_file(folder.join("tls.key")).unwrap())
+}
+
+/// A client that trusts the CA in `root`, and shows the pair in the folder `identity`.
+#[track_caller]
+pub fn verifying_client(root: &Path, identity: Option<&Path>) -> ClientConfig {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(root).unwrap()).unwrap();
+    let builder = client_builder(DEFAULT_VERSIONS).with_root_certificates(roots);
+    let mut config = match identity.map(pair_in) {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key).unwrap(),
+        None => builder.with_no_client_auth(),
+    };
+    // Each connection is to see, and judge, the certificate that is served then.
+    config.resumption = rustls::client::Resumption::disabled();
+    config
+}
+
+/// The body of the answer to a GET, or the error.
+pub fn fetch(address: SocketAddr, host: &str, config: ClientConfig) -> Result<String, String> {
+    let body = connect(address, host, &[], config).and_then(|mut client| get(&mut client));
+    body.map(|body| String::from_utf8(body).unwrap()).map_err(|error| error.to_string())
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, and no test needs one")]
@@ -87,21 +135,26 @@ pub fn trusting_client() -> ClientConfig {
 
 /// An HTTPS server that answers one request with `body`.
 pub fn backend(config: ServerConfig, body: impl Into<Vec<u8>>) -> Backend {
+    backend_with_head(config, "200 OK", body)
+}
+
+/// `head` is the status, and any headers after it.
+pub fn backend_with_head(config: ServerConfig, head: &'static str, body: impl Into<Vec<u8>>) -> Backend {
     let (config, body) = (Arc::new(config), body.into());
     Backend::scripted(move |peer| {
         // Some clients are meant to fail, and the test judges from the client's side.
-        let _ = serve(Arc::clone(&config), peer, &body);
+        let _ = serve(Arc::clone(&config), peer, head, &body);
     })
 }
 
-fn serve(config: Arc<ServerConfig>, peer: Peer, body: &[u8]) -> io::Result<()> {
+fn serve(config: Arc<ServerConfig>, peer: Peer, head: &str, body: &[u8]) -> io::Result<()> {
     let mut stream = StreamOwned::new(ServerConnection::new(config).unwrap(), peer.stream);
     for line in BufReader::new(&mut stream).lines() {
         if line?.is_empty() {
             break;
         }
     }
-    let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
+    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n", body.len());
     stream.write_all(&[head.as_bytes(), body].concat())?;
     stream.conn.send_close_notify();
     stream.flush()
@@ -126,7 +179,11 @@ pub fn connect(
 
 /// Sends a GET, and returns the body of the response.
 pub fn get(client: &mut Client) -> io::Result<Vec<u8>> {
-    client.write_all(b"GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")?;
+    get_path(client, "/")
+}
+
+pub fn get_path(client: &mut Client, path: &str) -> io::Result<Vec<u8>> {
+    client.write_all(format!("GET {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n").as_bytes())?;
     let mut response = Vec::new();
     client.read_to_end(&mut response)?;
     let blank_line = response.windows(4).position(|bytes| bytes == b"\r\n\r\n");

@@ -56,7 +56,8 @@ impl Traffic {
         }
     }
 
-    fn repeat(round: impl Fn() + Send + 'static) -> Self {
+    /// Any round, which fails by panicking.
+    pub fn repeat(round: impl Fn() + Send + 'static) -> Self {
         let (running, stopped) = mpsc::channel();
         let rounds = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&rounds);

@@ -1,0 +1,185 @@
+//! The state folder: requests, damage, permissions, hooks and the lock.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+};
+
+use crate::harness::*;
+
+const HOST: &str = "api.test";
+const PAIR: &str = "state/certificates/dev/api";
+
+/// A Domain whose workload is down.
+fn manifests(name: &str) -> String {
+    Domain::new(name, &format!("{name}.test")).at(free_address())
+}
+
+#[track_caller]
+fn wait_until_issued(gateway: &Gateway, name: &str) {
+    gateway.wait_for_domain(name, "Provisioning", "have the workload serve");
+}
+
+fn issued(options: Options) -> Gateway {
+    let gateway = options.builtin_ca().start(manifests("api"));
+    wait_until_issued(&gateway, "api");
+    gateway
+}
+
+#[test]
+fn without_a_domain_there_is_no_state_and_no_thread() {
+    let gateway = Gateway::options().builtin_ca().start(site("shop", "shop.test", free_address()));
+    assert!(!gateway.folder.path("state").exists());
+    let mut threads = fs::read_dir(gateway.process.proc("task")).unwrap().flatten();
+    assert!(
+        !threads.any(|thread| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"domains\n"))
+    );
+}
+
+#[test]
+fn a_request_is_signed_only_for_exactly_the_host() {
+    let (folder, key) = (Folder::with(manifests("api")), tls::new_key());
+    let request =
+        |folder: &Folder, hosts| folder.replace(&format!("{PAIR}/tls.csr"), tls::request(hosts, &key));
+    request(&folder, &[HOST, "bank.test"]);
+    let gateway = Gateway::options().builtin_ca().start_in(folder);
+    gateway.wait_for_domain("api", "Failed", "bank.test");
+    assert_eq!(gateway.certificate("api"), "");
+
+    request(&gateway.folder, &[HOST]);
+    wait_until_issued(&gateway, "api");
+    assert!(!gateway.pair_folder("api").join("tls.key").exists());
+    gateway.folder.write(&format!("{PAIR}/tls.key"), key.serialize_pem());
+    assert_pair_matches(&gateway.pair_folder("api"));
+}
+
+#[test]
+fn a_key_that_the_workload_writes_over_the_gateways_is_kept() {
+    let (gateway, key) = (issued(Gateway::options()), tls::new_key());
+    let first = gateway.certificate("api");
+    gateway.folder.write(&format!("{PAIR}/tls.key"), key.serialize_pem());
+    gateway.folder.replace(&format!("{PAIR}/tls.csr"), tls::request(&[HOST], &key));
+
+    wait_until("the request to be signed", || gateway.certificate("api") != first);
+    // A write that is under way ends before the gateway does.
+    let mut gateway = gateway;
+    gateway.process.signal(Signal::TERM);
+    gateway.process.wait();
+    assert_pair_matches(&gateway.pair_folder("api"));
+}
+
+#[test]
+fn a_damaged_pair_is_reported_and_left_until_it_is_removed() {
+    let gateway = issued(Gateway::options());
+    gateway.folder.write(&format!("{PAIR}/tls.crt"), "torn");
+    gateway.wait_for_domain("api", "Failed", "is damaged");
+    assert_eq!(gateway.certificate("api"), "torn");
+
+    gateway.folder.remove(&format!("{PAIR}/tls.crt"));
+    wait_until_issued(&gateway, "api");
+    assert_pair_matches(&gateway.pair_folder("api"));
+}
+
+#[test]
+fn a_damaged_ca_is_never_replaced() {
+    let gateway = issued(Gateway::options());
+    let read = |name| fs::read_to_string(gateway.folder.path(name)).unwrap();
+    let (root, key, first) = (read("state/ca/ca.crt"), read("state/ca/ca.key"), gateway.certificate("api"));
+
+    gateway.folder.remove("state/ca/ca.key");
+    gateway.reload(yaml![manifests("api"), manifests("new")]);
+    gateway.wait_for_domain("new", "Failed", "ca.key is missing");
+    gateway.wait_for_domain("api", "Provisioning", "can't be renewed");
+    gateway.folder.write("state/ca/ca.key", "torn");
+    gateway
+        .folder
+        .snigate(&["identity", "dev/a", "--state-dir", "state", "--out", "a"])
+        .exits(1)
+        .says("damaged");
+    assert_eq!(read("state/ca/ca.key"), "torn");
+
+    gateway.folder.write("state/ca/ca.key", key);
+    wait_until_issued(&gateway, "new");
+    assert_eq!((read("state/ca/ca.crt"), gateway.certificate("api")), (root, first));
+}
+
+#[test]
+fn a_write_that_fails_is_reported_and_tried_again() {
+    let folder = Folder::with(manifests("api"));
+    // Unlike permissions, a folder in the way of the new link stops root too.
+    folder.write(&format!("{PAIR}/..link/obstacle"), "");
+    let gateway = Gateway::options().builtin_ca().start_in(folder);
+    gateway.wait_for_domain("api", "Failed", "can't store the certificate");
+
+    fs::remove_dir_all(gateway.pair_folder("api").join("..link")).unwrap();
+    wait_until_issued(&gateway, "api");
+}
+
+#[test]
+fn a_folder_of_an_unknown_version_is_left_alone() {
+    let folder = Folder::with(manifests("api"));
+    folder.write("state/VERSION", "999\n");
+    let gateway = Gateway::options().builtin_ca().start_in(folder);
+    gateway.wait_for_domain("api", "Failed", "VERSION");
+    assert_eq!(fs::read_dir(gateway.folder.path("state")).unwrap().count(), 1);
+}
+
+#[test]
+fn keys_are_private_unless_a_group_is_named() {
+    // Only root may give a file to a group that it isn't in.
+    let group = if rustix::process::geteuid().is_root() { 4242 } else { rustix::process::getegid().as_raw() };
+    let private = issued(Gateway::options());
+    let shared = issued(Gateway::options().args(&["--key-group", &group.to_string()]));
+    let file = |gateway: &Gateway, name: &str| fs::metadata(gateway.folder.path(name)).unwrap();
+    let key = format!("{PAIR}/tls.key");
+
+    assert_eq!(file(&private, &key).mode() & 0o777, 0o600);
+    assert_eq!((file(&shared, &key).mode() & 0o777, file(&shared, &key).gid()), (0o640, group));
+    assert_eq!(file(&shared, "state/ca/ca.key").mode() & 0o777, 0o600);
+}
+
+#[test]
+fn the_hook_runs_until_it_succeeds_and_not_again_after_a_restart() {
+    let folder = Folder::with(manifests("api"));
+    folder.write("hook", "#!/bin/sh\ntest -e open && echo \"$1\" >> delivered\n");
+    fs::set_permissions(folder.path("hook"), fs::Permissions::from_mode(0o755)).unwrap();
+    let options = || Gateway::options().builtin_ca().args(&["--on-certificate", "./hook"]);
+    let gateway = options().start_in(folder);
+    gateway.wait_for_domain("api", "Provisioning", "`--on-certificate` ended with");
+
+    gateway.folder.write("open", "");
+    wait_until("the delivery", || gateway.pair_folder("api").join("delivered").exists());
+    let gateway = options().start_in(gateway.kill());
+    wait_until_issued(&gateway, "api");
+    gateway.reload(yaml![manifests("api"), manifests("new")]);
+    wait_until("the next delivery", || gateway.pair_folder("new").join("delivered").exists());
+
+    let folders = ["api", "new"].map(|name| format!("{}\n", gateway.pair_folder(name).display()));
+    assert_eq!(fs::read_to_string(gateway.folder.path("delivered")).unwrap(), folders.concat());
+}
+
+#[test]
+fn an_upgrade_hands_over_the_lock_and_denies_no_enforced_connection() {
+    let (endpoint, workload) = (free_address(), plain_workload());
+    let api = Domain::new("api", HOST).enforced().at(endpoint);
+    let mut gateway = Gateway::options().builtin_ca().args(&["--pid-file", "pid"]).start(&api);
+    let (main, root) = (Main(gateway.folder.path("pid")), gateway.builtin_root());
+    let flags = ["--client-ca", root.to_str().unwrap(), "--allow", "*"];
+    let _sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("api"), &workload, &flags);
+    gateway.wait_for_domain("api", "Ready", "");
+    let client = tls::verifying_client(&root, Some(&gateway.folder.path("state/identities/dev/api")));
+    let (first, address) = (gateway.certificate("api"), gateway.address);
+    let mut held = tls::connect(address, HOST, &[], client.clone()).unwrap();
+    let traffic =
+        Traffic::repeat(move || assert_eq!(tls::fetch(address, HOST, client.clone()).unwrap(), "hello"));
+
+    main.upgrade();
+    gateway.wait_for_log("no longer accepting");
+    traffic.finish();
+    gateway.folder.replace(Folder::MAIN, yaml![api, manifests("new")]);
+    wait_until("the new process to issue", || !gateway.certificate("new").is_empty());
+
+    assert!(gateway.process.is_running(), "the old process is to stay for its connection");
+    assert_eq!(tls::get(&mut held).unwrap(), b"hello");
+    assert_eq!(gateway.certificate("api"), first);
+}
