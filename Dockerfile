@@ -8,15 +8,22 @@ COPY . .
 # With an explicit target, the flag applies to the binary and not to build scripts.
 RUN target="$(rustc --print host-tuple)" \
     && RUSTFLAGS='-C target-feature=+crt-static -C strip=symbols' \
-       cargo build --release --locked --package snigate --target "$target" \
+       cargo build --release --locked --package snigate --features kubernetes --target "$target" \
     && install -D "target/$target/release/snigate" /out/usr/local/bin/snigate \
     && install -d -m 1777 /out/tmp \
-    && install -d /out/etc/snigate
+    && install -d /out/etc/snigate \
+    && install -d -o 65532 -g 65532 /out/var/lib/snigate \
+    && ln -s etc/snigate /out/config
 
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /out/ /
+COPY --from=build --chown=65532:65532 /out/var/lib/ /var/lib/
+# For reaching an ACME server.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 USER 65532:65532
-ENV PATH=/usr/local/bin:/usr/bin:/bin SNIGATE_CONFIG=/etc/snigate
+# The default `--config` is /config, the link to /etc/snigate. A variable would make `--kubernetes` read files.
+WORKDIR /
+ENV PATH=/usr/local/bin:/usr/bin:/bin STATE_DIRECTORY=/var/lib/snigate
 EXPOSE 8443
 ENTRYPOINT ["/usr/local/bin/snigate"]
 CMD ["run"]

@@ -14,6 +14,8 @@ mod hostname;
 mod http;
 #[doc(hidden)]
 pub mod internals;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod listen;
 mod manifest;
 mod model;

@@ -21,9 +21,9 @@ pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 
 #[derive(clap::Parser)]
 pub struct RunFlags {
-    /// A manifest file, or a folder of them
-    #[arg(long, short, env = "SNIGATE_CONFIG", value_name = "PATH", default_value = "config")]
-    pub config: PathBuf,
+    /// A manifest file, or a folder of them [default: config]
+    #[arg(long, short, env = "SNIGATE_CONFIG", value_name = "PATH")]
+    pub config: Option<PathBuf>,
 
     /// Leave out manifests that set KEY to something else (repeatable)
     #[arg(long, env = "SNIGATE_SCOPE", value_name = "KEY=VALUE", value_delimiter = ',')]
@@ -75,6 +75,9 @@ pub struct RunFlags {
 
     #[command(flatten)]
     pub domains: DomainFlags,
+
+    #[command(flatten)]
+    pub kubernetes: super::run::KubernetesFlags,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -100,7 +103,11 @@ impl RunFlags {
 
     pub fn loader(&self) -> Loader {
         let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
-        Loader::new(self.config.clone(), Options { listen, scope: self.scope.clone() }, self.on_error)
+        Loader::new(
+            self.config.clone().unwrap_or_else(|| "config".into()),
+            Options { listen, scope: self.scope.clone() },
+            self.on_error,
+        )
     }
 }
 

@@ -42,6 +42,9 @@ enum Command {
     Identity(identity::IdentityFlags),
     /// Print a JSON Schema of the manifests, for editors
     Schema,
+    /// Print the CustomResourceDefinitions of Route and Domain
+    #[cfg(feature = "kubernetes")]
+    Crds,
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -84,6 +87,11 @@ pub fn main() -> ExitCode {
         Command::Identity(flags) => identity::run(flags),
         Command::Schema => {
             print(crate::manifest::SCHEMA);
+            Ok(())
+        }
+        #[cfg(feature = "kubernetes")]
+        Command::Crds => {
+            print(crate::kubernetes::definitions());
             Ok(())
         }
         Command::Completions { shell } => {

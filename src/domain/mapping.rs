@@ -60,14 +60,18 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         Owner::Absent(why) => return Claim::Waiting { why: why.clone(), keeps_host: domain.on_record },
         Owner::Unusable(why) => return Claim::Refused(why.clone()),
         Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), None, *tls_enabled),
-        Owner::TlsRoute(at) if !model.routes[*at].rules.iter().any(|rule| rule.names(&domain.host)) => {
+        Owner::TlsRoute(at) if serving(model, *at, &domain.host).is_empty() => {
             let route = Shown(&model.routes[*at].id.name);
             return Claim::Refused(format!(
                 "no rule of its TlsRoute `{route}` matches {}; add the host to one",
                 domain.host
             ));
         }
-        Owner::TlsRoute(at) => (vec![model.routes[*at].ingress], Some(*at), true),
+        Owner::TlsRoute(at) => (
+            serving(model, *at, &domain.host).into_iter().map(|at| model.routes[at].ingress).collect(),
+            Some(&model.routes[*at].id),
+            true,
+        ),
     };
     if let (Strategy::Platform, Some(parent)) = (domain.strategy, &settings.platform_domain)
         && domain.host.parents().next() != Some(parent.as_str())
@@ -77,7 +81,9 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
             domain.host
         ));
     }
-    for (pattern, at) in rivals.matching(&domain.host).filter(|(_, at)| Some(*at) != own_route) {
+    for (pattern, at) in
+        rivals.matching(&domain.host).filter(|(_, at)| Some(&model.routes[*at].id) != own_route)
+    {
         let route = &model.routes[at];
         let is_foreign = *route.namespace != *domain.name.namespace();
         // In a cluster, routes come from tenants too, and one of them can't take what was granted.
@@ -94,6 +100,12 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         }
     }
     Claim::Mapped { tls_enabled }
+}
+
+/// The parts of the route at `at` that match the host: a Kubernetes route has one for each ingress.
+fn serving(model: &Model, at: usize, host: &Hostname) -> Vec<usize> {
+    let parts = model.routes.iter().enumerate().filter(|(_, route)| route.id == model.routes[at].id);
+    parts.filter(|(_, route)| route.rules.iter().any(|rule| rule.names(host))).map(|(at, _)| at).collect()
 }
 
 /// The Domains' routes go first, so that they win any tie.
@@ -129,8 +141,11 @@ fn add_routes(model: &mut Model, settled: &[(Domain, Claim)]) {
             (false, true) => Enforcement::Closed,
             (false, false) => continue,
         };
-        let routes =
-            if let Owner::TlsRoute(at) = domain.owner { vec![added.len() + at] } else { own.collect() };
+        let routes = if let Owner::TlsRoute(at) = domain.owner {
+            serving(model, at, &domain.host).into_iter().map(|at| added.len() + at).collect()
+        } else {
+            own.collect()
+        };
         model.mappings.push(Mapping {
             domain: domain.name.clone(),
             host: domain.host.clone(),

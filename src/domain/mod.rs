@@ -19,6 +19,8 @@ use std::path::PathBuf;
 
 pub use challenge::answer_challenge;
 pub use registry::{Domains, settle};
+#[cfg(feature = "kubernetes")]
+pub use status::{Condition, Status, TlsStatus};
 pub use status::{Phase, Report};
 
 use crate::hostname::Hostname;

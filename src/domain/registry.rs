@@ -75,6 +75,12 @@ impl Domains {
         locked(&self.state).entries.iter().map(report).collect()
     }
 
+    /// Signals whenever [`Self::reports`] would give something else.
+    #[cfg(feature = "kubernetes")]
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.shared.changes.subscribe()
+    }
+
     pub fn store(&self) -> &dyn Store {
         &*self.shared.observer.store
     }

@@ -7,6 +7,7 @@ use crate::hostname::Hostname;
 use crate::model::ObjectName;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 pub enum Phase {
     #[default]
     Pending,
@@ -20,6 +21,7 @@ impl Phase {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 pub enum TlsStatus {
     Disabled,
     #[default]
@@ -29,6 +31,7 @@ pub enum TlsStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase", default)]
 pub struct Status {
     pub phase: Phase,
@@ -43,6 +46,7 @@ pub struct Status {
     pub conditions: Vec<Condition>,
     /// snigate's own: when the stored certificate expires.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "kubernetes", schemars(with = "Option<String>"))]
     pub expires_at: Option<Timestamp>,
     /// snigate's own: the host that has been granted to the Domain.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,12 +54,14 @@ pub struct Status {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 pub struct Reference {
     pub name: String,
     pub namespace: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
     pub r#type: String,
@@ -63,6 +69,7 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     pub message: String,
+    #[cfg_attr(feature = "kubernetes", schemars(with = "String"))]
     pub last_transition_time: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,

@@ -65,6 +65,12 @@ impl Listeners {
         self.groups.iter().flat_map(|group| &group.sockets).map(|listener| &listener.socket)
     }
 
+    /// Whether serving `addr` needs no port that we don't have.
+    #[cfg(feature = "kubernetes")]
+    pub fn has_or_wants_none(&self, addr: ListenAddr) -> bool {
+        self.closed || self.groups.iter().any(|group| group.addr.overlaps(addr))
+    }
+
     pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, Box<Diagnostic>> {
         let new = wanted.iter().filter(|addr| {
             !self.closed && self.groups.iter().all(|group| !listen::is_socket_for(group.addr, **addr))

@@ -125,6 +125,16 @@ impl Gateway {
         pass_on(locked(&self.listeners).sockets().collect())
     }
 
+    /// Whether a configuration could listen here now.
+    #[cfg(feature = "kubernetes")]
+    pub fn can_listen(&self, addr: ListenAddr) -> io::Result<()> {
+        if locked(&self.listeners).has_or_wants_none(addr) {
+            Ok(())
+        } else {
+            crate::listen::bind(addr, false, |_| Ok(())).map(drop)
+        }
+    }
+
     pub fn reopen_access_log(&self) {
         self.shared.access_log.iter().for_each(AccessLog::reopen);
     }

@@ -17,6 +17,8 @@ pub use diagnostic::{Diagnostic, Location, Severity};
 pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile, mentions_ingress};
 pub use link::link;
 pub use metadata::ScopeFilter;
+#[cfg(feature = "kubernetes")]
+pub use {domain::RouteContract, yaml::to_yaml};
 
 use crate::address::ListenAddr;
 

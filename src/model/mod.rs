@@ -5,6 +5,7 @@
 
 mod domain;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,6 +67,8 @@ pub struct Ingress {
     pub max_connections: Option<usize>,
     pub max_connections_per_client: Option<usize>,
     pub postgres: bool,
+    /// Names that no less specific route may take, even where no route has them: a Gateway's listeners.
+    pub fences: HashSet<NamePattern>,
 }
 
 impl Ingress {
@@ -82,6 +85,7 @@ impl Ingress {
             max_connections: None,
             max_connections_per_client: None,
             postgres: false,
+            fences: HashSet::new(),
         }
     }
 
@@ -182,6 +186,7 @@ impl Destination {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Backend {
     pub id: Identity,
+    /// With none, it is broken: it keeps its share of connections, and refuses them.
     pub endpoints: Vec<HostPort>,
     pub default_port: u16,
     pub connect_timeout: Duration,

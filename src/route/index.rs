@@ -21,6 +21,9 @@ pub enum Miss {
     Alpn,
 }
 
+/// Stands where a route would, and ends the search.
+const FENCE: Choice = Choice { route: usize::MAX, rule: 0 };
+
 #[derive(Default)]
 pub struct Index {
     exact: HashMap<Hostname, Bucket>,
@@ -51,6 +54,9 @@ impl Index {
                 }
             }
         }
+        for (index, ingress) in indexes.iter_mut().zip(&model.ingresses) {
+            ingress.fences.iter().for_each(|pattern| index.insert(pattern, &[], FENCE));
+        }
         indexes
     }
 
@@ -65,6 +71,9 @@ impl Index {
                 miss = Miss::Alpn;
                 continue;
             };
+            if best.choice == FENCE {
+                return Err(Miss::Name);
+            }
             if best.choice.rule == 0 {
                 return Ok(best.choice);
             }

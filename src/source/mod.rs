@@ -8,7 +8,7 @@ use crate::manifest::{Diagnostic, Location};
 use crate::model::{Model, ObjectName};
 
 /// A configuration as it was read: usable only if no diagnostic is an error.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Loaded {
     pub model: Model,
     pub diagnostics: Vec<Diagnostic>,

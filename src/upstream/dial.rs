@@ -83,7 +83,10 @@ impl Dial {
         ssl_request: bool,
         now: Instant,
     ) -> Result<Self, DialError> {
-        let selection = Selection::new(shares).ok_or(DialError::NoEndpoint)?;
+        let is_broken =
+            |selection: &Selection| selection.share(shares).pool.spec.backend.endpoints.is_empty();
+        let selection =
+            Selection::new(shares).filter(|selection| !is_broken(selection)).ok_or(DialError::NoEndpoint)?;
         let give_up_at = now + selection.share(shares).pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
         Ok(Self {
             selection,

@@ -27,6 +27,8 @@ mod guards;
 mod hellos;
 mod idle;
 mod ingresses;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod page;
 mod postgres;
 mod proxy_protocol;

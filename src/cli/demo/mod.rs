@@ -66,7 +66,8 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         let free = |port| bind_loopback(port).map(|(_, addr)| ListenAddr::One(addr));
         let listen = flags.listen.map_or_else(|| free(8443), Ok)?;
         let admin = flags.admin.map_or_else(|| free(9901).map(|addr| AdminAddr(Some(addr))), Ok)?;
-        let mut flags = RunFlags { config, listen: vec![listen], admin, scope: Vec::new(), ..defaults };
+        let mut flags =
+            RunFlags { config: Some(config), listen: vec![listen], admin, scope: Vec::new(), ..defaults };
         (flags.domains.builtin_ca, flags.domains.state.state_dir) = (true, Some(state));
         run::serve(flags, None, || print(instructions(folder.path(), listen.local_target(), admin))).await
     })

@@ -1,6 +1,7 @@
 //! `snigate run`: the wiring, from the start to the exit.
 
 mod signals;
+mod sources;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -10,6 +11,8 @@ use socket2::Socket;
 
 use self::signals::Order;
 pub use self::signals::Signals;
+pub use self::sources::KubernetesFlags;
+use self::sources::Sources;
 use super::Failure;
 use super::flags::{LogFlags, RunFlags};
 use crate::admin::{self, Subject};
@@ -18,7 +21,7 @@ use crate::gateway::{Gateway, Settings};
 use crate::http::Server;
 use crate::listen;
 use crate::service::{self, Inheritance, PidFile, Successor};
-use crate::source::files::{Loader, ReloadHandle, Reloader};
+use crate::source::files::ReloadHandle;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 
@@ -60,22 +63,19 @@ pub async fn serve(
         .map_err(Failure::system("write the pid file"))?;
     let admin_socket = open_admin(&flags, &mut inheritance)?;
     let challenge_socket = open_challenge_listener(&flags, &mut inheritance)?;
-    let domain_settings = flags.domains.settings()?;
+    let (domain_settings, sources) = (flags.domains.settings()?, Sources::choose(&flags.kubernetes).await?);
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
         flags.listen = inheritance.sockets.iter().map(|(addr, _)| *addr).collect();
     }
     let gateway = start_gateway(&flags, &mut inheritance)?;
-    let folder = Arc::new(flags.domains.state.folder());
-    let domains = Arc::new(Domains::new(gateway.clone(), domain_settings, folder.clone(), Some(folder)));
+    let domains = Arc::new(sources.domains(&flags, domain_settings, gateway.clone()));
     let subject = Subject { gateway: gateway.clone(), domains: domains.clone() };
     let mut servers = start_servers(admin_socket, challenge_socket, &subject)
         .map_err(Failure::system("start an HTTP listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
     servers.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Server::open);
-    let mut loader = flags.loader();
-    loader.inherit(std::mem::take(&mut inheritance.files));
     let reload = tokio::select! {
-        reload = follow_files(loader, &subject) => reload?,
+        reload = sources.start(&flags, std::mem::take(&mut inheritance.files), &subject) => reload?,
         () = signals.stop() => return Ok(()),
     };
     servers.iter_mut().for_each(Server::open);
@@ -96,7 +96,8 @@ struct Running {
     domains: Arc<Domains>,
     /// The admin and the challenge listener.
     servers: Vec<Server>,
-    reload: ReloadHandle,
+    /// If files are read.
+    reload: Option<ReloadHandle>,
     /// What an upgrade starts.
     program: Option<PathBuf>,
     signals: Signals,
@@ -120,7 +121,7 @@ impl Running {
                 }
                 order = self.signals.next() => match order {
                     Order::Stop => return false,
-                    Order::Reload => self.reload.reload(),
+                    Order::Reload => self.reload.iter().for_each(ReloadHandle::reload),
                     Order::ReopenLog => self.gateway.reopen_access_log(),
                     Order::Upgrade if successor.is_some() => tracing::warn!("an upgrade is under way already"),
                     Order::Upgrade => successor = self.start_successor().map_err(failed).ok(),
@@ -141,7 +142,8 @@ impl Running {
         self.gateway.with_listeners(|sockets| {
             let sockets: Vec<&Socket> =
                 sockets.into_iter().chain(self.servers.iter().map(Server::socket)).collect();
-            Successor::start(program, &sockets, &self.reload.served_files(), &variables)
+            let files = self.reload.as_ref().map(ReloadHandle::served_files).unwrap_or_default();
+            Successor::start(program, &sockets, &files, &variables)
         })
     }
 
@@ -248,24 +250,4 @@ fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<
     Gateway::start(settings, stats, tokio::runtime::Handle::current())
         .map(Arc::new)
         .map_err(Failure::system("start the workers"))
-}
-
-/// Returns once the first configuration is served, and goes on reloading on a thread of its own.
-async fn follow_files(
-    loader: Loader,
-    Subject { gateway, domains }: &Subject,
-) -> Result<ReloadHandle, Failure> {
-    let (mut reloader, handle) = Reloader::new(loader);
-    let (started, start) = tokio::sync::oneshot::channel();
-    let sink = domains.clone();
-    let follow = move || {
-        if reloader.start(&*sink) && started.send(()).is_ok() {
-            reloader.run(&*sink);
-        }
-    };
-    std::thread::Builder::new()
-        .name("reload".to_owned())
-        .spawn(follow)
-        .map_err(Failure::system("start the reloader"))?;
-    start.await.map(|()| handle).map_err(|_| Failure(gateway.config_status().errors.clone()))
 }

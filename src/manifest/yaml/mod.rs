@@ -15,3 +15,9 @@ pub use tree::{Entry, Node, TreeReader, Unread, Value};
 
 /// Deeper than any manifest, and shallow enough to recurse over.
 const MAX_DEPTH: usize = 64;
+
+#[cfg(feature = "kubernetes")]
+pub fn to_yaml(value: &serde_json::Value) -> String {
+    // Any JSON value is a YAML one.
+    serde_yaml::to_string(value).unwrap_or_default()
+}

@@ -72,7 +72,7 @@ impl Backend {
     }
 
     fn listen(address: SocketAddr, backlog: i32) -> Self {
-        let listener = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        let listener = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
         listener.set_recv_buffer_size(RECEIVE_BUFFER).unwrap();
         listener.set_read_timeout(Some(PATIENCE)).unwrap();
         listener.set_reuse_address(true).unwrap();

@@ -1,0 +1,52 @@
+# No Gateway API and no RBAC: snigate's own manifests from a ConfigMap, reloaded as it changes.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: snigate-routes, namespace: default}
+data:
+  routes.yaml: |
+    apiVersion: lowops.manifests.v1
+    kind: TlsRoute
+    metadata: {name: shop}
+    spec:
+      rules:
+        - matches: [{sniHost: [shop.example.com]}]
+          action:
+            destinations: [{deploymentConfig: shop}]
+    ---
+    # With no endpoints, the name is looked up in DNS, where it is the Service's.
+    apiVersion: lowops.manifests.v1
+    kind: DeploymentConfig
+    metadata: {name: shop}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: snigate-files, namespace: default}
+spec:
+  selector:
+    matchLabels: {app: snigate-files}
+  template:
+    metadata:
+      labels: {app: snigate-files}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 45
+      securityContext: {runAsNonRoot: true}
+      containers:
+        - name: snigate
+          image: snigate:0.1.0
+          args: [run, "--admin=:9901", --shutdown-delay=10s]
+          ports:
+            - {name: tls, containerPort: 8443}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 9901}
+          # The whole folder: a subPath mount never changes.
+          volumeMounts:
+            - {name: routes, mountPath: /etc/snigate, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+      volumes:
+        - name: routes
+          configMap: {name: snigate-routes}

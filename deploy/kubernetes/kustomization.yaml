@@ -1,0 +1,11 @@
+# The gateway. Install the Gateway API CRDs first, and crds.yaml if you want Domains.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - rbac.yaml
+  - rbac-domains.yaml
+  - gateway.yaml
+images:
+  # Point this at the registry that you pushed the image to.
+  - name: snigate
+    newTag: 0.1.0

@@ -1,0 +1,187 @@
+//! A copy of one kind's objects, kept current by a watch.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::DynamicObject;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use super::objects::Kind;
+use crate::task::locked;
+use crate::telemetry::log::throttled;
+use crate::text::with_causes;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// How soon a CRD that is installed later is noticed.
+const ABSENT_RETRY: Duration = Duration::from_secs(10);
+/// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
+const WATCH_SECONDS: u32 = 60;
+
+/// A namespace, which is empty for a kind of the cluster, and a name.
+pub type Key = (String, String);
+pub type Objects<K> = BTreeMap<Key, Arc<Object<K>>>;
+
+pub struct Object<K> {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: Option<i64>,
+    pub created: Option<Timestamp>,
+    pub labels: BTreeMap<String, String>,
+    pub owners: Vec<OwnerReference>,
+    pub body: K,
+    /// Why the body is only a default.
+    pub unreadable: Option<String>,
+    pub status: Value,
+}
+
+impl<K: Kind> Object<K> {
+    fn read(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Arc<Self> {
+        let body = K::deserialize(&data).map_err(|error| error.to_string());
+        Arc::new(Self {
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            resource_version: metadata.resource_version.unwrap_or_default(),
+            generation: metadata.generation,
+            created: metadata
+                .creation_timestamp
+                .and_then(|time| Timestamp::from_second(time.0.as_second()).ok()),
+            labels: metadata.labels.unwrap_or_default(),
+            owners: metadata.owner_references.unwrap_or_default(),
+            unreadable: body.as_ref().err().cloned(),
+            body: body.unwrap_or_default(),
+            status: data.get_mut("status").filter(|_| K::KEEPS_STATUS).map(Value::take).unwrap_or_default(),
+        })
+    }
+
+    pub fn key(&self) -> Key {
+        (self.namespace.clone(), self.name.clone())
+    }
+
+    /// Orders the older first, and those of one second by name, as Gateway API breaks ties.
+    pub fn seniority(&self) -> (Option<Timestamp>, String) {
+        (self.created, format!("{}/{}", self.namespace, self.name))
+    }
+
+    pub fn as_owner(&self) -> OwnerReference {
+        OwnerReference {
+            api_version: K::resource().api_version,
+            kind: K::KIND.to_owned(),
+            name: self.name.clone(),
+            uid: self.uid.clone(),
+            ..Default::default()
+        }
+    }
+
+    fn asks_the_same_as(&self, other: &Self) -> bool {
+        (&self.uid, self.generation, &self.labels, &self.body)
+            == (&other.uid, other.generation, &other.labels, &other.body)
+    }
+}
+
+/// Where caches say that they have changed.
+#[derive(Clone, Default)]
+pub struct Changes {
+    /// In what bears on routing.
+    pub wanted: watch::Sender<()>,
+    /// In anything, status included.
+    pub any: watch::Sender<()>,
+}
+
+/// `None` until the first list has ended.
+#[derive(Default)]
+pub struct Cache<K>(Mutex<Option<Objects<K>>>);
+
+impl<K: Kind> Cache<K> {
+    pub fn snapshot(&self) -> Option<Objects<K>> {
+        locked(&self.0).clone()
+    }
+
+    pub fn is_synced(&self) -> bool {
+        locked(&self.0).is_some()
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Object<K>>> {
+        locked(&self.0).as_ref()?.get(key).cloned()
+    }
+
+    /// While the server is away, and through a new list, the last whole copy stands.
+    pub async fn follow(&self, client: Client, changes: Changes) {
+        let config = watcher::Config {
+            label_selector: Some(K::SELECTOR.to_owned()).filter(|selector| !selector.is_empty()),
+            ..Default::default()
+        };
+        let mut events = std::pin::pin!(watcher::watcher(
+            Api::<DynamicObject>::all_with(client, &K::resource()),
+            config.timeout(WATCH_SECONDS)
+        ));
+        let mut listing = Objects::new();
+        while let Some(event) = events.next().await {
+            let matters = match event {
+                Ok(Event::Init) => {
+                    listing.clear();
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => {
+                    let object = Object::read(object);
+                    listing.insert(object.key(), object);
+                    continue;
+                }
+                Ok(Event::InitDone) => {
+                    *locked(&self.0) = Some(std::mem::take(&mut listing));
+                    true
+                }
+                Ok(Event::Apply(object)) => {
+                    let object = Object::<K>::read(object);
+                    let old = locked(&self.0).get_or_insert_default().insert(object.key(), object.clone());
+                    old.is_none_or(|old| !old.asks_the_same_as(&object))
+                }
+                Ok(Event::Delete(object)) => {
+                    locked(&self.0).get_or_insert_default().remove(&Object::<K>::read(object).key()).is_some()
+                }
+                Err(error) => {
+                    self.bear_with(&error, &changes).await;
+                    continue;
+                }
+            };
+            if matters {
+                changes.wanted.send_replace(());
+            }
+            changes.any.send_replace(());
+        }
+    }
+
+    async fn bear_with(&self, error: &watcher::Error, changes: &Changes) {
+        let is_absent = matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404));
+        if !(K::OPTIONAL && is_absent) {
+            let help = is_absent.then_some("install the Gateway API CRDs and snigate's RBAC");
+            throttled!(
+                warn,
+                kind = K::KIND,
+                error = with_causes(error),
+                help,
+                "can't watch the API server; the last table serves on"
+            );
+            return tokio::time::sleep(RETRY).await;
+        }
+        if !self.is_synced() {
+            tracing::warn!(
+                kind = K::KIND,
+                error = with_causes(error),
+                "Domains need this kind's CRD and RBAC; going on without"
+            );
+            *locked(&self.0) = Some(Objects::new());
+            changes.wanted.send_replace(());
+        }
+        tokio::time::sleep(ABSENT_RETRY).await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Chooses the one replica that writes. It trusts no other machine's clock.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::coordination::v1 as api;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use tokio::sync::watch;
+
+use crate::task::locked;
+use crate::telemetry::log::throttled;
+use crate::text::with_causes;
+
+const NAME: &str = "snigate";
+/// The usual figures: others wait this long for a silent holder...
+const DURATION: Duration = Duration::from_secs(15);
+/// ...which stops writing well before that.
+const TENURE: Duration = Duration::from_secs(10);
+const RENEWAL: Duration = Duration::from_secs(2);
+
+pub struct Lease {
+    api: Api<api::Lease>,
+    identity: String,
+    held_until: Mutex<Option<Instant>>,
+    /// Whether it has been given up for good. It is held through each write of the Lease.
+    resigned: tokio::sync::Mutex<bool>,
+}
+
+impl Lease {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        let identity =
+            format!("{}_{:08x}", std::env::var("HOSTNAME").unwrap_or_default(), rand::random::<u32>());
+        Self {
+            api: Api::namespaced(client, namespace),
+            identity,
+            held_until: Mutex::default(),
+            resigned: false.into(),
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        locked(&self.held_until).is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Signals `elected` each time that this replica becomes the holder.
+    pub async fn contend(&self, elected: &watch::Sender<()>) {
+        // The version last seen, and since when.
+        let mut seen = (None, Instant::now());
+        loop {
+            let resigned = self.resigned.lock().await;
+            if *resigned {
+                return;
+            }
+            let (started, was_held) = (Instant::now(), self.is_held());
+            match tokio::time::timeout(TENURE / 2, self.take(&mut seen)).await {
+                Ok(Ok(held)) => *locked(&self.held_until) = held.then_some(started + TENURE),
+                Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
+                Ok(Err(error)) => throttled!(warn, error = with_causes(&error), "can't use the Lease"),
+                Err(_) => throttled!(warn, "the API server doesn't answer about the Lease"),
+            }
+            drop(resigned);
+            if self.is_held() && !was_held {
+                tracing::info!(identity = self.identity, "this replica now writes status and certificates");
+                elected.send_replace(());
+            }
+            tokio::time::sleep(RENEWAL).await;
+        }
+    }
+
+    /// Hands it on at once, so that the others needn't wait it out.
+    pub async fn resign(&self) {
+        let release = async {
+            *self.resigned.lock().await = true;
+            locked(&self.held_until).take()?;
+            let mut lease = self.api.get(NAME).await.ok()?;
+            lease.spec.as_mut()?.holder_identity.take().filter(|holder| *holder == self.identity)?;
+            self.api.replace(NAME, &PostParams::default(), &lease).await.ok()
+        };
+        let _ = tokio::time::timeout(RENEWAL, release).await;
+    }
+
+    async fn take(&self, seen: &mut (Option<String>, Instant)) -> kube::Result<bool> {
+        let existing = self.api.get_opt(NAME).await?;
+        let is_new = existing.is_none();
+        let mut lease = existing.unwrap_or(api::Lease {
+            metadata: ObjectMeta { name: Some(NAME.to_owned()), ..Default::default() },
+            spec: None,
+        });
+        if seen.0 != lease.metadata.resource_version {
+            *seen = (lease.metadata.resource_version.clone(), Instant::now());
+        }
+        let (spec, now) =
+            (lease.spec.get_or_insert_default(), Some(MicroTime(k8s_openapi::jiff::Timestamp::now())));
+        let holder = spec.holder_identity.replace(self.identity.clone()).filter(|holder| !holder.is_empty());
+        if holder.as_ref() != Some(&self.identity) {
+            if holder.is_some() && seen.1.elapsed() < DURATION {
+                return Ok(false);
+            }
+            (spec.acquire_time, spec.lease_transitions) =
+                (now.clone(), Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1))));
+        }
+        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(DURATION.as_secs() as i32));
+        let params = PostParams::default();
+        if is_new {
+            self.api.create(&params, &lease).await
+        } else {
+            self.api.replace(NAME, &params, &lease).await
+        }
+        .map(|_| true)
+    }
+}

@@ -1,0 +1,223 @@
+//! A real control plane, with the shipped RBAC, in a network namespace of its own.
+//!
+//! It needs `etcd`, `kube-apiserver`, `kube-controller-manager` and `kubectl` on the path, and the
+//! Gateway API CRDs in the folder `SNIGATE_GATEWAY_API`.
+
+use std::env;
+use std::net::SocketAddr;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/kubernetes");
+const SERVER: &str = "https://127.0.0.1:6443";
+/// For the API server to start, or a Lease to run out.
+const LONG_PATIENCE: Duration = Duration::from_secs(120);
+
+/// Runs this program again in a new namespace, with these arguments, and says whether it is in one already.
+///
+/// EndpointSlices refuse loopback addresses, so the namespace has 10.7.0.0/24 and fd07::1 on `lo`.
+pub fn is_isolated(args: &[&str]) -> bool {
+    const INSIDE: &str = "TEST_IS_IN_NAMESPACE";
+    if env::var_os(INSIDE).is_some() {
+        return true;
+    }
+    let script = r#"ip link set lo up && ip address add 10.7.0.1/24 dev lo && ip address add fd07::1/128 dev lo nodad && exec "$0" "$@""#;
+    let mut unshare = Command::new("unshare");
+    unshare
+        .args(["--map-root-user", "--net", "sh", "-c", script])
+        .arg(env::current_exe().unwrap())
+        .args(args);
+    assert!(unshare.env(INSIDE, "1").status().unwrap().success());
+    false
+}
+
+#[track_caller]
+pub fn wait_long(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < LONG_PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+pub struct Cluster {
+    api_server: Option<Process>,
+    others: Vec<Process>,
+    pub folder: Folder,
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let mut cluster = Self { api_server: None, others: Vec::new(), folder: Folder::empty() };
+        cluster.folder.write("tokens.csv", "admin-token,admin,1,\"system:masters\"\n");
+        cluster.write_kubeconfig("admin", "admin-token");
+        run(&mut cluster.command("openssl genrsa -out sa.key 2048")).exits(0);
+        cluster.others.push(Process::spawn(&mut cluster.command("etcd --unsafe-no-fsync")));
+        cluster.start_api_server();
+
+        let upstream = env::var("SNIGATE_GATEWAY_API").expect("SNIGATE_GATEWAY_API");
+        cluster.kubectl(&format!("apply --server-side -f {upstream} -f {DEPLOY}/crds.yaml")).exits(0);
+        wait_until("the CRDs", || {
+            cluster.kubectl("wait --for=condition=Established crd --all").code == Some(0)
+        });
+        cluster.kubectl(&format!("apply -k {DEPLOY}")).exits(0);
+        let token =
+            cluster.kubectl("create token snigate --namespace snigate-system").exits(0).stdout.clone();
+        cluster.write_kubeconfig("gateway", token.trim());
+        let manager = "kube-controller-manager --kubeconfig=admin --leader-elect=false --secure-port=0 \
+                       --controllers=garbage-collector-controller,namespace-controller";
+        cluster.others.push(Process::spawn(&mut cluster.command(manager)));
+        cluster
+    }
+
+    pub fn start_api_server(&mut self) {
+        let server = "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
+                      --secure-port=6443 --endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.96.0.0/16 \
+                      --service-account-issuer=https://127.0.0.1:6443 --service-account-key-file=sa.key \
+                      --service-account-signing-key-file=sa.key --token-auth-file=tokens.csv --authorization-mode=RBAC";
+        self.api_server = Some(Process::spawn(&mut self.command(server)));
+        wait_long("the API server", || {
+            is_listening(([127, 0, 0, 1], 6443).into()) && self.kubectl("get --raw /readyz").code == Some(0)
+        });
+    }
+
+    pub fn kill_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    pub fn kubectl(&self, args: &str) -> Output {
+        run(&mut self.command(&format!("kubectl --kubeconfig=admin --cache-dir=cache {args}")))
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) {
+        self.try_apply(objects).exits(0);
+    }
+
+    pub fn try_apply(&self, objects: &[Value]) -> Output {
+        self.folder
+            .write("objects.json", json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
+        self.kubectl("apply --server-side --force-conflicts -f objects.json")
+    }
+
+    /// `object` is `kind/name`, and null if there is none.
+    pub fn get(&self, namespace: &str, object: &str) -> Value {
+        serde_json::from_str(
+            &self.kubectl(&format!("get --namespace {namespace} {object} --output json")).stdout,
+        )
+        .unwrap_or_default()
+    }
+
+    /// A gateway under the shipped RBAC that binds Gateways' ports on 127.0.1.`number`. It may not be ready yet.
+    pub fn spawn_replica(&self, number: u8, args: &[&str]) -> Gateway {
+        let (address, admin) = (SocketAddr::from(([127, 0, 1, number], 443)), free_address());
+        // The benchmark can be given another build.
+        let mut command = env::var_os("BENCHMARKED_BINARY").map_or_else(snigate, Command::new);
+        command
+            .env("KUBECONFIG", self.folder.path("gateway"))
+            .env("HOSTNAME", format!("replica-{number}"))
+            .current_dir(self.folder.path(""));
+        command
+            .args([
+                "run",
+                "--kubernetes",
+                &format!("--gateway-address={}", address.ip()),
+                &format!("--admin={admin}"),
+            ])
+            .args(args);
+        let process = Process::spawn(&mut command);
+        wait_until("the admin address", || is_listening(admin));
+        Gateway { process, folder: Folder::empty(), address, admin }
+    }
+
+    pub fn replica(&self, number: u8, args: &[&str]) -> Gateway {
+        let gateway = self.spawn_replica(number, args);
+        wait_long("readiness", || gateway.status_of("/readyz") == 200);
+        gateway
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).current_dir(self.folder.path(""));
+        command
+    }
+
+    fn write_kubeconfig(&self, name: &str, token: &str) {
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": SERVER, "certificate-authority": self.folder.path("certs/apiserver.crt")}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "snigate-system"}}],
+        });
+        self.folder.write(name, config.to_string());
+    }
+}
+
+/// `name` is `namespace/name`, or a name alone for a kind of the cluster.
+pub fn object(kind: &str, name: &str, spec: Value) -> Value {
+    let api_version = match kind {
+        "Namespace" | "Service" | "Secret" => "v1",
+        "EndpointSlice" => "discovery.k8s.io/v1",
+        "Route" | "Domain" => "networks.blanketops.dev/v1alpha1",
+        _ => "gateway.networking.k8s.io/v1",
+    };
+    let metadata = name
+        .split_once('/')
+        .map_or(json!({"name": name}), |(namespace, name)| json!({"namespace": namespace, "name": name}));
+    let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
+    if !spec.is_null() {
+        object["spec"] = spec;
+    }
+    object
+}
+
+pub fn listener(name: &str, port: u16, hostname: Option<&str>) -> Value {
+    let mut listener = json!({"name": name, "port": port, "protocol": "TLS", "tls": {"mode": "Passthrough"}, "allowedRoutes": {"namespaces": {"from": "All"}}});
+    hostname.into_iter().for_each(|hostname| listener["hostname"] = hostname.into());
+    listener
+}
+
+/// The Gateway `default/edge`.
+pub fn edge(listeners: &[Value]) -> Value {
+    object("Gateway", "default/edge", json!({"gatewayClassName": "snigate", "listeners": listeners}))
+}
+
+/// A TLSRoute on `default/edge` to port 443 of a Service.
+pub fn tls_route(name: &str, hostname: &str, service: &str) -> Value {
+    let rules = json!([{"backendRefs": [{"name": service, "port": 443}]}]);
+    object(
+        "TLSRoute",
+        name,
+        json!({"parentRefs": [{"name": "edge", "namespace": "default"}], "hostnames": [hostname], "rules": rules}),
+    )
+}
+
+/// A Service whose second port, `https`, leads to `endpoint`, and its slice.
+pub fn service(name: &str, endpoint: SocketAddr) -> [Value; 2] {
+    let ports = |https: u16| json!([{"name": "metrics", "port": 9}, {"name": "https", "port": https}]);
+    let mut slice = object("EndpointSlice", name, Value::Null);
+    slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": slice["metadata"]["name"]});
+    slice["addressType"] = if endpoint.is_ipv4() { "IPv4" } else { "IPv6" }.into();
+    slice["ports"] = ports(endpoint.port());
+    slice["endpoints"] = json!([{"addresses": [endpoint.ip()], "conditions": {"ready": true}}]);
+    [object("Service", name, json!({"ports": ports(443)})), slice]
+}
+
+/// An address that a slice accepts.
+pub fn pod_address() -> SocketAddr {
+    ([10, 7, 0, 1], free_address().port()).into()
+}
+
+/// A condition as `Status/Reason`.
+pub fn condition(owner: &Value, kind: &str) -> String {
+    let found =
+        owner["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == kind);
+    found
+        .map(|found| format!("{}/{}", found["status"].as_str().unwrap(), found["reason"].as_str().unwrap()))
+        .unwrap_or_default()
+}
