@@ -142,6 +142,8 @@ impl Keeper {
             let (certificate, identity) =
                 (look(Pair::Certificate), domain.mtls.then(|| look(Pair::Identity)));
             self.follow(&domain, workload.endpoints());
+            // A mapping that went and came back has a new gate, which earlier probes never opened.
+            self.probes.take_if(|_| workload.awaits_verdict());
             Seen { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
         });
         if seen.is_none() {

@@ -252,7 +252,7 @@ fn notice_changes(state: &mut State, observer: &Observer, stamped: std::ops::Ran
         let mut seen = entry.seen;
         let assignment = entry.assignment.borrow();
         seen[0] = digest(
-            assignment.workload.as_ref().map(|workload| (workload.endpoints(), workload.is_resolving())),
+            assignment.workload.as_ref().map(|workload| (workload.endpoints(), workload.awaits_verdict())),
         );
         if stamped.contains(&at) {
             let own = observer.store.stamp(&Slot::Certificate(assignment.domain.name.clone()));

@@ -43,6 +43,11 @@ impl Workload {
         self.pools.iter().any(|pool| pool.members.load().resolving)
     }
 
+    /// Whether traffic is waiting to be told where it may go.
+    pub fn awaits_verdict(&self) -> bool {
+        self.gate.as_ref().is_some_and(|gate| gate.is_undecided()) && !self.is_resolving()
+    }
+
     /// Lets the host's traffic go to these endpoints and no others, if mTLS is enforced.
     pub fn admit(&self, proven: Vec<SocketAddr>) {
         self.gate.iter().for_each(|gate| gate.admit(proven.clone()));

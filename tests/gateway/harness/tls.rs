@@ -143,7 +143,12 @@ pub fn backend_with_head(config: ServerConfig, head: &'static str, body: impl In
     backend_at(([127, 0, 0, 1], 0).into(), config, head, body)
 }
 
-pub fn backend_at(address: SocketAddr, config: ServerConfig, head: &'static str, body: impl Into<Vec<u8>>) -> Backend {
+pub fn backend_at(
+    address: SocketAddr,
+    config: ServerConfig,
+    head: &'static str,
+    body: impl Into<Vec<u8>>,
+) -> Backend {
     let (config, body) = (Arc::new(config), body.into());
     Backend::scripted_at(address, move |peer| {
         // Some clients are meant to fail, and the test judges from the client's side.
