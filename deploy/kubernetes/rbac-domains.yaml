@@ -1,5 +1,5 @@
 # Only Domains need this. It lets the gateway read every Secret, because RBAC can't select by
-# label, so leave it out of the kustomization if you have none.
+# label, so leave it out of the kustomization if you have none. Without it, Domains are ignored.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: snigate-domains}
@@ -7,7 +7,8 @@ rules:
   - apiGroups: [networks.blanketops.dev]
     resources: [routes]
     verbs: [list, watch]
-  # `patch` sets a Domain's ownerReference.
+  # `patch` sets a Domain's ownerReference. Under OwnerReferencesPermissionEnforcement, add `delete`
+  # here and for Secrets.
   - apiGroups: [networks.blanketops.dev]
     resources: [domains]
     verbs: [list, watch, patch]

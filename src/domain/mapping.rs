@@ -18,12 +18,24 @@ pub enum Claim {
         why: String,
         keeps_host: bool,
     },
-    Refused(String),
+    Refused {
+        why: String,
+        keeps_host: bool,
+    },
 }
 
 impl Claim {
+    fn refused(why: String) -> Self {
+        Self::Refused { why, keeps_host: false }
+    }
+
     pub fn has_host(&self) -> bool {
-        matches!(self, Self::Mapped { .. } | Self::Waiting { keeps_host: true, .. })
+        matches!(
+            self,
+            Self::Mapped { .. }
+                | Self::Waiting { keeps_host: true, .. }
+                | Self::Refused { keeps_host: true, .. }
+        )
     }
 }
 
@@ -38,7 +50,7 @@ pub fn apply(model: &mut Model, settings: &Settings) -> Vec<(Domain, Claim)> {
     let mut holders: HashMap<&Hostname, &ObjectName> = HashMap::new();
     let claims = domains.iter().map(|domain| {
         let claim = match (own_claim(domain, model, &rivals, settings), holders.get(&domain.host)) {
-            (claim, Some(holder)) if claim.has_host() => Claim::Refused(format!(
+            (claim, Some(holder)) if claim.has_host() => Claim::refused(format!(
                 "{} is taken by the older Domain {holder}; remove one of them",
                 domain.host
             )),
@@ -58,11 +70,12 @@ pub fn apply(model: &mut Model, settings: &Settings) -> Vec<(Domain, Claim)> {
 fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Settings) -> Claim {
     let (ingresses, own_route, tls_enabled) = match &domain.owner {
         Owner::Absent(why) => return Claim::Waiting { why: why.clone(), keeps_host: domain.on_record },
-        Owner::Unusable(why) => return Claim::Refused(why.clone()),
+        // In a cluster, another tenant may be waiting for a Service to be gone for a moment.
+        Owner::Unusable(why) => return Claim::Refused { why: why.clone(), keeps_host: domain.is_settled() },
         Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), None, *tls_enabled),
         Owner::TlsRoute(at) if serving(model, *at, &domain.host).is_empty() => {
             let route = Shown(&model.routes[*at].id.name);
-            return Claim::Refused(format!(
+            return Claim::refused(format!(
                 "no rule of its TlsRoute `{route}` matches {}; add the host to one",
                 domain.host
             ));
@@ -76,7 +89,7 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
     if let (Strategy::Platform, Some(parent)) = (domain.strategy, &settings.platform_domain)
         && domain.host.parents().next() != Some(parent.as_str())
     {
-        return Claim::Refused(format!(
+        return Claim::refused(format!(
             "{} is not one label under the platform's *.{parent}; change it, or use `tlsStrategy: custom`",
             domain.host
         ));
@@ -87,12 +100,13 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         let route = &model.routes[at];
         let is_foreign = *route.namespace != *domain.name.namespace();
         // In a cluster, routes come from tenants too, and one of them can't take what was granted.
-        let is_settled = is_foreign && domain.on_record && domain.created.is_some();
-        if ingresses.contains(&route.ingress)
+        let is_settled = is_foreign && domain.is_settled();
+        // There a grant holds on every port, so it needs the host to be free on every port.
+        if (ingresses.contains(&route.ingress) || (is_foreign && domain.created.is_some()))
             && !is_settled
             && (is_foreign || matches!(pattern, NamePattern::Exact(_)))
         {
-            return Claim::Refused(format!(
+            return Claim::refused(format!(
                 "{} is taken by `{pattern}` of the route `{}`; remove it there",
                 domain.host,
                 Shown(&route.id.name)
@@ -111,14 +125,15 @@ fn serving(model: &Model, at: usize, host: &Hostname) -> Vec<usize> {
 /// The Domains' routes go first, so that they win any tie.
 fn add_routes(model: &mut Model, settled: &[(Domain, Claim)]) {
     let is_mapped = |claim: &Claim| matches!(claim, Claim::Mapped { .. });
+    let exactly =
+        |host: &Hostname| vec![Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }];
     let mut added = Vec::new();
     let mut own_routes = Vec::new();
     for (domain, claim) in settled {
         let first = added.len();
         if let (Owner::Route { id, ingresses, destination, .. }, true) = (&domain.owner, is_mapped(claim)) {
             added.extend(ingresses.iter().map(|&ingress| {
-                let matches =
-                    vec![Match { names: vec![NamePattern::Exact(domain.host.clone())], alpn: Vec::new() }];
+                let matches = exactly(&domain.host);
                 let rule = Rule {
                     matches,
                     destinations: vec![destination.clone()],
@@ -132,8 +147,17 @@ fn add_routes(model: &mut Model, settled: &[(Domain, Claim)]) {
                 }
             }));
         }
+        if let (Owner::TlsRoute(at), true) = (&domain.owner, is_mapped(claim) && domain.is_settled()) {
+            // A TLSRoute has one rule, which is put first for the granted host alone.
+            for part in serving(model, *at, &domain.host) {
+                let mut route = model.routes[part].clone();
+                route.rules.iter_mut().for_each(|rule| rule.matches = exactly(&domain.host));
+                added.push(route);
+            }
+        }
         own_routes.push(first..added.len());
     }
+    model.mappings.iter_mut().flat_map(|mapping| &mut mapping.routes).for_each(|route| *route += added.len());
     for ((domain, claim), own) in settled.iter().zip(own_routes) {
         let enforcement = match (is_mapped(claim), domain.mtls) {
             (true, true) => Enforcement::Enforced,

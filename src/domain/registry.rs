@@ -201,7 +201,7 @@ pub fn settle(loaded: &mut Loaded, settings: &Settings, claims: Option<&Claims>)
         let (phase, why) = match claim {
             Claim::Mapped { .. } => continue,
             Claim::Waiting { why, .. } => ("Pending", why),
-            Claim::Refused(why) => ("Failed", why),
+            Claim::Refused { why, .. } => ("Failed", why),
         };
         let (cause, mend) = why.rsplit_once("; ").unwrap_or((why, "see its status"));
         let warning = Diagnostic::warning(format!("the Domain {} is {phase}: {cause}", domain.name), mend);

@@ -19,6 +19,8 @@ use crate::telemetry::log::throttled;
 use crate::text::with_causes;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A server that is starting refuses for a moment, which must not pass for there being no Domains.
+const ABSENT_AFTER: u64 = 3;
 /// How soon a CRD that is installed later is noticed.
 const ABSENT_RETRY: Duration = Duration::from_secs(10);
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
@@ -124,7 +126,7 @@ impl<K: Kind> Cache<K> {
             Api::<DynamicObject>::all_with(client, &K::resource()),
             config.timeout(WATCH_SECONDS)
         ));
-        let mut listing = Objects::new();
+        let (mut listing, mut failures) = (Objects::new(), 0);
         while let Some(event) = events.next().await {
             let matters = match event {
                 Ok(Event::Init) => {
@@ -149,7 +151,8 @@ impl<K: Kind> Cache<K> {
                     locked(&self.0).get_or_insert_default().remove(&Object::<K>::read(object).key()).is_some()
                 }
                 Err(error) => {
-                    self.bear_with(&error, &changes).await;
+                    failures += 1;
+                    self.bear_with(&error, failures, &changes).await;
                     continue;
                 }
             };
@@ -160,8 +163,11 @@ impl<K: Kind> Cache<K> {
         }
     }
 
-    async fn bear_with(&self, error: &watcher::Error, changes: &Changes) {
+    async fn bear_with(&self, error: &watcher::Error, failures: u64, changes: &Changes) {
         let is_absent = matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404));
+        if K::OPTIONAL && is_absent && failures < ABSENT_AFTER {
+            return tokio::time::sleep(RETRY).await;
+        }
         if !(K::OPTIONAL && is_absent) {
             let help = is_absent.then_some("install the Gateway API CRDs and snigate's RBAC");
             throttled!(

@@ -53,8 +53,10 @@ impl Lease {
             if *resigned {
                 return;
             }
-            let (started, was_held) = (Instant::now(), self.is_held());
-            match tokio::time::timeout(TENURE / 2, self.take(&mut seen)).await {
+            let started = Instant::now();
+            let taken = tokio::time::timeout(TENURE / 2, self.take(&mut seen)).await;
+            let was_held = self.is_held();
+            match taken {
                 Ok(Ok(held)) => *locked(&self.held_until) = held.then_some(started + TENURE),
                 Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
                 Ok(Err(error)) => throttled!(warn, error = with_causes(&error), "can't use the Lease"),

@@ -11,6 +11,7 @@ use kube::api::PostParams;
 
 use super::Kubernetes;
 use super::cache::Key;
+use crate::domain::issuer::Orders;
 use crate::domain::store::{Files, KEY, Note, REQUEST, Slot, Store};
 use crate::pki::Fingerprint;
 use crate::text::with_causes;
@@ -23,6 +24,7 @@ const CHALLENGE_PREFIX: &str = "challenge.";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// For the other replicas' watches to show a challenge that ours has shown.
 const REPLICA_LAG: Duration = Duration::from_secs(1);
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// Several orders may be changing the records at once.
 const CONFLICT_RETRIES: usize = 20;
 
@@ -51,7 +53,7 @@ impl Secrets {
     fn set_record(&self, name: &str, content: Option<Vec<u8>>) -> io::Result<()> {
         self.change(&self.records(), |secret| {
             let data = secret.data.get_or_insert_default();
-            data.remove(name);
+            data.retain(|known, content| known != name && !is_forgotten(&content.0));
             data.extend(content.clone().map(|content| (name.to_owned(), ByteString(content))));
             Ok(())
         })
@@ -216,6 +218,12 @@ impl Store for Secrets {
         self.set_record(&challenge_name(token), answer.map(String::into_bytes))
             .map(|()| std::thread::sleep(lag))
     }
+}
+
+/// A Domain that is still there tries again when its time comes, so an old note is of one that has gone.
+fn is_forgotten(record: &[u8]) -> bool {
+    serde_json::from_slice::<Orders>(record)
+        .is_ok_and(|orders| orders.attempts.retry_at < jiff::Timestamp::now() - FORGOTTEN_AFTER)
 }
 
 fn challenge_name(token: &str) -> String {

@@ -97,6 +97,13 @@ pub struct Domain {
     pub on_record: bool,
 }
 
+impl Domain {
+    /// Whether it has been granted its host in a cluster, where no other namespace may take that.
+    pub fn is_settled(&self) -> bool {
+        self.on_record && self.created.is_some()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Strategy {
     Platform,

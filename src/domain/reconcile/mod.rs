@@ -50,7 +50,7 @@ pub fn reconcile(domain: &Domain, claim: &Claim, seen: Option<&Seen>, now: Times
     let mut agenda = Agenda { now, actions: Vec::new(), again_at: None };
     let (Claim::Mapped { tls_enabled }, Some(seen)) = (claim, seen) else {
         let finding = match claim {
-            Claim::Refused(why) => Finding(Phase::Failed, "ClaimRefused", why.clone()),
+            Claim::Refused { why, .. } => Finding(Phase::Failed, "ClaimRefused", why.clone()),
             Claim::Waiting { why, .. } => Finding(Phase::Pending, "RouteAbsent", why.clone()),
             Claim::Mapped { .. } => {
                 Finding(Phase::Pending, "Accepted", "work on it is about to start".to_owned())

@@ -13,7 +13,9 @@ use crate::kubernetes::cache::Object;
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::crds;
 use crate::manifest::RouteContract;
-use crate::model::{Destination, Domain, Identity, Model, ObjectName, Owner, Strategy, parse_fqdn};
+use crate::model::{
+    Destination, Domain, Enforcement, Identity, Mapping, Model, ObjectName, Owner, Strategy, parse_fqdn,
+};
 
 pub struct DomainVerdict {
     pub object: Arc<Object<crds::Domain>>,
@@ -30,7 +32,7 @@ pub fn lower(
 ) -> Vec<DomainVerdict> {
     let served = model.routes.iter().enumerate().filter(|_| !cluster.domains.is_empty());
     let served: HashMap<&Identity, usize> = served.map(|(at, route)| (&route.id, at)).collect();
-    let (mut domains, mut verdicts) = (Vec::new(), Vec::new());
+    let (mut domains, mut closed, mut verdicts) = (Vec::new(), Vec::new(), Vec::new());
     for object in cluster.domains.values() {
         let wanted = (object.namespace.clone(), object.body.spec.contract.route_ref.name.clone());
         let (route, tls_route) = (cluster.routes.get(&wanted), cluster.tls_routes.get(&wanted));
@@ -53,11 +55,27 @@ pub fn lower(
             };
             domains.push(domain);
         });
+        if let (Err(_), Some(tls_route)) = (&domain, tls_route) {
+            closed.extend(closed_mapping(object, &super::routes::identity(tls_route), model));
+        }
         let owner = route.map(|route| route.as_owner()).or_else(|| tls_route.map(|route| route.as_owner()));
         verdicts.push(DomainVerdict { object: object.clone(), owner, invalid: domain.err() });
     }
     model.domains.extend(domains);
+    model.mappings.extend(closed);
     verdicts
+}
+
+/// A mistake elsewhere in a Domain that enforces mTLS must not leave its TLSRoute serving the host to all.
+fn closed_mapping(object: &Object<crds::Domain>, route: &Identity, model: &Model) -> Option<Mapping> {
+    let contract = &object.body.spec.contract;
+    contract.mtls.as_ref()?.enforced.filter(|enforced| *enforced)?;
+    Some(Mapping {
+        domain: ObjectName::new(&object.namespace, &object.name).ok()?,
+        host: Hostname::parse(&contract.host).ok()?,
+        routes: (0..model.routes.len()).filter(|at| model.routes[*at].id == *route).collect(),
+        enforcement: Enforcement::Closed,
+    })
 }
 
 /// All but its owner.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Fault, Verdicts};
 use crate::address::ListenAddr;
 use crate::hostname::NamePattern;
-use crate::kubernetes::cache::Object;
+use crate::kubernetes::cache::{Key, Object};
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::objects::{Address, Gateway, Listener};
 use crate::kubernetes::{GATEWAY_GROUP, Settings};
@@ -109,7 +109,7 @@ struct Ports<'a> {
     can_listen: &'a dyn Fn(ListenAddr) -> Result<(), String>,
     model: &'a mut Model,
     ingresses: BTreeMap<u16, Result<usize, String>>,
-    holders: HashMap<(u16, NamePattern), String>,
+    holders: HashMap<(u16, NamePattern), Key>,
 }
 
 impl Ports<'_> {
@@ -147,17 +147,22 @@ impl Ports<'_> {
             return verdict;
         }
         let claim = (spec.port, verdict.hostname.clone());
-        if let Some(holder) = self.holders.get(&claim) {
+        // Nor may a Gateway carve names out of a wildcard that another namespace's has.
+        let wider = verdict.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
+        let foreign = wider
+            .filter_map(|wider| self.holders.get(&(spec.port, wider)))
+            .find(|(namespace, _)| *namespace != gateway.namespace);
+        if let Some((namespace, name)) = self.holders.get(&claim).or(foreign) {
             verdict.refused = Some((
                 "HostnameConflict",
-                format!("the older Gateway {holder} has this hostname on port {}", spec.port),
+                format!("the older Gateway {namespace}/{name} has this hostname on port {}", spec.port),
             ));
             verdict.conflicted = true;
             return verdict;
         }
         match self.ingress(spec.port) {
             Ok(at) => {
-                self.holders.insert(claim, gateway.seniority().1);
+                self.holders.insert(claim, gateway.key());
                 self.model.ingresses[at]
                     .fences
                     .extend(Some(verdict.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any));

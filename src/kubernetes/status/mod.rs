@@ -92,9 +92,9 @@ fn plan(kubernetes: &Kubernetes, verdicts: &Verdicts, domains: &Domains) -> Vec<
     for verdict in &verdicts.domains {
         let report = reports.get(&(verdict.object.namespace.as_str(), verdict.object.name.as_str())).copied();
         writes.extend(write(&cluster.domains, &verdict.object, |now| {
-            desired::owners(now, verdict)
-                .map(Change::Owners)
-                .or_else(|| desired::domain(now, verdict, report).map(Change::Status))
+            desired::domain(now, verdict, report)
+                .map(Change::Status)
+                .or_else(|| desired::owners(now, verdict).map(Change::Owners))
         }));
     }
     for verdict in &verdicts.routes {

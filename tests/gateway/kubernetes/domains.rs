@@ -184,6 +184,28 @@ impl World {
             Ok("hello")
         );
         assert_eq!(self.pebble.orders(), 1);
+
+        // The grant outlasts a moment without its Service.
+        let service = self.cluster.get("dev", "service/api");
+        self.cluster.kubectl("delete --namespace dev service/api").exits(0);
+        assert_eq!(
+            self.wait_for_phase("dev/api", "Failed", "no Service")["status"]["claimedHost"],
+            "api.test"
+        );
+        self.cluster.apply(&[object("Service", "dev/api", json!({"ports": service["spec"]["ports"]}))]);
+        self.wait_for_phase("dev/api", "Ready", "");
+
+        // It also holds where the owner is a TLSRoute with a wildcard.
+        let [_, owned] = domain("dev/wide", "x.wide.test", "custom");
+        self.cluster.apply(&[tls_route("dev/wide", "*.wide.test", "api"), owned]);
+        self.wait_for_phase("dev/wide", "Provisioning", "another certificate");
+        self.cluster.apply(&[
+            tls_route("rival/grab", "x.wide.test", "api"),
+            tls_route("rival/marker", "marker.test", "api"),
+        ]);
+        self.leader.wait_until_served_by("marker.test", "rival");
+        assert_eq!(self.leader.json("/explain?host=x.wide.test")["route"], "dev/wide");
+        self.cluster.kubectl("delete --namespace dev tlsroute/wide").exits(0);
         self.cluster.kubectl("delete --namespace rival domains,tlsroutes --all").exits(0);
     }
 
@@ -191,7 +213,7 @@ impl World {
         let address = pod_address();
         self.cluster
             .apply(&[service("dev/late", address), domain("dev/late", "late.test", "custom")].concat());
-        wait_until("the order", || self.pebble.orders() == 2);
+        wait_until("the order", || self.pebble.orders() == 3);
         self.leader.process.signal(Signal::KILL);
         assert!(self.cluster.get("dev", "secret/late-tls").is_null());
 
@@ -203,7 +225,7 @@ impl World {
                 .unwrap()
                 .starts_with("replica-2")
         );
-        assert_eq!((self.pebble.orders(), self.pebble.accounts()), (3, 1));
+        assert_eq!((self.pebble.orders(), self.pebble.accounts()), (4, 1));
     }
 
     fn deleting_the_route_removes_the_domain_and_its_secrets(&mut self) {
