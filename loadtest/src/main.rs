@@ -11,6 +11,7 @@ mod meter;
 mod names;
 mod report;
 mod rounds;
+mod soak;
 mod stats;
 mod wire;
 mod workload;

@@ -16,7 +16,7 @@ use crate::rounds;
 use crate::workload::{Turn, WIDTH, Workload};
 
 /// Also carries the path of the binary that was built into the namespace.
-const SNIGATE_VARIABLE: &str = "LOADTEST_SNIGATE";
+pub const SNIGATE_VARIABLE: &str = "LOADTEST_SNIGATE";
 
 /// What to measure, and where.
 #[derive(clap::Args)]

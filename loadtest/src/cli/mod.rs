@@ -6,6 +6,7 @@ mod compare;
 mod domains;
 mod growth;
 mod scale;
+mod soak;
 
 use anyhow::Result;
 
@@ -32,6 +33,8 @@ enum Command {
     Growth(growth::Growth),
     /// Measure how soon many Domains have their certificates, and what they cost once Ready
     Domains(domains::Domains),
+    /// Check every byte of mixed traffic through reloads, failures and upgrades
+    Soak(soak::Soak),
     /// Run the backend alone, behind a gateway that --target aims at
     Backend(backend::Serve),
     #[command(hide = true)]
@@ -45,6 +48,7 @@ impl Cli {
             Some(Command::Scale(scale)) => scale.run(),
             Some(Command::Growth(growth)) => growth.run(),
             Some(Command::Domains(domains)) => domains.run(),
+            Some(Command::Soak(soak)) => soak.run(),
             Some(Command::Backend(serve)) => serve.run(),
             Some(Command::Launch(launch)) => launch.exec(),
         }

@@ -1,0 +1,44 @@
+//! `loadtest soak`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::common::SNIGATE_VARIABLE;
+use crate::contender::gateway;
+use crate::soak::{self, sandbox};
+
+#[derive(clap::Args)]
+pub struct Soak {
+    /// The snigate binary to soak [default: build this workspace's in release mode]
+    #[arg(long, value_name = "PATH", env = SNIGATE_VARIABLE)]
+    snigate: Option<PathBuf>,
+
+    /// How long to go on, such as 30s or 20m; a run has at least three cycles of faults
+    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = parse_duration)]
+    duration: Duration,
+
+    /// Reach the gateway over a link with an MTU of 1500, delay and packet loss (needs root)
+    #[arg(long)]
+    lossy: bool,
+}
+
+impl Soak {
+    pub fn run(self) -> Result<()> {
+        let program = self.snigate.map_or_else(gateway::build, Ok)?;
+        if sandbox::is_inside() {
+            soak::run(&program, self.duration, self.lossy)
+        } else {
+            sandbox::rerun(SNIGATE_VARIABLE, &program)
+        }
+    }
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    [('s', 1), ('m', 60), ('h', 3600)]
+        .into_iter()
+        .find_map(|(unit, seconds)| Some(u64::from(text.strip_suffix(unit)?.parse::<u32>().ok()?) * seconds))
+        .map(Duration::from_secs)
+        .ok_or("expected a whole number and a unit, such as 30s, 20m or 2h")
+}

@@ -1,0 +1,109 @@
+//! One connection, from its connect to its verdict.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use super::STALL;
+use super::ledger::Ledger;
+use super::routes::{IMPATIENT_PORT, MAIN_PORT, Route, Site};
+use super::talk::{self, Kind, Talk};
+use crate::wire::hello::{self, Request};
+
+#[derive(Clone)]
+pub struct Client {
+    pub gateway: Ipv4Addr,
+    pub bulk: u64,
+    pub ledger: Ledger,
+}
+
+impl Client {
+    /// Makes one connection and books how it went. A stream lasts while `goes_on`.
+    pub fn visit(&self, route: Route, seed: u64, goes_on: impl Fn() -> bool) {
+        let (sender, receipt) = mpsc::channel();
+        self.ledger.lock().receipts.insert(seed, sender);
+        let start = Instant::now();
+        let mut site = None;
+        let result = self.open(route, seed, start).and_then(|(socket, greeter)| {
+            site = Some(greeter);
+            Talk { socket: &socket, seed, bulk: self.bulk, ledger: &self.ledger }.as_client(goes_on)?;
+            confirm(&receipt)
+        });
+
+        let mut ledger = self.ledger.lock();
+        ledger.receipts.remove(&seed);
+        match result {
+            Ok(()) => ledger.whole += 1,
+            Err(error) if !is_stall(&error) && ledger.excuse(route, site, start) => {}
+            Err(error) => ledger.violations.push(format!(
+                "{:?} to {} (greeted by {site:?}) failed after {:.1?}: {error:#}",
+                Kind::of(seed),
+                route.host(),
+                start.elapsed()
+            )),
+        }
+    }
+
+    /// Sends `length` bytes of a hello, and waits for the gateway to give up.
+    pub fn stall(&self, length: usize) -> Result<()> {
+        let mut socket = self.connect(IMPATIENT_PORT)?;
+        self.ledger.lock().stalled += 1;
+        socket.write_all(&hello_for(Route::Fixed, 0)[..length])?;
+        match socket.read_to_end(&mut Vec::new()) {
+            Err(error) if error.kind() != ErrorKind::ConnectionReset => bail!("a stalled hello: {error}"),
+            _ => Ok(()),
+        }
+    }
+
+    fn open(&self, route: Route, seed: u64, start: Instant) -> Result<(TcpStream, Site)> {
+        let mut socket = self.connect(MAIN_PORT)?;
+        let hello = hello_for(route, seed);
+        let (first, rest) = hello.split_at(rand::random_range(1..hello.len()));
+        socket.write_all(first).context("sending the hello")?;
+        if Kind::of(seed) == Kind::LateHello {
+            thread::sleep(Duration::from_millis(500));
+        }
+        socket.write_all(rest).context("sending the hello")?;
+
+        let mut name = [0];
+        socket.read_exact(&mut name).context("waiting for the greeting")?;
+        let site = Site::IMMORTAL.into_iter().chain([Site::Mortal]).find(|&site| site as u8 == name[0]);
+        let mut ledger = self.ledger.lock();
+        match site {
+            Some(site) if ledger.allows(route, site, start) => Ok((socket, site)),
+            // A TLS alert, which is how the gateway may refuse.
+            None if name == [21] => bail!("refused with an alert"),
+            _ => {
+                ledger.violations.push(format!("{} was misrouted to {site:?} {name:?}", route.host()));
+                bail!("misrouted")
+            }
+        }
+    }
+
+    fn connect(&self, port: u16) -> Result<TcpStream> {
+        let socket = TcpStream::connect_timeout(&(self.gateway, port).into(), STALL).context("connecting")?;
+        self.ledger.lock().made += 1;
+        talk::prepare(&socket)?;
+        Ok(socket)
+    }
+}
+
+fn hello_for(route: Route, seed: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    hello::write(&mut bytes, &route.host(), Request { seed, download: false });
+    bytes
+}
+
+fn confirm(receipt: &Receiver<Result<()>>) -> Result<()> {
+    receipt.recv_timeout(STALL).context("waiting for the backend to finish")?.context("at the backend")
+}
+
+/// A fault may end a connection, but must not leave it hanging.
+fn is_stall(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    matches!(kind, Some(ErrorKind::WouldBlock | ErrorKind::TimedOut))
+}

@@ -1,0 +1,52 @@
+//! How connections ended, by the access log and by the counters.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::lineage::Lineage;
+use super::wait_for;
+
+pub type Outcomes = BTreeMap<String, u64>;
+
+pub fn logged(logs: &[PathBuf]) -> Result<Outcomes> {
+    #[derive(serde::Deserialize)]
+    struct Line {
+        outcome: String,
+    }
+    let mut outcomes = Outcomes::new();
+    for log in logs {
+        // The last line may be half written.
+        for line in fs::read_to_string(log)?.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
+            let line: Line = serde_json::from_str(line).with_context(|| format!("a bad log line: {line}"))?;
+            *outcomes.entry(line.outcome).or_default() += 1;
+        }
+    }
+    Ok(outcomes)
+}
+
+/// Expects the serving process's counters and its log to agree, once the log has caught up.
+pub fn reconcile(gateway: &Lineage) -> Result<()> {
+    let mut seen = Default::default();
+    wait_for("the counters to match the access log", || {
+        seen = (counted(&gateway.get("/metrics")?)?, logged(&[gateway.access_log()])?);
+        Ok(seen.0 == seen.1)
+    })
+    .with_context(|| format!("counted {:?}, logged {:?}", seen.0, seen.1))
+}
+
+fn counted(metrics: &str) -> Result<Outcomes> {
+    let mut outcomes = Outcomes::new();
+    for line in metrics.lines().filter(|line| line.starts_with("snigate_connections_total{")) {
+        let parse = || {
+            let outcome = line.split_once("outcome=\"")?.1.split_once('"')?.0;
+            Some((outcome, line.rsplit_once(' ')?.1.parse::<u64>().ok()?))
+        };
+        let (outcome, count) = parse().with_context(|| format!("a bad metric: {line}"))?;
+        *outcomes.entry(outcome.to_owned()).or_default() += count;
+    }
+    outcomes.retain(|_, count| *count > 0);
+    Ok(outcomes)
+}

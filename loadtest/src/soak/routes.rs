@@ -1,0 +1,94 @@
+//! The names that clients ask for, the backends behind them, and the manifests that say so.
+
+use std::net::Ipv4Addr;
+
+/// The network namespace is the run's own, so every port is free.
+pub const MAIN_PORT: u16 = 8443;
+/// An ingress with a short `helloTimeout`, which honest clients on a busy machine might miss.
+pub const IMPATIENT_PORT: u16 = 8444;
+
+/// A backend, by the byte that it greets with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Site {
+    Fixed,
+    Blue,
+    Green,
+    Resolved,
+    Survivor,
+    Mortal,
+}
+
+impl Site {
+    pub const IMMORTAL: [Self; 5] = [Self::Fixed, Self::Blue, Self::Green, Self::Resolved, Self::Survivor];
+
+    pub fn port(self) -> u16 {
+        9000 + self as u16
+    }
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn other_colour(self) -> Self {
+        if self == Self::Blue { Self::Green } else { Self::Blue }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    Fixed,
+    /// Moved between blue and green by reloads.
+    Moving,
+    /// Its endpoint is a name in DNS.
+    Resolved,
+    /// The survivor and the mortal backend.
+    Pair,
+    Mortal,
+}
+
+impl Route {
+    pub const ALL: [Self; 5] = [Self::Fixed, Self::Moving, Self::Resolved, Self::Pair, Self::Mortal];
+
+    pub fn host(self) -> String {
+        format!("{self:?}.test").to_lowercase()
+    }
+}
+
+/// The whole configuration, with the moving route leading to `colour`.
+pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
+    let mut text = String::new();
+    for (name, port, timeout) in [("default", MAIN_PORT, 30), ("impatient", IMPATIENT_PORT, 1)] {
+        let spec = format!("listen: ['{gateway}:{port}'], helloTimeout: {timeout}s");
+        text += &manifest("PublicIngress", name, &spec);
+    }
+    let at = |site: Site| format!("'{near}:{}'", site.port());
+    for (route, backend, endpoints) in [
+        (Route::Fixed, Site::Fixed.name(), at(Site::Fixed)),
+        (Route::Moving, colour.name(), at(colour)),
+        (Route::Resolved, Site::Resolved.name(), format!("'backend.soak.test:{}'", Site::Resolved.port())),
+        (Route::Pair, "pair".to_owned(), format!("{}, {}", at(Site::Survivor), at(Site::Mortal))),
+        (Route::Mortal, Site::Mortal.name(), at(Site::Mortal)),
+    ] {
+        let spec = format!("endpoints: [{endpoints}], connectTimeout: 30s");
+        text += &manifest("DeploymentConfig", &backend, &spec);
+        text += &tls_route(&route.host(), &backend);
+    }
+    text
+}
+
+/// A manifest that spoils any configuration that it is added to.
+pub fn dangling_route() -> String {
+    tls_route("dangling.test", "missing")
+}
+
+fn tls_route(host: &str, backend: &str) -> String {
+    let action = format!("{{destinations: [{{deploymentConfig: {backend}}}]}}");
+    let spec = format!("rules: [{{matches: [{{sniHost: [{host}]}}], action: {action}}}]");
+    manifest("TlsRoute", &host.replace('.', "-"), &spec)
+}
+
+fn manifest(kind: &str, name: &str, spec: &str) -> String {
+    format!(
+        "---\napiVersion: lowops.manifests.v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
+    )
+}

@@ -1,0 +1,70 @@
+//! The figures of a finished run, and whether they pass.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::holdings::Holdings;
+use super::ledger::Entries;
+use super::lineage::WORKERS;
+use super::outcomes::Outcomes;
+
+/// What an allocator may keep after a peak that the warm-up didn't reach.
+const MEMORY_SLACK_KIB: u64 = 2048;
+
+/// Each worker keeps up to four spare pipes.
+const SPARE_PIPE_ENDS: usize = WORKERS * 4 * 2;
+
+pub struct Verdict<'a> {
+    pub elapsed: Duration,
+    pub cycles: usize,
+    pub upgrades: usize,
+    pub failed_queries: u64,
+    pub retransmissions: u64,
+    pub ledger: &'a Entries,
+    pub outcomes: Outcomes,
+    /// The first process, before any traffic.
+    pub fresh: Holdings,
+    /// The last process, after one cycle.
+    pub warm: Holdings,
+    pub end: Holdings,
+}
+
+impl Verdict<'_> {
+    pub fn complaints(&self) -> Vec<&'static str> {
+        let Self { ledger, outcomes, fresh, warm, end, .. } = self;
+        let timeouts = outcomes.get("hello_timeout").copied().unwrap_or(0);
+        [
+            (ledger.violations.is_empty(), "connections went wrong"),
+            (ledger.whole > 0, "no connection got through"),
+            (outcomes.values().sum::<u64>() == ledger.made, "the outcomes don't add up"),
+            (timeouts == ledger.stalled, "the hello timeouts aren't the stalled hellos"),
+            (end.kibibytes <= warm.kibibytes + MEMORY_SLACK_KIB, "memory grew"),
+            (end.descriptors <= warm.descriptors.min(fresh.descriptors), "descriptors leaked"),
+            (end.pipe_ends <= fresh.pipe_ends + SPARE_PIPE_ENDS, "pipes leaked"),
+        ]
+        .into_iter()
+        .filter_map(|(holds, complaint)| (!holds).then_some(complaint))
+        .collect()
+    }
+}
+
+impl fmt::Display for Verdict<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { elapsed, cycles, upgrades, failed_queries, retransmissions, ledger, outcomes, .. } = self;
+        let Entries { made, whole, stalled, lost_to_kill, lost_to_limit, bytes, violations, .. } = ledger;
+        writeln!(f, "run          {elapsed:.0?}; cycles of faults: {cycles}; upgrades: {upgrades}")?;
+        writeln!(f, "network      {failed_queries} DNS queries failed, {retransmissions} segments resent")?;
+        writeln!(f, "checked      {} MiB, with {} violations", bytes >> 20, violations.len())?;
+        write!(f, "connections  {made}: {whole} whole, {stalled} stalled on purpose, ")?;
+        writeln!(f, "{lost_to_kill} lost to a killed backend, {lost_to_limit} to the limit")?;
+        let each: Vec<_> = outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
+        writeln!(f, "outcomes     {}: {}", outcomes.values().sum::<u64>(), each.join(", "))?;
+        writeln!(f, "counters     equal to the access log in all {} processes", upgrades + 1)?;
+        for (when, held) in [("at the start", self.fresh), ("warmed up", self.warm), ("at the end", self.end)]
+        {
+            let Holdings { kibibytes, descriptors, pipe_ends } = held;
+            writeln!(f, "{when:12} {kibibytes} KiB, {descriptors} descriptors and {pipe_ends} pipe ends")?;
+        }
+        Ok(())
+    }
+}
