@@ -4,14 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::gateway::Table;
-use crate::telemetry::Stats;
-use crate::upstream::Upstreams;
-
 pub use crate::hello::{AlpnList, Hello, HelloReader};
 pub use crate::hostname::Hostname;
 use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
 pub use crate::model::Model;
 pub use crate::route::Index;
+use crate::telemetry::Stats;
+use crate::upstream::Upstreams;
 
 /// Loads one file's content: the model if it is valid, and the diagnostics as they are shown.
 pub fn load(content: &[u8]) -> (Option<Model>, String) {

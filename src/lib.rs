@@ -6,6 +6,7 @@
 mod address;
 mod admin;
 mod cli;
+mod diagnostic;
 mod domain;
 mod duration;
 mod gateway;

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use socket2::Socket;
 
 use crate::address::ListenAddr;
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::sys;
 
 /// The kernel lowers this to its own limit, `net.core.somaxconn`.

@@ -24,6 +24,11 @@ pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
+/// What TLS itself said, if that is why a connection failed.
+pub fn cause(error: &std::io::Error) -> Option<&Error> {
+    error.get_ref()?.downcast_ref()
+}
+
 /// For probes, which carry no secret and judge the certificate themselves, if at all.
 /// `shown` gets the server's, once it has proven that it holds the key.
 pub fn unverifying_client(

@@ -2,7 +2,7 @@
 
 use super::flags::RunFlags;
 use super::{Failure, print, report};
-use crate::manifest::Severity;
+use crate::diagnostic::Severity;
 use crate::text::counted;
 
 #[derive(clap::Args)]

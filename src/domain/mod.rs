@@ -12,13 +12,15 @@ mod observe;
 mod probe;
 mod reconcile;
 mod registry;
+mod settlement;
 mod status;
 pub mod store;
 
 use std::path::PathBuf;
 
 pub use challenge::answer_challenge;
-pub use registry::{Domains, settle};
+pub use registry::Domains;
+pub use settlement::settle;
 #[cfg(feature = "kubernetes")]
 pub use status::{Condition, Status, TlsStatus};
 pub use status::{Phase, Report};

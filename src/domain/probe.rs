@@ -17,7 +17,7 @@ use crate::hostname::Hostname;
 use crate::model::ProxyVersion;
 use crate::pki::Certificate;
 use crate::tls;
-use crate::upstream::probe::{connect, handshake, tls_error};
+use crate::upstream::probe::{connect, handshake};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Under TLS 1.3 a refusal comes a round trip after the handshake seems done.
@@ -47,7 +47,7 @@ pub async fn probe(
         .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     // Only an alert is a refusal: a plain close may come from a server that would have served us.
     let refused =
-        ended.as_ref().is_err_and(|error| matches!(tls_error(error), Some(rustls::Error::AlertReceived(_))));
+        ended.as_ref().is_err_and(|error| matches!(tls::cause(error), Some(rustls::Error::AlertReceived(_))));
     let Some(der) = shown.get() else {
         return Err(ended.err().unwrap_or_else(|| io::Error::other("it showed no certificate")));
     };

@@ -9,7 +9,7 @@ use socket2::Socket;
 
 use super::worker::Workers;
 use crate::address::ListenAddr;
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::{listen, sys};
 
 /// How long a socket outlives a move to a narrower address: the handshakes begun on it, which

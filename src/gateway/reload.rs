@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::listeners::GRACE;
 use super::{Gateway, Table};
-use crate::manifest::{Diagnostic, Severity};
+use crate::diagnostic::{Diagnostic, Severity};
 use crate::model::Model;
 use crate::source::{Loaded, Sink};
 use crate::task::locked;

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Diagnostic;
 use super::field::{Field, Map};
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
 use crate::address::{HostPort, parse_port};
+use crate::diagnostic::Diagnostic;
 use crate::hostname::Hostname;
 use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
 use crate::text::Shown;

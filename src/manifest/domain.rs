@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::Diagnostic;
 use super::field::{Field, Map, Placed};
 use super::metadata::Metadata;
+use crate::diagnostic::Diagnostic;
 use crate::hostname::Hostname;
-use crate::model::{ObjectName, Strategy, parse_fqdn};
+use crate::model::{ObjectName, RouteContract, Strategy, parse_fqdn};
 
 pub const DOMAIN_FIELDS: &[&str] = &["host", "routeRef", "tlsStrategy", "mtls", "renewBefore"];
 pub const ROUTE_FIELDS: &[&str] = &["host", "serviceUnitRef", "enabled", "tlsEnabled", "path", "runtime"];
@@ -26,14 +26,6 @@ pub struct Route {
     pub name: ObjectName,
     pub workload: Placed<String>,
     pub contract: RouteContract,
-}
-
-/// What a Route says, from a file or from Kubernetes.
-pub struct RouteContract {
-    pub host: Hostname,
-    pub enabled: bool,
-    pub tls_enabled: bool,
-    pub path: String,
 }
 
 impl Domain {
@@ -128,27 +120,4 @@ fn object_name(manifest: Map<'_>) -> Option<ObjectName> {
     let (name, namespace) =
         (checked("name", ObjectName::check_name), checked("namespace", ObjectName::check_namespace));
     ObjectName::new(namespace.as_deref().unwrap_or(super::metadata::DEFAULT_NAMESPACE), &name?).ok()
-}
-
-impl RouteContract {
-    /// Why it can't own a Domain for `host`, if it can't. `route` is its name.
-    pub fn objection(&self, route: &str, host: &Hostname) -> Option<crate::model::Owner> {
-        use crate::model::Owner::{Absent, Unusable};
-        if !self.enabled {
-            Some(Absent(format!(
-                "its Route `{route}` is disabled; set `enabled: true`, or remove the Domain"
-            )))
-        } else if self.host != *host {
-            Some(Unusable(format!(
-                "its Route `{route}` has another host, {}; make the two the same",
-                self.host
-            )))
-        } else if !matches!(self.path.as_str(), "" | "/") {
-            Some(Unusable(format!(
-                "its Route `{route}` has a path, which a gateway that never decrypts can't see; use `path: /`"
-            )))
-        } else {
-            None
-        }
-    }
 }

@@ -7,8 +7,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Diagnostic;
 use super::yaml::{Document, Entry, Node, Place, Value};
+use crate::diagnostic::Diagnostic;
 use crate::duration;
 use crate::text::{Shown, near_miss};
 

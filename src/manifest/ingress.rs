@@ -5,12 +5,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Diagnostic;
-
 use super::field::{Field, Map};
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
 use crate::address::ListenAddr;
+use crate::diagnostic::Diagnostic;
 use crate::model::{self, Identity, Networks, OnNoMatch};
 
 pub const FIELDS: &[&str] = &[

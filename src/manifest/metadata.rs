@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use super::Diagnostic;
 use super::field::{Field, Map, Placed, suggestion};
 use super::ingress::Exposure;
 use super::yaml::Value;
+use crate::diagnostic::Diagnostic;
 use crate::model::Identity;
 use crate::text::{Shown, bounded_name, near_miss};
 

@@ -3,22 +3,22 @@
 //! Each file is read by itself ([`ManifestFile`]); [`link`] then resolves what they say of each other.
 
 mod deployment;
-mod diagnostic;
 mod domain;
 mod field;
 mod file;
 mod ingress;
+mod kinds;
 mod link;
 mod metadata;
 mod tls_route;
 mod yaml;
 
-pub use diagnostic::{Diagnostic, Location, Severity};
-pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile, mentions_ingress};
+pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile};
+pub use kinds::mentions_ingress;
 pub use link::link;
 pub use metadata::ScopeFilter;
 #[cfg(feature = "kubernetes")]
-pub use {domain::RouteContract, yaml::to_yaml};
+pub use yaml::to_yaml;
 
 use crate::address::ListenAddr;
 

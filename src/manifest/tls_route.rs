@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Diagnostic;
 use super::field::{Field, Map, Placed};
 use super::metadata::Metadata;
 use super::yaml::Place;
+use crate::diagnostic::Diagnostic;
 use crate::hostname::NamePattern;
 
 pub const SPEC_FIELDS: &[&str] = &["description", "rules", "target"];

@@ -17,6 +17,7 @@ pub use self::credentials::Credentials;
 pub use self::identities::Allowed;
 use crate::task::Task;
 use crate::telemetry::log::throttled;
+use crate::tls;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
@@ -68,7 +69,7 @@ impl Sidecar {
             Ok(Ok(client)) => client,
             Ok(Err((error, client))) => {
                 // Probes, the gateway's among them, come without a certificate or without a word.
-                let cause = crate::upstream::probe::tls_error(&error);
+                let cause = tls::cause(&error);
                 if cause.is_some_and(|cause| *cause != rustls::Error::NoCertificatesPresented) {
                     throttled!(info, %error, "handshake refused");
                 }

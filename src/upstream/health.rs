@@ -102,7 +102,7 @@ async fn check(endpoint: &Endpoint, spec: &Spec) -> io::Result<()> {
         // It speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
         Err(error)
             if matches!(
-                probe::tls_error(&error),
+                tls::cause(&error),
                 Some(AlertReceived(_) | PeerIncompatible(_) | InvalidCertificate(_))
             ) =>
         {

@@ -42,8 +42,3 @@ pub async fn handshake(
     };
     TlsConnector::from(config).connect(name, stream).await
 }
-
-/// What TLS itself said, if that is why a connection failed.
-pub fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
-    error.get_ref()?.downcast_ref()
-}

@@ -1,11 +1,9 @@
 //! `custom` Domains against a real ACME server.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::fs;
+use std::io::{Read, Write};
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde_json::json;
 

@@ -1,6 +1,8 @@
 //! `snigate demo`, as a newcomer meets it.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use crate::harness::*;
 

@@ -1,6 +1,7 @@
 //! Running short of descriptors.
 
-use std::{fs, thread, time::Duration};
+use std::time::Duration;
+use std::{fs, thread};
 
 use crate::harness::*;
 

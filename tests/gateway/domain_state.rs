@@ -1,9 +1,7 @@
 //! The state folder: requests, damage, permissions, hooks and the lock.
 
-use std::{
-    fs,
-    os::unix::fs::{MetadataExt, PermissionsExt},
-};
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use crate::harness::*;
 

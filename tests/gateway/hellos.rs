@@ -1,9 +1,7 @@
 //! Odd hellos get through. Unreadable ones reach no backend, not even through `*`.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 

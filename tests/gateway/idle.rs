@@ -1,9 +1,7 @@
 //! The idle clock cuts what is idle, with a reset, and nothing else.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::harness::*;
 

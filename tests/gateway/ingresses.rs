@@ -1,6 +1,8 @@
 //! Listeners: what they serve, how they refuse, and how they come, go and move.
 
-use std::{env, net::SocketAddr, process::Command};
+use std::env;
+use std::net::SocketAddr;
+use std::process::Command;
 
 use crate::harness::*;
 

@@ -1,6 +1,8 @@
 //! First flights of real clients route as their index says, and arrive byte for byte.
 
-use std::{collections::BTreeSet, env, fs, path::Path};
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{env, fs};
 
 use serde::Deserialize;
 use serde_json::json;

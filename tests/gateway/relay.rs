@@ -1,6 +1,7 @@
 //! Bytes, FINs and resets arrive as they were sent, on the splice path and on the copy path.
 
-use std::{thread, time::Duration};
+use std::thread;
+use std::time::Duration;
 
 use crate::harness::*;
 

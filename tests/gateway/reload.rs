@@ -1,6 +1,7 @@
 //! A reload is all or nothing, and traffic doesn't notice it.
 
-use std::{fs::File, io::Write};
+use std::fs::File;
+use std::io::Write;
 
 use crate::harness::*;
 

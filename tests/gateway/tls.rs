@@ -1,20 +1,15 @@
 //! Real TLS clients and servers talk through the gateway as if it weren't there.
 
-use std::{fs, io, process::Command};
+use std::process::Command;
+use std::{fs, io};
 
-use rustls::{
-    AlertDescription, ClientConfig, HandshakeKind, ProtocolVersion,
-    crypto::{
-        CryptoProvider,
-        ring::kx_group::{SECP384R1, X25519},
-    },
-    server::WebPkiClientVerifier,
-};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group::{SECP384R1, X25519};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{AlertDescription, ClientConfig, HandshakeKind, ProtocolVersion};
 
-use crate::harness::{
-    tls::{self, Authority},
-    *,
-};
+use crate::harness::tls::{self, Authority};
+use crate::harness::*;
 
 const HOST: &str = "shop.test";
 

@@ -6,6 +6,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::Parser;
+use tokio::net::TcpListener;
+
 use super::flags::{AdminAddr, RunFlags};
 use super::{Failure, print, run};
 use crate::address::ListenAddr;
@@ -13,8 +16,6 @@ use crate::domain::issuer::builtin;
 use crate::domain::store::StateFolder;
 use crate::listen;
 use crate::sidecar::{Credentials, Sidecar};
-use clap::Parser;
-use tokio::net::TcpListener;
 
 const ROUTES: &str = include_str!("../../../config/routes.yaml");
 const BACKENDS: &str = include_str!("../../../config/backends.yaml");

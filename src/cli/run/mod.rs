@@ -1,5 +1,6 @@
 //! `snigate run`: the wiring, from the start to the exit.
 
+mod running;
 mod signals;
 mod sources;
 
@@ -9,19 +10,18 @@ use std::sync::Arc;
 
 use socket2::Socket;
 
-use self::signals::Order;
+use self::running::Running;
 pub use self::signals::Signals;
 pub use self::sources::KubernetesFlags;
 use self::sources::Sources;
 use super::Failure;
 use super::flags::{LogFlags, RunFlags};
 use crate::admin::{self, Subject};
-use crate::domain::{Domains, answer_challenge};
+use crate::domain::answer_challenge;
 use crate::gateway::{Gateway, Settings};
 use crate::http::Server;
 use crate::listen;
-use crate::service::{self, Inheritance, PidFile, Successor};
-use crate::source::files::ReloadHandle;
+use crate::service::{self, Inheritance, PidFile};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 
@@ -88,102 +88,6 @@ pub async fn serve(
     let replaced = running.obey().await;
     running.leave(replaced).await;
     Ok(())
-}
-
-struct Running {
-    flags: RunFlags,
-    gateway: Arc<Gateway>,
-    domains: Arc<Domains>,
-    /// The admin and the challenge listener.
-    servers: Vec<Server>,
-    /// If files are read.
-    reload: Option<ReloadHandle>,
-    /// What an upgrade starts.
-    program: Option<PathBuf>,
-    signals: Signals,
-}
-
-impl Running {
-    /// Ends when it is time to go, and says whether that is because a new process has taken over.
-    async fn obey(&mut self) -> bool {
-        let mut successor: Option<Successor> = None;
-        let failed =
-            |error: std::io::Error| tracing::error!(%error, "the upgrade failed; this process serves on");
-        loop {
-            let taken_over = async { Some(successor.as_mut()?.taken_over().await) };
-            tokio::select! {
-                Some(result) = taken_over => {
-                    successor = None;
-                    if let Ok(pid) = result.map_err(failed) {
-                        tracing::info!(pid, "the new process has taken over");
-                        return true;
-                    }
-                }
-                order = self.signals.next() => match order {
-                    Order::Stop => return false,
-                    Order::Reload => self.reload.iter().for_each(ReloadHandle::reload),
-                    Order::ReopenLog => self.gateway.reopen_access_log(),
-                    Order::Upgrade if successor.is_some() => tracing::warn!("an upgrade is under way already"),
-                    Order::Upgrade => successor = self.start_successor().map_err(failed).ok(),
-                },
-            }
-        }
-    }
-
-    fn start_successor(&self) -> std::io::Result<Successor> {
-        let program = self
-            .program
-            .as_ref()
-            .ok_or_else(|| std::io::Error::other("only `snigate run` can be upgraded"))?;
-        tracing::info!(?program, "upgrading");
-        // Addresses that came from systemd's sockets are in no argument.
-        let listen = self.flags.listen.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-        let variables = Vec::from_iter((!listen.is_empty()).then_some(("SNIGATE_LISTEN", listen)));
-        self.gateway.with_listeners(|sockets| {
-            let sockets: Vec<&Socket> =
-                sockets.into_iter().chain(self.servers.iter().map(Server::socket)).collect();
-            let files = self.reload.as_ref().map(ReloadHandle::served_files).unwrap_or_default();
-            Successor::start(program, &sockets, &files, &variables)
-        })
-    }
-
-    async fn leave(mut self, replaced: bool) {
-        let (gateway, flags) = (&self.gateway, &self.flags);
-        let handed_over: Vec<Server> = self.servers.extract_if(.., |_| replaced).collect();
-        let domains = self.domains.clone();
-        let retire = tokio::task::spawn_blocking(move || domains.store().retire());
-        let drain = async {
-            if !replaced {
-                gateway.announce_leaving();
-                service::notify_stopping();
-                tokio::time::sleep(flags.shutdown_delay).await;
-            }
-
-            tokio::select! {
-                () = gateway.drain() => {}
-                () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
-            }
-        };
-        let close_servers = async {
-            for closing in handed_over.into_iter().map(Server::close).collect::<Vec<_>>() {
-                closing.await;
-            }
-        };
-        let signals = async {
-            loop {
-                match self.signals.next().await {
-                    Order::Stop => return,
-                    Order::ReopenLog => gateway.reopen_access_log(),
-                    Order::Reload | Order::Upgrade => {}
-                }
-            }
-        };
-        tokio::select! {
-            _ = async { tokio::join!(drain, close_servers, retire) } => {}
-            () = signals => {}
-        }
-        gateway.stop();
-    }
 }
 
 fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<Socket>, Failure> {

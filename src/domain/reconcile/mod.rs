@@ -1,24 +1,17 @@
 //! From what is wanted and what was seen to a status and the next actions. No I/O, and no clock.
 
+mod pair;
 mod seen;
-
-use std::time::Duration;
+mod workload;
 
 use jiff::Timestamp;
 
+use self::pair::tend;
 pub use self::seen::{Attempts, Handshake, Holding, Issued, Obstacle, Probes, Seen};
+use self::workload::{judge_workload, next_probe};
 use super::mapping::Claim;
 use super::status::{Condition, Phase, Reference, Status, TlsStatus};
 use crate::model::{Domain, Strategy};
-use crate::text::Shown;
-
-/// While anything is amiss the probes come ever less often, within these bounds.
-const UNSETTLED_PROBES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(8);
-const SETTLED_PROBES: Duration = Duration::from_secs(180);
-/// Traffic depends on these, since an endpoint that stops demanding certificates must lose it.
-const ENFORCED_PROBES: Duration = Duration::from_secs(30);
-/// However wide the window, a certificate serves this part of its life, so that renewal can't loop.
-const LEAST_SERVICE: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pair {
@@ -109,142 +102,6 @@ impl Agenda {
             self.again_at = Some(self.again_at.map_or(time, |again| again.min(time)));
         }
     }
-}
-
-/// Keeps a pair issued, renewed and delivered. Gives it if it is valid now.
-fn tend<'a>(
-    holding: &'a Holding,
-    pair: Pair,
-    window: Option<Duration>,
-    agenda: &mut Agenda,
-    notes: &mut Vec<String>,
-) -> Result<&'a Issued, Finding> {
-    let now = agenda.now;
-    let due_at = holding
-        .current
-        .as_ref()
-        .filter(|_| !holding.new_key_requested)
-        .map_or(now, |issued| renewal_time(issued, window));
-    let retry_at = holding.attempts.as_ref().map_or(now, |attempts| attempts.retry_at);
-    agenda.at(due_at.max(retry_at), holding.obstacle.is_none().then_some(Action::Issue(pair)));
-    let failure = |attempts: &Attempts| {
-        Some(format!("{}; the next try is at {:.0}", attempts.error.as_ref()?, attempts.retry_at))
-    };
-    let trouble = match (&holding.obstacle, holding.attempts.as_ref().and_then(failure)) {
-        (Some(Obstacle::Broken(why)), _) => Finding(Phase::Failed, "Damaged", why.clone()),
-        (Some(Obstacle::NoIssuer(why)), _) => Finding(Phase::Pending, "NoIssuer", why.clone()),
-        (_, Some(why)) => Finding(Phase::Failed, "IssuanceFailed", why),
-        (Some(Obstacle::Elsewhere(why)), None) => Finding(Phase::Provisioning, "Issuing", why.clone()),
-        (None, None) => Finding(Phase::Provisioning, "Issuing", "a certificate is being issued".to_owned()),
-    };
-    let Some(issued) = &holding.current else { return Err(trouble) };
-    let not_after = issued.certificate.not_after;
-    if not_after <= now {
-        return Err(Finding(
-            Phase::Failed,
-            "Expired",
-            format!("the certificate in {} expired at {not_after}; {}", holding.place, trouble.2),
-        ));
-    }
-    agenda.at(not_after, None);
-    if trouble.0 == Phase::Failed && (due_at <= now || holding.obstacle.is_some()) {
-        notes.push(format!("it can't be renewed: {}", trouble.2));
-    }
-    if let Some(attempts) = &holding.undelivered {
-        agenda.at(attempts.as_ref().map_or(now, |attempts| attempts.retry_at), Some(Action::Deliver(pair)));
-        notes.extend(attempts.as_ref().and_then(failure));
-    }
-    Ok(issued)
-}
-
-/// `window` before the end; a third of the lifetime if there is none, or it is longer than that.
-fn renewal_time(issued: &Issued, window: Option<Duration>) -> Timestamp {
-    let (start, end) = (issued.issued_at.max(issued.certificate.not_before), issued.certificate.not_after);
-    let lifetime = end.duration_since(start).try_into().unwrap_or(Duration::ZERO);
-    let window = window.filter(|window| *window < lifetime).unwrap_or(lifetime / 3);
-    start + (lifetime - window).max(lifetime / LEAST_SERVICE).max(Duration::from_secs(1))
-}
-
-/// Ready means seen. Also says whether nothing at all is amiss, so that probes can slow down.
-fn judge_workload(
-    domain: &Domain,
-    issued: &Issued,
-    seen: &Seen,
-    agenda: &mut Agenda,
-    notes: &mut Vec<String>,
-) -> (Finding, bool) {
-    let waiting = |reason, message: &str| (Finding(Phase::Provisioning, reason, message.to_owned()), false);
-    let Some(probes) = &seen.probes else {
-        return waiting("Probing", "looking at what the workload serves");
-    };
-    let place = &seen.certificate.place;
-    let (mut serving, mut faults, mut aside) = (0, Vec::new(), Vec::new());
-    for (endpoint, result) in &probes.results {
-        let served = match result {
-            Err(why) => {
-                aside.push(("Unreachable", format!("no TLS handshake with {endpoint} ({why}); have the workload serve the certificate in {place}")));
-                continue;
-            }
-            Ok(handshake) if domain.mtls && !handshake.demands_identity => {
-                let why = format!(
-                    "{endpoint} doesn't refuse clients without a certificate, so it gets no traffic; run `snigate sidecar --client-ca` there"
-                );
-                aside.push(("MtlsNotEnforced", why));
-                continue;
-            }
-            Ok(handshake) => &handshake.certificate,
-        };
-        let is_current = served.fingerprint == issued.certificate.fingerprint;
-        // A verdict of expiry waits for a look that was taken after it.
-        agenda.at(served.not_after, (probes.at < served.not_after).then_some(Action::Probe));
-        if served.not_after <= probes.at && served.covers(&domain.host) {
-            let why = format!(
-                "{endpoint} serves a certificate that expired at {}; have it load the one in {place}",
-                served.not_after
-            );
-            faults.insert(0, Finding(Phase::Failed, "Expired", why));
-        } else if is_current
-            || (issued.predecessors.contains(&served.fingerprint) && served.covers(&domain.host))
-        {
-            serving += 1;
-            aside.extend((!is_current).then(|| {
-                ("", format!("{endpoint} still serves an earlier one, which expires at {}", served.not_after))
-            }));
-        } else {
-            let why = format!(
-                "{endpoint} serves another certificate, for [{}]; have it load the one in {place}",
-                Shown(&served.dns_names.join(", "))
-            );
-            faults.push(Finding(Phase::Provisioning, "WrongCertificate", why));
-        }
-    }
-    match (faults.into_iter().next(), aside.first()) {
-        (Some(fault), _) => (fault, false),
-        (None, Some((reason, why))) if serving == 0 => waiting(reason, why),
-        (None, None) if serving == 0 => {
-            waiting("NoEndpoints", "the workload has no endpoint; start it, or check its name in DNS")
-        }
-        (None, first) => {
-            notes.extend(first.map(|(_, why)| why.clone()));
-            (
-                Finding(Phase::Ready, "Serving", "the workload serves the certificate".to_owned()),
-                first.is_none(),
-            )
-        }
-    }
-}
-
-fn next_probe(seen: &Seen, enforced: bool, settled: bool) -> Timestamp {
-    let Some(probes) = seen.probes.as_ref().filter(|probes| probes.at >= seen.changed_at) else {
-        return Timestamp::MIN;
-    };
-    let unsettled_for = probes.at.duration_since(seen.changed_at).unsigned_abs();
-    probes.at
-        + match (settled, enforced) {
-            (true, true) => ENFORCED_PROBES,
-            (true, false) => SETTLED_PROBES,
-            (false, _) => (unsettled_for / 2).clamp(UNSETTLED_PROBES.start, UNSETTLED_PROBES.end),
-        }
 }
 
 fn status(

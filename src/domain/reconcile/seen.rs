@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Pair;
 use crate::pki::{Certificate, Fingerprint};
 
 /// What is known of a Domain at one moment.
@@ -73,6 +74,20 @@ pub struct Handshake {
     pub certificate: Certificate,
     /// It asked for a client certificate, and refused to go on without one.
     pub demands_identity: bool,
+}
+
+impl Seen {
+    pub fn holding(&self, pair: Pair) -> Option<&Holding> {
+        match pair {
+            Pair::Certificate => Some(&self.certificate),
+            Pair::Identity => self.identity.as_ref(),
+        }
+    }
+
+    pub fn has_broken_pair(&self) -> bool {
+        let mut holdings = [&self.certificate].into_iter().chain(&self.identity);
+        holdings.any(|holding| matches!(holding.obstacle, Some(Obstacle::Broken(_))))
+    }
 }
 
 impl Probes {

@@ -12,9 +12,9 @@ use crate::hostname::{Hostname, NamePattern};
 use crate::kubernetes::cache::Object;
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::crds;
-use crate::manifest::RouteContract;
 use crate::model::{
-    Destination, Domain, Enforcement, Identity, Mapping, Model, ObjectName, Owner, Strategy, parse_fqdn,
+    Destination, Domain, Enforcement, Identity, Mapping, Model, ObjectName, Owner, RouteContract, Strategy,
+    parse_fqdn,
 };
 
 pub struct DomainVerdict {

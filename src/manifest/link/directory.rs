@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::Report;
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::{Metadata, Scope};
 use crate::text::{Shown, near_miss};

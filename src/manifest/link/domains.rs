@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, HashMap};
 use super::Report;
 use super::directory::Directory;
 use super::ingresses::Ingresses;
+use crate::diagnostic::Diagnostic;
+use crate::manifest::ManifestFile;
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::domain::{Domain, Route};
 use crate::manifest::metadata::Metadata;
-use crate::manifest::{Diagnostic, ManifestFile};
 use crate::model::{self, Destination, Identity, ObjectName, Owner};
 use crate::text::Shown;
 

@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use super::Report;
 use super::directory::Directory;
 use crate::address::ListenAddr;
+use crate::diagnostic::Diagnostic;
 use crate::manifest::ingress::{Exposure, Ingress};
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
-use crate::manifest::{Diagnostic, ManifestFile, Options};
+use crate::manifest::{ManifestFile, Options};
 use crate::model::{self, Identity};
 use crate::text::Shown;
 

@@ -9,7 +9,8 @@ mod routes;
 use self::directory::Directory;
 use self::ingresses::Ingresses;
 use super::yaml::Document;
-use super::{Diagnostic, ManifestFile, Options};
+use super::{ManifestFile, Options};
+use crate::diagnostic::Diagnostic;
 use crate::model::Model;
 
 /// The model is whole only if neither the files nor the diagnostics given back hold an error.

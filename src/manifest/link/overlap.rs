@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::Report;
+use crate::diagnostic::Diagnostic;
 use crate::hostname::NamePattern;
-use crate::manifest::Diagnostic;
 use crate::manifest::field::Placed;
 use crate::manifest::tls_route::{Rule, TlsRoute};
 use crate::manifest::yaml::Place;

@@ -9,7 +9,7 @@ use super::directory::Directory;
 use super::ingresses::Ingresses;
 use super::overlap::{Claims, warn_of_shadowed_rules};
 use crate::address::{Host, ListenAddr};
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::field::{Placed, suggestion};
 use crate::manifest::tls_route::{Destination, Match, TlsRoute};

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
-use crate::manifest::diagnostic::{Excerpt, Location};
+use crate::diagnostic::{Excerpt, Location};
 use crate::sys::yaml::Mark;
 
 /// How much of a line is shown on each side of a fault; minified JSON is one huge line.

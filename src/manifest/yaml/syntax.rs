@@ -1,7 +1,7 @@
 //! Puts the parser's syntax errors into words that name the mend.
 
 use super::Document;
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::text::Shown;
 
 pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {

@@ -8,7 +8,7 @@ use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
 use super::outline::{self, AliasBudget, Excess};
 use super::{Document, MAX_DEPTH, Place, syntax};
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::text::Shown;
 
 /// Up to here, comparing each key with those before it is cheaper than hashing.
@@ -110,7 +110,7 @@ impl Builder<'_> {
         if self.depth > MAX_DEPTH { Err(E::custom("too deep")) } else { Ok(id) }
     }
 
-    fn locate(&self, node: u32) -> crate::manifest::diagnostic::Location {
+    fn locate(&self, node: u32) -> crate::diagnostic::Location {
         Place { document: self.document.clone(), node }.locate()
     }
 

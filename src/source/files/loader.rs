@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::listing::Listing;
 use super::skipping::{self, Version, Versions};
 use super::snapshot::Snapshot;
-use crate::manifest::{self, Diagnostic, MAX_MANIFESTS, ManifestFile, Options};
+use crate::diagnostic::Diagnostic;
+use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
 use crate::source::Loaded;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

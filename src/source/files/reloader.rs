@@ -9,7 +9,7 @@ use super::listing::{ListedFile, Listing};
 use super::snapshot::Snapshot;
 use super::watcher::{Change, Watcher};
 use super::{Loader, OnError, ServedFiles};
-use crate::manifest::Diagnostic;
+use crate::diagnostic::Diagnostic;
 use crate::source::Sink;
 use crate::task::locked;
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::manifest::{self, Diagnostic, ManifestFile, Options};
+use crate::diagnostic::Diagnostic;
+use crate::manifest::{self, ManifestFile, Options};
 use crate::source::Loaded;
 
 pub type Versions = BTreeMap<Arc<Path>, Version>;

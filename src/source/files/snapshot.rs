@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::listing::{ListedFile, Listing, unreadable};
-use crate::manifest::{Diagnostic, MAX_FILE_BYTES};
+use crate::diagnostic::Diagnostic;
+use crate::manifest::MAX_FILE_BYTES;
 
 pub struct Snapshot {
     pub files: Vec<(Arc<Path>, Vec<u8>)>,

@@ -1,15 +1,14 @@
 //! Backends: one that a test plays by hand, and ones that serve by themselves.
 
-use std::{
-    io::{self, ErrorKind},
-    net::{Ipv4Addr, Shutdown, SocketAddr},
-    sync::Arc,
-    thread,
-};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
+use std::sync::Arc;
+use std::thread;
 
 use socket2::{Domain, Socket, Type};
 
-use super::{PATIENCE, Peer, peer::RECEIVE_BUFFER};
+use super::peer::RECEIVE_BUFFER;
+use super::{PATIENCE, Peer};
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 

@@ -1,10 +1,8 @@
 //! Commands that run to their end.
 
-use std::{
-    env,
-    fmt::{self, Display},
-    process::Command,
-};
+use std::env;
+use std::fmt::{self, Display};
+use std::process::Command;
 
 use super::Process;
 

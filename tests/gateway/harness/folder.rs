@@ -1,6 +1,8 @@
 //! The folder that the binary runs in.
 
-use std::{fs, os::unix::fs::symlink, path::PathBuf};
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use serde_json::Value;
 use tempfile::TempDir;

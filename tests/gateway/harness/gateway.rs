@@ -2,13 +2,9 @@
 
 use std::net::SocketAddr;
 
-use super::{
-    Backend, Folder, Hello, Peer, Process,
-    command::{snigate, snigate_under_ulimit},
-    free_address, http,
-    metrics::Metrics,
-    wait_for, wait_until,
-};
+use super::command::{snigate, snigate_under_ulimit};
+use super::metrics::Metrics;
+use super::{Backend, Folder, Hello, Peer, Process, free_address, http, wait_for, wait_until};
 
 /// How bulk flows are moved.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -22,22 +22,20 @@ mod wait;
 
 pub use rustix::process::Signal;
 
-pub use self::{
-    backend::Backend,
-    command::{BINARY, Output, run, snigate, unprivileged},
-    domain::{Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload},
-    folder::Folder,
-    gateway::{Gateway, Options, RelayPath},
-    hello::{Hello, records},
-    manifest::{Manifest, Rule, site},
-    nameserver::Nameserver,
-    net::{free_address, http, is_listening},
-    pebble::Pebble,
-    peer::{End, Peer, assert_same, flood, noise},
-    process::{Main, Process},
-    traffic::Traffic,
-    wait::{PATIENCE, wait_for, wait_until},
-};
+pub use self::backend::Backend;
+pub use self::command::{BINARY, Output, run, snigate, unprivileged};
+pub use self::domain::{Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload};
+pub use self::folder::Folder;
+pub use self::gateway::{Gateway, Options, RelayPath};
+pub use self::hello::{Hello, records};
+pub use self::manifest::{Manifest, Rule, site};
+pub use self::nameserver::Nameserver;
+pub use self::net::{free_address, http, is_listening};
+pub use self::pebble::Pebble;
+pub use self::peer::{End, Peer, assert_same, flood, noise};
+pub use self::process::{Main, Process};
+pub use self::traffic::Traffic;
+pub use self::wait::{PATIENCE, wait_for, wait_until};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

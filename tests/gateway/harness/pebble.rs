@@ -1,6 +1,9 @@
 //! Pebble, a real ACME server, with a DNS server that sends every name to one loopback address.
 
-use std::{net::SocketAddr, path::PathBuf, process::Command, time::Duration};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
 
 use serde_json::json;
 

@@ -1,13 +1,10 @@
 //! One end of a TCP connection, as a client or a backend.
 
-use std::{
-    fs,
-    io::{ErrorKind, Read, Write},
-    net::{Shutdown, SocketAddr, TcpStream},
-    sync::LazyLock,
-    thread,
-    time::Duration,
-};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{fs, thread};
 
 use socket2::{Domain, SockRef, Socket, Type};
 

@@ -1,16 +1,12 @@
 //! Background traffic that must not notice what a test does to the gateway.
 
-use std::{
-    net::SocketAddr,
-    panic,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-        mpsc::{self, RecvTimeoutError, Sender},
-    },
-    thread::{self, JoinHandle},
-    time::Duration,
-};
+use std::net::SocketAddr;
+use std::panic;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::{Gateway, Hello, KIB, Peer, noise, wait_until};
 

@@ -1,10 +1,8 @@
 //! Waiting for a condition.
 
-use std::{
-    fmt::Debug,
-    thread,
-    time::{Duration, Instant},
-};
+use std::fmt::Debug;
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// How long anything may take. Only a failing test waits it out, so it suits a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(20);

@@ -1,33 +1,28 @@
 //! All Domains: stands between a source and the gateway, and runs a keeper for each.
 
+mod lookout;
+
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::Settings;
+use self::lookout::{notice_changes, watch_over};
 use super::keeper::{Assignment, Keeper, Shared};
-use super::mapping::{self, Claim};
+use super::mapping::Claim;
 use super::observe::Observer;
-use super::reconcile::{Pair, reconcile};
+use super::reconcile::reconcile;
 use super::status::{Report, Status};
-use super::store::{Claims, Slot, StateFolder, Store};
+use super::store::{Claims, StateFolder, Store};
+use super::{Settings, settle};
+use crate::diagnostic::Diagnostic;
 use crate::gateway::Gateway;
 use crate::hostname::Hostname;
-use crate::manifest::Diagnostic;
 use crate::model::{Domain, ObjectName};
 use crate::source::{Loaded, Sink};
 use crate::task::{Task, locked};
-use crate::telemetry::log::throttled;
-
-/// How often endpoints are compared with those that the keepers know.
-const TICK: Duration = Duration::from_secs(1);
-/// Each tick looks at the stamps of this many Domains' slots, in turn, which bounds its cost.
-const STAMPS_PER_TICK: usize = 100;
 
 pub struct Domains {
     gateway: Arc<Gateway>,
@@ -184,93 +179,4 @@ impl Sink for Domains {
     fn stalled(&self, reason: Diagnostic) {
         self.gateway.stalled(reason);
     }
-}
-
-/// Adds the Domains' routes to a configuration, and a warning for each Domain that gets none.
-pub fn settle(loaded: &mut Loaded, settings: &Settings, claims: Option<&Claims>) -> Vec<(Domain, Claim)> {
-    if loaded.has_errors() {
-        return Vec::new();
-    }
-    for domain in &mut loaded.model.domains {
-        domain.on_record |= claims
-            .and_then(|claims| claims.get(domain.host.as_str()))
-            .is_some_and(|holder| *holder == domain.name.to_string());
-    }
-    let settled = mapping::apply(&mut loaded.model, settings);
-    for (domain, claim) in &settled {
-        let (phase, why) = match claim {
-            Claim::Mapped { .. } => continue,
-            Claim::Waiting { why, .. } => ("Pending", why),
-            Claim::Refused { why, .. } => ("Failed", why),
-        };
-        let (cause, mend) = why.rsplit_once("; ").unwrap_or((why, "see its status"));
-        let warning = Diagnostic::warning(format!("the Domain {} is {phase}: {cause}", domain.name), mend);
-        loaded
-            .diagnostics
-            .push(Diagnostic { location: loaded.domain_locations.get(&domain.name).cloned(), ..warning });
-    }
-    settled
-}
-
-/// Wakes the keepers whose endpoints or slots have changed, and saves the claims.
-async fn watch_over(state: Arc<Mutex<State>>, shared: Arc<Shared>, folder: Option<Arc<StateFolder>>) {
-    let (observer, mut next) = (&shared.observer, 0);
-    loop {
-        let unsaved = {
-            let state = &mut *locked(&state);
-            next = if next < state.entries.len() { next } else { 0 };
-            let platform_file = observer
-                .settings
-                .platform_cert
-                .as_ref()
-                .and_then(|path| path.metadata().and_then(|file| file.modified()).ok());
-            let common = (
-                observer.store.stamp(&Slot::Authority),
-                observer.store.stamp(&Slot::Platform),
-                observer.store.is_writer().ok(),
-                platform_file,
-            );
-            notice_changes(state, observer, next..next + STAMPS_PER_TICK, digest(common));
-            next += STAMPS_PER_TICK;
-            std::mem::take(&mut state.claims_unsaved).then(|| state.claims.clone()).flatten()
-        };
-        if let (Some(claims), Some(folder)) = (unsaved, &folder)
-            && let Err(error) = folder.set_claims(&claims)
-        {
-            locked(&state).claims_unsaved = true;
-            if folder.is_writer().unwrap_or(true) {
-                throttled!(warn, %error, "can't record which Domain has which host");
-            }
-        }
-        tokio::time::sleep(TICK).await;
-    }
-}
-
-/// Compares the endpoints of all, and the slots of those at `stamped`. `common` is a digest of what all share.
-fn notice_changes(state: &mut State, observer: &Observer, stamped: std::ops::Range<usize>, common: u64) {
-    for (at, entry) in state.entries.values_mut().enumerate() {
-        let mut seen = entry.seen;
-        let assignment = entry.assignment.borrow();
-        seen[0] = digest(
-            assignment.workload.as_ref().map(|workload| (workload.endpoints(), workload.awaits_verdict())),
-        );
-        if stamped.contains(&at) {
-            let own = observer.store.stamp(&Slot::Certificate(assignment.domain.name.clone()));
-            let identity = assignment
-                .domain
-                .mtls
-                .then(|| observer.store.stamp(&observer.slot(&assignment.domain, Pair::Identity)));
-            seen[1] = digest((common, own, identity));
-        }
-        drop(assignment);
-        if std::mem::replace(&mut entry.seen, seen) != seen {
-            entry.assignment.send_modify(|_| ());
-        }
-    }
-}
-
-fn digest(value: impl Hash) -> u64 {
-    let mut digest = DefaultHasher::new();
-    value.hash(&mut digest);
-    digest.finish()
 }

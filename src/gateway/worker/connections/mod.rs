@@ -1,5 +1,7 @@
 //! A worker's connections, with their timers and their turns.
 
+mod limits;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -15,13 +17,10 @@ use super::accept::Accepted;
 use super::journal::Journal;
 use super::lobby::Lobby;
 use super::token::{Key, Source};
-
 use crate::gateway::Shared;
 use crate::gateway::connection::{Connection, Context, Ending, Next, Visit};
-use crate::gateway::table::Ingress;
 use crate::relay::{Peer, Readiness, Scratch, Watch};
 use crate::sys;
-use crate::task::ticks;
 use crate::telemetry::{Outcome, Record};
 
 pub struct Connections {
@@ -94,58 +93,6 @@ impl Connections {
         match verdict {
             Ok(()) => self.run(key.slot, turn, Connection::advance),
             Err(ending) => self.finish(key.slot, ending, turn.now),
-        }
-    }
-
-    /// At a limit, a newcomer takes the place of a connection that is still waiting for its hello.
-    fn find_room(&mut self, ingress: &Ingress, connections: usize, now: Instant) -> Result<(), Ending> {
-        let over_process = connections.saturating_sub(self.shared.capacity.connections);
-        if ingress.excess() == 0 && over_process == 0 {
-            return Ok(());
-        }
-        if ingress.excess() > ingress.door.waiting.load(Relaxed) {
-            return Err(Ending::refused(Outcome::OverLimit, "the ingress is at maxConnections"));
-        }
-        if over_process
-            > self
-                .shared
-                .table
-                .load()
-                .ingresses
-                .iter()
-                .map(|ingress| ingress.door.waiting.load(Relaxed))
-                .sum()
-        {
-            return Err(Ending::refused(
-                Outcome::OverLimit,
-                "the limit on open files allows no more connections",
-            ));
-        }
-        self.evict(now);
-        Ok(())
-    }
-
-    /// While a limit is passed, closes the oldest waiting connection, or wakes the worker that has it.
-    pub fn evict(&mut self, now: Instant) {
-        let table = self.shared.table.load();
-        loop {
-            let process_full = self.shared.connections.load(Relaxed) > self.shared.capacity.connections;
-            let full = table.ingresses.iter().filter(|ingress| process_full || ingress.excess() > 0);
-            let oldest = full
-                .filter_map(|ingress| Some((ingress.door.oldest()?, &ingress.door)))
-                .min_by_key(|(oldest, _)| *oldest);
-            let Some(((_, worker), door)) = oldest else { return };
-            let Some(slot) = self.lobby.oldest(Some(door)).filter(|_| worker == self.worker) else {
-                return drop(self.shared.wakers[worker].wake());
-            };
-            self.finish(
-                slot,
-                Ending::refused(
-                    Outcome::OverLimit,
-                    "at the limit on connections, it had waited longest for its hello",
-                ),
-                now,
-            );
         }
     }
 
@@ -258,27 +205,6 @@ impl Connections {
         if held != slot.hello_memory {
             self.account_hello(at, held);
             self.enforce_hello_budget(turn.now);
-        }
-    }
-
-    fn account_hello(&mut self, at: usize, held: Option<usize>) {
-        let slot = &mut self.slots[at];
-        let before = std::mem::replace(&mut slot.hello_memory, held);
-        let visit = &slot.connection.visit;
-        if before != held {
-            self.lobby.update(&visit.ingress.door, (ticks(visit.accepted), visit.id, at), before, held);
-        }
-    }
-
-    fn enforce_hello_budget(&mut self, now: Instant) {
-        while self.lobby.memory > self.shared.capacity.hello_memory_per_worker
-            && let Some(oldest) = self.lobby.oldest(None)
-        {
-            self.finish(
-                oldest,
-                Ending::refused(Outcome::OverLimit, "unfinished hellos have used up their memory"),
-                now,
-            );
         }
     }
 

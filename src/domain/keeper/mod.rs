@@ -1,26 +1,25 @@
 //! Looks after one Domain: looks, has [`reconcile`] decide, publishes the status, and acts.
 
-use std::collections::HashMap;
+mod jobs;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::issuer::{Issuer, Job};
+pub use self::jobs::Shared;
+use self::jobs::Targets;
+use super::delivery;
+use super::issuer::Job;
 use super::mapping::Claim;
-use super::observe::Observer;
-use super::reconcile::{Action, Attempts, Holding, Obstacle, Pair, Probes, Seen, reconcile};
+use super::reconcile::{Action, Attempts, Holding, Pair, Probes, Seen, reconcile};
 use super::status::{Condition, Phase, Status};
-use super::store::Slot;
-use super::{delivery, probe};
 use crate::gateway::{ProbeTarget, Workload};
-use crate::hostname::Hostname;
 use crate::model::Domain;
 use crate::pki::Fingerprint;
-use crate::sys;
 use crate::telemetry::log::throttled;
 use crate::text::Shown;
 
@@ -30,29 +29,6 @@ const LOCAL_RETRY: std::ops::Range<Duration> = Duration::from_secs(1)..Duration:
 const OBSTACLE_POLL: Duration = Duration::from_secs(5);
 /// Sleeps are measured by a clock that ignores the date, so a change of date shows within this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
-
-/// What the keepers share.
-pub struct Shared {
-    pub observer: Observer,
-    /// Goes up whenever a status changes.
-    pub changes: watch::Sender<()>,
-    probes: Semaphore,
-    /// For jobs that write to the store or run a program.
-    local_jobs: Semaphore,
-    platform: Mutex<()>,
-}
-
-impl Shared {
-    pub fn new(observer: Observer) -> Self {
-        Self {
-            observer,
-            changes: watch::Sender::new(()),
-            probes: Semaphore::new(64),
-            local_jobs: Semaphore::new(8),
-            platform: Mutex::default(),
-        }
-    }
-}
 
 /// What a keeper is told. Sending it again makes the keeper look again.
 #[derive(Clone)]
@@ -65,20 +41,6 @@ pub struct Assignment {
 enum Done {
     Job(Action, Result<(), String>),
     Probes(Targets, Probes),
-}
-
-/// What a round of probes is of.
-#[derive(Clone, PartialEq)]
-struct Targets {
-    host: Hostname,
-    enforced: bool,
-    endpoints: Vec<ProbeTarget>,
-}
-
-impl Targets {
-    fn ask_about(&self, domain: &Domain) -> bool {
-        self.host == domain.host && self.enforced == domain.mtls
-    }
 }
 
 pub struct Keeper {
@@ -132,80 +94,75 @@ impl Keeper {
     fn step(&mut self) -> Duration {
         let Assignment { domain, claim, workload } = self.assignment.borrow_and_update().clone();
         let mut jobs = HashMap::new();
-        let seen = workload.as_ref().filter(|_| matches!(claim, Claim::Mapped { .. })).map(|workload| {
-            let mut look = |pair| {
-                let (mut holding, job) = self.shared.observer.look(&domain, pair);
-                self.add_memory(&domain, pair, job.is_some(), &mut holding);
-                jobs.extend(job.map(|job| (pair, job)));
-                holding
-            };
-            let (certificate, identity) =
-                (look(Pair::Certificate), domain.mtls.then(|| look(Pair::Identity)));
-            self.follow(&domain, workload.endpoints());
-            // A mapping that went and came back has a new gate, which earlier probes never opened.
-            self.probes.take_if(|_| workload.awaits_verdict());
-            Seen { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
-        });
+        let workload = workload.filter(|_| matches!(claim, Claim::Mapped { .. }));
+        let seen = workload.map(|workload| self.look(&domain, &workload, &mut jobs));
         if seen.is_none() {
             self.targets = None;
         }
         // Work ends with the Route, and with the right to write.
-        self.running.retain(|action, task| {
-            let goes_on = match action {
-                Action::Issue(pair) | Action::Deliver(pair) => jobs.contains_key(pair),
-                Action::Probe => seen.is_some(),
-            };
-            if !goes_on {
-                task.abort();
-            }
-            goes_on
+        let stopped = self.running.extract_if(|action, _| match action {
+            Action::Issue(pair) | Action::Deliver(pair) => !jobs.contains_key(pair),
+            Action::Probe => seen.is_none(),
         });
+        stopped.for_each(|(_, task)| task.abort());
+
         let now = Timestamp::now();
         let decision = reconcile(&domain, &claim, seen.as_ref(), now);
         self.publish(&domain, decision.status);
-
-        let holdings = || {
-            seen.iter().flat_map(|seen| {
-                [(Pair::Certificate, Some(&seen.certificate)), (Pair::Identity, seen.identity.as_ref())]
-            })
-        };
         for action in decision.actions {
-            if self.running.contains_key(&action) {
-                continue;
+            if let (Some(seen), false) = (&seen, self.running.contains_key(&action)) {
+                let task = self.start(action, domain.clone(), seen, &mut jobs);
+                self.running.extend(task.map(|task| (action, task)));
             }
-            let (shared, domain) = (self.shared.clone(), domain.clone());
-            let task = match action {
-                Action::Probe => {
-                    self.targets.clone().map(|targets| self.tasks.spawn(probe_all(shared, targets)))
-                }
-                Action::Issue(pair) => jobs.remove(&pair).map(|job| {
-                    self.tasks.spawn(async move { Done::Job(action, issue(&shared, &domain, job).await) })
-                }),
-                Action::Deliver(pair) => holdings()
-                    .find_map(|(which, holding)| holding.filter(|_| which == pair)?.current.clone())
-                    .map(|issued| {
-                        self.tasks.spawn(async move {
-                            let slot = shared.observer.slot(&domain, pair);
-                            let _alone = if slot == Slot::Platform {
-                                Some(shared.platform.lock().await)
-                            } else {
-                                None
-                            };
-                            let _turn = shared.local_jobs.acquire().await;
-                            Done::Job(
-                                action,
-                                delivery::deliver(&shared.observer, &domain, slot, issued.certificate).await,
-                            )
-                        })
-                    }),
-            };
-            self.running.extend(task.map(|task| (action, task)));
         }
-        let is_stuck = holdings().any(|(_, holding)| {
-            holding.is_some_and(|holding| matches!(holding.obstacle, Some(Obstacle::Broken(_))))
-        });
+
+        let is_stuck = seen.as_ref().is_some_and(Seen::has_broken_pair);
         let longest = if is_stuck { OBSTACLE_POLL } else { LONGEST_SLEEP };
         decision.again_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
+    }
+
+    /// `jobs` gets the job that would replace each pair, where nothing stands in its way.
+    fn look(&mut self, domain: &Domain, workload: &Workload, jobs: &mut HashMap<Pair, Job>) -> Seen {
+        let mut look_at = |pair| {
+            let (mut holding, job) = self.shared.observer.look(domain, pair);
+            self.add_memory(domain, pair, job.is_some(), &mut holding);
+            jobs.extend(job.map(|job| (pair, job)));
+            holding
+        };
+        let certificate = look_at(Pair::Certificate);
+        let identity = domain.mtls.then(|| look_at(Pair::Identity));
+        self.follow(domain, workload.endpoints());
+        // A mapping that went and came back has a new gate, which earlier probes never opened.
+        self.probes.take_if(|_| workload.awaits_verdict());
+        Seen { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
+    }
+
+    fn start(
+        &mut self,
+        action: Action,
+        domain: Arc<Domain>,
+        seen: &Seen,
+        jobs: &mut HashMap<Pair, Job>,
+    ) -> Option<AbortHandle> {
+        let shared = self.shared.clone();
+        Some(match action {
+            Action::Probe => {
+                let targets = self.targets.clone()?;
+                self.tasks.spawn(async move {
+                    let probes = shared.probe(&targets).await;
+                    Done::Probes(targets, probes)
+                })
+            }
+            Action::Issue(pair) => {
+                let job = jobs.remove(&pair)?;
+                self.tasks.spawn(async move { Done::Job(action, shared.issue(&domain, job).await) })
+            }
+            Action::Deliver(pair) => {
+                let certificate = seen.holding(pair)?.current.as_ref()?.certificate.clone();
+                self.tasks
+                    .spawn(async move { Done::Job(action, shared.deliver(&domain, pair, certificate).await) })
+            }
+        })
     }
 
     /// Adds what only this process knows to what the store says.
@@ -296,45 +253,4 @@ impl Keeper {
         self.status.send_replace(status);
         self.shared.changes.send_replace(());
     }
-}
-
-async fn issue(shared: &Shared, domain: &Domain, job: Job) -> Result<(), String> {
-    let store = shared.observer.store.clone();
-    if matches!(job.issuer, Issuer::Acme(..)) {
-        return job.run(store).await;
-    }
-    let _alone = if job.slot == Slot::Platform { Some(shared.platform.lock().await) } else { None };
-    // The platform's pair is shared, and another Domain may have just replaced it.
-    if job.slot == Slot::Platform
-        && shared
-            .observer
-            .look(domain, Pair::Certificate)
-            .1
-            .is_none_or(|now| now.predecessors != job.predecessors)
-    {
-        return Ok(());
-    }
-    let _turn = shared.local_jobs.acquire().await;
-    job.run(store).await
-}
-
-async fn probe_all(shared: Arc<Shared>, targets: Targets) -> Done {
-    let at = Timestamp::now();
-    let mut probes = JoinSet::new();
-    for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
-        let (shared, host, enforced) = (shared.clone(), targets.host.clone(), targets.enforced);
-        probes.spawn(async move {
-            let _turn = shared.probes.acquire().await;
-            loop {
-                match probe::probe(addr, proxy, &host, enforced).await {
-                    // Our own shortage says nothing of the endpoint.
-                    Err(error) if sys::is_shortage(&error) => tokio::time::sleep(LOCAL_RETRY.start).await,
-                    result => return (addr, result.map_err(|error| Shown(&error.to_string()).to_string())),
-                }
-            }
-        });
-    }
-    let mut results = probes.join_all().await;
-    results.sort_by_key(|(addr, _)| *addr);
-    Done::Probes(targets, Probes { at, results })
 }

@@ -1,0 +1,82 @@
+//! Keeps connections and unfinished hellos within their limits, by closing those that have waited longest.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::Connections;
+use crate::gateway::connection::Ending;
+use crate::gateway::table::Ingress;
+use crate::task::ticks;
+use crate::telemetry::Outcome;
+
+impl Connections {
+    /// At a limit, a newcomer takes the place of a connection that is still waiting for its hello.
+    pub(super) fn find_room(
+        &mut self,
+        ingress: &Ingress,
+        connections: usize,
+        now: Instant,
+    ) -> Result<(), Ending> {
+        let over_process = connections.saturating_sub(self.shared.capacity.connections);
+        if ingress.excess() == 0 && over_process == 0 {
+            return Ok(());
+        }
+        if ingress.excess() > ingress.door.waiting.load(Relaxed) {
+            return Err(Ending::refused(Outcome::OverLimit, "the ingress is at maxConnections"));
+        }
+        let table = self.shared.table.load_full();
+        if over_process > table.ingresses.iter().map(|ingress| ingress.door.waiting.load(Relaxed)).sum() {
+            return Err(Ending::refused(
+                Outcome::OverLimit,
+                "the limit on open files allows no more connections",
+            ));
+        }
+        self.evict(now);
+        Ok(())
+    }
+
+    /// While a limit is passed, closes the oldest waiting connection, or wakes the worker that has it.
+    pub fn evict(&mut self, now: Instant) {
+        let table = self.shared.table.load();
+        loop {
+            let process_full = self.shared.connections.load(Relaxed) > self.shared.capacity.connections;
+            let full = table.ingresses.iter().filter(|ingress| process_full || ingress.excess() > 0);
+            let oldest = full
+                .filter_map(|ingress| Some((ingress.door.oldest()?, &ingress.door)))
+                .min_by_key(|(oldest, _)| *oldest);
+            let Some(((_, worker), door)) = oldest else { return };
+            let Some(slot) = self.lobby.oldest(Some(door)).filter(|_| worker == self.worker) else {
+                return drop(self.shared.wakers[worker].wake());
+            };
+            self.finish(
+                slot,
+                Ending::refused(
+                    Outcome::OverLimit,
+                    "at the limit on connections, it had waited longest for its hello",
+                ),
+                now,
+            );
+        }
+    }
+
+    pub(super) fn account_hello(&mut self, at: usize, held: Option<usize>) {
+        let slot = &mut self.slots[at];
+        let before = std::mem::replace(&mut slot.hello_memory, held);
+        let visit = &slot.connection.visit;
+        if before != held {
+            self.lobby.update(&visit.ingress.door, (ticks(visit.accepted), visit.id, at), before, held);
+        }
+    }
+
+    pub(super) fn enforce_hello_budget(&mut self, now: Instant) {
+        while self.lobby.memory > self.shared.capacity.hello_memory_per_worker
+            && let Some(oldest) = self.lobby.oldest(None)
+        {
+            self.finish(
+                oldest,
+                Ending::refused(Outcome::OverLimit, "unfinished hellos have used up their memory"),
+                now,
+            );
+        }
+    }
+}
