@@ -226,7 +226,8 @@ impl Store for StateFolder {
 }
 
 fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let mut bytes = Vec::new();
+    // Room for a usual chain, which then takes one read.
+    let mut bytes = Vec::with_capacity(4096);
     // Without blocking, in case it is a FIFO.
     match File::options()
         .read(true)
