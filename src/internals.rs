@@ -1,11 +1,14 @@
-//! Doors for the benchmarks and fuzz targets. Nothing here is a promise.
+//! Doors for the benchmarks, the fuzz targets and the differential test. Nothing here is a promise.
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use crate::address::{HostPort, ListenAddr, Target};
+use crate::domain::{Settings, mapping};
+pub use crate::duration::{format as format_duration, parse as parse_duration};
 use crate::gateway::Table;
-pub use crate::hello::{AlpnList, Hello, HelloReader};
-pub use crate::hostname::Hostname;
+pub use crate::hello::{AlpnList, FirstFlight, Hello, HelloReader, Part};
+pub use crate::hostname::{Hostname, NamePattern};
 use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
 pub use crate::model::Model;
 pub use crate::route::Index;
@@ -14,12 +17,15 @@ use crate::upstream::Upstreams;
 
 /// Loads one file's content: the model if it is valid, and the diagnostics as they are shown.
 pub fn load(content: &[u8]) -> (Option<Model>, String) {
-    let options = Options { listen: vec![crate::address::ListenAddr::Every(8443)], scope: Vec::new() };
+    let options = Options { listen: vec![ListenAddr::Every(8443)], scope: Vec::new() };
     let file =
         ManifestFile::read(Path::new("manifests.yaml").into(), content.to_vec(), &options, MAX_MANIFESTS);
-    let (model, linked) = manifest::link(&[&file], &options);
+    let (mut model, linked) = manifest::link(&[&file], &options);
     let diagnostics = || file.diagnostics.iter().chain(&linked);
     let valid = !diagnostics().any(|diagnostic| diagnostic.is_error());
+    if valid {
+        mapping::apply(&mut model, &Settings::default());
+    }
     (valid.then_some(model), diagnostics().map(ToString::to_string).collect())
 }
 

@@ -1,0 +1,45 @@
+# A seed with the fields and the YAML that config/ doesn't use.
+apiVersion: lowops.manifests.v1
+kind: PrivateIngress
+metadata: {name: default, organization: o, organizational-unit: u, environment: e, project: p}
+spec:
+  listen: [":1", "127.0.0.1:2", "[::1]:3"]
+  helloTimeout: 1s
+  idleTimeout: 0s
+  extraAlpn: postgresql
+  onNoMatch: close
+  allow: &networks [10.0.0.0/8, "::ffff:192.0.2.0/120"]
+  deny: 10.0.0.1
+  acceptProxyProtocol: *networks
+  maxConnections: "10"
+  maxConnectionsPerClient: 1
+  postgres: yes
+  iapPermissions: !include a
+...
+---
+kind: List
+items:
+  - apiVersion: &version lowops.manifests.v1
+    kind: DeploymentConfig
+    metadata: &scope {name: db, organization: o, organizational-unit: u, environment: e, project: p}
+    spec:
+      endpoints: [db.test., "[::1]:5432"]
+      ports: {5432: tls}
+      balance: sourceHash
+      connectTimeout: 1.5s
+      proxyProtocol: v2
+      healthCheck: {protocol: tls, serverName: db.test, interval: 1s, timeout: 1s, healthyThreshold: 1, unhealthyThreshold: 1}
+  - apiVersion: *version
+    kind: TlsRoute
+    metadata: {<<: *scope, private-ingress: default, namespace: dev}
+    spec:
+      description: |
+        Two lines
+        of text.
+      rules:
+        - matches: [{noSni: true}, {sniHost: [db.bücher.test, "*"], alpn: postgresql}]
+          action: {idleTimeout: 1h, destinations: {deploymentConfig: db, port: 5432, weight: 0}}
+  - apiVersion: networks.blanketops.dev/v1alpha1
+    kind: Domain
+    metadata: {name: db, namespace: dev}
+    spec: {contract: {host: db.bücher.test, routeRef: {name: db}, tlsStrategy: platform, renewBefore: 1h, mtls: {enforced: true}}}

@@ -1,0 +1,30 @@
+//! Any file gives diagnostics that are safe to print, or a table that finds each of its names.
+
+#![no_main]
+
+use snigate::internals::{AlpnList, Hello, Index, NamePattern, load};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (model, diagnostics) = load(bytes);
+    assert!(!diagnostics.contains(|c: char| c.is_control() && c != '\n'), "{diagnostics:?}");
+    let Some(model) = model else {
+        return assert!(diagnostics.contains("error: "));
+    };
+
+    let indexes = Index::build(&model);
+    for route in &model.routes {
+        assert!(!route.rules.is_empty());
+        for rule in &route.rules {
+            assert!(!rule.matches.is_empty() && !rule.destinations.is_empty());
+            assert!(rule.destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
+        }
+        for condition in route.rules.iter().flat_map(|rule| &rule.matches) {
+            for pattern in &condition.names {
+                let NamePattern::Exact(name) = pattern else { continue };
+                let alpn = AlpnList::from_ids(condition.alpn.iter().map(|id| id.as_bytes()));
+                let hello = Hello { name: Some(name.clone()), alpn };
+                assert!(indexes[route.ingress].lookup(&hello).is_ok());
+            }
+        }
+    }
+});
