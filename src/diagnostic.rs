@@ -90,6 +90,43 @@ impl Diagnostic {
     }
 }
 
+/// Collects diagnostics up to a bound: two bytes of input can make one, and it takes hundreds.
+#[derive(Default)]
+pub struct Findings {
+    kept: Vec<Diagnostic>,
+    /// By [`Severity`], so that a flood of warnings can't hide an error.
+    counts: [usize; 3],
+}
+
+impl Findings {
+    const MOST_OF_A_SEVERITY: usize = 10_000;
+
+    pub fn push(&mut self, diagnostic: Diagnostic) {
+        self.push_with(diagnostic.severity, || diagnostic);
+    }
+
+    /// Makes the diagnostic only if it is kept.
+    pub fn push_with(&mut self, severity: Severity, make: impl FnOnce() -> Diagnostic) {
+        self.counts[severity as usize] += 1;
+        if self.counts[severity as usize] <= Self::MOST_OF_A_SEVERITY {
+            self.kept.push(make());
+        }
+    }
+
+    /// Those that were kept, and one for each severity of which some weren't.
+    pub fn finish(mut self, path: Option<&Arc<Path>>) -> Vec<Diagnostic> {
+        for severity in [Severity::Error, Severity::Warning] {
+            if let more @ 1.. = self.counts[severity as usize].saturating_sub(Self::MOST_OF_A_SEVERITY) {
+                self.kept.push(Diagnostic {
+                    location: path.map(|path| Location { path: path.clone(), excerpt: None }),
+                    ..Diagnostic::new(severity, format!("{more} more are not shown"), "mend the others first")
+                });
+            }
+        }
+        self.kept
+    }
+}
+
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let severity = match self.severity {

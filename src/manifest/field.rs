@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::yaml::{Document, Entry, Node, Place, Value};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, Findings};
 use crate::duration;
 use crate::text::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     document: &'a Arc<Document>,
-    diagnostics: &'a RefCell<Vec<Diagnostic>>,
+    findings: &'a RefCell<Findings>,
     /// The key that this value, or the list that it is in, stands under.
     pub key: &'a str,
     /// The node of that key, or of the list item: what to point at when the value has no text.
@@ -38,12 +38,8 @@ pub struct Placed<T> {
 }
 
 impl<'a> Field<'a> {
-    pub fn root(
-        document: &'a Arc<Document>,
-        node: &'a Node,
-        diagnostics: &'a RefCell<Vec<Diagnostic>>,
-    ) -> Self {
-        Self { document, diagnostics, key: "manifest", label: node.id, node }
+    pub fn root(document: &'a Arc<Document>, node: &'a Node, findings: &'a RefCell<Findings>) -> Self {
+        Self { document, findings, key: "manifest", label: node.id, node }
     }
 
     pub fn value(self) -> &'a Value {
@@ -68,12 +64,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn report(self, diagnostic: Diagnostic) {
-        self.diagnostics.borrow_mut().push(diagnostic.at(self.place().locate()));
+        self.findings.borrow_mut().push_with(diagnostic.severity, || diagnostic.at(self.place().locate()));
     }
 
     pub fn report_key(self, diagnostic: Diagnostic) {
         let key = Place { document: self.document.clone(), node: self.label };
-        self.diagnostics.borrow_mut().push(diagnostic.at(key.locate()));
+        self.findings.borrow_mut().push_with(diagnostic.severity, || diagnostic.at(key.locate()));
     }
 
     pub fn error(self, message: impl Into<String>, help: impl Into<String>) {

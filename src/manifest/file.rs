@@ -10,13 +10,11 @@ use super::domain::{Domain, Route};
 use super::field::Field;
 use super::ingress::Ingress;
 use super::kinds::Reader;
+use super::limits::Excess;
 use super::tls_route::TlsRoute;
 use super::yaml::{self, Document, TreeReader, Unread};
-use crate::diagnostic::{Diagnostic, Location};
+use crate::diagnostic::{Diagnostic, Findings, Location};
 use crate::model::ObjectName;
-
-pub const MAX_FILE_BYTES: u64 = 64 << 20;
-pub const MAX_MANIFESTS: usize = 200_000;
 
 pub struct ManifestFile {
     pub path: Arc<Path>,
@@ -49,14 +47,14 @@ impl ManifestFile {
         }
         let mut reader = Reader::new(file, options, room);
         let mut trees = TreeReader::default();
-        let mut diagnostics = RefCell::new(Vec::new());
+        let mut findings = RefCell::new(Findings::default());
         for document in documents {
             if reader.file.count > room {
                 break;
             }
-            match trees.read(&document, diagnostics.get_mut()) {
+            match trees.read(&document, findings.get_mut()) {
                 Ok(tree) => {
-                    if reader.read_value(Field::root(&document, &tree, &diagnostics)).is_none() {
+                    if reader.read_value(Field::root(&document, &tree, &findings)).is_none() {
                         reader.file.unread.push(document);
                     }
                 }
@@ -68,13 +66,9 @@ impl ManifestFile {
             }
         }
         let mut file = reader.file;
-        file.diagnostics = diagnostics.into_inner();
+        file.diagnostics = findings.into_inner().finish(Some(&file.path));
         if file.count > room {
-            let help = "split it among several gateways";
-            file.diagnostics.push(
-                Diagnostic::error("the configuration has more than the limit of 200,000 manifests", help)
-                    .in_file(&file.path),
-            );
+            file.diagnostics.push(Excess::Manifests.diagnostic().in_file(&file.path));
         }
         file
     }

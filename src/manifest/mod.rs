@@ -8,13 +8,15 @@ mod field;
 mod file;
 mod ingress;
 mod kinds;
+mod limits;
 mod link;
 mod metadata;
 mod tls_route;
 mod yaml;
 
-pub use file::{MAX_FILE_BYTES, MAX_MANIFESTS, ManifestFile};
+pub use file::ManifestFile;
 pub use kinds::mentions_ingress;
+pub use limits::{Excess, MAX_FILE_BYTES, MAX_MANIFESTS};
 pub use link::link;
 pub use metadata::ScopeFilter;
 #[cfg(feature = "kubernetes")]

@@ -1,5 +1,6 @@
 //! The `TlsRoute` manifest. Every unknown field is an error, since a dropped condition widens a match.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,7 +97,9 @@ fn read_match(field: Field<'_>) -> Option<Match> {
         Some(flag) => flag.boolean()?.then_some(flag),
         None => None,
     };
-    let (hosts, alpn) = hosts.zip(alpn).filter(|_| all_known)?;
+    let (hosts, mut alpn) = hosts.zip(alpn).filter(|_| all_known)?;
+    let mut seen = HashSet::new();
+    alpn.retain(|id| seen.insert(Arc::clone(&id.value)));
     let names = match no_sni {
         Some(flag) if !hosts.is_empty() => {
             flag.error("`noSni` and `sniHost` can never both hold", "give each a match of its own");

@@ -17,7 +17,9 @@ pub struct Mark {
 pub enum EventKind {
     Scalar,
     Alias,
-    Open,
+    Open {
+        is_list: bool,
+    },
     Close,
     /// The start or end of the stream or a document.
     Frame,
@@ -70,9 +72,11 @@ impl Iterator for Events<'_> {
                 unsafe_libyaml::YAML_SCALAR_EVENT => (EventKind::Scalar, raw.data.scalar.anchor),
                 unsafe_libyaml::YAML_ALIAS_EVENT => (EventKind::Alias, raw.data.alias.anchor),
                 unsafe_libyaml::YAML_SEQUENCE_START_EVENT => {
-                    (EventKind::Open, raw.data.sequence_start.anchor)
+                    (EventKind::Open { is_list: true }, raw.data.sequence_start.anchor)
                 }
-                unsafe_libyaml::YAML_MAPPING_START_EVENT => (EventKind::Open, raw.data.mapping_start.anchor),
+                unsafe_libyaml::YAML_MAPPING_START_EVENT => {
+                    (EventKind::Open { is_list: false }, raw.data.mapping_start.anchor)
+                }
                 unsafe_libyaml::YAML_SEQUENCE_END_EVENT | unsafe_libyaml::YAML_MAPPING_END_EVENT => {
                     (EventKind::Close, std::ptr::null_mut())
                 }

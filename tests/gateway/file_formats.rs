@@ -1,7 +1,5 @@
 //! Files as people save them give the same table as clean ones, or a message that names the cause.
 
-use std::fs::File;
-
 use serde_json::json;
 
 use crate::harness::*;
@@ -201,40 +199,4 @@ fn a_duplicate_key_is_an_error() {
 #[test]
 fn a_forgotten_separator_loses_no_manifest_silently() {
     refused(format!("{ROUTE}{DEPLOYMENT}")).says("---");
-}
-
-#[test]
-fn a_file_over_64_mib_is_refused() {
-    let folder = Folder::with(clean());
-    let sparse = File::create(folder.path("config/huge.yaml")).unwrap();
-    sparse.set_len(64 * MIB as u64 + 1).unwrap();
-
-    folder.check().exits(1).says("huge.yaml").says("64 MiB");
-}
-
-#[test]
-fn more_than_200_000_manifests_are_refused() {
-    let manifests = "--- {kind: Other}\n".repeat(200_001);
-    Folder::with(manifests).check().exits(1).says("200,000");
-}
-
-#[test]
-fn nesting_deeper_than_64_is_refused() {
-    let nested = |depth| {
-        let value = "[".repeat(depth) + &"]".repeat(depth);
-        format!("{}  container: {value}\n", clean())
-    };
-    assert_reads_like_clean(nested(50));
-    refused(nested(65)).says("64");
-    refused(nested(100_000)).says("64");
-}
-
-#[test]
-fn aliases_that_add_over_a_million_nodes_are_refused() {
-    let mut text = clean() + "  container:\n    level0: &level0 [x]\n";
-    for level in 1..=9 {
-        let items = vec![format!("*level{}", level - 1); 10].join(", ");
-        text += &format!("    level{level}: &level{level} [{items}]\n");
-    }
-    refused(text).says("alias").says("1,000,000");
 }

@@ -3,8 +3,6 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit, setrlimit};
-
 use crate::harness::*;
 
 const HOST: &str = "shop.test";
@@ -267,28 +265,6 @@ fn trickling_does_not_extend_the_deadline() {
     assert!(start.elapsed() >= Duration::from_millis(400));
     gateway.wait_for_outcome("hello_timeout", 1);
     backend.assert_not_dialled();
-}
-
-#[test]
-fn past_the_memory_budget_the_oldest_unfinished_hello_goes() {
-    // Some 75 MiB in all, and more sockets than the usual soft limit allows.
-    const CLIENTS: usize = 1200;
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    setrlimit(Resource::Nofile, limit).unwrap();
-    let backend = Backend::manual();
-    let gateway = Gateway::options().workers(1).start(yaml![
-        Manifest::ingress("edge").spec("helloTimeout", "1h"),
-        site("shop", HOST, backend.address),
-    ]);
-    let hello = Hello::to(HOST).padded_to(64 * KIB).bytes();
-    let (start, last_byte) = hello.split_at(hello.len() - 1);
-
-    let clients: Vec<_> = (0..CLIENTS).map(|_| gateway.open(start)).collect();
-
-    clients[0].expect_hang_up();
-    clients[CLIENTS - 1].send(last_byte);
-    backend.accept().expect(&hello);
 }
 
 #[test]

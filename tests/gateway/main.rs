@@ -29,11 +29,13 @@ mod idle;
 mod ingresses;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+mod limits;
 mod page;
 mod postgres;
 mod proxy_protocol;
 mod real_hellos;
 mod relay;
+mod relay_model;
 mod reload;
 mod routing;
 mod saving;

@@ -82,7 +82,7 @@ fn workload(
     if let Some(objection) = route.contract.objection(route.name.name(), &domain.host) {
         return objection;
     }
-    let mut failures = Report { diagnostics: Vec::new(), unread: Vec::new(), searches_left: 0 };
+    let mut failures = Report::default();
     let names_parent = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
     let ingress = ingresses.parent_of(names_parent, &mut failures);
     match ingress.zip(deployments.resolve(&route.metadata.scope, &route.workload, &mut failures)) {
@@ -94,7 +94,8 @@ fn workload(
         },
         None => Owner::Unusable(
             failures
-                .diagnostics
+                .findings
+                .finish(None)
                 .iter()
                 .map(|failure| format!("{}; {}", failure.message, failure.help))
                 .collect::<Vec<_>>()

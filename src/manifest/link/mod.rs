@@ -10,13 +10,14 @@ use self::directory::Directory;
 use self::ingresses::Ingresses;
 use super::yaml::Document;
 use super::{ManifestFile, Options};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, Findings};
 use crate::model::Model;
 
 /// The model is whole only if neither the files nor the diagnostics given back hold an error.
 pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnostic>) {
     let unread = files.iter().flat_map(|file| &file.unread).map(|document| &**document).collect();
-    let mut report = Report { diagnostics: Vec::new(), unread, searches_left: MAX_SEARCHES };
+    let mut report =
+        Report { unread, searches_left: MAX_SEARCHES, scans_left: MAX_SCANNED_BYTES, ..Report::default() };
     let ingresses = Ingresses::new(files, options, &mut report);
     let deployments =
         files.iter().flat_map(|file| &file.deployments).map(|deployment| (&deployment.metadata, deployment));
@@ -31,21 +32,29 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnosti
     }
     let routes = routes::lower(&routes, &ingresses, &deployments, &mut report);
     let domains = domains::lower(files, &routes, &ingresses, &deployments, &mut report);
-    (Model { ingresses: ingresses.settings, routes, domains, mappings: Vec::new() }, report.diagnostics)
+    (
+        Model { ingresses: ingresses.settings, routes, domains, mappings: Vec::new() },
+        report.findings.finish(None),
+    )
 }
 
 /// Looking for what a reference meant reads every name, so only the first few failures get it.
 const MAX_SEARCHES: usize = 100;
 
+/// Likewise for looking for it in the documents that couldn't be read.
+const MAX_SCANNED_BYTES: usize = 1 << 30;
+
+#[derive(Default)]
 struct Report<'a> {
-    diagnostics: Vec<Diagnostic>,
+    findings: Findings,
     unread: Vec<&'a Document>,
     searches_left: usize,
+    scans_left: usize,
 }
 
 impl Report<'_> {
     fn push(&mut self, diagnostic: Diagnostic) {
-        self.diagnostics.push(diagnostic);
+        self.findings.push(diagnostic);
     }
 
     fn may_search(&mut self) -> bool {
@@ -54,7 +63,10 @@ impl Report<'_> {
     }
 
     /// Whether a document that has its own error may be where `name` is declared.
-    fn may_be_unread(&self, name: &str) -> bool {
-        self.unread.iter().take(MAX_SEARCHES).any(|document| document.text().contains(name))
+    fn may_be_unread(&mut self, name: &str) -> bool {
+        self.unread.iter().take(MAX_SEARCHES).any(|document| {
+            self.scans_left = self.scans_left.saturating_sub(document.text().len());
+            self.scans_left == 0 || document.text().contains(name)
+        })
     }
 }

@@ -29,7 +29,6 @@ pub fn lower(
     let mut claims = Claims::default();
     let mut lowered = Vec::with_capacity(routes.len());
     for route in routes {
-        warn_of_shadowed_rules(route, report);
         let mut destinations = Vec::new();
         for rule in &route.rules {
             let lower = |destination: &Destination| {
@@ -40,13 +39,13 @@ pub fn lower(
             destinations.push(rule.destinations.iter().filter_map(lower).collect());
         }
         let Some(ingress) = ingresses.parent_of(&route.metadata, report) else { continue };
-        claims.add(route, ingress, report);
+        // These take each name with each id, which only the ingress's short list keeps in bounds.
+        if check_alpn(route, ingresses.extra_alpn(ingress), report) {
+            warn_of_shadowed_rules(route, report);
+            claims.add(route, ingress, report);
+        }
         let rules = route.rules.iter().zip(destinations).map(|(rule, destinations)| model::Rule {
-            matches: rule
-                .matches
-                .iter()
-                .map(|written| lower_match(written, ingresses.extra_alpn(ingress), report))
-                .collect(),
+            matches: rule.matches.iter().map(lower_match).collect(),
             destinations,
             idle_timeout: rule.idle_timeout.unwrap_or(ingresses.settings[ingress].idle_timeout),
         });
@@ -60,17 +59,22 @@ pub fn lower(
     lowered
 }
 
-fn lower_match(written: &Match, extra_alpn: &[String], report: &mut Report<'_>) -> model::Match {
+/// Says whether the ingress allows all of the route's ALPN ids.
+fn check_alpn(route: &TlsRoute, extra_alpn: &[String], report: &mut Report<'_>) -> bool {
     let allowed = || STANDARD_ALPN.into_iter().chain(extra_alpn.iter().map(String::as_str));
-    for Placed { value: id, place } in
-        written.alpn.iter().filter(|id| allowed().all(|allowed| allowed != &*id.value))
-    {
+    let ids = route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.alpn);
+    let mut all_allowed = true;
+    for Placed { value: id, place } in ids.filter(|id| allowed().all(|allowed| allowed != &*id.value)) {
         let help =
             format!("{} (for another id, add it to the ingress's `extraAlpn`)", suggestion(id, allowed()));
-        report.push(
-            Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help).at(place.locate()),
-        );
+        let error = Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help);
+        report.push(error.at(place.locate()));
+        all_allowed = false;
     }
+    all_allowed
+}
+
+fn lower_match(written: &Match) -> model::Match {
     model::Match {
         names: written.names.iter().map(|name| name.value.clone()).collect(),
         alpn: written.alpn.iter().map(|id| Arc::clone(&id.value)).collect(),

@@ -8,6 +8,7 @@ use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
 use crate::diagnostic::{Excerpt, Location};
+use crate::manifest::limits::MAX_MANIFESTS;
 use crate::sys::yaml::Mark;
 
 /// How much of a line is shown on each side of a fault; minified JSON is one huge line.
@@ -152,7 +153,7 @@ fn json_values(text: &str, range: Range<usize>) -> Option<Vec<Range<usize>>> {
     let mut stream = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
     let mut values = Vec::new();
     // One past the limit is enough for the caller to refuse the file.
-    while values.len() <= crate::manifest::MAX_MANIFESTS {
+    while values.len() <= MAX_MANIFESTS {
         let start = range.start + stream.byte_offset();
         match stream.next() {
             Some(value) => value.ok()?,

@@ -13,9 +13,6 @@ pub use decode::decode;
 pub use document::{Document, Place, SourceFile};
 pub use tree::{Entry, Node, TreeReader, Unread, Value};
 
-/// Deeper than any manifest, and shallow enough to recurse over.
-const MAX_DEPTH: usize = 64;
-
 #[cfg(feature = "kubernetes")]
 pub fn to_yaml(value: &serde_json::Value) -> String {
     // Any JSON value is a YAML one.

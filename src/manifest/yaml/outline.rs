@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::MAX_DEPTH;
+use crate::manifest::limits::{
+    Excess, MAX_ALIASED_BYTES, MAX_ALIASED_NODES, MAX_DEPTH, MAX_NODES, too_many_items,
+};
 use crate::sys::yaml::{EventKind, Events, Mark};
 
-const MAX_ALIASED_NODES: usize = 1_000_000;
-/// Few nodes can still be long ones.
-const MAX_ALIASED_BYTES: usize = 64 << 20;
 /// A shorter document is cheap to parse even in the worst case, which is quadratic in its nesting.
 const ALWAYS_CHEAP_BYTES: usize = 4096;
 
@@ -18,24 +17,25 @@ pub struct Span {
     pub end: usize,
 }
 
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Excess {
-    #[error("nesting is deeper than the limit of {MAX_DEPTH}")]
-    Depth,
-    #[error("aliases add more than the limit of 1,000,000 nodes")]
-    AliasedNodes,
-    #[error("aliases add more than the limit of 64 MiB of text")]
-    AliasedBytes,
-}
-
-/// What aliases have added so far. One file shares a budget, or many small documents would get past it.
+/// What has been spent so far. One file shares a budget, or many small documents would get past it.
 #[derive(Default)]
-pub struct AliasBudget {
-    nodes: usize,
-    bytes: usize,
+pub struct Budget {
+    /// Of the documents before this one.
+    pub nodes: usize,
+    aliased_nodes: usize,
+    aliased_bytes: usize,
 }
 
-pub fn check_limits(text: &str, budget: &mut AliasBudget) -> Result<(), (Excess, Span)> {
+/// A list or a map whose end hasn't come yet.
+struct Open {
+    anchor: Option<Vec<u8>>,
+    first_node: usize,
+    first_byte: usize,
+    /// `None` for a map.
+    items: Option<usize>,
+}
+
+pub fn check_limits(text: &str, budget: &mut Budget) -> Result<(), (Excess, Span)> {
     if text.len() <= ALWAYS_CHEAP_BYTES && !(text.contains('&') && text.contains('*')) {
         return Ok(());
     }
@@ -46,7 +46,7 @@ pub fn check_limits(text: &str, budget: &mut AliasBudget) -> Result<(), (Excess,
 pub fn spans(text: &str) -> Vec<Span> {
     let mut spans = Vec::new();
     // A document over a limit gives the spans before it, which is all there is to point at.
-    let _ = walk(text, &mut AliasBudget::default(), |step| match step {
+    let _ = walk(text, &mut Budget::default(), |step| match step {
         Step::Node(span) => spans.push(span),
         Step::Repeat(nodes) => spans.extend_from_within(nodes),
     });
@@ -58,13 +58,25 @@ enum Step {
     Repeat(Range<usize>),
 }
 
-fn walk(text: &str, budget: &mut AliasBudget, mut step: impl FnMut(Step)) -> Result<(), (Excess, Span)> {
+fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(), (Excess, Span)> {
     // For each anchor its nodes and their bytes, or `None` while it is still open.
     let mut anchors: HashMap<Vec<u8>, Option<(Range<usize>, usize)>> = HashMap::new();
-    let mut open = Vec::new();
+    let mut open: Vec<Open> = Vec::new();
     let (mut nodes, mut bytes) = (0, 0);
     for event in Events::new(text) {
         let span = Span { start: event.start, end: event.end };
+        if budget.nodes + nodes > MAX_NODES {
+            return Err((Excess::Nodes, span));
+        }
+        let depth = open.len();
+        if let Some(Open { items: Some(items), .. }) = open.last_mut()
+            && !matches!(event.kind, EventKind::Close)
+        {
+            *items += 1;
+            if too_many_items(depth, *items) {
+                return Err((Excess::Manifests, span));
+            }
+        }
         match event.kind {
             EventKind::Frame => {}
             EventKind::Scalar => {
@@ -73,16 +85,21 @@ fn walk(text: &str, budget: &mut AliasBudget, mut step: impl FnMut(Step)) -> Res
                 step(Step::Node(span));
                 (nodes, bytes) = (nodes + 1, bytes + len);
             }
-            EventKind::Open if open.len() == MAX_DEPTH => return Err((Excess::Depth, span)),
-            EventKind::Open => {
+            EventKind::Open { .. } if depth == MAX_DEPTH => return Err((Excess::Depth, span)),
+            EventKind::Open { is_list } => {
                 anchors.extend(event.anchor.clone().map(|anchor| (anchor, None)));
-                open.push((event.anchor, nodes, bytes));
+                open.push(Open {
+                    anchor: event.anchor,
+                    first_node: nodes,
+                    first_byte: bytes,
+                    items: is_list.then_some(0),
+                });
                 step(Step::Node(span));
                 nodes += 1;
             }
             EventKind::Close => {
                 // The anchor may have been defined again inside, and the later one counts.
-                if let Some((Some(anchor), first_node, first_byte)) = open.pop() {
+                if let Some(Open { anchor: Some(anchor), first_node, first_byte, .. }) = open.pop() {
                     anchors.entry(anchor).or_default().get_or_insert((first_node..nodes, bytes - first_byte));
                 }
             }
@@ -94,12 +111,12 @@ fn walk(text: &str, budget: &mut AliasBudget, mut step: impl FnMut(Step)) -> Res
                     // serde_yaml stops here too, and says why.
                     None => return Ok(()),
                 };
-                budget.nodes += repeated.len();
-                budget.bytes += len;
-                if budget.nodes > MAX_ALIASED_NODES {
+                budget.aliased_nodes += repeated.len();
+                budget.aliased_bytes += len;
+                if budget.aliased_nodes > MAX_ALIASED_NODES {
                     return Err((Excess::AliasedNodes, span));
                 }
-                if budget.bytes > MAX_ALIASED_BYTES {
+                if budget.aliased_bytes > MAX_ALIASED_BYTES {
                     return Err((Excess::AliasedBytes, span));
                 }
                 (nodes, bytes) = (nodes + repeated.len(), bytes + len);

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
-use super::outline::{self, AliasBudget, Excess};
-use super::{Document, MAX_DEPTH, Place, syntax};
-use crate::diagnostic::Diagnostic;
+use super::outline::{self, Budget};
+use super::{Document, Place, syntax};
+use crate::diagnostic::{Diagnostic, Findings, Location, Severity};
+use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_NODES, too_many_items};
 use crate::text::Shown;
 
 /// Up to here, comparing each key with those before it is cheaper than hashing.
@@ -46,72 +47,88 @@ pub enum Unread {
 
 #[derive(Default)]
 pub struct TreeReader {
-    aliases: AliasBudget,
+    budget: Budget,
 }
 
 impl TreeReader {
-    pub fn read(
-        &mut self,
-        document: &Arc<Document>,
-        diagnostics: &mut Vec<Diagnostic>,
-    ) -> Result<Node, Unread> {
-        let over_limit =
-            |excess: Excess| Diagnostic::error(excess.to_string(), "write the manifest out more plainly");
+    pub fn read(&mut self, document: &Arc<Document>, findings: &mut Findings) -> Result<Node, Unread> {
         let text = document.text();
+        // serde_yaml holds all of a document's events before the first is visited. JSON is streamed.
         if !document.is_json
-            && let Err((excess, span)) = outline::check_limits(text, &mut self.aliases)
+            && let Err((excess, span)) = outline::check_limits(text, &mut self.budget)
         {
-            diagnostics.push(over_limit(excess).at(document.locate(span)));
+            findings.push(excess.diagnostic().at(document.locate(span)));
             return Err(Unread::OverLimit);
         }
-        let mut builder = Builder { document, diagnostics, next_id: 0, depth: 0 };
+
+        let room = MAX_NODES.saturating_sub(self.budget.nodes);
+        let mut builder = Builder { document, findings, next_id: 0, room, depth: 0, excess: None };
         let tree = if document.is_json {
-            builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
-                Diagnostic::error(format!("invalid JSON: {error}"), "correct the value")
-                    .at(builder.locate(builder.next_id))
-            })
+            builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(Fault::Json)
         } else {
-            builder
-                .deserialize(serde_yaml::Deserializer::from_str(text))
-                .map_err(|error| syntax::explain(document, &error))
+            builder.deserialize(serde_yaml::Deserializer::from_str(text)).map_err(Fault::Yaml)
         };
-        let (diagnostic, unread) = match tree {
-            Ok(node) => return Ok(node),
-            Err(_) if builder.depth > MAX_DEPTH => {
-                (over_limit(Excess::Depth).at(builder.locate(builder.next_id - 1)), Unread::OverLimit)
+        self.budget.nodes += builder.next_id as usize;
+        let (diagnostic, unread) = match (tree, builder.excess) {
+            (Ok(node), _) => return Ok(node),
+            (_, Some(Excess::Depth)) => {
+                (Excess::Depth.diagnostic().at(locate(document, builder.next_id - 1)), Unread::OverLimit)
             }
-            Err(diagnostic) => (diagnostic, Unread::Syntax),
+            (_, Some(excess)) => (excess.diagnostic().at(document.locate_offset(0)), Unread::OverLimit),
+            (Err(Fault::Yaml(error)), None) => (syntax::explain(document, &error), Unread::Syntax),
+            (Err(Fault::Json(error)), None) => {
+                let error = Diagnostic::error(format!("invalid JSON: {error}"), "correct the value");
+                (error.at(locate(document, builder.next_id)), Unread::Syntax)
+            }
         };
-        diagnostics.push(diagnostic);
+        findings.push(diagnostic);
         Err(unread)
     }
 }
 
+enum Fault {
+    Json(serde_json::Error),
+    Yaml(serde_yaml::Error),
+}
+
 struct Builder<'a> {
     document: &'a Arc<Document>,
-    diagnostics: &'a mut Vec<Diagnostic>,
+    findings: &'a mut Findings,
     next_id: u32,
+    /// How many nodes this document may have.
+    room: usize,
     depth: usize,
+    /// The limit that stopped the reading.
+    excess: Option<Excess>,
 }
 
 impl Builder<'_> {
-    fn id(&mut self) -> u32 {
-        self.next_id += 1;
-        self.next_id - 1
+    fn refuse_if<E: de::Error>(&mut self, is_over: bool, excess: Excess) -> Result<(), E> {
+        if !is_over {
+            return Ok(());
+        }
+        self.excess = Some(excess);
+        Err(E::custom("over a limit"))
     }
 
-    fn leaf<E>(&mut self, value: Value) -> Result<Node, E> {
-        Ok(Node { id: self.id(), value })
+    fn id<E: de::Error>(&mut self) -> Result<u32, E> {
+        self.next_id += 1;
+        self.refuse_if(self.next_id as usize > self.room, Excess::Nodes).map(|()| self.next_id - 1)
+    }
+
+    fn leaf<E: de::Error>(&mut self, value: Value) -> Result<Node, E> {
+        Ok(Node { id: self.id()?, value })
     }
 
     fn descend<E: de::Error>(&mut self) -> Result<u32, E> {
-        let id = self.id();
+        let id = self.id()?;
         self.depth += 1;
-        if self.depth > MAX_DEPTH { Err(E::custom("too deep")) } else { Ok(id) }
+        self.refuse_if(self.depth > MAX_DEPTH, Excess::Depth).map(|()| id)
     }
 
-    fn locate(&self, node: u32) -> crate::diagnostic::Location {
-        Place { document: self.document.clone(), node }.locate()
+    fn report(&mut self, node: u32, message: &str, help: &str) {
+        let locate = || Diagnostic::error(message, help).at(locate(self.document, node));
+        self.findings.push_with(Severity::Error, locate);
     }
 
     fn key_text(&mut self, key: Node) -> String {
@@ -123,8 +140,7 @@ impl Builder<'_> {
             Value::Null => "null".to_owned(),
             Value::List(_) | Value::Map(_) | Value::Tagged => {
                 let help = "quote it; if this is a template's `{{ }}`, render the template first";
-                self.diagnostics
-                    .push(Diagnostic::error("a key must be plain text", help).at(self.locate(key.id)));
+                self.report(key.id, "a key must be plain text", help);
                 format!("?{}", key.id)
             }
         }
@@ -146,8 +162,10 @@ impl Builder<'_> {
                     }
                     _ => "keep one of them, or merge their values",
                 };
-                let error = Diagnostic::error(format!("duplicate key `{}`", Shown(&entry.key)), help);
-                self.diagnostics.push(error.at(self.locate(entry.key_id)).against(self.locate(first)));
+                self.findings.push_with(Severity::Error, || {
+                    let error = Diagnostic::error(format!("duplicate key `{}`", Shown(&entry.key)), help);
+                    error.at(locate(self.document, entry.key_id)).against(locate(self.document, first))
+                });
             }
         }
     }
@@ -167,15 +185,16 @@ impl Builder<'_> {
                     entries.extend(merged.into_iter().filter(|entry| keys.insert(entry.key.clone())))
                 }
                 _ => {
-                    let error = Diagnostic::error(
-                        "`<<` merges only maps",
-                        "give it the alias of a map, as in `<<: *defaults`",
-                    );
-                    self.diagnostics.push(error.at(self.locate(source.id)));
+                    let help = "give it the alias of a map, as in `<<: *defaults`";
+                    self.report(source.id, "`<<` merges only maps", help);
                 }
             }
         }
     }
+}
+
+fn locate(document: &Arc<Document>, node: u32) -> Location {
+    Place { document: document.clone(), node }.locate()
 }
 
 impl<'de> DeserializeSeed<'de> for &mut Builder<'_> {
@@ -193,39 +212,39 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         f.write_str("any value")
     }
 
-    fn visit_unit<E>(self) -> Result<Node, E> {
+    fn visit_unit<E: de::Error>(self) -> Result<Node, E> {
         self.leaf(Value::Null)
     }
 
-    fn visit_none<E>(self) -> Result<Node, E> {
+    fn visit_none<E: de::Error>(self) -> Result<Node, E> {
         self.leaf(Value::Null)
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Node, E> {
+    fn visit_bool<E: de::Error>(self, truth: bool) -> Result<Node, E> {
         self.leaf(Value::Bool(truth))
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<Node, E> {
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Node, E> {
         self.leaf(Value::Integer(number.into()))
     }
 
-    fn visit_u64<E>(self, number: u64) -> Result<Node, E> {
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Node, E> {
         self.leaf(Value::Integer(number.into()))
     }
 
-    fn visit_i128<E>(self, number: i128) -> Result<Node, E> {
+    fn visit_i128<E: de::Error>(self, number: i128) -> Result<Node, E> {
         self.leaf(Value::Integer(number))
     }
 
-    fn visit_u128<E>(self, number: u128) -> Result<Node, E> {
+    fn visit_u128<E: de::Error>(self, number: u128) -> Result<Node, E> {
         self.leaf(Value::Text(number.to_string()))
     }
 
-    fn visit_f64<E>(self, number: f64) -> Result<Node, E> {
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Node, E> {
         self.leaf(Value::Float(number))
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Node, E> {
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
         self.leaf(Value::Text(text.to_owned()))
     }
 
@@ -234,6 +253,7 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         let mut items = Vec::new();
         while let Some(item) = access.next_element_seed(&mut *self)? {
             items.push(item);
+            self.refuse_if(too_many_items(self.depth, items.len()), Excess::Manifests)?;
         }
         self.depth -= 1;
         Ok(Node { id, value: Value::List(items) })

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::listing::{ListedFile, Listing, unreadable};
 use crate::diagnostic::Diagnostic;
-use crate::manifest::MAX_FILE_BYTES;
+use crate::manifest::{Excess, MAX_FILE_BYTES};
 
 pub struct Snapshot {
     pub files: Vec<(Arc<Path>, Vec<u8>)>,
@@ -22,13 +22,7 @@ impl Snapshot {
         for file in &listing.files {
             match read(file) {
                 Ok(Some(bytes)) => snapshot.files.push((file.path.clone(), bytes)),
-                Ok(None) => {
-                    let error = Diagnostic::error(
-                        "the file is larger than the limit of 64 MiB",
-                        "split it into several files",
-                    );
-                    snapshot.errors.push(error.in_file(&file.path));
-                }
+                Ok(None) => snapshot.errors.push(Excess::FileSize.diagnostic().in_file(&file.path)),
                 Err(error) => snapshot.errors.push(unreadable(&file.path, &error)),
             }
         }

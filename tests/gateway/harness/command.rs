@@ -14,7 +14,7 @@ pub fn snigate() -> Command {
 }
 
 /// Like [`snigate`], started by a shell that first runs `ulimit` with `limits`.
-pub(super) fn snigate_under_ulimit(limits: &str) -> Command {
+pub fn snigate_under_ulimit(limits: &str) -> Command {
     let mut shell = without_settings(Command::new("sh"));
     let script = format!(r#"ulimit {limits} && exec "$0" "$@""#);
     shell.args(["-c", &script, BINARY]);

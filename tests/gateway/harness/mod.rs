@@ -23,7 +23,7 @@ mod wait;
 pub use rustix::process::Signal;
 
 pub use self::backend::Backend;
-pub use self::command::{BINARY, Output, run, snigate, unprivileged};
+pub use self::command::{BINARY, Output, run, snigate, snigate_under_ulimit, unprivileged};
 pub use self::domain::{Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload};
 pub use self::folder::Folder;
 pub use self::gateway::{Gateway, Options, RelayPath};

@@ -1,0 +1,46 @@
+//! How large a configuration may be. Each limit is met before the memory for passing it is spent.
+
+use crate::diagnostic::Diagnostic;
+
+pub const MAX_FILE_BYTES: u64 = 64 << 20;
+pub const MAX_MANIFESTS: usize = 200_000;
+/// Deeper than any manifest, and shallow enough to recurse over.
+pub const MAX_DEPTH: usize = 64;
+/// In one file. The largest file of real manifests has some 6,000,000, and one of `0,0,0` five times that.
+pub const MAX_NODES: usize = 8_000_000;
+pub const MAX_ALIASED_NODES: usize = 1_000_000;
+/// Few nodes can still be long ones.
+pub const MAX_ALIASED_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Excess {
+    FileSize,
+    Manifests,
+    Depth,
+    Nodes,
+    AliasedNodes,
+    AliasedBytes,
+}
+
+impl Excess {
+    pub fn diagnostic(self) -> Diagnostic {
+        let (split, plainly) = ("split it into several files", "write the manifest out more plainly");
+        let (message, help) = match self {
+            Self::FileSize => ("the file is larger than the limit of 64 MiB", split),
+            Self::Manifests => (
+                "the configuration has more than the limit of 200,000 manifests",
+                "split it among several gateways",
+            ),
+            Self::Depth => ("nesting is deeper than the limit of 64", plainly),
+            Self::Nodes => ("the file has more than the limit of 8,000,000 nodes", split),
+            Self::AliasedNodes => ("aliases add more than the limit of 1,000,000 nodes", plainly),
+            Self::AliasedBytes => ("aliases add more than the limit of 64 MiB of text", plainly),
+        };
+        Diagnostic::error(message, help)
+    }
+}
+
+/// A list that is a whole document (depth 1), or one of its fields as `items` is, holds manifests.
+pub fn too_many_items(depth: usize, items: usize) -> bool {
+    depth <= 2 && items > MAX_MANIFESTS
+}
