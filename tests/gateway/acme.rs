@@ -186,6 +186,30 @@ fn mapping_and_renewal_end_with_the_route() {
 }
 
 #[test]
+fn no_more_than_four_orders_are_under_way() {
+    let silent = Backend::manual();
+    let names = ["a", "b", "c", "d", "e", "f", "g"];
+    let domains = names.map(|name| Domain::new(name, &format!("{name}.test")).at(free_address()));
+    let folder = Folder::with(domains.concat());
+    folder.write("ca.crt", tls::Authority::generate().pem());
+    let gateway = Gateway::options()
+        .stateful()
+        .args(&["--acme-directory", &format!("https://{}/dir", silent.address), "--acme-ca", "ca.crt"])
+        .args(&["--acme-listen", &free_address().to_string()])
+        .start_in(folder);
+    // An order is recorded before it is placed.
+    let begun =
+        || names.iter().filter(|name| gateway.pair_folder(name).join("attempts.json").exists()).count();
+
+    // Each failure makes room for one more.
+    for count in 4..=names.len() {
+        let order = silent.accept();
+        wait_for("orders", count, begun);
+        drop(order);
+    }
+}
+
+#[test]
 fn the_challenge_listener_opens_only_for_acme_and_redirects_known_hosts() {
     let listen = free_address();
     let options = || Gateway::options().stateful().args(&["--acme-listen", &listen.to_string()]);

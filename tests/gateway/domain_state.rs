@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::Command;
 
 use crate::harness::*;
 
@@ -111,6 +112,35 @@ fn a_write_that_fails_is_reported_and_tried_again() {
 
     fs::remove_dir_all(gateway.pair_folder("api").join("..link")).unwrap();
     wait_until_issued(&gateway, "api");
+}
+
+#[test]
+#[ignore = "needs a mount namespace"]
+fn a_full_disk_is_reported_and_destroys_nothing() {
+    if !is_isolated() {
+        return;
+    }
+    let folder = Folder::with(manifests("api"));
+    let state = folder.path("state");
+    fs::create_dir(&state).unwrap();
+    run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=256k", "tmpfs"]).arg(&state)).exits(0);
+    let gateway = Gateway::options().builtin_ca().start_in(folder);
+    wait_until_issued(&gateway, "api");
+    let first = gateway.certificate("api");
+
+    // The new key's certificate finds room for one of its files at most.
+    gateway.folder.write("state/request", tls::request(&[HOST], &tls::new_key()));
+    gateway.folder.write("state/page", "x");
+    fs::write(state.join("filler"), noise(MIB)).unwrap_err();
+    gateway.folder.remove("state/page");
+    gateway.folder.rename("state/request", &format!("{PAIR}/tls.csr"));
+    gateway.wait_for_domain("api", "Provisioning", "No space left on device");
+    assert_eq!(gateway.certificate("api"), first);
+    assert_pair_matches(&gateway.pair_folder("api"));
+
+    gateway.folder.remove("state/filler");
+    wait_until("a new certificate", || gateway.certificate("api") != first);
+    run(Command::new("umount").arg("--lazy").arg(&state)).exits(0);
 }
 
 #[test]

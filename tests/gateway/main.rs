@@ -30,6 +30,7 @@ mod ingresses;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod limits;
+mod manual;
 mod page;
 mod postgres;
 mod proxy_protocol;

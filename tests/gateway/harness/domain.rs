@@ -136,7 +136,11 @@ impl Sidecar {
 
 /// A plain HTTP server that answers `hello`.
 pub fn plain_workload() -> Backend {
-    Backend::scripted(|peer| {
+    plain_workload_at(([127, 0, 0, 1], 0).into())
+}
+
+pub fn plain_workload_at(address: SocketAddr) -> Backend {
+    Backend::scripted_at(address, |peer| {
         if BufReader::new(&peer.stream).lines().map_while(Result::ok).any(|line| line.is_empty()) {
             peer.try_send("HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello");
         }

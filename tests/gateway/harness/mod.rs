@@ -12,6 +12,7 @@ mod hello;
 mod manifest;
 mod metrics;
 mod nameserver;
+mod namespace;
 mod net;
 mod pebble;
 mod peer;
@@ -24,12 +25,15 @@ pub use rustix::process::Signal;
 
 pub use self::backend::Backend;
 pub use self::command::{BINARY, Output, run, snigate, snigate_under_ulimit, unprivileged};
-pub use self::domain::{Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload};
+pub use self::domain::{
+    Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload, plain_workload_at,
+};
 pub use self::folder::Folder;
 pub use self::gateway::{Gateway, Options, RelayPath};
 pub use self::hello::{Hello, records};
 pub use self::manifest::{Manifest, Rule, site};
 pub use self::nameserver::Nameserver;
+pub use self::namespace::is_isolated;
 pub use self::net::{free_address, http, is_listening};
 pub use self::pebble::Pebble;
 pub use self::peer::{End, Peer, assert_same, flood, noise};

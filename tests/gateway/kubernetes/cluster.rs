@@ -17,24 +17,6 @@ const SERVER: &str = "https://127.0.0.1:6443";
 /// For the API server to start, or a Lease to run out.
 const LONG_PATIENCE: Duration = Duration::from_secs(120);
 
-/// Runs this program again in a new namespace, with these arguments, and says whether it is in one already.
-///
-/// EndpointSlices refuse loopback addresses, so the namespace has 10.7.0.0/24 and fd07::1 on `lo`.
-pub fn is_isolated(args: &[&str]) -> bool {
-    const INSIDE: &str = "TEST_IS_IN_NAMESPACE";
-    if env::var_os(INSIDE).is_some() {
-        return true;
-    }
-    let script = r#"ip link set lo up && ip address add 10.7.0.1/24 dev lo && ip address add fd07::1/128 dev lo nodad && exec "$0" "$@""#;
-    let mut unshare = Command::new("unshare");
-    unshare
-        .args(["--map-root-user", "--net", "sh", "-c", script])
-        .arg(env::current_exe().unwrap())
-        .args(args);
-    assert!(unshare.env(INSIDE, "1").status().unwrap().success());
-    false
-}
-
 #[track_caller]
 pub fn wait_long(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();

@@ -19,7 +19,7 @@ struct World {
 #[test]
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs, Pebble and a network namespace"]
 fn domains() {
-    if !super::is_isolated() {
+    if !is_isolated() {
         return;
     }
     let cluster = Cluster::start();
@@ -44,6 +44,7 @@ fn domains() {
     world.a_platform_domain_enforces_mtls_on_both_replicas();
     world.no_namespace_takes_what_is_anothers();
     world.the_other_replica_finishes_an_order_when_the_leader_is_killed();
+    world.another_definition_of_domain_keeps_the_mirrored_status();
     world.deleting_the_route_removes_the_domain_and_its_secrets();
 }
 
@@ -228,8 +229,39 @@ impl World {
         assert_eq!((self.pebble.orders(), self.pebble.accounts()), (4, 1));
     }
 
+    fn another_definition_of_domain_keeps_the_mirrored_status(&self) {
+        let free_form = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let patch = json!([{
+            "op": "replace",
+            "path": "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties",
+            "value": {"conditions": {"type": "array", "items": free_form}, "contract": free_form},
+        }]);
+        self.cluster.folder.write("patch.json", patch.to_string());
+        self.cluster
+            .kubectl("patch crd/domains.networks.blanketops.dev --type=json --patch-file=patch.json")
+            .exits(0);
+        wait_until("the new schema", || self.cluster.get("dev", "domain/api")["status"]["phase"].is_null());
+
+        let mut objects = domain("dev/pruned", "pruned.dev.test", "platform");
+        objects[0]["spec"]["contract"]["enabled"] = false.into();
+        self.cluster.apply(&objects);
+        wait_for(
+            "its status and its owner",
+            ["Pending".into(), "False/RouteAbsent".into(), "pruned".into()],
+            || {
+                let domain = self.cluster.get("dev", "domain/pruned");
+                let (status, owner) = (&domain["status"], &domain["metadata"]["ownerReferences"][0]);
+                [
+                    status["contract"]["phase"].clone(),
+                    condition(status, "Ready").into(),
+                    owner["name"].clone(),
+                ]
+            },
+        );
+    }
+
     fn deleting_the_route_removes_the_domain_and_its_secrets(&mut self) {
-        self.cluster.kubectl("delete --namespace dev route/inner route/api").exits(0);
+        self.cluster.kubectl("delete --namespace dev route/inner route/api route/pruned").exits(0);
         let left = || self.cluster.kubectl("get --namespace dev domains,secrets --output name").stdout;
         wait_long("the cascade", || left() == "domain.networks.blanketops.dev/late\nsecret/late-tls\n");
         self.follower.wait_until_served_by("api.test", "nobody");

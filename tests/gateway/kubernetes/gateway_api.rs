@@ -16,7 +16,7 @@ struct World {
 #[test]
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn gateway_api() {
-    if !super::is_isolated() {
+    if !is_isolated() {
         return;
     }
     let cluster = Cluster::start();

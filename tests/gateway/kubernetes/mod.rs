@@ -4,8 +4,3 @@
 mod cluster;
 mod domains;
 mod gateway_api;
-
-/// Whether the calling test is in its network namespace. If not, it has been run in one.
-fn is_isolated() -> bool {
-    cluster::is_isolated(&["--ignored", "--exact", std::thread::current().name().unwrap()])
-}

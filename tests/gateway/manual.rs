@@ -1,0 +1,153 @@
+//! The manual stays true: its examples work, its links lead somewhere, and its map is the code's.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use crate::harness::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(Path::new(ROOT).join(path)).unwrap()
+}
+
+fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let all = paths.flat_map(|path| if path.is_dir() { files_in(&path, extension) } else { vec![path] });
+    all.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
+}
+
+fn pages() -> Vec<PathBuf> {
+    let top = ["README.md", "ARCHITECTURE.md"].map(|name| Path::new(ROOT).join(name));
+    [top.into(), files_in("docs".as_ref(), "md")].concat()
+}
+
+fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
+    let (text, start) = (read(page), format!("{language}\n"));
+    text.split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(|block| block.strip_prefix(&start))
+        .map(Into::into)
+        .collect()
+}
+
+#[test]
+fn its_manifests_load_without_a_warning() {
+    let examples = pages().into_iter().flat_map(|page| blocks(page, "yaml"));
+    let ours: Vec<_> = examples.filter(|example| example.contains("apiVersion")).collect();
+    assert!(ours.len() >= 2);
+    for example in ours {
+        Folder::with(example).snigate(&["check", "--strict"]).exits(0);
+    }
+}
+
+#[test]
+fn its_links_lead_to_files_and_headings() {
+    for page in pages() {
+        for link in read(&page).split("](").skip(1).filter_map(|rest| rest.split(')').next()) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+
+            assert!(target.exists(), "{link} in {page:?}");
+            let slug = |heading: &str| {
+                let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+                words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
+            };
+            let has_heading =
+                || read(&target).lines().any(|line| line.starts_with('#') && slug(line) == anchor);
+            assert!(anchor.is_empty() || has_heading(), "{link} in {page:?}");
+        }
+    }
+}
+
+#[test]
+fn it_names_every_flag() {
+    let manual: String = pages().iter().map(read).collect();
+    for command in ["run", "check", "explain", "demo", "status", "sidecar", "identity"] {
+        let help = Folder::empty().snigate(&[command, "--help"]).stdout;
+        let words = help.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
+        for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
+            assert!(manual.contains(flag), "{flag} of {command}");
+        }
+    }
+}
+
+#[test]
+fn modules_import_only_from_lower_rows_of_the_map() {
+    let map = read("ARCHITECTURE.md");
+    let rows = map.split("## Modules").nth(1).unwrap().lines().filter(|line| line.starts_with("| `"));
+    let modules = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
+    let ranks: HashMap<&str, usize> = modules.zip(0..).collect();
+
+    for path in files_in("src".as_ref(), "rs") {
+        let top = path.strip_prefix(ROOT).unwrap().iter().nth(1).unwrap().to_str().unwrap();
+        let module = top.trim_end_matches(".rs");
+        let Some(rank) = ranks.get(module) else {
+            assert!(["lib", "main"].contains(&module), "{module} is not on the map");
+            continue;
+        };
+        for rest in read(&path).split("crate::").skip(1) {
+            let list = rest.strip_prefix('{').and_then(|list| list.split('}').next());
+            let first = || rest.split(|c: char| !c.is_ascii_lowercase()).next().unwrap();
+            for used in list.unwrap_or_else(first).split(',').map(str::trim) {
+                assert!(ranks[used] >= *rank, "{path:?} imports {used}, which is above it");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs haproxy, nginx with its stream module, and a network namespace"]
+fn its_nginx_and_haproxy_examples_are_valid() {
+    if !is_isolated() {
+        return;
+    }
+    let (folder, example) = (Folder::empty(), |language| blocks("docs/migrating.md", language).concat());
+    let preamble = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; user root; pid pid; events {}";
+    folder.write("nginx.conf", format!("{preamble}\n{}", example("nginx")));
+    folder.write("haproxy.cfg", example("haproxy"));
+    run(&mut shell(&folder, r#"nginx -t -e stderr -p "$PWD" -c nginx.conf"#)).exits(0);
+    run(&mut shell(&folder, "haproxy -c -f haproxy.cfg")).exits(0);
+}
+
+#[test]
+#[ignore = "needs curl, openssl and a network namespace"]
+fn the_walk_through_domains_works() {
+    if !is_isolated() {
+        return;
+    }
+    let folder = Folder::with(read("config/domain.yaml"));
+    let _workload = plain_workload_at(([127, 0, 0, 1], 8080).into());
+    let (mut background, mut printed) = (HashMap::new(), String::new());
+
+    for line in blocks("docs/domains.md", "sh").concat().replace("\\\n", "").lines() {
+        if let Some(line) = line.strip_suffix(" &") {
+            // The reader is told to stop the earlier sidecar.
+            let command = line.split(' ').nth(1).unwrap().to_owned();
+            background.remove(&command);
+            background.insert(command, Process::spawn(&mut shell(&folder, &format!("exec {line}"))));
+            continue;
+        }
+        // A person is slower than this loop.
+        wait_for(line, Ok(()), || {
+            let output = run(&mut shell(&folder, line));
+            printed += &output.stdout;
+            if output.code == Some(0) { Ok(()) } else { Err(output.stderr) }
+        });
+    }
+
+    assert_eq!(printed.matches("hello").count(), 2, "{printed}");
+    let origin = fs::read_to_string(folder.path("state/certificates/demo/api/origin.json")).unwrap();
+    assert!(origin.contains(r#""fromRequest":true"#), "{origin}");
+}
+
+/// With the binary under test on the path, and no proxy in the way.
+fn shell(folder: &Folder, line: &str) -> Command {
+    let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), env::var("PATH").unwrap());
+    let mut shell = Command::new("sh");
+    shell.args(["-c", line]).current_dir(folder.path("")).env_clear().env("PATH", path);
+    shell
+}
