@@ -19,7 +19,7 @@ const BATCH: usize = 125;
 const CHANGES: usize = 9;
 
 fn main() {
-    if !is_isolated(&[]) {
+    if !is_isolated() {
         return;
     }
     let cluster = Cluster::start();

@@ -3,6 +3,9 @@
 //! The product is the `snigate` command. This library exists to build it, and [`main`] is all that
 //! it promises. `ARCHITECTURE.md` is the map of the modules.
 
+// CI denies warnings, so this is its check for dependencies that nothing uses.
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod address;
 mod admin;
 mod cli;

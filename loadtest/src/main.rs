@@ -1,5 +1,7 @@
 //! Measures what snigate costs, side by side with other TLS passthrough proxies.
 
+#![warn(unused_crate_dependencies)]
+
 mod backend;
 mod cli;
 mod contender;
