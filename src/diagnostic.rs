@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::text::{Shown, is_invisible};
+use crate::text::{Shown, counted, is_invisible};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -24,6 +24,8 @@ pub struct Diagnostic {
     pub help: String,
     /// The name that a reference failed to find.
     pub missing: Option<String>,
+    /// How many diagnostics it stands for: more than itself where those were left out.
+    pub count: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +52,7 @@ impl Diagnostic {
             related: None,
             help: help.into(),
             missing: None,
+            count: 1,
         }
     }
 
@@ -90,16 +93,19 @@ impl Diagnostic {
     }
 }
 
-/// Collects diagnostics up to a bound: two bytes of input can make one, and it takes hundreds.
-#[derive(Default)]
+/// Keeps diagnostics up to a bound, and counts the rest.
 pub struct Findings {
     kept: Vec<Diagnostic>,
     /// By [`Severity`], so that a flood of warnings can't hide an error.
     counts: [usize; 3],
+    most: usize,
 }
 
 impl Findings {
-    const MOST_OF_A_SEVERITY: usize = 10_000;
+    /// It keeps the first of each severity whatever the bound.
+    pub fn up_to(most: usize) -> Self {
+        Self { kept: Vec::new(), counts: [0; 3], most: most.max(1) }
+    }
 
     pub fn push(&mut self, diagnostic: Diagnostic) {
         self.push_with(diagnostic.severity, || diagnostic);
@@ -108,18 +114,20 @@ impl Findings {
     /// Makes the diagnostic only if it is kept.
     pub fn push_with(&mut self, severity: Severity, make: impl FnOnce() -> Diagnostic) {
         self.counts[severity as usize] += 1;
-        if self.counts[severity as usize] <= Self::MOST_OF_A_SEVERITY {
+        if self.counts[severity as usize] <= self.most {
             self.kept.push(make());
         }
     }
 
-    /// Those that were kept, and one for each severity of which some weren't.
+    /// Those that were kept, and one for the errors and for the warnings that weren't.
     pub fn finish(mut self, path: Option<&Arc<Path>>) -> Vec<Diagnostic> {
-        for severity in [Severity::Error, Severity::Warning] {
-            if let more @ 1.. = self.counts[severity as usize].saturating_sub(Self::MOST_OF_A_SEVERITY) {
+        for (severity, noun) in [(Severity::Error, "more error"), (Severity::Warning, "more warning")] {
+            if let count @ 1.. = self.counts[severity as usize].saturating_sub(self.most) {
+                let message = format!("{}, not shown", counted(count, noun));
                 self.kept.push(Diagnostic {
                     location: path.map(|path| Location { path: path.clone(), excerpt: None }),
-                    ..Diagnostic::new(severity, format!("{more} more are not shown"), "mend the others first")
+                    count,
+                    ..Diagnostic::new(severity, message, "mend the others first")
                 });
             }
         }

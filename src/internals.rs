@@ -9,7 +9,7 @@ pub use crate::duration::{format as format_duration, parse as parse_duration};
 use crate::gateway::Table;
 pub use crate::hello::{AlpnList, FirstFlight, Hello, HelloReader, Part};
 pub use crate::hostname::{Hostname, NamePattern};
-use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
+use crate::manifest::{self, ManifestFile, Options, Room};
 pub use crate::model::Model;
 pub use crate::route::Index;
 use crate::telemetry::Stats;
@@ -18,8 +18,7 @@ use crate::upstream::Upstreams;
 /// Loads one file's content: the model if it is valid, and the diagnostics as they are shown.
 pub fn load(content: &[u8]) -> (Option<Model>, String) {
     let options = Options { listen: vec![ListenAddr::Every(8443)], scope: Vec::new() };
-    let file =
-        ManifestFile::read(Path::new("manifests.yaml").into(), content.to_vec(), &options, MAX_MANIFESTS);
+    let file = ManifestFile::read(Path::new("manifests.yaml").into(), content.to_vec(), &options, Room::ALL);
     let (mut model, linked) = manifest::link(&[&file], &options);
     let diagnostics = || file.diagnostics.iter().chain(&linked);
     let valid = !diagnostics().any(|diagnostic| diagnostic.is_error());

@@ -20,8 +20,14 @@ pub fn run(flags: CheckFlags) -> Result<(), Failure> {
     // What `run` would skip is still wrong.
     loaded.diagnostics.append(&mut loaded.skipped);
     report(&loaded.diagnostics);
-    let count =
-        |severity| loaded.diagnostics.iter().filter(|diagnostic| diagnostic.severity == severity).count();
+    let count = |severity| {
+        loaded
+            .diagnostics
+            .iter()
+            .filter(|diagnostic| diagnostic.severity == severity)
+            .map(|diagnostic| diagnostic.count)
+            .sum()
+    };
     let (errors, warnings) = (count(Severity::Error), count(Severity::Warning));
     let tally = format!("{}, {}", counted(errors, "error"), counted(warnings, "warning"));
     if errors > 0 || (flags.strict && warnings > 0) {

@@ -79,6 +79,7 @@ impl<'a> Field<'a> {
     pub fn unknown(self, help: String) {
         let help = match self.key {
             key if key.contains('\u{a0}') => "it holds a no-break space; indent with plain spaces".to_owned(),
+            key if key.starts_with(':') => "remove the colon before the key".to_owned(),
             key if key.contains(':') => "add a space after the colon".to_owned(),
             _ => help,
         };
@@ -260,7 +261,9 @@ impl<'a> Map<'a> {
         for field in self.fields().filter(|field| !known.contains(&field.key)) {
             // `{allow:10.0.0.1}` is all one key.
             let before_colon = field.key.split(':').next().unwrap_or_default();
-            if let Some(meant) = near_miss(before_colon, known.iter().copied()) {
+            let meant =
+                [field.key, before_colon].into_iter().find_map(|key| near_miss(key, known.iter().copied()));
+            if let Some(meant) = meant {
                 field.unknown(format!("did you mean `{meant}`?"));
             }
         }

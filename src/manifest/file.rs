@@ -10,7 +10,7 @@ use super::domain::{Domain, Route};
 use super::field::Field;
 use super::ingress::Ingress;
 use super::kinds::Reader;
-use super::limits::Excess;
+use super::limits::{Excess, Room};
 use super::tls_route::TlsRoute;
 use super::yaml::{self, Document, TreeReader, Unread};
 use crate::diagnostic::{Diagnostic, Findings, Location};
@@ -31,8 +31,10 @@ pub struct ManifestFile {
 }
 
 impl ManifestFile {
-    /// `room` is how many more manifests the configuration may have; `count` passes it if the file has more.
-    pub fn read(path: Arc<Path>, bytes: Vec<u8>, options: &Options, room: usize) -> Self {
+    /// `count` passes the room for manifests if the file has more.
+    pub fn read(path: Arc<Path>, bytes: Vec<u8>, options: &Options, room: Room) -> Self {
+        let Room { manifests: room, findings } = room;
+        let mut findings = RefCell::new(Findings::up_to(findings));
         let mut file = Self::empty(path.clone());
         let source = match yaml::decode(path, bytes) {
             Ok(source) => Arc::new(source),
@@ -47,7 +49,7 @@ impl ManifestFile {
         }
         let mut reader = Reader::new(file, options, room);
         let mut trees = TreeReader::default();
-        let mut findings = RefCell::new(Findings::default());
+
         for document in documents {
             if reader.file.count > room {
                 break;
@@ -69,6 +71,12 @@ impl ManifestFile {
         file.diagnostics = findings.into_inner().finish(Some(&file.path));
         if file.count > room {
             file.diagnostics.push(Excess::Manifests.diagnostic().in_file(&file.path));
+        }
+        // A reader that gives up has said why. If one ever fails to, no manifest may be lost in silence.
+        if let Some(document) = file.unread.first().filter(|_| !file.has_errors()) {
+            let error =
+                Diagnostic::error("this manifest can't be read", "check its keys against `snigate schema`");
+            file.diagnostics.push(error.at(document.locate_offset(0)));
         }
         file
     }

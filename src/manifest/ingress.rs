@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::field::{Field, Map};
+use super::limits::MAX_EXTRA_ALPN;
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
 use crate::address::ListenAddr;
@@ -97,8 +98,7 @@ impl Ingress {
             postgres: get("postgres").and_then(Field::boolean).unwrap_or(defaults.postgres),
             ..defaults
         };
-        let extra_alpn =
-            get("extraAlpn").into_iter().flat_map(Field::items).filter_map(read_alpn_id).collect();
+        let extra_alpn = get("extraAlpn").map(read_extra_alpn).unwrap_or_default();
         Self { metadata, exposure, settings, listen_places, extra_alpn }
     }
 }
@@ -134,6 +134,14 @@ fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
         }
     };
     Networks::new(items.filter_map(read).collect())
+}
+
+fn read_extra_alpn(field: Field<'_>) -> Vec<String> {
+    if let Some(item) = field.items().nth(MAX_EXTRA_ALPN) {
+        let message = format!("`extraAlpn` has more than the limit of {MAX_EXTRA_ALPN} ids");
+        item.error(message, "list only those that routes match");
+    }
+    field.items().take(MAX_EXTRA_ALPN).filter_map(read_alpn_id).collect()
 }
 
 fn read_alpn_id(field: Field<'_>) -> Option<String> {

@@ -12,6 +12,22 @@ pub const MAX_ALIASED_NODES: usize = 1_000_000;
 /// Few nodes can still be long ones.
 pub const MAX_ALIASED_BYTES: usize = 64 << 20;
 
+/// Of each severity. Two bytes of input can make a diagnostic, which takes hundreds.
+pub const MAX_FINDINGS: usize = 10_000;
+/// The table has an entry for each pair of a match's names and ids.
+pub const MAX_EXTRA_ALPN: usize = 32;
+
+/// What the files read so far have left for the next one.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub manifests: usize,
+    pub findings: usize,
+}
+
+impl Room {
+    pub const ALL: Self = Self { manifests: MAX_MANIFESTS, findings: MAX_FINDINGS };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Excess {
     FileSize,
@@ -40,7 +56,7 @@ impl Excess {
     }
 }
 
-/// A list that is a whole document (depth 1), or one of its fields as `items` is, holds manifests.
-pub fn too_many_items(depth: usize, items: usize) -> bool {
-    depth <= 2 && items > MAX_MANIFESTS
+/// Whether a list is of manifests: one that is a whole document, or that document's `items`.
+pub fn holds_manifests(depth: usize, follows_items_key: bool) -> bool {
+    depth == 1 || (depth == 2 && follows_items_key)
 }

@@ -16,7 +16,7 @@ mod yaml;
 
 pub use file::ManifestFile;
 pub use kinds::mentions_ingress;
-pub use limits::{Excess, MAX_FILE_BYTES, MAX_MANIFESTS};
+pub use limits::{Excess, MAX_FILE_BYTES, Room};
 pub use link::link;
 pub use metadata::ScopeFilter;
 #[cfg(feature = "kubernetes")]

@@ -97,6 +97,12 @@ fn crlf_and_no_final_newline() {
 }
 
 #[test]
+fn a_comment_that_ends_in_a_unicode_line_break_hides_nothing() {
+    let deployment = format!("# web\n{DEPLOYMENT}").replace('\n', "\u{85}");
+    assert_reads_like_clean(format!("{ROUTE}---\n{deployment}"));
+}
+
+#[test]
 fn comments_and_empty_documents() {
     let route = ROUTE.replace('\n', " # a remark\n");
     assert_reads_like_clean(format!(
@@ -168,6 +174,20 @@ fn a_symlink_loop_is_not_followed_for_ever() {
 fn places_are_right_despite_a_bom_and_crlf() {
     let text = edited(&[("sniHost: [shop", "sniHosts: [shop"), ("\n", "\r\n")]);
     refused(format!("{BOM}{text}")).reports("main.yaml:7:11");
+}
+
+#[test]
+fn places_are_right_after_an_escaped_emoji_in_json() {
+    let start =
+        r#"{"apiVersion": "lowops.manifests.v1", "kind": "TlsRoute", "metadata": {"name": "\ud83d\uDE00"},"#;
+    refused(format!("{start}\n\"spec\": {{\"rulez\": []}}}}")).reports("main.yaml:2:10");
+}
+
+#[test]
+fn rubys_symbol_keys_lose_no_manifest_silently() {
+    let ingress = ":apiVersion: lowops.manifests.v1\n:kind: PrivateIngress\n:metadata:\n  :name: inner\n";
+    refused(format!("{}---\n{ingress}", clean())).says("colon before the key");
+    refused(edited(&[("  ports:", "  :ports:")])).says("colon before the key");
 }
 
 #[test]

@@ -49,6 +49,7 @@ fn more_than_200_000_manifests_in_any_form() {
     ] {
         assert_refused(content, "200,000");
     }
+    check_in(&Folder::with(format!("kind: Other\ndata: [{}]", "0,".repeat(200_001)))).exits(0);
 }
 
 #[test]
@@ -83,7 +84,13 @@ fn more_than_8_000_000_nodes() {
 
 #[test]
 fn a_flood_of_errors_is_cut_short_and_a_flood_of_warnings_hides_no_error() {
-    assert_refused(format!("kind: Other\nspec: {{{}}}", "a,".repeat(200_001)), "190000 more are not shown");
+    assert_refused(format!("kind: Other\nspec: {{{}}}", "a,".repeat(200_001)), "190000 more errors");
+
+    let folder = Folder::empty();
+    (0..100).for_each(|n| folder.write(&format!("config/{n}.yaml"), format!("[{}0]", "0,".repeat(2999))));
+    let output = check_in(&folder);
+    output.exits(1).prints("300000 errors").reports("99.yaml:1:");
+    assert!(output.stderr.starts_with("error: this is not a manifest"));
 
     let networks = vec!["10.0.0.1/8"; 10_001];
     let ingress = Manifest::ingress("edge").spec("allow", networks).spec("maxConnections", 0);
@@ -99,6 +106,17 @@ fn names_and_alpn_ids_do_not_multiply() {
     );
     let repeated = route_with(&format!("{{sniHost: [{}], alpn: [{}]}}", list("h"), "h2,".repeat(100_000)));
     check_in(&Folder::with(repeated)).exits(0);
+    let extra: Vec<_> = (0..33).map(|n| format!("i{n}")).collect();
+    assert_refused(Manifest::ingress("edge").spec("extraAlpn", extra).to_string(), "limit of 32");
+}
+
+#[test]
+fn a_tag_directive_does_not_multiply() {
+    for line_end in ["\n", "\u{85}"] {
+        let directive =
+            format!("%YAML 1.1{line_end}%TAG !e! tag:{}{line_end}---{line_end}", "x".repeat(60_000));
+        assert_refused(format!("{directive}[{}]", "!e!a 0,".repeat(20_000)), "%TAG");
+    }
 }
 
 /// A gateway whose hellos never time out, with room for more sockets than the usual soft limit allows.

@@ -105,3 +105,20 @@ fn a_bad_ingress_is_never_skipped() {
             .reports("ingress.yaml");
     }
 }
+
+#[test]
+fn the_file_that_passes_the_limit_on_manifests_is_skipped_unless_it_has_an_ingress() {
+    let [old, new] = ["old", "new"].map(Backend::named);
+    let gateway = start(&[("z", tenant("z", &old))]);
+    // Alone, it would just fit.
+    gateway.folder.replace("config/a.yaml", "--- ~\n".repeat(200_000));
+    wait_for_error(&gateway, "a.yaml");
+    gateway.folder.replace("config/n.yaml", tenant("n", &new));
+    gateway.wait_until_served_by("n.test", "new");
+    assert_eq!(gateway.who_serves("z.test"), "old");
+
+    let ingress = Manifest::new("PrivateIngress", "inner");
+    gateway.expect_reload("error", |folder| {
+        folder.replace("config/a.yaml", yaml!["--- ~\n".repeat(200_000), ingress])
+    });
+}

@@ -82,7 +82,7 @@ fn workload(
     if let Some(objection) = route.contract.objection(route.name.name(), &domain.host) {
         return objection;
     }
-    let mut failures = Report::default();
+    let mut failures = Report::new();
     let names_parent = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
     let ingress = ingresses.parent_of(names_parent, &mut failures);
     match ingress.zip(deployments.resolve(&route.metadata.scope, &route.workload, &mut failures)) {

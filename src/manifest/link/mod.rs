@@ -8,6 +8,7 @@ mod routes;
 
 use self::directory::Directory;
 use self::ingresses::Ingresses;
+use super::limits::MAX_FINDINGS;
 use super::yaml::Document;
 use super::{ManifestFile, Options};
 use crate::diagnostic::{Diagnostic, Findings};
@@ -16,8 +17,7 @@ use crate::model::Model;
 /// The model is whole only if neither the files nor the diagnostics given back hold an error.
 pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnostic>) {
     let unread = files.iter().flat_map(|file| &file.unread).map(|document| &**document).collect();
-    let mut report =
-        Report { unread, searches_left: MAX_SEARCHES, scans_left: MAX_SCANNED_BYTES, ..Report::default() };
+    let mut report = Report { unread, searches_left: MAX_SEARCHES, ..Report::new() };
     let ingresses = Ingresses::new(files, options, &mut report);
     let deployments =
         files.iter().flat_map(|file| &file.deployments).map(|deployment| (&deployment.metadata, deployment));
@@ -44,7 +44,6 @@ const MAX_SEARCHES: usize = 100;
 /// Likewise for looking for it in the documents that couldn't be read.
 const MAX_SCANNED_BYTES: usize = 1 << 30;
 
-#[derive(Default)]
 struct Report<'a> {
     findings: Findings,
     unread: Vec<&'a Document>,
@@ -53,6 +52,12 @@ struct Report<'a> {
 }
 
 impl Report<'_> {
+    /// One that makes no search for what was meant.
+    fn new() -> Self {
+        let findings = Findings::up_to(MAX_FINDINGS);
+        Self { findings, unread: Vec::new(), searches_left: 0, scans_left: MAX_SCANNED_BYTES }
+    }
+
     fn push(&mut self, diagnostic: Diagnostic) {
         self.findings.push(diagnostic);
     }

@@ -9,7 +9,7 @@ use super::directory::Directory;
 use super::ingresses::Ingresses;
 use super::overlap::{Claims, warn_of_shadowed_rules};
 use crate::address::{Host, ListenAddr};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, Severity};
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::field::{Placed, suggestion};
 use crate::manifest::tls_route::{Destination, Match, TlsRoute};
@@ -17,6 +17,7 @@ use crate::model::{self, Identity};
 use crate::text::Shown;
 
 const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
+const PORTS_SHOWN: usize = 20;
 
 pub fn lower(
     routes: &[&TlsRoute],
@@ -65,10 +66,13 @@ fn check_alpn(route: &TlsRoute, extra_alpn: &[String], report: &mut Report<'_>) 
     let ids = route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.alpn);
     let mut all_allowed = true;
     for Placed { value: id, place } in ids.filter(|id| allowed().all(|allowed| allowed != &*id.value)) {
-        let help =
-            format!("{} (for another id, add it to the ingress's `extraAlpn`)", suggestion(id, allowed()));
-        let error = Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help);
-        report.push(error.at(place.locate()));
+        report.findings.push_with(Severity::Error, || {
+            let help = format!(
+                "{} (for another id, add it to the ingress's `extraAlpn`)",
+                suggestion(id, allowed())
+            );
+            Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help).at(place.locate())
+        });
         all_allowed = false;
     }
     all_allowed
@@ -99,10 +103,13 @@ impl Backends {
             && !deployment.ports.is_empty()
             && !deployment.ports.contains(port)
         {
-            let ports = deployment.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");
-            let help = format!("use one of {}, or add it there", Shown(&ports));
-            let error = Diagnostic::error(format!("port {port} is not among the `ports` of `{name}`"), help);
-            report.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
+            report.findings.push_with(Severity::Error, || {
+                let ports: Vec<_> = deployment.ports.iter().take(PORTS_SHOWN).map(u16::to_string).collect();
+                let help = format!("use one of {}, or add it there", ports.join(", "));
+                let error =
+                    Diagnostic::error(format!("port {port} is not among the `ports` of `{name}`"), help);
+                error.at(place.locate()).against(deployment.metadata.name.place.locate())
+            });
         }
         let port = written.port.as_ref().map(|port| port.value);
         let destination =

@@ -13,6 +13,8 @@ use crate::sys::yaml::Mark;
 
 /// How much of a line is shown on each side of a fault; minified JSON is one huge line.
 const EXCERPT_CHARS: usize = 100;
+/// The parser ends a line at these too, so a comment or a directive with one may hide content.
+pub const OTHER_BREAKS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
 
 pub struct SourceFile {
     pub path: Arc<Path>,
@@ -84,14 +86,18 @@ impl Document {
         self.file.excerpt(Span { start, end: self.start.offset + end })
     }
 
-    pub(super) fn locate_offset(&self, offset: usize) -> Location {
+    pub fn locate_offset(&self, offset: usize) -> Location {
         self.locate(Span { start: advance(Mark::default(), &self.text()[..offset]), end: offset })
     }
 }
 
 impl Place {
     pub fn locate(&self) -> Location {
-        let spans = self.document.spans.get_or_init(|| outline::spans(self.document.text()));
+        let spans = self.document.spans.get_or_init(|| match self.document.is_json {
+            // Any other escape of the same length keeps YAML's parser from stopping at a surrogate.
+            true => outline::spans(&self.document.text().replace("\\ud", "\\u0").replace("\\uD", "\\u0")),
+            false => outline::spans(self.document.text()),
+        });
         let span = spans.get(self.node as usize).or(spans.last());
         self.document.locate(span.copied().unwrap_or_default())
     }
@@ -125,7 +131,7 @@ fn split(text: &str) -> impl Iterator<Item = Range<usize>> {
                     return Some(start..line_start);
                 }
                 start = offset;
-            } else if !has_content && line.starts_with('%') {
+            } else if !has_content && line.starts_with('%') && !line.contains(OTHER_BREAKS) {
                 start = if has_directive { start } else { line_start };
                 has_directive = true;
             } else {
@@ -141,7 +147,7 @@ fn after_marker<'a>(line: &'a str, marker: &str) -> Option<&'a str> {
 }
 
 fn is_blank(line: &str) -> bool {
-    matches!(line.trim_ascii_start().bytes().next(), None | Some(b'#'))
+    matches!(line.trim_ascii_start().bytes().next(), None | Some(b'#')) && !line.contains(OTHER_BREAKS)
 }
 
 /// The values in a stretch of text, if all of it is JSON: one value, or several in a row as `jq` prints them.

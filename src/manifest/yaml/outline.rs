@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::manifest::limits::{
-    Excess, MAX_ALIASED_BYTES, MAX_ALIASED_NODES, MAX_DEPTH, MAX_NODES, too_many_items,
+    Excess, MAX_ALIASED_BYTES, MAX_ALIASED_NODES, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests,
 };
 use crate::sys::yaml::{EventKind, Events, Mark};
 
@@ -31,8 +31,8 @@ struct Open {
     anchor: Option<Vec<u8>>,
     first_node: usize,
     first_byte: usize,
-    /// `None` for a map.
-    items: Option<usize>,
+    /// How many it has so far, if it is a list of them.
+    manifests: Option<usize>,
 }
 
 pub fn check_limits(text: &str, budget: &mut Budget) -> Result<(), (Excess, Span)> {
@@ -63,17 +63,20 @@ fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(
     let mut anchors: HashMap<Vec<u8>, Option<(Range<usize>, usize)>> = HashMap::new();
     let mut open: Vec<Open> = Vec::new();
     let (mut nodes, mut bytes) = (0, 0);
+    let mut previous = "";
     for event in Events::new(text) {
         let span = Span { start: event.start, end: event.end };
         if budget.nodes + nodes > MAX_NODES {
             return Err((Excess::Nodes, span));
         }
         let depth = open.len();
-        if let Some(Open { items: Some(items), .. }) = open.last_mut()
+        let before =
+            std::mem::replace(&mut previous, text.get(span.start.offset..span.end).unwrap_or_default());
+        if let Some(Open { manifests: Some(count), .. }) = open.last_mut()
             && !matches!(event.kind, EventKind::Close)
         {
-            *items += 1;
-            if too_many_items(depth, *items) {
+            *count += 1;
+            if *count > MAX_MANIFESTS {
                 return Err((Excess::Manifests, span));
             }
         }
@@ -88,12 +91,9 @@ fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(
             EventKind::Open { .. } if depth == MAX_DEPTH => return Err((Excess::Depth, span)),
             EventKind::Open { is_list } => {
                 anchors.extend(event.anchor.clone().map(|anchor| (anchor, None)));
-                open.push(Open {
-                    anchor: event.anchor,
-                    first_node: nodes,
-                    first_byte: bytes,
-                    items: is_list.then_some(0),
-                });
+                let follows_items_key = before.trim_matches(['"', '\'']) == "items";
+                let manifests = (is_list && holds_manifests(depth + 1, follows_items_key)).then_some(0);
+                open.push(Open { anchor: event.anchor, first_node: nodes, first_byte: bytes, manifests });
                 step(Step::Node(span));
                 nodes += 1;
             }

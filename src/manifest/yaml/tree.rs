@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
+use super::document::OTHER_BREAKS;
 use super::outline::{self, Budget};
 use super::{Document, Place, syntax};
 use crate::diagnostic::{Diagnostic, Findings, Location, Severity};
-use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_NODES, too_many_items};
+use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
 use crate::text::Shown;
 
 /// Up to here, comparing each key with those before it is cheaper than hashing.
@@ -53,6 +54,11 @@ pub struct TreeReader {
 impl TreeReader {
     pub fn read(&mut self, document: &Arc<Document>, findings: &mut Findings) -> Result<Node, Unread> {
         let text = document.text();
+        if let Some(offset) = tag_directive(text) {
+            let error = Diagnostic::error("`%TAG` is not supported", "remove it; tags mean nothing here");
+            findings.push(error.at(document.locate_offset(offset)));
+            return Err(Unread::Syntax);
+        }
         // serde_yaml holds all of a document's events before the first is visited. JSON is streamed.
         if !document.is_json
             && let Err((excess, span)) = outline::check_limits(text, &mut self.budget)
@@ -62,7 +68,15 @@ impl TreeReader {
         }
 
         let room = MAX_NODES.saturating_sub(self.budget.nodes);
-        let mut builder = Builder { document, findings, next_id: 0, room, depth: 0, excess: None };
+        let mut builder = Builder {
+            document,
+            findings,
+            next_id: 0,
+            room,
+            depth: 0,
+            follows_items_key: false,
+            excess: None,
+        };
         let tree = if document.is_json {
             builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(Fault::Json)
         } else {
@@ -86,6 +100,13 @@ impl TreeReader {
     }
 }
 
+/// The parser would copy its prefix, however long, into every node that uses it.
+fn tag_directive(text: &str) -> Option<usize> {
+    let starts_line =
+        |at: &usize| *at == 0 || text[..*at].ends_with(|c| c == '\n' || OTHER_BREAKS.contains(&c));
+    text.match_indices('%').map(|(at, _)| at).filter(starts_line).find(|&at| text[at..].starts_with("%TAG"))
+}
+
 enum Fault {
     Json(serde_json::Error),
     Yaml(serde_yaml::Error),
@@ -98,6 +119,7 @@ struct Builder<'a> {
     /// How many nodes this document may have.
     room: usize,
     depth: usize,
+    follows_items_key: bool,
     /// The limit that stopped the reading.
     excess: Option<Excess>,
 }
@@ -251,9 +273,10 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut access: A) -> Result<Node, A::Error> {
         let id = self.descend()?;
         let mut items = Vec::new();
+        let is_of_manifests = holds_manifests(self.depth, self.follows_items_key);
         while let Some(item) = access.next_element_seed(&mut *self)? {
             items.push(item);
-            self.refuse_if(too_many_items(self.depth, items.len()), Excess::Manifests)?;
+            self.refuse_if(is_of_manifests && items.len() > MAX_MANIFESTS, Excess::Manifests)?;
         }
         self.depth -= 1;
         Ok(Node { id, value: Value::List(items) })
@@ -263,6 +286,7 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         let id = self.descend()?;
         let mut entries = Vec::new();
         while let Some(key) = access.next_key_seed(&mut *self)? {
+            self.follows_items_key = matches!(&key.value, Value::Text(key) if key == "items");
             let value = access.next_value_seed(&mut *self)?;
             entries.push(Entry { key_id: key.id, key: self.key_text(key), value });
         }

@@ -9,7 +9,7 @@ use super::listing::Listing;
 use super::skipping::{self, Version, Versions};
 use super::snapshot::Snapshot;
 use crate::diagnostic::Diagnostic;
-use crate::manifest::{self, MAX_MANIFESTS, ManifestFile, Options};
+use crate::manifest::{self, ManifestFile, Options, Room};
 use crate::source::Loaded;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -63,14 +63,13 @@ impl Loader {
             errors.push(Diagnostic::error("no manifest is left", help).in_file(&self.root));
         }
         let can_skip = self.on_error == OnError::Skip
-            && within_limit
             && !errors.iter().any(|error| error.path().is_some_and(|path| **path == self.root));
         let settled = can_skip
             .then(|| skipping::settle(versions.clone(), &errors, &self.served.versions, &self.options));
         let (mut loaded, versions) =
             settled.flatten().unwrap_or_else(|| (self.link_all(&versions, errors, within_limit), versions));
         for diagnostics in [&mut loaded.diagnostics, &mut loaded.skipped] {
-            diagnostics.sort_by(|a, b| a.location.cmp(&b.location));
+            diagnostics.sort_by(|a, b| (a.count > 1, &a.location).cmp(&(b.count > 1, &b.location)));
             diagnostics.dedup();
         }
         loaded.domain_locations =
@@ -99,29 +98,37 @@ impl Loader {
         }
     }
 
-    /// Also says whether the files kept within the limit on manifests; reading stops there.
+    /// Also says whether the files kept within the limit on manifests. Unless files are skipped, reading stops there.
     fn parse(&self, files: Vec<(Arc<Path>, Vec<u8>)>) -> (Versions, bool) {
-        let mut versions = Versions::new();
-        let mut room = MAX_MANIFESTS;
-        for (path, bytes) in files {
+        let identify = |(path, bytes): (Arc<Path>, Vec<u8>)| {
             let digest = self.hasher.hash_one(&bytes);
-            let known = self
-                .served
-                .versions
-                .get(&path)
-                .filter(|known| known.digest == digest && known.file.count <= room);
-            let version = known
-                .map(|known| Version { was_refused: false, ..known.clone() })
-                .unwrap_or_else(|| self.parse_file(path.clone(), bytes, digest, room));
-            let left = room.checked_sub(version.file.count);
+            (self.served.versions.get(&path).filter(|known| known.digest == digest), path, bytes, digest)
+        };
+        let mut files: Vec<_> = files.into_iter().map(identify).collect();
+        // What serves already takes its room first, so that a changed file is the one to pass the limit.
+        files.sort_by_key(|(known, ..)| known.is_none());
+
+        let (mut versions, mut room, mut within_limit) = (Versions::new(), Room::ALL, true);
+        for (known, path, bytes, digest) in files {
+            let version = match known {
+                Some(known) => Version { was_refused: false, ..known.clone() },
+                None => self.parse_file(path.clone(), bytes, digest, room),
+            };
+            let left = room.manifests.checked_sub(version.file.count);
+            room = Room {
+                manifests: left.unwrap_or(room.manifests),
+                findings: room.findings.saturating_sub(version.file.diagnostics.len()),
+            };
             versions.insert(path, version);
-            let Some(left) = left else { return (versions, false) };
-            room = left;
+            within_limit &= left.is_some();
+            if !within_limit && self.on_error == OnError::Refuse {
+                break;
+            }
         }
-        (versions, true)
+        (versions, within_limit)
     }
 
-    fn parse_file(&self, path: Arc<Path>, bytes: Vec<u8>, digest: u64, room: usize) -> Version {
+    fn parse_file(&self, path: Arc<Path>, bytes: Vec<u8>, digest: u64, room: Room) -> Version {
         let copy: Arc<[u8]> = if self.on_error == OnError::Skip { bytes[..].into() } else { Arc::default() };
         let mut file = ManifestFile::read(path, bytes, &self.options, room);
         if file.count == 0 && !file.has_errors() && self.served.holding_manifests.contains(&file.path) {
@@ -130,8 +137,8 @@ impl Loader {
                 Diagnostic::error("this file held manifests and is now empty", help).in_file(&file.path),
             );
         }
-        let has_ingress =
-            file.has_ingress() || (file.is_partly_unread() && manifest::mentions_ingress(&copy));
+        let is_partly_unread = file.is_partly_unread() || file.count > room.manifests;
+        let has_ingress = file.has_ingress() || (is_partly_unread && manifest::mentions_ingress(&copy));
         Version {
             file: Arc::new(file),
             digest,
