@@ -127,13 +127,15 @@ impl FromStr for HostPort {
         let bare = host.trim_start_matches('[').trim_end_matches(']');
         let host = match bare.parse::<IpAddr>() {
             Ok(ip) => Host::Ip(ip.to_canonical()),
-            // A mistyped address must not turn into a name that never resolves.
-            Err(_) if host.contains([':', '[']) || is_dotted_numbers(host) => {
-                return Err(AddressError::Ip(host.to_owned()));
-            }
+            Err(_) if host.contains([':', '[']) => return Err(AddressError::Ip(host.to_owned())),
             Err(_) => {
+                // A mistyped address must not turn into a name that never resolves. Unicode may hide one.
+                let name = Hostname::parse(host);
+                if is_numeric(name.as_ref().map_or(host, Hostname::as_str)) {
+                    return Err(AddressError::Ip(host.to_owned()));
+                }
                 let root = if host.ends_with('.') { "." } else { "" };
-                Host::Name(format!("{}{root}", Hostname::parse(host)?).into())
+                Host::Name(format!("{}{root}", name?).into())
             }
         };
         Ok(Self { host, port })
@@ -166,8 +168,8 @@ pub fn parse_port(text: &str) -> Result<u16, AddressError> {
     text.parse().ok().filter(|&port| port != 0).ok_or_else(|| AddressError::Port(text.to_owned()))
 }
 
-fn is_dotted_numbers(host: &str) -> bool {
-    !host.is_empty() && host.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
+fn is_numeric(host: &str) -> bool {
+    host.contains(':') || (!host.is_empty() && host.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit()))
 }
 
 fn loopback_like(ip: IpAddr) -> IpAddr {
@@ -233,7 +235,19 @@ mod tests {
         ] {
             assert_eq!(text.parse(), Ok(HostPort { host, port }), "{text}");
         }
-        for text in ["10.0.0.256:1", "8443", "a:0", "a:65536", "a:", ":1", "https://a", "[a]:1"] {
+        for text in [
+            "10.0.0.256:1",
+            "8443",
+            "a:0",
+            "a:65536",
+            "a:",
+            ":1",
+            "https://a",
+            "[a]:1",
+            "6\u{34f}",
+            "１０.0.0.5",
+            "：：1",
+        ] {
             assert!(text.parse::<HostPort>().is_err(), "{text}");
         }
     }

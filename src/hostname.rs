@@ -87,7 +87,9 @@ impl Hostname {
             let ascii = idna::domain_to_ascii(text).map_err(|_| NameError::BadUnicode)?;
             Self::from_wire(ascii.as_bytes())?
         };
-        match name.0.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.:".contains(c)) {
+        // Unicode has other colons, which have only now become plain ones.
+        let signs = if name.0.contains(':') && name.0.parse::<Ipv6Addr>().is_ok() { "-_.:" } else { "-_." };
+        match name.0.chars().find(|&c| !c.is_ascii_alphanumeric() && !signs.contains(c)) {
             Some(c) => Err(NameError::BadCharacter(c)),
             None => Ok(name),
         }
@@ -198,6 +200,7 @@ mod tests {
             ("a.test,b.test", Several),
             ("a b", BadByte),
             ("~^a$", BadCharacter('~')),
+            ("a.test：443", BadCharacter(':')),
             ("“a.test”", Typographic('“')),
             ("my–app.test", Typographic('–')),
             ("*.", Empty),

@@ -40,7 +40,7 @@ pub struct Common {
     rounds: NonZeroUsize,
 
     /// The length of a turn, such as 250ms or 2s
-    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = parse_turn)]
+    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = parse_time)]
     turn: Duration,
 
     /// Start N connections or round trips a second, and time each from when it was due
@@ -104,14 +104,11 @@ pub fn capacity(idle_connections: usize) -> usize {
     idle_connections + 4 * WIDTH
 }
 
-fn parse_turn(text: &str) -> Result<Duration, &'static str> {
-    let (number, unit) = match text.strip_suffix("ms") {
-        Some(number) => (number, 1e-3),
-        None => (text.strip_suffix('s').unwrap_or(text), 1.0),
-    };
-    let seconds = number.parse::<f64>().map(|number| number * unit).ok();
-    seconds
+pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)]
+        .into_iter()
+        .find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds))
         .filter(|seconds| (0.01..=86_400.0).contains(seconds))
         .map(Duration::from_secs_f64)
-        .ok_or("expected a time from 10ms to a day, such as 250ms or 2s")
+        .ok_or("expected a time from 10ms to 24h, such as 250ms, 2s or 20m")
 }

@@ -17,8 +17,8 @@ pub struct Domains {
     #[arg(long, value_name = "N", default_value = "1000")]
     count: NonZeroUsize,
 
-    /// How long to watch them once Ready; the default takes in one round of probes
-    #[arg(long, value_name = "SECONDS", default_value = "200")]
+    /// How long to watch them once Ready; the default is the time between two rounds of probes
+    #[arg(long, value_name = "SECONDS", default_value = "180")]
     watch: NonZeroU64,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::common::SNIGATE_VARIABLE;
+use super::common::{SNIGATE_VARIABLE, parse_time};
 use crate::contender::gateway;
 use crate::soak::{self, sandbox};
 
@@ -16,7 +16,7 @@ pub struct Soak {
     snigate: Option<PathBuf>,
 
     /// How long to go on, such as 30s or 20m; a run has at least three cycles of faults
-    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = parse_time)]
     duration: Duration,
 
     /// Reach the gateway over a link with an MTU of 1500, delay and packet loss (needs root)
@@ -33,12 +33,4 @@ impl Soak {
             sandbox::rerun(SNIGATE_VARIABLE, &program)
         }
     }
-}
-
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    [('s', 1), ('m', 60), ('h', 3600)]
-        .into_iter()
-        .find_map(|(unit, seconds)| Some(u64::from(text.strip_suffix(unit)?.parse::<u32>().ok()?) * seconds))
-        .map(Duration::from_secs)
-        .ok_or("expected a whole number and a unit, such as 30s, 20m or 2h")
 }
