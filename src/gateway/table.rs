@@ -66,11 +66,13 @@ pub struct Action {
 impl Table {
     /// What connections have counted and hold carries over from this table.
     pub fn succeeded_by(&self, model: Model, pools: &Pools, stats: &Stats, workers: usize) -> Self {
-        let ingress = |settings: &model::Ingress| {
-            let door = self
-                .ingress_named(&settings.id)
-                .map_or_else(|| Arc::new(Door::new(workers)), |(_, old)| old.door.clone());
-            Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), door })
+        let ingress = |settings: &model::Ingress| match self.ingress_named(&settings.id) {
+            // Connections hold their ingress, and a copy for each reload would pin its pages in memory.
+            Some((_, old)) if old.settings == *settings => old.clone(),
+            old => {
+                let door = old.map_or_else(|| Arc::new(Door::new(workers)), |(_, old)| old.door.clone());
+                Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), door })
+            }
         };
         let used = self
             .model
@@ -161,5 +163,27 @@ impl Table {
             action: self.actions[choice.route][choice.rule].clone(),
             gate: guard.map(|guard| guard.gate.clone()),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::upstream::Upstreams;
+
+    #[tokio::test]
+    async fn an_unchanged_ingress_is_shared_and_a_changed_one_keeps_its_door() {
+        let stats = Arc::new(Stats::default());
+        let upstreams = Upstreams::new(stats.clone(), Vec::new(), tokio::runtime::Handle::current());
+        let after = |table: &Table, postgres| {
+            let ingress =
+                model::Ingress { postgres, ..model::Ingress::public(Identity::named("a"), Vec::new()) };
+            let model = Model { ingresses: vec![ingress], ..Model::default() };
+            table.succeeded_by(model.clone(), &upstreams.update(&model), &stats, 1)
+        };
+        let first = after(&Table::default(), false);
+        let [same, changed] = [false, true].map(|postgres| after(&first, postgres).ingresses.remove(0));
+        assert!(Arc::ptr_eq(&same, &first.ingresses[0]));
+        assert!(changed.settings.postgres && Arc::ptr_eq(&changed.door, &same.door));
     }
 }
