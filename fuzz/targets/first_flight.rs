@@ -13,9 +13,8 @@ type Reading = (Vec<Part>, Option<Vec<u8>>);
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     oracle::compare(bytes);
     for (proxied, postgres) in [(false, false), (false, true), (true, false), (true, true)] {
-        let read_in = |sizes: &mut dyn Iterator<Item = usize>| {
-            read(FirstFlight::new(proxied, postgres), bytes, sizes)
-        };
+        let read_in =
+            |sizes: &mut dyn Iterator<Item = usize>| read(FirstFlight::new(proxied, postgres), bytes, sizes);
         let whole = read_in(&mut [bytes.len()].into_iter());
         // The input's own end gives the sizes, so that a plain capture is a seed.
         let mut sizes = bytes.iter().rev().map(|byte| 1 + usize::from(byte % 64));
