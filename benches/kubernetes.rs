@@ -19,8 +19,8 @@ const BATCH: usize = 125;
 const CHANGES: usize = 9;
 
 fn main() {
-    if !is_isolated() {
-        return;
+    if let Some(mut rerun) = namespace::rerun() {
+        return assert!(rerun.status().unwrap().success());
     }
     let cluster = Cluster::start();
     let backends = ["even", "odd"].map(|name| (name, Backend::named_at(pod_address(), name)));

@@ -88,7 +88,7 @@ impl Hostname {
             Self::from_wire(ascii.as_bytes())?
         };
         // Unicode has other colons, which have only now become plain ones.
-        let signs = if name.0.contains(':') && name.0.parse::<Ipv6Addr>().is_ok() { "-_.:" } else { "-_." };
+        let signs = if name.0.parse::<Ipv6Addr>().is_ok() { "-_.:" } else { "-_." };
         match name.0.chars().find(|&c| !c.is_ascii_alphanumeric() && !signs.contains(c)) {
             Some(c) => Err(NameError::BadCharacter(c)),
             None => Ok(name),

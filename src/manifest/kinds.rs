@@ -66,6 +66,7 @@ impl<'a> Reader<'a> {
     pub fn new(file: ManifestFile, options: &'a Options, room: usize) -> Self {
         Self { file, options, room, noted_kinds: HashSet::new() }
     }
+
     /// A manifest, or a list of them as `kubectl get` and JSON tools print. `None` if one has no identity.
     pub fn read_value(&mut self, field: Field<'_>) -> Option<()> {
         let items = match field.value() {

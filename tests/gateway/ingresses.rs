@@ -1,6 +1,5 @@
 //! Listeners: what they serve, how they refuse, and how they come, go and move.
 
-use std::env;
 use std::net::SocketAddr;
 use std::process::Command;
 
@@ -82,16 +81,11 @@ fn listen_may_be_given_twice() {
 #[test]
 #[ignore = "needs unshare and ip, and the right to make a network namespace"]
 fn a_private_ingress_denies_public_addresses() {
-    const NAME: &str = "ingresses::a_private_ingress_denies_public_addresses";
-    const INSIDE: &str = "TEST_IS_IN_NAMESPACE";
-    if env::var_os(INSIDE).is_none() {
-        let script = r#"ip link set lo up && ip address add 203.0.113.1/32 dev lo &&
-            ip address add 10.0.0.1/32 dev lo && exec "$0" --ignored --exact "$1""#;
-        let mut unshare = Command::new("unshare");
-        unshare.args(["--map-root-user", "--net", "sh", "-c", script]);
-        unshare.arg(env::current_exe().unwrap()).arg(NAME);
-        run(unshare.env(INSIDE, "1")).exits(0).prints("1 passed");
+    if !is_isolated() {
         return;
+    }
+    for address in ["203.0.113.1/32", "10.0.0.1/32"] {
+        run(Command::new("ip").args(["address", "add", address, "dev", "lo"])).exits(0);
     }
 
     let backend = Backend::named("shop");

@@ -41,3 +41,15 @@ spec:
     }
     file.flush()
 }
+
+/// A document to append to others.
+pub fn manifest(kind: &str, name: &str, spec: &str) -> String {
+    format!(
+        "---\napiVersion: lowops.manifests.v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
+    )
+}
+
+pub fn tls_route(name: &str, host: &str, backend: &str) -> String {
+    let action = format!("{{destinations: [{{deploymentConfig: {backend}}}]}}");
+    manifest("TlsRoute", name, &format!("rules: [{{matches: [{{sniHost: [{host}]}}], action: {action}}}]"))
+}

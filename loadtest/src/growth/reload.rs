@@ -8,6 +8,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 
 use super::{Bench, MIB, Running, while_pinging};
+use crate::contender::manifests::{manifest, tls_route};
 use crate::contender::{Contender, gateway, process};
 use crate::host::usage::Family;
 use crate::stats::Spread;
@@ -86,10 +87,7 @@ impl Editor {
     fn new(contender: &Contender) -> Result<Self> {
         let file = contender.config()?.join("routes.yaml");
         let [nowhere] = process::free_addresses()?;
-        let dead_end = format!(
-            "---\napiVersion: lowops.manifests.v1\nkind: DeploymentConfig\nmetadata: {{name: nowhere}}\n\
-             spec: {{endpoints: [\"{nowhere}\"]}}\n"
-        );
+        let dead_end = manifest("DeploymentConfig", "nowhere", &format!("endpoints: ['{nowhere}']"));
         Ok(Self { others: fs::read_to_string(&file)? + &dead_end, file, gateway: contender.target.address })
     }
 
@@ -105,16 +103,14 @@ impl Editor {
 
     /// Gives the time from the save until a connection takes the changed route.
     fn change(&self, edit: usize) -> Result<Duration> {
-        let route = format!(
-            "---\napiVersion: lowops.manifests.v1\nkind: TlsRoute\nmetadata: {{name: edited}}\n\
-             spec: {{rules: [{{matches: [{{sniHost: edit{edit}.test}}], action: {{destinations: [{{deploymentConfig: nowhere}}]}}}}]}}\n"
-        );
+        let host = format!("edit{edit}.test");
+        let route = tls_route("edited", &host, "nowhere");
         let draft = self.file.with_file_name(".draft");
         fs::write(&draft, self.others.clone() + &route)?;
 
         let saved = Instant::now();
         fs::rename(draft, &self.file)?;
-        while !self.is_routed(&format!("edit{edit}.test"))? {
+        while !self.is_routed(&host)? {
             ensure!(saved.elapsed() < PATIENCE, "the change never went live");
             thread::sleep(Duration::from_millis(5));
         }

@@ -65,12 +65,7 @@ impl Family {
     pub fn footprint(&self) -> Result<Footprint> {
         let mut total = Footprint { resident_bytes: 0, descriptors: 0 };
         for pid in &self.pids {
-            // This walks the page tables, where `statm` gives a counter that may lag.
-            let path = format!("/proc/{pid}/smaps_rollup");
-            let text = fs::read_to_string(&path).with_context(|| format!("can't read {path}"))?;
-            let field = text.split_whitespace().skip_while(|word| *word != "Rss:").nth(1);
-            let kibibytes: u64 = field.with_context(|| format!("no Rss in {path}"))?.parse()?;
-            total.resident_bytes += kibibytes * 1024;
+            total.resident_bytes += kibibytes(*pid, "Rss")? * 1024;
             total.descriptors += fs::read_dir(format!("/proc/{pid}/fd"))?.count();
         }
         Ok(total)
@@ -90,6 +85,15 @@ impl CpuReading {
         let spent = |(id, now): (&u32, &u64)| now.saturating_sub(*earlier.0.get(id).unwrap_or(&0));
         Duration::from_nanos(self.0.iter().map(spent).sum())
     }
+}
+
+/// One of a process's totals of memory, such as `Rss`.
+pub fn kibibytes(pid: u32, total: &str) -> Result<u64> {
+    // This walks the page tables, where `statm` gives a counter that may lag.
+    let path = format!("/proc/{pid}/smaps_rollup");
+    let text = fs::read_to_string(&path).with_context(|| format!("can't read {path}"))?;
+    let field = text.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(total)).nth(1);
+    Ok(field.with_context(|| format!("no {total} in {path}"))?.parse()?)
 }
 
 /// The CPU time of the calling thread, good to a timer tick.

@@ -3,8 +3,10 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::Pid;
+
+use crate::host::usage;
 
 #[derive(Clone, Copy)]
 pub struct Holdings {
@@ -31,9 +33,7 @@ impl Holdings {
     }
 
     pub fn now(pid: Pid) -> Result<Self> {
-        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-        let field = rollup.split_whitespace().skip_while(|word| *word != "Anonymous:").nth(1);
-        let kibibytes = field.context("can't read the gateway's memory")?.parse()?;
+        let kibibytes = usage::kibibytes(pid.as_raw_pid().cast_unsigned(), "Anonymous")?;
         let entries = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
         let targets: Vec<_> = entries.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
         let pipe_ends = targets.iter().filter(|target| target.to_string_lossy().starts_with("pipe:")).count();

@@ -2,6 +2,8 @@
 
 use std::net::Ipv4Addr;
 
+use crate::contender::manifests::{manifest, tls_route};
+
 /// The network namespace is the run's own, so every port is free.
 pub const MAIN_PORT: u16 = 8443;
 /// An ingress with a short `helloTimeout`, which honest clients on a busy machine might miss.
@@ -71,24 +73,12 @@ pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
     ] {
         let spec = format!("endpoints: [{endpoints}], connectTimeout: 30s");
         text += &manifest("DeploymentConfig", &backend, &spec);
-        text += &tls_route(&route.host(), &backend);
+        text += &tls_route(&route.host().replace('.', "-"), &route.host(), &backend);
     }
     text
 }
 
 /// A manifest that spoils any configuration that it is added to.
 pub fn dangling_route() -> String {
-    tls_route("dangling.test", "missing")
-}
-
-fn tls_route(host: &str, backend: &str) -> String {
-    let action = format!("{{destinations: [{{deploymentConfig: {backend}}}]}}");
-    let spec = format!("rules: [{{matches: [{{sniHost: [{host}]}}], action: {action}}}]");
-    manifest("TlsRoute", &host.replace('.', "-"), &spec)
-}
-
-fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!(
-        "---\napiVersion: lowops.manifests.v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
-    )
+    tls_route("dangling-test", "dangling.test", "missing")
 }

@@ -12,7 +12,7 @@ mod hello;
 mod manifest;
 mod metrics;
 mod nameserver;
-mod namespace;
+pub mod namespace;
 mod net;
 mod pebble;
 mod peer;

@@ -1,5 +1,6 @@
 //! Keeps connections and unfinished hellos within their limits, by closing those that have waited longest.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -24,8 +25,8 @@ impl Connections {
         if ingress.excess() > ingress.door.waiting.load(Relaxed) {
             return Err(Ending::refused(Outcome::OverLimit, "the ingress is at maxConnections"));
         }
-        let table = self.shared.table.load_full();
-        if over_process > table.ingresses.iter().map(|ingress| ingress.door.waiting.load(Relaxed)).sum() {
+        let waiting = |ingress: &Arc<Ingress>| ingress.door.waiting.load(Relaxed);
+        if over_process > self.shared.table.load().ingresses.iter().map(waiting).sum() {
             return Err(Ending::refused(
                 Outcome::OverLimit,
                 "the limit on open files allows no more connections",
