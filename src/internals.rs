@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-pub use crate::address::{HostPort, ListenAddr, Target};
 use crate::domain::{Settings, mapping};
-pub use crate::duration::{format as format_duration, parse as parse_duration};
-use crate::gateway::Table;
-pub use crate::hello::{AlpnList, FirstFlight, Hello, HelloReader, Part};
-pub use crate::hostname::{Hostname, NamePattern};
 use crate::manifest::{self, ManifestFile, Options, Room};
 pub use crate::model::Model;
+pub use crate::model::address::{HostPort, ListenAddr, Target};
+pub use crate::model::duration::{format as format_duration, parse as parse_duration};
+pub use crate::model::hostname::{Hostname, NamePattern};
+pub use crate::protocol::{AlpnList, FirstFlight, Hello, HelloReader, Part};
 pub use crate::route::Index;
+use crate::route::Table;
 use crate::telemetry::Stats;
 use crate::upstream::Upstreams;
 

@@ -6,34 +6,24 @@
 // CI denies warnings, so this is its check for dependencies that nothing uses.
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
-mod address;
 mod admin;
+mod admission;
 mod cli;
-mod diagnostic;
+mod dataplane;
 mod domain;
-mod duration;
-mod gateway;
-mod hello;
-mod hostname;
-mod http;
 #[doc(hidden)]
 pub mod internals;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
-mod listen;
 mod manifest;
 mod model;
 mod pki;
-mod relay;
+mod protocol;
 mod route;
-mod service;
 mod sidecar;
 mod source;
 mod sys;
-mod task;
 mod telemetry;
-mod text;
-mod tls;
 mod upstream;
 
 pub use cli::main;

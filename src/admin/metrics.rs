@@ -6,9 +6,9 @@ use std::time::Instant;
 use metrics::{describe_gauge, gauge};
 
 use super::Subject;
-use crate::address::Host;
+use crate::dataplane::Gateway;
 use crate::domain::{Phase, Report};
-use crate::gateway::Gateway;
+use crate::model::address::Host;
 use crate::telemetry::label;
 use crate::upstream::{Pool, State};
 
@@ -61,7 +61,7 @@ fn record_endpoints(gateway: &Gateway) {
             );
         }
         for state in State::ALL {
-            gauge!("snigate_endpoints", "deployment_config" => label(&backend[0].spec.backend.id.name), "state" => state.as_str())
+            gauge!("snigate_endpoints", "deployment_config" => label(backend[0].spec.backend.id.label()), "state" => state.as_str())
                 .increment(states.iter().filter(|found| **found == state).count() as f64);
         }
     }
@@ -70,6 +70,6 @@ fn record_endpoints(gateway: &Gateway) {
 fn is_observed(pool: &Pool) -> bool {
     let backend = &pool.spec.backend;
     backend.health_check.is_some()
-        || backend.endpoints.iter().any(|endpoint| matches!(endpoint.host, Host::Name(_)))
+        || pool.members.load().written.iter().any(|endpoint| matches!(endpoint.host, Host::Name(_)))
         || pool.members.load().list.iter().any(|member| member.endpoint.backend.counts().is_some())
 }

@@ -7,9 +7,9 @@ use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
 use serde::Serialize;
 
 use super::{Subject, metrics, status};
-use crate::hello::{AlpnList, Hello};
-use crate::hostname::Hostname;
-use crate::http::{self, Request, Response};
+use crate::admin::http::{self, Request, Response};
+use crate::model::hostname::Hostname;
+use crate::protocol::{AlpnList, Hello};
 use crate::route::{Explanation, choose_ingress};
 use crate::telemetry::Record;
 

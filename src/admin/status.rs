@@ -11,10 +11,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Subject;
+use crate::dataplane::{ConfigStatus, Gateway};
 use crate::domain::Report;
-use crate::gateway::{Action, ConfigStatus, Gateway, Table};
-use crate::hostname::{Hostname, NamePattern};
 use crate::model;
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::route::{Action, Table};
 use crate::telemetry::{Outcome, Record, RouteStats};
 use crate::upstream::State;
 
@@ -173,7 +174,7 @@ fn routes(table: &Table, search: &str, limit: Option<usize>) -> Vec<Route> {
     let is_found = |route: &model::Route| {
         let mut names =
             route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.names);
-        search.is_empty() || route.id.name.to_lowercase().contains(search) || names.any(has_name)
+        search.is_empty() || route.id.label().to_lowercase().contains(search) || names.any(has_name)
     };
     let all = table.model.routes.iter().zip(&table.actions);
     let mut found: Vec<_> = all
@@ -209,8 +210,8 @@ fn routes(table: &Table, search: &str, limit: Option<usize>) -> Vec<Route> {
 fn rule(rule: &model::Rule, action: &Action) -> Rule {
     let matches =
         rule.matches.iter().flat_map(|condition| condition.names.iter().map(|name| condition.describe(name)));
-    let destinations = action.shares.iter().map(|share| Destination {
-        deployment_config: share.pool.spec.backend.id.name.clone(),
+    let destinations = action.backends.iter().map(|share| Destination {
+        deployment_config: share.pool.spec.backend.id.label().clone(),
         weight: share.weight,
         connections: share.taken.load(Relaxed),
     });
@@ -225,14 +226,14 @@ fn outcomes(stats: &RouteStats) -> BTreeMap<&'static str, u64> {
 
 fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
     let (mut endpoints, now) = (Vec::new(), Instant::now());
-    let mut seen: HashSet<(model::Identity, SocketAddr)> = HashSet::new();
+    let mut seen: HashSet<(model::ObjectId, SocketAddr)> = HashSet::new();
     for pool in gateway.pools() {
         let (backend, members) = (&pool.spec.backend.id, pool.members.load());
         for member in
             members.list.iter().filter(|member| seen.insert((backend.clone(), member.endpoint.addr)))
         {
             endpoints.push(Endpoint {
-                deployment_config: backend.name.clone(),
+                deployment_config: backend.label().clone(),
                 address: member.endpoint.addr.to_string(),
                 state: member.state(now).as_str(),
                 active_connections: member.endpoint.connections(),
@@ -240,7 +241,7 @@ fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
             });
         }
         endpoints.extend(members.unresolved.iter().map(|target| Endpoint {
-            deployment_config: backend.name.clone(),
+            deployment_config: backend.label().clone(),
             address: target.to_string(),
             state: "unresolved",
             active_connections: 0,

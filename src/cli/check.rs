@@ -2,8 +2,8 @@
 
 use super::flags::RunFlags;
 use super::{Failure, print, report};
-use crate::diagnostic::Severity;
-use crate::text::counted;
+use crate::manifest::diagnostic::Severity;
+use crate::model::text::counted;
 
 #[derive(clap::Args)]
 pub struct CheckFlags {

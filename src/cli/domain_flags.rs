@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use clap::builder::BoolishValueParser;
 
 use super::Failure;
-use crate::address::ListenAddr;
 use crate::domain::Settings;
 use crate::domain::issuer::AcmeSettings;
 use crate::domain::store::StateFolder;
-use crate::hostname::Hostname;
+use crate::model::address::ListenAddr;
+use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
 
 #[derive(clap::Args)]
@@ -122,7 +122,7 @@ impl StateFlags {
     }
 }
 
-fn parse_platform_domain(text: &str) -> Result<Hostname, crate::hostname::NameError> {
+fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::hostname::NameError> {
     Hostname::parse(text.strip_prefix("*.").unwrap_or(text))
 }
 

@@ -2,8 +2,8 @@
 
 use super::flags::RunFlags;
 use super::{Failure, print};
-use crate::hello::{AlpnList, Hello};
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
+use crate::protocol::{AlpnList, Hello};
 use crate::route::{Explanation, Index, choose_ingress};
 
 #[derive(clap::Args)]

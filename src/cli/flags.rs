@@ -9,12 +9,13 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 
 use super::domain_flags::DomainFlags;
-use crate::address::{AddressError, Host, HostPort, ListenAddr};
+use crate::domain;
 use crate::manifest::{Options, ScopeFilter};
+use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
+use crate::model::duration;
 use crate::source::Loaded;
 use crate::source::files::{Loader, OnError};
 use crate::telemetry::log;
-use crate::{domain, duration};
 
 const DEFAULT_LISTEN: ListenAddr = ListenAddr::Every(8443);
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";

@@ -7,12 +7,13 @@ use jiff::Timestamp;
 
 use super::domain_flags::StateFlags;
 use super::{Failure, print, report};
-use crate::diagnostic::{Diagnostic, Severity};
 use crate::domain::issuer::builtin;
 use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, KEY, Slot, Store, write_atomically};
+use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::model::ObjectName;
+use crate::model::duration;
+use crate::pki::tls;
 use crate::pki::{Subject, spiffe_id};
-use crate::{duration, tls};
 
 #[derive(clap::Args)]
 pub struct IdentityFlags {

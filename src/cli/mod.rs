@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 
 /// A TLS passthrough gateway: routes by SNI and ALPN, splices the bytes, never decrypts.
 #[derive(Parser)]

@@ -6,9 +6,11 @@ use std::time::Duration;
 use super::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
-use crate::address::{HostPort, ListenAddr, Target};
+use crate::dataplane::listen;
+use crate::model::address::{HostPort, ListenAddr, Target};
+use crate::model::duration;
 use crate::sidecar::{Allowed, Credentials, Sidecar};
-use crate::{duration, listen, sys};
+use crate::sys;
 
 #[derive(clap::Args)]
 pub struct SidecarFlags {

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::flags::DEFAULT_ADMIN;
 use super::{Failure, print};
-use crate::address::ListenAddr;
-use crate::text::Shown;
+use crate::model::address::ListenAddr;
+use crate::model::text::Shown;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A screenful; `--json` has them all.

@@ -10,7 +10,7 @@ use super::observe::Observer;
 use super::store::{CERTIFICATE, Note, Slot};
 use crate::model::Domain;
 use crate::pki::Certificate;
-use crate::task::blocking;
+use crate::sys::task::blocking;
 
 const PROGRAM_DEADLINE: Duration = Duration::from_secs(60);
 

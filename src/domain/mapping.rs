@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use super::Settings;
-use crate::hostname::{Hostname, NamePattern};
+use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{Domain, Enforcement, Mapping, Match, Model, ObjectName, Owner, Route, Rule, Strategy};
-use crate::text::Shown;
 
 /// Whether a Domain has its host.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,7 +73,7 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         Owner::Unusable(why) => return Claim::Refused { why: why.clone(), keeps_host: domain.is_settled() },
         Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), None, *tls_enabled),
         Owner::TlsRoute(at) if serving(model, *at, &domain.host).is_empty() => {
-            let route = Shown(&model.routes[*at].id.name);
+            let route = &model.routes[*at].id;
             return Claim::refused(format!(
                 "no rule of its TlsRoute `{route}` matches {}; add the host to one",
                 domain.host
@@ -98,7 +97,7 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         rivals.matching(&domain.host).filter(|(_, at)| Some(&model.routes[*at].id) != own_route)
     {
         let route = &model.routes[at];
-        let is_foreign = *route.namespace != *domain.name.namespace();
+        let is_foreign = route.id.scope().namespace() != domain.name.namespace();
         // In a cluster, routes come from tenants too, and one of them can't take what was granted.
         let is_settled = is_foreign && domain.is_settled();
         // There a grant holds on every port, so it needs the host to be free on every port.
@@ -108,8 +107,7 @@ fn own_claim(domain: &Domain, model: &Model, rivals: &Rivals<'_>, settings: &Set
         {
             return Claim::refused(format!(
                 "{} is taken by `{pattern}` of the route `{}`; remove it there",
-                domain.host,
-                Shown(&route.id.name)
+                domain.host, &route.id
             ));
         }
     }
@@ -139,12 +137,7 @@ fn add_routes(model: &mut Model, settled: &[(Domain, Claim)]) {
                     destinations: vec![destination.clone()],
                     idle_timeout: model.ingresses[ingress].idle_timeout,
                 };
-                Route {
-                    id: id.clone(),
-                    namespace: domain.name.namespace().into(),
-                    ingress,
-                    rules: vec![rule],
-                }
+                Route { id: id.clone(), ingress, rules: vec![rule] }
             }));
         }
         if let (Owner::TlsRoute(at), true) = (&domain.owner, is_mapped(claim) && domain.is_settled()) {

@@ -3,10 +3,9 @@
 //! [`mapping`] settles who has which host before a table is compiled. Then a [`keeper`] for each
 //! Domain, off the workers, looks, asks [`reconcile`] what follows, and does it.
 
-mod challenge;
+mod controller;
 mod delivery;
 pub mod issuer;
-mod keeper;
 pub mod mapping;
 mod observe;
 mod probe;
@@ -18,14 +17,13 @@ pub mod store;
 
 use std::path::PathBuf;
 
-pub use challenge::answer_challenge;
 pub use registry::Domains;
 pub use settlement::settle;
 #[cfg(feature = "kubernetes")]
 pub use status::{Condition, Status, TlsStatus};
 pub use status::{Phase, Report};
 
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
 
 /// What the command line says about Domains.
 #[derive(Clone, Default)]

@@ -9,7 +9,7 @@ use super::reconcile::{Holding, Issued, Obstacle, Pair};
 use super::store::{CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
 use crate::model::{Domain, Strategy};
 use crate::pki::{Certificate, Fingerprint, Request, Subject, spiffe_id};
-use crate::task::locked;
+use crate::sys::task::locked;
 
 pub struct Observer {
     pub settings: Settings,

@@ -13,10 +13,10 @@ use rustls::sign::CertifiedKey;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::reconcile::Handshake;
-use crate::hostname::Hostname;
 use crate::model::ProxyVersion;
+use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
-use crate::tls;
+use crate::pki::tls;
 use crate::upstream::probe::{connect, handshake};
 
 const DEADLINE: Duration = Duration::from_secs(5);

@@ -3,7 +3,7 @@
 use super::Settings;
 use super::mapping::{self, Claim};
 use super::store::Claims;
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::model::Domain;
 use crate::source::Loaded;
 

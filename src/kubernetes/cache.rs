@@ -14,9 +14,9 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::objects::Kind;
-use crate::task::locked;
+use crate::model::text::with_causes;
+use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
-use crate::text::with_causes;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A server that is starting refuses for a moment, which must not pass for there being no Domains.

@@ -9,9 +9,9 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use tokio::sync::watch;
 
-use crate::task::locked;
+use crate::model::text::with_causes;
+use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
-use crate::text::with_causes;
 
 const NAME: &str = "snigate";
 /// The usual figures: others wait this long for a silent holder...

@@ -26,7 +26,7 @@ use self::lease::Lease;
 use self::secrets::Secrets;
 use crate::domain::store::Store;
 use crate::model::ObjectName;
-use crate::text::with_causes;
+use crate::model::text::with_causes;
 
 const CONTROLLER: &str = "snigate.io/gateway";
 const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";

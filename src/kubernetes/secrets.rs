@@ -13,8 +13,8 @@ use super::Kubernetes;
 use super::cache::Key;
 use crate::domain::issuer::Orders;
 use crate::domain::store::{Files, KEY, Note, REQUEST, Slot, Store};
+use crate::model::text::with_causes;
 use crate::pki::Fingerprint;
-use crate::text::with_causes;
 
 /// Marks the Secrets that are ours to change.
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");

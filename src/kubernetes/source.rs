@@ -10,12 +10,12 @@ use tokio::sync::watch;
 use super::lower::{Verdicts, lower};
 use super::secrets::Secrets;
 use super::{Kubernetes, status};
-use crate::diagnostic::Diagnostic;
+use crate::dataplane::Gateway;
 use crate::domain::Domains;
-use crate::gateway::Gateway;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::model::Model;
 use crate::source::{Loaded, Sink};
-use crate::task::locked;
+use crate::sys::task::locked;
 
 /// Changes that come within this are served together.
 const GATHERING: Duration = Duration::from_millis(50);

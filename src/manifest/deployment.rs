@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::field::{Field, Map};
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
-use crate::address::{HostPort, parse_port};
-use crate::diagnostic::Diagnostic;
-use crate::hostname::Hostname;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::address::{HostPort, parse_port};
+use crate::model::hostname::Hostname;
+use crate::model::text::Shown;
 use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
-use crate::text::Shown;
 
 pub const FIELDS: &[&str] =
     &["endpoints", "ports", "balance", "connectTimeout", "proxyProtocol", "healthCheck"];
@@ -28,6 +28,7 @@ const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
 pub struct DeploymentConfig {
     pub metadata: Metadata,
     pub backend: Arc<Backend>,
+    pub endpoints: Arc<[HostPort]>,
     /// The ports that a destination may name; any, if there are none.
     pub ports: Vec<u16>,
     /// Where each of the backend's endpoints is written.
@@ -58,14 +59,21 @@ impl DeploymentConfig {
         let lacks_address = listed.is_none() && endpoints.is_empty();
         let ports = get("ports").map(read_ports).unwrap_or_default();
 
-        let mut backend = Backend::new(metadata.id.clone(), endpoints);
+        let mut backend = Backend::new(metadata.id.clone());
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         backend.connect_timeout =
             get("connectTimeout").and_then(Field::positive_duration).unwrap_or(backend.connect_timeout);
         backend.balance = get("balance").and_then(|field| field.one_of(&BALANCES)).unwrap_or(backend.balance);
         backend.proxy_protocol = get("proxyProtocol").and_then(|field| field.one_of(&PROXY_VERSIONS)?);
         backend.health_check = get("healthCheck").and_then(Field::map).map(read_health_check);
-        Self { metadata, backend: Arc::new(backend), ports, endpoint_places, lacks_address }
+        Self {
+            metadata,
+            backend: Arc::new(backend),
+            endpoints: endpoints.into(),
+            ports,
+            endpoint_places,
+            lacks_address,
+        }
     }
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::field::{Field, Map, Placed};
 use super::metadata::Metadata;
-use crate::diagnostic::Diagnostic;
-use crate::hostname::Hostname;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::hostname::Hostname;
 use crate::model::{ObjectName, RouteContract, Strategy, parse_fqdn};
 
 pub const DOMAIN_FIELDS: &[&str] = &["host", "routeRef", "tlsStrategy", "mtls", "renewBefore"];
@@ -119,5 +119,5 @@ fn object_name(manifest: Map<'_>) -> Option<ObjectName> {
     };
     let (name, namespace) =
         (checked("name", ObjectName::check_name), checked("namespace", ObjectName::check_namespace));
-    ObjectName::new(namespace.as_deref().unwrap_or(super::metadata::DEFAULT_NAMESPACE), &name?).ok()
+    ObjectName::new(namespace.as_deref().unwrap_or(crate::model::DEFAULT_NAMESPACE), &name?).ok()
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::yaml::{Document, Entry, Node, Place, Value};
-use crate::diagnostic::{Diagnostic, Findings};
-use crate::duration;
-use crate::text::{Shown, near_miss};
+use crate::manifest::diagnostic::{Diagnostic, Findings};
+use crate::model::duration;
+use crate::model::text::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
 pub struct Field<'a> {

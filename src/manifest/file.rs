@@ -13,7 +13,7 @@ use super::kinds::Reader;
 use super::limits::{Excess, Room};
 use super::tls_route::TlsRoute;
 use super::yaml::{self, Document, TreeReader, Unread};
-use crate::diagnostic::{Diagnostic, Findings, Location};
+use crate::manifest::diagnostic::{Diagnostic, Findings, Location};
 use crate::model::ObjectName;
 
 pub struct ManifestFile {

@@ -9,9 +9,9 @@ use super::field::{Field, Map};
 use super::limits::MAX_EXTRA_ALPN;
 use super::metadata::Metadata;
 use super::yaml::{Place, Value};
-use crate::address::ListenAddr;
-use crate::diagnostic::Diagnostic;
-use crate::model::{self, Identity, Networks, OnNoMatch};
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::address::ListenAddr;
+use crate::model::{self, Networks, OnNoMatch};
 
 pub const FIELDS: &[&str] = &[
     "listen",
@@ -26,9 +26,6 @@ pub const FIELDS: &[&str] = &[
     "maxConnectionsPerClient",
     "postgres",
 ];
-
-/// Marks a private ingress's identity; the scope's keys take the bits below.
-const PRIVATE_VARIANT: u8 = 0x80;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exposure {
@@ -70,11 +67,7 @@ impl Ingress {
             None => default_listen.iter().map(|addr| (*addr, metadata.name.place.clone())).unzip(),
         };
         let private = exposure == Exposure::Private;
-        let id = Identity {
-            variant: metadata.id.variant | if private { PRIVATE_VARIANT } else { 0 },
-            ..metadata.id.clone()
-        };
-        let defaults = model::Ingress::public(id, listen);
+        let defaults = model::Ingress::public(metadata.id.clone(), listen);
         let on_no_match = [("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)];
         let allow = spec.and_then(|spec| spec.written("allow"));
         let allow = allow.map(|field| {

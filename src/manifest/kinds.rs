@@ -6,30 +6,22 @@ use super::deployment::{self, DeploymentConfig};
 use super::domain::{Domain, Route};
 use super::field::{Field, Map};
 use super::ingress::{self, Exposure, Ingress};
-use super::metadata::Metadata;
+use super::metadata::{Metadata, passes};
 use super::tls_route::{self, TlsRoute};
 use super::yaml::Value;
 use super::{ManifestFile, Options};
-use crate::diagnostic::{Diagnostic, Severity};
-use crate::text::{Shown, near_miss};
+use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::model::Kind;
+use crate::model::text::{Shown, near_miss};
 
 const LOWOPS: &str = "lowops.manifests.v1";
 const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
 
-#[derive(Clone, Copy)]
-enum Kind {
-    TlsRoute,
-    DeploymentConfig,
-    Ingress(Exposure),
-    Route,
-    Domain,
-}
-
 const KINDS: [(&str, &str, Kind); 6] = [
     ("TlsRoute", LOWOPS, Kind::TlsRoute),
     ("DeploymentConfig", LOWOPS, Kind::DeploymentConfig),
-    ("PublicIngress", LOWOPS, Kind::Ingress(Exposure::Public)),
-    ("PrivateIngress", LOWOPS, Kind::Ingress(Exposure::Private)),
+    ("PublicIngress", LOWOPS, Kind::PublicIngress),
+    ("PrivateIngress", LOWOPS, Kind::PrivateIngress),
     ("Route", NETWORKS, Kind::Route),
     ("Domain", NETWORKS, Kind::Domain),
 ];
@@ -118,9 +110,10 @@ impl<'a> Reader<'a> {
             field.error(format!("`{}` is the wrong `apiVersion` for a {name}", Shown(&written)), help);
             return None;
         }
-        let metadata =
-            manifest.require("metadata", "add it, as in `metadata: {name: shop}`").and_then(Metadata::read);
-        if metadata.as_ref().is_some_and(|metadata| !metadata.scope.passes(&self.options.scope)) {
+        let metadata = manifest
+            .require("metadata", "add it, as in `metadata: {name: shop}`")
+            .and_then(|field| Metadata::read(field, kind));
+        if metadata.as_ref().is_some_and(|metadata| !passes(metadata.id.scope(), &self.options.scope)) {
             return Some(());
         }
         match kind {
@@ -133,12 +126,14 @@ impl<'a> Reader<'a> {
                 let spec = platform_spec(manifest, deployment::FIELDS);
                 self.file.deployments.push(DeploymentConfig::read(metadata?, spec));
             }
-            Kind::Ingress(exposure) => {
+            Kind::PublicIngress | Kind::PrivateIngress => {
+                let exposure = if kind == Kind::PublicIngress { Exposure::Public } else { Exposure::Private };
                 manifest.refuse_near_misses(&envelope);
                 let spec = platform_spec(manifest, ingress::FIELDS);
                 self.file.ingresses.push(Ingress::read(metadata?, exposure, spec, &self.options.listen));
             }
             Kind::Route => self.file.workload_routes.push(Route::read(manifest, metadata)?),
+            Kind::GatewayRoute | Kind::GatewayPort | Kind::Service => return None,
             Kind::Domain => self.file.domains.push(Domain::read(manifest, metadata)?),
         }
         Some(())

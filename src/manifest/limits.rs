@@ -1,6 +1,6 @@
 //! How large a configuration may be. Each limit is met before the memory for passing it is spent.
 
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 pub const MAX_MANIFESTS: usize = 200_000;

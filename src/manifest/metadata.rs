@@ -5,61 +5,27 @@ use std::str::FromStr;
 use super::field::{Field, Map, Placed, suggestion};
 use super::ingress::Exposure;
 use super::yaml::Value;
-use crate::diagnostic::Diagnostic;
-use crate::model::Identity;
-use crate::text::{Shown, bounded_name, near_miss};
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::text::{Shown, near_miss};
+use crate::model::{Kind, ObjectId, Scope};
 
-/// In the order in which they make up a full name.
-const SCOPE_KEYS: [&str; 5] = ["organization", "organizational-unit", "environment", "project", "namespace"];
+const SCOPE_KEYS: [&str; 5] = Scope::KEYS;
 const PARENT_KEYS: [(&str, Exposure); 2] =
     [("public-ingress", Exposure::Public), ("private-ingress", Exposure::Private)];
 
-pub const DEFAULT_NAMESPACE: &str = "default";
-
-/// The scope keys that are set, each by its place in [`SCOPE_KEYS`], ascending.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Scope(Vec<(u8, String)>);
-
-impl Scope {
-    /// The scopes that enclose this one and set `keys` of its keys.
-    pub fn enclosing(&self, keys: usize) -> impl Iterator<Item = Self> {
-        (0..1u32 << self.0.len()).filter(move |subset| subset.count_ones() as usize == keys).map(|subset| {
-            let kept = self.0.iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1);
-            Self(kept.map(|(_, pair)| pair.clone()).collect())
-        })
-    }
-
-    pub fn namespace(&self) -> &str {
-        self.get(SCOPE_KEYS.len() as u8 - 1).unwrap_or(DEFAULT_NAMESPACE)
-    }
-
-    pub fn key_count(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn identify(&self, name: &str) -> Identity {
-        let parts: Vec<&str> = self.0.iter().map(|(_, value)| value.as_str()).chain([name]).collect();
-        let variant = self.0.iter().map(|(key, _)| 1 << key).sum();
-        Identity { name: bounded_name(parts.join("/")).into(), variant }
-    }
-
-    fn get(&self, key: u8) -> Option<&str> {
-        self.0.iter().find(|(set, _)| *set == key).map(|(_, value)| value.as_str())
-    }
-
-    /// Several filters on one key admit any of their values.
-    pub fn passes(&self, filters: &[ScopeFilter]) -> bool {
-        filters.iter().all(|ScopeFilter { key, .. }| {
-            self.get(*key)
-                .is_none_or(|value| filters.iter().any(|filter| filter.key == *key && filter.value == value))
-        })
-    }
+/// Several filters on one key admit any of their values.
+pub fn passes(scope: &Scope, filters: &[ScopeFilter]) -> bool {
+    filters.iter().all(|ScopeFilter { key, .. }| {
+        let admits = |value| filters.iter().any(|filter| filter.key == *key && filter.value == value);
+        scope.values()[*key].is_none_or(admits)
+    })
 }
 
 /// `--scope KEY=VALUE`.
 #[derive(Clone, Debug)]
 pub struct ScopeFilter {
-    key: u8,
+    /// Its place in [`Scope::KEYS`].
+    key: usize,
     value: String,
 }
 
@@ -69,7 +35,7 @@ impl FromStr for ScopeFilter {
     fn from_str(text: &str) -> Result<Self, String> {
         let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, as in `environment=prod`")?;
         match SCOPE_KEYS.iter().position(|known| *known == key) {
-            Some(key) => Ok(Self { key: key as u8, value: value.to_owned() }),
+            Some(key) => Ok(Self { key, value: value.to_owned() }),
             None => Err(format!(
                 "`{}` is not a scope key; {}",
                 Shown(key),
@@ -95,13 +61,12 @@ fn refuse_nested(metadata: Map<'_>) {
 
 pub struct Metadata {
     pub name: Placed<String>,
-    pub scope: Scope,
-    pub id: Identity,
+    pub id: ObjectId,
     pub parent: Option<(Exposure, Placed<String>)>,
 }
 
 impl Metadata {
-    pub fn read(field: Field<'_>) -> Option<Self> {
+    pub fn read(field: Field<'_>, kind: Kind) -> Option<Self> {
         let map = field.map()?;
         refuse_nested(map);
         let parent_keys = PARENT_KEYS.map(|(key, _)| key);
@@ -114,9 +79,8 @@ impl Metadata {
                 field.report_key(Diagnostic::warning(message, format!("did you mean `{meant}`?")));
             }
         }
-        let values =
-            (0..).zip(SCOPE_KEYS).filter_map(|(at, key)| Some((at, map.get(key)?.text()?.into_owned())));
-        let scope = Scope(values.filter(|(_, value)| !value.is_empty()).collect());
+        let values = SCOPE_KEYS.map(|key| map.get(key).and_then(Field::text));
+        let scope = Scope::new(values.each_ref().map(Option::as_deref));
 
         let mut parents =
             PARENT_KEYS.iter().filter_map(|(key, exposure)| Some((*exposure, map.written(key)?)));
@@ -139,6 +103,6 @@ impl Metadata {
             return None;
         };
         let name = name.placed(name.name()?);
-        Some(Self { id: scope.identify(&name.value), name, scope, parent })
+        Some(Self { id: ObjectId::new(kind, scope, &name.value), name, parent })
     }
 }

@@ -3,6 +3,7 @@
 //! Each file is read by itself ([`ManifestFile`]); [`link`] then resolves what they say of each other.
 
 mod deployment;
+pub mod diagnostic;
 mod domain;
 mod field;
 mod file;
@@ -22,7 +23,7 @@ pub use metadata::ScopeFilter;
 #[cfg(feature = "kubernetes")]
 pub use yaml::to_yaml;
 
-use crate::address::ListenAddr;
+use crate::model::address::ListenAddr;
 
 /// A JSON Schema of the manifests, for editors.
 pub const SCHEMA: &str = include_str!("schema.json");

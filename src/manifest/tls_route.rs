@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::field::{Field, Map, Placed};
 use super::metadata::Metadata;
 use super::yaml::Place;
-use crate::diagnostic::Diagnostic;
-use crate::hostname::NamePattern;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::hostname::NamePattern;
 
 pub const SPEC_FIELDS: &[&str] = &["description", "rules", "target"];
 pub const MATCH_FIELDS: &[&str] = &["sniHost", "noSni", "alpn"];

@@ -1,11 +1,12 @@
 //! Backends, and the rules' ways to them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Identity;
-use crate::address::{HostPort, Target};
-use crate::hostname::Hostname;
+use super::ObjectId;
+use crate::model::address::{HostPort, Target};
+use crate::model::hostname::Hostname;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
@@ -16,19 +17,40 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn targets(&self) -> impl Iterator<Item = Target> {
-        self.backend.endpoints.iter().map(|endpoint| Target {
+    /// Where it dials, given its backend's endpoints.
+    pub fn targets(&self, endpoints: &[HostPort]) -> impl Iterator<Item = Target> {
+        endpoints.iter().map(|endpoint| Target {
             host: endpoint.host.clone(),
             port: self.port.or(endpoint.port).unwrap_or(self.backend.default_port),
         })
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// The endpoints of each backend. They are kept apart from the routes, because they change without a new table.
+///
+/// A backend with none is broken: it keeps its share of connections, and refuses them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Endpoints(HashMap<ObjectId, Arc<[HostPort]>>);
+
+impl Endpoints {
+    pub fn insert(&mut self, backend: ObjectId, endpoints: Arc<[HostPort]>) {
+        self.0.insert(backend, endpoints);
+    }
+
+    #[cfg(feature = "kubernetes")]
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
+        self.0.get(backend).cloned().unwrap_or_default()
+    }
+}
+
+/// How a backend's endpoints are dialled, balanced and checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
-    pub id: Identity,
-    /// With none, it is broken: it keeps its share of connections, and refuses them.
-    pub endpoints: Vec<HostPort>,
+    pub id: ObjectId,
     pub default_port: u16,
     pub connect_timeout: Duration,
     pub balance: Balance,
@@ -37,10 +59,9 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub fn new(id: Identity, endpoints: Vec<HostPort>) -> Self {
+    pub fn new(id: ObjectId) -> Self {
         Self {
             id,
-            endpoints,
             default_port: 443,
             connect_timeout: Duration::from_secs(5),
             balance: Balance::RoundRobin,
@@ -63,7 +84,7 @@ pub enum ProxyVersion {
     V2,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
     pub tls: bool,
     pub server_name: Option<Hostname>,

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Destination, Identity, ObjectName};
-use crate::hostname::Hostname;
+use super::{Destination, ObjectId, ObjectName};
+use crate::model::hostname::Hostname;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Domain {
@@ -42,7 +42,7 @@ pub enum Owner {
     /// Of no use, in words.
     Unusable(String),
     Route {
-        id: Identity,
+        id: ObjectId,
         ingresses: Vec<usize>,
         destination: Destination,
         tls_enabled: bool,

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::Identity;
-use crate::address::ListenAddr;
-use crate::hostname::NamePattern;
+use super::ObjectId;
+use crate::model::address::ListenAddr;
+use crate::model::hostname::NamePattern;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ingress {
-    pub id: Identity,
+    pub id: ObjectId,
     pub listen: Vec<ListenAddr>,
     pub hello_timeout: Duration,
     /// For rules that set none. Zero is never.
@@ -31,7 +31,7 @@ pub struct Ingress {
 }
 
 impl Ingress {
-    pub fn public(id: Identity, listen: Vec<ListenAddr>) -> Self {
+    pub fn public(id: ObjectId, listen: Vec<ListenAddr>) -> Self {
         Self {
             id,
             listen,

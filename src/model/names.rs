@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
 
 /// A namespace and a name that Kubernetes would allow, so that both are safe in a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]

@@ -11,7 +11,7 @@ use time::OffsetDateTime;
 
 use super::Certificate;
 use crate::model::ObjectName;
-use crate::tls;
+use crate::pki::tls;
 
 const OWN_LIFETIME: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
 /// So that a client whose clock is a little behind accepts a new certificate.

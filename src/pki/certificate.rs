@@ -6,8 +6,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
-use crate::hostname::Hostname;
-use crate::tls;
+use crate::model::hostname::Hostname;
+use crate::pki::tls;
 
 /// A SHA-256 digest, in hex.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -3,6 +3,7 @@
 mod authority;
 mod certificate;
 mod request;
+pub mod tls;
 
 pub use authority::{Authority, Subject, spiffe_id};
 pub use certificate::{Certificate, Fingerprint};

@@ -7,8 +7,8 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::prelude::FromDer;
 
 use super::Fingerprint;
-use crate::hostname::Hostname;
-use crate::text::Shown;
+use crate::model::hostname::Hostname;
+use crate::model::text::Shown;
 
 /// A request for exactly one host, signed by the key in it.
 #[derive(Clone, Debug, PartialEq)]

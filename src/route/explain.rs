@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Choice, Index};
-use crate::duration;
-use crate::hello::Hello;
-use crate::hostname::{Hostname, NamePattern};
+use crate::model::duration;
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::text::Shown;
 use crate::model::{Match, Model, Rule};
-use crate::text::Shown;
+use crate::protocol::Hello;
 
 const NEAREST_SHOWN: usize = 5;
 
@@ -51,14 +51,14 @@ impl Explanation {
         let choice = index.lookup(hello).ok();
         let rule = choice.map(|Choice { route, rule }| &model.routes[route].rules[rule]);
         Self {
-            ingress: model.ingresses[ingress].id.name.clone(),
+            ingress: model.ingresses[ingress].id.label().clone(),
             sni: hello.name.clone(),
             alpn: hello.alpn.ids().map(|id| String::from_utf8_lossy(id).into()).collect(),
-            route: choice.map(|choice| model.routes[choice.route].id.name.clone()),
+            route: choice.map(|choice| model.routes[choice.route].id.label().clone()),
             rule: choice.map(|choice| choice.rule),
             matched: rule.and_then(|rule| holding_match(rule, hello)),
             idle_timeout: rule.map(|rule| duration::format(rule.idle_timeout)),
-            destinations: rule.map(shares).unwrap_or_default(),
+            destinations: rule.map(|rule| shares(rule, model)).unwrap_or_default(),
             nearest: if choice.is_none() { nearest(model, ingress, hello) } else { Vec::new() },
         }
     }
@@ -109,7 +109,7 @@ pub fn choose_ingress(model: &Model, name: Option<&str>) -> Result<usize, String
         return Ok(0);
     }
     let wanted = name.unwrap_or("default");
-    let names = || model.ingresses.iter().map(|ingress| &*ingress.id.name);
+    let names = || model.ingresses.iter().map(|ingress| &**ingress.id.label());
     let find = |holds: &dyn Fn(&str) -> bool| {
         names().enumerate().filter(|(_, name)| holds(name)).map(|(at, _)| at).collect::<Vec<_>>()
     };
@@ -134,15 +134,18 @@ fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
     })
 }
 
-fn shares(rule: &Rule) -> Vec<Share> {
+fn shares(rule: &Rule, model: &Model) -> Vec<Share> {
     let total: f64 = rule.destinations.iter().map(|destination| f64::from(destination.weight)).sum();
     rule.destinations
         .iter()
         .map(|destination| Share {
-            deployment_config: destination.backend.id.name.clone(),
+            deployment_config: destination.backend.id.label().clone(),
             weight: destination.weight,
             share: f64::from(destination.weight) / total,
-            endpoints: destination.targets().map(|target| target.to_string()).collect(),
+            endpoints: destination
+                .targets(&model.endpoints.of(&destination.backend.id))
+                .map(|target| target.to_string())
+                .collect(),
         })
         .collect()
 }
@@ -171,13 +174,13 @@ fn nearest(model: &Model, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
         .into_iter()
         .take(NEAREST_SHOWN)
         .map(|(_, route, rule, condition, pattern)| NearMiss {
-            route: route.id.name.clone(),
+            route: route.id.label().clone(),
             rule,
             reason: match route.ingress == ingress {
                 true => reason(condition, pattern, hello),
                 false => format!(
                     "it has this name, but is served on ingress {}",
-                    Shown(&model.ingresses[route.ingress].id.name)
+                    &model.ingresses[route.ingress].id
                 ),
             },
         })

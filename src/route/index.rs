@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::hello::Hello;
-use crate::hostname::{Hostname, NamePattern};
 use crate::model::Model;
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::protocol::Hello;
 
 /// Places in [`Model::routes`] and in that route's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,9 +8,9 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::hello::{AlpnList, Hello};
-use crate::hostname::{Hostname, NamePattern};
-use crate::model::{Identity, Ingress, Match, Model, Route, Rule};
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::{Ingress, Match, Model, ObjectId, Route, Rule};
+use crate::protocol::{AlpnList, Hello};
 
 const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
 
@@ -52,10 +52,17 @@ fn random_model(rng: &mut StdRng) -> Model {
             matches.retain(|new| !taken().any(|old| clash(old, new)));
             Rule { matches, destinations: Vec::new(), idle_timeout: Duration::ZERO }
         });
-        routes.push(Route { id: Identity::named(&at.to_string()), namespace: "".into(), ingress: 0, rules });
+        routes.push(Route {
+            id: ObjectId::unscoped(crate::model::Kind::TlsRoute, &at.to_string()),
+            ingress: 0,
+            rules,
+        });
     }
     Model {
-        ingresses: vec![Ingress::public(Identity::named("default"), Vec::new())],
+        ingresses: vec![Ingress::public(
+            ObjectId::unscoped(crate::model::Kind::TlsRoute, "default"),
+            Vec::new(),
+        )],
         routes,
         ..Model::default()
     }

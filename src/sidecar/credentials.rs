@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 
 use super::identities::{Allowed, IdentityVerifier};
 use crate::pki::Certificate;
-use crate::tls;
+use crate::pki::tls;
 
 const POLL: Duration = Duration::from_millis(500);
 

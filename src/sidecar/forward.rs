@@ -11,9 +11,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use crate::relay::{IdleClock, KEEPALIVE};
+use crate::dataplane::tcp::relay::{IdleClock, KEEPALIVE};
 use crate::sys;
-use crate::task::locked;
+use crate::sys::task::locked;
 
 /// One TLS record.
 const BUFFER_SIZE: usize = 16 * 1024;

@@ -9,10 +9,10 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
+use crate::model::text::Shown;
 use crate::pki::Certificate;
+use crate::pki::tls;
 use crate::telemetry::log::throttled;
-use crate::text::Shown;
-use crate::tls;
 
 /// An id, or with a trailing `*` all that start so.
 #[derive(Clone, Debug)]

@@ -15,9 +15,9 @@ use tokio_rustls::TlsAcceptor;
 
 pub use self::credentials::Credentials;
 pub use self::identities::Allowed;
-use crate::task::Task;
+use crate::pki::tls;
+use crate::sys::task::Task;
 use crate::telemetry::log::throttled;
-use crate::tls;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);

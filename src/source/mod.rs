@@ -4,7 +4,7 @@ pub mod files;
 
 use std::collections::HashMap;
 
-use crate::diagnostic::{Diagnostic, Location};
+use crate::manifest::diagnostic::{Diagnostic, Location};
 use crate::model::{Model, ObjectName};
 
 /// A configuration as it was read: usable only if no diagnostic is an error.

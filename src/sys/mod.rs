@@ -6,9 +6,12 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+pub mod pid_file;
 #[cfg(any(not(target_os = "linux"), test))]
 #[cfg_attr(target_os = "linux", allow(dead_code, reason = "built here so that it keeps compiling"))]
 mod portable;
+pub mod systemd;
+pub mod task;
 pub mod yaml;
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};

@@ -1,11 +1,11 @@
 //! What the gateway says of itself: outcomes, counters, metrics and logs.
 
 pub mod access_log;
-mod carried;
 pub mod log;
 mod outcome;
 mod prometheus;
 mod record;
+mod registry;
 mod sink;
 mod stats;
 

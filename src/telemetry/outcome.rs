@@ -1,7 +1,6 @@
 //! The one cause that every connection ends with.
 
-use crate::hello::HelloError;
-use crate::relay::End;
+use crate::protocol::HelloError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -63,16 +62,6 @@ impl Outcome {
 impl serde::Serialize for Outcome {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_str())
-    }
-}
-
-impl From<End> for Outcome {
-    fn from(end: End) -> Self {
-        match end {
-            End::Closed => Self::Closed,
-            End::Reset => Self::Reset,
-            End::Idle => Self::IdleTimeout,
-        }
     }
 }
 

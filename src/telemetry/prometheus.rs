@@ -124,13 +124,15 @@ pub fn label(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Identity;
+    use crate::model::ObjectId;
 
     #[test]
     fn names_stay_text_and_unused_routes_add_no_series() {
-        let (stats, ingress) = (Stats::default(), Identity::named("in"));
-        let _unused = stats.route(&ingress, &Identity::named("unused"));
-        stats.route(&ingress, &Identity::named("a\\\"b\n")).add_outcome(Outcome::Reset);
+        let (stats, ingress) = (Stats::default(), ObjectId::unscoped(crate::model::Kind::TlsRoute, "in"));
+        let _unused = stats.route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "unused"));
+        stats
+            .route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "a\\\"b\n"))
+            .add_outcome(Outcome::Reset);
         let text = stats.render(|| ());
         assert!(text.contains(r#"route="a\\\"b\n",outcome="reset"} 1"#), "{text}");
         assert!(!text.contains("unused"));

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Outcome;
-use crate::hello::AlpnList;
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
+use crate::protocol::AlpnList;
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]

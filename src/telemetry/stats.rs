@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::Outcome;
-use super::carried::Carried;
-use crate::model::Identity;
+use super::registry::Registry;
+use crate::model::{Kind, ObjectId};
 
 /// From a neighbour on loopback to the default `connectTimeout`, in microseconds.
 pub const CONNECT_BUCKETS: [u64; 12] =
@@ -15,9 +15,9 @@ pub const CONNECT_BUCKETS: [u64; 12] =
 
 #[derive(Default)]
 pub struct Stats {
-    pub(super) ingresses: Carried<Identity, IngressStats>,
-    pub(super) routes: Carried<(Identity, Identity), RouteStats>,
-    pub(super) backends: Carried<Identity, BackendStats>,
+    pub(super) ingresses: Registry<1, IngressStats>,
+    pub(super) routes: Registry<2, RouteStats>,
+    pub(super) backends: Registry<1, BackendStats>,
     pub reloads_ok: AtomicU64,
     pub reloads_failed: AtomicU64,
     pub stale: AtomicBool,
@@ -25,25 +25,25 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn ingress(&self, id: &Identity) -> Arc<IngressStats> {
-        self.ingresses.get(id.clone(), || IngressStats {
-            name: id.name.clone(),
+    pub fn ingress(&self, id: &ObjectId) -> Arc<IngressStats> {
+        self.ingresses.get([id.clone()], || IngressStats {
+            name: id.label().clone(),
             active: AtomicUsize::new(0),
-            unrouted: self.route(id, &Identity::named("")),
+            unrouted: self.route(id, &ObjectId::unscoped(Kind::TlsRoute, "")),
         })
     }
 
-    pub fn route(&self, ingress: &Identity, route: &Identity) -> Arc<RouteStats> {
+    pub fn route(&self, ingress: &ObjectId, route: &ObjectId) -> Arc<RouteStats> {
         let create = || RouteStats {
-            ingress: ingress.name.clone(),
-            route: route.name.clone(),
+            ingress: ingress.label().clone(),
+            route: route.label().clone(),
             counts: OnceLock::new(),
         };
-        self.routes.get((ingress.clone(), route.clone()), create)
+        self.routes.get([ingress.clone(), route.clone()], create)
     }
 
-    pub fn backend(&self, id: &Identity) -> Arc<BackendStats> {
-        self.backends.get(id.clone(), || BackendStats { name: id.name.clone(), counts: OnceLock::new() })
+    pub fn backend(&self, id: &ObjectId) -> Arc<BackendStats> {
+        self.backends.get([id.clone()], || BackendStats { name: id.label().clone(), counts: OnceLock::new() })
     }
 
     pub fn prune(&self) {

@@ -12,15 +12,14 @@ use super::dns::Dns;
 use super::endpoint::Endpoint;
 use super::health::{self, Check};
 use super::pool::{Member, Members, Pool};
-use super::selection::Share;
-use crate::address::{Host, ListenAddr};
-use crate::model::{Backend, Destination, Identity, Model};
-use crate::task::{Task, locked};
+use super::selection::WeightedBackend;
+use crate::model::address::{Host, ListenAddr};
+use crate::model::{Backend, Destination, Model, ObjectId};
+use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
-use crate::text::Shown;
 
-type PoolKey = (Identity, Option<u16>);
+type PoolKey = (ObjectId, Option<u16>);
 
 pub struct Upstreams {
     state: Arc<Mutex<State>>,
@@ -33,8 +32,8 @@ struct State {
     listeners: Vec<ListenAddr>,
     pools: HashMap<PoolKey, Arc<Pool>>,
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
-    endpoints: HashMap<(Identity, SocketAddr), Weak<Endpoint>>,
-    checks: HashMap<(Identity, SocketAddr), Weak<Check>>,
+    endpoints: HashMap<(ObjectId, SocketAddr), Weak<Endpoint>>,
+    checks: HashMap<(ObjectId, SocketAddr), Weak<Check>>,
     names: HashMap<Box<str>, Name>,
 }
 
@@ -49,15 +48,15 @@ struct Name {
 pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
 
 impl Pools {
-    pub fn shares(&self, destinations: &[Destination]) -> Box<[Share]> {
-        let share = |destination: &Destination| {
-            Some(Share {
+    pub fn backends(&self, destinations: &[Destination]) -> Box<[WeightedBackend]> {
+        let weighted = |destination: &Destination| {
+            Some(WeightedBackend {
                 pool: self.0.get(&key(destination))?.clone(),
                 weight: destination.weight,
                 taken: 0.into(),
             })
         };
-        destinations.iter().filter_map(share).collect()
+        destinations.iter().filter_map(weighted).collect()
     }
 }
 
@@ -92,15 +91,20 @@ impl Upstreams {
             if state.pools.contains_key(&key(destination)) {
                 continue;
             }
+            let written = model.endpoints.of(&destination.backend.id);
             let pool = match old.get(&key(destination)) {
-                Some(pool) if pool.spec.backend == destination.backend => pool.clone(),
+                Some(pool)
+                    if pool.spec.backend == destination.backend && pool.members.load().written == written =>
+                {
+                    pool.clone()
+                }
                 old => Arc::new(Pool {
                     spec: destination.clone(),
-                    members: Default::default(),
+                    members: Arc::new(Members { written: written.clone(), ..Members::default() }).into(),
                     turn: AtomicUsize::new(old.map_or(0, |pool| pool.turn.load(Relaxed))),
                 }),
             };
-            for endpoint in &destination.backend.endpoints {
+            for endpoint in written.iter() {
                 if let Host::Name(name) = &endpoint.host {
                     state
                         .names
@@ -149,9 +153,10 @@ impl State {
 
     fn fill(&mut self, pool: &Pool) {
         let backend = &pool.spec.backend.id;
-        let mut members = Members::default();
+        let written = pool.members.load().written.clone();
+        let mut members = Members { written: written.clone(), ..Members::default() };
         let mut seen = HashSet::new();
-        for target in pool.spec.targets() {
+        for target in pool.spec.targets(&written) {
             let ips = match &target.host {
                 Host::Ip(ip) => Some(vec![*ip]),
                 Host::Name(name) => self.names.get(name).and_then(|name| name.addresses.clone()),
@@ -160,7 +165,7 @@ impl State {
             members.unresolved.extend(ips.as_ref().is_none_or(Vec::is_empty).then(|| target.clone()));
             for addr in ips.into_iter().flatten().map(|ip| SocketAddr::new(ip.to_canonical(), target.port)) {
                 if self.listeners.iter().any(|listener| listener.is_reached_by(addr)) {
-                    let deployment_config = Shown(&backend.name);
+                    let deployment_config = backend;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(addr) {
                     let endpoint = self.endpoint(backend, addr);
@@ -188,7 +193,7 @@ impl State {
         Some(check)
     }
 
-    fn endpoint(&mut self, backend: &Identity, addr: SocketAddr) -> Arc<Endpoint> {
+    fn endpoint(&mut self, backend: &ObjectId, addr: SocketAddr) -> Arc<Endpoint> {
         let slot = self.endpoints.entry((backend.clone(), addr)).or_default();
         slot.upgrade().unwrap_or_else(|| {
             let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend)));

@@ -12,7 +12,7 @@ use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, TokioResolver, system_conf};
 use tokio::sync::Semaphore;
 
-use crate::task::locked;
+use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
 /// A TTL is followed within these bounds.

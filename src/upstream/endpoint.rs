@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use crate::address::source_for;
+use crate::model::address::source_for;
 use crate::sys;
-use crate::task::ticks;
+use crate::sys::task::ticks;
 use crate::telemetry::BackendStats;
 
 /// A failed endpoint rests for the first of these, and twice as long after each further failure.
@@ -105,13 +105,15 @@ impl Drop for Lease {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Identity;
+    use crate::model::ObjectId;
     use crate::telemetry::Stats;
 
     #[test]
     fn rests_double_up_to_ten_seconds_and_end_with_a_success() {
-        let endpoint =
-            Endpoint::new(([127, 0, 0, 1], 1).into(), Stats::default().backend(&Identity::named("a")));
+        let endpoint = Endpoint::new(
+            ([127, 0, 0, 1], 1).into(),
+            Stats::default().backend(&ObjectId::unscoped(crate::model::Kind::TlsRoute, "a")),
+        );
         let mut now = Instant::now() + Duration::from_secs(1);
         for millis in [500, 1000, 2000, 4000, 8000, 10_000, 10_000] {
             // Two that fail together.

@@ -13,11 +13,11 @@ use tokio::time::MissedTickBehavior;
 
 use super::endpoint::Endpoint;
 use super::probe;
+use crate::model::text::Shown;
 use crate::model::{HealthCheck, ProxyVersion};
-use crate::task::{Task, locked};
+use crate::pki::tls;
+use crate::sys::task::{Task, locked};
 use crate::telemetry::log::throttled;
-use crate::text::Shown;
-use crate::tls;
 
 /// The first checks are spread over this long, so that those of many endpoints don't come together.
 const SPREAD: Duration = Duration::from_secs(1);

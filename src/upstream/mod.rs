@@ -1,20 +1,19 @@
 //! Backends at run time. Discovery finds endpoints, checks and failures tell their health, and
 //! selection chooses the one to dial.
 
-mod attempt;
-mod dial;
+mod allowlist;
 mod discovery;
 mod dns;
 mod endpoint;
-mod gate;
 mod health;
 mod pool;
 pub mod probe;
 mod selection;
+mod workload;
 
-pub use dial::{Caller, Dial, DialError};
+pub use allowlist::Allowlist;
 pub use discovery::{Pools, Upstreams};
 pub use endpoint::Lease;
-pub use gate::Gate;
 pub use pool::{Pool, State};
-pub use selection::Share;
+pub use selection::{Selection, WeightedBackend};
+pub use workload::{ProbeTarget, Workload};

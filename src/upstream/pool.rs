@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 
 use super::endpoint::Endpoint;
 use super::health::Check;
-use crate::address::Target;
+use crate::model::address::{HostPort, Target};
 use crate::model::{Balance, Destination};
 
 pub struct Pool {
@@ -22,6 +22,8 @@ pub struct Pool {
 
 #[derive(Default)]
 pub struct Members {
+    /// The backend's endpoints as the configuration has them.
+    pub written: Arc<[HostPort]>,
     pub list: Vec<Member>,
     /// Names that have no address at present.
     pub unresolved: Vec<Target>,
@@ -66,6 +68,11 @@ impl Member {
 }
 
 impl Pool {
+    /// A backend without endpoints keeps its share of connections, and refuses them.
+    pub fn is_broken(&self) -> bool {
+        self.members.load().written.is_empty()
+    }
+
     pub fn pick(
         &self,
         client: IpAddr,

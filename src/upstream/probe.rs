@@ -10,9 +10,9 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::hello::proxy::{self, Addresses};
-use crate::hostname::Hostname;
 use crate::model::ProxyVersion;
+use crate::model::hostname::Hostname;
+use crate::protocol::proxy::{self, Addresses};
 
 /// Connects, and sends the PROXY header that the backend expects.
 pub async fn connect(

@@ -6,19 +6,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
-use super::gate::Gate;
 use super::pool::{Member, Pool, State};
 
 /// A destination of a rule.
-pub struct Share {
+pub struct WeightedBackend {
     pub pool: Arc<Pool>,
     pub weight: u32,
     /// The connections that it has really taken.
     pub taken: AtomicU64,
 }
 
-impl Share {
+impl WeightedBackend {
     /// What was taken under other weights would say nothing about these, and starts from zero.
     pub fn carry_over(old: &[Self], new: &[Self]) {
         let same = |(old, new): (&Self, &Self)| {
@@ -40,37 +40,37 @@ pub struct Selection {
 
 impl Selection {
     /// `None` if there is no destination.
-    pub fn new(shares: &[Share]) -> Option<Self> {
-        let drawn = draw(shares, |_| true)?;
+    pub fn new(backends: &[WeightedBackend]) -> Option<Self> {
+        let drawn = draw(backends, |_| true)?;
         Some(Self { drawn, current: drawn, failed: Vec::new() })
     }
 
-    pub fn share<'a>(&self, shares: &'a [Share]) -> &'a Share {
-        &shares[self.current]
+    pub fn weighted<'a>(&self, backends: &'a [WeightedBackend]) -> &'a WeightedBackend {
+        &backends[self.current]
     }
 
     pub fn exclude(&mut self, endpoint: Arc<Endpoint>) {
         self.failed.push(endpoint);
     }
 
-    /// An endpoint that `gate` doesn't admit is never tried.
+    /// An endpoint that `allowlist` doesn't admit is never tried.
     pub fn next(
         &mut self,
-        shares: &[Share],
+        backends: &[WeightedBackend],
         client: IpAddr,
-        gate: Option<&Gate>,
+        allowlist: Option<&Allowlist>,
         now: Instant,
     ) -> Option<Arc<Endpoint>> {
         for (first, healthy_only) in [(self.current, true), (self.drawn, false)] {
             let eligible = |member: &Member| {
                 (!healthy_only || member.state(now) == State::Healthy)
-                    && gate.is_none_or(|gate| gate.admits(member.endpoint.addr))
+                    && allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr))
                     && !self.failed.iter().any(|failed| Arc::ptr_eq(failed, &member.endpoint))
             };
             let pick =
-                |at: usize| Some((at, shares[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
+                |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
             let picked = pick(first)
-                .or_else(|| pick(draw(shares, |pool| pool.members.load().list.iter().any(eligible))?));
+                .or_else(|| pick(draw(backends, |pool| pool.members.load().list.iter().any(eligible))?));
             if let Some((at, endpoint)) = picked {
                 self.current = at;
                 return Some(endpoint);
@@ -80,14 +80,14 @@ impl Selection {
     }
 }
 
-/// One pass, in which each share takes the place of the choice so far with the odds that make it fair.
-fn draw(shares: &[Share], eligible: impl Fn(&Pool) -> bool) -> Option<usize> {
+/// One pass, in which each weighted takes the place of the choice so far with the odds that make it fair.
+fn draw(backends: &[WeightedBackend], eligible: impl Fn(&Pool) -> bool) -> Option<usize> {
     let (mut total, mut choice) = (0, None);
-    for (at, share) in
-        shares.iter().enumerate().filter(|(_, share)| share.weight > 0 && eligible(&share.pool))
+    for (at, weighted) in
+        backends.iter().enumerate().filter(|(_, weighted)| weighted.weight > 0 && eligible(&weighted.pool))
     {
-        total += u64::from(share.weight);
-        if choice.is_none() || rand::random_range(0..total) < share.weight.into() {
+        total += u64::from(weighted.weight);
+        if choice.is_none() || rand::random_range(0..total) < weighted.weight.into() {
             choice = Some(at);
         }
     }

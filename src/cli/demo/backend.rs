@@ -17,8 +17,9 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+use crate::admin::http;
+use crate::pki::tls;
 use crate::pki::{Authority, Certificate, Subject};
-use crate::{http, tls};
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 

@@ -11,10 +11,10 @@ use tokio::net::TcpListener;
 
 use super::flags::{AdminAddr, RunFlags};
 use super::{Failure, print, run};
-use crate::address::ListenAddr;
+use crate::dataplane::listen;
 use crate::domain::issuer::builtin;
 use crate::domain::store::StateFolder;
-use crate::listen;
+use crate::model::address::ListenAddr;
 use crate::sidecar::{Credentials, Sidecar};
 
 const ROUTES: &str = include_str!("../../../config/routes.yaml");

@@ -16,12 +16,14 @@ pub use self::sources::KubernetesFlags;
 use self::sources::Sources;
 use super::Failure;
 use super::flags::{LogFlags, RunFlags};
+use crate::admin::answer_challenge;
+use crate::admin::http::Server;
 use crate::admin::{self, Subject};
-use crate::domain::answer_challenge;
-use crate::gateway::{Gateway, Settings};
-use crate::http::Server;
-use crate::listen;
-use crate::service::{self, Inheritance, PidFile};
+use crate::dataplane::handover::{self, Inheritance};
+use crate::dataplane::listen;
+use crate::dataplane::{Gateway, Settings};
+use crate::sys::pid_file::PidFile;
+use crate::sys::systemd;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 
@@ -51,7 +53,7 @@ pub async fn serve(
     on_ready: impl FnOnce(),
 ) -> Result<(), Failure> {
     let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
-    let program = inheritance.as_ref().and_then(|_| service::own_program().ok());
+    let program = inheritance.as_ref().and_then(|_| handover::own_program().ok());
     let mut inheritance = inheritance.unwrap_or_default();
 
     // All that can fail comes before the first connection is accepted, so that a failed upgrade takes none with it.
@@ -80,7 +82,7 @@ pub async fn serve(
     };
     servers.iter_mut().for_each(Server::open);
     pid_file.iter_mut().for_each(PidFile::publish);
-    service::notify_ready();
+    systemd::notify_ready();
     inheritance.release_predecessor();
     on_ready();
 

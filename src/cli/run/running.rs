@@ -6,12 +6,13 @@ use std::sync::Arc;
 use socket2::Socket;
 
 use super::signals::{Order, Signals};
+use crate::admin::http::Server;
 use crate::cli::flags::RunFlags;
+use crate::dataplane::Gateway;
+use crate::dataplane::handover::Successor;
 use crate::domain::Domains;
-use crate::gateway::Gateway;
-use crate::http::Server;
-use crate::service::{self, Successor};
 use crate::source::files::ReloadHandle;
+use crate::sys::systemd;
 
 pub struct Running {
     pub flags: RunFlags,
@@ -78,7 +79,7 @@ impl Running {
         let drain = async {
             if !replaced {
                 gateway.announce_leaving();
-                service::notify_stopping();
+                systemd::notify_stopping();
                 tokio::time::sleep(flags.shutdown_delay).await;
             }
 

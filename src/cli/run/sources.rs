@@ -8,8 +8,8 @@ use clap::builder::BoolishValueParser;
 use crate::admin::Subject;
 use crate::cli::Failure;
 use crate::cli::flags::RunFlags;
+use crate::dataplane::Gateway;
 use crate::domain::{Domains, Settings};
-use crate::gateway::Gateway;
 #[cfg(feature = "kubernetes")]
 use crate::kubernetes::{self, Kubernetes, Source};
 use crate::model::ObjectName;
@@ -32,8 +32,8 @@ pub struct KubernetesFlags {
     gateway_namespace: Option<String>,
 
     /// An IP address or host name for Gateways' status (repeatable)
-    #[arg(long, env = "SNIGATE_PUBLISH_ADDRESS", value_name = "ADDRESS", value_delimiter = ',', value_parser = crate::hostname::Hostname::parse)]
-    publish_address: Vec<crate::hostname::Hostname>,
+    #[arg(long, env = "SNIGATE_PUBLISH_ADDRESS", value_name = "ADDRESS", value_delimiter = ',', value_parser = crate::model::hostname::Hostname::parse)]
+    publish_address: Vec<crate::model::hostname::Hostname>,
 
     /// A Service whose addresses go into Gateways' status
     #[arg(long, env = "SNIGATE_PUBLISH_SERVICE", value_name = "NAMESPACE/NAME")]

@@ -13,10 +13,10 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::acme_client::AcmeClient;
 use crate::domain::store::{ACCOUNT, Files, Slot, Store};
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
+use crate::model::text::{Shown, with_causes};
 use crate::pki::{Fingerprint, Request};
-use crate::task::blocking;
-use crate::text::{Shown, with_causes};
+use crate::sys::task::blocking;
 
 const ORDERS_AT_ONCE: usize = 4;
 const ORDER_DEADLINE: Duration = Duration::from_secs(180);

@@ -15,8 +15,8 @@ use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use jiff::Timestamp;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::task::locked;
-use crate::tls;
+use crate::pki::tls;
+use crate::sys::task::locked;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 /// The longest that Let's Encrypt asks for is a week.

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 pub use self::acme::{Acme, AcmeSettings};
 use super::reconcile::Attempts;
 use super::store::{CA_CERTIFICATE, CERTIFICATE, Files, KEY, Note, ORIGIN, Slot, Store};
-use crate::hostname::Hostname;
+use crate::model::hostname::Hostname;
+use crate::pki::tls;
 use crate::pki::{Authority, Certificate, Fingerprint, Request, Subject};
-use crate::task::blocking;
-use crate::tls;
+use crate::sys::task::blocking;
 
 const HOST_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
 const IDENTITY_LIFETIME: Duration = Duration::from_secs(720 * 3600);

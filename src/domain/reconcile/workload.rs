@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Action, Agenda, Finding, Issued, Seen};
 use crate::domain::status::Phase;
 use crate::model::Domain;
-use crate::text::Shown;
+use crate::model::text::Shown;
 
 /// While anything is amiss the probes come ever less often, within these bounds.
 const UNSETTLED_PROBES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(8);

@@ -1,6 +1,6 @@
 //! All Domains: stands between a source and the gateway, and runs a keeper for each.
 
-mod lookout;
+mod resync;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,20 +9,20 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use self::lookout::{notice_changes, watch_over};
-use super::keeper::{Assignment, Keeper, Shared};
+use self::resync::{notice_changes, watch_over};
+use super::controller::{Assignment, DomainController, Shared};
 use super::mapping::Claim;
 use super::observe::Observer;
 use super::reconcile::reconcile;
 use super::status::{Report, Status};
 use super::store::{Claims, StateFolder, Store};
 use super::{Settings, settle};
-use crate::diagnostic::Diagnostic;
-use crate::gateway::Gateway;
-use crate::hostname::Hostname;
+use crate::dataplane::Gateway;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::hostname::Hostname;
 use crate::model::{Domain, ObjectName};
 use crate::source::{Loaded, Sink};
-use crate::task::{Task, locked};
+use crate::sys::task::{Task, locked};
 
 pub struct Domains {
     gateway: Arc<Gateway>,
@@ -132,7 +132,9 @@ impl Domains {
                         assignment,
                         status,
                         seen: [0; 2],
-                        _keeper: runtime.spawn(Keeper::new(self.shared.clone(), told, publish).run()).into(),
+                        _keeper: runtime
+                            .spawn(DomainController::new(self.shared.clone(), told, publish).run())
+                            .into(),
                     }
                 }
             };

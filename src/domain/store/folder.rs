@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::versioned::{create_folders, detach, draft, write_atomically};
 use super::{ACCOUNT, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
-use crate::task::locked;
+use crate::sys::task::locked;
 
 const FORMAT: &str = "1";
 /// Which Domain has each host.

@@ -5,24 +5,30 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Fault;
-use crate::address::{Host, HostPort};
 use crate::kubernetes::GATEWAY_GROUP;
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::objects::{BackendRef, EndpointSlice, GrantSpec, Port};
-use crate::model::{Backend, Identity};
+use crate::model::address::{Host, HostPort};
+use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
 
 pub struct Backends<'a> {
     cluster: &'a Snapshot,
     /// By namespace and Service.
     slices: HashMap<(&'a str, &'a str), Vec<&'a EndpointSlice>>,
     grants: HashMap<&'a str, Vec<&'a GrantSpec>>,
-    made: HashMap<String, Arc<Backend>>,
+    made: HashMap<ObjectId, Arc<Backend>>,
+    pub endpoints: Endpoints,
 }
 
 impl<'a> Backends<'a> {
     pub fn new(cluster: &'a Snapshot) -> Self {
-        let mut backends =
-            Self { cluster, slices: HashMap::new(), grants: HashMap::new(), made: HashMap::new() };
+        let mut backends = Self {
+            cluster,
+            slices: HashMap::new(),
+            grants: HashMap::new(),
+            made: HashMap::new(),
+            endpoints: Endpoints::default(),
+        };
         for slice in cluster.slices.values() {
             if let Some(service) = slice.labels.get("kubernetes.io/service-name") {
                 backends.slices.entry((&slice.namespace, service)).or_default().push(&slice.body);
@@ -87,14 +93,19 @@ impl<'a> Backends<'a> {
         })?;
         let backend = self
             .made
-            .entry(format!("{namespace}/{name}:{}", port.port.unwrap_or_default()))
+            .entry(ObjectId::new(
+                Kind::Service,
+                Scope::of_namespace(namespace),
+                &format!("{name}:{}", port.port.unwrap_or_default()),
+            ))
             .or_insert_with_key(|id| {
                 let slices = self.slices.get(&(namespace, name)).into_iter().flatten();
                 let addresses: BTreeSet<_> =
                     slices.flat_map(|slice| ready_addresses(slice, &port.name)).collect();
                 let endpoints =
                     addresses.into_iter().map(|(ip, port)| HostPort { host: Host::Ip(ip), port: Some(port) });
-                Arc::new(Backend::new(Identity::named(id), endpoints.collect()))
+                self.endpoints.insert(id.clone(), endpoints.collect());
+                Arc::new(Backend::new(id.clone()))
             });
         Ok(backend.clone())
     }

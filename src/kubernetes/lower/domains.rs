@@ -7,14 +7,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::GatewayVerdict;
 use super::backends::Backends;
-use crate::duration;
-use crate::hostname::{Hostname, NamePattern};
 use crate::kubernetes::cache::Object;
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::crds;
+use crate::model::duration;
+use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
-    Destination, Domain, Enforcement, Identity, Mapping, Model, ObjectName, Owner, RouteContract, Strategy,
-    parse_fqdn,
+    Destination, Domain, Enforcement, Kind, Mapping, Model, ObjectId, ObjectName, Owner, RouteContract,
+    Scope, Strategy, parse_fqdn,
 };
 
 pub struct DomainVerdict {
@@ -31,7 +31,7 @@ pub fn lower(
     model: &mut Model,
 ) -> Vec<DomainVerdict> {
     let served = model.routes.iter().enumerate().filter(|_| !cluster.domains.is_empty());
-    let served: HashMap<&Identity, usize> = served.map(|(at, route)| (&route.id, at)).collect();
+    let served: HashMap<&ObjectId, usize> = served.map(|(at, route)| (&route.id, at)).collect();
     let (mut domains, mut closed, mut verdicts) = (Vec::new(), Vec::new(), Vec::new());
     for object in cluster.domains.values() {
         let wanted = (object.namespace.clone(), object.body.spec.contract.route_ref.name.clone());
@@ -67,7 +67,7 @@ pub fn lower(
 }
 
 /// A mistake elsewhere in a Domain that enforces mTLS must not leave its TLSRoute serving the host to all.
-fn closed_mapping(object: &Object<crds::Domain>, route: &Identity, model: &Model) -> Option<Mapping> {
+fn closed_mapping(object: &Object<crds::Domain>, route: &ObjectId, model: &Model) -> Option<Mapping> {
     let contract = &object.body.spec.contract;
     contract.mtls.as_ref()?.enforced.filter(|enforced| *enforced)?;
     Some(Mapping {
@@ -159,7 +159,7 @@ fn workload(
     });
     match backend {
         Ok(backend) => Owner::Route {
-            id: Identity::named(&route.seniority().1),
+            id: ObjectId::new(Kind::Route, Scope::of_namespace(&route.namespace), &route.name),
             ingresses,
             destination: Destination { backend, port: None, weight: 1 },
             tls_enabled,

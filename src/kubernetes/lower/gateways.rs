@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::{Fault, Verdicts};
-use crate::address::ListenAddr;
-use crate::hostname::NamePattern;
 use crate::kubernetes::cache::{Key, Object};
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::objects::{Address, Gateway, Listener};
 use crate::kubernetes::{GATEWAY_GROUP, Settings};
-use crate::model::{Identity, Ingress, Model, OnNoMatch};
+use crate::model::address::ListenAddr;
+use crate::model::hostname::NamePattern;
+use crate::model::{Ingress, Kind, Model, ObjectId, OnNoMatch};
 
 pub struct GatewayVerdict {
     pub object: Arc<Object<Gateway>>,
@@ -181,7 +181,8 @@ impl Ports<'_> {
                 return Err(format!("an ingress from the gateway's files listens on {addr}"));
             }
             (self.can_listen)(addr)?;
-            let ingress = Ingress::public(Identity::named(&format!("port-{port}")), vec![addr]);
+            let ingress =
+                Ingress::public(ObjectId::unscoped(Kind::GatewayPort, &format!("port-{port}")), vec![addr]);
             self.model.ingresses.push(Ingress { on_no_match: OnNoMatch::Close, ..ingress });
             Ok(self.model.ingresses.len() - 1)
         };

@@ -16,8 +16,8 @@ use super::cache::Object;
 use super::cluster::Snapshot;
 use super::objects::{Address, GatewayClass};
 use super::{CONTROLLER, Settings};
-use crate::address::ListenAddr;
 use crate::model::Model;
+use crate::model::address::ListenAddr;
 
 /// Why a condition is false: its reason, and a message.
 pub type Fault = (&'static str, String);
@@ -56,6 +56,7 @@ pub fn lower(
     let mut backends = backends::Backends::new(cluster);
     verdicts.routes = routes::lower(cluster, &mut verdicts.gateways, &mut backends, model);
     verdicts.domains = domains::lower(cluster, &verdicts.gateways, &mut backends, model);
+    model.endpoints.extend(backends.endpoints);
     verdicts
 }
 

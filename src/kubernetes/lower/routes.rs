@@ -6,15 +6,12 @@ use std::sync::Arc;
 
 use super::backends::Backends;
 use super::{Fault, GatewayVerdict};
-use crate::hostname::NamePattern;
 use crate::kubernetes::GATEWAY_GROUP;
 use crate::kubernetes::cache::Object;
 use crate::kubernetes::cluster::Snapshot;
 use crate::kubernetes::objects::{ParentRef, TlsRoute};
-use crate::model::{Backend, Destination, Identity, Match, Model, Route, Rule};
-
-/// Tells a TLSRoute's identity from those of files' routes and of Routes.
-const VARIANT: u8 = 0x20;
+use crate::model::hostname::NamePattern;
+use crate::model::{Backend, Destination, Kind, Match, Model, ObjectId, Route, Rule, Scope};
 
 pub struct RouteVerdict {
     pub object: Arc<Object<TlsRoute>>,
@@ -27,8 +24,8 @@ pub struct RouteVerdict {
 /// after it the longest wildcard: this is the length of that, if it was narrowed to the listener's.
 type Narrowed = Option<Reverse<usize>>;
 
-pub fn identity(route: &Object<TlsRoute>) -> Identity {
-    Identity { variant: VARIANT, ..Identity::named(&route.seniority().1) }
+pub fn identity(route: &Object<TlsRoute>) -> ObjectId {
+    ObjectId::new(Kind::GatewayRoute, Scope::of_namespace(&route.namespace), &route.name)
 }
 
 pub fn lower(
@@ -83,15 +80,7 @@ pub fn lower(
                 destinations: destinations.clone(),
                 idle_timeout: model.ingresses[ingress].idle_timeout,
             };
-            (
-                narrowed,
-                Route {
-                    id: identity(object),
-                    namespace: object.namespace.as_str().into(),
-                    ingress,
-                    rules: vec![rule],
-                },
-            )
+            (narrowed, Route { id: identity(object), ingress, rules: vec![rule] })
         }));
         verdicts.push(RouteVerdict { object: object.clone(), parents, unresolved });
     }
@@ -151,10 +140,11 @@ fn destinations(route: &Object<TlsRoute>, backends: &mut Backends<'_>) -> (Vec<D
     for reference in route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs) {
         let backend = backends.resolve(reference, &route.namespace).unwrap_or_else(|fault| {
             first_fault.get_or_insert(fault);
-            Arc::new(Backend::new(
-                Identity::named(&format!("{}/{} (unresolved)", route.namespace, reference.name)),
-                Vec::new(),
-            ))
+            Arc::new(Backend::new(ObjectId::new(
+                Kind::Service,
+                Scope::of_namespace(&route.namespace),
+                &format!("{} (unresolved)", reference.name),
+            )))
         });
         destinations.push(Destination { backend, port: None, weight: reference.weight.unwrap_or(1) });
     }

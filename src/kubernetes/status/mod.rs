@@ -17,8 +17,8 @@ use super::cache::{Cache, Object};
 use super::lower::Verdicts;
 use super::objects::Kind;
 use crate::domain::Domains;
+use crate::model::text::with_causes;
 use crate::telemetry::log::throttled;
-use crate::text::with_causes;
 
 const GATHERING: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(5);

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::Report;
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::field::Placed;
-use crate::manifest::metadata::{Metadata, Scope};
-use crate::text::{Shown, near_miss};
+use crate::manifest::metadata::Metadata;
+use crate::model::text::{Shown, near_miss};
+use crate::model::{Scope, ScopeRef};
 
 pub struct Directory<'a, T> {
     kind: &'static str,
     entries: Vec<(&'a Metadata, T)>,
-    by_name: HashMap<(&'a Scope, &'a str), usize>,
+    by_name: HashMap<(ScopeRef<'a>, &'a str), usize>,
 }
 
 impl<'a, T: Copy> Directory<'a, T> {
@@ -23,13 +24,13 @@ impl<'a, T: Copy> Directory<'a, T> {
     ) -> Self {
         let mut directory = Self { kind, entries: Vec::new(), by_name: HashMap::new() };
         for (metadata, value) in manifests {
-            match directory.by_name.entry((&metadata.scope, &metadata.name.value)) {
+            match directory.by_name.entry((metadata.id.scope().values(), &metadata.name.value)) {
                 Entry::Vacant(slot) => {
                     slot.insert(directory.entries.len());
                     directory.entries.push((metadata, value));
                 }
                 Entry::Occupied(first) => {
-                    let message = format!("duplicate {kind} `{}`", Shown(&metadata.id.name));
+                    let message = format!("duplicate {kind} `{}`", &metadata.id);
                     let error = Diagnostic::error(
                         message,
                         "rename or remove one of them, or give them different scopes",
@@ -49,7 +50,7 @@ impl<'a, T: Copy> Directory<'a, T> {
     /// Those of this name in the narrowest scope that encloses `from`. Several are a tie.
     pub fn narrowest(&self, from: &Scope, name: &str) -> Vec<(&'a Metadata, T)> {
         let mut tiers = (0..=from.key_count()).rev().map(|keys| {
-            let found = from.enclosing(keys).filter_map(|scope| self.by_name.get(&(&scope, name)).copied());
+            let found = from.enclosing(keys).filter_map(|scope| self.by_name.get(&(scope, name)).copied());
             found.map(|at| self.entries[at]).collect::<Vec<_>>()
         });
         tiers.find(|tier| !tier.is_empty()).unwrap_or_default()
@@ -71,12 +72,7 @@ impl<'a, T: Copy> Directory<'a, T> {
                 }
             }
             [(first, _), (second, _), ..] => Diagnostic::error(
-                format!(
-                    "`{}` is ambiguous: {kind} `{}` or `{}`",
-                    Shown(name),
-                    Shown(&first.id.name),
-                    Shown(&second.id.name)
-                ),
+                format!("`{}` is ambiguous: {kind} `{}` or `{}`", Shown(name), &first.id, &second.id),
                 "rename one of them, or declare one in this manifest's own scope",
             )
             .against(first.name.place.locate()),
@@ -88,10 +84,7 @@ impl<'a, T: Copy> Directory<'a, T> {
     fn nearest(&self, name: &str) -> Option<String> {
         let all = || self.entries.iter().map(|(metadata, _)| *metadata);
         if let Some(elsewhere) = all().find(|metadata| metadata.name.value == name) {
-            return Some(format!(
-                "`{}` is in a scope that doesn't enclose this manifest's",
-                Shown(&elsewhere.id.name)
-            ));
+            return Some(format!("`{}` is in a scope that doesn't enclose this manifest's", &elsewhere.id));
         }
         let meant = near_miss(name, all().map(|metadata| metadata.name.value.as_str()))?;
         Some(format!("did you mean `{}`?", Shown(meant)))

@@ -6,16 +6,13 @@ use std::collections::{BTreeMap, HashMap};
 use super::Report;
 use super::directory::Directory;
 use super::ingresses::Ingresses;
-use crate::diagnostic::Diagnostic;
 use crate::manifest::ManifestFile;
 use crate::manifest::deployment::DeploymentConfig;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::domain::{Domain, Route};
 use crate::manifest::metadata::Metadata;
-use crate::model::{self, Destination, Identity, ObjectName, Owner};
-use crate::text::Shown;
-
-/// Tells a Route's identity from a TlsRoute's.
-const ROUTE_VARIANT: u8 = 0x40;
+use crate::model::text::Shown;
+use crate::model::{self, Destination, ObjectName, Owner};
 
 pub fn lower(
     files: &[&ManifestFile],
@@ -38,10 +35,7 @@ pub fn lower(
     );
     let mut by_name: HashMap<(&str, &str), Vec<usize>> = HashMap::new();
     for (at, route) in tls_routes.iter().enumerate().filter(|_| !domains.is_empty()) {
-        by_name
-            .entry((&route.namespace, route.id.name.rsplit('/').next().unwrap_or_default()))
-            .or_default()
-            .push(at);
+        by_name.entry((route.id.scope().namespace(), route.id.name())).or_default().push(at);
     }
     let lower = |domain: &Domain| {
         let (namespace, wanted) = (domain.name.namespace(), domain.route.value.as_str());
@@ -85,9 +79,9 @@ fn workload(
     let mut failures = Report::new();
     let names_parent = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
     let ingress = ingresses.parent_of(names_parent, &mut failures);
-    match ingress.zip(deployments.resolve(&route.metadata.scope, &route.workload, &mut failures)) {
+    match ingress.zip(deployments.resolve(route.metadata.id.scope(), &route.workload, &mut failures)) {
         Some((ingress, deployment)) => Owner::Route {
-            id: Identity { variant: route.metadata.id.variant | ROUTE_VARIANT, ..route.metadata.id.clone() },
+            id: route.metadata.id.clone(),
             ingresses: vec![ingress],
             destination: Destination { backend: deployment.backend.clone(), port: None, weight: 100 },
             tls_enabled: route.contract.tls_enabled,

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 
 use super::Report;
 use super::directory::Directory;
-use crate::address::ListenAddr;
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::ingress::{Exposure, Ingress};
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
-use crate::model::{self, Identity};
-use crate::text::Shown;
+use crate::model::address::ListenAddr;
+use crate::model::text::Shown;
+use crate::model::{self, ObjectId};
 
 const DEFAULT: &str = "default";
 
 /// An address, the ingress that listens on it, and where that is written.
-type Claim<'a> = (ListenAddr, &'a Identity, Option<&'a Place>);
+type Claim<'a> = (ListenAddr, &'a ObjectId, Option<&'a Place>);
 
 pub struct Ingresses<'a> {
     pub settings: Vec<model::Ingress>,
@@ -38,7 +38,10 @@ impl<'a> Ingresses<'a> {
         let private = directory("PrivateIngress", Exposure::Private);
         let mut settings: Vec<_> = declared.iter().map(|ingress| ingress.settings.clone()).collect();
         if declared.is_empty() {
-            settings.push(model::Ingress::public(Identity::named(DEFAULT), options.listen.clone()));
+            settings.push(model::Ingress::public(
+                ObjectId::unscoped(model::Kind::PublicIngress, DEFAULT),
+                options.listen.clone(),
+            ));
         }
         let ingresses = Self { settings, declared, public, private };
         ingresses.report_overlaps(report);
@@ -60,8 +63,8 @@ impl<'a> Ingresses<'a> {
             Exposure::Public => (&self.public, &self.private, "private-ingress"),
             Exposure::Private => (&self.private, &self.public, "public-ingress"),
         };
-        if wanted.narrowest(&child.scope, &name.value).is_empty()
-            && !other.narrowest(&child.scope, &name.value).is_empty()
+        if wanted.narrowest(child.id.scope(), &name.value).is_empty()
+            && !other.narrowest(child.id.scope(), &name.value).is_empty()
         {
             let message = format!("`{}` is not a {exposure}", Shown(&name.value));
             report.push(
@@ -69,7 +72,7 @@ impl<'a> Ingresses<'a> {
             );
             return None;
         }
-        wanted.resolve(&child.scope, name, report)
+        wanted.resolve(child.id.scope(), name, report)
     }
 
     fn default_for(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
@@ -77,16 +80,16 @@ impl<'a> Ingresses<'a> {
             return Some(0);
         }
         let mut defaults =
-            [&self.public, &self.private].map(|kind| kind.narrowest(&child.scope, DEFAULT)).concat();
-        let narrowest = defaults.iter().map(|(metadata, _)| metadata.scope.key_count()).max();
-        defaults.retain(|(metadata, _)| Some(metadata.scope.key_count()) == narrowest);
+            [&self.public, &self.private].map(|kind| kind.narrowest(child.id.scope(), DEFAULT)).concat();
+        let narrowest = defaults.iter().map(|(metadata, _)| metadata.id.scope().key_count()).max();
+        defaults.retain(|(metadata, _)| Some(metadata.id.scope().key_count()) == narrowest);
         let cause = match defaults[..] {
             [(_, ingress)] => return Some(ingress),
             [] => "none of the ingresses in its scope is named `default`",
             _ => "several ingresses are named `default`",
         };
         let error = Diagnostic::error(
-            format!("`{}` names no ingress, and {cause}", Shown(&child.id.name)),
+            format!("`{}` names no ingress, and {cause}", &child.id),
             "add `public-ingress: NAME` or `private-ingress: NAME` to its `metadata`",
         );
         report.push(error.at(child.name.place.locate()));
@@ -105,7 +108,7 @@ impl<'a> Ingresses<'a> {
                     earlier.push((addr, &ingress.id, place));
                     continue;
                 };
-                let (name, owner) = (Shown(&ingress.id.name), Shown(&owner.name));
+                let (name, owner) = (&ingress.id, owner);
                 report.push(Diagnostic {
                     location: place.map(Place::locate),
                     related: other_place.map(Place::locate),

@@ -11,7 +11,7 @@ use self::ingresses::Ingresses;
 use super::limits::MAX_FINDINGS;
 use super::yaml::Document;
 use super::{ManifestFile, Options};
-use crate::diagnostic::{Diagnostic, Findings};
+use crate::manifest::diagnostic::{Diagnostic, Findings};
 use crate::model::Model;
 
 /// The model is whole only if neither the files nor the diagnostics given back hold an error.
@@ -32,8 +32,12 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnosti
     }
     let routes = routes::lower(&routes, &ingresses, &deployments, &mut report);
     let domains = domains::lower(files, &routes, &ingresses, &deployments, &mut report);
+    let mut endpoints = crate::model::Endpoints::default();
+    for deployment in deployments.into_values() {
+        endpoints.insert(deployment.metadata.id.clone(), deployment.endpoints.clone());
+    }
     (
-        Model { ingresses: ingresses.settings, routes, domains, mappings: Vec::new() },
+        Model { ingresses: ingresses.settings, routes, domains, mappings: Vec::new(), endpoints },
         report.findings.finish(None),
     )
 }

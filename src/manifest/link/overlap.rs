@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use super::Report;
-use crate::diagnostic::Diagnostic;
-use crate::hostname::NamePattern;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::field::Placed;
 use crate::manifest::tls_route::{Rule, TlsRoute};
 use crate::manifest::yaml::Place;
-use crate::text::Shown;
+use crate::model::hostname::NamePattern;
+use crate::model::text::Shown;
 
 /// Who has claimed each name and ALPN id on each ingress.
 #[derive(Default)]
@@ -20,7 +20,7 @@ impl<'a> Claims<'a> {
             let (owner, place) = *self.0.entry((ingress, &name.value, alpn)).or_insert((route, &name.place));
             if !std::ptr::eq(owner, route) {
                 let alpn = alpn.map(|id| format!(" with ALPN `{}`", Shown(id))).unwrap_or_default();
-                let (first, second) = (Shown(&owner.metadata.id.name), Shown(&route.metadata.id.name));
+                let (first, second) = (&owner.metadata.id, &route.metadata.id);
                 let error = Diagnostic::error(
                     format!("the routes `{first}` and `{second}` both match `{}`{alpn}", name.value),
                     "remove it from one of them; to split its traffic, give one rule several destinations",
@@ -45,7 +45,7 @@ pub fn warn_of_shadowed_rules(route: &TlsRoute, report: &mut Report<'_>) {
             let warning = Diagnostic::warning(
                 format!(
                     "rule {at} of `{}` can never win: earlier rules take all that it matches",
-                    Shown(&route.metadata.id.name)
+                    &route.metadata.id
                 ),
                 "the first rule that holds wins, so move it above the wider one, or remove it",
             );

@@ -8,13 +8,13 @@ use super::Report;
 use super::directory::Directory;
 use super::ingresses::Ingresses;
 use super::overlap::{Claims, warn_of_shadowed_rules};
-use crate::address::{Host, ListenAddr};
-use crate::diagnostic::{Diagnostic, Severity};
 use crate::manifest::deployment::DeploymentConfig;
+use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
 use crate::manifest::tls_route::{Destination, Match, TlsRoute};
-use crate::model::{self, Identity};
-use crate::text::Shown;
+use crate::model::address::{Host, ListenAddr};
+use crate::model::text::Shown;
+use crate::model::{self, ObjectId};
 
 const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
 const PORTS_SHOWN: usize = 20;
@@ -34,7 +34,7 @@ pub fn lower(
         for rule in &route.rules {
             let lower = |destination: &Destination| {
                 let deployment =
-                    deployments.resolve(&route.metadata.scope, &destination.deployment, report)?;
+                    deployments.resolve(route.metadata.id.scope(), &destination.deployment, report)?;
                 Some(backends.lower(destination, deployment, report))
             };
             destinations.push(rule.destinations.iter().filter_map(lower).collect());
@@ -50,12 +50,7 @@ pub fn lower(
             destinations,
             idle_timeout: rule.idle_timeout.unwrap_or(ingresses.settings[ingress].idle_timeout),
         });
-        lowered.push(model::Route {
-            id: route.metadata.id.clone(),
-            namespace: route.metadata.scope.namespace().into(),
-            ingress,
-            rules: rules.collect(),
-        });
+        lowered.push(model::Route { id: route.metadata.id.clone(), ingress, rules: rules.collect() });
     }
     lowered
 }
@@ -88,7 +83,7 @@ fn lower_match(written: &Match) -> model::Match {
 struct Backends {
     listeners: Vec<ListenAddr>,
     /// Many routes may share a backend, whose faults are reported once.
-    checked: HashSet<(Identity, Option<u16>)>,
+    checked: HashSet<(ObjectId, Option<u16>)>,
 }
 
 impl Backends {
@@ -98,7 +93,7 @@ impl Backends {
         deployment: &DeploymentConfig,
         report: &mut Report<'_>,
     ) -> model::Destination {
-        let name = Shown(&deployment.metadata.id.name);
+        let name = &deployment.metadata.id;
         if let Some(Placed { value: port, place }) = &written.port
             && !deployment.ports.is_empty()
             && !deployment.ports.contains(port)
@@ -127,10 +122,8 @@ impl Backends {
         report: &mut Report<'_>,
     ) {
         if deployment.lacks_address {
-            let message = format!(
-                "`{}` has no `endpoints`, and its name is not a DNS name",
-                Shown(&deployment.metadata.id.name)
-            );
+            let message =
+                format!("`{}` has no `endpoints`, and its name is not a DNS name", &deployment.metadata.id);
             report.push(
                 Diagnostic::error(message, "add `spec.endpoints`").at(deployment
                     .metadata
@@ -139,7 +132,7 @@ impl Backends {
                     .locate()),
             );
         }
-        for (target, place) in destination.targets().zip(&deployment.endpoint_places) {
+        for (target, place) in destination.targets(&deployment.endpoints).zip(&deployment.endpoint_places) {
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,
                 Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::SourceFile;
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 
 pub fn decode(path: Arc<Path>, bytes: Vec<u8>) -> Result<SourceFile, Box<Diagnostic>> {
     let decoded = match bytes[..] {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
-use crate::diagnostic::{Excerpt, Location};
+use crate::manifest::diagnostic::{Excerpt, Location};
 use crate::manifest::limits::MAX_MANIFESTS;
 use crate::sys::yaml::Mark;
 

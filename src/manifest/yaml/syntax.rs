@@ -1,8 +1,8 @@
 //! Puts the parser's syntax errors into words that name the mend.
 
 use super::Document;
-use crate::diagnostic::Diagnostic;
-use crate::text::Shown;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::text::Shown;
 
 pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
     let offset = document.text().floor_char_boundary(error.location().map_or(0, |location| location.index()));

@@ -9,9 +9,9 @@ use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 use super::document::OTHER_BREAKS;
 use super::outline::{self, Budget};
 use super::{Document, Place, syntax};
-use crate::diagnostic::{Diagnostic, Findings, Location, Severity};
+use crate::manifest::diagnostic::{Diagnostic, Findings, Location, Severity};
 use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
-use crate::text::Shown;
+use crate::model::text::Shown;
 
 /// Up to here, comparing each key with those before it is cheaper than hashing.
 const SMALL_MAP: usize = 16;

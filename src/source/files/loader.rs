@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::listing::Listing;
 use super::skipping::{self, Version, Versions};
 use super::snapshot::Snapshot;
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{self, ManifestFile, Options, Room};
 use crate::source::Loaded;
 

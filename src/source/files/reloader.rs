@@ -9,9 +9,9 @@ use super::listing::{ListedFile, Listing};
 use super::snapshot::Snapshot;
 use super::watcher::{Change, Watcher};
 use super::{Loader, OnError, ServedFiles};
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::source::Sink;
-use crate::task::locked;
+use crate::sys::task::locked;
 
 /// A save is several events, and a tool may save several files: wait for a pause this long...
 const QUIET: Duration = Duration::from_millis(20);

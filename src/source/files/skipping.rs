@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{self, ManifestFile, Options};
 use crate::source::Loaded;
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::listing::{ListedFile, Listing, unreadable};
-use crate::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{Excess, MAX_FILE_BYTES};
 
 pub struct Snapshot {

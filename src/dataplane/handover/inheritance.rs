@@ -1,0 +1,81 @@
+//! What this process was started with: by systemd's socket activation, or by an upgrade.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use socket2::Socket;
+
+use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE};
+use crate::dataplane::listen;
+use crate::model::address::ListenAddr;
+use crate::source::files::ServedFiles;
+use crate::sys;
+
+#[derive(Default)]
+pub struct Inheritance {
+    pub sockets: Vec<(ListenAddr, Socket)>,
+    pub files: ServedFiles,
+    predecessor: Option<UnixStream>,
+}
+
+impl Inheritance {
+    /// Must come before the process opens anything.
+    pub fn claim() -> io::Result<Self> {
+        let numbers = |variable| -> BTreeSet<RawFd> {
+            std::env::var(variable)
+                .unwrap_or_default()
+                .split(',')
+                .filter_map(|number| number.parse().ok())
+                .collect()
+        };
+        let ready = numbers(READY_VARIABLE).pop_first();
+        let fds =
+            if ready.is_some() { numbers(SOCKETS_VARIABLE) } else { sd_notify::listen_fds()?.collect() };
+        let adopt = |fd| {
+            let socket = Socket::from(sys::adopt(fd)?);
+            Ok((listen::address_of(&socket)?, socket))
+        };
+        Ok(Self {
+            sockets: fds.into_iter().filter(|fd| Some(*fd) != ready).map(adopt).collect::<io::Result<_>>()?,
+            files: ready
+                .and(numbers(FILES_VARIABLE).pop_first())
+                .map(read_files)
+                .transpose()?
+                .unwrap_or_default(),
+            predecessor: ready.map(sys::adopt).transpose()?.map(UnixStream::from),
+        })
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.predecessor.is_some()
+    }
+
+    /// The inherited socket of this address, or else a new one.
+    pub fn take_or_bind(&mut self, addr: ListenAddr) -> io::Result<Socket> {
+        match self.sockets.iter().position(|(inherited, _)| listen::is_socket_for(*inherited, addr)) {
+            Some(at) => Ok(self.sockets.remove(at).1),
+            None => listen::bind(addr, false, |_| Ok(())),
+        }
+    }
+
+    /// Lets the old process stop accepting.
+    pub fn release_predecessor(&mut self) {
+        let _ = self.predecessor.take().map(|mut predecessor| predecessor.write_all(b"!"));
+    }
+}
+
+fn read_files(fd: RawFd) -> io::Result<ServedFiles> {
+    let pairs: Vec<(String, String)> =
+        serde_json::from_reader(io::BufReader::new(File::from(sys::adopt(fd)?)))?;
+    let bytes = |text: String| text.chars().map(|c| c as u8).collect::<Vec<_>>();
+    Ok(pairs
+        .into_iter()
+        .map(|(path, content)| (PathBuf::from(OsString::from_vec(bytes(path))).into(), bytes(content).into()))
+        .collect())
+}

@@ -1,0 +1,10 @@
+//! What one version passes to the next in an upgrade, so these may never change their meaning.
+
+/// The listening sockets, as descriptor numbers between commas.
+pub const SOCKETS_VARIABLE: &str = "SNIGATE_UPGRADE_SOCKETS";
+/// A socket on which the new process writes one byte when it is serving.
+pub const READY_VARIABLE: &str = "SNIGATE_UPGRADE_READY";
+
+/// A file with the manifests being served, where bad ones are skipped: JSON pairs of a path and a
+/// content, each byte of both as the character of that number.
+pub const FILES_VARIABLE: &str = "SNIGATE_UPGRADE_FILES";

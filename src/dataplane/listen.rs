@@ -1,0 +1,65 @@
+//! Opens a listening socket, and says what to do when that fails.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use socket2::Socket;
+
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::address::ListenAddr;
+use crate::sys;
+
+/// The kernel lowers this to its own limit, `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// `share` sets `SO_REUSEPORT`, and `tune` runs before the first connection can come.
+pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<()>) -> io::Result<Socket> {
+    let open = |local: SocketAddr| {
+        let socket = sys::tcp_socket(local)?;
+        if local.is_ipv6() {
+            socket.set_only_v6(matches!(addr, ListenAddr::One(_)))?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(share)?;
+        tune(&socket)?;
+        socket.bind(&local.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(socket)
+    };
+    match addr {
+        ListenAddr::One(local) => open(local),
+        ListenAddr::Every(port) => open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error: io::Error| {
+            let no_ipv6 = matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL));
+            if no_ipv6 { open((Ipv4Addr::UNSPECIFIED, port).into()) } else { Err(error) }
+        }),
+    }
+}
+
+/// The address of a listening TCP socket that somebody else opened, which is made ready for use.
+pub fn address_of(socket: &Socket) -> io::Result<ListenAddr> {
+    let is_stream = socket.r#type()? == socket2::Type::STREAM;
+    let local = socket.local_addr()?.as_socket().filter(|_| is_stream && socket.peer_addr().is_err());
+    let local = local.ok_or_else(|| io::Error::other("it is not a listening TCP socket"))?;
+    socket.set_nonblocking(true)?;
+    let every = local.ip() == Ipv6Addr::UNSPECIFIED && !socket.only_v6()?;
+    Ok(if every { ListenAddr::Every(local.port()) } else { ListenAddr::One(local) })
+}
+
+/// Whether [`bind`] for `wanted` gives a socket with this address, as [`address_of`] reads it.
+pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
+    let lacks_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err();
+    let ipv4_only = ListenAddr::One((Ipv4Addr::UNSPECIFIED, wanted.port()).into());
+    socket == wanted || (matches!(wanted, ListenAddr::Every(_)) && socket == ipv4_only && lacks_ipv6())
+}
+
+pub fn failure(addr: ListenAddr, error: &io::Error) -> Box<Diagnostic> {
+    let help = match error.kind() {
+        io::ErrorKind::AddrInUse => {
+            "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
+        }
+        io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
+        io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
+        _ => "check the address and the limit on open files",
+    };
+    Diagnostic::error(format!("can't listen on {addr}: {error}"), help).into()
+}

@@ -1,0 +1,157 @@
+//! The listening sockets, by address. One is never closed while its address is served, because
+//! that would reset the connections queued on it.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::worker::Workers;
+use crate::dataplane::listen;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::address::ListenAddr;
+use crate::sys;
+
+/// How long a socket outlives a move to a narrower address: the handshakes begun on it, which
+/// `TCP_DEFER_ACCEPT` holds for a second, still arrive there.
+pub const GRACE: Duration = Duration::from_millis(1200);
+
+pub struct Listener {
+    pub addr: ListenAddr,
+    pub socket: Socket,
+}
+
+/// The sockets of one address: one for each worker, where the kernel can spread connections over them.
+#[derive(Clone)]
+struct Group {
+    addr: ListenAddr,
+    sockets: Vec<Arc<Listener>>,
+    retired: Option<Instant>,
+}
+
+pub struct Listeners {
+    workers: Arc<Workers>,
+    groups: Vec<Group>,
+    /// The workers don't have `groups` as they are now.
+    changed: bool,
+    closed: bool,
+}
+
+/// A change whose sockets are bound. Dropping it undoes that.
+pub struct Plan {
+    wanted: Vec<ListenAddr>,
+    added: Vec<Group>,
+}
+
+impl Listeners {
+    /// Inherited sockets are treated as those of an earlier configuration: the first one keeps
+    /// the addresses that it serves, with all their sockets.
+    pub fn new(workers: Arc<Workers>, inherited: Vec<(ListenAddr, Socket)>) -> Self {
+        let mut groups: Vec<Group> = Vec::new();
+        for (addr, socket) in inherited {
+            if let Err(error) = tune(&socket) {
+                tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
+            }
+            let listener = Arc::new(Listener { addr, socket });
+            match groups.iter_mut().find(|group| group.addr == addr) {
+                Some(group) => group.sockets.push(listener),
+                None => groups.push(Group { addr, sockets: vec![listener], retired: None }),
+            }
+        }
+        Self { workers, changed: !groups.is_empty(), groups, closed: false }
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.groups.iter().flat_map(|group| &group.sockets).map(|listener| &listener.socket)
+    }
+
+    /// Whether serving `addr` needs no port that we don't have.
+    #[cfg(feature = "kubernetes")]
+    pub fn has_or_wants_none(&self, addr: ListenAddr) -> bool {
+        self.closed || self.groups.iter().any(|group| group.addr.overlaps(addr))
+    }
+
+    pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, Box<Diagnostic>> {
+        let new = wanted.iter().filter(|addr| {
+            !self.closed && self.groups.iter().all(|group| !listen::is_socket_for(group.addr, **addr))
+        });
+        let added = new
+            .map(|&addr| self.bind(addr).map_err(|error| listen::failure(addr, &error)))
+            .collect::<Result<_, _>>()?;
+        Ok(Plan { wanted, added })
+    }
+
+    /// Says whether [`Self::close_retired`] is due after [`GRACE`].
+    pub fn commit(&mut self, Plan { wanted, added }: Plan) -> bool {
+        for unwanted in
+            self.groups.extract_if(.., |group| !wanted.iter().any(|addr| addr.overlaps(group.addr)))
+        {
+            tracing::info!(address = %unwanted.addr, "no longer listening: no ingress has this address");
+            self.changed = true;
+        }
+        for group in &mut self.groups {
+            let served = wanted.iter().any(|addr| addr.covers(group.addr));
+            group.retired = (!served).then(|| group.retired.unwrap_or_else(Instant::now));
+        }
+        if std::mem::take(&mut self.changed) || !added.is_empty() {
+            added.iter().for_each(|group| tracing::info!(address = %group.addr, "listening"));
+            self.groups.extend(added);
+            self.hand_out();
+        }
+        self.groups.iter().any(|group| group.retired.is_some())
+    }
+
+    pub fn close_retired(&mut self) {
+        self.groups.retain(|group| group.retired.is_none_or(|since| since.elapsed() < GRACE));
+        self.hand_out();
+    }
+
+    /// Stops accepting for good.
+    pub fn close(&mut self) {
+        self.closed = true;
+        self.groups.clear();
+        self.hand_out();
+    }
+
+    /// Every socket gets a worker, and every worker a socket of each address.
+    fn hand_out(&self) {
+        let workers = self.workers.len();
+        self.workers.listen(|worker| {
+            let of_group = |group: &Group| {
+                let mine = group.sockets.iter().skip(worker % group.sockets.len()).step_by(workers);
+                mine.cloned().collect::<Vec<_>>()
+            };
+            self.groups.iter().flat_map(of_group).collect()
+        });
+    }
+
+    fn bind(&self, addr: ListenAddr) -> io::Result<Group> {
+        let overlapped =
+            self.groups.iter().filter(|group| group.addr.overlaps(addr)).flat_map(|group| &group.sockets);
+        let mut share = false;
+        for listener in overlapped {
+            listener.socket.set_reuse_port(true)?;
+            share = true;
+        }
+        // The first socket is bound without SO_REUSEPORT, so that a second gateway gets an error
+        // and not half of our traffic.
+        let mut sockets = vec![listen::bind(addr, share, tune)?];
+        while sys::REUSEPORT_BALANCES && sockets.len() < self.workers.len() {
+            sockets[0].set_reuse_port(true)?;
+            sockets.push(listen::bind(addr, true, tune)?);
+        }
+        Ok(Group {
+            addr,
+            sockets: sockets.into_iter().map(|socket| Arc::new(Listener { addr, socket })).collect(),
+            retired: None,
+        })
+    }
+}
+
+/// Accepted sockets inherit these, which saves setting them on each.
+fn tune(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_out_of_band_inline(true)?;
+    sys::defer_accept(socket)
+}

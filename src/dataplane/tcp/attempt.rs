@@ -1,0 +1,90 @@
+//! One try at one endpoint: connect, say what must come before the client's bytes, and send the first of those.
+
+use std::io;
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+
+use crate::dataplane::tcp::relay::{Peer, Received};
+use crate::protocol::postgres;
+use crate::sys;
+
+pub struct Attempt {
+    pub peer: Peer,
+    stage: Stage,
+    /// The PROXY header, if any, until it has been sent.
+    header: Vec<u8>,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    SslRequest,
+    SslAnswer,
+    FirstFlight,
+}
+
+impl Attempt {
+    pub fn start(addr: SocketAddr, header: Vec<u8>, ssl_request: bool) -> io::Result<Self> {
+        let socket = sys::tcp_socket(addr)?;
+        socket.set_tcp_nodelay(true)?;
+        // Otherwise the kernel takes an urgent byte out of the stream.
+        socket.set_out_of_band_inline(true)?;
+        sys::delay_acks(&socket)?;
+        match socket.connect(&addr.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(Self {
+                peer: Peer::new(socket),
+                stage: if ssl_request { Stage::SslRequest } else { Stage::FirstFlight },
+                header,
+            }),
+        }
+    }
+
+    /// Gives how much of the first flight the endpoint has taken, after which there is no way back.
+    ///
+    /// A send is the cheapest way to learn how the connect went, and on a near backend it works at once.
+    pub fn advance(&mut self, first_flight: &Bytes) -> io::Result<Option<usize>> {
+        loop {
+            self.stage = match self.stage {
+                Stage::SslRequest => match self.send(&postgres::SSL_REQUEST)? {
+                    None => return Ok(None),
+                    Some(postgres::REQUEST_LEN) => Stage::SslAnswer,
+                    Some(_) => return Err(io::ErrorKind::WriteZero.into()),
+                },
+                Stage::SslAnswer => {
+                    let mut answer = [0];
+                    match self.peer.recv(&mut answer) {
+                        Received::Nothing => return Ok(None),
+                        Received::Bytes(_) if answer == postgres::YES => Stage::FirstFlight,
+                        _ => {
+                            return Err(io::Error::other(
+                                "it declined PostgreSQL's SSLRequest; is `ssl` on there?",
+                            ));
+                        }
+                    }
+                }
+                Stage::FirstFlight => return self.send(first_flight),
+            };
+        }
+    }
+
+    /// Whether it has connected, and been asked if it is PostgreSQL.
+    pub fn awaits_answer(&self) -> bool {
+        self.stage == Stage::SslAnswer
+    }
+
+    /// Sends the header and `bytes` in one packet, and gives how many of `bytes` went.
+    fn send(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        let sent = match self.header.is_empty() {
+            true => self.peer.send(bytes, false)?,
+            false => self.peer.send(&[&self.header, bytes].concat(), false)?,
+        };
+        if sent == 0 {
+            return Ok(None);
+        }
+        // A new socket has room for far more than a header.
+        sent.checked_sub(std::mem::take(&mut self.header).len())
+            .map(Some)
+            .ok_or_else(|| io::ErrorKind::WriteZero.into())
+    }
+}

@@ -1,0 +1,111 @@
+//! What keepers do in the background, within limits that they all share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::task::JoinSet;
+
+use crate::domain::issuer::{Issuer, Job};
+use crate::domain::observe::Observer;
+use crate::domain::reconcile::{Pair, Probes};
+use crate::domain::store::Slot;
+use crate::domain::{delivery, probe};
+use crate::model::Domain;
+use crate::model::hostname::Hostname;
+use crate::model::text::Shown;
+use crate::pki::Certificate;
+use crate::sys;
+use crate::upstream::ProbeTarget;
+
+const PROBES_AT_ONCE: usize = 64;
+const LOCAL_JOBS_AT_ONCE: usize = 8;
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
+
+/// What the keepers share.
+pub struct Shared {
+    pub observer: Observer,
+    /// Goes up whenever a status changes.
+    pub changes: watch::Sender<()>,
+    probes: Semaphore,
+    /// For jobs that write to the store or run a program.
+    local_jobs: Semaphore,
+    platform: Mutex<()>,
+}
+
+impl Shared {
+    pub fn new(observer: Observer) -> Self {
+        Self {
+            observer,
+            changes: watch::Sender::new(()),
+            probes: Semaphore::new(PROBES_AT_ONCE),
+            local_jobs: Semaphore::new(LOCAL_JOBS_AT_ONCE),
+            platform: Mutex::default(),
+        }
+    }
+
+    pub async fn issue(&self, domain: &Domain, job: Job) -> Result<(), String> {
+        let store = self.observer.store.clone();
+        if matches!(job.issuer, Issuer::Acme(..)) {
+            return job.run(store).await;
+        }
+        let alone = self.have_alone(&job.slot).await;
+        // Another Domain may have just replaced the shared pair.
+        let current_job = || self.observer.look(domain, Pair::Certificate).1;
+        if alone.is_some() && current_job().is_none_or(|now| now.predecessors != job.predecessors) {
+            return Ok(());
+        }
+        let _turn = self.local_jobs.acquire().await;
+        job.run(store).await
+    }
+
+    pub async fn deliver(&self, domain: &Domain, pair: Pair, certificate: Certificate) -> Result<(), String> {
+        let slot = self.observer.slot(domain, pair);
+        let _alone = self.have_alone(&slot).await;
+        let _turn = self.local_jobs.acquire().await;
+        delivery::deliver(&self.observer, domain, slot, certificate).await
+    }
+
+    pub async fn probe(self: Arc<Self>, targets: &Targets) -> Probes {
+        let at = Timestamp::now();
+        let mut probes = JoinSet::new();
+        for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
+            let (shared, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
+            probes.spawn(async move {
+                let _turn = shared.probes.acquire().await;
+                loop {
+                    match probe::probe(addr, proxy, &host, enforced).await {
+                        // Our own shortage says nothing of the endpoint.
+                        Err(error) if sys::is_shortage(&error) => tokio::time::sleep(SHORTAGE_PAUSE).await,
+                        result => {
+                            return (addr, result.map_err(|error| Shown(&error.to_string()).to_string()));
+                        }
+                    }
+                }
+            });
+        }
+        let mut results = probes.join_all().await;
+        results.sort_by_key(|(addr, _)| *addr);
+        Probes { at, results }
+    }
+
+    /// Only the platform's slot has more than one keeper.
+    async fn have_alone(&self, slot: &Slot) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if *slot == Slot::Platform { Some(self.platform.lock().await) } else { None }
+    }
+}
+
+/// What a round of probes is of.
+#[derive(Clone, PartialEq)]
+pub struct Targets {
+    pub host: Hostname,
+    pub enforced: bool,
+    pub endpoints: Vec<ProbeTarget>,
+}
+
+impl Targets {
+    pub fn ask_about(&self, domain: &Domain) -> bool {
+        self.host == domain.host && self.enforced == domain.mtls
+    }
+}

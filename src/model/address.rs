@@ -1,0 +1,254 @@
+//! Addresses to listen on and to dial, as people write them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::str::FromStr;
+
+use crate::model::hostname::{Hostname, NameError};
+use crate::model::text::Shown;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AddressError {
+    #[error("`{}` is not a port; use a number from 1 to 65535", Shown(.0))]
+    Port(String),
+    #[error("`{}` is not an IP address", Shown(.0))]
+    Ip(String),
+    #[error(
+        "write an IP address and a port, as in `127.0.0.1:8443` or `[::1]:8443`, or `:8443` for every address"
+    )]
+    NotListenable,
+    #[error("it is a URL; write a host and a port alone, as in `shop.internal:8443`")]
+    Url,
+    #[error(transparent)]
+    Name(#[from] NameError),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ListenAddr {
+    /// `:PORT`: every address, IPv4 and IPv6.
+    Every(u16),
+    /// One address, or with `0.0.0.0` or `[::]` all of one family.
+    One(SocketAddr),
+}
+
+impl ListenAddr {
+    pub fn port(self) -> u16 {
+        match self {
+            Self::Every(port) => port,
+            Self::One(addr) => addr.port(),
+        }
+    }
+
+    /// Whether every connection to `other` is also one to this address.
+    pub fn covers(self, other: Self) -> bool {
+        self.port() == other.port()
+            && match (self, other) {
+                (Self::Every(_), _) => true,
+                (Self::One(_), Self::Every(_)) => false,
+                (Self::One(a), Self::One(b)) => {
+                    a == b || (a.ip().is_unspecified() && a.is_ipv4() == b.is_ipv4())
+                }
+            }
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    /// Whether dialling `target` from this machine would arrive here.
+    pub fn is_reached_by(self, target: SocketAddr) -> bool {
+        let mut target = unmapped(target);
+        if target.ip().is_unspecified() {
+            target.set_ip(loopback_like(target.ip()));
+        }
+        self == Self::One(target) || (self.covers(Self::One(target)) && is_local(target))
+    }
+
+    /// Where a client on this machine connects to.
+    pub fn local_target(self) -> SocketAddr {
+        match self {
+            Self::Every(port) => (Ipv4Addr::LOCALHOST, port).into(),
+            Self::One(addr) if addr.ip().is_unspecified() => (loopback_like(addr.ip()), addr.port()).into(),
+            Self::One(addr) => addr,
+        }
+    }
+}
+
+impl FromStr for ListenAddr {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        let (host, port) = text.rsplit_once(':').ok_or(AddressError::NotListenable)?;
+        let port = parse_port(port)?;
+        match host {
+            "" | "*" => Ok(Self::Every(port)),
+            "localhost" => Ok(Self::One((Ipv4Addr::LOCALHOST, port).into())),
+            _ => text.parse().map(unmapped).map(Self::One).map_err(|_| AddressError::NotListenable),
+        }
+    }
+}
+
+impl fmt::Display for ListenAddr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Every(port) => write!(f, ":{port}"),
+            Self::One(addr) => addr.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Host {
+    Ip(IpAddr),
+    /// As it is looked up: with a trailing dot, search domains don't apply.
+    Name(Box<str>),
+}
+
+/// An endpoint as written: a host, with or without a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub host: Host,
+    pub port: Option<u16>,
+}
+
+impl FromStr for HostPort {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        if text.contains('/') {
+            return Err(AddressError::Url);
+        }
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
+                (host, Some(parse_port(port)?))
+            }
+            _ => (text, None),
+        };
+        let bare = host.trim_start_matches('[').trim_end_matches(']');
+        let host = match bare.parse::<IpAddr>() {
+            Ok(ip) => Host::Ip(ip.to_canonical()),
+            Err(_) if host.contains([':', '[']) => return Err(AddressError::Ip(host.to_owned())),
+            Err(_) => {
+                // A mistyped address must not turn into a name that never resolves. Unicode may hide one.
+                let name = Hostname::parse(host);
+                if is_numeric(name.as_ref().map_or(host, Hostname::as_str)) {
+                    return Err(AddressError::Ip(host.to_owned()));
+                }
+                let root = if host.ends_with('.') { "." } else { "" };
+                Host::Name(format!("{}{root}", name?).into())
+            }
+        };
+        Ok(Self { host, port })
+    }
+}
+
+/// A host with the port to dial it at.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub host: Host,
+    pub port: u16,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            Host::Name(name) => write!(f, "{name}:{}", self.port),
+        }
+    }
+}
+
+/// Turns `[::ffff:192.0.2.1]:1` into `192.0.2.1:1`.
+pub fn unmapped(mut addr: SocketAddr) -> SocketAddr {
+    addr.set_ip(addr.ip().to_canonical());
+    addr
+}
+
+pub fn parse_port(text: &str) -> Result<u16, AddressError> {
+    text.parse().ok().filter(|&port| port != 0).ok_or_else(|| AddressError::Port(text.to_owned()))
+}
+
+fn is_numeric(host: &str) -> bool {
+    host.contains(':') || (!host.is_empty() && host.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit()))
+}
+
+fn loopback_like(ip: IpAddr) -> IpAddr {
+    if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+/// The address that this machine would reach `target` from. Connecting a UDP socket sends nothing.
+pub fn source_for(target: SocketAddr) -> std::io::Result<IpAddr> {
+    let any: IpAddr =
+        if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(target)?;
+    socket.local_addr().map(|source| source.ip())
+}
+
+fn is_local(target: SocketAddr) -> bool {
+    target.ip().is_loopback() || source_for(target).is_ok_and(|source| source == target.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listen(text: &str) -> ListenAddr {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn overlap_follows_families_and_ports() {
+        for (a, b, overlap) in [
+            (":1", "127.0.0.1:1", true),
+            (":1", "[::]:1", true),
+            ("0.0.0.0:1", "127.0.0.1:1", true),
+            ("[::ffff:127.0.0.1]:1", "localhost:1", true),
+            ("0.0.0.0:1", "[::]:1", false),
+            ("127.0.0.1:1", "127.0.0.2:1", false),
+            (":1", ":2", false),
+        ] {
+            assert_eq!(listen(a).overlaps(listen(b)), overlap, "{a} {b}");
+            assert_eq!(listen(b).overlaps(listen(a)), overlap, "{b} {a}");
+        }
+    }
+
+    #[test]
+    fn a_listener_is_reached_by_its_other_spellings() {
+        let reached = |listener, target: &str| listen(listener).is_reached_by(target.parse().unwrap());
+        assert!(
+            reached(":1", "127.0.0.9:1") && reached(":1", "[::1]:1") && reached("127.0.0.1:1", "0.0.0.0:1")
+        );
+        assert!(!reached("127.0.0.1:1", "127.0.0.2:1") && !reached(":1", "127.0.0.1:2"));
+    }
+
+    #[test]
+    fn endpoints_are_read_with_and_without_ports() {
+        let ip = |text: &str| Host::Ip(text.parse().unwrap());
+        for (text, host, port) in [
+            ("10.0.0.5:8443", ip("10.0.0.5"), Some(8443)),
+            ("::1", ip("::1"), None),
+            ("[::1]", ip("::1"), None),
+            ("[::1]:443", ip("::1"), Some(443)),
+            ("[::ffff:10.0.0.5]:1", ip("10.0.0.5"), Some(1)),
+            ("Shop.internal.:1", Host::Name("shop.internal.".into()), Some(1)),
+        ] {
+            assert_eq!(text.parse(), Ok(HostPort { host, port }), "{text}");
+        }
+        for text in [
+            "10.0.0.256:1",
+            "8443",
+            "a:0",
+            "a:65536",
+            "a:",
+            ":1",
+            "https://a",
+            "[a]:1",
+            "6\u{34f}",
+            "１０.0.0.5",
+            "：：1",
+        ] {
+            assert!(text.parse::<HostPort>().is_err(), "{text}");
+        }
+    }
+}

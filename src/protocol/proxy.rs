@@ -1,0 +1,80 @@
+//! PROXY protocol headers, which carry a client's address past a proxy.
+
+use std::net::{IpAddr, SocketAddr};
+
+use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader, Tlv};
+
+use super::HelloError;
+use crate::model::ProxyVersion;
+use crate::model::address::unmapped;
+use crate::model::hostname::Hostname;
+
+const V1_START: &[u8] = b"PROXY ";
+const V1_MAX_LEN: usize = 107;
+const V2_START: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addresses {
+    pub client: SocketAddr,
+    /// What the client connected to.
+    pub server: SocketAddr,
+}
+
+/// The addresses in a header, if it has any, and its length. `None` asks for more.
+pub fn read(bytes: &[u8]) -> Result<Option<(Option<Addresses>, usize)>, HelloError> {
+    let broken = HelloError::BadProxyHeader("the PROXY header is malformed");
+    let may_start = |start: &[u8]| bytes.iter().zip(start).all(|(a, b)| a == b);
+    if !may_start(V1_START) && !may_start(V2_START) {
+        return Err(HelloError::BadProxyHeader("this peer must send a PROXY header first"));
+    }
+    // The parser would wait for a missing field even past the end of the line.
+    let line_end = bytes.iter().take(V1_MAX_LEN).position(|&byte| byte == b'\n');
+    let (bytes, must_be_whole) = match line_end {
+        _ if !may_start(V1_START) => (bytes, false),
+        Some(end) => (&bytes[..=end], true),
+        None if bytes.len() < V1_MAX_LEN => return Ok(None),
+        None => return Err(broken),
+    };
+    match ProxyHeader::parse(bytes, ParseConfig { include_tlvs: false, ..ParseConfig::default() }) {
+        Ok((header, len)) => {
+            let addresses = header.proxied_address().map(|addresses| Addresses {
+                client: unmapped(addresses.source),
+                server: unmapped(addresses.destination),
+            });
+            Ok(Some((addresses, len)))
+        }
+        Err(Error::BufferTooShort) if !must_be_whole => Ok(None),
+        Err(_) => Err(broken),
+    }
+}
+
+/// Without addresses, the header says that the connection is the gateway's own.
+pub fn header(version: ProxyVersion, addresses: Option<Addresses>, name: Option<&Hostname>) -> Vec<u8> {
+    let mut header = match addresses {
+        Some(Addresses { client, server }) if client.is_ipv4() == server.is_ipv4() => {
+            ProxyHeader::with_address(ProxiedAddress::stream(client, server))
+        }
+        // A header has one family, and only IPv6 can hold both.
+        Some(Addresses { client, server }) => {
+            ProxyHeader::with_address(ProxiedAddress::stream(as_ipv6(client), as_ipv6(server)))
+        }
+        None => ProxyHeader::with_local(),
+    };
+    let mut bytes = Vec::new();
+    // Encoding fails only for mixed families, TLVs in v1, or 64 KiB of them.
+    let _ = match version {
+        ProxyVersion::V1 => header.encode_v1(&mut bytes),
+        ProxyVersion::V2 => {
+            name.into_iter().for_each(|name| header.append_tlv(Tlv::Authority(name.as_str().into())));
+            header.encode_v2(&mut bytes)
+        }
+    };
+    bytes
+}
+
+fn as_ipv6(addr: SocketAddr) -> SocketAddr {
+    match addr.ip() {
+        IpAddr::V4(ip) => (ip.to_ipv6_mapped(), addr.port()).into(),
+        IpAddr::V6(_) => addr,
+    }
+}

@@ -1,0 +1,56 @@
+//! What stands behind a Domain's host, as the reconciler sees it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::allowlist::Allowlist;
+use super::pool::Pool;
+use crate::model::ProxyVersion;
+use crate::model::hostname::Hostname;
+
+pub struct Workload {
+    pub host: Hostname,
+    pub pools: Vec<Arc<Pool>>,
+    /// With enforced mTLS.
+    pub allowlist: Option<Arc<Allowlist>>,
+}
+
+/// An address to probe.
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub struct ProbeTarget {
+    pub addr: SocketAddr,
+    pub proxy: Option<ProxyVersion>,
+    /// A change in this makes an endpoint worth another look: it may have been restarted as something else.
+    resting: bool,
+}
+
+impl Workload {
+    pub fn endpoints(&self) -> Vec<ProbeTarget> {
+        let (mut targets, now) = (Vec::new(), Instant::now());
+        for pool in &self.pools {
+            targets.extend(pool.members.load().list.iter().map(|member| ProbeTarget {
+                addr: member.endpoint.addr,
+                proxy: pool.spec.backend.proxy_protocol,
+                resting: member.endpoint.is_resting(now),
+            }));
+        }
+        targets.sort_by_key(|target| target.addr);
+        targets.dedup_by_key(|target| target.addr);
+        targets
+    }
+
+    pub fn is_resolving(&self) -> bool {
+        self.pools.iter().any(|pool| pool.members.load().resolving)
+    }
+
+    /// Whether traffic is waiting to be told where it may go.
+    pub fn awaits_verdict(&self) -> bool {
+        self.allowlist.as_ref().is_some_and(|allowlist| allowlist.is_undecided()) && !self.is_resolving()
+    }
+
+    /// Lets the host's traffic go to these endpoints and no others, if mTLS is enforced.
+    pub fn admit(&self, proven: Vec<SocketAddr>) {
+        self.allowlist.iter().for_each(|allowlist| allowlist.admit(proven.clone()));
+    }
+}
