@@ -37,6 +37,7 @@ mod proxy_protocol;
 mod real_hellos;
 mod relay;
 mod relay_model;
+mod released;
 mod reload;
 mod routing;
 mod saving;
