@@ -24,7 +24,7 @@ upgrade:
   - {level: INFO, pid: $pid}
   - ...
 domains:
-  - {domain: dev/api, phase: <string>, detail: <string>}
+  - {domain: <string>, phase: <string>, detail: <string>}
   - ...
 sidecar:
   - {level: INFO, address: <string>}
