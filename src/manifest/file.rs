@@ -21,13 +21,13 @@ pub struct ManifestFile {
     pub diagnostics: Vec<Diagnostic>,
     /// Manifests of any kind and scope.
     pub count: usize,
-    pub(super) routes: Vec<TlsRoute>,
-    pub(super) deployments: Vec<DeploymentConfig>,
-    pub(super) ingresses: Vec<Ingress>,
-    pub(super) workload_routes: Vec<Route>,
-    pub(super) domains: Vec<Domain>,
+    pub routes: Vec<TlsRoute>,
+    pub deployments: Vec<DeploymentConfig>,
+    pub ingresses: Vec<Ingress>,
+    pub workload_routes: Vec<Route>,
+    pub domains: Vec<Domain>,
     /// Documents too broken to tell what they declare.
-    pub(super) unread: Vec<Arc<Document>>,
+    pub unread: Vec<Arc<Document>>,
 }
 
 impl ManifestFile {

@@ -2,23 +2,25 @@
 //!
 //! Each file is read by itself ([`ManifestFile`]); [`link`] then resolves what they say of each other.
 
-mod deployment;
+pub mod deployment;
 pub mod diagnostic;
-mod domain;
-mod field;
+pub mod domain;
+pub mod field;
 mod file;
-mod ingress;
+pub mod ingress;
 mod kinds;
-mod limits;
+pub mod limits;
 mod link;
-mod metadata;
-mod tls_route;
-mod yaml;
+mod lint;
+pub mod metadata;
+pub mod tls_route;
+pub mod yaml;
 
 pub use file::ManifestFile;
 pub use kinds::mentions_ingress;
 pub use limits::{Excess, MAX_FILE_BYTES, Room};
 pub use link::link;
+pub use lint::lint;
 pub use metadata::ScopeFilter;
 #[cfg(feature = "kubernetes")]
 pub use yaml::to_yaml;

@@ -26,9 +26,8 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Model, Vec<Diagnosti
     let mut routes = Directory::new("TlsRoute", routes, &mut report).into_values();
     routes.sort_by(|a, b| a.metadata.id.cmp(&b.metadata.id));
 
-    if routes.is_empty() && files.iter().all(|file| file.domains.is_empty() && !file.has_errors()) {
-        let help = "add a TlsRoute; until then every connection is refused";
-        report.push(Diagnostic::warning("the configuration has no routes", help));
+    for warning in super::lint(files) {
+        report.push(warning);
     }
     let routes = routes::lower(&routes, &ingresses, &deployments, &mut report);
     let domains = domains::lower(files, &routes, &ingresses, &deployments, &mut report);
