@@ -1,9 +1,11 @@
 //! The command line: one file a command.
 
 mod backend;
+mod check;
 mod common;
 mod compare;
 mod domains;
+mod files;
 mod growth;
 mod scale;
 mod soak;
@@ -31,6 +33,10 @@ enum Command {
     Scale(scale::Scale),
     /// Measure reloads and scrapes of large tables, the workers' shares, and many idle connections
     Growth(growth::Growth),
+    /// Measure a configuration of many files: its start, one file's change, and its cost at rest
+    Files(files::Files),
+    /// Compare the time of `snigate check` with few Domains and with many
+    Check(check::Check),
     /// Measure how soon many Domains have their certificates, and what they cost once Ready
     Domains(domains::Domains),
     /// Check every byte of mixed traffic through reloads, failures and upgrades
@@ -47,6 +53,8 @@ impl Cli {
             None => self.compare.run(),
             Some(Command::Scale(scale)) => scale.run(),
             Some(Command::Growth(growth)) => growth.run(),
+            Some(Command::Files(files)) => files.run(),
+            Some(Command::Check(check)) => check.run(),
             Some(Command::Domains(domains)) => domains.run(),
             Some(Command::Soak(soak)) => soak.run(),
             Some(Command::Backend(serve)) => serve.run(),

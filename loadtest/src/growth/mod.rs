@@ -1,6 +1,8 @@
-//! How snigate's cost grows with routes, reloads, workers, idle connections and Domains.
+//! How snigate's cost grows with routes, files, reloads, workers, idle connections and Domains.
 
+pub mod check;
 pub mod domains;
+pub mod files;
 pub mod idle;
 pub mod reload;
 pub mod workers;
