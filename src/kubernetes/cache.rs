@@ -19,8 +19,8 @@ use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// A server that is starting refuses for a moment, which must not pass for there being no Domains.
-const ABSENT_AFTER: u64 = 3;
+/// How many refusals in a row make an optional kind absent. Rights that were just granted take a moment to apply.
+const ABSENT_AFTER: u8 = 3;
 /// How soon a CRD that is installed later is noticed.
 const ABSENT_RETRY: Duration = Duration::from_secs(10);
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
@@ -117,7 +117,13 @@ impl<K: Kind> Cache<K> {
     }
 
     /// While the server is away, and through a new list, the last whole copy stands.
-    pub async fn follow(&self, client: Client, changes: Changes) {
+    /// `server_works` says whether a refusal can be believed.
+    pub async fn follow<Works: Future<Output = bool>>(
+        &self,
+        client: Client,
+        changes: Changes,
+        server_works: impl Fn() -> Works,
+    ) {
         let config = watcher::Config {
             label_selector: Some(K::SELECTOR.to_owned()).filter(|selector| !selector.is_empty()),
             ..Default::default()
@@ -126,7 +132,7 @@ impl<K: Kind> Cache<K> {
             Api::<DynamicObject>::all_with(client, &K::resource()),
             config.timeout(WATCH_SECONDS)
         ));
-        let (mut listing, mut failures) = (Objects::new(), 0);
+        let (mut listing, mut presence) = (Objects::new(), Presence::UNKNOWN);
         while let Some(event) = events.next().await {
             let matters = match event {
                 Ok(Event::Init) => {
@@ -134,11 +140,13 @@ impl<K: Kind> Cache<K> {
                     continue;
                 }
                 Ok(Event::InitApply(object)) => {
+                    presence = presence.after(Answer::Listed);
                     let object = Object::read(object);
                     listing.insert(object.key(), object);
                     continue;
                 }
                 Ok(Event::InitDone) => {
+                    presence = presence.after(Answer::Listed);
                     *locked(&self.0) = Some(std::mem::take(&mut listing));
                     true
                 }
@@ -151,8 +159,9 @@ impl<K: Kind> Cache<K> {
                     locked(&self.0).get_or_insert_default().remove(&Object::<K>::read(object).key()).is_some()
                 }
                 Err(error) => {
-                    failures += 1;
-                    self.bear_with(&error, failures, &changes).await;
+                    let is_believed = K::OPTIONAL && is_refusal(&error) && server_works().await;
+                    presence = presence.after(if is_believed { Answer::Refused } else { Answer::Failed });
+                    tokio::time::sleep(self.bear_with(&error, presence, &changes)).await;
                     continue;
                 }
             };
@@ -163,31 +172,123 @@ impl<K: Kind> Cache<K> {
         }
     }
 
-    async fn bear_with(&self, error: &watcher::Error, failures: u64, changes: &Changes) {
-        let is_absent = matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404));
-        if K::OPTIONAL && is_absent && failures < ABSENT_AFTER {
-            return tokio::time::sleep(RETRY).await;
+    /// Reports an error, and gives the time until the next try.
+    fn bear_with(&self, error: &watcher::Error, presence: Presence, changes: &Changes) -> Duration {
+        match presence {
+            Presence::Absent => {
+                if !self.is_synced() {
+                    tracing::warn!(
+                        kind = K::KIND,
+                        error = with_causes(error),
+                        "Domains need this kind's CRD and RBAC; going on without"
+                    );
+                    *locked(&self.0) = Some(Objects::new());
+                    changes.wanted.send_replace(());
+                }
+                ABSENT_RETRY
+            }
+            // An installation without Domains starts this way, and is told once.
+            Presence::Unknown { .. } if K::OPTIONAL && is_refusal(error) => RETRY,
+            Presence::Unknown { .. } | Presence::Present => {
+                let help = match (is_refusal(error), K::OPTIONAL) {
+                    (false, _) => None,
+                    (true, false) => Some("install the Gateway API CRDs and snigate's RBAC"),
+                    (true, true) => {
+                        Some("restore the CRDs and the RBAC for Domains, or restart to go on without")
+                    }
+                };
+                throttled!(
+                    warn,
+                    kind = K::KIND,
+                    error = with_causes(error),
+                    help,
+                    "can't watch the API server; the last table serves on"
+                );
+                RETRY
+            }
         }
-        if !(K::OPTIONAL && is_absent) {
-            let help = is_absent.then_some("install the Gateway API CRDs and snigate's RBAC");
-            throttled!(
-                warn,
-                kind = K::KIND,
-                error = with_causes(error),
-                help,
-                "can't watch the API server; the last table serves on"
+    }
+}
+
+/// Whether a list was answered as it is when the kind's CRD, or the right to read it, is missing.
+fn is_refusal(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404))
+}
+
+/// Whether the cluster has a kind for us. Only `Absent` lets a kind count as empty without a list.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Presence {
+    Unknown { refusals: u8 },
+    Absent,
+    Present,
+}
+
+/// What came of asking for a kind's objects.
+#[derive(Clone, Copy, Debug)]
+enum Answer {
+    /// A list, or a part of one.
+    Listed,
+    /// A 403 or a 404 for an optional kind, from a server that is known to work.
+    Refused,
+    /// Any other error. A server that is starting refuses everything for a moment.
+    Failed,
+}
+
+impl Presence {
+    const UNKNOWN: Self = Self::Unknown { refusals: 0 };
+
+    fn after(self, answer: Answer) -> Self {
+        match (self, answer) {
+            (_, Answer::Listed) | (Self::Present, _) => Self::Present,
+            (Self::Absent, _) => Self::Absent,
+            (Self::Unknown { .. }, Answer::Failed) => Self::UNKNOWN,
+            (Self::Unknown { refusals }, Answer::Refused) if refusals + 1 < ABSENT_AFTER => {
+                Self::Unknown { refusals: refusals + 1 }
+            }
+            (Self::Unknown { .. }, Answer::Refused) => Self::Absent,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::Answer::{Failed, Listed, Refused};
+    use super::Presence::{Absent, Present, Unknown};
+    use super::*;
+
+    #[test]
+    fn only_refusals_in_a_row_make_a_kind_absent() {
+        let cases: &[(&[Answer], Presence)] = &[
+            (&[Refused, Refused], Unknown { refusals: 2 }),
+            (&[Refused, Refused, Refused], Absent),
+            (&[Failed, Failed, Refused], Unknown { refusals: 1 }),
+            (&[Failed; 10], Unknown { refusals: 0 }),
+            (&[Refused, Refused, Failed, Refused, Refused], Unknown { refusals: 2 }),
+            (&[Refused, Failed, Refused, Refused, Refused], Absent),
+            (&[Refused, Refused, Refused, Failed], Absent),
+            (&[Refused, Refused, Refused, Listed], Present),
+            (&[Refused, Refused, Listed, Refused], Present),
+            (&[Listed, Refused, Refused, Refused, Failed], Present),
+        ];
+        for (answers, expected) in cases {
+            assert_eq!(
+                answers.iter().copied().fold(Presence::UNKNOWN, Presence::after),
+                *expected,
+                "{answers:?}"
             );
-            return tokio::time::sleep(RETRY).await;
         }
-        if !self.is_synced() {
-            tracing::warn!(
-                kind = K::KIND,
-                error = with_causes(error),
-                "Domains need this kind's CRD and RBAC; going on without"
-            );
-            *locked(&self.0) = Some(Objects::new());
-            changes.wanted.send_replace(());
+    }
+
+    #[test]
+    fn only_a_list_answered_403_or_404_is_a_refusal() {
+        let answer = |code| kube::Error::Api(Status::failure("", "").with_code(code).boxed());
+        for (code, expected) in
+            [(401, false), (403, true), (404, true), (410, false), (429, false), (500, false)]
+        {
+            assert_eq!(is_refusal(&watcher::Error::InitialListFailed(answer(code))), expected, "{code}");
+            assert!(!is_refusal(&watcher::Error::WatchStartFailed(answer(code))), "{code}");
         }
-        tokio::time::sleep(ABSENT_RETRY).await;
     }
 }
