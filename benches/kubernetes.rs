@@ -57,8 +57,7 @@ fn main() {
         times[CHANGES - 1]
     );
     let status = std::fs::read_to_string(gateway.process.proc("status")).unwrap();
-    status
-        .lines()
-        .filter(|line| line.starts_with("VmHWM") || line.starts_with("VmRSS"))
-        .for_each(|line| println!("{line}"));
+    for line in status.lines().filter(|line| line.starts_with("VmHWM") || line.starts_with("VmRSS")) {
+        println!("{line}");
+    }
 }

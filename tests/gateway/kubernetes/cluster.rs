@@ -3,13 +3,19 @@
 //! It needs `etcd`, `kube-apiserver`, `kube-controller-manager` and `kubectl` on the path, and the
 //! Gateway API CRDs in the folder `SNIGATE_GATEWAY_API`.
 
+// By path, since the benchmark includes this file by path.
+#[path = "objects.rs"]
+mod objects;
+
 use std::env;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+pub use self::objects::*;
 use crate::harness::*;
 
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/kubernetes");
@@ -29,12 +35,16 @@ pub fn wait_long(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Cluster {
     api_server: Option<Process>,
     others: Vec<Process>,
+    /// The folder with the kubeconfigs, `admin` and `gateway`.
+    pub home: PathBuf,
+    /// Where commands run.
     pub folder: Folder,
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        let mut cluster = Self { api_server: None, others: Vec::new(), folder: Folder::empty() };
+        let folder = Folder::empty();
+        let mut cluster = Self { api_server: None, others: Vec::new(), home: folder.path(""), folder };
         cluster.folder.write("tokens.csv", "admin-token,admin,1,\"system:masters\"\n");
         cluster.write_kubeconfig("admin", "admin-token");
         run(&mut cluster.command("openssl genrsa -out sa.key 2048")).exits(0);
@@ -56,6 +66,11 @@ impl Cluster {
         cluster
     }
 
+    /// The control plane that another process runs in this network namespace.
+    pub fn join(home: PathBuf) -> Self {
+        Self { api_server: None, others: Vec::new(), home, folder: Folder::empty() }
+    }
+
     pub fn start_api_server(&mut self) {
         let server = "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
                       --secure-port=6443 --endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.96.0.0/16 \
@@ -68,11 +83,12 @@ impl Cluster {
     }
 
     pub fn kill_api_server(&mut self) {
-        self.api_server = None;
+        self.api_server.take().expect("an API server of the scenario's own");
     }
 
     pub fn kubectl(&self, args: &str) -> Output {
-        run(&mut self.command(&format!("kubectl --kubeconfig=admin --cache-dir=cache {args}")))
+        let mut command = self.command(&format!("kubectl {args}"));
+        run(command.env("KUBECONFIG", self.home.join("admin")).env("KUBECACHEDIR", self.home.join("cache")))
     }
 
     #[track_caller]
@@ -100,7 +116,7 @@ impl Cluster {
         // The benchmark can be given another build.
         let mut command = env::var_os("BENCHMARKED_BINARY").map_or_else(snigate, Command::new);
         command
-            .env("KUBECONFIG", self.folder.path("gateway"))
+            .env("KUBECONFIG", self.home.join("gateway"))
             .env("HOSTNAME", format!("replica-{number}"))
             .current_dir(self.folder.path(""));
         command
@@ -138,68 +154,4 @@ impl Cluster {
         });
         self.folder.write(name, config.to_string());
     }
-}
-
-/// `name` is `namespace/name`, or a name alone for a kind of the cluster.
-pub fn object(kind: &str, name: &str, spec: Value) -> Value {
-    let api_version = match kind {
-        "Namespace" | "Service" | "Secret" => "v1",
-        "EndpointSlice" => "discovery.k8s.io/v1",
-        "Route" | "Domain" => "networks.blanketops.dev/v1alpha1",
-        _ => "gateway.networking.k8s.io/v1",
-    };
-    let metadata = name
-        .split_once('/')
-        .map_or(json!({"name": name}), |(namespace, name)| json!({"namespace": namespace, "name": name}));
-    let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
-    if !spec.is_null() {
-        object["spec"] = spec;
-    }
-    object
-}
-
-pub fn listener(name: &str, port: u16, hostname: Option<&str>) -> Value {
-    let mut listener = json!({"name": name, "port": port, "protocol": "TLS", "tls": {"mode": "Passthrough"}, "allowedRoutes": {"namespaces": {"from": "All"}}});
-    hostname.into_iter().for_each(|hostname| listener["hostname"] = hostname.into());
-    listener
-}
-
-/// The Gateway `default/edge`.
-pub fn edge(listeners: &[Value]) -> Value {
-    object("Gateway", "default/edge", json!({"gatewayClassName": "snigate", "listeners": listeners}))
-}
-
-/// A TLSRoute on `default/edge` to port 443 of a Service.
-pub fn tls_route(name: &str, hostname: &str, service: &str) -> Value {
-    let rules = json!([{"backendRefs": [{"name": service, "port": 443}]}]);
-    object(
-        "TLSRoute",
-        name,
-        json!({"parentRefs": [{"name": "edge", "namespace": "default"}], "hostnames": [hostname], "rules": rules}),
-    )
-}
-
-/// A Service whose second port, `https`, leads to `endpoint`, and its slice.
-pub fn service(name: &str, endpoint: SocketAddr) -> [Value; 2] {
-    let ports = |https: u16| json!([{"name": "metrics", "port": 9}, {"name": "https", "port": https}]);
-    let mut slice = object("EndpointSlice", name, Value::Null);
-    slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": slice["metadata"]["name"]});
-    slice["addressType"] = if endpoint.is_ipv4() { "IPv4" } else { "IPv6" }.into();
-    slice["ports"] = ports(endpoint.port());
-    slice["endpoints"] = json!([{"addresses": [endpoint.ip()], "conditions": {"ready": true}}]);
-    [object("Service", name, json!({"ports": ports(443)})), slice]
-}
-
-/// An address that a slice accepts.
-pub fn pod_address() -> SocketAddr {
-    ([10, 7, 0, 1], free_address().port()).into()
-}
-
-/// A condition as `Status/Reason`.
-pub fn condition(owner: &Value, kind: &str) -> String {
-    let found =
-        owner["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == kind);
-    found
-        .map(|found| format!("{}/{}", found["status"].as_str().unwrap(), found["reason"].as_str().unwrap()))
-        .unwrap_or_default()
 }

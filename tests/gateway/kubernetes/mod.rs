@@ -1,6 +1,8 @@
-//! `run --kubernetes` against a real control plane. One takes a while to start, so each test is a
-//! sequence of scenarios on one.
+//! `run --kubernetes`, against a real control plane, and against a mock for what a real one can't be made to say.
 
 mod cluster;
 mod domains;
 mod gateway_api;
+mod listing;
+mod mock;
+mod shared;
