@@ -5,7 +5,9 @@ use std::io;
 use socket2::Socket;
 use tokio::sync::oneshot;
 
-use super::{Request, Response};
+use super::message::{Request, Response};
+use super::serve::serve;
+use crate::telemetry::log::panic;
 
 pub struct Server {
     socket: Socket,
@@ -30,19 +32,21 @@ impl Server {
             .enable_all()
             .max_blocking_threads(2)
             .thread_name(name)
+            // These threads only build answers, and the runtime catches their panics.
+            .on_thread_start(panic::recover_on_this_thread)
             .build()?;
         let listener = {
             let _inside = runtime.enter();
             tokio::net::TcpListener::from_std(socket.try_clone()?.into())?
         };
         let [(open, on_open), (close, on_close), (done, closed)] = [(); 3].map(|()| oneshot::channel());
-        let serve = async move {
+        let serving = async move {
             if on_open.await.is_ok() {
-                super::serve(listener, on_close, handle).await;
+                serve(listener, on_close, handle).await;
             }
             drop(done);
         };
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || runtime.block_on(serve))?;
+        std::thread::Builder::new().name(name.to_owned()).spawn(move || runtime.block_on(serving))?;
         Ok(Self { socket, open: Some(open), close, closed })
     }
 
@@ -51,12 +55,55 @@ impl Server {
     }
 
     pub fn open(&mut self) {
-        let _ = self.open.take().map(|open| open.send(()));
+        if let Some(open) = self.open.take() {
+            let _ = open.send(());
+        }
     }
 
     /// Stops accepting, and finishes the answers that are under way.
     pub fn close(self) -> impl Future<Output = ()> {
         drop((self.socket, self.close));
         async { drop(self.closed.await) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use hyper::StatusCode;
+
+    use super::*;
+    use crate::admin::http::message::text;
+    use crate::telemetry::log::testing::in_child;
+    use crate::telemetry::log::{self, Format, Level};
+
+    async fn answer(request: Request) -> Response {
+        match request.uri.path() {
+            "/inline" => panic!("inline"),
+            "/blocking" => tokio::task::spawn_blocking(|| panic!("blocking")).await.unwrap(),
+            _ => text(StatusCode::OK, ""),
+        }
+    }
+
+    #[test]
+    fn a_panic_costs_only_its_request() {
+        let (status, log) = in_child(|| {
+            let _log = log::start(Level::Info, Format::Text).unwrap();
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            listener.set_nonblocking(true).unwrap();
+            let address = listener.local_addr().unwrap();
+            let mut server = Server::spawn("admin", listener.into(), answer).unwrap();
+            server.open();
+            for (path, code) in [("/inline", 500), ("/blocking", 500), ("/", 200)] {
+                let (mut client, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+                write!(client, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
+                client.read_to_string(&mut response).unwrap();
+                assert!(response.starts_with(&format!("HTTP/1.1 {code}")), "{path}: {response}");
+            }
+        });
+        assert_eq!(status, Some(0), "{log}");
+        assert!(log.contains(r#"cause="inline""#) && log.contains(r#"cause="blocking""#), "{log}");
     }
 }

@@ -1,64 +1,13 @@
-//! The gateway's own log, on standard error.
+//! Limits how often one message is logged.
 
-use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
-
-use super::sink::LineSink;
-
-const QUEUED_BYTES: usize = 1 << 20;
 /// Each throttled message may appear this many times in each window.
 const BURST: u64 = 5;
 const WINDOW_SECONDS: u64 = 10;
-
-/// Writes out what is queued when dropped.
-pub struct LogGuard(LineSink);
-
-impl Drop for LogGuard {
-    fn drop(&mut self) {
-        self.0.wait_until_written();
-    }
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Level {
-    Error,
-    Warn,
-    Info,
-    /// Also what the libraries say
-    Debug,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
-
-pub fn start(level: Level, format: Format) -> io::Result<LogGuard> {
-    let sink = LineSink::spawn("log", QUEUED_BYTES, |line| drop(io::stderr().write_all(line)))?;
-    let writer = sink.clone();
-    // The libraries' messages aren't throttled, and ours say what matters.
-    let (ours, libraries) = match level {
-        Level::Error => (LevelFilter::ERROR, LevelFilter::OFF),
-        Level::Warn => (LevelFilter::WARN, LevelFilter::OFF),
-        Level::Info => (LevelFilter::INFO, LevelFilter::OFF),
-        Level::Debug => (LevelFilter::DEBUG, LevelFilter::DEBUG),
-    };
-    let filter = Targets::new().with_target("snigate", ours).with_default(libraries);
-    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
-    let layer = match format {
-        Format::Text => layer.boxed(),
-        Format::Json => layer.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(layer).with(filter).try_init().map_err(io::Error::other)?;
-    Ok(LogGuard(sink))
-}
 
 /// Logs like the `tracing` macro of that level, for a message that traffic could repeat without end.
 macro_rules! throttled {
