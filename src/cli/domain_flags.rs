@@ -43,7 +43,7 @@ pub struct DomainFlags {
     #[arg(long, env = "SNIGATE_ACME_EMAIL", value_name = "ADDRESS")]
     acme_email: Option<String>,
 
-    /// Run this with the folder of each new pair, until it succeeds
+    /// Run this with the folder of each new certificate, until it succeeds
     #[arg(long, env = "SNIGATE_ON_CERTIFICATE", value_name = "PROGRAM")]
     pub on_certificate: Option<PathBuf>,
 
@@ -84,17 +84,6 @@ impl DomainFlags {
     }
 
     pub fn settings(&self) -> Result<Settings, Failure> {
-        let read_roots = |path: &Path| {
-            let roots = std::fs::read(path)
-                .map_err(|error| error.to_string())
-                .and_then(|pem| Certificate::roots(&pem));
-            roots.map_err(|why| {
-                Failure::new(
-                    format!("can't use {}: {why}", path.display()),
-                    "give `--acme-ca` a file of certificates in PEM",
-                )
-            })
-        };
         let roots = self.acme_ca.as_deref().map(read_roots).transpose()?;
         let acme = self.acme_directory.clone().map(|directory| AcmeSettings {
             directory,
@@ -122,25 +111,46 @@ impl StateFlags {
     }
 }
 
+fn read_roots(path: &Path) -> Result<rustls::RootCertStore, Failure> {
+    let unusable = |why: &dyn std::error::Error| {
+        Failure::new(
+            format!("can't use {}: {why}", path.display()),
+            "give `--acme-ca` a file of certificates in PEM",
+        )
+    };
+    let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
+    Certificate::roots(&pem).map_err(|error| unusable(&error))
+}
+
 fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::hostname::NameError> {
     Hostname::parse(text.strip_prefix("*.").unwrap_or(text))
 }
 
-fn parse_directory(text: &str) -> Result<String, &'static str> {
+#[derive(Debug, thiserror::Error)]
+#[error("write an https:// URL")]
+struct NotHttps;
+
+fn parse_directory(text: &str) -> Result<String, NotHttps> {
     let is_https = text.parse::<hyper::Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https"));
-    is_https.then(|| text.to_owned()).ok_or("write an https:// URL")
+    is_https.then(|| text.to_owned()).ok_or(NotHttps)
 }
 
-fn parse_group(text: &str) -> Result<u32, &'static str> {
-    // The file, and not the C library, which a static binary can't rely on.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no such group in /etc/group; give its number")]
+struct UnknownGroup;
+
+fn parse_group(text: &str) -> Result<u32, UnknownGroup> {
+    // The file is read directly, since a static binary can't use the C library's lookup.
     let groups = std::fs::read_to_string("/etc/group").unwrap_or_default();
     let named = groups.lines().find_map(|line| line.strip_prefix(text)?.strip_prefix(':')?.split(':').nth(1));
-    named.unwrap_or(text).parse().map_err(|_| "there is no such group in /etc/group; give its number")
+    named.unwrap_or(text).parse().map_err(|_| UnknownGroup)
 }
 
-fn parse_trust_domain(text: &str) -> Result<String, &'static str> {
+#[derive(Debug, thiserror::Error)]
+#[error("use lower-case letters, digits, `.`, `-` and `_`")]
+struct InvalidTrustDomain;
+
+fn parse_trust_domain(text: &str) -> Result<String, InvalidTrustDomain> {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-_".contains(&byte);
-    (!text.is_empty() && text.bytes().all(allowed))
-        .then(|| text.to_owned())
-        .ok_or("use lower-case letters, digits, `.`, `-` and `_`")
+    (!text.is_empty() && text.bytes().all(allowed)).then(|| text.to_owned()).ok_or(InvalidTrustDomain)
 }

@@ -11,9 +11,8 @@ use crate::domain::issuer::builtin;
 use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, KEY, Slot, Store, write_atomically};
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::model::ObjectName;
-use crate::model::duration;
-use crate::pki::tls;
-use crate::pki::{Subject, spiffe_id};
+use crate::model::duration::{self, DurationError};
+use crate::pki::{Subject, spiffe_id, tls};
 
 #[derive(clap::Args)]
 pub struct IdentityFlags {
@@ -35,8 +34,7 @@ pub struct IdentityFlags {
 
 pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
     let store = flags.state.folder();
-    let failed = |why: String| Failure::new(why, "`--state-dir` must be the gateway's, and readable");
-    if builtin::open(&store).map_err(failed)?.is_none() {
+    if builtin::open(&store).map_err(unusable_ca)?.is_none() {
         let message = format!("making a new CA in {}", store.place(&Slot::Authority));
         report(&[Diagnostic::new(
             Severity::Note,
@@ -44,7 +42,7 @@ pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
             "if the gateway has one already, give its `--state-dir`",
         )]);
     }
-    let authority = builtin::open_or_create(&store).map_err(failed)?;
+    let authority = builtin::open_or_create(&store).map_err(unusable_ca)?;
     let (id, key) = (
         spiffe_id(&flags.state.trust_domain, &flags.workload),
         tls::new_key().map_err(Failure::system("make a key"))?,
@@ -52,7 +50,7 @@ pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
     let public_key = rcgen::PublicKeyData::subject_public_key_info(&key);
     let certificate = authority
         .sign(&Subject::Identity(id.clone()), &public_key, flags.lifetime, Timestamp::now())
-        .map_err(failed)?;
+        .map_err(unusable_ca)?;
     let files = [(CERTIFICATE, certificate), (KEY, key.serialize_pem()), (CA_CERTIFICATE, authority.pem)];
     let files = files.into_iter().map(|(name, pem)| (name.to_owned(), pem.into())).collect();
     write_atomically(&flags.out, &files, flags.state.key_group)
@@ -61,7 +59,19 @@ pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
     Ok(())
 }
 
-fn parse_lifetime(text: &str) -> Result<Duration, String> {
-    let lifetime = duration::parse(text).map_err(|error| error.to_string())?;
-    if lifetime.as_secs() == 0 { Err("it must be at least `1s`".to_owned()) } else { Ok(lifetime) }
+fn unusable_ca(error: impl std::error::Error) -> Failure {
+    Failure::new(error.to_string(), "`--state-dir` must be the gateway's, and readable")
+}
+
+#[derive(Debug, thiserror::Error)]
+enum LifetimeError {
+    #[error(transparent)]
+    Duration(#[from] DurationError),
+    #[error("it must be at least `1s`")]
+    TooShort,
+}
+
+fn parse_lifetime(text: &str) -> Result<Duration, LifetimeError> {
+    let lifetime = duration::parse(text)?;
+    if lifetime.as_secs() == 0 { Err(LifetimeError::TooShort) } else { Ok(lifetime) }
 }

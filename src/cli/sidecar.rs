@@ -7,7 +7,7 @@ use super::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
 use crate::dataplane::listen;
-use crate::model::address::{HostPort, ListenAddr, Target};
+use crate::model::address::{AddressError, HostPort, ListenAddr, Target};
 use crate::model::duration;
 use crate::sidecar::{Allowed, Credentials, Sidecar};
 use crate::sys;
@@ -77,12 +77,20 @@ pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
     })
 }
 
-fn parse_forward(text: &str) -> Result<String, String> {
+#[derive(Debug, thiserror::Error)]
+enum ForwardError {
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    #[error("add the port, as in 127.0.0.1:8080")]
+    NoPort,
+}
+
+fn parse_forward(text: &str) -> Result<String, ForwardError> {
     let text = if text.starts_with(':') && !text.starts_with("::") {
         format!("127.0.0.1{text}")
     } else {
         text.to_owned()
     };
-    let HostPort { host, port } = text.parse::<HostPort>().map_err(|error| error.to_string())?;
-    Ok(Target { host, port: port.ok_or("add the port, as in 127.0.0.1:8080")? }.to_string())
+    let HostPort { host, port } = text.parse::<HostPort>()?;
+    Ok(Target { host, port: port.ok_or(ForwardError::NoPort)? }.to_string())
 }

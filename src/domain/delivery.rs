@@ -1,7 +1,8 @@
-//! Gets a stored pair to where its workload can have it: by `--on-certificate`, or as a copy.
+//! Delivers a stored certificate and key to their workload: by `--on-certificate`, or as a copy.
 
+use std::io;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,6 +14,28 @@ use crate::pki::Certificate;
 use crate::sys::task::blocking;
 
 const PROGRAM_DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum DeliveryError {
+    #[error("can't copy the platform's certificate and key: {0}")]
+    Copy(io::Error),
+    #[error("`--on-certificate` {0}")]
+    Program(#[from] ProgramError),
+    #[error(transparent)]
+    Record(io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProgramError {
+    #[error("can't be started: {0}")]
+    Start(io::Error),
+    #[error("ended with {0}")]
+    Failed(ExitStatus),
+    #[error("was lost: {0}")]
+    Wait(io::Error),
+    #[error("took more than {:?}", PROGRAM_DEADLINE)]
+    TimedOut,
+}
 
 pub fn is_due(observer: &Observer, domain: &Domain, slot: &Slot, certificate: &Certificate) -> bool {
     let store = &observer.store;
@@ -33,38 +56,35 @@ pub async fn deliver(
     domain: &Domain,
     slot: Slot,
     certificate: Certificate,
-) -> Result<(), String> {
-    // The platform's pair is shared, and another Domain may have just done this.
+) -> Result<(), DeliveryError> {
+    // The platform's certificate is shared, and another Domain may have just done this.
     if !is_due(observer, domain, &slot, &certificate) {
         return Ok(());
     }
     let (store, own) = (observer.store.clone(), Slot::Certificate(domain.name.clone()));
     let Some(program) = &observer.settings.on_certificate else {
         let copy = move || store.read(&slot).and_then(|files| store.write(&own, files));
-        return blocking(move || copy().map_err(|error| format!("can't copy the platform's pair: {error}")))
-            .await;
+        return blocking(copy).await.map_err(DeliveryError::Copy);
     };
-    run(program, &store.place(&slot)).await.map_err(|why| format!("`--on-certificate` {why}"))?;
+    run(program, &store.place(&slot)).await?;
     let note = certificate.fingerprint.as_str().into();
-    blocking(move || store.set_note(&slot, Note::Delivered, Some(note)).map_err(|error| error.to_string()))
-        .await
+    blocking(move || store.set_note(&slot, Note::Delivered, Some(note))).await.map_err(DeliveryError::Record)
 }
 
 /// What the program prints joins our log, and stays out of an access log on standard output.
-async fn run(program: &Path, folder: &str) -> Result<(), String> {
+async fn run(program: &Path, folder: &str) -> Result<(), ProgramError> {
     let mut command = tokio::process::Command::new(program);
-    command.arg(folder).stdin(Stdio::null()).stdout(std::io::stderr()).process_group(0).kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| format!("can't be started: {error}"))?;
+    command.arg(folder).stdin(Stdio::null()).stdout(io::stderr()).process_group(0).kill_on_drop(true);
+    let mut child = command.spawn().map_err(ProgramError::Start)?;
     match tokio::time::timeout(PROGRAM_DEADLINE, child.wait()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
-        Ok(Ok(status)) => Err(format!("ended with {status}")),
-        Ok(Err(error)) => Err(format!("was lost: {error}")),
+        Ok(Ok(status)) => Err(ProgramError::Failed(status)),
+        Ok(Err(error)) => Err(ProgramError::Wait(error)),
         Err(_) => {
-            let _ = child
-                .id()
-                .and_then(|id| Pid::from_raw(id as i32))
-                .map(|group| kill_process_group(group, Signal::KILL));
-            Err(format!("took more than {PROGRAM_DEADLINE:?}"))
+            if let Some(group) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
+                let _ = kill_process_group(group, Signal::KILL);
+            }
+            Err(ProgramError::TimedOut)
         }
     }
 }

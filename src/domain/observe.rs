@@ -1,15 +1,58 @@
-//! Reads a Domain's pairs, and works out how each would be replaced.
+//! Reads a Domain's stored certificates, and works out how each would be replaced.
 
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::Settings;
-use super::issuer::{Acme, Issuer, Job, Orders, Origin, builtin};
-use super::reconcile::{Holding, Issued, Obstacle, Pair};
+use super::issuer::builtin::{self, CaError};
+use super::issuer::{Acme, Issuer, Job, Orders, Origin};
+use super::reconcile::{Blocker, CertificateState, Issued, Pair};
 use super::store::{CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
+use crate::model::hostname::Hostname;
 use crate::model::{Domain, Strategy};
-use crate::pki::{Certificate, Fingerprint, Request, Subject, spiffe_id};
+use crate::pki::{Certificate, CertificateError, Fingerprint, Request, RequestError, Subject, spiffe_id};
 use crate::sys::task::locked;
+
+/// Why what is stored can't be used.
+#[derive(Debug, thiserror::Error)]
+enum StateError {
+    #[error(transparent)]
+    Store(#[from] io::Error),
+    #[error(transparent)]
+    Ca(#[from] CaError),
+    #[error(
+        "the certificate or key in {place} is damaged: {damage}; restore it, or remove {} to get a new one",
+        CERTIFICATE
+    )]
+    Damaged { place: String, damage: Damage },
+    #[error("the {} in {place} is not signed: {why}; fix or remove it", REQUEST)]
+    RequestRefused { place: String, why: RequestError },
+    #[error("the {} of {place} is damaged; remove it", Note::Attempts.name())]
+    DamagedAttempts { place: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Damage {
+    #[error("{name}: {0}", name = CERTIFICATE)]
+    Certificate(CertificateError),
+    #[error("{name}: {0}", name = ORIGIN)]
+    Origin(serde_json::Error),
+    #[error("{} is missing", KEY)]
+    MissingKey,
+    #[error(transparent)]
+    Key(CertificateError),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum PlatformCertError {
+    #[error("can't use `--platform-cert` {place}: {why}")]
+    Read { place: String, why: io::Error },
+    #[error("can't use `--platform-cert` {place}: {why}")]
+    Invalid { place: String, why: CertificateError },
+    #[error("the certificate in {place} doesn't cover {host}")]
+    WrongName { place: String, host: Hostname },
+}
 
 pub struct Observer {
     pub settings: Settings,
@@ -25,34 +68,46 @@ impl Observer {
         Self { settings, store, acme, authority: Mutex::default() }
     }
 
-    pub fn slot(&self, domain: &Domain, pair: Pair) -> Slot {
-        match (pair, domain.strategy) {
+    pub fn slot(&self, domain: &Domain, kind: Pair) -> Slot {
+        match (kind, domain.strategy) {
             (Pair::Identity, _) => Slot::Identity(domain.name.clone()),
             (Pair::Certificate, Strategy::Custom) => Slot::Certificate(domain.name.clone()),
             (Pair::Certificate, Strategy::Platform) => Slot::Platform,
         }
     }
 
-    /// The pair, and unless something stands in the way the job that would replace it.
-    pub fn look(&self, domain: &Domain, pair: Pair) -> (Holding, Option<Job>) {
-        let slot = self.slot(domain, pair);
-        let mut holding = Holding { place: self.store.place(&slot), ..Holding::default() };
+    /// Gives the certificate's state and, unless issuance is blocked, the job that would replace it.
+    pub fn observe(&self, domain: &Domain, kind: Pair) -> (CertificateState, Option<Job>) {
+        let slot = self.slot(domain, kind);
+        let mut state = CertificateState { place: self.store.place(&slot), ..CertificateState::default() };
         let job = match (&slot, &self.settings.platform_cert) {
             (Slot::Platform, Some(path)) if self.settings.platform_domain.is_some() => {
-                Err(look_at_file(domain, path, &mut holding))
+                Err(observe_file(domain, path, &mut state))
             }
-            _ => self
-                .issuer(domain, &slot)
-                .and_then(|issuer| self.look_in_store(domain, slot, issuer, &mut holding)),
+            _ => self.issuer(domain, &slot).and_then(|issuer| {
+                match self.observe_store(domain, slot, issuer, &mut state) {
+                    Ok(Some(job)) => Ok(job),
+                    Ok(None) => {
+                        Err(Blocker::External("waiting for the process that issues certificates".to_owned()))
+                    }
+                    Err(error) => Err(Blocker::Broken(error.to_string())),
+                }
+            }),
         };
-        let job = job.map_err(|obstacle| holding.obstacle = Some(obstacle)).ok();
-        (holding, job)
+        let job = match job {
+            Ok(job) => Some(job),
+            Err(blocker) => {
+                state.blocker = Some(blocker);
+                None
+            }
+        };
+        (state, job)
     }
 
-    fn issuer(&self, domain: &Domain, slot: &Slot) -> Result<Issuer, Obstacle> {
+    fn issuer(&self, domain: &Domain, slot: &Slot) -> Result<Issuer, Blocker> {
         let Settings { platform_domain, builtin_ca, trust_domain, .. } = &self.settings;
         let lacking = |flags: &str| {
-            Err(Obstacle::NoIssuer(format!("no issuer is named; start the gateway with {flags}")))
+            Err(Blocker::NoIssuer(format!("no issuer is named; start the gateway with {flags}")))
         };
         match (slot, platform_domain, &self.acme) {
             (Slot::Identity(_), ..) => {
@@ -71,22 +126,17 @@ impl Observer {
         }
     }
 
-    fn look_in_store(
+    /// Fills in `state`. There is no job if another process is the store's writer.
+    fn observe_store(
         &self,
         domain: &Domain,
         slot: Slot,
         issuer: Issuer,
-        holding: &mut Holding,
-    ) -> Result<Job, Obstacle> {
-        let broken = |error: std::io::Error| Obstacle::Broken(error.to_string());
-        let files = self.store.read(&slot).map_err(broken)?;
-        let damaged = |why| {
-            Obstacle::Broken(format!(
-                "the pair in {} is damaged: {why}; restore it, or remove {CERTIFICATE} to get a new one",
-                holding.place
-            ))
-        };
-        let stored = read_pair(&files).map_err(damaged)?;
+        state: &mut CertificateState,
+    ) -> Result<Option<Job>, StateError> {
+        let files = self.store.read(&slot)?;
+        let stored = read_certificate(&files)
+            .map_err(|damage| StateError::Damaged { place: state.place.clone(), damage })?;
         // With its key damaged the CA can't issue, but what it has issued stays good.
         let issuer_id = match &issuer {
             Issuer::Builtin(_) => {
@@ -104,49 +154,38 @@ impl Observer {
             let same_issuer = issuer_id.as_ref().map_or(true, |id| id.as_ref() == Some(&origin.issuer));
             let issued =
                 Issued { certificate, issued_at: origin.issued_at, predecessors: origin.predecessors };
-            holding.current = (same_name && same_issuer).then_some(issued);
+            state.current = (same_name && same_issuer).then_some(issued);
         }
-        issuer_id.map_err(Obstacle::Broken)?;
+        issuer_id?;
 
-        let refused = |why| {
-            Obstacle::Broken(format!(
-                "the {REQUEST} in {} is not signed: {why}; mend or remove it",
-                holding.place
-            ))
-        };
+        let refused = |why| StateError::RequestRefused { place: state.place.clone(), why };
         let request = files.get(REQUEST).filter(|_| matches!(slot, Slot::Certificate(_)));
         let request = request.map(|pem| Request::from_pem(pem, &domain.host)).transpose().map_err(refused)?;
-        holding.new_key_requested = request
+        state.new_key_requested = request
             .as_ref()
-            .zip(holding.current.as_ref())
+            .zip(state.current.as_ref())
             .is_some_and(|(request, current)| request.key_fingerprint() != current.certificate.public_key);
         if let Issuer::Acme(acme, host) = &issuer
-            && let Some(note) = self.store.note(&slot, Note::Attempts).map_err(broken)?
+            && let Some(note) = self.store.note(&slot, Note::Attempts)?
         {
-            let unreadable = |_| {
-                Obstacle::Broken(format!(
-                    "the {} of {} is damaged; remove it",
-                    Note::Attempts.name(),
-                    holding.place
-                ))
-            };
+            let unreadable = |_| StateError::DamagedAttempts { place: state.place.clone() };
             let orders: Orders = serde_json::from_slice(&note).map_err(unreadable)?;
-            holding.attempts = (orders.subject == Job::order_subject(acme, host, request.as_ref()))
+            state.attempts = (orders.subject == Job::order_subject(acme, host, request.as_ref()))
                 .then_some(orders.attempts);
         }
-        if !self.store.is_writer().map_err(broken)? {
-            return Err(Obstacle::Elsewhere("waiting for the process that issues certificates".to_owned()));
+        if !self.store.is_writer()? {
+            return Ok(None);
         }
-        Ok(Job {
+        Ok(Some(Job {
             slot,
             issuer,
             request,
             predecessors,
-            failures: holding.attempts.as_ref().map_or(0, |attempts| attempts.failures),
-        })
+            failures: state.attempts.as_ref().map_or(0, |attempts| attempts.failures),
+        }))
     }
 
-    fn authority(&self) -> Result<Option<Fingerprint>, String> {
+    fn authority(&self) -> Result<Option<Fingerprint>, CaError> {
         let (stamp, mut cached) = (self.store.stamp(&Slot::Authority), locked(&self.authority));
         if let Some((_, fingerprint)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
             return Ok(fingerprint.clone());
@@ -157,36 +196,39 @@ impl Observer {
 }
 
 /// A certificate without an origin isn't ours, and gets replaced.
-fn read_pair(files: &Files) -> Result<Option<(Certificate, Option<Origin>)>, String> {
+fn read_certificate(files: &Files) -> Result<Option<(Certificate, Option<Origin>)>, Damage> {
     let Some(chain) = files.get(CERTIFICATE) else { return Ok(None) };
-    let certificate = Certificate::from_pem(chain).map_err(|why| format!("{CERTIFICATE}: {why}"))?;
-    let origin: Option<Origin> = files
-        .get(ORIGIN)
-        .map(|json| serde_json::from_slice(json))
-        .transpose()
-        .map_err(|why| format!("{ORIGIN}: {why}"))?;
+    let certificate = Certificate::from_pem(chain).map_err(Damage::Certificate)?;
+    let origin: Option<Origin> =
+        files.get(ORIGIN).map(|json| serde_json::from_slice(json)).transpose().map_err(Damage::Origin)?;
     let key_is_ours =
         !files.contains_key(REQUEST) && origin.as_ref().is_some_and(|origin| !origin.from_request);
     if key_is_ours {
-        Certificate::with_key(chain, files.get(KEY).ok_or(format!("{KEY} is missing"))?)?;
+        Certificate::with_key(chain, files.get(KEY).ok_or(Damage::MissingKey)?).map_err(Damage::Key)?;
     }
     Ok(Some((certificate, origin)))
 }
 
-/// `--platform-cert`, which somebody else renews.
-fn look_at_file(domain: &Domain, path: &Path, holding: &mut Holding) -> Obstacle {
-    holding.place = path.display().to_string();
-    let read =
-        std::fs::read(path).map_err(|error| error.to_string()).and_then(|pem| Certificate::from_pem(&pem));
-    match read {
-        Err(why) => Obstacle::Broken(format!("can't use `--platform-cert` {}: {why}", holding.place)),
-        Ok(certificate) if !certificate.covers(&domain.host) => {
-            Obstacle::Broken(format!("the certificate in {} doesn't cover {}", holding.place, domain.host))
-        }
+/// Reads `--platform-cert`. Somebody else renews that file, so issuance is always blocked.
+fn observe_file(domain: &Domain, path: &Path, state: &mut CertificateState) -> Blocker {
+    state.place = path.display().to_string();
+    match read_platform_cert(path, &domain.host) {
         Ok(certificate) => {
-            holding.current =
+            state.current =
                 Some(Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() });
-            Obstacle::Elsewhere("replace that file with a renewed one".to_owned())
+            Blocker::External("replace that file with a renewed one".to_owned())
         }
+        Err(error) => Blocker::Broken(error.to_string()),
     }
+}
+
+fn read_platform_cert(path: &Path, host: &Hostname) -> Result<Certificate, PlatformCertError> {
+    let place = || path.display().to_string();
+    let pem = std::fs::read(path).map_err(|why| PlatformCertError::Read { place: place(), why })?;
+    let certificate =
+        Certificate::from_pem(&pem).map_err(|why| PlatformCertError::Invalid { place: place(), why })?;
+    if !certificate.covers(host) {
+        return Err(PlatformCertError::WrongName { place: place(), host: host.clone() });
+    }
+    Ok(certificate)
 }

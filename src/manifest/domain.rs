@@ -112,7 +112,7 @@ fn reference(contract: Map<'_>, key: &str, what: &str) -> Option<Placed<String>>
 /// What is missing or no text here has been reported with the rest of the metadata.
 fn object_name(manifest: Map<'_>) -> Option<ObjectName> {
     let metadata = manifest.get("metadata")?.map()?;
-    let checked = |key, check: fn(&str) -> Result<(), &'static str>| {
+    let checked = |key, check: fn(&str) -> Result<(), _>| {
         let field = metadata.get(key)?;
         let text = field.text()?;
         field.parse("a valid Kubernetes name", |_| check(&text)).map(|()| text)

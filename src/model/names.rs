@@ -3,7 +3,27 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::model::hostname::Hostname;
+use crate::model::hostname::{Hostname, NameError};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ObjectNameError {
+    #[error("use up to 63 lower-case letters, digits and `-`, with a letter or digit at each end")]
+    Namespace,
+    #[error("use up to 253 lower-case letters, digits, `-` and `.`, with a letter or digit at each end")]
+    Name,
+    #[error("write NAMESPACE/NAME, as in `dev/billing`")]
+    NoSlash,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FqdnError {
+    #[error("it must be one host, not a wildcard")]
+    Wildcard,
+    #[error(transparent)]
+    Hostname(#[from] NameError),
+    #[error("write a full name of letters, digits and hyphens, as in `api.example.com`")]
+    NotCertifiable,
+}
 
 /// A namespace and a name that Kubernetes would allow, so that both are safe in a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
@@ -13,23 +33,19 @@ pub struct ObjectName {
 }
 
 impl ObjectName {
-    pub fn new(namespace: &str, name: &str) -> Result<Self, &'static str> {
+    pub fn new(namespace: &str, name: &str) -> Result<Self, ObjectNameError> {
         Self::check_namespace(namespace).and(Self::check_name(name))?;
         Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
     }
 
-    pub fn check_namespace(namespace: &str) -> Result<(), &'static str> {
+    pub fn check_namespace(namespace: &str) -> Result<(), ObjectNameError> {
         let valid = namespace.len() <= 63 && is_label(namespace);
-        valid
-            .then_some(())
-            .ok_or("use up to 63 lower-case letters, digits and `-`, with a letter or digit at each end")
+        valid.then_some(()).ok_or(ObjectNameError::Namespace)
     }
 
-    pub fn check_name(name: &str) -> Result<(), &'static str> {
+    pub fn check_name(name: &str) -> Result<(), ObjectNameError> {
         let valid = name.len() <= 253 && name.split('.').all(is_label);
-        valid.then_some(()).ok_or(
-            "use up to 253 lower-case letters, digits, `-` and `.`, with a letter or digit at each end",
-        )
+        valid.then_some(()).ok_or(ObjectNameError::Name)
     }
 
     pub fn namespace(&self) -> &str {
@@ -42,10 +58,10 @@ impl ObjectName {
 }
 
 impl FromStr for ObjectName {
-    type Err = &'static str;
+    type Err = ObjectNameError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (namespace, name) = text.split_once('/').ok_or("write NAMESPACE/NAME, as in `dev/billing`")?;
+        let (namespace, name) = text.split_once('/').ok_or(ObjectNameError::NoSlash)?;
         Self::new(namespace, name)
     }
 }
@@ -62,11 +78,11 @@ fn is_label(label: &str) -> bool {
 }
 
 /// A name that a CA would certify: two or more labels of letters, digits and hyphens.
-pub fn parse_fqdn(text: &str) -> Result<Hostname, String> {
+pub fn parse_fqdn(text: &str) -> Result<Hostname, FqdnError> {
     if text.contains('*') {
-        return Err("it must be one host, not a wildcard".to_owned());
+        return Err(FqdnError::Wildcard);
     }
-    let host = Hostname::parse(text).map_err(|error| error.to_string())?;
+    let host = Hostname::parse(text)?;
     let labels: Vec<&str> = host.as_str().split('.').collect();
     let is_address = labels.last().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
     if labels.len() < 2
@@ -74,7 +90,7 @@ pub fn parse_fqdn(text: &str) -> Result<Hostname, String> {
         || host.as_str().len() > 253
         || !labels.iter().all(|label| label.len() <= 63 && is_label(label))
     {
-        return Err("write a full name of letters, digits and hyphens, as in `api.example.com`".to_owned());
+        return Err(FqdnError::NotCertifiable);
     }
     Ok(host)
 }

@@ -9,13 +9,23 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-use super::Certificate;
+use super::certificate::{Certificate, CertificateError};
+use super::tls;
 use crate::model::ObjectName;
-use crate::pki::tls;
 
 const OWN_LIFETIME: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
 /// So that a client whose clock is a little behind accepts a new certificate.
 const BACKDATING: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AuthorityError {
+    #[error(transparent)]
+    Certificate(#[from] CertificateError),
+    #[error("the CA expired at {0}")]
+    Expired(Timestamp),
+    #[error(transparent)]
+    Signing(#[from] rcgen::Error),
+}
 
 pub struct Authority {
     pub certificate: Certificate,
@@ -47,16 +57,12 @@ impl Authority {
         Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
     }
 
-    pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
+    pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, AuthorityError> {
         Certificate::with_key(certificate, key)?;
         let pem = String::from_utf8_lossy(certificate).into_owned();
         let issuer = KeyPair::from_pem(&String::from_utf8_lossy(key))
             .and_then(|key| Issuer::from_ca_cert_pem(&pem, key));
-        Ok(Self {
-            certificate: Certificate::from_pem(certificate)?,
-            issuer: issuer.map_err(|error| error.to_string())?,
-            pem,
-        })
+        Ok(Self { certificate: Certificate::from_pem(certificate)?, issuer: issuer?, pem })
     }
 
     /// Certifies a public key, given as a SubjectPublicKeyInfo in DER. Nothing else of a request is used.
@@ -66,28 +72,25 @@ impl Authority {
         public_key: &[u8],
         lifetime: Duration,
         now: Timestamp,
-    ) -> Result<String, String> {
+    ) -> Result<String, AuthorityError> {
         if self.certificate.not_after <= now {
-            return Err(format!("the CA expired at {}", self.certificate.not_after));
+            return Err(AuthorityError::Expired(self.certificate.not_after));
         }
         let not_after = now.checked_add(lifetime).unwrap_or(Timestamp::MAX).min(self.certificate.not_after);
-        let sign = || {
-            let (Subject::Host(name) | Subject::Identity(name)) = subject;
-            let mut params = params(name, now, not_after);
-            params.is_ca = IsCa::ExplicitNoCa;
-            params.use_authority_key_identifier_extension = true;
-            params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-            params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-            params.subject_alt_names.push(match subject {
-                Subject::Host(name) => SanType::DnsName(name.as_str().try_into()?),
-                Subject::Identity(id) => {
-                    params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
-                    SanType::URI(id.as_str().try_into()?)
-                }
-            });
-            params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)
-        };
-        sign().map(|certificate| certificate.pem()).map_err(|error| error.to_string())
+        let (Subject::Host(name) | Subject::Identity(name)) = subject;
+        let mut params = params(name, now, not_after);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.subject_alt_names.push(match subject {
+            Subject::Host(name) => SanType::DnsName(name.as_str().try_into()?),
+            Subject::Identity(id) => {
+                params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+                SanType::URI(id.as_str().try_into()?)
+            }
+        });
+        Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.pem())
     }
 }
 

@@ -4,10 +4,25 @@ use jiff::Timestamp;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
+use x509_parser::error::X509Error;
 use x509_parser::extensions::GeneralName;
 
+use super::tls;
 use crate::model::hostname::Hostname;
-use crate::pki::tls;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CertificateError {
+    #[error("it holds no whole certificate in PEM")]
+    NotPem,
+    #[error("it is not a valid certificate: {0}")]
+    Malformed(x509_parser::nom::Err<X509Error>),
+    #[error("the key is not a private key in PEM")]
+    KeyNotPem,
+    #[error("the key doesn't go with the certificate ({0})")]
+    KeyMismatch(rustls::Error),
+    #[error(transparent)]
+    UnusableRoot(rustls::Error),
+}
 
 /// A SHA-256 digest, in hex.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -41,14 +56,13 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    /// The first of a chain.
-    pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
+    /// Reads the first certificate of a chain.
+    pub fn from_pem(pem: &[u8]) -> Result<Self, CertificateError> {
         Self::from_der(&chain(pem)?[0])
     }
 
-    pub fn from_der(der: &[u8]) -> Result<Self, String> {
-        let (_, parsed) = x509_parser::parse_x509_certificate(der)
-            .map_err(|error| format!("it is not a valid certificate: {error}"))?;
+    pub fn from_der(der: &[u8]) -> Result<Self, CertificateError> {
+        let (_, parsed) = x509_parser::parse_x509_certificate(der).map_err(CertificateError::Malformed)?;
         let time = |time: x509_parser::time::ASN1Time| {
             Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX)
         };
@@ -85,25 +99,23 @@ impl Certificate {
     }
 
     /// Checks that the key belongs to the chain's first certificate.
-    pub fn with_key(chain_pem: &[u8], key_pem: &[u8]) -> Result<CertifiedKey, String> {
-        let key =
-            PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| "the key is not a private key in PEM")?;
+    pub fn with_key(chain_pem: &[u8], key_pem: &[u8]) -> Result<CertifiedKey, CertificateError> {
+        let key = PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| CertificateError::KeyNotPem)?;
         CertifiedKey::from_der(chain(chain_pem)?, key, &tls::provider())
-            .map_err(|error| format!("the key doesn't go with the certificate ({error})"))
+            .map_err(CertificateError::KeyMismatch)
     }
 
-    pub fn roots(pem: &[u8]) -> Result<rustls::RootCertStore, String> {
+    pub fn roots(pem: &[u8]) -> Result<rustls::RootCertStore, CertificateError> {
         let mut roots = rustls::RootCertStore::empty();
-        chain(pem)?.into_iter().try_for_each(|root| roots.add(root)).map_err(|error| error.to_string())?;
+        for root in chain(pem)? {
+            roots.add(root).map_err(CertificateError::UnusableRoot)?;
+        }
         Ok(roots)
     }
 }
 
-/// Never empty.
-fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+/// The certificates in the PEM, of which there is at least one.
+fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    chain
-        .ok()
-        .filter(|chain| !chain.is_empty())
-        .ok_or_else(|| "it holds no whole certificate in PEM".to_owned())
+    chain.ok().filter(|chain| !chain.is_empty()).ok_or(CertificateError::NotPem)
 }

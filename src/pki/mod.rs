@@ -5,6 +5,6 @@ mod certificate;
 mod request;
 pub mod tls;
 
-pub use authority::{Authority, Subject, spiffe_id};
-pub use certificate::{Certificate, Fingerprint};
-pub use request::Request;
+pub use authority::{Authority, AuthorityError, Subject, spiffe_id};
+pub use certificate::{Certificate, CertificateError, Fingerprint};
+pub use request::{Request, RequestError};

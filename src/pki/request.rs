@@ -3,12 +3,27 @@
 use rustls::pki_types::CertificateSigningRequestDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::certification_request::X509CertificationRequest;
+use x509_parser::error::X509Error;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::prelude::FromDer;
 
-use super::Fingerprint;
+use super::certificate::Fingerprint;
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("it is not a certificate request in PEM")]
+    NotPem,
+    #[error("it can't be read: {0}")]
+    Malformed(x509_parser::nom::Err<X509Error>),
+    #[error("its signature is wrong")]
+    BadSignature,
+    #[error("it asks to be a CA")]
+    AsksForCa,
+    #[error("it asks for [{}], and not for {host} alone", Shown(&names.join(", ")))]
+    WrongNames { names: Vec<String>, host: Hostname },
+}
 
 /// A request for exactly one host, signed by the key in it.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,12 +44,10 @@ impl Request {
     }
 
     /// Reads what a workload has left, and refuses it unless it asks for `host` and nothing else.
-    pub fn from_pem(pem: &[u8], host: &Hostname) -> Result<Self, String> {
-        let der = CertificateSigningRequestDer::from_pem_slice(pem)
-            .map_err(|_| "it is not a certificate request in PEM")?;
-        let (_, request) =
-            X509CertificationRequest::from_der(&der).map_err(|error| format!("it can't be read: {error}"))?;
-        request.verify_signature().map_err(|_| "its signature is wrong")?;
+    pub fn from_pem(pem: &[u8], host: &Hostname) -> Result<Self, RequestError> {
+        let der = CertificateSigningRequestDer::from_pem_slice(pem).map_err(|_| RequestError::NotPem)?;
+        let (_, request) = X509CertificationRequest::from_der(&der).map_err(RequestError::Malformed)?;
+        request.verify_signature().map_err(|_| RequestError::BadSignature)?;
         let info = &request.certification_request_info;
         let mut names: Vec<String> =
             info.subject.iter_common_name().map(|name| name.as_str().unwrap_or("?").to_owned()).collect();
@@ -47,13 +60,13 @@ impl Request {
                     }))
                 }
                 ParsedExtension::BasicConstraints(constraints) if constraints.ca => {
-                    return Err("it asks to be a CA".to_owned());
+                    return Err(RequestError::AsksForCa);
                 }
                 _ => {}
             }
         }
         if names.is_empty() || names.iter().any(|name| !name.eq_ignore_ascii_case(host.as_str())) {
-            return Err(format!("it asks for [{}], and not for {host} alone", Shown(&names.join(", "))));
+            return Err(RequestError::WrongNames { names, host: host.clone() });
         }
         Ok(Self { public_key: info.subject_pki.raw.to_vec(), der: der.to_vec() })
     }

@@ -38,14 +38,17 @@ pub fn unverifying_client(
     shown: Arc<OnceLock<CertificateDer<'static>>>,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
     let provider = provider();
-    let verifier = Arc::new(AnyCertificate(provider.signature_verification_algorithms, shown));
+    let verifier = Arc::new(AnyCertificate { algorithms: provider.signature_verification_algorithms, shown });
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier))
 }
 
 /// Accepts any certificate whose key the server shows that it holds.
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms, Arc<OnceLock<CertificateDer<'static>>>);
+struct AnyCertificate {
+    algorithms: WebPkiSupportedAlgorithms,
+    shown: Arc<OnceLock<CertificateDer<'static>>>,
+}
 
 impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
@@ -65,8 +68,9 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
-            .inspect(|_| drop(self.1.set(certificate.clone().into_owned())))
+        let valid = crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)?;
+        let _ = self.shown.set(certificate.clone().into_owned());
+        Ok(valid)
     }
 
     fn verify_tls13_signature(
@@ -75,12 +79,13 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
-            .inspect(|_| drop(self.1.set(certificate.clone().into_owned())))
+        let valid = crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)?;
+        let _ = self.shown.set(certificate.clone().into_owned());
+        Ok(valid)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }
 

@@ -1,5 +1,6 @@
 //! The sidecar's certificate and its clients' CA, read again as they change.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,9 +10,8 @@ use rustls::ServerConfig;
 use rustls::sign::SingleCertAndKey;
 use tokio::task::JoinHandle;
 
-use super::identities::{Allowed, IdentityVerifier};
-use crate::pki::Certificate;
-use crate::pki::tls;
+use super::identities::{Allowed, ClientCaError, IdentityVerifier};
+use crate::pki::{Certificate, CertificateError, tls};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -23,53 +23,82 @@ pub struct Credentials {
     pub alpn: Vec<String>,
 }
 
-/// The certificate, the key and the CA.
-type Contents = (Vec<u8>, Vec<u8>, Option<Vec<u8>>);
+#[derive(PartialEq)]
+struct Contents {
+    chain: Vec<u8>,
+    key: Vec<u8>,
+    client_ca: Option<Vec<u8>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {source}", path.display())]
+struct ReadError {
+    path: PathBuf,
+    source: io::Error,
+}
+
+/// A failure that repeats is equal to the last, and so is logged once.
+impl PartialEq for ReadError {
+    fn eq(&self, other: &Self) -> bool {
+        self.path == other.path && self.source.kind() == other.source.kind()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ConfigError {
+    #[error(transparent)]
+    Certificate(#[from] CertificateError),
+    #[error(transparent)]
+    ClientCa(#[from] ClientCaError),
+    #[error(transparent)]
+    Tls(#[from] rustls::Error),
+}
 
 impl Credentials {
-    /// Loads them now if it can, and from then on. What can't be used leaves the last good ones in place.
-    pub fn follow(self, current: Arc<ArcSwapOption<ServerConfig>>) -> JoinHandle<()> {
+    /// Loads them now, and again whenever they change. Files that can't be used leave the last good ones in place.
+    pub fn watch(self, current: Arc<ArcSwapOption<ServerConfig>>) -> JoinHandle<()> {
         let mut last = None;
-        let mut look = move || {
+        let mut reload = move || {
             let contents = self.read();
             if last.as_ref() == Some(&contents) {
                 return;
             }
-            match last
-                .insert(contents)
-                .as_ref()
-                .map_err(String::clone)
-                .and_then(|contents| self.configure(contents))
-            {
-                Ok(config) => {
+            match contents.as_ref().map(|contents| self.configure(contents)) {
+                Ok(Ok(config)) => {
                     current.store(Some(Arc::new(config)));
                     tracing::info!(folder = ?self.folder, "certificate loaded");
                 }
-                Err(error) => {
-                    tracing::warn!(folder = ?self.folder, error, "can't load the certificate; waiting for a good one")
-                }
+                Ok(Err(error)) => self.warn(&error),
+                Err(error) => self.warn(error),
             }
+            last = Some(contents);
         };
-        look();
+        reload();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(POLL).await;
-                look();
+                reload();
             }
         })
     }
 
-    fn read(&self) -> Result<Contents, String> {
-        let read = |path: &Path| std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()));
-        Ok((
-            read(&self.folder.join("tls.crt"))?,
-            read(&self.folder.join("tls.key"))?,
-            self.client_ca.as_deref().map(read).transpose()?,
-        ))
+    fn warn(&self, error: &dyn std::error::Error) {
+        let error = error.to_string();
+        tracing::warn!(folder = ?self.folder, error, "can't load the certificate; waiting for a good one");
     }
 
-    fn configure(&self, (chain, key, client_ca): &Contents) -> Result<ServerConfig, String> {
-        let builder = tls::server().map_err(|error| error.to_string())?;
+    fn read(&self) -> Result<Contents, ReadError> {
+        let read =
+            |path: &Path| std::fs::read(path).map_err(|source| ReadError { path: path.to_owned(), source });
+        Ok(Contents {
+            chain: read(&self.folder.join("tls.crt"))?,
+            key: read(&self.folder.join("tls.key"))?,
+            client_ca: self.client_ca.as_deref().map(read).transpose()?,
+        })
+    }
+
+    fn configure(&self, Contents { chain, key, client_ca }: &Contents) -> Result<ServerConfig, ConfigError> {
+        let builder = tls::server()?;
         let builder = match client_ca {
             Some(pem) => {
                 builder.with_client_cert_verifier(Arc::new(IdentityVerifier::new(pem, self.allowed.clone())?))

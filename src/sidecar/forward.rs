@@ -18,7 +18,7 @@ use crate::sys::task::locked;
 /// One TLS record.
 const BUFFER_SIZE: usize = 16 * 1024;
 const FLUSH_POLL: Duration = Duration::from_millis(20);
-const ALERT_PATIENCE: Duration = Duration::from_secs(1);
+const ALERT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn tune(stream: &TcpStream) {
     let _ = stream.set_nodelay(true);
@@ -28,7 +28,7 @@ pub fn tune(stream: &TcpStream) {
 /// Closing with unread bytes would send a reset, which can overtake the alert.
 pub async fn close_after_alert(mut client: TcpStream) {
     let _ = client.shutdown().await;
-    let _ = tokio::time::timeout(ALERT_PATIENCE, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
+    let _ = tokio::time::timeout(ALERT_TIMEOUT, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
 
 /// One end of the connection. Unless it is released, dropping it resets it.
@@ -56,25 +56,31 @@ pub async fn relay(client: TlsStream<TcpStream>, workload: TcpStream, idle_timeo
     };
     tokio::select! {
         ended = both => if ended == Ok((true, true)) {
-            let _ = [&outer, &inner].map(|side| side.socket.set_linger(None));
+            for side in [&outer, &inner] {
+                let _ = side.socket.set_linger(None);
+            }
         },
         () = until_idle(&clock, [&outer, &inner]) => {}
     }
 }
 
-/// Says whether everything was delivered. `Err` once the source has been cut, and all before that passed on.
+/// The source was reset or cut short, and all that it had sent before has been passed on.
+#[derive(PartialEq)]
+struct Aborted;
+
+/// Copies one direction, and says whether everything was delivered.
 async fn pump(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     [source, sink]: [&Side; 2],
     clock: &Mutex<IdleClock>,
-) -> Result<bool, ()> {
+) -> Result<bool, Aborted> {
     let mut buffer = vec![0; BUFFER_SIZE];
     let whole = loop {
         let len = match from.read(&mut buffer).await {
             Ok(0) => break !source.broken.load(Relaxed),
             Ok(len) => len,
-            // For TLS, an end without close_notify too.
+            // A TLS stream that ends without close_notify gives an error too.
             Err(_) => break false,
         };
         locked(clock).touch(Instant::now());
@@ -93,7 +99,7 @@ async fn pump(
         let _ = to.shutdown().await;
     }
     flushed(sink).await;
-    if whole { Ok(true) } else { Err(()) }
+    if whole { Ok(true) } else { Err(Aborted) }
 }
 
 async fn flushed(side: &Side) {

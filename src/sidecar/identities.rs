@@ -5,16 +5,27 @@ use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{VerifierBuilderError, WebPkiClientVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
 use crate::model::text::Shown;
-use crate::pki::Certificate;
-use crate::pki::tls;
+use crate::pki::{self, Certificate, tls};
 use crate::telemetry::log::throttled;
 
-/// An id, or with a trailing `*` all that start so.
+#[derive(Debug, thiserror::Error)]
+#[error("write an id such as spiffe://cluster.local/ns/dev/sa/billing, which may end in `*`")]
+pub struct InvalidIdentity;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientCaError {
+    #[error("the client CA: {0}")]
+    Certificate(#[from] pki::CertificateError),
+    #[error(transparent)]
+    Verifier(#[from] VerifierBuilderError),
+}
+
+/// A SPIFFE id to admit. With a trailing `*` it is a prefix.
 #[derive(Clone, Debug)]
 pub struct Allowed(String);
 
@@ -25,14 +36,12 @@ impl Allowed {
 }
 
 impl FromStr for Allowed {
-    type Err = &'static str;
+    type Err = InvalidIdentity;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let start = text.strip_suffix('*').unwrap_or(text);
         let valid = text == "*" || (start.starts_with("spiffe://") && !start.contains('*'));
-        valid
-            .then(|| Self(text.to_owned()))
-            .ok_or("write an id such as spiffe://cluster.local/ns/dev/sa/billing, which may end in `*`")
+        valid.then(|| Self(text.to_owned())).ok_or(InvalidIdentity)
     }
 }
 
@@ -43,11 +52,9 @@ pub struct IdentityVerifier {
 }
 
 impl IdentityVerifier {
-    pub fn new(ca_pem: &[u8], allowed: Vec<Allowed>) -> Result<Self, String> {
-        let roots = Certificate::roots(ca_pem).map_err(|why| format!("the client CA: {why}"))?;
-        let chains = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
-            .build()
-            .map_err(|error| error.to_string())?;
+    pub fn new(ca_pem: &[u8], allowed: Vec<Allowed>) -> Result<Self, ClientCaError> {
+        let roots = Certificate::roots(ca_pem)?;
+        let chains = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?;
         Ok(Self { chains, allowed })
     }
 }

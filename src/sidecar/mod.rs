@@ -26,7 +26,7 @@ const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
 pub struct Sidecar {
     /// The workload's host and port.
     pub forward: String,
-    /// Zero is never.
+    /// Zero turns the timeout off.
     pub idle_timeout: Duration,
 }
 
@@ -39,15 +39,15 @@ impl Sidecar {
         stop: impl Future,
     ) -> JoinSet<()> {
         let (sidecar, current) = (Arc::new(self), Arc::new(ArcSwapOption::empty()));
-        let _reloading = Task::from(credentials.follow(current.clone()));
+        let _reloading = Task::from(credentials.watch(current.clone()));
         let (mut connections, mut stop) = (JoinSet::new(), std::pin::pin!(stop));
         loop {
             tokio::select! {
                 _ = &mut stop => return connections,
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept() => match (accepted, current.load_full()) {
-                    (Ok((client, _)), Some(config)) => drop(connections.spawn(sidecar.clone().attend(client, config))),
-                    // Until there is a certificate, there is nothing to say.
+                    (Ok((client, _)), Some(config)) => drop(connections.spawn(sidecar.clone().handle(client, config))),
+                    // Until there is a certificate, connections are closed at once.
                     (Ok(_), None) => {}
                     (Err(error), _) => {
                         throttled!(warn, %error, "can't accept connections; backing off");
@@ -58,7 +58,7 @@ impl Sidecar {
         }
     }
 
-    async fn attend(self: Arc<Self>, client: TcpStream, config: Arc<ServerConfig>) {
+    async fn handle(self: Arc<Self>, client: TcpStream, config: Arc<ServerConfig>) {
         forward::tune(&client);
         let client = match tokio::time::timeout(
             HANDSHAKE_DEADLINE,
@@ -68,7 +68,7 @@ impl Sidecar {
         {
             Ok(Ok(client)) => client,
             Ok(Err((error, client))) => {
-                // Probes, the gateway's among them, come without a certificate or without a word.
+                // Probes, the gateway's among them, send no certificate, or nothing at all.
                 let cause = tls::cause(&error);
                 if cause.is_some_and(|cause| *cause != rustls::Error::NoCertificatesPresented) {
                     throttled!(info, %error, "handshake refused");

@@ -3,7 +3,7 @@
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use tokio::task::JoinHandle;
+use tokio::task::{JoinError, JoinHandle};
 
 /// A background task that ends with its owner.
 pub struct Task(JoinHandle<()>);
@@ -30,11 +30,16 @@ impl Drop for Task {
     }
 }
 
-/// Runs work that blocks beside the runtime.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, String> + Send + 'static,
-) -> Result<T, String> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.to_string()))
+/// Runs work that blocks beside the runtime. If it panics, so does the caller.
+pub async fn blocking<T: Send + 'static, E: Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E> {
+    match tokio::task::spawn_blocking(work).await.map_err(JoinError::try_into_panic) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Only a runtime that shuts down cancels the work, and it drops the caller too.
+        Err(Err(_cancelled)) => std::future::pending().await,
+    }
 }
 
 /// Locks a mutex, without passing on another thread's panic.

@@ -18,8 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use crate::admin::http;
-use crate::pki::tls;
-use crate::pki::{Authority, Certificate, Subject};
+use crate::pki::{Authority, Certificate, Subject, tls};
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -32,9 +31,9 @@ pub fn spawn(name: &'static str, listener: TcpListener, authority: &Authority) -
         LIFETIME,
         Timestamp::now(),
     )?;
-    let pair =
+    let resolver =
         SingleCertAndKey::from(Certificate::with_key(chain.as_bytes(), key.serialize_pem().as_bytes())?);
-    let mut config = tls::server()?.with_no_client_auth().with_cert_resolver(Arc::new(pair));
+    let mut config = tls::server()?.with_no_client_auth().with_cert_resolver(Arc::new(resolver));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let acceptor = TlsAcceptor::from(Arc::new(config));
     accept(listener, move |stream| {

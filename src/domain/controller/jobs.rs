@@ -1,4 +1,4 @@
-//! What keepers do in the background, within limits that they all share.
+//! The background jobs of Domain controllers, and the limits that they share.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::task::JoinSet;
 
-use crate::domain::issuer::{Issuer, Job};
+use crate::domain::delivery::{self, DeliveryError};
+use crate::domain::issuer::{IssueError, Issuer, Job};
 use crate::domain::observe::Observer;
-use crate::domain::reconcile::{Pair, Probes};
+use crate::domain::probe;
+use crate::domain::reconcile::{Pair, ProbeError, Probes};
 use crate::domain::store::Slot;
-use crate::domain::{delivery, probe};
 use crate::model::Domain;
 use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
 use crate::pki::Certificate;
 use crate::sys;
 use crate::upstream::ProbeTarget;
@@ -23,10 +23,10 @@ const PROBES_AT_ONCE: usize = 64;
 const LOCAL_JOBS_AT_ONCE: usize = 8;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
-/// What the keepers share.
+/// What all Domain controllers share.
 pub struct Shared {
     pub observer: Observer,
-    /// Goes up whenever a status changes.
+    /// Signals whenever a status changes.
     pub changes: watch::Sender<()>,
     probes: Semaphore,
     /// For jobs that write to the store or run a program.
@@ -45,25 +45,30 @@ impl Shared {
         }
     }
 
-    pub async fn issue(&self, domain: &Domain, job: Job) -> Result<(), String> {
+    pub async fn issue(&self, domain: &Domain, job: Job) -> Result<(), IssueError> {
         let store = self.observer.store.clone();
         if matches!(job.issuer, Issuer::Acme(..)) {
             return job.run(store).await;
         }
-        let alone = self.have_alone(&job.slot).await;
-        // Another Domain may have just replaced the shared pair.
-        let current_job = || self.observer.look(domain, Pair::Certificate).1;
-        if alone.is_some() && current_job().is_none_or(|now| now.predecessors != job.predecessors) {
+        let lock = self.lock_if_shared(&job.slot).await;
+        // Another Domain may have just replaced the shared certificate.
+        let current_job = || self.observer.observe(domain, Pair::Certificate).1;
+        if lock.is_some() && current_job().is_none_or(|now| now.predecessors != job.predecessors) {
             return Ok(());
         }
-        let _turn = self.local_jobs.acquire().await;
+        let _permit = self.local_jobs.acquire().await;
         job.run(store).await
     }
 
-    pub async fn deliver(&self, domain: &Domain, pair: Pair, certificate: Certificate) -> Result<(), String> {
-        let slot = self.observer.slot(domain, pair);
-        let _alone = self.have_alone(&slot).await;
-        let _turn = self.local_jobs.acquire().await;
+    pub async fn deliver(
+        &self,
+        domain: &Domain,
+        kind: Pair,
+        certificate: Certificate,
+    ) -> Result<(), DeliveryError> {
+        let slot = self.observer.slot(domain, kind);
+        let _lock = self.lock_if_shared(&slot).await;
+        let _permit = self.local_jobs.acquire().await;
         delivery::deliver(&self.observer, domain, slot, certificate).await
     }
 
@@ -73,13 +78,13 @@ impl Shared {
         for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
             let (shared, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
             probes.spawn(async move {
-                let _turn = shared.probes.acquire().await;
+                let _permit = shared.probes.acquire().await;
                 loop {
                     match probe::probe(addr, proxy, &host, enforced).await {
                         // Our own shortage says nothing of the endpoint.
                         Err(error) if sys::is_shortage(&error) => tokio::time::sleep(SHORTAGE_PAUSE).await,
                         result => {
-                            return (addr, result.map_err(|error| Shown(&error.to_string()).to_string()));
+                            return (addr, result.map_err(ProbeError::from));
                         }
                     }
                 }
@@ -90,13 +95,13 @@ impl Shared {
         Probes { at, results }
     }
 
-    /// Only the platform's slot has more than one keeper.
-    async fn have_alone(&self, slot: &Slot) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+    /// Only the platform's slot is written by more than one controller.
+    async fn lock_if_shared(&self, slot: &Slot) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         if *slot == Slot::Platform { Some(self.platform.lock().await) } else { None }
     }
 }
 
-/// What a round of probes is of.
+/// The endpoints to probe, and the settings to probe them with.
 #[derive(Clone, PartialEq)]
 pub struct Targets {
     pub host: Hostname,
@@ -105,7 +110,7 @@ pub struct Targets {
 }
 
 impl Targets {
-    pub fn ask_about(&self, domain: &Domain) -> bool {
+    pub fn are_for(&self, domain: &Domain) -> bool {
         self.host == domain.host && self.enforced == domain.mtls
     }
 }

@@ -1,4 +1,4 @@
-//! Looks after one Domain: looks, has [`reconcile`] decide, publishes the status, and acts.
+//! One Domain's control loop: observe, [`reconcile`], publish the status, and start the actions.
 
 mod jobs;
 
@@ -12,10 +12,10 @@ use tokio::task::{AbortHandle, JoinSet};
 
 pub use self::jobs::Shared;
 use self::jobs::Targets;
-use super::delivery;
-use super::issuer::Job;
+use super::delivery::{self, DeliveryError};
+use super::issuer::{IssueError, Job};
 use super::mapping::Claim;
-use super::reconcile::{Action, Attempts, Holding, Pair, Probes, Seen, reconcile};
+use super::reconcile::{Action, Attempts, CertificateState, Observed, Pair, Probes, reconcile};
 use super::status::{Condition, Phase, Status};
 use crate::model::Domain;
 use crate::model::text::Shown;
@@ -25,12 +25,12 @@ use crate::upstream::{ProbeTarget, Workload};
 
 /// After a failure that costs nobody else anything, such as a full disk.
 const LOCAL_RETRY: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
-/// What stands in the way may be mended without our hearing of it.
-const OBSTACLE_POLL: Duration = Duration::from_secs(5);
+/// A broken file may be fixed without any event that says so.
+const BLOCKED_POLL: Duration = Duration::from_secs(5);
 /// Sleeps are measured by a clock that ignores the date, so a change of date shows within this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
 
-/// What a keeper is told. Sending it again makes the keeper look again.
+/// A controller's input. Sending it again makes the controller reconcile.
 #[derive(Clone)]
 pub struct Assignment {
     pub domain: Arc<Domain>,
@@ -38,8 +38,16 @@ pub struct Assignment {
     pub workload: Option<Arc<Workload>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum JobError {
+    #[error(transparent)]
+    Issue(#[from] IssueError),
+    #[error(transparent)]
+    Delivery(#[from] DeliveryError),
+}
+
 enum Done {
-    Job(Action, Result<(), String>),
+    Job(Action, Result<(), JobError>),
     Probes(Targets, Probes),
 }
 
@@ -50,7 +58,7 @@ pub struct DomainController {
     tasks: JoinSet<Done>,
     running: HashMap<Action, AbortHandle>,
     failures: HashMap<Action, Attempts>,
-    /// What the probes are of, and the last round's results.
+    /// What is probed, and the last round's results.
     targets: Option<Targets>,
     probes: Option<Probes>,
     /// The certificates that the store has had for this Domain, newest last.
@@ -84,64 +92,73 @@ impl DomainController {
             let pause = self.step();
             tokio::select! {
                 changed = self.assignment.changed() => if changed.is_err() { return },
-                Some(done) = self.tasks.join_next() => done.into_iter().for_each(|done| self.note(done)),
+                Some(joined) = self.tasks.join_next() => {
+                    // An aborted task has no result.
+                    if let Ok(done) = joined {
+                        self.finish(done);
+                    }
+                }
                 () = tokio::time::sleep(pause) => {}
             }
         }
     }
 
-    /// Gives how long nothing needs doing.
+    /// Reconciles once, and gives the time until the next pass is due.
     fn step(&mut self) -> Duration {
         let Assignment { domain, claim, workload } = self.assignment.borrow_and_update().clone();
         let mut jobs = HashMap::new();
         let workload = workload.filter(|_| matches!(claim, Claim::Mapped { .. }));
-        let seen = workload.map(|workload| self.look(&domain, &workload, &mut jobs));
-        if seen.is_none() {
+        let observed = workload.map(|workload| self.observe(&domain, &workload, &mut jobs));
+        if observed.is_none() {
             self.targets = None;
         }
-        // Work ends with the Route, and with the right to write.
+        // Jobs are aborted when the Route goes, or when this process may no longer write.
         let stopped = self.running.extract_if(|action, _| match action {
-            Action::Issue(pair) | Action::Deliver(pair) => !jobs.contains_key(pair),
-            Action::Probe => seen.is_none(),
+            Action::Issue(kind) | Action::Deliver(kind) => !jobs.contains_key(kind),
+            Action::Probe => observed.is_none(),
         });
-        stopped.for_each(|(_, task)| task.abort());
+        for (_, task) in stopped {
+            task.abort();
+        }
 
         let now = Timestamp::now();
-        let decision = reconcile(&domain, &claim, seen.as_ref(), now);
+        let decision = reconcile(&domain, &claim, observed.as_ref(), now);
         self.publish(&domain, decision.status);
         for action in decision.actions {
-            if let (Some(seen), false) = (&seen, self.running.contains_key(&action)) {
-                let task = self.start(action, domain.clone(), seen, &mut jobs);
+            if let (Some(observed), false) = (&observed, self.running.contains_key(&action)) {
+                let task = self.start(action, domain.clone(), observed, &mut jobs);
                 self.running.extend(task.map(|task| (action, task)));
             }
         }
 
-        let is_stuck = seen.as_ref().is_some_and(Seen::has_broken_pair);
-        let longest = if is_stuck { OBSTACLE_POLL } else { LONGEST_SLEEP };
-        decision.again_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
+        let is_stuck = observed.as_ref().is_some_and(Observed::has_broken_certificate);
+        let longest = if is_stuck { BLOCKED_POLL } else { LONGEST_SLEEP };
+        decision.requeue_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
     }
 
-    /// `jobs` gets the job that would replace each pair, where nothing stands in its way.
-    fn look(&mut self, domain: &Domain, workload: &Workload, jobs: &mut HashMap<Pair, Job>) -> Seen {
-        let mut look_at = |pair| {
-            let (mut holding, job) = self.shared.observer.look(domain, pair);
-            self.add_memory(domain, pair, job.is_some(), &mut holding);
-            jobs.extend(job.map(|job| (pair, job)));
-            holding
+    /// `jobs` gets the job that would replace each certificate, unless that is blocked.
+    fn observe(&mut self, domain: &Domain, workload: &Workload, jobs: &mut HashMap<Pair, Job>) -> Observed {
+        let mut observe = |kind| {
+            let (mut state, job) = self.shared.observer.observe(domain, kind);
+            self.add_local_state(domain, kind, job.is_some(), &mut state);
+            jobs.extend(job.map(|job| (kind, job)));
+            state
         };
-        let certificate = look_at(Pair::Certificate);
-        let identity = domain.mtls.then(|| look_at(Pair::Identity));
-        self.follow(domain, workload.endpoints());
-        // A mapping that went and came back has a new gate, which earlier probes never opened.
-        self.probes.take_if(|_| workload.awaits_verdict());
-        Seen { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
+        let certificate = observe(Pair::Certificate);
+        let identity = domain.mtls.then(|| observe(Pair::Identity));
+        self.update_targets(domain, workload.endpoints());
+        // A mapping that went and came back has a new allowlist, which earlier probes never filled.
+        if workload.awaits_verdict() {
+            self.probes = None;
+        }
+        Observed { certificate, identity, probes: self.probes.clone(), changed_at: self.changed_at }
     }
 
     fn start(
         &mut self,
         action: Action,
         domain: Arc<Domain>,
-        seen: &Seen,
+        observed: &Observed,
         jobs: &mut HashMap<Pair, Job>,
     ) -> Option<AbortHandle> {
         let shared = self.shared.clone();
@@ -153,30 +170,42 @@ impl DomainController {
                     Done::Probes(targets, probes)
                 })
             }
-            Action::Issue(pair) => {
-                let job = jobs.remove(&pair)?;
-                self.tasks.spawn(async move { Done::Job(action, shared.issue(&domain, job).await) })
+            Action::Issue(kind) => {
+                let job = jobs.remove(&kind)?;
+                self.tasks.spawn(async move {
+                    Done::Job(action, shared.issue(&domain, job).await.map_err(JobError::from))
+                })
             }
-            Action::Deliver(pair) => {
-                let certificate = seen.holding(pair)?.current.as_ref()?.certificate.clone();
-                self.tasks
-                    .spawn(async move { Done::Job(action, shared.deliver(&domain, pair, certificate).await) })
+            Action::Deliver(kind) => {
+                let certificate = observed.state(kind)?.current.as_ref()?.certificate.clone();
+                self.tasks.spawn(async move {
+                    Done::Job(
+                        action,
+                        shared.deliver(&domain, kind, certificate).await.map_err(JobError::from),
+                    )
+                })
             }
         })
     }
 
     /// Adds what only this process knows to what the store says.
-    fn add_memory(&mut self, domain: &Domain, pair: Pair, may_write: bool, holding: &mut Holding) {
-        let failed_here = self.failures.get(&Action::Issue(pair));
-        holding.attempts =
-            holding.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
-        let Some(issued) = &mut holding.current else { return };
+    fn add_local_state(
+        &mut self,
+        domain: &Domain,
+        kind: Pair,
+        may_write: bool,
+        state: &mut CertificateState,
+    ) {
+        let failed_here = self.failures.get(&Action::Issue(kind));
+        state.attempts =
+            state.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
+        let Some(issued) = &mut state.current else { return };
         let observer = &self.shared.observer;
-        if may_write && delivery::is_due(observer, domain, &observer.slot(domain, pair), &issued.certificate)
+        if may_write && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
         {
-            holding.undelivered = Some(self.failures.get(&Action::Deliver(pair)).cloned());
+            state.undelivered = Some(self.failures.get(&Action::Deliver(kind)).cloned());
         }
-        if pair == Pair::Certificate {
+        if kind == Pair::Certificate {
             if self.certificates.last() != Some(&issued.certificate.fingerprint) {
                 self.certificates.drain(..self.certificates.len().saturating_sub(1));
                 self.certificates.push(issued.certificate.fingerprint.clone());
@@ -187,20 +216,22 @@ impl DomainController {
     }
 
     /// New endpoints are probed at once, and what is known of the others stands meanwhile.
-    fn follow(&mut self, domain: &Domain, endpoints: Vec<ProbeTarget>) {
+    fn update_targets(&mut self, domain: &Domain, endpoints: Vec<ProbeTarget>) {
         let targets = Targets { host: domain.host.clone(), enforced: domain.mtls, endpoints };
         if self.targets.as_ref() == Some(&targets) {
             return;
         }
-        let same_question = self.targets.as_ref().is_some_and(|known| known.ask_about(domain));
-        self.probes.take_if(|probes| {
+        let same_settings = self.targets.as_ref().is_some_and(|known| known.are_for(domain));
+        if let Some(probes) = &mut self.probes {
             probes.results.retain(|(addr, _)| targets.endpoints.iter().any(|known| known.addr == *addr));
-            !same_question || probes.results.is_empty()
-        });
+            if !same_settings || probes.results.is_empty() {
+                self.probes = None;
+            }
+        }
         (self.targets, self.changed_at) = (Some(targets), Timestamp::now());
     }
 
-    fn note(&mut self, done: Done) {
+    fn finish(&mut self, done: Done) {
         match done {
             Done::Job(action, result) => {
                 self.running.remove(&action);
@@ -212,7 +243,7 @@ impl DomainController {
                         Attempts {
                             failures: earlier + 1,
                             retry_at: Timestamp::now() + pause,
-                            error: Some(error),
+                            error: Some(error.to_string()),
                         },
                     );
                 }
@@ -220,7 +251,7 @@ impl DomainController {
             Done::Probes(targets, probes) => {
                 self.running.remove(&Action::Probe);
                 let Assignment { domain, workload, .. } = self.assignment.borrow().clone();
-                if !targets.ask_about(&domain) {
+                if !targets.are_for(&domain) {
                     return;
                 }
                 if let Some(workload) =

@@ -1,5 +1,6 @@
 //! One ACME order, by HTTP-01.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use jiff::Timestamp;
 use rustls::RootCertStore;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
-use super::acme_client::AcmeClient;
+use super::acme_client::{AcmeClient, ClientError};
 use crate::domain::store::{ACCOUNT, Files, Slot, Store};
 use crate::model::hostname::Hostname;
 use crate::model::text::{Shown, with_causes};
@@ -27,6 +28,43 @@ const POLLING: RetryPolicy = RetryPolicy::new()
 /// On top of the library's three tries for each request.
 const NONCE_RETRIES: usize = 10;
 
+#[derive(Debug, thiserror::Error)]
+pub enum OrderError {
+    #[error(transparent)]
+    Client(ClientError),
+    #[error("the ACME order failed: {}{}", Shown(&with_causes(cause)), hint(cause))]
+    Failed { cause: Error, retry_after: Option<Timestamp> },
+}
+
+impl OrderError {
+    /// The time before which the server wants no other try.
+    pub fn retry_after(&self) -> Option<Timestamp> {
+        match self {
+            Self::Client(_) => None,
+            Self::Failed { retry_after, .. } => *retry_after,
+        }
+    }
+}
+
+/// A failure of our own store in the course of an order.
+#[derive(Debug, thiserror::Error)]
+enum StoreError {
+    #[error(transparent)]
+    ReadAccount(io::Error),
+    #[error("the account in {place} is damaged; restore or remove it")]
+    DamagedAccount { place: String },
+    #[error("can't store the account: {0}")]
+    WriteAccount(io::Error),
+    #[error("can't publish the challenge: {0}")]
+    PublishChallenge(io::Error),
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::Other(error.into())
+    }
+}
+
 #[derive(Clone)]
 pub struct AcmeSettings {
     pub directory: String,
@@ -36,8 +74,8 @@ pub struct AcmeSettings {
 
 pub struct Acme {
     settings: AcmeSettings,
-    turns: Semaphore,
-    /// Held while an account is looked for or made, so that there is one.
+    permits: Semaphore,
+    /// Held while an account is looked for or made, so that only one is made.
     account: Mutex<()>,
 }
 
@@ -56,36 +94,36 @@ macro_rules! with_fresh_nonce {
 
 impl Acme {
     pub fn new(settings: AcmeSettings) -> Self {
-        Self { settings, turns: Semaphore::new(ORDERS_AT_ONCE), account: Mutex::default() }
+        Self { settings, permits: Semaphore::new(ORDERS_AT_ONCE), account: Mutex::default() }
     }
 
     pub fn directory(&self) -> &str {
         &self.settings.directory
     }
 
-    /// To be held through an order.
-    pub async fn turn(&self) -> Option<SemaphorePermit<'_>> {
-        self.turns.acquire().await.ok()
+    /// Limits the orders under way. Hold it until the order has ended.
+    pub async fn permit(&self) -> Option<SemaphorePermit<'_>> {
+        self.permits.acquire().await.ok()
     }
 
-    /// Gives the chain in PEM, or why not and until when the server wants no other try.
+    /// Gives the chain in PEM.
     pub async fn order(
         &self,
         host: &Hostname,
         request: &Request,
         store: &Arc<dyn Store>,
-    ) -> Result<String, (String, Option<Timestamp>)> {
-        let client = AcmeClient::new(self.settings.roots.as_ref()).map_err(|error| (error, None))?;
+    ) -> Result<String, Box<OrderError>> {
+        let client = AcmeClient::new(self.settings.roots.as_ref()).map_err(OrderError::Client)?;
         let ordered =
             tokio::time::timeout(ORDER_DEADLINE, self.try_order(&client, host, request, store)).await;
         ordered.unwrap_or(Err(Error::Timeout(None))).map_err(|error| {
-            let not_before = match error {
+            let retry_after = match error {
                 Error::Timeout(Some(at)) => {
                     Timestamp::now().checked_add(at.saturating_duration_since(Instant::now())).ok()
                 }
                 _ => client.retry_after(),
             };
-            (format!("the ACME order failed: {}", Shown(&with_causes(&error))) + hint(&error), not_before)
+            Box::new(OrderError::Failed { cause: error, retry_after })
         })
     }
 
@@ -106,8 +144,8 @@ impl Acme {
             }
             order => order?,
         };
-        let mut pending = Pending { store: store.clone(), tokens: Vec::new() };
-        with_fresh_nonce!(offer_answers(&mut order, &mut pending).await)?;
+        let mut pending = PendingChallenges { store: store.clone(), tokens: Vec::new() };
+        with_fresh_nonce!(answer_challenges(&mut order, &mut pending).await)?;
         if with_fresh_nonce!(order.poll_ready(&POLLING).await)? != OrderStatus::Ready {
             return Err(with_fresh_nonce!(validation_problem(&mut order).await)?);
         }
@@ -124,11 +162,9 @@ impl Acme {
     ) -> Result<Account, Error> {
         let _only_one = self.account.lock().await;
         let builder = || Account::builder_with_http(Box::new(client.clone()));
-        let other = |message: String| Error::Other(message.into());
         let slot = Slot::Account(Fingerprint::of(self.directory().as_bytes()).as_str()[..16].to_owned());
-        if let Some(stored) = store.read(&slot).map_err(|error| other(error.to_string()))?.get(ACCOUNT) {
-            let damaged =
-                |_| other(format!("the account in {} is damaged; restore or remove it", store.place(&slot)));
+        if let Some(stored) = store.read(&slot).map_err(StoreError::ReadAccount)?.get(ACCOUNT) {
+            let damaged = |_| StoreError::DamagedAccount { place: store.place(&slot) };
             let account =
                 builder().from_credentials(serde_json::from_slice(stored).map_err(damaged)?).await?;
             if Some(account.id()) != forgotten {
@@ -143,31 +179,29 @@ impl Acme {
             with_fresh_nonce!(builder().create(&new, self.directory().to_owned(), None).await)?;
         let (store, files) =
             (store.clone(), Files::from([(ACCOUNT.to_owned(), serde_json::to_vec(&credentials)?)]));
-        blocking(move || {
-            store.write(&slot, files).map_err(|error| format!("can't store the account: {error}"))
-        })
-        .await
-        .map_err(other)?;
+        blocking(move || store.write(&slot, files)).await.map_err(StoreError::WriteAccount)?;
         Ok(account)
     }
 }
 
 /// Tokens that are answered until the order ends, however it does.
-struct Pending {
+struct PendingChallenges {
     store: Arc<dyn Store>,
     tokens: Vec<String>,
 }
 
-impl Drop for Pending {
+impl Drop for PendingChallenges {
     fn drop(&mut self) {
         let (store, tokens) = (self.store.clone(), std::mem::take(&mut self.tokens));
         tokio::task::spawn_blocking(move || {
-            tokens.iter().for_each(|token| drop(store.set_challenge(token, None)))
+            for token in tokens {
+                let _ = store.set_challenge(&token, None);
+            }
         });
     }
 }
 
-async fn offer_answers(order: &mut Order, pending: &mut Pending) -> Result<(), Error> {
+async fn answer_challenges(order: &mut Order, pending: &mut PendingChallenges) -> Result<(), Error> {
     let mut authorizations = order.authorizations();
     while let Some(mut authorization) = authorizations.next().await.transpose()? {
         if authorization.status != AuthorizationStatus::Pending {
@@ -182,12 +216,9 @@ async fn offer_answers(order: &mut Order, pending: &mut Pending) -> Result<(), E
             challenge.key_authorization().as_str().to_owned(),
         );
         pending.tokens.push(token.clone());
-        let publish = move || {
-            store
-                .set_challenge(&token, Some(answer))
-                .map_err(|error| format!("can't publish the challenge: {error}"))
-        };
-        blocking(publish).await.map_err(|error| Error::Other(error.into()))?;
+        blocking(move || store.set_challenge(&token, Some(answer)))
+            .await
+            .map_err(StoreError::PublishChallenge)?;
         if challenge.status == ChallengeStatus::Pending {
             challenge.set_ready().await?;
         }

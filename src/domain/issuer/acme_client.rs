@@ -22,6 +22,14 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 /// The longest that Let's Encrypt asks for is a week.
 const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error(transparent)]
+    Tls(#[from] rustls::Error),
+    #[error("the system has no trusted certificates ({0}); give `--acme-ca`")]
+    NoSystemRoots(std::io::Error),
+}
+
 #[derive(Clone)]
 pub struct AcmeClient {
     inner: Client<HttpsConnector<HttpConnector>, BodyWrapper<Bytes>>,
@@ -30,18 +38,17 @@ pub struct AcmeClient {
 
 impl AcmeClient {
     /// Without `roots` it trusts the system's.
-    pub fn new(roots: Option<&RootCertStore>) -> Result<Self, String> {
+    pub fn new(roots: Option<&RootCertStore>) -> Result<Self, ClientError> {
         let connector = match roots {
             Some(roots) => {
                 let builder = ClientConfig::builder_with_provider(tls::provider())
-                    .with_safe_default_protocol_versions()
-                    .map_err(|error| error.to_string())?;
+                    .with_safe_default_protocol_versions()?;
                 HttpsConnectorBuilder::new()
                     .with_tls_config(builder.with_root_certificates(roots.clone()).with_no_client_auth())
             }
-            None => HttpsConnectorBuilder::new().with_provider_and_native_roots(tls::provider()).map_err(
-                |error| format!("the system has no trusted certificates ({error}); give `--acme-ca`"),
-            )?,
+            None => HttpsConnectorBuilder::new()
+                .with_provider_and_native_roots(tls::provider())
+                .map_err(ClientError::NoSystemRoots)?,
         };
         let inner =
             Client::builder(TokioExecutor::new()).build(connector.https_only().enable_http1().build());
@@ -71,7 +78,7 @@ impl HttpClient for AcmeClient {
     }
 }
 
-/// Seconds, or a date.
+/// `Retry-After` is a number of seconds, or a date.
 fn parse_wait(header: &str) -> Option<Duration> {
     let until = || httpdate::parse_http_date(header).ok()?.duration_since(std::time::SystemTime::now()).ok();
     header.trim().parse().ok().map(Duration::from_secs).or_else(until)

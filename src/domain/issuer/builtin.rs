@@ -1,28 +1,51 @@
 //! The built-in CA in the store. It is made once, and never replaced.
 
+use std::io;
+
 use jiff::Timestamp;
 
 use crate::domain::store::{CA_CERTIFICATE, CA_KEY, Files, Slot, Store};
-use crate::pki::Authority;
+use crate::pki::{Authority, AuthorityError};
 
-/// `None` if there is none yet.
-pub fn open(store: &dyn Store) -> Result<Option<Authority>, String> {
-    let files = store.read(&Slot::Authority).map_err(|error| error.to_string())?;
-    let opened = match (files.get(CA_CERTIFICATE), files.get(CA_KEY)) {
-        (None, None) => return Ok(None),
-        (Some(certificate), Some(key)) => Authority::from_pem(certificate, key),
-        (Some(_), None) => Err(format!("{CA_KEY} is missing")),
-        (None, Some(_)) => Err(format!("{CA_CERTIFICATE} is missing")),
-    };
-    let place = store.place(&Slot::Authority);
-    opened.map(Some).map_err(|why| format!("the CA in {place} is damaged: {why}; restore it, or remove it whole for a new one that no client trusts yet"))
+#[derive(Debug, thiserror::Error)]
+pub enum CaError {
+    #[error(transparent)]
+    Read(io::Error),
+    #[error(
+        "the CA in {place} is damaged: {damage}; restore it, or remove it whole for a new one that no client trusts yet"
+    )]
+    Damaged { place: String, damage: CaDamage },
+    #[error(transparent)]
+    Generate(rcgen::Error),
+    #[error("can't store a new CA: {0}")]
+    Store(io::Error),
 }
 
-pub fn open_or_create(store: &dyn Store) -> Result<Authority, String> {
+#[derive(Debug, thiserror::Error)]
+pub enum CaDamage {
+    #[error("{0} is missing")]
+    Missing(&'static str),
+    #[error(transparent)]
+    Unusable(AuthorityError),
+}
+
+/// `None` if there is none yet.
+pub fn open(store: &dyn Store) -> Result<Option<Authority>, CaError> {
+    let files = store.read(&Slot::Authority).map_err(CaError::Read)?;
+    let opened = match (files.get(CA_CERTIFICATE), files.get(CA_KEY)) {
+        (None, None) => return Ok(None),
+        (Some(certificate), Some(key)) => Authority::from_pem(certificate, key).map_err(CaDamage::Unusable),
+        (Some(_), None) => Err(CaDamage::Missing(CA_KEY)),
+        (None, Some(_)) => Err(CaDamage::Missing(CA_CERTIFICATE)),
+    };
+    opened.map(Some).map_err(|damage| CaError::Damaged { place: store.place(&Slot::Authority), damage })
+}
+
+pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
     if let Some(authority) = open(store)? {
         return Ok(authority);
     }
-    let (certificate, key) = Authority::generate(Timestamp::now()).map_err(|error| error.to_string())?;
+    let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;
     let written = store.write(
         &Slot::Authority,
         Files::from([(CA_CERTIFICATE.to_owned(), certificate.into()), (CA_KEY.to_owned(), key.into())]),
@@ -33,8 +56,7 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, String> {
             "made a new CA; clients must trust its {CA_CERTIFICATE}"
         );
     }
-    // If another was first, theirs counts.
-    open(store)?.ok_or_else(|| {
-        format!("can't store a new CA: {}", written.err().map(|error| error.to_string()).unwrap_or_default())
-    })
+    // If another process stored a CA first, that one is used.
+    open(store)?
+        .ok_or_else(|| CaError::Store(written.err().unwrap_or_else(|| io::ErrorKind::NotFound.into())))
 }

@@ -39,7 +39,7 @@ fn certificate(from: i64) -> Certificate {
 }
 
 /// The store has the certificate of day 0, and on day `at` the endpoints served those of `served`.
-fn seen(at: i64, served: &[i64]) -> Seen {
+fn observed(at: i64, served: &[i64]) -> Observed {
     let issued = Issued {
         certificate: certificate(0),
         issued_at: day(0),
@@ -51,8 +51,8 @@ fn seen(at: i64, served: &[i64]) -> Seen {
             Ok(Handshake { certificate: certificate(*from), demands_identity: false }),
         )
     };
-    Seen {
-        certificate: Holding { current: Some(issued), ..Holding::default() },
+    Observed {
+        certificate: CertificateState { current: Some(issued), ..CertificateState::default() },
         identity: None,
         probes: Some(Probes { at: day(at), results: served.iter().map(result).collect() }),
         changed_at: day(0),
@@ -60,7 +60,7 @@ fn seen(at: i64, served: &[i64]) -> Seen {
 }
 
 #[test]
-fn ready_means_that_every_endpoint_seen_serves_a_valid_certificate_of_the_domain() {
+fn a_domain_is_ready_when_every_probed_endpoint_serves_a_valid_certificate_of_its_own() {
     for (at, served, phase) in [
         (1, &[0, 0][..], Phase::Ready),
         (1, &[-60], Phase::Ready),
@@ -69,7 +69,7 @@ fn ready_means_that_every_endpoint_seen_serves_a_valid_certificate_of_the_domain
         (1, &[], Phase::Provisioning),
         (90, &[0], Phase::Failed),
     ] {
-        let status = reconcile(&domain(), &MAPPED, Some(&seen(at, served)), day(at)).status;
+        let status = reconcile(&domain(), &MAPPED, Some(&observed(at, served)), day(at)).status;
         assert_eq!(
             (status.phase, status.domain_ready, status.cert_issued),
             (phase, phase == Phase::Ready, at < 90),
@@ -79,10 +79,10 @@ fn ready_means_that_every_endpoint_seen_serves_a_valid_certificate_of_the_domain
 }
 
 #[test]
-fn probes_come_within_seconds_until_nothing_is_amiss() {
+fn probes_come_within_seconds_while_there_is_a_problem() {
     let pause = |served| {
-        reconcile(&domain(), &MAPPED, Some(&seen(1, served)), day(1))
-            .again_at
+        reconcile(&domain(), &MAPPED, Some(&observed(1, served)), day(1))
+            .requeue_at
             .unwrap()
             .duration_since(day(1))
             .as_secs()
@@ -96,39 +96,41 @@ fn renewal_starts_at_its_window_or_else_at_a_third() {
         let domain =
             Domain { renew_before: window.map(|days| Duration::from_secs(days * DAY as u64)), ..domain() };
         let renews =
-            |at| reconcile(&domain, &MAPPED, Some(&seen(at, &[0])), day(at)).actions.contains(&ISSUE);
+            |at| reconcile(&domain, &MAPPED, Some(&observed(at, &[0])), day(at)).actions.contains(&ISSUE);
         assert_eq!((0..90).find(|at| renews(*at)), Some(first_day), "{window:?}");
     }
 }
 
 #[test]
 fn a_failed_renewal_waits_and_the_old_certificate_stays_ready() {
-    let mut seen = seen(70, &[0]);
-    seen.certificate.attempts =
+    let mut observed = observed(70, &[0]);
+    observed.certificate.attempts =
         Some(Attempts { failures: 1, retry_at: day(71), error: Some("rate limited".into()) });
-    let decision = reconcile(&domain(), &MAPPED, Some(&seen), day(70));
+    let decision = reconcile(&domain(), &MAPPED, Some(&observed), day(70));
     assert!(
         decision.actions.is_empty()
             && decision.status.phase == Phase::Ready
             && decision.status.message.contains("rate limited")
     );
-    seen.certificate.current = None;
-    assert_eq!(reconcile(&domain(), &MAPPED, Some(&seen), day(70)).status.tls_status, TlsStatus::Failed);
-    assert_eq!(reconcile(&domain(), &MAPPED, Some(&seen), day(71)).actions, [ISSUE]);
+    observed.certificate.current = None;
+    assert_eq!(reconcile(&domain(), &MAPPED, Some(&observed), day(70)).status.tls_status, TlsStatus::Failed);
+    assert_eq!(reconcile(&domain(), &MAPPED, Some(&observed), day(71)).actions, [ISSUE]);
 }
 
 #[test]
 fn nothing_is_done_without_an_issuer_a_route_or_tls() {
-    let mut bare = seen(1, &[]);
-    bare.certificate =
-        Holding { obstacle: Some(Obstacle::NoIssuer("name one".into())), ..Holding::default() };
+    let mut bare = observed(1, &[]);
+    bare.certificate = CertificateState {
+        blocker: Some(Blocker::NoIssuer("name one".into())),
+        ..CertificateState::default()
+    };
     let waiting = Claim::Waiting { why: "gone".into(), keeps_host: true };
-    for (claim, seen, tls_status) in [
+    for (claim, observed, tls_status) in [
         (MAPPED, Some(&bare), TlsStatus::Provisioning),
-        (Claim::Mapped { tls_enabled: false }, Some(&seen(70, &[0])), TlsStatus::Disabled),
+        (Claim::Mapped { tls_enabled: false }, Some(&observed(70, &[0])), TlsStatus::Disabled),
         (waiting, None, TlsStatus::Disabled),
     ] {
-        let Decision { status, actions, .. } = reconcile(&domain(), &claim, seen, day(70));
+        let Decision { status, actions, .. } = reconcile(&domain(), &claim, observed, day(70));
         assert_eq!(
             (status.phase, status.tls_status, actions, status.certificate_ref),
             (Phase::Pending, tls_status, Vec::new(), None)

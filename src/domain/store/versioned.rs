@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
 
-use super::{ACCOUNT, CA_KEY, Files, KEY};
+use super::interface::{ACCOUNT, CA_KEY, Files, KEY};
 
 const CURRENT: &str = "..data";
 const VERSION_PREFIX: &str = "..version-";
@@ -28,7 +28,9 @@ pub fn write_atomically(folder: &Path, files: &Files, key_group: Option<u32>) ->
         publish(folder, &present, key_group)?;
     }
     // Until there is a version these lead nowhere, which reads as no file.
-    strays.iter().try_for_each(|name| replace_link(&through_current(name), &folder.join(name)))?;
+    for name in strays {
+        replace_link(&through_current(name), &folder.join(name))?;
+    }
     let previous = fs::read_link(folder.join(CURRENT)).ok();
     let version = publish(folder, files, key_group)?;
 
@@ -109,7 +111,10 @@ pub fn create_folders(folder: &Path) -> io::Result<()> {
         .take_while(|ancestor| !ancestor.as_os_str().is_empty() && !ancestor.exists())
         .collect();
     fs::create_dir_all(folder)?;
-    missing.into_iter().try_for_each(|made| fs::set_permissions(made, Permissions::from_mode(0o755)))
+    for made in missing {
+        fs::set_permissions(made, Permissions::from_mode(0o755))?;
+    }
+    Ok(())
 }
 
 fn replace_link(target: &Path, link: &Path) -> io::Result<()> {
@@ -131,7 +136,9 @@ mod tests {
     fn versions_replace_plain_files_and_leave_a_workloads_own_alone() {
         let folder = tempfile::tempdir().unwrap();
         let read = |name: &str| fs::read_to_string(folder.path().join(name)).ok();
-        ["tls.crt", "tls.csr"].iter().for_each(|name| fs::write(folder.path().join(name), "plain").unwrap());
+        for name in ["tls.crt", "tls.csr"] {
+            fs::write(folder.path().join(name), "plain").unwrap();
+        }
         fs::create_dir(folder.path().join(CURRENT)).unwrap();
         for round in ["one", "two", "three"] {
             write_atomically(folder.path(), &files(&["tls.crt", KEY], round), None).unwrap();

@@ -86,7 +86,7 @@ fn read(object: &Object<crds::Domain>) -> Result<Domain, String> {
     let renew_before =
         contract.renew_before.as_deref().filter(|text| !text.is_empty()).map(duration::parse).transpose();
     Ok(Domain {
-        name: ObjectName::new(&object.namespace, &object.name)?,
+        name: ObjectName::new(&object.namespace, &object.name).map_err(|error| error.to_string())?,
         strategy: match contract.tls_strategy.as_str() {
             "platform" => Strategy::Platform,
             "custom" => Strategy::Custom,

@@ -1,38 +1,49 @@
 //! What the reconciler is told of the world.
 
+use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Pair;
+use crate::model::text::Shown;
 use crate::pki::{Certificate, Fingerprint};
+
+/// Which of a Domain's two certificates is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pair {
+    /// The one that its workload serves for the host.
+    Certificate,
+    /// The SPIFFE identity that enforced mTLS adds.
+    Identity,
+}
 
 /// What is known of a Domain at one moment.
 #[derive(Clone, Debug)]
-pub struct Seen {
-    pub certificate: Holding,
+pub struct Observed {
+    pub certificate: CertificateState,
     /// Only with enforced mTLS.
-    pub identity: Option<Holding>,
+    pub identity: Option<CertificateState>,
     /// The last round of probes of the endpoints as they are now.
     pub probes: Option<Probes>,
     /// Since when the certificate or the endpoints have been as they are.
     pub changed_at: Timestamp,
 }
 
-/// One pair, and the means to replace it.
+/// One stored certificate, and how its issuance and delivery stand.
 #[derive(Clone, Debug, Default)]
-pub struct Holding {
-    /// Where it is, for people.
+pub struct CertificateState {
+    /// Where it is stored, for messages.
     pub place: String,
     /// The stored certificate, if it is for this name and from this issuer.
     pub current: Option<Issued>,
-    /// Why no new one can be had.
-    pub obstacle: Option<Obstacle>,
+    /// Why this process can't issue a new one.
+    pub blocker: Option<Blocker>,
     /// The workload has asked for a certificate for another key.
     pub new_key_requested: bool,
     pub attempts: Option<Attempts>,
-    /// Whoever needs the pair hasn't been given it, and why not if that was tried.
+    /// Set while delivery is due, with the failed tries if there were any.
     pub undelivered: Option<Option<Attempts>>,
 }
 
@@ -45,11 +56,12 @@ pub struct Issued {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Obstacle {
-    /// Nobody has said who issues.
+pub enum Blocker {
+    /// No issuer is configured.
     NoIssuer(String),
-    /// Somebody else issues, or is to write.
-    Elsewhere(String),
+    /// Another process or a person issues the certificate.
+    External(String),
+    /// Stored files can't be read or used until someone fixes them.
     Broken(String),
 }
 
@@ -66,7 +78,18 @@ pub struct Attempts {
 #[derive(Clone, Debug)]
 pub struct Probes {
     pub at: Timestamp,
-    pub results: Vec<(SocketAddr, Result<Handshake, String>)>,
+    pub results: Vec<(SocketAddr, Result<Handshake, ProbeError>)>,
+}
+
+/// Why an endpoint completed no handshake. The text may come from the endpoint, so it is escaped.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", Shown(&self.0.to_string()))]
+pub struct ProbeError(Arc<io::Error>);
+
+impl From<io::Error> for ProbeError {
+    fn from(error: io::Error) -> Self {
+        Self(Arc::new(error))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -76,17 +99,17 @@ pub struct Handshake {
     pub demands_identity: bool,
 }
 
-impl Seen {
-    pub fn holding(&self, pair: Pair) -> Option<&Holding> {
-        match pair {
+impl Observed {
+    pub fn state(&self, kind: Pair) -> Option<&CertificateState> {
+        match kind {
             Pair::Certificate => Some(&self.certificate),
             Pair::Identity => self.identity.as_ref(),
         }
     }
 
-    pub fn has_broken_pair(&self) -> bool {
-        let mut holdings = [&self.certificate].into_iter().chain(&self.identity);
-        holdings.any(|holding| matches!(holding.obstacle, Some(Obstacle::Broken(_))))
+    pub fn has_broken_certificate(&self) -> bool {
+        let mut states = [&self.certificate].into_iter().chain(&self.identity);
+        states.any(|state| matches!(state.blocker, Some(Blocker::Broken(_))))
     }
 }
 

@@ -1,0 +1,29 @@
+//! What to do now, and when to reconcile again.
+
+use jiff::Timestamp;
+
+use super::observed::Pair;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    Issue(Pair),
+    Deliver(Pair),
+    Probe,
+}
+
+pub(super) struct Schedule {
+    pub now: Timestamp,
+    pub actions: Vec<Action>,
+    pub requeue_at: Option<Timestamp>,
+}
+
+impl Schedule {
+    /// Takes the action if its time has come, and otherwise comes back then.
+    pub fn at(&mut self, time: Timestamp, action: Option<Action>) {
+        if time <= self.now {
+            self.actions.extend(action);
+        } else {
+            self.requeue_at = Some(self.requeue_at.map_or(time, |again| again.min(time)));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What every store offers, and the names of the files in it.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use crate::model::ObjectName;
+
+pub const CERTIFICATE: &str = "tls.crt";
+pub const KEY: &str = "tls.key";
+pub const REQUEST: &str = "tls.csr";
+pub const CA_CERTIFICATE: &str = "ca.crt";
+pub const CA_KEY: &str = "ca.key";
+/// Who issued a certificate, and when.
+pub const ORIGIN: &str = "origin.json";
+pub const ACCOUNT: &str = "account.json";
+
+/// Files that change together, by name.
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+/// Names one set of files: a folder in the state folder, or a Secret.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Slot {
+    Authority,
+    /// An ACME account, by a digest of its directory's URL.
+    Account(String),
+    Platform,
+    Certificate(ObjectName),
+    Identity(ObjectName),
+}
+
+/// A small record beside a slot's files, which is written separately from them.
+#[derive(Clone, Copy, Debug)]
+pub enum Note {
+    Attempts,
+    Delivered,
+}
+
+impl Note {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Attempts => "attempts.json",
+            Self::Delivered => "delivered",
+        }
+    }
+}
+
+/// Keeps certificates, keys and records. Reads are quick. Writes may block for long.
+pub trait Store: Send + Sync {
+    /// Where the slot is, for people and for `--on-certificate`.
+    fn place(&self, slot: &Slot) -> String;
+
+    /// Empty for a slot that has nothing yet.
+    fn read(&self, slot: &Slot) -> io::Result<Files>;
+
+    /// Changes when the slot or its notes do, and costs far less than reading them.
+    fn stamp(&self, slot: &Slot) -> u64;
+
+    /// Replaces all of a slot's files at once, save the workload's request. The CA is never replaced.
+    fn write(&self, slot: &Slot, files: Files) -> io::Result<()>;
+
+    fn note(&self, slot: &Slot, note: Note) -> io::Result<Option<Vec<u8>>>;
+
+    fn set_note(&self, slot: &Slot, note: Note, content: Option<Vec<u8>>) -> io::Result<()>;
+
+    /// Whether this process is the one that writes; it becomes so if it can.
+    fn is_writer(&self) -> io::Result<bool>;
+
+    /// Stops writing for good, so that another process can.
+    fn retire(&self);
+
+    /// Whether each `platform` Domain needs a copy of the shared certificate and key in its own slot.
+    fn copies_platform_pair(&self) -> bool;
+
+    /// The answer to a pending ACME challenge.
+    fn challenge(&self, token: &str) -> Option<String>;
+
+    /// Returns once every process that may be asked knows the answer.
+    fn set_challenge(&self, token: &str, answer: Option<String>) -> io::Result<()>;
+}
