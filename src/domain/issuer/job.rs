@@ -134,7 +134,7 @@ impl Job {
             _ => None,
         };
         let attempts = Attempts {
-            failures: self.failures + 1,
+            failures: self.failures.saturating_add(1),
             retry_at: (Timestamp::now() + pause).max(retry_after.unwrap_or_default()),
             error: error.map(|error| error.to_string()),
         };

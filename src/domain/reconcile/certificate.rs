@@ -64,5 +64,6 @@ fn renewal_time(issued: &Issued, window: Option<Duration>) -> Timestamp {
     let (start, end) = (issued.issued_at.max(issued.certificate.not_before), issued.certificate.not_after);
     let lifetime = end.duration_since(start).try_into().unwrap_or(Duration::ZERO);
     let window = window.filter(|window| *window < lifetime).unwrap_or(lifetime / 3);
-    start + (lifetime - window).max(lifetime / MIN_AGE_DIVISOR).max(Duration::from_secs(1))
+    let age = (lifetime - window).max(lifetime / MIN_AGE_DIVISOR).max(Duration::from_secs(1));
+    start.checked_add(age).unwrap_or(Timestamp::MAX)
 }

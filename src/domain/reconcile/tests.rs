@@ -102,6 +102,14 @@ fn renewal_starts_at_its_window_or_else_at_a_third() {
 }
 
 #[test]
+fn a_certificate_that_starts_at_the_end_of_time_is_not_renewed() {
+    let mut observed = observed(1, &[0]);
+    let certificate = &mut observed.certificate.current.as_mut().unwrap().certificate;
+    (certificate.not_before, certificate.not_after) = (Timestamp::MAX, Timestamp::MAX);
+    assert!(!reconcile(&domain(), &MAPPED, Some(&observed), day(1)).actions.contains(&ISSUE));
+}
+
+#[test]
 fn a_failed_renewal_waits_and_the_old_certificate_stays_ready() {
     let mut observed = observed(70, &[0]);
     observed.certificate.attempts =
