@@ -1,18 +1,20 @@
-//! What is known of a connection, counted once when it ends.
+//! What is known of a connection, whatever its transport, and how it ends.
 
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::tcp::DialError;
-use crate::admission::Permit;
+use super::shared::{scope, scopes};
+use crate::admission::{Permit, Process, Refusal};
+use crate::protocol::proxy::Addresses;
 use crate::protocol::{Hello, HelloError};
-use crate::route::{Action, Ingress};
+use crate::route::{Action, Ingress, Table};
 use crate::telemetry::{Outcome, Record, RouteStats};
-use crate::upstream::Lease;
+use crate::upstream::{DialError, EndpointGuard};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ending {
@@ -47,6 +49,20 @@ impl From<DialError> for Ending {
     }
 }
 
+impl From<Refusal> for Ending {
+    fn from(refusal: Refusal) -> Self {
+        Self::refused(refusal.outcome(), refusal.reason())
+    }
+}
+
+/// Lets a failure end the connection.
+pub fn or_end<T>(result: Result<T, impl Into<Ending>>) -> ControlFlow<Ending, T> {
+    match result {
+        Ok(value) => ControlFlow::Continue(value),
+        Err(error) => ControlFlow::Break(error.into()),
+    }
+}
+
 pub struct ConnectionInfo {
     pub id: u64,
     pub accepted: Instant,
@@ -56,10 +72,11 @@ pub struct ConnectionInfo {
     pub server: Option<SocketAddr>,
     pub ingress: Arc<Ingress>,
     pub hello: Hello,
-    pub endpoint: Option<Lease>,
+    pub endpoint: Option<EndpointGuard>,
     route: Option<(Arc<RouteStats>, usize)>,
-    pass: Option<Permit>,
-    /// From the client and to it, as far as they have been counted.
+    /// `None` for a connection that was refused as it came.
+    permit: Option<Permit>,
+    /// The bytes from the client, and to it, that the metrics already include.
     bytes: [u64; 2],
 }
 
@@ -75,22 +92,30 @@ impl ConnectionInfo {
             hello: Hello::default(),
             endpoint: None,
             route: None,
-            pass: None,
+            permit: None,
             bytes: [0; 2],
         }
     }
 
-    /// Judges the client, once its real address is known.
-    pub fn pass_guards(&mut self) -> Result<(), Ending> {
-        let Ingress { settings, limits, .. } = &*self.ingress;
-        if !settings.admits(self.client.ip()) {
-            return Err(Ending::refused(Outcome::Denied, "the client's address is not allowed"));
-        }
-        if let Some(limit) = settings.max_connections_per_client {
-            let over = Ending::refused(Outcome::OverLimit, "the client is at maxConnectionsPerClient");
-            self.pass = Some(limits.enter(self.client.ip(), limit).ok_or(over)?);
-        }
+    /// Whether the peer has to send a PROXY header. Ask before that has been read.
+    pub fn is_from_proxy(&self) -> bool {
+        self.ingress.settings.proxy_peers.contains(self.client.ip())
+    }
+
+    /// Takes a permit. The client behind a proxy is judged later, by [`Self::identify`].
+    pub fn admit(&mut self, process: Process<'_>, table: &Table) -> Result<(), Refusal> {
+        let client = (!self.is_from_proxy()).then(|| self.client.ip());
+        self.permit = Some(Permit::acquire(process, scope(&self.ingress), scopes(table), client)?);
         Ok(())
+    }
+
+    /// Takes the client from a PROXY header, and judges it. A header without addresses stands for the peer.
+    pub fn identify(&mut self, addresses: Option<Addresses>) -> Result<(), Refusal> {
+        if let Some(Addresses { client, server }) = addresses {
+            (self.client, self.server) = (client, Some(server));
+        }
+        let permit = self.permit.as_mut().ok_or(Refusal::NotAllowed)?;
+        permit.identify(scope(&self.ingress), self.client.ip())
     }
 
     pub fn take_route(&mut self, action: &Action) {

@@ -1,7 +1,9 @@
 //! All that a client may send before it is routed: a PROXY header, PostgreSQL's preamble, and the hello.
 
+use super::hello::{Hello, HelloError};
+use super::postgres;
 use super::proxy::{self, Addresses};
-use super::{Hello, HelloError, HelloReader, postgres};
+use super::records::HelloReader;
 
 /// Reads a first flight that arrives in any number of pieces.
 pub struct FirstFlight {

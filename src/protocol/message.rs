@@ -8,8 +8,8 @@ use tls_parser::{
     parse_tls_extension_sni_content, parse_tls_extension_unknown, parse_tls_handshake_client_hello,
 };
 
-use super::HelloError::{self, Malformed};
-use super::{AlpnList, Hello};
+use super::hello::HelloError::{self, Malformed};
+use super::hello::{AlpnList, Hello};
 use crate::model::hostname::Hostname;
 
 pub fn parse(body: &[u8]) -> Result<Hello, HelloError> {

@@ -1,6 +1,7 @@
 //! Reads what a client sends first, up to the server name and ALPN ids in its ClientHello, without I/O.
 
 mod first_flight;
+mod hello;
 mod message;
 pub mod postgres;
 pub mod proxy;
@@ -9,95 +10,5 @@ mod records;
 mod tests;
 
 pub use first_flight::{FirstFlight, Part};
+pub use hello::{Alert, AlpnList, Hello, HelloError};
 pub use records::HelloReader;
-
-use crate::model::hostname::Hostname;
-
-/// What routing needs to know of a ClientHello.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Hello {
-    pub name: Option<Hostname>,
-    pub alpn: AlpnList,
-}
-
-/// Why a first flight reaches no backend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HelloError {
-    NotTls,
-    TooLarge,
-    Malformed(&'static str),
-    BadProxyHeader(&'static str),
-    PlainPostgres,
-}
-
-impl HelloError {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::NotTls => "the first bytes are not a TLS handshake",
-            Self::TooLarge => "the hello is over 64 KiB, or its records over 128 KiB",
-            Self::PlainPostgres => "a PostgreSQL client didn't ask for TLS",
-            Self::Malformed(reason) | Self::BadProxyHeader(reason) => reason,
-        }
-    }
-}
-
-/// The ALPN ids that a client offers, each behind its length as on the wire.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AlpnList(Box<[u8]>);
-
-impl AlpnList {
-    /// Leaves out ids that the wire can't carry.
-    pub fn from_ids<'a>(ids: impl IntoIterator<Item = &'a [u8]>) -> Self {
-        let mut list = Vec::new();
-        for id in ids {
-            if let Ok(len @ 1..) = u8::try_from(id.len()) {
-                list.push(len);
-                list.extend_from_slice(id);
-            }
-        }
-        Self(list.into())
-    }
-
-    pub fn ids(&self) -> impl Iterator<Item = &[u8]> {
-        let mut rest = &*self.0;
-        std::iter::from_fn(move || {
-            let (&len, after) = rest.split_first()?;
-            let (id, after) = after.split_at_checked(len.into())?;
-            rest = after;
-            Some(id)
-        })
-    }
-
-    /// The first few ids, which is all that a connection keeps for its record.
-    pub fn abridged(self) -> Self {
-        const MOST_IDS: usize = 8;
-        if self.ids().nth(MOST_IDS).is_some() { Self::from_ids(self.ids().take(MOST_IDS)) } else { self }
-    }
-
-    pub fn offers(&self, id: &str) -> bool {
-        self.ids().any(|offered| offered == id.as_bytes())
-    }
-}
-
-/// A list of text, with `hex:` before an id that isn't printable ASCII.
-impl serde::Serialize for AlpnList {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.ids().map(|id| match id.iter().all(u8::is_ascii_graphic) {
-            true => String::from_utf8_lossy(id),
-            false => id.iter().fold("hex:".to_owned(), |text, byte| text + &format!("{byte:02x}")).into(),
-        }))
-    }
-}
-
-/// The fatal alerts that tell a client why nothing matched.
-#[derive(Clone, Copy)]
-pub enum Alert {
-    UnrecognizedName = 112,
-    NoApplicationProtocol = 120,
-}
-
-impl Alert {
-    pub fn record(self) -> [u8; 7] {
-        [21, 3, 3, 0, 2, 2, self as u8]
-    }
-}

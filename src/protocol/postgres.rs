@@ -1,6 +1,6 @@
 //! The requests with which a PostgreSQL client asks for encryption.
 
-use super::HelloError;
+use super::hello::HelloError;
 
 pub const REQUEST_LEN: usize = 8;
 pub const SSL_REQUEST: [u8; REQUEST_LEN] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];

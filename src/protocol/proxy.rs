@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader, Tlv};
 
-use super::HelloError;
+use super::hello::HelloError;
 use crate::model::ProxyVersion;
 use crate::model::address::unmapped;
 use crate::model::hostname::Hostname;

@@ -3,7 +3,8 @@
 use bytes::BytesMut;
 use tls_parser::{MAX_RECORD_LEN, parse_tls_raw_record};
 
-use super::{Hello, HelloError, message};
+use super::hello::{Hello, HelloError};
+use super::message;
 
 /// Far above any real hello (post-quantum ones are 2 KiB), and what Go and rustls accept.
 const MAX_MESSAGE: usize = 64 * 1024;

@@ -11,8 +11,8 @@ use metrics::{counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use metrics_exporter_prometheus::formatting::sanitize_label_value;
 
-use super::stats::CONNECT_BUCKETS;
-use super::{ConnectResult, Outcome, Stats};
+use super::outcome::Outcome;
+use super::stats::{CONNECT_BUCKETS, ConnectResult, Stats};
 
 impl Stats {
     /// `more` may record further metrics with the `metrics` macros.
@@ -91,7 +91,9 @@ impl Stats {
             let Some(counts) = backend.counts() else { continue };
             let (buckets, micros) =
                 by_name.entry(backend.name.clone()).or_insert(([0; CONNECT_BUCKETS.len() + 1], 0));
-            buckets.iter_mut().zip(&counts.buckets).for_each(|(sum, count)| *sum += count.load(Relaxed));
+            for (sum, count) in buckets.iter_mut().zip(&counts.buckets) {
+                *sum += count.load(Relaxed);
+            }
             *micros += counts.total_micros.load(Relaxed);
         }
         let mut text = format!("# HELP {NAME} Time taken by successful connects.\n# TYPE {NAME} histogram\n");

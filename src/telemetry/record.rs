@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::model::hostname::Hostname;
 use crate::protocol::AlpnList;
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::registry::Registry;
 use crate::model::{Kind, ObjectId};
 
@@ -56,6 +56,7 @@ impl Stats {
 
 pub struct IngressStats {
     pub name: Arc<str>,
+    /// Open connections, for display. Limits are held against the counts in `admission`.
     pub active: AtomicUsize,
     /// For connections that end before they have a route.
     pub unrouted: Arc<RouteStats>,

@@ -20,7 +20,7 @@ pub struct Endpoint {
     pub addr: SocketAddr,
     pub backend: Arc<BackendStats>,
     connections: AtomicU32,
-    /// In a row. The two times, in [`ticks`], mean something only while there are any.
+    /// Failures in a row. The two times below, in [`ticks`], mean something only while this is above zero.
     failures: AtomicU32,
     failed_at: AtomicU64,
     rests_until: AtomicU64,
@@ -79,16 +79,16 @@ impl Endpoint {
 }
 
 /// Counts as one of an endpoint's connections for as long as it lives.
-pub struct Lease(Arc<Endpoint>);
+pub struct EndpointGuard(Arc<Endpoint>);
 
-impl Lease {
+impl EndpointGuard {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         endpoint.connections.fetch_add(1, Relaxed);
         Self(endpoint)
     }
 }
 
-impl Deref for Lease {
+impl Deref for EndpointGuard {
     type Target = Arc<Endpoint>;
 
     fn deref(&self) -> &Arc<Endpoint> {
@@ -96,7 +96,7 @@ impl Deref for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for EndpointGuard {
     fn drop(&mut self) {
         self.0.connections.fetch_sub(1, Relaxed);
     }

@@ -10,6 +10,10 @@ use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
 use super::pool::{Member, Pool, State};
 
+/// After this many failures a destination gives way to the others, so that a large dead one can't
+/// use up all of a connection's attempts.
+const FAILURES_PER_DESTINATION: usize = 8;
+
 /// A destination of a rule.
 pub struct WeightedBackend {
     pub pool: Arc<Pool>,
@@ -25,17 +29,20 @@ impl WeightedBackend {
             old.weight == new.weight && old.pool.spec.backend.id == new.pool.spec.backend.id
         };
         if old.len() == new.len() && old.iter().zip(new).all(same) {
-            old.iter().zip(new).for_each(|(old, new)| new.taken.store(old.taken.load(Relaxed), Relaxed));
+            for (old, new) in old.iter().zip(new) {
+                new.taken.store(old.taken.load(Relaxed), Relaxed);
+            }
         }
     }
 }
 
-/// Draws a destination by weight, stays with it until none of its healthy endpoints is left, and
-/// draws again. Endpoints that are down or resting come last of all.
+/// Draws a destination by weight, stays with it until none of its healthy endpoints is left or
+/// several have failed, and draws again. Endpoints that are down or resting come last of all.
 pub struct Selection {
     drawn: usize,
     current: usize,
-    failed: Vec<Arc<Endpoint>>,
+    /// Each with the index of its destination. The bound on attempts keeps this short.
+    failed: Vec<(usize, Arc<Endpoint>)>,
 }
 
 impl Selection {
@@ -45,12 +52,17 @@ impl Selection {
         Some(Self { drawn, current: drawn, failed: Vec::new() })
     }
 
-    pub fn weighted<'a>(&self, backends: &'a [WeightedBackend]) -> &'a WeightedBackend {
+    /// The destination of the latest endpoint, or the first one drawn.
+    pub fn destination<'a>(&self, backends: &'a [WeightedBackend]) -> &'a WeightedBackend {
         &backends[self.current]
     }
 
     pub fn exclude(&mut self, endpoint: Arc<Endpoint>) {
-        self.failed.push(endpoint);
+        self.failed.push((self.current, endpoint));
+    }
+
+    pub fn failures(&self) -> usize {
+        self.failed.len()
     }
 
     /// An endpoint that `allowlist` doesn't admit is never tried.
@@ -65,12 +77,16 @@ impl Selection {
             let eligible = |member: &Member| {
                 (!healthy_only || member.state(now) == State::Healthy)
                     && allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr))
-                    && !self.failed.iter().any(|failed| Arc::ptr_eq(failed, &member.endpoint))
+                    && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
             };
             let pick =
                 |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
-            let picked = pick(first)
-                .or_else(|| pick(draw(backends, |pool| pool.members.load().list.iter().any(eligible))?));
+            let has_eligible = |at: usize| backends[at].pool.members.load().list.iter().any(eligible);
+            let picked = Some(first)
+                .filter(|&at| !self.gives_way(at))
+                .and_then(pick)
+                .or_else(|| pick(draw(backends, |at| !self.gives_way(at) && has_eligible(at))?))
+                .or_else(|| pick(draw(backends, |at| self.gives_way(at) && has_eligible(at))?));
             if let Some((at, endpoint)) = picked {
                 self.current = at;
                 return Some(endpoint);
@@ -78,16 +94,20 @@ impl Selection {
         }
         None
     }
+
+    fn gives_way(&self, destination: usize) -> bool {
+        self.failed.iter().filter(|(at, _)| *at == destination).count() >= FAILURES_PER_DESTINATION
+    }
 }
 
-/// One pass, in which each weighted takes the place of the choice so far with the odds that make it fair.
-fn draw(backends: &[WeightedBackend], eligible: impl Fn(&Pool) -> bool) -> Option<usize> {
+/// Draws by weight in one pass: each destination replaces the choice so far with the odds that make it fair.
+fn draw(backends: &[WeightedBackend], eligible: impl Fn(usize) -> bool) -> Option<usize> {
     let (mut total, mut choice) = (0, None);
-    for (at, weighted) in
-        backends.iter().enumerate().filter(|(_, weighted)| weighted.weight > 0 && eligible(&weighted.pool))
+    for (at, backend) in
+        backends.iter().enumerate().filter(|(at, backend)| backend.weight > 0 && eligible(*at))
     {
-        total += u64::from(weighted.weight);
-        if choice.is_none() || rand::random_range(0..total) < weighted.weight.into() {
+        total += u64::from(backend.weight);
+        if choice.is_none() || rand::random_range(0..total) < backend.weight.into() {
             choice = Some(at);
         }
     }

@@ -210,3 +210,46 @@ fn search_domains_and_hosts_entries_are_honoured() {
     wait_until("the gateway", || is_listening(address));
     assert_eq!([HOST, "blog.test"].map(|host| Gateway::who_answers(address, &Hello::to(host))), ["shop"; 2]);
 }
+
+#[test]
+fn the_error_of_an_abandoned_dial_does_not_touch_the_next_one() {
+    let ((silent, _filler), live) = (Backend::unresponsive(), Backend::manual());
+    // The timeout passes before the first SYN is repeated, which is after a second.
+    let deployment =
+        Manifest::deployment("shop", [silent.address, live.address]).spec("connectTimeout", "950ms");
+    let gateway = Gateway::options().workers(1).start(shop(deployment));
+    let syn_sent = format!("0100007F:{:04X} 02 ", silent.address.port());
+    let hello = Hello::to(HOST).bytes();
+    let client = gateway.open(&hello);
+    gateway.wait_for_metric("snigate_active_connections", &[], 1);
+    // One batch then holds the client's event, which starts the second dial, and the first dial's error.
+    gateway.process.while_stopped(|| {
+        client.send("early");
+        drop(silent);
+        wait_until("the first dial to be refused", || {
+            !std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&syn_sent)
+        });
+    });
+    let server = live.accept();
+    server.expect(hello);
+    server.expect("early");
+    client.deliver(b"later", &server);
+    server.deliver(b"answer", &client);
+}
+
+#[test]
+fn a_connection_tries_only_some_of_thousands_of_dead_endpoints() {
+    let dead: Vec<_> = (0..3000).map(|_| free_address()).collect();
+    let gateway = Gateway::start(shop(Manifest::deployment("shop", dead)));
+    assert_eq!(gateway.who_serves(HOST), "nobody");
+    gateway.wait_for_outcome("connect_failed", 1);
+    assert_eq!(gateway.metric("snigate_upstream_connects_total", &[]), 32);
+}
+
+#[test]
+fn the_one_live_endpoint_among_a_dozen_dead_ones_is_found() {
+    let live = Backend::named("live");
+    let endpoints = (0..12).map(|_| free_address()).chain([live.address]);
+    let gateway = Gateway::start(shop(Manifest::deployment("shop", endpoints)));
+    assert_eq!([(); 5].map(|()| gateway.who_serves(HOST)), ["live"; 5]);
+}

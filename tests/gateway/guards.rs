@@ -103,3 +103,22 @@ fn stalled_hellos_beyond_the_file_limit_lock_nobody_out() {
     established.deliver(b"still here", &established);
     assert!(gateway.metric("snigate_connections_total", &[("outcome", "over_limit")]) > 2000);
 }
+
+#[test]
+fn a_hello_that_straddles_a_reload_is_judged_by_the_new_guards() {
+    let ingress = || Manifest::ingress("edge").spec("helloTimeout", "1h");
+    let (gateway, backend) = guarded(ingress());
+    let hello = Hello::to(HOST).bytes();
+    let clients = [1, 2].map(|host| Peer::connect_from([127, 0, 5, host], gateway.address));
+    for client in &clients {
+        client.send(&hello[..10]);
+    }
+    gateway.wait_for_metric(ACTIVE, &[], 2);
+    gateway.reload(yaml![ingress().spec("deny", "127.0.5.1"), site("shop", HOST, backend.address)]);
+    let greetings = clients.map(|client| {
+        client.send(&hello[10..]);
+        client.greeting()
+    });
+    assert_eq!(greetings, [None, Some("shop".to_owned())]);
+    gateway.wait_for_outcome("denied", 1);
+}

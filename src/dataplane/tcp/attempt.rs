@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 
-use crate::dataplane::tcp::relay::{Peer, Received};
+use super::relay::{Peer, Received};
 use crate::protocol::postgres;
 use crate::sys;
 
@@ -68,7 +68,7 @@ impl Attempt {
         }
     }
 
-    /// Whether it has connected, and been asked if it is PostgreSQL.
+    /// Whether the endpoint has taken PostgreSQL's SSLRequest, and has yet to agree.
     pub fn awaits_answer(&self) -> bool {
         self.stage == Stage::SslAnswer
     }

@@ -1,34 +1,29 @@
 //! The life of one connection: read the hello, route, dial, relay.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Instant;
 
 use socket2::Socket;
 
-use super::dial::{Caller, Dial};
+use super::dial::{Dial, Dialed};
 use super::preread::Preread;
-use crate::dataplane::connection_info::{ConnectionInfo, Ending};
-use crate::dataplane::shared::Shared;
-use crate::dataplane::tcp::relay::{End, Peer, Readiness, Relay, Scratch, Step};
+use super::relay::{Peer, Readiness, Relay, Scratch};
+use super::turn::{Cause, Next};
+use crate::dataplane::connection_info::{ConnectionInfo, Ending, or_end};
+use crate::dataplane::shared::{Shared, scope};
 use crate::model::OnNoMatch;
 use crate::model::address::ListenAddr;
-use crate::protocol::{Alert, FirstFlight, Hello};
-use crate::route::Miss;
-use crate::route::Routed;
+use crate::protocol::{Alert, Hello};
+use crate::route::{Miss, Routed};
 use crate::telemetry::Outcome;
 
-/// What a connection borrows from its worker for one turn.
+/// What a connection borrows from its worker while it runs.
 pub struct Context<'a> {
     pub shared: &'a Shared,
     pub scratch: &'a mut Scratch,
+    pub cause: Cause,
     pub now: Instant,
-}
-
-/// What a connection that goes on needs next.
-#[derive(PartialEq)]
-pub enum Next {
-    Wait,
-    Yield,
 }
 
 pub struct Connection {
@@ -39,7 +34,7 @@ pub struct Connection {
 
 enum Phase {
     Preread(Preread),
-    Dialing(Dial, Routed),
+    Dialing(Dial),
     Relaying(Relay, Peer),
 }
 
@@ -48,91 +43,60 @@ impl Connection {
         let mut client = Peer::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
         client.mark(Readiness { readable: true, ..Readiness::default() });
-        let settings = &info.ingress.settings;
-        let flight = FirstFlight::new(settings.proxy_peers.contains(info.client.ip()), settings.postgres);
-        let preread = Preread { listener, deadline: info.accepted + settings.hello_timeout, flight };
-        Self { client, phase: Phase::Preread(preread), info }
+        Self { client, phase: Phase::Preread(Preread::new(listener, &info)), info }
     }
 
-    /// Judges the peer now, unless it is a proxy that has yet to say who the client is.
-    pub fn judge_peer(&mut self) -> Result<(), Ending> {
-        if self.info.ingress.settings.proxy_peers.contains(self.info.client.ip()) {
-            Ok(())
-        } else {
-            self.info.pass_guards()
-        }
-    }
-
-    /// Does all that can be done now.
-    pub fn advance(&mut self, cx: &mut Context<'_>) -> Result<Next, Ending> {
+    /// Does all that can be done now, and breaks when the connection is over.
+    pub fn advance(&mut self, cx: &mut Context<'_>) -> ControlFlow<Ending, Next> {
+        let Self { client, phase, info } = self;
         loop {
-            self.phase = match &mut self.phase {
+            *phase = match phase {
                 Phase::Preread(preread) => {
-                    let Some(hello) =
-                        preread.read(&mut self.client, &mut self.info, &mut cx.scratch.buffer, cx.now)?
-                    else {
-                        return Ok(Next::Wait);
+                    let Some(hello) = preread.read(client, info, &mut cx.scratch.buffer, cx.now)? else {
+                        return Continue(Next::Wait);
                     };
-                    let routed = route(hello, preread.listener, &mut self.client, &mut self.info, cx.shared)?;
-                    let first_flight = preread.flight.take_bytes().into();
-                    Phase::Dialing(
-                        Dial::new(
-                            &routed.action.backends,
-                            first_flight,
-                            preread.flight.ssl_requested(),
-                            cx.now,
-                        )?,
-                        routed,
-                    )
+                    let routed = route(hello, preread.listener, client, info, cx.shared)?;
+                    Phase::Dialing(or_end(Dial::new(routed, &mut preread.flight, cx.now))?)
                 }
-                Phase::Dialing(dial, Routed { action, allowlist }) => {
-                    let ConnectionInfo { client, server, ref hello, .. } = self.info;
-                    let caller = Caller {
-                        backends: &action.backends,
-                        allowlist: allowlist.as_deref(),
-                        client,
-                        server,
-                        socket: self.client.socket(),
-                        name: hello.name.as_ref(),
-                    };
-                    let Some(connected) = dial.advance(&caller, cx.now)? else {
-                        return Ok(Next::Wait);
-                    };
-                    self.info.endpoint = Some(connected.endpoint);
-                    let relay =
-                        Relay::new(connected.unsent, connected.sent as u64, action.idle_timeout, cx.now);
-                    Phase::Relaying(relay, connected.peer)
-                }
+                Phase::Dialing(dial) => match or_end(dial.advance(client, info, cx.now))? {
+                    Dialed::Pending(next) => return Continue(next),
+                    Dialed::Connected { backend, endpoint, sent, unsent } => {
+                        info.endpoint = Some(endpoint);
+                        Phase::Relaying(Relay::new(unsent, sent as u64, dial.idle_timeout(), cx.now), backend)
+                    }
+                },
                 Phase::Relaying(relay, backend) => {
-                    let step = relay.pump(&mut self.client, backend, cx.scratch, cx.now);
-                    self.info.count_bytes(relay.delivered());
-                    return next(step);
+                    let next = match cx.cause {
+                        Cause::Deadline => relay.on_deadline(client, backend, cx.now),
+                        cause => relay.pump(client, backend, cx.scratch, cause, cx.now),
+                    };
+                    info.count_bytes(relay.delivered());
+                    return next.map_break(Ending::from);
                 }
             };
-        }
-    }
-
-    pub fn on_deadline(&mut self, cx: &mut Context<'_>) -> Result<Next, Ending> {
-        match &mut self.phase {
-            Phase::Relaying(relay, backend) => next(relay.on_deadline(&mut self.client, backend, cx.now)),
-            _ => self.advance(cx),
+            // A deadline belongs to the phase that set it.
+            if cx.cause == Cause::Deadline {
+                cx.cause = Cause::Event;
+            }
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match &self.phase {
             Phase::Preread(preread) => Some(preread.deadline),
-            Phase::Dialing(dial, _) => Some(dial.deadline()),
+            Phase::Dialing(dial) => Some(dial.deadline()),
             Phase::Relaying(relay, _) => relay.deadline(),
         }
     }
 
-    pub fn backend(&mut self) -> Option<&mut Peer> {
+    /// The sockets that it has open towards endpoints.
+    pub fn backends(&mut self) -> impl Iterator<Item = &mut Peer> {
         match &mut self.phase {
             Phase::Preread(_) => None,
-            Phase::Dialing(dial, _) => dial.peer(),
+            Phase::Dialing(dial) => dial.peer(),
             Phase::Relaying(_, backend) => Some(backend),
         }
+        .into_iter()
     }
 
     /// The memory held for the hello, while it is still awaited.
@@ -143,14 +107,12 @@ impl Connection {
         }
     }
 
-    pub fn is_bulk(&self) -> bool {
-        matches!(&self.phase, Phase::Relaying(relay, _) if relay.is_bulk())
-    }
-
     /// Makes closing send resets, so that a cut stream never looks whole.
     pub fn cut(&mut self) {
         self.client.reset_on_close();
-        self.backend().inspect(|backend| backend.reset_on_close());
+        for backend in self.backends() {
+            backend.reset_on_close();
+        }
     }
 
     /// Counts the connection, and then closes it: whoever sees the close finds it counted.
@@ -165,24 +127,23 @@ fn route(
     client: &mut Peer,
     info: &mut ConnectionInfo,
     shared: &Shared,
-) -> Result<Routed, Ending> {
+) -> ControlFlow<Ending, Routed> {
     let table = shared.table.load();
     // A reload since the accept may have moved the ingress, or given its address to another.
     let ingress = table
         .ingress_of(client.socket(), listener)
         .or_else(|| table.ingress_named(&info.ingress.settings.id));
-    let admitted = ingress.is_none_or(|(_, ingress)| {
-        Arc::ptr_eq(ingress, &info.ingress) || ingress.settings.admits(info.client.ip())
-    });
     let routed = ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, &hello));
     info.hello = Hello { alpn: hello.alpn.abridged(), ..hello };
+    if let Some((_, ingress)) = ingress
+        && !Arc::ptr_eq(ingress, &info.ingress)
+    {
+        or_end(scope(ingress).recheck(info.client.ip()))?;
+    }
     let (alert, reason) = match routed {
-        _ if !admitted => {
-            return Err(Ending::refused(Outcome::Denied, "the client's address is no longer allowed"));
-        }
         Ok(routed) => {
             info.take_route(&routed.action);
-            return Ok(routed);
+            return Continue(routed);
         }
         Err(Miss::Name) => (Alert::UnrecognizedName, "no rule matches this name"),
         Err(Miss::Alpn) => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),
@@ -190,18 +151,5 @@ fn route(
     if info.ingress.settings.on_no_match == OnNoMatch::Alert {
         let _ = client.send(&alert.record(), true);
     }
-    Err(Ending::refused(Outcome::NoRoute, reason))
-}
-
-fn next(step: Step) -> Result<Next, Ending> {
-    match step {
-        Step::Wait => Ok(Next::Wait),
-        Step::Yield => Ok(Next::Yield),
-        Step::Done(end) => Err(match end {
-            End::Closed => Outcome::Closed,
-            End::Reset => Outcome::Reset,
-            End::Idle => Outcome::IdleTimeout,
-        }
-        .into()),
-    }
+    Break(Ending::refused(Outcome::NoRoute, reason))
 }

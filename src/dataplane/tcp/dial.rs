@@ -1,180 +1,149 @@
-//! Connects to a rule's backends, one endpoint after another, without blocking.
+//! Connects to the endpoints that [`Failover`] chooses, one after another, without blocking.
 
 use std::io;
-use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use socket2::Socket;
 
 use super::attempt::Attempt;
-use crate::dataplane::tcp::relay::Peer;
+use super::relay::Peer;
+use super::turn::Next;
+use crate::dataplane::connection_info::ConnectionInfo;
 use crate::model::address::unmapped;
-use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
+use crate::protocol::FirstFlight;
 use crate::protocol::proxy::{self, Addresses};
+use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::ConnectResult;
 use crate::telemetry::log::throttled;
-use crate::upstream::{Allowlist, Lease, Selection, WeightedBackend};
+use crate::upstream::{Candidates, DialError, EndpointGuard, Failover, NextDial};
 
-/// All of a connection's attempts together get this many times `connectTimeout`.
-const TIMEOUTS_IN_ALL: u32 = 3;
 /// How soon to look again for a first DNS answer, a first probe or a free descriptor.
 const PAUSE: Duration = Duration::from_millis(20);
+/// One refusal is retried at once. After that the worker's other connections come first.
+const ATTEMPTS_PER_RUN: usize = 2;
 
-#[derive(Clone, Copy, Debug)]
-pub enum DialError {
-    NoEndpoint,
-    Unreachable,
-    NotEnforcing,
-}
-
-impl DialError {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::NoEndpoint => "the backend has no endpoint to dial",
-            Self::NotEnforcing => {
-                "mTLS is enforced, and no endpoint has been seen to demand a client certificate"
-            }
-            Self::Unreachable => "no endpoint could be reached",
-        }
-    }
-}
-
-/// Whom a dial is for. Every call on one [`Dial`] takes the same.
-pub struct Caller<'a> {
-    pub backends: &'a [WeightedBackend],
-    pub allowlist: Option<&'a Allowlist>,
-    pub client: SocketAddr,
-    /// What the client connected to, if a PROXY header said. Otherwise `socket` knows.
-    pub server: Option<SocketAddr>,
-    pub socket: &'a Socket,
-    pub name: Option<&'a Hostname>,
-}
-
-pub struct Connected {
-    pub peer: Peer,
-    pub endpoint: Lease,
-    /// How much of the first flight went with the connect, and what is left of it.
-    pub sent: usize,
-    pub unsent: Bytes,
+pub enum Dialed {
+    Pending(Next),
+    /// `sent` bytes of the first flight went with the connect, and `unsent` is what is left of it.
+    Connected {
+        backend: Peer,
+        endpoint: EndpointGuard,
+        sent: usize,
+        unsent: Bytes,
+    },
 }
 
 pub struct Dial {
-    selection: Selection,
+    routed: Routed,
+    failover: Failover,
     first_flight: Bytes,
+    /// Each endpoint gets PostgreSQL's preamble before the first flight.
     ssl_request: bool,
-    under_way: Option<(Attempt, Lease, Instant)>,
-    has_tried: bool,
-    started: Instant,
-    give_up_at: Instant,
+    under_way: Option<UnderWay>,
     deadline: Instant,
 }
 
+struct UnderWay {
+    attempt: Attempt,
+    endpoint: EndpointGuard,
+    started: Instant,
+}
+
 impl Dial {
-    /// With `ssl_request`, each endpoint gets PostgreSQL's preamble before the first flight.
-    pub fn new(
-        backends: &[WeightedBackend],
-        first_flight: Bytes,
-        ssl_request: bool,
-        now: Instant,
-    ) -> Result<Self, DialError> {
-        let is_broken = |selection: &Selection| selection.weighted(backends).pool.is_broken();
-        let selection = Selection::new(backends)
-            .filter(|selection| !is_broken(selection))
-            .ok_or(DialError::NoEndpoint)?;
-        let give_up_at =
-            now + selection.weighted(backends).pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
+    /// Takes the bytes of `flight`.
+    pub fn new(routed: Routed, flight: &mut FirstFlight, now: Instant) -> Result<Self, DialError> {
         Ok(Self {
-            selection,
-            first_flight,
-            ssl_request,
+            failover: Failover::new(&routed.action.backends, now)?,
+            routed,
+            first_flight: flight.take_bytes().into(),
+            ssl_request: flight.ssl_requested(),
             under_way: None,
-            has_tried: false,
-            started: now,
-            give_up_at,
             deadline: now,
         })
     }
 
     /// The socket of the attempt under way.
     pub fn peer(&mut self) -> Option<&mut Peer> {
-        self.under_way.as_mut().map(|(attempt, ..)| &mut attempt.peer)
+        self.under_way.as_mut().map(|under_way| &mut under_way.attempt.peer)
     }
 
     pub fn deadline(&self) -> Instant {
         self.deadline
     }
 
-    /// `None` until the socket is ready or the deadline comes.
-    pub fn advance(&mut self, caller: &Caller<'_>, now: Instant) -> Result<Option<Connected>, DialError> {
+    pub fn idle_timeout(&self) -> Duration {
+        self.routed.action.idle_timeout
+    }
+
+    pub fn advance(
+        &mut self,
+        client: &Peer,
+        info: &ConnectionInfo,
+        now: Instant,
+    ) -> Result<Dialed, DialError> {
+        let mut attempts = 0;
         loop {
-            let Some((mut attempt, endpoint, started)) = self.under_way.take() else {
-                if !self.start_attempt(caller, now)? {
-                    self.deadline = now + PAUSE;
-                    return Ok(None);
-                }
-                continue;
-            };
-            match attempt.advance(&self.first_flight) {
-                Ok(None) if now < self.deadline => {
-                    self.under_way = Some((attempt, endpoint, started));
-                    return Ok(None);
-                }
-                ended @ (Ok(None) | Err(_)) => {
-                    // A bad answer to the preamble may only show that a client sent one to another kind of backend.
-                    let blamed_since = (!attempt.awaits_answer()).then_some(started);
-                    self.fail(
-                        &endpoint,
-                        blamed_since,
-                        &ended.err().unwrap_or(io::ErrorKind::TimedOut.into()),
-                    );
-                }
-                Ok(Some(sent)) => {
-                    endpoint.note_success();
-                    endpoint.backend.add_connect(ConnectResult::Ok, started.elapsed());
-                    self.selection.weighted(caller.backends).taken.fetch_add(1, Relaxed);
-                    let unsent = if sent < self.first_flight.len() {
-                        self.first_flight.split_off(sent)
-                    } else {
-                        Bytes::new()
-                    };
-                    return Ok(Some(Connected { peer: attempt.peer, endpoint, sent, unsent }));
-                }
+            if let Some(dialed) = self.check_attempt(now) {
+                return Ok(dialed);
+            }
+            if attempts == ATTEMPTS_PER_RUN {
+                self.deadline = self.failover.give_up_at();
+                return Ok(Dialed::Pending(Next::Yield));
+            }
+            attempts += 1;
+            if !self.start_attempt(client, info, now)? {
+                self.deadline = now + PAUSE;
+                return Ok(Dialed::Pending(Next::Wait));
             }
         }
     }
 
-    /// False if it has to wait first.
-    fn start_attempt(&mut self, caller: &Caller<'_>, now: Instant) -> Result<bool, DialError> {
-        let failure = match caller.allowlist {
-            _ if self.has_tried => DialError::Unreachable,
-            Some(_) => DialError::NotEnforcing,
-            None => DialError::NoEndpoint,
+    /// `None` if no attempt is under way, or it has just failed.
+    fn check_attempt(&mut self, now: Instant) -> Option<Dialed> {
+        let mut under_way = self.under_way.take()?;
+        let error = match under_way.attempt.advance(&self.first_flight) {
+            Ok(Some(sent)) => return Some(self.succeed(under_way, sent)),
+            Ok(None) if now < self.deadline => {
+                self.under_way = Some(under_way);
+                return Some(Dialed::Pending(Next::Wait));
+            }
+            Ok(None) => io::ErrorKind::TimedOut.into(),
+            Err(error) => error,
         };
-        if now >= self.give_up_at {
-            return Err(failure);
-        }
-        let pool = &self.selection.weighted(caller.backends).pool;
-        let members = pool.members.load();
-        let unknown_yet = (members.resolving && members.list.is_empty())
-            || caller.allowlist.is_some_and(Allowlist::is_undecided);
-        if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
-            return Ok(false);
-        }
-        let endpoint = Lease::new(
-            self.selection.next(caller.backends, caller.client.ip(), caller.allowlist, now).ok_or(failure)?,
-        );
-        let backend = &self.selection.weighted(caller.backends).pool.spec.backend;
-        let header =
-            backend.proxy_protocol.map(|version| proxy::header(version, caller.addresses(), caller.name));
+        // A bad answer to the preamble may only show that a client sent one to another kind of backend.
+        let blamed_since = (!under_way.attempt.awaits_answer()).then_some(under_way.started);
+        self.fail(&under_way.endpoint, blamed_since, &error);
+        None
+    }
+
+    /// False if it has to wait first.
+    fn start_attempt(
+        &mut self,
+        client: &Peer,
+        info: &ConnectionInfo,
+        now: Instant,
+    ) -> Result<bool, DialError> {
+        let candidates = Candidates {
+            backends: &self.routed.action.backends,
+            allowlist: self.routed.allowlist.as_deref(),
+            client: info.client.ip(),
+        };
+        let (endpoint, backend) = match self.failover.next(candidates, now) {
+            NextDial::Try(endpoint, backend) => (EndpointGuard::new(endpoint), backend),
+            NextDial::Wait => return Ok(false),
+            NextDial::GiveUp(error) => return Err(error),
+        };
+        let header = backend
+            .proxy_protocol
+            .map(|version| proxy::header(version, addresses(client, info), info.hello.name.as_ref()));
         let started = Instant::now();
         match Attempt::start(endpoint.addr, header.unwrap_or_default(), self.ssl_request) {
             Ok(attempt) => {
                 endpoint.note_attempt(now, backend.connect_timeout);
-                self.under_way = Some((attempt, endpoint, started));
+                self.deadline = self.failover.give_up_at().min(started + backend.connect_timeout);
+                self.under_way = Some(UnderWay { attempt, endpoint, started });
             }
             Err(error) if sys::is_shortage(&error) => {
                 throttled!(warn, %error, "out of resources for a connection to a backend; waiting");
@@ -182,29 +151,34 @@ impl Dial {
             }
             Err(error) => self.fail(&endpoint, Some(started), &error),
         }
-        self.has_tried = true;
-        self.deadline = self.give_up_at.min(started + backend.connect_timeout);
         Ok(true)
     }
 
-    fn fail(&mut self, endpoint: &Lease, blamed_since: Option<Instant>, error: &io::Error) {
-        let result = if error.kind() == io::ErrorKind::TimedOut {
-            ConnectResult::Timeout
-        } else {
-            ConnectResult::Error
+    fn succeed(&mut self, UnderWay { attempt, endpoint, started }: UnderWay, sent: usize) -> Dialed {
+        endpoint.note_success();
+        endpoint.backend.add_connect(ConnectResult::Ok, started.elapsed());
+        self.failover.note_success(&self.routed.action.backends);
+        let unsent =
+            if sent < self.first_flight.len() { self.first_flight.split_off(sent) } else { Bytes::new() };
+        Dialed::Connected { backend: attempt.peer, endpoint, sent, unsent }
+    }
+
+    fn fail(&mut self, endpoint: &EndpointGuard, blamed_since: Option<Instant>, error: &io::Error) {
+        let result = match error.kind() {
+            io::ErrorKind::TimedOut => ConnectResult::Timeout,
+            _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
         if let Some(started) = blamed_since.filter(|_| !endpoint.is_blameless_for(error)) {
             endpoint.note_failure(started, Instant::now());
         }
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
-        self.selection.exclude((**endpoint).clone());
+        self.failover.note_failure((**endpoint).clone());
     }
 }
 
-impl Caller<'_> {
-    fn addresses(&self) -> Option<Addresses> {
-        let server = self.server.or_else(|| self.socket.local_addr().ok()?.as_socket().map(unmapped))?;
-        Some(Addresses { client: self.client, server })
-    }
+/// The addresses for a PROXY header. The socket knows what the client connected to, unless a proxy has said.
+fn addresses(client: &Peer, info: &ConnectionInfo) -> Option<Addresses> {
+    let server = info.server.or_else(|| client.socket().local_addr().ok()?.as_socket().map(unmapped))?;
+    Some(Addresses { client: info.client, server })
 }

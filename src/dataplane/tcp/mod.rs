@@ -5,6 +5,7 @@ mod connection;
 mod dial;
 mod preread;
 pub mod relay;
+mod turn;
 
-pub use connection::{Connection, Context, Next};
-pub use dial::DialError;
+pub use connection::{Connection, Context};
+pub use turn::{Cause, Next};

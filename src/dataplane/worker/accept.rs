@@ -11,7 +11,7 @@ use mio::{Interest, Registry};
 use slab::Slab;
 use socket2::Socket;
 
-use super::token::Source;
+use super::token::EventTarget;
 use crate::dataplane::listeners::Listener;
 use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
@@ -56,7 +56,7 @@ impl Acceptor {
         for listener in wanted {
             if self.listeners.iter().all(|(_, known)| !Arc::ptr_eq(known, &listener)) {
                 let (fd, address) = (listener.socket.as_raw_fd(), listener.addr);
-                let token = Source::Listener(self.listeners.insert(listener)).into();
+                let token = EventTarget::Listener(self.listeners.insert(listener)).into();
                 if let Err(error) = registry.register(&mut SourceFd(&fd), token, Interest::READABLE) {
                     tracing::error!(%address, %error, "can't watch a listening socket");
                 }

@@ -6,19 +6,21 @@ use std::time::{Duration, Instant};
 use mio::event::Event;
 use mio::{Events, Poll};
 
-use super::Job;
 use super::accept::Acceptor;
-use super::connections::{Connections, Turn};
-use super::token::Source;
+use super::connections::{Connections, Wakeup};
+use super::token::EventTarget;
 use crate::dataplane::listeners::Listener;
 use crate::dataplane::shared::Shared;
 use crate::dataplane::tcp::relay::Readiness;
 use crate::sys;
 
-const EVENTS_PER_TURN: usize = 256;
+const EVENTS_PER_WAKEUP: usize = 256;
 /// While traffic flows the worker waits on its poller itself, since going through the runtime
 /// would cost a second system call for each wake-up. After this long without any, it rests.
 const QUIET: Duration = Duration::from_secs(1);
+
+/// Work for a worker to do between two wake-ups.
+pub type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Worker {
     poll: Poll,
@@ -33,7 +35,7 @@ impl Worker {
     }
 
     pub async fn run(mut self) {
-        let mut events = Events::with_capacity(EVENTS_PER_TURN);
+        let mut events = Events::with_capacity(EVENTS_PER_WAKEUP);
         let mut now = Instant::now();
         loop {
             let wait = self.due(now).map_or(QUIET, |due| due.saturating_duration_since(now).min(QUIET));
@@ -43,13 +45,13 @@ impl Worker {
                 self.rest().await;
             }
             now = Instant::now();
-            self.turn(&events, now);
+            self.on_wakeup(&events, now);
         }
     }
 
     pub fn listen(&mut self, sockets: Vec<Arc<Listener>>) {
-        let turn = Turn { registry: self.poll.registry(), now: Instant::now() };
-        self.acceptor.replace(sockets, turn.registry, |accepted| self.connections.admit(accepted, turn));
+        let wakeup = Wakeup { registry: self.poll.registry(), now: Instant::now() };
+        self.acceptor.replace(sockets, wakeup.registry, |accepted| self.connections.admit(accepted, wakeup));
     }
 
     pub fn stop(&mut self) -> usize {
@@ -57,19 +59,19 @@ impl Worker {
         self.connections.cut_all()
     }
 
-    fn turn(&mut self, events: &Events, now: Instant) {
-        let turn = Turn { registry: self.poll.registry(), now };
+    fn on_wakeup(&mut self, events: &Events, now: Instant) {
+        let wakeup = Wakeup { registry: self.poll.registry(), now };
         let mut has_mail = false;
         for event in events {
             match event.token().into() {
-                Source::Listener(slot) => self.acceptor.mark_ready(slot),
-                Source::Mailbox => has_mail = true,
-                source => self.connections.on_ready(source, readiness(event), turn),
+                EventTarget::Listener(slot) => self.acceptor.mark_ready(slot),
+                EventTarget::Mailbox => has_mail = true,
+                target => self.connections.on_ready(target, readiness(event), wakeup),
             }
         }
-        self.acceptor.accept_ready(now, |accepted| self.connections.admit(accepted, turn));
-        self.connections.take_turn(turn);
-        self.connections.fire_timers(turn);
+        self.acceptor.accept_ready(now, |accepted| self.connections.admit(accepted, wakeup));
+        self.connections.take_turn(wakeup);
+        self.connections.fire_timers(wakeup);
         if has_mail {
             // Another worker wakes this one when it has the connection that must make room.
             self.connections.evict(now);

@@ -4,8 +4,8 @@ mod accept;
 mod connection_log;
 mod connections;
 mod event_loop;
-mod pending_hellos;
 mod token;
+mod watcher;
 
 use std::cmp::Reverse;
 use std::io;
@@ -14,29 +14,26 @@ use std::sync::{Arc, mpsc};
 
 use mio::{Poll, Waker};
 
-use self::event_loop::Worker;
-use self::token::Source;
+use self::event_loop::{Job, Worker};
+use self::token::EventTarget;
 use super::listeners::Listener;
 use super::shared::Shared;
 use crate::telemetry::Record;
-
-/// Work for a worker to do between two turns.
-type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Workers {
     shared: Arc<Shared>,
     mailboxes: Vec<mpsc::Sender<Job>>,
 }
 
-/// A poller for a worker to be, and the waker that other threads reach it by.
+/// A poller for a new worker, and the waker that other threads reach it by.
 pub fn poller() -> io::Result<(Poll, Waker)> {
     let poll = Poll::new()?;
-    let waker = Waker::new(poll.registry(), Source::Mailbox.into())?;
+    let waker = Waker::new(poll.registry(), EventTarget::Mailbox.into())?;
     Ok((poll, waker))
 }
 
 impl Workers {
-    /// The pollers are those of `shared`'s wakers.
+    /// Starts a worker for each poller. `shared` has their wakers, in the same order.
     pub fn spawn(pollers: Vec<Poll>, shared: Arc<Shared>) -> io::Result<Self> {
         let spawn = |(number, poll)| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -6,43 +6,48 @@ const KIND_BITS: u32 = 2;
 /// Sixteen million connections for each worker.
 const SLOT_BITS: u32 = 24;
 
-/// Names a connection. The serial tells it from earlier ones in the same slot, whose events may still come.
+/// Names one socket. A batch of events may still hold some for a socket that has been closed, and
+/// the serial tells it from a later one, of the same connection or of the next in its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Key {
-    pub serial: usize,
+pub struct SocketKey {
+    pub serial: u32,
+    /// The slot of its connection.
     pub slot: usize,
 }
 
-impl Key {
-    pub fn new(serial: usize, slot: usize) -> Self {
-        Self { serial: serial & (usize::MAX >> (KIND_BITS + SLOT_BITS)), slot }
+impl SocketKey {
+    /// Keeps as much of the serial as a token has room for.
+    pub fn new(serial: u32, slot: usize) -> Self {
+        Self { serial: (serial as usize & (usize::MAX >> (KIND_BITS + SLOT_BITS))) as u32, slot }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
-    Client(Key),
-    Backend(Key),
+pub enum EventTarget {
+    Client(SocketKey),
+    Backend(SocketKey),
     Listener(usize),
     Mailbox,
 }
 
-impl From<Source> for Token {
-    fn from(source: Source) -> Self {
-        let (kind, Key { serial, slot }) = match source {
-            Source::Client(key) => (0, key),
-            Source::Backend(key) => (1, key),
-            Source::Listener(slot) => (2, Key::new(0, slot)),
-            Source::Mailbox => (3, Key::new(0, 0)),
+impl From<EventTarget> for Token {
+    fn from(target: EventTarget) -> Self {
+        let (kind, SocketKey { serial, slot }) = match target {
+            EventTarget::Client(key) => (0, key),
+            EventTarget::Backend(key) => (1, key),
+            EventTarget::Listener(slot) => (2, SocketKey::new(0, slot)),
+            EventTarget::Mailbox => (3, SocketKey::new(0, 0)),
         };
-        Self((serial << SLOT_BITS | slot) << KIND_BITS | kind)
+        Self(((serial as usize) << SLOT_BITS | slot) << KIND_BITS | kind)
     }
 }
 
-impl From<Token> for Source {
+impl From<Token> for EventTarget {
     fn from(Token(bits): Token) -> Self {
-        let key =
-            Key { serial: bits >> (KIND_BITS + SLOT_BITS), slot: (bits >> KIND_BITS) % (1 << SLOT_BITS) };
+        let key = SocketKey {
+            serial: (bits >> (KIND_BITS + SLOT_BITS)) as u32,
+            slot: (bits >> KIND_BITS) % (1 << SLOT_BITS),
+        };
         match bits % (1 << KIND_BITS) {
             0 => Self::Client(key),
             1 => Self::Backend(key),
@@ -54,15 +59,14 @@ impl From<Token> for Source {
 
 #[cfg(test)]
 mod tests {
+    use super::EventTarget::*;
     use super::*;
 
     #[test]
-    fn sources_survive_packing() {
-        let last = Key::new(usize::MAX, (1 << SLOT_BITS) - 1);
-        for source in
-            [Source::Client(Key::new(0, 0)), Source::Backend(last), Source::Listener(7), Source::Mailbox]
-        {
-            assert_eq!(Source::from(Token::from(source)), source);
+    fn targets_survive_packing() {
+        let last = SocketKey::new(u32::MAX, (1 << SLOT_BITS) - 1);
+        for target in [Client(SocketKey::new(0, 0)), Backend(last), Listener(7), Mailbox] {
+            assert_eq!(EventTarget::from(Token::from(target)), target);
         }
     }
 }

@@ -4,30 +4,17 @@ use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
-use super::peer::{Peer, Received};
+use super::closing::{Direction, Sink, SourceEnd};
+use super::pace::Pace;
+use super::peer::Peer;
 use super::pipes::Pipe;
-use super::{BUFFER_SIZE, Scratch};
-
-/// Below this, copying is cheaper than a pipe.
-const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
-/// A bulk flow has the odd small read, and going back to copying for it would cost more.
-const BULK_PATIENCE: u8 = 3;
+use super::scratch::Scratch;
+use super::state::Received;
+use crate::dataplane::tcp::turn::Cause;
 
 /// Far more than socket buffers hold, so a source that is only blocked gets free. One that
 /// streams on and never reads is then left to the idle clock, at no cost.
-const MAX_DISCARDED: usize = 32 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SourceEnd {
-    Fin,
-    Reset,
-}
-
-#[derive(PartialEq)]
-pub enum Progress {
-    Stopped,
-    More,
-}
+const MAX_DISCARDED: u32 = 32 << 20;
 
 /// What has been read and the sink hasn't taken. Nothing more is read until it is gone.
 enum Held {
@@ -39,65 +26,79 @@ enum Held {
 pub struct Flow {
     held: Held,
     end: Option<SourceEnd>,
-    /// How many more small reads it takes to go back to copying.
-    bulk_left: u8,
+    pace: Pace,
     /// Bytes thrown away because the sink was broken.
-    pub lost: usize,
+    lost: u32,
     pub delivered: u64,
 }
 
 impl Flow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
         let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
-        Self { held, end: None, bulk_left: 0, lost: 0, delivered }
+        Self { held, end: None, pace: Pace::Small, lost: 0, delivered }
     }
 
-    /// How the source ended, once all its bytes have been passed on.
-    pub fn finished(&self) -> Option<SourceEnd> {
-        self.end
+    pub fn direction(&self, sink: &Peer) -> Direction {
+        let sink = match self.lost {
+            1.. => Sink::Truncated,
+            0 if sink.state.is_broken() => Sink::Broken,
+            0 => Sink::Working,
+        };
+        Direction { end: self.end, sink, delivered: self.delivered }
     }
 
     pub fn is_bulk(&self) -> bool {
-        self.bulk_left > 0
+        self.pace.is_bulk()
     }
 
-    pub fn can_read(&self, source: &Peer) -> bool {
-        self.end.is_none()
-            && matches!(self.held, Held::Nothing)
-            && source.is_readable()
-            && self.lost < MAX_DISCARDED
+    /// Whether it could go on without a further event.
+    pub fn has_work(&self, source: &Peer, sink: &Peer) -> bool {
+        self.can_read(source) || (self.is_holding() && (sink.state.is_writable() || sink.state.is_broken()))
     }
 
+    /// Moves up to a quantum. A bulk flow moves only in its turn.
     pub fn pump(
         &mut self,
         source: &mut Peer,
         sink: &mut Peer,
         scratch: &mut Scratch,
+        cause: Cause,
         now: Instant,
-    ) -> Progress {
+    ) {
+        self.observe_pace(source, now);
         let mut moved = 0;
-        loop {
+        while cause == Cause::Turn || !self.is_bulk() {
             self.send_held(sink, scratch);
-            if !matches!(self.held, Held::Nothing) {
-                source.note_backlog();
+            if !self.can_read(source) || moved >= scratch.quantum(now) {
+                break;
             }
-            if !self.can_read(source) {
-                return Progress::Stopped;
-            }
-            if moved >= scratch.quantum(now) {
-                return Progress::More;
-            }
-            let spliced = (self.is_bulk() && source.can_splice() && !sink.is_broken())
+            let spliced = (self.is_bulk() && source.state.can_splice() && !sink.state.is_broken())
                 .then(|| self.splice(source, scratch, now));
             moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut scratch.buffer));
         }
+        if self.is_holding() && !sink.state.is_writable() {
+            source.state.on_backlog();
+        }
+        self.observe_pace(source, now);
+    }
+
+    fn observe_pace(&mut self, source: &Peer, now: Instant) {
+        self.pace.observe(self.is_holding() || source.state.is_readable(), now);
+    }
+
+    fn is_holding(&self) -> bool {
+        !matches!(self.held, Held::Nothing)
+    }
+
+    fn can_read(&self, source: &Peer) -> bool {
+        self.end.is_none() && !self.is_holding() && source.state.is_readable() && self.lost < MAX_DISCARDED
     }
 
     fn send_held(&mut self, sink: &mut Peer, scratch: &mut Scratch) {
         let (sent, left) = match &mut self.held {
             Held::Nothing => return,
             Held::Bytes(bytes) => {
-                let sent = if sink.is_broken() { 0 } else { sink.send(bytes, false).unwrap_or(0) };
+                let sent = if sink.state.is_broken() { 0 } else { sink.send(bytes, false).unwrap_or(0) };
                 bytes.advance(sent);
                 (sent, bytes.len())
             }
@@ -108,9 +109,9 @@ impl Flow {
             }
         };
         self.delivered += sent as u64;
-        if left > 0 && sink.is_broken() {
+        if left > 0 && sink.state.is_broken() {
             self.held = Held::Nothing;
-            self.lost += left;
+            self.lost += left as u32;
         } else if left == 0
             && let Held::Pipe(pipe, _) = std::mem::replace(&mut self.held, Held::Nothing)
         {
@@ -124,7 +125,7 @@ impl Flow {
         let filled = source.splice_to(&pipe.write, scratch.quantum(now));
         match filled {
             Some(len @ 1..) => {
-                self.bulk_left = if len >= WORTH_SPLICING { BULK_PATIENCE } else { self.bulk_left - 1 };
+                self.pace.on_splice(len);
                 self.held = Held::Pipe(pipe, len);
             }
             _ => scratch.pipes.put_back(pipe),
@@ -139,11 +140,14 @@ impl Flow {
             Received::Fin => return self.end_with(SourceEnd::Fin),
             Received::Reset => return self.end_with(SourceEnd::Reset),
         };
-        self.bulk_left = if len == buffer.len() { BULK_PATIENCE } else { 0 };
+        self.pace.on_copy(len);
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
-        let sent =
-            if sink.is_broken() { 0 } else { sink.send(&buffer[..len], source.is_closing()).unwrap_or(0) };
+        let sent = if sink.state.is_broken() {
+            0
+        } else {
+            sink.send(&buffer[..len], source.state.is_closing()).unwrap_or(0)
+        };
         self.delivered += sent as u64;
         if sent < len {
             self.held = Held::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
@@ -152,7 +156,7 @@ impl Flow {
     }
 
     fn end_with(&mut self, end: SourceEnd) -> usize {
-        (self.end, self.bulk_left) = (Some(end), 0);
+        (self.end, self.pace) = (Some(end), Pace::Small);
         0
     }
 }

@@ -3,77 +3,35 @@
 //! [`Relay`] is a state machine: it is told which sockets are ready and what time it is, and it
 //! knows nothing of what drives it.
 
+mod closing;
 mod flow;
 mod idle;
+mod pace;
 mod peer;
 mod pipes;
+mod scratch;
+mod state;
+#[cfg(test)]
+mod tests;
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use self::flow::{Flow, Progress, SourceEnd};
+use self::closing::{Closing, Decision, Side};
+use self::flow::Flow;
 pub use self::idle::IdleClock;
-pub use self::peer::{KEEPALIVE, Peer, Readiness, Received, Watch};
-use self::pipes::PipePool;
+pub use self::peer::{KEEPALIVE, Peer};
+pub use self::scratch::Scratch;
+pub use self::state::{Readiness, Received, Watch};
+use super::turn::{Cause, Next};
+use crate::telemetry::Outcome;
 
-/// Holds two full TLS records. A read that fills it marks a flow as bulk.
-const BUFFER_SIZE: usize = 32 * 1024;
-/// Large turns are the cheapest per byte, but a small flow waits behind one. So they shrink while
-/// a small flow has moved within the window.
-const QUANTUM_ALONE: usize = 2 << 20;
-const QUANTUM_IN_COMPANY: usize = 64 << 10;
-const COMPANY_WINDOW: Duration = Duration::from_millis(2);
 /// A connection that ends sooner saves the system calls that turn keepalive on.
 const KEEPALIVE_AGE: Duration = Duration::from_secs(1);
-/// Up to a first congestion window, a closed socket's queue can be left to the kernel. More may
-/// take so long that the kernel gives up on it, or that the machine is gone after a drain.
-const SAFE_TO_ABANDON: u64 = 16 * 1024;
 /// No event says that a send queue has emptied, so it is polled, ever more slowly.
 const FLUSH_POLL: std::ops::Range<Duration> = Duration::from_millis(1)..Duration::from_millis(250);
-/// Where the system doesn't tell what is still queued, it gets this long to send it.
-const BLIND_FLUSH: Duration = Duration::from_secs(2);
-
-/// What all the connections of one worker share, so that an idle one holds nothing.
-pub struct Scratch {
-    pub buffer: Box<[u8]>,
-    pipes: PipePool,
-    last_small_flow: Option<Instant>,
-}
-
-impl Scratch {
-    /// With no pipes, everything is copied.
-    pub fn new(max_pipes: usize) -> Self {
-        Self { buffer: vec![0; BUFFER_SIZE].into(), pipes: PipePool::new(max_pipes), last_small_flow: None }
-    }
-
-    /// How much a bulk flow moves before its neighbours get a turn.
-    fn quantum(&self, now: Instant) -> usize {
-        let has_company = self.last_small_flow.is_some_and(|last| now - last < COMPANY_WINDOW);
-        if has_company { QUANTUM_IN_COMPANY } else { QUANTUM_ALONE }
-    }
-
-    pub fn close_spare_pipes(&mut self) {
-        self.pipes.close_spares();
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// Nothing to do until a socket is ready or the deadline comes.
-    Wait,
-    /// More can move now, but the neighbours get a turn first.
-    Yield,
-    /// Closing the sockets is all that is left.
-    Done(End),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    Closed,
-    Reset,
-    Idle,
-}
 
 pub struct Relay {
     inbound: Flow,
@@ -107,10 +65,6 @@ impl Relay {
         [self.inbound.delivered, self.outbound.delivered]
     }
 
-    pub fn is_bulk(&self) -> bool {
-        self.inbound.is_bulk() || self.outbound.is_bulk()
-    }
-
     /// When [`Self::on_deadline`] is due. It may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
         [self.idle.deadline(), self.keepalive_at, self.flush.map(|flush| flush.next_look)]
@@ -119,86 +73,77 @@ impl Relay {
             .min()
     }
 
+    /// Moves what it can, and breaks when closing the sockets is all that is left.
     pub fn pump(
         &mut self,
         client: &mut Peer,
         backend: &mut Peer,
         scratch: &mut Scratch,
+        cause: Cause,
         now: Instant,
-    ) -> Step {
+    ) -> ControlFlow<Outcome, Next> {
         let before = self.delivered();
-        let inbound = self.inbound.pump(client, backend, scratch, now);
-        let outbound = self.outbound.pump(backend, client, scratch, now);
+        self.inbound.pump(client, backend, scratch, cause, now);
+        self.outbound.pump(backend, client, scratch, cause, now);
         if self.delivered() != before {
             self.idle.touch(now);
-            if !self.is_bulk() {
-                scratch.last_small_flow = Some(now);
+            // The small acknowledgements of a running transfer must not shrink its own turns.
+            if !self.inbound.is_bulk() && !self.outbound.is_bulk() {
+                scratch.note_small_flow(now);
             }
         }
-        match self.conclude(client, backend, now) {
-            Some(end) => Step::Done(end),
-            // Writing to a peer can reveal that it is broken, which gives the other flow work.
-            None if inbound == Progress::More
-                || outbound == Progress::More
-                || self.inbound.can_read(client) =>
-            {
-                Step::Yield
-            }
-            None => Step::Wait,
-        }
+        self.conclude(client, backend, now)?;
+        // Both are asked last, since one flow can find a peer broken and so give the other work.
+        let has_work = self.inbound.has_work(client, backend) || self.outbound.has_work(backend, client);
+        Continue(if has_work { Next::Yield } else { Next::Wait })
     }
 
-    pub fn on_deadline(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> Step {
+    pub fn on_deadline(
+        &mut self,
+        client: &mut Peer,
+        backend: &mut Peer,
+        now: Instant,
+    ) -> ControlFlow<Outcome, Next> {
         if self.keepalive_at.take_if(|at| *at <= now).is_some() {
             client.start_keepalive();
             backend.start_keepalive();
         }
-        if let Some(end) = self.conclude(client, backend, now) {
-            return Step::Done(end);
-        }
-        if self.idle.has_expired(now, || {
-            [client.since_last_send(), backend.since_last_send()].into_iter().flatten().min()
-        }) {
+        self.conclude(client, backend, now)?;
+        let since_last_send =
+            || [client.since_last_send(), backend.since_last_send()].into_iter().flatten().min();
+        if self.idle.has_expired(now, since_last_send) {
             client.reset_on_close();
             backend.reset_on_close();
-            return Step::Done(End::Idle);
+            return Break(Outcome::IdleTimeout);
         }
-        Step::Wait
+        Continue(Next::Wait)
     }
 
-    /// Passes on each FIN or reset whose turn has come.
-    fn conclude(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> Option<End> {
-        let [inbound, outbound] = [self.inbound.finished(), self.outbound.finished()];
-        let whole =
-            [inbound, outbound] == [Some(SourceEnd::Fin); 2] && self.inbound.lost + self.outbound.lost == 0;
-        let settled =
-            |flow: &Flow, sink: &Peer| flow.delivered <= SAFE_TO_ABANDON || sink.is_flushed().unwrap_or(true);
-        if whole && settled(&self.inbound, backend) && settled(&self.outbound, client) {
-            // Closing sends the last FIN.
-            return Some(End::Closed);
-        }
-        if inbound == Some(SourceEnd::Fin) {
+    /// Carries out what the rules of [`closing`] decide.
+    fn conclude(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> ControlFlow<Outcome> {
+        let is_flushed = |side| if side == Side::Client { client.is_flushed() } else { backend.is_flushed() };
+        let Decision { fins: [fin_to_backend, fin_to_client], next } =
+            closing::decide(self.inbound.direction(backend), self.outbound.direction(client), is_flushed);
+        if fin_to_backend {
             backend.shut();
         }
-        if outbound == Some(SourceEnd::Fin) {
+        if fin_to_client {
             client.shut();
         }
-        if whole {
-            self.keep_flushing(now);
-            return None;
+        match next {
+            Closing::NotYet => {}
+            Closing::Flush => _ = self.keep_flushing(now),
+            Closing::Close => return Break(Outcome::Closed),
+            Closing::Abandon => return Break(Outcome::Reset),
+            Closing::Reset(side) => {
+                let survivor = if side == Side::Client { client } else { backend };
+                if closing::may_reset(survivor.is_flushed(), now - self.keep_flushing(now).since) {
+                    survivor.reset_on_close();
+                    return Break(Outcome::Reset);
+                }
+            }
         }
-        let survivor = match (client.is_broken(), backend.is_broken()) {
-            (true, true) => return Some(End::Reset),
-            (true, false) if inbound.is_some() => backend,
-            (false, true) if outbound.is_some() => client,
-            _ => return None,
-        };
-        // A reset throws the send queue away, so it waits for the bytes before it.
-        let waited = now - self.keep_flushing(now).since;
-        survivor.is_flushed().unwrap_or(waited >= BLIND_FLUSH).then(|| {
-            survivor.reset_on_close();
-            End::Reset
-        })
+        Continue(())
     }
 
     fn keep_flushing(&mut self, now: Instant) -> Flush {

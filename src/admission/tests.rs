@@ -1,0 +1,113 @@
+use std::iter::once;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::*;
+use crate::model::{Ingress, Kind, ObjectId};
+
+/// One ingress in a process with two workers.
+struct Fixture {
+    settings: Ingress,
+    limits: Arc<Limits>,
+    open: ConnectionCount,
+    process_limit: usize,
+}
+
+impl Fixture {
+    fn new(process_limit: usize, max_connections: Option<usize>, per_client: Option<usize>) -> Self {
+        let public = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
+        let settings = Ingress { max_connections, max_connections_per_client: per_client, ..public };
+        Self { settings, limits: Arc::new(Limits::new(2)), open: 0.into(), process_limit }
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        Scope { settings: &self.settings, limits: &self.limits }
+    }
+
+    fn process(&self) -> Process<'_> {
+        Process { open: &self.open, limit: self.process_limit }
+    }
+
+    fn acquire(&self, client: Option<&str>) -> Result<Permit, Refusal> {
+        Permit::acquire(
+            self.process(),
+            self.scope(),
+            once(self.scope()),
+            client.map(|ip| ip.parse().unwrap()),
+        )
+    }
+
+    fn counts_nothing(&self) -> bool {
+        self.open.load(Relaxed) == 0 && self.limits.open.load(Relaxed) == 0 && self.limits.clients.is_empty()
+    }
+}
+
+fn ticket(since: u64, slot: usize) -> Ticket {
+    Ticket { since, id: since, slot }
+}
+
+#[test]
+fn each_limit_refuses_until_a_permit_is_dropped() {
+    for (fixture, refusal) in [
+        (Fixture::new(2, None, Some(9)), Refusal::FileLimit),
+        (Fixture::new(9, Some(2), Some(9)), Refusal::IngressLimit),
+        (Fixture::new(9, None, Some(2)), Refusal::ClientLimit),
+    ] {
+        let acquire = || fixture.acquire(Some("192.0.2.1"));
+        let [first, second] = [(); 2].map(|()| acquire().unwrap());
+        assert_eq!(acquire().err(), Some(refusal));
+        drop(first);
+        drop((acquire().unwrap(), second));
+        assert!(fixture.counts_nothing(), "{refusal}");
+    }
+}
+
+#[test]
+fn a_client_is_its_address_or_its_64() {
+    let fixture = Fixture::new(9, None, Some(1));
+    let _permits = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1", "192.0.2.2"]
+        .map(|ip| fixture.acquire(Some(ip)).unwrap());
+    for ip in ["2001:db8::ffff", "192.0.2.1"] {
+        assert_eq!(fixture.acquire(Some(ip)).err(), Some(Refusal::ClientLimit));
+    }
+}
+
+#[test]
+fn a_client_behind_a_proxy_is_counted_once_it_is_named() {
+    let fixture = Fixture::new(9, None, Some(1));
+    let mut permits = [(); 2].map(|()| fixture.acquire(None).unwrap());
+    let verdicts = permits.each_mut().map(|permit| permit.identify(fixture.scope(), [192, 0, 2, 1].into()));
+    assert_eq!(verdicts, [Ok(()), Err(Refusal::ClientLimit)]);
+    drop(permits);
+    assert!(fixture.counts_nothing());
+}
+
+#[test]
+fn a_newcomer_takes_the_place_of_the_oldest_pending_hello_of_any_worker() {
+    for fixture in [Fixture::new(2, None, None), Fixture::new(9, Some(2), None)] {
+        let mut workers = [0, 1].map(|worker| PendingHellos::new(worker, 100));
+        let evictions = |workers: &[PendingHellos; 2]| {
+            workers.each_ref().map(|pending| pending.next_eviction(fixture.process(), once(fixture.scope())))
+        };
+        let [oldest, _younger] = [(); 2].map(|()| fixture.acquire(None).unwrap());
+        workers[1].update(&fixture.limits, ticket(1, 7), None, Some(0));
+        workers[0].update(&fixture.limits, ticket(2, 3), None, Some(0));
+        assert_eq!(evictions(&workers), [None, None]);
+
+        let _newcomer = fixture.acquire(None).unwrap();
+        assert_eq!(evictions(&workers), [Some(Eviction::Worker(1)), Some(Eviction::Slot(7))]);
+        workers[1].update(&fixture.limits, ticket(1, 7), Some(0), None);
+        drop(oldest);
+        assert_eq!(evictions(&workers), [None, None]);
+    }
+}
+
+#[test]
+fn the_oldest_hello_goes_when_their_memory_is_used_up() {
+    let (limits, mut pending) = (Arc::new(Limits::new(1)), PendingHellos::new(0, 100));
+    pending.update(&limits, ticket(1, 7), None, Some(10));
+    pending.update(&limits, ticket(2, 3), None, Some(90));
+    assert_eq!(pending.next_over_memory(), None);
+    pending.update(&limits, ticket(2, 3), Some(90), Some(91));
+    assert_eq!(pending.next_over_memory(), Some(7));
+}

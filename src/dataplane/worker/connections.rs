@@ -1,0 +1,234 @@
+//! A worker's connections, with their timers and their turns.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::time::Instant;
+
+use mio::Registry;
+use slab::Slab;
+
+use super::accept::Accepted;
+use super::connection_log::ConnectionLog;
+use super::token::EventTarget;
+use super::watcher::{Watcher, socket_of};
+use crate::admission::{Eviction, PendingHellos, Refusal, Ticket};
+use crate::dataplane::connection_info::{ConnectionInfo, Ending};
+use crate::dataplane::shared::{Shared, scope, scopes};
+use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
+use crate::dataplane::tcp::{Cause, Connection, Context, Next};
+use crate::sys::task::ticks;
+use crate::telemetry::{Outcome, Record};
+
+pub struct Connections {
+    shared: Arc<Shared>,
+    scratch: Scratch,
+    slots: Slab<Slot>,
+    worker: usize,
+    accepted: u64,
+    watcher: Watcher,
+    /// One for each connection. Activity doesn't move it: the real deadline is looked at when it fires.
+    timers: BTreeSet<(Instant, usize)>,
+    /// The slots and ids of connections that have yielded, in the order of their turns.
+    turns: VecDeque<(usize, u64)>,
+    pending: PendingHellos,
+    pub log: ConnectionLog,
+}
+
+struct Slot {
+    connection: Connection,
+    timer: Option<Instant>,
+    awaits_turn: bool,
+    /// The memory on record for its hello, while that is pending.
+    hello_memory: Option<usize>,
+}
+
+/// The poller, and the time of the worker's last wake-up.
+#[derive(Clone, Copy)]
+pub struct Wakeup<'a> {
+    pub registry: &'a Registry,
+    pub now: Instant,
+}
+
+impl Connections {
+    pub fn new(worker: usize, shared: Arc<Shared>) -> Self {
+        Self {
+            log: ConnectionLog::new(shared.access_log.as_ref()),
+            scratch: Scratch::new(shared.capacity.pipes_per_worker),
+            pending: PendingHellos::new(worker, shared.capacity.hello_memory_per_worker),
+            shared,
+            slots: Slab::new(),
+            worker,
+            accepted: 0,
+            watcher: Watcher::default(),
+            timers: BTreeSet::new(),
+            turns: VecDeque::new(),
+        }
+    }
+
+    /// When there is something to do without an event.
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        let turn = (!self.turns.is_empty()).then_some(now);
+        [self.timers.first().map(|(at, _)| *at), self.log.due(), turn].into_iter().flatten().min()
+    }
+
+    pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, wakeup: Wakeup<'_>) {
+        let table = self.shared.table.load();
+        let Some((_, ingress)) = table.ingress_of(&socket, listener) else {
+            return Peer::new(socket).reset_on_close();
+        };
+        self.accepted += 1;
+        let id = self.accepted * self.shared.wakers.len() as u64 + self.worker as u64;
+        let mut info = ConnectionInfo::new(id, peer, ingress.clone(), wakeup.now);
+        let verdict = info.admit(self.shared.process(), &table);
+        if verdict.is_ok() && (self.shared.process().is_over_limit() || scope(ingress).is_over_limit()) {
+            self.evict(wakeup.now);
+        }
+        drop(table);
+        let connection = Connection::new(socket, listener, info);
+        let at = self.slots.insert(Slot { connection, timer: None, awaits_turn: false, hello_memory: None });
+        match verdict {
+            Ok(()) => self.run(at, Cause::Event, wakeup),
+            Err(refusal) => self.finish(at, refusal.into(), wakeup.now),
+        }
+    }
+
+    /// While a limit is passed, closes the oldest pending connection, or wakes the worker that has it.
+    pub fn evict(&mut self, now: Instant) {
+        let table = self.shared.table.load();
+        while let Some(eviction) = self.pending.next_eviction(self.shared.process(), scopes(&table)) {
+            match eviction {
+                Eviction::Slot(at) => self.finish(at, Refusal::Evicted.into(), now),
+                Eviction::Worker(worker) => return drop(self.shared.wakers[worker].wake()),
+            }
+        }
+    }
+
+    /// The open connections with the lowest ids above `after`.
+    pub fn list(&self, after: u64, limit: usize) -> Vec<Record> {
+        let mut infos: Vec<&ConnectionInfo> =
+            self.slots.iter().map(|(_, slot)| &slot.connection.info).filter(|info| info.id > after).collect();
+        if infos.len() > limit {
+            infos.select_nth_unstable_by_key(limit, |info| info.id);
+        }
+        let now = Instant::now();
+        infos.into_iter().take(limit).map(|info| info.record(now)).collect()
+    }
+
+    pub fn on_ready(&mut self, target: EventTarget, ready: Readiness, wakeup: Wakeup<'_>) {
+        if let EventTarget::Client(key) | EventTarget::Backend(key) = target
+            && let Some(slot) = self.slots.get_mut(key.slot)
+            && let Some(peer) = socket_of(&mut slot.connection, target)
+        {
+            peer.mark(ready);
+            self.run(key.slot, Cause::Event, wakeup);
+        }
+    }
+
+    /// Gives one connection its turn. The poller is asked between any two, so a small flow waits for one at most.
+    pub fn take_turn(&mut self, wakeup: Wakeup<'_>) {
+        if let Some((at, id)) = self.turns.pop_front()
+            && let Some(slot) = self.slots.get_mut(at).filter(|slot| slot.connection.info.id == id)
+        {
+            slot.awaits_turn = false;
+            self.run(at, Cause::Turn, wakeup);
+        }
+    }
+
+    pub fn fire_timers(&mut self, wakeup: Wakeup<'_>) {
+        while let Some(&(due, at)) = self.timers.first()
+            && due <= wakeup.now
+        {
+            self.timers.pop_first();
+            self.slots[at].timer = None;
+            self.run(at, Cause::Deadline, wakeup);
+        }
+        if self.log.due().is_some_and(|due| due <= wakeup.now) {
+            self.log.flush();
+        }
+    }
+
+    pub fn cut_all(&mut self) -> usize {
+        let slots: Vec<usize> = self.slots.iter().map(|(at, _)| at).collect();
+        for &at in &slots {
+            self.slots[at].connection.cut();
+            self.finish(at, Outcome::Drained.into(), Instant::now());
+        }
+        self.log.flush();
+        slots.len()
+    }
+
+    /// Gives back what only traffic needs.
+    pub fn rest(&mut self) {
+        self.scratch.close_spare_pipes();
+        if self.slots.is_empty() && self.slots.capacity() > 0 {
+            self.slots = Slab::new();
+        }
+    }
+
+    fn run(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) {
+        if let Break(ending) = self.advance(at, cause, wakeup) {
+            self.finish(at, ending, wakeup.now);
+        }
+        while let Some(oldest) = self.pending.next_over_memory() {
+            self.finish(oldest, Refusal::HelloMemory.into(), wakeup.now);
+        }
+    }
+
+    /// Advances a connection, and arranges for the event, the turn or the deadline that it needs next.
+    fn advance(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) -> ControlFlow<Ending> {
+        let Slot { connection, timer, awaits_turn, .. } = &mut self.slots[at];
+        let mut cx = Context { shared: &self.shared, scratch: &mut self.scratch, cause, now: wakeup.now };
+        let next = connection.advance(&mut cx)?;
+        if self.watcher.update(connection, at, wakeup.registry).is_err() {
+            connection.cut();
+            return Break(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
+        }
+        if next == Next::Yield && !std::mem::replace(awaits_turn, true) {
+            self.turns.push_back((at, connection.info.id));
+        }
+        if let Some(deadline) = connection.deadline()
+            && timer.is_none_or(|armed| deadline < armed)
+        {
+            if let Some(armed) = timer.replace(deadline) {
+                self.timers.remove(&(armed, at));
+            }
+            self.timers.insert((deadline, at));
+        }
+        let held = connection.hello_memory();
+        self.account_hello(at, held);
+        Continue(())
+    }
+
+    fn account_hello(&mut self, at: usize, held: Option<usize>) {
+        let slot = &mut self.slots[at];
+        let before = std::mem::replace(&mut slot.hello_memory, held);
+        if before != held {
+            let info = &slot.connection.info;
+            let ticket = Ticket { since: ticks(info.accepted), id: info.id, slot: at };
+            self.pending.update(&info.ingress.limits, ticket, before, held);
+        }
+    }
+
+    /// The one way out of a connection.
+    fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
+        self.account_hello(at, None);
+        let Slot { connection, timer, .. } = self.slots.remove(at);
+        if let Some(armed) = timer {
+            self.timers.remove(&(armed, at));
+        }
+        self.log.note(&connection.info, ending, now);
+        connection.finish(ending.outcome);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An idle connection holds its slot and its hello's name, and no buffer.
+    #[test]
+    fn a_slot_stays_small() {
+        assert!(size_of::<Slot>() <= 496, "{} bytes", size_of::<Slot>());
+    }
+}
