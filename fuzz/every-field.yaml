@@ -1,4 +1,4 @@
-# A seed with the fields and the YAML that config/ doesn't use.
+# A seed with every field, and the YAML that config/ doesn't use.
 apiVersion: lowops.manifests.v1
 kind: PrivateIngress
 metadata: {name: default, organization: o, organizational-unit: u, environment: e, project: p}
@@ -33,6 +33,7 @@ items:
     kind: TlsRoute
     metadata: {<<: *scope, private-ingress: default, namespace: dev}
     spec:
+      target: {}
       description: |
         Two lines
         of text.
@@ -43,3 +44,8 @@ items:
     kind: Domain
     metadata: {name: db, namespace: dev}
     spec: {contract: {host: db.bücher.test, routeRef: {name: db}, tlsStrategy: platform, renewBefore: 1h, mtls: {enforced: true}}}
+    status: {}
+  - apiVersion: networks.blanketops.dev/v1alpha1
+    kind: Route
+    metadata: {<<: *scope, name: api, public-ingress: default, labels: {ingress: default}}
+    spec: {contract: {host: api.test, serviceUnitRef: {name: db}, enabled: true, tlsEnabled: true, path: /, runtime: r, servers: []}}

@@ -46,7 +46,7 @@ spec:
                     nullable: true
                     type: string
                   serviceUnitRef:
-                    description: The Service in this namespace, reached at its port named https or tls, else its first.
+                    description: The DeploymentConfig or, in a cluster, the Service in this namespace, reached at its port named https or tls, else its first.
                     properties:
                       name:
                         maxLength: 253

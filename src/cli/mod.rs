@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
         Command::Sidecar(flags) => sidecar::run(flags),
         Command::Identity(flags) => identity::run(flags),
         Command::Schema => {
-            print(crate::manifest::SCHEMA);
+            print(format!("{:#}\n", crate::manifest::json_schema()));
             Ok(())
         }
         #[cfg(feature = "kubernetes")]

@@ -1,6 +1,8 @@
-//! `Route` and `Domain` as custom resources, and their definitions, generated from these types.
+//! `Route` and `Domain` as custom resources, and their definitions.
 //!
-//! They are read leniently, since a cluster may have other definitions of them that validate less.
+//! A `spec` has the schema of the manifest of the same kind. A test holds these types to its fields.
+//!
+//! Objects are read leniently, since a cluster may have other definitions of them that validate less.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -9,10 +11,8 @@ use serde_json::{Value, json};
 
 use super::objects::Kind;
 use crate::domain::Status;
-
-const FQDN: &str =
-    r"^([a-zA-Z0-9]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?\.)+[a-zA-Z]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?\.?$";
-const DURATION: &str = r"^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$";
+use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
+use crate::manifest::table::Dialect;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -40,55 +40,44 @@ pub struct Granted {
     pub claimed_host: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
 pub struct Spec<T> {
     pub contract: T,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct RouteContract {
-    /// The host that the Route exposes.
-    #[schemars(pattern(FQDN), length(max = 253))]
     pub host: String,
-    /// The Service in this namespace, reached at its port named https or tls, else its first.
     pub service_unit_ref: Reference,
-    /// True unless set.
     pub enabled: Option<bool>,
-    /// True unless set.
     pub tls_enabled: Option<bool>,
-    /// Only / can be honoured.
     pub path: Option<String>,
-    /// Ignored.
     pub runtime: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct DomainContract {
-    /// The fully qualified name that gets a certificate and a mapping.
-    #[schemars(pattern(FQDN), length(max = 253))]
     pub host: String,
-    /// The Route, or else the TLSRoute, in this namespace that owns the Domain.
     pub route_ref: Reference,
-    /// Whether it shares the platform's wildcard certificate, or gets its own.
-    #[schemars(extend("enum" = ["platform", "custom"]))]
     pub tls_strategy: String,
     pub mtls: Option<Mtls>,
-    /// How long before expiry a custom certificate is renewed, such as 720h.
-    #[schemars(pattern(DURATION))]
     pub renew_before: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
 pub struct Reference {
-    #[schemars(length(min = 1, max = 253))]
     pub name: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
 pub struct Mtls {
-    /// Traffic goes only to endpoints that demand a client certificate.
     pub enforced: Option<bool>,
 }
 
@@ -108,14 +97,14 @@ pub fn definitions() -> String {
         column("Age", "date", ".metadata.creationTimestamp"),
     );
     let route = definition::<Route>(
-        schema::<Spec<RouteContract>>(),
+        ROUTE_SPEC.schema(Dialect::Crd),
         json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
         json!([host, column("Service", "string", ".spec.contract.serviceUnitRef.name"), age]),
     );
     let mut message = column("Message", "string", ".status.message");
     message["priority"] = 1.into();
     let domain = definition::<Domain>(
-        schema::<Spec<DomainContract>>(),
+        DOMAIN_SPEC.schema(Dialect::Crd),
         schema::<DomainStatus<'_>>(),
         json!([
             host,
@@ -168,10 +157,25 @@ fn definition<K: Kind>(spec: Value, status: Value, columns: Value) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    /// Each field's name and type, and which are required.
+    fn outline(schema: &Value) -> Value {
+        let properties = schema["properties"].as_object().into_iter().flatten();
+        let fields: Value = properties.map(|(key, property)| (key.clone(), outline(property))).collect();
+        json!({"type": schema["type"], "required": schema["required"], "fields": fields})
+    }
+
     #[test]
-    fn the_shipped_definitions_are_those_of_the_types() {
+    fn the_types_have_the_fields_of_the_manifests() {
+        assert_eq!(outline(&schema::<Spec<RouteContract>>()), outline(&ROUTE_SPEC.schema(Dialect::Crd)));
+        assert_eq!(outline(&schema::<Spec<DomainContract>>()), outline(&DOMAIN_SPEC.schema(Dialect::Crd)));
+    }
+
+    #[test]
+    fn the_shipped_definitions_are_the_generated_ones() {
         assert!(
-            super::definitions() == include_str!("../../deploy/kubernetes/crds.yaml"),
+            definitions() == include_str!("../../deploy/kubernetes/crds.yaml"),
             "run `snigate crds` into that file"
         );
     }

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::field::{Field, Map};
-use super::metadata::Metadata;
-use super::yaml::{Place, Value};
+use super::field::Map;
+use super::metadata::{ENVELOPE, Metadata};
+use super::platform::{self, PLATFORM_FIELDS};
+use super::shape::Length::NonEmpty;
+use super::shape::{Choice, Integer, List, Object, PortLabels, PositiveDuration, Text};
+use super::table::{Table, fields};
+use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::address::{HostPort, parse_port};
+use crate::model::address::HostPort;
 use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
 use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
 
-pub const FIELDS: &[&str] =
-    &["endpoints", "ports", "balance", "connectTimeout", "proxyProtocol", "healthCheck"];
-pub const HEALTH_CHECK_FIELDS: &[&str] =
-    &["protocol", "serverName", "interval", "timeout", "healthyThreshold", "unhealthyThreshold"];
+const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
 
 const BALANCES: [(&str, Balance); 3] = [
     ("roundRobin", Balance::RoundRobin),
@@ -24,6 +24,58 @@ const BALANCES: [(&str, Balance); 3] = [
 ];
 const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
+
+fields! {
+    pub static MANIFEST = Table::new("deploymentConfigManifest", PLATFORM_FIELDS).including(&[&ENVELOPE]);
+    struct ManifestFields {
+        spec "spec": Object(&SPEC),
+    }
+}
+
+fields! {
+    static SPEC = Table::new("deploymentConfig", PLATFORM_FIELDS);
+    struct SpecFields {
+        /// IP addresses or DNS names, with or without a port. Default: the manifest's name.
+        endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
+            "server", "servers", "backend", "backends", "upstream", "upstreams", "targets", "host", "hosts",
+            "address", "addresses", "members", "ip", "ips", "url", "urls", "proxyPass"
+        ]),
+        /// Port to label. The first is the default.
+        ports "ports": PortLabels.synonyms(&["targetPort", "containerPort"]),
+        /// How an endpoint is picked. Default: roundRobin.
+        balance "balance": Choice<Balance>(&BALANCES).synonyms(&[
+            "algorithm", "lbPolicy", "loadBalancing", "loadBalancer", "balancing", "strategy", "leastConn",
+            "ipHash", "sticky", "sessionAffinity"
+        ]),
+        /// For one attempt. Default: 5s.
+        connect_timeout "connectTimeout": PositiveDuration
+            .synonyms(&["timeout", "timeoutConnect", "dialTimeout", "connectionTimeout", "proxyConnectTimeout"]),
+        /// Sends the client's address first. Default: none.
+        proxy_protocol "proxyProtocol": Choice<Option<ProxyVersion>>(&PROXY_VERSIONS)
+            .synonyms(&["sendProxy", "sendProxyV2", "sendProxyProtocol", "proxyProtocolVersion"]),
+        /// An active check of each endpoint. {} takes the defaults.
+        health_check "healthCheck": Object(&HEALTH_CHECK)
+            .synonyms(&["check", "checks", "probe", "readinessProbe", "livenessProbe"]),
+    }
+}
+
+fields! {
+    static HEALTH_CHECK = Table::strict("healthCheck", &MANIFEST);
+    struct HealthCheckFields {
+        /// Default: tcp.
+        is_tls "protocol": Choice<bool>(&[("tcp", false), ("tls", true)]),
+        /// The SNI of a tls check.
+        server_name "serverName": Text,
+        /// Default: 5s.
+        interval "interval": PositiveDuration.synonyms(&["inter"]),
+        /// Default: 2s.
+        timeout "timeout": PositiveDuration,
+        /// Default: 2.
+        healthy_threshold "healthyThreshold": Integer(1, 1000).synonyms(&["rise"]),
+        /// Default: 3.
+        unhealthy_threshold "unhealthyThreshold": Integer(1, 1000).synonyms(&["fall", "maxFails"]),
+    }
+}
 
 pub struct DeploymentConfig {
     pub metadata: Metadata,
@@ -38,53 +90,44 @@ pub struct DeploymentConfig {
 }
 
 impl DeploymentConfig {
-    pub fn read(metadata: Metadata, spec: Option<Map<'_>>) -> Self {
-        let get = |key| spec.and_then(|spec| spec.get(key));
-        let listed = spec.and_then(|spec| spec.written("endpoints"));
-        let (endpoints, endpoint_places): (Vec<HostPort>, Vec<Place>) = match listed {
-            Some(field) => field
-                .non_empty_items(
-                    "list an address, or remove `endpoints` to look the manifest's name up in DNS",
-                )
+    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
+        let spec = SpecFields::read(platform::spec(manifest, &ManifestFields::read(manifest).spec));
+        let metadata = metadata?;
+        let is_listed = spec.endpoints.field().is_some();
+        let (endpoints, endpoint_places): (Vec<HostPort>, Vec<Place>) = if is_listed {
+            let items = spec.endpoints.items();
+            items
                 .filter_map(|item| Some((item.parse("an endpoint", str::parse::<HostPort>)?, item.place())))
-                .unzip(),
-            None => metadata
-                .name
-                .value
-                .parse::<HostPort>()
-                .into_iter()
-                .map(|name| (name, metadata.name.place.clone()))
-                .unzip(),
+                .unzip()
+        } else {
+            let name = metadata.name.value.parse::<HostPort>();
+            name.into_iter().map(|name| (name, metadata.name.place.clone())).unzip()
         };
-        let lacks_address = listed.is_none() && endpoints.is_empty();
-        let ports = get("ports").map(read_ports).unwrap_or_default();
+        let lacks_address = !is_listed && endpoints.is_empty();
+        let ports = spec.ports.value().unwrap_or_default();
 
         let mut backend = Backend::new(metadata.id.clone());
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
-        backend.connect_timeout =
-            get("connectTimeout").and_then(Field::positive_duration).unwrap_or(backend.connect_timeout);
-        backend.balance = get("balance").and_then(|field| field.one_of(&BALANCES)).unwrap_or(backend.balance);
-        backend.proxy_protocol = get("proxyProtocol").and_then(|field| field.one_of(&PROXY_VERSIONS)?);
-        backend.health_check = get("healthCheck").and_then(Field::map).map(read_health_check);
-        Self {
+        backend.connect_timeout = spec.connect_timeout.value().unwrap_or(backend.connect_timeout);
+        backend.balance = spec.balance.value().unwrap_or(backend.balance);
+        backend.proxy_protocol = spec.proxy_protocol.value().flatten();
+        backend.health_check = spec.health_check.map().map(read_health_check);
+        Some(Self {
             metadata,
             backend: Arc::new(backend),
             endpoints: endpoints.into(),
             ports,
             endpoint_places,
             lacks_address,
-        }
+        })
     }
 }
 
 fn read_health_check(map: Map<'_>) -> HealthCheck {
-    map.only(HEALTH_CHECK_FIELDS, &[]);
-    let duration = |key, seconds| {
-        map.get(key).and_then(Field::positive_duration).unwrap_or(Duration::from_secs(seconds))
-    };
-    let threshold = |key, default| map.get(key).and_then(|field| field.integer(1..=1000)).unwrap_or(default);
-    let tls = map.get("protocol").map_or(Some(false), |field| field.one_of(&[("tcp", false), ("tls", true)]));
-    if let (Some(false), Some(field)) = (tls, map.get("serverName")) {
+    let fields = HealthCheckFields::read(map);
+    let tls = if fields.is_tls.field().is_some() { fields.is_tls.value() } else { Some(false) };
+    let server_name = fields.server_name.field();
+    if let (Some(false), Some(field)) = (tls, server_name) {
         field.report_key(Diagnostic::warning(
             "a `tcp` check sends no `serverName`",
             "add `protocol: tls`, or remove it",
@@ -92,28 +135,10 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
     }
     HealthCheck {
         tls: tls.unwrap_or(false),
-        server_name: map.get("serverName").and_then(|field| field.parse("a host name", Hostname::parse)),
-        interval: duration("interval", 5),
-        timeout: duration("timeout", 2),
-        healthy_threshold: threshold("healthyThreshold", 2),
-        unhealthy_threshold: threshold("unhealthyThreshold", 3),
+        server_name: server_name.and_then(|field| field.parse("a host name", Hostname::parse)),
+        interval: fields.interval.value().unwrap_or(Duration::from_secs(5)),
+        timeout: fields.timeout.value().unwrap_or(Duration::from_secs(2)),
+        healthy_threshold: fields.healthy_threshold.value().unwrap_or(2),
+        unhealthy_threshold: fields.unhealthy_threshold.value().unwrap_or(3),
     }
-}
-
-fn read_ports(field: Field<'_>) -> Vec<u16> {
-    let help = "write each port as a key with a label, as in `ports: {8443: tls}`";
-    if !matches!(field.value(), Value::Map(_)) {
-        field.error("`ports` must be a map of port to label", help);
-        return Vec::new();
-    }
-    let read = |entry: Field<'_>| {
-        let report = |_| {
-            entry.report_key(Diagnostic::error(
-                format!("`{}` is not a port from 1 to 65535", Shown(entry.key)),
-                help,
-            ))
-        };
-        parse_port(entry.key).map_err(report).ok()
-    };
-    field.map().into_iter().flat_map(Map::fields).filter_map(read).collect()
 }

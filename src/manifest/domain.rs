@@ -1,15 +1,103 @@
 //! The `Domain` and `Route` manifests.
 
+use std::fmt::Display;
 use std::time::Duration;
 
-use super::field::{Field, Map, Placed};
-use super::metadata::Metadata;
+use super::field::{Map, Placed};
+use super::metadata::{ENVELOPE, Metadata};
+use super::shape::{Boolean, Choice, Fqdn, Name, Object, PositiveDuration, Text, Unused};
+use super::table::{Slot, Table, Unknown, fields};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::Hostname;
-use crate::model::{ObjectName, RouteContract, Strategy, parse_fqdn};
+use crate::model::{DEFAULT_NAMESPACE, ObjectName, RouteContract, Strategy};
 
-pub const DOMAIN_FIELDS: &[&str] = &["host", "routeRef", "tlsStrategy", "mtls", "renewBefore"];
-pub const ROUTE_FIELDS: &[&str] = &["host", "serviceUnitRef", "enabled", "tlsEnabled", "path", "runtime"];
+const CONTRACT_HELP: &str = "the fields go under `spec.contract`";
+const HOST_HELP: &str = "add it, as in `host: api.example.com`";
+const STRATEGIES: [(&str, Strategy); 2] = [("platform", Strategy::Platform), ("custom", Strategy::Custom)];
+
+fields! {
+    pub static DOMAIN_MANIFEST = Table::strict("domainManifest", &DOMAIN_MANIFEST).including(&[&ENVELOPE]);
+    struct DomainManifest {
+        spec "spec": Object(&DOMAIN_SPEC).required(CONTRACT_HELP),
+        /// Ignored.
+        _status "status": Unused,
+    }
+}
+
+fields! {
+    pub static DOMAIN_SPEC = Table::strict("domainSpec", &DOMAIN_MANIFEST);
+    struct DomainSpec {
+        contract "contract": Object(&DOMAIN).required(CONTRACT_HELP),
+    }
+}
+
+fields! {
+    static DOMAIN = Table::strict("domain", &DOMAIN_MANIFEST);
+    struct DomainFields {
+        /// The fully qualified name that gets a certificate and a mapping.
+        host "host": Fqdn.required(HOST_HELP),
+        /// The Route, or else the TLSRoute, in this namespace that owns the Domain.
+        route "routeRef": Object(&REFERENCE)
+            .required("name the Route that owns this Domain, as in `routeRef: {name: api}`"),
+        /// Whether it shares the platform's wildcard certificate, or gets its own.
+        strategy "tlsStrategy": Choice<Strategy>(&STRATEGIES)
+            .required("add `tlsStrategy: platform` or `tlsStrategy: custom`"),
+        mtls "mtls": Object(&MTLS),
+        /// How long before expiry a custom certificate is renewed, such as 720h.
+        renew_before "renewBefore": PositiveDuration,
+    }
+}
+
+fields! {
+    static MTLS = Table::strict("mtls", &DOMAIN_MANIFEST);
+    struct MtlsFields {
+        /// Traffic goes only to endpoints that demand a client certificate.
+        enforced "enforced": Boolean.not_null(),
+    }
+}
+
+fields! {
+    pub static ROUTE_MANIFEST = Table::strict("routeManifest", &ROUTE_MANIFEST).including(&[&ENVELOPE]);
+    struct RouteManifest {
+        spec "spec": Object(&ROUTE_SPEC).required(CONTRACT_HELP),
+        /// Ignored.
+        _status "status": Unused,
+    }
+}
+
+fields! {
+    pub static ROUTE_SPEC = Table::strict("routeSpec", &ROUTE_MANIFEST);
+    struct RouteSpec {
+        contract "contract": Object(&ROUTE).required(CONTRACT_HELP),
+    }
+}
+
+fields! {
+    static ROUTE = Table::new("route", Unknown::Ignored { expected: &[] });
+    struct RouteFields {
+        /// The host that the Route exposes.
+        host "host": Fqdn.required(HOST_HELP),
+        /// The DeploymentConfig or, in a cluster, the Service in this namespace, reached at its port named
+        /// https or tls, else its first.
+        workload "serviceUnitRef": Object(&REFERENCE)
+            .required("name the DeploymentConfig of the workload, as in `serviceUnitRef: {name: api}`"),
+        /// True unless set.
+        enabled "enabled": Boolean,
+        /// True unless set.
+        tls_enabled "tlsEnabled": Boolean,
+        /// Only / can be honoured.
+        path "path": Text,
+        /// Ignored.
+        _runtime "runtime": Unused,
+    }
+}
+
+fields! {
+    static REFERENCE = Table::strict("reference", &REFERENCE);
+    struct ReferenceFields {
+        name "name": Name.required("add it, as in `{name: api}`"),
+    }
+}
 
 pub struct Domain {
     pub metadata: Metadata,
@@ -32,25 +120,16 @@ impl Domain {
     /// Unknown fields are errors: a misspelt `enforced` would leave a host open.
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let contract = contract(manifest, DOMAIN_FIELDS)?;
-        contract.only(DOMAIN_FIELDS, &[("enforced", "under `mtls`"), ("name", "under `routeRef`")]);
-        let host = host(contract);
-        let route = reference(contract, "routeRef", "the Route that owns this Domain");
-        let strategies = [("platform", Strategy::Platform), ("custom", Strategy::Custom)];
-        let strategy = contract
-            .require("tlsStrategy", "add `tlsStrategy: platform` or `tlsStrategy: custom`")
-            .and_then(|field| field.one_of(&strategies));
-        let renew_before = contract.get("renewBefore").and_then(|field| {
-            if strategy == Some(Strategy::Platform) {
-                let message = "`renewBefore` is ignored: the platform's certificate has its own schedule";
-                field.report_key(Diagnostic::warning(message, "remove it, or use `tlsStrategy: custom`"));
-            }
-            field.positive_duration()
-        });
-        let mtls = contract.get("mtls").and_then(Field::map).and_then(|mtls| {
-            mtls.only(&["enforced"], &[]);
-            mtls.written("enforced")?.boolean()
-        });
+        let spec = DomainSpec::read(DomainManifest::read(manifest).spec.map()?);
+        let fields = DomainFields::read(spec.contract.map()?);
+        let (host, route, strategy) =
+            (fields.host.value(), reference(&fields.route), fields.strategy.value());
+        if let (Some(Strategy::Platform), Some(field)) = (strategy, fields.renew_before.field()) {
+            let message = "`renewBefore` is ignored: the platform's certificate has its own schedule";
+            field.report_key(Diagnostic::warning(message, "remove it, or use `tlsStrategy: custom`"));
+        }
+        let renew_before = fields.renew_before.value();
+        let mtls = fields.mtls.map().and_then(|mtls| MtlsFields::read(mtls).enforced.value());
         Some(Self {
             metadata: metadata?,
             name: name?,
@@ -66,13 +145,12 @@ impl Domain {
 impl Route {
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let contract = contract(manifest, ROUTE_FIELDS)?;
-        contract.refuse_near_misses(ROUTE_FIELDS);
-        let (host, workload) =
-            (host(contract), reference(contract, "serviceUnitRef", "the DeploymentConfig of the workload"));
-        let [enabled, tls_enabled] =
-            ["enabled", "tlsEnabled"].map(|key| contract.get(key).and_then(Field::boolean).unwrap_or(true));
-        let path = contract.get("path").and_then(Field::text).unwrap_or_default().into_owned();
+        let spec = RouteSpec::read(RouteManifest::read(manifest).spec.map()?);
+        let fields = RouteFields::read(spec.contract.map()?);
+        let (host, workload) = (fields.host.value(), reference(&fields.workload));
+        let enabled = fields.enabled.value().unwrap_or(true);
+        let tls_enabled = fields.tls_enabled.value().unwrap_or(true);
+        let path = fields.path.value().unwrap_or_default();
         Some(Self {
             metadata: metadata?,
             name: name?,
@@ -82,42 +160,20 @@ impl Route {
     }
 }
 
-fn contract<'a>(manifest: Map<'a>, fields: &[&'static str]) -> Option<Map<'a>> {
-    let homes: Vec<_> = fields
-        .iter()
-        .map(|field| (*field, "under `spec.contract`"))
-        .chain([("contract", "under `spec`")])
-        .collect();
-    manifest.only(&["apiVersion", "kind", "metadata", "spec", "status"], &homes);
-    let help = "the fields go under `spec.contract`";
-    let spec = manifest.require("spec", help)?.map()?;
-    spec.only(&["contract"], &homes);
-    spec.require("contract", help)?.map()
+fn reference(slot: &Slot<'_, Object>) -> Option<Placed<String>> {
+    ReferenceFields::read(slot.map()?).name.placed()
 }
 
-fn host(contract: Map<'_>) -> Option<Hostname> {
-    contract
-        .require("host", "add it, as in `host: api.example.com`")?
-        .parse("a fully qualified domain name", parse_fqdn)
-}
-
-fn reference(contract: Map<'_>, key: &str, what: &str) -> Option<Placed<String>> {
-    let help = format!("name {what}, as in `{key}: {{name: api}}`");
-    let map = contract.require(key, &help)?.map()?;
-    map.only(&["name"], &[]);
-    let field = map.require("name", &help)?;
-    Some(field.placed(field.name()?))
-}
-
-/// What is missing or no text here has been reported with the rest of the metadata.
+/// The name and namespace, which must be valid in Kubernetes. [`Metadata::read`] reports a missing name.
 fn object_name(manifest: Map<'_>) -> Option<ObjectName> {
-    let metadata = manifest.get("metadata")?.map()?;
-    let checked = |key, check: fn(&str) -> Result<(), _>| {
-        let field = metadata.get(key)?;
-        let text = field.text()?;
-        field.parse("a valid Kubernetes name", |_| check(&text)).map(|()| text)
-    };
-    let (name, namespace) =
-        (checked("name", ObjectName::check_name), checked("namespace", ObjectName::check_namespace));
-    ObjectName::new(namespace.as_deref().unwrap_or(crate::model::DEFAULT_NAMESPACE), &name?).ok()
+    let metadata = manifest.map_at("metadata")?;
+    let name = checked(metadata, "name", ObjectName::check_name);
+    let namespace = checked(metadata, "namespace", ObjectName::check_namespace);
+    ObjectName::new(namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE), &name?).ok()
+}
+
+fn checked<E: Display>(metadata: Map<'_>, key: &str, check: fn(&str) -> Result<(), E>) -> Option<String> {
+    let field = metadata.get(key)?;
+    let text = field.text()?;
+    field.parse("a valid Kubernetes name", |_| check(&text)).map(|()| text.into_owned())
 }

@@ -1,15 +1,13 @@
-//! Typed access to a document's values. A wrong value is reported and gives `None`, so that
+//! Access to a document's values. A wrong value is reported and gives `None`, so that
 //! reading goes on and one run finds every error.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::yaml::{Document, Entry, Node, Place, Value};
-use crate::manifest::diagnostic::{Diagnostic, Findings};
-use crate::model::duration;
+use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::model::text::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
@@ -50,6 +48,10 @@ impl<'a> Field<'a> {
         matches!(self.value(), Value::Null)
     }
 
+    pub fn is_collection(self) -> bool {
+        matches!(self.value(), Value::List(_) | Value::Map(_))
+    }
+
     pub fn place(self) -> Place {
         let node = if matches!(self.value(), Value::Null | Value::List(_) | Value::Map(_)) {
             self.label
@@ -67,9 +69,19 @@ impl<'a> Field<'a> {
         self.findings.borrow_mut().push_with(diagnostic.severity, || diagnostic.at(self.place().locate()));
     }
 
+    pub fn key_place(self) -> Place {
+        Place { document: self.document.clone(), node: self.label }
+    }
+
     pub fn report_key(self, diagnostic: Diagnostic) {
-        let key = Place { document: self.document.clone(), node: self.label };
-        self.findings.borrow_mut().push_with(diagnostic.severity, || diagnostic.at(key.locate()));
+        self.findings
+            .borrow_mut()
+            .push_with(diagnostic.severity, || diagnostic.at(self.key_place().locate()));
+    }
+
+    /// Makes the warning only if there is room to keep it.
+    pub fn warn_of_key(self, warning: impl FnOnce() -> Diagnostic) {
+        self.findings.borrow_mut().push_with(Severity::Warning, || warning().at(self.key_place().locate()));
     }
 
     pub fn error(self, message: impl Into<String>, help: impl Into<String>) {
@@ -108,69 +120,18 @@ impl<'a> Field<'a> {
         Some(name.into_owned())
     }
 
-    /// Parses the text; the parser's error is the mend.
+    /// Parses the text. The parser's error becomes the help.
     pub fn parse<T, E: Display>(self, what: &str, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {
-        let text = self.text()?;
-        let report = |error: E| {
-            self.error(
-                format!("`{}` in `{}` is not {what}", Shown(&text), Shown(self.key)),
-                error.to_string(),
-            )
-        };
-        parse(text.trim()).map_err(report).ok()
-    }
-
-    pub fn integer(self, range: std::ops::RangeInclusive<u32>) -> Option<u32> {
-        let help = || format!("write a whole number from {} to {}", range.start(), range.end());
-        let number = match self.value() {
-            Value::Integer(number) => *number,
-            Value::Float(number) if number.fract() == 0.0 => *number as i128,
-            Value::Text(_) => self.parse("a whole number", |text| text.parse().map_err(|_| help()))?,
-            _ => return self.mismatch("a whole number", &help()),
-        };
-        let within = u32::try_from(number).ok().filter(|number| range.contains(number));
-        if within.is_none() {
-            self.error(format!("`{}` is out of range: {number}", Shown(self.key)), help());
-        }
-        within
-    }
-
-    pub fn boolean(self) -> Option<bool> {
-        // YAML 1.1, which many tools still write, has more words for these.
-        self.parse("true or false", |text| match text.to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" => Ok(true),
-            "false" | "no" | "off" => Ok(false),
-            _ => Err("write `true` or `false`"),
-        })
-    }
-
-    /// Empty text means the default, and gives `None` without an error.
-    pub fn duration(self) -> Option<Duration> {
-        match self.value() {
-            Value::Text(text) if text.is_empty() => None,
-            Value::Float(number) => self.mismatch("a duration", &format!("add a unit, as in `{number}s`")),
-            _ => self.parse("a duration", duration::parse),
+        match parse(self.text()?.trim()) {
+            Ok(value) => Some(value),
+            Err(error) => self.invalid(what, error.to_string()),
         }
     }
 
-    pub fn positive_duration(self) -> Option<Duration> {
-        let duration = self.duration()?;
-        if duration.is_zero() {
-            self.error(
-                format!("`{}` must be more than zero", self.key),
-                "write a time such as `5s`, or remove it for the default",
-            );
-            return None;
-        }
-        Some(duration)
-    }
-
-    pub fn one_of<T: Copy>(self, options: &[(&str, T)]) -> Option<T> {
-        let names = || options.iter().map(|(name, _)| *name);
-        self.parse("a known value", |text| match options.iter().find(|(name, _)| *name == text) {
-            Some((_, value)) => Ok(*value),
-            None => Err(suggestion(text, names())),
-        })
+    /// Reports that the text is not `what` it should be.
+    pub fn invalid<T>(self, what: &str, help: impl Into<String>) -> Option<T> {
+        self.error(format!("`{}` in `{}` is not {what}", Shown(&self.text()?), Shown(self.key)), help);
+        None
     }
 
     /// One value stands for a list of one.
@@ -183,13 +144,6 @@ impl<'a> Field<'a> {
         nodes.iter().map(move |node| Field { node, label: if listed { node.id } else { self.label }, ..self })
     }
 
-    pub fn non_empty_items(self, help: &str) -> impl Iterator<Item = Field<'a>> + use<'a> {
-        if self.items().next().is_none() {
-            self.error(format!("`{}` is empty", self.key), help);
-        }
-        self.items()
-    }
-
     /// No value stands for an empty map.
     pub fn map(self) -> Option<Map<'a>> {
         match self.value() {
@@ -199,7 +153,8 @@ impl<'a> Field<'a> {
         }
     }
 
-    fn mismatch<T>(self, expected: &str, help: &str) -> Option<T> {
+    /// Reports that the value has the wrong type.
+    pub fn mismatch<T>(self, expected: &str, help: &str) -> Option<T> {
         let (found, help) = match self.value() {
             Value::Null => ("nothing", help),
             Value::Bool(_) => ("a boolean", help),
@@ -233,7 +188,7 @@ impl<'a> Map<'a> {
         self.written(key).filter(|field| !field.is_null())
     }
 
-    /// Stays silent where a misspelling of the key has been reported already.
+    /// Reports a missing field, unless a misspelling of its key is there, which has its own error.
     pub fn require(self, key: &str, help: &str) -> Option<Field<'a>> {
         let field = self.written(key);
         if field.is_none() && !self.fields().any(|field| near_miss(field.key, [key]).is_some()) {
@@ -242,34 +197,18 @@ impl<'a> Map<'a> {
         field
     }
 
-    /// Refuses every other field. `elsewhere` says where fields of other levels belong.
-    pub fn only(self, known: &[&str], elsewhere: &[(&str, &str)]) -> bool {
-        let mut clean = true;
-        for field in self.fields().filter(|field| !known.contains(&field.key)) {
-            let help = match elsewhere.iter().find(|(key, _)| *key == field.key) {
-                Some((key, home)) => format!("`{key}` belongs {home}; check the indentation"),
-                None => suggestion(field.key, known.iter().copied()),
-            };
-            field.unknown(help);
-            clean = false;
-        }
-        clean
+    /// The map under `key`, if that is what stands there. Nothing is reported.
+    pub fn map_at(self, key: &str) -> Option<Map<'a>> {
+        self.written(key).filter(|field| matches!(field.value(), Value::Map(_)))?.map()
     }
 
-    /// Ignores other fields, unless one looks like a slip for a known one.
-    pub fn refuse_near_misses(self, known: &[&str]) {
-        for field in self.fields().filter(|field| !known.contains(&field.key)) {
-            // `{allow:10.0.0.1}` is all one key.
-            let before_colon = field.key.split(':').next().unwrap_or_default();
-            let meant =
-                [field.key, before_colon].into_iter().find_map(|key| near_miss(key, known.iter().copied()));
-            if let Some(meant) = meant {
-                field.unknown(format!("did you mean `{meant}`?"));
-            }
-        }
+    /// A map without fields, to read in place of one that is left out.
+    pub fn emptied(self) -> Self {
+        Self { entries: &[], ..self }
     }
 }
 
+/// The help for a word that is none of `known`.
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     match near_miss(word, known.clone()) {
         Some(meant) => format!("did you mean `{}`?", Shown(meant)),

@@ -1,44 +1,72 @@
 //! The `PublicIngress` and `PrivateIngress` manifests, which are listeners.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::field::{Field, Map};
 use super::limits::MAX_EXTRA_ALPN;
-use super::metadata::Metadata;
+pub use super::metadata::Exposure;
+use super::metadata::{ENVELOPE, Metadata};
+use super::platform::{self, PLATFORM_FIELDS};
+use super::shape::Length::{Any, AtMost, NonEmpty};
+use super::shape::{Boolean, Choice, Duration, Integer, List, Object, PositiveDuration, Text};
+use super::table::{Table, fields};
 use super::yaml::{Place, Value};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
 use crate::model::{self, Networks, OnNoMatch};
 
-pub const FIELDS: &[&str] = &[
-    "listen",
-    "helloTimeout",
-    "idleTimeout",
-    "extraAlpn",
-    "onNoMatch",
-    "allow",
-    "deny",
-    "acceptProxyProtocol",
-    "maxConnections",
-    "maxConnectionsPerClient",
-    "postgres",
-];
+const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
+const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exposure {
-    Public,
-    Private,
+fields! {
+    pub static MANIFEST = Table::new("ingressManifest", PLATFORM_FIELDS).including(&[&ENVELOPE]);
+    struct ManifestFields {
+        spec "spec": Object(&SPEC),
+    }
 }
 
-impl fmt::Display for Exposure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Public => "PublicIngress",
-            Self::Private => "PrivateIngress",
-        })
+fields! {
+    static SPEC = Table::new("ingress", PLATFORM_FIELDS);
+    struct SpecFields {
+        /// Addresses such as ":8443". Default: --listen.
+        listen "listen": List(&Text, NonEmpty(LISTEN_HELP)).not_null()
+            .synonyms(&["bind", "address", "addresses", "port", "ports", "listeners", "listenAddress", "entryPoints"]),
+        /// From the accept to a whole hello. Default: 10s.
+        hello_timeout "helloTimeout": PositiveDuration
+            .synonyms(&["handshakeTimeout", "prereadTimeout", "inspectDelay"]),
+        /// For rules that set none. Default: 1h.
+        idle_timeout "idleTimeout": Duration
+            .synonyms(&["timeout", "timeoutClient", "timeoutServer", "timeoutTunnel", "proxyTimeout"]),
+        /// More ALPN ids that routes may match.
+        extra_alpn "extraAlpn": List(&Text, AtMost(MAX_EXTRA_ALPN, "list only those that routes match"))
+            .synonyms(&["alpnProtocols"]),
+        /// What a hello that no route takes gets. Default: alert.
+        on_no_match "onNoMatch": Choice<OnNoMatch>(&[("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)]),
+        /// Client IPs or CIDRs to admit.
+        allow "allow": List(&Text, NonEmpty(ALLOW_HELP)).not_null().synonyms(&[
+            "allowlist", "whitelist", "ipAllowList", "ipWhiteList", "sourceRange", "sourceRanges",
+            "loadBalancerSourceRanges", "whitelistSourceRange", "allowlistSourceRange", "allowedIPs", "allowIPs",
+            "allowedCIDRs", "allowedNetworks", "allowedSources", "allowFrom", "cidrs", "acl"
+        ]),
+        /// Client IPs or CIDRs to refuse; wins over allow.
+        deny "deny": List(&Text, Any).synonyms(&[
+            "denylist", "blacklist", "blocklist", "block", "denied", "ipDenyList", "denylistSourceRange",
+            "deniedIPs", "denyIPs", "blockedIPs", "denyFrom"
+        ]),
+        /// Peers that must send a PROXY header.
+        proxy_peers "acceptProxyProtocol": List(&Text, Any).synonyms(&[
+            "proxyProtocol", "acceptProxy", "useProxyProtocol", "trustedIPs", "trustedProxies", "setRealIPFrom"
+        ]),
+        /// Default: what the file limit allows.
+        max_connections "maxConnections": Integer(1, u32::MAX)
+            .synonyms(&["maxconn", "maxConns", "connectionLimit", "maxClients"]),
+        /// An IPv6 client is its /64.
+        max_connections_per_client "maxConnectionsPerClient": Integer(1, u32::MAX)
+            .synonyms(&["limitConn", "limitConnections", "maxConnectionsPerIP", "inFlightConn"]),
+        /// Also takes PostgreSQL's SSLRequest.
+        postgres "postgres": Boolean,
     }
 }
 
@@ -53,46 +81,38 @@ pub struct Ingress {
 
 impl Ingress {
     pub fn read(
-        metadata: Metadata,
+        manifest: Map<'_>,
+        metadata: Option<Metadata>,
         exposure: Exposure,
-        spec: Option<Map<'_>>,
         default_listen: &[ListenAddr],
-    ) -> Self {
-        let get = |key| spec.and_then(|spec| spec.get(key));
-        let (listen, listen_places) = match spec.and_then(|spec| spec.written("listen")) {
-            Some(field) => field
-                .non_empty_items("list an address such as \":8443\", or remove `listen` to use `--listen`")
-                .filter_map(|item| Some((read_listen(item)?, item.place())))
-                .unzip(),
+    ) -> Option<Self> {
+        let spec = SpecFields::read(platform::spec(manifest, &ManifestFields::read(manifest).spec));
+        let metadata = metadata?;
+        let (listen, listen_places) = match spec.listen.field() {
+            Some(_) => {
+                spec.listen.items().filter_map(|item| Some((read_listen(item)?, item.place()))).unzip()
+            }
             None => default_listen.iter().map(|addr| (*addr, metadata.name.place.clone())).unzip(),
         };
-        let private = exposure == Exposure::Private;
+        let allow = match spec.allow.field() {
+            Some(_) => Some(read_networks(spec.allow.items())),
+            None => (exposure == Exposure::Private).then(Networks::private),
+        };
         let defaults = model::Ingress::public(metadata.id.clone(), listen);
-        let on_no_match = [("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)];
-        let allow = spec.and_then(|spec| spec.written("allow"));
-        let allow = allow.map(|field| {
-            field.non_empty_items("an empty list would admit nobody; list a network, or remove `allow`")
-        });
-        let networks = |key| read_networks(get(key).into_iter().flat_map(Field::items));
-        let limit = |key| get(key).and_then(|field| field.integer(1..=u32::MAX)).map(|limit| limit as usize);
         let settings = model::Ingress {
-            hello_timeout: get("helloTimeout")
-                .and_then(Field::positive_duration)
-                .unwrap_or(defaults.hello_timeout),
-            idle_timeout: get("idleTimeout").and_then(Field::duration).unwrap_or(defaults.idle_timeout),
-            on_no_match: get("onNoMatch")
-                .and_then(|field| field.one_of(&on_no_match))
-                .unwrap_or(defaults.on_no_match),
-            allow: allow.map(read_networks).or_else(|| private.then(Networks::private)),
-            deny: networks("deny"),
-            proxy_peers: networks("acceptProxyProtocol"),
-            max_connections: limit("maxConnections"),
-            max_connections_per_client: limit("maxConnectionsPerClient"),
-            postgres: get("postgres").and_then(Field::boolean).unwrap_or(defaults.postgres),
+            hello_timeout: spec.hello_timeout.value().unwrap_or(defaults.hello_timeout),
+            idle_timeout: spec.idle_timeout.value().unwrap_or(defaults.idle_timeout),
+            on_no_match: spec.on_no_match.value().unwrap_or(defaults.on_no_match),
+            allow,
+            deny: read_networks(spec.deny.items()),
+            proxy_peers: read_networks(spec.proxy_peers.items()),
+            max_connections: spec.max_connections.value().map(|limit| limit as usize),
+            max_connections_per_client: spec.max_connections_per_client.value().map(|limit| limit as usize),
+            postgres: spec.postgres.value().unwrap_or(defaults.postgres),
             ..defaults
         };
-        let extra_alpn = get("extraAlpn").map(read_extra_alpn).unwrap_or_default();
-        Self { metadata, exposure, settings, listen_places, extra_alpn }
+        let extra_alpn = spec.extra_alpn.items().filter_map(read_alpn_id).collect();
+        Some(Self { metadata, exposure, settings, listen_places, extra_alpn })
     }
 }
 
@@ -109,10 +129,13 @@ fn read_listen(field: Field<'_>) -> Option<ListenAddr> {
 
 fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
     let read = |item: Field<'_>| {
-        let network = item.parse("an IP address or a CIDR", |text| {
-            let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-            network.map_err(|_| "write it as in `192.0.2.7`, `10.0.0.0/8` or `\"2001:db8::/32\"`")
-        })?;
+        let text = item.text()?;
+        let Ok(network) =
+            text.trim().parse::<IpNet>().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from))
+        else {
+            let help = "write it as in `192.0.2.7`, `10.0.0.0/8` or `\"2001:db8::/32\"`";
+            return item.invalid("an IP address or a CIDR", help);
+        };
         if network != network.trunc() {
             let message = format!("`{network}` means all of `{}`", network.trunc());
             item.report(Diagnostic::warning(
@@ -129,17 +152,10 @@ fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
     Networks::new(items.filter_map(read).collect())
 }
 
-fn read_extra_alpn(field: Field<'_>) -> Vec<String> {
-    if let Some(item) = field.items().nth(MAX_EXTRA_ALPN) {
-        let message = format!("`extraAlpn` has more than the limit of {MAX_EXTRA_ALPN} ids");
-        item.error(message, "list only those that routes match");
-    }
-    field.items().take(MAX_EXTRA_ALPN).filter_map(read_alpn_id).collect()
-}
-
 fn read_alpn_id(field: Field<'_>) -> Option<String> {
-    field.parse("an ALPN id", |id| match id.len() {
-        1..=255 => Ok(id.to_owned()),
-        _ => Err("an id has from 1 to 255 bytes"),
-    })
+    let text = field.text()?;
+    match text.trim() {
+        id if (1..=255).contains(&id.len()) => Some(id.to_owned()),
+        _ => field.invalid("an ALPN id", "an id has from 1 to 255 bytes"),
+    }
 }

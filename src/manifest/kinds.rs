@@ -1,44 +1,84 @@
-//! Tells what kind each manifest is, and hands it to that kind's reader.
+//! The kinds of manifest that snigate reads.
 
-use std::collections::HashSet;
-
-use super::deployment::{self, DeploymentConfig};
-use super::domain::{Domain, Route};
-use super::field::{Field, Map};
-use super::ingress::{self, Exposure, Ingress};
-use super::metadata::{Metadata, passes};
-use super::tls_route::{self, TlsRoute};
-use super::yaml::Value;
-use super::{ManifestFile, Options};
-use crate::manifest::diagnostic::{Diagnostic, Severity};
+use super::metadata::ENVELOPE;
+use super::shape::Unused;
+use super::table::{Entry, Key, Table, Unknown};
+use super::{deployment, domain, ingress, tls_route, yaml};
 use crate::model::Kind;
-use crate::model::text::{Shown, near_miss};
+use crate::model::text::near_miss;
 
 const LOWOPS: &str = "lowops.manifests.v1";
-const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
-
-const KINDS: [(&str, &str, Kind); 6] = [
-    ("TlsRoute", LOWOPS, Kind::TlsRoute),
-    ("DeploymentConfig", LOWOPS, Kind::DeploymentConfig),
-    ("PublicIngress", LOWOPS, Kind::PublicIngress),
-    ("PrivateIngress", LOWOPS, Kind::PrivateIngress),
-    ("Route", NETWORKS, Kind::Route),
-    ("Domain", NETWORKS, Kind::Domain),
-];
+pub const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
 
 /// Real kinds that lie within two letters of one of ours.
 const LOOKALIKE_KINDS: [&str; 4] = ["TcpRoute", "TCPRoute", "Role", "Router"];
-/// Platform fields that restrict access, which someone might think that we enforce.
-const ACCESS_CONTROLS: [&str; 2] = ["iapPermissions", "authorizedProjects"];
+
+pub static KINDS: [KindInfo; 6] = [
+    KindInfo::new(Kind::TlsRoute, "TlsRoute", "a TlsRoute", LOWOPS, &tls_route::MANIFEST),
+    KindInfo::new(
+        Kind::DeploymentConfig,
+        "DeploymentConfig",
+        "a DeploymentConfig",
+        LOWOPS,
+        &deployment::MANIFEST,
+    ),
+    KindInfo::new(Kind::PublicIngress, "PublicIngress", "an ingress", LOWOPS, &ingress::MANIFEST),
+    KindInfo::new(Kind::PrivateIngress, "PrivateIngress", "an ingress", LOWOPS, &ingress::MANIFEST),
+    KindInfo::new(Kind::Route, "Route", "a Route", NETWORKS, &domain::ROUTE_MANIFEST),
+    KindInfo::new(Kind::Domain, "Domain", "a Domain", NETWORKS, &domain::DOMAIN_MANIFEST),
+];
+
+/// The keys that every kind has, for judging a manifest that names no kind.
+pub static ANY_MANIFEST: Table = Table {
+    entries: &[Entry { key: Key::new("spec"), doc: "", shape: &Unused }],
+    ..Table::new("manifest", Unknown::Free).including(&[&ENVELOPE])
+};
+
+pub struct KindInfo {
+    pub kind: Kind,
+    pub name: &'static str,
+    /// What a hint calls it.
+    pub noun: &'static str,
+    pub api_version: &'static str,
+    /// The fields at the top of its manifests.
+    pub table: &'static Table,
+}
+
+impl KindInfo {
+    const fn new(
+        kind: Kind,
+        name: &'static str,
+        noun: &'static str,
+        api_version: &'static str,
+        table: &'static Table,
+    ) -> Self {
+        Self { kind, name, noun, api_version, table }
+    }
+
+    /// Whether its `metadata` may name the ingress that serves it.
+    pub fn has_parent(&self) -> bool {
+        matches!(self.kind, Kind::TlsRoute | Kind::Route | Kind::Domain)
+    }
+}
+
+/// The kind of ours that an unknown one looks like a slip for.
+pub fn misspelt(kind: &str) -> Option<&'static str> {
+    near_miss(kind, KINDS.iter().map(|kind| kind.name)).filter(|_| !LOOKALIKE_KINDS.contains(&kind))
+}
 
 /// Whether a file that may be too broken to read seems to declare an ingress.
 pub fn mentions_ingress(bytes: &[u8]) -> bool {
-    // Dropping the zeros is enough to read the keywords of UTF-16.
-    let text: String = bytes.iter().filter(|byte| **byte != 0).map(|&byte| char::from(byte)).collect();
+    // Without its zeros, a file that mixes encodings still shows its ASCII keywords.
+    let ascii: String = bytes.iter().filter(|byte| **byte != 0).map(|&byte| char::from(byte)).collect();
+    names_ingress_kind(&ascii, char::is_ascii_alphanumeric)
+        || names_ingress_kind(&yaml::encoding(bytes).decode(bytes).0, |c| c.is_alphanumeric())
+}
+
+fn names_ingress_kind(text: &str, is_letter: fn(&char) -> bool) -> bool {
     let kinds = ["PublicIngress", "PrivateIngress"];
     text.lines().filter_map(|line| line.split('#').next()).any(|line| {
         let words: Vec<_> = line
-            .split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_')
+            .split(|c: char| !is_letter(&c) && c != '-' && c != '_')
             .filter(|word| !word.is_empty())
             .collect();
         words
@@ -47,139 +87,18 @@ pub fn mentions_ingress(bytes: &[u8]) -> bool {
     })
 }
 
-pub struct Reader<'a> {
-    pub file: ManifestFile,
-    options: &'a Options,
-    room: usize,
-    noted_kinds: HashSet<String>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> Reader<'a> {
-    pub fn new(file: ManifestFile, options: &'a Options, room: usize) -> Self {
-        Self { file, options, room, noted_kinds: HashSet::new() }
-    }
-
-    /// A manifest, or a list of them as `kubectl get` and JSON tools print. `None` if one has no identity.
-    pub fn read_value(&mut self, field: Field<'_>) -> Option<()> {
-        let items = match field.value() {
-            Value::Null => return Some(()),
-            Value::List(_) => field,
-            Value::Map(_) => {
-                let manifest = field.map()?;
-                let is_list = matches!(manifest.get("kind").map(Field::value), Some(Value::Text(kind)) if kind == "List");
-                match manifest.written("items") {
-                    Some(items) if is_list => items,
-                    _ => return self.read_manifest(manifest),
-                }
-            }
-            _ => {
-                field.error(
-                    "this is not a manifest",
-                    "a manifest is a map with `apiVersion`, `kind`, `metadata` and `spec`",
-                );
-                return None;
-            }
-        };
-        let count = items.items().count();
-        if self.file.count + count > self.room {
-            self.file.count += count;
-            return None;
-        }
-        items.items().map(|item| self.read_value(item)).fold(Some(()), Option::and)
-    }
-
-    fn read_manifest(&mut self, manifest: Map<'_>) -> Option<()> {
-        self.file.count += 1;
-        let envelope = ["apiVersion", "kind", "metadata", "spec"];
-        let Some(kind_field) = manifest.written("kind") else {
-            manifest.refuse_near_misses(&envelope);
-            manifest.require(
-                "kind",
-                "add one such as `kind: TlsRoute`; if this is no manifest, move the file out of the folder",
-            );
-            return None;
-        };
-        let name = kind_field.name()?;
-        let Some(&(_, api_version, kind)) = KINDS.iter().find(|(known, ..)| *known == name) else {
-            return self.skip_kind(kind_field, name);
-        };
-        let help = format!("a {name} has `apiVersion: {api_version}`");
-        if let Some(field) = manifest.require("apiVersion", &help)
-            && let Some(written) = field.text().filter(|written| written != api_version)
+    #[test]
+    fn a_broken_file_shows_its_ingress_in_any_spelling_and_encoding() {
+        for text in ["kind: PrivateIngress\n[", "ｋｉｎｄ： ＰｒｉｖａｔｅＩｎｇｒｅｓｓ\n["]
         {
-            field.error(format!("`{}` is the wrong `apiVersion` for a {name}", Shown(&written)), help);
-            return None;
+            let utf_16: Vec<u8> =
+                format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert!(mentions_ingress(text.as_bytes()) && mentions_ingress(&utf_16), "{text}");
         }
-        let metadata = manifest
-            .require("metadata", "add it, as in `metadata: {name: shop}`")
-            .and_then(|field| Metadata::read(field, kind));
-        if metadata.as_ref().is_some_and(|metadata| !passes(metadata.id.scope(), &self.options.scope)) {
-            return Some(());
-        }
-        match kind {
-            Kind::TlsRoute => {
-                let rules = tls_route::read_rules(manifest).unwrap_or_default();
-                self.file.routes.push(TlsRoute { metadata: metadata?, rules });
-            }
-            Kind::DeploymentConfig => {
-                manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, deployment::FIELDS);
-                self.file.deployments.push(DeploymentConfig::read(metadata?, spec));
-            }
-            Kind::PublicIngress | Kind::PrivateIngress => {
-                let exposure = if kind == Kind::PublicIngress { Exposure::Public } else { Exposure::Private };
-                manifest.refuse_near_misses(&envelope);
-                let spec = platform_spec(manifest, ingress::FIELDS);
-                self.file.ingresses.push(Ingress::read(metadata?, exposure, spec, &self.options.listen));
-            }
-            Kind::Route => self.file.workload_routes.push(Route::read(manifest, metadata)?),
-            Kind::GatewayRoute | Kind::GatewayPort | Kind::Service => return None,
-            Kind::Domain => self.file.domains.push(Domain::read(manifest, metadata)?),
-        }
-        Some(())
+        assert!(!mentions_ingress(b"kind: TlsRoute # kind: PrivateIngress"));
     }
-
-    fn skip_kind(&mut self, field: Field<'_>, kind: String) -> Option<()> {
-        let meant = near_miss(&kind, KINDS.map(|(name, ..)| name))
-            .filter(|_| !LOOKALIKE_KINDS.contains(&kind.as_str()));
-        if let Some(meant) = meant {
-            field.error(format!("unknown kind `{}`", Shown(&kind)), format!("did you mean `{meant}`?"));
-            return None;
-        }
-        let message = format!("manifests of kind `{}` are skipped", Shown(&kind));
-        if self.noted_kinds.insert(kind) {
-            field.report(Diagnostic::new(
-                Severity::Note,
-                message,
-                "snigate doesn't read this kind; nothing needs changing",
-            ));
-        }
-        Some(())
-    }
-}
-
-/// The `spec` of a kind that shares its manifest with a platform, whose own fields are ignored.
-fn platform_spec<'a>(manifest: Map<'a>, ours: &[&str]) -> Option<Map<'a>> {
-    let metadata =
-        manifest.get("metadata").filter(|field| matches!(field.value(), Value::Map(_))).and_then(Field::map);
-    // A label's value is text, so a list or a map there is one of our fields gone astray.
-    let labels = metadata
-        .into_iter()
-        .flat_map(Map::fields)
-        .filter(|field| matches!(field.value(), Value::List(_) | Value::Map(_)));
-    for field in manifest.fields().chain(labels) {
-        if let Some(meant) = near_miss(field.key, ours.iter().copied()) {
-            field.unknown(format!("`{meant}` belongs under `spec`; check the indentation"));
-        }
-    }
-    let spec = manifest.get("spec")?.map()?;
-    spec.refuse_near_misses(ours);
-    for field in spec.fields().filter(|field| ACCESS_CONTROLS.contains(&field.key)) {
-        let message = format!("`{}` is not enforced: snigate never sees inside a connection", field.key);
-        field.report_key(Diagnostic::warning(
-            message,
-            "restrict clients at the backend, or by address on the ingress",
-        ));
-    }
-    Some(spec)
 }

@@ -6,15 +6,15 @@ pub const MAX_FILE_BYTES: u64 = 64 << 20;
 pub const MAX_MANIFESTS: usize = 200_000;
 /// Deeper than any manifest, and shallow enough to recurse over.
 pub const MAX_DEPTH: usize = 64;
-/// In one file. The largest file of real manifests has some 6,000,000, and one of `0,0,0` five times that.
+/// The most nodes in one file. The largest file of real manifests has some 6,000,000, and one of `0,0,0` five times that.
 pub const MAX_NODES: usize = 8_000_000;
 pub const MAX_ALIASED_NODES: usize = 1_000_000;
-/// Few nodes can still be long ones.
+/// Aliases of a few long nodes can add as much as those of many.
 pub const MAX_ALIASED_BYTES: usize = 64 << 20;
 
-/// Of each severity. Two bytes of input can make a diagnostic, which takes hundreds.
+/// The most diagnostics kept of each severity. Two bytes of input can make a diagnostic, which takes hundreds.
 pub const MAX_FINDINGS: usize = 10_000;
-/// The table has an entry for each pair of a match's names and ids.
+/// The route table has an entry for each pair of a match's names and ids.
 pub const MAX_EXTRA_ALPN: usize = 32;
 
 /// What the files read so far have left for the next one.

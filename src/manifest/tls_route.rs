@@ -2,38 +2,88 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time;
 
 use super::field::{Field, Map, Placed};
-use super::metadata::Metadata;
+use super::metadata::{ENVELOPE, Metadata};
+use super::shape::Length::NonEmpty;
+use super::shape::{Boolean, Duration, Integer, List, Name, Object, Text, Unused};
+use super::table::{Slot, Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::NamePattern;
 
-pub const SPEC_FIELDS: &[&str] = &["description", "rules", "target"];
-pub const MATCH_FIELDS: &[&str] = &["sniHost", "noSni", "alpn"];
-pub const DESTINATION_FIELDS: &[&str] = &["deploymentConfig", "port", "weight"];
-
 const DEFAULT_WEIGHT: u32 = 100;
 
-/// Where each field lives, for one that is indented wrongly.
-const HOMES: &[(&str, &str)] = &[
-    ("name", "under `metadata`"),
-    ("public-ingress", "under `metadata`"),
-    ("private-ingress", "under `metadata`"),
-    ("description", "under `spec`"),
-    ("rules", "under `spec`"),
-    ("matches", "in an item of `rules`"),
-    ("action", "in an item of `rules`, beside `matches`"),
-    ("sniHost", "in an item of `matches`"),
-    ("noSni", "in an item of `matches`"),
-    ("alpn", "in an item of `matches`"),
-    ("destinations", "under `action`"),
-    ("idleTimeout", "under `action`"),
-    ("deploymentConfig", "in an item of `destinations`"),
-    ("port", "in an item of `destinations`"),
-    ("weight", "in an item of `destinations`"),
-];
+const RULES_HELP: &str = "a route needs at least one rule, with `matches` and an `action`";
+const MATCHES_HELP: &str = "add a match; to take every connection, write `matches: [{sniHost: [\"*\"]}]`";
+const ACTION_HELP: &str = "add a destination, as in `action: {destinations: [{deploymentConfig: shop}]}`";
+const CONDITION_HELP: &str = "list at least one value, or remove the condition";
+
+fields! {
+    pub static MANIFEST = Table::strict("tlsRouteManifest", &MANIFEST).including(&[&ENVELOPE]);
+    struct ManifestFields {
+        spec "spec": Object(&SPEC).required("add `spec` with a list of `rules`"),
+        /// Ignored.
+        _target "target": Unused,
+    }
+}
+
+fields! {
+    static SPEC = Table::strict("tlsRoute", &MANIFEST);
+    struct SpecFields {
+        /// Free text.
+        _description "description": Text,
+        /// The first rule that holds wins.
+        rules "rules": List(&Object(&RULE), NonEmpty(RULES_HELP)).required(RULES_HELP),
+        /// Ignored.
+        _target "target": Unused,
+    }
+}
+
+fields! {
+    static RULE = Table::strict("rule", &MANIFEST);
+    struct RuleFields {
+        /// The rule holds if any match does.
+        matches "matches": List(&Object(&MATCH), NonEmpty(MATCHES_HELP)).required(MATCHES_HELP),
+        action "action": Object(&ACTION).required(ACTION_HELP),
+    }
+}
+
+fields! {
+    static MATCH = Table::strict("match", &MANIFEST).non_empty();
+    struct MatchFields {
+        /// Names, "*.example.com" or "*".
+        sni_host "sniHost": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
+            .synonyms(&["sni", "sniHosts", "hostSNI", "hosts", "hostnames", "serverNames"]),
+        /// Takes hellos without a name.
+        no_sni "noSni": Boolean.not_null(),
+        /// Holds if the client offers any of these, such as h2 or http/1.1.
+        alpn "alpn": List(&Text, NonEmpty(CONDITION_HELP)).not_null(),
+    }
+}
+
+fields! {
+    static ACTION = Table::strict("action", &MANIFEST);
+    struct ActionFields {
+        /// One is drawn by weight.
+        destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
+        /// Resets a connection that moves no byte for this long; 0s is never.
+        idle_timeout "idleTimeout": Duration,
+    }
+}
+
+fields! {
+    static DESTINATION = Table::strict("destination", &MANIFEST);
+    struct DestinationFields {
+        /// The backend's name.
+        deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes the connections"),
+        /// Dials the backend's hosts at this port.
+        port "port": Integer(0, 65535),
+        /// Its share is its weight over the sum. 0 means 100.
+        weight "weight": Integer(0, 100),
+    }
+}
 
 pub struct TlsRoute {
     pub metadata: Metadata,
@@ -44,7 +94,7 @@ pub struct Rule {
     pub place: Place,
     pub matches: Vec<Match>,
     pub destinations: Vec<Destination>,
-    pub idle_timeout: Option<Duration>,
+    pub idle_timeout: Option<time::Duration>,
 }
 
 pub struct Match {
@@ -58,46 +108,37 @@ pub struct Destination {
     pub weight: u32,
 }
 
-/// The rules that can be read.
-pub fn read_rules(manifest: Map<'_>) -> Option<Vec<Rule>> {
-    manifest.only(&["apiVersion", "kind", "metadata", "spec", "target"], HOMES);
-    let spec = manifest.require("spec", "add `spec` with a list of `rules`")?.map()?;
-    spec.only(SPEC_FIELDS, HOMES);
-    let help = "a route needs at least one rule, with `matches` and an `action`";
-    Some(spec.require("rules", help)?.non_empty_items(help).filter_map(read_rule).collect())
+impl TlsRoute {
+    /// A route with errors keeps the rules that can be read, so that their references are checked too.
+    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
+        let spec = ManifestFields::read(manifest).spec.map().map(SpecFields::read);
+        let rules = spec.into_iter().flat_map(|spec| spec.rules.items()).filter_map(read_rule).collect();
+        Some(Self { metadata: metadata?, rules })
+    }
 }
 
 fn read_rule(field: Field<'_>) -> Option<Rule> {
-    let rule = field.map()?;
-    rule.only(&["matches", "action"], HOMES);
-    let help = "add a match; to take every connection, write `matches: [{sniHost: [\"*\"]}]`";
-    let matches = rule.require("matches", help).into_iter().flat_map(|field| field.non_empty_items(help));
-    let matches = matches.filter_map(read_match).collect();
-
-    let help = "add a destination, as in `action: {destinations: [{deploymentConfig: shop}]}`";
-    let action = rule.require("action", help).and_then(Field::map);
-    action.map(|action| action.only(&["destinations", "idleTimeout"], HOMES));
-    let destinations = action.and_then(|action| action.require("destinations", help));
-    let destinations = destinations.into_iter().flat_map(|field| field.non_empty_items(help));
-    Some(Rule {
-        place: field.place(),
-        matches,
-        destinations: destinations.filter_map(read_destination).collect(),
-        idle_timeout: action.and_then(|action| action.get("idleTimeout")?.duration()),
-    })
+    let fields = RuleFields::read(field.map()?);
+    let matches = fields.matches.items().filter_map(read_match).collect();
+    let mut rule = Rule { place: field.place(), matches, destinations: Vec::new(), idle_timeout: None };
+    if let Some(action) = fields.action.map().map(ActionFields::read) {
+        rule.destinations = action.destinations.items().filter_map(read_destination).collect();
+        rule.idle_timeout = action.idle_timeout.value();
+    }
+    Some(rule)
 }
 
 /// A match with any fault gives `None`: what is left of it would be wider, and clash with others.
 fn read_match(field: Field<'_>) -> Option<Match> {
     let map = field.map()?;
-    let all_known = map.only(MATCH_FIELDS, HOMES);
-    let hosts = condition(map, "sniHost", |item| item.parse("a host name", NamePattern::parse));
-    let alpn = condition(map, "alpn", |item| item.name().map(Arc::from));
-    let no_sni = match map.written("noSni") {
-        Some(flag) => flag.boolean()?.then_some(flag),
+    let fields = MatchFields::read(map);
+    let hosts = condition(&fields.sni_host, |item| item.parse("a host name", NamePattern::parse));
+    let alpn = condition(&fields.alpn, |item| item.name().map(Arc::from));
+    let no_sni = match fields.no_sni.field() {
+        Some(flag) => fields.no_sni.value()?.then_some(flag),
         None => None,
     };
-    let (hosts, mut alpn) = hosts.zip(alpn).filter(|_| all_known)?;
+    let (hosts, mut alpn) = hosts.zip(alpn).filter(|_| MATCH.unknown_fields(map).next().is_none())?;
     let mut seen = HashSet::new();
     alpn.retain(|id| seen.insert(Arc::clone(&id.value)));
     let names = match no_sni {
@@ -119,35 +160,28 @@ fn read_match(field: Field<'_>) -> Option<Match> {
     Some(Match { names, alpn })
 }
 
-/// Empty where the condition isn't written; `None` where it is wrong.
-fn condition<T>(map: Map<'_>, key: &str, read: impl Fn(Field<'_>) -> Option<T>) -> Option<Vec<Placed<T>>> {
-    let Some(field) = map.written(key) else {
+/// The values of a condition: none where it isn't written, and `None` where it is wrong.
+fn condition<T>(slot: &Slot<'_, List>, read: impl Fn(Field<'_>) -> Option<T>) -> Option<Vec<Placed<T>>> {
+    let Some(field) = slot.field() else {
         return Some(Vec::new());
     };
-    let items = field.non_empty_items("list at least one value, or remove the condition");
-    let values: Vec<_> = items.filter_map(|item| Some(item.placed(read(item)?))).collect();
+    let values: Vec<_> = slot.items().filter_map(|item| Some(item.placed(read(item)?))).collect();
     (!values.is_empty() && values.len() == field.items().count()).then_some(values)
 }
 
 fn read_destination(field: Field<'_>) -> Option<Destination> {
-    let map = field.map()?;
-    map.only(DESTINATION_FIELDS, HOMES);
-    let port = map.get("port").and_then(|field| Some(field.placed(field.integer(0..=65535)? as u16)));
-    let weight = map.get("weight").and_then(|field| {
-        let weight = field.integer(0..=100)?;
-        if weight == 0 {
-            field.report(Diagnostic::warning(
-                "a weight of 0 means 100, not \"no traffic\"",
-                "to send it nothing, remove the destination; otherwise write 100",
-            ));
-        }
-        (weight > 0).then_some(weight)
-    });
-    let deployment =
-        map.require("deploymentConfig", "name the DeploymentConfig that takes the connections")?;
+    let fields = DestinationFields::read(field.map()?);
+    let port = fields.port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
+    let weight = fields.weight.value();
+    if let (Some(0), Some(field)) = (weight, fields.weight.field()) {
+        field.report(Diagnostic::warning(
+            "a weight of 0 means 100, not \"no traffic\"",
+            "to send it nothing, remove the destination; otherwise write 100",
+        ));
+    }
     Some(Destination {
-        deployment: deployment.placed(deployment.name()?),
+        deployment: fields.deployment.placed()?,
         port: port.filter(|port| port.value != 0),
-        weight: weight.unwrap_or(DEFAULT_WEIGHT),
+        weight: weight.filter(|weight| *weight != 0).unwrap_or(DEFAULT_WEIGHT),
     })
 }

@@ -3,6 +3,8 @@
 use std::fmt::{self, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use icu_normalizer::ComposingNormalizerBorrowed;
+
 /// Longer than any DNS name, so a real one is never cut.
 const MAX_SHOWN_CHARS: usize = 300;
 
@@ -62,7 +64,7 @@ pub fn counted(count: usize, noun: &str) -> String {
     }
 }
 
-/// The candidate that `word` misses only by case, separators, or a slip of one or two letters.
+/// The candidate that `word` misses only by case, width, separators, or a slip of one or two letters.
 pub fn near_miss<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = fold(word);
     let slips = |candidate: &str| {
@@ -79,12 +81,16 @@ pub fn near_miss<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) 
     close.min().map(|(_, candidate)| candidate)
 }
 
-fn fold(word: &str) -> String {
-    word.chars()
-        .filter(|&c| !matches!(c, '-' | '_' | ' ' | '.') && !is_invisible(c))
-        .take(MAX_SHOWN_CHARS)
-        .flat_map(char::to_lowercase)
-        .collect()
+/// A word in lower case and without separators. Full-width letters and their like become plain ones.
+pub fn fold(word: &str) -> String {
+    let counts = |c: &char| !matches!(c, '-' | '_' | ' ' | '.') && !is_invisible(*c);
+    // Cutting it first bounds the work of normalizing.
+    let chars = word.chars().filter(counts).take(MAX_SHOWN_CHARS);
+    if word.is_ascii() {
+        return chars.map(|c| c.to_ascii_lowercase()).collect();
+    }
+    let plain = ComposingNormalizerBorrowed::new_nfkc().normalize_iter(chars);
+    plain.filter(counts).flat_map(char::to_lowercase).collect()
 }
 
 #[cfg(test)]
@@ -107,9 +113,13 @@ mod tests {
     #[test]
     fn near_misses_are_slips_and_not_other_words() {
         let fields = ["sniHost", "deny", "healthCheck"];
-        for (word, meant) in
-            [("sni_hosts", "sniHost"), ("SNIHOST", "sniHost"), ("dney", "deny"), ("denie", "deny")]
-        {
+        for (word, meant) in [
+            ("sni_hosts", "sniHost"),
+            ("SNIHOST", "sniHost"),
+            ("dney", "deny"),
+            ("denie", "deny"),
+            ("ｓｎｉ＿Ｈｏｓｔ", "sniHost"),
+        ] {
             assert_eq!(near_miss(word, fields), Some(meant), "{word}");
         }
         for word in ["env", "dns", "health", ""] {

@@ -68,7 +68,7 @@ fn a_clean_configuration_gets_a_summary_and_nothing_else() {
 }
 
 #[test]
-fn an_error_gives_the_place_the_line_a_caret_and_the_mend() {
+fn an_error_gives_the_place_the_line_a_caret_and_the_fix() {
     let output = refused(edited("sniHost", "sniHosts"));
 
     output.reports("--> config/main.yaml:7:11");
@@ -290,14 +290,14 @@ fn platform_fields_are_ignored_and_unenforced_access_controls_warned_of() {
 
 #[test]
 fn a_near_miss_of_a_field_is_an_error() {
-    let mend = |field| format!("did you mean `{field}`");
+    let help = |field| format!("did you mean `{field}`");
     for miss in ["Endpoints", "end_points", "endpoint", "endpionts"] {
-        refused(edited("endpoints", miss)).says(&mend("endpoints"));
+        refused(edited("endpoints", miss)).says(&help("endpoints"));
     }
     let ingress = Manifest::ingress("edge").spec("hello-timeout", "1s");
-    refused(with(ingress)).says(&mend("helloTimeout"));
+    refused(with(ingress)).says(&help("helloTimeout"));
     let parent = edited("name: shop", "name: shop, privateIngress: office");
-    refused(parent).says(&mend("private-ingress"));
+    refused(parent).says(&help("private-ingress"));
 }
 
 #[test]
@@ -328,6 +328,21 @@ fn our_fields_at_the_wrong_depth_are_never_taken_for_a_platforms() {
     let nested_spec = "---\napiVersion: lowops.manifests.v1\nkind: DeploymentConfig\nmetadata:\n  name: b\n  spec: {endpoints: [a]}\n";
     refused(yaml![CLEAN, nested_spec]).says("beside `metadata`");
     refused(yaml![CLEAN, Manifest::ingress("edge"), "allow: [10.0.0.0/8]\n"]).says("under `spec`");
+}
+
+#[test]
+fn a_field_of_a_route_at_the_wrong_depth_is_told_where_it_belongs() {
+    for (from, to, home) in [
+        ("alpn: [h2]", "weight: 1", "`weight` belongs in an item of `destinations`"),
+        ("alpn: [h2]", "idleTimeout: 1s", "`idleTimeout` belongs under `action`"),
+        ("idleTimeout: 30s", "alpn: h2", "`alpn` belongs in an item of `matches`"),
+        ("  rules:", "  private-ingress: a\n  rules:", "`private-ingress` belongs under `metadata`"),
+        ("spec:", "description: a\nspec:", "`description` belongs under `spec`"),
+    ] {
+        refused(edited(from, to)).says(home);
+    }
+    let domain = Manifest::contract("Domain", "shop", json!({"enforced": true})).spec("host", "shop.test");
+    refused(with(domain)).says("`enforced` belongs under `mtls`").says("`host` belongs under `contract`");
 }
 
 #[test]

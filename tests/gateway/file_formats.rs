@@ -92,6 +92,37 @@ fn utf_16_in_either_byte_order() {
 }
 
 #[test]
+fn utf_16_without_a_bom() {
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_reads_like_clean(clean().encode_utf16().flat_map(encode).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn bytes_that_are_not_text_are_located() {
+    // A replacement character that is really in the file is not the fault.
+    refused(["# \u{fffd}\r\n# caf".as_bytes(), b"\xe9\n"].concat()).reports("main.yaml:2:6");
+    let utf_16: Vec<u8> = format!("{BOM}#\n# a").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for ending in [&b"\x00\xd8a\x00"[..], b"a"] {
+        refused([&utf_16, ending].concat()).reports("main.yaml:2:4").says("UTF-16");
+    }
+}
+
+#[test]
+fn full_width_letters_are_a_near_miss() {
+    for (plain, wide) in [
+        ("TlsRoute", "ＴｌｓＲｏｕｔｅ"),
+        ("kind", "ｋｉｎｄ"),
+        ("sniHost", "ｓｎｉＨｏｓｔ"),
+        ("endpoints", "ｅｎｄｐｏｉｎｔｓ"),
+    ] {
+        refused(edited(&[(plain, wide)])).says(&format!("did you mean `{plain}`"));
+    }
+    let parent = edited(&[("name: shop", "name: shop, ｐｒｉｖａｔｅ－ｉｎｇｒｅｓｓ: office")]);
+    refused(parent).says("did you mean `private-ingress`");
+}
+
+#[test]
 fn crlf_and_no_final_newline() {
     assert_reads_like_clean(clean().replace('\n', "\r\n").trim_end());
 }

@@ -26,6 +26,7 @@ mod file_formats;
 mod guards;
 mod hellos;
 mod idle;
+mod ignored_fields;
 mod ingresses;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;

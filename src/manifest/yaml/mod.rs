@@ -9,8 +9,8 @@ mod outline;
 mod syntax;
 mod tree;
 
-pub use decode::decode;
-pub use document::{Document, Place, SourceFile};
+pub use decode::{decode, encoding};
+pub use document::{Document, Place};
 pub use tree::{Entry, Node, TreeReader, Unread, Value};
 
 #[cfg(feature = "kubernetes")]

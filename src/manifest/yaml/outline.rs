@@ -20,7 +20,7 @@ pub struct Span {
 /// What has been spent so far. One file shares a budget, or many small documents would get past it.
 #[derive(Default)]
 pub struct Budget {
-    /// Of the documents before this one.
+    /// The nodes of the documents before this one.
     pub nodes: usize,
     aliased_nodes: usize,
     aliased_bytes: usize,
@@ -31,7 +31,7 @@ struct Open {
     anchor: Option<Vec<u8>>,
     first_node: usize,
     first_byte: usize,
-    /// How many it has so far, if it is a list of them.
+    /// How many manifests it has so far, if it is a list of manifests.
     manifests: Option<usize>,
 }
 

@@ -1,6 +1,6 @@
-//! Puts the parser's syntax errors into words that name the mend.
+//! Puts the parser's syntax errors into words that name the fix.
 
-use super::Document;
+use super::document::Document;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::text::Shown;
 
@@ -24,11 +24,11 @@ pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
     let context =
         context.filter(|context| !problem.contains(context)).map(|context| format!(" while {context}"));
     let message = format!("invalid YAML: {}{}", Shown(problem), context.unwrap_or_default());
-    Diagnostic::error(message, mend(&line, &format!("{above}{line}"), &text)).at(location)
+    Diagnostic::error(message, help(&line, &format!("{above}{line}"), &text)).at(location)
 }
 
 /// `around` is the line with the one above it, where the cause often lies.
-fn mend(line: &str, around: &str, problem: &str) -> String {
+fn help(line: &str, around: &str, problem: &str) -> String {
     let words = line.split([' ', ',', '{', '}']).filter(|word| !word.contains(['"', '\'']));
     for word in words {
         let bare = word.trim_start_matches('[').trim_end_matches(']');
@@ -42,7 +42,7 @@ fn mend(line: &str, around: &str, problem: &str) -> String {
             return format!("quote it, as in \"{}\"", Shown(bare));
         }
     }
-    let mend = if line.starts_with("```") {
+    let help = if line.starts_with("```") {
         "remove the Markdown fence around the manifests"
     } else if around.contains('\u{a0}') {
         "there is a no-break space on this line or the one above; replace it with a plain space"
@@ -61,5 +61,5 @@ fn mend(line: &str, around: &str, problem: &str) -> String {
     } else {
         "check the indentation and the colons on this line and the one above"
     };
-    mend.to_owned()
+    help.to_owned()
 }

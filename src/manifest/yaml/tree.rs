@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
-use super::document::OTHER_BREAKS;
+use super::document::{Document, OTHER_BREAKS, Place};
 use super::outline::{self, Budget};
-use super::{Document, Place, syntax};
+use super::syntax;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Location, Severity};
 use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
 use crate::model::text::Shown;
@@ -100,7 +100,7 @@ impl TreeReader {
     }
 }
 
-/// The parser would copy its prefix, however long, into every node that uses it.
+/// Finds a `%TAG`, whose prefix the parser would copy, however long, into every node that uses it.
 fn tag_directive(text: &str) -> Option<usize> {
     let starts_line =
         |at: &usize| *at == 0 || text[..*at].ends_with(|c| c == '\n' || OTHER_BREAKS.contains(&c));

@@ -1,0 +1,310 @@
+//! The one description of a manifest's fields.
+//!
+//! A [`Table`] lists the fields of one map. The reader's known keys, near misses and hints, the JSON
+//! Schema and the CRDs all come from it. To add a field, add an entry to a [`fields!`] block and use it.
+
+use serde_json::{Value, json};
+
+use super::field::{Field, Map, suggestion};
+use crate::model::text::near_miss;
+
+/// Declares a static [`Table`], and a struct with a [`Slot`] for each of its entries.
+///
+/// An entry is `rust_name "key": Shape(arguments)`, then any methods of [`Key`]. Its doc comment is its
+/// description in the schemas. An entry that nothing reads doesn't compile, unless its name starts
+/// with `_` to say that it is ignored on purpose.
+macro_rules! fields {
+    (
+        $vis:vis static $table:ident = $options:expr;
+        struct $fields:ident {
+            $(
+                $(#[doc = $doc:literal])*
+                $name:ident $key:literal: $shape:ident $(<$value:ty>)? $(($($argument:expr),*))?
+                    $(.$method:ident($($setting:expr),*))*,
+            )*
+        }
+    ) => {
+        $vis static $table: $crate::manifest::table::Table = $crate::manifest::table::Table {
+            entries: &[$($crate::manifest::table::Entry {
+                key: $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
+                doc: concat!($($doc),*),
+                shape: &$shape$(($($argument),*))?,
+            }),*],
+            ..$options
+        };
+
+        #[deny(dead_code)]
+        $vis struct $fields<'a> {
+            $(pub $name: $crate::manifest::table::Slot<'a, $shape$(<$value>)?>,)*
+        }
+
+        impl<'a> $fields<'a> {
+            /// Finds the fields in `map`, and reports the keys that the table refuses.
+            $vis fn read(map: $crate::manifest::field::Map<'a>) -> Self {
+                $table.check(map);
+                Self {
+                    $($name: $crate::manifest::table::Slot::new(
+                        map,
+                        $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
+                        const { $shape$(($($argument),*))? },
+                    ),)*
+                }
+            }
+        }
+    };
+}
+pub(super) use fields;
+
+/// The fields of one map.
+pub struct Table {
+    /// Its name among the JSON Schema's definitions.
+    pub name: &'static str,
+    pub entries: &'static [Entry],
+    /// Tables whose fields stand in the same map, and are read by themselves.
+    pub includes: &'static [&'static Table],
+    pub unknown: Unknown,
+    /// Whether the schema asks for at least one field.
+    pub non_empty: bool,
+}
+
+/// What becomes of a key that a table doesn't list.
+#[derive(Clone, Copy)]
+pub enum Unknown {
+    /// It is an error. The hint says where the key belongs, if that is somewhere in `within`.
+    Refused { within: &'static Table },
+    /// A near miss is an error. Any other key gets a warning, unless it is `expected`.
+    Ignored { expected: &'static [&'static str] },
+    /// The table doesn't judge it.
+    Free,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub key: Key,
+    pub doc: &'static str,
+    pub shape: &'static dyn Shape,
+}
+
+#[derive(Clone, Copy)]
+pub struct Key {
+    pub name: &'static str,
+    presence: Presence,
+    /// What other proxies call it. These are never read: they only get a hint.
+    pub synonyms: &'static [&'static str],
+}
+
+#[derive(Clone, Copy)]
+enum Presence {
+    Optional,
+    NotNull,
+    Required { help: &'static str },
+}
+
+/// A field of one manifest, which may not be written there.
+pub struct Slot<'a, S> {
+    map: Map<'a>,
+    key: Key,
+    pub shape: S,
+}
+
+/// What a field's value looks like.
+pub trait Shape: Sync {
+    fn schema(&self, dialect: Dialect) -> Value;
+
+    /// The table of the value, or of its items.
+    fn table(&self) -> Option<&'static Table> {
+        None
+    }
+
+    fn is_list(&self) -> bool {
+        false
+    }
+}
+
+/// A shape that is read as one value. A wrong one is reported, and gives `None`.
+pub trait Scalar {
+    type Value;
+
+    fn read(&self, field: Field<'_>) -> Option<Self::Value>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    /// JSON Schema, for files. It allows their shorthands, such as a quoted number.
+    File,
+    /// A CRD's structural schema, which has one type for each field and no references.
+    #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
+    Crd,
+}
+
+impl Table {
+    pub const fn new(name: &'static str, unknown: Unknown) -> Self {
+        Self { name, entries: &[], includes: &[], unknown, non_empty: false }
+    }
+
+    /// A table that refuses unknown keys.
+    pub const fn strict(name: &'static str, within: &'static Table) -> Self {
+        Self::new(name, Unknown::Refused { within })
+    }
+
+    pub const fn including(self, includes: &'static [&'static Table]) -> Self {
+        Self { includes, ..self }
+    }
+
+    pub const fn non_empty(self) -> Self {
+        Self { non_empty: true, ..self }
+    }
+
+    /// Its own entries, after those that it includes.
+    pub fn all_entries(&self) -> impl Iterator<Item = &'static Entry> + Clone + use<> {
+        self.includes.iter().flat_map(|table| table.entries).chain(self.entries)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
+        self.all_entries().map(|entry| entry.key.name)
+    }
+
+    pub fn unknown_fields<'a>(&self, map: Map<'a>) -> impl Iterator<Item = Field<'a>> {
+        map.fields().filter(|field| !self.keys().any(|key| key == field.key))
+    }
+
+    /// The field that an unknown key looks like a slip for.
+    pub fn near_miss(&self, key: &str) -> Option<&'static str> {
+        // `{allow:10.0.0.1}` is all one key.
+        near_miss(key, self.keys()).or_else(|| near_miss(key.split_once(':')?.0, self.keys()))
+    }
+
+    /// Reports the unknown keys that are errors.
+    pub fn check(&self, map: Map<'_>) {
+        match self.unknown {
+            Unknown::Refused { within } => {
+                for field in self.unknown_fields(map) {
+                    let is_it = |key: &Key| key.name == field.key;
+                    field.unknown(match self.find(&is_it).or_else(|| within.find(&is_it)) {
+                        Some(home) => format!("`{}` belongs {home}; check the indentation", home.key),
+                        None => suggestion(field.key, self.keys()),
+                    });
+                }
+            }
+            Unknown::Ignored { .. } => self.refuse_near_misses(map),
+            Unknown::Free => {}
+        }
+    }
+
+    pub fn refuse_near_misses(&self, map: Map<'_>) {
+        for field in self.unknown_fields(map) {
+            if let Some(meant) = self.near_miss(field.key) {
+                field.unknown(format!("did you mean `{meant}`?"));
+            }
+        }
+    }
+
+    /// The first field that is `wanted`, in this table or else in one below it.
+    pub fn find(&self, wanted: &impl Fn(&Key) -> bool) -> Option<Home> {
+        if let Some(entry) = self.all_entries().find(|entry| wanted(&entry.key)) {
+            return Some(Home { key: entry.key.name, list: None, maps: Vec::new() });
+        }
+        self.all_entries().find_map(|entry| {
+            let mut home = entry.shape.table()?.find(wanted)?;
+            match home.list {
+                Some(_) => {}
+                None if entry.shape.is_list() => home.list = Some(entry.key.name),
+                None => home.maps.insert(0, entry.key.name),
+            }
+            Some(home)
+        })
+    }
+
+    pub fn schema(&self, dialect: Dialect) -> Value {
+        let mut schema = json!({"type": "object", "properties": {}});
+        let mut required = Vec::new();
+        for Entry { key, doc, shape } in self.all_entries() {
+            let mut property = shape.schema(dialect);
+            if !doc.is_empty() {
+                property["description"] = doc.trim().into();
+            }
+            if matches!(key.presence, Presence::Required { .. }) {
+                required.push(key.name);
+            } else if dialect == Dialect::Crd {
+                property["nullable"] = true.into();
+            }
+            schema["properties"][key.name] = property;
+        }
+        if !required.is_empty() {
+            schema["required"] = required.into();
+        }
+        if self.non_empty {
+            schema["minProperties"] = 1.into();
+        }
+        // A CRD may not say so beside `properties`; the API server prunes unknown fields itself.
+        if matches!(self.unknown, Unknown::Refused { .. }) && dialect == Dialect::File {
+            schema["additionalProperties"] = false.into();
+        }
+        schema
+    }
+}
+
+/// Where a field stands. It displays as "under `spec.contract`" or "in an item of `rules`".
+pub struct Home {
+    pub key: &'static str,
+    /// The innermost list that it is in.
+    list: Option<&'static str>,
+    /// The keys that lead to it from an item of that list, or else from the table that was searched.
+    maps: Vec<&'static str>,
+}
+
+impl std::fmt::Display for Home {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.list, &self.maps[..]) {
+            (None, []) => f.write_str("at the top of the manifest"),
+            (Some(list), []) => write!(f, "in an item of `{list}`"),
+            (_, maps) => write!(f, "under `{}`", maps.join(".")),
+        }
+    }
+}
+
+impl Key {
+    /// An optional key. Written without a value, it counts as left out.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, presence: Presence::Optional, synonyms: &[] }
+    }
+
+    /// It may be left out, but written without a value it is an error.
+    pub const fn not_null(self) -> Self {
+        Self { presence: Presence::NotNull, ..self }
+    }
+
+    /// `help` goes with the error where it is missing.
+    pub const fn required(self, help: &'static str) -> Self {
+        Self { presence: Presence::Required { help }, ..self }
+    }
+
+    pub const fn synonyms(self, synonyms: &'static [&'static str]) -> Self {
+        Self { synonyms, ..self }
+    }
+}
+
+impl<'a, S> Slot<'a, S> {
+    pub fn new(map: Map<'a>, key: Key, shape: S) -> Self {
+        Self { map, key, shape }
+    }
+
+    /// The field, if it is given. A required one that is missing is reported.
+    pub fn field(&self) -> Option<Field<'a>> {
+        match self.key.presence {
+            Presence::Optional => self.map.get(self.key.name),
+            Presence::NotNull => self.written(),
+            Presence::Required { help } => self.require(help),
+        }
+    }
+
+    /// The field if its key is there, even with no value. Nothing is reported.
+    pub fn written(&self) -> Option<Field<'a>> {
+        self.map.written(self.key.name)
+    }
+
+    /// For a required field whose help depends on the manifest.
+    pub fn require(&self, help: &str) -> Option<Field<'a>> {
+        self.map.require(self.key.name, help)
+    }
+}
