@@ -9,12 +9,11 @@
 mod admin;
 mod admission;
 mod cli;
+mod controller;
 mod dataplane;
 mod domain;
 #[doc(hidden)]
 pub mod internals;
-#[cfg(feature = "kubernetes")]
-mod kubernetes;
 mod manifest;
 mod model;
 mod pki;

@@ -5,8 +5,7 @@ use std::time::Instant;
 
 use metrics::{describe_gauge, gauge};
 
-use super::Subject;
-use crate::dataplane::Gateway;
+use crate::controller::Gateway;
 use crate::domain::{Phase, Report};
 use crate::model::address::Host;
 use crate::telemetry::label;
@@ -15,12 +14,12 @@ use crate::upstream::{Pool, State};
 /// Beyond this many backends, those of which nothing has been learnt get no series.
 const ALWAYS_LISTED: usize = 100;
 
-pub fn render(Subject { gateway, domains }: &Subject) -> String {
+pub fn render(gateway: &Gateway) -> String {
     gateway.stats.render(|| {
         describe_gauge!("snigate_connection_limit", "How many connections the limit on open files allows.");
-        gauge!("snigate_connection_limit").set(gateway.occupancy().1 as f64);
+        gauge!("snigate_connection_limit").set(gateway.dataplane.occupancy().1 as f64);
         record_endpoints(gateway);
-        record_domains(&domains.reports());
+        record_domains(&gateway.domains.reports());
     })
 }
 
@@ -44,7 +43,7 @@ fn record_domains(domains: &[Report]) {
 
 fn record_endpoints(gateway: &Gateway) {
     describe_gauge!("snigate_endpoints", "Endpoints, by state.");
-    let (pools, now) = (gateway.pools(), Instant::now());
+    let (pools, now) = (gateway.upstreams.pools(), Instant::now());
     for backend in pools.chunk_by(|a, b| a.spec.backend.id == b.spec.backend.id) {
         if pools.len() > ALWAYS_LISTED && !backend.iter().any(|pool| is_observed(pool)) {
             continue;

@@ -1,16 +1,18 @@
 //! What each path of the admin address answers.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
 use serde::Serialize;
 
-use super::{Subject, metrics, status};
+use super::{metrics, status};
 use crate::admin::http::{self, Request, Response};
-use crate::model::hostname::Hostname;
+use crate::controller::Gateway;
+use crate::model::hostname::{Hostname, NameError};
 use crate::protocol::{AlpnList, Hello};
-use crate::route::{Explanation, choose_ingress};
+use crate::route::{Explanation, UnknownIngress, choose_ingress};
 use crate::telemetry::Record;
 
 const PAGE: &str = include_str!("page.html");
@@ -22,21 +24,33 @@ const MAX_PAGE_SIZE: usize = 1000;
 
 type Query = HashMap<String, String>;
 
-pub async fn answer(subject: Subject, request: Request) -> Response {
-    let build: fn(&Subject, &Query) -> Result<Response, String> = match request.uri.path() {
+#[derive(Debug, thiserror::Error)]
+enum BadRequest {
+    #[error("`{0}` must be a whole number")]
+    Number(&'static str),
+    #[error("that is not a host name: {0}")]
+    Host(#[from] NameError),
+    #[error(transparent)]
+    Ingress(#[from] UnknownIngress),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+}
+
+pub async fn answer(gateway: Arc<Gateway>, request: Request) -> Response {
+    let build: fn(&Gateway, &Query) -> Result<Response, BadRequest> = match request.uri.path() {
         "/healthz" => return http::text(StatusCode::OK, "ok\n"),
-        "/readyz" if subject.gateway.is_ready() => return http::text(StatusCode::OK, "ready\n"),
+        "/readyz" if gateway.is_ready() => return http::text(StatusCode::OK, "ready\n"),
         "/readyz" => return http::text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
         "/" => return page(),
-        "/metrics" => |subject, _| {
+        "/metrics" => |gateway, _| {
             Ok(http::respond(
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                metrics::render(subject),
+                metrics::render(gateway),
             ))
         },
-        "/status" => |subject, query| {
-            json(&status::report(subject, text(query, "q").unwrap_or_default(), number(query, "limit")?))
+        "/status" => |gateway, query| {
+            json(&status::report(gateway, text(query, "q").unwrap_or_default(), number(query, "limit")?))
         },
         "/connections" => connections,
         "/explain" => explain,
@@ -52,11 +66,11 @@ pub async fn answer(subject: Subject, request: Request) -> Response {
     // Work that nobody waits for any more is skipped, so that abandoned requests can't pile up.
     let (reply, built) = tokio::sync::oneshot::channel();
     tokio::task::spawn_blocking(move || {
-        (!reply.is_closed()).then(|| drop(reply.send(build(&subject, &query))))
+        (!reply.is_closed()).then(|| drop(reply.send(build(&gateway, &query))))
     });
     match built.await {
         Ok(Ok(response)) => response,
-        Ok(Err(mistake)) => http::text(StatusCode::BAD_REQUEST, mistake + "\n"),
+        Ok(Err(mistake)) => http::text(StatusCode::BAD_REQUEST, format!("{mistake}\n")),
         Err(_) => http::text(StatusCode::INTERNAL_SERVER_ERROR, "can't build the answer\n"),
     }
 }
@@ -67,7 +81,7 @@ fn page() -> Response {
     response
 }
 
-fn connections(Subject { gateway, .. }: &Subject, query: &Query) -> Result<Response, String> {
+fn connections(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     #[derive(Serialize)]
     struct Page {
         total: usize,
@@ -76,33 +90,36 @@ fn connections(Subject { gateway, .. }: &Subject, query: &Query) -> Result<Respo
         next: Option<u64>,
     }
     let limit = number(query, "limit")?.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE);
-    let mut connections = gateway.connections(number(query, "after")?.unwrap_or(0), limit + 1);
+    let mut connections = gateway.dataplane.connections(number(query, "after")?.unwrap_or(0), limit + 1);
     let next = (connections.len() > limit).then(|| connections[limit - 1].id);
     connections.truncate(limit);
-    json(&Page { total: gateway.occupancy().0, connections, next })
+    json(&Page { total: gateway.dataplane.occupancy().0, connections, next })
 }
 
-fn explain(Subject { gateway, .. }: &Subject, query: &Query) -> Result<Response, String> {
-    let name = text(query, "host")
-        .map(Hostname::parse)
-        .transpose()
-        .map_err(|error| format!("that is not a host name: {error}"))?;
+fn explain(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+    let name = text(query, "host").map(Hostname::parse).transpose()?;
     let alpn =
         AlpnList::from_ids(text(query, "alpn").unwrap_or_default().split(',').map(|id| id.trim().as_bytes()));
-    let table = gateway.table();
-    let ingress = choose_ingress(&table.model, text(query, "ingress"))?;
-    json(&Explanation::new(&table.model, ingress, &table.indexes[ingress], &Hello { name, alpn }))
+    let table = gateway.dataplane.table();
+    let ingress = choose_ingress(&table.routing, text(query, "ingress"))?;
+    json(&Explanation::new(
+        &table.routing,
+        &gateway.upstreams.endpoints(),
+        ingress,
+        &table.indexes[ingress],
+        &Hello { name, alpn },
+    ))
 }
 
 fn text<'a>(query: &'a Query, key: &str) -> Option<&'a str> {
     query.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
 }
 
-fn number<T: std::str::FromStr>(query: &Query, key: &str) -> Result<Option<T>, String> {
-    text(query, key).map(str::parse).transpose().map_err(|_| format!("`{key}` must be a whole number"))
+fn number<T: std::str::FromStr>(query: &Query, key: &'static str) -> Result<Option<T>, BadRequest> {
+    text(query, key).map(str::parse).transpose().map_err(|_| BadRequest::Number(key))
 }
 
-fn json(value: &impl Serialize) -> Result<Response, String> {
-    let body = serde_json::to_string(value).map_err(|error| error.to_string())?;
+fn json(value: &impl Serialize) -> Result<Response, BadRequest> {
+    let body = serde_json::to_string(value)?;
     Ok(http::respond(StatusCode::OK, "application/json", body + "\n"))
 }

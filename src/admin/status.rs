@@ -10,8 +10,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Subject;
-use crate::dataplane::{ConfigStatus, Gateway};
+use crate::controller::{ConfigStatus, Gateway};
 use crate::domain::Report;
 use crate::model;
 use crate::model::hostname::{Hostname, NamePattern};
@@ -103,15 +102,15 @@ struct Endpoint {
 }
 
 /// With a `limit`, gives the busiest routes and the least healthy endpoints and Domains among those that `search` finds.
-pub fn report(Subject { gateway, domains }: &Subject, search: &str, limit: Option<usize>) -> Status {
-    let (table, search) = (gateway.table(), search.to_lowercase());
-    let (active_connections, connection_limit) = gateway.occupancy();
+pub fn report(gateway: &Gateway, search: &str, limit: Option<usize>) -> Status {
+    let (table, search) = (gateway.dataplane.table(), search.to_lowercase());
+    let (active_connections, connection_limit) = gateway.dataplane.occupancy();
     let mut endpoints = endpoints(gateway);
     let endpoint_count = endpoints.len();
     endpoints.retain(|endpoint| {
         endpoint.deployment_config.to_lowercase().contains(&search) || endpoint.address.contains(&search)
     });
-    let mut domains = domains.reports();
+    let mut domains = gateway.domains.reports();
     let domain_count = domains.len();
     domains.retain(|domain| {
         domain.host.as_str().contains(&search) || domain.metadata.to_string().contains(&search)
@@ -138,15 +137,15 @@ pub fn report(Subject { gateway, domains }: &Subject, search: &str, limit: Optio
         started_at: gateway.started_at,
         active_connections,
         connection_limit,
-        config: config(&gateway.config_status()),
+        config: config(&gateway.config.get()),
         ingresses: ingresses.collect(),
-        route_count: table.model.routes.len(),
+        route_count: table.routing.routes.len(),
         routes: routes(&table, &search, limit),
         endpoint_count,
         endpoints,
         domain_count,
         domains,
-        refused: gateway.refused(),
+        refused: gateway.dataplane.refused(),
     }
 }
 
@@ -172,11 +171,9 @@ fn routes(table: &Table, search: &str, limit: Option<usize>) -> Vec<Route> {
         (host.is_some() && pattern.matches(host.as_ref())) || pattern.to_string().contains(search)
     };
     let is_found = |route: &model::Route| {
-        let mut names =
-            route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.names);
-        search.is_empty() || route.id.label().to_lowercase().contains(search) || names.any(has_name)
+        search.is_empty() || route.id.label().to_lowercase().contains(search) || route.names().any(has_name)
     };
-    let all = table.model.routes.iter().zip(&table.actions);
+    let all = table.routing.routes.iter().zip(&table.actions);
     let mut found: Vec<_> = all
         .filter(|(route, _)| is_found(route))
         .filter_map(|(route, actions)| Some((route, &actions[..], &actions.first()?.route)))
@@ -210,10 +207,10 @@ fn routes(table: &Table, search: &str, limit: Option<usize>) -> Vec<Route> {
 fn rule(rule: &model::Rule, action: &Action) -> Rule {
     let matches =
         rule.matches.iter().flat_map(|condition| condition.names.iter().map(|name| condition.describe(name)));
-    let destinations = action.backends.iter().map(|share| Destination {
-        deployment_config: share.pool.spec.backend.id.label().clone(),
-        weight: share.weight,
-        connections: share.taken.load(Relaxed),
+    let destinations = action.backends.iter().map(|weighted| Destination {
+        deployment_config: weighted.pool.spec.backend.id.label().clone(),
+        weight: weighted.weight,
+        connections: weighted.taken.load(Relaxed),
     });
     Rule { matches: matches.take(SHOWN_NAMES).collect(), destinations: destinations.collect() }
 }
@@ -227,7 +224,7 @@ fn outcomes(stats: &RouteStats) -> BTreeMap<&'static str, u64> {
 fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
     let (mut endpoints, now) = (Vec::new(), Instant::now());
     let mut seen: HashSet<(model::ObjectId, SocketAddr)> = HashSet::new();
-    for pool in gateway.pools() {
+    for pool in gateway.upstreams.pools() {
         let (backend, members) = (&pool.spec.backend.id, pool.members.load());
         for member in
             members.list.iter().filter(|member| seen.insert((backend.clone(), member.endpoint.addr)))

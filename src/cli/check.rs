@@ -1,32 +1,20 @@
 //! `snigate check`
 
+use super::failure::{Failure, print, report};
 use super::flags::RunFlags;
-use super::{Failure, print, report};
+use crate::controller::Refusal;
 use crate::manifest::diagnostic::Severity;
 use crate::model::text::counted;
 
-#[derive(clap::Args)]
-pub struct CheckFlags {
-    /// Fail on warnings too
-    #[arg(long, env = "SNIGATE_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
-    strict: bool,
-
-    #[command(flatten)]
-    run: RunFlags,
-}
-
-pub fn run(flags: CheckFlags) -> Result<(), Failure> {
-    let mut loaded = flags.run.load_offline();
-    // What `run` would skip is still wrong.
-    loaded.diagnostics.append(&mut loaded.skipped);
-    report(&loaded.diagnostics);
+pub fn run(flags: RunFlags) -> Result<(), Failure> {
+    let (routing, diagnostics) = match flags.load_offline(false) {
+        // What `run` would skip is still wrong.
+        Ok(resolved) => (resolved.history.routing, [resolved.diagnostics, resolved.skipped].concat()),
+        Err(Refusal(diagnostics)) => (Default::default(), diagnostics),
+    };
+    report(&diagnostics);
     let count = |severity| {
-        loaded
-            .diagnostics
-            .iter()
-            .filter(|diagnostic| diagnostic.severity == severity)
-            .map(|diagnostic| diagnostic.count)
-            .sum()
+        diagnostics.iter().filter(|found| found.severity == severity).map(|found| found.count).sum()
     };
     let (errors, warnings) = (count(Severity::Error), count(Severity::Warning));
     let tally = format!("{}, {}", counted(errors, "error"), counted(warnings, "warning"));
@@ -35,7 +23,7 @@ pub fn run(flags: CheckFlags) -> Result<(), Failure> {
         return Err(Failure::default());
     }
     let (routes, ingresses) =
-        (counted(loaded.model.routes.len(), "route"), counted(loaded.model.ingresses.len(), "ingress"));
+        (counted(routing.routes.len(), "route"), counted(routing.ingresses.len(), "ingress"));
     print(format_args!("ok: {routes} on {ingresses}; {tally}\n"));
     Ok(())
 }

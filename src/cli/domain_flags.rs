@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 
-use super::Failure;
+use super::failure::Failure;
 use crate::domain::Settings;
 use crate::domain::issuer::AcmeSettings;
 use crate::domain::store::StateFolder;

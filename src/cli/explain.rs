@@ -1,7 +1,7 @@
 //! `snigate explain`
 
+use super::failure::{Failure, print};
 use super::flags::RunFlags;
-use super::{Failure, print};
 use crate::model::hostname::Hostname;
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Explanation, Index, choose_ingress};
@@ -29,18 +29,16 @@ pub struct ExplainFlags {
 }
 
 pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
-    let loaded = flags.run.load_offline();
-    if loaded.has_errors() {
-        return Err(Failure(loaded.diagnostics));
-    }
-    let model = &loaded.model;
-    let ingress = choose_ingress(model, flags.ingress.as_deref())
-        .map_err(|error| Failure::new(error, "choose one with `--ingress NAME`"))?;
+    let resolved = flags.run.load_offline(flags.run.strict).map_err(|refusal| Failure(refusal.0))?;
+    let routing = &resolved.history.routing;
+    let ingress = choose_ingress(routing, flags.ingress.as_deref())
+        .map_err(|error| Failure::new(error.to_string(), "choose one with `--ingress NAME`"))?;
     let hello = Hello {
         name: flags.host,
         alpn: AlpnList::from_ids(flags.alpn.iter().map(|id| id.trim().as_bytes())),
     };
-    let explanation = Explanation::new(model, ingress, &Index::build(model)[ingress], &hello);
+    let explanation =
+        Explanation::new(routing, &resolved.endpoints, ingress, &Index::build(routing)[ingress], &hello);
     if flags.json {
         print(serde_json::to_string_pretty(&explanation).map_err(Failure::system("write JSON"))? + "\n");
     } else {

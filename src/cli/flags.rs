@@ -4,17 +4,18 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 
 use super::domain_flags::DomainFlags;
-use crate::domain;
+use super::kubernetes_flags::KubernetesFlags;
+use crate::controller::{History, Ledger, Refusal, Resolved, Settings, resolve};
 use crate::manifest::{Options, ScopeFilter};
 use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
 use crate::model::duration;
-use crate::source::Loaded;
-use crate::source::files::{Loader, OnError};
+use crate::source::files::{OnError, Reader};
 use crate::telemetry::log;
 
 const DEFAULT_LISTEN: ListenAddr = ListenAddr::Every(8443);
@@ -55,6 +56,10 @@ pub struct RunFlags {
     #[arg(long, env = "SNIGATE_ON_ERROR", value_name = "MODE", default_value = "refuse")]
     pub on_error: OnError,
 
+    /// Refuse a configuration that has warnings
+    #[arg(long, env = "SNIGATE_STRICT", value_parser = BoolishValueParser::new())]
+    pub strict: bool,
+
     /// Write one JSON line for each connection to this file, or with `-` to standard output
     #[arg(long, env = "SNIGATE_ACCESS_LOG", value_name = "PATH|-")]
     pub access_log: Option<PathBuf>,
@@ -78,7 +83,7 @@ pub struct RunFlags {
     pub domains: DomainFlags,
 
     #[command(flatten)]
-    pub kubernetes: super::run::KubernetesFlags,
+    pub kubernetes: KubernetesFlags,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -94,19 +99,26 @@ pub struct LogFlags {
 
 impl RunFlags {
     /// The configuration as `run` would serve it, read once and without changing anything.
-    pub fn load_offline(&self) -> Loaded {
-        let mut loaded = self.loader().load();
-        let claims =
-            (!loaded.model.domains.is_empty()).then(|| self.domains.state.folder().claims().ok()).flatten();
-        domain::settle(&mut loaded, &self.domains.offline_settings(), claims.as_ref());
-        loaded
+    pub fn load_offline(&self, strict: bool) -> Result<Resolved, Refusal> {
+        let mut ledger = Ledger::new(Some(Arc::new(self.domains.state.folder())));
+        let settings = Settings { strict, ..self.load_settings() };
+        resolve(Some(&self.reader().read()), |_| Ok(()), ledger.read(), &History::default(), &settings)
     }
 
-    pub fn loader(&self) -> Loader {
+    pub fn load_settings(&self) -> Settings {
         let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
-        Loader::new(
-            self.config.clone().unwrap_or_else(|| "config".into()),
-            Options { listen, scope: self.scope.clone() },
+        Settings {
+            manifests: Options { listen, scope: self.scope.clone() },
+            on_error: self.on_error,
+            strict: self.strict,
+            platform_domain: self.domains.offline_settings().platform_domain,
+        }
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader::new(
+            self.config.as_deref().unwrap_or("config".as_ref()),
+            self.load_settings().manifests,
             self.on_error,
         )
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::domain_flags::StateFlags;
-use super::{Failure, print, report};
+use super::failure::{Failure, print, report};
 use crate::domain::issuer::builtin;
-use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, KEY, Slot, Store, write_atomically};
+use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, KEY, Store, StoreKey, write_atomically};
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::model::ObjectName;
 use crate::model::duration::{self, DurationError};
@@ -35,7 +35,7 @@ pub struct IdentityFlags {
 pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
     let store = flags.state.folder();
     if builtin::open(&store).map_err(unusable_ca)?.is_none() {
-        let message = format!("making a new CA in {}", store.place(&Slot::Authority));
+        let message = format!("making a new CA in {}", store.place(&StoreKey::Authority));
         report(&[Diagnostic::new(
             Severity::Note,
             message,

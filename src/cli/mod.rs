@@ -4,32 +4,32 @@ mod check;
 mod demo;
 mod domain_flags;
 mod explain;
+mod failure;
 mod flags;
 mod identity;
+mod kubernetes_flags;
 mod run;
 mod sidecar;
 mod status;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::manifest::diagnostic::Diagnostic;
+use self::failure::{Failure, print, report};
 
 /// A TLS passthrough gateway: routes by SNI and ALPN, splices the bytes, never decrypts.
 #[derive(Parser)]
 #[command(
     name = "snigate",
     version,
-    after_help = "Exit status: 0; 1 for a bad configuration, a failure or no match; 2 for usage."
+    after_help = "Exit status: 0; 1 for a bad configuration, a failure or no match; 2 for usage; 101 for a bug."
 )]
 enum Command {
     /// Run the gateway
     Run(flags::RunFlags),
     /// Validate the configuration, and print every error and warning
-    Check(check::CheckFlags),
+    Check(flags::RunFlags),
     /// Say which route and rule a hello would take
     Explain(explain::ExplainFlags),
     /// Try it on loopback, with sample routes and backends
@@ -49,35 +49,9 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// Why a command exits with status 1. Empty where it has said so itself.
-#[derive(Default)]
-struct Failure(Vec<Diagnostic>);
-
-impl From<Box<Diagnostic>> for Failure {
-    fn from(diagnostic: Box<Diagnostic>) -> Self {
-        Self(vec![*diagnostic])
-    }
-}
-
-impl Failure {
-    fn new(message: impl Into<String>, help: impl Into<String>) -> Self {
-        Self(vec![Diagnostic::error(message, help)])
-    }
-
-    /// For an error of the system while `doing` something.
-    fn system<E: Display>(doing: &str) -> impl FnOnce(E) -> Self {
-        move |error| {
-            Self::new(
-                format!("can't {doing}: {error}"),
-                "check the permissions and limits that snigate runs under",
-            )
-        }
-    }
-}
-
 /// Runs the `snigate` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let result = match parse_arguments() {
         Command::Run(flags) => run::run(flags),
         Command::Check(flags) => check::run(flags),
         Command::Explain(flags) => explain::run(flags),
@@ -91,7 +65,7 @@ pub fn main() -> ExitCode {
         }
         #[cfg(feature = "kubernetes")]
         Command::Crds => {
-            print(crate::kubernetes::definitions());
+            print(crate::source::kubernetes::definitions());
             Ok(())
         }
         Command::Completions { shell } => {
@@ -110,12 +84,13 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Writes a result. Unlike `println!`, it doesn't panic when the reader has gone.
-fn print(result: impl Display) {
-    let _ = write!(io::stdout().lock(), "{result}");
-}
-
-fn report(diagnostics: &[Diagnostic]) {
-    let mut stderr = io::BufWriter::new(io::stderr().lock());
-    let _ = diagnostics.iter().try_for_each(|diagnostic| writeln!(stderr, "{diagnostic}"));
+/// A variable that is empty counts as unset, which is how Compose and Helm write an option that isn't used.
+fn parse_arguments() -> Command {
+    let is_empty =
+        |variable: &std::ffi::OsStr| std::env::var_os(variable).is_some_and(|value| value.is_empty());
+    let mut parser = Command::command().mut_subcommands(|command| {
+        command.mut_args(|flag| if flag.get_env().is_some_and(is_empty) { flag.env(None) } else { flag })
+    });
+    Command::from_arg_matches(&parser.get_matches_mut())
+        .unwrap_or_else(|error| error.format(&mut parser).exit())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Failure;
+use super::failure::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
 use crate::dataplane::listen;
@@ -56,7 +56,7 @@ pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
         let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
         let listener = listen::bind(flags.listen, false, |_| Ok(()))
             .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()));
-        let listener = listener.map_err(|error| listen::failure(flags.listen, &error))?;
+        let listener = listener.map_err(|cause| listen::BindError { addr: flags.listen, cause })?;
         tracing::info!(address = %flags.listen, "listening");
         let credentials = Credentials {
             folder: flags.cert_dir,

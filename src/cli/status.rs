@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::failure::{Failure, print};
 use super::flags::DEFAULT_ADMIN;
-use super::{Failure, print};
 use crate::model::address::ListenAddr;
 use crate::model::text::Shown;
 

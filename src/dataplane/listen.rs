@@ -6,11 +6,17 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use socket2::Socket;
 
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::address::ListenAddr;
+use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
 
 /// The kernel lowers this to its own limit, `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+
+/// A listening socket, and the address that it was bound for.
+pub struct Listener {
+    pub addr: ListenAddr,
+    pub socket: Socket,
+}
 
 /// `share` sets `SO_REUSEPORT`, and `tune` runs before the first connection can come.
 pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<()>) -> io::Result<Socket> {
@@ -45,6 +51,11 @@ pub fn address_of(socket: &Socket) -> io::Result<ListenAddr> {
     Ok(if every { ListenAddr::Every(local.port()) } else { ListenAddr::One(local) })
 }
 
+/// What the client of an accepted socket connected to.
+pub fn local_addr(socket: &Socket) -> Option<SocketAddr> {
+    socket.local_addr().ok()?.as_socket().map(unmapped)
+}
+
 /// Whether [`bind`] for `wanted` gives a socket with this address, as [`address_of`] reads it.
 pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
     let lacks_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err();
@@ -52,14 +63,23 @@ pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
     socket == wanted || (matches!(wanted, ListenAddr::Every(_)) && socket == ipv4_only && lacks_ipv6())
 }
 
-pub fn failure(addr: ListenAddr, error: &io::Error) -> Box<Diagnostic> {
-    let help = match error.kind() {
-        io::ErrorKind::AddrInUse => {
-            "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
-        }
-        io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
-        io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
-        _ => "check the address and the limit on open files",
-    };
-    Diagnostic::error(format!("can't listen on {addr}: {error}"), help).into()
+#[derive(Debug, thiserror::Error)]
+#[error("can't listen on {addr}: {cause}")]
+pub struct BindError {
+    pub addr: ListenAddr,
+    pub cause: io::Error,
+}
+
+impl From<BindError> for Diagnostic {
+    fn from(error: BindError) -> Self {
+        let help = match error.cause.kind() {
+            io::ErrorKind::AddrInUse => {
+                "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
+            }
+            io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
+            io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
+            _ => "check the address and the limit on open files",
+        };
+        Self::error(error.to_string(), help)
+    }
 }

@@ -7,20 +7,14 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::listen::{self, BindError, Listener};
 use super::worker::Workers;
-use crate::dataplane::listen;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
 use crate::sys;
 
 /// How long a socket outlives a move to a narrower address: the handshakes begun on it, which
 /// `TCP_DEFER_ACCEPT` holds for a second, still arrive there.
 pub const GRACE: Duration = Duration::from_millis(1200);
-
-pub struct Listener {
-    pub addr: ListenAddr,
-    pub socket: Socket,
-}
 
 /// The sockets of one address: one for each worker, where the kernel can spread connections over them.
 #[derive(Clone)]
@@ -67,23 +61,26 @@ impl Listeners {
     }
 
     /// Whether serving `addr` needs no port that we don't have.
-    #[cfg(feature = "kubernetes")]
     pub fn has_or_wants_none(&self, addr: ListenAddr) -> bool {
         self.closed || self.groups.iter().any(|group| group.addr.overlaps(addr))
     }
 
-    pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, Box<Diagnostic>> {
+    pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, BindError> {
         let new = wanted.iter().filter(|addr| {
             !self.closed && self.groups.iter().all(|group| !listen::is_socket_for(group.addr, **addr))
         });
         let added = new
-            .map(|&addr| self.bind(addr).map_err(|error| listen::failure(addr, &error)))
+            .map(|&addr| self.bind(addr).map_err(|cause| BindError { addr, cause }))
             .collect::<Result<_, _>>()?;
         Ok(Plan { wanted, added })
     }
 
     /// Says whether [`Self::close_retired`] is due after [`GRACE`].
     pub fn commit(&mut self, Plan { wanted, added }: Plan) -> bool {
+        // A drain may have begun since the plan was made.
+        if self.closed {
+            return false;
+        }
         for unwanted in
             self.groups.extract_if(.., |group| !wanted.iter().any(|addr| addr.overlaps(group.addr)))
         {
@@ -95,7 +92,9 @@ impl Listeners {
             group.retired = (!served).then(|| group.retired.unwrap_or_else(Instant::now));
         }
         if std::mem::take(&mut self.changed) || !added.is_empty() {
-            added.iter().for_each(|group| tracing::info!(address = %group.addr, "listening"));
+            for group in &added {
+                tracing::info!(address = %group.addr, "listening");
+            }
             self.groups.extend(added);
             self.hand_out();
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::observe::Observer;
-use super::store::{CERTIFICATE, Note, Slot};
+use super::store::{Annotation, CERTIFICATE, StoreKey};
 use crate::model::Domain;
 use crate::pki::Certificate;
 use crate::sys::task::blocking;
@@ -37,16 +37,16 @@ pub enum ProgramError {
     TimedOut,
 }
 
-pub fn is_due(observer: &Observer, domain: &Domain, slot: &Slot, certificate: &Certificate) -> bool {
+pub fn is_due(observer: &Observer, domain: &Domain, slot: &StoreKey, certificate: &Certificate) -> bool {
     let store = &observer.store;
-    if *slot == Slot::Platform && store.copies_platform_pair() {
+    if *slot == StoreKey::Platform && store.copies_platform_certificate() {
         let copy = store
-            .read(&Slot::Certificate(domain.name.clone()))
+            .read(&StoreKey::Certificate(domain.name.clone()))
             .ok()
             .and_then(|files| Certificate::from_pem(files.get(CERTIFICATE)?).ok());
         return copy.is_none_or(|copy| copy.fingerprint != certificate.fingerprint);
     }
-    let delivered = || store.note(slot, Note::Delivered).ok().flatten();
+    let delivered = || store.annotation(slot, Annotation::Delivered).ok().flatten();
     observer.settings.on_certificate.is_some()
         && delivered().as_deref() != Some(certificate.fingerprint.as_str().as_bytes())
 }
@@ -54,21 +54,23 @@ pub fn is_due(observer: &Observer, domain: &Domain, slot: &Slot, certificate: &C
 pub async fn deliver(
     observer: &Observer,
     domain: &Domain,
-    slot: Slot,
+    slot: StoreKey,
     certificate: Certificate,
 ) -> Result<(), DeliveryError> {
     // The platform's certificate is shared, and another Domain may have just done this.
     if !is_due(observer, domain, &slot, &certificate) {
         return Ok(());
     }
-    let (store, own) = (observer.store.clone(), Slot::Certificate(domain.name.clone()));
+    let (store, own) = (observer.store.clone(), StoreKey::Certificate(domain.name.clone()));
     let Some(program) = &observer.settings.on_certificate else {
         let copy = move || store.read(&slot).and_then(|files| store.write(&own, files));
         return blocking(copy).await.map_err(DeliveryError::Copy);
     };
     run(program, &store.place(&slot)).await?;
     let note = certificate.fingerprint.as_str().into();
-    blocking(move || store.set_note(&slot, Note::Delivered, Some(note))).await.map_err(DeliveryError::Record)
+    blocking(move || store.annotate(&slot, Annotation::Delivered, Some(note)))
+        .await
+        .map_err(DeliveryError::Record)
 }
 
 /// What the program prints joins our log, and stays out of an access log on standard output.

@@ -4,11 +4,11 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::Settings;
 use super::issuer::builtin::{self, CaError};
 use super::issuer::{Acme, Issuer, Job, Orders, Origin};
-use super::reconcile::{Blocker, CertificateState, Issued, Pair};
-use super::store::{CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
+use super::reconcile::{Blocker, CertificateKind, CertificateState, Issued};
+use super::settings::Settings;
+use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::model::{Domain, Strategy};
 use crate::pki::{Certificate, CertificateError, Fingerprint, Request, RequestError, Subject, spiffe_id};
@@ -28,7 +28,7 @@ enum StateError {
     Damaged { place: String, damage: Damage },
     #[error("the {} in {place} is not signed: {why}; fix or remove it", REQUEST)]
     RequestRefused { place: String, why: RequestError },
-    #[error("the {} of {place} is damaged; remove it", Note::Attempts.name())]
+    #[error("the {} of {place} is damaged; remove it", Annotation::Attempts.name())]
     DamagedAttempts { place: String },
 }
 
@@ -68,20 +68,20 @@ impl Observer {
         Self { settings, store, acme, authority: Mutex::default() }
     }
 
-    pub fn slot(&self, domain: &Domain, kind: Pair) -> Slot {
+    pub fn slot(&self, domain: &Domain, kind: CertificateKind) -> StoreKey {
         match (kind, domain.strategy) {
-            (Pair::Identity, _) => Slot::Identity(domain.name.clone()),
-            (Pair::Certificate, Strategy::Custom) => Slot::Certificate(domain.name.clone()),
-            (Pair::Certificate, Strategy::Platform) => Slot::Platform,
+            (CertificateKind::Identity, _) => StoreKey::Identity(domain.name.clone()),
+            (CertificateKind::Certificate, Strategy::Custom) => StoreKey::Certificate(domain.name.clone()),
+            (CertificateKind::Certificate, Strategy::Platform) => StoreKey::Platform,
         }
     }
 
     /// Gives the certificate's state and, unless issuance is blocked, the job that would replace it.
-    pub fn observe(&self, domain: &Domain, kind: Pair) -> (CertificateState, Option<Job>) {
+    pub fn observe(&self, domain: &Domain, kind: CertificateKind) -> (CertificateState, Option<Job>) {
         let slot = self.slot(domain, kind);
         let mut state = CertificateState { place: self.store.place(&slot), ..CertificateState::default() };
         let job = match (&slot, &self.settings.platform_cert) {
-            (Slot::Platform, Some(path)) if self.settings.platform_domain.is_some() => {
+            (StoreKey::Platform, Some(path)) if self.settings.platform_domain.is_some() => {
                 Err(observe_file(domain, path, &mut state))
             }
             _ => self.issuer(domain, &slot).and_then(|issuer| {
@@ -104,20 +104,20 @@ impl Observer {
         (state, job)
     }
 
-    fn issuer(&self, domain: &Domain, slot: &Slot) -> Result<Issuer, Blocker> {
+    fn issuer(&self, domain: &Domain, slot: &StoreKey) -> Result<Issuer, Blocker> {
         let Settings { platform_domain, builtin_ca, trust_domain, .. } = &self.settings;
         let lacking = |flags: &str| {
             Err(Blocker::NoIssuer(format!("no issuer is named; start the gateway with {flags}")))
         };
         match (slot, platform_domain, &self.acme) {
-            (Slot::Identity(_), ..) => {
+            (StoreKey::Identity(_), ..) => {
                 Ok(Issuer::Builtin(Subject::Identity(spiffe_id(trust_domain, &domain.name))))
             }
-            (Slot::Platform, Some(parent), _) if *builtin_ca => {
+            (StoreKey::Platform, Some(parent), _) if *builtin_ca => {
                 Ok(Issuer::Builtin(Subject::Host(format!("*.{parent}"))))
             }
-            (Slot::Platform, Some(_), _) => lacking("`--platform-cert FILE` or `--builtin-ca`"),
-            (Slot::Platform, None, _) => {
+            (StoreKey::Platform, Some(_), _) => lacking("`--platform-cert FILE` or `--builtin-ca`"),
+            (StoreKey::Platform, None, _) => {
                 lacking("`--platform-domain`, and `--platform-cert FILE` or `--builtin-ca`")
             }
             (.., Some(acme)) => Ok(Issuer::Acme(acme.clone(), domain.host.clone())),
@@ -130,7 +130,7 @@ impl Observer {
     fn observe_store(
         &self,
         domain: &Domain,
-        slot: Slot,
+        slot: StoreKey,
         issuer: Issuer,
         state: &mut CertificateState,
     ) -> Result<Option<Job>, StateError> {
@@ -159,14 +159,14 @@ impl Observer {
         issuer_id?;
 
         let refused = |why| StateError::RequestRefused { place: state.place.clone(), why };
-        let request = files.get(REQUEST).filter(|_| matches!(slot, Slot::Certificate(_)));
+        let request = files.get(REQUEST).filter(|_| matches!(slot, StoreKey::Certificate(_)));
         let request = request.map(|pem| Request::from_pem(pem, &domain.host)).transpose().map_err(refused)?;
         state.new_key_requested = request
             .as_ref()
             .zip(state.current.as_ref())
             .is_some_and(|(request, current)| request.key_fingerprint() != current.certificate.public_key);
         if let Issuer::Acme(acme, host) = &issuer
-            && let Some(note) = self.store.note(&slot, Note::Attempts)?
+            && let Some(note) = self.store.annotation(&slot, Annotation::Attempts)?
         {
             let unreadable = |_| StateError::DamagedAttempts { place: state.place.clone() };
             let orders: Orders = serde_json::from_slice(&note).map_err(unreadable)?;
@@ -186,7 +186,7 @@ impl Observer {
     }
 
     fn authority(&self) -> Result<Option<Fingerprint>, CaError> {
-        let (stamp, mut cached) = (self.store.stamp(&Slot::Authority), locked(&self.authority));
+        let (stamp, mut cached) = (self.store.stamp(&StoreKey::Authority), locked(&self.authority));
         if let Some((_, fingerprint)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
             return Ok(fingerprint.clone());
         }

@@ -4,13 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::deployment::DeploymentConfig;
-use super::diagnostic::{Diagnostic, Location};
+use super::diagnostic::Diagnostic;
 use super::domain::{Domain, Route};
 use super::ignored::Ignored;
 use super::ingress::Ingress;
 use super::tls_route::TlsRoute;
 use super::yaml::Document;
-use crate::model::ObjectName;
 
 pub struct ManifestFile {
     pub path: Arc<Path>,
@@ -41,10 +40,6 @@ impl ManifestFile {
             unread: Vec::new(),
             ignored: Ignored::default(),
         }
-    }
-
-    pub fn domain_locations(&self) -> impl Iterator<Item = (ObjectName, Location)> {
-        self.domains.iter().map(|domain| (domain.name.clone(), domain.metadata.name.place.locate()))
     }
 
     pub fn has_ingress(&self) -> bool {

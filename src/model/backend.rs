@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ObjectId;
-use crate::model::address::{HostPort, Target};
-use crate::model::hostname::Hostname;
+use super::address::{HostPort, Target};
+use super::hostname::Hostname;
+use super::id::ObjectId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
@@ -37,13 +37,18 @@ impl Endpoints {
         self.0.insert(backend, endpoints);
     }
 
-    #[cfg(feature = "kubernetes")]
     pub fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
     }
 
     pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
         self.0.get(backend).cloned().unwrap_or_default()
+    }
+}
+
+impl FromIterator<(ObjectId, Arc<[HostPort]>)> for Endpoints {
+    fn from_iter<I: IntoIterator<Item = (ObjectId, Arc<[HostPort]>)>>(backends: I) -> Self {
+        Self(backends.into_iter().collect())
     }
 }
 

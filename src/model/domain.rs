@@ -1,12 +1,16 @@
-//! Domains in the model: hosts whose certificate and mapping the gateway looks after.
+//! Domains: hosts whose certificate and mapping the gateway looks after.
 
+use std::fmt;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Destination, ObjectId, ObjectName};
-use crate::model::hostname::Hostname;
+use super::backend::Destination;
+use super::hostname::Hostname;
+use super::id::ObjectId;
+use super::names::ObjectName;
 
+/// What a Domain asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Domain {
     pub name: ObjectName,
@@ -14,17 +18,12 @@ pub struct Domain {
     pub strategy: Strategy,
     pub renew_before: Option<Duration>,
     pub mtls: bool,
-    pub owner: Owner,
-    /// Only Kubernetes knows this.
-    pub created: Option<Timestamp>,
-    /// Its host was granted to it before, which beats age.
-    pub on_record: bool,
 }
 
 impl Domain {
-    /// Whether it has been granted its host in a cluster, where no other namespace may take that.
-    pub fn is_settled(&self) -> bool {
-        self.on_record && self.created.is_some()
+    /// Stands in for one that can't be read whole, and keeps its host from being served unchecked.
+    pub fn placeholder(name: ObjectName, host: Hostname, mtls: bool) -> Self {
+        Self { name, host, strategy: Strategy::Custom, renew_before: None, mtls }
     }
 }
 
@@ -34,40 +33,75 @@ pub enum Strategy {
     Custom,
 }
 
+/// A Domain with what decides whether it gets its host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeclaredDomain {
+    pub domain: Domain,
+    pub owner: Owner,
+    /// Only Kubernetes knows this.
+    pub created: Option<Timestamp>,
+    /// Its host was granted to it before, which beats age.
+    pub on_record: bool,
+}
+
 /// What a Domain's `routeRef` leads to.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Owner {
-    /// Gone or disabled, in words.
-    Absent(String),
-    /// Of no use, in words.
-    Unusable(String),
+    /// Gone or disabled.
+    Absent(Reason),
+    Unusable(Reason),
     Route {
         id: ObjectId,
         ingresses: Vec<usize>,
         destination: Destination,
         tls_enabled: bool,
     },
-    /// By its place in [`Model::routes`](super::Model::routes).
-    TlsRoute(usize),
+    TlsRoute(ObjectId),
 }
 
-/// Ties a Domain's host to the routes that serve it.
+/// Whether a Domain has its host.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Mapping {
-    pub domain: ObjectName,
-    pub host: Hostname,
-    /// One for each ingress that serves the host.
-    pub routes: Vec<usize>,
-    pub enforcement: Enforcement,
+pub enum Claim {
+    Mapped {
+        tls_enabled: bool,
+    },
+    /// Its owner is gone or disabled. With `keeps_host`, no other Domain may have the host meanwhile.
+    Waiting {
+        why: Reason,
+        keeps_host: bool,
+    },
+    Refused {
+        why: Reason,
+        keeps_host: bool,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Enforcement {
-    None,
-    /// The host's traffic goes only to endpoints that were seen to demand a client certificate.
-    Enforced,
-    /// The Domain wants that and has failed, so its own route serves the host to nobody.
-    Closed,
+impl Claim {
+    pub fn has_host(&self) -> bool {
+        match self {
+            Self::Mapped { .. } => true,
+            Self::Waiting { keeps_host, .. } | Self::Refused { keeps_host, .. } => *keeps_host,
+        }
+    }
+}
+
+/// Why a Domain isn't mapped, and what to do about it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reason {
+    pub cause: String,
+    pub help: String,
+}
+
+impl Reason {
+    pub fn new(cause: impl Into<String>, help: impl Into<String>) -> Self {
+        Self { cause: cause.into(), help: help.into() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.cause, self.help)
+    }
 }
 
 /// What a Route says, from a file or from Kubernetes.
@@ -81,19 +115,18 @@ pub struct RouteContract {
 impl RouteContract {
     /// Why it can't own a Domain for `host`, if it can't. `route` is its name.
     pub fn objection(&self, route: &str, host: &Hostname) -> Option<Owner> {
-        use Owner::{Absent, Unusable};
+        let reason = |cause: &str, help| Reason::new(format!("its Route `{route}` {cause}"), help);
         if !self.enabled {
-            Some(Absent(format!(
-                "its Route `{route}` is disabled; set `enabled: true`, or remove the Domain"
-            )))
+            Some(Owner::Absent(reason("is disabled", "set `enabled: true`, or remove the Domain")))
         } else if self.host != *host {
-            Some(Unusable(format!(
-                "its Route `{route}` has another host, {}; make the two the same",
-                self.host
+            Some(Owner::Unusable(reason(
+                &format!("has another host, {}", self.host),
+                "make the two the same",
             )))
         } else if !matches!(self.path.as_str(), "" | "/") {
-            Some(Unusable(format!(
-                "its Route `{route}` has a path, which a gateway that never decrypts can't see; use `path: /`"
+            Some(Owner::Unusable(reason(
+                "has a path, which a gateway that never decrypts can't see",
+                "use `path: /`",
             )))
         } else {
             None

@@ -110,10 +110,15 @@ impl ObjectId {
 
     /// An id whose label also spells out its kind and scope, for objects whose full names read alike.
     pub fn spelt_out(&self) -> Self {
+        let is_plain = |value: &str| value.chars().all(|c| c.is_alphanumeric() || "-_./:".contains(c));
+        // A long name was cut from the label, and may be all that differs.
+        let long_name = ("name", Some(self.name()).filter(|name| !self.label().ends_with(name)));
         let mut label = format!("{} ({}", self.label(), self.kind());
-        for (key, value) in Scope::KEYS.into_iter().zip(self.scope().values()) {
-            if let Some(value) = value {
-                label += &format!(" {key}={value:?}");
+        for (key, value) in Scope::KEYS.into_iter().zip(self.scope().values()).chain([long_name]) {
+            match value {
+                Some(value) if is_plain(value) => label += &format!(" {key}={value}"),
+                Some(value) => label += &format!(" {key}={value:?}"),
+                None => {}
             }
         }
         Self::labelled(label + ")", self.kind(), self.scope().clone(), self.name())
@@ -178,7 +183,7 @@ impl fmt::Display for ObjectId {
 
 impl fmt::Debug for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.spelt_out().label().fmt(f)
+        write!(f, "{} {self}", self.kind())
     }
 }
 
@@ -201,7 +206,7 @@ mod tests {
         assert!(ids.iter().all(|id| id.to_string() == "a/b/c"));
         assert_eq!(ids.iter().collect::<HashSet<_>>().len(), ids.len());
         assert_eq!(ids.iter().map(|id| id.spelt_out().to_string()).collect::<HashSet<_>>().len(), ids.len());
-        assert_eq!(ids[0].spelt_out().to_string(), r#"a/b/c (TlsRoute namespace="a")"#);
+        assert_eq!(ids[0].spelt_out().to_string(), "a/b/c (TlsRoute namespace=a)");
     }
 
     #[test]

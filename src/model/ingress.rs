@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::ObjectId;
-use crate::model::address::ListenAddr;
-use crate::model::hostname::NamePattern;
+use super::address::ListenAddr;
+use super::hostname::NamePattern;
+use super::id::ObjectId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ingress {
@@ -46,6 +46,11 @@ impl Ingress {
             postgres: false,
             fences: HashSet::new(),
         }
+    }
+
+    /// Whether some clients may not use it. A private ingress always has an `allow`.
+    pub fn is_restricted(&self) -> bool {
+        self.allow.is_some() || self.deny != Networks::default()
     }
 
     pub fn admits(&self, client: IpAddr) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::Destination;
-use super::hostname::{Hostname, NamePattern};
+use super::hostname::NamePattern;
 use super::id::ObjectId;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +15,12 @@ pub struct Route {
     pub rules: Vec<Rule>,
 }
 
+impl Route {
+    pub fn names(&self) -> impl Iterator<Item = &NamePattern> {
+        self.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.names)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     /// The rule holds if any of these does.
@@ -22,13 +28,6 @@ pub struct Rule {
     pub destinations: Vec<Destination>,
     /// Zero is never.
     pub idle_timeout: Duration,
-}
-
-impl Rule {
-    /// Whether it holds for the host, with some ALPN id or other.
-    pub fn names(&self, host: &Hostname) -> bool {
-        self.matches.iter().flat_map(|condition| &condition.names).any(|pattern| pattern.matches(Some(host)))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Choice, Index};
+use super::index::{Choice, Index};
 use crate::model::duration;
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::text::Shown;
-use crate::model::{Match, Model, Rule};
+use crate::model::{Endpoints, Match, ObjectId, Routing, Rule};
 use crate::protocol::Hello;
 
 const NEAREST_SHOWN: usize = 5;
@@ -24,13 +24,13 @@ pub struct Explanation {
     rule: Option<usize>,
     matched: Option<String>,
     idle_timeout: Option<String>,
-    destinations: Vec<Share>,
+    destinations: Vec<WeightedBackend>,
     nearest: Vec<NearMiss>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Share {
+struct WeightedBackend {
     deployment_config: Arc<str>,
     weight: u32,
     /// From 0 to 1.
@@ -46,20 +46,26 @@ struct NearMiss {
 }
 
 impl Explanation {
-    /// `index` is that of the ingress at `ingress` in the model.
-    pub fn new(model: &Model, ingress: usize, index: &Index, hello: &Hello) -> Self {
+    /// `index` is that of the ingress at `ingress` in `routing`.
+    pub fn new(
+        routing: &Routing,
+        endpoints: &Endpoints,
+        ingress: usize,
+        index: &Index,
+        hello: &Hello,
+    ) -> Self {
         let choice = index.lookup(hello).ok();
-        let rule = choice.map(|Choice { route, rule }| &model.routes[route].rules[rule]);
+        let rule = choice.map(|Choice { route, rule }| &routing.routes[route].rules[rule]);
         Self {
-            ingress: model.ingresses[ingress].id.label().clone(),
+            ingress: routing.ingresses[ingress].id.label().clone(),
             sni: hello.name.clone(),
             alpn: hello.alpn.ids().map(|id| String::from_utf8_lossy(id).into()).collect(),
-            route: choice.map(|choice| model.routes[choice.route].id.label().clone()),
+            route: choice.map(|choice| routing.routes[choice.route].id.label().clone()),
             rule: choice.map(|choice| choice.rule),
             matched: rule.and_then(|rule| holding_match(rule, hello)),
             idle_timeout: rule.map(|rule| duration::format(rule.idle_timeout)),
-            destinations: rule.map(|rule| shares(rule, model)).unwrap_or_default(),
-            nearest: if choice.is_none() { nearest(model, ingress, hello) } else { Vec::new() },
+            destinations: rule.map(|rule| weighted(rule, endpoints)).unwrap_or_default(),
+            nearest: if choice.is_none() { nearest(routing, ingress, hello) } else { Vec::new() },
         }
     }
 
@@ -103,23 +109,29 @@ impl fmt::Display for Explanation {
     }
 }
 
-/// Finds an ingress by its full name, else by its last part. With no name: the sole one, else `default`.
-pub fn choose_ingress(model: &Model, name: Option<&str>) -> Result<usize, String> {
-    if name.is_none() && model.ingresses.len() == 1 {
+#[derive(Debug, thiserror::Error)]
+#[error("no one ingress is named `{}`; there are: {}", Shown(.wanted), Shown(&.known.join(", ")))]
+pub struct UnknownIngress {
+    wanted: String,
+    known: Vec<Arc<str>>,
+}
+
+/// Finds an ingress by its full name, else by its own name. With no name: the sole one, else `default`.
+pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, UnknownIngress> {
+    if name.is_none() && routing.ingresses.len() == 1 {
         return Ok(0);
     }
     let wanted = name.unwrap_or("default");
-    let names = || model.ingresses.iter().map(|ingress| &**ingress.id.label());
-    let find = |holds: &dyn Fn(&str) -> bool| {
-        names().enumerate().filter(|(_, name)| holds(name)).map(|(at, _)| at).collect::<Vec<_>>()
+    let ids = || routing.ingresses.iter().map(|ingress| &ingress.id);
+    let find = |name_of: fn(&ObjectId) -> &str| {
+        ids().enumerate().filter(|(_, id)| name_of(id) == wanted).map(|(at, _)| at).collect::<Vec<_>>()
     };
-    match (&find(&|name| name == wanted)[..], &find(&|name| name.rsplit('/').next() == Some(wanted))[..]) {
+    match (&find(|id| id.label())[..], &find(|id| id.name().rsplit('/').next().unwrap_or_default())[..]) {
         (&[at], _) | (&[], &[at]) => Ok(at),
-        _ => Err(format!(
-            "no one ingress is named `{}`; there are: {}",
-            Shown(wanted),
-            Shown(&names().collect::<Vec<_>>().join(", "))
-        )),
+        _ => Err(UnknownIngress {
+            wanted: wanted.to_owned(),
+            known: ids().map(ObjectId::label).cloned().collect(),
+        }),
     }
 }
 
@@ -134,25 +146,25 @@ fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
     })
 }
 
-fn shares(rule: &Rule, model: &Model) -> Vec<Share> {
+fn weighted(rule: &Rule, endpoints: &Endpoints) -> Vec<WeightedBackend> {
     let total: f64 = rule.destinations.iter().map(|destination| f64::from(destination.weight)).sum();
     rule.destinations
         .iter()
-        .map(|destination| Share {
+        .map(|destination| WeightedBackend {
             deployment_config: destination.backend.id.label().clone(),
             weight: destination.weight,
             share: f64::from(destination.weight) / total,
             endpoints: destination
-                .targets(&model.endpoints.of(&destination.backend.id))
+                .targets(&endpoints.of(&destination.backend.id))
                 .map(|target| target.to_string())
                 .collect(),
         })
         .collect()
 }
 
-fn nearest(model: &Model, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
+fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
     let mut misses = Vec::new();
-    for route in &model.routes {
+    for route in &routing.routes {
         for (rule_at, rule) in route.rules.iter().enumerate() {
             let patterns = rule
                 .matches
@@ -180,7 +192,7 @@ fn nearest(model: &Model, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
                 true => reason(condition, pattern, hello),
                 false => format!(
                     "it has this name, but is served on ingress {}",
-                    &model.ingresses[route.ingress].id
+                    &routing.ingresses[route.ingress].id
                 ),
             },
         })

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::model::Model;
+use crate::model::Routing;
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::protocol::Hello;
 
-/// Places in [`Model::routes`] and in that route's rules.
+/// Places in [`Routing::routes`] and in that route's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choice {
     pub route: usize,
@@ -41,10 +41,10 @@ struct Entry {
 }
 
 impl Index {
-    /// One index for each of the model's ingresses.
-    pub fn build(model: &Model) -> Vec<Self> {
-        let mut indexes: Vec<Self> = model.ingresses.iter().map(|_| Self::default()).collect();
-        for (route_at, route) in model.routes.iter().enumerate() {
+    /// One index for each ingress.
+    pub fn build(routing: &Routing) -> Vec<Self> {
+        let mut indexes: Vec<Self> = routing.ingresses.iter().map(|_| Self::default()).collect();
+        for (route_at, route) in routing.routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
                 for condition in &rule.matches {
@@ -54,8 +54,10 @@ impl Index {
                 }
             }
         }
-        for (index, ingress) in indexes.iter_mut().zip(&model.ingresses) {
-            ingress.fences.iter().for_each(|pattern| index.insert(pattern, &[], FENCE));
+        for (index, ingress) in indexes.iter_mut().zip(&routing.ingresses) {
+            for pattern in &ingress.fences {
+                index.insert(pattern, &[], FENCE);
+            }
         }
         indexes
     }

@@ -1,42 +1,34 @@
 //! The compiled configuration that workers route by.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use socket2::Socket;
-
+use super::hosts::Hosts;
+use super::index::{Choice, Index, Miss};
 use crate::admission::Limits;
-use crate::model::address::{ListenAddr, unmapped};
+use crate::model::address::ListenAddr;
 use crate::model::hostname::Hostname;
-use crate::model::{self, Enforcement, Mapping, Model, ObjectId, ObjectName};
+use crate::model::{self, ObjectId, ObjectName, Routing};
 use crate::protocol::Hello;
-use crate::route::{Index, Miss};
 use crate::telemetry::{IngressStats, RouteStats, Stats};
 use crate::upstream::{Allowlist, Pools, WeightedBackend, Workload};
 
 #[derive(Default)]
 pub struct Table {
-    pub model: Model,
-    /// These three follow the order of the model.
+    pub routing: Arc<Routing>,
+    /// These three follow the order of `routing`.
     pub ingresses: Vec<Arc<Ingress>>,
     pub indexes: Vec<Index>,
     pub actions: Vec<Box<[Arc<Action>]>>,
-    pub workloads: HashMap<ObjectName, Arc<Workload>>,
-    /// For each host with enforced mTLS.
-    guards: HashMap<Hostname, Vec<Guard>>,
+    hosts: Hosts,
 }
 
-struct Guard {
-    ingress: usize,
-    /// If it holds for this route only, and not for whichever takes the host.
-    route: Option<usize>,
-    allowlist: Arc<Allowlist>,
-}
-
+/// Where a hello may go.
 pub struct Routed {
     pub action: Arc<Action>,
+    /// If mTLS is enforced for its host, the only endpoints that may have it.
     pub allowlist: Option<Arc<Allowlist>>,
 }
 
@@ -47,14 +39,7 @@ pub struct Ingress {
     pub limits: Arc<Limits>,
 }
 
-impl Ingress {
-    /// How many connections it has beyond its limit.
-    pub fn excess(&self) -> usize {
-        self.settings.max_connections.map_or(0, |limit| self.stats.active.load(Relaxed).saturating_sub(limit))
-    }
-}
-
-/// What a rule does, likewise.
+/// What a rule does with a connection, which may hold this without holding the table.
 pub struct Action {
     pub route: Arc<RouteStats>,
     pub rule: usize,
@@ -64,25 +49,79 @@ pub struct Action {
 
 impl Table {
     /// What connections have counted and hold carries over from this table.
-    pub fn succeeded_by(&self, model: Model, pools: &Pools, stats: &Stats, workers: usize) -> Self {
-        let ingress = |settings: &model::Ingress| match self.ingress_named(&settings.id) {
-            // Connections hold their ingress, and a copy for each reload would pin its pages in memory.
-            Some((_, old)) if old.settings == *settings => old.clone(),
-            old => {
-                let limits =
-                    old.map_or_else(|| Arc::new(Limits::new(workers)), |(_, old)| old.limits.clone());
-                Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), limits })
-            }
+    pub fn succeeded_by(&self, routing: Arc<Routing>, pools: &Pools, stats: &Stats, workers: usize) -> Self {
+        let ingresses = routing.ingresses.iter().map(|settings| self.next_ingress(settings, stats, workers));
+        let actions = self.next_actions(&routing, pools, stats);
+        let pools_of = |Choice { route, rule }| {
+            actions[route][rule].backends.iter().map(|weighted| weighted.pool.clone()).collect()
         };
-        let used = self
-            .model
-            .routes
-            .iter()
-            .zip(&self.actions)
-            .filter(|(_, actions)| actions.iter().any(|action| action.route.counts().is_some()));
+        Self {
+            ingresses: ingresses.collect(),
+            indexes: Index::build(&routing),
+            hosts: self.hosts.succeeded_by(&routing, pools_of),
+            actions,
+            routing,
+        }
+    }
+
+    pub fn route(&self, ingress: usize, hello: &Hello) -> Result<Routed, Miss> {
+        let Choice { route, rule } = self.indexes[ingress].lookup(hello)?;
+        let allowlist = |host| self.hosts.allowlist(host, &self.routing.routes[route].id);
+        Ok(Routed {
+            action: self.actions[route][rule].clone(),
+            allowlist: hello.name.as_ref().and_then(allowlist),
+        })
+    }
+
+    /// The ingress that serves a connection from `listener`, with its place in the table.
+    ///
+    /// A listener that has outlived a move to narrower addresses is served only in part. Only then is
+    /// `local_addr` asked what the client connected to.
+    pub fn ingress_of(
+        &self,
+        listener: ListenAddr,
+        local_addr: impl FnOnce() -> Option<SocketAddr>,
+    ) -> Option<(usize, &Arc<Ingress>)> {
+        let covering =
+            |addr| self.find_ingress(|ingress| ingress.listen.iter().any(|listen| listen.covers(addr)));
+        covering(listener).or_else(|| covering(ListenAddr::One(local_addr()?)))
+    }
+
+    pub fn ingress_named(&self, id: &ObjectId) -> Option<(usize, &Arc<Ingress>)> {
+        self.find_ingress(|ingress| ingress.id == *id)
+    }
+
+    /// What stands behind a mapped Domain's host.
+    pub fn workload(&self, domain: &ObjectName) -> Option<Arc<Workload>> {
+        self.hosts.workload(domain)
+    }
+
+    /// Whether a route that anyone may reach names the host.
+    pub fn has_public_host(&self, host: &Hostname) -> bool {
+        let mut ingresses = self.ingresses.iter().zip(&self.indexes);
+        ingresses.any(|(ingress, index)| ingress.settings.allow.is_none() && index.names(host))
+    }
+
+    fn find_ingress(&self, wanted: impl Fn(&model::Ingress) -> bool) -> Option<(usize, &Arc<Ingress>)> {
+        self.ingresses.iter().enumerate().find(|(_, ingress)| wanted(&ingress.settings))
+    }
+
+    fn next_ingress(&self, settings: &model::Ingress, stats: &Stats, workers: usize) -> Arc<Ingress> {
+        let limits = match self.ingress_named(&settings.id) {
+            // Connections hold their ingress, and a copy for each reload would pin its pages in memory.
+            Some((_, old)) if old.settings == *settings => return old.clone(),
+            Some((_, old)) => old.limits.clone(),
+            None => Arc::new(Limits::new(workers)),
+        };
+        Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), limits })
+    }
+
+    fn next_actions(&self, routing: &Routing, pools: &Pools, stats: &Stats) -> Vec<Box<[Arc<Action>]>> {
+        let old = self.routing.routes.iter().zip(&self.actions);
+        let used = old.filter(|(_, actions)| actions.iter().any(|action| action.route.counts().is_some()));
         let used: HashMap<_, _> = used.map(|(route, actions)| (&route.id, actions)).collect();
-        let actions = model.routes.iter().map(|route| {
-            let stats = stats.route(&model.ingresses[route.ingress].id, &route.id);
+        let compile = |route: &model::Route| {
+            let stats = stats.route(&routing.ingresses[route.ingress].id, &route.id);
             let action = |(at, rule): (usize, &model::Rule)| {
                 let backends = pools.backends(&rule.destinations);
                 if let Some(old) = used.get(&route.id).and_then(|actions| actions.get(at)) {
@@ -91,97 +130,26 @@ impl Table {
                 Arc::new(Action { route: stats.clone(), rule: at, idle_timeout: rule.idle_timeout, backends })
             };
             route.rules.iter().enumerate().map(action).collect()
-        });
-        let (ingresses, actions) = (model.ingresses.iter().map(ingress).collect(), actions.collect());
-        let mut table = Self { ingresses, indexes: Index::build(&model), actions, model, ..Self::default() };
-        table.add_workloads(self);
-        table
-    }
-
-    fn add_workloads(&mut self, previous: &Self) {
-        for Mapping { domain, host, routes, enforcement } in &self.model.mappings {
-            let known = previous
-                .workloads
-                .get(domain)
-                .filter(|known| known.host == *host)
-                .and_then(|known| known.allowlist.clone());
-            let allowlist = match enforcement {
-                Enforcement::None => None,
-                Enforcement::Enforced => Some(known.unwrap_or_default()),
-                Enforcement::Closed => Some(Arc::new(Allowlist::closed())),
-            };
-            for (&route, allowlist) in routes.iter().zip(allowlist.iter().cycle()) {
-                let (ingress, route) = (
-                    self.model.routes[route].ingress,
-                    (*enforcement == Enforcement::Closed).then_some(route),
-                );
-                self.guards.entry(host.clone()).or_default().push(Guard {
-                    ingress,
-                    route,
-                    allowlist: allowlist.clone(),
-                });
-            }
-            if *enforcement != Enforcement::Closed {
-                let rules = routes
-                    .iter()
-                    .flat_map(|&route| self.model.routes[route].rules.iter().zip(&self.actions[route]));
-                let pools = rules
-                    .filter(|(rule, _)| rule.names(host))
-                    .flat_map(|(_, action)| &action.backends)
-                    .map(|weighted| weighted.pool.clone());
-                self.workloads.insert(
-                    domain.clone(),
-                    Arc::new(Workload { host: host.clone(), pools: pools.collect(), allowlist }),
-                );
-            }
-        }
-    }
-
-    /// The ingress that serves a socket accepted on `listener`, with its place in the model.
-    pub fn ingress_of(&self, socket: &Socket, listener: ListenAddr) -> Option<(usize, &Arc<Ingress>)> {
-        let covering =
-            |addr| self.find_ingress(|ingress| ingress.listen.iter().any(|listen| listen.covers(addr)));
-        // A listener that has outlived a move to narrower addresses is served only in part.
-        covering(listener)
-            .or_else(|| covering(ListenAddr::One(unmapped(socket.local_addr().ok()?.as_socket()?))))
-    }
-
-    pub fn ingress_named(&self, id: &ObjectId) -> Option<(usize, &Arc<Ingress>)> {
-        self.find_ingress(|ingress| ingress.id == *id)
-    }
-
-    fn find_ingress(&self, wanted: impl Fn(&model::Ingress) -> bool) -> Option<(usize, &Arc<Ingress>)> {
-        self.ingresses.iter().enumerate().find(|(_, ingress)| wanted(&ingress.settings))
-    }
-
-    pub fn route(&self, ingress: usize, hello: &Hello) -> Result<Routed, Miss> {
-        let choice = self.indexes[ingress].lookup(hello)?;
-        let mut guards = hello.name.as_ref().and_then(|name| self.guards.get(name)).into_iter().flatten();
-        let guard = guards
-            .find(|guard| guard.ingress == ingress && guard.route.is_none_or(|route| route == choice.route));
-        Ok(Routed {
-            action: self.actions[choice.route][choice.rule].clone(),
-            allowlist: guard.map(|guard| guard.allowlist.clone()),
-        })
+        };
+        routing.routes.iter().map(compile).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Kind;
     use crate::upstream::Upstreams;
 
     #[tokio::test]
-    async fn an_unchanged_ingress_is_shared_and_a_changed_one_keeps_its_door() {
+    async fn an_unchanged_ingress_is_shared_and_a_changed_one_keeps_its_limits() {
         let stats = Arc::new(Stats::default());
         let upstreams = Upstreams::new(stats.clone(), Vec::new(), tokio::runtime::Handle::current());
         let after = |table: &Table, postgres| {
-            let ingress = model::Ingress {
-                postgres,
-                ..model::Ingress::public(ObjectId::unscoped(crate::model::Kind::TlsRoute, "a"), Vec::new())
-            };
-            let model = Model { ingresses: vec![ingress], ..Model::default() };
-            table.succeeded_by(model.clone(), &upstreams.update(&model), &stats, 1)
+            let id = ObjectId::unscoped(Kind::PublicIngress, "a");
+            let ingress = model::Ingress { postgres, ..model::Ingress::public(id, Vec::new()) };
+            let routing = Arc::new(Routing { ingresses: vec![ingress], ..Routing::default() });
+            table.succeeded_by(routing.clone(), &upstreams.pools_for(&routing, Arc::default()), &stats, 1)
         };
         let first = after(&Table::default(), false);
         let [same, changed] = [false, true].map(|postgres| after(&first, postgres).ingresses.remove(0));

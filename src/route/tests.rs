@@ -7,9 +7,9 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::*;
+use super::index::{Choice, Index, Miss};
 use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Ingress, Match, Model, ObjectId, Route, Rule};
+use crate::model::{Ingress, Match, ObjectId, Route, Routing, Rule};
 use crate::protocol::{AlpnList, Hello};
 
 const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
@@ -39,7 +39,7 @@ fn random_match(rng: &mut StdRng) -> Match {
 }
 
 /// Drops matches that another route already has, which validation would refuse.
-fn random_model(rng: &mut StdRng) -> Model {
+fn random_model(rng: &mut StdRng) -> Routing {
     let clash = |a: &Match, b: &Match| {
         a.names.iter().any(|name| b.names.contains(name))
             && (a.alpn.iter().any(|id| b.alpn.contains(id)) || (a.alpn.is_empty() && b.alpn.is_empty()))
@@ -58,17 +58,17 @@ fn random_model(rng: &mut StdRng) -> Model {
             rules,
         });
     }
-    Model {
+    Routing {
         ingresses: vec![Ingress::public(
             ObjectId::unscoped(crate::model::Kind::TlsRoute, "default"),
             Vec::new(),
         )],
         routes,
-        ..Model::default()
+        ..Routing::default()
     }
 }
 
-fn naive(model: &Model, hello: &Hello) -> Result<Choice, Miss> {
+fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
     let name = hello.name.as_ref().map(Hostname::as_str);
     let name_rank = |pattern: &NamePattern| match pattern {
         NamePattern::Exact(exact) => (name == Some(exact.as_str())).then_some(1000),
@@ -85,12 +85,12 @@ fn naive(model: &Model, hello: &Hello) -> Result<Choice, Miss> {
     };
     let matches =
         |route: &Route| route.rules.iter().flat_map(|rule| rule.matches.clone()).collect::<Vec<_>>();
-    let ranked = model.routes.iter().enumerate();
+    let ranked = routing.routes.iter().enumerate();
     let best = ranked
         .filter_map(|(at, route)| Some((matches(route).iter().filter_map(rank).max()?, Reverse(at))))
         .max();
     let Some((_, Reverse(route))) = best else {
-        let named = model
+        let named = routing
             .routes
             .iter()
             .flat_map(matches)
@@ -99,7 +99,7 @@ fn naive(model: &Model, hello: &Hello) -> Result<Choice, Miss> {
         return Err(if named { Miss::Alpn } else { Miss::Name });
     };
     let rule =
-        model.routes[route].rules.iter().position(|rule| rule.matches.iter().any(|m| rank(m).is_some()));
+        routing.routes[route].rules.iter().position(|rule| rule.matches.iter().any(|m| rank(m).is_some()));
     Ok(Choice { route, rule: rule.unwrap() })
 }
 
@@ -108,15 +108,15 @@ fn the_index_agrees_with_a_naive_reading() {
     let (mut later_rules, mut alpn_misses) = (0, 0);
     for seed in 0..1000 {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let model = random_model(rng);
-        let index = Index::build(&model).remove(0);
+        let routing = random_model(rng);
+        let index = Index::build(&routing).remove(0);
         for _ in 0..30 {
             let hello = Hello {
                 name: rng.random_bool(0.9).then(|| random_name(rng)),
                 alpn: AlpnList::from_ids(random_ids(rng).into_iter().map(str::as_bytes)),
             };
             let choice = index.lookup(&hello);
-            assert_eq!(choice, naive(&model, &hello), "seed {seed}: {hello:?}");
+            assert_eq!(choice, naive(&routing, &hello), "seed {seed}: {hello:?}");
             later_rules += usize::from(choice.is_ok_and(|choice| choice.rule > 0));
             alpn_misses += usize::from(choice == Err(Miss::Alpn));
         }

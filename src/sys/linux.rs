@@ -113,9 +113,10 @@ fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
     (result == 0).then_some(info)
 }
 
-/// Whether any process has the file open for writing; `None` where we may not ask.
-pub fn is_open_for_writing(path: &Path) -> Option<bool> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+/// Keeps others from opening the file for writing until the result is dropped. It fails with `WouldBlock` if
+/// someone has it open for writing now, and with another error where we may not ask.
+pub fn hold_off_writers(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     // SAFETY: both calls take a live descriptor and plain integers. A read lease is refused while
     // there is a writer, and ends as `file` closes. A writer that comes in between would raise
     // SIGIO, which kills, so the signal is first changed to one that is ignored.
@@ -123,11 +124,7 @@ pub fn is_open_for_writing(path: &Path) -> Option<bool> {
         libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
             && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
     };
-    if leased {
-        Some(false)
-    } else {
-        (io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(true)
-    }
+    if leased { Ok(file) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Gives the system back what a reload has freed, which glibc would otherwise keep.

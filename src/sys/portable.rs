@@ -64,8 +64,8 @@ pub fn since_last_send(_: &Socket) -> Option<Duration> {
     None
 }
 
-pub fn is_open_for_writing(_: &Path) -> Option<bool> {
-    None
+pub fn hold_off_writers(_: &Path) -> io::Result<std::fs::File> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 pub fn return_free_memory() {}

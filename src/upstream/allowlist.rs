@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 
-/// Empty until the first probes have ended.
+/// It admits nothing until the first probes have ended.
 #[derive(Default)]
 pub struct Allowlist(ArcSwapOption<Vec<SocketAddr>>);
 

@@ -1,5 +1,6 @@
 //! Keeps each pool's endpoints up to date with the configuration and with DNS.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
@@ -14,7 +15,7 @@ use super::health::{self, Check};
 use super::pool::{Member, Members, Pool};
 use super::selection::WeightedBackend;
 use crate::model::address::{Host, ListenAddr};
-use crate::model::{Backend, Destination, Model, ObjectId};
+use crate::model::{Backend, Destination, Endpoints, ObjectId, Routing};
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
@@ -30,6 +31,7 @@ struct State {
     runtime: Handle,
     stats: Arc<Stats>,
     listeners: Vec<ListenAddr>,
+    written: Arc<Endpoints>,
     pools: HashMap<PoolKey, Arc<Pool>>,
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
     endpoints: HashMap<(ObjectId, SocketAddr), Weak<Endpoint>>,
@@ -44,7 +46,7 @@ struct Name {
     _refresh: Task,
 }
 
-/// The pools of the configuration last given to [`Upstreams::update`].
+/// The pools of the configuration last given to [`Upstreams::pools_for`].
 pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
 
 impl Pools {
@@ -67,6 +69,7 @@ impl Upstreams {
             runtime,
             stats,
             listeners: Vec::new(),
+            written: Arc::default(),
             pools: HashMap::new(),
             endpoints: HashMap::new(),
             checks: HashMap::new(),
@@ -82,53 +85,78 @@ impl Upstreams {
         pools
     }
 
-    pub fn update(&self, model: &Model) -> Pools {
+    /// The endpoints as the configuration being served has them.
+    pub fn endpoints(&self) -> Arc<Endpoints> {
+        locked(&self.state).written.clone()
+    }
+
+    /// The pools for a new table. A backend that has changed gets a new one, so that the old table never
+    /// leads to endpoints that were meant for the new routes.
+    pub fn pools_for(&self, routing: &Routing, endpoints: Arc<Endpoints>) -> Pools {
         let state = &mut *locked(&self.state);
-        state.listeners = model.listen_addrs();
-        state.names.values_mut().for_each(|name| name.users.clear());
-        let old = std::mem::take(&mut state.pools);
-        for destination in model.destinations() {
-            if state.pools.contains_key(&key(destination)) {
-                continue;
+        let listeners_moved =
+            std::mem::replace(&mut state.listeners, routing.listen_addrs()) != state.listeners;
+        let (old, mut stale) = (std::mem::take(&mut state.pools), Vec::new());
+        state.written = endpoints;
+        state.pools.reserve(old.len());
+        for destination in routing.destinations() {
+            let Entry::Vacant(slot) = state.pools.entry(key(destination)) else { continue };
+            let old = old.get(slot.key());
+            let kept = old
+                .filter(|pool| pool.spec.backend == destination.backend && is_current(pool, &state.written));
+            let pool = kept.cloned().unwrap_or_else(|| {
+                let turn = AtomicUsize::new(old.map_or(0, |pool| pool.turn.load(Relaxed)));
+                Arc::new(Pool { spec: destination.clone(), members: Default::default(), turn })
+            });
+            if kept.is_none() || listeners_moved {
+                stale.push(pool.clone());
             }
-            let written = model.endpoints.of(&destination.backend.id);
-            let pool = match old.get(&key(destination)) {
-                Some(pool)
-                    if pool.spec.backend == destination.backend && pool.members.load().written == written =>
-                {
-                    pool.clone()
-                }
-                old => Arc::new(Pool {
-                    spec: destination.clone(),
-                    members: Arc::new(Members { written: written.clone(), ..Members::default() }).into(),
-                    turn: AtomicUsize::new(old.map_or(0, |pool| pool.turn.load(Relaxed))),
-                }),
-            };
-            for endpoint in written.iter() {
+            slot.insert(pool);
+        }
+        self.refresh(state, &stale);
+        Pools(state.pools.clone())
+    }
+
+    /// Changes endpoints in the pools that the table being served has, and says whether any did change.
+    pub fn set_endpoints(&self, endpoints: Arc<Endpoints>) -> bool {
+        let state = &mut *locked(&self.state);
+        let stale: Vec<_> =
+            state.pools.values().filter(|pool| !is_current(pool, &endpoints)).cloned().collect();
+        state.written = endpoints;
+        self.refresh(state, &stale);
+        !stale.is_empty()
+    }
+
+    /// Looks up the names that are now in use and no others, and fills the `stale` pools.
+    fn refresh(&self, state: &mut State, stale: &[Arc<Pool>]) {
+        for name in state.names.values_mut() {
+            name.users.clear();
+        }
+        for ((backend, _), pool) in &state.pools {
+            for endpoint in state.written.of(backend).iter() {
                 if let Host::Name(name) = &endpoint.host {
-                    state
-                        .names
-                        .entry(name.clone())
-                        .or_insert_with(|| self.follow(name, &state.runtime))
-                        .users
-                        .push(pool.clone());
+                    let known =
+                        state.names.entry(name.clone()).or_insert_with(|| self.follow(name, &state.runtime));
+                    known.users.push(pool.clone());
                 }
             }
-            state.fill(&pool);
-            state.pools.insert(key(destination), pool);
         }
         state.names.retain(|_, name| !name.users.is_empty());
+        for pool in stale {
+            state.fill(pool);
+        }
         state.forget_the_gone();
-        Pools(state.pools.clone())
     }
 
     fn follow(&self, name: &str, runtime: &Handle) -> Name {
         let (name, dns, state) = (Box::<str>::from(name), self.dns.clone(), Arc::downgrade(&self.state));
         let refresh = runtime.spawn(async move {
-            dns.follow(&name, |addresses| {
-                state.upgrade().into_iter().for_each(|state| locked(&state).learn(&name, addresses.clone()))
-            })
-            .await;
+            let learn = |addresses| {
+                if let Some(state) = state.upgrade() {
+                    locked(&state).learn(&name, addresses);
+                }
+            };
+            dns.follow(&name, learn).await;
         });
         Name { addresses: None, users: Vec::new(), _refresh: refresh.into() }
     }
@@ -138,7 +166,9 @@ impl State {
     fn learn(&mut self, name: &str, addresses: Vec<IpAddr>) {
         let Some(known) = self.names.get_mut(name) else { return };
         known.addresses = Some(addresses);
-        known.users.clone().iter().for_each(|pool| self.fill(pool));
+        for pool in known.users.clone() {
+            self.fill(&pool);
+        }
         self.forget_the_gone();
     }
 
@@ -153,7 +183,7 @@ impl State {
 
     fn fill(&mut self, pool: &Pool) {
         let backend = &pool.spec.backend.id;
-        let written = pool.members.load().written.clone();
+        let written = self.written.of(backend);
         let mut members = Members { written: written.clone(), ..Members::default() };
         let mut seen = HashSet::new();
         for target in pool.spec.targets(&written) {
@@ -201,6 +231,10 @@ impl State {
             endpoint
         })
     }
+}
+
+fn is_current(pool: &Pool, endpoints: &Endpoints) -> bool {
+    pool.members.load().written == endpoints.of(&pool.spec.backend.id)
 }
 
 fn key(destination: &Destination) -> PoolKey {

@@ -10,10 +10,10 @@ use crate::model::ProxyVersion;
 use crate::model::hostname::Hostname;
 
 pub struct Workload {
-    pub host: Hostname,
-    pub pools: Vec<Arc<Pool>>,
+    host: Hostname,
+    pools: Vec<Arc<Pool>>,
     /// With enforced mTLS.
-    pub allowlist: Option<Arc<Allowlist>>,
+    allowlist: Option<Arc<Allowlist>>,
 }
 
 /// An address to probe.
@@ -26,6 +26,15 @@ pub struct ProbeTarget {
 }
 
 impl Workload {
+    pub fn new(host: Hostname, pools: Vec<Arc<Pool>>, allowlist: Option<Arc<Allowlist>>) -> Self {
+        Self { host, pools, allowlist }
+    }
+
+    /// What was proven under one name says nothing of another.
+    pub fn allowlist_for(&self, host: &Hostname) -> Option<Arc<Allowlist>> {
+        self.allowlist.clone().filter(|_| self.host == *host)
+    }
+
     pub fn endpoints(&self) -> Vec<ProbeTarget> {
         let (mut targets, now) = (Vec::new(), Instant::now());
         for pool in &self.pools {
@@ -51,6 +60,8 @@ impl Workload {
 
     /// Lets the host's traffic go to these endpoints and no others, if mTLS is enforced.
     pub fn admit(&self, proven: Vec<SocketAddr>) {
-        self.allowlist.iter().for_each(|allowlist| allowlist.admit(proven.clone()));
+        if let Some(allowlist) = &self.allowlist {
+            allowlist.admit(proven);
+        }
     }
 }

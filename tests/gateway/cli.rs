@@ -110,3 +110,14 @@ fn run_logs_to_standard_error_only() {
 
     assert_eq!(gateway.process.stdout(), "");
 }
+
+#[test]
+fn an_empty_variable_is_unset() {
+    let folder = Folder::with(site("shop", "shop.test", "127.0.0.1:1"));
+    let help = folder.snigate(&["run", "--help"]).stdout;
+    let words = help.split(|c: char| !c.is_ascii_uppercase() && c != '_');
+    let variables: Vec<_> =
+        words.filter(|word| word.starts_with("SNIGATE_")).map(|name| (name, "")).collect();
+    assert!(variables.contains(&("SNIGATE_ACCESS_LOG", "")));
+    run(snigate().arg("check").envs(variables).current_dir(folder.path(""))).exits(0).prints("ok: 1 route");
+}

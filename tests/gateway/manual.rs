@@ -1,4 +1,4 @@
-//! The manual stays true: its examples work, its links lead somewhere, and its map is the code's.
+//! The manual stays true: its examples work, and its links lead somewhere.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -7,13 +7,13 @@ use std::{env, fs};
 
 use crate::harness::*;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn read(path: impl AsRef<Path>) -> String {
+pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(Path::new(ROOT).join(path)).unwrap()
 }
 
-fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let paths = fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(|entry| entry.unwrap().path());
     let all = paths.flat_map(|path| if path.is_dir() { files_in(&path, extension) } else { vec![path] });
     all.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
@@ -71,30 +71,6 @@ fn it_names_every_flag() {
         let words = help.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
         for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
             assert!(manual.contains(flag), "{flag} of {command}");
-        }
-    }
-}
-
-#[test]
-fn modules_import_only_from_lower_rows_of_the_map() {
-    let map = read("ARCHITECTURE.md");
-    let rows = map.split("## Modules").nth(1).unwrap().lines().filter(|line| line.starts_with("| `"));
-    let modules = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
-    let ranks: HashMap<&str, usize> = modules.zip(0..).collect();
-
-    for path in files_in("src".as_ref(), "rs") {
-        let top = path.strip_prefix(ROOT).unwrap().iter().nth(1).unwrap().to_str().unwrap();
-        let module = top.trim_end_matches(".rs");
-        let Some(rank) = ranks.get(module) else {
-            assert!(["lib", "main"].contains(&module), "{module} is not on the map");
-            continue;
-        };
-        for rest in read(&path).split("crate::").skip(1) {
-            let list = rest.strip_prefix('{').and_then(|list| list.split('}').next());
-            let first = || rest.split(|c: char| !c.is_ascii_lowercase()).next().unwrap();
-            for used in list.unwrap_or_else(first).split(',').map(str::trim) {
-                assert!(ranks[used] >= *rank, "{path:?} imports {used}, which is above it");
-            }
         }
     }
 }

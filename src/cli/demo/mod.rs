@@ -9,8 +9,9 @@ use std::time::Duration;
 use clap::Parser;
 use tokio::net::TcpListener;
 
+use super::failure::{Failure, print};
 use super::flags::{AdminAddr, RunFlags};
-use super::{Failure, print, run};
+use super::run;
 use crate::dataplane::listen;
 use crate::domain::issuer::builtin;
 use crate::domain::store::StateFolder;

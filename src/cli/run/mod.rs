@@ -2,30 +2,31 @@
 
 mod running;
 mod signals;
-mod sources;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use socket2::Socket;
+use tokio::runtime::Handle;
 
 use self::running::Running;
 pub use self::signals::Signals;
-pub use self::sources::KubernetesFlags;
-use self::sources::Sources;
-use super::Failure;
+use super::failure::Failure;
 use super::flags::{LogFlags, RunFlags};
-use crate::admin::answer_challenge;
 use crate::admin::http::Server;
-use crate::admin::{self, Subject};
+use crate::admin::{self, answer_challenge};
+use crate::controller::{self, Gateway, Ledger, Sources, StartError};
 use crate::dataplane::handover::{self, Inheritance};
-use crate::dataplane::listen;
-use crate::dataplane::{Gateway, Settings};
+use crate::dataplane::{Dataplane, Settings};
+use crate::domain::Domains;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::source::kubernetes::{ConnectError, Kubernetes};
 use crate::sys::pid_file::PidFile;
 use crate::sys::systemd;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
+use crate::upstream::Upstreams;
 
 pub fn run(flags: RunFlags) -> Result<(), Failure> {
     let inheritance = Inheritance::claim().map_err(Failure::system("use the inherited sockets"))?;
@@ -65,28 +66,34 @@ pub async fn serve(
         .map_err(Failure::system("write the pid file"))?;
     let admin_socket = open_admin(&flags, &mut inheritance)?;
     let challenge_socket = open_challenge_listener(&flags, &mut inheritance)?;
-    let (domain_settings, sources) = (flags.domains.settings()?, Sources::choose(&flags.kubernetes).await?);
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
         flags.listen = inheritance.sockets.iter().map(|(addr, _)| *addr).collect();
     }
-    let gateway = start_gateway(&flags, &mut inheritance)?;
-    let domains = Arc::new(sources.domains(&flags, domain_settings, gateway.clone()));
-    let subject = Subject { gateway: gateway.clone(), domains: domains.clone() };
-    let mut servers = start_servers(admin_socket, challenge_socket, &subject)
+    let (sources, domains) = open_sources(&flags, &mut inheritance).await?;
+    let gateway = start_gateway(&flags, domains, &mut inheritance)?;
+    let mut servers = start_servers(admin_socket, challenge_socket, &gateway)
         .map_err(Failure::system("start an HTTP listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
-    servers.iter_mut().filter(|_| !inheritance.is_upgrade()).for_each(Server::open);
-    let reload = tokio::select! {
-        reload = sources.start(&flags, std::mem::take(&mut inheritance.files), &subject) => reload?,
+    if !inheritance.is_upgrade() {
+        open_all(&mut servers);
+    }
+    let controller = tokio::select! {
+        started = controller::start(gateway.clone(), sources, flags.load_settings()) => started,
         () = signals.stop() => return Ok(()),
     };
-    servers.iter_mut().for_each(Server::open);
-    pid_file.iter_mut().for_each(PidFile::publish);
+    let controller = controller.map_err(|error| match error {
+        StartError::Refused(causes) => Failure(causes),
+        StartError::Thread(error) => Failure::system("start the controller")(error),
+    })?;
+    open_all(&mut servers);
+    if let Some(pid_file) = &mut pid_file {
+        pid_file.publish();
+    }
     systemd::notify_ready();
     inheritance.release_predecessor();
     on_ready();
 
-    let mut running = Running { flags, gateway, domains, servers, reload, program, signals };
+    let mut running = Running { flags, gateway, servers, controller, program, signals };
     let replaced = running.obey().await;
     running.leave(replaced).await;
     Ok(())
@@ -95,20 +102,12 @@ pub async fn serve(
 fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<Socket>, Failure> {
     let Some(addr) = flags.admin.0 else { return Ok(None) };
     let socket = inheritance.take_or_bind(addr).map_err(|error| {
-        let mut failure = *listen::failure(addr, &error);
-        failure.help =
-            "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off".to_owned();
+        let help = "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off";
         // One run tells everything that is wrong.
-        Failure(
-            flags
-                .loader()
-                .load()
-                .diagnostics
-                .into_iter()
-                .filter(|found| found.is_error())
-                .chain([failure])
-                .collect(),
-        )
+        let mut causes =
+            flags.load_offline(false).err().map_or(Vec::new(), |refusal| refusal.into_causes(false));
+        causes.push(Diagnostic::error(error.to_string(), help));
+        Failure(causes)
     })?;
     tracing::info!(address = %addr, "admin listening");
     Ok(Some(socket))
@@ -120,7 +119,7 @@ fn open_challenge_listener(
 ) -> Result<Option<Socket>, Failure> {
     let Some(addr) = flags.domains.challenge_address() else { return Ok(None) };
     let socket = inheritance.take_or_bind(addr).map_err(|error| {
-        let mut failure = listen::failure(addr, &error);
+        let mut failure = Diagnostic::from(error);
         failure.help += "; this is `--acme-listen`";
         failure
     })?;
@@ -128,19 +127,35 @@ fn open_challenge_listener(
     Ok(Some(socket))
 }
 
-fn start_servers(
-    admin: Option<Socket>,
-    challenges: Option<Socket>,
-    subject: &Subject,
-) -> std::io::Result<Vec<Server>> {
-    let (subject, domains) = (subject.clone(), subject.domains.clone());
-    let admin = admin
-        .map(|socket| Server::spawn("admin", socket, move |request| admin::answer(subject.clone(), request)));
-    let answer = move |request| std::future::ready(answer_challenge(&domains, &request));
-    admin.into_iter().chain(challenges.map(|socket| Server::spawn("challenges", socket, answer))).collect()
+/// Chooses where the configuration comes from, and with that where Domains keep their state.
+async fn open_sources(
+    flags: &RunFlags,
+    inheritance: &mut Inheritance,
+) -> Result<(Sources, Domains), Failure> {
+    let (settings, inherited) = (flags.domains.settings()?, std::mem::take(&mut inheritance.files));
+    let Some(cluster) = flags.kubernetes.settings() else {
+        let folder = Arc::new(flags.domains.state.folder());
+        let sources = Sources {
+            files: Some(flags.reader()),
+            inherited,
+            cluster: None,
+            ledger: Ledger::new(Some(folder.clone())),
+        };
+        return Ok((sources, Domains::new(settings, folder)));
+    };
+    let cluster = Kubernetes::connect(cluster)
+        .await
+        .map_err(|error| Failure::new(error.to_string(), ConnectError::HELP))?;
+    let (files, domains) =
+        (flags.config.is_some().then(|| flags.reader()), Domains::new(settings, cluster.store()));
+    Ok((Sources { files, inherited, cluster: Some(cluster), ledger: Ledger::new(None) }, domains))
 }
 
-fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<Gateway>, Failure> {
+fn start_gateway(
+    flags: &RunFlags,
+    domains: Domains,
+    inheritance: &mut Inheritance,
+) -> Result<Arc<Gateway>, Failure> {
     let stats = Arc::new(Stats::default());
     let open_log = |path: &PathBuf| {
         AccessLog::open(path, stats.clone())
@@ -149,11 +164,30 @@ fn start_gateway(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Arc<
     let settings = Settings {
         workers: flags.workers.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN),
         splice: !flags.no_splice,
-        nameservers: flags.nameserver.clone(),
         access_log: flags.access_log.as_ref().map(open_log).transpose()?,
         inherited: std::mem::take(&mut inheritance.sockets),
     };
-    Gateway::start(settings, stats, tokio::runtime::Handle::current())
-        .map(Arc::new)
-        .map_err(Failure::system("start the workers"))
+    let dataplane =
+        Dataplane::start(settings, Handle::current()).map_err(Failure::system("start the workers"))?;
+    let upstreams = Upstreams::new(stats.clone(), flags.nameserver.clone(), Handle::current());
+    Ok(Arc::new(Gateway::new(dataplane, upstreams, domains, stats)))
+}
+
+fn start_servers(
+    admin: Option<Socket>,
+    challenges: Option<Socket>,
+    gateway: &Arc<Gateway>,
+) -> std::io::Result<Vec<Server>> {
+    let [for_admin, for_challenges] = [gateway.clone(), gateway.clone()];
+    let admin = admin.map(|socket| {
+        Server::spawn("admin", socket, move |request| admin::answer(for_admin.clone(), request))
+    });
+    let answer = move |request| std::future::ready(answer_challenge(&for_challenges, &request));
+    admin.into_iter().chain(challenges.map(|socket| Server::spawn("challenges", socket, answer))).collect()
+}
+
+fn open_all(servers: &mut [Server]) {
+    for server in servers {
+        server.open();
+    }
 }

@@ -8,20 +8,16 @@ use socket2::Socket;
 use super::signals::{Order, Signals};
 use crate::admin::http::Server;
 use crate::cli::flags::RunFlags;
-use crate::dataplane::Gateway;
+use crate::controller::{self, Gateway};
 use crate::dataplane::handover::Successor;
-use crate::domain::Domains;
-use crate::source::files::ReloadHandle;
 use crate::sys::systemd;
 
 pub struct Running {
     pub flags: RunFlags,
     pub gateway: Arc<Gateway>,
-    pub domains: Arc<Domains>,
     /// The admin and the challenge listener.
     pub servers: Vec<Server>,
-    /// If files are read.
-    pub reload: Option<ReloadHandle>,
+    pub controller: controller::Handle,
     /// What an upgrade starts.
     pub program: Option<PathBuf>,
     pub signals: Signals,
@@ -45,8 +41,8 @@ impl Running {
                 }
                 order = self.signals.next() => match order {
                     Order::Stop => return false,
-                    Order::Reload => self.reload.iter().for_each(ReloadHandle::reload),
-                    Order::ReopenLog => self.gateway.reopen_access_log(),
+                    Order::Reload => self.controller.reload(),
+                    Order::ReopenLog => self.gateway.dataplane.reopen_access_log(),
                     Order::Upgrade if successor.is_some() => tracing::warn!("an upgrade is under way already"),
                     Order::Upgrade => successor = self.start_successor().map_err(failed).ok(),
                 },
@@ -63,18 +59,17 @@ impl Running {
         // Addresses that came from systemd's sockets are in no argument.
         let listen = self.flags.listen.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         let variables = Vec::from_iter((!listen.is_empty()).then_some(("SNIGATE_LISTEN", listen)));
-        self.gateway.with_listeners(|sockets| {
+        self.gateway.dataplane.with_listeners(|sockets| {
             let sockets: Vec<&Socket> =
                 sockets.into_iter().chain(self.servers.iter().map(Server::socket)).collect();
-            let files = self.reload.as_ref().map(ReloadHandle::served_files).unwrap_or_default();
-            Successor::start(program, &sockets, &files, &variables)
+            Successor::start(program, &sockets, &self.controller.served_files(), &variables)
         })
     }
 
     pub async fn leave(mut self, replaced: bool) {
         let (gateway, flags) = (&self.gateway, &self.flags);
         let handed_over: Vec<Server> = self.servers.extract_if(.., |_| replaced).collect();
-        let domains = self.domains.clone();
+        let domains = gateway.domains.clone();
         let retire = tokio::task::spawn_blocking(move || domains.store().retire());
         let drain = async {
             if !replaced {
@@ -84,7 +79,7 @@ impl Running {
             }
 
             tokio::select! {
-                () = gateway.drain() => {}
+                () = gateway.dataplane.drain() => {}
                 () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
             }
         };
@@ -97,7 +92,7 @@ impl Running {
             loop {
                 match self.signals.next().await {
                     Order::Stop => return,
-                    Order::ReopenLog => gateway.reopen_access_log(),
+                    Order::ReopenLog => gateway.dataplane.reopen_access_log(),
                     Order::Reload | Order::Upgrade => {}
                 }
             }
@@ -106,6 +101,6 @@ impl Running {
             _ = async { tokio::join!(drain, close_servers, retire) } => {}
             () = signals => {}
         }
-        gateway.stop();
+        gateway.dataplane.stop();
     }
 }

@@ -11,10 +11,9 @@ use std::path::PathBuf;
 
 use socket2::Socket;
 
-use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE};
-use crate::dataplane::listen;
+use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
+use crate::dataplane::listen::{self, BindError};
 use crate::model::address::ListenAddr;
-use crate::source::files::ServedFiles;
 use crate::sys;
 
 #[derive(Default)]
@@ -57,16 +56,18 @@ impl Inheritance {
     }
 
     /// The inherited socket of this address, or else a new one.
-    pub fn take_or_bind(&mut self, addr: ListenAddr) -> io::Result<Socket> {
+    pub fn take_or_bind(&mut self, addr: ListenAddr) -> Result<Socket, BindError> {
         match self.sockets.iter().position(|(inherited, _)| listen::is_socket_for(*inherited, addr)) {
             Some(at) => Ok(self.sockets.remove(at).1),
-            None => listen::bind(addr, false, |_| Ok(())),
+            None => listen::bind(addr, false, |_| Ok(())).map_err(|cause| BindError { addr, cause }),
         }
     }
 
     /// Lets the old process stop accepting.
     pub fn release_predecessor(&mut self) {
-        let _ = self.predecessor.take().map(|mut predecessor| predecessor.write_all(b"!"));
+        if let Some(mut predecessor) = self.predecessor.take() {
+            let _ = predecessor.write_all(b"!");
+        }
     }
 }
 

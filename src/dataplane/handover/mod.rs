@@ -6,3 +6,4 @@ mod variables;
 
 pub use inheritance::Inheritance;
 pub use upgrade::{Successor, own_program};
+pub use variables::ServedFiles;

@@ -13,8 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use socket2::Socket;
 use tokio::io::AsyncReadExt;
 
-use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE};
-use crate::source::files::ServedFiles;
+use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
 use crate::sys;
 
 /// Enough to load the largest configuration on a slow machine.
@@ -91,9 +90,17 @@ fn write_down(files: &ServedFiles) -> io::Result<File> {
         .iter()
         .map(|(path, content)| (text(path.as_os_str().as_encoded_bytes()), text(content)))
         .collect();
-    let mut file = tempfile::tempfile()?;
+    let mut file = anonymous_file()?;
     file.write_all(&serde_json::to_vec(&pairs)?)?;
     file.rewind().map(|()| file)
+}
+
+/// In memory where that can be had, since a hardened service may have nowhere to write.
+fn anonymous_file() -> io::Result<File> {
+    #[cfg(target_os = "linux")]
+    return Ok(rustix::fs::memfd_create("snigate-files", rustix::fs::MemfdFlags::CLOEXEC)?.into());
+    #[cfg(not(target_os = "linux"))]
+    tempfile::tempfile()
 }
 
 impl Drop for Successor {

@@ -11,6 +11,7 @@ use super::preread::Preread;
 use super::relay::{Peer, Readiness, Relay, Scratch};
 use super::turn::{Cause, Next};
 use crate::dataplane::connection_info::{ConnectionInfo, Ending, or_end};
+use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope};
 use crate::model::OnNoMatch;
 use crate::model::address::ListenAddr;
@@ -131,7 +132,7 @@ fn route(
     let table = shared.table.load();
     // A reload since the accept may have moved the ingress, or given its address to another.
     let ingress = table
-        .ingress_of(client.socket(), listener)
+        .ingress_of(listener, || listen::local_addr(client.socket()))
         .or_else(|| table.ingress_named(&info.ingress.settings.id));
     let routed = ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, &hello));
     info.hello = Hello { alpn: hello.alpn.abridged(), ..hello };

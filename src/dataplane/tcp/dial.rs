@@ -9,7 +9,7 @@ use super::attempt::Attempt;
 use super::relay::Peer;
 use super::turn::Next;
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::model::address::unmapped;
+use crate::dataplane::listen;
 use crate::model::text::Shown;
 use crate::protocol::FirstFlight;
 use crate::protocol::proxy::{self, Addresses};
@@ -179,6 +179,6 @@ impl Dial {
 
 /// The addresses for a PROXY header. The socket knows what the client connected to, unless a proxy has said.
 fn addresses(client: &Peer, info: &ConnectionInfo) -> Option<Addresses> {
-    let server = info.server.or_else(|| client.socket().local_addr().ok()?.as_socket().map(unmapped))?;
+    let server = info.server.or_else(|| listen::local_addr(client.socket()))?;
     Some(Addresses { client: info.client, server })
 }

@@ -12,7 +12,7 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::token::EventTarget;
-use crate::dataplane::listeners::Listener;
+use crate::dataplane::listen::Listener;
 use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
 use crate::telemetry::log::throttled;

@@ -14,6 +14,7 @@ use super::token::EventTarget;
 use super::watcher::{Watcher, socket_of};
 use crate::admission::{Eviction, PendingHellos, Refusal, Ticket};
 use crate::dataplane::connection_info::{ConnectionInfo, Ending};
+use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope, scopes};
 use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
 use crate::dataplane::tcp::{Cause, Connection, Context, Next};
@@ -74,7 +75,7 @@ impl Connections {
 
     pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, wakeup: Wakeup<'_>) {
         let table = self.shared.table.load();
-        let Some((_, ingress)) = table.ingress_of(&socket, listener) else {
+        let Some((_, ingress)) = table.ingress_of(listener, || listen::local_addr(&socket)) else {
             return Peer::new(socket).reset_on_close();
         };
         self.accepted += 1;

@@ -9,7 +9,7 @@ use mio::{Events, Poll};
 use super::accept::Acceptor;
 use super::connections::{Connections, Wakeup};
 use super::token::EventTarget;
-use crate::dataplane::listeners::Listener;
+use crate::dataplane::listen::Listener;
 use crate::dataplane::shared::Shared;
 use crate::dataplane::tcp::relay::Readiness;
 use crate::sys;

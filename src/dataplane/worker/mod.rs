@@ -9,14 +9,13 @@ mod watcher;
 
 use std::cmp::Reverse;
 use std::io;
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, mpsc};
 
 use mio::{Poll, Waker};
 
 use self::event_loop::{Job, Worker};
 use self::token::EventTarget;
-use super::listeners::Listener;
+use super::listen::Listener;
 use super::shared::Shared;
 use crate::telemetry::Record;
 
@@ -40,13 +39,7 @@ impl Workers {
             let (mailbox, mail) = mpsc::channel();
             let shared = shared.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));
-            thread.spawn(move || {
-                let work =
-                    AssertUnwindSafe(|| runtime.block_on(Worker::new(number, shared, poll, mail).run()));
-                let _ = std::panic::catch_unwind(work);
-                // Only a bug ends a worker. Its share of connections would hang, so a restart is better.
-                std::process::abort();
-            })?;
+            thread.spawn(move || runtime.block_on(Worker::new(number, shared, poll, mail).run()))?;
             Ok(mailbox)
         };
         let mailboxes = pollers.into_iter().enumerate().map(spawn).collect::<io::Result<_>>()?;

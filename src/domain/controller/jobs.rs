@@ -11,8 +11,8 @@ use crate::domain::delivery::{self, DeliveryError};
 use crate::domain::issuer::{IssueError, Issuer, Job};
 use crate::domain::observe::Observer;
 use crate::domain::probe;
-use crate::domain::reconcile::{Pair, ProbeError, Probes};
-use crate::domain::store::Slot;
+use crate::domain::reconcile::{CertificateKind, ProbeError, Probes};
+use crate::domain::store::StoreKey;
 use crate::model::Domain;
 use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
@@ -24,7 +24,7 @@ const LOCAL_JOBS_AT_ONCE: usize = 8;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 /// What all Domain controllers share.
-pub struct Shared {
+pub struct Context {
     pub observer: Observer,
     /// Signals whenever a status changes.
     pub changes: watch::Sender<()>,
@@ -34,7 +34,7 @@ pub struct Shared {
     platform: Mutex<()>,
 }
 
-impl Shared {
+impl Context {
     pub fn new(observer: Observer) -> Self {
         Self {
             observer,
@@ -52,7 +52,7 @@ impl Shared {
         }
         let lock = self.lock_if_shared(&job.slot).await;
         // Another Domain may have just replaced the shared certificate.
-        let current_job = || self.observer.observe(domain, Pair::Certificate).1;
+        let current_job = || self.observer.observe(domain, CertificateKind::Certificate).1;
         if lock.is_some() && current_job().is_none_or(|now| now.predecessors != job.predecessors) {
             return Ok(());
         }
@@ -63,7 +63,7 @@ impl Shared {
     pub async fn deliver(
         &self,
         domain: &Domain,
-        kind: Pair,
+        kind: CertificateKind,
         certificate: Certificate,
     ) -> Result<(), DeliveryError> {
         let slot = self.observer.slot(domain, kind);
@@ -76,9 +76,9 @@ impl Shared {
         let at = Timestamp::now();
         let mut probes = JoinSet::new();
         for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
-            let (shared, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
+            let (context, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
             probes.spawn(async move {
-                let _permit = shared.probes.acquire().await;
+                let _permit = context.probes.acquire().await;
                 loop {
                     match probe::probe(addr, proxy, &host, enforced).await {
                         // Our own shortage says nothing of the endpoint.
@@ -96,8 +96,8 @@ impl Shared {
     }
 
     /// Only the platform's slot is written by more than one controller.
-    async fn lock_if_shared(&self, slot: &Slot) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        if *slot == Slot::Platform { Some(self.platform.lock().await) } else { None }
+    async fn lock_if_shared(&self, slot: &StoreKey) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if *slot == StoreKey::Platform { Some(self.platform.lock().await) } else { None }
     }
 }
 

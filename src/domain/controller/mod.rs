@@ -10,13 +10,13 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-pub use self::jobs::Shared;
+pub use self::jobs::Context;
 use self::jobs::Targets;
 use super::delivery::{self, DeliveryError};
 use super::issuer::{IssueError, Job};
-use super::mapping::Claim;
-use super::reconcile::{Action, Attempts, CertificateState, Observed, Pair, Probes, reconcile};
+use super::reconcile::{Action, Attempts, CertificateKind, CertificateState, Observed, Probes, reconcile};
 use super::status::{Condition, Phase, Status};
+use crate::model::Claim;
 use crate::model::Domain;
 use crate::model::text::Shown;
 use crate::pki::Fingerprint;
@@ -52,7 +52,7 @@ enum Done {
 }
 
 pub struct DomainController {
-    shared: Arc<Shared>,
+    context: Arc<Context>,
     assignment: watch::Receiver<Assignment>,
     status: watch::Sender<Status>,
     tasks: JoinSet<Done>,
@@ -68,13 +68,13 @@ pub struct DomainController {
 
 impl DomainController {
     pub fn new(
-        shared: Arc<Shared>,
+        context: Arc<Context>,
         assignment: watch::Receiver<Assignment>,
         status: watch::Sender<Status>,
     ) -> Self {
         let (tasks, running, failures) = Default::default();
         Self {
-            shared,
+            context,
             assignment,
             status,
             tasks,
@@ -137,15 +137,20 @@ impl DomainController {
     }
 
     /// `jobs` gets the job that would replace each certificate, unless that is blocked.
-    fn observe(&mut self, domain: &Domain, workload: &Workload, jobs: &mut HashMap<Pair, Job>) -> Observed {
+    fn observe(
+        &mut self,
+        domain: &Domain,
+        workload: &Workload,
+        jobs: &mut HashMap<CertificateKind, Job>,
+    ) -> Observed {
         let mut observe = |kind| {
-            let (mut state, job) = self.shared.observer.observe(domain, kind);
+            let (mut state, job) = self.context.observer.observe(domain, kind);
             self.add_local_state(domain, kind, job.is_some(), &mut state);
             jobs.extend(job.map(|job| (kind, job)));
             state
         };
-        let certificate = observe(Pair::Certificate);
-        let identity = domain.mtls.then(|| observe(Pair::Identity));
+        let certificate = observe(CertificateKind::Certificate);
+        let identity = domain.mtls.then(|| observe(CertificateKind::Identity));
         self.update_targets(domain, workload.endpoints());
         // A mapping that went and came back has a new allowlist, which earlier probes never filled.
         if workload.awaits_verdict() {
@@ -159,21 +164,21 @@ impl DomainController {
         action: Action,
         domain: Arc<Domain>,
         observed: &Observed,
-        jobs: &mut HashMap<Pair, Job>,
+        jobs: &mut HashMap<CertificateKind, Job>,
     ) -> Option<AbortHandle> {
-        let shared = self.shared.clone();
+        let context = self.context.clone();
         Some(match action {
             Action::Probe => {
                 let targets = self.targets.clone()?;
                 self.tasks.spawn(async move {
-                    let probes = shared.probe(&targets).await;
+                    let probes = context.probe(&targets).await;
                     Done::Probes(targets, probes)
                 })
             }
             Action::Issue(kind) => {
                 let job = jobs.remove(&kind)?;
                 self.tasks.spawn(async move {
-                    Done::Job(action, shared.issue(&domain, job).await.map_err(JobError::from))
+                    Done::Job(action, context.issue(&domain, job).await.map_err(JobError::from))
                 })
             }
             Action::Deliver(kind) => {
@@ -181,7 +186,7 @@ impl DomainController {
                 self.tasks.spawn(async move {
                     Done::Job(
                         action,
-                        shared.deliver(&domain, kind, certificate).await.map_err(JobError::from),
+                        context.deliver(&domain, kind, certificate).await.map_err(JobError::from),
                     )
                 })
             }
@@ -192,7 +197,7 @@ impl DomainController {
     fn add_local_state(
         &mut self,
         domain: &Domain,
-        kind: Pair,
+        kind: CertificateKind,
         may_write: bool,
         state: &mut CertificateState,
     ) {
@@ -200,12 +205,12 @@ impl DomainController {
         state.attempts =
             state.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
         let Some(issued) = &mut state.current else { return };
-        let observer = &self.shared.observer;
+        let observer = &self.context.observer;
         if may_write && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
         {
             state.undelivered = Some(self.failures.get(&Action::Deliver(kind)).cloned());
         }
-        if kind == Pair::Certificate {
+        if kind == CertificateKind::Certificate {
             if self.certificates.last() != Some(&issued.certificate.fingerprint) {
                 self.certificates.drain(..self.certificates.len().saturating_sub(1));
                 self.certificates.push(issued.certificate.fingerprint.clone());
@@ -282,6 +287,6 @@ impl DomainController {
             _ => throttled!(info, %domain, ?phase, %detail, "a Domain has changed phase"),
         }
         self.status.send_replace(status);
-        self.shared.changes.send_replace(());
+        self.context.changes.send_replace(());
     }
 }

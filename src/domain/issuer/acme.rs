@@ -13,7 +13,7 @@ use rustls::RootCertStore;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::acme_client::{AcmeClient, ClientError};
-use crate::domain::store::{ACCOUNT, Files, Slot, Store};
+use crate::domain::store::{ACCOUNT, Files, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::model::text::{Shown, with_causes};
 use crate::pki::{Fingerprint, Request};
@@ -162,7 +162,7 @@ impl Acme {
     ) -> Result<Account, Error> {
         let _only_one = self.account.lock().await;
         let builder = || Account::builder_with_http(Box::new(client.clone()));
-        let slot = Slot::Account(Fingerprint::of(self.directory().as_bytes()).as_str()[..16].to_owned());
+        let slot = StoreKey::Account(Fingerprint::of(self.directory().as_bytes()).as_str()[..16].to_owned());
         if let Some(stored) = store.read(&slot).map_err(StoreError::ReadAccount)?.get(ACCOUNT) {
             let damaged = |_| StoreError::DamagedAccount { place: store.place(&slot) };
             let account =

@@ -4,7 +4,7 @@ use std::io;
 
 use jiff::Timestamp;
 
-use crate::domain::store::{CA_CERTIFICATE, CA_KEY, Files, Slot, Store};
+use crate::domain::store::{CA_CERTIFICATE, CA_KEY, Files, Store, StoreKey};
 use crate::pki::{Authority, AuthorityError};
 
 #[derive(Debug, thiserror::Error)]
@@ -31,14 +31,14 @@ pub enum CaDamage {
 
 /// `None` if there is none yet.
 pub fn open(store: &dyn Store) -> Result<Option<Authority>, CaError> {
-    let files = store.read(&Slot::Authority).map_err(CaError::Read)?;
+    let files = store.read(&StoreKey::Authority).map_err(CaError::Read)?;
     let opened = match (files.get(CA_CERTIFICATE), files.get(CA_KEY)) {
         (None, None) => return Ok(None),
         (Some(certificate), Some(key)) => Authority::from_pem(certificate, key).map_err(CaDamage::Unusable),
         (Some(_), None) => Err(CaDamage::Missing(CA_KEY)),
         (None, Some(_)) => Err(CaDamage::Missing(CA_CERTIFICATE)),
     };
-    opened.map(Some).map_err(|damage| CaError::Damaged { place: store.place(&Slot::Authority), damage })
+    opened.map(Some).map_err(|damage| CaError::Damaged { place: store.place(&StoreKey::Authority), damage })
 }
 
 pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
@@ -47,12 +47,12 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
     }
     let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;
     let written = store.write(
-        &Slot::Authority,
+        &StoreKey::Authority,
         Files::from([(CA_CERTIFICATE.to_owned(), certificate.into()), (CA_KEY.to_owned(), key.into())]),
     );
     if written.is_ok() {
         tracing::warn!(
-            place = store.place(&Slot::Authority),
+            place = store.place(&StoreKey::Authority),
             "made a new CA; clients must trust its {CA_CERTIFICATE}"
         );
     }

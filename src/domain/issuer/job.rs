@@ -11,7 +11,7 @@ use super::acme::{Acme, OrderError};
 use super::builtin::{self, CaError};
 use super::records::{Orders, Origin};
 use crate::domain::reconcile::Attempts;
-use crate::domain::store::{CA_CERTIFICATE, CERTIFICATE, Files, KEY, Note, ORIGIN, Slot, Store};
+use crate::domain::store::{Annotation, CA_CERTIFICATE, CERTIFICATE, Files, KEY, ORIGIN, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::pki::{AuthorityError, Certificate, CertificateError, Fingerprint, Request, Subject, tls};
 use crate::sys::task::blocking;
@@ -51,7 +51,7 @@ pub enum Issuer {
 
 /// Everything that is needed to issue one certificate.
 pub struct Job {
-    pub slot: Slot,
+    pub slot: StoreKey,
     pub issuer: Issuer,
     pub request: Option<Request>,
     /// The stored certificate that this is to replace, and those before it, newest first.
@@ -116,7 +116,7 @@ impl Job {
         let (store, slot) = (store.clone(), self.slot.clone());
         let save = move || {
             store.write(&slot, files)?;
-            store.set_note(&slot, Note::Attempts, None)
+            store.annotate(&slot, Annotation::Attempts, None)
         };
         blocking(save).await.map_err(IssueError::Store)
     }
@@ -140,7 +140,7 @@ impl Job {
         };
         let note = serde_json::to_vec(&Orders { subject, attempts }).ok();
         let (store, slot) = (store.clone(), self.slot.clone());
-        blocking(move || store.set_note(&slot, Note::Attempts, note)).await.map_err(IssueError::Record)
+        blocking(move || store.annotate(&slot, Annotation::Attempts, note)).await.map_err(IssueError::Record)
     }
 
     /// Refuses a certificate that isn't what was asked for, which would be ordered again at once.

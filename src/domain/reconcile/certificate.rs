@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::observed::{Attempts, Blocker, CertificateState, Issued, Pair};
+use super::observed::{Attempts, Blocker, CertificateKind, CertificateState, Issued};
 use super::readiness::Readiness;
 use super::schedule::{Action, Schedule};
 use crate::domain::status::Phase;
@@ -15,7 +15,7 @@ const MIN_AGE_DIVISOR: u32 = 20;
 /// Schedules issuance, renewal and delivery. Gives the certificate if it is valid now.
 pub(super) fn reconcile_certificate<'a>(
     state: &'a CertificateState,
-    kind: Pair,
+    kind: CertificateKind,
     window: Option<Duration>,
     schedule: &mut Schedule,
     warnings: &mut Vec<String>,

@@ -10,14 +10,14 @@ use jiff::Timestamp;
 
 use self::certificate::reconcile_certificate;
 pub use self::observed::{
-    Attempts, Blocker, CertificateState, Handshake, Issued, Observed, Pair, ProbeError, Probes,
+    Attempts, Blocker, CertificateKind, CertificateState, Handshake, Issued, Observed, ProbeError, Probes,
 };
 use self::readiness::Readiness;
 pub use self::schedule::Action;
 use self::schedule::Schedule;
 use self::workload::{assess_workload, next_probe};
-use super::mapping::Claim;
 use super::status::{Condition, Phase, Reference, Status, TlsStatus};
+use crate::model::Claim;
 use crate::model::{Domain, Strategy};
 
 #[derive(Debug)]
@@ -33,8 +33,8 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
     let mut schedule = Schedule { now, actions: Vec::new(), requeue_at: None };
     let (Claim::Mapped { tls_enabled }, Some(observed)) = (claim, observed) else {
         let readiness = match claim {
-            Claim::Refused { why, .. } => Readiness::new(Phase::Failed, "ClaimRefused", why),
-            Claim::Waiting { why, .. } => Readiness::new(Phase::Pending, "RouteAbsent", why),
+            Claim::Refused { why, .. } => Readiness::new(Phase::Failed, "ClaimRefused", why.to_string()),
+            Claim::Waiting { why, .. } => Readiness::new(Phase::Pending, "RouteAbsent", why.to_string()),
             Claim::Mapped { .. } => {
                 Readiness::new(Phase::Pending, "Accepted", "work on it is about to start")
             }
@@ -50,7 +50,7 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
     let certificate = match tls_enabled {
         true => reconcile_certificate(
             &observed.certificate,
-            Pair::Certificate,
+            CertificateKind::Certificate,
             window,
             &mut schedule,
             &mut warnings,
@@ -61,10 +61,9 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
             "its Route has `tlsEnabled: false`, so it gets no certificate",
         )),
     };
-    let identity = observed
-        .identity
-        .as_ref()
-        .map(|identity| reconcile_certificate(identity, Pair::Identity, None, &mut schedule, &mut warnings));
+    let identity = observed.identity.as_ref().map(|identity| {
+        reconcile_certificate(identity, CertificateKind::Identity, None, &mut schedule, &mut warnings)
+    });
     let (mut overall, settled) = match &certificate {
         Ok(issued) => assess_workload(domain, issued, observed, &mut schedule, &mut warnings),
         Err(readiness) => {

@@ -12,7 +12,7 @@ use crate::pki::{Certificate, Fingerprint};
 
 /// Which of a Domain's two certificates is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Pair {
+pub enum CertificateKind {
     /// The one that its workload serves for the host.
     Certificate,
     /// The SPIFFE identity that enforced mTLS adds.
@@ -100,10 +100,10 @@ pub struct Handshake {
 }
 
 impl Observed {
-    pub fn state(&self, kind: Pair) -> Option<&CertificateState> {
+    pub fn state(&self, kind: CertificateKind) -> Option<&CertificateState> {
         match kind {
-            Pair::Certificate => Some(&self.certificate),
-            Pair::Identity => self.identity.as_ref(),
+            CertificateKind::Certificate => Some(&self.certificate),
+            CertificateKind::Identity => self.identity.as_ref(),
         }
     }
 

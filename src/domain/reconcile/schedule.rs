@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 
-use super::observed::Pair;
+use super::observed::CertificateKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
-    Issue(Pair),
-    Deliver(Pair),
+    Issue(CertificateKind),
+    Deliver(CertificateKind),
     Probe,
 }
 

@@ -1,12 +1,12 @@
 use std::time::Duration;
 
 use super::*;
-use crate::model::Owner;
+use crate::model::Reason;
 use crate::pki::{Certificate, Fingerprint};
 
 const DAY: i64 = 86_400;
 const MAPPED: Claim = Claim::Mapped { tls_enabled: true };
-const ISSUE: Action = Action::Issue(Pair::Certificate);
+const ISSUE: Action = Action::Issue(CertificateKind::Certificate);
 
 fn day(days: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + days * DAY).unwrap()
@@ -19,9 +19,6 @@ fn domain() -> Domain {
         strategy: Strategy::Custom,
         renew_before: None,
         mtls: false,
-        owner: Owner::TlsRoute(0),
-        created: None,
-        on_record: false,
     }
 }
 
@@ -132,7 +129,7 @@ fn nothing_is_done_without_an_issuer_a_route_or_tls() {
         blocker: Some(Blocker::NoIssuer("name one".into())),
         ..CertificateState::default()
     };
-    let waiting = Claim::Waiting { why: "gone".into(), keeps_host: true };
+    let waiting = Claim::Waiting { why: Reason::new("gone", "add it"), keeps_host: true };
     for (claim, observed, tls_status) in [
         (MAPPED, Some(&bare), TlsStatus::Provisioning),
         (Claim::Mapped { tls_enabled: false }, Some(&observed(70, &[0])), TlsStatus::Disabled),

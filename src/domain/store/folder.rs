@@ -1,6 +1,6 @@
 //! The state folder. Nothing of it is made until something has to be written.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
@@ -8,17 +8,20 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 
+use super::record::StoredRecord;
 use super::versioned::{create_folders, detach, draft, write_atomically};
-use super::{ACCOUNT, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store};
+use super::{
+    ACCOUNT, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey,
+};
 use crate::sys::task::locked;
 
 const FORMAT: &str = "1";
 /// Which Domain has each host.
 const CLAIMS: &str = "claims.json";
+/// Which Domains enforce mTLS. It is a file of its own, so that the first release can still read the claims.
+const ENFORCEMENT: &str = "enforced.json";
 /// Far more than any chain; a workload may write here.
 const MAX_FILE_BYTES: u64 = 1 << 20;
-
-pub type Claims = BTreeMap<String, String>;
 
 pub struct StateFolder {
     /// `None` where neither a flag nor the environment gives one.
@@ -42,17 +45,29 @@ impl StateFolder {
         Self { root, key_group, lock: RwLock::new(Lock::Wanted), challenges: Mutex::default() }
     }
 
-    pub fn claims(&self) -> io::Result<Claims> {
-        let path = self.checked_root()?.join(CLAIMS);
-        let parse =
-            |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|error| named(&path, error.into()));
-        read(&path, u64::MAX)?.map_or_else(|| Ok(Claims::new()), parse)
+    /// Empty where there is no folder to have one.
+    pub fn record(&self) -> io::Result<StoredRecord> {
+        if self.root.is_none() {
+            return Ok(StoredRecord::default());
+        }
+        let root = self.checked_root()?;
+        Ok(StoredRecord {
+            claims: read_json(&root.join(CLAIMS))?,
+            enforcement: read_json(&root.join(ENFORCEMENT))?,
+        })
     }
 
-    /// A record that can't be read is left for someone to mend.
-    pub fn set_claims(&self, claims: &Claims) -> io::Result<()> {
-        self.claims()?;
-        self.while_writer(|| replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(claims)?))
+    /// A record that can't be read is left for someone to repair.
+    pub fn set_record(&self, record: &StoredRecord) -> io::Result<()> {
+        self.record()?;
+        self.while_writer(|| {
+            // In this order, a kill between the two leaves no enforced host off the record.
+            replace(
+                &self.checked_root()?.join(ENFORCEMENT),
+                &serde_json::to_vec_pretty(&record.enforcement)?,
+            )?;
+            replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(&record.claims)?)
+        })
     }
 
     /// The root, if it is in a format that this version knows.
@@ -78,14 +93,14 @@ impl StateFolder {
         Ok(root)
     }
 
-    fn folder(&self, slot: &Slot) -> PathBuf {
+    fn folder(&self, slot: &StoreKey) -> PathBuf {
         let root = self.root.as_deref().unwrap_or(Path::new("the state folder"));
         root.join(match slot {
-            Slot::Authority => "ca".to_owned(),
-            Slot::Account(directory) => format!("acme/{directory}"),
-            Slot::Platform => "platform".to_owned(),
-            Slot::Certificate(domain) => format!("certificates/{domain}"),
-            Slot::Identity(domain) => format!("identities/{domain}"),
+            StoreKey::Authority => "ca".to_owned(),
+            StoreKey::Account(directory) => format!("acme/{directory}"),
+            StoreKey::Platform => "platform".to_owned(),
+            StoreKey::Certificate(domain) => format!("certificates/{domain}"),
+            StoreKey::Identity(domain) => format!("identities/{domain}"),
         })
     }
 
@@ -101,23 +116,23 @@ impl StateFolder {
     fn create_authority(&self, files: &Files) -> io::Result<()> {
         let root = self.created_root()?;
         let draft = draft(root, "..ca-", files, None)?;
-        fs::rename(draft.path(), self.folder(&Slot::Authority))?;
+        fs::rename(draft.path(), self.folder(&StoreKey::Authority))?;
         let _ = draft.keep();
         File::open(root)?.sync_all()
     }
 }
 
 impl Store for StateFolder {
-    fn place(&self, slot: &Slot) -> String {
+    fn place(&self, slot: &StoreKey) -> String {
         self.folder(slot).display().to_string()
     }
 
-    fn read(&self, slot: &Slot) -> io::Result<Files> {
+    fn read(&self, slot: &StoreKey) -> io::Result<Files> {
         self.checked_root()?;
         let folder = self.folder(slot);
         let names: &[&str] = match slot {
-            Slot::Authority => &[CA_CERTIFICATE, CA_KEY],
-            Slot::Account(_) => &[ACCOUNT],
+            StoreKey::Authority => &[CA_CERTIFICATE, CA_KEY],
+            StoreKey::Account(_) => &[ACCOUNT],
             // Beside a request, the key is the workload's and not for us to read.
             _ if folder.join(REQUEST).exists() => &[CERTIFICATE, ORIGIN, REQUEST],
             _ => &[CERTIFICATE, KEY, ORIGIN, CA_CERTIFICATE],
@@ -139,20 +154,23 @@ impl Store for StateFolder {
         }
     }
 
-    fn stamp(&self, slot: &Slot) -> u64 {
+    fn stamp(&self, slot: &StoreKey) -> u64 {
         let (folder, mut stamp) = (self.folder(slot), DefaultHasher::new());
-        let names: &[&str] =
-            if *slot == Slot::Authority { &[CA_CERTIFICATE, CA_KEY] } else { &["", CERTIFICATE, REQUEST] };
+        let names: &[&str] = if *slot == StoreKey::Authority {
+            &[CA_CERTIFICATE, CA_KEY]
+        } else {
+            &["", CERTIFICATE, REQUEST]
+        };
         for metadata in names.iter().map(|name| fs::metadata(folder.join(name)).ok()) {
             metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).hash(&mut stamp);
         }
         stamp.finish()
     }
 
-    fn write(&self, slot: &Slot, files: Files) -> io::Result<()> {
+    fn write(&self, slot: &StoreKey, files: Files) -> io::Result<()> {
         let folder = self.folder(slot);
         match slot {
-            Slot::Authority => self.create_authority(&files),
+            StoreKey::Authority => self.create_authority(&files),
             _ => self.while_writer(|| {
                 // The workload's own key may have been written through our link, or be the one we made.
                 if !files.contains_key(KEY) {
@@ -164,11 +182,11 @@ impl Store for StateFolder {
         .map_err(|error| named(&folder, error))
     }
 
-    fn note(&self, slot: &Slot, note: Note) -> io::Result<Option<Vec<u8>>> {
+    fn annotation(&self, slot: &StoreKey, note: Annotation) -> io::Result<Option<Vec<u8>>> {
         read(&self.folder(slot).join(note.name()), MAX_FILE_BYTES)
     }
 
-    fn set_note(&self, slot: &Slot, note: Note, content: Option<Vec<u8>>) -> io::Result<()> {
+    fn annotate(&self, slot: &StoreKey, note: Annotation, content: Option<Vec<u8>>) -> io::Result<()> {
         let path = self.folder(slot).join(note.name());
         self.while_writer(|| match content {
             Some(content) => replace(&path, &content),
@@ -209,7 +227,7 @@ impl Store for StateFolder {
         }
     }
 
-    fn copies_platform_pair(&self) -> bool {
+    fn copies_platform_certificate(&self) -> bool {
         false
     }
 
@@ -239,6 +257,11 @@ fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(named(path, error)),
     }
+}
+
+fn read_json<T: serde::de::DeserializeOwned + Default>(path: &Path) -> io::Result<T> {
+    let Some(bytes) = read(path, u64::MAX)? else { return Ok(T::default()) };
+    serde_json::from_slice(&bytes).map_err(|error| named(path, error.into()))
 }
 
 fn replace(path: &Path, content: &[u8]) -> io::Result<()> {

@@ -19,7 +19,7 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 
 /// Names one set of files: a folder in the state folder, or a Secret.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Slot {
+pub enum StoreKey {
     Authority,
     /// An ACME account, by a digest of its directory's URL.
     Account(String),
@@ -30,12 +30,12 @@ pub enum Slot {
 
 /// A small record beside a slot's files, which is written separately from them.
 #[derive(Clone, Copy, Debug)]
-pub enum Note {
+pub enum Annotation {
     Attempts,
     Delivered,
 }
 
-impl Note {
+impl Annotation {
     pub fn name(self) -> &'static str {
         match self {
             Self::Attempts => "attempts.json",
@@ -47,20 +47,20 @@ impl Note {
 /// Keeps certificates, keys and records. Reads are quick. Writes may block for long.
 pub trait Store: Send + Sync {
     /// Where the slot is, for people and for `--on-certificate`.
-    fn place(&self, slot: &Slot) -> String;
+    fn place(&self, slot: &StoreKey) -> String;
 
     /// Empty for a slot that has nothing yet.
-    fn read(&self, slot: &Slot) -> io::Result<Files>;
+    fn read(&self, slot: &StoreKey) -> io::Result<Files>;
 
     /// Changes when the slot or its notes do, and costs far less than reading them.
-    fn stamp(&self, slot: &Slot) -> u64;
+    fn stamp(&self, slot: &StoreKey) -> u64;
 
     /// Replaces all of a slot's files at once, save the workload's request. The CA is never replaced.
-    fn write(&self, slot: &Slot, files: Files) -> io::Result<()>;
+    fn write(&self, slot: &StoreKey, files: Files) -> io::Result<()>;
 
-    fn note(&self, slot: &Slot, note: Note) -> io::Result<Option<Vec<u8>>>;
+    fn annotation(&self, slot: &StoreKey, note: Annotation) -> io::Result<Option<Vec<u8>>>;
 
-    fn set_note(&self, slot: &Slot, note: Note, content: Option<Vec<u8>>) -> io::Result<()>;
+    fn annotate(&self, slot: &StoreKey, note: Annotation, content: Option<Vec<u8>>) -> io::Result<()>;
 
     /// Whether this process is the one that writes; it becomes so if it can.
     fn is_writer(&self) -> io::Result<bool>;
@@ -69,7 +69,7 @@ pub trait Store: Send + Sync {
     fn retire(&self);
 
     /// Whether each `platform` Domain needs a copy of the shared certificate and key in its own slot.
-    fn copies_platform_pair(&self) -> bool;
+    fn copies_platform_certificate(&self) -> bool;
 
     /// The answer to a pending ACME challenge.
     fn challenge(&self, token: &str) -> Option<String>;

@@ -2,10 +2,12 @@
 
 mod folder;
 mod interface;
+mod record;
 mod versioned;
 
-pub use folder::{Claims, StateFolder};
+pub use folder::StateFolder;
 pub use interface::{
-    ACCOUNT, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, Note, ORIGIN, REQUEST, Slot, Store,
+    ACCOUNT, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey,
 };
+pub use record::{Record, Recorded, StoredRecord};
 pub use versioned::write_atomically;

@@ -78,7 +78,7 @@ pub fn is_manifest_name(name: &OsStr) -> bool {
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
     let help = match error.kind() {
-        io::ErrorKind::NotFound => "if it is a link, mend or remove it",
+        io::ErrorKind::NotFound => "if it is a link, fix or remove it",
         _ => "make it readable to the user that snigate runs as",
     };
     Diagnostic::error(format!("can't read this: {error}"), help).in_file(path)

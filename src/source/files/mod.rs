@@ -1,11 +1,11 @@
-//! Configuration from a file or a folder, reloaded as it changes.
+//! Configuration from a file or a folder. Only files that have changed are read again.
 
+mod follower;
 mod listing;
-mod loader;
-mod reloader;
-mod skipping;
+mod reader;
 mod snapshot;
 mod watcher;
 
-pub use loader::{Loader, OnError, ServedFiles};
-pub use reloader::{ReloadHandle, Reloader};
+pub use follower::{Follower, News, ReloadHandle};
+pub use reader::{OnError, Reader};
+pub use snapshot::{Snapshot, Version, Versions};

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use notify::event::{AccessKind, ModifyKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
@@ -28,7 +27,6 @@ pub struct Watcher {
 
 struct OpenFile {
     inode: u64,
-    since: Instant,
     /// It may have been the close of a second writer, such as `touch`.
     saw_close: bool,
 }
@@ -44,7 +42,11 @@ impl Watcher {
     pub fn new(mut on_event: impl FnMut(Event) + Send + 'static) -> Self {
         // Opens are left out, or our own reading would wake us.
         let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
-        let handler = move |event: notify::Result<Event>| event.into_iter().for_each(&mut on_event);
+        let handler = move |event: notify::Result<Event>| {
+            if let Ok(event) = event {
+                on_event(event);
+            }
+        };
         let inner = RecommendedWatcher::new(handler, config)
             .inspect_err(|error| tracing::warn!(%error, "can't watch the configuration; polling it instead"))
             .ok();
@@ -67,9 +69,7 @@ impl Watcher {
             .into_iter()
             .filter_map(|parent| Some((parent.to_owned(), fs::metadata(parent).ok()?.ino())));
         let wanted: HashMap<PathBuf, u64> = listing.folders.iter().cloned().chain(parents).collect();
-        // Where the kernel will say, it knows best: `truncate` and setting a file's time look like
-        // writes, and no close follows them.
-        self.open.retain(|path, open| sys::is_open_for_writing(path).unwrap_or(!open.saw_close));
+        self.forget_closed();
         let Some(inner) = &mut self.inner else { return false };
         for (folder, _) in self.watched.extract_if(|folder, inode| wanted.get(folder) != Some(inode)) {
             // The watch of a folder that is gone has ended by itself.
@@ -90,7 +90,7 @@ impl Watcher {
             .iter()
             .filter(|file| file.real.parent().is_some_and(|folder| added.contains(folder)))
         {
-            if sys::is_open_for_writing(&file.real) == Some(true) {
+            if is_open_for_writing(&file.real) == Some(true) {
                 self.mark_open(&file.real);
             }
         }
@@ -101,7 +101,9 @@ impl Watcher {
     pub fn note(&mut self, event: &Event) -> Option<Change> {
         if event.need_rescan() {
             // Closes may be among the lost events.
-            self.open.values_mut().for_each(|open| open.saw_close = true);
+            for open in self.open.values_mut() {
+                open.saw_close = true;
+            }
             return Some(Change::Write);
         }
         let mut change = None;
@@ -115,7 +117,9 @@ impl Watcher {
                     return Some(Change::Write);
                 }
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => {
-                    self.open.get_mut(path).into_iter().for_each(|open| open.saw_close = true);
+                    if let Some(open) = self.open.get_mut(path) {
+                        open.saw_close = true;
+                    }
                 }
                 // A file can be renamed in the middle of its write.
                 EventKind::Modify(ModifyKind::Name(RenameMode::To)) => {
@@ -150,9 +154,15 @@ impl Watcher {
         change
     }
 
-    /// Since when the file has been in the middle of a write.
-    pub fn open_since(&self, file: &ListedFile) -> Option<Instant> {
-        self.open.get(&file.real).filter(|open| open.inode == file.stamp.inode).map(|open| open.since)
+    /// Where the kernel will say, it knows best: `truncate` and setting a file's time look like
+    /// writes, and no close follows them.
+    pub fn forget_closed(&mut self) {
+        self.open.retain(|path, open| is_open_for_writing(path).unwrap_or(!open.saw_close));
+    }
+
+    /// Whether the file is in the middle of a write.
+    pub fn is_open(&self, file: &ListedFile) -> bool {
+        self.open.get(&file.real).is_some_and(|open| open.inode == file.stamp.inode)
     }
 
     /// A new folder can get the inode of the old one, so that alone doesn't show a replacement.
@@ -167,10 +177,15 @@ impl Watcher {
         if !cfg!(target_os = "linux") {
             return;
         }
-        let inode = inode_of(path);
-        if self.open.get(path).is_none_or(|open| open.inode != inode || open.saw_close) {
-            self.open.insert(path.to_owned(), OpenFile { inode, since: Instant::now(), saw_close: false });
-        }
+        self.open.insert(path.to_owned(), OpenFile { inode: inode_of(path), saw_close: false });
+    }
+}
+
+/// `None` where we may not ask.
+fn is_open_for_writing(path: &Path) -> Option<bool> {
+    match sys::hold_off_writers(path) {
+        Ok(_) => Some(false),
+        Err(error) => (error.kind() == std::io::ErrorKind::WouldBlock).then_some(true),
     }
 }
 

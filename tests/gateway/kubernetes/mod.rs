@@ -1,6 +1,6 @@
 //! `run --kubernetes`, against a real control plane, and against a mock for what a real one can't be made to say.
 
-mod cluster;
+pub mod cluster;
 mod domains;
 mod gateway_api;
 mod listing;

@@ -1,15 +1,11 @@
 //! The definitions of Route and Domain, and the Secrets that hold the state.
 
-#[allow(dead_code, clippy::duplicate_mod, reason = "the other Kubernetes tests keep it private")]
-#[path = "../kubernetes/cluster.rs"]
-mod cluster;
-
 use serde_json::{Value, json};
 
-use self::cluster::{Cluster, edge, listener, object, pod_address, service};
 use super::data::{self, Facts};
 use super::fixture::{Acme, assert_reused_or_renewed, read, sha256};
 use crate::harness::*;
+use crate::kubernetes::cluster::{Cluster, edge, listener, object, pod_address, service};
 
 fn word(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()

@@ -1,0 +1,247 @@
+//! Decides which Domain has which host, and what each Domain means for its host's traffic.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::{
+    Access, Claim, Declared, DeclaredDomain, Domain, HostPolicy, Match, ObjectId, Owner, Reason, Route,
+    Routing, Rule, Strategy,
+};
+use crate::route::RulesByHost;
+
+/// Why a Domain isn't mapped.
+enum Obstacle {
+    OwnerAbsent(Reason),
+    OwnerUnusable(Reason),
+    /// A route or another Domain has the host.
+    Taken(Reason),
+}
+
+struct Decision<'a> {
+    declared: &'a DeclaredDomain,
+    /// Whether it gets a certificate, if it is mapped.
+    verdict: Result<bool, Obstacle>,
+    has_host: bool,
+}
+
+/// Gives the routing, and each Domain with its claim in the order of their names.
+///
+/// Unless `record_is_whole`, any Domain may be the one on record for its host.
+pub fn grant(
+    declared: Declared,
+    platform: Option<&Hostname>,
+    record_is_whole: bool,
+) -> (Routing, Vec<(Domain, Claim)>) {
+    let Declared { ingresses, mut routes, mut domains, .. } = declared;
+    domains.sort_by(|a, b| {
+        (!a.on_record, a.created, &a.domain.name).cmp(&(!b.on_record, b.created, &b.domain.name))
+    });
+    let rules = RulesByHost::new(&routes, domains.iter().map(|declared| &declared.domain.host));
+    let declared_routes = DeclaredRoutes { routes: &routes, rules };
+
+    let mut holders: HashMap<&Hostname, &DeclaredDomain> = HashMap::new();
+    let mut decisions = Vec::with_capacity(domains.len());
+    for declared @ DeclaredDomain { domain, on_record, .. } in &domains {
+        let mut verdict = declared_routes.judge(declared, platform);
+        let mut has_host = match verdict {
+            Ok(_) => true,
+            // An enforced host must not open because a route has come that wants it too.
+            Err(Obstacle::Taken(_)) => *on_record && domain.mtls,
+            Err(_) => *on_record,
+        };
+        if has_host
+            && let holder = *holders.entry(&domain.host).or_insert(declared)
+            && holder.domain.name != domain.name
+        {
+            let cause = format!("{} is taken by the older Domain {}", domain.host, holder.domain.name);
+            (verdict, has_host) = (Err(Obstacle::Taken(Reason::new(cause, "remove one of them"))), false);
+        }
+        decisions.push(Decision { declared, verdict, has_host });
+    }
+    decisions.sort_by_key(|decision| &decision.declared.domain.name);
+
+    let policy = |decision: &Decision<'_>| {
+        let Domain { name, host, .. } = &decision.declared.domain;
+        let access = declared_routes.access(decision, holders.get(host).copied(), record_is_whole)?;
+        Some(HostPolicy { domain: name.clone(), host: host.clone(), access })
+    };
+    let hosts = decisions.iter().filter_map(policy).collect();
+    let mapped = decisions.iter().filter(|decision| decision.verdict.is_ok());
+    let idle_timeout = |ingress: usize| ingresses[ingress].idle_timeout;
+    let mut all: Vec<_> =
+        mapped.flat_map(|decision| declared_routes.routes_for(decision.declared, idle_timeout)).collect();
+    let claims = decisions
+        .into_iter()
+        .map(|decision| (decision.declared.domain.clone(), decision.into_claim()))
+        .collect();
+    // The Domains' routes go first, so that they win any tie.
+    all.append(&mut routes);
+    (Routing { ingresses, routes: all, hosts }, claims)
+}
+
+impl Decision<'_> {
+    fn into_claim(self) -> Claim {
+        let keeps_host = self.has_host;
+        match self.verdict {
+            Ok(tls_enabled) => Claim::Mapped { tls_enabled },
+            Err(Obstacle::OwnerAbsent(why)) => Claim::Waiting { why, keeps_host },
+            Err(Obstacle::OwnerUnusable(why) | Obstacle::Taken(why)) => Claim::Refused { why, keeps_host },
+        }
+    }
+}
+
+struct DeclaredRoutes<'a> {
+    routes: &'a [Route],
+    rules: RulesByHost,
+}
+
+impl DeclaredRoutes<'_> {
+    /// Whether the Domain can be mapped, as far as other Domains don't come into it.
+    fn judge(&self, declared: &DeclaredDomain, platform: Option<&Hostname>) -> Result<bool, Obstacle> {
+        let Domain { host, strategy, .. } = &declared.domain;
+        let (ingresses, tls_enabled) = match &declared.owner {
+            Owner::Absent(why) => return Err(Obstacle::OwnerAbsent(why.clone())),
+            Owner::Unusable(why) => return Err(Obstacle::OwnerUnusable(why.clone())),
+            Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), *tls_enabled),
+            Owner::TlsRoute(id) => (self.parts_of(id, host).map(|part| part.ingress).collect(), true),
+        };
+        if let (Owner::TlsRoute(id), true) = (&declared.owner, ingresses.is_empty()) {
+            let cause = format!("no rule of its TlsRoute `{id}` matches {host}");
+            return Err(Obstacle::OwnerUnusable(Reason::new(cause, "add the host to one")));
+        }
+        if let (Strategy::Platform, Some(parent)) = (strategy, platform)
+            && host.parents().next() != Some(parent.as_str())
+        {
+            let cause = format!("{host} is not one label under the platform's *.{parent}");
+            return Err(Obstacle::OwnerUnusable(Reason::new(
+                cause,
+                "change it, or use `tlsStrategy: custom`",
+            )));
+        }
+        let takes_host = |(pattern, route): &(&NamePattern, &Route)| match is_foreign(route, declared) {
+            false => ingresses.contains(&route.ingress) && matches!(pattern, NamePattern::Exact(_)),
+            true if outranks_foreign_routes(declared) => false,
+            // In a cluster a grant holds on every port, so it needs the host to be free on every port.
+            true => ingresses.contains(&route.ingress) || declared.created.is_some(),
+        };
+        match self.rivals(declared).find(takes_host) {
+            Some((pattern, route)) => {
+                let cause = format!("{host} is taken by `{pattern}` of the route `{}`", route.id);
+                Err(Obstacle::Taken(Reason::new(cause, "remove it there")))
+            }
+            None => Ok(tls_enabled),
+        }
+    }
+
+    /// `holder` is the Domain that has the host. `None` if this one has no bearing on the host's traffic.
+    fn access(
+        &self,
+        decision: &Decision<'_>,
+        holder: Option<&DeclaredDomain>,
+        record_is_whole: bool,
+    ) -> Option<Access> {
+        let Decision { declared, verdict, has_host } = decision;
+        let (Domain { host, mtls, .. }, owner) = (&declared.domain, owner_id(declared).cloned());
+        match verdict {
+            Ok(_) if *mtls => Some(Access::Enforced { owner: owner? }),
+            Ok(_) => Some(Access::Open { owner: owner? }),
+            Err(_) if !mtls => None,
+            Err(_) if *has_host => Some(Access::Closed),
+            Err(_) if holder.is_some_and(|holder| holder.domain.mtls) => None,
+            Err(_) if !record_is_whole => Some(Access::Closed),
+            Err(Obstacle::Taken(_)) => Some(Access::ClosedOn(Vec::from_iter(owner))),
+            // Its owner may have been renamed to any of these. Other namespaces' routes stay open, so a stranger
+            // can't close a host.
+            Err(Obstacle::OwnerAbsent(_) | Obstacle::OwnerUnusable(_)) => {
+                let own =
+                    self.matching(host).map(|(_, route)| route).filter(|route| !is_foreign(route, declared));
+                let own = own.map(|route| &route.id).filter(|id| Some(*id) != holder.and_then(owner_id));
+                Some(Access::ClosedOn(own.cloned().collect()))
+            }
+        }
+    }
+
+    /// The routes that a mapped Domain adds.
+    fn routes_for(
+        &self,
+        declared: &DeclaredDomain,
+        idle_timeout: impl Fn(usize) -> std::time::Duration,
+    ) -> Vec<Route> {
+        let host = &declared.domain.host;
+        match &declared.owner {
+            Owner::Route { id, ingresses, destination, .. } => {
+                let route = |&ingress: &usize| {
+                    let matches =
+                        vec![Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }];
+                    let rule = Rule {
+                        matches,
+                        destinations: vec![destination.clone()],
+                        idle_timeout: idle_timeout(ingress),
+                    };
+                    Route { id: id.clone(), ingress, rules: vec![rule] }
+                };
+                ingresses.iter().map(route).collect()
+            }
+            Owner::TlsRoute(id) if self.is_contested(declared) => {
+                self.parts_of(id, host).map(|part| narrowed_to(host, part)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether something of another namespace could take hellos from an owner that outranks it. In a cluster, that
+    /// may also be a listener without any route.
+    fn is_contested(&self, declared: &DeclaredDomain) -> bool {
+        outranks_foreign_routes(declared)
+            && (declared.created.is_some()
+                || self.rivals(declared).any(|(_, route)| is_foreign(route, declared)))
+    }
+
+    fn matching(&self, host: &Hostname) -> impl Iterator<Item = (&NamePattern, &Route)> {
+        self.rules.matching(host).map(|(pattern, choice)| (pattern, &self.routes[choice.route]))
+    }
+
+    /// The other routes that have the host by name, or by a wildcard other than `*`.
+    fn rivals(&self, declared: &DeclaredDomain) -> impl Iterator<Item = (&NamePattern, &Route)> {
+        self.matching(&declared.domain.host).filter(move |(pattern, route)| {
+            **pattern != NamePattern::Any
+                && Some(&route.id) != owner_id(declared)
+                && route.rules.iter().any(|rule| !rule.destinations.is_empty())
+        })
+    }
+
+    /// The parts of a route that match the host: a Kubernetes route has one for each ingress.
+    fn parts_of(&self, id: &ObjectId, host: &Hostname) -> impl Iterator<Item = &Route> {
+        let parts = self.rules.matching(host).map(|(_, choice)| choice.route);
+        let parts: BTreeSet<_> = parts.filter(|at| self.routes[*at].id == *id).collect();
+        parts.into_iter().map(|at| &self.routes[at])
+    }
+}
+
+fn owner_id(declared: &DeclaredDomain) -> Option<&ObjectId> {
+    match &declared.owner {
+        Owner::Route { id, .. } | Owner::TlsRoute(id) => Some(id),
+        Owner::Absent(_) | Owner::Unusable(_) => None,
+    }
+}
+
+fn is_foreign(route: &Route, declared: &DeclaredDomain) -> bool {
+    route.id.scope().namespace() != declared.domain.name.namespace()
+}
+
+/// Once granted, a host stays against other namespaces' routes if it is enforced, or in a cluster.
+fn outranks_foreign_routes(declared: &DeclaredDomain) -> bool {
+    declared.on_record && (declared.domain.mtls || declared.created.is_some())
+}
+
+/// The route for this host alone. Its rules keep their numbers.
+fn narrowed_to(host: &Hostname, route: &Route) -> Route {
+    let mut route = route.clone();
+    for rule in &mut route.rules {
+        rule.matches.retain(|condition| condition.names.iter().any(|name| name.matches(Some(host))));
+        for condition in &mut rule.matches {
+            condition.names = vec![NamePattern::Exact(host.clone())];
+        }
+    }
+    route
+}

@@ -1,0 +1,166 @@
+//! Follows references to DeploymentConfigs, and checks the endpoints of those that are used.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::directory::Directory;
+use super::report::Report;
+use crate::manifest::deployment::DeploymentConfig;
+use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::manifest::field::Placed;
+use crate::manifest::tls_route::Destination;
+use crate::manifest::yaml::Place;
+use crate::model::address::{Host, ListenAddr};
+use crate::model::{self, Endpoints, Ingress, ObjectId, Scope};
+
+const PORTS_SHOWN: usize = 20;
+/// Each further port that a backend is dialled at has endpoints of its own, with their own health. So a small file
+/// could ask for millions. This many take some 100 MiB.
+const MAX_ADDED_ENDPOINTS: usize = 500_000;
+
+pub struct Backends<'a> {
+    deployments: Directory<'a, &'a DeploymentConfig>,
+    used: Vec<Use<'a>>,
+    /// Places in `used`. Many routes may share a backend, whose faults are reported once.
+    by_id: HashMap<&'a ObjectId, usize>,
+}
+
+struct Use<'a> {
+    deployment: &'a DeploymentConfig,
+    /// The `port` of each destination that leads here, and where that destination is written.
+    ports: Vec<(Option<u16>, &'a Place)>,
+}
+
+impl Use<'_> {
+    fn added_endpoints(&self) -> usize {
+        self.ports.len().saturating_sub(1) * self.deployment.endpoints.len()
+    }
+}
+
+impl<'a> Backends<'a> {
+    pub fn new(deployments: Directory<'a, &'a DeploymentConfig>) -> Self {
+        Self { deployments, used: Vec::new(), by_id: HashMap::new() }
+    }
+
+    /// For a TlsRoute in the scope `from`.
+    pub fn destination(
+        &mut self,
+        from: &Scope,
+        written: &'a Destination,
+        report: &mut Report<'_>,
+    ) -> Option<model::Destination> {
+        let deployment = self.deployments.resolve(from, &written.deployment, report)?;
+        if let Some(port) = &written.port {
+            check_port(port, deployment, report);
+        }
+        let port = written.port.as_ref().map(|port| port.value);
+        self.use_of(deployment).ports.push((port, &written.deployment.place));
+        Some(model::Destination { backend: deployment.backend.clone(), port, weight: written.weight })
+    }
+
+    /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.
+    pub fn workload(
+        &mut self,
+        from: &Scope,
+        name: &Placed<String>,
+        report: &mut Report<'_>,
+    ) -> Option<model::Destination> {
+        let deployment = self.deployments.resolve(from, name, report)?;
+        self.use_of(deployment);
+        Some(model::Destination { backend: deployment.backend.clone(), port: None, weight: 100 })
+    }
+
+    /// Gives the endpoints of the backends in use.
+    pub fn finish(mut self, ingresses: &[Ingress], report: &mut Report<'_>) -> Endpoints {
+        let listeners: Vec<_> = ingresses.iter().flat_map(|ingress| ingress.listen.iter().copied()).collect();
+        for Use { ports, .. } in &mut self.used {
+            ports.sort_by_key(|(port, _)| *port);
+            ports.dedup_by_key(|(port, _)| *port);
+        }
+        if self.is_within_limit(report) {
+            for used in self.used.iter().filter(|used| !used.ports.is_empty()) {
+                check_endpoints(used, &listeners, report);
+            }
+        }
+        let deployments = self.used.iter().map(|used| used.deployment);
+        deployments.map(|deployment| (deployment.metadata.id.clone(), deployment.endpoints.clone())).collect()
+    }
+
+    fn use_of(&mut self, deployment: &'a DeploymentConfig) -> &mut Use<'a> {
+        let at = *self.by_id.entry(&deployment.metadata.id).or_insert(self.used.len());
+        if at == self.used.len() {
+            self.used.push(Use { deployment, ports: Vec::new() });
+        }
+        &mut self.used[at]
+    }
+
+    /// Blames the largest first, until the others would fit.
+    fn is_within_limit(&self, report: &mut Report<'_>) -> bool {
+        let mut total: usize = self.used.iter().map(Use::added_endpoints).sum();
+        if total <= MAX_ADDED_ENDPOINTS {
+            return true;
+        }
+        let mut largest: Vec<_> = self.used.iter().collect();
+        largest.sort_by_key(|used| Reverse(used.added_endpoints()));
+        for used @ Use { deployment, ports } in largest {
+            let (Some((_, place)), true) = (ports.last(), total > MAX_ADDED_ENDPOINTS) else { break };
+            let message = format!(
+                "dialling the {} endpoints of `{}` at {} ports passes the limit of 500,000 endpoints that `port` may add",
+                deployment.endpoints.len(),
+                deployment.metadata.id,
+                ports.len()
+            );
+            let error = Diagnostic::error(message, "use fewer ports, or split it among several gateways");
+            report.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
+            total -= used.added_endpoints();
+        }
+        false
+    }
+}
+
+fn check_port(
+    Placed { value: port, place }: &Placed<u16>,
+    deployment: &DeploymentConfig,
+    report: &mut Report<'_>,
+) {
+    if deployment.ports.is_empty() || deployment.ports.contains(port) {
+        return;
+    }
+    report.push_with(Severity::Error, || {
+        let ports: Vec<_> = deployment.ports.iter().take(PORTS_SHOWN).map(u16::to_string).collect();
+        let message = format!("port {port} is not among the `ports` of `{}`", deployment.metadata.id);
+        let error = Diagnostic::error(message, format!("use one of {}, or add it there", ports.join(", ")));
+        error.at(place.locate()).against(deployment.metadata.name.place.locate())
+    });
+}
+
+fn check_endpoints(Use { deployment, ports }: &Use<'_>, listeners: &[ListenAddr], report: &mut Report<'_>) {
+    if deployment.lacks_address {
+        let message =
+            format!("`{}` has no `endpoints`, and its name is not a DNS name", deployment.metadata.id);
+        report.push(
+            Diagnostic::error(message, "add `spec.endpoints`").at(deployment.metadata.name.place.locate()),
+        );
+    }
+    for &(port, reference) in ports {
+        let destination = model::Destination { backend: deployment.backend.clone(), port, weight: 0 };
+        for (target, place) in destination.targets(&deployment.endpoints).zip(&deployment.endpoint_places) {
+            let ip = match &target.host {
+                Host::Ip(ip) => *ip,
+                Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),
+                Host::Name(_) => continue,
+            };
+            let addr = SocketAddr::new(ip, target.port);
+            if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {
+                report.push_with(Severity::Error, || {
+                    let message = format!(
+                        "the endpoint `{target}` is the gateway's own listener `{listener}`, so connections would loop"
+                    );
+                    let error = Diagnostic::error(message, "give the backend's address, or listen elsewhere");
+                    error.at(place.locate()).against(reference.locate())
+                });
+            }
+        }
+    }
+}

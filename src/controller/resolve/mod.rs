@@ -1,0 +1,112 @@
+//! From what the sources hold to what is to be served. No I/O.
+
+mod claims;
+mod files;
+mod history;
+mod link;
+mod lookalikes;
+mod missing;
+mod skipping;
+
+pub use self::files::Settings;
+pub use self::history::History;
+use crate::domain::store::Record;
+use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
+use crate::manifest::limits::MAX_FINDINGS;
+use crate::model::{Claim, Declared, Domain, Endpoints};
+use crate::source::files::{Snapshot, Versions};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// A configuration that can be served.
+pub struct Resolved {
+    /// What the next reload compares with, if this one comes to be served. It has the routing.
+    pub history: History,
+    pub endpoints: Arc<Endpoints>,
+    /// In the order of their names.
+    pub domains: Vec<(Domain, Claim)>,
+    pub record: Record,
+    /// Warnings and notes.
+    pub diagnostics: Vec<Diagnostic>,
+    /// The errors of the files that were left out, or kept as they were, so that the others could load.
+    pub skipped: Vec<Diagnostic>,
+}
+
+/// Why a configuration can't be served: at least one error, with all else that was found.
+#[derive(Debug)]
+pub struct Refusal(pub Vec<Diagnostic>);
+
+impl<E: Into<Diagnostic>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(vec![error.into()])
+    }
+}
+
+impl Refusal {
+    /// The errors, after the warnings if `--strict` has made errors of those.
+    pub fn into_causes(mut self, strict: bool) -> Vec<Diagnostic> {
+        self.0.retain(|found| found.is_error() || (strict && found.severity == Severity::Warning));
+        self.0
+    }
+}
+
+/// `cluster` adds what Kubernetes declares to what the files do.
+pub fn resolve(
+    files: Option<&Snapshot>,
+    cluster: impl FnOnce(&mut Declared) -> Result<(), Refusal>,
+    record: &Record,
+    served: &History,
+    settings: &Settings,
+) -> Result<Resolved, Refusal> {
+    let chosen =
+        files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(Refusal)?;
+    let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped } = chosen.unwrap_or_default();
+    cluster(&mut declared)?;
+
+    let load = served.load + 1;
+    let missing = missing::restore(&mut declared.domains, record, &gaps, served).map_err(|error| *error)?;
+    let mut endpoints = std::mem::take(&mut declared.endpoints);
+    let (mut routing, domains) =
+        claims::grant(declared, settings.platform_domain.as_ref(), record.is_whole());
+    diagnostics.extend(lookalikes::tell_apart(&mut routing, &mut endpoints));
+    let unmapped = warn_of_unmapped(&domains, &versions);
+
+    // A Domain that is in no file is in the cluster, or skipped, and one bad object blocks no others there.
+    let in_files = diagnostics.iter().chain(unmapped.iter().filter(|found| found.location.is_some()));
+    let fails_strict =
+        settings.strict && in_files.into_iter().any(|found| found.severity == Severity::Warning);
+    diagnostics.extend(unmapped);
+    if fails_strict {
+        diagnostics.push(Diagnostic::error(
+            "`--strict` refuses a configuration with warnings",
+            "fix them, or leave the flag out",
+        ));
+        return Err(Refusal([diagnostics, skipped].concat()));
+    }
+    Ok(Resolved {
+        record: record.succeeded_by(&domains, |name| missing.get(name).copied().unwrap_or(load)),
+        history: History { load, routing: Arc::new(routing), versions, gaps },
+        endpoints: Arc::new(endpoints),
+        domains,
+        diagnostics,
+        skipped,
+    })
+}
+
+fn warn_of_unmapped(domains: &[(Domain, Claim)], files: &Versions) -> Vec<Diagnostic> {
+    let written = files.values().flat_map(|version| &version.file.domains);
+    let places: HashMap<_, _> = written.map(|domain| (&domain.name, &domain.metadata.name.place)).collect();
+    let mut warnings = Findings::up_to(MAX_FINDINGS);
+    for (Domain { name, .. }, claim) in domains {
+        let (phase, why) = match claim {
+            Claim::Mapped { .. } => continue,
+            Claim::Waiting { why, .. } => ("Pending", why),
+            Claim::Refused { why, .. } => ("Failed", why),
+        };
+        warnings.push_with(Severity::Warning, || Diagnostic {
+            location: places.get(name).map(|place| place.locate()),
+            ..Diagnostic::warning(format!("the Domain {name} is {phase}: {}", why.cause), &why.help)
+        });
+    }
+    warnings.finish(None)
+}

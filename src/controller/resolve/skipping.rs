@@ -1,0 +1,123 @@
+//! `--on-error skip`: finds the files to hold back so that the others can load.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::history::History;
+use super::link::link;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::manifest::{ManifestFile, Options};
+use crate::model::Declared;
+use crate::source::files::{Version, Versions};
+
+/// The versions that load together.
+pub struct Kept {
+    pub declared: Declared,
+    pub versions: Versions,
+    pub diagnostics: Vec<Diagnostic>,
+    pub skipped: Vec<Diagnostic>,
+}
+
+/// `None` where skipping can't help: an ingress is
+/// never skipped, since without it private routes could be served in public.
+pub fn hold_back_culprits(
+    found: Versions,
+    unreadable: &[Diagnostic],
+    history: &History,
+    options: &Options,
+) -> Option<Kept> {
+    let served = &history.versions;
+    let mut candidates = Candidates { chosen: found, history };
+    let mut skipped = unreadable.to_vec();
+    for path in unreadable.iter().filter_map(Diagnostic::path) {
+        // It may be a whole folder.
+        served
+            .keys()
+            .filter(|known| known.starts_with(path))
+            .try_for_each(|known| candidates.hold_back(known))?;
+    }
+    let broken: Vec<_> = candidates.files().into_iter().filter(|file| file.has_errors()).cloned().collect();
+    for file in broken {
+        skipped.extend(file.diagnostics.iter().filter(|found| found.is_error()).cloned());
+        candidates.hold_back(&file.path)?;
+    }
+    // What can't be read may be the only ingress, and the built-in one is public.
+    if !unreadable.is_empty()
+        && served.is_empty()
+        && !candidates.chosen.values().any(|version| version.has_ingress)
+    {
+        return None;
+    }
+    // Each round holds a changed file back, so the rounds end.
+    loop {
+        let files: Vec<&ManifestFile> = candidates.files().into_iter().map(|file| &**file).collect();
+        let (declared, mut diagnostics) = link(&files, options, &history.routing);
+        if !diagnostics.iter().any(Diagnostic::is_error) {
+            diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
+            return Some(Kept { declared, versions: candidates.chosen, diagnostics, skipped });
+        }
+        let mut culprits = BTreeSet::new();
+        for error in diagnostics.into_iter().filter(Diagnostic::is_error) {
+            let Some(culprit) = candidates.culprit(&error) else { continue };
+            skipped.push(match &error.location {
+                Some(location) if location.path != culprit => {
+                    let message = format!("the change to this file would break another: {}", error.message);
+                    Diagnostic::error(message, "change the other file first")
+                        .in_file(&culprit)
+                        .against(location.clone())
+                }
+                _ => error,
+            });
+            culprits.insert(culprit);
+        }
+        culprits.first()?;
+        culprits.iter().try_for_each(|culprit| candidates.hold_back(culprit))?;
+    }
+}
+
+struct Candidates<'a> {
+    chosen: Versions,
+    history: &'a History,
+}
+
+impl Candidates<'_> {
+    fn files(&self) -> Vec<&Arc<ManifestFile>> {
+        self.chosen.values().map(|version| &version.file).collect()
+    }
+
+    fn is_changed(&self, path: &Path) -> bool {
+        let digest = |versions: &Versions| versions.get(path).map(|version| version.digest);
+        digest(&self.chosen) != digest(&self.history.versions)
+    }
+
+    /// Whether this very content was held back the last time.
+    fn was_refused(&self, path: &Path) -> bool {
+        let refused = self.history.gaps.get(path).and_then(|gap| gap.digest());
+        refused.is_some() && refused == self.chosen.get(path).map(|version| version.digest)
+    }
+
+    /// Goes back to the version being served, or to none. Refuses for a file with an ingress.
+    fn hold_back(&mut self, path: &Arc<Path>) -> Option<()> {
+        let (refused, kept) = (self.chosen.remove(path), self.history.versions.get(path));
+        if refused.iter().chain(kept).any(|version| version.has_ingress) {
+            return None;
+        }
+        self.chosen.extend(kept.map(|kept| (path.clone(), kept.clone())));
+        Some(())
+    }
+
+    /// The changed file that brought an error about: what serves already has the right of way.
+    fn culprit(&self, error: &Diagnostic) -> Option<Arc<Path>> {
+        let parties = error.location.iter().chain(&error.related).map(|location| &location.path);
+        let had_missing =
+            |version: &Version| error.missing.as_ref().is_some_and(|name| version.file.has_deployment(name));
+        let former_owners =
+            self.history.versions.iter().filter(|(_, version)| had_missing(version)).map(|(path, _)| path);
+        // If both have changed, the newcomer is the one that was refused before, or was never served.
+        let seniority =
+            |path: &&Arc<Path>| (!self.was_refused(path), self.history.versions.contains_key(*path));
+        let party = parties.filter(|path| self.is_changed(path)).min_by_key(seniority);
+        party.or_else(|| former_owners.into_iter().find(|path| self.is_changed(path))).cloned()
+    }
+}

@@ -1,0 +1,307 @@
+//! The controller under random edits, without sockets.
+
+mod world;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use self::world::{HOSTS, Object, World};
+use super::compile::{Compiled, compile};
+use super::resolve::{History, Refusal, Settings, resolve};
+use crate::domain::store::Record;
+use crate::manifest::Options;
+use crate::model::address::ListenAddr;
+use crate::model::hostname::Hostname;
+use crate::model::{Claim, Domain, Kind, ObjectId};
+use crate::protocol::{AlpnList, Hello};
+use crate::route::Table;
+use crate::source::files::{OnError, Reader};
+use crate::telemetry::Stats;
+use crate::upstream::Upstreams;
+
+/// A gateway's state, changed by the steps that [`super::reload`] takes.
+struct Served {
+    settings: Settings,
+    reader: Reader,
+    history: History,
+    record: Record,
+    stats: Arc<Stats>,
+    upstreams: Upstreams,
+    table: Table,
+    domains: Vec<(Domain, Claim)>,
+    has_skipped: bool,
+}
+
+/// What becomes of one hello.
+#[derive(Debug, PartialEq)]
+struct Answer {
+    ingress: ObjectId,
+    host: &'static str,
+    route: ObjectId,
+    endpoints: Vec<SocketAddr>,
+    /// Those that it may be sent to.
+    reachable: Vec<SocketAddr>,
+}
+
+/// Stands in for a probe.
+fn demands_certificate(endpoint: &SocketAddr) -> bool {
+    endpoint.port().is_multiple_of(2)
+}
+
+impl Served {
+    /// A process that has only the folder and the stored record.
+    fn start(folder: &Path, on_error: OnError, record: &Record) -> Self {
+        let manifests = Options { listen: vec![ListenAddr::Every(443)], scope: Vec::new() };
+        let stats = Arc::new(Stats::default());
+        Self {
+            reader: Reader::new(folder, manifests.clone(), on_error),
+            settings: Settings { manifests, on_error, strict: false, platform_domain: None },
+            history: History::default(),
+            record: Record::from_stored(&record.to_stored()).unwrap(),
+            upstreams: Upstreams::new(stats.clone(), Vec::new(), tokio::runtime::Handle::current()),
+            stats,
+            table: Table::default(),
+            domains: Vec::new(),
+            has_skipped: false,
+        }
+    }
+
+    /// Says whether a table was compiled.
+    fn reload(&mut self) -> Result<bool, Refusal> {
+        let files = self.reader.read();
+        let mut resolved = resolve(Some(&files), |_| Ok(()), &self.record, &self.history, &self.settings)?;
+        let compiled = compile(&mut resolved, &self.table, &self.upstreams, &self.stats, 1);
+        self.has_skipped = !resolved.skipped.is_empty();
+        let is_new = matches!(compiled, Compiled::Table(_));
+        match compiled {
+            Compiled::Table(table) => self.table = *table,
+            Compiled::Endpoints(endpoints) => _ = self.upstreams.set_endpoints(endpoints),
+        }
+        (self.history, self.record, self.domains) = (resolved.history, resolved.record, resolved.domains);
+        self.probe();
+        Ok(is_new)
+    }
+
+    fn compile_like(&mut self, other: &Self) {
+        let pools = self.upstreams.pools_for(&other.history.routing, other.upstreams.endpoints());
+        self.table = self.table.succeeded_by(other.history.routing.clone(), &pools, &self.stats, 1);
+        self.domains = other.domains.clone();
+        self.probe();
+    }
+
+    fn probe(&self) {
+        for workload in self.domains.iter().filter_map(|(domain, _)| self.table.workload(&domain.name)) {
+            workload.admit(
+                workload.endpoints().iter().map(|target| target.addr).filter(demands_certificate).collect(),
+            );
+        }
+    }
+
+    fn answers(&self) -> Vec<Answer> {
+        let mut answers = Vec::new();
+        for (at, ingress) in self.table.routing.ingresses.iter().enumerate() {
+            for (host, alpn) in HOSTS.into_iter().flat_map(|host| [(host, "h2"), (host, "other")]) {
+                let hello =
+                    Hello { name: Hostname::parse(host).ok(), alpn: AlpnList::from_ids([alpn.as_bytes()]) };
+                let (Ok(routed), Ok(choice)) =
+                    (self.table.route(at, &hello), self.table.indexes[at].lookup(&hello))
+                else {
+                    continue;
+                };
+                let members = routed.action.backends[0].pool.members.load();
+                let endpoints: Vec<_> = members.list.iter().map(|member| member.endpoint.addr).collect();
+                let is_admitted =
+                    |addr: &SocketAddr| routed.allowlist.as_ref().is_none_or(|list| list.admits(*addr));
+                answers.push(Answer {
+                    ingress: ingress.id.clone(),
+                    host,
+                    route: self.table.routing.routes[choice.route].id.clone(),
+                    reachable: endpoints.iter().copied().filter(is_admitted).collect(),
+                    endpoints,
+                });
+            }
+        }
+        answers
+    }
+}
+
+fn is_same(a: &ObjectId, b: &ObjectId) -> bool {
+    (a.kind(), a.scope(), a.name()) == (b.kind(), b.scope(), b.name())
+}
+
+/// By the manual's words: the DeploymentConfig of that name in the narrowest scope that encloses the route's.
+fn named_endpoint(route: &Object, objects: &[&Object]) -> SocketAddr {
+    let encloses = |outer: &str, inner: &str| outer.is_empty() || outer == inner;
+    let candidates = objects.iter().filter(|object| {
+        (object.kind, object.name) == (Kind::DeploymentConfig, route.refers_to)
+            && encloses(object.scope.0, route.scope.0)
+            && encloses(object.scope.1, route.scope.1)
+    });
+    candidates.max_by_key(|object| object.id().scope().key_count()).unwrap().endpoint()
+}
+
+fn full_name(domain: &Object) -> String {
+    format!("{}/{}", domain.id().scope().namespace(), domain.name)
+}
+
+/// How often each hard case came up, so that the test can't pass by never meeting it.
+#[derive(Debug, Default)]
+struct Tally {
+    refused: usize,
+    kept_table: usize,
+    with_gaps: usize,
+    enforced_open: usize,
+    enforced_closed: usize,
+    spelt_out: usize,
+}
+
+fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
+    let (rng, folder) = (&mut StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
+    let (mut world, mut contents) = (World::new(rng), HashMap::new());
+    let mut served = Served::start(folder.path(), on_error, &Record::default());
+    // The enforced Domains that have been granted their host, and have been in the folder ever since.
+    let mut protected: BTreeSet<(String, String)> = BTreeSet::new();
+    let mut last_good = world.clone();
+    for step in 0..80 {
+        for _ in 0..rng.random_range(1..3) {
+            world.edit(rng);
+        }
+        world.save(folder.path(), &mut contents);
+        let context = format!("seed {seed}, step {step}");
+        protected.retain(|(name, host)| {
+            let named = |object: &&Object| object.kind == Kind::Domain && full_name(object) == *name;
+            matches!(world.objects.iter().filter(named).collect::<Vec<_>>()[..], [only] if only.is_on && only.host == host)
+        });
+
+        let before = served.answers();
+        let is_restart = rng.random_bool(0.1);
+        let mut restarted = Served::start(folder.path(), on_error, &served.record);
+        let Ok(is_new_table) = (if is_restart { restarted.reload() } else { served.reload() }) else {
+            assert_eq!(served.answers(), before, "{context}");
+            tally.refused += 1;
+            if rng.random_bool(0.8) {
+                world = last_good.clone();
+            }
+            continue;
+        };
+        if is_restart {
+            served = restarted;
+        } else if !served.has_skipped {
+            restarted.reload().expect(&context);
+            assert_eq!(served.table.routing, restarted.table.routing, "{context}");
+            assert_eq!(served.answers(), restarted.answers(), "{context}");
+        } else {
+            // What is skipped depends on what was served before, so only the table can be built afresh.
+            restarted.compile_like(&served);
+            assert_eq!(served.answers(), restarted.answers(), "{context}");
+        }
+        if !served.has_skipped || rng.random_bool(0.3) {
+            last_good = world.clone();
+        } else if rng.random_bool(0.3) {
+            world = last_good.clone();
+        }
+
+        let granted = served.domains.iter().filter(|(domain, claim)| domain.mtls && claim.has_host());
+        protected.extend(granted.map(|(domain, _)| (domain.name.to_string(), domain.host.to_string())));
+        let objects: Vec<_> =
+            served.history.versions.values().flat_map(|version| &contents[&*version.bytes]).collect();
+        for answer in served.answers() {
+            let route = objects.iter().find(|object| is_same(&object.id(), &answer.route)).expect(&context);
+            assert_eq!(answer.endpoints, [named_endpoint(route, &objects)], "{context}: {answer:?}");
+
+            let owns_enforced = |domain: &&Object| {
+                (domain.kind, domain.is_on, domain.host, domain.refers_to)
+                    == (Kind::Domain, true, answer.host, route.name)
+                    && domain.id().scope().namespace() == route.id().scope().namespace()
+            };
+            let has_rival_domain = served.domains.iter().any(|(domain, claim)| {
+                !domain.mtls && claim.has_host() && domain.host.as_str() == answer.host
+            });
+            let is_shadowed = route.kind == Kind::TlsRoute
+                && objects
+                    .iter()
+                    .any(|other| other.kind == Kind::Route && full_name(other) == full_name(route));
+            if protected.iter().any(|(_, host)| host == answer.host)
+                || (objects.iter().any(owns_enforced) && !has_rival_domain && !is_shadowed)
+            {
+                assert!(
+                    answer.reachable.iter().all(demands_certificate),
+                    "{context}: {answer:?} in {world:#?}"
+                );
+                *if answer.reachable.is_empty() {
+                    &mut tally.enforced_closed
+                } else {
+                    &mut tally.enforced_open
+                } += 1;
+            }
+
+            let was_private = |old: &Answer| {
+                is_same(&old.route, &answer.route) && old.ingress.kind() == Kind::PrivateIngress
+            };
+            if !is_restart && !route.names_office && before.iter().any(was_private) {
+                assert_eq!(answer.ingress.kind(), Kind::PrivateIngress, "{context}: {answer:?}");
+            }
+            tally.spelt_out += usize::from(answer.route.label().ends_with(')'));
+        }
+        tally.kept_table += usize::from(!is_new_table);
+        tally.with_gaps += usize::from(!served.history.gaps.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn no_sequence_of_edits_misroutes_a_hello_or_opens_an_enforced_host() {
+    let mut tally = Tally::default();
+    let seeds = std::env::var("SNIGATE_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
+    for seed in 0..seeds {
+        play(seed, OnError::Refuse, &mut tally);
+        play(seed, OnError::Skip, &mut tally);
+    }
+    let Tally { refused, kept_table, with_gaps, enforced_open, enforced_closed, spelt_out } = tally;
+    let rarest =
+        [refused, kept_table, with_gaps, enforced_open, enforced_closed, spelt_out].into_iter().min();
+    assert!(rarest > Some(5), "the cases were too easy: {tally:?}");
+}
+
+#[tokio::test]
+async fn an_endpoint_change_parses_one_file_and_compiles_no_table() {
+    let manifests = |host: &str, port: u16| {
+        let head = |kind| {
+            format!("---\napiVersion: lowops.manifests.v1\nkind: {kind}\nmetadata: {{name: {host}}}\n")
+        };
+        let rule = format!(
+            "{{matches: {{sniHost: {host}}}, action: {{destinations: {{deploymentConfig: {host}}}}}}}"
+        );
+        format!(
+            "{}spec: {{rules: {rule}}}\n{}spec: {{endpoints: 192.0.2.1:{port}}}\n",
+            head("TlsRoute"),
+            head("DeploymentConfig")
+        )
+    };
+    for on_error in [OnError::Refuse, OnError::Skip] {
+        let folder = tempfile::tempdir().unwrap();
+        let save = |host: &str, port| {
+            std::fs::write(folder.path().join(format!("{host}.yaml")), manifests(host, port)).unwrap()
+        };
+        let mut served = Served::start(folder.path(), on_error, &Record::default());
+        save(HOSTS[0], 1);
+        save(HOSTS[1], 2);
+        assert!(served.reload().unwrap());
+        let before = served.history.versions.clone();
+
+        save(HOSTS[1], 33);
+        assert!(!served.reload().unwrap());
+
+        let is_reused =
+            before.iter().map(|(path, old)| Arc::ptr_eq(&old.file, &served.history.versions[path].file));
+        assert_eq!(is_reused.collect::<Vec<_>>(), [true, false]);
+        assert_eq!(
+            served.answers().iter().map(|answer| answer.endpoints[0].port()).collect::<Vec<_>>(),
+            [1, 1, 33, 33]
+        );
+    }
+}

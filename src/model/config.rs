@@ -1,0 +1,60 @@
+//! A whole configuration, before and after its Domains have been granted their hosts.
+
+use super::address::ListenAddr;
+use super::backend::{Destination, Endpoints};
+use super::domain::DeclaredDomain;
+use super::hostname::Hostname;
+use super::id::ObjectId;
+use super::ingress::Ingress;
+use super::names::ObjectName;
+use super::route::Route;
+
+/// What the sources say, with references followed and defaults filled in. No table can be compiled from it,
+/// because no Domain has had its effect yet.
+#[derive(Debug, Default)]
+pub struct Declared {
+    pub ingresses: Vec<Ingress>,
+    /// In the order that breaks ties: of two equally specific routes, the earlier wins.
+    pub routes: Vec<Route>,
+    pub domains: Vec<DeclaredDomain>,
+    pub endpoints: Endpoints,
+}
+
+/// All that a table is compiled from. A reload that leaves it equal keeps the table.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Routing {
+    pub ingresses: Vec<Ingress>,
+    /// Those of Domains first, and then the declared ones.
+    pub routes: Vec<Route>,
+    pub hosts: Vec<HostPolicy>,
+}
+
+impl Routing {
+    pub fn listen_addrs(&self) -> Vec<ListenAddr> {
+        self.ingresses.iter().flat_map(|ingress| ingress.listen.iter().copied()).collect()
+    }
+
+    pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
+        self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| &rule.destinations)
+    }
+}
+
+/// What one Domain means for the hellos that name its host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostPolicy {
+    pub domain: ObjectName,
+    pub host: Hostname,
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Access {
+    /// Any endpoint may have them. The owner's endpoints are the Domain's workload.
+    Open { owner: ObjectId },
+    /// By any route, they reach only endpoints of the owner that were seen to demand a client certificate.
+    Enforced { owner: ObjectId },
+    /// The Domain has the host and enforces mTLS, but has no workload to check. No route may serve them.
+    Closed,
+    /// The Domain enforces mTLS without having the host, so it closes these routes of its own and nobody else's.
+    ClosedOn(Vec<ObjectId>),
+}

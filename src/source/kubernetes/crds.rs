@@ -1,0 +1,182 @@
+//! `Route` and `Domain` as custom resources, and their definitions.
+//!
+//! A `spec` has the schema of the manifest of the same kind. A test holds these types to its fields.
+//!
+//! Objects are read leniently, since a cluster may have other definitions of them that validate less.
+
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::objects::Kind;
+use crate::domain::Status;
+use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
+use crate::manifest::table::Dialect;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Route {
+    pub spec: Spec<RouteContract>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Domain {
+    pub spec: Spec<DomainContract>,
+    /// The one part of its status that bears on routing.
+    pub status: Mirrored,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Mirrored {
+    pub contract: Granted,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Granted {
+    pub claimed_host: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
+pub struct Spec<T> {
+    pub contract: T,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct RouteContract {
+    pub host: String,
+    pub service_unit_ref: Reference,
+    pub enabled: Option<bool>,
+    pub tls_enabled: Option<bool>,
+    pub path: Option<String>,
+    pub runtime: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct DomainContract {
+    pub host: String,
+    pub route_ref: Reference,
+    pub tls_strategy: String,
+    pub mtls: Option<Mtls>,
+    pub renew_before: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
+pub struct Reference {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(JsonSchema))]
+pub struct Mtls {
+    pub enforced: Option<bool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct DomainStatus<'a> {
+    #[serde(flatten)]
+    pub status: &'a Status,
+    /// The same again, since other definitions of Domain keep only this and the conditions.
+    pub contract: &'a Status,
+}
+
+/// Both definitions, as YAML.
+pub fn definitions() -> String {
+    let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
+    let (host, age) = (
+        column("Host", "string", ".spec.contract.host"),
+        column("Age", "date", ".metadata.creationTimestamp"),
+    );
+    let route = definition::<Route>(
+        ROUTE_SPEC.schema(Dialect::Crd),
+        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
+        json!([host, column("Service", "string", ".spec.contract.serviceUnitRef.name"), age]),
+    );
+    let mut message = column("Message", "string", ".status.message");
+    message["priority"] = 1.into();
+    let domain = definition::<Domain>(
+        DOMAIN_SPEC.schema(Dialect::Crd),
+        schema::<DomainStatus<'_>>(),
+        json!([
+            host,
+            column("Phase", "string", ".status.phase"),
+            column("Expires", "string", ".status.expiresAt"),
+            message,
+            age
+        ]),
+    );
+    let documents = [route, domain].map(|definition| crate::manifest::to_yaml(&definition));
+    format!("# Printed by `snigate crds`.\n{}", documents.join("---\n"))
+}
+
+fn schema<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::openapi3()
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+    let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+    strip(&mut schema);
+    schema
+}
+
+/// Drops the Rust types' names, and defaults, which the API server would write into objects.
+fn strip(schema: &mut Value) {
+    if let Some(keywords) = schema.as_object_mut() {
+        keywords.retain(|keyword, _| keyword != "title" && keyword != "default");
+        keywords.values_mut().for_each(strip);
+    }
+}
+
+fn definition<K: Kind>(spec: Value, status: Value, columns: Value) -> Value {
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{}.{}", K::PLURAL, K::GROUP)},
+        "spec": {
+            "group": K::GROUP,
+            "names": {"kind": K::KIND, "plural": K::PLURAL},
+            "scope": "Namespaced",
+            "versions": [{
+                "name": K::VERSION,
+                "served": true,
+                "storage": true,
+                "subresources": {"status": {}},
+                "additionalPrinterColumns": columns,
+                "schema": {"openAPIV3Schema": {"type": "object", "required": ["spec"], "properties": {"spec": spec, "status": status}}},
+            }],
+        },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each field's name and type, and which are required.
+    fn outline(schema: &Value) -> Value {
+        let properties = schema["properties"].as_object().into_iter().flatten();
+        let fields: Value = properties.map(|(key, property)| (key.clone(), outline(property))).collect();
+        json!({"type": schema["type"], "required": schema["required"], "fields": fields})
+    }
+
+    #[test]
+    fn the_types_have_the_fields_of_the_manifests() {
+        assert_eq!(outline(&schema::<Spec<RouteContract>>()), outline(&ROUTE_SPEC.schema(Dialect::Crd)));
+        assert_eq!(outline(&schema::<Spec<DomainContract>>()), outline(&DOMAIN_SPEC.schema(Dialect::Crd)));
+    }
+
+    #[test]
+    fn the_shipped_definitions_are_the_generated_ones() {
+        assert!(
+            definitions() == include_str!("../../../deploy/kubernetes/crds.yaml"),
+            "run `snigate crds` into that file"
+        );
+    }
+}

@@ -1,0 +1,199 @@
+//! Domains, with the Routes or TLSRoutes that own them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
+use super::backends::Backends;
+use super::gateways::{GatewayVerdict, ListenerVerdict};
+use super::routes::identity;
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::{
+    Declared, DeclaredDomain, Destination, Domain, Kind, ObjectId, ObjectName, Owner, Reason, RouteContract,
+    Scope, Strategy, duration, parse_fqdn,
+};
+use crate::source::kubernetes::cache::Object;
+use crate::source::kubernetes::cluster::Snapshot;
+use crate::source::kubernetes::crds;
+
+pub struct DomainVerdict {
+    pub object: Arc<Object<crds::Domain>>,
+    pub owner: Option<OwnerReference>,
+    /// What is wrong with its own spec.
+    pub invalid: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Invalid {
+    #[error("its spec can't be read: {0}")]
+    Unreadable(String),
+    #[error("its `{field}` is not valid: {why}")]
+    Field { field: &'static str, why: String },
+    #[error("its `tlsStrategy` must be `platform` or `custom`")]
+    Strategy,
+}
+
+pub fn lower(
+    cluster: &Snapshot,
+    gateways: &[GatewayVerdict],
+    backends: &mut Backends<'_>,
+    model: &mut Declared,
+) -> Vec<DomainVerdict> {
+    let served: HashSet<_> =
+        model.routes.iter().filter(|_| !cluster.domains.is_empty()).map(|route| &route.id).collect();
+    let (mut domains, mut verdicts) = (Vec::new(), Vec::new());
+    for object in cluster.domains.values() {
+        let name = &object.body.spec.contract.route_ref.name;
+        let wanted = (object.namespace.clone(), name.clone());
+        let (route, tls_route) = (cluster.routes.get(&wanted), cluster.tls_routes.get(&wanted));
+        let read = read(object);
+        let invalid = read.as_ref().err().map(ToString::to_string);
+        if let Some(domain) = read.ok().or_else(|| placeholder(object)) {
+            let on_record = claimed_host(object) == domain.host.as_str();
+            let owner = match (&invalid, route, tls_route.map(|route| identity(route))) {
+                (Some(why), ..) => Owner::Unusable(Reason::new(why, "correct it")),
+                (None, Some(route), _) => workload(
+                    &domain,
+                    route,
+                    ingresses(&domain, on_record, gateways, cluster, model),
+                    backends,
+                ),
+                (None, None, Some(id)) if served.contains(&id) => Owner::TlsRoute(id),
+                (None, None, Some(_)) => Owner::Absent(Reason::new(
+                    format!("its TLSRoute `{name}` is served on no listener"),
+                    "see that route's status",
+                )),
+                (None, None, None) => Owner::Absent(Reason::new(
+                    format!("there is no Route or TLSRoute `{name}` in this namespace"),
+                    "add it, or remove the Domain",
+                )),
+            };
+            domains.push(DeclaredDomain { domain, owner, created: object.created, on_record });
+        }
+        let owner = route.map(|route| route.as_owner()).or_else(|| tls_route.map(|route| route.as_owner()));
+        verdicts.push(DomainVerdict { object: object.clone(), owner, invalid });
+    }
+    model.domains.extend(domains);
+    verdicts
+}
+
+fn read(object: &Object<crds::Domain>) -> Result<Domain, Invalid> {
+    if let Some(why) = &object.unreadable {
+        return Err(Invalid::Unreadable(why.clone()));
+    }
+    fn field<E: ToString>(field: &'static str) -> impl FnOnce(E) -> Invalid {
+        move |why| Invalid::Field { field, why: why.to_string() }
+    }
+    let contract = &object.body.spec.contract;
+    let renew_before = contract.renew_before.as_deref().filter(|text| !text.is_empty()).map(duration::parse);
+    Ok(Domain {
+        host: parse_fqdn(&contract.host).map_err(field("host"))?,
+        name: ObjectName::new(&object.namespace, &object.name).map_err(field("name"))?,
+        strategy: match contract.tls_strategy.as_str() {
+            "platform" => Strategy::Platform,
+            "custom" => Strategy::Custom,
+            _ => return Err(Invalid::Strategy),
+        },
+        renew_before: renew_before
+            .transpose()
+            .map_err(field("renewBefore"))?
+            .filter(|window| !window.is_zero()),
+        mtls: is_enforced(object),
+    })
+}
+
+/// A mistake elsewhere in a Domain must not leave an enforced host open, nor give its host to another Domain.
+fn placeholder(object: &Object<crds::Domain>) -> Option<Domain> {
+    let host =
+        Hostname::parse(&object.body.spec.contract.host).or_else(|_| Hostname::parse(claimed_host(object)));
+    Some(Domain::placeholder(
+        ObjectName::new(&object.namespace, &object.name).ok()?,
+        host.ok()?,
+        is_enforced(object),
+    ))
+}
+
+/// One that can't be read may be.
+fn is_enforced(object: &Object<crds::Domain>) -> bool {
+    object.unreadable.is_some()
+        || object.body.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
+}
+
+fn claimed_host(object: &Object<crds::Domain>) -> &str {
+    match object.unreadable {
+        None => &object.body.status.contract.claimed_host,
+        Some(_) => object.status["contract"]["claimedHost"].as_str().unwrap_or_default(),
+    }
+}
+
+/// Those of the listeners whose hostname and namespaces admit the Domain.
+fn ingresses(
+    domain: &Domain,
+    on_record: bool,
+    gateways: &[GatewayVerdict],
+    cluster: &Snapshot,
+    model: &Declared,
+) -> Vec<usize> {
+    let host = NamePattern::Exact(domain.host.clone());
+    let listeners =
+        gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)));
+    let admitting = listeners.filter(|(gateway, listener)| {
+        // Another Gateway's more specific listener can't take away a host that has been granted.
+        let own_is_closer = |other: &ListenerVerdict| {
+            other.ingress == listener.ingress
+                && host
+                    .with_wider()
+                    .take_while(|wider| *wider != listener.hostname)
+                    .any(|wider| wider == other.hostname)
+        };
+        let isolated = if on_record {
+            !gateway.listeners.iter().any(own_is_closer)
+        } else {
+            listener.owns(&host, model)
+        };
+        listener.hostname.matches(Some(&domain.host))
+            && isolated
+            && gateway.admits(&listener.spec, domain.name.namespace(), cluster)
+    });
+    admitting.filter_map(|(_, listener)| listener.ingress).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+fn workload(
+    domain: &Domain,
+    route: &Object<crds::Route>,
+    ingresses: Vec<usize>,
+    backends: &mut Backends<'_>,
+) -> Owner {
+    let written = &route.body.spec.contract;
+    let Ok(host) = Hostname::parse(&written.host) else {
+        return Owner::Unusable(Reason::new(
+            format!("its Route `{}` has no valid `host` and `serviceUnitRef`", route.name),
+            "correct it",
+        ));
+    };
+    let (enabled, tls_enabled) = (written.enabled != Some(false), written.tls_enabled != Some(false));
+    let contract =
+        RouteContract { host, enabled, tls_enabled, path: written.path.clone().unwrap_or_default() };
+    if let Some(objection) = contract.objection(&route.name, &domain.host) {
+        return objection;
+    }
+    if ingresses.is_empty() {
+        return Owner::Absent(Reason::new(
+            format!("no Gateway listener admits {} from this namespace", domain.host),
+            "check their `hostname` and `allowedRoutes`",
+        ));
+    }
+    let backend = backends.service(&route.namespace, &written.service_unit_ref.name, |ports| {
+        ports.iter().find(|port| port.name == "https" || port.name == "tls").or(ports.first()).copied()
+    });
+    match backend {
+        Ok(backend) => Owner::Route {
+            id: ObjectId::new(Kind::Route, Scope::of_namespace(&route.namespace), &route.name),
+            ingresses,
+            destination: Destination { backend, port: None, weight: 1 },
+            tls_enabled,
+        },
+        Err((_, why)) => Owner::Unusable(Reason::new(why, "correct its Route's `serviceUnitRef`")),
+    }
+}

@@ -1,0 +1,4 @@
+//! Why a condition of an object's status is false.
+
+/// Gateway API's reason, and a message.
+pub type Fault = (&'static str, String);

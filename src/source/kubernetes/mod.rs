@@ -1,0 +1,21 @@
+//! Kubernetes, as one more source of configuration and one more store for Domains.
+//!
+//! Every replica watches, [lowers](lower) and serves by itself. The one that holds the [`lease`]
+//! also writes [`status`] and Secrets.
+
+mod cache;
+mod cluster;
+mod crds;
+mod lease;
+mod link;
+mod lower;
+mod names;
+mod objects;
+mod secrets;
+mod source;
+mod status;
+
+pub use crds::definitions;
+pub use link::ConnectError;
+pub use lower::Verdicts;
+pub use source::Kubernetes;

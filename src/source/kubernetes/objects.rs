@@ -1,0 +1,176 @@
+//! The parts of other people's kinds that snigate reads. Absent fields take their defaults, so that
+//! no object fails to parse for what we don't need.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use k8s_openapi::ByteString;
+use kube::api::ApiResource;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::names::{GATEWAY_GROUP, NETWORKS_GROUP};
+
+/// What is read of a kind's objects, apart from their metadata.
+pub trait Kind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
+    const GROUP: &str;
+    const VERSION: &str = "v1";
+    const KIND: &str;
+    const PLURAL: &str;
+    /// The gateway works without it: its CRD, or the right to read it, may be missing.
+    const OPTIONAL: bool = false;
+    const KEEPS_STATUS: bool = false;
+    const SELECTOR: &str = "";
+
+    fn resource() -> ApiResource {
+        let api_version = if Self::GROUP.is_empty() {
+            Self::VERSION.to_owned()
+        } else {
+            format!("{}/{}", Self::GROUP, Self::VERSION)
+        };
+        ApiResource {
+            group: Self::GROUP.into(),
+            version: Self::VERSION.into(),
+            api_version,
+            kind: Self::KIND.into(),
+            plural: Self::PLURAL.into(),
+        }
+    }
+}
+
+/// Declares structs that are read in camel case, with every field optional.
+macro_rules! lenient {
+    ($($(#[$doc:meta])* struct $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty),* $(,)? })+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name { $($(#[$attribute])* pub $field: $type),* }
+    )+};
+}
+
+lenient! {
+    struct GatewayClass { spec: GatewayClassSpec }
+    struct GatewayClassSpec { controller_name: String, parameters_ref: Option<Value> }
+
+    struct Gateway { spec: GatewaySpec }
+    struct GatewaySpec { gateway_class_name: String, listeners: Vec<Listener>, addresses: Vec<Address>, infrastructure: Infrastructure }
+    struct Infrastructure { parameters_ref: Option<Value> }
+    struct Listener { name: String, hostname: Option<String>, port: u16, protocol: String, tls: ListenerTls, allowed_routes: AllowedRoutes }
+    struct ListenerTls { mode: String }
+    struct AllowedRoutes { namespaces: RouteNamespaces, kinds: Vec<RouteKind> }
+    struct RouteNamespaces { from: String, selector: Option<Selector> }
+    struct RouteKind { group: Option<String>, kind: String }
+    struct Selector { match_labels: BTreeMap<String, String>, match_expressions: Vec<Requirement> }
+    struct Requirement { key: String, operator: String, values: Vec<String> }
+
+    struct TlsRoute { spec: TlsRouteSpec }
+    struct TlsRouteSpec { parent_refs: Vec<ParentRef>, hostnames: Vec<String>, rules: Vec<RouteRule> }
+    struct RouteRule { backend_refs: Vec<BackendRef> }
+    struct BackendRef { group: String, kind: Option<String>, name: String, namespace: Option<String>, port: Option<u16>, weight: Option<u32> }
+
+    struct ReferenceGrant { spec: GrantSpec }
+    struct GrantSpec { from: Vec<GrantFrom>, to: Vec<GrantTo> }
+    struct GrantFrom { group: String, kind: String, namespace: String }
+    struct GrantTo { group: String, kind: String, name: Option<String> }
+
+    struct Service { spec: ServiceSpec, status: ServiceStatus }
+    struct ServiceSpec {
+        r#type: String,
+        ports: Vec<Port>,
+        #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
+        #[serde(rename = "externalIPs")] external_ips: Vec<String>,
+    }
+    struct ServiceStatus { load_balancer: LoadBalancer }
+    struct LoadBalancer { ingress: Vec<LoadBalancerIngress> }
+    struct LoadBalancerIngress { ip: Option<String>, hostname: Option<String> }
+    struct Port { name: String, port: Option<u16>, protocol: Option<String> }
+
+    /// Its lists may be null.
+    struct EndpointSlice { endpoints: Option<Vec<SliceEndpoint>>, ports: Option<Vec<Port>> }
+    struct SliceEndpoint { addresses: Vec<String>, conditions: EndpointConditions }
+    struct EndpointConditions { ready: Option<bool> }
+
+    /// Only its labels matter.
+    struct Namespace {}
+    struct Secret { data: BTreeMap<String, ByteString> }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Address {
+    pub r#type: String,
+    pub value: String,
+}
+
+/// Written back into a route's status just as it was read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ParentRef {
+    pub group: String,
+    pub kind: String,
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub section_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+}
+
+impl Address {
+    pub fn new(value: &str) -> Self {
+        Self {
+            r#type: if value.parse::<IpAddr>().is_ok() { "IPAddress" } else { "Hostname" }.to_owned(),
+            value: value.to_owned(),
+        }
+    }
+}
+
+impl Port {
+    pub fn is_tcp(&self) -> bool {
+        self.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
+    }
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        let holds = |requirement: &Requirement| {
+            let value = labels.get(&requirement.key);
+            let listed = value.is_some_and(|value| requirement.values.contains(value));
+            match requirement.operator.as_str() {
+                "In" => listed,
+                "NotIn" => !listed,
+                "Exists" => value.is_some(),
+                "DoesNotExist" => value.is_none(),
+                _ => false,
+            }
+        };
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(holds)
+    }
+}
+
+macro_rules! kinds {
+    ($($type:ty: $group:expr, $kind:literal, $plural:literal $(, $name:ident: $constant:ty = $value:expr)*;)+) => {$(
+        impl Kind for $type {
+            const GROUP: &str = $group;
+            const KIND: &str = $kind;
+            const PLURAL: &str = $plural;
+            $(const $name: $constant = $value;)*
+        }
+    )+};
+}
+
+kinds! {
+    GatewayClass: GATEWAY_GROUP, "GatewayClass", "gatewayclasses", KEEPS_STATUS: bool = true;
+    Gateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true;
+    TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", KEEPS_STATUS: bool = true;
+    ReferenceGrant: GATEWAY_GROUP, "ReferenceGrant", "referencegrants";
+    Service: "", "Service", "services";
+    EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices";
+    Namespace: "", "Namespace", "namespaces";
+    Secret: "", "Secret", "secrets", OPTIONAL: bool = true, SELECTOR: &str = "app.kubernetes.io/managed-by=snigate";
+    super::crds::Route: NETWORKS_GROUP, "Route", "routes", VERSION: &str = "v1alpha1", OPTIONAL: bool = true;
+    super::crds::Domain: NETWORKS_GROUP, "Domain", "domains", VERSION: &str = "v1alpha1", OPTIONAL: bool = true, KEEPS_STATUS: bool = true;
+}

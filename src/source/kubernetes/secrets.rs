@@ -1,0 +1,239 @@
+//! The Domains' store, in Secrets. It reads from the cache, and only the Lease's holder writes.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::api::PostParams;
+
+use super::cache::Key;
+use super::link::Link;
+use crate::domain::issuer::Orders;
+use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
+use crate::model::text::with_causes;
+use crate::pki::Fingerprint;
+
+/// Marks the Secrets that are ours to change.
+const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");
+/// Holds notes and pending challenges, in the gateway's namespace, where no tenant can change them.
+const RECORDS: &str = "snigate-records";
+const CHALLENGE_PREFIX: &str = "challenge.";
+const PATIENCE: Duration = Duration::from_secs(10);
+/// For the other replicas' watches to show a challenge that ours has shown.
+const REPLICA_LAG: Duration = Duration::from_secs(1);
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+/// Several orders may be changing the records at once.
+const CONFLICT_RETRIES: usize = 20;
+
+pub struct Secrets(pub Link);
+
+impl Secrets {
+    fn key(&self, slot: &StoreKey) -> Key {
+        let own = |name: String| (self.0.namespace.clone(), name);
+        match slot {
+            StoreKey::Authority => own("snigate-ca".to_owned()),
+            StoreKey::Account(directory) => own(format!("snigate-acme-{directory}")),
+            StoreKey::Platform => own("snigate-platform".to_owned()),
+            StoreKey::Certificate(domain) => {
+                (domain.namespace().to_owned(), format!("{}-tls", domain.name()))
+            }
+            StoreKey::Identity(domain) => {
+                (domain.namespace().to_owned(), format!("{}-identity", domain.name()))
+            }
+        }
+    }
+
+    fn records(&self) -> Key {
+        (self.0.namespace.clone(), RECORDS.to_owned())
+    }
+
+    fn record(&self, name: &str) -> Option<Vec<u8>> {
+        Some(self.0.cluster.secrets.get(&self.records())?.body.data.get(name)?.0.clone())
+    }
+
+    fn set_record(&self, name: &str, content: Option<Vec<u8>>) -> io::Result<()> {
+        self.change(&self.records(), |secret| {
+            let data = secret.data.get_or_insert_default();
+            data.retain(|known, content| known != name && !is_forgotten(&content.0));
+            data.extend(content.clone().map(|content| (name.to_owned(), ByteString(content))));
+            Ok(())
+        })
+    }
+
+    /// A Secret's keys are short and plain, which a Domain's name or a token needn't be.
+    fn note_name(&self, slot: &StoreKey, note: Annotation) -> String {
+        format!("{}.{}", &Fingerprint::of(self.place(slot).as_bytes()).as_str()[..32], note.name())
+    }
+
+    /// The Secret as the server has it, or a new one. One that we didn't make is an error.
+    async fn fetch(&self, (namespace, name): &Key) -> io::Result<Secret> {
+        let mut secret = Api::<Secret>::namespaced(self.0.client.clone(), namespace)
+            .get_opt(name)
+            .await
+            .map_err(api_error)?
+            .unwrap_or_default();
+        let labels = secret.metadata.labels.get_or_insert_default();
+        if labels.insert(LABEL.0.to_owned(), LABEL.1.to_owned()).as_deref() != Some(LABEL.1)
+            && secret.metadata.uid.is_some()
+        {
+            return Err(io::Error::other(format!(
+                "the Secret {namespace}/{name} wasn't made by snigate, and is left alone; remove or rename it"
+            )));
+        }
+        secret.metadata.name = Some(name.clone());
+        Ok(secret)
+    }
+
+    /// Returns once the cache shows the change, so that nothing is decided on what it replaced.
+    fn change(&self, key: &Key, edit: impl Fn(&mut Secret) -> io::Result<()>) -> io::Result<()> {
+        let (api, params) = (Api::<Secret>::namespaced(self.0.client.clone(), &key.0), PostParams::default());
+        let written = self.block_on(async {
+            for _ in 0..CONFLICT_RETRIES {
+                let mut secret = self.fetch(key).await?;
+                edit(&mut secret)?;
+                if !self.0.lease.is_held() {
+                    return Err(io::Error::other("another replica has the Lease"));
+                }
+                match if secret.metadata.uid.is_some() {
+                    api.replace(&key.1, &params, &secret).await
+                } else {
+                    api.create(&params, &secret).await
+                } {
+                    Err(kube::Error::Api(status)) if status.code == 409 => {}
+                    written => return written.map_err(api_error),
+                }
+            }
+            Err(io::Error::other("the Secret keeps changing"))
+        })?;
+        // Versions are decimal numbers that only grow.
+        let order = |version: &str| (version.len(), version.to_owned());
+        let (written, started) =
+            (order(written.metadata.resource_version.as_deref().unwrap_or_default()), Instant::now());
+        while self.0.cluster.secrets.get(key).is_none_or(|cached| order(&cached.resource_version) < written) {
+            if started.elapsed() > PATIENCE {
+                return Err(io::Error::other("the watch of Secrets doesn't show what was written"));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    fn block_on<T>(&self, request: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.0.runtime.block_on(async { tokio::time::timeout(PATIENCE, request).await? })
+    }
+
+    /// Forgets the challenges of a holder that died in the middle of an order.
+    pub fn clear_challenges(&self) -> io::Result<()> {
+        let is_challenge = |name: &String| name.starts_with(CHALLENGE_PREFIX);
+        let stale: Vec<String> = self
+            .0
+            .cluster
+            .secrets
+            .get(&self.records())
+            .iter()
+            .flat_map(|records| records.body.data.keys())
+            .filter(|name| is_challenge(name))
+            .cloned()
+            .collect();
+        stale.iter().try_for_each(|name| self.set_record(name, None))
+    }
+}
+
+impl Store for Secrets {
+    fn place(&self, slot: &StoreKey) -> String {
+        let (namespace, name) = self.key(slot);
+        format!("the Secret {namespace}/{name}")
+    }
+
+    fn read(&self, slot: &StoreKey) -> io::Result<Files> {
+        let secret = self.0.cluster.secrets.get(&self.key(slot));
+        // A TLS Secret can't lack its two keys, so an empty one stands for none.
+        let present =
+            secret.iter().flat_map(|secret| &secret.body.data).filter(|(_, content)| !content.0.is_empty());
+        Ok(present.map(|(name, content)| (name.clone(), content.0.clone())).collect())
+    }
+
+    fn stamp(&self, slot: &StoreKey) -> u64 {
+        let mut stamp = DefaultHasher::new();
+        self.0
+            .cluster
+            .secrets
+            .get(&self.key(slot))
+            .map(|secret| secret.resource_version.clone())
+            .hash(&mut stamp);
+        self.record(&self.note_name(slot, Annotation::Attempts)).hash(&mut stamp);
+        stamp.finish()
+    }
+
+    fn write(&self, slot: &StoreKey, files: Files) -> io::Result<()> {
+        self.change(&self.key(slot), |secret| {
+            let old = secret.data.take().unwrap_or_default();
+            if *slot == StoreKey::Authority && !old.is_empty() {
+                return Err(io::ErrorKind::AlreadyExists.into());
+            }
+            let data = secret.data.insert(
+                files.iter().map(|(name, content)| (name.clone(), ByteString(content.clone()))).collect(),
+            );
+            if let StoreKey::Certificate(domain) | StoreKey::Identity(domain) = slot {
+                let owner =
+                    self.0.cluster.domains.get(&(domain.namespace().to_owned(), domain.name().to_owned()));
+                secret.metadata.owner_references =
+                    Some(vec![owner.ok_or_else(|| io::Error::other("the Domain is gone"))?.as_owner()]);
+                secret.type_ = Some("kubernetes.io/tls".to_owned());
+                // With a request, the key is the workload's.
+                data.extend(old.get(REQUEST).map(|request| (REQUEST.to_owned(), request.clone())));
+                data.entry(KEY.to_owned()).or_default();
+            }
+            Ok(())
+        })
+    }
+
+    fn annotation(&self, slot: &StoreKey, note: Annotation) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.record(&self.note_name(slot, note)))
+    }
+
+    fn annotate(&self, slot: &StoreKey, note: Annotation, content: Option<Vec<u8>>) -> io::Result<()> {
+        // An order is noted before it is placed, and one whose result couldn't be stored is a waste.
+        self.block_on(self.fetch(&self.key(slot)))?;
+        self.set_record(&self.note_name(slot, note), content)
+    }
+
+    fn is_writer(&self) -> io::Result<bool> {
+        Ok(self.0.lease.is_held())
+    }
+
+    fn retire(&self) {
+        self.0.runtime.block_on(self.0.lease.resign());
+    }
+
+    fn copies_platform_certificate(&self) -> bool {
+        true
+    }
+
+    fn challenge(&self, token: &str) -> Option<String> {
+        String::from_utf8(self.record(&challenge_name(token))?).ok()
+    }
+
+    fn set_challenge(&self, token: &str, answer: Option<String>) -> io::Result<()> {
+        let lag = if answer.is_some() { REPLICA_LAG } else { Duration::ZERO };
+        self.set_record(&challenge_name(token), answer.map(String::into_bytes))
+            .map(|()| std::thread::sleep(lag))
+    }
+}
+
+/// A Domain that is still there tries again when its time comes, so an old note is of one that has gone.
+fn is_forgotten(record: &[u8]) -> bool {
+    serde_json::from_slice::<Orders>(record)
+        .is_ok_and(|orders| orders.attempts.retry_at < jiff::Timestamp::now() - FORGOTTEN_AFTER)
+}
+
+fn challenge_name(token: &str) -> String {
+    format!("{CHALLENGE_PREFIX}{}", Fingerprint::of(token.as_bytes()).as_str())
+}
+
+fn api_error(error: kube::Error) -> io::Error {
+    io::Error::other(with_causes(&error))
+}

@@ -1,0 +1,164 @@
+//! Writes the status that objects should have, where it differs, while this replica holds the Lease.
+
+mod desired;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::cache::{Cache, Object};
+use super::link::Link;
+use super::lower::Verdicts;
+use super::objects::Kind;
+use crate::domain::Domains;
+use crate::model::text::with_causes;
+use crate::telemetry::log::throttled;
+
+const GATHERING: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_secs(5);
+const WRITE_DEADLINE: Duration = Duration::from_secs(10);
+const WRITES_AT_ONCE: usize = 8;
+/// A pass stops here and starts again from the top, so that a flood of routes holds up nothing else.
+const WRITES_PER_PASS: usize = 500;
+
+struct Write {
+    resource: ApiResource,
+    uid: String,
+    /// A name, a namespace and the version that this was worked out from, so that nobody's change is lost.
+    metadata: Value,
+    change: Change,
+}
+
+enum Change {
+    Status(Value),
+    Owners(Value),
+}
+
+pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts>>, domains: Arc<Domains>) {
+    let (mut objects, mut reports) = (link.cluster.changes.any.subscribe(), domains.changes());
+    // The version of each object that was written to. Until the cache has a newer one, it is left alone.
+    let mut written: HashMap<String, Value> = HashMap::new();
+    loop {
+        let current = verdicts.borrow_and_update().clone();
+        objects.mark_unchanged();
+        reports.mark_unchanged();
+        let mut writes = if link.lease.is_held() { plan(&link, &current, &domains) } else { Vec::new() };
+        let earlier = std::mem::take(&mut written);
+        let waiting = writes.extract_if(.., |write| earlier.get(&write.uid) == Some(&write.metadata));
+        written.extend(waiting.map(|write| (write.uid, write.metadata)));
+        writes.truncate(WRITES_PER_PASS);
+        let results: Vec<_> = futures_util::stream::iter(writes)
+            .map(|write| send(&link, write))
+            .buffer_unordered(WRITES_AT_ONCE)
+            .collect()
+            .await;
+        let failed = results.iter().any(Option::is_none);
+        written.extend(results.into_iter().flatten());
+        tokio::select! {
+            _ = verdicts.changed() => {}
+            _ = objects.changed() => {}
+            _ = reports.changed() => {}
+            () = tokio::time::sleep(RETRY), if failed => {}
+        }
+        tokio::time::sleep(GATHERING).await;
+    }
+}
+
+fn plan(link: &Link, verdicts: &Verdicts, domains: &Domains) -> Vec<Write> {
+    let (cluster, mut writes) = (&link.cluster, Vec::new());
+    for (object, fault) in &verdicts.classes {
+        writes.extend(write(&cluster.classes, object, |now| desired::class(now, fault).map(Change::Status)));
+    }
+    for verdict in &verdicts.gateways {
+        writes.extend(write(&cluster.gateways, &verdict.object, |now| {
+            desired::gateway(now, verdict, &verdicts.addresses).map(Change::Status)
+        }));
+    }
+    let reports = domains.reports();
+    let reports: HashMap<_, _> = reports
+        .iter()
+        .map(|report| ((report.metadata.namespace(), report.metadata.name()), report))
+        .collect();
+    for verdict in &verdicts.domains {
+        let report = reports.get(&(verdict.object.namespace.as_str(), verdict.object.name.as_str())).copied();
+        writes.extend(write(&cluster.domains, &verdict.object, |now| {
+            desired::domain(now, verdict, report)
+                .map(Change::Status)
+                .or_else(|| desired::owners(now, verdict).map(Change::Owners))
+        }));
+    }
+    for verdict in &verdicts.routes {
+        writes.extend(write(&cluster.tls_routes, &verdict.object, |now| {
+            desired::route(now, verdict).map(Change::Status)
+        }));
+    }
+    writes
+}
+
+/// A verdict on an object that has changed since says nothing of it; a new one is on its way.
+fn write<K: Kind>(
+    cache: &Cache<K>,
+    judged: &Object<K>,
+    change: impl FnOnce(&Object<K>) -> Option<Change>,
+) -> Option<Write> {
+    let now = cache
+        .get(&judged.key())
+        .filter(|now| (&now.uid, now.generation) == (&judged.uid, judged.generation))?;
+    let change = change(&now)?;
+    let metadata =
+        json!({"name": now.name, "namespace": now.namespace, "resourceVersion": now.resource_version});
+    Some(Write { resource: K::resource(), uid: now.uid.clone(), metadata, change })
+}
+
+/// Gives what was written to, unless it has to be tried again.
+async fn send(link: &Link, Write { resource, uid, mut metadata, change }: Write) -> Option<(String, Value)> {
+    let (version, text) =
+        (metadata.clone(), |key: &str| metadata[key].as_str().unwrap_or_default().to_owned());
+    let (namespace, name) = (text("namespace"), text("name"));
+    let client = Some(link.client.clone()).filter(|_| link.lease.is_held())?;
+    let api: Api<DynamicObject> = if namespace.is_empty() {
+        Api::all_with(client, &resource)
+    } else {
+        Api::namespaced_with(client, &namespace, &resource)
+    };
+    let request = async {
+        match change {
+            Change::Status(status) => {
+                let object = json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "status": status});
+                api.replace_status(
+                    &name,
+                    &PostParams::default(),
+                    &serde_json::from_value(object).map_err(kube::Error::SerdeError)?,
+                )
+                .await
+            }
+            Change::Owners(owners) => {
+                metadata["ownerReferences"] = owners;
+                api.patch(&name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await
+            }
+        }
+    };
+    match tokio::time::timeout(WRITE_DEADLINE, request).await.ok()? {
+        // Whatever changed or removed it will come through the watch.
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
+        Err(error) => {
+            throttled!(
+                warn,
+                kind = resource.kind,
+                namespace,
+                name,
+                error = with_causes(&error),
+                "can't write status"
+            );
+            return None;
+        }
+        Ok(_) => {}
+    }
+    Some((uid, version))
+}
