@@ -46,7 +46,7 @@ pub struct Object<K> {
 }
 
 impl<K: Kind> Object<K> {
-    fn read(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Arc<Self> {
+    pub(super) fn read(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Arc<Self> {
         let body = K::deserialize(&data).map_err(|error| error.to_string());
         Arc::new(Self {
             namespace: metadata.namespace.unwrap_or_default(),

@@ -7,6 +7,8 @@ mod domains;
 mod fault;
 mod gateways;
 mod routes;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

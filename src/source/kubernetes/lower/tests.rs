@@ -1,0 +1,484 @@
+//! Tables from objects, as the API server sends them, to the declared model and the verdicts.
+
+use std::io;
+
+use serde_json::{Value, json};
+
+use super::{Fault, Verdicts, lower};
+use crate::dataplane::listen::BindError;
+use crate::model::address::{HostPort, ListenAddr};
+use crate::model::{Declared, Owner};
+use crate::source::ClusterSettings;
+use crate::source::kubernetes::cache::{Object, Objects};
+use crate::source::kubernetes::cluster::Snapshot;
+use crate::source::kubernetes::names::{CONTROLLER, GATEWAY_GROUP};
+use crate::source::kubernetes::objects::Kind;
+
+/// Another program listens here.
+const TAKEN_PORT: u16 = 445;
+const OK: &str = "ok";
+
+#[test]
+fn a_listener_is_served_only_as_tls_passthrough_on_a_free_port() {
+    let cases = [
+        (json!({}), OK, true),
+        (json!({"hostname": "*.shop.test"}), OK, true),
+        (json!({"hostname": "a.*.test"}), "UnsupportedValue", false),
+        (json!({"tls": {"mode": "Terminate"}}), "UnsupportedValue", false),
+        (json!({"protocol": "HTTPS"}), "UnsupportedProtocol", false),
+        (json!({"protocol": "TCP"}), "UnsupportedProtocol", false),
+        (json!({"port": TAKEN_PORT}), "PortUnavailable", false),
+    ];
+    for (fields, expected, is_served) in cases {
+        let (model, verdicts) =
+            lowered(&[edge(&[listener(fields.clone()), listener(json!({"port": 8443}))])]);
+        let listeners = &verdicts.gateways[0].listeners;
+        assert_eq!([0, 1].map(|at| reason(&listeners[at].refused)), [expected, OK], "{fields}");
+        let ports: Vec<_> = model.ingresses.iter().map(|ingress| ingress.listen[0].port()).collect();
+        assert_eq!(ports, if is_served { vec![443, 8443] } else { vec![8443] }, "{fields}");
+    }
+}
+
+#[test]
+fn a_gateway_that_asks_for_what_we_lack_opens_no_port() {
+    let cases = [
+        (json!({"gatewayClassName": "other"}), None),
+        (json!({"infrastructure": {"parametersRef": {"name": "x"}}}), Some(["InvalidParameters", OK])),
+        (json!({"addresses": [{"type": "NamedAddress", "value": ""}]}), Some(["UnsupportedAddress", OK])),
+        (json!({"addresses": [{"type": "IPAddress", "value": "192.0.2.1"}]}), Some([OK, "AddressNotUsable"])),
+    ];
+    for (spec, expected) in cases {
+        let other = object("GatewayClass", "/other", json!({"controllerName": "example.com/other"}));
+        let (model, verdicts) = lowered(&[other, with(open_edge(), json!({"spec": spec}))]);
+        let faults = verdicts.gateways.first().map(|it| [reason(&it.refused), reason(&it.address_fault)]);
+        assert_eq!((faults, model.ingresses.len()), (expected, 0), "{spec}");
+    }
+}
+
+#[test]
+fn the_older_gateway_keeps_a_hostname_and_port() {
+    // The older one's hostname; the newer one's name, hostname and port; whether that is in conflict.
+    let cases = [
+        (None, "infra/a", None, 443, true),
+        (Some("a.test"), "infra/a", Some("a.test"), 443, true),
+        (Some("a.test"), "infra/a", Some("a.test"), 444, false),
+        (Some("a.test"), "apps/a", Some("b.test"), 443, false),
+        (Some("*.test"), "infra/a", Some("a.test"), 443, false),
+        (Some("*.test"), "apps/a", Some("a.test"), 443, true),
+        (None, "apps/a", Some("a.test"), 443, false),
+    ];
+    for case @ (held, name, hostname, port, is_conflicted) in cases {
+        let newer = gateway(name, &[listener(json!({"hostname": hostname, "port": port}))]);
+        let (model, verdicts) = lowered(&[edge(&[listener(json!({"hostname": held}))]), younger(newer)]);
+        let [older, newer] = [0, 1].map(|at| &verdicts.gateways[at].listeners[0]);
+        assert_eq!((older.conflicted, older.ingress), (false, Some(0)), "{case:?}");
+        assert_eq!((newer.conflicted, newer.ingress.is_none()), (is_conflicted, is_conflicted), "{case:?}");
+        assert_eq!(model.ingresses.len(), if port == 443 { 1 } else { 2 }, "{case:?}");
+    }
+}
+
+#[test]
+fn a_listener_admits_routes_by_namespace_and_kind() {
+    let selector = |selector| json!({"namespaces": {"from": "Selector", "selector": selector}});
+    let expression = |operator| {
+        selector(json!({"matchExpressions": [{"key": "tier", "operator": operator, "values": ["gold"]}]}))
+    };
+    // Whether routes of `infra`, the Gateway's own namespace, and of `apps`, which is gold, are admitted.
+    let cases = [
+        (json!({"namespaces": {"from": "All"}}), [true, true]),
+        (json!({"namespaces": {"from": "Same"}}), [true, false]),
+        (selector(json!({"matchLabels": {"tier": "gold"}})), [false, true]),
+        (selector(json!({})), [true, true]),
+        (selector(Value::Null), [false, false]),
+        (expression("In"), [false, true]),
+        (expression("NotIn"), [true, false]),
+        (expression("Exists"), [false, true]),
+        (expression("DoesNotExist"), [true, false]),
+        (expression("Resembles"), [false, false]),
+        (json!({"kinds": [{"kind": "HTTPRoute"}]}), [false, false]),
+        (json!({"kinds": [{"kind": "HTTPRoute"}, {"kind": "TLSRoute"}]}), [true, true]),
+        (json!({"kinds": [{"group": "example.com", "kind": "TLSRoute"}]}), [false, false]),
+    ];
+    for (allowed, admitted) in cases {
+        for (name, is_admitted) in ["infra/shop", "apps/shop"].into_iter().zip(admitted) {
+            let gateway = edge(&[listener(json!({"allowedRoutes": allowed}))]);
+            let (model, verdicts) = lowered(&[gateway, tls_route(name, "shop.test")]);
+            let expected = if is_admitted { (OK, 1) } else { ("NotAllowedByListeners", 0) };
+            assert_eq!(
+                (reason(&verdicts.routes[0].parents[0].1), model.routes.len()),
+                expected,
+                "{name} {allowed}"
+            );
+            assert_eq!(verdicts.gateways[0].listeners[0].attached_routes, expected.1, "{name} {allowed}");
+        }
+    }
+}
+
+#[test]
+fn a_route_attaches_by_section_port_and_hostname() {
+    let gateway = edge(&[
+        listener(json!({"name": "all"})),
+        listener(json!({"name": "shop", "hostname": "*.shop.test"})),
+        listener(json!({"name": "gold", "hostname": "*.gold.test", "port": 444})),
+    ]);
+    let cases: [(Value, &str, Option<&str>, &[&str]); 11] = [
+        (json!({}), "a.test", Some(OK), &["443 a.test"]),
+        (json!({}), "x.shop.test", Some(OK), &["443 x.shop.test"]),
+        (json!({}), "x.gold.test", Some(OK), &["443 x.gold.test", "444 x.gold.test"]),
+        (json!({"port": 444}), "*.test", Some(OK), &["444 *.gold.test"]),
+        // The name belongs to the more specific listener.
+        (json!({"sectionName": "all"}), "x.shop.test", Some(OK), &[]),
+        (json!({"sectionName": "shop"}), "a.test", Some("NoMatchingListenerHostname"), &[]),
+        (json!({"sectionName": "shop"}), "shop.test", Some("NoMatchingListenerHostname"), &[]),
+        (json!({"sectionName": "none"}), "a.test", Some("NoMatchingParent"), &[]),
+        (json!({"sectionName": "gold", "port": 443}), "x.gold.test", Some("NoMatchingParent"), &[]),
+        (json!({"namespace": null}), "a.test", None, &[]),
+        (json!({"kind": "Service"}), "a.test", None, &[]),
+    ];
+    for (fields, hostname, expected, names) in cases {
+        let mut route = tls_route("apps/shop", hostname);
+        merge(&mut route["spec"]["parentRefs"][0], fields.clone());
+        let (model, verdicts) = lowered(&[gateway.clone(), route]);
+        let verdict = verdicts.routes[0].parents.first().map(|(_, fault)| reason(fault));
+        assert_eq!(verdict, expected, "{fields} {hostname}");
+        assert_eq!(served_names(&model), names, "{fields} {hostname}");
+    }
+}
+
+#[test]
+fn of_routes_that_come_to_one_name_the_most_specific_and_then_the_oldest_is_first() {
+    let (model, _) = lowered(&[
+        edge(&[listener(json!({"hostname": "x.shop.test"}))]),
+        tls_route("apps/a-widest", "*.test"),
+        tls_route("apps/b-wide", "*.shop.test"),
+        younger(tls_route("apps/c-young", "x.shop.test")),
+        tls_route("apps/e-old", "x.shop.test"),
+        tls_route("apps/d-old", "x.shop.test"),
+    ]);
+    let order: Vec<_> = model.routes.iter().map(|route| route.id.name()).collect();
+    assert_eq!(order, ["d-old", "e-old", "c-young", "b-wide", "a-widest"]);
+}
+
+#[test]
+fn a_service_in_another_namespace_needs_a_grant_that_fits() {
+    let cases = [
+        ("infra/grant", json!({}), json!({}), true),
+        ("infra/grant", json!({}), json!({"name": "web"}), true),
+        ("infra/grant", json!({}), json!({"name": "other"}), false),
+        ("infra/grant", json!({}), json!({"kind": "Secret"}), false),
+        ("infra/grant", json!({}), json!({"group": "example.com"}), false),
+        ("infra/grant", json!({"namespace": "other"}), json!({}), false),
+        ("infra/grant", json!({"kind": "HTTPRoute"}), json!({}), false),
+        ("infra/grant", json!({"group": "example.com"}), json!({}), false),
+        ("apps/grant", json!({}), json!({}), false),
+    ];
+    for (name, from, to, is_permitted) in cases {
+        let from = with(json!({"group": GATEWAY_GROUP, "kind": "TLSRoute", "namespace": "apps"}), from);
+        let to = with(json!({"group": "", "kind": "Service"}), to);
+        let grant = object("ReferenceGrant", name, json!({"from": [from], "to": [to]}));
+        let route = route_to(json!([{"name": "web", "namespace": "infra", "port": 443}]));
+        let (model, verdicts) =
+            lowered(&[open_edge(), service("infra/web"), slice("infra/web"), grant.clone(), route]);
+        let expected = if is_permitted { (OK, vec![(1, 1)]) } else { ("RefNotPermitted", vec![(1, 0)]) };
+        assert_eq!((reason(&verdicts.routes[0].unresolved), shares(&model)), expected, "{grant}");
+    }
+}
+
+#[test]
+fn a_broken_backend_keeps_its_share_and_has_no_endpoints() {
+    // The second backend, beside a good one of weight 1; then each share's weight and number of endpoints.
+    let cases = [
+        (json!({}), OK, vec![(1, 1), (1, 1)]),
+        (json!({"weight": 3}), OK, vec![(1, 1), (3, 1)]),
+        (json!({"weight": 0}), OK, vec![(1, 1)]),
+        (json!({"name": "gone", "weight": 3}), "BackendNotFound", vec![(1, 1), (3, 0)]),
+        (json!({"name": "gone", "weight": 0}), "BackendNotFound", vec![(1, 1)]),
+        (json!({"port": 444}), "BackendNotFound", vec![(1, 1), (1, 0)]),
+        (json!({"port": 53}), "BackendNotFound", vec![(1, 1), (1, 0)]),
+        (json!({"kind": "Bucket"}), "InvalidKind", vec![(1, 1), (1, 0)]),
+        (json!({"group": "example.com"}), "InvalidKind", vec![(1, 1), (1, 0)]),
+        (json!({"name": "alias"}), "InvalidKind", vec![(1, 1), (1, 0)]),
+        (json!({"namespace": "infra"}), "RefNotPermitted", vec![(1, 1), (1, 0)]),
+    ];
+    for (fields, fault, expected) in cases {
+        let good = json!({"name": "web", "port": 443});
+        let route = route_to(json!([good, with(good.clone(), fields.clone())]));
+        let alias = with(service("apps/alias"), json!({"spec": {"type": "ExternalName"}}));
+        let (model, verdicts) = lowered(&[open_edge(), service("apps/web"), slice("apps/web"), alias, route]);
+        assert_eq!((reason(&verdicts.routes[0].unresolved), shares(&model)), (fault, expected), "{fields}");
+    }
+}
+
+#[test]
+fn endpoints_are_the_ready_addresses_at_the_port_of_the_same_name() {
+    let endpoint = |address, ready: Option<bool>| json!({"endpoints": [{"addresses": [address], "conditions": {"ready": ready}}]});
+    // How a second slice differs from the first, and what it adds. An address in both counts once.
+    let cases = [
+        (json!({}), None),
+        (endpoint("10.0.0.2", Some(true)), Some("10.0.0.2:8443")),
+        (endpoint("10.0.0.2", None), Some("10.0.0.2:8443")),
+        (endpoint("10.0.0.2", Some(false)), None),
+        (endpoint("pod.example.com", Some(true)), None),
+        (json!({"endpoints": [{"addresses": ["10.0.0.2", "10.0.0.3"]}]}), Some("10.0.0.2:8443")),
+        (json!({"endpoints": null, "ports": null}), None),
+        (json!({"ports": [{"name": "https", "port": 9443}]}), Some("10.0.0.1:9443")),
+        (json!({"ports": [{"name": "other", "port": 443}]}), None),
+        (json!({"ports": [{"name": "https", "port": 9443, "protocol": "UDP"}]}), None),
+        (json!({"ports": [{"name": "https"}]}), None),
+        (with(endpoint("10.0.0.2", None), json!({"metadata": {"namespace": "infra"}})), None),
+        (
+            with(
+                endpoint("10.0.0.2", None),
+                json!({"metadata": {"labels": {"kubernetes.io/service-name": "other"}}}),
+            ),
+            None,
+        ),
+    ];
+    for (fields, added) in cases {
+        let second = with(with(slice("apps/web"), json!({"metadata": {"name": "second"}})), fields.clone());
+        let route = tls_route("apps/shop", "shop.test");
+        let (model, _) = lowered(&[open_edge(), service("apps/web"), slice("apps/web"), second, route]);
+        let backend = &model.routes[0].rules[0].destinations[0].backend;
+        let expected = ["10.0.0.1:8443"].into_iter().chain(added).map(|text| text.parse().unwrap());
+        assert_eq!(model.endpoints.of(&backend.id).to_vec(), expected.collect::<Vec<HostPort>>(), "{fields}");
+    }
+}
+
+#[test]
+fn a_domain_is_owned_by_its_route_or_else_its_tls_route() {
+    let tls = || tls_route("apps/shop", "shop.test");
+    let unattached = with(tls(), json!({"spec": {"parentRefs": []}}));
+    // The objects beside it, its owner, and the kind that its ownerReference names.
+    let cases = [
+        (vec![], "absent", None),
+        (vec![route(json!({}))], "Route to web:443", Some("Route")),
+        (vec![route(json!({})), tls()], "Route to web:443", Some("Route")),
+        (vec![route(json!({"enabled": false})), tls()], "absent", Some("Route")),
+        (vec![route(json!({"host": "other.test"}))], "unusable", Some("Route")),
+        (vec![route(json!({"path": "/api"}))], "unusable", Some("Route")),
+        (vec![route(json!({"serviceUnitRef": {"name": "gone"}}))], "unusable", Some("Route")),
+        (vec![route(json!({"serviceUnitRef": 7}))], "unusable", Some("Route")),
+        (vec![tls()], "TLSRoute shop", Some("TLSRoute")),
+        (vec![unattached], "absent", Some("TLSRoute")),
+        (vec![tls_route("apps/renamed", "shop.test")], "absent", None),
+        (vec![tls_route("infra/shop", "shop.test")], "absent", None),
+    ];
+    for (others, expected, reference) in cases {
+        let (model, verdicts) =
+            lowered(&[&[open_edge(), service("apps/web"), domain(json!({}))][..], &others].concat());
+        assert_eq!(owner(&model), expected, "{others:?}");
+        assert_eq!(
+            verdicts.domains[0].owner.as_ref().map(|owner| owner.kind.as_str()),
+            reference,
+            "{others:?}"
+        );
+    }
+}
+
+#[test]
+fn a_domain_is_served_by_the_listeners_that_admit_it() {
+    let closed = json!({"allowedRoutes": {"namespaces": {"from": "Same"}}});
+    let closer = with(closed.clone(), json!({"hostname": "shop.test"}));
+    // The listeners of `edge` and of a newer Gateway, whether the host was granted before, and the ports.
+    let cases = [
+        (vec![json!({}), json!({"port": 444})], None, false, vec![443, 444]),
+        (
+            vec![json!({"hostname": "*.test"}), json!({"port": 444, "hostname": "*.example"})],
+            None,
+            false,
+            vec![443],
+        ),
+        (vec![closed], None, false, vec![]),
+        (vec![json!({}), closer.clone()], None, true, vec![]),
+        (vec![json!({})], Some(closer.clone()), false, vec![]),
+        (vec![json!({})], Some(closer), true, vec![443]),
+    ];
+    for (own, newer, on_record, expected) in cases {
+        let own: Vec<_> = own.into_iter().map(listener).collect();
+        let newer = younger(gateway("infra/newer", &Vec::from_iter(newer.map(listener))));
+        let domain = if on_record { granted(domain(json!({}))) } else { domain(json!({})) };
+        let (model, _) = lowered(&[edge(&own), newer.clone(), service("apps/web"), route(json!({})), domain]);
+        let ports: Vec<_> = match &model.domains[0].owner {
+            Owner::Route { ingresses, .. } => {
+                ingresses.iter().map(|at| model.ingresses[*at].listen[0].port()).collect()
+            }
+            _ => Vec::new(),
+        };
+        assert_eq!((ports, model.domains[0].on_record), (expected, on_record), "{own:?} {newer}");
+    }
+}
+
+#[test]
+fn a_domain_with_a_mistake_still_holds_its_host() {
+    let enforced = |fields| domain(with(json!({"mtls": {"enforced": true}}), fields));
+    // The Domain, what its verdict names, and whether it counts as enforced.
+    let cases = [
+        (domain(json!({"tlsStrategy": "other"})), "tlsStrategy", false),
+        (enforced(json!({"tlsStrategy": "other"})), "tlsStrategy", true),
+        (enforced(json!({"renewBefore": "30d"})), "renewBefore", true),
+        (granted(enforced(json!({"host": "not a host"}))), "host", true),
+        (granted(domain(json!({"mtls": "yes"}))), "can't be read", true),
+    ];
+    for (object, cause, is_enforced) in cases {
+        let (model, verdicts) = lowered(&[open_edge(), tls_route("apps/shop", "shop.test"), object.clone()]);
+        assert!(verdicts.domains[0].invalid.as_ref().is_some_and(|why| why.contains(cause)), "{object}");
+        let domain = &model.domains[0].domain;
+        assert_eq!((domain.host.as_str(), domain.mtls), ("shop.test", is_enforced), "{object}");
+        assert_eq!(owner(&model), "unusable", "{object}");
+    }
+}
+
+/// Lowers `objects` beside our GatewayClass and the namespaces `infra` and `apps`.
+fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
+    let standing = [
+        object("GatewayClass", "/snigate", json!({"controllerName": CONTROLLER})),
+        object("Namespace", "/infra", json!({})),
+        with(object("Namespace", "/apps", json!({})), json!({"metadata": {"labels": {"tier": "gold"}}})),
+    ];
+    let all = [&standing, objects].concat();
+    let cluster = Snapshot {
+        classes: of_kind(&all),
+        gateways: of_kind(&all),
+        tls_routes: of_kind(&all),
+        grants: of_kind(&all),
+        services: of_kind(&all),
+        slices: of_kind(&all),
+        namespaces: of_kind(&all),
+        routes: of_kind(&all),
+        domains: of_kind(&all),
+    };
+    let can_listen = |addr: ListenAddr| match addr.port() {
+        TAKEN_PORT => Err(BindError { addr, cause: io::ErrorKind::AddrInUse.into() }),
+        _ => Ok(()),
+    };
+    let mut model = Declared::default();
+    let verdicts = lower(&cluster, &ClusterSettings::default(), &mut model, &can_listen);
+    (model, verdicts)
+}
+
+fn of_kind<K: Kind>(all: &[Value]) -> Objects<K> {
+    all.iter()
+        .filter(|object| object["kind"] == K::KIND)
+        .map(|object| Object::read(serde_json::from_value(object.clone()).unwrap()))
+        .map(|object| (object.key(), object))
+        .collect()
+}
+
+fn reason(fault: &Option<Fault>) -> &'static str {
+    fault.as_ref().map_or(OK, |(reason, _)| reason)
+}
+
+/// Each as `PORT NAME`.
+fn served_names(model: &Declared) -> Vec<String> {
+    let mut served = Vec::new();
+    for route in &model.routes {
+        let port = model.ingresses[route.ingress].listen[0].port();
+        served.extend(route.rules[0].matches[0].names.iter().map(|name| format!("{port} {name}")));
+    }
+    served
+}
+
+/// The weight and the number of endpoints of each of the first route's destinations.
+fn shares(model: &Declared) -> Vec<(u32, usize)> {
+    let destinations = model.routes[0].rules[0].destinations.iter();
+    destinations.map(|share| (share.weight, model.endpoints.of(&share.backend.id).len())).collect()
+}
+
+/// That of the first Domain.
+fn owner(model: &Declared) -> String {
+    match &model.domains[0].owner {
+        Owner::Absent(_) => "absent".to_owned(),
+        Owner::Unusable(_) => "unusable".to_owned(),
+        Owner::Route { destination, .. } => format!("Route to {}", destination.backend.id.name()),
+        Owner::TlsRoute(id) => format!("TLSRoute {}", id.name()),
+    }
+}
+
+/// Maps are merged, and anything else is replaced.
+fn merge(base: &mut Value, change: Value) {
+    match change {
+        Value::Object(fields) if base.is_object() => {
+            for (key, value) in fields {
+                merge(&mut base[key], value);
+            }
+        }
+        other => *base = other,
+    }
+}
+
+fn with(mut base: Value, change: Value) -> Value {
+    merge(&mut base, change);
+    base
+}
+
+/// `name` is `namespace/name`.
+fn object(kind: &str, name: &str, spec: Value) -> Value {
+    let (namespace, name) = name.split_once('/').unwrap();
+    let metadata = json!({"namespace": namespace, "name": name, "creationTimestamp": "2025-01-01T00:00:00Z"});
+    json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+fn younger(object: Value) -> Value {
+    with(object, json!({"metadata": {"creationTimestamp": "2025-06-01T00:00:00Z"}}))
+}
+
+fn listener(fields: Value) -> Value {
+    let allowed = json!({"namespaces": {"from": "All"}});
+    with(
+        json!({"name": "tls", "port": 443, "protocol": "TLS", "tls": {"mode": "Passthrough"}, "allowedRoutes": allowed}),
+        fields,
+    )
+}
+
+fn gateway(name: &str, listeners: &[Value]) -> Value {
+    object("Gateway", name, json!({"gatewayClassName": "snigate", "listeners": listeners}))
+}
+
+fn edge(listeners: &[Value]) -> Value {
+    gateway("infra/edge", listeners)
+}
+
+fn open_edge() -> Value {
+    edge(&[listener(json!({}))])
+}
+
+/// On `infra/edge`, to the Service `web`.
+fn tls_route(name: &str, hostname: &str) -> Value {
+    let parent = json!({"group": GATEWAY_GROUP, "kind": "Gateway", "namespace": "infra", "name": "edge"});
+    let rule = json!({"backendRefs": [{"name": "web", "port": 443}]});
+    object("TLSRoute", name, json!({"parentRefs": [parent], "hostnames": [hostname], "rules": [rule]}))
+}
+
+fn route_to(backends: Value) -> Value {
+    with(tls_route("apps/shop", "shop.test"), json!({"spec": {"rules": [{"backendRefs": backends}]}}))
+}
+
+fn service(name: &str) -> Value {
+    let ports = json!([{"name": "metrics", "port": 9}, {"name": "https", "port": 443}, {"name": "dns", "port": 53, "protocol": "UDP"}]);
+    object("Service", name, json!({"ports": ports}))
+}
+
+/// That of the Service with the same name.
+fn slice(name: &str) -> Value {
+    let fields = json!({
+        "metadata": {"labels": {"kubernetes.io/service-name": name.split_once('/').unwrap().1}},
+        "ports": [{"name": "metrics", "port": 9}, {"name": "https", "port": 8443}],
+        "endpoints": [{"addresses": ["10.0.0.1"]}],
+    });
+    with(object("EndpointSlice", name, Value::Null), fields)
+}
+
+fn route(fields: Value) -> Value {
+    let contract = with(json!({"host": "shop.test", "serviceUnitRef": {"name": "web"}}), fields);
+    object("Route", "apps/shop", json!({"contract": contract}))
+}
+
+fn domain(fields: Value) -> Value {
+    let contract =
+        with(json!({"host": "shop.test", "routeRef": {"name": "shop"}, "tlsStrategy": "custom"}), fields);
+    object("Domain", "apps/shop", json!({"contract": contract}))
+}
+
+fn granted(domain: Value) -> Value {
+    with(domain, json!({"status": {"contract": {"claimedHost": "shop.test"}}}))
+}
