@@ -2,6 +2,7 @@
 
 pub mod cluster;
 mod domains;
+mod enforced;
 mod gateway_api;
 mod listing;
 mod mock;
