@@ -20,6 +20,8 @@ use crate::source::kubernetes::crds;
 pub struct DomainVerdict {
     pub object: Arc<Object<crds::Domain>>,
     pub owner: Option<OwnerReference>,
+    /// A TLSRoute serves its host without a Domain. If renaming it deleted an enforced Domain, the host would open.
+    pub outlives_tls_route: bool,
     /// What is wrong with its own spec.
     pub invalid: Option<String>,
 }
@@ -71,8 +73,9 @@ pub fn lower(
             };
             domains.push(DeclaredDomain { domain, owner, created: object.created, on_record });
         }
-        let owner = route.map(|route| route.as_owner()).or_else(|| tls_route.map(|route| route.as_owner()));
-        verdicts.push(DomainVerdict { object: object.clone(), owner, invalid });
+        let (tls_route, outlives_tls_route) = (tls_route.map(|route| route.as_owner()), is_enforced(object));
+        let owner = route.map(|route| route.as_owner()).or(tls_route.filter(|_| !outlives_tls_route));
+        verdicts.push(DomainVerdict { object: object.clone(), owner, outlives_tls_route, invalid });
     }
     model.domains.extend(domains);
     verdicts

@@ -103,6 +103,9 @@ pub fn owners(object: &Object<Domain>, verdict: &DomainVerdict) -> Option<Value>
                 .iter()
                 .any(|kind| kind.kind == owner.kind && kind.api_version == owner.api_version)
     });
+    if verdict.outlives_tls_route {
+        owners.retain(|owner| owner.kind != TlsRoute::KIND);
+    }
     let missing = verdict.owner.clone().filter(|route| owners.iter().all(|owner| owner.uid != route.uid));
     owners.extend(missing);
     (owners != object.owners).then(|| json!(owners))
