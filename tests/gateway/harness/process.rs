@@ -61,7 +61,8 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
-        wait_until("the process to exit", || !self.is_running());
+        // An unoptimised build is slow over the largest files.
+        super::wait::wait_within(4 * super::PATIENCE, "the process to exit", false, || self.is_running());
         self.child.wait().unwrap()
     }
 

@@ -17,8 +17,18 @@ pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
 
 /// Polls until `probe` gives `expected`, and otherwise reports what it gave last.
 #[track_caller]
-pub fn wait_for<T: PartialEq + Debug>(what: &str, expected: T, mut probe: impl FnMut() -> T) {
-    let deadline = Instant::now() + PATIENCE;
+pub fn wait_for<T: PartialEq + Debug>(what: &str, expected: T, probe: impl FnMut() -> T) {
+    wait_within(PATIENCE, what, expected, probe);
+}
+
+#[track_caller]
+pub fn wait_within<T: PartialEq + Debug>(
+    patience: Duration,
+    what: &str,
+    expected: T,
+    mut probe: impl FnMut() -> T,
+) {
+    let deadline = Instant::now() + patience;
     loop {
         let seen = probe();
         if seen == expected {
