@@ -22,10 +22,18 @@ pub struct Diagnostic {
     pub related: Option<Location>,
     /// The mend.
     pub help: String,
-    /// The name that a reference failed to find.
-    pub missing: Option<String>,
+    pub missing: Option<Missing>,
     /// How many diagnostics it stands for: more than itself where those were left out.
     pub count: usize,
+}
+
+/// What would not be an error if a file were still as it is being served.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Missing {
+    /// The name that a reference failed to find.
+    Name(String),
+    /// The route as it was on a restricted ingress.
+    Route(crate::model::ObjectId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

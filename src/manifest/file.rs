@@ -55,6 +55,11 @@ impl ManifestFile {
         self.deployments.iter().any(|deployment| deployment.metadata.name.value == name)
     }
 
+    pub fn route_ids(&self) -> impl Iterator<Item = &crate::model::ObjectId> {
+        let tls_routes = self.routes.iter().map(|route| &route.metadata.id);
+        tls_routes.chain(self.workload_routes.iter().map(|route| &route.metadata.id))
+    }
+
     pub fn has_errors(&self) -> bool {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }

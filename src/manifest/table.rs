@@ -133,7 +133,7 @@ pub enum Dialect {
     /// JSON Schema, for files. It allows their shorthands, such as a quoted number.
     File,
     /// A CRD's structural schema, which has one type for each field and no references.
-    #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
+    #[cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
     Crd,
 }
 

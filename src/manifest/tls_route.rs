@@ -11,6 +11,7 @@ use super::shape::{Boolean, Duration, Integer, List, Name, Object, Text, Unused}
 use super::table::{Slot, Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
+use crate::model;
 use crate::model::hostname::NamePattern;
 
 const DEFAULT_WEIGHT: u32 = 100;
@@ -93,6 +94,8 @@ pub struct TlsRoute {
 pub struct Rule {
     pub place: Place,
     pub matches: Vec<Match>,
+    /// The same without their places. Every table shares these, so that a reload copies no names.
+    pub lowered: Arc<[model::Match]>,
     pub destinations: Vec<Destination>,
     pub idle_timeout: Option<time::Duration>,
 }
@@ -100,6 +103,15 @@ pub struct Rule {
 pub struct Match {
     pub names: Vec<Placed<NamePattern>>,
     pub alpn: Vec<Placed<Arc<str>>>,
+}
+
+impl Match {
+    fn lower(&self) -> model::Match {
+        model::Match {
+            names: self.names.iter().map(|name| name.value.clone()).collect(),
+            alpn: self.alpn.iter().map(|id| id.value.clone()).collect(),
+        }
+    }
 }
 
 pub struct Destination {
@@ -119,8 +131,10 @@ impl TlsRoute {
 
 fn read_rule(field: Field<'_>) -> Option<Rule> {
     let fields = RuleFields::read(field.map()?);
-    let matches = fields.matches.items().filter_map(read_match).collect();
-    let mut rule = Rule { place: field.place(), matches, destinations: Vec::new(), idle_timeout: None };
+    let matches: Vec<_> = fields.matches.items().filter_map(read_match).collect();
+    let lowered = matches.iter().map(Match::lower).collect();
+    let mut rule =
+        Rule { place: field.place(), matches, lowered, destinations: Vec::new(), idle_timeout: None };
     if let Some(action) = fields.action.map().map(ActionFields::read) {
         rule.destinations = action.destinations.items().filter_map(read_destination).collect();
         rule.idle_timeout = action.idle_timeout.value();

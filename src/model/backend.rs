@@ -1,8 +1,9 @@
 //! Backends, and the rules' ways to them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::address::{HostPort, Target};
 use super::hostname::Hostname;
@@ -37,6 +38,7 @@ impl Endpoints {
         self.0.insert(backend, endpoints);
     }
 
+    #[cfg(feature = "kubernetes")]
     pub fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
     }

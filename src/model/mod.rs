@@ -16,7 +16,7 @@ pub mod text;
 pub use self::backend::{Backend, Balance, Destination, Endpoints, HealthCheck, ProxyVersion};
 pub use self::config::{Access, Declared, HostPolicy, Routing};
 pub use self::domain::{Claim, DeclaredDomain, Domain, Owner, Reason, RouteContract, Strategy};
-pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
+pub use self::id::{ByLabel, DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, Networks, OnNoMatch};
 pub use self::names::{ObjectName, parse_fqdn};
 pub use self::route::{Match, Route, Rule};

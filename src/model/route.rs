@@ -17,14 +17,16 @@ pub struct Route {
 
 impl Route {
     pub fn names(&self) -> impl Iterator<Item = &NamePattern> {
-        self.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.names)
+        self.rules.iter().flat_map(|rule| rule.matches.iter()).flat_map(|condition| &condition.names)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
+    /// Its place among the rules as they were written, from 0.
+    pub number: usize,
     /// The rule holds if any of these does.
-    pub matches: Vec<Match>,
+    pub matches: Arc<[Match]>,
     pub destinations: Vec<Destination>,
     /// Zero is never.
     pub idle_timeout: Duration,

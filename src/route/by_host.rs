@@ -12,6 +12,9 @@ impl RulesByHost {
     pub fn new<'a>(routes: &[Route], hosts: impl Iterator<Item = &'a Hostname>) -> Self {
         let mut rules: HashMap<_, _> =
             hosts.flat_map(covering).map(|pattern| (pattern, Vec::new())).collect();
+        if rules.is_empty() {
+            return Self(rules);
+        }
         for (route, Route { rules: written, .. }) in routes.iter().enumerate() {
             for (rule, written) in written.iter().enumerate() {
                 for pattern in written.matches.iter().flat_map(|condition| &condition.names) {

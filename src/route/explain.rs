@@ -61,7 +61,7 @@ impl Explanation {
             sni: hello.name.clone(),
             alpn: hello.alpn.ids().map(|id| String::from_utf8_lossy(id).into()).collect(),
             route: choice.map(|choice| routing.routes[choice.route].id.label().clone()),
-            rule: choice.map(|choice| choice.rule),
+            rule: rule.map(|rule| rule.number),
             matched: rule.and_then(|rule| holding_match(rule, hello)),
             idle_timeout: rule.map(|rule| duration::format(rule.idle_timeout)),
             destinations: rule.map(|rule| weighted(rule, endpoints)).unwrap_or_default(),
@@ -165,7 +165,7 @@ fn weighted(rule: &Rule, endpoints: &Endpoints) -> Vec<WeightedBackend> {
 fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
     let mut misses = Vec::new();
     for route in &routing.routes {
-        for (rule_at, rule) in route.rules.iter().enumerate() {
+        for rule in &route.rules {
             let patterns = rule
                 .matches
                 .iter()
@@ -175,7 +175,7 @@ fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
                 .min_by_key(|(distance, ..)| *distance);
             match closest {
                 Some((distance, condition, pattern)) if route.ingress == ingress || distance == 0 => {
-                    misses.push((distance, route, rule_at, condition, pattern));
+                    misses.push((distance, route, rule.number, condition, pattern));
                 }
                 _ => {}
             }

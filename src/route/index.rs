@@ -1,7 +1,8 @@
 //! The index of one ingress: a lookup costs one hash for each label of the name.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::model::Routing;
 use crate::model::hostname::{Hostname, NamePattern};
@@ -47,7 +48,7 @@ impl Index {
         for (route_at, route) in routing.routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
-                for condition in &rule.matches {
+                for condition in rule.matches.iter() {
                     for pattern in &condition.names {
                         indexes[route.ingress].insert(pattern, &condition.alpn, choice);
                     }

@@ -127,7 +127,12 @@ impl Table {
                 if let Some(old) = used.get(&route.id).and_then(|actions| actions.get(at)) {
                     WeightedBackend::carry_over(&old.backends, &backends);
                 }
-                Arc::new(Action { route: stats.clone(), rule: at, idle_timeout: rule.idle_timeout, backends })
+                Arc::new(Action {
+                    route: stats.clone(),
+                    rule: rule.number,
+                    idle_timeout: rule.idle_timeout,
+                    backends,
+                })
             };
             route.rules.iter().enumerate().map(action).collect()
         };

@@ -48,9 +48,14 @@ fn random_model(rng: &mut StdRng) -> Routing {
     for at in 0..rng.random_range(1..8) {
         let rules = some(rng, 4, |rng| {
             let mut matches = some(rng, 2, random_match);
-            let taken = || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| &rule.matches);
+            let taken = || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.matches.iter());
             matches.retain(|new| !taken().any(|old| clash(old, new)));
-            Rule { matches, destinations: Vec::new(), idle_timeout: Duration::ZERO }
+            Rule {
+                number: 0,
+                matches: matches.into(),
+                destinations: Vec::new(),
+                idle_timeout: Duration::ZERO,
+            }
         });
         routes.push(Route {
             id: ObjectId::unscoped(crate::model::Kind::TlsRoute, &at.to_string()),
@@ -84,7 +89,7 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
         ))
     };
     let matches =
-        |route: &Route| route.rules.iter().flat_map(|rule| rule.matches.clone()).collect::<Vec<_>>();
+        |route: &Route| route.rules.iter().flat_map(|rule| rule.matches.to_vec()).collect::<Vec<_>>();
     let ranked = routing.routes.iter().enumerate();
     let best = ranked
         .filter_map(|(at, route)| Some((matches(route).iter().filter_map(rank).max()?, Reverse(at))))

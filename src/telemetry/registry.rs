@@ -1,12 +1,12 @@
 //! Counters by their label. They outlive the table that uses them, and so carry over a reload.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::model::ObjectId;
+use foldhash::HashMap;
+
+use crate::model::{ByLabel, ObjectId};
 use crate::sys::task::locked;
 
 /// A removed route's last counts stay long enough to be scraped, and to go on if it comes back.
@@ -15,23 +15,8 @@ const KEPT_AFTER_REMOVAL: Duration = Duration::from_secs(3600);
 /// Each value belongs to `N` objects, such as an ingress and a route.
 pub struct Registry<const N: usize, V>(Mutex<HashMap<Labels<N>, Slot<N, V>>>);
 
-/// Ids, compared by their labels alone, since two series can't have the same labels.
-struct Labels<const N: usize>([ObjectId; N]);
-
-impl<const N: usize> PartialEq for Labels<N> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).all(|(ours, theirs)| ours.label() == theirs.label())
-    }
-}
-
-impl<const N: usize> Eq for Labels<N> {}
-
-impl<const N: usize> Hash for Labels<N> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        // An id's hash is that of its label.
-        self.0.hash(state);
-    }
-}
+/// Two series can't have the same labels, so ids are compared by those alone.
+type Labels<const N: usize> = [ByLabel<ObjectId>; N];
 
 struct Slot<const N: usize, V> {
     owners: [ObjectId; N],
@@ -49,7 +34,7 @@ impl<const N: usize, V> Registry<N, V> {
     /// An object that has the label of a removed one starts from zero, in that one's place.
     pub fn get(&self, owners: [ObjectId; N], create: impl FnOnce() -> V) -> Arc<V> {
         let mut slots = locked(&self.0);
-        let slot = match slots.entry(Labels(owners.clone())) {
+        let slot = match slots.entry(owners.clone().map(ByLabel)) {
             Entry::Occupied(known) if known.get().owners == owners => known.into_mut(),
             entry => {
                 entry.insert_entry(Slot { owners, value: Arc::new(create()), unused_since: None }).into_mut()

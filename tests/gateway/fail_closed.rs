@@ -202,3 +202,62 @@ fn strict_refuses_a_start_and_a_reload_that_have_warnings() {
     let run = ["run", "--strict", "--admin=off", "--listen", &free_address().to_string()];
     gateway.folder.snigate(&run).exits(1).says("weight of 0").says("--strict");
 }
+
+#[test]
+fn a_private_route_that_moves_to_another_file_without_its_parent_stays_private() {
+    let ((_backend, deployment), inner) = (lax(), free_address());
+    let office = Manifest::new("PrivateIngress", "office").listen([inner]);
+    let folder = Folder::with(yaml![Manifest::ingress("default"), office, deployment]);
+    folder.write("config/a.yaml", route("shop", "dev", HOST).meta("private-ingress", "office").to_string());
+    let gateway = Gateway::options().args(&SKIP).start_in(folder);
+
+    gateway.folder.replace("config/b.yaml", route("shop", "dev", HOST).to_string());
+    gateway.folder.remove("config/a.yaml");
+    gateway.wait_for_log("name its parent");
+    gateway.expect_reload("ok", |folder| {
+        folder.replace("config/c.yaml", route("c", "dev", "c.test").to_string())
+    });
+    assert_eq!(gateway.who_serves(HOST), "nobody");
+    assert_eq!(Gateway::who_answers(inner, &Hello::to(HOST)), "lax");
+}
+
+#[test]
+fn a_private_route_may_go_while_a_public_one_has_its_name() {
+    let (_backend, deployment) = lax();
+    let office = Manifest::new("PrivateIngress", "office").listen([free_address()]);
+    let public = yaml![Manifest::ingress("default"), office, route("public", "other", HOST), deployment];
+    let gateway =
+        Gateway::options().start(yaml![public, route("shop", "dev", HOST).meta("private-ingress", "office")]);
+
+    gateway.reload(public);
+    assert_eq!(gateway.who_serves(HOST), "lax");
+}
+
+#[test]
+fn a_renamed_domain_keeps_its_claim() {
+    let (_backend, deployment) = lax();
+    let gateway = start_on_record(&deployment);
+    gateway.reload(yaml![route("thief", "other", HOST), deployment]);
+    let renamed = Domain::new("renamed", HOST).enforced().alone();
+    gateway.expect_reload("ok", |folder| folder.replace(DOMAIN_FILE, renamed.to_string()));
+    assert_denied(&gateway, gateway.address);
+}
+
+#[test]
+fn an_enforced_domain_in_a_file_that_never_loaded_closes_its_own_namespace() {
+    let (_backend, deployment) = lax();
+    let folder = Folder::with(yaml![route("shop", "dev", HOST), deployment]);
+    folder.write(DOMAIN_FILE, yaml![enforced().alone(), Manifest::new("TlsRoute", "bad").spec("rules", 3)]);
+    let gateway = Gateway::options().stateful().args(&SKIP).start_in(folder);
+    assert_denied(&gateway, gateway.address);
+}
+
+#[test]
+fn a_domain_that_was_removed_while_the_gateway_was_down_is_not_brought_back_by_a_mistake() {
+    let (_backend, deployment) = lax();
+    let folder = start_on_record(&deployment).kill();
+    folder.remove(DOMAIN_FILE);
+    let gateway = Gateway::options().stateful().args(&SKIP).start_in(folder);
+    gateway.expect_reload("ok", |folder| folder.replace("config/mistake.yaml", "kind: ["));
+    assert_eq!(gateway.who_serves(HOST), "lax");
+}

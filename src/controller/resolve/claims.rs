@@ -103,7 +103,9 @@ impl DeclaredRoutes<'_> {
             Owner::Absent(why) => return Err(Obstacle::OwnerAbsent(why.clone())),
             Owner::Unusable(why) => return Err(Obstacle::OwnerUnusable(why.clone())),
             Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), *tls_enabled),
-            Owner::TlsRoute(id) => (self.parts_of(id, host).map(|part| part.ingress).collect(), true),
+            Owner::TlsRoute(id) => {
+                (self.parts_of(id, host).map(|part| self.routes[part].ingress).collect(), true)
+            }
         };
         if let (Owner::TlsRoute(id), true) = (&declared.owner, ingresses.is_empty()) {
             let cause = format!("no rule of its TlsRoute `{id}` matches {host}");
@@ -172,8 +174,9 @@ impl DeclaredRoutes<'_> {
             Owner::Route { id, ingresses, destination, .. } => {
                 let route = |&ingress: &usize| {
                     let matches =
-                        vec![Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }];
+                        [Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }].into();
                     let rule = Rule {
+                        number: 0,
                         matches,
                         destinations: vec![destination.clone()],
                         idle_timeout: idle_timeout(ingress),
@@ -183,7 +186,7 @@ impl DeclaredRoutes<'_> {
                 ingresses.iter().map(route).collect()
             }
             Owner::TlsRoute(id) if self.is_contested(declared) => {
-                self.parts_of(id, host).map(|part| narrowed_to(host, part)).collect()
+                self.parts_of(id, host).map(|part| self.narrowed_to(host, part)).collect()
             }
             _ => Vec::new(),
         }
@@ -211,10 +214,31 @@ impl DeclaredRoutes<'_> {
     }
 
     /// The parts of a route that match the host: a Kubernetes route has one for each ingress.
-    fn parts_of(&self, id: &ObjectId, host: &Hostname) -> impl Iterator<Item = &Route> {
+    fn parts_of(&self, id: &ObjectId, host: &Hostname) -> impl Iterator<Item = usize> {
         let parts = self.rules.matching(host).map(|(_, choice)| choice.route);
         let parts: BTreeSet<_> = parts.filter(|at| self.routes[*at].id == *id).collect();
-        parts.into_iter().map(|at| &self.routes[at])
+        parts.into_iter()
+    }
+
+    /// The rules of a route that match the host, for this host alone.
+    fn narrowed_to(&self, host: &Hostname, part: usize) -> Route {
+        let route = &self.routes[part];
+        let choices =
+            self.rules.matching(host).map(|(_, choice)| choice).filter(|choice| choice.route == part);
+        let matching: BTreeSet<_> = choices.map(|choice| choice.rule).collect();
+        let narrowed = |rule: &Rule| {
+            let holding = rule
+                .matches
+                .iter()
+                .filter(|condition| condition.names.iter().any(|name| name.matches(Some(host))));
+            let exact = |condition: &Match| Match {
+                names: vec![NamePattern::Exact(host.clone())],
+                alpn: condition.alpn.clone(),
+            };
+            Rule { matches: holding.map(exact).collect(), destinations: rule.destinations.clone(), ..*rule }
+        };
+        let rules = matching.into_iter().map(|at| narrowed(&route.rules[at])).collect();
+        Route { id: route.id.clone(), ingress: route.ingress, rules }
     }
 }
 
@@ -232,16 +256,4 @@ fn is_foreign(route: &Route, declared: &DeclaredDomain) -> bool {
 /// Once granted, a host stays against other namespaces' routes if it is enforced, or in a cluster.
 fn outranks_foreign_routes(declared: &DeclaredDomain) -> bool {
     declared.on_record && (declared.domain.mtls || declared.created.is_some())
-}
-
-/// The route for this host alone. Its rules keep their numbers.
-fn narrowed_to(host: &Hostname, route: &Route) -> Route {
-    let mut route = route.clone();
-    for rule in &mut route.rules {
-        rule.matches.retain(|condition| condition.names.iter().any(|name| name.matches(Some(host))));
-        for condition in &mut rule.matches {
-            condition.names = vec![NamePattern::Exact(host.clone())];
-        }
-    }
-    route
 }

@@ -16,6 +16,8 @@ pub struct History {
     /// The content of each file that is being served.
     pub versions: Versions,
     pub gaps: Gaps,
+    /// Whether there is any Domain, declared or kept in force.
+    pub has_domains: bool,
 }
 
 /// The files and folders whose content on disk is not being served, under `--on-error skip`.

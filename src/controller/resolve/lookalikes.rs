@@ -1,10 +1,12 @@
 //! Different objects can have the same full name. They get longer labels, so that they share no series and no row.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashMapExt};
+
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::model::{Access, Backend, Endpoints, ObjectId, Routing};
+use crate::model::{Access, Backend, ByLabel, Endpoints, ObjectId, Routing};
 
 const NOTES_SHOWN: usize = 10;
 
@@ -33,10 +35,10 @@ pub fn tell_apart(routing: &mut Routing, endpoints: &mut Endpoints) -> Vec<Diagn
 }
 
 fn find_alike<'a>(ids: impl Iterator<Item = &'a ObjectId>) -> BTreeSet<ObjectId> {
-    let mut by_label = HashMap::<&str, _>::with_capacity(ids.size_hint().0);
+    let mut by_label = HashMap::with_capacity(ids.size_hint().0);
     let mut alike = BTreeSet::new();
     for id in ids {
-        let first = *by_label.entry(id.label()).or_insert(id);
+        let first = *by_label.entry(ByLabel(id)).or_insert(id);
         if first != id {
             alike.extend([first.clone(), id.clone()]);
         }

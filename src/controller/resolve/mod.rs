@@ -85,7 +85,13 @@ pub fn resolve(
     }
     Ok(Resolved {
         record: record.succeeded_by(&domains, |name| missing.get(name).copied().unwrap_or(load)),
-        history: History { load, routing: Arc::new(routing), versions, gaps },
+        history: History {
+            load,
+            routing: Arc::new(routing),
+            versions,
+            gaps,
+            has_domains: !domains.is_empty(),
+        },
         endpoints: Arc::new(endpoints),
         domains,
         diagnostics,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::history::History;
 use super::link::link;
-use crate::manifest::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::{Diagnostic, Missing};
 use crate::manifest::{ManifestFile, Options};
 use crate::model::Declared;
 use crate::source::files::{Version, Versions};
@@ -60,6 +60,10 @@ pub fn hold_back_culprits(
         let mut culprits = BTreeSet::new();
         for error in diagnostics.into_iter().filter(Diagnostic::is_error) {
             let Some(culprit) = candidates.culprit(&error) else { continue };
+            // Once the route is no longer served, nothing would keep the next load from widening it.
+            if let Some(route @ Missing::Route(_)) = &error.missing {
+                culprits.extend(candidates.former_home(route).cloned());
+            }
             skipped.push(match &error.location {
                 Some(location) if location.path != culprit => {
                     let message = format!("the change to this file would break another: {}", error.message);
@@ -110,14 +114,20 @@ impl Candidates<'_> {
     /// The changed file that brought an error about: what serves already has the right of way.
     fn culprit(&self, error: &Diagnostic) -> Option<Arc<Path>> {
         let parties = error.location.iter().chain(&error.related).map(|location| &location.path);
-        let had_missing =
-            |version: &Version| error.missing.as_ref().is_some_and(|name| version.file.has_deployment(name));
-        let former_owners =
-            self.history.versions.iter().filter(|(_, version)| had_missing(version)).map(|(path, _)| path);
         // If both have changed, the newcomer is the one that was refused before, or was never served.
         let seniority =
             |path: &&Arc<Path>| (!self.was_refused(path), self.history.versions.contains_key(*path));
         let party = parties.filter(|path| self.is_changed(path)).min_by_key(seniority);
-        party.or_else(|| former_owners.into_iter().find(|path| self.is_changed(path))).cloned()
+        party.or_else(|| self.former_home(error.missing.as_ref()?)).cloned()
+    }
+
+    /// The changed or removed file whose served version has what is missing.
+    fn former_home(&self, missing: &Missing) -> Option<&Arc<Path>> {
+        let has_it = |version: &Version| match missing {
+            Missing::Name(name) => version.file.has_deployment(name),
+            Missing::Route(route) => version.file.route_ids().any(|id| id == route),
+        };
+        let homes = self.history.versions.iter().filter(|(_, version)| has_it(version));
+        homes.map(|(path, _)| path).find(|path| self.is_changed(path))
     }
 }

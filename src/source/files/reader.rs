@@ -1,11 +1,12 @@
 //! Reads and parses manifest files, and remembers them, so that an unchanged one costs nothing the next time.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::listing::{ListedFile, Listing, Stamp, unreadable};
 use super::snapshot::{Snapshot, Version, Versions};

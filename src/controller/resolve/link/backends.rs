@@ -1,8 +1,9 @@
 //! Follows references to DeploymentConfigs, and checks the endpoints of those that are used.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::directory::Directory;
 use super::report::Report;

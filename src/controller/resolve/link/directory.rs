@@ -1,10 +1,11 @@
 //! The manifests of one kind, by scope and name.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use foldhash::{HashMap, HashMapExt};
+
 use super::report::Report;
-use crate::manifest::diagnostic::Diagnostic;
+use crate::manifest::diagnostic::{Diagnostic, Missing};
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::model::text::{Shown, near_miss};
@@ -33,21 +34,11 @@ impl<'a, T: Copy> Directory<'a, T> {
                     directory.entries.push((metadata, value));
                 }
                 Entry::Occupied(first) => {
-                    let message = format!("duplicate {kind} `{}`", &metadata.id);
-                    let error = Diagnostic::error(
-                        message,
-                        "rename or remove one of them, or give them different scopes",
-                    );
-                    let first = &directory.entries[*first.get()].0.name.place;
-                    report.push(error.at(metadata.name.place.locate()).against(first.locate()));
+                    report.push(duplicate(kind, metadata, directory.entries[*first.get()].0))
                 }
             }
         }
         directory
-    }
-
-    pub fn into_values(self) -> Vec<T> {
-        self.entries.into_iter().map(|(_, value)| value).collect()
     }
 
     /// Those of this name in the narrowest scope that encloses `from`. Several are a tie.
@@ -70,7 +61,7 @@ impl<'a, T: Copy> Directory<'a, T> {
                     format!("declare a {kind} with this name, in this scope or one that encloses it")
                 });
                 Diagnostic {
-                    missing: Some(name.to_owned()),
+                    missing: Some(Missing::Name(name.to_owned())),
                     ..Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help)
                 }
             }
@@ -92,4 +83,10 @@ impl<'a, T: Copy> Directory<'a, T> {
         let meant = near_miss(name, all().map(|metadata| metadata.name.value.as_str()))?;
         Some(format!("did you mean `{}`?", Shown(meant)))
     }
+}
+
+pub fn duplicate(kind: &str, second: &Metadata, first: &Metadata) -> Diagnostic {
+    let help = "rename or remove one of them, or give them different scopes";
+    let error = Diagnostic::error(format!("duplicate {kind} `{}`", second.id), help);
+    error.at(second.name.place.locate()).against(first.name.place.locate())
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::directory::Directory;
 use super::report::Report;
-use super::widening::Restricted;
-use crate::manifest::diagnostic::{Diagnostic, Severity};
+use super::widening::{Guarded, Restricted};
+use crate::manifest::diagnostic::{Diagnostic, Missing, Severity};
 use crate::manifest::ingress::{Exposure, Ingress};
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
@@ -93,7 +93,8 @@ impl<'a> Ingresses<'a> {
     ) {
         let (id, now) = (&route.id, &self.settings[ingress]);
         let declared = self.declared.get(ingress).map(|_| &now.id);
-        if let Some(before) = self.restricted.left_by(id, names, declared) {
+        if let Some(Guarded { route: served, ingress: before }) = self.restricted.left_by(id, names, declared)
+        {
             report.push_with(Severity::Error, || {
                 let target = declared.map_or("the built-in public ingress".to_owned(), |id| format!("`{id}`"));
                 let message = format!(
@@ -104,7 +105,8 @@ impl<'a> Ingresses<'a> {
                     parent_key(before),
                     parent_key(&now.id)
                 );
-                Diagnostic::error(message, help).at(route.name.place.locate())
+                let error = Diagnostic::error(message, help).at(route.name.place.locate());
+ Diagnostic { missing: Some(Missing::Route(served.clone())), ..error }
             });
         } else if now.is_restricted() {
             report.push_with(Severity::Warning, || {

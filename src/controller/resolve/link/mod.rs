@@ -24,11 +24,10 @@ pub fn link(files: &[&ManifestFile], options: &Options, served: &Routing) -> (De
     let report = &mut Report::new(files);
     let deployments = files.iter().flat_map(|file| &file.deployments).map(|found| (&found.metadata, found));
     let mut backends = Backends::new(Directory::new("DeploymentConfig", deployments, report));
-    let routes = files.iter().flat_map(|file| &file.routes).map(|route| (&route.metadata, route));
-    let routes = Directory::new("TlsRoute", routes, report);
+    let routes = files.iter().flat_map(|file| &file.routes).collect();
     let ingresses = Ingresses::new(files, options, Restricted::among(served, files), report);
 
-    let routes = routes::lower(routes.into_values(), &ingresses, &mut backends, report);
+    let routes = routes::lower(routes, &ingresses, &mut backends, report);
     let domains = owners::lower(files, &routes, &ingresses, &mut backends, report);
     let endpoints = backends.finish(&ingresses.settings, report);
 

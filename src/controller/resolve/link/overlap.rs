@@ -1,6 +1,6 @@
 //! Finds matches that get in each other's way: across routes an error, within one a warning.
 
-use std::collections::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::report::Report;
 use crate::manifest::diagnostic::Diagnostic;

@@ -1,14 +1,13 @@
 //! Lowers `TlsRoute`s to the model's routes.
 
-use std::sync::Arc;
-
 use super::backends::Backends;
+use super::directory::duplicate;
 use super::ingresses::Ingresses;
 use super::overlap::{Matches, warn_of_shadowed_rules};
 use super::report::Report;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
-use crate::manifest::tls_route::{Match, TlsRoute};
+use crate::manifest::tls_route::TlsRoute;
 use crate::model;
 use crate::model::text::Shown;
 
@@ -22,15 +21,23 @@ pub fn lower<'a>(
     report: &mut Report<'_>,
 ) -> Vec<model::Route> {
     routes.sort_by_cached_key(|route| (&**route.metadata.id.label(), &route.metadata.id));
+    routes.dedup_by(|second, first| {
+        let is_same = first.metadata.id == second.metadata.id;
+        if is_same {
+            report.push(duplicate("TlsRoute", &second.metadata, &first.metadata));
+        }
+        is_same
+    });
     let mut matches = Matches::with_capacity(routes.len());
     let mut lowered = Vec::with_capacity(routes.len());
     for route in routes {
         let (id, ingress) = (&route.metadata.id, ingresses.parent_of(&route.metadata, report));
         let default_idle = ingress.map(|at| ingresses.settings[at].idle_timeout).unwrap_or_default();
-        let rules = route.rules.iter().map(|rule| {
+        let rules = route.rules.iter().enumerate().map(|(number, rule)| {
             let destinations = rule.destinations.iter();
             model::Rule {
-                matches: rule.matches.iter().map(lower_match).collect(),
+                number,
+                matches: rule.lowered.clone(),
                 destinations: destinations
                     .filter_map(|to| backends.destination(id.scope(), to, report))
                     .collect(),
@@ -69,11 +76,4 @@ fn check_alpn(route: &TlsRoute, extra_alpn: &[String], report: &mut Report<'_>) 
         all_allowed = false;
     }
     all_allowed
-}
-
-fn lower_match(written: &Match) -> model::Match {
-    model::Match {
-        names: written.names.iter().map(|name| name.value.clone()).collect(),
-        alpn: written.alpn.iter().map(|id| Arc::clone(&id.value)).collect(),
-    }
 }

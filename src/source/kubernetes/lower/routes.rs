@@ -75,8 +75,9 @@ pub fn lower(
         let (destinations, unresolved) =
             if parents.is_empty() { Default::default() } else { destinations(object, backends) };
         routes.extend(names.into_iter().map(|((narrowed, ingress), names)| {
-            let matches = vec![Match { names, alpn: Vec::new() }];
+            let matches = [Match { names, alpn: Vec::new() }].into();
             let rule = Rule {
+                number: 0,
                 matches,
                 destinations: destinations.clone(),
                 idle_timeout: model.ingresses[ingress].idle_timeout,
