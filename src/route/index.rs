@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::model::Routing;
 use crate::model::hostname::{Hostname, NamePattern};
@@ -34,7 +35,7 @@ pub struct Index {
 }
 
 /// The matches that share a name pattern: at most one for each ALPN id, and one for none.
-type Bucket = Vec<Entry>;
+type Bucket = SmallVec<[Entry; 1]>;
 
 struct Entry {
     alpn: Option<Arc<str>>,
@@ -45,6 +46,14 @@ impl Index {
     /// One index for each ingress.
     pub fn build(routing: &Routing) -> Vec<Self> {
         let mut indexes: Vec<Self> = routing.ingresses.iter().map(|_| Self::default()).collect();
+        // Most routes have one exact name, and growing a map reads every name in it again.
+        let mut counts = vec![0; indexes.len()];
+        for route in &routing.routes {
+            counts[route.ingress] += 1;
+        }
+        for (index, count) in indexes.iter_mut().zip(counts) {
+            index.exact.reserve(count);
+        }
         for (route_at, route) in routing.routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
@@ -111,7 +120,6 @@ impl Index {
         for alpn in alpn.iter().cloned().map(Some).chain(alpn.is_empty().then_some(None)) {
             // Routes and rules come in order, so a repeated condition can never win.
             if bucket.iter().all(|entry| entry.alpn != alpn) {
-                bucket.reserve_exact(1);
                 bucket.push(Entry { alpn, choice });
             }
         }

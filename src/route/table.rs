@@ -1,9 +1,10 @@
 //! The compiled configuration that workers route by.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::hosts::Hosts;
 use super::index::{Choice, Index, Miss};
@@ -21,7 +22,7 @@ pub struct Table {
     /// These three follow the order of `routing`.
     pub ingresses: Vec<Arc<Ingress>>,
     pub indexes: Vec<Index>,
-    pub actions: Vec<Box<[Arc<Action>]>>,
+    pub actions: Vec<Arc<[Arc<Action>]>>,
     hosts: Hosts,
 }
 
@@ -116,15 +117,32 @@ impl Table {
         Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), limits })
     }
 
-    fn next_actions(&self, routing: &Routing, pools: &Pools, stats: &Stats) -> Vec<Box<[Arc<Action>]>> {
-        let old = self.routing.routes.iter().zip(&self.actions);
-        let used = old.filter(|(_, actions)| actions.iter().any(|action| action.route.counts().is_some()));
-        let used: HashMap<_, _> = used.map(|(route, actions)| (&route.id, actions)).collect();
-        let compile = |route: &model::Route| {
+    fn next_actions<'a>(
+        &'a self,
+        routing: &'a Routing,
+        pools: &Pools,
+        stats: &Stats,
+    ) -> Vec<Arc<[Arc<Action>]>> {
+        let key =
+            |routing: &'a Routing, route: &'a model::Route| (&routing.ingresses[route.ingress].id, &route.id);
+        let old: HashMap<_, _> =
+            self.routing.routes.iter().map(|route| key(&self.routing, route)).zip(&self.actions).collect();
+        let compile = |route: &'a model::Route| {
+            let old = old.get(&key(routing, route)).copied();
+            let is_current = |(action, rule): (&Arc<Action>, &model::Rule)| {
+                (action.rule, action.idle_timeout) == (rule.number, rule.idle_timeout)
+                    && pools.would_give(&rule.destinations, &action.backends)
+            };
+            // Most routes are as they were, and keeping their actions is far cheaper than making them.
+            if let Some(old) = old
+                .filter(|old| old.len() == route.rules.len() && old.iter().zip(&route.rules).all(is_current))
+            {
+                return old.clone();
+            }
             let stats = stats.route(&routing.ingresses[route.ingress].id, &route.id);
             let action = |(at, rule): (usize, &model::Rule)| {
                 let backends = pools.backends(&rule.destinations);
-                if let Some(old) = used.get(&route.id).and_then(|actions| actions.get(at)) {
+                if let Some(old) = old.and_then(|actions| actions.get(at)) {
                     WeightedBackend::carry_over(&old.backends, &backends);
                 }
                 Arc::new(Action {

@@ -1,12 +1,13 @@
 //! Keeps each pool's endpoints up to date with the configuration and with DNS.
 
+use std::collections::HashSet;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
+use foldhash::{HashMap, HashMapExt};
 use tokio::runtime::Handle;
 
 use super::dns::Dns;
@@ -59,6 +60,15 @@ impl Pools {
             })
         };
         destinations.iter().filter_map(weighted).collect()
+    }
+
+    /// Whether [`Self::backends`] would give these very pools and weights.
+    pub fn would_give(&self, destinations: &[Destination], backends: &[WeightedBackend]) -> bool {
+        let is_same = |(wanted, had): (&Destination, &WeightedBackend)| {
+            wanted.weight == had.weight
+                && self.0.get(&key(wanted)).is_some_and(|pool| Arc::ptr_eq(pool, &had.pool))
+        };
+        destinations.len() == backends.len() && destinations.iter().zip(backends).all(is_same)
     }
 }
 

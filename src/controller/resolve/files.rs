@@ -39,7 +39,11 @@ pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Res
     if may_skip
         && let Some(kept) = skipping::hold_back_culprits(found.clone(), &errors, served, &settings.manifests)
     {
-        let gaps = gaps(snapshot, &kept.versions, &errors, served);
+        let gaps = if kept.skipped.is_empty() {
+            Gaps::new()
+        } else {
+            gaps(snapshot, &kept.versions, &errors, served)
+        };
         let skipping::Kept { declared, versions, diagnostics, skipped } = kept;
         return Ok(Chosen {
             declared,

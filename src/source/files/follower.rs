@@ -237,7 +237,7 @@ impl Follower {
     }
 
     fn wait_for_removed(&mut self, listing: &Listing) -> Option<Duration> {
-        let present: HashSet<_> = listing.files.iter().map(|file| file.path.as_os_str()).collect();
+        let present: foldhash::HashSet<_> = listing.files.iter().map(|file| file.path.as_os_str()).collect();
         if self.listing.files.iter().all(|file| present.contains(file.path.as_os_str())) {
             self.missing_since = None;
             return None;

@@ -1,7 +1,7 @@
 //! Finds the manifest files under `--config`, without reading them.
 
-use std::collections::{BTreeSet, HashSet};
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -51,7 +51,7 @@ impl Stamp {
 
 impl Listing {
     pub fn of(root: &Path) -> Self {
-        let mut search = Search { listing: Self::default(), seen: HashSet::new() };
+        let mut search = Search { listing: Self::default(), seen: Default::default() };
         search.follow(root);
         match fs::metadata(root) {
             Ok(metadata) => {
@@ -91,12 +91,12 @@ fn is_hidden(name: &OsStr) -> bool {
 struct Search {
     listing: Listing,
     /// Real paths, so that a loop of links ends and a file with two names is read once.
-    seen: HashSet<PathBuf>,
+    seen: foldhash::HashSet<OsString>,
 }
 
 impl Search {
     fn add(&mut self, path: &Path, real: PathBuf, metadata: &fs::Metadata) {
-        if !self.seen.insert(real.clone()) {
+        if !self.seen.insert(real.clone().into()) {
             return;
         }
         if !metadata.is_dir() {
@@ -136,7 +136,7 @@ impl Search {
             self.follow(&real);
             real = fs::canonicalize(real)?;
         }
-        let metadata = fs::metadata(&real)?;
+        let metadata = if kind.is_symlink() { fs::metadata(&real)? } else { entry.metadata()? };
         if metadata.is_dir() || (is_manifest && metadata.is_file()) {
             self.add(path, real, &metadata);
         } else if is_manifest {

@@ -25,6 +25,8 @@ pub struct Backends<'a> {
     used: Vec<Use<'a>>,
     /// Places in `used`. Many routes may share a backend, whose faults are reported once.
     by_id: HashMap<&'a ObjectId, usize>,
+    /// The last reference that was followed, and its place in `used`. Neighbouring routes often repeat it.
+    last: Option<(&'a Scope, &'a str, usize)>,
 }
 
 struct Use<'a> {
@@ -41,22 +43,30 @@ impl Use<'_> {
 
 impl<'a> Backends<'a> {
     pub fn new(deployments: Directory<'a, &'a DeploymentConfig>) -> Self {
-        Self { deployments, used: Vec::new(), by_id: HashMap::new() }
+        Self { deployments, used: Vec::new(), by_id: HashMap::new(), last: None }
     }
 
     /// For a TlsRoute in the scope `from`.
     pub fn destination(
         &mut self,
-        from: &Scope,
+        from: &'a Scope,
         written: &'a Destination,
         report: &mut Report<'_>,
     ) -> Option<model::Destination> {
-        let deployment = self.deployments.resolve(from, &written.deployment, report)?;
+        let name = written.deployment.value.as_str();
+        let at = match self.last {
+            Some((scope, last, at)) if last == name && scope == from => at,
+            _ => self.use_of(self.deployments.resolve(from, &written.deployment, report)?),
+        };
+        self.last = Some((from, name, at));
+        let Use { deployment, ports } = &mut self.used[at];
         if let Some(port) = &written.port {
             check_port(port, deployment, report);
         }
         let port = written.port.as_ref().map(|port| port.value);
-        self.use_of(deployment).ports.push((port, &written.deployment.place));
+        if ports.last().is_none_or(|(last, _)| *last != port) {
+            ports.push((port, &written.deployment.place));
+        }
         Some(model::Destination { backend: deployment.backend.clone(), port, weight: written.weight })
     }
 
@@ -88,12 +98,13 @@ impl<'a> Backends<'a> {
         deployments.map(|deployment| (deployment.metadata.id.clone(), deployment.endpoints.clone())).collect()
     }
 
-    fn use_of(&mut self, deployment: &'a DeploymentConfig) -> &mut Use<'a> {
+    /// Its place in `used`.
+    fn use_of(&mut self, deployment: &'a DeploymentConfig) -> usize {
         let at = *self.by_id.entry(&deployment.metadata.id).or_insert(self.used.len());
         if at == self.used.len() {
             self.used.push(Use { deployment, ports: Vec::new() });
         }
-        &mut self.used[at]
+        at
     }
 
     /// Blames the largest first, until the others would fit.
