@@ -1,7 +1,6 @@
 //! The metrics that are read off the gateway's state, beside those that workers count.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
 use metrics::{describe_gauge, gauge};
 
@@ -43,7 +42,7 @@ fn record_domains(domains: &[Report]) {
 
 fn record_endpoints(gateway: &Gateway) {
     describe_gauge!("snigate_endpoints", "Endpoints, by state.");
-    let (pools, now) = (gateway.upstreams.pools(), Instant::now());
+    let pools = gateway.upstreams.pools();
     for backend in pools.chunk_by(|a, b| a.spec.backend.id == b.spec.backend.id) {
         if pools.len() > ALWAYS_LISTED && !backend.iter().any(|pool| is_observed(pool)) {
             continue;
@@ -56,7 +55,7 @@ fn record_endpoints(gateway: &Gateway) {
                     .list
                     .iter()
                     .filter(|member| seen.insert(member.endpoint.addr))
-                    .map(|member| member.state(now)),
+                    .map(|member| member.state()),
             );
         }
         for state in State::ALL {

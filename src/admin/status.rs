@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -99,6 +98,7 @@ struct Endpoint {
     state: &'static str,
     active_connections: u32,
     error: Option<String>,
+    error_at: Option<Timestamp>,
 }
 
 /// With a `limit`, gives the busiest routes and the least healthy endpoints and Domains among those that `search` finds.
@@ -222,19 +222,21 @@ fn outcomes(stats: &RouteStats) -> BTreeMap<&'static str, u64> {
 }
 
 fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
-    let (mut endpoints, now) = (Vec::new(), Instant::now());
+    let mut endpoints = Vec::new();
     let mut seen: HashSet<(model::ObjectId, SocketAddr)> = HashSet::new();
     for pool in gateway.upstreams.pools() {
         let (backend, members) = (&pool.spec.backend.id, pool.members.load());
         for member in
             members.list.iter().filter(|member| seen.insert((backend.clone(), member.endpoint.addr)))
         {
+            let (error, error_at) = member.failure().map(|failure| (failure.error, failure.at)).unzip();
             endpoints.push(Endpoint {
                 deployment_config: backend.label().clone(),
                 address: member.endpoint.addr.to_string(),
-                state: member.state(now).as_str(),
+                state: member.state().as_str(),
                 active_connections: member.endpoint.connections(),
-                error: member.check.as_ref().and_then(|check| check.last_error()),
+                error,
+                error_at,
             });
         }
         endpoints.extend(members.unresolved.iter().map(|target| Endpoint {
@@ -243,6 +245,7 @@ fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
             state: "unresolved",
             active_connections: 0,
             error: Some("the name has no address".to_owned()),
+            error_at: None,
         }));
     }
     endpoints

@@ -51,6 +51,7 @@ enum Command {
 
 /// Runs the `snigate` command with this process's arguments.
 pub fn main() -> ExitCode {
+    crate::sys::survive_file_size_limit();
     let result = match parse_arguments() {
         Command::Run(flags) => run::run(flags),
         Command::Check(flags) => check::run(flags),

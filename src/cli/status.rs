@@ -96,6 +96,7 @@ fn summary(status: &Value) -> String {
         ("STATE", "/state"),
         ("OPEN", "/activeConnections"),
         ("ERROR", "/error"),
+        ("AT", "/errorAt"),
     ];
     text += &table(&columns, list(&status["endpoints"]), status["endpointCount"].as_u64());
     let columns = [

@@ -1,6 +1,8 @@
 //! Shares the process's descriptors and memory out among its uses.
 
-/// For the admin listener, reloads, DNS and checks, which must work when the gateway is full.
+use crate::upstream::budget::{SHARES, share_of};
+
+/// For the admin listener, reloads and the state folder, which must work when the gateway is full.
 const SPARE_DESCRIPTORS: usize = 256;
 /// A worker's runtime, poller and listeners.
 const DESCRIPTORS_PER_WORKER: usize = 8;
@@ -19,7 +21,7 @@ pub struct Capacity {
 impl Capacity {
     pub fn new(file_limit: usize, workers: usize, splice: bool) -> Self {
         let pipes_per_worker = if splice { (MAX_PIPES.min(file_limit / 128) / workers).max(1) } else { 0 };
-        let spare = (file_limit / 16).clamp(24, SPARE_DESCRIPTORS);
+        let spare = (file_limit / 32).clamp(16, SPARE_DESCRIPTORS) + SHARES * share_of(file_limit);
         let reserved = spare + workers * (DESCRIPTORS_PER_WORKER + 2 * pipes_per_worker);
         Self {
             connections: (file_limit.saturating_sub(reserved) / 2).max(4),

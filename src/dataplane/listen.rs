@@ -63,6 +63,21 @@ pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
     socket == wanted || (matches!(wanted, ListenAddr::Every(_)) && socket == ipv4_only && lacks_ipv6())
 }
 
+/// Tells a port that is in use from one that we were handed ourselves, for other addresses than those `wanted`.
+pub fn blame_overlap(
+    error: io::Error,
+    wanted: ListenAddr,
+    mut held: impl Iterator<Item = ListenAddr>,
+) -> io::Error {
+    match held.find(|held| held.overlaps(wanted)) {
+        Some(held) if error.kind() == io::ErrorKind::AddrInUse => io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            format!("the gateway was handed a socket for {held}, which overlaps it"),
+        ),
+        _ => error,
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("can't listen on {addr}: {cause}")]
 pub struct BindError {
@@ -75,6 +90,9 @@ impl From<BindError> for Diagnostic {
         let help = match error.cause.kind() {
             io::ErrorKind::AddrInUse => {
                 "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
+            }
+            io::ErrorKind::ResourceBusy => {
+                "give the same address here and in systemd's `ListenStream`, whose bare port is `:PORT`"
             }
             io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
             io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",

@@ -135,7 +135,10 @@ impl Listeners {
         }
         // The first socket is bound without SO_REUSEPORT, so that a second gateway gets an error
         // and not half of our traffic.
-        let mut sockets = vec![listen::bind(addr, share, tune)?];
+        let first = listen::bind(addr, share, tune);
+        let mut sockets = vec![first.map_err(|error| {
+            listen::blame_overlap(error, addr, self.groups.iter().map(|group| group.addr))
+        })?];
         while sys::REUSEPORT_BALANCES && sockets.len() < self.workers.len() {
             sockets[0].set_reuse_port(true)?;
             sockets.push(listen::bind(addr, true, tune)?);
@@ -151,6 +154,7 @@ impl Listeners {
 /// Accepted sockets inherit these, which saves setting them on each.
 fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    socket.set_out_of_band_inline(true)?;
+    // An urgent byte is no part of the stream. A socket from the first release has this on.
+    socket.set_out_of_band_inline(false)?;
     sys::defer_accept(socket)
 }

@@ -7,7 +7,7 @@ use super::field::Map;
 use super::metadata::{ENVELOPE, Metadata};
 use super::platform::{self, PLATFORM_FIELDS};
 use super::shape::Length::NonEmpty;
-use super::shape::{Choice, Integer, List, Object, PortLabels, PositiveDuration, Text};
+use super::shape::{Boolean, Choice, Integer, List, Object, PortLabels, PositiveDuration, Text};
 use super::table::{Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
@@ -16,6 +16,9 @@ use crate::model::hostname::Hostname;
 use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
+
+/// Faster checks would only use up the budget that all backends share.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
 const BALANCES: [(&str, Balance); 3] = [
     ("roundRobin", Balance::RoundRobin),
@@ -56,6 +59,8 @@ fields! {
         /// An active check of each endpoint. {} takes the defaults.
         health_check "healthCheck": Object(&HEALTH_CHECK)
             .synonyms(&["check", "checks", "probe", "readinessProbe", "livenessProbe"]),
+        /// Tries a hello at other endpoints if one closes without a byte. Default: true.
+        retry_hello "retryHello": Boolean.added_later().synonyms(&["proxyNextUpstream", "redispatch", "retries"]),
     }
 }
 
@@ -112,6 +117,7 @@ impl DeploymentConfig {
         backend.balance = spec.balance.value().unwrap_or(backend.balance);
         backend.proxy_protocol = spec.proxy_protocol.value().flatten();
         backend.health_check = spec.health_check.map().map(read_health_check);
+        backend.retry_hello = spec.retry_hello.value().unwrap_or(backend.retry_hello);
         Some(Self {
             metadata,
             backend: Arc::new(backend),
@@ -133,10 +139,14 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
             "add `protocol: tls`, or remove it",
         ));
     }
+    let interval = fields.interval.value().unwrap_or(Duration::from_secs(5));
+    if let (true, Some(field)) = (interval < SHORTEST_INTERVAL, fields.interval.field()) {
+        field.report(Diagnostic::warning("an `interval` under 50ms counts as 50ms", "write `50ms` or more"));
+    }
     HealthCheck {
         tls: tls.unwrap_or(false),
         server_name: server_name.and_then(|field| field.parse("a host name", Hostname::parse)),
-        interval: fields.interval.value().unwrap_or(Duration::from_secs(5)),
+        interval: interval.max(SHORTEST_INTERVAL),
         timeout: fields.timeout.value().unwrap_or(Duration::from_secs(2)),
         healthy_threshold: fields.healthy_threshold.value().unwrap_or(2),
         unhealthy_threshold: fields.unhealthy_threshold.value().unwrap_or(3),

@@ -19,6 +19,8 @@ pub struct Field<'a> {
     /// The node of that key, or of the list item: what to point at when the value has no text.
     label: u32,
     node: &'a Node,
+    /// A wrong value gets a warning, and counts as left out.
+    is_lenient: bool,
 }
 
 /// A field that is a map.
@@ -37,7 +39,11 @@ pub struct Placed<T> {
 
 impl<'a> Field<'a> {
     pub fn root(document: &'a Arc<Document>, node: &'a Node, findings: &'a RefCell<Findings>) -> Self {
-        Self { document, findings, key: "manifest", label: node.id, node }
+        Self { document, findings, key: "manifest", label: node.id, node, is_lenient: false }
+    }
+
+    pub fn lenient(self) -> Self {
+        Self { is_lenient: true, ..self }
     }
 
     pub fn value(self) -> &'a Value {
@@ -85,7 +91,10 @@ impl<'a> Field<'a> {
     }
 
     pub fn error(self, message: impl Into<String>, help: impl Into<String>) {
-        self.report(Diagnostic::error(message, help));
+        self.report(match self.is_lenient {
+            true => Diagnostic::warning(message.into() + ", so it is ignored", help),
+            false => Diagnostic::error(message, help),
+        });
     }
 
     pub fn unknown(self, help: String) {

@@ -58,7 +58,8 @@ impl Ignored {
             // A near miss is an error already, and so is a field of `spec` that stands beside it.
             let is_error = |key| {
                 table.near_miss(key).is_some()
-                    || children().any(|(name, spec)| name == "spec" && near_miss(key, spec.keys()).is_some())
+                    || children()
+                        .any(|(name, spec)| name == "spec" && near_miss(key, spec.strict_keys()).is_some())
             };
             for field in table.unknown_fields(map) {
                 if !expected.contains(&field.key) && !is_error(field.key) {
@@ -68,7 +69,9 @@ impl Ignored {
                             Shown(field.key),
                             kind.name
                         );
-                        Diagnostic::warning(message, advice(field.key, kind))
+                        let meant = near_miss(field.key, table.keys())
+                            .map(|meant| format!("did you mean `{meant}`?"));
+                        Diagnostic::warning(message, meant.unwrap_or_else(|| advice(field.key, kind)))
                     });
                 }
             }

@@ -29,7 +29,7 @@ pub fn spec<'a>(manifest: Map<'a>, slot: &Slot<'a, Object>) -> Map<'a> {
     // A label's value is text, so a list or a map there is one of our fields gone astray.
     let labels = manifest.map_at("metadata").into_iter().flat_map(Map::fields);
     for field in manifest.fields().chain(labels.filter(|label| label.is_collection())) {
-        if let Some(meant) = near_miss(field.key, slot.shape.0.keys()) {
+        if let Some(meant) = near_miss(field.key, slot.shape.0.strict_keys()) {
             field.unknown(format!("`{meant}` belongs under `spec`; check the indentation"));
         }
     }

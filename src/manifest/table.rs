@@ -91,6 +91,7 @@ pub struct Key {
     presence: Presence,
     /// What other proxies call it. These are never read: they only get a hint.
     pub synonyms: &'static [&'static str],
+    is_added_later: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -164,6 +165,11 @@ impl Table {
         self.all_entries().map(|entry| entry.key.name)
     }
 
+    /// The keys whose near misses are errors.
+    pub fn strict_keys(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
+        self.all_entries().filter(|entry| !entry.key.is_added_later).map(|entry| entry.key.name)
+    }
+
     pub fn unknown_fields<'a>(&self, map: Map<'a>) -> impl Iterator<Item = Field<'a>> {
         map.fields().filter(|field| !self.keys().any(|key| key == field.key))
     }
@@ -171,7 +177,7 @@ impl Table {
     /// The field that an unknown key looks like a slip for.
     pub fn near_miss(&self, key: &str) -> Option<&'static str> {
         // `{allow:10.0.0.1}` is all one key.
-        near_miss(key, self.keys()).or_else(|| near_miss(key.split_once(':')?.0, self.keys()))
+        near_miss(key, self.strict_keys()).or_else(|| near_miss(key.split_once(':')?.0, self.strict_keys()))
     }
 
     /// Reports the unknown keys that are errors.
@@ -266,7 +272,7 @@ impl std::fmt::Display for Home {
 impl Key {
     /// An optional key. Written without a value, it counts as left out.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, presence: Presence::Optional, synonyms: &[] }
+        Self { name, presence: Presence::Optional, synonyms: &[], is_added_later: false }
     }
 
     /// It may be left out, but written without a value it is an error.
@@ -277,6 +283,12 @@ impl Key {
     /// `help` goes with the error where it is missing.
     pub const fn required(self, help: &'static str) -> Self {
         Self { presence: Presence::Required { help }, ..self }
+    }
+
+    /// For a field where the first release ignored unknown ones. An old file may have anything under this key, or one
+    /// like it, so a mistake there is only a warning.
+    pub const fn added_later(self) -> Self {
+        Self { is_added_later: true, ..self }
     }
 
     pub const fn synonyms(self, synonyms: &'static [&'static str]) -> Self {
@@ -292,6 +304,7 @@ impl<'a, S> Slot<'a, S> {
     /// The field, if it is given. A required one that is missing is reported.
     pub fn field(&self) -> Option<Field<'a>> {
         match self.key.presence {
+            Presence::Optional if self.key.is_added_later => self.map.get(self.key.name).map(Field::lenient),
             Presence::Optional => self.map.get(self.key.name),
             Presence::NotNull => self.written(),
             Presence::Required { help } => self.require(help),

@@ -63,6 +63,8 @@ pub struct Backend {
     pub balance: Balance,
     pub proxy_protocol: Option<ProxyVersion>,
     pub health_check: Option<HealthCheck>,
+    /// Whether a hello that an endpoint closes on is tried at others.
+    pub retry_hello: bool,
 }
 
 impl Backend {
@@ -74,6 +76,7 @@ impl Backend {
             balance: Balance::RoundRobin,
             proxy_protocol: None,
             health_check: None,
+            retry_hello: true,
         }
     }
 }

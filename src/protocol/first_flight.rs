@@ -98,6 +98,10 @@ impl FirstFlight {
         self.ssl_requested
     }
 
+    pub fn is_only_hello(&self) -> bool {
+        self.reader.is_only_hello()
+    }
+
     /// The hello's bytes, and any that followed.
     pub fn take_bytes(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.received)

@@ -12,12 +12,13 @@ use super::hello::HelloError::{self, Malformed};
 use super::hello::{AlpnList, Hello};
 use crate::model::hostname::Hostname;
 
-pub fn parse(body: &[u8]) -> Result<Hello, HelloError> {
+/// Also says whether the hello offers early data.
+pub fn parse(body: &[u8]) -> Result<(Hello, bool), HelloError> {
     let Ok(([], contents)) = parse_tls_handshake_client_hello(body) else {
         return Err(Malformed("the hello's lengths don't add up"));
     };
     let mut extensions = contents.ext.unwrap_or_default();
-    let (mut name, mut alpn) = (None, None);
+    let (mut name, mut alpn, mut has_early_data) = (None, None, false);
     while !extensions.is_empty() {
         let Ok((rest, TlsExtension::Unknown(kind, content))) = parse_tls_extension_unknown(extensions) else {
             return Err(Malformed("an extension runs past the end of the hello"));
@@ -29,12 +30,13 @@ pub fn parse(body: &[u8]) -> Result<Hello, HelloError> {
             }
             _ => false,
         };
+        has_early_data |= kind == TlsExtensionType::EarlyData;
         if repeated {
             return Err(Malformed("the SNI or ALPN extension appears twice"));
         }
         extensions = rest;
     }
-    Ok(Hello { name, alpn: alpn.unwrap_or_default() })
+    Ok((Hello { name, alpn: alpn.unwrap_or_default() }, has_early_data))
 }
 
 // The content parsers drop a cut tail without a word, so both callers count the bytes.

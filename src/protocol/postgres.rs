@@ -34,3 +34,8 @@ pub fn tls_required() -> Vec<u8> {
         b"SFATAL\0VFATAL\0C28000\0Mthis gateway routes by TLS server name; connect with sslmode=require\0\0";
     [b"E", &(4 + fields.len() as u32).to_be_bytes()[..], fields].concat()
 }
+
+/// For a backend that answers an SSLRequest with anything but [`YES`].
+pub fn declined() -> std::io::Error {
+    std::io::Error::other("it declined PostgreSQL's SSLRequest; is `ssl` on there?")
+}

@@ -12,6 +12,8 @@ use crate::model::hostname::Hostname;
 const V1_START: &[u8] = b"PROXY ";
 const V1_MAX_LEN: usize = 107;
 const V2_START: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
+/// The version and the command.
+const V2_LOCAL: u8 = 0x20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Addresses {
@@ -26,6 +28,12 @@ pub fn read(bytes: &[u8]) -> Result<Option<(Option<Addresses>, usize)>, HelloErr
     let may_start = |start: &[u8]| bytes.iter().zip(start).all(|(a, b)| a == b);
     if !may_start(V1_START) && !may_start(V2_START) {
         return Err(HelloError::BadProxyHeader("this peer must send a PROXY header first"));
+    }
+    // The parser would want the addresses of the family that a LOCAL header names, which is to be ignored.
+    if let Some([V2_LOCAL, rest @ ..]) = bytes.strip_prefix(V2_START) {
+        let [_family, high, low, body @ ..] = rest else { return Ok(None) };
+        let after = body.get(usize::from(u16::from_be_bytes([*high, *low]))..);
+        return Ok(after.map(|after| (None, bytes.len() - after.len())));
     }
     // The parser would wait for a missing field even past the end of the line.
     let line_end = bytes.iter().take(V1_MAX_LEN).position(|&byte| byte == b'\n');

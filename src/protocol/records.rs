@@ -23,6 +23,7 @@ pub struct HelloReader {
     /// How much of the input is whole records, whose content is in `joined`.
     consumed: usize,
     joined: BytesMut,
+    is_only_hello: bool,
 }
 
 impl HelloReader {
@@ -39,18 +40,29 @@ impl HelloReader {
                 return Ok(None);
             };
             let body = |bytes: &[u8]| Some(message::parse(bytes.get(MESSAGE_HEADER..message_len?)?));
+            let ends_here =
+                rest.len() == record_len && message_len == Some(self.joined.len() + record.data.len());
+            let mut finish = |(hello, has_early_data): (Hello, bool)| {
+                self.is_only_hello = ends_here && !has_early_data;
+                Some(hello)
+            };
             // Nearly every hello is one record, which is read where it lies.
             if self.joined.is_empty()
                 && let Some(hello) = body(record.data)
             {
-                return hello.map(Some);
+                return hello.map(&mut finish);
             }
             self.joined.extend_from_slice(record.data);
             self.consumed += record_len;
             if let Some(hello) = body(&self.joined) {
-                return hello.map(Some);
+                return hello.map(&mut finish);
             }
         }
+    }
+
+    /// Whether the hello that was read offers no early data, and had no byte after it.
+    pub fn is_only_hello(&self) -> bool {
+        self.is_only_hello
     }
 
     /// The memory that this reader holds.

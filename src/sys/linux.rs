@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use mio::Interest;
@@ -23,6 +25,9 @@ pub const READ_INTEREST: Interest = Interest::READABLE.add(Interest::PRIORITY);
 
 /// Not in the libc crate for every target; the same on all of Linux.
 const F_SETSIG: libc::c_int = 10;
+const IP_LOCAL_PORT_RANGE: libc::c_int = 51;
+/// What `statfs` calls NFS, CIFS and SMB2. These refuse any lease that their server hasn't delegated.
+const NETWORK_FILE_SYSTEMS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
 pub fn tcp_socket(addr: SocketAddr) -> io::Result<Socket> {
     Socket::new_raw(Domain::for_address(addr), Type::STREAM.nonblocking().cloexec(), None)
@@ -35,22 +40,37 @@ pub fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
 
 /// Asking is far cheaper than an `accept` that fails, which builds and destroys a socket.
 pub fn accept_queue_len(listener: &Socket) -> Option<usize> {
-    tcp_info(listener).map(|info| info.tcpi_unacked as usize)
+    // Emulators such as QEMU and gVisor leave the count at zero, so zero is believed only after another count.
+    static IS_COUNTED: AtomicBool = AtomicBool::new(false);
+    let queued = tcp_info(listener)?.tcpi_unacked as usize;
+    if !IS_COUNTED.load(Relaxed) {
+        IS_COUNTED.fetch_or(queued > 0, Relaxed);
+        return None;
+    }
+    Some(queued)
 }
 
 /// Wakes us when the hello is there and not for the bare handshake. It hides a silent client for
 /// as long as it is set, hence one second.
 pub fn defer_accept(listener: &Socket) -> io::Result<()> {
-    let seconds: libc::c_int = 1;
-    // SAFETY: the pointer and the length describe `seconds`, which outlives the call.
+    set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 1)
+}
+
+/// Without a range of the socket's own, `connect` tries every even port before any odd one, and so slows down thirtyfold
+/// once half are taken. This range is as wide as can be, which leaves the machine's own in force. It helps from Linux 6.8.
+pub fn search_ports_in_order(socket: &Socket) {
+    let _ = set_option(socket, libc::IPPROTO_IP, IP_LOCAL_PORT_RANGE, u32::from(u16::MAX) << 16);
+}
+
+/// Has sends block once this much waits to go out. Bytes in flight don't count, so a long path stays full.
+pub fn limit_unsent(socket: &Socket, bytes: u32) {
+    let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes);
+}
+
+fn set_option(socket: &Socket, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {
+    // SAFETY: the pointer and the length describe `value`, which outlives the call.
     let result = unsafe {
-        libc::setsockopt(
-            listener.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_DEFER_ACCEPT,
-            (&raw const seconds).cast(),
-            size_of_val(&seconds) as _,
-        )
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of_val(&value) as _)
     };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
@@ -93,6 +113,8 @@ pub fn unacknowledged(socket: &Socket) -> Option<usize> {
 /// answers is no progress, and neither is the answer to a probe.
 pub fn since_last_send(socket: &Socket) -> Option<Duration> {
     tcp_info(socket)
+        // An emulator leaves the times at zero too, which would keep every connection from being idle.
+        .filter(|info| info.tcpi_snd_mss > 0)
         .map(|info| Duration::from_millis(info.tcpi_last_data_sent.max(info.tcpi_last_ack_recv).into()))
 }
 
@@ -114,8 +136,21 @@ fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
 }
 
 /// Keeps others from opening the file for writing until the result is dropped. It fails with `WouldBlock` if
-/// someone has it open for writing now, and with another error where we may not ask.
+/// someone has it open for writing now, and with another error where we may not ask or can't believe the answer.
 pub fn hold_off_writers(path: &Path) -> io::Result<File> {
+    let is_refused = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+    // Nobody writes to a folder, so a system that says so of one says it of everything.
+    let refuses_all = || {
+        rustix::fs::statfs(path).is_ok_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
+            || path.parent().is_some_and(|folder| lease(folder).is_err_and(|error| is_refused(&error)))
+    };
+    match lease(path) {
+        Err(error) if is_refused(&error) && refuses_all() => Err(io::ErrorKind::Unsupported.into()),
+        result => result,
+    }
+}
+
+fn lease(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     // SAFETY: both calls take a live descriptor and plain integers. A read lease is refused while
     // there is a writer, and ends as `file` closes. A writer that comes in between would raise

@@ -68,3 +68,11 @@ pub fn bequeath(command: &mut std::process::Command, fds: Vec<RawFd>) {
 pub fn is_shortage(error: &std::io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
 }
+
+/// Has a write past the limit on a file's size fail, where by default it kills the process.
+pub fn survive_file_size_limit() {
+    // Unlike an ignored signal, a handler isn't inherited by the programs that we run.
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    // SAFETY: the handler touches nothing, and lives as long as the program.
+    unsafe { libc::signal(libc::SIGXFSZ, do_nothing as extern "C" fn(libc::c_int) as libc::sighandler_t) };
+}

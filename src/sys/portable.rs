@@ -24,7 +24,6 @@ pub fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
     let (socket, peer) = listener.accept()?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
-    socket.set_out_of_band_inline(true)?;
     Ok((socket, peer))
 }
 
@@ -35,6 +34,10 @@ pub fn accept_queue_len(_: &Socket) -> Option<usize> {
 pub fn defer_accept(_: &Socket) -> io::Result<()> {
     Ok(())
 }
+
+pub fn search_ports_in_order(_: &Socket) {}
+
+pub fn limit_unsent(_: &Socket, _: u32) {}
 
 pub fn delay_acks(_: &Socket) -> io::Result<()> {
     Ok(())

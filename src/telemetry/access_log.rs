@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -100,7 +101,7 @@ impl Output {
             return io::stdout().write_all(lines);
         }
         if reopen || self.file.is_none() {
-            match File::options().append(true).create(true).open(&self.path) {
+            match open(&self.path) {
                 Ok(file) => self.file = Some(file),
                 Err(error) if self.file.is_none() => return Err(error),
                 Err(error) => {
@@ -116,6 +117,17 @@ impl Output {
         self.torn = false;
         Ok(())
     }
+}
+
+/// `/dev/stdout` can't be opened again where it is a socket, as under systemd, or another user's pipe.
+fn open(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).open(path).or_else(|error| {
+        let identity = |file: io::Result<std::fs::Metadata>| file.map(|file| (file.dev(), file.ino())).ok();
+        let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+        let mut streams = streams.into_iter().flatten().map(File::from);
+        let wanted = identity(path.metadata());
+        streams.find(|stream| wanted.is_some() && identity(stream.metadata()) == wanted).ok_or(error)
+    })
 }
 
 fn count_lines(lines: &[u8]) -> u64 {

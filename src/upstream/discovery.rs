@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use foldhash::{HashMap, HashMapExt};
 use tokio::runtime::Handle;
 
+use super::backend::Background;
 use super::dns::Dns;
 use super::endpoint::Endpoint;
 use super::health::{self, Check};
@@ -29,7 +29,7 @@ pub struct Upstreams {
 }
 
 struct State {
-    runtime: Handle,
+    background: Arc<Background>,
     stats: Arc<Stats>,
     listeners: Vec<ListenAddr>,
     written: Arc<Endpoints>,
@@ -76,7 +76,7 @@ impl Upstreams {
     /// Lookups and checks run on `runtime`.
     pub fn new(stats: Arc<Stats>, nameservers: Vec<SocketAddr>, runtime: Handle) -> Self {
         let state = State {
-            runtime,
+            background: Arc::new(Background::new(runtime)),
             stats,
             listeners: Vec::new(),
             written: Arc::default(),
@@ -115,8 +115,8 @@ impl Upstreams {
             let kept = old
                 .filter(|pool| pool.spec.backend == destination.backend && is_current(pool, &state.written));
             let pool = kept.cloned().unwrap_or_else(|| {
-                let turn = AtomicUsize::new(old.map_or(0, |pool| pool.turn.load(Relaxed)));
-                Arc::new(Pool { spec: destination.clone(), members: Default::default(), turn })
+                let turn = old.map_or(0, |pool| pool.turn.load(Relaxed));
+                Arc::new(Pool::new(destination.clone(), turn, &state.background))
             });
             if kept.is_none() || listeners_moved {
                 stale.push(pool.clone());
@@ -145,8 +145,10 @@ impl Upstreams {
         for ((backend, _), pool) in &state.pools {
             for endpoint in state.written.of(backend).iter() {
                 if let Host::Name(name) = &endpoint.host {
-                    let known =
-                        state.names.entry(name.clone()).or_insert_with(|| self.follow(name, &state.runtime));
+                    let known = state
+                        .names
+                        .entry(name.clone())
+                        .or_insert_with(|| self.follow(name, &state.background.runtime));
                     known.users.push(pool.clone());
                 }
             }
@@ -196,7 +198,7 @@ impl State {
         let written = self.written.of(backend);
         let mut members = Members { written: written.clone(), ..Members::default() };
         let mut seen = HashSet::new();
-        for target in pool.spec.targets(&written) {
+        for (origin, target) in pool.spec.targets(&written).enumerate() {
             let ips = match &target.host {
                 Host::Ip(ip) => Some(vec![*ip]),
                 Host::Name(name) => self.names.get(name).and_then(|name| name.addresses.clone()),
@@ -208,8 +210,9 @@ impl State {
                     let deployment_config = backend;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(addr) {
-                    let endpoint = self.endpoint(backend, addr);
-                    members.list.push(Member { check: self.check(&pool.spec.backend, &endpoint), endpoint });
+                    let endpoint = self.endpoint(pool, addr);
+                    let check = self.check(&pool.spec.backend, &endpoint);
+                    members.list.push(Member::new(pool, endpoint, check, origin));
                 }
             }
         }
@@ -218,7 +221,11 @@ impl State {
 
     /// A check whose settings change starts from the verdict of the one before.
     fn check(&mut self, backend: &Backend, endpoint: &Arc<Endpoint>) -> Option<Arc<Check>> {
-        let spec = health::Spec { check: backend.health_check.clone()?, proxy: backend.proxy_protocol };
+        let spec = health::Spec {
+            backend: backend.id.clone(),
+            check: backend.health_check.clone()?,
+            proxy: backend.proxy_protocol,
+        };
         let slot = self.checks.entry((backend.id.clone(), endpoint.addr)).or_default();
         let check = match slot.upgrade() {
             Some(check) if check.spec == spec => check,
@@ -226,17 +233,18 @@ impl State {
                 endpoint.clone(),
                 spec,
                 old.is_none_or(|old| old.is_healthy()),
-                &self.runtime,
+                &self.background,
             )),
         };
         *slot = Arc::downgrade(&check);
         Some(check)
     }
 
-    fn endpoint(&mut self, backend: &ObjectId, addr: SocketAddr) -> Arc<Endpoint> {
+    fn endpoint(&mut self, pool: &Pool, addr: SocketAddr) -> Arc<Endpoint> {
+        let backend = &pool.spec.backend.id;
         let slot = self.endpoints.entry((backend.clone(), addr)).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend)));
+            let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend), pool.state.clone()));
             *slot = Arc::downgrade(&endpoint);
             endpoint
         })

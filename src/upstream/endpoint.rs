@@ -3,38 +3,69 @@
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
+
+use super::backend::BackendState;
 use crate::model::address::source_for;
+use crate::protocol::Hello;
 use crate::sys;
-use crate::sys::task::ticks;
+use crate::sys::task::locked;
 use crate::telemetry::BackendStats;
-
-/// A failed endpoint rests for the first of these, and twice as long after each further failure.
-const REST: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
 
 pub struct Endpoint {
     pub addr: SocketAddr,
     pub backend: Arc<BackendStats>,
     connections: AtomicU32,
-    /// Failures in a row. The two times below, in [`ticks`], mean something only while this is above zero.
-    failures: AtomicU32,
-    failed_at: AtomicU64,
-    rests_until: AtomicU64,
+    /// How many pools have it. A connection may hold it long after the last one has let go.
+    pub(super) pools: AtomicU32,
+    /// These two mirror `state`, so that a connection to an endpoint that works takes no lock.
+    is_resting: AtomicBool,
+    /// How many hellos in a row it has closed on.
+    unanswered: AtomicU32,
+    state: Mutex<State>,
+}
+
+struct State {
+    backend: Arc<BackendState>,
+    rest: Option<Box<Rest>>,
+    /// A hello that it closed on. Until one is answered, the gateway tries hellos of its own there.
+    suspect: Option<Box<Hello>>,
+    has_recheck: bool,
+}
+
+struct Rest {
+    failure: Failure,
+    /// It accepts connections and then closes them, so a connect proves nothing.
+    needs_answer: bool,
+}
+
+/// The latest error of an endpoint or of its check.
+#[derive(Clone)]
+pub struct Failure {
+    pub error: String,
+    pub at: Timestamp,
+}
+
+impl Failure {
+    pub fn now(error: impl ToString) -> Self {
+        Self { error: error.to_string(), at: Timestamp::now() }
+    }
 }
 
 impl Endpoint {
-    pub fn new(addr: SocketAddr, backend: Arc<BackendStats>) -> Self {
+    pub fn new(addr: SocketAddr, stats: Arc<BackendStats>, backend: Arc<BackendState>) -> Self {
         Self {
             addr,
-            backend,
+            backend: stats,
             connections: 0.into(),
-            failures: 0.into(),
-            failed_at: 0.into(),
-            rests_until: 0.into(),
+            pools: 0.into(),
+            is_resting: false.into(),
+            unanswered: 0.into(),
+            state: Mutex::new(State { backend, rest: None, suspect: None, has_recheck: false }),
         }
     }
 
@@ -42,8 +73,13 @@ impl Endpoint {
         self.connections.load(Relaxed)
     }
 
-    pub fn is_resting(&self, now: Instant) -> bool {
-        self.failures.load(Relaxed) > 0 && ticks(now) < self.rests_until.load(Relaxed)
+    pub fn is_resting(&self) -> bool {
+        self.is_resting.load(Relaxed)
+    }
+
+    /// Why it rests, if it does.
+    pub fn failure(&self) -> Option<Failure> {
+        locked(&self.state).rest.as_ref().map(|rest| rest.failure.clone())
     }
 
     /// Whether the error is our own shortage. Running out of source ports reads like having no
@@ -53,28 +89,81 @@ impl Endpoint {
             || (error.kind() == io::ErrorKind::AddrNotAvailable && source_for(self.addr).is_ok())
     }
 
-    /// After a rest one connection goes ahead, and the others stay away until it knows.
-    pub fn note_attempt(&self, now: Instant, timeout: Duration) {
-        if self.failures.load(Relaxed) > 0 {
-            self.rests_until.fetch_max(ticks(now + timeout.min(REST.end)), Relaxed);
+    /// Ends a rest that a failed connect began.
+    pub fn note_connected(&self) {
+        if self.is_resting() {
+            self.change(|state| drop(state.rest.take_if(|rest| !rest.needs_answer)));
         }
     }
 
-    pub fn note_success(&self) {
-        if self.failures.load(Relaxed) > 0 {
-            self.failures.store(0, Relaxed);
+    /// A hello has been answered, which ends any rest and any doubt.
+    pub fn note_answered(&self) {
+        if self.is_resting() || self.unanswered.load(Relaxed) > 0 {
+            self.unanswered.store(0, Relaxed);
+            self.change(|state| (state.rest, state.suspect) = (None, None));
         }
     }
 
-    /// Attempts that were under way together count as one failure.
-    pub fn note_failure(&self, started: Instant, now: Instant) {
-        if self.failures.load(Relaxed) > 0 && ticks(started) <= self.failed_at.load(Relaxed) {
-            return;
+    /// It closed on a client's hello. Gives how many times in a row it has.
+    pub(super) fn note_unanswered(&self) -> u32 {
+        self.unanswered.fetch_add(1, Relaxed).saturating_add(1)
+    }
+
+    pub(super) fn note_connect_failure(&self, error: &io::Error) {
+        self.change(|state| {
+            let needs_answer = state.rest.as_ref().is_some_and(|rest| rest.needs_answer);
+            state.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer }));
+        });
+    }
+
+    /// It closed on the gateway's own hello too. That counts only if no client has been answered meanwhile.
+    pub(super) fn note_own_hello_failure(&self, error: impl ToString) {
+        self.change(|state| {
+            if state.suspect.is_some() {
+                state.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer: true }));
+            }
+        });
+    }
+
+    /// The pool that has most lately been filled with it has the settings to try it by.
+    pub(super) fn join(&self, backend: &Arc<BackendState>) {
+        self.pools.fetch_add(1, Relaxed);
+        locked(&self.state).backend = backend.clone();
+    }
+
+    /// Notes a doubt. Gives its backend if a recheck has to be started, because none is running.
+    pub(super) fn doubt(&self, hello: Option<&Hello>) -> Option<Arc<BackendState>> {
+        let state = &mut *locked(&self.state);
+        if let Some(hello) = hello {
+            // An answer clears the doubt only if it finds the count above zero.
+            self.unanswered.fetch_max(1, Relaxed);
+            state.suspect = Some(Box::new(hello.clone()));
         }
-        let earlier = self.failures.load(Relaxed).min(8);
-        self.failed_at.store(ticks(now), Relaxed);
-        self.rests_until.store(ticks(now + (REST.start * (1 << earlier)).min(REST.end)), Relaxed);
-        self.failures.store(earlier + 1, Relaxed);
+        (!std::mem::replace(&mut state.has_recheck, true)).then(|| state.backend.clone())
+    }
+
+    /// What a recheck tries it with.
+    pub(super) fn trial(&self) -> (Arc<BackendState>, Option<Hello>) {
+        let state = locked(&self.state);
+        (state.backend.clone(), state.suspect.as_deref().cloned())
+    }
+
+    /// Whether its recheck has to go on. If not, the next doubt starts another.
+    pub(super) fn stays_in_doubt(&self) -> bool {
+        self.change(|state| {
+            if self.pools.load(Relaxed) == 0 {
+                (state.rest, state.suspect) = (None, None);
+            }
+            state.has_recheck = state.rest.is_some() || state.suspect.is_some();
+            state.has_recheck
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *locked(&self.state);
+        let result = change(state);
+        self.is_resting.store(state.rest.is_some(), Relaxed);
+        result
     }
 }
 
@@ -99,35 +188,5 @@ impl Deref for EndpointGuard {
 impl Drop for EndpointGuard {
     fn drop(&mut self) {
         self.0.connections.fetch_sub(1, Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::ObjectId;
-    use crate::telemetry::Stats;
-
-    #[test]
-    fn rests_double_up_to_ten_seconds_and_end_with_a_success() {
-        let endpoint = Endpoint::new(
-            ([127, 0, 0, 1], 1).into(),
-            Stats::default().backend(&ObjectId::unscoped(crate::model::Kind::TlsRoute, "a")),
-        );
-        let mut now = Instant::now() + Duration::from_secs(1);
-        for millis in [500, 1000, 2000, 4000, 8000, 10_000, 10_000] {
-            // Two that fail together.
-            endpoint.note_failure(now, now);
-            endpoint.note_failure(now, now);
-            now += Duration::from_millis(millis);
-            assert!(
-                endpoint.is_resting(now - Duration::from_millis(1)) && !endpoint.is_resting(now),
-                "{millis}"
-            );
-        }
-        endpoint.note_attempt(now, Duration::from_secs(5));
-        assert!(endpoint.is_resting(now));
-        endpoint.note_success();
-        assert!(!endpoint.is_resting(now));
     }
 }

@@ -1,20 +1,29 @@
-//! Decides a connection's next dial: try this endpoint, wait, or give up. It does no I/O.
+//! Decides a connection's next dial: try this endpoint, race that one, wait, or give up. It does no I/O.
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::allowlist::Allowlist;
+use super::backend::BackendState;
 use super::endpoint::Endpoint;
+use super::pool::{Member, State};
+use super::recheck;
 use super::selection::{Selection, WeightedBackend};
-use crate::model::Backend;
+use crate::model::Balance;
+use crate::protocol::Hello;
 
 /// All of a connection's attempts together get this many times `connectTimeout`.
 const TIMEOUTS_IN_ALL: u32 = 3;
 /// Endpoints that refuse at once use up no time, so attempts are counted too. Those that failed
 /// then rest, and the next connection starts with others.
-const MAX_ATTEMPTS: usize = 32;
+pub(super) const MAX_ATTEMPTS: usize = 32;
+/// A hello that every endpoint closes on, or that crashes them, reaches no more than three.
+const MAX_HELLO_RETRIES: u8 = 2;
+/// A sole endpoint gets every client whatever its state, so there is no hurry to try a hello of our own there.
+const UNANSWERED_WHEN_ALONE: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", self.reason())]
@@ -44,9 +53,8 @@ pub struct Candidates<'a> {
     pub client: IpAddr,
 }
 
-pub enum NextDial<'a> {
-    /// Dial this endpoint, with the settings of its backend.
-    Try(Arc<Endpoint>, &'a Backend),
+pub enum NextDial {
+    Try(Arc<Endpoint>),
     /// A first DNS answer or a first probe is still to come, so ask again soon.
     Wait,
     GiveUp(DialError),
@@ -56,6 +64,7 @@ pub struct Failover {
     selection: Selection,
     started: Instant,
     give_up_at: Instant,
+    hello_retries: u8,
 }
 
 impl Failover {
@@ -69,11 +78,12 @@ impl Failover {
         Ok(Self {
             selection,
             started: now,
+            hello_retries: 0,
             give_up_at: now + pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL,
         })
     }
 
-    pub fn next<'a>(&mut self, candidates: Candidates<'a>, now: Instant) -> NextDial<'a> {
+    pub fn next(&mut self, candidates: Candidates<'_>, now: Instant) -> NextDial {
         let Candidates { backends, allowlist, client } = candidates;
         let give_up = NextDial::GiveUp(match allowlist {
             _ if self.selection.failures() > 0 => DialError::Unreachable,
@@ -90,12 +100,7 @@ impl Failover {
         if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
             return NextDial::Wait;
         }
-        match self.selection.next(backends, client, allowlist, now) {
-            Some(endpoint) => {
-                NextDial::Try(endpoint, &self.selection.destination(backends).pool.spec.backend)
-            }
-            None => give_up,
-        }
+        self.selection.next(backends, client, allowlist).map_or(give_up, NextDial::Try)
     }
 
     /// No attempt may last beyond this.
@@ -103,124 +108,84 @@ impl Failover {
         self.give_up_at
     }
 
-    /// The endpoint is not tried again.
-    pub fn note_failure(&mut self, endpoint: Arc<Endpoint>) {
-        self.selection.exclude(endpoint);
-    }
-
-    /// Counts the connection for the destination that took it.
-    pub fn note_success(&self, backends: &[WeightedBackend]) {
-        self.selection.destination(backends).taken.fetch_add(1, Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-    use std::ops::Range;
-    use std::time::Duration;
-
-    use super::*;
-    use crate::model::address::{Host, HostPort};
-    use crate::model::{Destination, Kind, ObjectId};
-    use crate::telemetry::Stats;
-    use crate::upstream::pool::{Member, Members, Pool};
-
-    const LOCALHOST: [u8; 4] = [127, 0, 0, 1];
-    const TIMEOUT: Duration = Duration::from_secs(5);
-
-    /// Its endpoints are told apart by their ports. With none, its name is still being looked up.
-    fn destination(ports: Range<u16>) -> WeightedBackend {
-        let id = ObjectId::unscoped(Kind::TlsRoute, "a");
-        let stats = Stats::default().backend(&id);
-        let member = |port| Member {
-            endpoint: Arc::new(Endpoint::new((LOCALHOST, port).into(), stats.clone())),
-            check: None,
+    /// Another endpoint of the same destination, to race those in `racing`, which have not answered yet.
+    pub fn next_racer(&self, candidates: Candidates<'_>, racing: &[&Arc<Endpoint>]) -> Option<Arc<Endpoint>> {
+        let Candidates { backends, allowlist, client } = candidates;
+        let (pool, latest) = (&self.selection.destination(backends).pool, racing.last()?);
+        let members = pool.members.load();
+        let leader = members.list.iter().find(|member| Arc::ptr_eq(&member.endpoint, latest))?;
+        let may_race = |member: &Member| {
+            // An endpoint that is known to be bad must not win against one that is only slow.
+            (member.state() == State::Healthy || leader.state() != State::Healthy)
+                // A race must not move a client whose place is fixed.
+                && (pool.spec.backend.balance != Balance::SourceHash || member.origin == leader.origin)
+                && !racing.iter().any(|racer| Arc::ptr_eq(racer, &member.endpoint))
         };
-        let members = Members {
-            written: [HostPort { host: Host::Name("a.test".into()), port: None }].into(),
-            resolving: ports.is_empty(),
-            list: ports.map(member).collect(),
-            ..Members::default()
-        };
-        let backend = Arc::new(Backend { connect_timeout: TIMEOUT, ..Backend::new(id) });
-        let spec = Destination { backend, port: None, weight: 1 };
-        let pool = Pool { spec, members: Arc::new(members).into(), turn: 0.into() };
-        WeightedBackend { pool: Arc::new(pool), weight: 1, taken: 0.into() }
+        // Where one address family is broken, all its addresses are.
+        let is_of_other_family = |member: &Member| member.endpoint.addr.is_ipv4() != latest.addr.is_ipv4();
+        let pick =
+            |wanted: &dyn Fn(&Member) -> bool| self.selection.pick_here(backends, client, allowlist, wanted);
+        let racer =
+            pick(&|member| may_race(member) && is_of_other_family(member)).or_else(|| pick(&may_race));
+        racer.filter(|_| self.selection.failures() + racing.len() < MAX_ATTEMPTS)
     }
 
-    /// The ports that a connection tries, if all but `live` refuse at once, and how it ends.
-    fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialError>) {
-        let now = Instant::now();
-        let (mut failover, mut tried) = (Failover::new(backends, now).unwrap(), Vec::new());
-        loop {
-            match failover.next(Candidates { backends, allowlist: None, client: LOCALHOST.into() }, now) {
-                NextDial::Try(endpoint, _) => {
-                    tried.push(endpoint.addr.port());
-                    if endpoint.addr.port() == live {
-                        return (tried, Ok(()));
-                    }
-                    failover.note_failure(endpoint);
-                }
-                NextDial::Wait => panic!("there is nothing to wait for"),
-                NextDial::GiveUp(error) => return (tried, Err(error)),
-            }
+    /// What the endpoints of the latest one's destination share.
+    pub fn backend<'a>(&self, backends: &'a [WeightedBackend]) -> &'a BackendState {
+        &self.selection.destination(backends).pool.state
+    }
+
+    /// The endpoint rests until a connect succeeds, and this connection doesn't try it again.
+    pub fn note_failure(&mut self, endpoint: &Arc<Endpoint>, error: &io::Error) {
+        if !endpoint.is_blameless_for(error) {
+            endpoint.note_connect_failure(error);
+            recheck::start(endpoint, None);
         }
+        self.selection.exclude(endpoint.clone());
     }
 
-    #[test]
-    fn each_endpoint_is_tried_once_up_to_a_bound() {
-        let many_destinations = (1..3001).map(|port| destination(port..port + 1)).collect();
-        for (backends, attempts) in [
-            (vec![destination(1..4), destination(4..6)], 5),
-            (vec![destination(1..3001)], MAX_ATTEMPTS),
-            (many_destinations, MAX_ATTEMPTS),
-        ] {
-            let (tried, result) = dial(&backends, 0);
-            assert_eq!((tried.len(), result), (attempts, Err(DialError::Unreachable)));
-            assert_eq!(HashSet::<u16>::from_iter(tried).len(), attempts);
+    /// A connect was given up before it had an answer, so the gateway finds out for itself.
+    pub fn note_overtaken(endpoint: &Arc<Endpoint>) {
+        recheck::start(endpoint, None);
+    }
+
+    /// This connection doesn't try the endpoint again.
+    pub fn exclude(&mut self, endpoint: &Arc<Endpoint>) {
+        self.selection.exclude(endpoint.clone());
+    }
+
+    /// The endpoint accepted, and then closed without a byte. The fault may be the hello's, so it doesn't rest yet.
+    pub fn note_unanswered(&mut self, backends: &[WeightedBackend], endpoint: &Arc<Endpoint>, hello: &Hello) {
+        let is_alone =
+            backends.len() == 1 && self.selection.destination(backends).pool.members.load().list.len() == 1;
+        if endpoint.note_unanswered() >= if is_alone { UNANSWERED_WHEN_ALONE } else { 1 } {
+            recheck::start(endpoint, Some(hello));
         }
+        self.selection.exclude(endpoint.clone());
     }
 
-    #[test]
-    fn the_one_live_endpoint_is_found() {
-        for backends in [
-            vec![destination(1..21)],
-            (1..21).map(|port| destination(port..port + 1)).collect(),
-            vec![destination(100..400), destination(400..700), destination(20..21)],
-        ] {
-            for _ in 0..20 {
-                assert_eq!(dial(&backends, 20).1, Ok(()));
-            }
+    /// Whether an unanswered hello goes to another endpoint, which [`Self::next`] then gives.
+    pub fn retry_hello(&mut self, candidates: Candidates<'_>, now: Instant) -> bool {
+        let Candidates { backends, allowlist, client } = candidates;
+        let settings = &self.backend(backends).settings;
+        let has_other = || self.selection.pick_here(backends, client, allowlist, |_| true).is_some();
+        if !settings.retry_hello
+            || self.hello_retries == MAX_HELLO_RETRIES
+            || self.selection.failures() >= MAX_ATTEMPTS
+            || !has_other()
+        {
+            return false;
         }
+        self.hello_retries += 1;
+        self.give_up_at = now + settings.connect_timeout * TIMEOUTS_IN_ALL;
+        self.selection.confine();
+        true
     }
 
-    #[test]
-    fn a_resting_endpoint_comes_last() {
-        let (backends, now) = ([destination(1..4)], Instant::now());
-        backends[0].pool.members.load().list[0].endpoint.note_failure(now, now + TIMEOUT * 100);
-        assert_eq!(dial(&backends, 0).0[2], 1);
-    }
-
-    #[test]
-    fn waits_and_attempts_end_in_time() {
-        let (undecided, start) = (Allowlist::default(), Instant::now());
-        for (ports, allowlist, after, expected) in [
-            (0..0, None, TIMEOUT / 2, "wait".to_owned()),
-            (0..0, None, TIMEOUT, DialError::NoEndpoint.to_string()),
-            (1..2, Some(&undecided), TIMEOUT / 2, "wait".to_owned()),
-            (1..2, Some(&undecided), TIMEOUT, DialError::NotEnforcing.to_string()),
-            (1..2, None, TIMEOUT * 2, "try".to_owned()),
-            (1..2, None, TIMEOUT * 3, DialError::NoEndpoint.to_string()),
-        ] {
-            let backends = &[destination(ports)];
-            let candidates = Candidates { backends, allowlist, client: LOCALHOST.into() };
-            let next = match Failover::new(backends, start).unwrap().next(candidates, start + after) {
-                NextDial::Try(..) => "try".to_owned(),
-                NextDial::Wait => "wait".to_owned(),
-                NextDial::GiveUp(error) => error.to_string(),
-            };
-            assert_eq!(next, expected, "after {after:?}");
-        }
+    /// Counts the connection for the destination that took it, once.
+    pub fn note_connected(&self, backends: &[WeightedBackend], endpoint: &Endpoint, took: Duration) {
+        endpoint.note_connected();
+        self.backend(backends).note_connect(took);
+        self.selection.destination(backends).taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
     }
 }

@@ -8,22 +8,25 @@ use std::time::Duration;
 
 use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
 use tokio::io::AsyncWriteExt;
-use tokio::runtime::Handle;
 use tokio::time::MissedTickBehavior;
 
-use super::endpoint::Endpoint;
+use super::backend::Background;
+use super::endpoint::{Endpoint, Failure};
 use super::probe;
 use crate::model::text::Shown;
-use crate::model::{HealthCheck, ProxyVersion};
+use crate::model::{HealthCheck, ObjectId, ProxyVersion};
 use crate::pki::tls;
 use crate::sys::task::{Task, locked};
 use crate::telemetry::log::throttled;
 
 /// The first checks are spread over this long, so that those of many endpoints don't come together.
 const SPREAD: Duration = Duration::from_secs(1);
+/// In plain connects.
+const HANDSHAKE_COST: u32 = 5;
 
 #[derive(Clone, PartialEq)]
 pub struct Spec {
+    pub backend: ObjectId,
     pub check: HealthCheck,
     pub proxy: Option<ProxyVersion>,
 }
@@ -36,13 +39,14 @@ pub struct Check {
 
 struct Verdict {
     healthy: AtomicBool,
-    last_error: Mutex<Option<String>>,
+    last_error: Mutex<Option<Failure>>,
 }
 
 impl Check {
-    pub fn start(endpoint: Arc<Endpoint>, spec: Spec, healthy: bool, runtime: &Handle) -> Self {
+    pub fn start(endpoint: Arc<Endpoint>, spec: Spec, healthy: bool, background: &Arc<Background>) -> Self {
         let verdict = Arc::new(Verdict { healthy: healthy.into(), last_error: Mutex::default() });
-        Self { _task: runtime.spawn(run(endpoint, spec.clone(), verdict.clone())).into(), spec, verdict }
+        let task = background.runtime.spawn(run(endpoint, spec.clone(), verdict.clone(), background.clone()));
+        Self { _task: task.into(), spec, verdict }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -50,26 +54,33 @@ impl Check {
     }
 
     /// Why the latest check failed, if it did.
-    pub fn last_error(&self) -> Option<String> {
+    pub fn last_error(&self) -> Option<Failure> {
         locked(&self.verdict.last_error).clone()
     }
 }
 
-async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>) {
+async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, background: Arc<Background>) {
     tokio::time::sleep(spec.check.interval.min(SPREAD).mul_f64(rand::random())).await;
     let mut ticks = tokio::time::interval(spec.check.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // Results in a row that contradict the verdict.
-    let mut streak = 0;
+    let (mut streak, mut passed) = (0, false);
+    let units = if spec.check.tls { HANDSHAKE_COST } else { 1 };
     loop {
         ticks.tick().await;
+        let budget = if passed { &background.passing } else { &background.failing };
+        let slot = budget.acquire(spec.backend.scope().values(), &spec.backend, units).await;
         let result = tokio::time::timeout(spec.check.timeout, check(&endpoint, &spec)).await;
+        drop(slot);
         let error = result.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).err();
         if error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
             continue;
         }
-        let passed = error.is_none();
-        *locked(&verdict.last_error) = error.as_ref().map(ToString::to_string);
+        passed = error.is_none();
+        if passed {
+            endpoint.note_connected();
+        }
+        *locked(&verdict.last_error) = error.as_ref().map(Failure::now);
         streak = if passed == verdict.healthy.load(Relaxed) { 0 } else { streak + 1 };
         if streak < if passed { spec.check.healthy_threshold } else { spec.check.unhealthy_threshold } {
             continue;
@@ -82,7 +93,6 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>) {
                 throttled!(warn, %deployment_config, endpoint = %endpoint.addr, %error, "endpoint is unhealthy")
             }
             None => {
-                endpoint.note_success();
                 throttled!(info, %deployment_config, endpoint = %endpoint.addr, "endpoint is healthy again");
             }
         }

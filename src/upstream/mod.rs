@@ -2,6 +2,8 @@
 //! selection chooses the one to dial, for as long as failover goes on.
 
 mod allowlist;
+mod backend;
+pub mod budget;
 mod discovery;
 mod dns;
 mod endpoint;
@@ -9,12 +11,16 @@ mod failover;
 mod health;
 mod pool;
 pub mod probe;
+mod recheck;
 mod selection;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 pub use allowlist::Allowlist;
+pub use backend::RacePermit;
 pub use discovery::{Pools, Upstreams};
-pub use endpoint::EndpointGuard;
+pub use endpoint::{Endpoint, EndpointGuard};
 pub use failover::{Candidates, DialError, Failover, NextDial};
 pub use pool::{Pool, State};
 pub use selection::WeightedBackend;

@@ -4,11 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use arc_swap::ArcSwap;
 
-use super::endpoint::Endpoint;
+use super::backend::{BackendState, Background};
+use super::endpoint::{Endpoint, Failure};
 use super::health::Check;
 use crate::model::address::{HostPort, Target};
 use crate::model::{Balance, Destination};
@@ -18,6 +18,7 @@ pub struct Pool {
     pub spec: Destination,
     pub members: ArcSwap<Members>,
     pub turn: AtomicUsize,
+    pub state: Arc<BackendState>,
 }
 
 #[derive(Default)]
@@ -34,6 +35,8 @@ pub struct Members {
 pub struct Member {
     pub endpoint: Arc<Endpoint>,
     pub check: Option<Arc<Check>>,
+    /// Its place in [`Members::written`]. The addresses of one name share it.
+    pub origin: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +44,7 @@ pub enum State {
     Healthy,
     /// Its active check fails.
     Unhealthy,
-    /// A connection failed to reach it a moment ago.
+    /// The last connect to it failed, or it doesn't answer hellos.
     Resting,
 }
 
@@ -58,16 +61,39 @@ impl State {
 }
 
 impl Member {
-    pub fn state(&self, now: Instant) -> State {
+    pub fn new(pool: &Pool, endpoint: Arc<Endpoint>, check: Option<Arc<Check>>, origin: usize) -> Self {
+        endpoint.join(&pool.state);
+        Self { endpoint, check, origin }
+    }
+
+    /// The error behind its state, or that of a check which has yet to fail often enough.
+    pub fn failure(&self) -> Option<Failure> {
+        let of_check = self.check.as_ref().and_then(|check| check.last_error());
+        of_check.into_iter().chain(self.endpoint.failure()).max_by_key(|failure| failure.at)
+    }
+
+    pub fn state(&self) -> State {
         match &self.check {
             Some(check) if !check.is_healthy() => State::Unhealthy,
-            _ if self.endpoint.is_resting(now) => State::Resting,
+            _ if self.endpoint.is_resting() => State::Resting,
             _ => State::Healthy,
         }
     }
 }
 
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.endpoint.pools.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Pool {
+    /// It has no members yet. Round robin goes on from `turn`.
+    pub fn new(spec: Destination, turn: usize, background: &Arc<Background>) -> Self {
+        let state = Arc::new(BackendState::new(spec.backend.clone(), background.clone()));
+        Self { spec, members: ArcSwap::default(), turn: turn.into(), state }
+    }
+
     /// A backend without endpoints keeps its share of connections, and refuses them.
     pub fn is_broken(&self) -> bool {
         self.members.load().written.is_empty()

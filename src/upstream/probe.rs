@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::model::ProxyVersion;
 use crate::model::hostname::Hostname;
+use crate::protocol::postgres;
 use crate::protocol::proxy::{self, Addresses};
 
 /// Connects, and sends the PROXY header that the backend expects.
@@ -28,6 +29,19 @@ pub async fn connect(
         stream.write_all(&proxy::header(version, Some(addresses), name)).await?;
     }
     Ok(stream)
+}
+
+/// Whether a connect's error shows that the endpoint accepted the connection, and then reset it.
+pub fn was_accepted(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
+}
+
+/// PostgreSQL's preamble, after which the hello may follow.
+pub async fn ask_for_tls(stream: &mut TcpStream) -> io::Result<()> {
+    stream.write_all(&postgres::SSL_REQUEST).await?;
+    let mut answer = [0];
+    stream.read_exact(&mut answer).await?;
+    if answer == postgres::YES { Ok(()) } else { Err(postgres::declined()) }
 }
 
 /// Without a name, the hello has no SNI.

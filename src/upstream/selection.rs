@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
@@ -41,6 +40,8 @@ impl WeightedBackend {
 pub struct Selection {
     drawn: usize,
     current: usize,
+    /// No other destination is tried any more.
+    is_confined: bool,
     /// Each with the index of its destination. The bound on attempts keeps this short.
     failed: Vec<(usize, Arc<Endpoint>)>,
 }
@@ -49,7 +50,7 @@ impl Selection {
     /// `None` if there is no destination.
     pub fn new(backends: &[WeightedBackend]) -> Option<Self> {
         let drawn = draw(backends, |_| true)?;
-        Some(Self { drawn, current: drawn, failed: Vec::new() })
+        Some(Self { drawn, current: drawn, is_confined: false, failed: Vec::new() })
     }
 
     /// The destination of the latest endpoint, or the first one drawn.
@@ -71,13 +72,18 @@ impl Selection {
         backends: &[WeightedBackend],
         client: IpAddr,
         allowlist: Option<&Allowlist>,
-        now: Instant,
     ) -> Option<Arc<Endpoint>> {
+        if self.is_confined {
+            let pick = |healthy_only: bool| {
+                self.pick_here(backends, client, allowlist, |member| {
+                    !healthy_only || member.state() == State::Healthy
+                })
+            };
+            return pick(true).or_else(|| pick(false));
+        }
         for (first, healthy_only) in [(self.current, true), (self.drawn, false)] {
             let eligible = |member: &Member| {
-                (!healthy_only || member.state(now) == State::Healthy)
-                    && allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr))
-                    && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
+                (!healthy_only || member.state() == State::Healthy) && self.is_untried(member, allowlist)
             };
             let pick =
                 |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
@@ -93,6 +99,28 @@ impl Selection {
             }
         }
         None
+    }
+
+    /// An endpoint of the latest one's destination that hasn't failed this connection, and is `wanted`.
+    pub fn pick_here(
+        &self,
+        backends: &[WeightedBackend],
+        client: IpAddr,
+        allowlist: Option<&Allowlist>,
+        wanted: impl Fn(&Member) -> bool,
+    ) -> Option<Arc<Endpoint>> {
+        self.destination(backends)
+            .pool
+            .pick(client, true, |member| wanted(member) && self.is_untried(member, allowlist))
+    }
+
+    pub fn confine(&mut self) {
+        self.is_confined = true;
+    }
+
+    fn is_untried(&self, member: &Member, allowlist: Option<&Allowlist>) -> bool {
+        allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr))
+            && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
     }
 
     fn gives_way(&self, destination: usize) -> bool {

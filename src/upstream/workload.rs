@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::allowlist::Allowlist;
 use super::pool::Pool;
@@ -36,12 +35,12 @@ impl Workload {
     }
 
     pub fn endpoints(&self) -> Vec<ProbeTarget> {
-        let (mut targets, now) = (Vec::new(), Instant::now());
+        let mut targets = Vec::new();
         for pool in &self.pools {
             targets.extend(pool.members.load().list.iter().map(|member| ProbeTarget {
                 addr: member.endpoint.addr,
                 proxy: pool.spec.backend.proxy_protocol,
-                resting: member.endpoint.is_resting(now),
+                resting: member.endpoint.is_resting(),
             }));
         }
         targets.sort_by_key(|target| target.addr);

@@ -31,8 +31,13 @@ fn systemd_accepts_the_units() {
         let text = std::fs::read_to_string(format!("{DEPLOY}/systemd/{unit}")).unwrap();
         folder.write(unit, text.replace("/usr/local/bin/snigate", BINARY));
     }
-    let verified = run(Command::new("systemd-analyze")
-        .args(["verify", "--man=no"])
-        .args(units.map(|unit| folder.path(unit))));
-    assert_eq!(verified.exits(0).stderr, "");
+    let verify = || {
+        let verified = run(Command::new("systemd-analyze")
+            .args(["verify", "--man=no"])
+            .args(units.map(|unit| folder.path(unit))));
+        assert_eq!(verified.exits(0).stderr, "");
+    };
+    verify();
+    folder.write("snigate.service.d/key-group.conf", include_str!("../../deploy/systemd/key-group.conf"));
+    verify();
 }

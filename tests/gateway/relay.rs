@@ -191,13 +191,13 @@ fn a_reset_found_by_a_write_is_not_forgotten(path: RelayPath) {
     });
 }
 
-/// Sends an urgent byte amid others, enough of them to keep a flow spliced, and returns them all.
+/// Sends an urgent byte amid others, enough of them to keep a flow spliced, and returns the others.
 fn send_around_an_urgent_byte(sender: &Peer) -> Vec<u8> {
     let (before, after) = (noise(16 * KIB), noise(KIB));
     sender.send(&before);
     sender.socket().send_out_of_band(b"!").unwrap();
     sender.send(&after);
-    [before, b"!".to_vec(), after].concat()
+    [before, after].concat()
 }
 
 fn an_urgent_byte_does_not_stall_the_stream(path: RelayPath) {

@@ -59,7 +59,10 @@ impl Inheritance {
     pub fn take_or_bind(&mut self, addr: ListenAddr) -> Result<Socket, BindError> {
         match self.sockets.iter().position(|(inherited, _)| listen::is_socket_for(*inherited, addr)) {
             Some(at) => Ok(self.sockets.remove(at).1),
-            None => listen::bind(addr, false, |_| Ok(())).map_err(|cause| BindError { addr, cause }),
+            None => listen::bind(addr, false, |_| Ok(())).map_err(|error| BindError {
+                addr,
+                cause: listen::blame_overlap(error, addr, self.sockets.iter().map(|(held, _)| *held)),
+            }),
         }
     }
 

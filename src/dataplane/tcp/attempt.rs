@@ -27,8 +27,7 @@ impl Attempt {
     pub fn start(addr: SocketAddr, header: Vec<u8>, ssl_request: bool) -> io::Result<Self> {
         let socket = sys::tcp_socket(addr)?;
         socket.set_tcp_nodelay(true)?;
-        // Otherwise the kernel takes an urgent byte out of the stream.
-        socket.set_out_of_band_inline(true)?;
+        sys::search_ports_in_order(&socket);
         sys::delay_acks(&socket)?;
         match socket.connect(&addr.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -56,11 +55,7 @@ impl Attempt {
                     match self.peer.recv(&mut answer) {
                         Received::Nothing => return Ok(None),
                         Received::Bytes(_) if answer == postgres::YES => Stage::FirstFlight,
-                        _ => {
-                            return Err(io::Error::other(
-                                "it declined PostgreSQL's SSLRequest; is `ssl` on there?",
-                            ));
-                        }
+                        _ => return Err(postgres::declined()),
                     }
                 }
                 Stage::FirstFlight => return self.send(first_flight),

@@ -30,12 +30,14 @@ pub struct Context<'a> {
 pub struct Connection {
     pub client: Peer,
     phase: Phase,
+    /// From the route until the endpoint's first byte.
+    dial: Option<Box<Dial>>,
     pub info: ConnectionInfo,
 }
 
 enum Phase {
     Preread(Preread),
-    Dialing(Dial),
+    Dialing,
     Relaying(Relay, Peer),
 }
 
@@ -44,35 +46,45 @@ impl Connection {
         let mut client = Peer::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
         client.mark(Readiness { readable: true, ..Readiness::default() });
-        Self { client, phase: Phase::Preread(Preread::new(listener, &info)), info }
+        Self { client, phase: Phase::Preread(Preread::new(listener, &info)), dial: None, info }
     }
 
     /// Does all that can be done now, and breaks when the connection is over.
     pub fn advance(&mut self, cx: &mut Context<'_>) -> ControlFlow<Ending, Next> {
-        let Self { client, phase, info } = self;
+        let Self { client, phase, dial, info } = self;
         loop {
-            *phase = match phase {
-                Phase::Preread(preread) => {
+            *phase = match (&mut *phase, dial.as_deref_mut()) {
+                (Phase::Preread(preread), _) => {
                     let Some(hello) = preread.read(client, info, &mut cx.scratch.buffer, cx.now)? else {
                         return Continue(Next::Wait);
                     };
                     let routed = route(hello, preread.listener, client, info, cx.shared)?;
-                    Phase::Dialing(or_end(Dial::new(routed, &mut preread.flight, cx.now))?)
+                    *dial = Some(or_end(Dial::new(routed, &mut preread.flight, cx.now))?);
+                    Phase::Dialing
                 }
-                Phase::Dialing(dial) => match or_end(dial.advance(client, info, cx.now))? {
+                (Phase::Dialing, Some(dial)) => match or_end(dial.advance(client, info, cx.now))? {
+                    Dialed::Pending(_) if client.is_broken() => {
+                        dial.abandon();
+                        return Break(Outcome::Reset.into());
+                    }
                     Dialed::Pending(next) => return Continue(next),
                     Dialed::Connected { backend, endpoint, sent, unsent } => {
                         info.endpoint = Some(endpoint);
                         Phase::Relaying(Relay::new(unsent, sent as u64, dial.idle_timeout(), cx.now), backend)
                     }
                 },
-                Phase::Relaying(relay, backend) => {
-                    let next = match cx.cause {
-                        Cause::Deadline => relay.on_deadline(client, backend, cx.now),
-                        cause => relay.pump(client, backend, cx.scratch, cause, cx.now),
-                    };
-                    info.count_bytes(relay.delivered());
-                    return next.map_break(Ending::from);
+                (Phase::Dialing, None) => return Break(Outcome::ConnectFailed.into()),
+                (Phase::Relaying(relay, backend), _) => {
+                    if !must_dial_again(dial, relay, client, backend, info, cx.now) {
+                        let next = relay.run(client, backend, cx.scratch, cx.cause, cx.now);
+                        info.count_bytes(relay.delivered());
+                        if let Some(dial) = dial.take_if(|_| relay.delivered()[1] > 0) {
+                            dial.note_answered(info);
+                        }
+                        return next.map_break(Ending::from);
+                    }
+                    info.endpoint = None;
+                    Phase::Dialing
                 }
             };
             // A deadline belongs to the phase that set it.
@@ -85,19 +97,15 @@ impl Connection {
     pub fn deadline(&self) -> Option<Instant> {
         match &self.phase {
             Phase::Preread(preread) => Some(preread.deadline),
-            Phase::Dialing(dial) => Some(dial.deadline()),
+            Phase::Dialing => self.dial.as_deref().map(Dial::deadline),
             Phase::Relaying(relay, _) => relay.deadline(),
         }
     }
 
     /// The sockets that it has open towards endpoints.
     pub fn backends(&mut self) -> impl Iterator<Item = &mut Peer> {
-        match &mut self.phase {
-            Phase::Preread(_) => None,
-            Phase::Dialing(dial) => dial.peer(),
-            Phase::Relaying(_, backend) => Some(backend),
-        }
-        .into_iter()
+        let relayed = if let Phase::Relaying(_, backend) = &mut self.phase { Some(backend) } else { None };
+        relayed.into_iter().chain(self.dial.iter_mut().flat_map(|dial| dial.peers()))
     }
 
     /// The memory held for the hello, while it is still awaited.
@@ -120,6 +128,25 @@ impl Connection {
     pub fn finish(self, outcome: Outcome) {
         self.info.finish(outcome);
     }
+}
+
+/// Whether the endpoint has closed before its first byte, and the hello is to be tried at another.
+fn must_dial_again(
+    dial: &mut Option<Box<Dial>>,
+    relay: &Relay,
+    client: &Peer,
+    backend: &Peer,
+    info: &ConnectionInfo,
+    now: Instant,
+) -> bool {
+    // After a client's FIN, to close is the right answer.
+    let Some(mut unanswered) = dial.take_if(|_| backend.has_only_its_end() && !client.is_closing()) else {
+        return false;
+    };
+    let client_is_waiting = unanswered.has_all_of(relay.taken_from_client()) && !client.is_readable();
+    let retries = relay.is_unanswered() && unanswered.note_unanswered(info, client_is_waiting, now);
+    *dial = retries.then_some(unanswered);
+    retries
 }
 
 fn route(

@@ -1,6 +1,7 @@
-//! Connects to the endpoints that [`Failover`] chooses, one after another, without blocking.
+//! Connects to the endpoints that [`Failover`] chooses, without blocking. A slow connect is raced by others.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -17,12 +18,16 @@ use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::ConnectResult;
 use crate::telemetry::log::throttled;
-use crate::upstream::{Candidates, DialError, EndpointGuard, Failover, NextDial};
+use crate::upstream::{
+    Candidates, DialError, Endpoint, EndpointGuard, Failover, NextDial, RacePermit, probe,
+};
 
 /// How soon to look again for a first DNS answer, a first probe or a free descriptor.
 const PAUSE: Duration = Duration::from_millis(20);
 /// One refusal is retried at once. After that the worker's other connections come first.
 const ATTEMPTS_PER_RUN: usize = 2;
+/// One more takes the place of the oldest, which has had a second by then.
+const MAX_RACING: usize = 4;
 
 pub enum Dialed {
     Pending(Next),
@@ -35,42 +40,51 @@ pub enum Dialed {
     },
 }
 
+/// It lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
 pub struct Dial {
     routed: Routed,
     failover: Failover,
     first_flight: Bytes,
+    /// The first flight is a hello and nothing else, so sending it twice repeats no request.
+    is_only_hello: bool,
     /// Each endpoint gets PostgreSQL's preamble before the first flight.
     ssl_request: bool,
-    under_way: Option<UnderWay>,
-    deadline: Instant,
+    /// Oldest first. There is a permit for each but one.
+    racing: Vec<Racer>,
+    permits: Vec<RacePermit>,
+    /// When the next attempt is due.
+    next_at: Instant,
 }
 
-struct UnderWay {
+struct Racer {
     attempt: Attempt,
     endpoint: EndpointGuard,
     started: Instant,
+    deadline: Instant,
 }
 
 impl Dial {
     /// Takes the bytes of `flight`.
-    pub fn new(routed: Routed, flight: &mut FirstFlight, now: Instant) -> Result<Self, DialError> {
-        Ok(Self {
+    pub fn new(routed: Routed, flight: &mut FirstFlight, now: Instant) -> Result<Box<Self>, DialError> {
+        Ok(Box::new(Self {
             failover: Failover::new(&routed.action.backends, now)?,
             routed,
+            is_only_hello: flight.is_only_hello(),
             first_flight: flight.take_bytes().into(),
             ssl_request: flight.ssl_requested(),
-            under_way: None,
-            deadline: now,
-        })
+            racing: Vec::with_capacity(1),
+            permits: Vec::new(),
+            next_at: now,
+        }))
     }
 
-    /// The socket of the attempt under way.
-    pub fn peer(&mut self) -> Option<&mut Peer> {
-        self.under_way.as_mut().map(|under_way| &mut under_way.attempt.peer)
+    /// The sockets of the attempts under way.
+    pub fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.racing.iter_mut().map(|racer| &mut racer.attempt.peer)
     }
 
     pub fn deadline(&self) -> Instant {
-        self.deadline
+        self.racing.iter().map(|racer| racer.deadline).fold(self.next_at, Instant::min)
     }
 
     pub fn idle_timeout(&self) -> Duration {
@@ -83,97 +97,194 @@ impl Dial {
         info: &ConnectionInfo,
         now: Instant,
     ) -> Result<Dialed, DialError> {
-        let mut attempts = 0;
-        loop {
-            if let Some(dialed) = self.check_attempt(now) {
-                return Ok(dialed);
+        for attempts in 0.. {
+            if let Some(connected) = self.check_racers(info, now) {
+                return Ok(connected);
+            }
+            if !self.racing.is_empty() && now < self.next_at {
+                break;
             }
             if attempts == ATTEMPTS_PER_RUN {
-                self.deadline = self.failover.give_up_at();
+                // The turn comes first, and this deadline only keeps the timer from firing in a loop.
+                self.next_at = now + PAUSE;
                 return Ok(Dialed::Pending(Next::Yield));
             }
-            attempts += 1;
-            if !self.start_attempt(client, info, now)? {
-                self.deadline = now + PAUSE;
-                return Ok(Dialed::Pending(Next::Wait));
+            let endpoint = if self.racing.is_empty() {
+                self.next_endpoint(info, now)?
+            } else {
+                self.next_racer(info, now)
+            };
+            if !endpoint.is_some_and(|endpoint| self.start(endpoint, client, info, now)) {
+                break;
             }
+        }
+        Ok(Dialed::Pending(Next::Wait))
+    }
+
+    /// The client has gone, so what the attempts would have shown is found out in the background.
+    pub fn abandon(&mut self) {
+        for racer in self.racing.drain(..) {
+            Failover::note_overtaken(&racer.endpoint);
         }
     }
 
-    /// `None` if no attempt is under way, or it has just failed.
-    fn check_attempt(&mut self, now: Instant) -> Option<Dialed> {
-        let mut under_way = self.under_way.take()?;
-        let error = match under_way.attempt.advance(&self.first_flight) {
-            Ok(Some(sent)) => return Some(self.succeed(under_way, sent)),
-            Ok(None) if now < self.deadline => {
-                self.under_way = Some(under_way);
-                return Some(Dialed::Pending(Next::Wait));
+    /// Whether this many bytes from the client are its first flight and no more.
+    pub fn has_all_of(&self, taken: u64) -> bool {
+        taken == self.first_flight.len() as u64
+    }
+
+    pub fn note_answered(&self, info: &ConnectionInfo) {
+        self.failover.backend(&self.routed.action.backends).note_answered(&info.hello);
+        if let Some(endpoint) = &info.endpoint {
+            endpoint.note_answered();
+        }
+    }
+
+    /// The endpoint has closed without a byte. Says whether to dial again, which the client must not have moved past.
+    pub fn note_unanswered(&mut self, info: &ConnectionInfo, client_is_waiting: bool, now: Instant) -> bool {
+        let Some(endpoint) = &info.endpoint else { return false };
+        self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello);
+        self.is_only_hello
+            && client_is_waiting
+            && self.failover.retry_hello(candidates(&self.routed, info), now)
+    }
+
+    /// Drops the attempts that have failed, and gives the one that has taken the first flight.
+    fn check_racers(&mut self, info: &ConnectionInfo, now: Instant) -> Option<Dialed> {
+        let mut at = 0;
+        while let Some(racer) = self.racing.get_mut(at) {
+            let progress = racer.attempt.advance(&self.first_flight);
+            let is_late = now >= racer.deadline;
+            // Only the first to connect gets a byte, and PostgreSQL's preamble is one.
+            if matches!(progress, Ok(Some(_))) || (progress.is_ok() && racer.attempt.awaits_answer()) {
+                let winner = self.racing.remove(at);
+                while !self.racing.is_empty() {
+                    self.overtake_oldest();
+                }
+                (at, self.next_at) = (0, winner.deadline);
+                self.racing.push(winner);
             }
-            Ok(None) => io::ErrorKind::TimedOut.into(),
-            Err(error) => error,
-        };
-        // A bad answer to the preamble may only show that a client sent one to another kind of backend.
-        let blamed_since = (!under_way.attempt.awaits_answer()).then_some(under_way.started);
-        self.fail(&under_way.endpoint, blamed_since, &error);
+            match progress {
+                Ok(Some(sent)) => return self.racing.pop().map(|winner| self.succeed(winner, sent)),
+                Ok(None) if !is_late => at += 1,
+                failed => {
+                    let Racer { attempt, endpoint, .. } = self.racing.remove(at);
+                    let error = failed.err().unwrap_or(io::ErrorKind::TimedOut.into());
+                    self.fail(
+                        &endpoint,
+                        attempt.awaits_answer() || probe::was_accepted(&error),
+                        &error,
+                        info,
+                    );
+                    self.next_at = now;
+                }
+            }
+        }
+        self.permits.truncate(self.racing.len().saturating_sub(1));
         None
     }
 
-    /// False if it has to wait first.
-    fn start_attempt(
+    /// `None` if it has to wait first.
+    fn next_endpoint(
         &mut self,
-        client: &Peer,
         info: &ConnectionInfo,
         now: Instant,
-    ) -> Result<bool, DialError> {
-        let candidates = Candidates {
-            backends: &self.routed.action.backends,
-            allowlist: self.routed.allowlist.as_deref(),
-            client: info.client.ip(),
-        };
-        let (endpoint, backend) = match self.failover.next(candidates, now) {
-            NextDial::Try(endpoint, backend) => (EndpointGuard::new(endpoint), backend),
-            NextDial::Wait => return Ok(false),
-            NextDial::GiveUp(error) => return Err(error),
-        };
-        let header = backend
-            .proxy_protocol
-            .map(|version| proxy::header(version, addresses(client, info), info.hello.name.as_ref()));
+    ) -> Result<Option<Arc<Endpoint>>, DialError> {
+        self.next_at = now + PAUSE;
+        match self.failover.next(candidates(&self.routed, info), now) {
+            NextDial::Try(endpoint) => Ok(Some(endpoint)),
+            NextDial::Wait => Ok(None),
+            NextDial::GiveUp(error) => Err(error),
+        }
+    }
+
+    /// Makes room for it too. Without a spare descriptor it takes the place of the oldest attempt.
+    fn next_racer(&mut self, info: &ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
+        let backend = self.failover.backend(&self.routed.action.backends);
+        self.next_at = now + backend.race_delay();
+        let racing: Vec<&Arc<Endpoint>> = self.racing.iter().map(|racer| &*racer.endpoint).collect();
+        let endpoint = self.failover.next_racer(candidates(&self.routed, info), &racing)?;
+        match backend.race_permit().filter(|_| racing.len() < MAX_RACING) {
+            Some(permit) => self.permits.push(permit),
+            None => {
+                let oldest = self.overtake_oldest();
+                self.failover.exclude(&oldest);
+            }
+        }
+        Some(endpoint)
+    }
+
+    /// False if it has to wait for a descriptor.
+    fn start(&mut self, endpoint: Arc<Endpoint>, client: &Peer, info: &ConnectionInfo, now: Instant) -> bool {
+        let (backend, endpoint) =
+            (self.failover.backend(&self.routed.action.backends), EndpointGuard::new(endpoint));
+        let header = |version| proxy::header(version, addresses(client, info), info.hello.name.as_ref());
+        let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
         let started = Instant::now();
-        match Attempt::start(endpoint.addr, header.unwrap_or_default(), self.ssl_request) {
+        match Attempt::start(endpoint.addr, header, self.ssl_request) {
             Ok(attempt) => {
-                endpoint.note_attempt(now, backend.connect_timeout);
-                self.deadline = self.failover.give_up_at().min(started + backend.connect_timeout);
-                self.under_way = Some(UnderWay { attempt, endpoint, started });
+                let deadline = self.failover.give_up_at().min(started + backend.settings.connect_timeout);
+                self.next_at = started + backend.race_delay();
+                self.racing.push(Racer { attempt, endpoint, started, deadline });
             }
             Err(error) if sys::is_shortage(&error) => {
                 throttled!(warn, %error, "out of resources for a connection to a backend; waiting");
-                return Ok(false);
+                self.next_at = now + PAUSE;
+                return false;
             }
-            Err(error) => self.fail(&endpoint, Some(started), &error),
+            Err(error) => {
+                self.fail(&endpoint, false, &error, info);
+                self.next_at = now;
+            }
         }
-        Ok(true)
+        true
     }
 
-    fn succeed(&mut self, UnderWay { attempt, endpoint, started }: UnderWay, sent: usize) -> Dialed {
-        endpoint.note_success();
-        endpoint.backend.add_connect(ConnectResult::Ok, started.elapsed());
-        self.failover.note_success(&self.routed.action.backends);
+    fn succeed(&mut self, Racer { attempt, endpoint, started, .. }: Racer, sent: usize) -> Dialed {
+        let took = started.elapsed();
+        endpoint.backend.add_connect(ConnectResult::Ok, took);
+        self.failover.note_connected(&self.routed.action.backends, &endpoint, took);
+        self.permits.clear();
         let unsent =
-            if sent < self.first_flight.len() { self.first_flight.split_off(sent) } else { Bytes::new() };
+            if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
         Dialed::Connected { backend: attempt.peer, endpoint, sent, unsent }
     }
 
-    fn fail(&mut self, endpoint: &EndpointGuard, blamed_since: Option<Instant>, error: &io::Error) {
+    fn overtake_oldest(&mut self) -> EndpointGuard {
+        let Racer { endpoint, .. } = self.racing.remove(0);
+        endpoint.backend.add_connect(ConnectResult::Timeout, Duration::ZERO);
+        Failover::note_overtaken(&endpoint);
+        endpoint
+    }
+
+    /// What an endpoint does once it `was_accepted` may be the client's doing, as when that sent PostgreSQL's preamble
+    /// to another kind of backend.
+    fn fail(
+        &mut self,
+        endpoint: &Arc<Endpoint>,
+        was_accepted: bool,
+        error: &io::Error,
+        info: &ConnectionInfo,
+    ) {
         let result = match error.kind() {
             io::ErrorKind::TimedOut => ConnectResult::Timeout,
             _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
-        if let Some(started) = blamed_since.filter(|_| !endpoint.is_blameless_for(error)) {
-            endpoint.note_failure(started, Instant::now());
-        }
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
-        self.failover.note_failure((**endpoint).clone());
+        if was_accepted {
+            self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello);
+        } else {
+            self.failover.note_failure(endpoint, error);
+        }
+    }
+}
+
+fn candidates<'a>(routed: &'a Routed, info: &ConnectionInfo) -> Candidates<'a> {
+    Candidates {
+        backends: &routed.action.backends,
+        allowlist: routed.allowlist.as_deref(),
+        client: info.client.ip(),
     }
 }
 

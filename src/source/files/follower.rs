@@ -151,11 +151,12 @@ impl Follower {
         // A file that couldn't be read is tried again at each poll.
         self.is_caught_up = errors.is_empty();
         let snapshot = self.reader.snapshot(&listing, errors);
-        self.listing = listing;
         let digest = Some(snapshot.digest());
         if std::mem::replace(&mut self.digest, digest) != digest {
             (self.tell)(News::Changed(snapshot));
         }
+        self.watcher.note_read(&listing);
+        self.listing = listing;
         None
     }
 
@@ -274,6 +275,7 @@ impl Follower {
     fn note(&mut self, wake: &Wake) -> Option<Change> {
         let Wake::Event(event) = wake else {
             (self.digest, self.touched.all) = (None, true);
+            self.watcher.assume_closed();
             return Some(Change::Other);
         };
         self.watcher.note(event).inspect(|_| self.touched.add(event))

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use notify::event::{AccessKind, ModifyKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
@@ -11,6 +12,10 @@ use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, Recurs
 use super::listing::{ListedFile, Listing, is_manifest_name};
 use crate::sys;
 use crate::telemetry::log::throttled;
+
+/// Setting a file's time looks like a write that no close follows. Where the kernel won't say who has a file open, one
+/// that stays at its old length for this long is taken for that.
+const ONLY_TOUCHED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Watcher {
     /// `None` if the system has no watches to give; polling then does all the work.
@@ -23,12 +28,15 @@ pub struct Watcher {
     open: HashMap<PathBuf, OpenFile>,
     /// One of those that a rename has just taken the name of.
     moved: Option<(usize, OpenFile)>,
+    /// How long each file was when nobody was last writing to it.
+    whole_lengths: foldhash::HashMap<PathBuf, u64>,
 }
 
 struct OpenFile {
     inode: u64,
     /// It may have been the close of a second writer, such as `touch`.
     saw_close: bool,
+    last_write: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +65,7 @@ impl Watcher {
             links: HashSet::new(),
             open: HashMap::new(),
             moved: None,
+            whole_lengths: Default::default(),
         }
     }
 
@@ -101,9 +110,7 @@ impl Watcher {
     pub fn note(&mut self, event: &Event) -> Option<Change> {
         if event.need_rescan() {
             // Closes may be among the lost events.
-            for open in self.open.values_mut() {
-                open.saw_close = true;
-            }
+            self.assume_closed();
             return Some(Change::Write);
         }
         let mut change = None;
@@ -119,6 +126,7 @@ impl Watcher {
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => {
                     if let Some(open) = self.open.get_mut(path) {
                         open.saw_close = true;
+                        self.whole_lengths.extend(length_of(path).map(|length| (path.clone(), length)));
                     }
                 }
                 // A file can be renamed in the middle of its write.
@@ -157,7 +165,29 @@ impl Watcher {
     /// Where the kernel will say, it knows best: `truncate` and setting a file's time look like
     /// writes, and no close follows them.
     pub fn forget_closed(&mut self) {
-        self.open.retain(|path, open| is_open_for_writing(path).unwrap_or(!open.saw_close));
+        self.open.retain(|path, open| {
+            let was_only_touched = || {
+                open.last_write.elapsed() >= ONLY_TOUCHED_AFTER
+                    && length_of(path) == self.whole_lengths.get(path).copied()
+            };
+            is_open_for_writing(path).unwrap_or_else(|| !open.saw_close && !was_only_touched())
+        });
+    }
+
+    /// From now on only the kernel's word keeps one of the files that were written to counted as open.
+    pub fn assume_closed(&mut self) {
+        for open in self.open.values_mut() {
+            open.saw_close = true;
+        }
+    }
+
+    /// The files of `listing` have been read, but for those that are open.
+    pub fn note_read(&mut self, listing: &Listing) {
+        if self.whole_lengths.len() > 2 * listing.files.len() {
+            self.whole_lengths.retain(|path, _| self.open.contains_key(path));
+        }
+        let closed = listing.files.iter().filter(|file| !self.open.contains_key(&file.real));
+        self.whole_lengths.extend(closed.map(|file| (file.real.clone(), file.stamp.len)));
     }
 
     /// Whether the file is in the middle of a write.
@@ -177,7 +207,10 @@ impl Watcher {
         if !cfg!(target_os = "linux") {
             return;
         }
-        self.open.insert(path.to_owned(), OpenFile { inode: inode_of(path), saw_close: false });
+        self.open.insert(
+            path.to_owned(),
+            OpenFile { inode: inode_of(path), saw_close: false, last_write: Instant::now() },
+        );
     }
 }
 
@@ -187,6 +220,10 @@ fn is_open_for_writing(path: &Path) -> Option<bool> {
         Ok(_) => Some(false),
         Err(error) => (error.kind() == std::io::ErrorKind::WouldBlock).then_some(true),
     }
+}
+
+fn length_of(path: &Path) -> Option<u64> {
+    fs::metadata(path).map(|metadata| metadata.len()).ok()
 }
 
 /// Zero if the file has moved on already; the event for that follows.

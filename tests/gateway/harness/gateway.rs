@@ -29,7 +29,7 @@ impl Gateway {
     }
 
     pub fn options() -> Options {
-        Options { args: Vec::new(), workers: 2, ulimit: None }
+        Options { args: Vec::new(), workers: 2, command: None }
     }
 
     /// Kills it, and gives its folder for another to start in.
@@ -157,7 +157,8 @@ impl Gateway {
 pub struct Options {
     args: Vec<String>,
     workers: usize,
-    ulimit: Option<String>,
+    /// What starts the binary, if not the test itself.
+    command: Option<std::process::Command>,
 }
 
 impl Options {
@@ -179,8 +180,12 @@ impl Options {
 
     /// Starts under the shell's `ulimit LIMITS`.
     pub fn ulimit(self, limits: &str) -> Self {
-        let ulimit = Some(limits.to_owned());
-        Self { ulimit, ..self }
+        self.command(snigate_under_ulimit(limits))
+    }
+
+    /// Starts with a command that takes the binary's arguments.
+    pub fn command(self, command: std::process::Command) -> Self {
+        Self { command: Some(command), ..self }
     }
 
     #[track_caller]
@@ -191,10 +196,9 @@ impl Options {
     #[track_caller]
     pub fn start_in(self, folder: Folder) -> Gateway {
         let (address, admin) = (free_address(), free_address());
-        let limits = self.ulimit.as_deref();
         let mut process = Process::spawn(
-            limits
-                .map_or_else(snigate, snigate_under_ulimit)
+            self.command
+                .unwrap_or_else(snigate)
                 .current_dir(folder.path(""))
                 .args(["run", "--workers", &self.workers.to_string()])
                 .args(["--listen", &address.to_string()])

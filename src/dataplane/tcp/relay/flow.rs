@@ -47,6 +47,16 @@ impl Flow {
         Direction { end: self.end, sink, delivered: self.delivered }
     }
 
+    /// How many bytes it has had from its source.
+    pub fn taken(&self) -> u64 {
+        let held = match &self.held {
+            Held::Nothing => 0,
+            Held::Bytes(bytes) => bytes.len(),
+            Held::Pipe(_, len) => *len,
+        };
+        self.delivered + u64::from(self.lost) + held as u64
+    }
+
     pub fn is_bulk(&self) -> bool {
         self.pace.is_bulk()
     }
@@ -141,6 +151,9 @@ impl Flow {
             Received::Reset => return self.end_with(SourceEnd::Reset),
         };
         self.pace.on_copy(len);
+        if self.is_bulk() {
+            sink.limit_unsent();
+        }
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
         let sent = if sink.state.is_broken() {

@@ -65,7 +65,7 @@ impl Relay {
         [self.inbound.delivered, self.outbound.delivered]
     }
 
-    /// When [`Self::on_deadline`] is due. It may move later without notice.
+    /// When it has to run without an event. It may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
         [self.idle.deadline(), self.keepalive_at, self.flush.map(|flush| flush.next_look)]
             .into_iter()
@@ -73,8 +73,32 @@ impl Relay {
             .min()
     }
 
-    /// Moves what it can, and breaks when closing the sockets is all that is left.
-    pub fn pump(
+    /// All the bytes that have been read from the client, delivered or not.
+    pub fn taken_from_client(&self) -> u64 {
+        self.inbound.taken()
+    }
+
+    /// Whether no byte has come from the backend.
+    pub fn is_unanswered(&self) -> bool {
+        self.outbound.taken() == 0
+    }
+
+    /// Does what `cause` calls for, and breaks when closing the sockets is all that is left.
+    pub fn run(
+        &mut self,
+        client: &mut Peer,
+        backend: &mut Peer,
+        scratch: &mut Scratch,
+        cause: Cause,
+        now: Instant,
+    ) -> ControlFlow<Outcome, Next> {
+        match cause {
+            Cause::Deadline => self.on_deadline(client, backend, now),
+            cause => self.pump(client, backend, scratch, cause, now),
+        }
+    }
+
+    fn pump(
         &mut self,
         client: &mut Peer,
         backend: &mut Peer,
@@ -98,7 +122,7 @@ impl Relay {
         Continue(if has_work { Next::Yield } else { Next::Wait })
     }
 
-    pub fn on_deadline(
+    fn on_deadline(
         &mut self,
         client: &mut Peer,
         backend: &mut Peer,

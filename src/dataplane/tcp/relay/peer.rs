@@ -16,6 +16,10 @@ pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
+/// The kernel grows a receive buffer by how fast it is read. If a stalled sink's send queue could swallow megabytes at
+/// once, the source's buffer would grow to match, and then fill up too.
+const MAX_UNSENT: u32 = 256 << 10;
+
 pub struct Peer {
     socket: Socket,
     pub(super) state: SocketState,
@@ -23,11 +27,12 @@ pub struct Peer {
     pub watched: Option<Watch>,
     /// Given at registration, to tell this socket's events from those of earlier ones.
     pub serial: u32,
+    limits_unsent: bool,
 }
 
 impl Peer {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, state: SocketState::default(), watched: None, serial: 0 }
+        Self { socket, state: SocketState::default(), watched: None, serial: 0, limits_unsent: false }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -41,6 +46,24 @@ impl Peer {
     /// The events that it needs now.
     pub fn watch(&self) -> Watch {
         self.state.watch()
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.state.is_readable()
+    }
+
+    /// Whether a FIN or a reset has come.
+    pub fn is_closing(&self) -> bool {
+        self.state.is_closing()
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.state.is_broken()
+    }
+
+    /// Whether its FIN or its reset is all that is left to read. Unlike a read, this leaves the socket's error in place.
+    pub fn has_only_its_end(&self) -> bool {
+        self.is_closing() && rustix::io::ioctl_fionread(&self.socket).is_ok_and(|queued| queued == 0)
     }
 
     pub fn recv(&mut self, buffer: &mut [u8]) -> Received {
@@ -121,6 +144,13 @@ impl Peer {
     pub(super) fn shut(&mut self) {
         if self.state.shut() {
             let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// For the sink of a bulk flow. Other connections save the system call.
+    pub(super) fn limit_unsent(&mut self) {
+        if !std::mem::replace(&mut self.limits_unsent, true) {
+            sys::limit_unsent(&self.socket, MAX_UNSENT);
         }
     }
 

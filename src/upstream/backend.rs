@@ -1,0 +1,98 @@
+//! What the endpoints of one pool share.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::budget::{Budget, share_of};
+use crate::model::Backend;
+use crate::protocol::Hello;
+use crate::sys;
+use crate::sys::task::locked;
+
+/// For each of the two budgets of checks. A plain connect takes some 100 µs, so this is a tenth of a core.
+const CHECKS_PER_SECOND: u32 = 1000;
+/// RFC 8305's delay between two attempts.
+const LEAST_RACE_DELAY: Duration = Duration::from_millis(250);
+/// A faster connect can't lengthen that delay, so it isn't worth a write that all workers would share.
+const NOTABLE_CONNECT_MICROS: u32 = 20_000;
+
+/// Where checks run, and what they and racing connects may use. There is one for the process.
+pub struct Background {
+    pub runtime: Handle,
+    /// Checks of endpoints that work end at once, so they never queue behind the others.
+    pub passing: Budget,
+    pub failing: Budget,
+    racers: Arc<Semaphore>,
+}
+
+impl Background {
+    pub fn new(runtime: Handle) -> Self {
+        let racers = Arc::new(Semaphore::new(share_of(sys::raise_file_limit())));
+        Self {
+            runtime,
+            passing: Budget::new(CHECKS_PER_SECOND),
+            failing: Budget::new(CHECKS_PER_SECOND),
+            racers,
+        }
+    }
+}
+
+/// The right to a descriptor beyond a connection's two.
+pub type RacePermit = OwnedSemaphorePermit;
+
+pub struct BackendState {
+    pub settings: Arc<Backend>,
+    pub background: Arc<Background>,
+    usual_connect_micros: AtomicU32,
+    /// A hello that an endpoint has answered. The gateway's own hellos copy its name and ALPN ids.
+    answered: Mutex<Option<Box<Hello>>>,
+    wants_answered: AtomicBool,
+}
+
+impl BackendState {
+    pub fn new(settings: Arc<Backend>, background: Arc<Background>) -> Self {
+        Self {
+            settings,
+            background,
+            usual_connect_micros: 0.into(),
+            answered: Mutex::default(),
+            wants_answered: true.into(),
+        }
+    }
+
+    /// How long a connect goes unanswered before another joins it.
+    pub fn race_delay(&self) -> Duration {
+        LEAST_RACE_DELAY.max(Duration::from_micros(self.usual_connect_micros.load(Relaxed).into()) * 3)
+    }
+
+    pub fn race_permit(&self) -> Option<RacePermit> {
+        self.background.racers.clone().try_acquire_owned().ok()
+    }
+
+    /// Keeps a moving average as TCP does, in which one lost SYN counts for little.
+    pub fn note_connect(&self, took: Duration) {
+        let (usual, took) =
+            (self.usual_connect_micros.load(Relaxed), u32::try_from(took.as_micros()).unwrap_or(u32::MAX));
+        if usual.max(took) >= NOTABLE_CONNECT_MICROS {
+            let took = took.min(2 * self.race_delay().as_micros().min((u32::MAX / 2).into()) as u32);
+            self.usual_connect_micros.store(usual - usual / 8 + took / 8, Relaxed);
+        }
+    }
+
+    pub fn note_answered(&self, hello: &Hello) {
+        if self.wants_answered.load(Relaxed) && self.wants_answered.swap(false, Relaxed) {
+            *locked(&self.answered) = Some(Box::new(hello.clone()));
+        }
+    }
+
+    /// The next call gives a newer one, if any has been answered by then.
+    pub fn answered_hello(&self) -> Option<Hello> {
+        self.wants_answered.store(true, Relaxed);
+        locked(&self.answered).as_deref().cloned()
+    }
+}

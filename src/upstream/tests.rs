@@ -1,0 +1,228 @@
+//! The order in which a connection tries endpoints, without sockets.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use tokio::runtime::Runtime;
+
+use super::backend::Background;
+use super::endpoint::Endpoint;
+use super::failover::MAX_ATTEMPTS;
+use super::pool::{Member, Members};
+use super::*;
+use crate::model::address::{Host, HostPort};
+use crate::model::{Backend, Balance, Destination, Kind, ObjectId};
+use crate::protocol::Hello;
+use crate::telemetry::Stats;
+
+/// Nothing drives it, so no recheck runs.
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().build().unwrap());
+const LOCALHOST: [u8; 4] = [127, 0, 0, 1];
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Its endpoints are told apart by their ports. With none, its name is still being looked up.
+fn destination(ports: Range<u16>) -> WeightedBackend {
+    destination_with(ports, |_| ())
+}
+
+/// Each two ports in a row come from one name.
+fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> WeightedBackend {
+    let mut backend =
+        Backend { connect_timeout: TIMEOUT, ..Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, "a")) };
+    change(&mut backend);
+    let stats = Stats::default().backend(&backend.id);
+    let spec = Destination { backend: Arc::new(backend), port: None, weight: 1 };
+    let pool = Pool::new(spec, 0, &Arc::new(Background::new(RUNTIME.handle().clone())));
+    let member = |port| {
+        let endpoint = Arc::new(Endpoint::new((LOCALHOST, port).into(), stats.clone(), pool.state.clone()));
+        Member::new(&pool, endpoint, None, usize::from(port / 2))
+    };
+    pool.members.store(Arc::new(Members {
+        written: [HostPort { host: Host::Name("a.test".into()), port: None }].into(),
+        resolving: ports.is_empty(),
+        list: ports.map(member).collect(),
+        ..Members::default()
+    }));
+    WeightedBackend { pool: Arc::new(pool), weight: 1, taken: 0.into() }
+}
+
+fn anyone(backends: &[WeightedBackend]) -> Candidates<'_> {
+    Candidates { backends, allowlist: None, client: LOCALHOST.into() }
+}
+
+fn first_try(backends: &[WeightedBackend]) -> (Failover, Arc<Endpoint>) {
+    let mut failover = Failover::new(backends, Instant::now()).unwrap();
+    let NextDial::Try(endpoint) = failover.next(anyone(backends), Instant::now()) else {
+        panic!("no endpoint")
+    };
+    (failover, endpoint)
+}
+
+fn refused() -> std::io::Error {
+    std::io::ErrorKind::ConnectionRefused.into()
+}
+
+/// The ports that a connection tries, if all but `live` refuse at once, and how it ends.
+fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialError>) {
+    let now = Instant::now();
+    let (mut failover, mut tried) = (Failover::new(backends, now).unwrap(), Vec::new());
+    loop {
+        match failover.next(Candidates { backends, allowlist: None, client: LOCALHOST.into() }, now) {
+            NextDial::Try(endpoint) => {
+                tried.push(endpoint.addr.port());
+                if endpoint.addr.port() == live {
+                    return (tried, Ok(()));
+                }
+                failover.exclude(&endpoint);
+            }
+            NextDial::Wait => panic!("there is nothing to wait for"),
+            NextDial::GiveUp(error) => return (tried, Err(error)),
+        }
+    }
+}
+
+#[test]
+fn each_endpoint_is_tried_once_up_to_a_bound() {
+    let many_destinations = (1..3001).map(|port| destination(port..port + 1)).collect();
+    for (backends, attempts) in [
+        (vec![destination(1..4), destination(4..6)], 5),
+        (vec![destination(1..3001)], MAX_ATTEMPTS),
+        (many_destinations, MAX_ATTEMPTS),
+    ] {
+        let (tried, result) = dial(&backends, 0);
+        assert_eq!((tried.len(), result), (attempts, Err(DialError::Unreachable)));
+        assert_eq!(HashSet::<u16>::from_iter(tried).len(), attempts);
+    }
+}
+
+#[test]
+fn the_one_live_endpoint_is_found() {
+    for backends in [
+        vec![destination(1..21)],
+        (1..21).map(|port| destination(port..port + 1)).collect(),
+        vec![destination(100..400), destination(400..700), destination(20..21)],
+    ] {
+        for _ in 0..20 {
+            assert_eq!(dial(&backends, 20).1, Ok(()));
+        }
+    }
+}
+
+#[test]
+fn a_resting_endpoint_comes_last() {
+    let backends = [destination(1..4)];
+    backends[0].pool.members.load().list[0].endpoint.note_connect_failure(&refused());
+    assert_eq!(dial(&backends, 0).0[2], 1);
+}
+
+#[test]
+fn waits_and_attempts_end_in_time() {
+    let (undecided, start) = (Allowlist::default(), Instant::now());
+    for (ports, allowlist, after, expected) in [
+        (0..0, None, TIMEOUT / 2, "wait".to_owned()),
+        (0..0, None, TIMEOUT, DialError::NoEndpoint.to_string()),
+        (1..2, Some(&undecided), TIMEOUT / 2, "wait".to_owned()),
+        (1..2, Some(&undecided), TIMEOUT, DialError::NotEnforcing.to_string()),
+        (1..2, None, TIMEOUT * 2, "try".to_owned()),
+        (1..2, None, TIMEOUT * 3, DialError::NoEndpoint.to_string()),
+    ] {
+        let backends = &[destination(ports)];
+        let candidates = Candidates { backends, allowlist, client: LOCALHOST.into() };
+        let next = match Failover::new(backends, start).unwrap().next(candidates, start + after) {
+            NextDial::Try(..) => "try".to_owned(),
+            NextDial::Wait => "wait".to_owned(),
+            NextDial::GiveUp(error) => error.to_string(),
+        };
+        assert_eq!(next, expected, "after {after:?}");
+    }
+}
+
+/// The ports that come to be raced when none answers.
+fn race(backends: &[WeightedBackend]) -> HashSet<u16> {
+    let (failover, first) = first_try(backends);
+    let mut racing = vec![first];
+    while let Some(racer) = failover.next_racer(anyone(backends), &Vec::from_iter(&racing)) {
+        racing.push(racer);
+    }
+    racing.iter().map(|racer| racer.addr.port()).collect()
+}
+
+#[test]
+fn a_race_stays_among_the_healthy_of_one_destination_and_with_source_hash_of_one_name() {
+    let raced = race(&[destination(2..6), destination(12..16)]);
+    assert!([2, 12].iter().any(|&first| raced == HashSet::from_iter(first..first + 4)), "{raced:?}");
+
+    let raced = race(&[destination_with(2..8, |backend| backend.balance = Balance::SourceHash)]);
+    assert!([2, 4, 6].iter().any(|&first| raced == HashSet::from([first, first + 1])), "{raced:?}");
+
+    let backends = [destination(2..5)];
+    let members = backends[0].pool.members.load();
+    members.list[0].endpoint.note_connect_failure(&refused());
+    assert_eq!(race(&backends), HashSet::from([3, 4]));
+    for member in &members.list {
+        member.endpoint.note_connect_failure(&refused());
+    }
+    assert_eq!(race(&backends), HashSet::from([2, 3, 4]));
+}
+
+#[test]
+fn the_race_waits_three_times_the_usual_connect() {
+    let pool = destination(1..2).pool;
+    pool.state.note_connect(Duration::from_secs(1));
+    assert_eq!(pool.state.race_delay(), Duration::from_millis(250));
+    for _ in 0..100 {
+        pool.state.note_connect(Duration::from_millis(400));
+    }
+    assert_eq!(pool.state.race_delay().as_millis().abs_diff(1200) / 10, 0);
+}
+
+#[test]
+fn an_unanswered_hello_goes_to_two_others_of_its_destination_and_rests_none() {
+    let turned_off = destination_with(1..9, |backend| backend.retry_hello = false);
+    for (backends, reached) in [
+        (vec![destination(1..9), destination(11..19)], 3),
+        (vec![destination(1..3), destination(11..13)], 2),
+        (vec![destination(1..2), destination(11..12)], 1),
+        (vec![turned_off], 1),
+    ] {
+        let ((mut failover, mut endpoint), mut ports) = (first_try(&backends), HashSet::new());
+        loop {
+            ports.insert(endpoint.addr.port());
+            failover.note_unanswered(&backends, &endpoint, &Hello::default());
+            assert!(!endpoint.is_resting());
+            if !failover.retry_hello(anyone(&backends), Instant::now()) {
+                break;
+            }
+            let NextDial::Try(next) = failover.next(anyone(&backends), Instant::now()) else {
+                panic!("none")
+            };
+            endpoint = next;
+        }
+        assert_eq!(ports.len(), reached);
+        assert_eq!(HashSet::<u16>::from_iter(ports.iter().map(|port| port / 10)).len(), 1);
+    }
+}
+
+#[test]
+fn a_rest_ends_with_a_connect_unless_it_began_with_an_unanswered_hello() {
+    let backends = [destination(1..3)];
+    let (mut failover, endpoint) = first_try(&backends);
+    failover.note_failure(&endpoint, &refused());
+    assert!(endpoint.is_resting() && endpoint.failure().is_some());
+    endpoint.note_connected();
+    assert!(!endpoint.is_resting() && endpoint.failure().is_none());
+
+    failover.note_unanswered(&backends, &endpoint, &Hello::default());
+    endpoint.note_own_hello_failure("closed");
+    endpoint.note_connected();
+    assert!(endpoint.is_resting());
+    endpoint.note_answered();
+    // Our own hello's failure comes too late to count.
+    endpoint.note_own_hello_failure("closed");
+    assert!(!endpoint.is_resting());
+}
