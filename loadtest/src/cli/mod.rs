@@ -7,6 +7,7 @@ mod compare;
 mod domains;
 mod files;
 mod growth;
+mod kernel;
 mod scale;
 mod soak;
 
@@ -39,6 +40,8 @@ enum Command {
     Check(check::Check),
     /// Measure how soon many Domains have their certificates, and what they cost once Ready
     Domains(domains::Domains),
+    /// Measure the kernel memory that stalled readers pin, and the cost of scarce source ports
+    Kernel(kernel::Kernel),
     /// Check every byte of mixed traffic through reloads, failures and upgrades
     Soak(soak::Soak),
     /// Run the backend alone, behind a gateway that --target aims at
@@ -56,6 +59,7 @@ impl Cli {
             Some(Command::Files(files)) => files.run(),
             Some(Command::Check(check)) => check.run(),
             Some(Command::Domains(domains)) => domains.run(),
+            Some(Command::Kernel(kernel)) => kernel.run(),
             Some(Command::Soak(soak)) => soak.run(),
             Some(Command::Backend(serve)) => serve.run(),
             Some(Command::Launch(launch)) => launch.exec(),

@@ -4,6 +4,7 @@ pub mod check;
 pub mod domains;
 pub mod files;
 pub mod idle;
+pub mod kernel;
 pub mod reload;
 pub mod workers;
 
