@@ -1,7 +1,6 @@
 //! A real handshake with one endpoint: which certificate does it serve, and does it demand one?
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -11,50 +10,125 @@ use rustls::SignatureScheme;
 use rustls::client::ResolvesClientCert;
 use rustls::sign::CertifiedKey;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::client::TlsStream;
 
-use super::reconcile::Handshake;
-use crate::model::ProxyVersion;
+use super::reconcile::{ClientCheck, Handshake};
 use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
 use crate::pki::tls;
-use crate::upstream::probe::{connect, handshake};
+use crate::sys;
+use crate::upstream::ProbeTarget;
+use crate::upstream::probe::{ask_for_tls, connect, handshake};
 
+/// For the connect and the handshake.
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Under TLS 1.3 a refusal comes a round trip after the handshake seems done.
 const REFUSAL_WAIT: Duration = Duration::from_secs(2);
+/// What nginx, Apache and others answer to a request that lacks a certificate.
+const HTTP_REFUSALS: [u16; 5] = [400, 401, 403, 495, 496];
 
 /// With `enforced` it waits to see whether the endpoint refuses a client without a certificate.
-pub async fn probe(
-    addr: SocketAddr,
-    proxy: Option<ProxyVersion>,
-    host: &Hostname,
-    enforced: bool,
-) -> io::Result<Handshake> {
-    let (shown, asked) = (Arc::new(OnceLock::new()), Arc::new(NoCertificate::default()));
-    let config = tls::unverifying_client(shown.clone())
-        .map_err(io::Error::other)?
-        .with_client_cert_resolver(asked.clone());
-    let exchange = async {
-        let mut stream =
-            handshake(connect(addr, proxy, Some(host)).await?, Some(host), Arc::new(config)).await?;
-        if enforced && asked.0.load(Relaxed) {
-            tokio::time::timeout(REFUSAL_WAIT, stream.read(&mut [0])).await.unwrap_or(Ok(0))?;
+pub async fn probe(target: &ProbeTarget, host: &Hostname, enforced: bool) -> io::Result<Handshake> {
+    let mut probe =
+        Probe { target, host, enforced, preamble: target.manner.postgres, alpn: &target.manner.alpn };
+    if !probe.preamble {
+        return probe.run().await;
+    }
+    // Such an ingress lets in clients with and without the preamble, and the endpoint may speak to either or both.
+    let with_preamble = probe.run().await;
+    let postgresql = ["postgresql".into()];
+    probe.preamble = false;
+    match with_preamble {
+        Err(error) if sys::is_shortage(&error) => Err(error),
+        Err(first) => probe.run().await.map_err(|second| match sys::is_shortage(&second) {
+            true => second,
+            false => io::Error::other(format!("{second}; with PostgreSQL's preamble, {first}")),
+        }),
+        Ok(first) if enforced && first.demands_identity() => {
+            match (Probe { alpn: &postgresql, ..probe }).run().await {
+                Err(error) if !sys::is_shortage(&error) => Ok(first),
+                direct => direct,
+            }
         }
-        stream.shutdown().await
-    };
-    let ended = tokio::time::timeout(DEADLINE, exchange)
-        .await
-        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-    // Only an alert is a refusal: a plain close may come from a server that would have served us.
-    let refused =
-        ended.as_ref().is_err_and(|error| matches!(tls::cause(error), Some(rustls::Error::AlertReceived(_))));
-    let Some(der) = shown.get() else {
-        return Err(ended.err().unwrap_or_else(|| io::Error::other("it showed no certificate")));
-    };
-    Ok(Handshake {
-        certificate: Certificate::from_der(der).map_err(io::Error::other)?,
-        demands_identity: refused && asked.0.load(Relaxed),
-    })
+        first => first,
+    }
+}
+
+struct Probe<'a> {
+    target: &'a ProbeTarget,
+    host: &'a Hostname,
+    enforced: bool,
+    preamble: bool,
+    alpn: &'a [Arc<str>],
+}
+
+impl Probe<'_> {
+    async fn run(&self) -> io::Result<Handshake> {
+        let (shown, asked) = (Arc::new(OnceLock::new()), Arc::new(NoCertificate::default()));
+        let mut config = tls::unverifying_client(shown.clone())
+            .map_err(io::Error::other)?
+            .with_client_cert_resolver(asked.clone());
+        config.alpn_protocols = self.alpn.iter().map(|id| id.as_bytes().into()).collect();
+        let open = async {
+            let mut stream = connect(self.target.addr, self.target.proxy, Some(self.host)).await?;
+            if self.preamble {
+                ask_for_tls(&mut stream).await?;
+            }
+            handshake(stream, Some(self.host), Arc::new(config)).await
+        };
+        let opened = timeout(DEADLINE, open).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let Some(der) = shown.get() else {
+            return Err(opened.err().unwrap_or_else(|| io::Error::other("it showed no certificate")));
+        };
+        let was_asked = asked.0.load(Relaxed);
+        let mut clients = if was_asked { ClientCheck::Unproven } else { ClientCheck::NeverAsks };
+        match opened {
+            Err(error) if was_asked && is_alert(&error) => clients = ClientCheck::Demands,
+            Err(_) => {}
+            Ok(mut stream) => {
+                if self.enforced && was_asked {
+                    clients = self.await_refusal(&mut stream).await;
+                }
+                let _ = timeout(REFUSAL_WAIT, stream.shutdown()).await;
+            }
+        }
+        Ok(Handshake { certificate: Certificate::from_der(der).map_err(io::Error::other)?, clients })
+    }
+
+    async fn await_refusal(&self, stream: &mut TlsStream<TcpStream>) -> ClientCheck {
+        let may_be_http =
+            !self.preamble && stream.get_ref().1.alpn_protocol().is_none_or(|id| id == b"http/1.1");
+        match timeout(REFUSAL_WAIT, stream.read(&mut [0])).await {
+            // Only an alert is a refusal: a plain close may come from a server that would have served us.
+            Ok(Err(error)) if is_alert(&error) => ClientCheck::Demands,
+            Ok(Ok(1..)) => ClientCheck::ServesAnybody,
+            Err(_) if may_be_http => match timeout(REFUSAL_WAIT, self.http_status(stream)).await {
+                Ok(Ok(Some(status))) if HTTP_REFUSALS.contains(&status) => ClientCheck::RefusesInHttp(status),
+                Ok(Ok(Some(_))) => ClientCheck::ServesAnybody,
+                _ => ClientCheck::Unproven,
+            },
+            _ => ClientCheck::Unproven,
+        }
+    }
+
+    async fn http_status(&self, stream: &mut TlsStream<TcpStream>) -> io::Result<Option<u16>> {
+        let request = format!(
+            "HEAD / HTTP/1.1\r\nHost: {}\r\nUser-Agent: snigate\r\nConnection: close\r\n\r\n",
+            self.host
+        );
+        stream.write_all(request.as_bytes()).await?;
+        let mut start = [0; "HTTP/1.1 200".len()];
+        stream.read_exact(&mut start).await?;
+        Ok(String::from_utf8_lossy(&start)
+            .strip_prefix("HTTP/1.")
+            .and_then(|rest| rest.get(2..)?.parse().ok()))
+    }
+}
+
+fn is_alert(error: &io::Error) -> bool {
+    matches!(tls::cause(error), Some(rustls::Error::AlertReceived(_)))
 }
 
 /// Notes that a certificate was asked for, and gives none.

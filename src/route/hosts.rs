@@ -7,7 +7,7 @@ use super::by_host::RulesByHost;
 use super::index::Choice;
 use crate::model::hostname::Hostname;
 use crate::model::{Access, HostPolicy, ObjectId, ObjectName, Routing};
-use crate::upstream::{Allowlist, Pool, Workload};
+use crate::upstream::{Allowlist, Manner, Pool, Workload};
 
 static NO_ENDPOINT: LazyLock<Arc<Allowlist>> = LazyLock::new(|| Arc::new(Allowlist::closed()));
 
@@ -47,7 +47,10 @@ impl Hosts {
             if let Some(owner) = owner {
                 let own =
                     rules.matching(host).filter(|(_, choice)| routing.routes[choice.route].id == *owner);
-                let pools = own.flat_map(|(_, choice)| pools_of(choice)).collect();
+                let pools = own.flat_map(|(_, choice)| {
+                    pools_of(choice).into_iter().zip(std::iter::repeat(manner(routing, choice, host)))
+                });
+                let pools = pools.collect();
                 hosts
                     .workloads
                     .insert(domain.clone(), Arc::new(Workload::new(host.clone(), pools, allowlist)));
@@ -72,4 +75,15 @@ impl Hosts {
     fn probed(&self, domain: &ObjectName, host: &Hostname) -> Option<Arc<Allowlist>> {
         self.workloads.get(domain)?.allowlist_for(host)
     }
+}
+
+fn manner(routing: &Routing, Choice { route, rule }: Choice, host: &Hostname) -> Manner {
+    let route = &routing.routes[route];
+    // To search a sole match's names, which may be thousands, for each of its Domains would take quadratic time.
+    let matches = &route.rules[rule].matches;
+    let holding = matches
+        .iter()
+        .filter(|each| matches.len() == 1 || each.names.iter().any(|name| name.matches(Some(host))));
+    let alpn = holding.map(|each| &each.alpn[..]).min_by_key(|ids| !ids.is_empty()).unwrap_or_default();
+    Manner { postgres: routing.ingresses[route.ingress].postgres, alpn: alpn.into() }
 }

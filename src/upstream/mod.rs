@@ -24,4 +24,4 @@ pub use endpoint::{Endpoint, EndpointGuard};
 pub use failover::{Candidates, DialError, Failover, NextDial};
 pub use pool::{Pool, State};
 pub use selection::WeightedBackend;
-pub use workload::{ProbeTarget, Workload};
+pub use workload::{Manner, ProbeTarget, Workload};

@@ -5,27 +5,38 @@ use std::sync::Arc;
 
 use super::allowlist::Allowlist;
 use super::pool::Pool;
-use crate::model::ProxyVersion;
 use crate::model::hostname::Hostname;
+use crate::model::{ObjectId, ProxyVersion};
 
 pub struct Workload {
     host: Hostname,
-    pools: Vec<Arc<Pool>>,
+    pools: Vec<(Arc<Pool>, Manner)>,
     /// With enforced mTLS.
     allowlist: Option<Arc<Allowlist>>,
 }
 
+/// How the clients that reach an endpoint speak to it.
+#[derive(Clone, PartialEq, Hash)]
+pub struct Manner {
+    /// They may begin with PostgreSQL's preamble.
+    pub postgres: bool,
+    /// They offer one of these, unless there are none.
+    pub alpn: Arc<[Arc<str>]>,
+}
+
 /// An address to probe.
-#[derive(Clone, Copy, PartialEq, Hash)]
+#[derive(Clone, PartialEq, Hash)]
 pub struct ProbeTarget {
     pub addr: SocketAddr,
+    pub backend: ObjectId,
     pub proxy: Option<ProxyVersion>,
+    pub manner: Manner,
     /// A change in this makes an endpoint worth another look: it may have been restarted as something else.
     resting: bool,
 }
 
 impl Workload {
-    pub fn new(host: Hostname, pools: Vec<Arc<Pool>>, allowlist: Option<Arc<Allowlist>>) -> Self {
+    pub fn new(host: Hostname, pools: Vec<(Arc<Pool>, Manner)>, allowlist: Option<Arc<Allowlist>>) -> Self {
         Self { host, pools, allowlist }
     }
 
@@ -36,20 +47,23 @@ impl Workload {
 
     pub fn endpoints(&self) -> Vec<ProbeTarget> {
         let mut targets = Vec::new();
-        for pool in &self.pools {
+        for (pool, manner) in &self.pools {
             targets.extend(pool.members.load().list.iter().map(|member| ProbeTarget {
                 addr: member.endpoint.addr,
+                backend: pool.spec.backend.id.clone(),
+                manner: manner.clone(),
                 proxy: pool.spec.backend.proxy_protocol,
                 resting: member.endpoint.is_resting(),
             }));
         }
-        targets.sort_by_key(|target| target.addr);
+        // Where several rules lead to an endpoint, the one that lets in the most kinds of client counts.
+        targets.sort_by_key(|target| (target.addr, !target.manner.postgres, !target.manner.alpn.is_empty()));
         targets.dedup_by_key(|target| target.addr);
         targets
     }
 
     pub fn is_resolving(&self) -> bool {
-        self.pools.iter().any(|pool| pool.members.load().resolving)
+        self.pools.iter().any(|(pool, _)| pool.members.load().resolving)
     }
 
     /// Whether traffic is waiting to be told where it may go.

@@ -38,6 +38,7 @@ mod machine;
 mod manual;
 mod page;
 mod postgres;
+mod probes;
 mod proxy_protocol;
 mod real_hellos;
 mod relay;

@@ -18,8 +18,10 @@ use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
 use crate::sys;
 use crate::upstream::ProbeTarget;
+use crate::upstream::budget::Budget;
 
-const PROBES_AT_ONCE: usize = 64;
+/// A probe takes under a millisecond of CPU.
+const PROBES_PER_SECOND: u32 = 500;
 const LOCAL_JOBS_AT_ONCE: usize = 8;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
@@ -28,7 +30,7 @@ pub struct Context {
     pub observer: Observer,
     /// Signals whenever a status changes.
     pub changes: watch::Sender<()>,
-    probes: Semaphore,
+    probes: Budget,
     /// For jobs that write to the store or run a program.
     local_jobs: Semaphore,
     platform: Mutex<()>,
@@ -39,7 +41,7 @@ impl Context {
         Self {
             observer,
             changes: watch::Sender::new(()),
-            probes: Semaphore::new(PROBES_AT_ONCE),
+            probes: Budget::new(PROBES_PER_SECOND),
             local_jobs: Semaphore::new(LOCAL_JOBS_AT_ONCE),
             platform: Mutex::default(),
         }
@@ -75,16 +77,17 @@ impl Context {
     pub async fn probe(self: Arc<Self>, targets: &Targets) -> Probes {
         let at = Timestamp::now();
         let mut probes = JoinSet::new();
-        for &ProbeTarget { addr, proxy, .. } in &targets.endpoints {
+        for target in targets.endpoints.clone() {
             let (context, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
             probes.spawn(async move {
-                let _permit = context.probes.acquire().await;
+                let _permit =
+                    context.probes.acquire(target.backend.scope().values(), &target.backend, 1).await;
                 loop {
-                    match probe::probe(addr, proxy, &host, enforced).await {
+                    match probe::probe(&target, &host, enforced).await {
                         // Our own shortage says nothing of the endpoint.
                         Err(error) if sys::is_shortage(&error) => tokio::time::sleep(SHORTAGE_PAUSE).await,
                         result => {
-                            return (addr, result.map_err(ProbeError::from));
+                            return (target.addr, result.map_err(ProbeError::from));
                         }
                     }
                 }

@@ -263,7 +263,7 @@ impl DomainController {
                     workload.filter(|workload| !(probes.results.is_empty() && workload.is_resolving()))
                 {
                     let proven = probes.results.iter().filter(|(_, result)| {
-                        result.as_ref().is_ok_and(|handshake| handshake.demands_identity)
+                        result.as_ref().is_ok_and(|handshake| handshake.demands_identity())
                     });
                     workload.admit(proven.map(|(addr, _)| *addr).collect());
                 }

@@ -10,7 +10,8 @@ use jiff::Timestamp;
 
 use self::certificate::reconcile_certificate;
 pub use self::observed::{
-    Attempts, Blocker, CertificateKind, CertificateState, Handshake, Issued, Observed, ProbeError, Probes,
+    Attempts, Blocker, CertificateKind, CertificateState, ClientCheck, Handshake, Issued, Observed,
+    ProbeError, Probes,
 };
 use self::readiness::Readiness;
 pub use self::schedule::Action;

@@ -95,8 +95,27 @@ impl From<io::Error> for ProbeError {
 #[derive(Clone, Debug)]
 pub struct Handshake {
     pub certificate: Certificate,
-    /// It asked for a client certificate, and refused to go on without one.
-    pub demands_identity: bool,
+    pub clients: ClientCheck,
+}
+
+/// What an endpoint does with a client that has no certificate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ClientCheck {
+    /// It asks for one, and refuses with an alert.
+    Demands,
+    NeverAsks,
+    /// It asks, and then answers all the same.
+    ServesAnybody,
+    /// It asks, finishes the handshake, and gives a request this status.
+    RefusesInHttp(u16),
+    /// It asks, and then neither refuses with an alert nor answers.
+    Unproven,
+}
+
+impl Handshake {
+    pub fn demands_identity(&self) -> bool {
+        self.clients == ClientCheck::Demands
+    }
 }
 
 impl Observed {
@@ -115,8 +134,6 @@ impl Observed {
 
 impl Probes {
     pub fn all_demand_identity(&self) -> bool {
-        self.results
-            .iter()
-            .all(|(_, result)| result.as_ref().is_ok_and(|handshake| handshake.demands_identity))
+        self.results.iter().all(|(_, result)| result.as_ref().is_ok_and(Handshake::demands_identity))
     }
 }

@@ -45,7 +45,7 @@ fn observed(at: i64, served: &[i64]) -> Observed {
     let result = |from: &i64| {
         (
             ([127, 0, 0, 1], 1).into(),
-            Ok(Handshake { certificate: certificate(*from), demands_identity: false }),
+            Ok(Handshake { certificate: certificate(*from), clients: ClientCheck::NeverAsks }),
         )
     };
     Observed {

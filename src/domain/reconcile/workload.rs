@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::observed::{Issued, Observed};
+use super::observed::{ClientCheck, Issued, Observed};
 use super::readiness::Readiness;
 use super::schedule::{Action, Schedule};
 use crate::domain::status::Phase;
@@ -38,9 +38,10 @@ pub(super) fn assess_workload(
                 remarks.push(("Unreachable", format!("no TLS handshake with {endpoint} ({why}); have the workload serve the certificate in {place}")));
                 continue;
             }
-            Ok(handshake) if domain.mtls && !handshake.demands_identity => {
+            Ok(handshake) if domain.mtls && !handshake.demands_identity() => {
+                let fault = what_it_does(handshake.clients);
                 let why = format!(
-                    "{endpoint} doesn't refuse clients without a certificate, so it gets no traffic; run `snigate sidecar --client-ca` there"
+                    "{endpoint} {fault}, so it gets no traffic; run `snigate sidecar --client-ca` in front of it, or have it refuse in the handshake"
                 );
                 remarks.push(("MtlsNotEnforced", why));
                 continue;
@@ -83,6 +84,18 @@ pub(super) fn assess_workload(
             warnings.extend(first.map(|(_, why)| why.clone()));
             (Readiness::new(Phase::Ready, "Serving", "the workload serves the certificate"), first.is_none())
         }
+    }
+}
+
+fn what_it_does(check: ClientCheck) -> String {
+    match check {
+        ClientCheck::Demands => "refuses clients without a certificate".to_owned(),
+        ClientCheck::NeverAsks => "doesn't refuse clients without a certificate: it asks for none, and serves anybody".to_owned(),
+        ClientCheck::ServesAnybody => "doesn't refuse clients without a certificate: it asks for one, and then serves anybody".to_owned(),
+        ClientCheck::RefusesInHttp(status) => format!(
+            "finishes the handshake without a client certificate and refuses only in HTTP (status {status}), as nginx does, which proves nothing of other requests"
+        ),
+        ClientCheck::Unproven => "doesn't refuse clients without a certificate in the handshake, though it asks for one and may refuse them later".to_owned(),
     }
 }
 
