@@ -27,6 +27,7 @@ items:
       ports: {5432: tls}
       balance: sourceHash
       connectTimeout: 1.5s
+      retryHello: false
       proxyProtocol: v2
       healthCheck: {protocol: tls, serverName: db.test, interval: 1s, timeout: 1s, healthyThreshold: 1, unhealthyThreshold: 1}
   - apiVersion: *version

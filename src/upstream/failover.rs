@@ -22,7 +22,8 @@ const TIMEOUTS_IN_ALL: u32 = 3;
 pub(super) const MAX_ATTEMPTS: usize = 32;
 /// A hello that every endpoint closes on, or that crashes them, reaches no more than three.
 const MAX_HELLO_RETRIES: u8 = 2;
-/// A sole endpoint gets every client whatever its state, so there is no hurry to try a hello of our own there.
+/// A sole endpoint gets every client whatever its state, so a hello of our own is tried there only after this
+/// many, and after a reset. A port with nothing behind it resets, since it never reads the hello.
 const UNANSWERED_WHEN_ALONE: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -155,10 +156,17 @@ impl Failover {
     }
 
     /// The endpoint accepted, and then closed without a byte. The fault may be the hello's, so it doesn't rest yet.
-    pub fn note_unanswered(&mut self, backends: &[WeightedBackend], endpoint: &Arc<Endpoint>, hello: &Hello) {
+    pub fn note_unanswered(
+        &mut self,
+        backends: &[WeightedBackend],
+        endpoint: &Arc<Endpoint>,
+        hello: &Hello,
+        was_reset: bool,
+    ) {
         let is_alone =
             backends.len() == 1 && self.selection.destination(backends).pool.members.load().list.len() == 1;
-        if endpoint.note_unanswered() >= if is_alone { UNANSWERED_WHEN_ALONE } else { 1 } {
+        let in_a_row = endpoint.note_unanswered();
+        if !is_alone || (was_reset && in_a_row >= UNANSWERED_WHEN_ALONE) {
             recheck::start(endpoint, Some(hello));
         }
         self.selection.exclude(endpoint.clone());

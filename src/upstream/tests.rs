@@ -193,7 +193,7 @@ fn an_unanswered_hello_goes_to_two_others_of_its_destination_and_rests_none() {
         let ((mut failover, mut endpoint), mut ports) = (first_try(&backends), HashSet::new());
         loop {
             ports.insert(endpoint.addr.port());
-            failover.note_unanswered(&backends, &endpoint, &Hello::default());
+            failover.note_unanswered(&backends, &endpoint, &Hello::default(), true);
             assert!(!endpoint.is_resting());
             if !failover.retry_hello(anyone(&backends), Instant::now()) {
                 break;
@@ -217,7 +217,7 @@ fn a_rest_ends_with_a_connect_unless_it_began_with_an_unanswered_hello() {
     endpoint.note_connected();
     assert!(!endpoint.is_resting() && endpoint.failure().is_none());
 
-    failover.note_unanswered(&backends, &endpoint, &Hello::default());
+    failover.note_unanswered(&backends, &endpoint, &Hello::default(), true);
     endpoint.note_own_hello_failure("closed");
     endpoint.note_connected();
     assert!(endpoint.is_resting());

@@ -51,10 +51,11 @@ impl Attempt {
                     Some(_) => return Err(io::ErrorKind::WriteZero.into()),
                 },
                 Stage::SslAnswer => {
-                    let mut answer = [0];
+                    // A short read shows that nothing follows, so a later FIN is seen as an event before it is read.
+                    let mut answer = [0; 2];
                     match self.peer.recv(&mut answer) {
                         Received::Nothing => return Ok(None),
-                        Received::Bytes(_) if answer == postgres::YES => Stage::FirstFlight,
+                        Received::Bytes(len) if answer[..len] == *postgres::YES => Stage::FirstFlight,
                         _ => return Err(postgres::declined()),
                     }
                 }

@@ -144,7 +144,7 @@ fn must_dial_again(
         return false;
     };
     let client_is_waiting = unanswered.has_all_of(relay.taken_from_client()) && !client.is_readable();
-    let retries = relay.is_unanswered() && unanswered.note_unanswered(info, client_is_waiting, now);
+    let retries = relay.is_unanswered() && unanswered.note_unanswered(info, backend, client_is_waiting, now);
     *dial = retries.then_some(unanswered);
     retries
 }

@@ -141,9 +141,20 @@ impl Dial {
     }
 
     /// The endpoint has closed without a byte. Says whether to dial again, which the client must not have moved past.
-    pub fn note_unanswered(&mut self, info: &ConnectionInfo, client_is_waiting: bool, now: Instant) -> bool {
+    pub fn note_unanswered(
+        &mut self,
+        info: &ConnectionInfo,
+        backend: &Peer,
+        client_is_waiting: bool,
+        now: Instant,
+    ) -> bool {
         let Some(endpoint) = &info.endpoint else { return false };
-        self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello);
+        self.failover.note_unanswered(
+            &self.routed.action.backends,
+            endpoint,
+            &info.hello,
+            backend.is_broken(),
+        );
         self.is_only_hello
             && client_is_waiting
             && self.failover.retry_hello(candidates(&self.routed, info), now)
@@ -273,7 +284,7 @@ impl Dial {
         endpoint.backend.add_connect(result, Duration::ZERO);
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
         if was_accepted {
-            self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello);
+            self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello, true);
         } else {
             self.failover.note_failure(endpoint, error);
         }
