@@ -9,8 +9,8 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-use super::certificate::{Certificate, CertificateError};
-use super::tls;
+use super::certificate::{Certificate, CertificateError, read_pair};
+use super::{pem, tls};
 use crate::model::ObjectName;
 
 const OWN_LIFETIME: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
@@ -29,6 +29,7 @@ pub enum AuthorityError {
 
 pub struct Authority {
     pub certificate: Certificate,
+    /// Its certificates and nothing else of their file, which may hold the key too. Workloads get this.
     pub pem: String,
     issuer: Issuer<'static, KeyPair>,
 }
@@ -58,11 +59,12 @@ impl Authority {
     }
 
     pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, AuthorityError> {
-        Certificate::with_key(certificate, key)?;
-        let pem = String::from_utf8_lossy(certificate).into_owned();
-        let issuer = KeyPair::from_pem(&String::from_utf8_lossy(key))
-            .and_then(|key| Issuer::from_ca_cert_pem(&pem, key));
-        Ok(Self { certificate: Certificate::from_pem(certificate)?, issuer: issuer?, pem })
+        let (chain, key) = read_pair(certificate, key)?;
+        Ok(Self {
+            certificate: Certificate::from_der(&chain[0])?,
+            issuer: Issuer::from_ca_cert_der(&chain[0], KeyPair::try_from(&key.der)?)?,
+            pem: pem::write(&chain),
+        })
     }
 
     /// Certifies a public key, given as a SubjectPublicKeyInfo in DER. Nothing else of a request is used.

@@ -1,27 +1,38 @@
 //! What the gateway needs to know of a certificate.
 
 use jiff::Timestamp;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
+use x509_parser::certificate::X509Certificate;
 use x509_parser::error::X509Error;
 use x509_parser::extensions::GeneralName;
 
-use super::tls;
+use super::key::{KeyError, PrivateKey};
+use super::pem::{Bundle, PemError};
 use crate::model::hostname::Hostname;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CertificateError {
+    #[error(transparent)]
+    Pem(#[from] PemError),
     #[error("it holds no whole certificate in PEM")]
     NotPem,
+    #[error("it holds a private key, and no certificate")]
+    OnlyKey,
+    #[error("it holds a certificate request, and no certificate")]
+    OnlyRequest,
     #[error("it is not a valid certificate: {0}")]
     Malformed(x509_parser::nom::Err<X509Error>),
-    #[error("the key is not a private key in PEM")]
-    KeyNotPem,
-    #[error("the key doesn't go with the certificate ({0})")]
-    KeyMismatch(rustls::Error),
+    #[error(
+        "the chain is in the wrong order; put the server's own certificate first, and its issuers after it"
+    )]
+    WrongOrder,
     #[error(transparent)]
-    UnusableRoot(rustls::Error),
+    Key(#[from] KeyError),
+    #[error("the certificate at line {0} is marked as not trusted for TLS; take it out")]
+    Distrusted(usize),
+    #[error("certificate {number} can't be a root: {cause}")]
+    UnusableRoot { number: usize, cause: rustls::Error },
 }
 
 /// A SHA-256 digest, in hex.
@@ -58,11 +69,17 @@ pub struct Certificate {
 impl Certificate {
     /// Reads the first certificate of a chain.
     pub fn from_pem(pem: &[u8]) -> Result<Self, CertificateError> {
-        Self::from_der(&chain(pem)?[0])
+        let chain = read(pem)?.certificates;
+        let parsed = parse_all(&chain)?;
+        let first = parsed[0].subject();
+        if parsed.iter().any(|other| other.issuer() == first && other.subject() != first) {
+            return Err(CertificateError::WrongOrder);
+        }
+        Self::from_der(&chain[0])
     }
 
     pub fn from_der(der: &[u8]) -> Result<Self, CertificateError> {
-        let (_, parsed) = x509_parser::parse_x509_certificate(der).map_err(CertificateError::Malformed)?;
+        let parsed = parse(der)?;
         let time = |time: x509_parser::time::ASN1Time| {
             Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX)
         };
@@ -100,22 +117,57 @@ impl Certificate {
 
     /// Checks that the key belongs to the chain's first certificate.
     pub fn with_key(chain_pem: &[u8], key_pem: &[u8]) -> Result<CertifiedKey, CertificateError> {
-        let key = PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| CertificateError::KeyNotPem)?;
-        CertifiedKey::from_der(chain(chain_pem)?, key, &tls::provider())
-            .map_err(CertificateError::KeyMismatch)
+        let (chain, key) = read_pair(chain_pem, key_pem)?;
+        Ok(CertifiedKey::new(chain, key.signer))
     }
 
     pub fn roots(pem: &[u8]) -> Result<rustls::RootCertStore, CertificateError> {
+        let bundle = read(pem)?;
+        if let Some(line) = bundle.distrusted {
+            return Err(CertificateError::Distrusted(line));
+        }
+        if bundle.has_revocation_list {
+            tracing::warn!("a CA file holds a revocation list, which is not used: revoked certificates pass");
+        }
         let mut roots = rustls::RootCertStore::empty();
-        for root in chain(pem)? {
-            roots.add(root).map_err(CertificateError::UnusableRoot)?;
+        for (root, number) in bundle.certificates.into_iter().zip(1..) {
+            roots.add(root).map_err(|cause| CertificateError::UnusableRoot { number, cause })?;
         }
         Ok(roots)
     }
 }
 
-/// The certificates in the PEM, of which there is at least one.
-fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    chain.ok().filter(|chain| !chain.is_empty()).ok_or(CertificateError::NotPem)
+/// A chain, and the key of its first certificate.
+pub(super) fn read_pair(
+    chain_pem: &[u8],
+    key_pem: &[u8],
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKey), CertificateError> {
+    let chain = read(chain_pem)?.certificates;
+    let parsed = parse_all(&chain)?;
+    let key_of = |certificate: &X509Certificate<'_>| PrivateKey::find(key_pem, certificate.public_key());
+    let key = match key_of(&parsed[0]) {
+        Err(KeyError::Mismatch) if parsed[1..].iter().any(|later| key_of(later).is_ok()) => {
+            return Err(CertificateError::WrongOrder);
+        }
+        found => found?,
+    };
+    Ok((chain, key))
+}
+
+/// A file with at least one certificate.
+fn read(pem: &[u8]) -> Result<Bundle, CertificateError> {
+    match Bundle::read(pem)? {
+        bundle if !bundle.certificates.is_empty() => Ok(bundle),
+        bundle if !bundle.requests.is_empty() => Err(CertificateError::OnlyRequest),
+        bundle if !bundle.keys.is_empty() || bundle.sealed_key.is_some() => Err(CertificateError::OnlyKey),
+        _ => Err(CertificateError::NotPem),
+    }
+}
+
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {
+    Ok(x509_parser::parse_x509_certificate(der).map_err(CertificateError::Malformed)?.1)
+}
+
+fn parse_all<'a>(chain: &'a [CertificateDer<'_>]) -> Result<Vec<X509Certificate<'a>>, CertificateError> {
+    chain.iter().map(|der| parse(der)).collect()
 }

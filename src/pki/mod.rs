@@ -2,9 +2,13 @@
 
 mod authority;
 mod certificate;
+mod der;
+mod key;
+mod pem;
 mod request;
 pub mod tls;
 
 pub use authority::{Authority, AuthorityError, Subject, spiffe_id};
 pub use certificate::{Certificate, CertificateError, Fingerprint};
+pub use key::holds_key;
 pub use request::{Request, RequestError};

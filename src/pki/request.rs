@@ -1,13 +1,13 @@
 //! Certificate signing requests.
 
-use rustls::pki_types::CertificateSigningRequestDer;
-use rustls::pki_types::pem::PemObject;
 use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::error::X509Error;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::prelude::FromDer;
+use x509_parser::public_key::PublicKey;
 
 use super::certificate::Fingerprint;
+use super::pem::{Bundle, PemError};
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
 
@@ -15,6 +15,14 @@ use crate::model::text::Shown;
 pub enum RequestError {
     #[error("it is not a certificate request in PEM")]
     NotPem,
+    #[error(transparent)]
+    Pem(#[from] PemError),
+    #[error("it holds {0} requests; leave one")]
+    Several(usize),
+    #[error(
+        "its key or its digest is not supported; use P-256, P-384, Ed25519 or RSA of 2048 to 8192 bits, with SHA-256 or SHA-384"
+    )]
+    Unsupported,
     #[error("it can't be read: {0}")]
     Malformed(x509_parser::nom::Err<X509Error>),
     #[error("its signature is wrong")]
@@ -45,10 +53,22 @@ impl Request {
 
     /// Reads what a workload has left, and refuses it unless it asks for `host` and nothing else.
     pub fn from_pem(pem: &[u8], host: &Hostname) -> Result<Self, RequestError> {
-        let der = CertificateSigningRequestDer::from_pem_slice(pem).map_err(|_| RequestError::NotPem)?;
-        let (_, request) = X509CertificationRequest::from_der(&der).map_err(RequestError::Malformed)?;
-        request.verify_signature().map_err(|_| RequestError::BadSignature)?;
+        let requests = Bundle::read(pem)?.requests;
+        let der = match &requests[..] {
+            [] => return Err(RequestError::NotPem),
+            [der] => der,
+            several => return Err(RequestError::Several(several.len())),
+        };
+        let (_, request) = X509CertificationRequest::from_der(der).map_err(RequestError::Malformed)?;
         let info = &request.certification_request_info;
+        request.verify_signature().map_err(|error| match (error, info.subject_pki.parsed()) {
+            (X509Error::SignatureUnsupportedAlgorithm, _) => RequestError::Unsupported,
+            // A modulus may begin with a zero byte.
+            (_, Ok(PublicKey::RSA(key))) if !(256..=1025).contains(&key.modulus.len()) => {
+                RequestError::Unsupported
+            }
+            _ => RequestError::BadSignature,
+        })?;
         let mut names: Vec<String> =
             info.subject.iter_common_name().map(|name| name.as_str().unwrap_or("?").to_owned()).collect();
         for extension in request.requested_extensions().into_iter().flatten() {

@@ -11,7 +11,7 @@ use rustls::sign::SingleCertAndKey;
 use tokio::task::JoinHandle;
 
 use super::identities::{Allowed, ClientCaError, IdentityVerifier};
-use crate::pki::{Certificate, CertificateError, tls};
+use crate::pki::{self, Certificate, CertificateError, tls};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -46,8 +46,10 @@ impl PartialEq for ReadError {
 
 #[derive(Debug, thiserror::Error)]
 enum ConfigError {
+    #[error("tls.crt: {0}")]
+    Chain(CertificateError),
     #[error(transparent)]
-    Certificate(#[from] CertificateError),
+    Key(CertificateError),
     #[error(transparent)]
     ClientCa(#[from] ClientCaError),
     #[error(transparent)]
@@ -90,11 +92,14 @@ impl Credentials {
     fn read(&self) -> Result<Contents, ReadError> {
         let read =
             |path: &Path| std::fs::read(path).map_err(|source| ReadError { path: path.to_owned(), source });
-        Ok(Contents {
-            chain: read(&self.folder.join("tls.crt"))?,
-            key: read(&self.folder.join("tls.key"))?,
-            client_ca: self.client_ca.as_deref().map(read).transpose()?,
-        })
+        let chain = read(&self.folder.join("tls.crt"))?;
+        let key = match read(&self.folder.join("tls.key")) {
+            Err(error) if error.source.kind() == io::ErrorKind::NotFound && pki::holds_key(&chain) => {
+                chain.clone()
+            }
+            key => key?,
+        };
+        Ok(Contents { chain, key, client_ca: self.client_ca.as_deref().map(read).transpose()? })
     }
 
     fn configure(&self, Contents { chain, key, client_ca }: &Contents) -> Result<ServerConfig, ConfigError> {
@@ -105,8 +110,11 @@ impl Credentials {
             }
             None => builder.with_no_client_auth(),
         };
-        let mut config =
-            builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(Certificate::with_key(chain, key)?)));
+        let pair = Certificate::with_key(chain, key).map_err(|error| match error {
+            CertificateError::Key(_) => ConfigError::Key(error),
+            _ => ConfigError::Chain(error),
+        })?;
+        let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
         config.alpn_protocols = self.alpn.iter().map(|id| id.clone().into()).collect();
         if client_ca.is_some() {
             // A resumed session shows no certificate, and would outlive that certificate's expiry.

@@ -37,6 +37,7 @@ mod limits;
 mod machine;
 mod manual;
 mod page;
+mod pem_files;
 mod postgres;
 mod probes;
 mod proxy_protocol;

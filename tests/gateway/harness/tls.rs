@@ -55,6 +55,17 @@ impl Authority {
         (certificate.unwrap().pem(), key.serialize_pem())
     }
 
+    /// A client's certificate for a SPIFFE id, and its key, in PEM.
+    pub fn issue_identity_pem(&self, id: &str) -> (String, String) {
+        let (mut params, key) = (CertificateParams::default(), new_key());
+        params.subject_alt_names.push(rcgen::SanType::URI(id.try_into().unwrap()));
+        (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+
+    pub fn key_pem(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+
     pub fn server(&self, host: &str) -> ServerConfig {
         let (chain, key) = self.issue(host);
         let builder = server_builder(provider()).with_no_client_auth();
@@ -169,16 +180,15 @@ fn serve(config: Arc<ServerConfig>, peer: Peer, head: &str, body: &[u8]) -> io::
 }
 
 /// Connects and completes the handshake.
-pub fn connect(
-    address: SocketAddr,
-    host: &str,
-    alpn: &[&str],
-    mut config: ClientConfig,
-) -> io::Result<Client> {
+pub fn connect(address: SocketAddr, host: &str, alpn: &[&str], config: ClientConfig) -> io::Result<Client> {
+    handshake(Peer::connect(address), host, alpn, config)
+}
+
+pub fn handshake(peer: Peer, host: &str, alpn: &[&str], mut config: ClientConfig) -> io::Result<Client> {
     config.alpn_protocols = alpn.iter().map(|id| id.as_bytes().to_vec()).collect();
     let name = ServerName::try_from(host.to_owned()).unwrap();
     let mut connection = ClientConnection::new(Arc::new(config), name).unwrap();
-    let mut stream = Peer::connect(address).stream;
+    let mut stream = peer.stream;
     while connection.is_handshaking() {
         connection.complete_io(&mut stream)?;
     }
