@@ -1,16 +1,19 @@
 //! `snigate sidecar`
 
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use ipnet::IpNet;
 
 use super::failure::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
 use crate::dataplane::listen;
 use crate::model::address::{AddressError, HostPort, ListenAddr, Target};
-use crate::model::duration;
+use crate::model::{Networks, duration};
 use crate::sidecar::{Allowed, Credentials, Sidecar};
-use crate::sys;
 
 #[derive(clap::Args)]
 pub struct SidecarFlags {
@@ -38,6 +41,18 @@ pub struct SidecarFlags {
     #[arg(long, env = "SNIGATE_ALPN", value_name = "ID,ID", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
     alpn: Vec<String>,
 
+    /// Peers that begin each connection with a PROXY header, such as a gateway with `proxyProtocol` (repeatable)
+    #[arg(long, env = "SNIGATE_ACCEPT_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
+    accept_proxy_protocol: Vec<IpNet>,
+
+    /// Give the workload the client's address and identity in a PROXY v2 header
+    #[arg(long, env = "SNIGATE_SEND_PROXY_PROTOCOL", value_parser = clap::builder::BoolishValueParser::new())]
+    send_proxy_protocol: bool,
+
+    /// How many connections may be open at once [default: what the limit on open files allows]
+    #[arg(long, env = "SNIGATE_MAX_CONNECTIONS", value_name = "N")]
+    max_connections: Option<NonZeroUsize>,
+
     /// Reset a connection on which no byte has moved for this long; `0s` is never
     #[arg(long, env = "SNIGATE_IDLE_TIMEOUT", value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
     idle_timeout: Duration,
@@ -52,7 +67,6 @@ pub struct SidecarFlags {
 
 pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
     block_on(flags.log, async {
-        sys::raise_file_limit();
         let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
         let listener = listen::bind(flags.listen, false, |_| Ok(()))
             .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()));
@@ -64,9 +78,14 @@ pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
             allowed: flags.allow,
             alpn: flags.alpn,
         };
-        let mut open = Sidecar { forward: flags.forward, idle_timeout: flags.idle_timeout }
-            .serve(listener, credentials, signals.stop())
-            .await;
+        let sidecar = Sidecar {
+            forward: flags.forward,
+            idle_timeout: flags.idle_timeout,
+            proxies: Networks::new(flags.accept_proxy_protocol),
+            send_proxy_protocol: flags.send_proxy_protocol,
+            max_connections: flags.max_connections,
+        };
+        let mut open = sidecar.serve(listener, credentials, signals.stop()).await;
         tokio::select! {
             () = async { while open.join_next().await.is_some() {} } => {}
             () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
@@ -93,4 +112,26 @@ fn parse_forward(text: &str) -> Result<String, ForwardError> {
     };
     let HostPort { host, port } = text.parse::<HostPort>()?;
     Ok(Target { host, port: port.ok_or(ForwardError::NoPort)? }.to_string())
+}
+
+#[derive(Debug, thiserror::Error)]
+enum NetworkError {
+    #[error("write an IP address or a CIDR, as in 192.0.2.7, 10.0.0.0/8 or 2001:db8::/32")]
+    Invalid,
+    #[error("it means all of {}; write that, or {} for the one address", .0.trunc(), .0.addr())]
+    HostBits(IpNet),
+}
+
+fn parse_network(text: &str) -> Result<IpNet, NetworkError> {
+    let text = text.trim();
+    let network = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let network = network.map_err(|_| NetworkError::Invalid)?;
+    if network != network.trunc() {
+        return Err(NetworkError::HostBits(network));
+    }
+    // Peers are unmapped before they are judged, so a mapped network has to be too.
+    match (network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
+        (ip @ IpAddr::V4(_), Some(prefix)) => IpNet::new(ip, prefix).map_err(|_| NetworkError::Invalid),
+        _ => Ok(network),
+    }
 }

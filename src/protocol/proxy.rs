@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader, Tlv};
+use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader, SslInfo, Tlv};
 
 use super::hello::HelloError;
 use crate::model::ProxyVersion;
@@ -14,12 +14,33 @@ const V1_MAX_LEN: usize = 107;
 const V2_START: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 /// The version and the command.
 const V2_LOCAL: u8 = 0x20;
+/// The longest SPIFFE id that its specification has everyone accept. It keeps a header within its 64 KiB.
+const MAX_IDENTITY_LEN: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Addresses {
     pub client: SocketAddr,
     /// What the client connected to.
     pub server: SocketAddr,
+}
+
+/// What a proxy that has ended TLS knows of the handshake.
+pub struct Session<'a> {
+    pub name: Option<&'a str>,
+    pub alpn: Option<&'a [u8]>,
+    /// As OpenSSL names it, such as `TLSv1.3`.
+    pub version: &'a str,
+    /// Who the client has proven to be, if it was asked.
+    pub identity: Option<&'a str>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the client's identity is over {MAX_IDENTITY_LEN} bytes, too long for a PROXY header")]
+pub struct IdentityTooLong;
+
+/// Whether the bytes begin with the signature of either version.
+pub fn is_header(bytes: &[u8]) -> bool {
+    bytes.starts_with(V1_START) || bytes.starts_with(V2_START)
 }
 
 /// The addresses in a header, if it has any, and its length. `None` asks for more.
@@ -58,16 +79,7 @@ pub fn read(bytes: &[u8]) -> Result<Option<(Option<Addresses>, usize)>, HelloErr
 
 /// Without addresses, the header says that the connection is the gateway's own.
 pub fn header(version: ProxyVersion, addresses: Option<Addresses>, name: Option<&Hostname>) -> Vec<u8> {
-    let mut header = match addresses {
-        Some(Addresses { client, server }) if client.is_ipv4() == server.is_ipv4() => {
-            ProxyHeader::with_address(ProxiedAddress::stream(client, server))
-        }
-        // A header has one family, and only IPv6 can hold both.
-        Some(Addresses { client, server }) => {
-            ProxyHeader::with_address(ProxiedAddress::stream(as_ipv6(client), as_ipv6(server)))
-        }
-        None => ProxyHeader::with_local(),
-    };
+    let mut header = addresses.map_or_else(ProxyHeader::with_local, with_addresses);
     let mut bytes = Vec::new();
     // Encoding fails only for mixed families, TLVs in v1, or 64 KiB of them.
     let _ = match version {
@@ -78,6 +90,41 @@ pub fn header(version: ProxyVersion, addresses: Option<Addresses>, name: Option<
         }
     };
     bytes
+}
+
+/// A v2 header for a connection whose TLS has ended here. The identity goes where a common name would.
+pub fn session_header(addresses: Addresses, session: &Session<'_>) -> Result<Vec<u8>, IdentityTooLong> {
+    let verified = session.identity.is_some();
+    // Only a certificate that was shown and verified gives a result of zero.
+    let mut ssl = SslInfo::new(true, verified, verified, u32::from(!verified));
+    ssl.append_tlv(Tlv::SslVersion(session.version.into()));
+    if let Some(identity) = session.identity {
+        if identity.len() > MAX_IDENTITY_LEN {
+            return Err(IdentityTooLong);
+        }
+        ssl.append_tlv(Tlv::SslCn(identity.into()));
+    }
+    let mut header = with_addresses(addresses);
+    if let Some(alpn) = session.alpn {
+        header.append_tlv(Tlv::Alpn(alpn.into()));
+    }
+    if let Some(name) = session.name {
+        header.append_tlv(Tlv::Authority(name.into()));
+    }
+    header.append_tlv(Tlv::Ssl(ssl));
+    let mut bytes = Vec::new();
+    // TLS holds a name and an ALPN id to 255 bytes each, so this can't fail.
+    let _ = header.encode_v2(&mut bytes);
+    Ok(bytes)
+}
+
+fn with_addresses(Addresses { client, server }: Addresses) -> ProxyHeader<'static> {
+    ProxyHeader::with_address(if client.is_ipv4() == server.is_ipv4() {
+        ProxiedAddress::stream(client, server)
+    } else {
+        // A header has one family, and only IPv6 can hold both.
+        ProxiedAddress::stream(as_ipv6(client), as_ipv6(server))
+    })
 }
 
 fn as_ipv6(addr: SocketAddr) -> SocketAddr {

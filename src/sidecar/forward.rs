@@ -1,13 +1,16 @@
 //! Moves bytes between a TLS client and a plain-text workload, with the relay's promises: an end is
 //! passed on as an end, and a cut as a reset, each after the bytes before it.
 
+use std::io;
+use std::pin::Pin;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use socket2::{SockRef, Socket};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
@@ -17,12 +20,16 @@ use crate::sys::task::locked;
 
 /// One TLS record.
 const BUFFER_SIZE: usize = 16 * 1024;
-const FLUSH_POLL: Duration = Duration::from_millis(20);
+/// Keeps the kernel from queueing megabytes for a peer that doesn't read.
+const MAX_UNSENT: u32 = 256 << 10;
+/// No event says that a send queue has emptied, so it is looked at, ever more rarely.
+const FLUSH_PAUSE: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_secs(5);
 const ALERT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn tune(stream: &TcpStream) {
     let _ = stream.set_nodelay(true);
     let _ = SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE);
+    sys::limit_unsent(&SockRef::from(stream), MAX_UNSENT);
 }
 
 /// Closing with unread bytes would send a reset, which can overtake the alert.
@@ -31,93 +38,147 @@ pub async fn close_after_alert(mut client: TcpStream) {
     let _ = tokio::time::timeout(ALERT_TIMEOUT, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
 
-/// One end of the connection. Unless it is released, dropping it resets it.
-struct Side {
-    socket: Socket,
+trait Stream: AsyncRead + AsyncWrite + Unpin {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl Stream for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Stream for TlsStream<TcpStream> {
+    fn tcp(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
+
+/// One end of the connection, which both directions and the idle clock share. Tokio's halves would
+/// hide the socket, and a copy of it costs a descriptor.
+struct Side<S> {
+    stream: Mutex<S>,
     /// A write has failed, and taken the error that a read would have given.
     broken: AtomicBool,
 }
 
+impl<S: Stream> Side<S> {
+    /// Unless it is released, dropping it resets it.
+    fn new(stream: S) -> io::Result<Self> {
+        SockRef::from(stream.tcp()).set_linger(Some(Duration::ZERO))?;
+        Ok(Self { stream: Mutex::new(stream), broken: false.into() })
+    }
+
+    fn release(&self) {
+        let _ = self.with_socket(|socket| socket.set_linger(None));
+    }
+
+    fn with_socket<T>(&self, action: impl FnOnce(&Socket) -> T) -> T {
+        action(&SockRef::from(locked(&self.stream).tcp()))
+    }
+
+    /// Waits until the peer has acknowledged everything, or is gone.
+    async fn flushed(&self) {
+        let is_sending = |socket: &Socket| {
+            sys::unacknowledged(socket).is_some_and(|queued| queued > 0) && socket.peer_addr().is_ok()
+        };
+        let mut pause = FLUSH_PAUSE.start;
+        while self.with_socket(is_sending) {
+            tokio::time::sleep(pause).await;
+            pause = FLUSH_PAUSE.end.min(2 * pause);
+        }
+    }
+}
+
+impl<S: Stream> AsyncRead for &Side<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *locked(&self.stream)).poll_read(context, buffer)
+    }
+}
+
+impl<S: Stream> AsyncWrite for &Side<S> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *locked(&self.stream)).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *locked(&self.stream)).poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *locked(&self.stream)).poll_shutdown(context)
+    }
+}
+
 pub async fn relay(client: TlsStream<TcpStream>, workload: TcpStream, idle_timeout: Duration) {
-    tune(&workload);
-    let side = |stream: &TcpStream| {
-        let socket = SockRef::from(stream).try_clone()?;
-        socket.set_linger(Some(Duration::ZERO)).map(|()| Side { socket, broken: false.into() })
-    };
-    let (Ok(outer), Ok(inner)) = (side(client.get_ref().0), side(&workload)) else { return };
+    let (Ok(client), Ok(workload)) = (Side::new(client), Side::new(workload)) else { return };
     let clock = Mutex::new(IdleClock::new(idle_timeout, Instant::now()));
-    let ((from_client, to_client), (from_workload, to_workload)) =
-        (tokio::io::split(client), tokio::io::split(workload));
     let both = async {
-        tokio::try_join!(
-            pump(from_client, to_workload, [&outer, &inner], &clock),
-            pump(from_workload, to_client, [&inner, &outer], &clock)
-        )
+        let ended = tokio::try_join!(pump(&client, &workload, &clock), pump(&workload, &client, &clock));
+        // Only a close has to wait for the send queues, so a reply that lies unread costs nothing until now.
+        let Ok(whole) = ended else { return };
+        tokio::join!(client.flushed(), workload.flushed());
+        if whole == (true, true) {
+            client.release();
+            workload.release();
+        }
+    };
+    let since_last_send = || {
+        let sides = [client.with_socket(sys::since_last_send), workload.with_socket(sys::since_last_send)];
+        sides.into_iter().flatten().min()
     };
     tokio::select! {
-        ended = both => if ended == Ok((true, true)) {
-            for side in [&outer, &inner] {
-                let _ = side.socket.set_linger(None);
-            }
-        },
-        () = until_idle(&clock, [&outer, &inner]) => {}
+        () = both => {}
+        () = until_idle(&clock, since_last_send) => {}
     }
 }
 
 /// The source was reset or cut short, and all that it had sent before has been passed on.
-#[derive(PartialEq)]
 struct Aborted;
 
-/// Copies one direction, and says whether everything was delivered.
+/// Copies one direction, and says whether the sink has taken everything.
 async fn pump(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    [source, sink]: [&Side; 2],
+    mut source: &Side<impl Stream>,
+    mut sink: &Side<impl Stream>,
     clock: &Mutex<IdleClock>,
 ) -> Result<bool, Aborted> {
-    let mut buffer = vec![0; BUFFER_SIZE];
+    let mut buffer = Vec::with_capacity(BUFFER_SIZE);
     let whole = loop {
-        let len = match from.read(&mut buffer).await {
+        buffer.clear();
+        match source.read_buf(&mut buffer).await {
             Ok(0) => break !source.broken.load(Relaxed),
-            Ok(len) => len,
+            Ok(_) => locked(clock).touch(Instant::now()),
             // A TLS stream that ends without close_notify gives an error too.
             Err(_) => break false,
-        };
-        locked(clock).touch(Instant::now());
-        if let Err(error) = async {
-            to.write_all(&buffer[..len]).await?;
-            to.flush().await
         }
-        .await
-        {
-            sink.broken.store(error.kind() != std::io::ErrorKind::BrokenPipe, Relaxed);
+        let send = async {
+            sink.write_all(&buffer).await?;
+            sink.flush().await
+        };
+        if let Err(error) = send.await {
+            sink.broken.store(error.kind() != io::ErrorKind::BrokenPipe, Relaxed);
             // The other direction goes on, with what the sink had sent.
             return Ok(false);
         }
     };
     if whole {
-        let _ = to.shutdown().await;
+        let _ = sink.shutdown().await;
+        return Ok(true);
     }
-    flushed(sink).await;
-    if whole { Ok(true) } else { Err(Aborted) }
+    sink.flushed().await;
+    Err(Aborted)
 }
 
-async fn flushed(side: &Side) {
-    while side.socket.peer_addr().is_ok()
-        && sys::unacknowledged(&side.socket).is_some_and(|queued| queued > 0)
-    {
-        tokio::time::sleep(FLUSH_POLL).await;
-    }
-}
-
-async fn until_idle(clock: &Mutex<IdleClock>, sides: [&Side; 2]) {
+async fn until_idle(clock: &Mutex<IdleClock>, since_last_send: impl Fn() -> Option<Duration>) {
     loop {
         let deadline = locked(clock).deadline();
         let Some(deadline) = deadline else { return std::future::pending().await };
         tokio::time::sleep_until(deadline.into()).await;
-        if locked(clock).has_expired(Instant::now(), || {
-            sides.iter().filter_map(|side| sys::since_last_send(&side.socket)).min()
-        }) {
+        if locked(clock).has_expired(Instant::now(), &since_last_send) {
             return;
         }
     }

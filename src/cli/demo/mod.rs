@@ -80,7 +80,11 @@ fn start_api(folder: PathBuf) -> Result<SocketAddr, Failure> {
     let ((plain, plain_addr), (secure, addr)) = (bind_loopback(0)?, bind_loopback(9445)?);
     backend::spawn_plain("api, by way of a sidecar", plain);
     let credentials = Credentials { folder, client_ca: None, allowed: Vec::new(), alpn: Vec::new() };
-    let sidecar = Sidecar { forward: plain_addr.to_string(), idle_timeout: Duration::from_secs(3600) };
+    let sidecar = Sidecar {
+        forward: plain_addr.to_string(),
+        idle_timeout: Duration::from_secs(3600),
+        ..Sidecar::default()
+    };
     tokio::spawn(sidecar.serve(secure, credentials, std::future::pending::<()>()));
     Ok(addr)
 }
