@@ -239,14 +239,17 @@ fn endpoints(gateway: &Gateway) -> Vec<Endpoint> {
                 error_at,
             });
         }
-        endpoints.extend(members.unresolved.iter().map(|target| Endpoint {
-            deployment_config: backend.label().clone(),
-            address: target.to_string(),
-            state: "unresolved",
-            active_connections: 0,
-            error: Some("the name has no address".to_owned()),
-            error_at: None,
-        }));
+        for unresolved in &members.unresolved {
+            let (error, error_at) = unresolved.failure().map(|failure| (failure.error, failure.at)).unzip();
+            endpoints.push(Endpoint {
+                deployment_config: backend.label().clone(),
+                address: unresolved.target.to_string(),
+                state: "unresolved",
+                active_connections: 0,
+                error: error.or_else(|| Some("the first lookup is under way".to_owned())),
+                error_at,
+            });
+        }
     }
     endpoints
 }

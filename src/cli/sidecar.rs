@@ -11,7 +11,7 @@ use super::failure::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
 use crate::dataplane::listen;
-use crate::model::address::{AddressError, HostPort, ListenAddr, Target};
+use crate::model::address::{AddressError, Host, HostPort, ListenAddr, Target};
 use crate::model::{Networks, duration};
 use crate::sidecar::{Allowed, Credentials, Sidecar};
 
@@ -111,7 +111,12 @@ fn parse_forward(text: &str) -> Result<String, ForwardError> {
         text.to_owned()
     };
     let HostPort { host, port } = text.parse::<HostPort>()?;
-    Ok(Target { host, port: port.ok_or(ForwardError::NoPort)? }.to_string())
+    let port = port.ok_or(ForwardError::NoPort)?;
+    Ok(match host {
+        // The C library reads an interface's name, but no brackets.
+        Host::Scoped(_) => format!("{host}:{port}"),
+        _ => Target { host, port }.to_string(),
+    })
 }
 
 #[derive(Debug, thiserror::Error)]

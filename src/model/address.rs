@@ -14,6 +14,11 @@ pub enum AddressError {
     #[error("`{}` is not an IP address", Shown(.0))]
     Ip(String),
     #[error(
+        "`{}` is not a link-local IPv6 address with an interface's name or number, as in `[fe80::1%eth0]:443`",
+        Shown(.0)
+    )]
+    Zone(String),
+    #[error(
         "write an IP address and a port, as in `127.0.0.1:8443` or `[::1]:8443`, or `:8443` for every address"
     )]
     NotListenable,
@@ -102,6 +107,36 @@ pub enum Host {
     Ip(IpAddr),
     /// As it is looked up: with a trailing dot, search domains don't apply.
     Name(Box<str>),
+    Scoped(Box<ScopedIp>),
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Name(name) => name.fmt(f),
+            Self::Scoped(scoped) => write!(f, "{}%{}", scoped.ip, scoped.zone),
+        }
+    }
+}
+
+/// A link-local address, as in `fe80::1%eth0`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ScopedIp {
+    pub ip: Ipv6Addr,
+    /// An interface's name or index. The interface need not exist yet.
+    pub zone: Box<str>,
+}
+
+impl ScopedIp {
+    /// The kernel would ignore the zone of any other kind of address.
+    fn new(ip: &str, zone: &str) -> Option<Self> {
+        let ip = ip.parse().ok().filter(Ipv6Addr::is_unicast_link_local)?;
+        let is_zone = (1..libc::IFNAMSIZ).contains(&zone.len())
+            && zone.bytes().all(|byte| byte.is_ascii_graphic() && !b":[]%".contains(&byte))
+            && zone.parse() != Ok(0u32);
+        is_zone.then(|| Self { ip, zone: zone.into() })
+    }
 }
 
 /// An endpoint as written: a host, with or without a port.
@@ -118,13 +153,16 @@ impl FromStr for HostPort {
         if text.contains('/') {
             return Err(AddressError::Url);
         }
+        let is_bare_ipv6 = text.split_once('%').map_or(text, |(ip, _)| ip).parse::<Ipv6Addr>().is_ok();
         let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
-                (host, Some(parse_port(port)?))
-            }
+            Some((host, port)) if !text.ends_with(']') && !is_bare_ipv6 => (host, Some(parse_port(port)?)),
             _ => (text, None),
         };
         let bare = host.trim_start_matches('[').trim_end_matches(']');
+        if let Some((ip, zone)) = bare.split_once('%').filter(|(ip, _)| is_numeric(ip)) {
+            let scoped = ScopedIp::new(ip, zone).ok_or_else(|| AddressError::Zone(host.to_owned()))?;
+            return Ok(Self { host: Host::Scoped(scoped.into()), port });
+        }
         let host = match bare.parse::<IpAddr>() {
             Ok(ip) => Host::Ip(ip.to_canonical()),
             Err(_) if host.contains([':', '[']) => return Err(AddressError::Ip(host.to_owned())),
@@ -154,6 +192,7 @@ impl fmt::Display for Target {
         match &self.host {
             Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
             Host::Name(name) => write!(f, "{name}:{}", self.port),
+            Host::Scoped(_) => write!(f, "[{}]:{}", self.host, self.port),
         }
     }
 }

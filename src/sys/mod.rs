@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod host;
 #[cfg(target_os = "linux")]
 mod linux;
 pub mod pid_file;

@@ -2,30 +2,36 @@
 
 use std::collections::HashSet;
 use std::collections::hash_map::Entry;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::backend::Background;
-use super::dns::Dns;
-use super::endpoint::Endpoint;
+use super::dns::{Dns, Update};
+use super::endpoint::{Endpoint, Failure};
 use super::health::{self, Check};
-use super::pool::{Member, Members, Pool};
+use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
-use crate::model::address::{Host, ListenAddr};
+use crate::model::address::{Host, ListenAddr, unmapped};
 use crate::model::{Backend, Destination, Endpoints, ObjectId, Routing};
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
 
+/// Filling a pool walks all its endpoints. So it gathers answers for this long for each of them first, which keeps
+/// the cost of many names linear.
+const GATHER_PER_ENDPOINT: Duration = Duration::from_micros(100);
+
 type PoolKey = (ObjectId, Option<u16>);
 
 pub struct Upstreams {
     state: Arc<Mutex<State>>,
-    dns: Arc<Dns>,
+    nameservers: Vec<SocketAddr>,
 }
 
 struct State {
@@ -37,13 +43,21 @@ struct State {
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
     endpoints: HashMap<(ObjectId, SocketAddr), Weak<Endpoint>>,
     checks: HashMap<(ObjectId, SocketAddr), Weak<Check>>,
-    names: HashMap<Box<str>, Name>,
+    /// Only while there are names, so that a configuration of plain addresses pays nothing.
+    dns: Option<Arc<Dns>>,
+    names: HashMap<Host, Name>,
+    /// The pools that are gathering answers, and are about to be filled.
+    gathering: HashSet<PoolKey>,
 }
 
+/// A host whose addresses are looked up.
 struct Name {
     /// `None` until the first lookup ends.
-    addresses: Option<Vec<IpAddr>>,
+    addresses: Option<Vec<SocketAddr>>,
+    failure: Arc<Mutex<Option<Failure>>>,
     users: Vec<Arc<Pool>>,
+    /// The backend whose share of the budget the lookups use.
+    payer: watch::Sender<ObjectId>,
     _refresh: Task,
 }
 
@@ -83,9 +97,11 @@ impl Upstreams {
             pools: HashMap::new(),
             endpoints: HashMap::new(),
             checks: HashMap::new(),
+            dns: None,
             names: HashMap::new(),
+            gathering: HashSet::new(),
         };
-        Self { state: Arc::new(Mutex::new(state)), dns: Arc::new(Dns::new(nameservers)) }
+        Self { state: Arc::new(Mutex::new(state)), nameservers }
     }
 
     /// The pools being served, by backend and port.
@@ -142,48 +158,83 @@ impl Upstreams {
         for name in state.names.values_mut() {
             name.users.clear();
         }
+        let mut names_of_tenant = HashMap::<_, usize>::new();
         for ((backend, _), pool) in &state.pools {
-            for endpoint in state.written.of(backend).iter() {
-                if let Host::Name(name) = &endpoint.host {
-                    let known = state
-                        .names
-                        .entry(name.clone())
-                        .or_insert_with(|| self.follow(name, &state.background.runtime));
-                    known.users.push(pool.clone());
-                }
+            let written = state.written.of(backend);
+            for endpoint in written.iter().filter(|endpoint| !matches!(endpoint.host, Host::Ip(_))) {
+                let known = state.names.entry(endpoint.host.clone()).or_insert_with_key(|host| {
+                    let runtime = &state.background.runtime;
+                    let start = || Arc::new(Dns::start(self.nameservers.clone(), runtime));
+                    self.follow(host, backend, state.dns.get_or_insert_with(start), runtime)
+                });
+                known.users.push(pool.clone());
+                *names_of_tenant.entry(backend.scope().values()).or_default() += 1;
             }
         }
         state.names.retain(|_, name| !name.users.is_empty());
+        state.dns.take_if(|_| state.names.is_empty());
+        // A name that several backends share waits in the shortest queue, so that none delays the others.
+        for name in state.names.values() {
+            let users = name.users.iter().map(|pool| &pool.spec.backend.id);
+            let lightest = users.min_by_key(|&backend| {
+                (
+                    names_of_tenant.get(&backend.scope().values()).copied(),
+                    state.written.of(backend).len(),
+                    backend,
+                )
+            });
+            if let Some(payer) = lightest.filter(|&payer| *payer != *name.payer.borrow()) {
+                name.payer.send_replace(payer.clone());
+            }
+        }
         for pool in stale {
             state.fill(pool);
         }
         state.forget_the_gone();
     }
 
-    fn follow(&self, name: &str, runtime: &Handle) -> Name {
-        let (name, dns, state) = (Box::<str>::from(name), self.dns.clone(), Arc::downgrade(&self.state));
+    fn follow(&self, host: &Host, backend: &ObjectId, dns: &Arc<Dns>, runtime: &Handle) -> Name {
+        let (host, dns, state) = (host.clone(), dns.clone(), Arc::downgrade(&self.state));
+        let (payer, current_payer) = watch::channel(backend.clone());
+        let failure = Arc::new(Mutex::new(None));
+        let last_failure = failure.clone();
         let refresh = runtime.spawn(async move {
-            let learn = |addresses| {
-                if let Some(state) = state.upgrade() {
-                    locked(&state).learn(&name, addresses);
-                }
+            let report = |update| match update {
+                Update::Addresses(addresses) => learn(&state, &host, addresses),
+                Update::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
             };
-            dns.follow(&name, learn).await;
+            dns.follow(&host, current_payer, report).await;
         });
-        Name { addresses: None, users: Vec::new(), _refresh: refresh.into() }
+        Name { addresses: None, failure, users: Vec::new(), payer, _refresh: refresh.into() }
+    }
+}
+
+fn learn(shared: &Weak<Mutex<State>>, host: &Host, addresses: Vec<SocketAddr>) {
+    let Some(state) = shared.upgrade() else { return };
+    let state = &mut *locked(&state);
+    let Some(name) = state.names.get_mut(host) else { return };
+    name.addresses = Some(addresses);
+    for pool in &name.users {
+        if state.gathering.insert(key(&pool.spec)) {
+            let pause = GATHER_PER_ENDPOINT * pool.members.load().written.len() as u32;
+            state.background.runtime.spawn(fill_after(pause, shared.clone(), key(&pool.spec)));
+        }
+    }
+}
+
+/// Fills the pool that is served by then. One that a reload has replaced keeps the endpoints that it had.
+async fn fill_after(pause: Duration, state: Weak<Mutex<State>>, key: PoolKey) {
+    tokio::time::sleep(pause).await;
+    let Some(state) = state.upgrade() else { return };
+    let state = &mut *locked(&state);
+    state.gathering.remove(&key);
+    if let Some(pool) = state.pools.get(&key).cloned() {
+        state.fill(&pool);
+        state.forget_the_gone();
     }
 }
 
 impl State {
-    fn learn(&mut self, name: &str, addresses: Vec<IpAddr>) {
-        let Some(known) = self.names.get_mut(name) else { return };
-        known.addresses = Some(addresses);
-        for pool in known.users.clone() {
-            self.fill(&pool);
-        }
-        self.forget_the_gone();
-    }
-
     /// Only when a map is about to grow, so that many changes don't each walk it.
     fn forget_the_gone(&mut self) {
         if self.endpoints.len() > self.endpoints.capacity() / 4 * 3 {
@@ -199,13 +250,20 @@ impl State {
         let mut members = Members { written: written.clone(), ..Members::default() };
         let mut seen = HashSet::new();
         for (origin, target) in pool.spec.targets(&written).enumerate() {
-            let ips = match &target.host {
-                Host::Ip(ip) => Some(vec![*ip]),
-                Host::Name(name) => self.names.get(name).and_then(|name| name.addresses.clone()),
+            let addresses = match (&target.host, self.names.get(&target.host)) {
+                (Host::Ip(ip), _) => vec![SocketAddr::new(*ip, 0)],
+                (_, Some(Name { addresses: Some(addresses), .. })) if !addresses.is_empty() => {
+                    addresses.clone()
+                }
+                (_, name) => {
+                    members.resolving |= name.is_none_or(|name| name.addresses.is_none());
+                    let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
+                    members.unresolved.push(Unresolved { target, failure });
+                    continue;
+                }
             };
-            members.resolving |= ips.is_none();
-            members.unresolved.extend(ips.as_ref().is_none_or(Vec::is_empty).then(|| target.clone()));
-            for addr in ips.into_iter().flatten().map(|ip| SocketAddr::new(ip.to_canonical(), target.port)) {
+            for mut addr in addresses.into_iter().map(unmapped) {
+                addr.set_port(target.port);
                 if self.listeners.iter().any(|listener| listener.is_reached_by(addr)) {
                     let deployment_config = backend;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");

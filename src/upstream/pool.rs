@@ -1,9 +1,9 @@
 //! The endpoints of one backend at one port, and the balancing among them. They change without a new table.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
@@ -12,6 +12,7 @@ use super::endpoint::{Endpoint, Failure};
 use super::health::Check;
 use crate::model::address::{HostPort, Target};
 use crate::model::{Balance, Destination};
+use crate::sys::task::locked;
 
 pub struct Pool {
     /// Its weight means nothing here: rules with different weights share the pool.
@@ -27,9 +28,22 @@ pub struct Members {
     pub written: Arc<[HostPort]>,
     pub list: Vec<Member>,
     /// Names that have no address at present.
-    pub unresolved: Vec<Target>,
+    pub unresolved: Vec<Unresolved>,
     /// A name's first lookup is still under way.
     pub resolving: bool,
+}
+
+pub struct Unresolved {
+    pub target: Target,
+    /// Shared with the name's lookups, so that a failure needs no new [`Members`].
+    pub(super) failure: Arc<Mutex<Option<Failure>>>,
+}
+
+impl Unresolved {
+    /// That of the last lookup that failed.
+    pub fn failure(&self) -> Option<Failure> {
+        locked(&self.failure).clone()
+    }
 }
 
 pub struct Member {

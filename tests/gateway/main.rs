@@ -36,6 +36,7 @@ mod layout;
 mod limits;
 mod machine;
 mod manual;
+mod names;
 mod page;
 mod pem_files;
 mod postgres;

@@ -32,7 +32,7 @@ pub use self::folder::Folder;
 pub use self::gateway::{Gateway, Options, RelayPath};
 pub use self::hello::{Hello, records};
 pub use self::manifest::{Manifest, Rule, site};
-pub use self::nameserver::Nameserver;
+pub use self::nameserver::{Entry, Nameserver};
 pub use self::namespace::is_isolated;
 pub use self::net::{free_address, http, is_listening};
 pub use self::pebble::Pebble;

@@ -1,76 +1,199 @@
-//! A DNS server on loopback, whose answers have a TTL of one second.
+//! A DNS server on loopback, over UDP and TCP. Its answers have a TTL of one second, unless a test sets another.
 
 use std::collections::HashMap;
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
-use super::{PATIENCE, wait_until};
+use super::{PATIENCE, free_address, wait_until};
+
+const A: u8 = 1;
+const CNAME: u8 = 5;
+const AAAA: u8 = 28;
+const SERVFAIL: u8 = 2;
+const NXDOMAIN: u8 = 3;
+const REFUSED: u8 = 5;
+const LARGEST_DATAGRAM: usize = 512;
 
 pub struct Nameserver {
     pub address: SocketAddr,
-    zone: Arc<Zone>,
+    zone: Arc<Mutex<Zone>>,
+}
+
+/// What a [`Nameserver`] does when it is asked for a name.
+#[derive(Clone)]
+pub enum Entry {
+    Addresses(Vec<IpAddr>),
+    Alias(&'static str),
+    Servfail,
+    Refused,
+    Silence,
+    /// It claims a record that isn't there.
+    Malformed,
+    /// One entry for questions about IPv4, and one for IPv6.
+    ByFamily(Box<[Entry; 2]>),
+}
+
+impl Entry {
+    /// From addresses with spaces between them.
+    pub fn at(addresses: &str) -> Self {
+        Self::Addresses(addresses.split_whitespace().map(|ip| ip.parse().unwrap()).collect())
+    }
 }
 
 #[derive(Default)]
 struct Zone {
-    names: Mutex<HashMap<String, Vec<[u8; 4]>>>,
-    failing: AtomicBool,
-    queries: AtomicUsize,
+    /// `*` stands for every other name.
+    names: HashMap<String, Entry>,
+    ttl: u32,
+    delay: Duration,
+    failing: bool,
+    asked: Vec<String>,
 }
 
 impl Nameserver {
     pub fn start() -> Self {
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        Self::at(free_address())
+    }
+
+    pub fn at(address: SocketAddr) -> Self {
+        let server = Self { address, zone: Arc::new(Mutex::new(Zone { ttl: 1, ..Zone::default() })) };
+        let (socket, zone) = (Arc::new(UdpSocket::bind(address).unwrap()), Arc::downgrade(&server.zone));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let server = Self { address: socket.local_addr().unwrap(), zone: Arc::default() };
-        let zone = Arc::downgrade(&server.zone);
         thread::spawn(move || {
-            let mut query = [0; 512];
+            let mut query = [0; LARGEST_DATAGRAM];
             while let Some(zone) = zone.upgrade() {
-                if let Ok((len, client)) = socket.recv_from(&mut query) {
-                    let _ = socket.send_to(&zone.reply(&query[..len]), client);
-                }
+                let Ok((len, client)) = socket.recv_from(&mut query) else { continue };
+                let mut zone = zone.lock().unwrap();
+                let Some(reply) = zone.reply(&query[..len], LARGEST_DATAGRAM) else { continue };
+                let (socket, delay) = (socket.clone(), zone.delay);
+                let send = move || {
+                    thread::sleep(delay);
+                    let _ = socket.send_to(&reply, client);
+                };
+                if delay.is_zero() { send() } else { drop(thread::spawn(send)) }
+            }
+        });
+        let (listener, zone) = (TcpListener::bind(address).unwrap(), Arc::downgrade(&server.zone));
+        thread::spawn(move || {
+            while let (Ok((stream, _)), Some(zone)) = (listener.accept(), zone.upgrade()) {
+                thread::spawn(move || serve_stream(stream, &zone));
             }
         });
         server
     }
 
     pub fn answer(&self, name: &str, addresses: &[[u8; 4]]) {
-        self.zone.names.lock().unwrap().insert(name.to_owned(), addresses.to_vec());
+        self.set(name, Entry::Addresses(addresses.iter().map(|&ip| ip.into()).collect()));
+    }
+
+    pub fn set(&self, name: &str, entry: Entry) {
+        self.zone.lock().unwrap().names.insert(name.to_owned(), entry);
+    }
+
+    pub fn set_ttl(&self, seconds: u32) {
+        self.zone.lock().unwrap().ttl = seconds;
+    }
+
+    /// Holds back each answer over UDP.
+    pub fn set_delay(&self, delay: Duration) {
+        self.zone.lock().unwrap().delay = delay;
     }
 
     /// Answers SERVFAIL from now on, and waits until that has been asked for a few times.
     pub fn fail(&self) {
-        self.zone.failing.store(true, Relaxed);
+        self.zone.lock().unwrap().failing = true;
         let before = self.queries();
         wait_until("more queries", || self.queries() > before + 6);
     }
 
     pub fn queries(&self) -> usize {
-        self.zone.queries.load(Relaxed)
+        self.zone.lock().unwrap().asked.len()
+    }
+
+    pub fn queries_for(&self, name: &str) -> usize {
+        self.zone.lock().unwrap().asked.iter().filter(|asked| *asked == name).count()
+    }
+}
+
+fn serve_stream(mut stream: TcpStream, zone: &Mutex<Zone>) -> io::Result<()> {
+    loop {
+        let mut len = [0; 2];
+        stream.read_exact(&mut len)?;
+        let mut query = vec![0; u16::from_be_bytes(len).into()];
+        stream.read_exact(&mut query)?;
+        let reply = zone.lock().unwrap().reply(&query, u16::MAX.into());
+        if let Some(reply) = reply {
+            stream.write_all(&with_length(&reply))?;
+        }
     }
 }
 
 impl Zone {
-    fn reply(&self, query: &[u8]) -> Vec<u8> {
-        self.queries.fetch_add(1, Relaxed);
+    fn reply(&mut self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
         let (mut labels, mut at) = (Vec::new(), 12);
         while let len @ 1.. = usize::from(query[at]) {
             labels.push(String::from_utf8_lossy(&query[at + 1..][..len]).to_lowercase());
             at += 1 + len;
         }
-        let asks_ipv4 = query[at + 2] == 1;
-        let (code, addresses) = match self.names.lock().unwrap().get(&labels.join(".")) {
-            _ if self.failing.load(Relaxed) => (2, Vec::new()),
-            Some(addresses) => (0, if asks_ipv4 { addresses.clone() } else { Vec::new() }),
-            None => (3, Vec::new()),
-        };
-        let header = [0x85, 0x80 | code, 0, 1, 0, addresses.len() as u8, 0, 0, 0, 0];
-        let records =
-            addresses.iter().flat_map(|ip| [&[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4][..], ip].concat());
-        [&query[..2], &header, &query[12..at + 5]].concat().into_iter().chain(records).collect()
+        let (name, family, mut records) = (labels.join("."), query[at + 2], Vec::new());
+        let entry = if self.failing { Some(&Entry::Servfail) } else { self.entry(&name) };
+        let code = self.resolve(entry, &[0xc0, 12], family, &mut records);
+        self.asked.push(name);
+        let header = [0x85, 0x80 | code?, 0, 1, 0, records.len() as u8, 0, 0, 0, 0];
+        let mut reply = [&query[..2], &header, &query[12..at + 5], &records.concat()].concat();
+        if reply.len() > limit {
+            reply.truncate(limit);
+            reply[2] |= 2;
+        }
+        Some(reply)
     }
+
+    fn entry(&self, name: &str) -> Option<&Entry> {
+        self.names.get(name).or(self.names.get("*"))
+    }
+
+    /// Adds the records, and gives the response code unless there is to be no response.
+    fn resolve(
+        &self,
+        entry: Option<&Entry>,
+        owner: &[u8],
+        family: u8,
+        records: &mut Vec<Vec<u8>>,
+    ) -> Option<u8> {
+        let record = |kind: u8, data: &[u8]| {
+            [owner, &[0, kind, 0, 1], &self.ttl.to_be_bytes(), &with_length(data)].concat()
+        };
+        match entry {
+            None => return Some(NXDOMAIN),
+            Some(Entry::Servfail) => return Some(SERVFAIL),
+            Some(Entry::Refused) => return Some(REFUSED),
+            Some(Entry::Silence) => return None,
+            Some(Entry::Malformed) => records.push(Vec::new()),
+            Some(Entry::ByFamily(entries)) => {
+                return self.resolve(Some(&entries[usize::from(family == AAAA)]), owner, family, records);
+            }
+            Some(Entry::Alias(target)) => {
+                let labels = target.split('.').chain([""]);
+                let wire: Vec<_> =
+                    labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
+                records.push(record(CNAME, &wire));
+                return self.resolve(self.entry(target), &wire, family, records);
+            }
+            Some(Entry::Addresses(addresses)) => {
+                records.extend(addresses.iter().filter_map(|ip| match (ip, family) {
+                    (IpAddr::V4(ip), A) => Some(record(A, &ip.octets())),
+                    (IpAddr::V6(ip), AAAA) => Some(record(AAAA, &ip.octets())),
+                    _ => None,
+                }));
+            }
+        }
+        Some(0)
+    }
+}
+
+fn with_length(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u16).to_be_bytes(), bytes].concat()
 }

@@ -161,7 +161,7 @@ fn check_endpoints(Use { deployment, ports }: &Use<'_>, listeners: &[ListenAddr]
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,
                 Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),
-                Host::Name(_) => continue,
+                Host::Name(_) | Host::Scoped(_) => continue,
             };
             let addr = SocketAddr::new(ip, target.port);
             if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {

@@ -1,0 +1,172 @@
+//! Asks one nameserver for the addresses of one name, with one socket at a time.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use hickory_resolver::proto::op::{Edns, Header, Message, MessageType, Query, ResponseCode};
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::proto::serialize::binary::BinDecodable;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+
+use super::error::Fault;
+use super::resolv_conf::ResolvConf;
+
+/// What we offer with `options edns0`.
+const EDNS_PAYLOAD: u16 = 1200;
+/// Some servers send more than they were offered.
+const LARGEST_DATAGRAM: usize = 8192;
+
+/// What a nameserver said of one family's addresses.
+pub enum Reply {
+    Addresses(Vec<IpAddr>, Duration),
+    NoSuchName,
+    NoAddress,
+    /// The name is an alias of one that has none.
+    EmptyAlias,
+}
+
+/// Gives the outcomes for IPv4 and for IPv6.
+pub async fn exchange(
+    server: SocketAddr,
+    name: &Name,
+    conf: &ResolvConf,
+    timeout: Duration,
+) -> [Result<Reply, Fault>; 2] {
+    let mut questions = [RecordType::A, RecordType::AAAA].map(|family| Question::new(name, family, conf));
+    if conf.no_aaaa {
+        questions[1].outcome = Some(Ok(Reply::NoAddress));
+    }
+    let mut use_tcp = conf.use_tcp;
+    let mut fault = loop {
+        let talk = async { talk(Socket::open(server, use_tcp).await?, &mut questions, conf).await };
+        match tokio::time::timeout(timeout, talk).await {
+            Ok(Ok(End::Truncated)) => use_tcp = true,
+            Ok(Err(error)) => break Some(if use_tcp { Fault::Tcp(error) } else { Fault::Io(error) }),
+            Ok(Ok(End::Answered)) | Err(_) => break None,
+        }
+    };
+    questions.map(|question| {
+        question.outcome.unwrap_or_else(|| Err(fault.take().unwrap_or(Fault::Timeout(timeout))))
+    })
+}
+
+enum End {
+    Answered,
+    Truncated,
+}
+
+async fn talk(mut socket: Socket, questions: &mut [Question], conf: &ResolvConf) -> io::Result<End> {
+    for batch in questions.chunks_mut(if conf.single_request { 1 } else { 2 }) {
+        for question in batch.iter().filter(|question| question.is_open()) {
+            socket.send(&question.message.to_vec().map_err(io::Error::other)?).await?;
+        }
+        while batch.iter().any(Question::is_open) {
+            let bytes = socket.receive().await?;
+            // A truncated message may end in the middle of a record, so its header is read alone.
+            let Ok(Header { metadata, .. }) = Header::from_bytes(&bytes) else { continue };
+            let is_for = |question: &&mut Question| {
+                question.is_open()
+                    && question.message.metadata.id == metadata.id
+                    && metadata.message_type == MessageType::Response
+            };
+            for question in batch.iter_mut().filter(is_for) {
+                if metadata.truncation && matches!(socket, Socket::Udp(_)) {
+                    return Ok(End::Truncated);
+                }
+                question.outcome = question.read(&bytes);
+            }
+        }
+    }
+    Ok(End::Answered)
+}
+
+struct Question {
+    message: Message,
+    family: RecordType,
+    outcome: Option<Result<Reply, Fault>>,
+}
+
+impl Question {
+    fn new(name: &Name, family: RecordType, conf: &ResolvConf) -> Self {
+        let mut message = Message::query();
+        message.metadata.recursion_desired = true;
+        message.add_query(Query::query(name.clone(), family));
+        if conf.edns0 {
+            let mut edns = Edns::new();
+            edns.set_max_payload(EDNS_PAYLOAD);
+            message.set_edns(edns);
+        }
+        Self { message, family, outcome: None }
+    }
+
+    fn is_open(&self) -> bool {
+        self.outcome.is_none()
+    }
+
+    /// `None` for the answer to some other question.
+    fn read(&self, bytes: &[u8]) -> Option<Result<Reply, Fault>> {
+        let Ok(response) = Message::from_vec(bytes) else { return Some(Err(Fault::Malformed)) };
+        let (metadata, answers) = (response.metadata, &response.answers);
+        let is_error = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+        // Some servers leave the question out of an error.
+        if response.queries != self.message.queries && !(is_error && response.queries.is_empty()) {
+            return None;
+        }
+        // The server has followed any aliases, and the records that it passed limit the TTL too.
+        let of_family = answers.iter().filter(|record| record.record_type() == self.family);
+        let addresses: Vec<_> = of_family.filter_map(|record| record.data.ip_addr()).collect();
+        let ttl = answers.iter().map(|record| Duration::from_secs(record.ttl.into())).min();
+        Some(match (metadata.response_code, ttl) {
+            (code, _) if is_error => Err(Fault::Code(code)),
+            (ResponseCode::NXDomain, _) => Ok(Reply::NoSuchName),
+            (_, Some(_)) if addresses.is_empty() => Ok(Reply::EmptyAlias),
+            (_, Some(ttl)) => Ok(Reply::Addresses(addresses, ttl)),
+            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(Reply::NoAddress),
+            (_, None) => Err(Fault::NoRecursion),
+        })
+    }
+}
+
+enum Socket {
+    Udp(UdpSocket),
+    Tcp(TcpStream),
+}
+
+impl Socket {
+    /// Each exchange has a new source port, which a forger would have to guess along with the id.
+    async fn open(server: SocketAddr, use_tcp: bool) -> io::Result<Self> {
+        if use_tcp {
+            let stream = TcpStream::connect(server).await?;
+            stream.set_nodelay(true)?;
+            return Ok(Self::Tcp(stream));
+        }
+        let any: IpAddr =
+            if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).await?;
+        socket.connect(server).await?;
+        Ok(Self::Udp(socket))
+    }
+
+    async fn send(&mut self, message: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Udp(socket) => socket.send(message).await.map(drop),
+            Self::Tcp(stream) => {
+                stream.write_all(&[&(message.len() as u16).to_be_bytes()[..], message].concat()).await
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> io::Result<Vec<u8>> {
+        let mut message = Vec::with_capacity(LARGEST_DATAGRAM);
+        match self {
+            Self::Udp(socket) => socket.recv_buf(&mut message).await?,
+            Self::Tcp(stream) => {
+                message.resize(stream.read_u16().await?.into(), 0);
+                stream.read_exact(&mut message).await?
+            }
+        };
+        Ok(message)
+    }
+}
