@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -65,6 +66,34 @@ pub fn search_ports_in_order(socket: &Socket) {
 /// Has sends block once this much waits to go out. Bytes in flight don't count, so a long path stays full.
 pub fn limit_unsent(socket: &Socket, bytes: u32) {
     let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes);
+}
+
+/// The shortest that the kernel has seen on this connection.
+pub fn least_round_trip(socket: &Socket) -> Option<Duration> {
+    tcp_info(socket)
+        .filter(|info| info.tcpi_snd_mss > 0)
+        .map(|info| Duration::from_micros(info.tcpi_min_rtt.into()))
+}
+
+/// The most that [`fix_window`] can give, or zero if that isn't known.
+pub fn largest_window() -> u32 {
+    static LIMIT: LazyLock<Option<u32>> = LazyLock::new(|| {
+        // The kernel cuts a larger size down without a word, and reports twice what it has taken.
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).ok()?;
+        socket.set_recv_buffer_size(1 << 29).ok()?;
+        (socket.recv_buffer_size().ok()? / 2).try_into().ok()
+    });
+    LIMIT.unwrap_or(0)
+}
+
+/// Sets the receive buffer's size, or with `None` leaves it to the kernel's tuning again.
+pub fn fix_window(socket: &Socket, bytes: Option<u32>) {
+    let _ = match bytes {
+        // The clamp would otherwise stay where the tuning left it. The buffer, which the kernel doubles, is the real bound.
+        Some(bytes) => set_option(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes)
+            .and_then(|()| set_option(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, 2 * bytes)),
+        None => set_option(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, 0),
+    };
 }
 
 fn set_option(socket: &Socket, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {

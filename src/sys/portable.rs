@@ -39,6 +39,16 @@ pub fn search_ports_in_order(_: &Socket) {}
 
 pub fn limit_unsent(_: &Socket, _: u32) {}
 
+pub fn least_round_trip(_: &Socket) -> Option<Duration> {
+    None
+}
+
+pub fn largest_window() -> u32 {
+    0
+}
+
+pub fn fix_window(_: &Socket, _: Option<u32>) {}
+
 pub fn delay_acks(_: &Socket) -> io::Result<()> {
     Ok(())
 }

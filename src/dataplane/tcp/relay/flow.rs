@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
+use super::buffers::Buffers;
 use super::closing::{Direction, Sink, SourceEnd};
 use super::pace::Pace;
 use super::peer::Peer;
@@ -27,6 +28,7 @@ pub struct Flow {
     held: Held,
     end: Option<SourceEnd>,
     pace: Pace,
+    buffers: Buffers,
     /// Bytes thrown away because the sink was broken.
     lost: u32,
     pub delivered: u64,
@@ -35,7 +37,7 @@ pub struct Flow {
 impl Flow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
         let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
-        Self { held, end: None, pace: Pace::Small, lost: 0, delivered }
+        Self { held, end: None, pace: Pace::Small, buffers: Buffers::Untouched, lost: 0, delivered }
     }
 
     pub fn direction(&self, sink: &Peer) -> Direction {
@@ -78,6 +80,9 @@ impl Flow {
         self.observe_pace(source, now);
         let mut moved = 0;
         while cause == Cause::Turn || !self.is_bulk() {
+            if self.is_bulk() {
+                self.buffers.fit(source.socket(), sink.socket(), self.delivered);
+            }
             self.send_held(sink, scratch);
             if !self.can_read(source) || moved >= scratch.quantum(now) {
                 break;
@@ -151,9 +156,6 @@ impl Flow {
             Received::Reset => return self.end_with(SourceEnd::Reset),
         };
         self.pace.on_copy(len);
-        if self.is_bulk() {
-            sink.limit_unsent();
-        }
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
         let sent = if sink.state.is_broken() {

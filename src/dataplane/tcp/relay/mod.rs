@@ -3,6 +3,7 @@
 //! [`Relay`] is a state machine: it is told which sockets are ready and what time it is, and it
 //! knows nothing of what drives it.
 
+mod buffers;
 mod closing;
 mod flow;
 mod idle;

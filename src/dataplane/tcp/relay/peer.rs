@@ -16,10 +16,6 @@ pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
-/// The kernel grows a receive buffer by how fast it is read. If a stalled sink's send queue could swallow megabytes at
-/// once, the source's buffer would grow to match, and then fill up too.
-const MAX_UNSENT: u32 = 256 << 10;
-
 pub struct Peer {
     socket: Socket,
     pub(super) state: SocketState,
@@ -27,12 +23,11 @@ pub struct Peer {
     pub watched: Option<Watch>,
     /// Given at registration, to tell this socket's events from those of earlier ones.
     pub serial: u32,
-    limits_unsent: bool,
 }
 
 impl Peer {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, state: SocketState::default(), watched: None, serial: 0, limits_unsent: false }
+        Self { socket, state: SocketState::default(), watched: None, serial: 0 }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -144,13 +139,6 @@ impl Peer {
     pub(super) fn shut(&mut self) {
         if self.state.shut() {
             let _ = self.socket.shutdown(Shutdown::Write);
-        }
-    }
-
-    /// For the sink of a bulk flow. Other connections save the system call.
-    pub(super) fn limit_unsent(&mut self) {
-        if !std::mem::replace(&mut self.limits_unsent, true) {
-            sys::limit_unsent(&self.socket, MAX_UNSENT);
         }
     }
 
