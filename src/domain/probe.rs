@@ -20,7 +20,7 @@ use crate::pki::Certificate;
 use crate::pki::tls;
 use crate::sys;
 use crate::upstream::ProbeTarget;
-use crate::upstream::probe::{ask_for_tls, connect, handshake};
+use crate::upstream::probe::{ask_for_tls, connect, handshake, was_accepted};
 
 /// For the connect and the handshake.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -80,7 +80,8 @@ impl Probe<'_> {
         };
         let opened = timeout(DEADLINE, open).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
         let Some(der) = shown.get() else {
-            return Err(opened.err().unwrap_or_else(|| io::Error::other("it showed no certificate")));
+            let error = opened.err().unwrap_or_else(|| io::Error::other("it showed no certificate"));
+            return Err(if self.target.proxy.is_some() { blame_header(error) } else { error });
         };
         let was_asked = asked.0.load(Relaxed);
         let mut clients = if was_asked { ClientCheck::Unproven } else { ClientCheck::NeverAsks };
@@ -125,6 +126,16 @@ impl Probe<'_> {
             .strip_prefix("HTTP/1.")
             .and_then(|rest| rest.get(2..)?.parse().ok()))
     }
+}
+
+/// A workload that expects no PROXY header takes it for a bad hello.
+fn blame_header(error: io::Error) -> io::Error {
+    if tls::cause(&error).is_none() && !was_accepted(&error) && error.kind() != io::ErrorKind::UnexpectedEof {
+        return error;
+    }
+    io::Error::other(format!(
+        "{error}; it was sent a PROXY header, which a sidecar takes only with `--accept-proxy-protocol`"
+    ))
 }
 
 fn is_alert(error: &io::Error) -> bool {

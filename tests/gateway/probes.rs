@@ -113,3 +113,14 @@ fn nginx_that_refuses_in_http_is_told_apart_from_one_that_serves_anybody() {
         gateway.wait_for_outcome("denied", 1);
     }
 }
+
+#[test]
+fn a_workload_that_takes_no_proxy_header_is_given_the_sidecars_flag() {
+    let (address, workload) = (free_address(), plain_workload());
+    let route = Manifest::route("api", [Rule::host(HOST).to("api")]).meta("namespace", "dev");
+    let deployment = Manifest::deployment("api", [address]).spec("proxyProtocol", "v2");
+    let gateway =
+        Gateway::options().builtin_ca().start(yaml![route, deployment, Domain::new("api", HOST).alone()]);
+    let _sidecar = Sidecar::start_at(address, &gateway.pair_folder("api"), &workload, &[]);
+    gateway.wait_for_domain("api", "Provisioning", "--accept-proxy-protocol");
+}
