@@ -2,15 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use instant_acme::LetsEncrypt;
 
 use super::failure::Failure;
 use crate::domain::Settings;
-use crate::domain::issuer::AcmeSettings;
+use crate::domain::issuer::{AcmeSettings, Binding, Proxy};
 use crate::domain::store::StateFolder;
 use crate::model::address::ListenAddr;
 use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
+
+const ACME_LISTEN: &str = ":80";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Domains")]
@@ -27,12 +30,12 @@ pub struct DomainFlags {
     #[arg(long, env = "SNIGATE_PLATFORM_CERT", value_name = "FILE")]
     platform_cert: Option<PathBuf>,
 
-    /// Order `custom` certificates here, agreeing to the CA's terms
+    /// Order `custom` certificates here, agreeing to the CA's terms: a URL, letsencrypt or letsencrypt-staging
     #[arg(long, env = "SNIGATE_ACME_DIRECTORY", value_name = "URL", value_parser = parse_directory)]
     acme_directory: Option<String>,
 
     /// Where HTTP-01 challenges are answered, with --acme-directory
-    #[arg(long, env = "SNIGATE_ACME_LISTEN", value_name = "ADDR", default_value = ":80")]
+    #[arg(long, env = "SNIGATE_ACME_LISTEN", value_name = "ADDR", default_value = ACME_LISTEN)]
     acme_listen: ListenAddr,
 
     /// Trust this for the ACME server [default: the system's roots]
@@ -42,6 +45,18 @@ pub struct DomainFlags {
     /// The contact of a new ACME account
     #[arg(long, env = "SNIGATE_ACME_EMAIL", value_name = "ADDRESS")]
     acme_email: Option<String>,
+
+    /// The key id for a CA that wants External Account Binding
+    #[arg(long, env = "SNIGATE_ACME_EAB_KID", value_name = "ID", requires = "acme_eab_hmac_file", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    acme_eab_kid: Option<String>,
+
+    /// A file with the HMAC key that goes with --acme-eab-kid, in base64
+    #[arg(long, env = "SNIGATE_ACME_EAB_HMAC_FILE", value_name = "FILE", requires = "acme_eab_kid")]
+    acme_eab_hmac_file: Option<PathBuf>,
+
+    /// Order certificates of this profile of the CA [default: the CA's choice]
+    #[arg(long, env = "SNIGATE_ACME_PROFILE", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    acme_profile: Option<String>,
 
     /// Run this with the folder of each new certificate, until it succeeds
     #[arg(long, env = "SNIGATE_ON_CERTIFICATE", value_name = "PROGRAM")]
@@ -85,12 +100,39 @@ impl DomainFlags {
 
     pub fn settings(&self) -> Result<Settings, Failure> {
         let roots = self.acme_ca.as_deref().map(read_roots).transpose()?;
-        let acme = self.acme_directory.clone().map(|directory| AcmeSettings {
+        self.warn_of_idle_flags();
+        let Some(directory) = self.acme_directory.clone() else { return Ok(self.offline_settings()) };
+        let binding = self.acme_eab_kid.clone().zip(self.acme_eab_hmac_file.as_deref());
+        let acme = AcmeSettings {
+            proxy: proxy_for(&directory)?,
             directory,
             roots,
             email: self.acme_email.clone(),
-        });
-        Ok(Settings { acme, ..self.offline_settings() })
+            binding: binding.map(|(kid, path)| read_binding(kid, path)).transpose()?,
+            profile: self.acme_profile.clone(),
+        };
+        Ok(Settings { acme: Some(acme), ..self.offline_settings() })
+    }
+
+    fn warn_of_idle_flags(&self) {
+        let acme = ("--acme-directory", self.acme_directory.is_some());
+        for (flag, is_given, (needed, has_it)) in [
+            ("--acme-listen", ACME_LISTEN.parse().ok() != Some(self.acme_listen), acme),
+            ("--acme-ca", self.acme_ca.is_some(), acme),
+            ("--acme-email", self.acme_email.is_some(), acme),
+            ("--acme-eab-kid", self.acme_eab_kid.is_some(), acme),
+            ("--acme-eab-hmac-file", self.acme_eab_hmac_file.is_some(), acme),
+            ("--acme-profile", self.acme_profile.is_some(), acme),
+            (
+                "--platform-cert",
+                self.platform_cert.is_some(),
+                ("--platform-domain", self.platform_domain.is_some()),
+            ),
+        ] {
+            if is_given && !has_it {
+                tracing::warn!("`{flag}` has no effect without `{needed}`");
+            }
+        }
     }
 }
 
@@ -122,15 +164,42 @@ fn read_roots(path: &Path) -> Result<rustls::RootCertStore, Failure> {
     Certificate::roots(&pem).map_err(|error| unusable(&error))
 }
 
+fn read_binding(kid: String, path: &Path) -> Result<Binding, Failure> {
+    let unusable = |why: &dyn std::error::Error| {
+        Failure::new(
+            format!("can't use {}: {why}", path.display()),
+            "give `--acme-eab-hmac-file` a file with the CA's HMAC key and nothing else",
+        )
+    };
+    let file = std::fs::read(path).map_err(|error| unusable(&error))?;
+    Binding::new(kid, &file).map_err(|error| unusable(&error))
+}
+
+fn proxy_for(directory: &str) -> Result<Option<Proxy>, Failure> {
+    let variable = |name: &str| {
+        let values = [name, &name.to_lowercase()].map(std::env::var_os).into_iter().flatten();
+        values.map(|value| value.to_string_lossy().trim().to_owned()).find(|value| !value.is_empty())
+    };
+    let (Some(url), Ok(directory)) = (variable("HTTPS_PROXY"), directory.parse()) else { return Ok(None) };
+    Proxy::new(url, variable("NO_PROXY").unwrap_or_default(), &directory).map_err(|error| {
+        Failure::new(error.to_string(), "write `http://HOST:PORT`, or name the ACME server in `NO_PROXY`")
+    })
+}
+
 fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::hostname::NameError> {
     Hostname::parse(text.strip_prefix("*.").unwrap_or(text))
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("write an https:// URL")]
+#[error("write an https:// URL, `letsencrypt` or `letsencrypt-staging`")]
 struct NotHttps;
 
 fn parse_directory(text: &str) -> Result<String, NotHttps> {
+    let text = match text {
+        "letsencrypt" => LetsEncrypt::Production.url(),
+        "letsencrypt-staging" => LetsEncrypt::Staging.url(),
+        url => url,
+    };
     let is_https = text.parse::<hyper::Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https"));
     is_https.then(|| text.to_owned()).ok_or(NotHttps)
 }
@@ -153,4 +222,22 @@ struct InvalidTrustDomain;
 fn parse_trust_domain(text: &str) -> Result<String, InvalidTrustDomain> {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-_".contains(&byte);
     (!text.is_empty() && text.bytes().all(allowed)).then(|| text.to_owned()).ok_or(InvalidTrustDomain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_a_known_name_or_an_https_url() {
+        for (text, url) in [
+            ("letsencrypt", Some("https://acme-v02.api.letsencrypt.org/directory")),
+            ("letsencrypt-staging", Some("https://acme-staging-v02.api.letsencrypt.org/directory")),
+            ("https://ca.test/dir", Some("https://ca.test/dir")),
+            ("http://ca.test/dir", None),
+            ("letsencrypt-test", None),
+        ] {
+            assert_eq!(parse_directory(text).ok().as_deref(), url);
+        }
+    }
 }

@@ -53,7 +53,7 @@ pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
         .map_err(unusable_ca)?;
     let files = [(CERTIFICATE, certificate), (KEY, key.serialize_pem()), (CA_CERTIFICATE, authority.pem)];
     let files = files.into_iter().map(|(name, pem)| (name.to_owned(), pem.into())).collect();
-    write_atomically(&flags.out, &files, flags.state.key_group)
+    write_atomically(&flags.out, &files, store.access_for(&flags.out))
         .map_err(Failure::system(&format!("write to {:?}", flags.out)))?;
     print(format_args!("{id}\n"));
     Ok(())

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::issuer::builtin::{self, CaError};
-use super::issuer::{Acme, Issuer, Job, Orders, Origin};
+use super::issuer::{Acme, Issuer, Job, LastTry, Orders, Origin, identifier};
 use super::reconcile::{Blocker, CertificateKind, CertificateState, Issued};
 use super::settings::Settings;
 use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::model::{Domain, Strategy};
-use crate::pki::{Certificate, CertificateError, Fingerprint, Request, RequestError, Subject, spiffe_id};
+use crate::pki::{Certificate, CertificateError, Request, RequestError, Subject, spiffe_id};
 use crate::sys::task::locked;
 
 /// Why what is stored can't be used.
@@ -58,8 +58,8 @@ pub struct Observer {
     pub settings: Settings,
     pub store: Arc<dyn Store>,
     acme: Option<Arc<Acme>>,
-    /// The built-in CA's fingerprint, at a stamp of its slot.
-    authority: Mutex<Option<(u64, Option<Fingerprint>)>>,
+    /// The built-in CA's certificate, at a stamp of its slot.
+    authority: Mutex<Option<(u64, Option<Certificate>)>>,
 }
 
 impl Observer {
@@ -89,6 +89,9 @@ impl Observer {
                     Ok(Some(job)) => Ok(job),
                     Ok(None) => {
                         Err(Blocker::External("waiting for the process that issues certificates".to_owned()))
+                    }
+                    Err(error @ StateError::Ca(CaError::NotYetValid { .. })) => {
+                        Err(Blocker::EarlyAuthority(error.to_string()))
                     }
                     Err(error) => Err(Blocker::Broken(error.to_string())),
                 }
@@ -140,7 +143,12 @@ impl Observer {
         // With its key damaged the CA can't issue, but what it has issued stays good.
         let issuer_id = match &issuer {
             Issuer::Builtin(_) => {
-                self.authority().map(|known| known.map(|fingerprint| fingerprint.as_str().to_owned()))
+                state.is_builtin = true;
+                let authority = self.authority();
+                if let Ok(Some(authority)) = &authority {
+                    builtin::check_start(authority, &*self.store)?;
+                }
+                authority.map(|known| known.map(|authority| authority.fingerprint.as_str().to_owned()))
             }
             Issuer::Acme(acme, _) => Ok(Some(acme.directory().to_owned())),
         };
@@ -170,13 +178,21 @@ impl Observer {
         {
             let unreadable = |_| StateError::DamagedAttempts { place: state.place.clone() };
             let orders: Orders = serde_json::from_slice(&note).map_err(unreadable)?;
-            state.attempts = (orders.subject == Job::order_subject(acme, host, request.as_ref()))
-                .then_some(orders.attempts);
+            let last_try = self.store.annotation(&slot, Annotation::LastTry)?;
+            let last_try = last_try
+                .and_then(|note| serde_json::from_slice::<LastTry>(&note).ok())
+                .filter(|last_try| last_try.retry_at == orders.attempts.retry_at);
+            state.tried_at = last_try.as_ref().map(|last_try| last_try.at);
+            let is_unchanged = orders.subject == Job::order_subject(acme, host, request.as_ref())
+                && last_try.is_none_or(|last_try| last_try.settings == *acme.settings_digest());
+            state.attempts = is_unchanged.then_some(orders.attempts);
         }
         if !self.store.is_writer()? {
             return Ok(None);
         }
+        let is_from_acme = state.current.is_some() && !state.is_builtin;
         Ok(Some(Job {
+            replaces: files.get(CERTIFICATE).filter(|_| is_from_acme).and_then(|chain| identifier(chain)),
             slot,
             issuer,
             request,
@@ -185,13 +201,13 @@ impl Observer {
         }))
     }
 
-    fn authority(&self) -> Result<Option<Fingerprint>, CaError> {
+    fn authority(&self) -> Result<Option<Certificate>, CaError> {
         let (stamp, mut cached) = (self.store.stamp(&StoreKey::Authority), locked(&self.authority));
-        if let Some((_, fingerprint)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
-            return Ok(fingerprint.clone());
+        if let Some((_, certificate)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
+            return Ok(certificate.clone());
         }
-        let fingerprint = builtin::open(&*self.store)?.map(|authority| authority.certificate.fingerprint);
-        Ok(cached.insert((stamp, fingerprint)).1.clone())
+        let certificate = builtin::open(&*self.store)?.map(|authority| authority.certificate);
+        Ok(cached.insert((stamp, certificate)).1.clone())
     }
 }
 

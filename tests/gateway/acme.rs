@@ -102,6 +102,7 @@ fn an_unanswerable_challenge_fails_backs_off_across_a_restart_and_recovers() {
     let _sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("app"), &workload, &[]);
     let failed = gateway.wait_for_domain("app", "Failed", "port 80 reaches `--acme-listen`");
     assert_eq!(failed["tlsStatus"], "Failed");
+    assert!(!gateway.folder.path("state/orders/dev/app/order.json").exists());
 
     let gateway = ordering_from(&pebble, pebble.challenges).start_in(gateway.kill());
     assert_eq!(gateway.wait_for_domain("app", "Failed", "the next try")["message"], failed["message"]);

@@ -7,6 +7,7 @@ use std::process::Command;
 use crate::harness::*;
 
 const HOST: &str = "api.test";
+const NOBODY: u32 = 65534;
 const PAIR: &str = "state/certificates/dev/api";
 
 /// A Domain whose workload is down.
@@ -210,4 +211,64 @@ fn an_upgrade_hands_over_the_lock_and_denies_no_enforced_connection() {
     assert!(gateway.process.is_running(), "the old process is to stay for its connection");
     assert_eq!(tls::get(&mut held).unwrap(), b"hello");
     assert_eq!(gateway.certificate("api"), first);
+}
+
+#[test]
+fn a_start_with_a_key_group_shares_the_workloads_keys_that_are_stored() {
+    let group = if rustix::process::geteuid().is_root() { 4242 } else { rustix::process::getegid().as_raw() };
+    let gateway = issued(Gateway::options());
+    let (first, folder) = (gateway.certificate("api"), gateway.kill());
+    folder.write("private", "");
+    fs::set_permissions(folder.path("private"), fs::Permissions::from_mode(0o600)).unwrap();
+    folder.link("state/certificates/dev/linked/tls.key", "../../../../private");
+
+    let gateway = Gateway::options().builtin_ca().args(&["--key-group", &group.to_string()]).start_in(folder);
+    let file = |name: &str| fs::metadata(gateway.folder.path(name)).unwrap();
+    let key = file(&format!("{PAIR}/tls.key"));
+    assert_eq!((key.mode() & 0o777, key.gid(), gateway.certificate("api")), (0o640, group, first));
+    assert_eq!(["state/ca/ca.key", "private"].map(|name| file(name).mode() & 0o777), [0o600; 2]);
+}
+
+/// A folder whose state folder belongs to `nobody`, and the options that run a gateway there as that user.
+fn owned_by_nobody(manifests: String) -> (Folder, Options) {
+    let folder = Folder::with(manifests);
+    fs::set_permissions(folder.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::create_dir(folder.path("state")).unwrap();
+    std::os::unix::fs::chown(folder.path("state"), Some(NOBODY), Some(NOBODY)).unwrap();
+    let options = Gateway::options().command(unprivileged(crate::machine::binary_for_nobody(&folder)));
+    (folder, options)
+}
+
+#[test]
+#[ignore = "needs root"]
+fn what_root_makes_in_the_state_folder_belongs_to_its_owner() {
+    let (folder, as_nobody) = owned_by_nobody(manifests("api"));
+    for out in ["state/extra/a", "outside"] {
+        folder.snigate(&["identity", "dev/a", "--state-dir", "state", "--out", out]).exits(0);
+    }
+    let gateway = Gateway::options().builtin_ca().start_in(folder);
+    wait_until_issued(&gateway, "api");
+    let folder = gateway.kill();
+
+    let strangers =
+        run(Command::new("find").arg(folder.path("state")).args(["!", "-uid", &NOBODY.to_string()]));
+    assert_eq!(strangers.exits(0).stdout, "");
+    assert_eq!(fs::metadata(folder.path("outside/tls.key")).unwrap().uid(), 0);
+    folder.write(Folder::MAIN, manifests("new"));
+    wait_until_issued(&as_nobody.builtin_ca().start_in(folder), "new");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_key_group_that_we_are_not_in_is_reported_before_any_order() {
+    let ((folder, as_nobody), server) = (owned_by_nobody(manifests("api")), Backend::manual());
+    folder.write("ca.crt", tls::Authority::generate().pem());
+    let gateway = as_nobody
+        .stateful()
+        .args(&["--acme-directory", &format!("https://{}/dir", server.address), "--acme-ca", "ca.crt"])
+        .args(&["--acme-listen", &free_address().to_string(), "--key-group", "4242"])
+        .start_in(folder);
+    gateway.wait_for_log("isn't in the `--key-group`");
+    gateway.wait_for_domain("api", "Failed", "add snigate's user to that group");
+    server.assert_not_dialled();
 }

@@ -14,7 +14,7 @@ use crate::harness::*;
 const HOST: &str = "shop.test";
 
 /// A copy of the binary that `nobody` may run, in a folder that it may read.
-fn binary_for_nobody(folder: &Folder) -> std::path::PathBuf {
+pub fn binary_for_nobody(folder: &Folder) -> std::path::PathBuf {
     assert!(rustix::process::geteuid().is_root(), "this test needs root");
     fs::set_permissions(folder.path(""), Permissions::from_mode(0o755)).unwrap();
     // By another process, so that no child of this one holds the copy open for writing.

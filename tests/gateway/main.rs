@@ -11,6 +11,7 @@ mod harness;
 
 mod access_log;
 mod acme;
+mod acme_orders;
 mod admin;
 mod backends;
 mod check;
@@ -18,6 +19,9 @@ mod cli;
 mod demo;
 mod deploy;
 mod descriptors;
+// The date is changed by a library that only a dynamic binary loads.
+#[cfg(not(target_feature = "crt-static"))]
+mod domain_clock;
 mod domain_state;
 mod domains;
 mod drain;

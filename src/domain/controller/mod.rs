@@ -12,9 +12,12 @@ use tokio::task::{AbortHandle, JoinSet};
 
 pub use self::jobs::Context;
 use self::jobs::Targets;
+use super::clock::Clock;
 use super::delivery::{self, DeliveryError};
-use super::issuer::{IssueError, Job};
-use super::reconcile::{Action, Attempts, CertificateKind, CertificateState, Observed, Probes, reconcile};
+use super::issuer::{IssueError, Issuer, Job};
+use super::reconcile::{
+    Action, Attempts, CertificateKind, CertificateState, Observed, Probes, RenewalAdvice, reconcile,
+};
 use super::status::{Condition, Phase, Status};
 use crate::model::Claim;
 use crate::model::Domain;
@@ -49,6 +52,7 @@ enum JobError {
 enum Done {
     Job(Action, Result<(), JobError>),
     Probes(Targets, Probes),
+    Advice(Fingerprint, RenewalAdvice),
 }
 
 pub struct DomainController {
@@ -64,6 +68,11 @@ pub struct DomainController {
     /// The certificates that the store has had for this Domain, newest last.
     certificates: Vec<Fingerprint>,
     changed_at: Timestamp,
+    /// What the ACME server last said, and of which certificate.
+    advice: Option<(Fingerprint, RenewalAdvice)>,
+    /// The end of the stored back-off: as it is stored, and by the date as it is now.
+    back_off: Option<(Timestamp, Timestamp)>,
+    clock: Clock,
 }
 
 impl DomainController {
@@ -84,6 +93,9 @@ impl DomainController {
             probes: None,
             certificates: Vec::new(),
             changed_at: Timestamp::now(),
+            advice: None,
+            back_off: None,
+            clock: Clock::new(),
         }
     }
 
@@ -105,6 +117,7 @@ impl DomainController {
 
     /// Reconciles once, and gives the time until the next pass is due.
     fn step(&mut self) -> Duration {
+        self.follow_clock();
         let Assignment { domain, claim, workload } = self.assignment.borrow_and_update().clone();
         let mut jobs = HashMap::new();
         let workload = workload.filter(|_| matches!(claim, Claim::Mapped { .. }));
@@ -115,6 +128,7 @@ impl DomainController {
         // Jobs are aborted when the Route goes, or when this process may no longer write.
         let stopped = self.running.extract_if(|action, _| match action {
             Action::Issue(kind) | Action::Deliver(kind) => !jobs.contains_key(kind),
+            Action::AskRenewal => !jobs.contains_key(&CertificateKind::Certificate),
             Action::Probe => observed.is_none(),
         });
         for (_, task) in stopped {
@@ -136,6 +150,19 @@ impl DomainController {
         decision.requeue_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
     }
 
+    /// Moves every timer with a date that has been set, so that each still waits as long as it was to.
+    fn follow_clock(&mut self) {
+        let Some(jump) = self.clock.jump() else { return };
+        let timers = (self.failures.values_mut().map(|attempts| &mut attempts.retry_at))
+            .chain(self.probes.as_mut().map(|probes| &mut probes.at))
+            .chain(self.advice.as_mut().map(|(_, advice)| &mut advice.ask_at))
+            .chain(self.back_off.as_mut().map(|(_, end)| end))
+            .chain([&mut self.changed_at]);
+        for timer in timers {
+            *timer = timer.checked_add(jump).unwrap_or(*timer);
+        }
+    }
+
     /// `jobs` gets the job that would replace each certificate, unless that is blocked.
     fn observe(
         &mut self,
@@ -145,7 +172,7 @@ impl DomainController {
     ) -> Observed {
         let mut observe = |kind| {
             let (mut state, job) = self.context.observer.observe(domain, kind);
-            self.add_local_state(domain, kind, job.is_some(), &mut state);
+            self.add_local_state(domain, kind, job.as_ref(), &mut state);
             jobs.extend(job.map(|job| (kind, job)));
             state
         };
@@ -181,6 +208,12 @@ impl DomainController {
                     Done::Job(action, context.issue(&domain, job).await.map_err(JobError::from))
                 })
             }
+            Action::AskRenewal => {
+                let job = jobs.get(&CertificateKind::Certificate)?;
+                let Issuer::Acme(acme, _) = job.issuer.clone() else { return None };
+                let (id, about) = (job.replaces.clone()?, job.predecessors.first()?.clone());
+                self.tasks.spawn(async move { Done::Advice(about, acme.renewal_advice(&id).await) })
+            }
             Action::Deliver(kind) => {
                 let certificate = observed.state(kind)?.current.as_ref()?.certificate.clone();
                 self.tasks.spawn(async move {
@@ -198,15 +231,29 @@ impl DomainController {
         &mut self,
         domain: &Domain,
         kind: CertificateKind,
-        may_write: bool,
+        job: Option<&Job>,
         state: &mut CertificateState,
     ) {
+        if let Some(Attempts { retry_at, .. }) = &mut state.attempts {
+            // A try that is dated in the future was made before the date went back.
+            let ahead = state.tried_at.map(|at| at.duration_since(Timestamp::now()));
+            let end =
+                ahead.filter(|ahead| ahead.is_positive()).and_then(|ahead| retry_at.checked_sub(ahead).ok());
+            self.back_off.take_if(|(stored, _)| *stored != *retry_at);
+            *retry_at = self.back_off.get_or_insert((*retry_at, end.unwrap_or(*retry_at))).1;
+        }
         let failed_here = self.failures.get(&Action::Issue(kind));
         state.attempts =
             state.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
         let Some(issued) = &mut state.current else { return };
+        if job.is_some_and(|job| job.replaces.is_some()) {
+            let known = self.advice.as_ref().filter(|(about, _)| *about == issued.certificate.fingerprint);
+            let unasked = RenewalAdvice { renew_at: None, ask_at: Timestamp::MIN };
+            state.advice = Some(known.map_or(unasked, |(_, advice)| *advice));
+        }
         let observer = &self.context.observer;
-        if may_write && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
+        if job.is_some()
+            && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
         {
             state.undelivered = Some(self.failures.get(&Action::Deliver(kind)).cloned());
         }
@@ -237,7 +284,15 @@ impl DomainController {
     }
 
     fn finish(&mut self, done: Done) {
+        self.follow_clock();
         match done {
+            Done::Advice(about, mut advice) => {
+                self.running.remove(&Action::AskRenewal);
+                // A question that failed leaves the last answer standing.
+                let earlier = self.advice.take().filter(|(known, _)| *known == about);
+                advice.renew_at = advice.renew_at.or(earlier.and_then(|(_, earlier)| earlier.renew_at));
+                self.advice = Some((about, advice));
+            }
             Done::Job(action, result) => {
                 self.running.remove(&action);
                 let earlier = self.failures.remove(&action).map_or(0, |attempts| attempts.failures);
@@ -253,7 +308,9 @@ impl DomainController {
                     );
                 }
             }
-            Done::Probes(targets, probes) => {
+            Done::Probes(targets, mut probes) => {
+                // The date may have gone back while they ran.
+                probes.at = probes.at.min(Timestamp::now());
                 self.running.remove(&Action::Probe);
                 let Assignment { domain, workload, .. } = self.assignment.borrow().clone();
                 if !targets.are_for(&domain) {

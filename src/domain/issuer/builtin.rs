@@ -5,7 +5,7 @@ use std::io;
 use jiff::Timestamp;
 
 use crate::domain::store::{CA_CERTIFICATE, CA_KEY, Files, Store, StoreKey};
-use crate::pki::{Authority, AuthorityError};
+use crate::pki::{Authority, AuthorityError, Certificate};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CaError {
@@ -15,6 +15,10 @@ pub enum CaError {
         "the CA in {place} is damaged: {damage}; restore it, or remove it whole for a new one that no client trusts yet"
     )]
     Damaged { place: String, damage: CaDamage },
+    #[error(
+        "the CA in {place} is not valid before {not_before}, so clients refuse all that it signs; set this machine's clock, or if the CA was made while the date was ahead, remove it whole for a new one that no client trusts yet"
+    )]
+    NotYetValid { place: String, not_before: Timestamp },
     #[error(transparent)]
     Generate(rcgen::Error),
     #[error("can't store a new CA: {0}")]
@@ -41,8 +45,17 @@ pub fn open(store: &dyn Store) -> Result<Option<Authority>, CaError> {
     opened.map(Some).map_err(|damage| CaError::Damaged { place: store.place(&StoreKey::Authority), damage })
 }
 
+pub fn check_start(authority: &Certificate, store: &dyn Store) -> Result<(), CaError> {
+    let not_before = authority.not_before;
+    if not_before > Timestamp::now() {
+        return Err(CaError::NotYetValid { place: store.place(&StoreKey::Authority), not_before });
+    }
+    Ok(())
+}
+
 pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
     if let Some(authority) = open(store)? {
+        check_start(&authority.certificate, store)?;
         return Ok(authority);
     }
     let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;

@@ -4,12 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use instant_acme::CertificateIdentifier;
 use jiff::Timestamp;
 use rcgen::{KeyPair, PublicKeyData};
 
-use super::acme::{Acme, OrderError};
+use super::acme::Acme;
+use super::acme_error::OrderError;
+use super::acme_order::Wanted;
 use super::builtin::{self, CaError};
-use super::records::{Orders, Origin};
+use super::records::{LastTry, OpenOrder, Orders, Origin};
 use crate::domain::reconcile::Attempts;
 use crate::domain::store::{Annotation, CA_CERTIFICATE, CERTIFICATE, Files, KEY, ORIGIN, Store, StoreKey};
 use crate::model::hostname::Hostname;
@@ -32,13 +35,17 @@ pub enum IssueError {
     #[error(transparent)]
     Signing(#[from] AuthorityError),
     #[error(transparent)]
-    Order(#[from] Box<OrderError>),
+    Order(#[from] OrderError),
     #[error(transparent)]
     Unreadable(#[from] CertificateError),
     #[error("the CA's certificate is for another name or key, or has expired; check this machine's clock")]
     NotAsRequested,
     #[error("can't record the order: {0}")]
     Record(io::Error),
+    #[error("the record of the open order for {place} is damaged; remove its {}", Annotation::Order.name())]
+    DamagedOrder { place: String },
+    #[error(transparent)]
+    KeyAccess(io::Error),
     #[error("can't store the certificate: {0}")]
     Store(io::Error),
 }
@@ -56,6 +63,8 @@ pub struct Job {
     pub request: Option<Request>,
     /// The stored certificate that this is to replace, and those before it, newest first.
     pub predecessors: Vec<Fingerprint>,
+    /// What an ACME server knows the stored certificate by, if it issued that.
+    pub replaces: Option<CertificateIdentifier<'static>>,
     pub failures: u32,
 }
 
@@ -68,14 +77,23 @@ impl Job {
 
     /// A failed ACME order is no error here: it is recorded in the store, with its back-off.
     pub async fn run(self, store: Arc<dyn Store>) -> Result<(), IssueError> {
-        let key = match &self.request {
+        if self.request.is_none() {
+            let store = store.clone();
+            blocking(move || store.check_key_access()).await.map_err(IssueError::KeyAccess)?;
+        }
+        match self.issuer.clone() {
+            Issuer::Builtin(subject) => {
+                blocking(move || self.sign(&subject, &self.new_key()?, &*store)).await
+            }
+            Issuer::Acme(acme, host) => self.order_with_back_off(&acme, &host, &store).await,
+        }
+    }
+
+    fn new_key(&self) -> Result<SubjectKey, rcgen::Error> {
+        Ok(match &self.request {
             Some(request) => SubjectKey::Requested(request.clone()),
             None => SubjectKey::Generated(Box::new(tls::new_key()?)),
-        };
-        match self.issuer.clone() {
-            Issuer::Builtin(subject) => blocking(move || self.sign(&subject, &key, &*store)).await,
-            Issuer::Acme(acme, host) => self.order_with_back_off(&acme, &host, &key, &store).await,
-        }
+        })
     }
 
     fn sign(&self, subject: &Subject, key: &SubjectKey, store: &dyn Store) -> Result<(), IssueError> {
@@ -87,42 +105,90 @@ impl Job {
         store.write(&self.slot, files).map_err(IssueError::Store)
     }
 
+    /// Once the certificate is in the open order's record, storing it is tried without the CA and its back-off.
     async fn order_with_back_off(
         &self,
         acme: &Acme,
         host: &Hostname,
-        key: &SubjectKey,
         store: &Arc<dyn Store>,
     ) -> Result<(), IssueError> {
-        let subject = Self::order_subject(acme, host, self.request.as_ref());
         let _permit = acme.permit().await;
-        // An order counts as failed until it has succeeded, so that a crash loop backs off too.
-        self.record_attempt(subject.clone(), None, store).await?;
-        match self.order(acme, host, key, store).await {
-            Ok(()) => Ok(()),
-            Err(error) => self.record_attempt(subject, Some(error), store).await,
+        let subject = Self::order_subject(acme, host, self.request.as_ref());
+        let (mut open, key) = self.open_order(&subject, &**store)?;
+        let chain = match open.chain.clone() {
+            Some(chain) => chain,
+            None => {
+                // An order counts as failed until it has succeeded, so that a crash loop backs off too.
+                self.record_attempt(acme, subject.clone(), None, store).await?;
+                let request = key.request(host)?;
+                let wanted =
+                    Wanted { slot: &self.slot, host, request: &request, replaces: self.replaces.as_ref() };
+                let chain = match acme.order(&wanted, &mut open, store).await {
+                    Ok(chain) => chain,
+                    Err(error) => return self.record_attempt(acme, subject, Some(error.into()), store).await,
+                };
+                // What isn't a certificate at all may have been garbled on its way, and is fetched again.
+                if let Err(error) = Certificate::from_pem(chain.as_bytes()) {
+                    return self.record_attempt(acme, subject, Some(error.into()), store).await;
+                }
+                open.chain = Some(chain.clone());
+                open.save(store, &self.slot).await.map_err(IssueError::Record)?;
+                chain
+            }
+        };
+        let (writer, slot) = (store.clone(), self.slot.clone());
+        match self.files(chain, &key, acme.directory().to_owned()) {
+            Ok(files) => {
+                let save = move || {
+                    writer.annotate(&slot, Annotation::Attempts, None)?;
+                    writer.annotate(&slot, Annotation::LastTry, None)?;
+                    writer.write(&slot, files)?;
+                    writer.annotate(&slot, Annotation::Order, None)
+                };
+                blocking(save).await.map_err(IssueError::Store)
+            }
+            Err(error) => {
+                let forget = move || writer.annotate(&slot, Annotation::Order, None);
+                blocking(forget).await.map_err(IssueError::Record)?;
+                self.record_attempt(acme, subject, Some(error), store).await
+            }
         }
     }
 
-    async fn order(
-        &self,
-        acme: &Acme,
-        host: &Hostname,
-        key: &SubjectKey,
-        store: &Arc<dyn Store>,
-    ) -> Result<(), IssueError> {
-        let chain = acme.order(host, &key.request(host)?, store).await?;
-        let files = self.files(chain, key, acme.directory().to_owned())?;
-        let (store, slot) = (store.clone(), self.slot.clone());
-        let save = move || {
-            store.write(&slot, files)?;
-            store.annotate(&slot, Annotation::Attempts, None)
+    /// The order that an earlier try left, with its key; else one that is yet to be placed.
+    fn open_order(&self, subject: &str, store: &dyn Store) -> Result<(OpenOrder, SubjectKey), IssueError> {
+        let damaged = || IssueError::DamagedOrder { place: store.place(&self.slot) };
+        let note = store.annotation(&self.slot, Annotation::Order).map_err(IssueError::Record)?;
+        let open: Option<OpenOrder> =
+            note.map(|note| serde_json::from_slice(&note)).transpose().map_err(|_| damaged())?;
+        // A kill may have left the record of a certificate that was stored.
+        let is_spent = |open: &OpenOrder| {
+            let fetched = open.chain.as_ref().and_then(|chain| Certificate::from_pem(chain.as_bytes()).ok());
+            fetched.is_some_and(|fetched| self.predecessors.contains(&fetched.fingerprint))
         };
-        blocking(save).await.map_err(IssueError::Store)
+        if let Some(open) = open.filter(|open| open.subject == subject && !is_spent(open)) {
+            let key = match (&self.request, open.key.as_deref().map(KeyPair::from_pem)) {
+                (Some(request), _) => SubjectKey::Requested(request.clone()),
+                (None, Some(Ok(key))) => SubjectKey::Generated(Box::new(key)),
+                (None, _) => return Err(damaged()),
+            };
+            return Ok((open, key));
+        }
+        let key = self.new_key()?;
+        let open = OpenOrder {
+            subject: subject.to_owned(),
+            key: key.private_pem(),
+            url: None,
+            profile: None,
+            chain: None,
+            saved_at: Timestamp::now(),
+        };
+        Ok((open, key))
     }
 
     async fn record_attempt(
         &self,
+        acme: &Acme,
         subject: String,
         error: Option<IssueError>,
         store: &Arc<dyn Store>,
@@ -133,14 +199,18 @@ impl Job {
             Some(IssueError::Order(error)) => error.retry_after(),
             _ => None,
         };
-        let attempts = Attempts {
-            failures: self.failures.saturating_add(1),
-            retry_at: (Timestamp::now() + pause).max(retry_after.unwrap_or_default()),
-            error: error.map(|error| error.to_string()),
-        };
-        let note = serde_json::to_vec(&Orders { subject, attempts }).ok();
+        let at = Timestamp::now();
+        let retry_at = at + pause.max(retry_after.unwrap_or_default());
+        let last_try = LastTry { settings: acme.settings_digest().clone(), at, retry_at };
+        let error = error.map(|error| error.to_string());
+        let attempts = Attempts { failures: self.failures.saturating_add(1), retry_at, error };
         let (store, slot) = (store.clone(), self.slot.clone());
-        blocking(move || store.annotate(&slot, Annotation::Attempts, note)).await.map_err(IssueError::Record)
+        let record = move || {
+            store.annotate(&slot, Annotation::LastTry, Some(serde_json::to_vec(&last_try)?))?;
+            let orders = serde_json::to_vec(&Orders { subject, attempts })?;
+            store.annotate(&slot, Annotation::Attempts, Some(orders))
+        };
+        blocking(record).await.map_err(IssueError::Record)
     }
 
     /// Refuses a certificate that isn't what was asked for, which would be ordered again at once.
@@ -161,9 +231,7 @@ impl Job {
             (CERTIFICATE.to_owned(), chain.into()),
             (ORIGIN.to_owned(), serde_json::to_vec(&origin).unwrap_or_default()),
         ]);
-        if let SubjectKey::Generated(key) = key {
-            files.insert(KEY.to_owned(), key.serialize_pem().into());
-        }
+        files.extend(key.private_pem().map(|pem| (KEY.to_owned(), pem.into())));
         Ok(files)
     }
 }
@@ -181,6 +249,13 @@ impl SubjectKey {
         match self {
             Self::Generated(key) => key.subject_public_key_info(),
             Self::Requested(request) => request.public_key.clone(),
+        }
+    }
+
+    fn private_pem(&self) -> Option<String> {
+        match self {
+            Self::Generated(key) => Some(key.serialize_pem()),
+            Self::Requested(_) => None,
         }
     }
 

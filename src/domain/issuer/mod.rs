@@ -2,10 +2,18 @@
 
 mod acme;
 mod acme_client;
+mod acme_error;
+mod acme_order;
+mod acme_settings;
 pub mod builtin;
 mod job;
 mod records;
+mod renewal_info;
 
-pub use self::acme::{Acme, AcmeSettings};
+pub use self::acme::Acme;
+pub use self::acme_settings::{AcmeSettings, Binding, Proxy};
 pub use self::job::{IssueError, Issuer, Job};
-pub use self::records::{Orders, Origin};
+#[cfg(feature = "kubernetes")]
+pub use self::records::is_forgotten;
+pub use self::records::{LastTry, Orders, Origin};
+pub use self::renewal_info::identifier;

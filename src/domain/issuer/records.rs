@@ -1,10 +1,15 @@
 //! What is stored about issuance, as JSON.
 
+use std::io;
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::reconcile::Attempts;
+use crate::domain::store::{Annotation, Store, StoreKey};
 use crate::pki::Fingerprint;
+use crate::sys::task::blocking;
 
 /// Stored with each certificate.
 #[derive(Serialize, Deserialize)]
@@ -24,4 +29,51 @@ pub struct Orders {
     pub subject: String,
     #[serde(flatten)]
     pub attempts: Attempts,
+}
+
+/// Stored beside [`Orders`], which the first release must still be able to read.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastTry {
+    /// A digest of the issuer's settings.
+    pub settings: Fingerprint,
+    pub at: Timestamp,
+    /// That of the [`Orders`] which this goes with.
+    pub retry_at: Timestamp,
+}
+
+/// An ACME order whose certificate isn't in its slot yet.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OpenOrder {
+    /// As in [`Orders`].
+    pub subject: String,
+    /// In PEM, unless the workload keeps it.
+    pub key: Option<String>,
+    /// Set once the order is placed.
+    pub url: Option<String>,
+    pub profile: Option<String>,
+    /// Set once the certificate is fetched.
+    pub chain: Option<String>,
+    pub saved_at: Timestamp,
+}
+
+impl OpenOrder {
+    pub async fn save(&mut self, store: &Arc<dyn Store>, slot: &StoreKey) -> io::Result<()> {
+        self.saved_at = Timestamp::now();
+        let (store, slot, note) = (store.clone(), slot.clone(), serde_json::to_vec(self)?);
+        blocking(move || store.annotate(&slot, Annotation::Order, Some(note))).await
+    }
+}
+
+/// A Domain that is still there tries again when its time comes, so an old note is of one that has gone.
+#[cfg(feature = "kubernetes")]
+pub fn is_forgotten(note: &[u8]) -> bool {
+    let is_older = |time: Timestamp, hours| {
+        Timestamp::now().duration_since(time) > jiff::SignedDuration::from_hours(hours)
+    };
+    serde_json::from_slice(note).is_ok_and(|note: Orders| is_older(note.attempts.retry_at, 1))
+        || serde_json::from_slice(note).is_ok_and(|note: LastTry| is_older(note.retry_at, 1))
+        // Longer than the longest back-off, and than CAs keep an order.
+        || serde_json::from_slice(note).is_ok_and(|note: OpenOrder| is_older(note.saved_at, 30 * 24))
 }

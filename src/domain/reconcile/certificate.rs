@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::observed::{Attempts, Blocker, CertificateKind, CertificateState, Issued};
+use super::observed::{Attempts, Blocker, CertificateKind, CertificateState, Issued, Probes};
 use super::readiness::Readiness;
 use super::schedule::{Action, Schedule};
 use crate::domain::status::Phase;
 
 /// However wide the window, renewal waits for the lifetime divided by this, so that it can't loop.
 const MIN_AGE_DIVISOR: u32 = 20;
+/// The same for the CA's advice, which may be about a revocation: two hours of 90 days.
+const MIN_ADVISED_AGE_DIVISOR: u32 = 1000;
 
 /// Schedules issuance, renewal and delivery. Gives the certificate if it is valid now.
 pub(super) fn reconcile_certificate<'a>(
@@ -25,7 +27,8 @@ pub(super) fn reconcile_certificate<'a>(
         .current
         .as_ref()
         .filter(|_| !state.new_key_requested)
-        .map_or(now, |issued| renewal_time(issued, window));
+        .filter(|issued| !(state.is_builtin && now < issued.certificate.not_before))
+        .map_or(now, |issued| renewal_time(issued, window, state.advice.and_then(|advice| advice.renew_at)));
     let retry_at = state.attempts.as_ref().map_or(now, |attempts| attempts.retry_at);
     schedule.at(due_at.max(retry_at), state.blocker.is_none().then_some(Action::Issue(kind)));
     let failure = |attempts: &Attempts| {
@@ -33,6 +36,9 @@ pub(super) fn reconcile_certificate<'a>(
     };
     let unissued = match (&state.blocker, state.attempts.as_ref().and_then(failure)) {
         (Some(Blocker::Broken(why)), _) => Readiness::new(Phase::Failed, "Damaged", why),
+        (Some(Blocker::EarlyAuthority(why)), _) => {
+            return Err(Readiness::new(Phase::Failed, "NotYetValid", why));
+        }
         (Some(Blocker::NoIssuer(why)), _) => Readiness::new(Phase::Pending, "NoIssuer", why),
         (_, Some(why)) => Readiness::new(Phase::Failed, "IssuanceFailed", why),
         (Some(Blocker::External(why)), None) => Readiness::new(Phase::Provisioning, "Issuing", why),
@@ -47,7 +53,18 @@ pub(super) fn reconcile_certificate<'a>(
             format!("the certificate in {} expired at {not_after}; {}", state.place, unissued.message),
         ));
     }
+    let not_before = issued.certificate.not_before;
+    if now < not_before {
+        schedule.at(not_before, None);
+        // Another CA's next certificate would start no earlier, so only our own is replaced.
+        let advice = if state.is_builtin { &unissued.message } else { "check this machine's clock" };
+        let why = format!("the certificate in {} is not valid before {not_before}; {advice}", state.place);
+        return Err(Readiness::new(Phase::Failed, "NotYetValid", why));
+    }
     schedule.at(not_after, None);
+    if let Some(advice) = state.advice {
+        schedule.at(advice.ask_at, Some(Action::AskRenewal));
+    }
     if unissued.phase == Phase::Failed && (due_at <= now || state.blocker.is_some()) {
         warnings.push(format!("it can't be renewed: {}", unissued.message));
     }
@@ -58,12 +75,26 @@ pub(super) fn reconcile_certificate<'a>(
     Ok(issued)
 }
 
+/// An earlier certificate counts as served only if its validity has begun.
+pub(super) fn served_too_early(probes: &Probes, place: &str, now: Timestamp) -> Option<Readiness> {
+    probes.results.iter().find_map(|(endpoint, result)| {
+        let not_before = result.as_ref().ok()?.certificate.not_before;
+        (now < not_before).then(|| {
+            let why = format!(
+                "{endpoint} serves a certificate that is not valid before {not_before}; have it load the one in {place}"
+            );
+            Readiness::new(Phase::Failed, "NotYetValid", why)
+        })
+    })
+}
+
 /// Renewal starts `window` before expiry. A third of the lifetime stands in for a window that is
-/// missing, or longer than the lifetime.
-fn renewal_time(issued: &Issued, window: Option<Duration>) -> Timestamp {
+/// missing, or longer than the lifetime. The CA's advice can only bring it forward.
+fn renewal_time(issued: &Issued, window: Option<Duration>, advised: Option<Timestamp>) -> Timestamp {
     let (start, end) = (issued.issued_at.max(issued.certificate.not_before), issued.certificate.not_after);
     let lifetime = end.duration_since(start).try_into().unwrap_or(Duration::ZERO);
     let window = window.filter(|window| *window < lifetime).unwrap_or(lifetime / 3);
-    let age = (lifetime - window).max(lifetime / MIN_AGE_DIVISOR).max(Duration::from_secs(1));
-    start.checked_add(age).unwrap_or(Timestamp::MAX)
+    let after = |age: Duration| start.checked_add(age.max(Duration::from_secs(1))).unwrap_or(Timestamp::MAX);
+    let usual = after((lifetime - window).max(lifetime / MIN_AGE_DIVISOR));
+    advised.map_or(usual, |advised| advised.max(after(lifetime / MIN_ADVISED_AGE_DIVISOR)).min(usual))
 }

@@ -8,10 +8,10 @@ mod workload;
 
 use jiff::Timestamp;
 
-use self::certificate::reconcile_certificate;
+use self::certificate::{reconcile_certificate, served_too_early};
 pub use self::observed::{
     Attempts, Blocker, CertificateKind, CertificateState, ClientCheck, Handshake, Issued, Observed,
-    ProbeError, Probes,
+    ProbeError, Probes, RenewalAdvice,
 };
 use self::readiness::Readiness;
 pub use self::schedule::Action;
@@ -65,12 +65,17 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
     let identity = observed.identity.as_ref().map(|identity| {
         reconcile_certificate(identity, CertificateKind::Identity, None, &mut schedule, &mut warnings)
     });
-    let (mut overall, settled) = match &certificate {
+    let (mut overall, mut settled) = match &certificate {
         Ok(issued) => assess_workload(domain, issued, observed, &mut schedule, &mut warnings),
         Err(readiness) => {
             (readiness.clone(), observed.probes.as_ref().is_some_and(Probes::all_demand_identity))
         }
     };
+    if let (Phase::Ready, Some(probes)) = (overall.phase, &observed.probes)
+        && let Some(fault) = served_too_early(probes, &observed.certificate.place, now)
+    {
+        (overall, settled) = (fault, false);
+    }
     if certificate.is_ok() || domain.mtls {
         schedule.at(next_probe(observed, domain.mtls, settled), Some(Action::Probe));
     }

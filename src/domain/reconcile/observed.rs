@@ -43,6 +43,12 @@ pub struct CertificateState {
     /// The workload has asked for a certificate for another key.
     pub new_key_requested: bool,
     pub attempts: Option<Attempts>,
+    /// When `attempts` was stored, if that is known.
+    pub tried_at: Option<Timestamp>,
+    /// The built-in CA issues it, so its dates come from this machine's clock.
+    pub is_builtin: bool,
+    /// Set while there is an ACME server to ask about the stored certificate.
+    pub advice: Option<RenewalAdvice>,
     /// Set while delivery is due, with the failed tries if there were any.
     pub undelivered: Option<Option<Attempts>>,
 }
@@ -55,6 +61,14 @@ pub struct Issued {
     pub predecessors: Vec<Fingerprint>,
 }
 
+/// What an ACME server has said of a certificate's renewal.
+#[derive(Clone, Copy, Debug)]
+pub struct RenewalAdvice {
+    pub renew_at: Option<Timestamp>,
+    /// When to ask again.
+    pub ask_at: Timestamp,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocker {
     /// No issuer is configured.
@@ -63,6 +77,8 @@ pub enum Blocker {
     External(String),
     /// Stored files can't be read or used until someone fixes them.
     Broken(String),
+    /// The built-in CA's own validity hasn't begun.
+    EarlyAuthority(String),
 }
 
 /// Failed tries in a row. It is stored for ACME orders, so that a restart doesn't forget them.
@@ -128,7 +144,7 @@ impl Observed {
 
     pub fn has_broken_certificate(&self) -> bool {
         let mut states = [&self.certificate].into_iter().chain(&self.identity);
-        states.any(|state| matches!(state.blocker, Some(Blocker::Broken(_))))
+        states.any(|state| matches!(state.blocker, Some(Blocker::Broken(_) | Blocker::EarlyAuthority(_))))
     }
 }
 

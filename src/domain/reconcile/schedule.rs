@@ -8,6 +8,8 @@ use super::observed::CertificateKind;
 pub enum Action {
     Issue(CertificateKind),
     Deliver(CertificateKind),
+    /// Asks the ACME server when to renew.
+    AskRenewal,
     Probe,
 }
 

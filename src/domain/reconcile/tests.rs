@@ -107,6 +107,30 @@ fn a_certificate_that_starts_at_the_end_of_time_is_not_renewed() {
 }
 
 #[test]
+fn a_certificate_that_is_not_yet_valid_is_not_ready_and_only_our_own_is_replaced() {
+    for is_builtin in [false, true] {
+        let mut observed = observed(-1, &[0]);
+        observed.certificate.is_builtin = is_builtin;
+        let Decision { status, actions, .. } = reconcile(&domain(), &MAPPED, Some(&observed), day(-1));
+        assert!(status.phase == Phase::Failed && status.message.contains("not valid before"), "{status:?}");
+        assert_eq!(actions.contains(&ISSUE), is_builtin);
+    }
+}
+
+#[test]
+fn the_cas_advice_only_brings_renewal_forward_and_never_to_the_moment_of_issue() {
+    for (advised, first_day) in [(10, 10), (80, 60), (-5, 1)] {
+        let renews = |at| {
+            let mut observed = observed(at, &[0]);
+            observed.certificate.advice =
+                Some(RenewalAdvice { renew_at: Some(day(advised)), ask_at: day(99) });
+            reconcile(&domain(), &MAPPED, Some(&observed), day(at)).actions.contains(&ISSUE)
+        };
+        assert_eq!((0..90).find(|at| renews(*at)), Some(first_day), "{advised}");
+    }
+}
+
+#[test]
 fn a_failed_renewal_waits_and_the_old_certificate_stays_ready() {
     let mut observed = observed(70, &[0]);
     observed.certificate.attempts =

@@ -30,6 +30,7 @@ pub struct Domains {
 
 impl Domains {
     pub fn new(settings: Settings, store: Arc<dyn Store>) -> Self {
+        store.share_stored_keys();
         let context = Arc::new(Context::new(Observer::new(settings, store)));
         Self { context, entries: Arc::default(), runtime: OnceLock::new() }
     }

@@ -8,12 +8,15 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 
+use super::access::Access;
 use super::record::StoredRecord;
 use super::versioned::{create_folders, detach, draft, write_atomically};
 use super::{
-    ACCOUNT, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey,
+    ACCOUNT, ACCOUNT_BINDING, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST,
+    Store, StoreKey,
 };
 use crate::sys::task::locked;
+use crate::telemetry::log::throttled;
 
 const FORMAT: &str = "1";
 /// Which Domain has each host.
@@ -62,11 +65,11 @@ impl StateFolder {
         self.record()?;
         self.while_writer(|| {
             // In this order, a kill between the two leaves no enforced host off the record.
-            replace(
+            self.replace(
                 &self.checked_root()?.join(ENFORCEMENT),
                 &serde_json::to_vec_pretty(&record.enforcement)?,
             )?;
-            replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(&record.claims)?)
+            self.replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(&record.claims)?)
         })
     }
 
@@ -88,7 +91,7 @@ impl StateFolder {
     fn created_root(&self) -> io::Result<&Path> {
         let root = self.checked_root()?;
         if !root.join("VERSION").exists() {
-            replace(&root.join("VERSION"), format!("{FORMAT}\n").as_bytes())?;
+            self.replace(&root.join("VERSION"), format!("{FORMAT}\n").as_bytes())?;
         }
         Ok(root)
     }
@@ -104,6 +107,49 @@ impl StateFolder {
         })
     }
 
+    /// An open order is kept out of the folder that its workload mounts, and may write to.
+    fn note_path(&self, slot: &StoreKey, note: Annotation) -> PathBuf {
+        match (&self.root, slot, note) {
+            (Some(root), StoreKey::Certificate(domain), Annotation::Order) => {
+                root.join(format!("orders/{domain}"))
+            }
+            _ => self.folder(slot),
+        }
+        .join(note.name())
+    }
+
+    fn access(&self) -> Access {
+        Access::new(self.root.as_deref(), self.key_group)
+    }
+
+    /// For files that go to `folder`, which may be outside the state folder.
+    pub fn access_for(&self, folder: &Path) -> Access {
+        let real = |path: &Path| {
+            std::path::absolute(path).ok()?.ancestors().find_map(|ancestor| ancestor.canonicalize().ok())
+        };
+        let holds_it =
+            |root: &&Path| real(folder).zip(real(root)).is_some_and(|(it, root)| it.starts_with(root));
+        Access::new(self.root.as_deref().filter(holds_it), self.key_group)
+    }
+
+    fn replace(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let (folder, access) = (path.parent().unwrap_or(path), self.access());
+        let mode = if path.ends_with(Annotation::Order.name()) { 0o600 } else { 0o644 };
+        let replace = || {
+            create_folders(folder, access)?;
+            let mut draft = tempfile::Builder::new()
+                .prefix("..draft-")
+                .permissions(fs::Permissions::from_mode(mode))
+                .tempfile_in(folder)?;
+            access.own_file(draft.as_file())?;
+            draft.write_all(content)?;
+            draft.as_file().sync_all()?;
+            draft.persist(path)?;
+            File::open(folder)?.sync_all()
+        };
+        replace().map_err(|error| named(path, error))
+    }
+
     fn while_writer(&self, write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         self.is_writer()?;
         match *self.lock.read().unwrap_or_else(PoisonError::into_inner) {
@@ -115,7 +161,7 @@ impl StateFolder {
     /// Takes no lock, since `snigate identity` may be first: a rename succeeds only onto nothing.
     fn create_authority(&self, files: &Files) -> io::Result<()> {
         let root = self.created_root()?;
-        let draft = draft(root, "..ca-", files, None)?;
+        let draft = draft(root, "..ca-", files, self.access())?;
         fs::rename(draft.path(), self.folder(&StoreKey::Authority))?;
         let _ = draft.keep();
         File::open(root)?.sync_all()
@@ -132,7 +178,7 @@ impl Store for StateFolder {
         let folder = self.folder(slot);
         let names: &[&str] = match slot {
             StoreKey::Authority => &[CA_CERTIFICATE, CA_KEY],
-            StoreKey::Account(_) => &[ACCOUNT],
+            StoreKey::Account(_) => &[ACCOUNT, ACCOUNT_BINDING],
             // Beside a request, the key is the workload's and not for us to read.
             _ if folder.join(REQUEST).exists() => &[CERTIFICATE, ORIGIN, REQUEST],
             _ => &[CERTIFICATE, KEY, ORIGIN, CA_CERTIFICATE],
@@ -176,23 +222,50 @@ impl Store for StateFolder {
                 if !files.contains_key(KEY) {
                     detach(&folder, KEY)?;
                 }
-                write_atomically(&folder, &files, self.key_group)
+                write_atomically(&folder, &files, self.access())
             }),
         }
         .map_err(|error| named(&folder, error))
     }
 
     fn annotation(&self, slot: &StoreKey, note: Annotation) -> io::Result<Option<Vec<u8>>> {
-        read(&self.folder(slot).join(note.name()), MAX_FILE_BYTES)
+        read(&self.note_path(slot, note), MAX_FILE_BYTES)
     }
 
     fn annotate(&self, slot: &StoreKey, note: Annotation, content: Option<Vec<u8>>) -> io::Result<()> {
-        let path = self.folder(slot).join(note.name());
+        let path = self.note_path(slot, note);
         self.while_writer(|| match content {
-            Some(content) => replace(&path, &content),
+            Some(content) => self.replace(&path, &content),
             None if path.exists() => fs::remove_file(&path),
             None => Ok(()),
         })
+    }
+
+    fn share_stored_keys(&self) {
+        let (Some(_), Ok(root)) = (self.key_group, self.checked_root()) else { return };
+        let access = self.access();
+        if let Some(group) = access.foreign_group() {
+            tracing::warn!(group, "snigate's user isn't in the `--key-group`; add it to that group");
+        }
+        let namespaces =
+            ["certificates", "identities"].into_iter().flat_map(|kind| subfolders(&root.join(kind)));
+        let slots = namespaces.flat_map(|namespace| subfolders(&namespace)).chain([root.join("platform")]);
+        // Beside a request, the key is the workload's.
+        for slot in slots.filter(|slot| !slot.join(REQUEST).exists()) {
+            for key in subfolders(&slot).into_iter().chain([slot]).map(|version| version.join(KEY)) {
+                if let Err(error) = access.share_stored(&key) {
+                    throttled!(warn, place = ?key, %error, "can't share a stored key");
+                }
+            }
+        }
+    }
+
+    fn check_key_access(&self) -> io::Result<()> {
+        if self.key_group.is_none() {
+            return Ok(());
+        }
+        let root = self.created_root()?;
+        self.access().share(&tempfile::tempfile_in(root).map_err(|error| named(root, error))?)
     }
 
     fn is_writer(&self) -> io::Result<bool> {
@@ -210,6 +283,10 @@ impl Store for StateFolder {
                 .mode(0o600)
                 .open(&path)
                 .map_err(|error| named(&path, error))?;
+            // A second name would make it some other file, which isn't ours to give away.
+            if file.metadata()?.nlink() == 1 {
+                self.access().own(&path).map_err(|error| named(&path, error))?;
+            }
             match file.try_lock() {
                 Ok(()) => *lock = Lock::Held(file),
                 Err(TryLockError::WouldBlock) => {}
@@ -264,20 +341,13 @@ fn read_json<T: serde::de::DeserializeOwned + Default>(path: &Path) -> io::Resul
     serde_json::from_slice(&bytes).map_err(|error| named(path, error.into()))
 }
 
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let replace = || {
-        create_folders(folder)?;
-        let mut draft = tempfile::Builder::new()
-            .prefix("..draft-")
-            .permissions(fs::Permissions::from_mode(0o644))
-            .tempfile_in(folder)?;
-        draft.write_all(content)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        File::open(folder)?.sync_all()
-    };
-    replace().map_err(|error| named(path, error))
+/// The folders in `parent`, without links to any.
+fn subfolders(parent: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+        .collect()
 }
 
 fn named(path: &Path, error: io::Error) -> io::Error {

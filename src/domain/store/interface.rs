@@ -13,6 +13,8 @@ pub const CA_KEY: &str = "ca.key";
 /// Who issued a certificate, and when.
 pub const ORIGIN: &str = "origin.json";
 pub const ACCOUNT: &str = "account.json";
+/// The `--acme-eab-kid` that an account was made with.
+pub const ACCOUNT_BINDING: &str = "eab-kid";
 
 /// Files that change together, by name.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -32,6 +34,9 @@ pub enum StoreKey {
 #[derive(Clone, Copy, Debug)]
 pub enum Annotation {
     Attempts,
+    LastTry,
+    /// It holds a key.
+    Order,
     Delivered,
 }
 
@@ -39,6 +44,8 @@ impl Annotation {
     pub fn name(self) -> &'static str {
         match self {
             Self::Attempts => "attempts.json",
+            Self::LastTry => "last-try.json",
+            Self::Order => "order.json",
             Self::Delivered => "delivered",
         }
     }
@@ -61,6 +68,14 @@ pub trait Store: Send + Sync {
     fn annotation(&self, slot: &StoreKey, note: Annotation) -> io::Result<Option<Vec<u8>>>;
 
     fn annotate(&self, slot: &StoreKey, note: Annotation, content: Option<Vec<u8>>) -> io::Result<()>;
+
+    /// At a start, makes the keys that are stored as readable as new ones will be.
+    fn share_stored_keys(&self) {}
+
+    /// Fails if a new key couldn't be made readable by its workload.
+    fn check_key_access(&self) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Whether this process is the one that writes; it becomes so if it can.
     fn is_writer(&self) -> io::Result<bool>;

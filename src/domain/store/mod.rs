@@ -1,5 +1,6 @@
 //! Where certificates, keys and records are kept: the state folder, or Kubernetes Secrets.
 
+mod access;
 mod folder;
 mod interface;
 mod record;
@@ -7,7 +8,8 @@ mod versioned;
 
 pub use folder::StateFolder;
 pub use interface::{
-    ACCOUNT, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey,
+    ACCOUNT, ACCOUNT_BINDING, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST,
+    Store, StoreKey,
 };
 pub use record::{Record, Recorded, StoredRecord};
 pub use versioned::write_atomically;

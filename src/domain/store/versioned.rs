@@ -3,17 +3,18 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, symlink};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use super::access::Access;
 use super::interface::{ACCOUNT, CA_KEY, Files, KEY};
 
 const CURRENT: &str = "..data";
 const VERSION_PREFIX: &str = "..version-";
 
-/// A kill at any moment leaves all the old files or all the new. `key_group` may read `tls.key`.
-pub fn write_atomically(folder: &Path, files: &Files, key_group: Option<u32>) -> io::Result<()> {
-    create_folders(folder)?;
+/// A kill at any moment leaves all the old files or all the new.
+pub fn write_atomically(folder: &Path, files: &Files, access: Access) -> io::Result<()> {
+    create_folders(folder, access)?;
     let through_current = |name: &str| Path::new(CURRENT).join(name);
     let is_ours =
         |name: &str| fs::read_link(folder.join(name)).is_ok_and(|target| target == through_current(name));
@@ -25,14 +26,14 @@ pub fn write_atomically(folder: &Path, files: &Files, key_group: Option<u32>) ->
             .map(|name| Ok((name.clone(), fs::read(folder.join(name))?)))
             .collect::<io::Result<_>>()?;
         set_aside_copied_link(folder)?;
-        publish(folder, &present, key_group)?;
+        publish(folder, &present, access)?;
     }
     // Until there is a version these lead nowhere, which reads as no file.
     for name in strays {
-        replace_link(&through_current(name), &folder.join(name))?;
+        replace_link(&through_current(name), &folder.join(name), access)?;
     }
     let previous = fs::read_link(folder.join(CURRENT)).ok();
-    let version = publish(folder, files, key_group)?;
+    let version = publish(folder, files, access)?;
 
     for entry in fs::read_dir(folder)?.flatten() {
         let name = PathBuf::from(entry.file_name());
@@ -70,42 +71,38 @@ fn set_aside_copied_link(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes a new version the current one, and gives its name.
-fn publish(folder: &Path, files: &Files, key_group: Option<u32>) -> io::Result<PathBuf> {
-    let draft = draft(folder, VERSION_PREFIX, files, key_group)?;
+fn publish(folder: &Path, files: &Files, access: Access) -> io::Result<PathBuf> {
+    let draft = draft(folder, VERSION_PREFIX, files, access)?;
     let version = PathBuf::from(draft.path().file_name().unwrap_or_default());
-    replace_link(&version, &folder.join(CURRENT))?;
+    replace_link(&version, &folder.join(CURRENT), access)?;
     let _ = draft.keep();
     File::open(folder)?.sync_all()?;
     Ok(version)
 }
 
 /// A new folder in `parent` whose files are on the disk. It is removed again unless it is kept.
-pub fn draft(
-    parent: &Path,
-    prefix: &str,
-    files: &Files,
-    key_group: Option<u32>,
-) -> io::Result<tempfile::TempDir> {
+pub fn draft(parent: &Path, prefix: &str, files: &Files, access: Access) -> io::Result<tempfile::TempDir> {
     let draft = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?;
     fs::set_permissions(draft.path(), Permissions::from_mode(0o755))?;
     for (name, content) in files {
         let mut file =
             File::options().write(true).create_new(true).mode(0o600).open(draft.path().join(name))?;
-        let mode = match (name.as_str(), key_group) {
-            (KEY, Some(group)) => fchown(&file, None, Some(group)).map(|()| 0o640)?,
-            (KEY | CA_KEY | ACCOUNT, _) => 0o600,
-            _ => 0o644,
-        };
-        file.set_permissions(Permissions::from_mode(mode))?;
+        let is_secret = [KEY, CA_KEY, ACCOUNT].contains(&name.as_str());
+        file.set_permissions(Permissions::from_mode(if is_secret { 0o600 } else { 0o644 }))?;
+        access.own_file(&file)?;
+        if name == KEY {
+            access.share(&file)?;
+        }
         file.write_all(content)?;
         file.sync_all()?;
     }
+    access.own(draft.path())?;
     File::open(draft.path())?.sync_all()?;
     Ok(draft)
 }
 
 /// Whatever the umask, a workload under another user can pass through them; keys have modes of their own.
-pub fn create_folders(folder: &Path) -> io::Result<()> {
+pub fn create_folders(folder: &Path, access: Access) -> io::Result<()> {
     let missing: Vec<_> = folder
         .ancestors()
         .take_while(|ancestor| !ancestor.as_os_str().is_empty() && !ancestor.exists())
@@ -113,14 +110,16 @@ pub fn create_folders(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     for made in missing {
         fs::set_permissions(made, Permissions::from_mode(0o755))?;
+        access.own(made)?;
     }
     Ok(())
 }
 
-fn replace_link(target: &Path, link: &Path) -> io::Result<()> {
+fn replace_link(target: &Path, link: &Path, access: Access) -> io::Result<()> {
     let draft = link.with_file_name("..link");
     let _ = fs::remove_file(&draft);
     symlink(target, &draft)?;
+    access.own(&draft)?;
     fs::rename(draft, link)
 }
 
@@ -141,12 +140,12 @@ mod tests {
         }
         fs::create_dir(folder.path().join(CURRENT)).unwrap();
         for round in ["one", "two", "three"] {
-            write_atomically(folder.path(), &files(&["tls.crt", KEY], round), None).unwrap();
+            write_atomically(folder.path(), &files(&["tls.crt", KEY], round), Access::default()).unwrap();
             assert_eq!([read("tls.crt"), read(KEY)], [Some(round.to_owned()), Some(round.to_owned())]);
         }
         assert_eq!(fs::metadata(folder.path().join(KEY)).unwrap().permissions().mode() & 0o777, 0o600);
 
-        write_atomically(folder.path(), &files(&["tls.crt"], "four"), None).unwrap();
+        write_atomically(folder.path(), &files(&["tls.crt"], "four"), Access::default()).unwrap();
         assert_eq!([read(KEY), read("tls.csr")], [None, Some("plain".to_owned())]);
         // The two files, `..data`, and two versions.
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 5);

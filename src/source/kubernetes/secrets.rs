@@ -11,20 +11,19 @@ use kube::api::PostParams;
 
 use super::cache::Key;
 use super::link::Link;
-use crate::domain::issuer::Orders;
+use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
 use crate::model::text::with_causes;
 use crate::pki::Fingerprint;
 
 /// Marks the Secrets that are ours to change.
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");
-/// Holds notes and pending challenges, in the gateway's namespace, where no tenant can change them.
+/// Holds notes, open orders and pending challenges, in the gateway's namespace, where no tenant can change them.
 const RECORDS: &str = "snigate-records";
 const CHALLENGE_PREFIX: &str = "challenge.";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// For the other replicas' watches to show a challenge that ours has shown.
 const REPLICA_LAG: Duration = Duration::from_secs(1);
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// Several orders may be changing the records at once.
 const CONFLICT_RETRIES: usize = 20;
 
@@ -222,12 +221,6 @@ impl Store for Secrets {
         self.set_record(&challenge_name(token), answer.map(String::into_bytes))
             .map(|()| std::thread::sleep(lag))
     }
-}
-
-/// A Domain that is still there tries again when its time comes, so an old note is of one that has gone.
-fn is_forgotten(record: &[u8]) -> bool {
-    serde_json::from_slice::<Orders>(record)
-        .is_ok_and(|orders| orders.attempts.retry_at < jiff::Timestamp::now() - FORGOTTEN_AFTER)
 }
 
 fn challenge_name(token: &str) -> String {

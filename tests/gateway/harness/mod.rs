@@ -17,6 +17,7 @@ mod net;
 mod pebble;
 mod peer;
 mod process;
+mod stand_in;
 pub mod tls;
 mod traffic;
 mod wait;
@@ -38,6 +39,7 @@ pub use self::net::{free_address, http, is_listening};
 pub use self::pebble::Pebble;
 pub use self::peer::{End, Peer, assert_same, flood, noise};
 pub use self::process::{Main, Process};
+pub use self::stand_in::{Message, StandIn};
 pub use self::traffic::Traffic;
 pub use self::wait::{PATIENCE, wait_for, wait_until};
 

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Folder, Process, free_address, is_listening, tls, wait_until};
 
 pub struct Pebble {
     pub process: Process,
+    pub api: SocketAddr,
     /// For `--acme-directory`.
     pub directory: String,
     /// For `--acme-ca`: what Pebble's own HTTPS is under.
@@ -26,13 +27,19 @@ pub struct Pebble {
 impl Pebble {
     #[track_caller]
     pub fn start(lifetime: Duration, challenges: SocketAddr) -> Self {
+        Self::start_with(lifetime, challenges, json!({}))
+    }
+
+    /// The same, with `fields` in its configuration.
+    #[track_caller]
+    pub fn start_with(lifetime: Duration, challenges: SocketAddr, fields: Value) -> Self {
         let [api, management, dns, dns_management, unused] = [(); 5].map(|()| free_address());
         let (folder, authority) = (Folder::empty(), tls::Authority::generate());
         let (certificate, key) = authority.issue_pem(&api.ip().to_string());
         folder.write("ca.crt", authority.pem());
         folder.write("tls.crt", certificate);
         folder.write("tls.key", key);
-        let config = json!({"pebble": {
+        let mut config = json!({"pebble": {
             "listenAddress": api,
             "managementListenAddress": management,
             "certificate": "tls.crt",
@@ -41,6 +48,7 @@ impl Pebble {
             "tlsPort": unused.port(),
             "certificateValidityPeriod": lifetime.as_secs(),
         }});
+        config["pebble"].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         folder.write("pebble.json", config.to_string());
 
         let dns_process = Process::spawn(
@@ -65,6 +73,7 @@ impl Pebble {
         folder.write("root.crt", tls::get_path(&mut client, "/roots/0").unwrap());
         Self {
             process,
+            api,
             directory: format!("https://{api}/dir"),
             ca_file: folder.path("ca.crt"),
             issuing_root: folder.path("root.crt"),

@@ -31,6 +31,12 @@ impl Process {
         let file = |name| File::create(output.path().join(name)).unwrap();
         // So that the default state folder is never the real one of whoever runs the tests.
         command.env("XDG_STATE_HOME", output.path()).env_remove("STATE_DIRECTORY");
+        // Nor does a request ever go to that person's proxy.
+        for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
+            if command.get_envs().all(|(set, _)| set != name) {
+                command.env_remove(name);
+            }
+        }
         command.stdin(Stdio::null());
         command.stdout(file("stdout")).stderr(file("stderr"));
         match command.spawn() {

@@ -1,6 +1,7 @@
 //! Domains as custom resources, with Pebble.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -274,6 +275,32 @@ fn a_leader_that_stops_gives_up_the_lease() {
 }
 
 /// Two replicas with both issuers, the Gateway `default/edge`, and the namespaces `dev` and `rival`.
+#[test]
+#[ignore = "needs a Kubernetes control plane, the Gateway API CRDs, Pebble and a network namespace"]
+fn the_next_replica_fetches_the_certificate_of_an_open_order() {
+    let Some(cluster) = shared::cluster() else { return };
+    cluster.apply(&[object("Namespace", "dev", Value::Null), edge(&[listener("all", 443, None)])]);
+    let (pebble, is_first) =
+        (Pebble::start(Duration::from_secs(3600), free_address()), AtomicBool::new(true));
+    let stand_in = StandIn::start(&pebble, move |request, pass| {
+        if request.target().starts_with("/certZ") && is_first.swap(false, Ordering::SeqCst) {
+            return Message::response(503, "").header("Retry-After: 7200");
+        }
+        pass()
+    });
+    let ([directory, ca], listen) = (stand_in.flags(), format!("--acme-listen={}", pebble.challenges));
+    let mut first = cluster.replica(1, &[&directory, &ca, &listen]);
+    cluster.apply(&[service("dev/api", pod_address()), domain("dev/api", "api.test", "custom")].concat());
+    wait_for_phase(&cluster, "dev/api", "Failed", "the CA answered 503");
+    first.process.signal(Signal::TERM);
+    first.process.wait();
+
+    // Its new setting ends the back-off.
+    let _second = cluster.replica(2, &[&directory, &ca, &listen, "--acme-email=ops@api.test"]);
+    assert_pair_matches(&mount(&cluster, "api-tls"));
+    assert_eq!((stand_in.issued(), pebble.orders()), (1, 1));
+}
+
 struct Installation {
     pebble: Pebble,
     leader: Gateway,
