@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             assert!(!rule.matches.is_empty() && !rule.destinations.is_empty());
             assert!(rule.destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
         }
-        for condition in route.rules.iter().flat_map(|rule| &rule.matches) {
+        for condition in route.rules.iter().flat_map(|rule| rule.matches.iter()) {
             for pattern in &condition.names {
                 let NamePattern::Exact(name) = pattern else { continue };
                 let alpn = AlpnList::from_ids(condition.alpn.iter().map(|id| id.as_bytes()));
