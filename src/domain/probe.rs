@@ -31,31 +31,33 @@ const HTTP_REFUSALS: [u16; 5] = [400, 401, 403, 495, 496];
 
 /// With `enforced` it waits to see whether the endpoint refuses a client without a certificate.
 pub async fn probe(target: &ProbeTarget, host: &Hostname, enforced: bool) -> io::Result<Handshake> {
-    let mut probe =
-        Probe { target, host, enforced, preamble: target.manner.postgres, alpn: &target.manner.alpn };
-    if !probe.preamble {
-        return probe.run().await;
+    let direct = Probe { target, host, enforced, preamble: false, alpn: &target.manner.alpn };
+    if !target.manner.postgres {
+        return direct.run().await;
     }
-    // Such an ingress lets in clients with and without the preamble, and the endpoint may speak to either or both.
-    let with_preamble = probe.run().await;
+    // Such an ingress lets in all three kinds of client. The endpoint need not speak to each, but must refuse each that it does.
     let postgresql = ["postgresql".into()];
-    probe.preamble = false;
-    match with_preamble {
-        Err(error) if sys::is_shortage(&error) => Err(error),
-        Err(first) => probe.run().await.map_err(|second| match sys::is_shortage(&second) {
-            true => second,
-            false => io::Error::other(format!("{second}; with PostgreSQL's preamble, {first}")),
-        }),
-        Ok(first) if enforced && first.demands_identity() => {
-            match (Probe { alpn: &postgresql, ..probe }).run().await {
-                Err(error) if !sys::is_shortage(&error) => Ok(first),
-                direct => direct,
+    let ways = [Probe { preamble: true, ..direct }, direct, Probe { alpn: &postgresql, ..direct }];
+    let (mut demanded, mut errors) = (None, Vec::new());
+    for way in ways {
+        match way.run().await {
+            Ok(handshake) if enforced && handshake.demands_identity() => demanded = Some(handshake),
+            Ok(handshake) => return Ok(handshake),
+            Err(error) if sys::is_shortage(&error) || error.kind() == io::ErrorKind::ConnectionRefused => {
+                return Err(error);
             }
+            // Silence doesn't show that such a client would be refused.
+            Err(error) if enforced && error.kind() == io::ErrorKind::TimedOut => return Err(error),
+            Err(error) => errors.push(error.to_string()),
         }
-        first => first,
     }
+    errors.truncate(2);
+    demanded.ok_or_else(|| {
+        io::Error::other(format!("with PostgreSQL's preamble, {}", errors.join("; without it, ")))
+    })
 }
 
+#[derive(Clone, Copy)]
 struct Probe<'a> {
     target: &'a ProbeTarget,
     host: &'a Hostname,

@@ -1,5 +1,6 @@
 //! What the endpoints of one pool share.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
@@ -49,8 +50,8 @@ pub struct BackendState {
     pub settings: Arc<Backend>,
     pub background: Arc<Background>,
     usual_connect_micros: AtomicU32,
-    /// A hello that an endpoint has answered. The gateway's own hellos copy its name and ALPN ids.
-    answered: Mutex<Option<Box<Hello>>>,
+    /// A hello, and the endpoint that answered it. The gateway's own hellos copy its name and ALPN ids.
+    answered: Mutex<Option<Box<(Hello, SocketAddr)>>>,
     wants_answered: AtomicBool,
 }
 
@@ -84,14 +85,20 @@ impl BackendState {
         }
     }
 
-    pub fn note_answered(&self, hello: &Hello) {
+    pub fn note_answered(&self, hello: &Hello, by: SocketAddr) {
         if self.wants_answered.load(Relaxed) && self.wants_answered.swap(false, Relaxed) {
-            *locked(&self.answered) = Some(Box::new(hello.clone()));
+            *locked(&self.answered) = Some(Box::new((hello.clone(), by)));
         }
     }
 
+    /// For when the endpoints change, since the one that answered may have gone.
+    pub fn forget_answered(&self) {
+        *locked(&self.answered) = None;
+        self.wants_answered.store(true, Relaxed);
+    }
+
     /// The next call gives a newer one, if any has been answered by then.
-    pub fn answered_hello(&self) -> Option<Hello> {
+    pub fn answered_hello(&self) -> Option<(Hello, SocketAddr)> {
         self.wants_answered.store(true, Relaxed);
         locked(&self.answered).as_deref().cloned()
     }

@@ -128,6 +128,7 @@ impl Endpoint {
     /// The pool that has most lately been filled with it has the settings to try it by.
     pub(super) fn join(&self, backend: &Arc<BackendState>) {
         self.pools.fetch_add(1, Relaxed);
+        backend.forget_answered();
         locked(&self.state).backend = backend.clone();
     }
 

@@ -101,7 +101,10 @@ impl Failover {
         if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
             return NextDial::Wait;
         }
-        self.selection.next(backends, client, allowlist).map_or(give_up, NextDial::Try)
+        self.selection
+            .next(backends, client, allowlist)
+            .or_else(|| self.selection.take_back(allowlist))
+            .map_or(give_up, NextDial::Try)
     }
 
     /// No attempt may last beyond this.
@@ -150,9 +153,9 @@ impl Failover {
         recheck::start(endpoint, None);
     }
 
-    /// This connection doesn't try the endpoint again.
-    pub fn exclude(&mut self, endpoint: &Arc<Endpoint>) {
-        self.selection.exclude(endpoint.clone());
+    /// Its connect gave way to another for want of a descriptor, so it is tried again after all the others.
+    pub fn set_aside(&mut self, endpoint: &Arc<Endpoint>) {
+        self.selection.set_aside(endpoint.clone());
     }
 
     /// The endpoint accepted, and then closed without a byte. The fault may be the hello's, so it doesn't rest yet.

@@ -1,6 +1,7 @@
 //! Tries an endpoint in the background, for as long as it rests or is in doubt, so that no client has to.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::telemetry::log::throttled;
 
 /// Between two tries: the first of these, and twice as long after each failure.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(4);
-/// In plain connects. It may take four connections, and makes a key for each.
+/// In plain connects. It may take several connections, and makes a key for each.
 const HELLO_COST: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
@@ -63,7 +64,7 @@ async fn try_once(endpoint: &Endpoint) {
     let was_resting = endpoint.is_resting();
     let result = match suspect {
         Some(hello) => try_hellos(endpoint, &backend, hello).await.map(|()| endpoint.note_answered()),
-        None => connect(endpoint, &backend, None).await.map(|_| endpoint.note_connected()),
+        None => connect(endpoint.addr, &backend, None).await.map(|_| endpoint.note_connected()),
     };
     match &result {
         Err(TrialError::Connect(error)) if !endpoint.is_blameless_for(error) => {
@@ -84,44 +85,61 @@ async fn try_once(endpoint: &Endpoint) {
     }
 }
 
-/// The client chose its hello's name and protocol, and the endpoint may be right to close on those. So a hello that
-/// the backend has answered is tried too, and each with and without PostgreSQL's preamble. One answer is enough.
+/// A client chose `unanswered`'s name and protocol, and the endpoint may be right to close on those. So it fails only if it
+/// closes before it is sent anything, or on a hello that another endpoint of the backend answers.
 async fn try_hellos(
     endpoint: &Endpoint,
     backend: &BackendState,
     unanswered: Hello,
 ) -> Result<(), TrialError> {
-    let answered = backend.answered_hello().filter(|answered| *answered != unanswered);
+    let error = match try_hello(endpoint.addr, backend, &unanswered).await {
+        Err(error @ TrialError::Hello(_)) => error,
+        settled => return settled,
+    };
+    let mut stream = connect(endpoint.addr, backend, Some(&unanswered)).await?;
+    if let Ok(Ok(0) | Err(_)) = tokio::time::timeout(backend.race_delay(), stream.read(&mut [0])).await {
+        return Err(error);
+    }
+    drop(stream);
+    match backend.answered_hello().filter(|(_, by)| *by != endpoint.addr) {
+        Some((hello, by)) => match try_hello(endpoint.addr, backend, &hello).await {
+            Err(TrialError::Hello(_)) if try_hello(by, backend, &hello).await.is_err() => Ok(()),
+            result => result,
+        },
+        None => Ok(()),
+    }
+}
+
+/// Sends a hello like this one, without PostgreSQL's preamble and then with it. One answer is enough.
+async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Result<(), TrialError> {
     let mut first_error = None;
-    for hello in answered.iter().chain([&unanswered]) {
-        for is_postgres in [false, true] {
-            let mut stream = connect(endpoint, backend, Some(hello)).await?;
-            let exchange = async {
-                if is_postgres {
-                    probe::ask_for_tls(&mut stream).await?;
-                }
-                stream.write_all(&own_hello(hello, endpoint)?).await?;
-                match stream.read(&mut [0]).await? {
-                    0 => Err(io::Error::other("it closed the connection")),
-                    _ => Ok(()),
-                }
-            };
-            match within(backend.settings.connect_timeout, exchange).await {
-                Ok(()) => return Ok(()),
-                Err(error) => drop(first_error.get_or_insert(error)),
+    for is_postgres in [false, true] {
+        let mut stream = connect(addr, backend, Some(like)).await?;
+        let exchange = async {
+            if is_postgres {
+                probe::ask_for_tls(&mut stream).await?;
             }
+            stream.write_all(&own_hello(like, addr)?).await?;
+            match stream.read(&mut [0]).await? {
+                0 => Err(io::Error::other("it closed the connection")),
+                _ => Ok(()),
+            }
+        };
+        match within(backend.settings.connect_timeout, exchange).await {
+            Ok(()) => return Ok(()),
+            Err(error) => drop(first_error.get_or_insert(error)),
         }
     }
     first_error.map_or(Ok(()), |error| Err(TrialError::Hello(error)))
 }
 
 async fn connect(
-    endpoint: &Endpoint,
+    addr: SocketAddr,
     backend: &BackendState,
     hello: Option<&Hello>,
 ) -> Result<tokio::net::TcpStream, TrialError> {
     let name = hello.and_then(|hello| hello.name.as_ref());
-    let connect = probe::connect(endpoint.addr, backend.settings.proxy_protocol, name);
+    let connect = probe::connect(addr, backend.settings.proxy_protocol, name);
     within(backend.settings.connect_timeout, connect).await.map_err(|error| {
         match probe::was_accepted(&error) && hello.is_some() {
             true => TrialError::Hello(error),
@@ -131,11 +149,11 @@ async fn connect(
 }
 
 /// With the name and the ALPN ids of `like`. A name that rustls won't send is left out.
-fn own_hello(like: &Hello, endpoint: &Endpoint) -> io::Result<Vec<u8>> {
+fn own_hello(like: &Hello, addr: SocketAddr) -> io::Result<Vec<u8>> {
     let mut config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
     config.alpn_protocols = like.alpn.ids().map(Vec::from).collect();
     let name = like.name.as_ref().and_then(|name| name.to_string().try_into().ok());
-    let mut client = rustls::ClientConnection::new(config.into(), name.unwrap_or(endpoint.addr.ip().into()))
+    let mut client = rustls::ClientConnection::new(config.into(), name.unwrap_or(addr.ip().into()))
         .map_err(io::Error::other)?;
     let mut bytes = Vec::new();
     client.write_tls(&mut bytes).map(|_| bytes)

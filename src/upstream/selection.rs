@@ -44,13 +44,15 @@ pub struct Selection {
     is_confined: bool,
     /// Each with the index of its destination. The bound on attempts keeps this short.
     failed: Vec<(usize, Arc<Endpoint>)>,
+    /// The places in `failed` of those that were only slow.
+    set_aside: Vec<usize>,
 }
 
 impl Selection {
     /// `None` if there is no destination.
     pub fn new(backends: &[WeightedBackend]) -> Option<Self> {
         let drawn = draw(backends, |_| true)?;
-        Some(Self { drawn, current: drawn, is_confined: false, failed: Vec::new() })
+        Some(Self { drawn, current: drawn, is_confined: false, failed: Vec::new(), set_aside: Vec::new() })
     }
 
     /// The destination of the latest endpoint, or the first one drawn.
@@ -60,6 +62,24 @@ impl Selection {
 
     pub fn exclude(&mut self, endpoint: Arc<Endpoint>) {
         self.failed.push((self.current, endpoint));
+    }
+
+    pub fn set_aside(&mut self, endpoint: Arc<Endpoint>) {
+        self.set_aside.push(self.failed.len());
+        self.exclude(endpoint);
+    }
+
+    /// An endpoint that was set aside, for when no other is left.
+    pub fn take_back(&mut self, allowlist: Option<&Allowlist>) -> Option<Arc<Endpoint>> {
+        loop {
+            let (destination, endpoint) = &self.failed[self.set_aside.pop()?];
+            if (!self.is_confined || *destination == self.current)
+                && allowlist.is_none_or(|allowlist| allowlist.admits(endpoint.addr))
+            {
+                self.current = *destination;
+                return Some(endpoint.clone());
+            }
+        }
     }
 
     pub fn failures(&self) -> usize {

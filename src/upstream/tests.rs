@@ -78,7 +78,8 @@ fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialEr
                 if endpoint.addr.port() == live {
                     return (tried, Ok(()));
                 }
-                failover.exclude(&endpoint);
+                // An error of our own leaves the endpoint as it is.
+                failover.note_failure(&endpoint, &std::io::Error::from_raw_os_error(libc::EMFILE));
             }
             NextDial::Wait => panic!("there is nothing to wait for"),
             NextDial::GiveUp(error) => return (tried, Err(error)),

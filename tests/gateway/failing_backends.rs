@@ -248,3 +248,58 @@ fn mistakes_in_the_newer_settings_are_warnings() {
         Folder::with(shop(deployment)).check().exits(0).says(warning);
     }
 }
+
+/// Reads a hello in one record, and says whether it holds `text`.
+fn hello_has(peer: &Peer, text: &str) -> Option<bool> {
+    let (mut stream, mut hello) = (&peer.stream, [0; 4096]);
+    let len = std::io::Read::read(&mut stream, &mut hello).ok().filter(|len| *len > 0)?;
+    Some(String::from_utf8_lossy(&hello[..len]).contains(text))
+}
+
+#[test]
+fn a_name_that_no_endpoint_serves_rests_none() {
+    let silences = Arc::new(AtomicUsize::new(0));
+    let backends = [(); 2].map(|()| {
+        let silences = silences.clone();
+        Backend::scripted(move |peer| match hello_has(&peer, "www.") {
+            Some(true) => _ = peer.try_send("www\n"),
+            Some(false) => {}
+            None => _ = silences.fetch_add(1, Relaxed),
+        })
+    });
+    let deployment = Manifest::deployment("shop", backends.each_ref().map(|backend| backend.address));
+    let gateway =
+        Gateway::start(yaml![Manifest::route("shop", [Rule::host("*.test").to("shop")]), deployment]);
+    // The gateway's last step is a connection on which it sends nothing, and a second round shows that the first has ended.
+    wait_until("two rounds of tries at each", || {
+        assert_eq!(gateway.who_serves("other.test"), "nobody");
+        assert_eq!(gateway.metric("snigate_endpoints", &[("state", "resting")]), 0);
+        silences.load(Relaxed) >= 4
+    });
+    assert_eq!(gateway.who_serves("www.test"), "www");
+}
+
+#[test]
+fn an_endpoint_that_reads_and_closes_rests_if_another_answers_the_same_hello() {
+    let (deaf, working) = (Backend::scripted(|peer| _ = hello_has(&peer, "")), Backend::named("working"));
+    let gateway = start(Manifest::deployment("shop", [deaf.address, working.address]));
+    assert_eq!(gateway.who_serves(HOST), "working");
+    wait_for_state(&gateway, deaf.address, "resting");
+}
+
+#[test]
+fn a_slow_endpoint_that_gave_way_for_want_of_a_descriptor_is_tried_again() {
+    let ((slow, _a), (silent, _b)) = (Backend::unresponsive(), Backend::unresponsive());
+    let deployment =
+        Manifest::deployment("shop", [slow.address, silent.address]).spec("connectTimeout", "3s");
+    // This leaves two descriptors for racing.
+    let gateway = Gateway::options().workers(1).ulimit("-n 128").start(shop(deployment));
+    let clients = [(); 8].map(|()| gateway.open(Hello::to(HOST).bytes()));
+    wait_until("connects to give way", || {
+        gateway.metric("snigate_upstream_connects_total", &[("result", "timeout")]) >= 6
+    });
+    let address = slow.address;
+    drop(slow);
+    let _awake = Backend::named_at(address, "awake");
+    assert!(clients.iter().all(|client| client.greeting().as_deref() == Some("awake")));
+}

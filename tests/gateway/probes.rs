@@ -124,3 +124,35 @@ fn a_workload_that_takes_no_proxy_header_is_given_the_sidecars_flag() {
     let _sidecar = Sidecar::start_at(address, &gateway.pair_folder("api"), &workload, &[]);
     gateway.wait_for_domain("api", "Provisioning", "--accept-proxy-protocol");
 }
+
+#[test]
+fn an_endpoint_that_demands_a_certificate_only_after_the_preamble_gets_no_traffic() {
+    let (address, ingress) = (free_address(), Manifest::ingress("edge").spec("postgres", true));
+    let gateway = start(ingress, Rule::host(HOST), Domain::new("api", HOST).enforced(), address);
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
+        tls::Authority::generate().roots(),
+        tls::provider().into(),
+    );
+    let server = || tls::server_builder(tls::provider());
+    let builders =
+        [server().with_client_cert_verifier(verifier.build().unwrap()), server().with_no_client_auth()];
+    let [strict, lax] = builders.map(|builder| {
+        let (chain, key) = tls::pair_in(&gateway.pair_folder("api"));
+        let mut config = builder.with_single_cert(chain, key).unwrap();
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        Arc::new(config)
+    });
+    let _workload = Backend::scripted_at(address, move |peer| {
+        let mut first = [1];
+        let has_preamble = peer.stream.peek(&mut first).is_ok() && first == [0];
+        if has_preamble {
+            peer.expect(SSL_REQUEST);
+            peer.send("S");
+        }
+        let mut connection =
+            rustls::ServerConnection::new(if has_preamble { strict.clone() } else { lax.clone() }).unwrap();
+        let _ = connection.complete_io(&mut &peer.stream);
+    });
+    gateway.wait_for_domain("api", "Provisioning", "it asks for none");
+    assert_eq!(gateway.who_serves(HOST), "nobody");
+}

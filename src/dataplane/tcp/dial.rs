@@ -134,8 +134,8 @@ impl Dial {
     }
 
     pub fn note_answered(&self, info: &ConnectionInfo) {
-        self.failover.backend(&self.routed.action.backends).note_answered(&info.hello);
         if let Some(endpoint) = &info.endpoint {
+            self.failover.backend(&self.routed.action.backends).note_answered(&info.hello, endpoint.addr);
             endpoint.note_answered();
         }
     }
@@ -219,7 +219,7 @@ impl Dial {
             Some(permit) => self.permits.push(permit),
             None => {
                 let oldest = self.overtake_oldest();
-                self.failover.exclude(&oldest);
+                self.failover.set_aside(&oldest);
             }
         }
         Some(endpoint)

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use notify::event::{AccessKind, ModifyKind, RenameMode};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _};
 
-use super::listing::{ListedFile, Listing, is_manifest_name};
+use super::listing::{ListedFile, Listing, Stamp, is_manifest_name};
 use crate::sys;
 use crate::telemetry::log::throttled;
 
@@ -28,8 +28,8 @@ pub struct Watcher {
     open: HashMap<PathBuf, OpenFile>,
     /// One of those that a rename has just taken the name of.
     moved: Option<(usize, OpenFile)>,
-    /// How long each file was when nobody was last writing to it.
-    whole_lengths: foldhash::HashMap<PathBuf, u64>,
+    /// Each file's stamp when it was last closed or read.
+    whole: foldhash::HashMap<PathBuf, Stamp>,
 }
 
 struct OpenFile {
@@ -65,7 +65,7 @@ impl Watcher {
             links: HashSet::new(),
             open: HashMap::new(),
             moved: None,
-            whole_lengths: Default::default(),
+            whole: Default::default(),
         }
     }
 
@@ -126,7 +126,7 @@ impl Watcher {
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => {
                     if let Some(open) = self.open.get_mut(path) {
                         open.saw_close = true;
-                        self.whole_lengths.extend(length_of(path).map(|length| (path.clone(), length)));
+                        self.whole.extend(stamp_of(path).map(|stamp| (path.clone(), stamp)));
                     }
                 }
                 // A file can be renamed in the middle of its write.
@@ -166,9 +166,12 @@ impl Watcher {
     /// writes, and no close follows them.
     pub fn forget_closed(&mut self) {
         self.open.retain(|path, open| {
+            // A stamp that is still the same was taken after the last write, and so may be that of half a file.
             let was_only_touched = || {
                 open.last_write.elapsed() >= ONLY_TOUCHED_AFTER
-                    && length_of(path) == self.whole_lengths.get(path).copied()
+                    && stamp_of(path)
+                        .zip(self.whole.get(path))
+                        .is_some_and(|(now, whole)| now.len == whole.len && now != *whole)
             };
             is_open_for_writing(path).unwrap_or_else(|| !open.saw_close && !was_only_touched())
         });
@@ -183,11 +186,11 @@ impl Watcher {
 
     /// The files of `listing` have been read, but for those that are open.
     pub fn note_read(&mut self, listing: &Listing) {
-        if self.whole_lengths.len() > 2 * listing.files.len() {
-            self.whole_lengths.retain(|path, _| self.open.contains_key(path));
+        if self.whole.len() > 2 * listing.files.len() {
+            self.whole.retain(|path, _| self.open.contains_key(path));
         }
         let closed = listing.files.iter().filter(|file| !self.open.contains_key(&file.real));
-        self.whole_lengths.extend(closed.map(|file| (file.real.clone(), file.stamp.len)));
+        self.whole.extend(closed.map(|file| (file.real.clone(), file.stamp)));
     }
 
     /// Whether the file is in the middle of a write.
@@ -222,8 +225,8 @@ fn is_open_for_writing(path: &Path) -> Option<bool> {
     }
 }
 
-fn length_of(path: &Path) -> Option<u64> {
-    fs::metadata(path).map(|metadata| metadata.len()).ok()
+fn stamp_of(path: &Path) -> Option<Stamp> {
+    fs::metadata(path).map(|metadata| Stamp::of(&metadata)).ok()
 }
 
 /// Zero if the file has moved on already; the event for that follows.

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use hickory_resolver::proto::op::ResponseCode;
-use hickory_resolver::proto::rr::Name;
+use hickory_proto::op::ResponseCode;
+use hickory_proto::rr::Name;
 use tokio::sync::watch;
 
 use super::error::{Fault, LookupError};
