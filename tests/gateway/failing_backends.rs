@@ -276,7 +276,7 @@ fn a_name_that_no_endpoint_serves_rests_none() {
         assert_eq!(gateway.metric("snigate_endpoints", &[("state", "resting")]), 0);
         silences.load(Relaxed) >= 4
     });
-    assert_eq!(gateway.who_serves("www.test"), "www");
+    assert_eq!(gateway.open(Hello::to("www.test").bytes()).greeting().as_deref(), Some("www"));
 }
 
 #[test]
