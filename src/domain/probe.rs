@@ -19,6 +19,7 @@ use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
 use crate::pki::tls;
 use crate::sys;
+use crate::sys::task::within;
 use crate::upstream::ProbeTarget;
 use crate::upstream::probe::{ask_for_tls, connect, handshake, was_accepted};
 
@@ -80,7 +81,7 @@ impl Probe<'_> {
             }
             handshake(stream, Some(self.host), Arc::new(config)).await
         };
-        let opened = timeout(DEADLINE, open).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let opened = within(DEADLINE, open).await;
         let Some(der) = shown.get() else {
             let error = opened.err().unwrap_or_else(|| io::Error::other("it showed no certificate"));
             return Err(if self.target.proxy.is_some() { blame_header(error) } else { error });

@@ -17,7 +17,7 @@ use rustls::ServerConfig;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
@@ -30,6 +30,7 @@ use crate::model::address::unmapped;
 use crate::pki::tls;
 use crate::protocol::proxy::Addresses;
 use crate::sys::task::Task;
+use crate::sys::task::within;
 use crate::telemetry::log::throttled;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -101,8 +102,7 @@ impl Sidecar {
             }
             None => Vec::new(),
         };
-        let connected = timeout(CONNECT_DEADLINE, self.connect(header)).await;
-        match connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+        match within(CONNECT_DEADLINE, self.connect(header)).await {
             Ok(workload) => forward::relay(client, workload, self.idle_timeout).await,
             Err(error) => throttled!(warn, workload = self.forward, %error, "can't connect"),
         }

@@ -1,9 +1,15 @@
 //! Small helpers for sharing work between threads.
 
+use std::io;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::task::{JoinError, JoinHandle};
+
+/// Fails with `TimedOut` unless `work` ends in time.
+pub async fn within<T>(timeout: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+}
 
 /// A background task that ends with its owner.
 pub struct Task(JoinHandle<()>);

@@ -16,7 +16,7 @@ use super::probe;
 use crate::model::text::Shown;
 use crate::model::{HealthCheck, ObjectId, ProxyVersion};
 use crate::pki::tls;
-use crate::sys::task::{Task, locked};
+use crate::sys::task::{Task, locked, within};
 use crate::telemetry::log::throttled;
 
 /// The first checks are spread over this long, so that those of many endpoints don't come together.
@@ -70,9 +70,8 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, backgro
         ticks.tick().await;
         let budget = if passed { &background.passing } else { &background.failing };
         let slot = budget.acquire(spec.backend.scope().values(), &spec.backend, units).await;
-        let result = tokio::time::timeout(spec.check.timeout, check(&endpoint, &spec)).await;
+        let error = within(spec.check.timeout, check(&endpoint, &spec)).await.err();
         drop(slot);
-        let error = result.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).err();
         if error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
             continue;
         }

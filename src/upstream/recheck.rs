@@ -13,6 +13,7 @@ use super::probe;
 use crate::model::text::Shown;
 use crate::pki::tls;
 use crate::protocol::Hello;
+use crate::sys::task::within;
 use crate::telemetry::log::throttled;
 
 /// Between two tries: the first of these, and twice as long after each failure.
@@ -157,8 +158,4 @@ fn own_hello(like: &Hello, addr: SocketAddr) -> io::Result<Vec<u8>> {
         .map_err(io::Error::other)?;
     let mut bytes = Vec::new();
     client.write_tls(&mut bytes).map(|_| bytes)
-}
-
-async fn within<T>(timeout: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
 }

@@ -150,11 +150,7 @@ fn a_socket_from_systemd_that_overlaps_an_ingress_is_named() {
         .args(["-c", r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" run --admin off 3<&0 </dev/null"#])
         .arg(binary_for_nobody(&folder));
     let ended = shell.current_dir(folder.path("")).stdin(OwnedFd::from(socket)).output().unwrap();
-    let [stdout, stderr] = [ended.stdout, ended.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
-    Output { code: ended.status.code(), stdout, stderr }
-        .exits(1)
-        .says("was handed a socket for 0.0.0.0")
-        .says("ListenStream");
+    Output::from(ended).exits(1).says("was handed a socket for 0.0.0.0").says("ListenStream");
 }
 
 #[test]

@@ -52,6 +52,14 @@ pub struct Output {
     pub stderr: String,
 }
 
+impl From<std::process::Output> for Output {
+    fn from(ended: std::process::Output) -> Self {
+        let [stdout, stderr] =
+            [ended.stdout, ended.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
+        Self { code: ended.status.code(), stdout, stderr }
+    }
+}
+
 impl Output {
     #[track_caller]
     pub fn exits(&self, code: i32) -> &Self {

@@ -29,7 +29,6 @@ pub fn is_isolated() -> bool {
     let Some(mut rerun) = rerun() else { return true };
     // Not by `run`, whose patience a whole test may outlast.
     let ended = rerun.args(["--ignored", "--exact"]).args(thread::current().name()).output().unwrap();
-    let [stdout, stderr] = [ended.stdout, ended.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
-    Output { code: ended.status.code(), stdout, stderr }.exits(0).prints("1 passed");
+    Output::from(ended).exits(0).prints("1 passed");
     false
 }
