@@ -6,10 +6,11 @@ use hyper::header::{HOST, HeaderValue, LOCATION};
 use crate::admin::http::{self, Request, Response};
 use crate::controller::Gateway;
 use crate::model::hostname::Hostname;
+use crate::protocol::http::CHALLENGE_PATH;
 
 pub fn answer_challenge(gateway: &Gateway, request: &Request) -> Response {
     let not_found = || http::text(StatusCode::NOT_FOUND, "not found\n");
-    if let Some(token) = request.uri.path().strip_prefix("/.well-known/acme-challenge/") {
+    if let Some(token) = request.uri.path().strip_prefix(CHALLENGE_PATH) {
         return gateway
             .domains
             .store()

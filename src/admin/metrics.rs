@@ -1,25 +1,75 @@
 //! The metrics that are read off the gateway's state, beside those that workers count.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 
-use metrics::{describe_gauge, gauge};
+use metrics::{counter, describe_counter, describe_gauge, gauge};
 
 use crate::controller::Gateway;
 use crate::domain::{Phase, Report};
 use crate::model::address::Host;
-use crate::telemetry::label;
-use crate::upstream::{Pool, State};
+use crate::telemetry::{Dropped, OffloadResult, label};
+use crate::upstream::{Endpoint, Pool, State};
 
 /// Beyond this many backends, those of which nothing has been learnt get no series.
 const ALWAYS_LISTED: usize = 100;
+/// Beyond this many endpoints, only those with connections get a series.
+const LISTED_WHILE_IDLE: usize = 1000;
 
 pub fn render(gateway: &Gateway) -> String {
+    gateway.dataplane.count_offloaded();
     gateway.stats.render(|| {
+        record_offload(gateway);
+        record_quic(gateway);
+        record_cluster(gateway);
         describe_gauge!("snigate_connection_limit", "How many connections the limit on open files allows.");
         gauge!("snigate_connection_limit").set(gateway.dataplane.occupancy().1 as f64);
         record_endpoints(gateway);
+        record_endpoint_connections(gateway);
         record_domains(&gateway.domains.reports());
     })
+}
+
+fn record_offload(gateway: &Gateway) {
+    let Some((used, limit)) = gateway.dataplane.offload().map(|offload| offload.occupancy()) else { return };
+    describe_counter!(
+        "snigate_offload_total",
+        "Connections that the kernel took over, and why it didn't take others."
+    );
+    for (result, count) in OffloadResult::ALL.into_iter().zip(&gateway.stats.offload) {
+        counter!("snigate_offload_total", "result" => result.as_str()).increment(count.load(Relaxed));
+    }
+    describe_gauge!("snigate_offload_flows", "Places in use in the kernel's table of flows.");
+    gauge!("snigate_offload_flows").set(used as f64);
+    describe_gauge!("snigate_offload_flow_limit", "Places in the kernel's table of flows.");
+    gauge!("snigate_offload_flow_limit").set(limit as f64);
+}
+
+fn record_quic(gateway: &Gateway) {
+    if !gateway.dataplane.table().ingresses.iter().any(|ingress| ingress.settings.quic) {
+        return;
+    }
+    describe_counter!(
+        "snigate_quic_dropped_datagrams_total",
+        "QUIC datagrams that went no further, by reason."
+    );
+    for (reason, count) in Dropped::ALL.into_iter().zip(&gateway.stats.quic.dropped) {
+        counter!("snigate_quic_dropped_datagrams_total", "reason" => reason.as_str())
+            .increment(count.load(Relaxed));
+    }
+    describe_counter!("snigate_quic_rebindings_total", "QUIC sessions that went on from another address.");
+    counter!("snigate_quic_rebindings_total").increment(gateway.stats.quic.rebindings.load(Relaxed));
+}
+
+fn record_cluster(gateway: &Gateway) {
+    let Some(view) = gateway.cluster.get().map(|cluster| cluster.view()) else { return };
+    describe_gauge!(
+        "snigate_cluster_view_age_seconds",
+        "Since the view of the cluster was last known to be current."
+    );
+    gauge!("snigate_cluster_view_age_seconds").set(view.age_seconds as f64);
+    describe_gauge!("snigate_leader", "Whether this replica has the Lease.");
+    gauge!("snigate_leader").set(u8::from(view.is_leader));
 }
 
 fn record_domains(domains: &[Report]) {
@@ -62,6 +112,22 @@ fn record_endpoints(gateway: &Gateway) {
             gauge!("snigate_endpoints", "deployment_config" => label(backend[0].spec.backend.id.label()), "state" => state.as_str())
                 .increment(states.iter().filter(|found| **found == state).count() as f64);
         }
+    }
+}
+
+fn record_endpoint_connections(gateway: &Gateway) {
+    describe_gauge!("snigate_endpoint_active_connections", "Connections now open, by endpoint.");
+    let series = |endpoint: &Endpoint| gauge!("snigate_endpoint_active_connections", "deployment_config" => label(&endpoint.backend.name), "endpoint" => endpoint.addr.to_string());
+    let pools = gateway.upstreams.pools();
+    if pools.iter().map(|pool| pool.members.load().list.len()).sum::<usize>() <= LISTED_WHILE_IDLE {
+        for pool in &pools {
+            for member in &pool.members.load().list {
+                series(&member.endpoint).set(0);
+            }
+        }
+    }
+    for endpoint in gateway.upstreams.endpoints_in_use() {
+        series(&endpoint).increment(endpoint.connections());
     }
 }
 

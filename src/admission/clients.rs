@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::sync::Mutex;
 
 use crate::sys::task::locked;
@@ -13,18 +14,17 @@ const SHARDS: usize = 64;
 
 /// What counts as one client.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Client {
-    V4(u32),
-    /// An IPv6 host is given a whole /64, and can use any address in it.
-    V6Prefix(u64),
-}
+pub struct Client(NonZeroU64);
 
 impl From<IpAddr> for Client {
     fn from(ip: IpAddr) -> Self {
-        match ip {
-            IpAddr::V4(ip) => Self::V4(ip.to_bits()),
-            IpAddr::V6(ip) => Self::V6Prefix((ip.to_bits() >> 64) as u64),
-        }
+        // An IPv6 client is its /64. IPv4 is stored under the multicast prefix, which no client has.
+        // Inverting the bits makes zero a multicast prefix too, so an `Option` of this costs nothing.
+        let bits = match ip {
+            IpAddr::V4(ip) => 0xff00 << 48 | u64::from(ip.to_bits()),
+            IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
+        };
+        Self(NonZeroU64::new(!bits).unwrap_or(NonZeroU64::MIN))
     }
 }
 
@@ -47,6 +47,10 @@ impl ClientCounts {
             counts.insert(client, count + 1);
         }
         count < limit
+    }
+
+    pub fn count(&self, client: Client) -> usize {
+        locked(self.shard(client)).get(&client).copied().unwrap_or(0)
     }
 
     pub fn remove(&self, client: Client) {

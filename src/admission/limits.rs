@@ -54,7 +54,7 @@ pub struct Scope<'a> {
 impl Scope<'_> {
     /// Judges a client that was admitted under the settings from before a reload.
     pub fn recheck(self, client: IpAddr) -> Result<(), Refusal> {
-        if self.settings.admits(client) { Ok(()) } else { Err(Refusal::NoLongerAllowed) }
+        if self.settings.guards.admits(client) { Ok(()) } else { Err(Refusal::NoLongerAllowed) }
     }
 
     pub fn is_over_limit(self) -> bool {
@@ -62,7 +62,7 @@ impl Scope<'_> {
     }
 
     pub(super) fn excess(self, open: usize) -> usize {
-        self.settings.max_connections.map_or(0, |limit| open.saturating_sub(limit))
+        self.settings.guards.max_connections.map_or(0, |limit| open.saturating_sub(limit))
     }
 }
 

@@ -3,10 +3,13 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use super::clients::Client;
 use super::limits::{ConnectionCount, Limits, Process, Scope};
+use super::rates::RATES;
 use super::refusal::Refusal;
+use crate::sys::task::ticks;
 
 /// Counts as one open connection for as long as it lives.
 pub struct Permit {
@@ -25,27 +28,56 @@ impl Permit {
         scope: Scope<'_>,
         all: impl Iterator<Item = Scope<'a>>,
         client: Option<IpAddr>,
+        now: Instant,
     ) -> Result<Self, Refusal> {
         // The client is judged first, so that one who is refused never causes an eviction.
-        let client = client.map(|ip| count_client(scope, ip)).transpose()?.flatten();
+        let client = client.map(|ip| count_client(scope, ip, now)).transpose()?.flatten();
         let in_scope = scope.limits.open.fetch_add(1, Relaxed) + 1;
         let in_process = process.open.fetch_add(1, Relaxed) + 1;
         let permit = Self { limits: scope.limits.clone(), process: process.open.clone(), client };
+        fit(process, scope, all, in_scope, in_process).map(|()| permit)
+    }
 
-        let pending = |scope: Scope<'_>| scope.limits.pending.load(Relaxed);
-        if scope.excess(in_scope) > pending(scope) {
-            return Err(Refusal::IngressLimit);
+    /// What [`Self::acquire`] would say now. It counts nothing.
+    pub fn peek<'a>(
+        process: Process<'_>,
+        scope: Scope<'_>,
+        all: impl Iterator<Item = Scope<'a>>,
+        ip: IpAddr,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        let (guards, client) = (&scope.settings.guards, Client::from(ip));
+        if !guards.admits(ip) {
+            return Err(Refusal::NotAllowed);
         }
-        if in_process > process.limit && in_process - process.limit > all.map(pending).sum() {
-            return Err(Refusal::FileLimit);
+        if guards
+            .max_rate_per_client
+            .is_some_and(|rate| !RATES.has_room((Arc::as_ptr(scope.limits), client), rate, ticks(now)))
+        {
+            return Err(Refusal::ClientRate);
         }
-        Ok(permit)
+        if guards.max_connections_per_client.is_some_and(|limit| scope.limits.clients.count(client) >= limit)
+        {
+            return Err(Refusal::ClientLimit);
+        }
+        fit(process, scope, all, scope.limits.open.load(Relaxed) + 1, process.open.load(Relaxed) + 1)
+    }
+
+    /// Counts a connection that another process has admitted, whatever the limits say.
+    pub fn resume(process: Process<'_>, scope: Scope<'_>, client: Option<IpAddr>) -> Self {
+        let client = client.map(Client::from).filter(|client| {
+            scope.settings.guards.max_connections_per_client.is_some()
+                && scope.limits.clients.try_add(*client, usize::MAX)
+        });
+        scope.limits.open.fetch_add(1, Relaxed);
+        process.open.fetch_add(1, Relaxed);
+        Self { limits: scope.limits.clone(), process: process.open.clone(), client }
     }
 
     /// Judges the client that a proxy has named. `scope` is the one that gave this permit.
-    pub fn identify(&mut self, scope: Scope<'_>, client: IpAddr) -> Result<(), Refusal> {
+    pub fn identify(&mut self, scope: Scope<'_>, client: IpAddr, now: Instant) -> Result<(), Refusal> {
         self.release_client();
-        self.client = count_client(scope, client)?;
+        self.client = count_client(scope, client, now)?;
         Ok(())
     }
 
@@ -65,11 +97,34 @@ impl Drop for Permit {
 }
 
 /// Applies the guards on clients, and gives the client if it has been counted.
-fn count_client(scope: Scope<'_>, ip: IpAddr) -> Result<Option<Client>, Refusal> {
-    if !scope.settings.admits(ip) {
+fn count_client(scope: Scope<'_>, ip: IpAddr, now: Instant) -> Result<Option<Client>, Refusal> {
+    if !scope.settings.guards.admits(ip) {
         return Err(Refusal::NotAllowed);
     }
-    let Some(limit) = scope.settings.max_connections_per_client else { return Ok(None) };
     let client = Client::from(ip);
+    if let Some(rate) = scope.settings.guards.max_rate_per_client
+        && !RATES.try_add((Arc::as_ptr(scope.limits), client), rate, ticks(now))
+    {
+        return Err(Refusal::ClientRate);
+    }
+    let Some(limit) = scope.settings.guards.max_connections_per_client else { return Ok(None) };
     if scope.limits.clients.try_add(client, limit) { Ok(Some(client)) } else { Err(Refusal::ClientLimit) }
+}
+
+/// Whether these many connections are within the limits, once the pending ones have given way.
+fn fit<'a>(
+    process: Process<'_>,
+    scope: Scope<'_>,
+    all: impl Iterator<Item = Scope<'a>>,
+    in_scope: usize,
+    in_process: usize,
+) -> Result<(), Refusal> {
+    let pending = |scope: Scope<'_>| scope.limits.pending.load(Relaxed);
+    if scope.excess(in_scope) > pending(scope) {
+        return Err(Refusal::IngressLimit);
+    }
+    if in_process > process.limit && in_process - process.limit > all.map(pending).sum() {
+        return Err(Refusal::FileLimit);
+    }
+    Ok(())
 }

@@ -8,19 +8,24 @@ pub enum Refusal {
     NotAllowed,
     NoLongerAllowed,
     ClientLimit,
+    ClientRate,
     IngressLimit,
+    NotAllowedByRule,
+    RuleClientLimit,
+    RuleClientRate,
+    RuleLimit,
+    Reserve,
     FileLimit,
     Evicted,
     HelloMemory,
+    Unconfirmed,
 }
 
 impl Refusal {
     pub fn outcome(self) -> Outcome {
         match self {
-            Self::NotAllowed | Self::NoLongerAllowed => Outcome::Denied,
-            Self::ClientLimit | Self::IngressLimit | Self::FileLimit | Self::Evicted | Self::HelloMemory => {
-                Outcome::OverLimit
-            }
+            Self::NotAllowed | Self::NoLongerAllowed | Self::NotAllowedByRule => Outcome::Denied,
+            _ => Outcome::OverLimit,
         }
     }
 
@@ -30,8 +35,17 @@ impl Refusal {
             Self::NoLongerAllowed => "the client's address is no longer allowed",
             Self::ClientLimit => "the client is at maxConnectionsPerClient",
             Self::IngressLimit => "the ingress is at maxConnections",
+            Self::ClientRate => "the client is past maxRatePerClient",
+            Self::NotAllowedByRule => "the rule doesn't allow the client's address",
+            Self::RuleClientLimit => "the client is at the rule's maxConnectionsPerClient",
+            Self::RuleClientRate => "the client is past the rule's maxRatePerClient",
+            Self::RuleLimit => "the route is at the rule's maxConnections",
+            Self::Reserve => {
+                "the last twentieth of the limit on open files is kept for routes that hold less"
+            }
             Self::FileLimit => "the limit on open files allows no more connections",
             Self::Evicted => "at the limit on connections, it had waited longest for its hello",
+            Self::Unconfirmed => "of too many QUIC sessions with an unconfirmed address, it was the oldest",
             Self::HelloMemory => "unfinished hellos have used up their memory",
         }
     }

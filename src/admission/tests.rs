@@ -1,9 +1,10 @@
 use std::iter::once;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use super::*;
-use crate::model::{Ingress, Kind, ObjectId};
+use crate::model::{Guards, Ingress, Kind, ObjectId};
 
 /// One ingress in a process with two workers.
 struct Fixture {
@@ -16,7 +17,10 @@ struct Fixture {
 impl Fixture {
     fn new(process_limit: usize, max_connections: Option<usize>, per_client: Option<usize>) -> Self {
         let public = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
-        let settings = Ingress { max_connections, max_connections_per_client: per_client, ..public };
+        let settings = Ingress {
+            guards: Guards { max_connections, max_connections_per_client: per_client, ..Guards::default() },
+            ..public
+        };
         Self { settings, limits: Arc::new(Limits::new(2)), open: 0.into(), process_limit }
     }
 
@@ -34,6 +38,7 @@ impl Fixture {
             self.scope(),
             once(self.scope()),
             client.map(|ip| ip.parse().unwrap()),
+            Instant::now(),
         )
     }
 
@@ -76,7 +81,9 @@ fn a_client_is_its_address_or_its_64() {
 fn a_client_behind_a_proxy_is_counted_once_it_is_named() {
     let fixture = Fixture::new(9, None, Some(1));
     let mut permits = [(); 2].map(|()| fixture.acquire(None).unwrap());
-    let verdicts = permits.each_mut().map(|permit| permit.identify(fixture.scope(), [192, 0, 2, 1].into()));
+    let verdicts = permits
+        .each_mut()
+        .map(|permit| permit.identify(fixture.scope(), [192, 0, 2, 1].into(), Instant::now()));
     assert_eq!(verdicts, [Ok(()), Err(Refusal::ClientLimit)]);
     drop(permits);
     assert!(fixture.counts_nothing());
@@ -110,4 +117,44 @@ fn the_oldest_hello_goes_when_their_memory_is_used_up() {
     assert_eq!(pending.next_over_memory(), None);
     pending.update(&limits, ticket(2, 3), Some(90), Some(91));
     assert_eq!(pending.next_over_memory(), Some(7));
+}
+
+#[test]
+fn a_rate_allows_one_seconds_worth_at_once_and_then_its_pace() {
+    let rates = rates::Rates::new();
+    let admitted = |tries, now| (0..tries).filter(|_| rates.try_add("client", 10, now)).count();
+    assert_eq!([0, 99_999, 100_000, 600_000, 60_000_000].map(|now| admitted(50, now)), [10, 0, 1, 5, 10]);
+    assert!(rates.try_add("another", 10, 60_000_000));
+}
+
+#[test]
+fn a_million_clients_neither_free_one_that_is_held_back_nor_are_refused() {
+    let rates = rates::Rates::new();
+    while rates.try_add(0, 10, 0) {}
+    assert!((1..=1_000_000).all(|client| rates.try_add(client, 10, 1)));
+    assert!(!rates.try_add(0, 10, 2));
+}
+
+#[test]
+fn a_rules_limits_count_its_whole_route_and_a_refusal_counts_nothing() {
+    let limits = Arc::<RouteLimits>::default();
+    let rule = |guards: Guards| RuleScope {
+        rule: 0,
+        guards: Some(guards.into()),
+        limits: limits.clone(),
+        outer: None,
+        counts_clients: true,
+    };
+    let acquire =
+        |rule: &RuleScope, last| RoutePermit::acquire(rule, [192, 0, 2, last].into(), Instant::now());
+    let open = rule(Guards::default());
+    let limited =
+        rule(Guards { max_connections: Some(2), max_connections_per_client: Some(1), ..Guards::default() });
+
+    let first = acquire(&open, 1).unwrap();
+    assert_eq!(acquire(&limited, 1).err(), Some(Refusal::RuleClientLimit));
+    let second = acquire(&limited, 2).unwrap();
+    assert_eq!(acquire(&limited, 3).err(), Some(Refusal::RuleLimit));
+    drop((first, second));
+    assert!(!limits.is_in_use() && acquire(&limited, 3).is_ok());
 }

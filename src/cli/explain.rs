@@ -1,10 +1,18 @@
 //! `snigate explain`
 
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use super::admin_client::{AdminFlag, AskError};
 use super::failure::{Failure, print};
 use super::flags::RunFlags;
+use crate::admin::Live;
 use crate::model::hostname::Hostname;
-use crate::protocol::{AlpnList, Hello};
-use crate::route::{Explanation, Index, choose_ingress};
+use crate::model::text::Shown;
+use crate::route::{Explanation, Index, Question, choose_ingress};
+
+const FILES_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub struct ExplainFlags {
@@ -16,9 +24,21 @@ pub struct ExplainFlags {
     #[arg(long, env = "SNIGATE_ALPN", value_name = "ID,ID", value_delimiter = ',')]
     alpn: Vec<String>,
 
+    /// The hello comes over QUIC; without --alpn it offers h3
+    #[arg(long)]
+    quic: bool,
+
     /// The ingress that the hello arrives on [default: the sole one, or `default`]
     #[arg(long, env = "SNIGATE_INGRESS", value_name = "NAME")]
     ingress: Option<String>,
+
+    /// Also say whether a client at this address is allowed
+    #[arg(long, env = "SNIGATE_CLIENT", value_name = "IP")]
+    client: Option<IpAddr>,
+
+    /// Ask the gateway at --admin, which also knows its endpoints' state, and read no files
+    #[arg(long, env = "SNIGATE_LIVE", value_parser = clap::builder::BoolishValueParser::new())]
+    live: bool,
 
     /// Print JSON
     #[arg(long, env = "SNIGATE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
@@ -28,21 +48,57 @@ pub struct ExplainFlags {
     run: RunFlags,
 }
 
+/// An explanation, where it is from, and both as JSON.
+struct Answer {
+    explanation: Explanation,
+    source: String,
+    json: Value,
+}
+
 pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
+    let Answer { explanation, source, json } = if flags.live { ask(&flags)? } else { read(&flags)? };
+    if flags.json {
+        print(format_args!("{json:#}\n"));
+    } else {
+        print(format_args!("{explanation}source        {source}\n"));
+    }
+    if explanation.is_served() { Ok(()) } else { Err(Failure::default()) }
+}
+
+fn ask(flags: &ExplainFlags) -> Result<Answer, Failure> {
+    let admin = AdminFlag { admin: flags.run.gateway()? };
+    let query = [
+        ("host", flags.host.as_ref().map(Hostname::to_string).unwrap_or_default()),
+        ("alpn", flags.alpn.join(",")),
+        ("quic", flags.quic.to_string()),
+        ("ingress", flags.ingress.clone().unwrap_or_default()),
+        ("client", flags.client.as_ref().map(IpAddr::to_string).unwrap_or_default()),
+    ];
+    let json: Value = admin.get("/explain", &query)?;
+    let Live { answer, generation, stale } =
+        serde_json::from_value(json.clone()).map_err(|_| admin.failure("/explain", AskError::Foreign))?;
+    let mut source = format!("the gateway at {}, generation {generation}", admin.address());
+    source.extend(stale.then_some("; its files have changes that it refused"));
+    Ok(Answer { explanation: answer, source, json })
+}
+
+fn read(flags: &ExplainFlags) -> Result<Answer, Failure> {
     let resolved = flags.run.load_offline(flags.run.strict).map_err(|refusal| Failure(refusal.0))?;
     let routing = &resolved.history.routing;
     let ingress = choose_ingress(routing, flags.ingress.as_deref())
         .map_err(|error| Failure::new(error.to_string(), "choose one with `--ingress NAME`"))?;
-    let hello = Hello {
-        name: flags.host,
-        alpn: AlpnList::from_ids(flags.alpn.iter().map(|id| id.trim().as_bytes())),
-    };
+    let question =
+        Question::new(ingress, flags.host.clone(), &flags.alpn.join(","), flags.client).over_quic(flags.quic);
     let explanation =
-        Explanation::new(routing, &resolved.endpoints, ingress, &Index::build(routing)[ingress], &hello);
-    if flags.json {
-        print(serde_json::to_string_pretty(&explanation).map_err(Failure::system("write JSON"))? + "\n");
-    } else {
-        print(&explanation);
-    }
-    if explanation.is_match() { Ok(()) } else { Err(Failure::default()) }
+        Explanation::new(routing, &resolved.endpoints, &Index::build(routing)[ingress], &question);
+
+    let files: Vec<_> = resolved.history.versions.keys().map(|path| path.to_string_lossy()).collect();
+    let mut shown: Vec<_> = files.iter().take(FILES_SHOWN).map(|path| Shown(path).to_string()).collect();
+    shown.extend((files.len() > FILES_SHOWN).then(|| format!("and {} more", files.len() - FILES_SHOWN)));
+    shown.extend((!flags.run.route.is_empty()).then(|| "--route".to_owned()));
+    shown.extend(flags.run.kubernetes.settings().map(|_| "the cluster".to_owned()));
+    let read = if shown.is_empty() { "no file".to_owned() } else { shown.join(", ") };
+    let mut json = json!(explanation);
+    json["files"] = json!(files);
+    Ok(Answer { explanation, source: format!("{read} (--live asks the running gateway)"), json })
 }

@@ -1,4 +1,4 @@
-//! The flags of `run`, which `check` and `explain` accept too.
+//! The flags of `run`, which `check`, `explain` and `diff` accept too.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -8,13 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
+use ipnet::IpNet;
 
 use super::domain_flags::DomainFlags;
+use super::failure::Failure;
 use super::kubernetes_flags::KubernetesFlags;
-use crate::controller::{History, Ledger, Refusal, Resolved, Settings, resolve};
-use crate::manifest::{Options, ScopeFilter};
+use crate::controller::{History, Ledger, LoadFlags, Refusal, Resolved, Settings, preview_cluster, resolve};
+use crate::dataplane::offload::OffloadSettings;
+use crate::manifest::{Options, RouteFlag, ScopeFilter};
 use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
 use crate::model::duration;
+use crate::model::network::parse_network;
 use crate::source::files::{OnError, Reader};
 use crate::telemetry::log;
 
@@ -23,9 +27,13 @@ pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 
 #[derive(clap::Parser)]
 pub struct RunFlags {
-    /// A manifest file, or a folder of them [default: config]
+    /// A manifest file, or a folder of them; --route takes the place of the default [default: config]
     #[arg(long, short, env = "SNIGATE_CONFIG", value_name = "PATH")]
     pub config: Option<PathBuf>,
+
+    /// Serve this name from these addresses, without a file (repeatable)
+    #[arg(long, env = "SNIGATE_ROUTE", value_name = "NAME=ADDRESS[,ADDRESS]", value_delimiter = ';')]
+    pub route: Vec<RouteFlag>,
 
     /// Leave out manifests that set KEY to something else (repeatable)
     #[arg(long, env = "SNIGATE_SCOPE", value_name = "KEY=VALUE", value_delimiter = ',')]
@@ -43,6 +51,10 @@ pub struct RunFlags {
     /// The read-only address for metrics and probes
     #[arg(long, env = "SNIGATE_ADMIN", value_name = "ADDR|off", default_value = DEFAULT_ADMIN)]
     pub admin: AdminAddr,
+
+    /// Peers that may send a PROXY header to --admin and --acme-listen (repeatable)
+    #[arg(long, env = "SNIGATE_ADMIN_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
+    pub admin_proxy_protocol: Vec<IpNet>,
 
     /// How long connections get to end after SIGTERM; `0s` waits for ever
     #[arg(long, env = "SNIGATE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = duration::parse)]
@@ -68,6 +80,9 @@ pub struct RunFlags {
     #[arg(long, env = "SNIGATE_PID_FILE", value_name = "PATH")]
     pub pid_file: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub control: ControlFlag,
+
     /// Resolve endpoints here (repeatable) [default: the system's]
     #[arg(long, env = "SNIGATE_NAMESERVER", value_name = "ADDR", value_delimiter = ',', value_parser = parse_nameserver)]
     pub nameserver: Vec<SocketAddr>,
@@ -75,6 +90,21 @@ pub struct RunFlags {
     /// Copy bulk flows too, instead of using splice(2)
     #[arg(long, env = "SNIGATE_NO_SPLICE", value_parser = BoolishValueParser::new())]
     pub no_splice: bool,
+
+    /// Let the kernel forward established connections on this network interface (repeatable)
+    #[arg(long, env = "SNIGATE_OFFLOAD", value_name = "INTERFACE|all", value_delimiter = ',')]
+    pub offload: Vec<String>,
+
+    /// How many connections --offload has room for; more are relayed
+    #[arg(
+        long,
+        env = "SNIGATE_OFFLOAD_FLOWS",
+        value_name = "N",
+        default_value = "65536",
+        requires = "offload"
+    )]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 23))]
+    pub offload_flows: u32,
 
     #[command(flatten)]
     pub log: LogFlags,
@@ -84,6 +114,23 @@ pub struct RunFlags {
 
     #[command(flatten)]
     pub kubernetes: KubernetesFlags,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct ControlFlag {
+    /// The Unix socket for `snigate connections --cut` [default: $RUNTIME_DIRECTORY/control, else none]
+    #[arg(long, env = "SNIGATE_CONTROL", value_name = "PATH")]
+    pub control: Option<PathBuf>,
+}
+
+impl ControlFlag {
+    pub fn path(&self) -> Option<PathBuf> {
+        let of_service = || {
+            let folders = std::env::var_os("RUNTIME_DIRECTORY").filter(|folders| !folders.is_empty())?;
+            Some(std::env::split_paths(&folders).next()?.join("control"))
+        };
+        self.control.clone().or_else(of_service)
+    }
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -100,27 +147,62 @@ pub struct LogFlags {
 impl RunFlags {
     /// The configuration as `run` would serve it, read once and without changing anything.
     pub fn load_offline(&self, strict: bool) -> Result<Resolved, Refusal> {
-        let mut ledger = Ledger::new(Some(Arc::new(self.domains.state.folder())));
         let settings = Settings { strict, ..self.load_settings() };
-        resolve(Some(&self.reader().read()), |_| Ok(()), ledger.read(), &History::default(), &settings)
+        if let Some(cluster) = self.kubernetes.settings() {
+            let files = self.reader().filter(|_| self.config.is_some()).map(|mut reader| reader.read());
+            return preview_cluster(cluster, files.as_ref(), &settings);
+        }
+        let mut ledger = Ledger::new(Some(Arc::new(self.domains.state.folder())));
+        resolve(
+            self.reader().map(|mut reader| reader.read()).as_ref(),
+            |_| Ok(()),
+            ledger.read(),
+            &History::default(),
+            &settings,
+        )
     }
 
     pub fn load_settings(&self) -> Settings {
         let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
         Settings {
-            manifests: Options { listen, scope: self.scope.clone() },
+            manifests: Options {
+                listen,
+                scope: self.scope.clone(),
+                routes: (!self.route.is_empty()).then(|| RouteFlag::file(&self.route).into()),
+            },
             on_error: self.on_error,
             strict: self.strict,
             platform_domain: self.domains.offline_settings().platform_domain,
         }
     }
 
-    pub fn reader(&self) -> Reader {
-        Reader::new(
-            self.config.as_deref().unwrap_or("config".as_ref()),
-            self.load_settings().manifests,
-            self.on_error,
-        )
+    pub fn load_flags(&self) -> LoadFlags {
+        let settings = self.load_settings();
+        LoadFlags {
+            listen: settings.manifests.listen.iter().map(ToString::to_string).collect(),
+            scope: self.scope.iter().map(ToString::to_string).collect(),
+            route: self.route.iter().map(ToString::to_string).collect(),
+            platform_domain: settings.platform_domain.as_ref().map(ToString::to_string),
+            strict: self.strict,
+            kubernetes: self.kubernetes.settings().is_some(),
+        }
+    }
+
+    pub fn offload_settings(&self) -> Option<OffloadSettings> {
+        let settings = OffloadSettings { interfaces: self.offload.clone(), flows: self.offload_flows };
+        (!self.offload.is_empty()).then_some(settings)
+    }
+
+    /// For the commands that take these flags and ask a gateway.
+    pub fn gateway(&self) -> Result<ListenAddr, Failure> {
+        let help = "give the gateway's admin address";
+        self.admin.0.ok_or_else(|| Failure::new("no gateway can be asked with `--admin off`", help))
+    }
+
+    /// `None` where `--route` stands in for the files.
+    pub fn reader(&self) -> Option<Reader> {
+        let path = self.config.as_deref().or(self.route.is_empty().then_some("config".as_ref()))?;
+        Some(Reader::new(path, self.load_settings().manifests, self.on_error))
     }
 }
 

@@ -1,16 +1,22 @@
 //! The command line: one file for each command.
 
+mod admin_client;
 mod check;
+mod connections;
 mod demo;
+mod diff;
 mod domain_flags;
 mod explain;
 mod failure;
 mod flags;
+mod help;
 mod identity;
 mod kubernetes_flags;
 mod run;
 mod sidecar;
 mod status;
+mod table;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -32,10 +38,16 @@ enum Command {
     Check(flags::RunFlags),
     /// Say which route and rule a hello would take
     Explain(explain::ExplainFlags),
+    /// Say what files would change, against the running gateway or other files
+    Diff(diff::DiffFlags),
     /// Try it on loopback, with sample routes and backends
     Demo(demo::DemoFlags),
     /// Ask a running gateway how it is
     Status(status::StatusFlags),
+    /// Wait until a running gateway has judged its files as they are now
+    Wait(wait::WaitFlags),
+    /// List, count or cut a running gateway's open connections
+    Connections(connections::ConnectionsFlags),
     /// End TLS beside a plain-text workload
     Sidecar(sidecar::SidecarFlags),
     /// Issue an mTLS identity from the built-in CA
@@ -44,7 +56,11 @@ enum Command {
     Schema,
     /// Print the CustomResourceDefinitions of Route and Domain
     #[cfg(feature = "kubernetes")]
-    Crds,
+    Crds {
+        /// Print those of the three policies instead
+        #[arg(long)]
+        policies: bool,
+    },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -56,8 +72,11 @@ pub fn main() -> ExitCode {
         Command::Run(flags) => run::run(flags),
         Command::Check(flags) => check::run(flags),
         Command::Explain(flags) => explain::run(flags),
+        Command::Diff(flags) => diff::run(flags),
         Command::Demo(flags) => demo::run(flags),
         Command::Status(flags) => status::run(flags),
+        Command::Wait(flags) => wait::run(flags),
+        Command::Connections(flags) => connections::run(flags),
         Command::Sidecar(flags) => sidecar::run(flags),
         Command::Identity(flags) => identity::run(flags),
         Command::Schema => {
@@ -65,8 +84,9 @@ pub fn main() -> ExitCode {
             Ok(())
         }
         #[cfg(feature = "kubernetes")]
-        Command::Crds => {
-            print(crate::source::kubernetes::definitions());
+        Command::Crds { policies } => {
+            use crate::source::kubernetes::{definitions, policy_definitions};
+            print(if policies { policy_definitions() } else { definitions() });
             Ok(())
         }
         Command::Completions { shell } => {
@@ -90,7 +110,8 @@ fn parse_arguments() -> Command {
     let is_empty =
         |variable: &std::ffi::OsStr| std::env::var_os(variable).is_some_and(|value| value.is_empty());
     let mut parser = Command::command().mut_subcommands(|command| {
-        command.mut_args(|flag| if flag.get_env().is_some_and(is_empty) { flag.env(None) } else { flag })
+        help::arranged(command)
+            .mut_args(|flag| if flag.get_env().is_some_and(is_empty) { flag.env(None) } else { flag })
     });
     Command::from_arg_matches(&parser.get_matches_mut())
         .unwrap_or_else(|error| error.format(&mut parser).exit())

@@ -1,40 +1,45 @@
 //! `snigate status`
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
-
+use serde::Deserialize;
 use serde_json::Value;
 
+use super::admin_client::{AdminFlag, AskError};
 use super::failure::{Failure, print};
-use super::flags::DEFAULT_ADMIN;
-use crate::model::address::ListenAddr;
+use super::table::{SHOWN_ROWS, cell, list, table, time};
+use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
+use crate::route::Explanation;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// A screenful; `--json` has them all.
-const SHOWN_ROWS: usize = 30;
+const DOMAIN_COLUMNS: [(&str, &str); 4] = [
+    ("HOST", "/host"),
+    ("PHASE", "/status/phase"),
+    ("EXPIRES", "/status/expiresAt"),
+    ("MESSAGE", "/status/message"),
+];
 
 #[derive(clap::Args)]
 pub struct StatusFlags {
-    /// The gateway's admin address
-    #[arg(long, env = "SNIGATE_ADMIN", value_name = "ADDR", default_value = DEFAULT_ADMIN)]
-    admin: ListenAddr,
+    /// Show only this host: its routes, endpoints, Domain and latest failures
+    #[arg(value_parser = Hostname::parse)]
+    host: Option<Hostname>,
 
-    /// Print the whole of `/status`
+    #[command(flatten)]
+    admin: AdminFlag,
+
+    /// Print the whole of `/status`, or of `/host`
     #[arg(long, env = "SNIGATE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
 }
 
 pub fn run(flags: StatusFlags) -> Result<(), Failure> {
-    let addr = flags.admin.local_target();
-    let path = if flags.json { "/status".to_owned() } else { format!("/status?limit={SHOWN_ROWS}") };
-    let status = fetch(addr, &path).map_err(|error| {
-        Failure::new(
-            format!("can't get the status from {addr}: {error}"),
-            "check that the gateway is running, and give its `--admin` address",
-        )
-    })?;
+    if let Some(host) = &flags.host {
+        return show_host(host, &flags);
+    }
+    let limit = (!flags.json).then(|| ("limit", SHOWN_ROWS.to_string()));
+    let status: Value = flags.admin.get("/status", limit.as_slice())?;
+    if !status["config"].is_object() {
+        return Err(flags.admin.failure("/status", AskError::Foreign));
+    }
     if flags.json {
         print(format_args!("{status:#}\n"));
     } else {
@@ -43,17 +48,65 @@ pub fn run(flags: StatusFlags) -> Result<(), Failure> {
     Ok(())
 }
 
-fn fetch(addr: SocketAddr, path: &str) -> io::Result<Value> {
-    let mut stream = TcpStream::connect_timeout(&addr, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {addr}\r\n\r\n").as_bytes())?;
-    let mut response = Vec::new();
-    stream.read_to_end(&mut response)?;
-    let body = String::from_utf8_lossy(&response)
-        .split_once("\r\n\r\n")
-        .and_then(|(_, body)| serde_json::from_str::<Value>(body).ok());
-    body.filter(|status| status["config"].is_object())
-        .ok_or_else(|| io::Error::other("the answer is not snigate's"))
+fn show_host(host: &Hostname, flags: &StatusFlags) -> Result<(), Failure> {
+    let report: Value = flags.admin.get("/host", &[("name", host.to_string())])?;
+    let routes = Vec::<Explanation>::deserialize(&report["routes"])
+        .map_err(|_| flags.admin.failure("/host", AskError::Foreign))?;
+    if flags.json {
+        print(format_args!("{report:#}\n"));
+    } else {
+        print(host_summary(host, &routes, &report));
+    }
+    if report["served"] == true { Ok(()) } else { Err(Failure::default()) }
+}
+
+fn host_summary(host: &Hostname, routes: &[Explanation], report: &Value) -> String {
+    let mut reasons: Vec<_> = routes.iter().filter_map(Explanation::why_not).collect();
+    reasons.dedup();
+    let mut text = match (report["served"] == true, reasons.join("; ")) {
+        (true, reasons) if reasons.is_empty() => format!("{host} is served\n"),
+        (true, reasons) => format!("{host} is served, but not for every hello: {}\n", Shown(&reasons)),
+        (false, reasons) if reasons.is_empty() => {
+            format!("{host} is not served: the gateway has no ingress\n")
+        }
+        (false, reasons) => format!("{host} is not served: {}\n", Shown(&reasons)),
+    };
+    if report["stale"] == true {
+        text += "STALE: the files have changes that the gateway refused; `snigate status` says why\n";
+    }
+    text.extend(routes.iter().map(|route| format!("\n{route}")));
+    text += &table(&DOMAIN_COLUMNS, list(&report["domains"]), None);
+    let columns = [
+        ("FAILED AT", "/time"),
+        ("CLIENT", "/client"),
+        ("NAME", "/sni"),
+        ("OUTCOME", "/outcome"),
+        ("REASON", "/reason"),
+        ("ENDPOINT", "/endpoint"),
+        ("ERROR", "/error"),
+    ];
+    let failures = list(&report["failures"]);
+    let mut shown: Vec<_> = failures.iter().take(SHOWN_ROWS).cloned().collect();
+    for failure in shown.iter_mut().filter(|failure| failure.is_object()) {
+        failure["time"] = time(&failure["time"]).into();
+    }
+    text += &table(&columns, &shown, Some(failures.len() as u64));
+    text.extend(shown.is_empty().then_some("\nnone of the gateway's latest failures is for this host\n"));
+    text
+}
+
+fn cluster_summary(view: &Value) -> String {
+    let leader = match (view["isLeader"] == true, view["leader"].as_str()) {
+        (true, _) => "this replica".to_owned(),
+        (false, leader) => Shown(leader.unwrap_or("nobody")).to_string(),
+    };
+    let state = if view["stale"] == true { "STALE, last current" } else { "current" };
+    let error = view["error"].as_str().map(|error| format!("  {}\n", Shown(error))).unwrap_or_default();
+    format!(
+        "cluster: {state} {} s ago; {leader} has the Lease {}\n{error}",
+        view["ageSeconds"],
+        cell(&view["lease"])
+    )
 }
 
 fn summary(status: &Value) -> String {
@@ -69,14 +122,21 @@ fn summary(status: &Value) -> String {
         config["generation"],
         time(&config["loadedAt"]),
     );
+    text.extend(status.get("cluster").filter(|view| view.is_object()).map(cluster_summary));
     if let Some(error) = config["error"].as_str() {
         text += &format!("\nSTALE since {}:\n", time(&config["failedAt"]));
         text.extend(error.lines().map(|line| format!("  {}\n", Shown(line))));
     }
+    text.extend(
+        status["upgradeError"]
+            .as_str()
+            .map(|error| format!("warning: the latest upgrade failed: {}\n", Shown(error))),
+    );
     text.extend(list(&config["warnings"]).iter().map(|warning| format!("warning: {}\n", cell(warning))));
     let columns = [
         ("INGRESS", "/name"),
         ("LISTEN", "/listen"),
+        ("HTTP", "/httpListen"),
         ("OPEN", "/activeConnections"),
         ("ENDED WITHOUT A ROUTE", "/outcomes"),
     ];
@@ -95,65 +155,10 @@ fn summary(status: &Value) -> String {
         ("ENDPOINT", "/address"),
         ("STATE", "/state"),
         ("OPEN", "/activeConnections"),
-        ("ERROR", "/error"),
-        ("AT", "/errorAt"),
+        ("LAST ERROR", "/lastError"),
+        ("AT", "/lastErrorAt"),
     ];
     text += &table(&columns, list(&status["endpoints"]), status["endpointCount"].as_u64());
-    let columns = [
-        ("HOST", "/host"),
-        ("PHASE", "/status/phase"),
-        ("EXPIRES", "/status/expiresAt"),
-        ("MESSAGE", "/status/message"),
-    ];
-    text += &table(&columns, list(&status["domains"]), status["domainCount"].as_u64());
+    text += &table(&DOMAIN_COLUMNS, list(&status["domains"]), status["domainCount"].as_u64());
     text
-}
-
-/// Each column is a heading and a JSON pointer into a row. Nothing is shown for no rows.
-fn table(columns: &[(&str, &str)], rows: &[Value], total: Option<u64>) -> String {
-    if rows.is_empty() {
-        return String::new();
-    }
-    let headings = columns.iter().map(|(heading, _)| (*heading).to_owned()).collect();
-    let cells = |row: &Value| {
-        columns.iter().map(|(_, pointer)| cell(row.pointer(pointer).unwrap_or_default())).collect()
-    };
-    let lines: Vec<Vec<String>> = [headings].into_iter().chain(rows.iter().map(cells)).collect();
-    let widths: Vec<usize> = (0..columns.len())
-        .map(|at| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0))
-        .collect();
-    let mut text = "\n".to_owned();
-    for line in &lines {
-        let padded: String =
-            line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        text += &format!("{}\n", padded.trim_end());
-    }
-    if let Some(more @ 1..) = total.map(|total| total.saturating_sub(rows.len() as u64)) {
-        text += &format!("and {more} more; --json shows them all\n");
-    }
-    text
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn time(value: &Value) -> String {
-    value
-        .as_str()
-        .and_then(|time| time.get(..19))
-        .map_or("never".to_owned(), |seconds| format!("{}Z", Shown(seconds)))
-}
-
-fn cell(value: &Value) -> String {
-    let text = match value {
-        Value::Null => String::new(),
-        Value::String(text) => Shown(text).to_string(),
-        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
-        Value::Object(counts) => {
-            counts.iter().map(|(key, count)| format!("{count} {}", Shown(key))).collect::<Vec<_>>().join(", ")
-        }
-        other => other.to_string(),
-    };
-    if text.is_empty() { "-".to_owned() } else { text }
 }

@@ -7,11 +7,13 @@ use super::compile::{Compiled, compile};
 use super::gateway::Gateway;
 use super::ledger::Ledger;
 use super::resolve::{History, Refusal, Resolved, Settings, resolve};
+use super::served::Served;
 use crate::dataplane::{Plan, Retired};
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::{Claim, Declared, Domain};
+use crate::model::{Declared, Routing};
 use crate::source::files::Snapshot;
 use crate::source::kubernetes::{Kubernetes, Verdicts};
+use crate::sys;
 
 pub struct Controller {
     pub gateway: Arc<Gateway>,
@@ -19,7 +21,6 @@ pub struct Controller {
     pub cluster: Option<Kubernetes>,
     pub ledger: Ledger,
     pub history: History,
-    pub domains: Vec<(Domain, Claim)>,
     /// A port that a Gateway wants couldn't be had.
     pub lacks_port: Cell<bool>,
 }
@@ -33,6 +34,7 @@ pub struct Applied {
     pub skipped: Vec<Diagnostic>,
     /// Freeing a large table takes a while, so it can wait until the reload has been told of.
     pub retired: Option<Retired>,
+    pub replaced: Arc<Served>,
 }
 
 impl Controller {
@@ -41,15 +43,30 @@ impl Controller {
         let Gateway { dataplane, upstreams, stats, .. } = &*gateway;
 
         let (mut resolved, verdicts) = self.resolve(files)?;
+        require_privileges(&resolved.history.routing)?;
         // Binding is the last step that can fail, so it comes before anything changes.
-        let listeners = dataplane.bind(resolved.history.routing.listen_addrs())?;
+        let listeners = dataplane.bind(&resolved.history.routing.ingresses)?;
         let compiled = compile(&mut resolved, &dataplane.table(), upstreams, stats, dataplane.workers());
         let applied = self.apply(resolved, compiled, listeners);
 
-        if let (Some(cluster), Some(verdicts)) = (&self.cluster, verdicts) {
+        if let (Some(cluster), Some(mut verdicts)) = (&self.cluster, verdicts) {
+            verdicts.settle(&self.history.routing);
             cluster.publish(verdicts);
         }
         Ok(applied)
+    }
+
+    /// Serves what EndpointSlices say now, and leaves all else as it is. Gives what that replaced, if anything did.
+    pub fn reload_endpoints(&mut self) -> Option<Arc<Served>> {
+        let Gateway { upstreams, config, .. } = &*self.gateway;
+        let served = config.served();
+        let endpoints = Arc::new(self.cluster.as_ref()?.new_endpoints(&served.endpoints)?);
+        upstreams.set_endpoints(endpoints.clone());
+        Some(config.serve(Served {
+            routing: served.routing.clone(),
+            endpoints,
+            domains: served.domains.clone(),
+        }))
     }
 
     fn resolve(&mut self, files: Option<&Snapshot>) -> Result<(Resolved, Option<Verdicts>), Refusal> {
@@ -72,22 +89,36 @@ impl Controller {
     }
 
     fn apply(&mut self, resolved: Resolved, compiled: Compiled, listeners: Plan) -> Applied {
-        let Resolved { history, domains, record, diagnostics, skipped, .. } = resolved;
-        let Gateway { dataplane, upstreams, .. } = &*self.gateway;
+        let Resolved { history, endpoints, domains, record, diagnostics, skipped } = resolved;
+        let Gateway { dataplane, upstreams, config, .. } = &*self.gateway;
         // A host is on record as enforced before it is served, so that no crash can forget it.
         self.ledger.commit(record, history.versions.values().any(|version| !version.file.domains.is_empty()));
         let (retired, has_changed) = match compiled {
             Compiled::Table(table) => (Some(dataplane.serve(*table)), true),
             Compiled::Endpoints(endpoints) => {
-                (None, upstreams.set_endpoints(endpoints) || domains != self.domains)
+                (None, upstreams.set_endpoints(endpoints) || domains != config.served().domains)
             }
         };
         dataplane.listen(listeners);
         let table = dataplane.table();
         self.gateway.domains.assign(&domains, |domain| table.workload(domain));
-        (self.history, self.domains) = (history, domains);
-        Applied { routes: table.routing.routes.len(), has_changed, diagnostics, skipped, retired }
+        let replaced = config.serve(Served { routing: table.routing.clone(), endpoints, domains });
+        self.history = history;
+        Applied { routes: table.routing.routes.len(), has_changed, diagnostics, skipped, retired, replaced }
     }
+}
+
+fn require_privileges(routing: &Routing) -> Result<(), Refusal> {
+    let Some(destination) = routing.destinations().find(|destination| destination.backend.transparent) else {
+        return Ok(());
+    };
+    sys::check_transparency().map_err(|error| {
+        let message = format!(
+            "`{}` is `transparent`, and this process may not dial from a client's address: {error}",
+            destination.backend.id
+        );
+        Diagnostic::error(message, "that needs Linux and the capability CAP_NET_ADMIN").into()
+    })
 }
 
 fn domains_in_files(files: Option<&Snapshot>) -> Refusal {

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 
+use super::served::Served;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::route::Summary;
 use crate::telemetry::Stats;
 
 /// `snigate check` shows them all; a log has to stay readable.
@@ -24,19 +26,67 @@ pub struct ConfigStatus {
     pub failed_at: Option<Timestamp>,
 }
 
+impl ConfigStatus {
+    /// How many errors, and how many warnings, the admin address gives in full.
+    pub const SHOWN: usize = 50;
+
+    pub fn error_text(&self) -> Option<String> {
+        let mut errors: Vec<String> = self.errors.iter().take(Self::SHOWN).map(ToString::to_string).collect();
+        errors.extend(
+            (self.errors.len() > Self::SHOWN)
+                .then(|| format!("and {} more\n", self.errors.len() - Self::SHOWN)),
+        );
+        (!errors.is_empty()).then(|| errors.join("\n"))
+    }
+}
+
 /// The controller writes it, and anyone reads it.
 pub struct Published {
     status: ArcSwap<ConfigStatus>,
+    served: ArcSwap<Served>,
     stats: Arc<Stats>,
 }
 
 impl Published {
     pub(super) fn new(stats: Arc<Stats>) -> Self {
-        Self { status: ArcSwap::default(), stats }
+        Self { status: ArcSwap::default(), served: ArcSwap::default(), stats }
     }
 
     pub fn get(&self) -> Arc<ConfigStatus> {
         self.status.load_full()
+    }
+
+    pub fn served(&self) -> Arc<Served> {
+        self.served.load_full()
+    }
+
+    /// Gives what was served until now.
+    pub(super) fn serve(&self, served: Served) -> Arc<Served> {
+        self.served.swap(Arc::new(served))
+    }
+
+    /// Call it after [`Self::loaded`], so that nobody waits for the comparison.
+    pub(super) fn log_changes(&self, replaced: Arc<Served>) {
+        let generation = self.get().generation;
+        if generation > 1
+            && tracing::enabled!(tracing::Level::INFO)
+            && let Some(summary) = Summary::new(replaced.loaded(), self.served().loaded())
+        {
+            tracing::info!(generation, "configuration changed: {summary}");
+        }
+    }
+
+    /// It counts as a reload, after which the warnings and errors are what they were.
+    pub(super) fn endpoints_changed(&self, replaced: Arc<Served>) {
+        let before = self.get();
+        let status = ConfigStatus {
+            generation: before.generation + 1,
+            loaded_at: Some(Timestamp::now()),
+            ..ConfigStatus::clone(&before)
+        };
+        self.status.store(status.into());
+        self.stats.reloads_ok.fetch_add(1, Relaxed);
+        self.log_changes(replaced);
     }
 
     /// `errors` are those of the files that were left out, or kept as they were.

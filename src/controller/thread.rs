@@ -13,7 +13,8 @@ use super::reload::{Applied, Controller};
 use super::resolve::{History, Refusal, Settings, resolve};
 use crate::dataplane::handover::ServedFiles;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::source::files::{Follower, News, Reader, ReloadHandle, Snapshot};
+use crate::source::ClusterChange;
+use crate::source::files::{Follower, News, Reader, Snapshot};
 use crate::source::kubernetes::Kubernetes;
 use crate::sys;
 use crate::sys::task::locked;
@@ -40,18 +41,10 @@ pub enum StartError {
 }
 
 pub struct Handle {
-    files: Option<ReloadHandle>,
     served_files: Arc<Mutex<ServedFiles>>,
 }
 
 impl Handle {
-    /// Loads the files now, even if they haven't changed.
-    pub fn reload(&self) {
-        if let Some(files) = &self.files {
-            files.reload();
-        }
-    }
-
     pub fn served_files(&self) -> ServedFiles {
         locked(&self.served_files).clone()
     }
@@ -59,7 +52,7 @@ impl Handle {
 
 enum Event {
     Files(News),
-    Cluster,
+    Cluster(ClusterChange),
 }
 
 /// Returns once the first configuration is served, and follows the sources from then on.
@@ -70,17 +63,17 @@ pub async fn start(
 ) -> Result<Handle, StartError> {
     let Sources { mut files, inherited, cluster, ledger } = sources;
     if let Some(cluster) = &cluster {
+        let _ = gateway.cluster.set(cluster.clone());
         cluster.synced().await;
     }
     let (send, events) = mpsc::channel();
     let (domains, served_files) = (gateway.domains.clone(), Arc::<Mutex<_>>::default());
     let controller = Controller {
-        gateway,
+        gateway: gateway.clone(),
         settings,
         cluster: cluster.clone(),
         ledger,
         history: History::default(),
-        domains: Vec::new(),
         lacks_port: false.into(),
     };
     let mut thread = Thread {
@@ -107,11 +100,11 @@ pub async fn start(
             thread.run();
         }
     })?;
-    let files = start.await.map_err(io::Error::other)??;
+    gateway.follow_files(start.await.map_err(io::Error::other)??);
     if let Some(cluster) = cluster {
-        cluster.follow(domains, move || drop(send.send(Event::Cluster)));
+        cluster.follow(domains, move |change| drop(send.send(Event::Cluster(change))));
     }
-    Ok(Handle { files, served_files })
+    Ok(Handle { served_files })
 }
 
 struct Thread {
@@ -140,7 +133,7 @@ impl Thread {
             match self.events.recv().map_err(io::Error::other)? {
                 Event::Files(News::Changed(snapshot)) => self.files = Some(snapshot),
                 Event::Files(News::Stalled(reason)) => self.controller.gateway.config.stalled(*reason),
-                Event::Cluster => {}
+                Event::Files(News::CaughtUp(_)) | Event::Cluster(_) => {}
             }
         }
         let applied = self.controller.reload(self.files.as_ref());
@@ -162,11 +155,17 @@ impl Thread {
             // Only the latest news of the files matters.
             let (mut news, mut cluster_is_due) =
                 (None, self.retry_at.take_if(|at| *at <= Instant::now()).is_some());
+            let mut waiters = Vec::new();
             for event in first.into_iter().chain(self.events.try_iter()) {
                 match event {
+                    Event::Files(News::CaughtUp(more)) => waiters.extend(more),
                     Event::Files(latest) => news = Some(latest),
-                    Event::Cluster => cluster_is_due = true,
+                    Event::Cluster(ClusterChange::Routing) => cluster_is_due = true,
+                    Event::Cluster(ClusterChange::Endpoints) => {}
                 }
+            }
+            if let Some(replaced) = self.controller.reload_endpoints() {
+                self.controller.gateway.config.endpoints_changed(replaced);
             }
             if let Some(news) = news {
                 self.on_files(news);
@@ -175,12 +174,16 @@ impl Thread {
                 self.on_cluster();
             }
             self.controller.ledger.save();
+            for waiter in waiters {
+                let _ = waiter.send(());
+            }
         }
     }
 
     fn on_files(&mut self, news: News) {
         let snapshot = match news {
             News::Changed(snapshot) => snapshot,
+            News::CaughtUp(_) => return,
             News::Stalled(reason) => {
                 self.file_errors = vec![Diagnostic::clone(&reason)];
                 return self.controller.gateway.config.stalled(*reason);
@@ -221,11 +224,12 @@ impl Thread {
         if self.file_errors.is_empty() { applied.skipped.clone() } else { self.file_errors.clone() }
     }
 
-    fn announce(&mut self, Applied { routes, diagnostics, skipped, retired, .. }: Applied) {
+    fn announce(&mut self, Applied { routes, diagnostics, skipped, retired, replaced, .. }: Applied) {
         let Controller { gateway, history, lacks_port, .. } = &self.controller;
         let served = history.versions.iter().map(|(path, version)| (path.clone(), version.bytes.clone()));
         *locked(&self.served_files) = served.collect();
         gateway.config.loaded(routes, diagnostics, skipped);
+        gateway.config.log_changes(replaced);
         drop(retired);
         gateway.stats.prune();
         self.schedule_retry(lacks_port.get());

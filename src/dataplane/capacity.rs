@@ -10,10 +10,17 @@ const DESCRIPTORS_PER_WORKER: usize = 8;
 const MAX_PIPES: usize = 256;
 /// Room for 500 of the largest hellos, or 30,000 usual ones.
 const HELLO_MEMORY: usize = 64 << 20;
+/// QUIC sessions whose address may be forged. Each has one descriptor.
+const MAX_UNCONFIRMED: usize = 4096;
 
 #[derive(Debug)]
 pub struct Capacity {
     pub connections: usize,
+    /// What is left of that beside the two shares for QUIC.
+    pub connections_with_quic: usize,
+    pub quic_unconfirmed_per_worker: usize,
+    /// Third and fourth paths of sessions.
+    pub quic_paths_per_worker: usize,
     pub pipes_per_worker: usize,
     pub hello_memory_per_worker: usize,
 }
@@ -23,7 +30,13 @@ impl Capacity {
         let pipes_per_worker = if splice { (MAX_PIPES.min(file_limit / 128) / workers).max(1) } else { 0 };
         let spare = (file_limit / 32).clamp(16, SPARE_DESCRIPTORS) + SHARES * share_of(file_limit);
         let reserved = spare + workers * (DESCRIPTORS_PER_WORKER + 2 * pipes_per_worker);
+        let unconfirmed = ((file_limit / 16).min(MAX_UNCONFIRMED) / workers).max(4);
+        let (paths, port) = (unconfirmed / 4, 1);
+        let for_quic = workers * (unconfirmed + paths + port);
         Self {
+            connections_with_quic: (file_limit.saturating_sub(reserved + for_quic) / 2).max(4),
+            quic_unconfirmed_per_worker: unconfirmed,
+            quic_paths_per_worker: paths,
             connections: (file_limit.saturating_sub(reserved) / 2).max(4),
             pipes_per_worker,
             hello_memory_per_worker: (HELLO_MEMORY / workers).max(1 << 20),

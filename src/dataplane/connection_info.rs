@@ -1,67 +1,20 @@
-//! What is known of a connection, whatever its transport, and how it ends.
+//! What is known of a connection, whatever its transport.
 
 use std::net::SocketAddr;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
+use super::dial_history::DialHistory;
 use super::shared::{scope, scopes};
-use crate::admission::{Permit, Process, Refusal};
+use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope};
 use crate::protocol::proxy::Addresses;
-use crate::protocol::{Hello, HelloError};
+use crate::protocol::{Hello, Protocol};
 use crate::route::{Action, Ingress, Table};
 use crate::telemetry::{Outcome, Record, RouteStats};
-use crate::upstream::{DialError, EndpointGuard};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ending {
-    pub outcome: Outcome,
-    /// Why the gateway refused the connection, if it did.
-    pub reason: Option<&'static str>,
-}
-
-impl Ending {
-    pub fn refused(outcome: Outcome, reason: &'static str) -> Self {
-        Self { outcome, reason: Some(reason) }
-    }
-}
-
-impl From<Outcome> for Ending {
-    fn from(outcome: Outcome) -> Self {
-        Self { outcome, reason: None }
-    }
-}
-
-impl From<HelloError> for Ending {
-    fn from(error: HelloError) -> Self {
-        Self::refused(error.into(), error.reason())
-    }
-}
-
-impl From<DialError> for Ending {
-    fn from(error: DialError) -> Self {
-        let outcome =
-            if matches!(error, DialError::NotEnforcing) { Outcome::Denied } else { Outcome::ConnectFailed };
-        Self::refused(outcome, error.reason())
-    }
-}
-
-impl From<Refusal> for Ending {
-    fn from(refusal: Refusal) -> Self {
-        Self::refused(refusal.outcome(), refusal.reason())
-    }
-}
-
-/// Lets a failure end the connection.
-pub fn or_end<T>(result: Result<T, impl Into<Ending>>) -> ControlFlow<Ending, T> {
-    match result {
-        Ok(value) => ControlFlow::Continue(value),
-        Err(error) => ControlFlow::Break(error.into()),
-    }
-}
+use crate::upstream::EndpointGuard;
 
 pub struct ConnectionInfo {
     pub id: u64,
@@ -69,19 +22,31 @@ pub struct ConnectionInfo {
     /// The real client: what a believed PROXY header says, else the peer.
     pub client: SocketAddr,
     /// What the client connected to, if a PROXY header said.
-    pub server: Option<SocketAddr>,
+    pub server: Option<Box<SocketAddr>>,
     pub ingress: Arc<Ingress>,
+    pub protocol: Protocol,
     pub hello: Hello,
     pub endpoint: Option<EndpointGuard>,
+    pub dials: DialHistory,
+    pub is_offloaded: bool,
     route: Option<(Arc<RouteStats>, usize)>,
     /// `None` for a connection that was refused as it came.
     permit: Option<Permit>,
+    route_permit: Option<RoutePermit>,
+    /// A rule of the process before this one has let it in, so no limit refuses it now.
+    was_admitted: bool,
     /// The bytes from the client, and to it, that the metrics already include.
     bytes: [u64; 2],
 }
 
 impl ConnectionInfo {
-    pub fn new(id: u64, peer: SocketAddr, ingress: Arc<Ingress>, accepted: Instant) -> Self {
+    pub fn new(
+        id: u64,
+        peer: SocketAddr,
+        ingress: Arc<Ingress>,
+        protocol: Protocol,
+        accepted: Instant,
+    ) -> Self {
         ingress.stats.active.fetch_add(1, Relaxed);
         Self {
             id,
@@ -89,12 +54,39 @@ impl ConnectionInfo {
             client: peer,
             server: None,
             ingress,
+            protocol,
             hello: Hello::default(),
             endpoint: None,
+            dials: DialHistory::default(),
+            is_offloaded: false,
             route: None,
             permit: None,
+            route_permit: None,
+            was_admitted: false,
             bytes: [0; 2],
         }
+    }
+
+    /// Goes on from what another process knew at `saved_at`. It has no permit, route or endpoint yet.
+    pub fn resume(record: &Record, ingress: Arc<Ingress>, saved_at: Instant) -> Self {
+        let accepted = saved_at.checked_sub(Duration::from_millis(record.duration_ms)).unwrap_or(saved_at);
+        let mut info = Self::new(record.id, record.client, ingress, record.protocol, accepted);
+        info.hello = Hello { name: record.sni.clone(), alpn: record.alpn.clone() };
+        (info.dials, info.bytes) = (record.into(), [record.bytes_in, record.bytes_out]);
+        (info.was_admitted, info.is_offloaded) = (record.route.is_some(), record.offloaded);
+        info
+    }
+
+    pub fn resume_permit(&mut self, process: Process<'_>, is_anonymous: bool) {
+        self.permit =
+            Some(Permit::resume(process, scope(&self.ingress), (!is_anonymous).then(|| self.client.ip())));
+    }
+
+    /// `scope` is that of any rule of the route, unless the route is gone.
+    pub fn resume_route(&mut self, stats: Arc<RouteStats>, rule: usize, scope: Option<&RuleScope>) {
+        stats.used().active.fetch_add(1, Relaxed);
+        self.route = Some((stats, rule));
+        self.route_permit = scope.and_then(|scope| RoutePermit::resume(scope, self.client.ip()));
     }
 
     /// Whether the peer has to send a PROXY header. Ask before that has been read.
@@ -105,22 +97,55 @@ impl ConnectionInfo {
     /// Takes a permit. The client behind a proxy is judged later, by [`Self::identify`].
     pub fn admit(&mut self, process: Process<'_>, table: &Table) -> Result<(), Refusal> {
         let client = (!self.is_from_proxy()).then(|| self.client.ip());
-        self.permit = Some(Permit::acquire(process, scope(&self.ingress), scopes(table), client)?);
+        self.permit =
+            Some(Permit::acquire(process, scope(&self.ingress), scopes(table), client, self.accepted)?);
         Ok(())
     }
 
     /// Takes the client from a PROXY header, and judges it. A header without addresses stands for the peer.
-    pub fn identify(&mut self, addresses: Option<Addresses>) -> Result<(), Refusal> {
+    pub fn identify(&mut self, addresses: Option<Addresses>, now: Instant) -> Result<(), Refusal> {
         if let Some(Addresses { client, server }) = addresses {
-            (self.client, self.server) = (client, Some(server));
+            (self.client, self.server) = (client, Some(server.into()));
         }
         let permit = self.permit.as_mut().ok_or(Refusal::NotAllowed)?;
-        permit.identify(scope(&self.ingress), self.client.ip())
+        permit.identify(scope(&self.ingress), self.client.ip(), now)
     }
 
-    pub fn take_route(&mut self, action: &Action) {
+    /// A client that the rule refuses still counts as its route's.
+    pub fn take_route(
+        &mut self,
+        action: &Action,
+        process: Process<'_>,
+        table: &Table,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        if self.was_admitted && action.scope.admits(self.client.ip()) {
+            self.resume_route(action.route.clone(), action.scope.rule, Some(&action.scope));
+            return Ok(());
+        }
+        self.note_route(action);
+        self.acquire_route(action, process, table, now)
+    }
+
+    /// Counts it as the route's, though against none of its limits.
+    pub fn note_route(&mut self, action: &Action) {
         action.route.used().active.fetch_add(1, Relaxed);
-        self.route = Some((action.route.clone(), action.rule));
+        self.route = Some((action.route.clone(), action.scope.rule));
+    }
+
+    pub fn acquire_route(
+        &mut self,
+        action: &Action,
+        process: Process<'_>,
+        table: &Table,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        let permit = RoutePermit::acquire(&action.scope, self.client.ip(), now)?;
+        if table.routing.routes.len() > 1 {
+            permit.respect_reserve(process, scopes(table))?;
+        }
+        self.route_permit = Some(permit);
+        Ok(())
     }
 
     pub fn count_bytes(&mut self, totals: [u64; 2]) {
@@ -132,26 +157,45 @@ impl ConnectionInfo {
         }
     }
 
+    /// `direction` is 0 from the client, and 1 to it.
+    pub fn add_bytes(&mut self, direction: usize, bytes: usize) {
+        self.bytes[direction] += bytes as u64;
+        self.stats().used().bytes[direction].fetch_add(bytes as u64, Relaxed);
+    }
+
     pub fn record(&self, now: Instant) -> Record {
         let age = now - self.accepted;
         let started = Timestamp::now().as_millisecond() - age.as_millis() as i64;
+        let failed = self.dials.failures().last().filter(|_| self.endpoint.is_none());
+        let backend = self.endpoint.as_ref().map(|endpoint| &endpoint.backend.name);
         Record {
             time: Timestamp::from_millisecond(started).unwrap_or_default(),
             id: self.id,
             client: self.client,
             ingress: self.ingress.stats.name.clone(),
+            protocol: self.protocol,
             sni: self.hello.name.clone(),
             alpn: self.hello.alpn.clone(),
             route: self.route.as_ref().map(|(stats, _)| stats.route.clone()),
             rule: self.route.as_ref().map(|(_, rule)| *rule),
-            deployment_config: self.endpoint.as_ref().map(|endpoint| endpoint.backend.name.clone()),
-            endpoint: self.endpoint.as_ref().map(|endpoint| endpoint.addr),
+            deployment_config: backend.or(failed.map(|failed| &failed.deployment_config)).cloned(),
+            endpoint: self.endpoint.as_ref().map(|endpoint| endpoint.addr).or_else(|| failed?.endpoint),
             outcome: None,
             reason: None,
+            ended_by: None,
+            attempts: self.dials.attempts,
+            connect_ms: self.endpoint.as_ref().map(|_| self.dials.connect_ms),
+            error: self.dials.standing_error(),
+            failures: self.dials.failures().to_vec(),
+            offloaded: self.is_offloaded,
             bytes_in: self.bytes[0],
             bytes_out: self.bytes[1],
             duration_ms: age.as_millis() as u64,
         }
+    }
+
+    pub fn route_name(&self) -> Option<&str> {
+        self.route.as_ref().map(|(stats, _)| &*stats.route)
     }
 
     pub fn finish(self, outcome: Outcome) {

@@ -20,7 +20,7 @@ pub struct Listener {
 
 /// `share` sets `SO_REUSEPORT`, and `tune` runs before the first connection can come.
 pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<()>) -> io::Result<Socket> {
-    let open = |local: SocketAddr| {
+    at(addr, |local| {
         let socket = sys::tcp_socket(local)?;
         if local.is_ipv6() {
             socket.set_only_v6(matches!(addr, ListenAddr::One(_)))?;
@@ -31,7 +31,11 @@ pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<
         socket.bind(&local.into())?;
         socket.listen(BACKLOG)?;
         Ok(socket)
-    };
+    })
+}
+
+/// Has `open` bind the address. Every address of a machine without IPv6 is every one of IPv4.
+pub fn at(addr: ListenAddr, open: impl Fn(SocketAddr) -> io::Result<Socket>) -> io::Result<Socket> {
     match addr {
         ListenAddr::One(local) => open(local),
         ListenAddr::Every(port) => open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error: io::Error| {
@@ -41,11 +45,11 @@ pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<
     }
 }
 
-/// The address of a listening TCP socket that somebody else opened, which is made ready for use.
+/// The address of a listening socket that somebody else opened, which is made ready for use.
 pub fn address_of(socket: &Socket) -> io::Result<ListenAddr> {
-    let is_stream = socket.r#type()? == socket2::Type::STREAM;
-    let local = socket.local_addr()?.as_socket().filter(|_| is_stream && socket.peer_addr().is_err());
-    let local = local.ok_or_else(|| io::Error::other("it is not a listening TCP socket"))?;
+    let is_known = [socket2::Type::STREAM, socket2::Type::DGRAM].contains(&socket.r#type()?);
+    let local = socket.local_addr()?.as_socket().filter(|_| is_known && socket.peer_addr().is_err());
+    let local = local.ok_or_else(|| io::Error::other("it is not a listening TCP or UDP socket"))?;
     socket.set_nonblocking(true)?;
     let every = local.ip() == Ipv6Addr::UNSPECIFIED && !socket.only_v6()?;
     Ok(if every { ListenAddr::Every(local.port()) } else { ListenAddr::One(local) })

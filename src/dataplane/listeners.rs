@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::listen::{self, BindError, Listener};
+use super::quic::{Port, Ports};
 use super::worker::Workers;
 use crate::model::address::ListenAddr;
 use crate::sys;
@@ -22,26 +23,41 @@ struct Group {
     addr: ListenAddr,
     sockets: Vec<Arc<Listener>>,
     retired: Option<Instant>,
+    /// Whether a client is accepted before it has sent anything.
+    is_eager: bool,
 }
 
 pub struct Listeners {
     workers: Arc<Workers>,
     groups: Vec<Group>,
+    pub ports: Ports,
     /// The workers don't have `groups` as they are now.
     changed: bool,
     closed: bool,
+    /// The process before this one still does the accepting.
+    is_held: bool,
+    /// Sessions that are yet to come from that process may answer from these.
+    inherited_ports: Vec<Arc<Port>>,
 }
 
 /// A change whose sockets are bound. Dropping it undoes that.
 pub struct Plan {
     wanted: Vec<ListenAddr>,
+    /// Those where a silent client has to be noticed at once.
+    eager: Vec<ListenAddr>,
     added: Vec<Group>,
+    ports: Vec<Arc<Port>>,
 }
 
 impl Listeners {
     /// Inherited sockets are treated as those of an earlier configuration: the first one keeps
     /// the addresses that it serves, with all their sockets.
-    pub fn new(workers: Arc<Workers>, inherited: Vec<(ListenAddr, Socket)>) -> Self {
+    pub fn new(
+        workers: Arc<Workers>,
+        inherited: Vec<(ListenAddr, Socket)>,
+        ports: Ports,
+        is_held: bool,
+    ) -> Self {
         let mut groups: Vec<Group> = Vec::new();
         for (addr, socket) in inherited {
             if let Err(error) = tune(&socket) {
@@ -50,10 +66,12 @@ impl Listeners {
             let listener = Arc::new(Listener { addr, socket });
             match groups.iter_mut().find(|group| group.addr == addr) {
                 Some(group) => group.sockets.push(listener),
-                None => groups.push(Group { addr, sockets: vec![listener], retired: None }),
+                None => groups.push(Group { addr, sockets: vec![listener], retired: None, is_eager: false }),
             }
         }
-        Self { workers, changed: !groups.is_empty(), groups, closed: false }
+        let inherited_ports = if is_held { ports.open() } else { Vec::new() };
+        let changed = !groups.is_empty() || !ports.open().is_empty();
+        Self { workers, changed, groups, ports, closed: false, is_held, inherited_ports }
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
@@ -65,18 +83,23 @@ impl Listeners {
         self.closed || self.groups.iter().any(|group| group.addr.overlaps(addr))
     }
 
-    pub fn prepare(&self, wanted: Vec<ListenAddr>) -> Result<Plan, BindError> {
+    pub fn prepare(
+        &self,
+        wanted: Vec<ListenAddr>,
+        eager: Vec<ListenAddr>,
+        quic: &[ListenAddr],
+    ) -> Result<Plan, BindError> {
         let new = wanted.iter().filter(|addr| {
             !self.closed && self.groups.iter().all(|group| !listen::is_socket_for(group.addr, **addr))
         });
         let added = new
             .map(|&addr| self.bind(addr).map_err(|cause| BindError { addr, cause }))
             .collect::<Result<_, _>>()?;
-        Ok(Plan { wanted, added })
+        Ok(Plan { wanted, eager, added, ports: self.ports.prepare(if self.closed { &[] } else { quic })? })
     }
 
     /// Says whether [`Self::close_retired`] is due after [`GRACE`].
-    pub fn commit(&mut self, Plan { wanted, added }: Plan) -> bool {
+    pub fn commit(&mut self, Plan { wanted, eager, added, ports }: Plan) -> bool {
         // A drain may have begun since the plan was made.
         if self.closed {
             return false;
@@ -91,12 +114,22 @@ impl Listeners {
             let served = wanted.iter().any(|addr| addr.covers(group.addr));
             group.retired = (!served).then(|| group.retired.unwrap_or_else(Instant::now));
         }
+        self.changed |= self.ports.commit(ports);
         if std::mem::take(&mut self.changed) || !added.is_empty() {
             for group in &added {
                 tracing::info!(address = %group.addr, "listening");
             }
             self.groups.extend(added);
             self.hand_out();
+        }
+        for group in &mut self.groups {
+            let is_eager = eager.iter().any(|addr| addr.overlaps(group.addr));
+            if std::mem::replace(&mut group.is_eager, is_eager) != is_eager {
+                for listener in &group.sockets {
+                    // At worst a silent client is noticed a second late.
+                    let _ = sys::defer_accept(&listener.socket, !is_eager);
+                }
+            }
         }
         self.groups.iter().any(|group| group.retired.is_some())
     }
@@ -106,15 +139,31 @@ impl Listeners {
         self.hand_out();
     }
 
-    /// Stops accepting for good.
-    pub fn close(&mut self) {
+    pub fn release(&mut self) {
+        self.is_held = false;
+        self.hand_out();
+        self.inherited_ports.clear();
+    }
+
+    /// For when the workers have given their sockets up to the next process.
+    pub fn forget(&mut self) {
         self.closed = true;
         self.groups.clear();
+        self.ports.commit(Vec::new());
+    }
+
+    /// Stops accepting for good.
+    pub fn close(&mut self) {
+        self.forget();
         self.hand_out();
     }
 
     /// Every socket gets a worker, and every worker a socket of each address.
     fn hand_out(&self) {
+        if self.is_held {
+            return;
+        }
+        self.workers.read_ports(&self.ports.open());
         let workers = self.workers.len();
         self.workers.listen(|worker| {
             let of_group = |group: &Group| {
@@ -147,6 +196,7 @@ impl Listeners {
             addr,
             sockets: sockets.into_iter().map(|socket| Arc::new(Listener { addr, socket })).collect(),
             retired: None,
+            is_eager: false,
         })
     }
 }
@@ -156,5 +206,5 @@ fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // An urgent byte is no part of the stream. A socket from the first release has this on.
     socket.set_out_of_band_inline(false)?;
-    sys::defer_accept(socket)
+    sys::defer_accept(socket, true)
 }

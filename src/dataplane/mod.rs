@@ -2,13 +2,23 @@
 
 mod capacity;
 mod connection_info;
+mod connection_log;
+mod dial_history;
+mod ending;
+mod filter;
 pub mod handover;
 pub mod listen;
 mod listeners;
+pub mod offload;
+mod quic;
 mod running;
 mod shared;
 pub mod tcp;
+mod token;
 mod worker;
 
+pub use filter::{EndpointFilter, Filter};
 pub use listeners::Plan;
 pub use running::{Dataplane, Retired, Settings};
+pub use shared::Challenges;
+pub use worker::Frozen;

@@ -1,11 +1,29 @@
 //! What every worker reads.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use arc_swap::ArcSwap;
 
 use super::capacity::Capacity;
+use super::offload::Offload;
+use super::quic::switchboard::Switchboard;
 use crate::admission::{ConnectionCount, Process, Scope};
+use crate::model::address::ListenAddr;
 use crate::route::{Ingress, Table};
+use crate::sys::backlog::Backlog;
 use crate::telemetry::access_log::AccessLog;
+
+type TokenAnswer = dyn Fn(&str) -> Option<String> + Send + Sync;
+
+/// The gateway's own ACME challenges. Workers accept at their address, so that a reload can give it to an ingress.
+pub struct Challenges {
+    pub addr: ListenAddr,
+    /// Gives the answer to a token, without waiting.
+    pub answer: Box<TokenAnswer>,
+    /// Takes the connections to `addr` while no ingress has it.
+    pub server: Arc<Backlog>,
+}
 
 pub struct Shared {
     pub table: ArcSwap<Table>,
@@ -15,11 +33,16 @@ pub struct Shared {
     /// One for each worker.
     pub wakers: Vec<mio::Waker>,
     pub access_log: Option<AccessLog>,
+    pub challenges: Option<Challenges>,
+    pub offload: Option<Arc<Offload>>,
+    pub quic: Switchboard,
 }
 
 impl Shared {
     pub fn process(&self) -> Process<'_> {
-        Process { open: &self.connections, limit: self.capacity.connections }
+        let Capacity { connections, connections_with_quic, .. } = self.capacity;
+        let limit = if self.quic.is_on.load(Relaxed) { connections_with_quic } else { connections };
+        Process { open: &self.connections, limit }
     }
 }
 

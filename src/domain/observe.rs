@@ -78,6 +78,12 @@ impl Observer {
 
     /// Gives the certificate's state and, unless issuance is blocked, the job that would replace it.
     pub fn observe(&self, domain: &Domain, kind: CertificateKind) -> (CertificateState, Option<Job>) {
+        let own = StoreKey::Certificate(domain.name.clone());
+        if let Some(chain) =
+            self.store.foreign_certificate(&own).filter(|_| kind == CertificateKind::Certificate)
+        {
+            return (observe_foreign(domain, &chain, self.store.place(&own)), None);
+        }
         let slot = self.slot(domain, kind);
         let mut state = CertificateState { place: self.store.place(&slot), ..CertificateState::default() };
         let job = match (&slot, &self.settings.platform_cert) {
@@ -223,6 +229,32 @@ fn read_certificate(files: &Files) -> Result<Option<(Certificate, Option<Origin>
         Certificate::with_key(chain, files.get(KEY).ok_or(Damage::MissingKey)?).map_err(Damage::Key)?;
     }
     Ok(Some((certificate, origin)))
+}
+
+fn observe_foreign(domain: &Domain, chain: &[u8], place: String) -> CertificateState {
+    let (current, blocker) = match Certificate::from_pem(chain) {
+        _ if chain.is_empty() => {
+            (None, Blocker::External(format!("waiting for whoever made {place} to fill it")))
+        }
+        Err(why) => (
+            None,
+            Blocker::Broken(format!(
+                "can't use the {CERTIFICATE} in {place}, which snigate didn't make: {why}"
+            )),
+        ),
+        Ok(certificate) if !certificate.covers(&domain.host) => (
+            None,
+            Blocker::Broken(format!(
+                "the certificate in {place}, which snigate didn't make, doesn't cover {}",
+                domain.host
+            )),
+        ),
+        Ok(certificate) => (
+            Some(Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() }),
+            Blocker::External("whoever made it has to renew it".to_owned()),
+        ),
+    };
+    CertificateState { place, current, blocker: Some(blocker), ..CertificateState::default() }
 }
 
 /// Reads `--platform-cert`. Somebody else renews that file, so issuance is always blocked.

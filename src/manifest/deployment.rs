@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::field::Map;
+use hyper::http::uri::PathAndQuery;
+
+use super::field::{Field, Map};
 use super::metadata::{ENVELOPE, Metadata};
 use super::platform::{self, PLATFORM_FIELDS};
-use super::shape::Length::NonEmpty;
+use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Boolean, Choice, Integer, List, Object, PortLabels, PositiveDuration, Text};
-use super::table::{Table, fields};
+use super::table::{Slot, Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::HostPort;
 use crate::model::hostname::Hostname;
-use crate::model::{Backend, Balance, HealthCheck, ProxyVersion};
+use crate::model::{Backend, Balance, CheckProtocol, HealthCheck, ProxyVersion};
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
 
@@ -24,6 +26,12 @@ const BALANCES: [(&str, Balance); 3] = [
     ("roundRobin", Balance::RoundRobin),
     ("leastConnections", Balance::LeastConnections),
     ("sourceHash", Balance::SourceHash),
+];
+const CHECK_PROTOCOLS: [(&str, CheckProtocol); 4] = [
+    ("tcp", CheckProtocol::Tcp),
+    ("tls", CheckProtocol::Tls),
+    ("http", CheckProtocol::Http),
+    ("https", CheckProtocol::Https),
 ];
 const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
@@ -36,7 +44,7 @@ fields! {
 }
 
 fields! {
-    static SPEC = Table::new("deploymentConfig", PLATFORM_FIELDS);
+    pub static SPEC = Table::new("deploymentConfig", PLATFORM_FIELDS);
     struct SpecFields {
         /// IP addresses or DNS names, with or without a port. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
@@ -61,6 +69,12 @@ fields! {
             .synonyms(&["check", "checks", "probe", "readinessProbe", "livenessProbe"]),
         /// Tries a hello at other endpoints if one closes without a byte. Default: true.
         retry_hello "retryHello": Boolean.added_later().synonyms(&["proxyNextUpstream", "redispatch", "retries"]),
+        /// Endpoints, as written or as resolved, that get no new connection.
+        drain "drain": List(&Text, Any).added_later().synonyms(&["down", "disabled", "maintenance", "draining"]),
+        /// Dials from the client's own address. Default: false.
+        transparent "transparent": Boolean.added_later().synonyms(&["tproxy", "usesrc", "proxyBind", "preserveClientIP"]),
+        /// The endpoints take QUIC at the same port numbers. Default: false.
+        quic "quic": Boolean.added_later().synonyms(&["http3", "h3", "udp"]),
     }
 }
 
@@ -68,8 +82,12 @@ fields! {
     static HEALTH_CHECK = Table::strict("healthCheck", &MANIFEST);
     struct HealthCheckFields {
         /// Default: tcp.
-        is_tls "protocol": Choice<bool>(&[("tcp", false), ("tls", true)]),
-        /// The SNI of a tls check.
+        protocol "protocol": Choice<CheckProtocol>(&CHECK_PROTOCOLS),
+        /// Default: the endpoint's.
+        port "port": Integer(1, 65535),
+        /// What an http or https check asks for. Default: /.
+        path "path": Text.synonyms(&["uri", "url"]),
+        /// The SNI of a tls or https check, and the Host of an http or https one.
         server_name "serverName": Text,
         /// Default: 5s.
         interval "interval": PositiveDuration.synonyms(&["inter"]),
@@ -92,6 +110,8 @@ pub struct DeploymentConfig {
     pub endpoint_places: Vec<Place>,
     /// It lists no endpoints, and its name can't be looked up in their place.
     pub lacks_address: bool,
+    /// Where `drain` is written wrongly.
+    pub drain_mistake: Option<Place>,
 }
 
 impl DeploymentConfig {
@@ -118,6 +138,16 @@ impl DeploymentConfig {
         backend.proxy_protocol = spec.proxy_protocol.value().flatten();
         backend.health_check = spec.health_check.map().map(read_health_check);
         backend.retry_hello = spec.retry_hello.value().unwrap_or(backend.retry_hello);
+        backend.transparent = spec.transparent.value().unwrap_or(backend.transparent);
+        backend.quic = spec.quic.value().unwrap_or(backend.quic);
+        if let Some(field) = spec.quic.field().filter(|_| backend.quic && backend.proxy_protocol.is_some()) {
+            field.report(Diagnostic::warning(
+                "`proxyProtocol` doesn't apply to QUIC, so the backend sees the gateway's address for those clients",
+                "use `transparent: true`, or remove `quic` if the backend needs its clients' addresses",
+            ));
+        }
+        let drain_mistake;
+        (backend.drain, drain_mistake) = read_drain(&spec.drain, &endpoints, &ports);
         Some(Self {
             metadata,
             backend: Arc::new(backend),
@@ -125,15 +155,65 @@ impl DeploymentConfig {
             ports,
             endpoint_places,
             lacks_address,
+            drain_mistake,
         })
+    }
+}
+
+/// Also gives the place of a mistake, which may have been meant as another entry.
+fn read_drain(
+    slot: &Slot<'_, List>,
+    endpoints: &[HostPort],
+    ports: &[u16],
+) -> (Vec<HostPort>, Option<Place>) {
+    if slot.written().is_none() {
+        return (Vec::new(), slot.attempt(&SPEC));
+    }
+    let (mut drain, mut mistake) = (Vec::new(), None);
+    for item in slot.items() {
+        let entry = item.parse("an endpoint", str::parse::<HostPort>);
+        match &entry {
+            Some(entry) if endpoints.iter().any(|endpoint| may_name(entry, endpoint, ports)) => {}
+            Some(_) => {
+                let help = "write an endpoint as `endpoints` has it, or one of its addresses; without a port it means every port";
+                item.report(Diagnostic::warning("this entry of `drain` names no endpoint", help));
+                mistake = Some(item.place());
+            }
+            None => mistake = Some(item.place()),
+        }
+        drain.extend(entry);
+    }
+    (drain, mistake)
+}
+
+/// Where neither the endpoint nor `ports` gives a port, a destination may give any.
+fn may_name(entry: &HostPort, endpoint: &HostPort, ports: &[u16]) -> bool {
+    let has_port =
+        |port| ports.contains(&port) || endpoint.port.map_or(ports.is_empty(), |written| written == port);
+    endpoint.may_be(&entry.host) && entry.port.is_none_or(has_port)
+}
+
+fn read_path(field: Field<'_>) -> Option<Box<str>> {
+    match field.text()?.trim() {
+        path if path.starts_with('/') && path.parse::<PathAndQuery>().is_ok_and(|parsed| parsed == path) => {
+            Some(path.into())
+        }
+        _ => field.invalid("a path", "write it as in `/readyz`, without a host, a space or a `#`"),
     }
 }
 
 fn read_health_check(map: Map<'_>) -> HealthCheck {
     let fields = HealthCheckFields::read(map);
-    let tls = if fields.is_tls.field().is_some() { fields.is_tls.value() } else { Some(false) };
+    let protocol =
+        if fields.protocol.field().is_some() { fields.protocol.value() } else { Some(CheckProtocol::Tcp) };
     let server_name = fields.server_name.field();
-    if let (Some(false), Some(field)) = (tls, server_name) {
+    if let (Some(CheckProtocol::Tcp | CheckProtocol::Tls), Some(field)) = (protocol, fields.path.field()) {
+        field.report_key(Diagnostic::error(
+            "only an `http` or `https` check asks for a `path`",
+            "set `protocol` to one of those, or remove it",
+        ));
+    }
+    if let (Some(CheckProtocol::Tcp), Some(field)) = (protocol, server_name) {
         field.report_key(Diagnostic::warning(
             "a `tcp` check sends no `serverName`",
             "add `protocol: tls`, or remove it",
@@ -144,7 +224,9 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
         field.report(Diagnostic::warning("an `interval` under 50ms counts as 50ms", "write `50ms` or more"));
     }
     HealthCheck {
-        tls: tls.unwrap_or(false),
+        protocol: protocol.unwrap_or(CheckProtocol::Tcp),
+        port: fields.port.value().map(|port| port as u16),
+        path: fields.path.field().and_then(read_path).unwrap_or("/".into()),
         server_name: server_name.and_then(|field| field.parse("a host name", Hostname::parse)),
         interval: interval.max(SHORTEST_INTERVAL),
         timeout: fields.timeout.value().unwrap_or(Duration::from_secs(2)),

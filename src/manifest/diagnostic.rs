@@ -20,7 +20,7 @@ pub struct Diagnostic {
     pub location: Option<Location>,
     /// The other party to a conflict.
     pub related: Option<Location>,
-    /// The mend.
+    /// How to fix it.
     pub help: String,
     pub missing: Option<Missing>,
     /// How many diagnostics it stands for: more than itself where those were left out.
@@ -135,7 +135,7 @@ impl Findings {
                 self.kept.push(Diagnostic {
                     location: path.map(|path| Location { path: path.clone(), excerpt: None }),
                     count,
-                    ..Diagnostic::new(severity, message, "mend the others first")
+                    ..Diagnostic::new(severity, message, "fix the others first")
                 });
             }
         }

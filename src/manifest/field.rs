@@ -104,7 +104,8 @@ impl<'a> Field<'a> {
             key if key.contains(':') => "add a space after the colon".to_owned(),
             _ => help,
         };
-        self.report_key(Diagnostic::error(format!("unknown field `{}`", Shown(self.key)), help));
+        let severity = if self.is_lenient { Severity::Warning } else { Severity::Error };
+        self.report_key(Diagnostic::new(severity, format!("unknown field `{}`", Shown(self.key)), help));
     }
 
     pub fn text(self) -> Option<Cow<'a, str>> {

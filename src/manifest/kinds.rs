@@ -7,7 +7,7 @@ use super::{deployment, domain, ingress, tls_route, yaml};
 use crate::model::Kind;
 use crate::model::text::near_miss;
 
-const LOWOPS: &str = "lowops.manifests.v1";
+pub const LOWOPS: &str = "lowops.manifests.v1";
 pub const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
 
 /// Real kinds that lie within two letters of one of ours.

@@ -7,6 +7,7 @@ pub mod diagnostic;
 pub mod domain;
 pub mod field;
 mod file;
+mod guards;
 mod ignored;
 pub mod ingress;
 mod kinds;
@@ -15,7 +16,10 @@ mod lint;
 pub mod metadata;
 mod options;
 mod platform;
+#[cfg(feature = "kubernetes")]
+pub mod policy;
 mod reader;
+mod route_flag;
 mod schema;
 mod shape;
 pub mod table;
@@ -27,6 +31,7 @@ pub use kinds::mentions_ingress;
 pub use limits::{Excess, MAX_FILE_BYTES, Room};
 pub use lint::lint;
 pub use options::{Options, ScopeFilter};
+pub use route_flag::RouteFlag;
 pub use schema::json_schema;
 #[cfg(feature = "kubernetes")]
 pub use yaml::to_yaml;

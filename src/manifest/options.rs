@@ -1,17 +1,22 @@
 //! What the command line says about reading manifests.
 
+use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::field::suggestion;
+use super::file::ManifestFile;
 use crate::model::Scope;
 use crate::model::address::ListenAddr;
 use crate::model::text::Shown;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     /// The addresses of ingresses that name none.
     pub listen: Vec<ListenAddr>,
     pub scope: Vec<ScopeFilter>,
+    /// What `--route` stands for.
+    pub routes: Option<Arc<ManifestFile>>,
 }
 
 /// `--scope KEY=VALUE`.
@@ -37,6 +42,12 @@ impl Options {
             let admits = |value| self.scope.iter().any(|filter| filter.key == *key && filter.value == value);
             scope.values()[*key].is_none_or(admits)
         })
+    }
+}
+
+impl fmt::Display for ScopeFilter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", Scope::KEYS[self.key], self.value)
     }
 }
 

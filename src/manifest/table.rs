@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::field::{Field, Map, suggestion};
+use super::yaml::Place;
 use crate::model::text::near_miss;
 
 /// Declares a static [`Table`], and a struct with a [`Slot`] for each of its entries.
@@ -186,6 +187,12 @@ impl Table {
             Unknown::Refused { within } => {
                 for field in self.unknown_fields(map) {
                     let is_it = |key: &Key| key.name == field.key;
+                    let is_meant =
+                        |key: &Key| key.synonyms.iter().any(|word| word.eq_ignore_ascii_case(field.key));
+                    if let Some(meant) = self.all_entries().find(|entry| is_meant(&entry.key)) {
+                        field.unknown(format!("did you mean `{}`?", meant.key.name));
+                        continue;
+                    }
                     field.unknown(match self.find(&is_it).or_else(|| within.find(&is_it)) {
                         Some(home) => format!("`{}` belongs {home}; check the indentation", home.key),
                         None => suggestion(field.key, self.keys()),
@@ -314,6 +321,13 @@ impl<'a, S> Slot<'a, S> {
     /// The field if its key is there, even with no value. Nothing is reported.
     pub fn written(&self) -> Option<Field<'a>> {
         self.map.written(self.key.name)
+    }
+
+    /// Where the field is written, with whatever value, or else a key of `table`'s map that looks like a slip for it.
+    pub fn attempt(&self, table: &Table) -> Option<Place> {
+        let slip =
+            || table.unknown_fields(self.map).find(|field| near_miss(field.key, [self.key.name]).is_some());
+        self.written().or_else(slip).map(Field::key_place)
     }
 
     /// For a required field whose help depends on the manifest.

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time;
 
 use super::field::{Field, Map, Placed};
+use super::guards::{self, GUARDS, RATE_SYNONYMS};
 use super::metadata::{ENVELOPE, Metadata};
 use super::shape::Length::NonEmpty;
 use super::shape::{Boolean, Duration, Integer, List, Name, Object, Text, Unused};
 use super::table::{Slot, Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model;
 use crate::model::hostname::NamePattern;
+use crate::model::{self, Guards, Role};
 
 const DEFAULT_WEIGHT: u32 = 100;
 
@@ -33,8 +34,8 @@ fields! {
 fields! {
     static SPEC = Table::strict("tlsRoute", &MANIFEST);
     struct SpecFields {
-        /// Free text.
-        _description "description": Text,
+        /// Free text, which the page shows.
+        description "description": Text,
         /// The first rule that holds wins.
         rules "rules": List(&Object(&RULE), NonEmpty(RULES_HELP)).required(RULES_HELP),
         /// Ignored.
@@ -65,12 +66,16 @@ fields! {
 }
 
 fields! {
-    static ACTION = Table::strict("action", &MANIFEST);
+    pub static ACTION = Table::strict("action", &MANIFEST).including(&[&GUARDS]);
     struct ActionFields {
         /// One is drawn by weight.
         destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
         /// Resets a connection that moves no byte for this long; 0s is never.
         idle_timeout "idleTimeout": Duration,
+        /// New connections a second from one client, with a burst of one second's worth.
+        max_rate "maxRatePerClient": Integer(1, u32::MAX).synonyms(RATE_SYNONYMS),
+        /// Passes plain HTTP for the rule's names to its destinations at this port.
+        http_port "httpPort": Integer(1, 65535),
     }
 }
 
@@ -83,11 +88,16 @@ fields! {
         port "port": Integer(0, 65535),
         /// Its share is its weight over the sum. 0 means 100.
         weight "weight": Integer(0, 100),
+        /// It gets no new connection, and its open ones go on.
+        drain "drain": Boolean.not_null().synonyms(&["down", "disabled", "draining"]),
+        /// It gets connections only while no other destination has an endpoint that works.
+        standby "standby": Boolean.not_null().synonyms(&["backup", "failover", "fallback"]),
     }
 }
 
 pub struct TlsRoute {
     pub metadata: Metadata,
+    pub description: Option<Arc<str>>,
     pub rules: Vec<Rule>,
 }
 
@@ -98,6 +108,8 @@ pub struct Rule {
     pub lowered: Arc<[model::Match]>,
     pub destinations: Vec<Destination>,
     pub idle_timeout: Option<time::Duration>,
+    pub guards: Option<Arc<Guards>>,
+    pub http_port: Option<Placed<u16>>,
 }
 
 pub struct Match {
@@ -118,14 +130,20 @@ pub struct Destination {
     pub deployment: Placed<String>,
     pub port: Option<Placed<u16>>,
     pub weight: u32,
+    pub role: Role,
 }
 
 impl TlsRoute {
     /// A route with errors keeps the rules that can be read, so that their references are checked too.
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
         let spec = ManifestFields::read(manifest).spec.map().map(SpecFields::read);
+        // What isn't text is no error, and isn't shown.
+        let description = match spec.as_ref().and_then(|spec| spec.description.field()).map(Field::value) {
+            Some(super::yaml::Value::Text(text)) => Some(Arc::from(&**text)),
+            _ => None,
+        };
         let rules = spec.into_iter().flat_map(|spec| spec.rules.items()).filter_map(read_rule).collect();
-        Some(Self { metadata: metadata?, rules })
+        Some(Self { metadata: metadata?, description, rules })
     }
 }
 
@@ -133,11 +151,30 @@ fn read_rule(field: Field<'_>) -> Option<Rule> {
     let fields = RuleFields::read(field.map()?);
     let matches: Vec<_> = fields.matches.items().filter_map(read_match).collect();
     let lowered = matches.iter().map(Match::lower).collect();
-    let mut rule =
-        Rule { place: field.place(), matches, lowered, destinations: Vec::new(), idle_timeout: None };
-    if let Some(action) = fields.action.map().map(ActionFields::read) {
+    let mut rule = Rule {
+        place: field.place(),
+        matches,
+        lowered,
+        destinations: Vec::new(),
+        idle_timeout: None,
+        guards: None,
+        http_port: None,
+    };
+    if let Some(map) = fields.action.map() {
+        let action = ActionFields::read(map);
         rule.destinations = action.destinations.items().filter_map(read_destination).collect();
         rule.idle_timeout = action.idle_timeout.value();
+        rule.guards = Some(guards::read(map, action.max_rate.value()))
+            .filter(|guards| !guards.is_empty())
+            .map(Arc::new);
+        rule.http_port =
+            action.http_port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
+        if !rule.destinations.is_empty() && rule.destinations.iter().all(|to| to.role == Role::Drained) {
+            map.field.report_key(Diagnostic::warning(
+                "every destination of this rule is drained, so its new connections are refused",
+                "add a destination, or take `drain` off one",
+            ));
+        }
     }
     Some(rule)
 }
@@ -187,15 +224,21 @@ fn read_destination(field: Field<'_>) -> Option<Destination> {
     let fields = DestinationFields::read(field.map()?);
     let port = fields.port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
     let weight = fields.weight.value();
-    if let (Some(0), Some(field)) = (weight, fields.weight.field()) {
+    let role = match (fields.drain.value(), fields.standby.value()) {
+        (Some(true), _) => Role::Drained,
+        (_, Some(true)) => Role::Standby,
+        _ => Role::Primary,
+    };
+    if let (Some(0), Some(field), false) = (weight, fields.weight.field(), role == Role::Drained) {
         field.report(Diagnostic::warning(
             "a weight of 0 means 100, not \"no traffic\"",
-            "to send it nothing, remove the destination; otherwise write 100",
+            "to send it no new connection, write `drain: true` or remove the destination; otherwise write 100",
         ));
     }
     Some(Destination {
         deployment: fields.deployment.placed()?,
         port: port.filter(|port| port.value != 0),
         weight: weight.filter(|weight| *weight != 0).unwrap_or(DEFAULT_WEIGHT),
+        role,
     })
 }

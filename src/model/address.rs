@@ -28,7 +28,7 @@ pub enum AddressError {
     Name(#[from] NameError),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum ListenAddr {
     /// `:PORT`: every address, IPv4 and IPv6.
     Every(u16),
@@ -144,6 +144,13 @@ impl ScopedIp {
 pub struct HostPort {
     pub host: Host,
     pub port: Option<u16>,
+}
+
+impl HostPort {
+    /// Whether this is `host`, or a name that could resolve to it.
+    pub fn may_be(&self, host: &Host) -> bool {
+        self.host == *host || (matches!(host, Host::Ip(_)) && !matches!(self.host, Host::Ip(_)))
+    }
 }
 
 impl FromStr for HostPort {

@@ -1,11 +1,12 @@
 //! Backends, and the rules' ways to them.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::address::{HostPort, Target};
+use super::address::{Host, HostPort, Target};
 use super::hostname::Hostname;
 use super::id::ObjectId;
 
@@ -14,10 +15,26 @@ pub struct Destination {
     pub backend: Arc<Backend>,
     /// Replaces the ports of the backend's endpoints.
     pub port: Option<u16>,
+    /// Takes plain HTTP to the same hosts at this port. Their health and their drain are those of the TLS port.
+    pub http_port: Option<u16>,
     pub weight: u32,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Primary,
+    /// It gets connections only while no primary has an endpoint that works.
+    Standby,
+    /// It gets no new connection.
+    Drained,
 }
 
 impl Destination {
+    pub fn new(backend: Arc<Backend>, port: Option<u16>, weight: u32) -> Self {
+        Self { backend, port, http_port: None, weight, role: Role::Primary }
+    }
+
     /// Where it dials, given its backend's endpoints.
     pub fn targets(&self, endpoints: &[HostPort]) -> impl Iterator<Item = Target> {
         endpoints.iter().map(|endpoint| Target {
@@ -65,6 +82,12 @@ pub struct Backend {
     pub health_check: Option<HealthCheck>,
     /// Whether a hello that an endpoint closes on is tried at others.
     pub retry_hello: bool,
+    /// Endpoints that get no new connection, as written or as resolved.
+    pub drain: Vec<HostPort>,
+    /// Whether it is dialled from the client's own address.
+    pub transparent: bool,
+    /// Whether its endpoints take QUIC at the same port numbers.
+    pub quic: bool,
 }
 
 impl Backend {
@@ -77,7 +100,19 @@ impl Backend {
             proxy_protocol: None,
             health_check: None,
             retry_hello: true,
+            drain: Vec::new(),
+            transparent: false,
+            quic: false,
         }
+    }
+
+    /// Whether `drain` names the endpoint that is written as `written`, and is dialled at `port` of `resolved`.
+    pub fn drains(&self, written: &HostPort, resolved: Option<IpAddr>, port: u16) -> bool {
+        self.drain.iter().any(|entry| {
+            let has_host =
+                entry.host == written.host || resolved.is_some_and(|ip| entry.host == Host::Ip(ip));
+            has_host && (entry.port.is_none_or(|drained| drained == port) || entry.port == written.port)
+        })
     }
 }
 
@@ -94,9 +129,21 @@ pub enum ProxyVersion {
     V2,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CheckProtocol {
+    Tcp,
+    Tls,
+    Http,
+    Https,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
-    pub tls: bool,
+    pub protocol: CheckProtocol,
+    /// Replaces the endpoint's.
+    pub port: Option<u16>,
+    /// What an HTTP check asks for.
+    pub path: Box<str>,
     pub server_name: Option<Hostname>,
     pub interval: Duration,
     pub timeout: Duration,

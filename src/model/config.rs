@@ -31,11 +31,25 @@ pub struct Routing {
 
 impl Routing {
     pub fn listen_addrs(&self) -> Vec<ListenAddr> {
-        self.ingresses.iter().flat_map(|ingress| ingress.listen.iter().copied()).collect()
+        self.ingresses.iter().flat_map(Ingress::addresses).collect()
+    }
+
+    /// The policy by which a Domain enforces mTLS for `host` on `route`.
+    pub fn enforcement(&self, host: &Hostname, route: &ObjectId) -> Option<&HostPolicy> {
+        let binding = self.hosts.iter().filter(|policy| match &policy.access {
+            _ if policy.host != *host => false,
+            Access::Open { .. } => false,
+            Access::Enforced { .. } | Access::Closed => true,
+            Access::ClosedOn(routes) => routes.contains(route),
+        });
+        binding.min_by_key(|policy| matches!(policy.access, Access::Enforced { .. }))
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
-        self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| &rule.destinations)
+        self.routes
+            .iter()
+            .flat_map(|route| &route.rules)
+            .flat_map(|rule| rule.destinations.iter().chain(&rule.http))
     }
 }
 
@@ -45,6 +59,8 @@ pub struct HostPolicy {
     pub domain: ObjectName,
     pub host: Hostname,
     pub access: Access,
+    /// With mTLS enforced, the backends that nothing but a hello may reach.
+    pub backends: Vec<ObjectId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

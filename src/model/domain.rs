@@ -1,6 +1,7 @@
 //! Domains: hosts whose certificate and mapping the gateway looks after.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -9,6 +10,7 @@ use super::backend::Destination;
 use super::hostname::Hostname;
 use super::id::ObjectId;
 use super::names::ObjectName;
+use super::route::Section;
 
 /// What a Domain asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +55,8 @@ pub enum Owner {
     Route {
         id: ObjectId,
         ingresses: Vec<usize>,
+        /// For those of them on which a Gateway's listener has settings.
+        sections: Vec<(usize, Arc<Section>)>,
         destination: Destination,
         tls_enabled: bool,
     },

@@ -9,7 +9,7 @@ use crate::model::text::Shown;
 const MAX_LEN: usize = 255;
 
 /// A name in the form in which names compare: ASCII, lower case, no trailing dot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Hostname(Box<str>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -18,12 +18,18 @@ pub enum Kind {
     PrivateIngress,
     Route,
     Domain,
+    /// The route that an ingress's `nonTls` makes.
+    NonTls,
     /// Gateway API's TLSRoute.
     GatewayRoute,
     /// One port that Gateways listen on.
     GatewayPort,
     /// One port of a Kubernetes Service.
     Service,
+    /// One listener of a Gateway.
+    GatewayListener,
+    /// Kubernetes' Ingress.
+    Ingress,
 }
 
 impl fmt::Display for Kind {

@@ -3,20 +3,28 @@
 
 pub mod address;
 mod backend;
+pub mod base64;
 mod config;
 mod domain;
 pub mod duration;
+mod guards;
 pub mod hostname;
 mod id;
 mod ingress;
 mod names;
+pub mod network;
 mod route;
 pub mod text;
 
-pub use self::backend::{Backend, Balance, Destination, Endpoints, HealthCheck, ProxyVersion};
+pub use self::backend::{
+    Backend, Balance, CheckProtocol, Destination, Endpoints, HealthCheck, ProxyVersion, Role,
+};
 pub use self::config::{Access, Declared, HostPolicy, Routing};
 pub use self::domain::{Claim, DeclaredDomain, Domain, Owner, Reason, RouteContract, Strategy};
+pub use self::guards::{Guards, Networks};
 pub use self::id::{ByLabel, DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
-pub use self::ingress::{Ingress, Networks, OnNoMatch};
+pub use self::ingress::{Ingress, OnNoMatch};
 pub use self::names::{ObjectName, parse_fqdn};
+#[cfg(feature = "kubernetes")]
+pub use self::route::Section;
 pub use self::route::{Match, Route, Rule};

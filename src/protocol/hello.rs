@@ -3,7 +3,7 @@
 use crate::model::hostname::Hostname;
 
 /// What routing needs to know of a ClientHello.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Hello {
     pub name: Option<Hostname>,
     pub alpn: AlpnList,
@@ -14,6 +14,7 @@ pub struct Hello {
 pub enum HelloError {
     NotTls,
     TooLarge,
+    HeadTooLarge,
     Malformed(&'static str),
     BadProxyHeader(&'static str),
     PlainPostgres,
@@ -24,6 +25,7 @@ impl HelloError {
         match self {
             Self::NotTls => "the first bytes are not a TLS handshake",
             Self::TooLarge => "the hello is over 64 KiB, or its records over 128 KiB",
+            Self::HeadTooLarge => "the request's head is over 64 KiB, or has over 128 headers",
             Self::PlainPostgres => "a PostgreSQL client didn't ask for TLS",
             Self::Malformed(reason) | Self::BadProxyHeader(reason) => reason,
         }
@@ -75,6 +77,13 @@ impl serde::Serialize for AlpnList {
             true => String::from_utf8_lossy(id),
             false => id.iter().fold("hex:".to_owned(), |text, byte| text + &format!("{byte:02x}")).into(),
         }))
+    }
+}
+
+/// An id that was written with `hex:` stays that text, so the result is only for showing again.
+impl<'de> serde::Deserialize<'de> for AlpnList {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self::from_ids(Vec::<String>::deserialize(deserializer)?.iter().map(String::as_bytes)))
     }
 }
 

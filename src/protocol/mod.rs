@@ -1,14 +1,16 @@
-//! Reads what a client sends first, up to the server name and ALPN ids in its ClientHello, without I/O.
+//! Reads what a client sends first, up to the names in its ClientHello or the Host of its request, without I/O.
 
 mod first_flight;
 mod hello;
+pub mod http;
 mod message;
 pub mod postgres;
 pub mod proxy;
+pub mod quic;
 mod records;
 #[cfg(test)]
 mod tests;
 
-pub use first_flight::{FirstFlight, Part};
+pub use first_flight::{FirstFlight, Part, Protocol};
 pub use hello::{Alert, AlpnList, Hello, HelloError};
 pub use records::HelloReader;

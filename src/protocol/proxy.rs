@@ -38,9 +38,13 @@ pub struct Session<'a> {
 #[error("the client's identity is over {MAX_IDENTITY_LEN} bytes, too long for a PROXY header")]
 pub struct IdentityTooLong;
 
-/// Whether the bytes begin with the signature of either version.
-pub fn is_header(bytes: &[u8]) -> bool {
-    bytes.starts_with(V1_START) || bytes.starts_with(V2_START)
+/// Whether the bytes begin with the signature of either version. `None` while they are only a part of one.
+pub fn is_header(bytes: &[u8]) -> Option<bool> {
+    let starts = [V1_START, V2_START];
+    if starts.iter().any(|start| bytes.starts_with(start)) {
+        return Some(true);
+    }
+    starts.iter().all(|start| !start.starts_with(bytes)).then_some(false)
 }
 
 /// The addresses in a header, if it has any, and its length. `None` asks for more.
@@ -85,7 +89,9 @@ pub fn header(version: ProxyVersion, addresses: Option<Addresses>, name: Option<
     let _ = match version {
         ProxyVersion::V1 => header.encode_v1(&mut bytes),
         ProxyVersion::V2 => {
-            name.into_iter().for_each(|name| header.append_tlv(Tlv::Authority(name.as_str().into())));
+            if let Some(name) = name {
+                header.append_tlv(Tlv::Authority(name.as_str().into()));
+            }
             header.encode_v2(&mut bytes)
         }
     };

@@ -9,10 +9,10 @@ use super::message;
 /// Far above any real hello (post-quantum ones are 2 KiB), and what Go and rustls accept.
 const MAX_MESSAGE: usize = 64 * 1024;
 /// Leaves room for the headers of small records, and bounds what one client can make us hold.
-const MAX_RECORDS: usize = 128 * 1024;
+pub(super) const MAX_RECORDS: usize = 128 * 1024;
 
 const RECORD_HEADER: usize = 5;
-const MESSAGE_HEADER: usize = 4;
+pub(super) const MESSAGE_HEADER: usize = 4;
 const HANDSHAKE: u8 = 22;
 const TLS_MAJOR_VERSION: u8 = 3;
 const CLIENT_HELLO: u8 = 1;
@@ -95,7 +95,7 @@ impl HelloReader {
 }
 
 /// Judges as much of the message's header as there is, and gives the message's size with it.
-fn message_len(mut message: impl Iterator<Item = u8>) -> Result<Option<usize>, HelloError> {
+pub(super) fn message_len(mut message: impl Iterator<Item = u8>) -> Result<Option<usize>, HelloError> {
     if message.next().is_some_and(|kind| kind != CLIENT_HELLO) {
         return Err(HelloError::Malformed("the first message is not a ClientHello"));
     }

@@ -29,7 +29,7 @@ impl Hosts {
     pub fn succeeded_by(&self, routing: &Routing, pools_of: impl Fn(Choice) -> Vec<Arc<Pool>>) -> Self {
         let rules = RulesByHost::new(&routing.routes, routing.hosts.iter().map(|policy| &policy.host));
         let mut hosts = Self::default();
-        for HostPolicy { domain, host, access } in &routing.hosts {
+        for HostPolicy { domain, host, access, .. } in &routing.hosts {
             let (owner, allowlist) = match access {
                 Access::Open { owner } => (Some(owner), None),
                 Access::Enforced { owner } => {
@@ -70,6 +70,10 @@ impl Hosts {
 
     pub fn workload(&self, domain: &ObjectName) -> Option<Arc<Workload>> {
         self.workloads.get(domain).cloned()
+    }
+
+    pub fn workloads(&self) -> impl Iterator<Item = &Workload> {
+        self.workloads.values().map(Arc::as_ref)
     }
 
     fn probed(&self, domain: &ObjectName, host: &Hostname) -> Option<Arc<Allowlist>> {

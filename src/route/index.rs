@@ -1,13 +1,14 @@
 //! The index of one ingress: a lookup costs one hash for each label of the name.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::model::Routing;
 use crate::model::hostname::{Hostname, NamePattern};
-use crate::protocol::Hello;
+use crate::model::{Kind, Routing};
+use crate::protocol::{AlpnList, Hello};
 
 /// Places in [`Routing::routes`] and in that route's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,7 @@ pub struct Index {
     below: HashMap<Hostname, Bucket>,
     no_sni: Bucket,
     any: Bucket,
+    pub non_tls: Option<Choice>,
 }
 
 /// The matches that share a name pattern: at most one for each ALPN id, and one for none.
@@ -57,6 +59,9 @@ impl Index {
         for (route_at, route) in routing.routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
+                if rule.matches.is_empty() && route.id.kind() == Kind::NonTls {
+                    indexes[route.ingress].non_tls = Some(choice);
+                }
                 for condition in rule.matches.iter() {
                     for pattern in &condition.names {
                         indexes[route.ingress].insert(pattern, &condition.alpn, choice);
@@ -66,7 +71,7 @@ impl Index {
         }
         for (index, ingress) in indexes.iter_mut().zip(&routing.ingresses) {
             for pattern in &ingress.fences {
-                index.insert(pattern, &[], FENCE);
+                index.fence(pattern);
             }
         }
         indexes
@@ -98,6 +103,27 @@ impl Index {
         Err(miss)
     }
 
+    /// The ALPN ids that matches for this name ask for, sorted.
+    pub fn alpn_ids(&self, name: Option<&Hostname>) -> BTreeSet<Arc<str>> {
+        self.buckets(name).flatten().filter_map(|entry| entry.alpn.clone()).collect()
+    }
+
+    /// The rules that a hello for this name could take: first that of a browser without HTTP/2, and then those of
+    /// the most specific matches. Plain HTTP has no ALPN to choose among them by.
+    fn lookup_any_alpn(&self, name: Option<&Hostname>) -> Vec<Choice> {
+        let closest = self.buckets(name).next().into_iter().flatten();
+        let ids = [Some("http/1.1")].into_iter().chain(closest.map(|entry| entry.alpn.as_deref()));
+        let hellos =
+            ids.map(|id| Hello { name: name.cloned(), alpn: AlpnList::from_ids(id.map(str::as_bytes)) });
+        hellos.filter_map(|hello| self.lookup(&hello).ok()).collect()
+    }
+
+    /// The rule that plain HTTP for this name takes.
+    pub fn lookup_http(&self, routing: &Routing, name: Option<&Hostname>) -> Option<Choice> {
+        let passes = |choice: &Choice| !routing.routes[choice.route].rules[choice.rule].http.is_empty();
+        self.lookup_any_alpn(name).into_iter().min_by_key(|choice| !passes(choice))
+    }
+
     /// Whether a match has this name, or a wildcard other than `*` that covers it.
     pub fn names(&self, name: &Hostname) -> bool {
         self.exact.contains_key(name) || name.parents().any(|parent| self.below.contains_key(parent))
@@ -110,7 +136,12 @@ impl Index {
         exact.into_iter().chain(below).chain([&self.any]).filter(|bucket| !bucket.is_empty())
     }
 
-    fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
+    /// Call it after the last [`Self::insert`].
+    pub(super) fn fence(&mut self, pattern: &NamePattern) {
+        self.insert(pattern, &[], FENCE);
+    }
+
+    pub(super) fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
         let bucket = match pattern {
             NamePattern::Exact(name) => self.exact.entry(name.clone()).or_default(),
             NamePattern::Below(parent) => self.below.entry(parent.clone()).or_default(),

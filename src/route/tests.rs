@@ -12,9 +12,9 @@ use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{Ingress, Match, ObjectId, Route, Routing, Rule};
 use crate::protocol::{AlpnList, Hello};
 
-const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
+pub const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
 
-fn random_name(rng: &mut StdRng) -> Hostname {
+pub fn random_name(rng: &mut StdRng) -> Hostname {
     let labels: Vec<_> =
         (0..rng.random_range(1..4)).map(|_| *["a", "b", "ab"].choose(rng).unwrap()).collect();
     Hostname::parse(&labels.join(".")).unwrap()
@@ -39,7 +39,7 @@ fn random_match(rng: &mut StdRng) -> Match {
 }
 
 /// Drops matches that another route already has, which validation would refuse.
-fn random_model(rng: &mut StdRng) -> Routing {
+pub fn random_model(rng: &mut StdRng) -> Routing {
     let clash = |a: &Match, b: &Match| {
         a.names.iter().any(|name| b.names.contains(name))
             && (a.alpn.iter().any(|id| b.alpn.contains(id)) || (a.alpn.is_empty() && b.alpn.is_empty()))
@@ -50,14 +50,10 @@ fn random_model(rng: &mut StdRng) -> Routing {
             let mut matches = some(rng, 2, random_match);
             let taken = || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.matches.iter());
             matches.retain(|new| !taken().any(|old| clash(old, new)));
-            Rule {
-                number: 0,
-                matches: matches.into(),
-                destinations: Vec::new(),
-                idle_timeout: Duration::ZERO,
-            }
+            Rule::new(matches.into(), Vec::new(), Duration::ZERO)
         });
         routes.push(Route {
+            description: None,
             id: ObjectId::unscoped(crate::model::Kind::TlsRoute, &at.to_string()),
             ingress: 0,
             rules,

@@ -21,7 +21,7 @@ const TRIM_PAUSE: Duration = Duration::from_secs(1);
 /// The unfinished handshakes, oldest first.
 type Handshakes = Arc<Mutex<BTreeMap<u64, AbortHandle>>>;
 
-/// It counts on a runtime with one thread, where no connection runs while it is admitted or evicted.
+/// It needs a runtime with one thread, where no connection runs while it is admitted or evicted.
 pub struct Connections {
     tasks: JoinSet<()>,
     handshakes: Handshakes,

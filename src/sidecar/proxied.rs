@@ -47,7 +47,7 @@ pub async fn addresses(
             len => received.truncate(taken + len),
         }
         if !proxies.contains(peer.ip()) {
-            return if proxy::is_header(&received) {
+            return if proxy::is_header(&received) == Some(true) {
                 Err(HeaderError::Unexpected(peer.ip()))
             } else {
                 Ok(own)
@@ -55,7 +55,7 @@ pub async fn addresses(
         }
         let header = match proxy::read(&received) {
             Ok(header) => header,
-            Err(_) if proxy::is_header(&received) => return Err(HeaderError::Malformed),
+            Err(_) if proxy::is_header(&received) == Some(true) => return Err(HeaderError::Malformed),
             Err(_) => return Err(HeaderError::Missing),
         };
         let end = header.map_or(received.len(), |(_, len)| len);

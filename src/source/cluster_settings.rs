@@ -3,15 +3,48 @@
 use std::net::IpAddr;
 
 use crate::model::ObjectName;
+use crate::model::address::ListenAddr;
+
+pub const DEFAULT_CONTROLLER: &str = "snigate.io/gateway";
 
 #[derive(Clone, Default)]
 #[cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "the flags exist in every build"))]
 pub struct ClusterSettings {
+    pub controller: String,
+    /// The GatewayClasses to serve. With none, it is all those of the controller.
+    pub classes: Vec<String>,
+    pub domains: DomainsMode,
     /// Where listeners are bound; `None` is every address.
     pub bind: Option<IpAddr>,
-    /// Of the Lease and the gateway's own Secrets; `None` is that of the credentials.
-    pub namespace: Option<String>,
+    /// Of the Lease and the gateway's own Secrets. Until it is known, it is empty for that of the credentials.
+    pub namespace: String,
     /// What Gateways' status gives as their addresses.
     pub publish_addresses: Vec<String>,
     pub publish_service: Option<ObjectName>,
+    /// The class of the Ingresses to serve, and their port.
+    pub ingresses: Option<(String, u16)>,
+    pub webhook: Option<WebhookSettings>,
+    /// That of `--acme-listen`, which no listener can have.
+    pub challenges: Option<ListenAddr>,
+    pub can_dial_transparently: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum DomainsMode {
+    /// Stay unready until they have been listed
+    On,
+    /// Read no Domain and no Secret
+    Off,
+    /// Go on without them if their CRD, or the right to read them, is missing
+    #[default]
+    Auto,
+}
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "the flags exist in every build"))]
+pub struct WebhookSettings {
+    pub listen: ListenAddr,
+    /// Of its Service, and of its MutatingWebhookConfiguration.
+    pub name: String,
+    pub image: String,
 }

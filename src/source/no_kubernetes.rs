@@ -3,28 +3,54 @@
 use std::sync::Arc;
 
 use super::cluster_settings::ClusterSettings;
+use super::cluster_view::{ClusterChange, ClusterView};
 use crate::dataplane::listen::BindError;
 use crate::domain::Domains;
 use crate::domain::store::Store;
-use crate::model::Declared;
+use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
+use crate::model::{Declared, Endpoints, Routing};
 
 #[derive(Clone)]
 pub enum Kubernetes {}
 
 pub enum Verdicts {}
 
+impl Verdicts {
+    pub fn settle(&mut self, _: &Routing) {
+        match *self {}
+    }
+
+    pub fn warnings(&self) -> Vec<Diagnostic> {
+        match *self {}
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("this binary has no Kubernetes support")]
 pub struct ConnectError;
 
 impl ConnectError {
-    pub const HELP: &str = "use the image, or build with `--features kubernetes`";
+    pub fn help(&self) -> &'static str {
+        "use the image, or build with `--features kubernetes`"
+    }
 }
 
 impl Kubernetes {
     pub async fn connect(_: ClusterSettings) -> Result<Self, ConnectError> {
         Err(ConnectError)
+    }
+
+    pub fn read_once(_: ClusterSettings) -> Result<Self, ConnectError> {
+        Err(ConnectError)
+    }
+
+    pub fn view(&self) -> ClusterView {
+        match *self {}
+    }
+
+    pub fn new_endpoints(&self, _: &Endpoints) -> Option<Endpoints> {
+        match *self {}
     }
 
     pub fn store(&self) -> Arc<dyn Store> {
@@ -35,7 +61,7 @@ impl Kubernetes {
         match *self {}
     }
 
-    pub fn follow(&self, _: Arc<Domains>, _: impl Fn()) {
+    pub fn follow(&self, _: Arc<Domains>, _: impl Fn(ClusterChange)) {
         match *self {}
     }
 

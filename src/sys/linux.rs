@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -22,6 +22,7 @@ pub const REUSEPORT_BALANCES: bool = true;
 pub const EPIPE_FOLLOWS_FIN: bool = true;
 /// Urgent bytes are reported, so a short read otherwise means that the socket is empty.
 pub const SHORT_READ_DRAINS: bool = true;
+pub const CLOSE_RECEIVED_ON_EXEC: rustix::net::RecvFlags = rustix::net::RecvFlags::CMSG_CLOEXEC;
 pub const READ_INTEREST: Interest = Interest::READABLE.add(Interest::PRIORITY);
 
 /// Not in the libc crate for every target; the same on all of Linux.
@@ -53,14 +54,29 @@ pub fn accept_queue_len(listener: &Socket) -> Option<usize> {
 
 /// Wakes us when the hello is there and not for the bare handshake. It hides a silent client for
 /// as long as it is set, hence one second.
-pub fn defer_accept(listener: &Socket) -> io::Result<()> {
-    set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 1)
+pub fn defer_accept(listener: &Socket, is_on: bool) -> io::Result<()> {
+    set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, is_on.into())
 }
 
 /// Without a range of the socket's own, `connect` tries every even port before any odd one, and so slows down thirtyfold
 /// once half are taken. This range is as wide as can be, which leaves the machine's own in force. It helps from Linux 6.8.
 pub fn search_ports_in_order(socket: &Socket) {
     let _ = set_option(socket, libc::IPPROTO_IP, IP_LOCAL_PORT_RANGE, u32::from(u16::MAX) << 16);
+}
+
+/// Has the socket dial from an address that need not be this machine's. The port is chosen by `connect`.
+pub fn bind_transparently(socket: &Socket, source: IpAddr) -> io::Result<()> {
+    match source {
+        IpAddr::V4(_) => set_option(socket, libc::IPPROTO_IP, libc::IP_TRANSPARENT, 1)?,
+        IpAddr::V6(_) => set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT, 1)?,
+    }
+    set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+    socket.bind(&SocketAddr::new(source, 0).into())
+}
+
+/// Whether this process may call [`bind_transparently`].
+pub fn check_transparency() -> io::Result<()> {
+    set_option(&Socket::new(Domain::IPV4, Type::STREAM, None)?, libc::IPPROTO_IP, libc::IP_TRANSPARENT, 1)
 }
 
 /// Has sends block once this much waits to go out. Bytes in flight don't count, so a long path stays full.
@@ -96,7 +112,12 @@ pub fn fix_window(socket: &Socket, bytes: Option<u32>) {
     };
 }
 
-fn set_option(socket: &Socket, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {
+pub(super) fn set_option(
+    socket: &Socket,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: u32,
+) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `value`, which outlives the call.
     let result = unsafe {
         libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of_val(&value) as _)
@@ -147,7 +168,7 @@ pub fn since_last_send(socket: &Socket) -> Option<Duration> {
         .map(|info| Duration::from_millis(info.tcpi_last_data_sent.max(info.tcpi_last_ack_recv).into()))
 }
 
-fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
+pub(super) fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
     // SAFETY: `tcp_info` is plain integers, for which zero is valid.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut len = size_of_val(&info) as libc::socklen_t;

@@ -4,15 +4,20 @@
 
 #![allow(unsafe_code)]
 
+pub mod backlog;
+pub mod flow;
 pub mod host;
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(feature = "offload")]
+pub mod offload;
 pub mod pid_file;
 #[cfg(any(not(target_os = "linux"), test))]
 #[cfg_attr(target_os = "linux", allow(dead_code, reason = "built here so that it keeps compiling"))]
 mod portable;
 pub mod systemd;
 pub mod task;
+pub mod udp;
 pub mod yaml;
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};

@@ -1,7 +1,7 @@
 //! What [`linux`](super) provides, for other Unix systems: the copy path, without the tuning.
 
 use std::io::{self, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 pub const REUSEPORT_BALANCES: bool = false;
 pub const EPIPE_FOLLOWS_FIN: bool = false;
 pub const SHORT_READ_DRAINS: bool = false;
+pub const CLOSE_RECEIVED_ON_EXEC: rustix::net::RecvFlags = rustix::net::RecvFlags::empty();
 pub const READ_INTEREST: Interest = Interest::READABLE;
 
 pub fn tcp_socket(addr: SocketAddr) -> io::Result<Socket> {
@@ -31,11 +32,19 @@ pub fn accept_queue_len(_: &Socket) -> Option<usize> {
     None
 }
 
-pub fn defer_accept(_: &Socket) -> io::Result<()> {
+pub fn defer_accept(_: &Socket, _: bool) -> io::Result<()> {
     Ok(())
 }
 
 pub fn search_ports_in_order(_: &Socket) {}
+
+pub fn bind_transparently(_: &Socket, _: IpAddr) -> io::Result<()> {
+    check_transparency()
+}
+
+pub fn check_transparency() -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
 
 pub fn limit_unsent(_: &Socket, _: u32) {}
 

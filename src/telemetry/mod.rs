@@ -2,14 +2,23 @@
 
 pub mod access_log;
 pub mod log;
+mod offload;
 mod outcome;
+mod process;
 mod prometheus;
+mod quic;
 mod record;
+mod refusals;
 mod registry;
+mod saved;
 mod sink;
 mod stats;
 
-pub use outcome::Outcome;
+pub use offload::OffloadResult;
+pub use outcome::{Outcome, Party};
 pub use prometheus::label;
-pub use record::Record;
+pub use quic::{Dropped, QuicStats};
+pub use record::{DialFailure, Record};
+pub use refusals::Refusals;
+pub use saved::SavedStats;
 pub use stats::{BackendStats, ConnectResult, IngressStats, RouteStats, Stats};

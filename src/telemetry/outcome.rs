@@ -1,8 +1,11 @@
 //! The one cause that every connection ends with.
 
+use serde::{Deserialize, Serialize};
+
 use crate::protocol::HelloError;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Closed,
     Reset,
@@ -18,10 +21,20 @@ pub enum Outcome {
     BadProxyHeader,
     Denied,
     OverLimit,
+    Cut,
+}
+
+/// Who ended a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Party {
+    Client,
+    Backend,
+    Gateway,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Closed,
         Self::Reset,
         Self::IdleTimeout,
@@ -36,6 +49,7 @@ impl Outcome {
         Self::BadProxyHeader,
         Self::Denied,
         Self::OverLimit,
+        Self::Cut,
     ];
 
     /// The word in logs and metrics.
@@ -55,13 +69,8 @@ impl Outcome {
             Self::BadProxyHeader => "bad_proxy_header",
             Self::Denied => "denied",
             Self::OverLimit => "over_limit",
+            Self::Cut => "cut",
         }
-    }
-}
-
-impl serde::Serialize for Outcome {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.as_str())
     }
 }
 
@@ -70,7 +79,7 @@ impl From<HelloError> for Outcome {
         match error {
             HelloError::NotTls | HelloError::PlainPostgres => Self::NotTls,
             HelloError::BadProxyHeader(_) => Self::BadProxyHeader,
-            HelloError::TooLarge => Self::HelloTooLarge,
+            HelloError::TooLarge | HelloError::HeadTooLarge => Self::HelloTooLarge,
             HelloError::Malformed(_) => Self::BadHello,
         }
     }

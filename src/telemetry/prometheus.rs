@@ -25,7 +25,7 @@ impl Stats {
             self.record_connects();
             more();
         });
-        recorder.handle().render() + &self.connect_histogram()
+        recorder.handle().render() + &self.connect_histogram() + &super::process::render()
     }
 
     fn record_configuration(&self) {
@@ -49,6 +49,7 @@ impl Stats {
         }
         describe_counter!("snigate_connections_total", "Connections that have ended, by outcome.");
         describe_counter!("snigate_bytes_total", "Bytes relayed: in from the client, or out to it.");
+        describe_gauge!("snigate_route_active_connections", "Connections now open, by route.");
         for stats in self.routes.collect(|route| route.counts().is_some()) {
             let Some(counts) = stats.counts() else { continue };
             let (ingress, route) = (|| label(&stats.ingress), || label(&stats.route));
@@ -58,9 +59,12 @@ impl Stats {
                         .increment(count);
                 }
             }
-            for (direction, bytes) in
-                ["in", "out"].into_iter().zip(&counts.bytes).filter(|_| !stats.route.is_empty())
-            {
+            if stats.route.is_empty() {
+                continue;
+            }
+            gauge!("snigate_route_active_connections", "ingress" => ingress(), "route" => route())
+                .increment(counts.active.load(Relaxed) as f64);
+            for (direction, bytes) in ["in", "out"].into_iter().zip(&counts.bytes) {
                 counter!("snigate_bytes_total", "ingress" => ingress(), "route" => route(), "direction" => direction)
                     .increment(bytes.load(Relaxed));
             }

@@ -1,16 +1,17 @@
 //! One connection, as the access log, `/connections` and `/status` show it.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::outcome::Outcome;
+use super::outcome::{Outcome, Party};
 use crate::model::hostname::Hostname;
-use crate::protocol::AlpnList;
+use crate::protocol::{AlpnList, Protocol};
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     /// When it was accepted.
@@ -18,18 +19,44 @@ pub struct Record {
     pub id: u64,
     pub client: SocketAddr,
     pub ingress: Arc<str>,
+    pub protocol: Protocol,
+    /// For plain HTTP, its Host.
     pub sni: Option<Hostname>,
     pub alpn: AlpnList,
     pub route: Option<Arc<str>>,
     pub rule: Option<usize>,
+    /// These two name the last that was tried, if none took the connection.
     pub deployment_config: Option<Arc<str>>,
     pub endpoint: Option<SocketAddr>,
     /// `None` while it is open.
     pub outcome: Option<Outcome>,
     /// Why the gateway refused it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<&'static str>,
+    pub reason: Option<Cow<'static, str>>,
+    /// `None` while it is open.
+    pub ended_by: Option<Party>,
+    /// How many connects were begun.
+    pub attempts: u8,
+    /// From the choice of a rule until an endpoint took the connection.
+    pub connect_ms: Option<u32>,
+    /// The last of `failures`, unless a later attempt worked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failures: Vec<DialFailure>,
+    /// Whether the kernel forwards it.
+    #[serde(default)]
+    pub offloaded: bool,
     pub bytes_in: u64,
     pub bytes_out: u64,
     pub duration_ms: u64,
+}
+
+/// An endpoint that was tried in vain, or a backend that had none to try.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DialFailure {
+    pub deployment_config: Arc<str>,
+    pub endpoint: Option<SocketAddr>,
+    pub error: Arc<str>,
 }

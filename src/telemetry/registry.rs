@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::model::{ByLabel, ObjectId};
+use crate::model::{ByLabel, Kind, ObjectId};
 use crate::sys::task::locked;
 
 /// A removed route's last counts stay long enough to be scraped, and to go on if it comes back.
@@ -44,6 +44,14 @@ impl<const N: usize, V> Registry<N, V> {
         slot.value.clone()
     }
 
+    /// For what another process has counted, of whose objects only the labels are known.
+    pub fn labelled(&self, labels: [&str; N], create: impl FnOnce() -> V) -> Arc<V> {
+        let owners = labels.map(|label| ObjectId::unscoped(Kind::TlsRoute, label));
+        let mut slots = locked(&self.0);
+        let slot = slots.entry(owners.clone().map(ByLabel));
+        slot.or_insert_with(|| Slot { owners, value: Arc::new(create()), unused_since: None }).value.clone()
+    }
+
     pub fn collect(&self, wanted: impl Fn(&V) -> bool) -> Vec<Arc<V>> {
         locked(&self.0).values().filter(|slot| wanted(&slot.value)).map(|slot| slot.value.clone()).collect()
     }
@@ -61,7 +69,6 @@ impl<const N: usize, V> Registry<N, V> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Kind;
 
     fn route(name: &str) -> [ObjectId; 1] {
         [ObjectId::unscoped(Kind::TlsRoute, name)]

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::offload::OffloadResult;
 use super::outcome::Outcome;
+use super::quic::QuicStats;
 use super::registry::Registry;
 use crate::model::{Kind, ObjectId};
 
@@ -22,6 +24,9 @@ pub struct Stats {
     pub reloads_failed: AtomicU64,
     pub stale: AtomicBool,
     pub access_log_dropped: AtomicU64,
+    /// By [`OffloadResult`].
+    pub offload: [AtomicU64; OffloadResult::ALL.len()],
+    pub quic: Arc<QuicStats>,
 }
 
 impl Stats {
@@ -44,6 +49,21 @@ impl Stats {
 
     pub fn backend(&self, id: &ObjectId) -> Arc<BackendStats> {
         self.backends.get([id.clone()], || BackendStats { name: id.label().clone(), counts: OnceLock::new() })
+    }
+
+    pub fn ingress_labelled(&self, name: &str) -> Arc<IngressStats> {
+        let create =
+            || IngressStats { name: name.into(), active: 0.into(), unrouted: self.route_labelled(name, "") };
+        self.ingresses.labelled([name], create)
+    }
+
+    pub fn route_labelled(&self, ingress: &str, route: &str) -> Arc<RouteStats> {
+        let create = || RouteStats { ingress: ingress.into(), route: route.into(), counts: OnceLock::new() };
+        self.routes.labelled([ingress, route], create)
+    }
+
+    pub fn backend_labelled(&self, name: &str) -> Arc<BackendStats> {
+        self.backends.labelled([name], || BackendStats { name: name.into(), counts: OnceLock::new() })
     }
 
     pub fn prune(&self) {
@@ -119,8 +139,12 @@ pub struct BackendCounts {
 }
 
 impl BackendStats {
+    pub(super) fn used(&self) -> &BackendCounts {
+        self.counts.get_or_init(Box::default)
+    }
+
     pub fn add_connect(&self, result: ConnectResult, took: Duration) {
-        let counts = self.counts.get_or_init(Box::default);
+        let counts = self.used();
         counts.results[result as usize].fetch_add(1, Relaxed);
         if result == ConnectResult::Ok {
             let micros = took.as_micros() as u64;

@@ -19,6 +19,15 @@ impl Allowlist {
         self.0.store(Some(Arc::new(proven)));
     }
 
+    pub fn proven(&self) -> Option<Vec<SocketAddr>> {
+        self.0.load().as_deref().cloned()
+    }
+
+    /// Takes the verdict of the process before this one, unless this one's probes have ended.
+    pub fn inherit(&self, proven: Vec<SocketAddr>) {
+        self.0.compare_and_swap(&None::<Arc<_>>, Some(Arc::new(proven)));
+    }
+
     pub fn is_undecided(&self) -> bool {
         self.0.load().is_none()
     }

@@ -11,14 +11,14 @@ use foldhash::{HashMap, HashMapExt};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::backend::Background;
-use super::dns::{Dns, Update};
+use super::backend::{BackendState, Background};
+use super::dns::{Answer, Dns, Update};
 use super::endpoint::{Endpoint, Failure};
 use super::health::{self, Check};
 use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
 use crate::model::address::{Host, ListenAddr, unmapped};
-use crate::model::{Backend, Destination, Endpoints, ObjectId, Routing};
+use crate::model::{Backend, Destination, Endpoints, Kind, ObjectId, Routing};
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
@@ -27,7 +27,10 @@ use crate::telemetry::log::throttled;
 /// the cost of many names linear.
 const GATHER_PER_ENDPOINT: Duration = Duration::from_micros(100);
 
-type PoolKey = (ObjectId, Option<u16>);
+/// By the name as it is written.
+pub type InheritedAnswers = HashMap<String, Answer>;
+
+type PoolKey = (ObjectId, Option<u16>, Option<u16>);
 
 pub struct Upstreams {
     state: Arc<Mutex<State>>,
@@ -46,6 +49,8 @@ struct State {
     /// Only while there are names, so that a configuration of plain addresses pays nothing.
     dns: Option<Arc<Dns>>,
     names: HashMap<Host, Name>,
+    /// The answers that the process before this one had, until the first load has taken them.
+    inherited: InheritedAnswers,
     /// The pools that are gathering answers, and are about to be filled.
     gathering: HashSet<PoolKey>,
 }
@@ -53,7 +58,7 @@ struct State {
 /// A host whose addresses are looked up.
 struct Name {
     /// `None` until the first lookup ends.
-    addresses: Option<Vec<SocketAddr>>,
+    answer: Option<Answer>,
     failure: Arc<Mutex<Option<Failure>>>,
     users: Vec<Arc<Pool>>,
     /// The backend whose share of the budget the lookups use.
@@ -70,6 +75,7 @@ impl Pools {
             Some(WeightedBackend {
                 pool: self.0.get(&key(destination))?.clone(),
                 weight: destination.weight,
+                role: destination.role,
                 taken: 0.into(),
             })
         };
@@ -79,7 +85,7 @@ impl Pools {
     /// Whether [`Self::backends`] would give these very pools and weights.
     pub fn would_give(&self, destinations: &[Destination], backends: &[WeightedBackend]) -> bool {
         let is_same = |(wanted, had): (&Destination, &WeightedBackend)| {
-            wanted.weight == had.weight
+            (wanted.weight, wanted.role) == (had.weight, had.role)
                 && self.0.get(&key(wanted)).is_some_and(|pool| Arc::ptr_eq(pool, &had.pool))
         };
         destinations.len() == backends.len() && destinations.iter().zip(backends).all(is_same)
@@ -99,6 +105,7 @@ impl Upstreams {
             checks: HashMap::new(),
             dns: None,
             names: HashMap::new(),
+            inherited: HashMap::new(),
             gathering: HashSet::new(),
         };
         Self { state: Arc::new(Mutex::new(state)), nameservers }
@@ -107,8 +114,52 @@ impl Upstreams {
     /// The pools being served, by backend and port.
     pub fn pools(&self) -> Vec<Arc<Pool>> {
         let mut pools: Vec<_> = locked(&self.state).pools.values().cloned().collect();
-        pools.sort_by(|a, b| (&a.spec.backend.id, a.spec.port).cmp(&(&b.spec.backend.id, b.spec.port)));
+        pools.sort_by(|a, b| {
+            (&a.spec.backend.id, a.spec.http_port, a.spec.port).cmp(&(
+                &b.spec.backend.id,
+                b.spec.http_port,
+                b.spec.port,
+            ))
+        });
         pools
+    }
+
+    /// Those with open connections, whether or not a pool still has them.
+    pub fn endpoints_in_use(&self) -> Vec<Arc<Endpoint>> {
+        let state = locked(&self.state);
+        state
+            .endpoints
+            .values()
+            .filter_map(Weak::upgrade)
+            .filter(|endpoint| endpoint.connections() > 0)
+            .collect()
+    }
+
+    /// Whether some name's first lookup is still under way.
+    pub fn is_resolving(&self) -> bool {
+        locked(&self.state).pools.values().any(|pool| pool.members.load().resolving)
+    }
+
+    pub fn answers(&self) -> InheritedAnswers {
+        let answer = |(host, name): (&Host, &Name)| Some((host.to_string(), name.answer.clone()?));
+        locked(&self.state).names.iter().filter_map(answer).collect()
+    }
+
+    /// The first load starts from these, so that it can serve while DNS is slow or down.
+    pub fn inherit(&self, answers: InheritedAnswers) {
+        locked(&self.state).inherited = answers;
+    }
+
+    /// For a connection that was made to it by another process. `pool` is one of its backend, if that is still served.
+    pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: SocketAddr) -> Arc<Endpoint> {
+        let state = &mut *locked(&self.state);
+        match pool {
+            Some(pool) => state.endpoint(&pool.state, addr),
+            None => {
+                let settings = Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, backend));
+                state.endpoint(&Arc::new(BackendState::new(settings.into(), state.background.clone())), addr)
+            }
+        }
     }
 
     /// The endpoints as the configuration being served has them.
@@ -159,18 +210,20 @@ impl Upstreams {
             name.users.clear();
         }
         let mut names_of_tenant = HashMap::<_, usize>::new();
-        for ((backend, _), pool) in &state.pools {
+        for ((backend, ..), pool) in &state.pools {
             let written = state.written.of(backend);
             for endpoint in written.iter().filter(|endpoint| !matches!(endpoint.host, Host::Ip(_))) {
                 let known = state.names.entry(endpoint.host.clone()).or_insert_with_key(|host| {
                     let runtime = &state.background.runtime;
                     let start = || Arc::new(Dns::start(self.nameservers.clone(), runtime));
-                    self.follow(host, backend, state.dns.get_or_insert_with(start), runtime)
+                    let inherited = state.inherited.remove(&host.to_string());
+                    self.follow(host, inherited, backend, state.dns.get_or_insert_with(start), runtime)
                 });
                 known.users.push(pool.clone());
                 *names_of_tenant.entry(backend.scope().values()).or_default() += 1;
             }
         }
+        state.inherited = HashMap::new();
         state.names.retain(|_, name| !name.users.is_empty());
         state.dns.take_if(|_| state.names.is_empty());
         // A name that several backends share waits in the shortest queue, so that none delays the others.
@@ -193,27 +246,34 @@ impl Upstreams {
         state.forget_the_gone();
     }
 
-    fn follow(&self, host: &Host, backend: &ObjectId, dns: &Arc<Dns>, runtime: &Handle) -> Name {
+    fn follow(
+        &self,
+        host: &Host,
+        answer: Option<Answer>,
+        backend: &ObjectId,
+        dns: &Arc<Dns>,
+        runtime: &Handle,
+    ) -> Name {
         let (host, dns, state) = (host.clone(), dns.clone(), Arc::downgrade(&self.state));
         let (payer, current_payer) = watch::channel(backend.clone());
         let failure = Arc::new(Mutex::new(None));
-        let last_failure = failure.clone();
+        let (last_failure, standing) = (failure.clone(), answer.clone().unwrap_or_default());
         let refresh = runtime.spawn(async move {
             let report = |update| match update {
-                Update::Addresses(addresses) => learn(&state, &host, addresses),
+                Update::Answer(answer) => learn(&state, &host, answer),
                 Update::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
             };
-            dns.follow(&host, current_payer, report).await;
+            dns.follow(&host, standing, current_payer, report).await;
         });
-        Name { addresses: None, failure, users: Vec::new(), payer, _refresh: refresh.into() }
+        Name { answer, failure, users: Vec::new(), payer, _refresh: refresh.into() }
     }
 }
 
-fn learn(shared: &Weak<Mutex<State>>, host: &Host, addresses: Vec<SocketAddr>) {
+fn learn(shared: &Weak<Mutex<State>>, host: &Host, answer: Answer) {
     let Some(state) = shared.upgrade() else { return };
     let state = &mut *locked(&state);
     let Some(name) = state.names.get_mut(host) else { return };
-    name.addresses = Some(addresses);
+    name.answer = Some(answer);
     for pool in &name.users {
         if state.gathering.insert(key(&pool.spec)) {
             let pause = GATHER_PER_ENDPOINT * pool.members.load().written.len() as u32;
@@ -248,15 +308,15 @@ impl State {
         let backend = &pool.spec.backend.id;
         let written = self.written.of(backend);
         let mut members = Members { written: written.clone(), ..Members::default() };
-        let mut seen = HashSet::new();
+        let (mut seen, mut drained) = (HashSet::new(), HashSet::new());
         for (origin, target) in pool.spec.targets(&written).enumerate() {
             let addresses = match (&target.host, self.names.get(&target.host)) {
                 (Host::Ip(ip), _) => vec![SocketAddr::new(*ip, 0)],
-                (_, Some(Name { addresses: Some(addresses), .. })) if !addresses.is_empty() => {
+                (_, Some(Name { answer: Some(Answer { addresses, .. }), .. })) if !addresses.is_empty() => {
                     addresses.clone()
                 }
                 (_, name) => {
-                    members.resolving |= name.is_none_or(|name| name.addresses.is_none());
+                    members.resolving |= name.is_none_or(|name| name.answer.is_none());
                     let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
                     members.unresolved.push(Unresolved { target, failure });
                     continue;
@@ -264,15 +324,29 @@ impl State {
             };
             for mut addr in addresses.into_iter().map(unmapped) {
                 addr.set_port(target.port);
+                let tls_addr = addr;
+                if pool.spec.backend.drains(&written[origin], Some(addr.ip()), target.port) {
+                    drained.insert(SocketAddr::new(addr.ip(), target.port));
+                }
+                addr.set_port(pool.spec.http_port.unwrap_or(target.port));
                 if self.listeners.iter().any(|listener| listener.is_reached_by(addr)) {
                     let deployment_config = backend;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
-                } else if seen.insert(addr) {
-                    let endpoint = self.endpoint(pool, addr);
-                    let check = self.check(&pool.spec.backend, &endpoint);
-                    members.list.push(Member::new(pool, endpoint, check, origin));
+                } else if seen.insert(tls_addr) {
+                    let endpoint = self.endpoint(&pool.state, addr);
+                    let checked = if addr == tls_addr {
+                        endpoint.clone()
+                    } else {
+                        self.endpoint(&pool.state, tls_addr)
+                    };
+                    let check = self.check(&pool.spec.backend, &checked);
+                    members.list.push(Member::new(pool, endpoint, check, origin, target.port));
                 }
             }
+        }
+        // Several endpoints may lead to one address, and to drain any of them drains it.
+        for member in &mut members.list {
+            member.is_draining = drained.contains(&member.tls_addr());
         }
         pool.members.store(Arc::new(members));
     }
@@ -298,11 +372,11 @@ impl State {
         Some(check)
     }
 
-    fn endpoint(&mut self, pool: &Pool, addr: SocketAddr) -> Arc<Endpoint> {
-        let backend = &pool.spec.backend.id;
+    fn endpoint(&mut self, state: &Arc<BackendState>, addr: SocketAddr) -> Arc<Endpoint> {
+        let backend = &state.settings.id;
         let slot = self.endpoints.entry((backend.clone(), addr)).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend), pool.state.clone()));
+            let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend), state.clone()));
             *slot = Arc::downgrade(&endpoint);
             endpoint
         })
@@ -314,5 +388,5 @@ fn is_current(pool: &Pool, endpoints: &Endpoints) -> bool {
 }
 
 fn key(destination: &Destination) -> PoolKey {
-    (destination.backend.id.clone(), destination.port)
+    (destination.backend.id.clone(), destination.port, destination.http_port)
 }

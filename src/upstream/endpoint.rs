@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::backend::BackendState;
 use crate::model::address::source_for;
@@ -35,8 +36,11 @@ struct State {
     /// A hello that it closed on. Until one is answered, the gateway tries hellos of its own there.
     suspect: Option<Box<Hello>>,
     has_recheck: bool,
+    /// That of the last rest, once it is over.
+    past_failure: Option<Box<Failure>>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Rest {
     failure: Failure,
     /// It accepts connections and then closes them, so a connect proves nothing.
@@ -44,10 +48,18 @@ struct Rest {
 }
 
 /// The latest error of an endpoint or of its check.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Failure {
     pub error: String,
     pub at: Timestamp,
+}
+
+/// What its failures have shown, as that passes to the next process in an upgrade.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedFailures {
+    rest: Option<Box<Rest>>,
+    suspect: Option<Box<Hello>>,
+    past_failure: Option<Box<Failure>>,
 }
 
 impl Failure {
@@ -65,7 +77,13 @@ impl Endpoint {
             pools: 0.into(),
             is_resting: false.into(),
             unanswered: 0.into(),
-            state: Mutex::new(State { backend, rest: None, suspect: None, has_recheck: false }),
+            state: Mutex::new(State {
+                backend,
+                rest: None,
+                suspect: None,
+                has_recheck: false,
+                past_failure: None,
+            }),
         }
     }
 
@@ -80,6 +98,16 @@ impl Endpoint {
     /// Why it rests, if it does.
     pub fn failure(&self) -> Option<Failure> {
         locked(&self.state).rest.as_ref().map(|rest| rest.failure.clone())
+    }
+
+    /// Why it rests, or last did.
+    pub fn last_failure(&self) -> Option<Failure> {
+        self.failure().or_else(|| locked(&self.state).past_failure.as_deref().cloned())
+    }
+
+    /// Whether only connections still hold it.
+    pub fn is_removed(&self) -> bool {
+        self.pools.load(Relaxed) == 0
     }
 
     /// Whether the error is our own shortage. Running out of source ports reads like having no
@@ -152,7 +180,7 @@ impl Endpoint {
     /// Whether its recheck has to go on. If not, the next doubt starts another.
     pub(super) fn stays_in_doubt(&self) -> bool {
         self.change(|state| {
-            if self.pools.load(Relaxed) == 0 {
+            if self.is_removed() {
                 (state.rest, state.suspect) = (None, None);
             }
             state.has_recheck = state.rest.is_some() || state.suspect.is_some();
@@ -160,8 +188,28 @@ impl Endpoint {
         })
     }
 
+    /// `None` if it has never rested.
+    pub(super) fn save(&self) -> Option<SavedFailures> {
+        let State { rest, suspect, past_failure, .. } = &*locked(&self.state);
+        let saved = || SavedFailures {
+            rest: rest.clone(),
+            suspect: suspect.clone(),
+            past_failure: past_failure.clone(),
+        };
+        (rest.is_some() || past_failure.is_some()).then(saved)
+    }
+
+    /// Gives the hello that it is suspected of not answering.
+    pub(super) fn restore(&self, saved: SavedFailures) -> Option<Box<Hello>> {
+        self.change(|state| (state.rest, state.past_failure) = (saved.rest, saved.past_failure));
+        saved.suspect
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *locked(&self.state);
+        if let Some(rest) = &state.rest {
+            state.past_failure = Some(rest.failure.clone().into());
+        }
         let result = change(state);
         self.is_resting.store(state.rest.is_some(), Relaxed);
         result

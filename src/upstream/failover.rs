@@ -9,17 +9,14 @@ use std::time::{Duration, Instant};
 use super::allowlist::Allowlist;
 use super::backend::BackendState;
 use super::endpoint::Endpoint;
-use super::pool::{Member, State};
+use super::pool::{Member, Pool, State};
 use super::recheck;
-use super::selection::{Selection, WeightedBackend};
-use crate::model::Balance;
+use super::selection::{MAX_ATTEMPTS, Selection, WeightedBackend};
+use crate::model::{Balance, Role};
 use crate::protocol::Hello;
 
 /// All of a connection's attempts together get this many times `connectTimeout`.
 const TIMEOUTS_IN_ALL: u32 = 3;
-/// Endpoints that refuse at once use up no time, so attempts are counted too. Those that failed
-/// then rest, and the next connection starts with others.
-pub(super) const MAX_ATTEMPTS: usize = 32;
 /// A hello that every endpoint closes on, or that crashes them, reaches no more than three.
 const MAX_HELLO_RETRIES: u8 = 2;
 /// A sole endpoint gets every client whatever its state, so a hello of our own is tried there only after this
@@ -30,6 +27,7 @@ const UNANSWERED_WHEN_ALONE: u32 = 3;
 #[error("{}", self.reason())]
 pub enum DialError {
     NoEndpoint,
+    Drained,
     Unreachable,
     NotEnforcing,
 }
@@ -38,6 +36,7 @@ impl DialError {
     pub fn reason(self) -> &'static str {
         match self {
             Self::NoEndpoint => "the backend has no endpoint to dial",
+            Self::Drained => "all of the rule's destinations or endpoints are drained",
             Self::NotEnforcing => {
                 "mTLS is enforced, and no endpoint has been seen to demand a client certificate"
             }
@@ -71,7 +70,7 @@ pub struct Failover {
 impl Failover {
     /// Draws the first destination.
     pub fn new(backends: &[WeightedBackend], now: Instant) -> Result<Self, DialError> {
-        let selection = Selection::new(backends).ok_or(DialError::NoEndpoint)?;
+        let selection = Selection::new(backends).ok_or_else(|| why_none(backends))?;
         let pool = &selection.destination(backends).pool;
         if pool.is_broken() {
             return Err(DialError::NoEndpoint);
@@ -104,7 +103,20 @@ impl Failover {
         self.selection
             .next(backends, client, allowlist)
             .or_else(|| self.selection.take_back(allowlist))
-            .map_or(give_up, NextDial::Try)
+            .map_or_else(
+                || {
+                    if self.selection.failures() == 0 && why_none(backends) == DialError::Drained {
+                        NextDial::GiveUp(DialError::Drained)
+                    } else {
+                        give_up
+                    }
+                },
+                NextDial::Try,
+            )
+    }
+
+    pub fn started(&self) -> Instant {
+        self.started
     }
 
     /// No attempt may last beyond this.
@@ -134,9 +146,14 @@ impl Failover {
         racer.filter(|_| self.selection.failures() + racing.len() < MAX_ATTEMPTS)
     }
 
+    /// That of the latest endpoint, or the first one drawn.
+    pub fn pool<'a>(&self, backends: &'a [WeightedBackend]) -> &'a Pool {
+        &self.selection.destination(backends).pool
+    }
+
     /// What the endpoints of the latest one's destination share.
     pub fn backend<'a>(&self, backends: &'a [WeightedBackend]) -> &'a BackendState {
-        &self.selection.destination(backends).pool.state
+        &self.pool(backends).state
     }
 
     /// The endpoint rests until a connect succeeds, and this connection doesn't try it again.
@@ -145,6 +162,17 @@ impl Failover {
             endpoint.note_connect_failure(error);
             recheck::start(endpoint, None);
         }
+        self.selection.exclude(endpoint.clone());
+    }
+
+    /// The failure may be this client's alone, so the gateway finds out for itself. This connection moves on.
+    pub fn note_doubtful_failure(&mut self, endpoint: &Arc<Endpoint>) {
+        recheck::start(endpoint, None);
+        self.selection.exclude(endpoint.clone());
+    }
+
+    /// This connection moves on, and the failure says nothing of the endpoint over TCP.
+    pub fn pass_over(&mut self, endpoint: &Arc<Endpoint>) {
         self.selection.exclude(endpoint.clone());
     }
 
@@ -197,6 +225,23 @@ impl Failover {
     pub fn note_connected(&self, backends: &[WeightedBackend], endpoint: &Endpoint, took: Duration) {
         endpoint.note_connected();
         self.backend(backends).note_connect(took);
+        self.note_taken(backends);
+    }
+
+    pub fn note_taken(&self, backends: &[WeightedBackend]) {
         self.selection.destination(backends).taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
+    }
+}
+
+fn why_none(backends: &[WeightedBackend]) -> DialError {
+    let is_drained = |backend: &WeightedBackend| {
+        let members = backend.pool.members.load();
+        backend.role == Role::Drained
+            || (!members.list.is_empty() && members.list.iter().all(|member| member.is_draining))
+    };
+    if !backends.is_empty() && backends.iter().all(is_drained) {
+        DialError::Drained
+    } else {
+        DialError::NoEndpoint
     }
 }

@@ -1,6 +1,7 @@
 //! Active health checks. One runs for as long as a pool holds its [`Check`].
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -8,13 +9,16 @@ use std::time::Duration;
 
 use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
 use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 use tokio::time::MissedTickBehavior;
+use tokio_rustls::client::TlsStream;
 
 use super::backend::Background;
 use super::endpoint::{Endpoint, Failure};
-use super::probe;
+use super::{http_check, probe};
+use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
-use crate::model::{HealthCheck, ObjectId, ProxyVersion};
+use crate::model::{CheckProtocol, HealthCheck, ObjectId, ProxyVersion};
 use crate::pki::tls;
 use crate::sys::task::{Task, locked, within};
 use crate::telemetry::log::throttled;
@@ -53,6 +57,12 @@ impl Check {
         self.verdict.healthy.load(Relaxed)
     }
 
+    /// Takes the verdict of the process before this one, which has seen more results.
+    pub(super) fn restore(&self, is_healthy: bool, last_error: Option<Failure>) {
+        self.verdict.healthy.store(is_healthy, Relaxed);
+        *locked(&self.verdict.last_error) = last_error;
+    }
+
     /// Why the latest check failed, if it did.
     pub fn last_error(&self) -> Option<Failure> {
         locked(&self.verdict.last_error).clone()
@@ -65,7 +75,10 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, backgro
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // Results in a row that contradict the verdict.
     let (mut streak, mut passed) = (0, false);
-    let units = if spec.check.tls { HANDSHAKE_COST } else { 1 };
+    let units = match spec.check.protocol {
+        CheckProtocol::Tcp | CheckProtocol::Http => 1,
+        CheckProtocol::Tls | CheckProtocol::Https => HANDSHAKE_COST,
+    };
     loop {
         ticks.tick().await;
         let budget = if passed { &background.passing } else { &background.failing };
@@ -76,7 +89,8 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, backgro
             continue;
         }
         passed = error.is_none();
-        if passed {
+        // Another port says nothing of the one that clients failed at.
+        if passed && spec.check.port.is_none_or(|port| port == endpoint.addr.port()) {
             endpoint.note_connected();
         }
         *locked(&verdict.last_error) = error.as_ref().map(Failure::now);
@@ -100,13 +114,29 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, backgro
 
 async fn check(endpoint: &Endpoint, spec: &Spec) -> io::Result<()> {
     let name = spec.check.server_name.as_ref();
-    let stream = probe::connect(endpoint.addr, spec.proxy, name).await?;
-    if !spec.check.tls {
-        return Ok(());
+    let mut addr = endpoint.addr;
+    addr.set_port(spec.check.port.unwrap_or(addr.port()));
+    let stream = probe::connect(addr, spec.proxy, name).await?;
+    let host =
+        || name.map_or_else(|| SocketAddr::new(addr.ip(), addr.port()).to_string(), ToString::to_string);
+    match spec.check.protocol {
+        CheckProtocol::Tcp => Ok(()),
+        CheckProtocol::Tls => check_tls(stream, name).await,
+        CheckProtocol::Http => http_check::get(stream, &host(), &spec.check.path).await,
+        CheckProtocol::Https => {
+            http_check::get(handshake(stream, name).await?, &host(), &spec.check.path).await
+        }
     }
+}
+
+async fn handshake(stream: TcpStream, name: Option<&Hostname>) -> io::Result<TlsStream<TcpStream>> {
     let config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
+    probe::handshake(stream, name, Arc::new(config)).await
+}
+
+async fn check_tls(stream: TcpStream, name: Option<&Hostname>) -> io::Result<()> {
     // The handshake is finished and closed in order, so that the backend logs no error.
-    match probe::handshake(stream, name, Arc::new(config)).await {
+    match handshake(stream, name).await {
         Ok(mut stream) => stream.shutdown().await.or(Ok(())),
         // It speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
         Err(error)

@@ -9,9 +9,11 @@ mod dns;
 mod endpoint;
 mod failover;
 mod health;
+mod http_check;
 mod pool;
 pub mod probe;
 mod recheck;
+mod saved;
 mod selection;
 #[cfg(test)]
 mod tests;
@@ -19,9 +21,10 @@ mod workload;
 
 pub use allowlist::Allowlist;
 pub use backend::RacePermit;
-pub use discovery::{Pools, Upstreams};
-pub use endpoint::{Endpoint, EndpointGuard};
+pub use discovery::{InheritedAnswers, Pools, Upstreams};
+pub use endpoint::{Endpoint, EndpointGuard, Failure};
 pub use failover::{Candidates, DialError, Failover, NextDial};
 pub use pool::{Pool, State};
+pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;
 pub use workload::{Manner, ProbeTarget, Workload};

@@ -15,7 +15,7 @@ use crate::model::{Balance, Destination};
 use crate::sys::task::locked;
 
 pub struct Pool {
-    /// Its weight means nothing here: rules with different weights share the pool.
+    /// Its weight and its role mean nothing here: rules that differ in those share the pool.
     pub spec: Destination,
     pub members: ArcSwap<Members>,
     pub turn: AtomicUsize,
@@ -51,6 +51,10 @@ pub struct Member {
     pub check: Option<Arc<Check>>,
     /// Its place in [`Members::written`]. The addresses of one name share it.
     pub origin: usize,
+    /// The endpoint's own port, unless the pool is for plain HTTP. `sourceHash` goes by it, so that a client has
+    /// one machine for both.
+    pub tls_port: u16,
+    pub is_draining: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,24 +64,37 @@ pub enum State {
     Unhealthy,
     /// The last connect to it failed, or it doesn't answer hellos.
     Resting,
+    /// Its backend's `drain` names it.
+    Draining,
 }
 
 impl State {
-    pub const ALL: [Self; 3] = [Self::Healthy, Self::Unhealthy, Self::Resting];
+    pub const ALL: [Self; 4] = [Self::Healthy, Self::Unhealthy, Self::Resting, Self::Draining];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",
             Self::Unhealthy => "unhealthy",
             Self::Resting => "resting",
+            Self::Draining => "draining",
         }
     }
 }
 
 impl Member {
-    pub fn new(pool: &Pool, endpoint: Arc<Endpoint>, check: Option<Arc<Check>>, origin: usize) -> Self {
+    pub fn new(
+        pool: &Pool,
+        endpoint: Arc<Endpoint>,
+        check: Option<Arc<Check>>,
+        origin: usize,
+        tls_port: u16,
+    ) -> Self {
         endpoint.join(&pool.state);
-        Self { endpoint, check, origin }
+        Self { endpoint, check, origin, tls_port, is_draining: false }
+    }
+
+    pub(super) fn tls_addr(&self) -> SocketAddr {
+        SocketAddr::new(self.endpoint.addr.ip(), self.tls_port)
     }
 
     /// The error behind its state, or that of a check which has yet to fail often enough.
@@ -88,6 +105,7 @@ impl Member {
 
     pub fn state(&self) -> State {
         match &self.check {
+            _ if self.is_draining => State::Draining,
             Some(check) if !check.is_healthy() => State::Unhealthy,
             _ if self.endpoint.is_resting() => State::Resting,
             _ => State::Healthy,
@@ -113,6 +131,19 @@ impl Pool {
         self.members.load().written.is_empty()
     }
 
+    /// Why one of its names has no address, if one has none.
+    pub fn lookup_error(&self) -> Option<String> {
+        let members = self.members.load();
+        let failure = |name: &Unresolved| Some(format!("{}: {}", name.target.host, name.failure()?.error));
+        members.unresolved.iter().find_map(failure)
+    }
+
+    /// Whether the member can take this client at all, even as a last resort.
+    pub fn may_dial(&self, member: &Member, client: IpAddr) -> bool {
+        !member.is_draining
+            && (!self.spec.backend.transparent || member.endpoint.addr.is_ipv4() == client.is_ipv4())
+    }
+
     pub fn pick(
         &self,
         client: IpAddr,
@@ -121,7 +152,7 @@ impl Pool {
     ) -> Option<Arc<Endpoint>> {
         let members = self.members.load();
         let candidates =
-            || members.list.iter().filter(|member| eligible(member)).map(|member| &member.endpoint);
+            || members.list.iter().filter(|member| self.may_dial(member, client) && eligible(member));
         let count = candidates().count();
         // A retry takes no turn, or it would favour the failed endpoint's neighbour.
         let turn =
@@ -131,10 +162,10 @@ impl Pool {
         match self.spec.backend.balance {
             _ if count <= 1 => candidates().next(),
             Balance::RoundRobin => from(turn()).next(),
-            Balance::LeastConnections => from(turn()).min_by_key(|endpoint| endpoint.connections()),
-            Balance::SourceHash => candidates().max_by_key(|endpoint| affinity(client, endpoint.addr)),
+            Balance::LeastConnections => from(turn()).min_by_key(|member| member.endpoint.connections()),
+            Balance::SourceHash => candidates().max_by_key(|member| affinity(client, member.tls_addr())),
         }
-        .cloned()
+        .map(|member| member.endpoint.clone())
     }
 }
 

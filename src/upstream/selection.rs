@@ -8,15 +8,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
 use super::pool::{Member, Pool, State};
+use crate::model::Role;
 
 /// After this many failures a destination gives way to the others, so that a large dead one can't
 /// use up all of a connection's attempts.
 const FAILURES_PER_DESTINATION: usize = 8;
+/// Endpoints that refuse at once use up no time, so attempts are counted too. Those that failed
+/// then rest, and the next connection starts with others.
+pub(super) const MAX_ATTEMPTS: usize = 32;
+/// Whom a connection tries, in order: a role, and whether its endpoints have to be healthy.
+const TIERS: [(Role, bool); 4] =
+    [(Role::Primary, true), (Role::Standby, true), (Role::Primary, false), (Role::Standby, false)];
 
 /// A destination of a rule.
 pub struct WeightedBackend {
     pub pool: Arc<Pool>,
     pub weight: u32,
+    pub role: Role,
     /// The connections that it has really taken.
     pub taken: AtomicU64,
 }
@@ -25,7 +33,8 @@ impl WeightedBackend {
     /// What was taken under other weights would say nothing about these, and starts from zero.
     pub fn carry_over(old: &[Self], new: &[Self]) {
         let same = |(old, new): (&Self, &Self)| {
-            old.weight == new.weight && old.pool.spec.backend.id == new.pool.spec.backend.id
+            (old.weight, old.role) == (new.weight, new.role)
+                && old.pool.spec.backend.id == new.pool.spec.backend.id
         };
         if old.len() == new.len() && old.iter().zip(new).all(same) {
             for (old, new) in old.iter().zip(new) {
@@ -36,7 +45,7 @@ impl WeightedBackend {
 }
 
 /// Draws a destination by weight, stays with it until none of its healthy endpoints is left or
-/// several have failed, and draws again. Endpoints that are down or resting come last of all.
+/// several have failed, and draws again. Standbys come next, and endpoints that are down or resting last of all.
 pub struct Selection {
     drawn: usize,
     current: usize,
@@ -49,9 +58,10 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// `None` if there is no destination.
+    /// `None` if there is no destination that takes connections.
     pub fn new(backends: &[WeightedBackend]) -> Option<Self> {
-        let drawn = draw(backends, |_| true)?;
+        let of_role = |role| draw(backends, |at| backends[at].role == role);
+        let drawn = of_role(Role::Primary).or_else(|| of_role(Role::Standby))?;
         Some(Self { drawn, current: drawn, is_confined: false, failed: Vec::new(), set_aside: Vec::new() })
     }
 
@@ -101,15 +111,30 @@ impl Selection {
             };
             return pick(true).or_else(|| pick(false));
         }
-        for (first, healthy_only) in [(self.current, true), (self.drawn, false)] {
+        // Primaries that only seem healthy must leave the standbys some attempts.
+        let mut tiers = TIERS;
+        if self.failed.len() >= MAX_ATTEMPTS - FAILURES_PER_DESTINATION {
+            tiers.swap(0, 1);
+        }
+        for (role, healthy_only) in tiers {
+            let first = if healthy_only { self.current } else { self.drawn };
             let eligible = |member: &Member| {
                 (!healthy_only || member.state() == State::Healthy) && self.is_untried(member, allowlist)
             };
             let pick =
                 |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
-            let has_eligible = |at: usize| backends[at].pool.members.load().list.iter().any(eligible);
+            let has_eligible = |at: usize| {
+                let WeightedBackend { pool, role: its_role, .. } = &backends[at];
+                *its_role == role
+                    && pool
+                        .members
+                        .load()
+                        .list
+                        .iter()
+                        .any(|member| pool.may_dial(member, client) && eligible(member))
+            };
             let picked = Some(first)
-                .filter(|&at| !self.gives_way(at))
+                .filter(|&at| backends[at].role == role && !self.gives_way(at))
                 .and_then(pick)
                 .or_else(|| pick(draw(backends, |at| !self.gives_way(at) && has_eligible(at))?))
                 .or_else(|| pick(draw(backends, |at| self.gives_way(at) && has_eligible(at))?));

@@ -11,8 +11,8 @@ use tokio::runtime::Runtime;
 
 use super::backend::Background;
 use super::endpoint::Endpoint;
-use super::failover::MAX_ATTEMPTS;
 use super::pool::{Member, Members};
+use super::selection::MAX_ATTEMPTS;
 use super::*;
 use crate::model::address::{Host, HostPort};
 use crate::model::{Backend, Balance, Destination, Kind, ObjectId};
@@ -36,11 +36,11 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
         Backend { connect_timeout: TIMEOUT, ..Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, "a")) };
     change(&mut backend);
     let stats = Stats::default().backend(&backend.id);
-    let spec = Destination { backend: Arc::new(backend), port: None, weight: 1 };
+    let spec = Destination::new(Arc::new(backend), None, 1);
     let pool = Pool::new(spec, 0, &Arc::new(Background::new(RUNTIME.handle().clone())));
     let member = |port| {
         let endpoint = Arc::new(Endpoint::new((LOCALHOST, port).into(), stats.clone(), pool.state.clone()));
-        Member::new(&pool, endpoint, None, usize::from(port / 2))
+        Member::new(&pool, endpoint, None, usize::from(port / 2), port)
     };
     pool.members.store(Arc::new(Members {
         written: [HostPort { host: Host::Name("a.test".into()), port: None }].into(),
@@ -48,7 +48,7 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
         list: ports.map(member).collect(),
         ..Members::default()
     }));
-    WeightedBackend { pool: Arc::new(pool), weight: 1, taken: 0.into() }
+    WeightedBackend { pool: Arc::new(pool), weight: 1, role: crate::model::Role::Primary, taken: 0.into() }
 }
 
 fn anyone(backends: &[WeightedBackend]) -> Candidates<'_> {

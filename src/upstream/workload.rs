@@ -45,16 +45,23 @@ impl Workload {
         self.allowlist.clone().filter(|_| self.host == *host)
     }
 
+    /// Its host and that host's allowlist, if mTLS is enforced.
+    pub fn enforced(&self) -> Option<(&Hostname, &Allowlist)> {
+        Some((&self.host, self.allowlist.as_deref()?))
+    }
+
     pub fn endpoints(&self) -> Vec<ProbeTarget> {
         let mut targets = Vec::new();
         for (pool, manner) in &self.pools {
-            targets.extend(pool.members.load().list.iter().map(|member| ProbeTarget {
-                addr: member.endpoint.addr,
-                backend: pool.spec.backend.id.clone(),
-                manner: manner.clone(),
-                proxy: pool.spec.backend.proxy_protocol,
-                resting: member.endpoint.is_resting(),
-            }));
+            targets.extend(pool.members.load().list.iter().filter(|member| !member.is_draining).map(
+                |member| ProbeTarget {
+                    addr: member.endpoint.addr,
+                    backend: pool.spec.backend.id.clone(),
+                    manner: manner.clone(),
+                    proxy: pool.spec.backend.proxy_protocol,
+                    resting: member.endpoint.is_resting(),
+                },
+            ));
         }
         // Where several rules lead to an endpoint, the one that lets in the most kinds of client counts.
         targets.sort_by_key(|target| (target.addr, !target.manner.postgres, !target.manner.alpn.is_empty()));

@@ -1,8 +1,9 @@
 //! A small HTTP server with limits of its own, for listeners that must not be held hostage.
 
+mod incoming;
 mod message;
 mod serve;
 mod server;
 
 pub use self::message::{Request, Response, respond, text};
-pub use self::server::Server;
+pub use self::server::{Server, Source};

@@ -10,10 +10,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
 
+use super::incoming::{Incoming, past_header};
 use super::message::{Request, Response, text};
-use crate::sys::task::Task;
+use crate::model::Networks;
+use crate::sys::task::{Task, within};
 use crate::telemetry::log::panic;
 
 /// One more closes the oldest, so stalled clients can't keep a probe out.
@@ -27,21 +28,22 @@ const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
 
 /// Answers GET and HEAD with `handle`, and nothing else. After `stop` it finishes what it has accepted.
 pub async fn serve<F>(
-    listener: TcpListener,
+    mut incoming: Incoming,
+    proxies: Networks,
     stop: impl Future,
     handle: impl Fn(Request) -> F + Send + Sync + 'static,
 ) where
     F: Future<Output = Response> + Send + 'static,
 {
-    let handle = Arc::new(handle);
+    let (handle, proxies) = (Arc::new(handle), Arc::new(proxies));
     let mut open: VecDeque<Task> = VecDeque::new();
     let mut stop = std::pin::pin!(stop);
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+            accepted = incoming.next() => accepted,
             _ = &mut stop => break,
         };
-        let Ok((stream, _)) = accepted else {
+        let Ok(stream) = accepted else {
             tokio::time::sleep(ACCEPT_BACK_OFF).await;
             continue;
         };
@@ -68,12 +70,17 @@ pub async fn serve<F>(
             .max_buf_size(MAX_HEAD_BYTES)
             .keep_alive(false)
             .half_close(true);
-        let exchange = builder.serve_connection(TokioIo::new(stream), service);
+        let proxies = proxies.clone();
+        let exchange = async move {
+            if let Ok(stream) = within(HEAD_DEADLINE, past_header(stream, &proxies)).await {
+                let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+            }
+        };
         open.push_back(tokio::spawn(async { drop(tokio::time::timeout(DEADLINE, exchange).await) }).into());
         // Lets this one be read before a flood behind it can push it out.
         tokio::task::yield_now().await;
     }
-    drop(listener);
+    drop(incoming);
     let _ = tokio::time::timeout(LAST_ANSWERS, async {
         for task in &mut open {
             task.finished().await;

@@ -1,26 +1,37 @@
 //! A listener with a thread and a runtime of its own, so that it answers under load.
 
 use std::io;
+use std::sync::Arc;
 
 use socket2::Socket;
 use tokio::sync::oneshot;
 
+use super::incoming::Incoming;
 use super::message::{Request, Response};
 use super::serve::serve;
+use crate::model::Networks;
+use crate::sys::backlog::Backlog;
 use crate::telemetry::log::panic;
 
+pub enum Source {
+    Listener(Socket),
+    /// Connections that workers have accepted.
+    Workers(Arc<Backlog>),
+}
+
 pub struct Server {
-    socket: Socket,
+    socket: Option<Socket>,
     open: Option<oneshot::Sender<()>>,
     close: oneshot::Sender<()>,
     closed: oneshot::Receiver<()>,
 }
 
 impl Server {
-    /// It accepts nothing until [`Self::open`].
+    /// It accepts nothing until [`Self::open`]. Peers among `proxies` may send a PROXY header first.
     pub fn spawn<F>(
         name: &str,
-        socket: Socket,
+        source: Source,
+        proxies: Networks,
         handle: impl Fn(Request) -> F + Send + Sync + 'static,
     ) -> io::Result<Self>
     where
@@ -35,14 +46,20 @@ impl Server {
             // These threads only build answers, and the runtime catches their panics.
             .on_thread_start(panic::recover_on_this_thread)
             .build()?;
-        let listener = {
-            let _inside = runtime.enter();
-            tokio::net::TcpListener::from_std(socket.try_clone()?.into())?
+        let (incoming, socket) = match source {
+            Source::Listener(socket) => {
+                let _inside = runtime.enter();
+                (
+                    Incoming::Listener(tokio::net::TcpListener::from_std(socket.try_clone()?.into())?),
+                    Some(socket),
+                )
+            }
+            Source::Workers(accepted) => (Incoming::Workers(accepted), None),
         };
         let [(open, on_open), (close, on_close), (done, closed)] = [(); 3].map(|()| oneshot::channel());
         let serving = async move {
             if on_open.await.is_ok() {
-                serve(listener, on_close, handle).await;
+                serve(incoming, proxies, on_close, handle).await;
             }
             drop(done);
         };
@@ -50,8 +67,8 @@ impl Server {
         Ok(Self { socket, open: Some(open), close, closed })
     }
 
-    pub fn socket(&self) -> &Socket {
-        &self.socket
+    pub fn socket(&self) -> Option<&Socket> {
+        self.socket.as_ref()
     }
 
     pub fn open(&mut self) {
@@ -94,7 +111,9 @@ mod tests {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             listener.set_nonblocking(true).unwrap();
             let address = listener.local_addr().unwrap();
-            let mut server = Server::spawn("admin", listener.into(), answer).unwrap();
+            let mut server =
+                Server::spawn("admin", Source::Listener(listener.into()), Networks::default(), answer)
+                    .unwrap();
             server.open();
             for (path, code) in [("/inline", 500), ("/blocking", 500), ("/", 200)] {
                 let (mut client, mut response) = (TcpStream::connect(address).unwrap(), String::new());

@@ -89,6 +89,8 @@ async fn answer(
             .map_err(io::Error::other)
     } else {
         stream.write_all(greeting.as_bytes()).await?;
-        stream.shutdown().await
+        stream.shutdown().await?;
+        // A close before the client's own goodbye has been read would reset the connection.
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
     }
 }

@@ -10,11 +10,11 @@ use clap::Parser;
 use tokio::net::TcpListener;
 
 use super::failure::{Failure, print};
-use super::flags::{AdminAddr, RunFlags};
+use super::flags::{AdminAddr, ControlFlag, RunFlags};
 use super::run;
 use crate::dataplane::listen;
 use crate::domain::issuer::builtin;
-use crate::domain::store::StateFolder;
+use crate::domain::store::{CERTIFICATE, StateFolder};
 use crate::model::address::ListenAddr;
 use crate::sidecar::{Credentials, Sidecar};
 
@@ -52,7 +52,10 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         std::fs::create_dir(&config).map_err(Failure::system("make a folder"))?;
 
         let state = folder.path().join("state");
-        let authority = builtin::open_or_create(&StateFolder::new(Some(state.clone()), None))
+        let store = StateFolder::new(Some(state.clone()), None);
+        // Created first, so that `open_or_create` doesn't warn of a new CA.
+        let authority = builtin::create(&store)
+            .and_then(|()| builtin::open_or_create(&store))
             .map_err(Failure::system("make a CA"))?;
         let mut backends = BACKENDS.to_owned();
         for (name, port) in SAMPLES {
@@ -68,8 +71,15 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
         let free = |port| bind_loopback(port).map(|(_, addr)| ListenAddr::One(addr));
         let listen = flags.listen.map_or_else(|| free(8443), Ok)?;
         let admin = flags.admin.map_or_else(|| free(9901).map(|addr| AdminAddr(Some(addr))), Ok)?;
-        let mut flags =
-            RunFlags { config: Some(config), listen: vec![listen], admin, scope: Vec::new(), ..defaults };
+        let mut flags = RunFlags {
+            config: Some(config),
+            listen: vec![listen],
+            admin,
+            scope: Vec::new(),
+            route: Vec::new(),
+            control: ControlFlag { control: Some(folder.path().join("control")) },
+            ..defaults
+        };
         (flags.domains.builtin_ca, flags.domains.state.state_dir) = (true, Some(state));
         run::serve(flags, None, || print(instructions(folder.path(), listen.local_target(), admin))).await
     })
@@ -85,7 +95,12 @@ fn start_api(folder: PathBuf) -> Result<SocketAddr, Failure> {
         idle_timeout: Duration::from_secs(3600),
         ..Sidecar::default()
     };
-    tokio::spawn(sidecar.serve(secure, credentials, std::future::pending::<()>()));
+    tokio::spawn(async {
+        while !credentials.folder.join(CERTIFICATE).exists() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        sidecar.serve(secure, credentials, std::future::pending::<()>()).await
+    });
     Ok(addr)
 }
 

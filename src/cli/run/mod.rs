@@ -14,19 +14,26 @@ use self::running::Running;
 pub use self::signals::Signals;
 use super::failure::Failure;
 use super::flags::{LogFlags, RunFlags};
-use crate::admin::http::Server;
-use crate::admin::{self, answer_challenge};
-use crate::controller::{self, Gateway, Ledger, Sources, StartError};
+use crate::admin::http::{Server, Source};
+use crate::admin::{self, ControlSocket, answer_challenge};
+use crate::controller::{self, Gateway, Ledger, Predecessor, Sources, StartError};
 use crate::dataplane::handover::{self, Inheritance};
-use crate::dataplane::{Dataplane, Settings};
+use crate::dataplane::offload::{Offload, OffloadError};
+use crate::dataplane::{Challenges, Dataplane, Settings};
 use crate::domain::Domains;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::source::kubernetes::{ConnectError, Kubernetes};
+use crate::model::Networks;
+use crate::source::ClusterSettings;
+use crate::source::kubernetes::Kubernetes;
+use crate::sys::backlog::Backlog;
 use crate::sys::pid_file::PidFile;
 use crate::sys::systemd;
+use crate::sys::task::blocking;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 use crate::upstream::Upstreams;
+
+const TAKE_OVER: &str = "take over from the old process";
 
 pub fn run(flags: RunFlags) -> Result<(), Failure> {
     let inheritance = Inheritance::claim().map_err(Failure::system("use the inherited sockets"))?;
@@ -65,16 +72,27 @@ pub async fn serve(
         .transpose()
         .map_err(Failure::system("write the pid file"))?;
     let admin_socket = open_admin(&flags, &mut inheritance)?;
-    let challenge_socket = open_challenge_listener(&flags, &mut inheritance)?;
+    let prepare = |path: PathBuf| {
+        ControlSocket::prepare(&path, inheritance.is_upgrade())
+            .map_err(Failure::system(&format!("open the control socket {path:?}")))
+    };
+    let mut control = flags.control.path().map(prepare).transpose()?;
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
-        flags.listen = inheritance.sockets.iter().map(|(addr, _)| *addr).collect();
+        let (acme, handed) =
+            (flags.domains.challenge_address(), inheritance.sockets.iter().map(|(addr, _)| *addr));
+        flags.listen = handed.filter(|addr| acme.is_none_or(|acme| !acme.overlaps(*addr))).collect();
     }
     let (sources, domains) = open_sources(&flags, &mut inheritance).await?;
-    let gateway = start_gateway(&flags, domains, &mut inheritance)?;
-    let mut servers = start_servers(admin_socket, challenge_socket, &gateway)
+    let domains = Arc::new(domains);
+    let (challenges, for_challenge_server) = challenges(&flags, &domains).unzip();
+    let gateway = start_gateway(&flags, domains, challenges, &mut inheritance)?;
+    let mut servers = start_servers(admin_socket, for_challenge_server, &gateway, &flags)
         .map_err(Failure::system("start an HTTP listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
-    if !inheritance.is_upgrade() {
+    let greet = |channel| Predecessor::greet(&gateway, channel);
+    let predecessor =
+        inheritance.predecessor.take().map(greet).transpose().map_err(Failure::system(TAKE_OVER))?;
+    if predecessor.is_none() {
         open_all(&mut servers);
     }
     let controller = tokio::select! {
@@ -85,18 +103,35 @@ pub async fn serve(
         StartError::Refused(causes) => Failure(causes),
         StartError::Thread(error) => Failure::system("start the controller")(error),
     })?;
+    let predecessor = take_over(predecessor, gateway.clone()).await?;
     open_all(&mut servers);
+    if let Some(control) = &mut control {
+        control.publish(gateway.clone());
+    }
     if let Some(pid_file) = &mut pid_file {
         pid_file.publish();
     }
     systemd::notify_ready();
-    inheritance.release_predecessor();
+    if let Some(predecessor) = predecessor {
+        predecessor.release(gateway.clone());
+    }
     on_ready();
 
     let mut running = Running { flags, gateway, servers, controller, program, signals };
-    let replaced = running.obey().await;
-    running.leave(replaced).await;
+    let remainder = running.obey().await;
+    running.leave(remainder).await;
     Ok(())
+}
+
+/// A signal waits until this has ended, so that none can come between the commit and its connections.
+async fn take_over(
+    predecessor: Option<Predecessor>,
+    gateway: Arc<Gateway>,
+) -> Result<Option<Predecessor>, Failure> {
+    let Some(mut predecessor) = predecessor else { return Ok(None) };
+    blocking(move || predecessor.take_over(&gateway).map(|()| Some(predecessor)))
+        .await
+        .map_err(Failure::system(TAKE_OVER))
 }
 
 fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<Socket>, Failure> {
@@ -104,26 +139,15 @@ fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<
     let socket = inheritance.take_or_bind(addr).map_err(|error| {
         let help = "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off";
         // One run tells everything that is wrong.
-        let mut causes =
-            flags.load_offline(false).err().map_or(Vec::new(), |refusal| refusal.into_causes(false));
+        let mut causes = flags
+            .kubernetes
+            .settings()
+            .map_or_else(|| flags.load_offline(false).err(), |_| None)
+            .map_or(Vec::new(), |refusal| refusal.into_causes(false));
         causes.push(Diagnostic::error(error.to_string(), help));
         Failure(causes)
     })?;
     tracing::info!(address = %addr, "admin listening");
-    Ok(Some(socket))
-}
-
-fn open_challenge_listener(
-    flags: &RunFlags,
-    inheritance: &mut Inheritance,
-) -> Result<Option<Socket>, Failure> {
-    let Some(addr) = flags.domains.challenge_address() else { return Ok(None) };
-    let socket = inheritance.take_or_bind(addr).map_err(|error| {
-        let mut failure = Diagnostic::from(error);
-        failure.help += "; this is `--acme-listen`";
-        failure
-    })?;
-    tracing::info!(address = %addr, "answering ACME challenges");
     Ok(Some(socket))
 }
 
@@ -136,24 +160,26 @@ async fn open_sources(
     let Some(cluster) = flags.kubernetes.settings() else {
         let folder = Arc::new(flags.domains.state.folder());
         let sources = Sources {
-            files: Some(flags.reader()),
+            files: flags.reader(),
             inherited,
             cluster: None,
             ledger: Ledger::new(Some(folder.clone())),
         };
         return Ok((sources, Domains::new(settings, folder)));
     };
-    let cluster = Kubernetes::connect(cluster)
-        .await
-        .map_err(|error| Failure::new(error.to_string(), ConnectError::HELP))?;
+    let cluster =
+        Kubernetes::connect(ClusterSettings { challenges: flags.domains.challenge_address(), ..cluster })
+            .await
+            .map_err(|error| Failure::new(error.to_string(), error.help()))?;
     let (files, domains) =
-        (flags.config.is_some().then(|| flags.reader()), Domains::new(settings, cluster.store()));
+        (flags.reader().filter(|_| flags.config.is_some()), Domains::new(settings, cluster.store()));
     Ok((Sources { files, inherited, cluster: Some(cluster), ledger: Ledger::new(None) }, domains))
 }
 
 fn start_gateway(
     flags: &RunFlags,
-    domains: Domains,
+    domains: Arc<Domains>,
+    challenges: Option<Challenges>,
     inheritance: &mut Inheritance,
 ) -> Result<Arc<Gateway>, Failure> {
     let stats = Arc::new(Stats::default());
@@ -161,29 +187,52 @@ fn start_gateway(
         AccessLog::open(path, stats.clone())
             .map_err(Failure::system(&format!("open the access log {path:?}")))
     };
+    let start_offload = |settings| {
+        Offload::start(&settings, stats.clone(), &Handle::current())
+            .map_err(|OffloadError { cause, help }| Failure::new(cause, help))
+    };
     let settings = Settings {
         workers: flags.workers.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN),
         splice: !flags.no_splice,
         access_log: flags.access_log.as_ref().map(open_log).transpose()?,
+        challenges,
+        offload: flags.offload_settings().map(start_offload).transpose()?,
         inherited: std::mem::take(&mut inheritance.sockets),
+        inherited_ports: std::mem::take(&mut inheritance.ports),
+        quic_stats: stats.quic.clone(),
+        is_held: inheritance.is_upgrade(),
     };
     let dataplane =
         Dataplane::start(settings, Handle::current()).map_err(Failure::system("start the workers"))?;
     let upstreams = Upstreams::new(stats.clone(), flags.nameserver.clone(), Handle::current());
-    Ok(Arc::new(Gateway::new(dataplane, upstreams, domains, stats)))
+    Ok(Arc::new(Gateway::new(dataplane, upstreams, domains, stats, flags.load_flags())))
 }
 
 fn start_servers(
     admin: Option<Socket>,
-    challenges: Option<Socket>,
+    challenges: Option<Arc<Backlog>>,
     gateway: &Arc<Gateway>,
+    flags: &RunFlags,
 ) -> std::io::Result<Vec<Server>> {
+    let proxies = || Networks::new(flags.admin_proxy_protocol.clone());
     let [for_admin, for_challenges] = [gateway.clone(), gateway.clone()];
-    let admin = admin.map(|socket| {
-        Server::spawn("admin", socket, move |request| admin::answer(for_admin.clone(), request))
-    });
+    let answer = move |request| admin::answer(for_admin.clone(), request);
+    let admin = admin.map(|socket| Server::spawn("admin", Source::Listener(socket), proxies(), answer));
     let answer = move |request| std::future::ready(answer_challenge(&for_challenges, &request));
-    admin.into_iter().chain(challenges.map(|socket| Server::spawn("challenges", socket, answer))).collect()
+    let challenges =
+        challenges.map(|accepted| Server::spawn("challenges", Source::Workers(accepted), proxies(), answer));
+    admin.into_iter().chain(challenges).collect()
+}
+
+/// What workers need to answer ACME challenges, and the connections that they leave to the challenge server.
+fn challenges(flags: &RunFlags, domains: &Arc<Domains>) -> Option<(Challenges, Arc<Backlog>)> {
+    let (addr, domains) = (flags.domains.challenge_address()?, domains.clone());
+    let [server, accepted] = std::array::repeat(Arc::<Backlog>::default());
+    tracing::info!(address = %addr, "answering ACME challenges");
+    Some((
+        Challenges { addr, answer: Box::new(move |token| domains.store().challenge(token)), server },
+        accepted,
+    ))
 }
 
 fn open_all(servers: &mut [Server]) {

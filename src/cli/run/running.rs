@@ -1,14 +1,17 @@
 //! A gateway that has started: it obeys signals, until it is told to stop or is replaced.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustix::process::{Pid, Signal, kill_process};
 use socket2::Socket;
+use tokio::task::JoinHandle;
 
 use super::signals::{Order, Signals};
 use crate::admin::http::Server;
 use crate::cli::flags::RunFlags;
-use crate::controller::{self, Gateway};
+use crate::controller::{self, Gateway, Remainder, UpgradeState};
 use crate::dataplane::handover::Successor;
 use crate::sys::systemd;
 
@@ -23,50 +26,75 @@ pub struct Running {
     pub signals: Signals,
 }
 
+/// An upgrade that is under way.
+struct Upgrade {
+    pid: u32,
+    result: JoinHandle<io::Result<Remainder>>,
+}
+
 impl Running {
-    /// Ends when it is time to go, and says whether that is because a new process has taken over.
-    pub async fn obey(&mut self) -> bool {
-        let mut successor: Option<Successor> = None;
-        let failed =
-            |error: std::io::Error| tracing::error!(%error, "the upgrade failed; this process serves on");
+    /// Ends when it is time to go. `None` unless that is because a new process has taken over.
+    pub async fn obey(&mut self) -> Option<Remainder> {
+        let mut upgrade: Option<Upgrade> = None;
+        let failed = |error: io::Error| {
+            self.gateway.set_upgrade(UpgradeState::Failed(error.to_string()));
+            tracing::error!(%error, "the upgrade failed; this process serves on");
+        };
         loop {
-            let taken_over = async { Some(successor.as_mut()?.taken_over().await) };
+            let ended = async {
+                let Upgrade { pid, result } = upgrade.as_mut()?;
+                Some((*pid, result.await.unwrap_or_else(|error| Err(error.into()))))
+            };
             tokio::select! {
-                Some(result) = taken_over => {
-                    successor = None;
-                    if let Ok(pid) = result.map_err(failed) {
+                Some((pid, result)) = ended => {
+                    upgrade = None;
+                    if let Ok(remainder) = result.map_err(failed) {
                         tracing::info!(pid, "the new process has taken over");
-                        return true;
+                        return Some(remainder);
                     }
                 }
                 order = self.signals.next() => match order {
-                    Order::Stop => return false,
-                    Order::Reload => self.controller.reload(),
+                    Order::Stop => {
+                        // The order is for the service, whichever process ends up with the connections.
+                        if let Some(pid) = upgrade.and_then(|upgrade| Pid::from_raw(upgrade.pid as i32)) {
+                            let _ = kill_process(pid, Signal::TERM);
+                        }
+                        return None;
+                    }
+                    Order::Reload => self.gateway.reload(),
                     Order::ReopenLog => self.gateway.dataplane.reopen_access_log(),
-                    Order::Upgrade if successor.is_some() => tracing::warn!("an upgrade is under way already"),
-                    Order::Upgrade => successor = self.start_successor().map_err(failed).ok(),
+                    Order::Upgrade if upgrade.is_some() => tracing::warn!("an upgrade is under way already"),
+                    Order::Upgrade => upgrade = self.start_upgrade().map_err(failed).ok(),
                 },
             }
         }
     }
 
-    fn start_successor(&self) -> std::io::Result<Successor> {
-        let program = self
-            .program
-            .as_ref()
-            .ok_or_else(|| std::io::Error::other("only `snigate run` can be upgraded"))?;
+    fn start_upgrade(&self) -> io::Result<Upgrade> {
+        self.gateway.set_upgrade(UpgradeState::Begun);
+        let (successor, gateway) = (self.start_successor()?, self.gateway.clone());
+        Ok(Upgrade {
+            pid: successor.id(),
+            result: tokio::task::spawn_blocking(move || controller::hand_over(&gateway, successor)),
+        })
+    }
+
+    fn start_successor(&self) -> io::Result<Successor> {
+        let program =
+            self.program.as_ref().ok_or_else(|| io::Error::other("only `snigate run` can be upgraded"))?;
         tracing::info!(?program, "upgrading");
         // Addresses that came from systemd's sockets are in no argument.
         let listen = self.flags.listen.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         let variables = Vec::from_iter((!listen.is_empty()).then_some(("SNIGATE_LISTEN", listen)));
         self.gateway.dataplane.with_listeners(|sockets| {
             let sockets: Vec<&Socket> =
-                sockets.into_iter().chain(self.servers.iter().map(Server::socket)).collect();
+                sockets.into_iter().chain(self.servers.iter().filter_map(Server::socket)).collect();
             Successor::start(program, &sockets, &self.controller.served_files(), &variables)
         })
     }
 
-    pub async fn leave(mut self, replaced: bool) {
+    pub async fn leave(mut self, remainder: Option<Remainder>) {
+        let replaced = remainder.is_some();
         let (gateway, flags) = (&self.gateway, &self.flags);
         let handed_over: Vec<Server> = self.servers.extract_if(.., |_| replaced).collect();
         let domains = gateway.domains.clone();
@@ -77,7 +105,9 @@ impl Running {
                 systemd::notify_stopping();
                 tokio::time::sleep(flags.shutdown_delay).await;
             }
-
+            if remainder == Some(Remainder::Nothing) {
+                return;
+            }
             tokio::select! {
                 () = gateway.dataplane.drain() => {}
                 () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}

@@ -1,6 +1,6 @@
 //! Decides which Domain has which host, and what each Domain means for its host's traffic.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
@@ -63,7 +63,7 @@ pub fn grant(
     let policy = |decision: &Decision<'_>| {
         let Domain { name, host, .. } = &decision.declared.domain;
         let access = declared_routes.access(decision, holders.get(host).copied(), record_is_whole)?;
-        Some(HostPolicy { domain: name.clone(), host: host.clone(), access })
+        Some(HostPolicy { domain: name.clone(), host: host.clone(), access, backends: Vec::new() })
     };
     let hosts = decisions.iter().filter_map(policy).collect();
     let mapped = decisions.iter().filter(|decision| decision.verdict.is_ok());
@@ -171,17 +171,14 @@ impl DeclaredRoutes<'_> {
     ) -> Vec<Route> {
         let host = &declared.domain.host;
         match &declared.owner {
-            Owner::Route { id, ingresses, destination, .. } => {
+            Owner::Route { id, ingresses, sections, destination, .. } => {
                 let route = |&ingress: &usize| {
                     let matches =
                         [Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }].into();
-                    let rule = Rule {
-                        number: 0,
-                        matches,
-                        destinations: vec![destination.clone()],
-                        idle_timeout: idle_timeout(ingress),
-                    };
-                    Route { id: id.clone(), ingress, rules: vec![rule] }
+                    let section = sections.iter().find(|(at, _)| *at == ingress).map(|(_, section)| section);
+                    let rule =
+                        Rule::new(matches, vec![destination.clone()], idle_timeout(ingress)).within(section);
+                    Route::new(id.clone(), ingress, vec![rule])
                 };
                 ingresses.iter().map(route).collect()
             }
@@ -213,11 +210,16 @@ impl DeclaredRoutes<'_> {
         })
     }
 
-    /// The parts of a route that match the host: a Kubernetes route has one for each ingress.
+    /// The parts of a route that take the host. A Kubernetes route may have several on an ingress, each with the guards
+    /// of its listener, and the most specific one counts.
     fn parts_of(&self, id: &ObjectId, host: &Hostname) -> impl Iterator<Item = usize> {
-        let parts = self.rules.matching(host).map(|(_, choice)| choice.route);
-        let parts: BTreeSet<_> = parts.filter(|at| self.routes[*at].id == *id).collect();
-        parts.into_iter()
+        let mut by_ingress = BTreeMap::new();
+        for part in
+            self.rules.matching(host).map(|(_, choice)| choice.route).filter(|at| self.routes[*at].id == *id)
+        {
+            by_ingress.entry(self.routes[part].ingress).or_insert(part);
+        }
+        by_ingress.into_values()
     }
 
     /// The rules of a route that match the host, for this host alone.
@@ -235,10 +237,10 @@ impl DeclaredRoutes<'_> {
                 names: vec![NamePattern::Exact(host.clone())],
                 alpn: condition.alpn.clone(),
             };
-            Rule { matches: holding.map(exact).collect(), destinations: rule.destinations.clone(), ..*rule }
+            Rule { matches: holding.map(exact).collect(), ..rule.clone() }
         };
         let rules = matching.into_iter().map(|at| narrowed(&route.rules[at])).collect();
-        Route { id: route.id.clone(), ingress: route.ingress, rules }
+        Route { id: route.id.clone(), ingress: route.ingress, rules, description: route.description.clone() }
     }
 }
 

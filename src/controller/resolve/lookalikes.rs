@@ -57,7 +57,9 @@ fn spell_out(routing: &mut Routing, alike: &BTreeSet<ObjectId>) {
     }
     for route in &mut routing.routes {
         spell(&mut route.id);
-        for destination in route.rules.iter_mut().flat_map(|rule| &mut rule.destinations) {
+        for destination in
+            route.rules.iter_mut().flat_map(|rule| rule.destinations.iter_mut().chain(&mut rule.http))
+        {
             if alike.contains(&destination.backend.id) {
                 let id = destination.backend.id.spelt_out();
                 destination.backend = Arc::new(Backend { id, ..Backend::clone(&destination.backend) });

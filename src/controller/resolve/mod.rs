@@ -6,6 +6,7 @@ mod history;
 mod link;
 mod lookalikes;
 mod missing;
+mod plain;
 mod skipping;
 
 pub use self::files::Settings;
@@ -58,6 +59,8 @@ pub fn resolve(
     served: &History,
     settings: &Settings,
 ) -> Result<Resolved, Refusal> {
+    let only_flags = settings.manifests.routes.as_ref().map(|flags| Snapshot::empty(flags.path.clone()));
+    let files = files.or(only_flags.as_ref());
     let chosen =
         files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(Refusal)?;
     let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped } = chosen.unwrap_or_default();
@@ -68,6 +71,7 @@ pub fn resolve(
     let mut endpoints = std::mem::take(&mut declared.endpoints);
     let (mut routing, domains) =
         claims::grant(declared, settings.platform_domain.as_ref(), record.is_whole());
+    diagnostics.extend(plain::confine(&mut routing, &served.routing, &versions));
     diagnostics.extend(lookalikes::tell_apart(&mut routing, &mut endpoints));
     let unmapped = warn_of_unmapped(&domains, &versions);
 

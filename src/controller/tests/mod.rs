@@ -56,7 +56,7 @@ fn demands_certificate(endpoint: &SocketAddr) -> bool {
 impl Served {
     /// A process that has only the folder and the stored record.
     fn start(folder: &Path, on_error: OnError, record: &Record) -> Self {
-        let manifests = Options { listen: vec![ListenAddr::Every(443)], scope: Vec::new() };
+        let manifests = Options { listen: vec![ListenAddr::Every(443)], ..Options::default() };
         let stats = Arc::new(Stats::default());
         Self {
             reader: Reader::new(folder, manifests.clone(), on_error),
@@ -193,7 +193,11 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
             served = restarted;
         } else if !served.has_skipped {
             restarted.reload().expect(&context);
-            assert_eq!(served.table.routing, restarted.table.routing, "{context}");
+            assert_eq!(
+                without_memory(&served.table.routing),
+                without_memory(&restarted.table.routing),
+                "{context}"
+            );
             assert_eq!(served.answers(), restarted.answers(), "{context}");
         } else {
             // What is skipped depends on what was served before, so only the table can be built afresh.
@@ -304,4 +308,13 @@ async fn an_endpoint_change_parses_one_file_and_compiles_no_table() {
             [1, 1, 33, 33]
         );
     }
+}
+
+/// A closed host remembers the backends that it had, which a restart can't know.
+fn without_memory(routing: &crate::model::Routing) -> crate::model::Routing {
+    let mut routing = routing.clone();
+    for policy in routing.hosts.iter_mut().filter(|policy| policy.access == crate::model::Access::Closed) {
+        policy.backends.clear();
+    }
+    routing
 }

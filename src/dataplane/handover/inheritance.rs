@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use socket2::Socket;
+use socket2::{Socket, Type};
 
+use super::channel::Channel;
 use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
 use crate::dataplane::listen::{self, BindError};
 use crate::model::address::ListenAddr;
@@ -19,8 +20,10 @@ use crate::sys;
 #[derive(Default)]
 pub struct Inheritance {
     pub sockets: Vec<(ListenAddr, Socket)>,
+    /// Those for UDP.
+    pub ports: Vec<(ListenAddr, Socket)>,
     pub files: ServedFiles,
-    predecessor: Option<UnixStream>,
+    pub predecessor: Option<Channel>,
 }
 
 impl Inheritance {
@@ -40,14 +43,19 @@ impl Inheritance {
             let socket = Socket::from(sys::adopt(fd)?);
             Ok((listen::address_of(&socket)?, socket))
         };
+        let all: Vec<_> =
+            fds.into_iter().filter(|fd| Some(*fd) != ready).map(adopt).collect::<io::Result<_>>()?;
+        let (ports, sockets) =
+            all.into_iter().partition(|(_, socket)| socket.r#type().is_ok_and(|kind| kind == Type::DGRAM));
         Ok(Self {
-            sockets: fds.into_iter().filter(|fd| Some(*fd) != ready).map(adopt).collect::<io::Result<_>>()?,
+            sockets,
+            ports,
             files: ready
                 .and(numbers(FILES_VARIABLE).pop_first())
                 .map(read_files)
                 .transpose()?
                 .unwrap_or_default(),
-            predecessor: ready.map(sys::adopt).transpose()?.map(UnixStream::from),
+            predecessor: ready.map(sys::adopt).transpose()?.map(|fd| Channel(UnixStream::from(fd))),
         })
     }
 
@@ -63,13 +71,6 @@ impl Inheritance {
                 addr,
                 cause: listen::blame_overlap(error, addr, self.sockets.iter().map(|(held, _)| *held)),
             }),
-        }
-    }
-
-    /// Lets the old process stop accepting.
-    pub fn release_predecessor(&mut self) {
-        if let Some(mut predecessor) = self.predecessor.take() {
-            let _ = predecessor.write_all(b"!");
         }
     }
 }

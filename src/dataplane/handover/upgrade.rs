@@ -1,23 +1,23 @@
-//! Starts the binary that is now on disk, and waits for it to take over.
+//! Starts the binary that is now on disk, with the listening sockets and a channel to this process.
 
 use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::Duration;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 use std::{env, io};
 
-use rustix::process::{Pid, Signal, kill_process};
 use socket2::Socket;
-use tokio::io::AsyncReadExt;
 
+use super::channel::Channel;
+use super::format::{FORMAT, Message};
 use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
 use crate::sys;
 
-/// Enough to load the largest configuration on a slow machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Its end of the channel closes just before it says why, so it gets a moment for that.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// The path that this program was started by, with links unresolved: a release may repoint one.
 pub fn own_program() -> io::Result<PathBuf> {
@@ -31,11 +31,10 @@ pub fn own_program() -> io::Result<PathBuf> {
     [called].iter().chain(&on_path).find(is_running).map_or(Ok(running.clone()), std::path::absolute)
 }
 
-/// A new process that hasn't taken over yet. Dropping it stops the process.
+/// A new process that hasn't taken over yet.
 pub struct Successor {
-    child: Option<tokio::process::Child>,
-    ready: tokio::net::UnixStream,
-    deadline: tokio::time::Instant,
+    child: Child,
+    pub channel: Channel,
 }
 
 impl Successor {
@@ -52,8 +51,8 @@ impl Successor {
             ));
         }
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let ready = tokio::net::UnixStream::from_std(ours)?;
+        let mut channel = Channel(ours);
+        channel.send(&Message::Offer { formats: vec![FORMAT] }, &[])?;
         let fds: Vec<_> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
         let mut command = Command::new(program);
         command.args(env::args_os().skip(1)).envs(variables.iter().cloned());
@@ -63,24 +62,29 @@ impl Successor {
         let files_fd = files.as_ref().map(AsRawFd::as_raw_fd);
         command.env(FILES_VARIABLE, files_fd.map(|fd| fd.to_string()).unwrap_or_default());
         sys::bequeath(&mut command, fds.into_iter().chain([theirs.as_raw_fd()]).chain(files_fd).collect());
-        let child = tokio::process::Command::from(command).spawn()?;
-        Ok(Self { child: Some(child), ready, deadline: tokio::time::Instant::now() + PATIENCE })
+        Ok(Self { child: command.spawn()?, channel })
     }
 
-    /// Gives its process id once it is serving. Safe to cancel and call again.
-    pub async fn taken_over(&mut self) -> io::Result<u32> {
-        let answer = tokio::time::timeout_at(self.deadline, self.ready.read_u8()).await;
-        if let Ok(Ok(_)) = answer {
-            return Ok(self.child.take().and_then(|child| child.id()).unwrap_or_default());
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Ends the process, and says in other words what `error` on the channel means.
+    pub fn give_up(&mut self, error: io::Error) -> io::Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        let (has_left, since) =
+            (matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof), Instant::now());
+        while has_left && since.elapsed() < LAST_WORDS && matches!(self.child.try_wait(), Ok(None)) {
+            std::thread::sleep(Duration::from_millis(5));
         }
-        let Some(child) = &mut self.child else { return Err(io::ErrorKind::NotFound.into()) };
-        // Its end of the socket closes just before it says why, so it gets a moment for that.
-        let status = tokio::time::timeout(Duration::from_secs(2), child.wait()).await;
-        let _ = child.start_kill();
-        Err(io::Error::other(match status {
-            Ok(status) => format!("the new process ended with {}", status?),
-            Err(_) => format!("the new process wasn't ready within {PATIENCE:?}"),
-        }))
+        let _ = self.child.kill();
+        match self.child.wait() {
+            Ok(status) if has_left => io::Error::other(format!("the new process ended with {status}")),
+            _ if matches!(error.kind(), TimedOut | WouldBlock) => {
+                io::Error::other("the new process didn't answer in time")
+            }
+            _ => error,
+        }
     }
 }
 
@@ -101,12 +105,4 @@ fn anonymous_file() -> io::Result<File> {
     return Ok(rustix::fs::memfd_create("snigate-files", rustix::fs::MemfdFlags::CLOEXEC)?.into());
     #[cfg(not(target_os = "linux"))]
     tempfile::tempfile()
-}
-
-impl Drop for Successor {
-    fn drop(&mut self) {
-        if let Some(pid) = self.child.as_ref().and_then(|child| Pid::from_raw(child.id()? as i32)) {
-            let _ = kill_process(pid, Signal::TERM);
-        }
-    }
 }

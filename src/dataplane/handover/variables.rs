@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 /// The listening sockets, as descriptor numbers between commas.
 pub const SOCKETS_VARIABLE: &str = "SNIGATE_UPGRADE_SOCKETS";
-/// A socket on which the new process writes one byte when it is serving.
+/// The socket between the two processes.
 pub const READY_VARIABLE: &str = "SNIGATE_UPGRADE_READY";
 
 /// A file with the manifests being served: JSON pairs of a path and a

@@ -1,11 +1,13 @@
 //! One try at one endpoint: connect, say what must come before the client's bytes, and send the first of those.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
+use socket2::Socket;
 
 use super::relay::{Peer, Received};
+use crate::dataplane::offload::Offer;
 use crate::protocol::postgres;
 use crate::sys;
 
@@ -14,6 +16,9 @@ pub struct Attempt {
     stage: Stage,
     /// The PROXY header, if any, until it has been sent.
     header: Vec<u8>,
+    /// How many bytes come before the first flight.
+    preamble_len: usize,
+    pub offer: Option<Box<Offer>>,
 }
 
 #[derive(PartialEq)]
@@ -24,17 +29,34 @@ enum Stage {
 }
 
 impl Attempt {
-    pub fn start(addr: SocketAddr, header: Vec<u8>, ssl_request: bool) -> io::Result<Self> {
+    /// Dials from `source`, if that is given. A client that `is_silent` waits for the endpoint to speak.
+    pub fn start(
+        addr: SocketAddr,
+        source: Option<IpAddr>,
+        header: Vec<u8>,
+        ssl_request: bool,
+        is_silent: bool,
+        offer: impl FnOnce(&Socket) -> Option<Box<Offer>>,
+    ) -> io::Result<Self> {
         let socket = sys::tcp_socket(addr)?;
+        let offer = offer(&socket);
         socket.set_tcp_nodelay(true)?;
         sys::search_ports_in_order(&socket);
-        sys::delay_acks(&socket)?;
+        // With no data to carry it, the handshake's last packet would be held back.
+        if !is_silent {
+            sys::delay_acks(&socket)?;
+        }
+        if let Some(source) = source {
+            sys::bind_transparently(&socket, source)?;
+        }
         match socket.connect(&addr.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Self {
                 peer: Peer::new(socket),
                 stage: if ssl_request { Stage::SslRequest } else { Stage::FirstFlight },
+                preamble_len: header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN,
                 header,
+                offer,
             }),
         }
     }
@@ -59,7 +81,12 @@ impl Attempt {
                         _ => return Err(postgres::declined()),
                     }
                 }
-                Stage::FirstFlight => return self.send(first_flight),
+                Stage::FirstFlight => {
+                    if let Some(offer) = &mut self.offer {
+                        offer.arm(self.peer.socket(), self.preamble_len + first_flight.len());
+                    }
+                    return self.send(first_flight);
+                }
             };
         }
     }
@@ -75,7 +102,8 @@ impl Attempt {
             true => self.peer.send(bytes, false)?,
             false => self.peer.send(&[&self.header, bytes].concat(), false)?,
         };
-        if sent == 0 {
+        // A send of nothing also blocks until the connect is done.
+        if sent == 0 && !self.peer.is_writable() {
             return Ok(None);
         }
         // A new socket has room for far more than a header.

@@ -11,9 +11,10 @@ use super::relay::Peer;
 use super::turn::Next;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::listen;
+use crate::dataplane::offload::{Flow, Offer, Offload};
 use crate::model::text::Shown;
-use crate::protocol::FirstFlight;
 use crate::protocol::proxy::{self, Addresses};
+use crate::protocol::{FirstFlight, Protocol};
 use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::ConnectResult;
@@ -37,6 +38,8 @@ pub enum Dialed {
         endpoint: EndpointGuard,
         sent: usize,
         unsent: Bytes,
+        /// If the kernel may take it over.
+        flow: Option<Flow>,
     },
 }
 
@@ -78,6 +81,11 @@ impl Dial {
         }))
     }
 
+    /// What the client has sent, to be read again.
+    pub fn first_flight(&self, protocol: Protocol) -> FirstFlight {
+        FirstFlight::again(protocol, &self.first_flight, self.ssl_request)
+    }
+
     /// The sockets of the attempts under way.
     pub fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {
         self.racing.iter_mut().map(|racer| &mut racer.attempt.peer)
@@ -94,7 +102,8 @@ impl Dial {
     pub fn advance(
         &mut self,
         client: &Peer,
-        info: &ConnectionInfo,
+        info: &mut ConnectionInfo,
+        offload: Option<&Arc<Offload>>,
         now: Instant,
     ) -> Result<Dialed, DialError> {
         for attempts in 0.. {
@@ -114,7 +123,7 @@ impl Dial {
             } else {
                 self.next_racer(info, now)
             };
-            if !endpoint.is_some_and(|endpoint| self.start(endpoint, client, info, now)) {
+            if !endpoint.is_some_and(|endpoint| self.start(endpoint, client, info, offload, now)) {
                 break;
             }
         }
@@ -143,12 +152,17 @@ impl Dial {
     /// The endpoint has closed without a byte. Says whether to dial again, which the client must not have moved past.
     pub fn note_unanswered(
         &mut self,
-        info: &ConnectionInfo,
+        info: &mut ConnectionInfo,
         backend: &Peer,
         client_is_waiting: bool,
         now: Instant,
     ) -> bool {
         let Some(endpoint) = &info.endpoint else { return false };
+        let error = match backend.is_broken() {
+            true => "it reset the connection before its first byte",
+            false => "it closed the connection before its first byte",
+        };
+        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
         self.failover.note_unanswered(
             &self.routed.action.backends,
             endpoint,
@@ -161,7 +175,7 @@ impl Dial {
     }
 
     /// Drops the attempts that have failed, and gives the one that has taken the first flight.
-    fn check_racers(&mut self, info: &ConnectionInfo, now: Instant) -> Option<Dialed> {
+    fn check_racers(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Dialed> {
         let mut at = 0;
         while let Some(racer) = self.racing.get_mut(at) {
             let progress = racer.attempt.advance(&self.first_flight);
@@ -170,13 +184,13 @@ impl Dial {
             if matches!(progress, Ok(Some(_))) || (progress.is_ok() && racer.attempt.awaits_answer()) {
                 let winner = self.racing.remove(at);
                 while !self.racing.is_empty() {
-                    self.overtake_oldest();
+                    self.overtake_oldest(info);
                 }
                 (at, self.next_at) = (0, winner.deadline);
                 self.racing.push(winner);
             }
             match progress {
-                Ok(Some(sent)) => return self.racing.pop().map(|winner| self.succeed(winner, sent)),
+                Ok(Some(sent)) => return self.racing.pop().map(|winner| self.succeed(winner, sent, info)),
                 Ok(None) if !is_late => at += 1,
                 failed => {
                     let Racer { attempt, endpoint, .. } = self.racing.remove(at);
@@ -198,19 +212,26 @@ impl Dial {
     /// `None` if it has to wait first.
     fn next_endpoint(
         &mut self,
-        info: &ConnectionInfo,
+        info: &mut ConnectionInfo,
         now: Instant,
     ) -> Result<Option<Arc<Endpoint>>, DialError> {
         self.next_at = now + PAUSE;
         match self.failover.next(candidates(&self.routed, info), now) {
             NextDial::Try(endpoint) => Ok(Some(endpoint)),
             NextDial::Wait => Ok(None),
-            NextDial::GiveUp(error) => Err(error),
+            NextDial::GiveUp(error) => {
+                if info.dials.attempts == 0 {
+                    let pool = self.failover.pool(&self.routed.action.backends);
+                    let cause = pool.lookup_error().unwrap_or_else(|| error.to_string());
+                    info.dials.note_failure(pool.spec.backend.id.label(), None, cause);
+                }
+                Err(error)
+            }
         }
     }
 
     /// Makes room for it too. Without a spare descriptor it takes the place of the oldest attempt.
-    fn next_racer(&mut self, info: &ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
+    fn next_racer(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
         let backend = self.failover.backend(&self.routed.action.backends);
         self.next_at = now + backend.race_delay();
         let racing: Vec<&Arc<Endpoint>> = self.racing.iter().map(|racer| &*racer.endpoint).collect();
@@ -218,7 +239,7 @@ impl Dial {
         match backend.race_permit().filter(|_| racing.len() < MAX_RACING) {
             Some(permit) => self.permits.push(permit),
             None => {
-                let oldest = self.overtake_oldest();
+                let oldest = self.overtake_oldest(info);
                 self.failover.set_aside(&oldest);
             }
         }
@@ -226,13 +247,24 @@ impl Dial {
     }
 
     /// False if it has to wait for a descriptor.
-    fn start(&mut self, endpoint: Arc<Endpoint>, client: &Peer, info: &ConnectionInfo, now: Instant) -> bool {
+    fn start(
+        &mut self,
+        endpoint: Arc<Endpoint>,
+        client: &Peer,
+        info: &mut ConnectionInfo,
+        offload: Option<&Arc<Offload>>,
+        now: Instant,
+    ) -> bool {
         let (backend, endpoint) =
             (self.failover.backend(&self.routed.action.backends), EndpointGuard::new(endpoint));
         let header = |version| proxy::header(version, addresses(client, info), info.hello.name.as_ref());
         let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
         let started = Instant::now();
-        match Attempt::start(endpoint.addr, header, self.ssl_request) {
+        let source = backend.settings.transparent.then(|| info.client.ip());
+        let is_silent = self.first_flight.is_empty();
+        let offer =
+            |socket: &_| Some(Offer::new(offload?, client.socket(), socket, endpoint.addr, is_silent));
+        match Attempt::start(endpoint.addr, source, header, self.ssl_request, is_silent, offer) {
             Ok(attempt) => {
                 let deadline = self.failover.give_up_at().min(started + backend.settings.connect_timeout);
                 self.next_at = started + backend.race_delay();
@@ -248,21 +280,35 @@ impl Dial {
                 self.next_at = now;
             }
         }
+        info.dials.note_attempt();
         true
     }
 
-    fn succeed(&mut self, Racer { attempt, endpoint, started, .. }: Racer, sent: usize) -> Dialed {
-        let took = started.elapsed();
+    fn succeed(
+        &mut self,
+        Racer { attempt, endpoint, started, .. }: Racer,
+        sent: usize,
+        info: &mut ConnectionInfo,
+    ) -> Dialed {
+        let now = Instant::now();
+        let took = now - started;
+        info.dials.note_connected(now - self.failover.started());
         endpoint.backend.add_connect(ConnectResult::Ok, took);
         self.failover.note_connected(&self.routed.action.backends, &endpoint, took);
         self.permits.clear();
         let unsent =
             if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
-        Dialed::Connected { backend: attempt.peer, endpoint, sent, unsent }
+        let flow = attempt.offer.and_then(|offer| offer.conclude(unsent.is_empty()));
+        Dialed::Connected { backend: attempt.peer, endpoint, sent, unsent, flow }
     }
 
-    fn overtake_oldest(&mut self) -> EndpointGuard {
+    fn overtake_oldest(&mut self, info: &mut ConnectionInfo) -> EndpointGuard {
         let Racer { endpoint, .. } = self.racing.remove(0);
+        info.dials.note_failure(
+            &endpoint.backend.name,
+            Some(endpoint.addr),
+            "no answer yet, so another was tried",
+        );
         endpoint.backend.add_connect(ConnectResult::Timeout, Duration::ZERO);
         Failover::note_overtaken(&endpoint);
         endpoint
@@ -275,16 +321,21 @@ impl Dial {
         endpoint: &Arc<Endpoint>,
         was_accepted: bool,
         error: &io::Error,
-        info: &ConnectionInfo,
+        info: &mut ConnectionInfo,
     ) {
         let result = match error.kind() {
             io::ErrorKind::TimedOut => ConnectResult::Timeout,
             _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
+        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
-        if was_accepted {
+        let is_transparent = self.failover.backend(&self.routed.action.backends).settings.transparent;
+        if was_accepted && info.protocol == Protocol::Tls {
             self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello, true);
+        } else if was_accepted || is_transparent {
+            // There may be no route back to this one client.
+            self.failover.note_doubtful_failure(endpoint);
         } else {
             self.failover.note_failure(endpoint, error);
         }
@@ -301,6 +352,6 @@ fn candidates<'a>(routed: &'a Routed, info: &ConnectionInfo) -> Candidates<'a> {
 
 /// The addresses for a PROXY header. The socket knows what the client connected to, unless a proxy has said.
 fn addresses(client: &Peer, info: &ConnectionInfo) -> Option<Addresses> {
-    let server = info.server.or_else(|| listen::local_addr(client.socket()))?;
+    let server = info.server.as_deref().copied().or_else(|| listen::local_addr(client.socket()))?;
     Some(Addresses { client: info.client, server })
 }

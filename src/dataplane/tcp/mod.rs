@@ -3,9 +3,14 @@
 mod attempt;
 mod connection;
 mod dial;
+mod offloading;
 mod preread;
 pub mod relay;
+mod reply;
+mod routing;
+mod saved;
 mod turn;
 
 pub use connection::{Connection, Context};
+pub use saved::SavedPhase;
 pub use turn::{Cause, Next};

@@ -11,8 +11,8 @@ use mio::{Interest, Registry};
 use slab::Slab;
 use socket2::Socket;
 
-use super::token::EventTarget;
 use crate::dataplane::listen::Listener;
+use crate::dataplane::token::EventTarget;
 use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
 use crate::telemetry::log::throttled;
@@ -61,6 +61,13 @@ impl Acceptor {
                     tracing::error!(%address, %error, "can't watch a listening socket");
                 }
             }
+        }
+    }
+
+    /// Gives up all its sockets, and leaves what is queued on them to the process that has taken over.
+    pub fn leave(&mut self, registry: &Registry) {
+        for listener in std::mem::take(self).listeners.drain() {
+            let _ = registry.deregister(&mut SourceFd(&listener.socket.as_raw_fd()));
         }
     }
 

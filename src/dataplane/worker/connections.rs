@@ -9,24 +9,25 @@ use mio::Registry;
 use slab::Slab;
 
 use super::accept::Accepted;
-use super::connection_log::ConnectionLog;
-use super::token::EventTarget;
 use super::watcher::{Watcher, socket_of};
 use crate::admission::{Eviction, PendingHellos, Refusal, Ticket};
-use crate::dataplane::connection_info::{ConnectionInfo, Ending};
-use crate::dataplane::listen;
+use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::connection_log::ConnectionLog;
+use crate::dataplane::ending::Ending;
+use crate::dataplane::filter::Filter;
 use crate::dataplane::shared::{Shared, scope, scopes};
 use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
 use crate::dataplane::tcp::{Cause, Connection, Context, Next};
+use crate::dataplane::token::EventTarget;
+use crate::dataplane::{listen, quic};
+use crate::protocol::Protocol;
 use crate::sys::task::ticks;
-use crate::telemetry::{Outcome, Record};
+use crate::telemetry::Outcome;
 
 pub struct Connections {
     shared: Arc<Shared>,
     scratch: Scratch,
     slots: Slab<Slot>,
-    worker: usize,
-    accepted: u64,
     watcher: Watcher,
     /// One for each connection. Activity doesn't move it: the real deadline is looked at when it fires.
     timers: BTreeSet<(Instant, usize)>,
@@ -54,13 +55,11 @@ pub struct Wakeup<'a> {
 impl Connections {
     pub fn new(worker: usize, shared: Arc<Shared>) -> Self {
         Self {
-            log: ConnectionLog::new(shared.access_log.as_ref()),
+            log: ConnectionLog::new(shared.access_log.as_ref(), worker, shared.wakers.len()),
             scratch: Scratch::new(shared.capacity.pipes_per_worker),
             pending: PendingHellos::new(worker, shared.capacity.hello_memory_per_worker),
             shared,
             slots: Slab::new(),
-            worker,
-            accepted: 0,
             watcher: Watcher::default(),
             timers: BTreeSet::new(),
             turns: VecDeque::new(),
@@ -76,22 +75,74 @@ impl Connections {
     pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, wakeup: Wakeup<'_>) {
         let table = self.shared.table.load();
         let Some((_, ingress)) = table.ingress_of(listener, || listen::local_addr(&socket)) else {
-            return Peer::new(socket).reset_on_close();
+            return match self
+                .shared
+                .challenges
+                .as_ref()
+                .filter(|challenges| challenges.addr.overlaps(listener))
+            {
+                Some(challenges) => challenges.server.push(socket.into()),
+                None => Peer::new(socket).reset_on_close(),
+            };
         };
-        self.accepted += 1;
-        let id = self.accepted * self.shared.wakers.len() as u64 + self.worker as u64;
-        let mut info = ConnectionInfo::new(id, peer, ingress.clone(), wakeup.now);
+        let is_http = ingress.settings.http_listen.iter().any(|addr| addr.overlaps(listener))
+            && !ingress.settings.listen.iter().any(|addr| addr.covers(listener));
+        let protocol = if is_http { Protocol::Http } else { Protocol::Tls };
+        let mut info = ConnectionInfo::new(self.log.next_id(), peer, ingress.clone(), protocol, wakeup.now);
         let verdict = info.admit(self.shared.process(), &table);
         if verdict.is_ok() && (self.shared.process().is_over_limit() || scope(ingress).is_over_limit()) {
             self.evict(wakeup.now);
         }
         drop(table);
-        let connection = Connection::new(socket, listener, info);
-        let at = self.slots.insert(Slot { connection, timer: None, awaits_turn: false, hello_memory: None });
+        let at = self.insert(Connection::new(socket, listener, info));
         match verdict {
             Ok(()) => self.run(at, Cause::Event, wakeup),
-            Err(refusal) => self.finish(at, refusal.into(), wakeup.now),
+            Err(refusal) => {
+                self.slots[at].connection.look_for_probe(&mut self.scratch.buffer);
+                self.finish(at, refusal.into(), wakeup.now);
+            }
         }
+    }
+
+    /// Takes up a connection from the process before this one.
+    pub fn adopt(&mut self, connection: Connection, wakeup: Wakeup<'_>) {
+        let at = self.insert(connection);
+        self.run(at, Cause::Event, wakeup);
+    }
+
+    /// What the worker's QUIC sessions run with.
+    pub fn lend<'a>(&'a mut self, Wakeup { registry, now }: Wakeup<'a>) -> quic::Context<'a> {
+        quic::Context { shared: &self.shared, registry, log: &mut self.log, now }
+    }
+
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.slots.iter_mut().map(|(_, slot)| &mut slot.connection)
+    }
+
+    pub fn count_offloaded(&mut self) {
+        if self.shared.offload.is_some() {
+            self.all().for_each(Connection::count_offloaded);
+        }
+    }
+
+    /// Runs the connections that `change` says it has changed.
+    pub fn update(&mut self, wakeup: Wakeup<'_>, mut change: impl FnMut(&mut Connection) -> bool) {
+        let slots = self.slots.iter_mut();
+        let changed: Vec<usize> =
+            slots.filter_map(|(at, slot)| change(&mut slot.connection).then_some(at)).collect();
+        for at in changed {
+            self.run(at, Cause::Event, wakeup);
+        }
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    /// Lets go of every connection without ending it, since another process has it now.
+    pub fn release_all(&mut self) -> Vec<Connection> {
+        let slots: Vec<usize> = self.slots.iter().map(|(at, _)| at).collect();
+        slots.into_iter().map(|at| self.remove(at)).collect()
     }
 
     /// While a limit is passed, closes the oldest pending connection, or wakes the worker that has it.
@@ -105,15 +156,8 @@ impl Connections {
         }
     }
 
-    /// The open connections with the lowest ids above `after`.
-    pub fn list(&self, after: u64, limit: usize) -> Vec<Record> {
-        let mut infos: Vec<&ConnectionInfo> =
-            self.slots.iter().map(|(_, slot)| &slot.connection.info).filter(|info| info.id > after).collect();
-        if infos.len() > limit {
-            infos.select_nth_unstable_by_key(limit, |info| info.id);
-        }
-        let now = Instant::now();
-        infos.into_iter().take(limit).map(|info| info.record(now)).collect()
+    pub fn infos(&self) -> impl Iterator<Item = &ConnectionInfo> {
+        self.slots.iter().map(|(_, slot)| &slot.connection.info)
     }
 
     pub fn on_ready(&mut self, target: EventTarget, ready: Readiness, wakeup: Wakeup<'_>) {
@@ -149,11 +193,12 @@ impl Connections {
         }
     }
 
-    pub fn cut_all(&mut self) -> usize {
-        let slots: Vec<usize> = self.slots.iter().map(|(at, _)| at).collect();
+    /// Resets those that match, and says how many there were.
+    pub fn cut(&mut self, filter: &Filter, outcome: Outcome) -> usize {
+        let slots: Vec<usize> = self.matching(filter).map(|(at, _)| at).collect();
         for &at in &slots {
             self.slots[at].connection.cut();
-            self.finish(at, Outcome::Drained.into(), Instant::now());
+            self.finish(at, outcome.into(), Instant::now());
         }
         self.log.flush();
         slots.len()
@@ -165,6 +210,13 @@ impl Connections {
         if self.slots.is_empty() && self.slots.capacity() > 0 {
             self.slots = Slab::new();
         }
+    }
+
+    fn matching(&self, filter: &Filter) -> impl Iterator<Item = (usize, &ConnectionInfo)> {
+        self.slots
+            .iter()
+            .map(|(at, slot)| (at, &slot.connection.info))
+            .filter(|(_, info)| filter.matches(info))
     }
 
     fn run(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) {
@@ -211,13 +263,23 @@ impl Connections {
         }
     }
 
-    /// The one way out of a connection.
-    fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
+    fn insert(&mut self, connection: Connection) -> usize {
+        self.slots.insert(Slot { connection, timer: None, awaits_turn: false, hello_memory: None })
+    }
+
+    fn remove(&mut self, at: usize) -> Connection {
         self.account_hello(at, None);
         let Slot { connection, timer, .. } = self.slots.remove(at);
         if let Some(armed) = timer {
             self.timers.remove(&(armed, at));
         }
+        connection
+    }
+
+    /// The one way in which a connection ends.
+    fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
+        let connection = self.remove(at);
+        let ending = connection.settle(ending);
         self.log.note(&connection.info, ending, now);
         connection.finish(ending.outcome);
     }
@@ -230,6 +292,6 @@ mod tests {
     /// An idle connection holds its slot and its hello's name, and no buffer.
     #[test]
     fn a_slot_stays_small() {
-        assert!(size_of::<Slot>() <= 496, "{} bytes", size_of::<Slot>());
+        assert!(size_of::<Slot>() <= 512, "{} bytes", size_of::<Slot>());
     }
 }

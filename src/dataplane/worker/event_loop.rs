@@ -8,11 +8,15 @@ use mio::{Events, Poll};
 
 use super::accept::Acceptor;
 use super::connections::{Connections, Wakeup};
-use super::token::EventTarget;
+use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::filter::Filter;
 use crate::dataplane::listen::Listener;
+use crate::dataplane::quic::{self, Dispatcher};
 use crate::dataplane::shared::Shared;
 use crate::dataplane::tcp::relay::Readiness;
+use crate::dataplane::token::EventTarget;
 use crate::sys;
+use crate::telemetry::{Outcome, Record};
 
 const EVENTS_PER_WAKEUP: usize = 256;
 /// While traffic flows the worker waits on its poller itself, since going through the runtime
@@ -23,15 +27,17 @@ const QUIET: Duration = Duration::from_secs(1);
 pub type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Worker {
-    poll: Poll,
+    pub(super) poll: Poll,
     mail: mpsc::Receiver<Job>,
-    acceptor: Acceptor,
+    pub(super) acceptor: Acceptor,
     pub connections: Connections,
+    pub(super) quic: Dispatcher,
 }
 
 impl Worker {
     pub fn new(number: usize, shared: Arc<Shared>, poll: Poll, mail: mpsc::Receiver<Job>) -> Self {
-        Self { poll, mail, acceptor: Acceptor::default(), connections: Connections::new(number, shared) }
+        let (connections, quic) = (Connections::new(number, shared), Dispatcher::new(number));
+        Self { poll, mail, acceptor: Acceptor::default(), connections, quic }
     }
 
     pub async fn run(mut self) {
@@ -56,7 +62,39 @@ impl Worker {
 
     pub fn stop(&mut self) -> usize {
         self.listen(Vec::new());
-        self.connections.cut_all()
+        self.cut_all()
+    }
+
+    pub fn cut_all(&mut self) -> usize {
+        self.cut(&Filter::default(), Outcome::Drained)
+    }
+
+    /// Ends those that match, and says how many there were.
+    pub fn cut(&mut self, filter: &Filter, outcome: Outcome) -> usize {
+        self.with_quic(|quic, cx| quic.sessions.cut(filter, outcome, cx))
+            + self.connections.cut(filter, outcome)
+    }
+
+    /// How many match, and those of them with the lowest ids above `after`.
+    pub fn list(&mut self, filter: &Filter, after: u64, limit: usize) -> (usize, Vec<Record>) {
+        self.connections.count_offloaded();
+        let mut infos: Vec<&ConnectionInfo> = self.matching(filter).collect();
+        let total = infos.len();
+        infos.retain(|info| info.id > after);
+        if infos.len() > limit {
+            infos.select_nth_unstable_by_key(limit, |info| info.id);
+        }
+        let now = Instant::now();
+        (total, infos.into_iter().take(limit).map(|info| info.record(now)).collect())
+    }
+
+    pub fn matching(&self, filter: &Filter) -> impl Iterator<Item = &ConnectionInfo> {
+        self.connections.infos().chain(self.quic.sessions.infos()).filter(|info| filter.matches(info))
+    }
+
+    pub fn with_quic<T>(&mut self, job: impl FnOnce(&mut Dispatcher, &mut quic::Context<'_>) -> T) -> T {
+        let wakeup = Wakeup { registry: self.poll.registry(), now: Instant::now() };
+        job(&mut self.quic, &mut self.connections.lend(wakeup))
     }
 
     fn on_wakeup(&mut self, events: &Events, now: Instant) {
@@ -66,13 +104,18 @@ impl Worker {
             match event.token().into() {
                 EventTarget::Listener(slot) => self.acceptor.mark_ready(slot),
                 EventTarget::Mailbox => has_mail = true,
+                target @ (EventTarget::Port(_) | EventTarget::Upstream(_)) => {
+                    self.quic.on_ready(target, &mut self.connections.lend(wakeup))
+                }
                 target => self.connections.on_ready(target, readiness(event), wakeup),
             }
         }
         self.acceptor.accept_ready(now, |accepted| self.connections.admit(accepted, wakeup));
         self.connections.take_turn(wakeup);
+        self.quic.take_turn(&mut self.connections.lend(wakeup));
         self.connections.fire_timers(wakeup);
         if has_mail {
+            self.quic.read_mail(&mut self.connections.lend(wakeup));
             // Another worker wakes this one when it has the connection that must make room.
             self.connections.evict(now);
             while let Ok(job) = self.mail.try_recv() {
@@ -82,12 +125,13 @@ impl Worker {
     }
 
     fn due(&self, now: Instant) -> Option<Instant> {
-        self.connections.due(now).into_iter().chain(self.acceptor.due(now)).min()
+        [self.connections.due(now), self.acceptor.due(now), self.quic.due(now)].into_iter().flatten().min()
     }
 
     /// Sleeps in the runtime until the poller has an event or a timer is due.
     async fn rest(&mut self) {
         self.connections.rest();
+        self.quic.rest();
         let event = sys::has_events(&self.poll);
         match self.due(Instant::now()) {
             Some(due) => drop(tokio::time::timeout_at(due.into(), event).await),

@@ -6,9 +6,9 @@ use std::os::fd::AsRawFd;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
 
-use super::token::{EventTarget, SocketKey};
 use crate::dataplane::tcp::Connection;
 use crate::dataplane::tcp::relay::{Peer, Watch};
+use crate::dataplane::token::{EventTarget, SocketKey};
 use crate::sys;
 
 #[derive(Default)]
@@ -64,6 +64,6 @@ pub fn socket_of(connection: &mut Connection, target: EventTarget) -> Option<&mu
     match target {
         EventTarget::Client(key) => Some(&mut connection.client).filter(|peer| has(peer, key)),
         EventTarget::Backend(key) => connection.backends().find(|peer| has(peer, key)),
-        EventTarget::Listener(_) | EventTarget::Mailbox => None,
+        _ => None,
     }
 }

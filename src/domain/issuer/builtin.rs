@@ -58,11 +58,7 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
         check_start(&authority.certificate, store)?;
         return Ok(authority);
     }
-    let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;
-    let written = store.write(
-        &StoreKey::Authority,
-        Files::from([(CA_CERTIFICATE.to_owned(), certificate.into()), (CA_KEY.to_owned(), key.into())]),
-    );
+    let written = create(store);
     if written.is_ok() {
         tracing::warn!(
             place = store.place(&StoreKey::Authority),
@@ -71,5 +67,13 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
     }
     // If another process stored a CA first, that one is used.
     open(store)?
-        .ok_or_else(|| CaError::Store(written.err().unwrap_or_else(|| io::ErrorKind::NotFound.into())))
+        .ok_or_else(|| written.err().unwrap_or_else(|| CaError::Store(io::ErrorKind::NotFound.into())))
+}
+
+/// Fails if the store has one already.
+pub fn create(store: &dyn Store) -> Result<(), CaError> {
+    let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;
+    let files =
+        Files::from([(CA_CERTIFICATE.to_owned(), certificate.into()), (CA_KEY.to_owned(), key.into())]);
+    store.write(&StoreKey::Authority, files).map_err(CaError::Store)
 }

@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::access::Access;
 use super::record::StoredRecord;
-use super::versioned::{create_folders, detach, draft, write_atomically};
+use super::versioned::{CURRENT, create_folders, detach, draft, write_atomically};
 use super::{
     ACCOUNT, ACCOUNT_BINDING, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST,
     Store, StoreKey,
@@ -184,7 +184,7 @@ impl Store for StateFolder {
             _ => &[CERTIFICATE, KEY, ORIGIN, CA_CERTIFICATE],
         };
         loop {
-            let before = fs::read_link(folder.join("..data")).ok();
+            let before = fs::read_link(folder.join(CURRENT)).ok();
             let found = names.iter().filter_map(|name| {
                 Some(
                     read(&folder.join(name), MAX_FILE_BYTES)
@@ -194,7 +194,7 @@ impl Store for StateFolder {
             });
             let files = found.collect();
             // Otherwise they may be of two versions.
-            if fs::read_link(folder.join("..data")).ok() == before {
+            if fs::read_link(folder.join(CURRENT)).ok() == before {
                 return files;
             }
         }

@@ -59,6 +59,11 @@ pub trait Store: Send + Sync {
     /// Empty for a slot that has nothing yet.
     fn read(&self, slot: &StoreKey) -> io::Result<Files>;
 
+    /// The chain in a slot that somebody else, such as cert-manager, has made and renews.
+    fn foreign_certificate(&self, _slot: &StoreKey) -> Option<Vec<u8>> {
+        None
+    }
+
     /// Changes when the slot or its notes do, and costs far less than reading them.
     fn stamp(&self, slot: &StoreKey) -> u64;
 

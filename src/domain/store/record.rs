@@ -23,7 +23,7 @@ pub struct Recorded {
 }
 
 /// The record as its two files have it.
-#[derive(Default, PartialEq)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredRecord {
     /// The Domain that each host is granted to. The first release knows only these.
     pub claims: BTreeMap<String, String>,

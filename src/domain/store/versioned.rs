@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::access::Access;
 use super::interface::{ACCOUNT, CA_KEY, Files, KEY};
 
-const CURRENT: &str = "..data";
+pub const CURRENT: &str = "..data";
 const VERSION_PREFIX: &str = "..version-";
 
 /// A kill at any moment leaves all the old files or all the new.

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use tokio::sync::oneshot;
+
 use super::listing::{ListedFile, Listing};
 use super::reader::{OnError, Reader, read_bytes};
 use super::snapshot::Snapshot;
@@ -37,11 +39,17 @@ pub enum News {
     Changed(Snapshot),
     /// The files can't be read at present, for this reason.
     Stalled(Box<Diagnostic>),
+    /// The news before this covers the files as they were when these began to wait.
+    CaughtUp(Vec<Waiter>),
 }
+
+/// Somebody who waits until the files have been judged.
+pub type Waiter = oneshot::Sender<()>;
 
 enum Wake {
     Event(notify::Event),
     Reload,
+    Wait(Waiter),
 }
 
 #[derive(Clone)]
@@ -51,6 +59,13 @@ impl ReloadHandle {
     /// Reads every file again now, and has them loaded even if they are unchanged.
     pub fn reload(&self) {
         let _ = self.0.send(Wake::Reload);
+    }
+
+    /// Reads every file again, since the event of a save may be yet to come. Only a change is loaded.
+    pub fn catch_up(&self) -> oneshot::Receiver<()> {
+        let (waiter, judged) = oneshot::channel();
+        let _ = self.0.send(Wake::Wait(waiter));
+        judged
     }
 }
 
@@ -93,6 +108,7 @@ pub struct Follower {
     is_stalled: bool,
     /// Files that were left out of the last snapshot for being written. They hold up no other.
     passed_over: HashSet<Arc<Path>>,
+    waiters: Vec<Waiter>,
 }
 
 impl Follower {
@@ -113,14 +129,28 @@ impl Follower {
             held_up_since: None,
             is_stalled: false,
             passed_over: HashSet::new(),
+            waiters: Vec::new(),
         };
         std::thread::Builder::new().name("files".to_owned()).spawn(move || {
             loop {
-                let pause = follower.look().unwrap_or_else(|| follower.poll_interval());
+                let pause = follower.look_for_waiters().unwrap_or_else(|| follower.poll_interval());
                 follower.wait(if follower.touched.is_empty() { pause } else { pause.min(QUIET) });
             }
         })?;
         Ok(ReloadHandle(sender))
+    }
+
+    /// A look serves only those who were waiting when it began.
+    fn look_for_waiters(&mut self) -> Option<Duration> {
+        let mut waiters = std::mem::take(&mut self.waiters);
+        waiters.retain(|waiter| !waiter.is_closed());
+        let pause = self.look();
+        if pause.is_some() && !self.is_stalled {
+            self.waiters.append(&mut waiters);
+        } else if !waiters.is_empty() {
+            (self.tell)(News::CaughtUp(waiters));
+        }
+        pause
     }
 
     /// Reads what has changed, and tells of it. Gives how soon to look again, if it has to wait first.
@@ -216,8 +246,9 @@ impl Follower {
     fn written_meanwhile(&mut self) -> Touched {
         let (deadline, mut written) = (Instant::now() + WATCHER_LAG, Touched::default());
         while let Some(wake) = self.next_wake(deadline) {
-            if let (Some(Change::Write), Wake::Event(event)) = (self.note(&wake), &wake) {
-                written.add(event);
+            let event = if let Wake::Event(event) = &wake { Some(event.clone()) } else { None };
+            if let (Some(Change::Write), Some(event)) = (self.note(wake), event) {
+                written.add(&event);
             }
         }
         written
@@ -256,11 +287,12 @@ impl Follower {
         let mut deadline = Instant::now() + pause;
         let mut first_change = None;
         while let Some(wake) = self.next_wake(deadline) {
-            if self.note(&wake).is_some() {
+            let is_urgent = matches!(wake, Wake::Reload);
+            if self.note(wake).is_some() {
                 let now = Instant::now();
-                deadline = match wake {
-                    Wake::Reload => now,
-                    Wake::Event(_) => (now + QUIET).min(*first_change.get_or_insert(now) + LONGEST_WAIT),
+                deadline = match is_urgent {
+                    true => now,
+                    false => (now + QUIET).min(*first_change.get_or_insert(now) + LONGEST_WAIT),
                 };
             }
         }
@@ -272,13 +304,17 @@ impl Follower {
         self.wakes.recv_timeout(left.saturating_sub(LONGEST_WAIT)).ok()
     }
 
-    fn note(&mut self, wake: &Wake) -> Option<Change> {
-        let Wake::Event(event) = wake else {
-            (self.digest, self.touched.all) = (None, true);
-            self.watcher.assume_closed();
-            return Some(Change::Other);
-        };
-        self.watcher.note(event).inspect(|_| self.touched.add(event))
+    fn note(&mut self, wake: Wake) -> Option<Change> {
+        match wake {
+            Wake::Event(event) => return self.watcher.note(&event).inspect(|_| self.touched.add(&event)),
+            Wake::Reload => {
+                self.digest = None;
+                self.watcher.assume_closed();
+            }
+            Wake::Wait(waiter) => self.waiters.push(waiter),
+        }
+        self.touched.all = true;
+        Some(Change::Other)
     }
 }
 

@@ -33,6 +33,10 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub fn empty(root: Arc<Path>) -> Self {
+        Self { root, files: Versions::new(), errors: Vec::new(), within_limit: true }
+    }
+
     /// Equal for equal content, so that a save that changes nothing is no reload.
     pub fn digest(&self) -> u64 {
         let mut digest = DefaultHasher::new();

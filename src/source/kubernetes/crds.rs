@@ -1,4 +1,4 @@
-//! `Route` and `Domain` as custom resources, and their definitions.
+//! `Route` and `Domain` as custom resources, and the definitions of those and of the policies.
 //!
 //! A `spec` has the schema of the manifest of the same kind. A test holds these types to its fields.
 //!
@@ -9,9 +9,11 @@ use schemars::generate::SchemaSettings;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::objects::Kind;
+use super::names::GATEWAY_GROUP;
+use super::objects::{BackendPolicy, Kind, ListenerPolicy, RoutePolicy};
 use crate::domain::Status;
 use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
+use crate::manifest::policy::Part;
 use crate::manifest::table::Dialect;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -26,6 +28,12 @@ pub struct Domain {
     pub spec: Spec<DomainContract>,
     /// The one part of its status that bears on routing.
     pub status: Mirrored,
+}
+
+impl Domain {
+    pub fn is_enforced(&self) -> bool {
+        self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -89,7 +97,48 @@ pub struct DomainStatus<'a> {
     pub contract: &'a Status,
 }
 
-/// Both definitions, as YAML.
+/// The three policies' definitions, as YAML.
+pub fn policy_definitions() -> String {
+    let documents = [
+        policy::<ListenerPolicy>(Part::Ingress, GATEWAY_GROUP, "Gateway"),
+        policy::<RoutePolicy>(Part::Action, GATEWAY_GROUP, "TLSRoute"),
+        policy::<BackendPolicy>(Part::Backend, "", "Service"),
+    ];
+    format!(
+        "# Printed by `snigate crds --policies`.\n{}",
+        documents.map(|it| crate::manifest::to_yaml(&it)).join("---\n")
+    )
+}
+
+fn policy<K: Kind>(part: Part, group: &str, target: &str) -> Value {
+    let (mut spec, name) = (part.schema(), json!({"type": "string", "minLength": 1, "maxLength": 253}));
+    let only = |value| json!({"type": "string", "enum": [value], "default": value});
+    spec["required"] = json!(["targetRefs"]);
+    spec["properties"]["targetRefs"] = json!({
+        "type": "array", "minItems": 1, "maxItems": 16,
+        "items": {
+            "type": "object",
+            "required": ["name"],
+            "properties": {"group": only(group), "kind": only(target), "name": name, "sectionName": name},
+        },
+    });
+    // The server would drop a misspelt guard, and leave its target open. This way the gateway sees it.
+    spec["x-kubernetes-preserve-unknown-fields"] = true.into();
+    let column = |name, path| json!({"name": name, "type": "string", "jsonPath": path});
+    let mut definition = definition::<K>(
+        spec,
+        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
+        json!([
+            column("Target", ".spec.targetRefs[0].name"),
+            column("Status", ".status.ancestors[0].conditions[0].reason"),
+            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+        ]),
+    );
+    definition["metadata"]["labels"] = json!({"gateway.networking.k8s.io/policy": "Direct"});
+    definition
+}
+
+/// Those of Route and Domain, as YAML.
 pub fn definitions() -> String {
     let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
     let (host, age) = (
@@ -144,7 +193,7 @@ fn definition<K: Kind>(spec: Value, status: Value, columns: Value) -> Value {
             "names": {"kind": K::KIND, "plural": K::PLURAL},
             "scope": "Namespaced",
             "versions": [{
-                "name": K::VERSION,
+                "name": K::VERSIONS[0],
                 "served": true,
                 "storage": true,
                 "subresources": {"status": {}},
@@ -177,6 +226,10 @@ mod tests {
         assert!(
             definitions() == include_str!("../../../deploy/kubernetes/crds.yaml"),
             "run `snigate crds` into that file"
+        );
+        assert!(
+            policy_definitions() == include_str!("../../../deploy/helm/snigate/crds/policies.yaml"),
+            "run `snigate crds --policies` into that file"
         );
     }
 }

@@ -13,7 +13,6 @@ use crate::model::text::with_causes;
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
-const NAME: &str = "snigate";
 /// The usual figures: others wait this long for a silent holder...
 const DURATION: Duration = Duration::from_secs(15);
 /// ...which stops writing well before that.
@@ -22,19 +21,24 @@ const RENEWAL: Duration = Duration::from_secs(2);
 
 pub struct Lease {
     api: Api<api::Lease>,
+    pub name: String,
     identity: String,
+    /// As last seen.
+    holder: Mutex<Option<String>>,
     held_until: Mutex<Option<Instant>>,
     /// Whether it has been given up for good. It is held through each write of the Lease.
     resigned: tokio::sync::Mutex<bool>,
 }
 
 impl Lease {
-    pub fn new(client: Client, namespace: &str) -> Self {
+    pub fn new(client: Client, namespace: &str, name: String) -> Self {
         let identity =
             format!("{}_{:08x}", std::env::var("HOSTNAME").unwrap_or_default(), rand::random::<u32>());
         Self {
             api: Api::namespaced(client, namespace),
+            name,
             identity,
+            holder: Mutex::default(),
             held_until: Mutex::default(),
             resigned: false.into(),
         }
@@ -42,6 +46,10 @@ impl Lease {
 
     pub fn is_held(&self) -> bool {
         locked(&self.held_until).is_some_and(|until| Instant::now() < until)
+    }
+
+    pub fn holder(&self) -> Option<String> {
+        if self.is_held() { Some(self.identity.clone()) } else { locked(&self.holder).clone() }
     }
 
     /// Signals `elected` each time that this replica becomes the holder.
@@ -76,18 +84,18 @@ impl Lease {
         let release = async {
             *self.resigned.lock().await = true;
             locked(&self.held_until).take()?;
-            let mut lease = self.api.get(NAME).await.ok()?;
+            let mut lease = self.api.get(&self.name).await.ok()?;
             lease.spec.as_mut()?.holder_identity.take().filter(|holder| *holder == self.identity)?;
-            self.api.replace(NAME, &PostParams::default(), &lease).await.ok()
+            self.api.replace(&self.name, &PostParams::default(), &lease).await.ok()
         };
         let _ = tokio::time::timeout(RENEWAL, release).await;
     }
 
     async fn take(&self, seen: &mut (Option<String>, Instant)) -> kube::Result<bool> {
-        let existing = self.api.get_opt(NAME).await?;
+        let existing = self.api.get_opt(&self.name).await?;
         let is_new = existing.is_none();
         let mut lease = existing.unwrap_or(api::Lease {
-            metadata: ObjectMeta { name: Some(NAME.to_owned()), ..Default::default() },
+            metadata: ObjectMeta { name: Some(self.name.clone()), ..Default::default() },
             spec: None,
         });
         if seen.0 != lease.metadata.resource_version {
@@ -96,6 +104,7 @@ impl Lease {
         let (spec, now) =
             (lease.spec.get_or_insert_default(), Some(MicroTime(k8s_openapi::jiff::Timestamp::now())));
         let holder = spec.holder_identity.replace(self.identity.clone()).filter(|holder| !holder.is_empty());
+        *locked(&self.holder) = holder.clone().filter(|holder| *holder != self.identity);
         if holder.as_ref() != Some(&self.identity) {
             if holder.is_some() && seen.1.elapsed() < DURATION {
                 return Ok(false);
@@ -108,7 +117,7 @@ impl Lease {
         if is_new {
             self.api.create(&params, &lease).await
         } else {
-            self.api.replace(NAME, &params, &lease).await
+            self.api.replace(&self.name, &params, &lease).await
         }
         .map(|_| true)
     }

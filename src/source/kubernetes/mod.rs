@@ -10,12 +10,14 @@ mod lease;
 mod link;
 mod lower;
 mod names;
+mod object;
 mod objects;
+mod presence;
 mod secrets;
 mod source;
 mod status;
+mod webhook;
 
-pub use crds::definitions;
-pub use link::ConnectError;
+pub use crds::{definitions, policy_definitions};
 pub use lower::Verdicts;
 pub use source::Kubernetes;

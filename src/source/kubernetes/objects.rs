@@ -10,33 +10,43 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::names::{GATEWAY_GROUP, NETWORKS_GROUP};
+use super::names::{GATEWAY_GROUP, NETWORKS_GROUP, POLICY_GROUP};
+use crate::manifest::policy::Fields;
 
 /// What is read of a kind's objects, apart from their metadata.
 pub trait Kind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
     const GROUP: &str;
-    const VERSION: &str = "v1";
+    /// Those that read alike, the preferred one first.
+    const VERSIONS: &[&str] = &["v1"];
     const KIND: &str;
     const PLURAL: &str;
-    /// The gateway works without it: its CRD, or the right to read it, may be missing.
-    const OPTIONAL: bool = false;
+    const BEARING: Bearing = Bearing::Routing;
     const KEEPS_STATUS: bool = false;
-    const SELECTOR: &str = "";
+    const KEEPS_ANNOTATIONS: bool = false;
+    const LABELS: &str = "";
+    const FIELDS: &str = "";
 
-    fn resource() -> ApiResource {
-        let api_version = if Self::GROUP.is_empty() {
-            Self::VERSION.to_owned()
-        } else {
-            format!("{}/{}", Self::GROUP, Self::VERSION)
-        };
+    fn resource(version: &str) -> ApiResource {
+        let api_version =
+            if Self::GROUP.is_empty() { version.to_owned() } else { format!("{}/{version}", Self::GROUP) };
         ApiResource {
             group: Self::GROUP.into(),
-            version: Self::VERSION.into(),
+            version: version.into(),
             api_version,
             kind: Self::KIND.into(),
             plural: Self::PLURAL.into(),
         }
     }
+}
+
+/// What a change to one of a kind's objects calls for.
+#[derive(PartialEq)]
+pub enum Bearing {
+    Routing,
+    /// Only the endpoints of the Service that it is labelled with.
+    Endpoints,
+    /// Nothing, since its readers look for themselves.
+    Nothing,
 }
 
 /// Declares structs that are read in camel case, with every field optional.
@@ -66,7 +76,7 @@ lenient! {
 
     struct TlsRoute { spec: TlsRouteSpec }
     struct TlsRouteSpec { parent_refs: Vec<ParentRef>, hostnames: Vec<String>, rules: Vec<RouteRule> }
-    struct RouteRule { backend_refs: Vec<BackendRef> }
+    struct RouteRule { name: Option<String>, backend_refs: Vec<BackendRef> }
     struct BackendRef { group: String, kind: Option<String>, name: String, namespace: Option<String>, port: Option<u16>, weight: Option<u32> }
 
     struct ReferenceGrant { spec: GrantSpec }
@@ -78,22 +88,41 @@ lenient! {
     struct ServiceSpec {
         r#type: String,
         ports: Vec<Port>,
+        ip_families: Vec<String>,
         #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
         #[serde(rename = "externalIPs")] external_ips: Vec<String>,
     }
     struct ServiceStatus { load_balancer: LoadBalancer }
     struct LoadBalancer { ingress: Vec<LoadBalancerIngress> }
     struct LoadBalancerIngress { ip: Option<String>, hostname: Option<String> }
-    struct Port { name: String, port: Option<u16>, protocol: Option<String> }
+    struct Port { name: String, port: Option<u16>, protocol: Option<String>, target_port: Value }
 
     /// Its lists may be null.
     struct EndpointSlice { endpoints: Option<Vec<SliceEndpoint>>, ports: Option<Vec<Port>> }
     struct SliceEndpoint { addresses: Vec<String>, conditions: EndpointConditions }
-    struct EndpointConditions { ready: Option<bool> }
+    struct EndpointConditions { ready: Option<bool>, serving: Option<bool> }
+
+    struct Ingress { spec: IngressSpec }
+    struct IngressSpec { ingress_class_name: Option<String>, default_backend: Option<IngressBackend>, rules: Vec<IngressRule> }
+    struct IngressRule { host: String, http: IngressPaths }
+    struct IngressPaths { paths: Vec<IngressPath> }
+    struct IngressPath { path: String, backend: IngressBackend }
+    struct IngressBackend { service: Option<IngressService> }
+    struct IngressService { name: String, port: IngressPort }
+    struct IngressPort { name: Option<String>, number: Option<u16> }
+
+    struct ListenerPolicy { spec: PolicySpec }
+    struct RoutePolicy { spec: PolicySpec }
+    struct BackendPolicy { spec: PolicySpec }
+    struct PolicySpec { target_refs: Vec<TargetRef>, #[serde(flatten)] fields: Fields }
+    struct TargetRef { group: String, kind: String, name: String, section_name: Option<String> }
 
     /// Only its labels matter.
     struct Namespace {}
     struct Secret { data: BTreeMap<String, ByteString> }
+    /// Somebody else's. Its key is never kept.
+    struct ForeignSecret { data: ForeignData }
+    struct ForeignData { #[serde(rename = "tls.crt")] chain: ByteString }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -165,12 +194,18 @@ macro_rules! kinds {
 kinds! {
     GatewayClass: GATEWAY_GROUP, "GatewayClass", "gatewayclasses", KEEPS_STATUS: bool = true;
     Gateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true;
-    TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", KEEPS_STATUS: bool = true;
-    ReferenceGrant: GATEWAY_GROUP, "ReferenceGrant", "referencegrants";
+    TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", VERSIONS: &[&str] = &["v1", "v1alpha2", "v1alpha3"], KEEPS_STATUS: bool = true;
+    ReferenceGrant: GATEWAY_GROUP, "ReferenceGrant", "referencegrants", VERSIONS: &[&str] = &["v1", "v1beta1"];
     Service: "", "Service", "services";
-    EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices";
+    EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices", BEARING: Bearing = Bearing::Endpoints;
+    Ingress: "networking.k8s.io", "Ingress", "ingresses", KEEPS_STATUS: bool = true, KEEPS_ANNOTATIONS: bool = true;
+    ListenerPolicy: POLICY_GROUP, "ListenerPolicy", "listenerpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    RoutePolicy: POLICY_GROUP, "RoutePolicy", "routepolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    BackendPolicy: POLICY_GROUP, "BackendPolicy", "backendpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     Namespace: "", "Namespace", "namespaces";
-    Secret: "", "Secret", "secrets", OPTIONAL: bool = true, SELECTOR: &str = "app.kubernetes.io/managed-by=snigate";
-    super::crds::Route: NETWORKS_GROUP, "Route", "routes", VERSION: &str = "v1alpha1", OPTIONAL: bool = true;
-    super::crds::Domain: NETWORKS_GROUP, "Domain", "domains", VERSION: &str = "v1alpha1", OPTIONAL: bool = true, KEEPS_STATUS: bool = true;
+    Secret: "", "Secret", "secrets", BEARING: Bearing = Bearing::Nothing, LABELS: &str = "app.kubernetes.io/managed-by=snigate";
+    ForeignSecret: "", "Secret", "secrets", BEARING: Bearing = Bearing::Nothing, LABELS: &str = "app.kubernetes.io/managed-by!=snigate",
+        FIELDS: &str = "type=kubernetes.io/tls";
+    super::crds::Route: NETWORKS_GROUP, "Route", "routes", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    super::crds::Domain: NETWORKS_GROUP, "Domain", "domains", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
 }

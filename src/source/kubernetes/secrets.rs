@@ -9,8 +9,8 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::api::PostParams;
 
-use super::cache::Key;
 use super::link::Link;
+use super::object::Key;
 use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
 use crate::model::text::with_causes;
@@ -18,8 +18,6 @@ use crate::pki::Fingerprint;
 
 /// Marks the Secrets that are ours to change.
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");
-/// Holds notes, open orders and pending challenges, in the gateway's namespace, where no tenant can change them.
-const RECORDS: &str = "snigate-records";
 const CHALLENGE_PREFIX: &str = "challenge.";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// For the other replicas' watches to show a challenge that ours has shown.
@@ -31,7 +29,7 @@ pub struct Secrets(pub Link);
 
 impl Secrets {
     fn key(&self, slot: &StoreKey) -> Key {
-        let own = |name: String| (self.0.namespace.clone(), name);
+        let own = |name: String| (self.0.settings.namespace.clone(), name);
         match slot {
             StoreKey::Authority => own("snigate-ca".to_owned()),
             StoreKey::Account(directory) => own(format!("snigate-acme-{directory}")),
@@ -45,8 +43,9 @@ impl Secrets {
         }
     }
 
+    /// Holds notes, open orders and pending challenges, in the gateway's namespace, where no tenant can change them.
     fn records(&self) -> Key {
-        (self.0.namespace.clone(), RECORDS.to_owned())
+        (self.0.settings.namespace.clone(), format!("{}-records", self.0.lease.name))
     }
 
     fn record(&self, name: &str) -> Option<Vec<u8>> {
@@ -155,6 +154,10 @@ impl Store for Secrets {
         Ok(present.map(|(name, content)| (name.clone(), content.0.clone())).collect())
     }
 
+    fn foreign_certificate(&self, slot: &StoreKey) -> Option<Vec<u8>> {
+        Some(self.0.cluster.foreign_secrets.get(&self.key(slot))?.body.data.chain.0.clone())
+    }
+
     fn stamp(&self, slot: &StoreKey) -> u64 {
         let mut stamp = DefaultHasher::new();
         self.0
@@ -163,6 +166,7 @@ impl Store for Secrets {
             .get(&self.key(slot))
             .map(|secret| secret.resource_version.clone())
             .hash(&mut stamp);
+        self.foreign_certificate(slot).hash(&mut stamp);
         self.record(&self.note_name(slot, Annotation::Attempts)).hash(&mut stamp);
         stamp.finish()
     }

@@ -1,37 +1,52 @@
 //! What the controller asks of the cluster: what it declares, and when that changes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
 use super::link::{ConnectError, Link};
-use super::lower::{Verdicts, lower};
+use super::lower::{self, Verdicts, lower};
+use super::object::Key;
 use super::secrets::Secrets;
-use super::status;
+use super::{status, webhook};
 use crate::dataplane::listen::BindError;
 use crate::domain::Domains;
 use crate::domain::store::Store;
-use crate::model::Declared;
 use crate::model::address::ListenAddr;
-use crate::source::ClusterSettings;
+use crate::model::{Declared, Endpoints};
+use crate::source::{ClusterChange, ClusterSettings, ClusterView};
 
-/// Changes that come within this are served together.
+/// Changes to routing that come within this are served together.
 const GATHERING: Duration = Duration::from_millis(50);
+/// Three heartbeats and a little.
+const STALE_AFTER: Duration = Duration::from_secs(10);
+/// How long a command that reads the cluster once waits for it.
+const READ_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Kubernetes {
     link: Link,
-    settings: ClusterSettings,
     verdicts: watch::Sender<Arc<Verdicts>>,
+    started: Instant,
 }
 
 impl Kubernetes {
     pub async fn connect(settings: ClusterSettings) -> Result<Self, ConnectError> {
-        Ok(Self {
-            link: Link::connect(settings.namespace.clone()).await?,
-            settings,
-            verdicts: watch::Sender::default(),
+        let link = Link::connect(settings).await?;
+        webhook::start(&link)?;
+        Ok(Self { link, verdicts: watch::Sender::default(), started: Instant::now() })
+    }
+
+    /// Returns once every kind has been listed. It writes nothing.
+    pub fn read_once(settings: ClusterSettings) -> Result<Self, ConnectError> {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let cluster = Self::connect(ClusterSettings { webhook: None, ..settings }).await?;
+            match tokio::time::timeout(READ_DEADLINE, cluster.synced()).await {
+                Ok(()) => Ok(cluster),
+                Err(_) => Err(ConnectError::Unlisted(cluster.view().error.unwrap_or_default())),
+            }
         })
     }
 
@@ -42,11 +57,25 @@ impl Kubernetes {
     /// Waits until every kind has been listed.
     pub async fn synced(&self) {
         let cluster = &self.link.cluster;
-        let _ = cluster.changes.wanted.subscribe().wait_for(|()| cluster.snapshot().is_some()).await;
+        let _ = cluster.changes.wanted.subscribe().wait_for(|()| cluster.is_synced()).await;
+    }
+
+    pub fn view(&self) -> ClusterView {
+        let (Link { cluster, lease, .. }, started) = (&self.link, self.started);
+        let (current_at, error) = cluster.freshness();
+        let age = current_at.unwrap_or(started).elapsed();
+        ClusterView {
+            age_seconds: age.as_secs(),
+            stale: age > STALE_AFTER,
+            error,
+            lease: lease.name.clone(),
+            leader: lease.holder(),
+            is_leader: lease.is_held(),
+        }
     }
 
     /// Calls `changed` now, and whenever what the cluster declares may have changed. Also stands for the Lease.
-    pub fn follow(&self, domains: Arc<Domains>, changed: impl Fn() + Send + 'static) {
+    pub fn follow(&self, domains: Arc<Domains>, changed: impl Fn(ClusterChange) + Send + Sync + 'static) {
         let Link { runtime, lease, cluster, .. } = self.link.clone();
         let (elected, mut on_elected) = watch::channel(());
         runtime.spawn(async move { lease.contend(&elected).await });
@@ -60,13 +89,22 @@ impl Kubernetes {
             }
         });
         runtime.spawn(async move {
-            let mut wanted = cluster.changes.wanted.subscribe();
-            loop {
-                wanted.mark_unchanged();
-                changed();
-                let _ = wanted.changed().await;
-                tokio::time::sleep(GATHERING).await;
-            }
+            let (mut wanted, mut services) =
+                (cluster.changes.wanted.subscribe(), cluster.changes.services.subscribe());
+            let routing = async {
+                loop {
+                    wanted.mark_unchanged();
+                    changed(ClusterChange::Routing);
+                    let _ = wanted.changed().await;
+                    tokio::time::sleep(GATHERING).await;
+                }
+            };
+            let endpoints = async {
+                while services.changed().await.is_ok() {
+                    changed(ClusterChange::Endpoints);
+                }
+            };
+            tokio::join!(routing, endpoints)
         });
     }
 
@@ -76,11 +114,33 @@ impl Kubernetes {
         declared: &mut Declared,
         can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
     ) -> Option<Verdicts> {
-        Some(lower(&self.link.cluster.snapshot()?, &self.settings, declared, can_listen))
+        Some(lower(&self.link.cluster.snapshot()?, &self.link.settings, declared, can_listen))
     }
 
     /// Has the objects' status say this, now that it is being served.
     pub fn publish(&self, verdicts: Verdicts) {
         self.verdicts.send_replace(Arc::new(verdicts));
+    }
+
+    /// `served` with the changes to EndpointSlices since the last call, unless no route has any of them.
+    pub fn new_endpoints(&self, served: &Endpoints) -> Option<Endpoints> {
+        let (cluster, verdicts) = (&self.link.cluster, self.verdicts.borrow().clone());
+        let mut changed = HashSet::<Key>::new();
+        cluster.changes.services.send_if_modified(|services| {
+            std::mem::swap(&mut changed, services);
+            false
+        });
+        let mut endpoints = None;
+        for (key, ports) in changed.iter().filter_map(|key| verdicts.services.get_key_value(key)) {
+            let slices =
+                cluster.slices.filtered(|slice| slice.namespace == key.0 && slice.service() == Some(&key.1));
+            for port in ports {
+                let now = lower::endpoints(port, slices.iter().map(|slice| &slice.body));
+                if now != served.of(&port.backend) {
+                    endpoints.get_or_insert_with(|| served.clone()).insert(port.backend.clone(), now);
+                }
+            }
+        }
+        endpoints
     }
 }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -35,15 +36,16 @@ pub struct Dns {
 }
 
 pub enum Update {
-    /// The first result, or a change. Their ports are 0.
-    Addresses(Vec<SocketAddr>),
+    /// The first result, or a change.
+    Answer(Answer),
     /// The cause of a failed lookup. It comes before the change that it leads to.
     Failed(String),
 }
 
-#[derive(Default)]
-struct Answer {
-    addresses: Vec<SocketAddr>,
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    /// Their ports are 0.
+    pub addresses: Vec<SocketAddr>,
     /// The name that DNS gave them for, unless they come from this machine.
     full_name: Option<String>,
 }
@@ -55,10 +57,16 @@ impl Dns {
         Self { system, budget: Budget::new(LOOKUPS_PER_SECOND), _poll: poll }
     }
 
-    /// While lookups fail, the last answer stands. They wait for the turn of the backend `payer`.
-    pub async fn follow(&self, host: &Host, mut payer: watch::Receiver<ObjectId>, report: impl Fn(Update)) {
+    /// While lookups fail, the last answer stands, which at first is `standing`. They wait for the turn of the backend `payer`.
+    pub async fn follow(
+        &self,
+        host: &Host,
+        mut standing: Answer,
+        mut payer: watch::Receiver<ObjectId>,
+        report: impl Fn(Update),
+    ) {
         let mut system = self.system.clone();
-        let (mut standing, mut reported) = (Answer::default(), None);
+        let mut reported = None;
         let (mut denied_since, mut retry) = (None, REFRESH.start);
         loop {
             system.mark_unchanged();
@@ -86,8 +94,8 @@ impl Dns {
                     pause
                 }
             };
-            if reported.as_ref() != Some(&standing.addresses) {
-                report(Update::Addresses(reported.insert(standing.addresses.clone()).clone()));
+            if reported.as_ref() != Some(&standing) {
+                report(Update::Answer(reported.insert(standing.clone()).clone()));
             }
             tokio::select! {
                 () = tokio::time::sleep(pause) => {}

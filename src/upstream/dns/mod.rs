@@ -10,4 +10,4 @@ mod resolv_conf;
 mod search;
 mod system;
 
-pub use follow::{Dns, Update};
+pub use follow::{Answer, Dns, Update};

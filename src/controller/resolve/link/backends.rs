@@ -12,7 +12,7 @@ use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
 use crate::manifest::tls_route::Destination;
 use crate::manifest::yaml::Place;
-use crate::model::address::{Host, ListenAddr};
+use crate::model::address::{Host, HostPort, ListenAddr};
 use crate::model::{self, Endpoints, Ingress, ObjectId, Scope};
 
 const PORTS_SHOWN: usize = 20;
@@ -67,7 +67,22 @@ impl<'a> Backends<'a> {
         if ports.last().is_none_or(|(last, _)| *last != port) {
             ports.push((port, &written.deployment.place));
         }
-        Some(model::Destination { backend: deployment.backend.clone(), port, weight: written.weight })
+        Some(model::Destination {
+            role: written.role,
+            ..model::Destination::new(deployment.backend.clone(), port, written.weight)
+        })
+    }
+
+    /// The same destination for plain HTTP.
+    pub fn at_http_port(
+        &mut self,
+        destination: &model::Destination,
+        port: &'a Placed<u16>,
+    ) -> model::Destination {
+        if let Some(&at) = self.by_id.get(&destination.backend.id) {
+            self.used[at].ports.push((Some(port.value), &port.place));
+        }
+        model::Destination { http_port: Some(port.value), ..destination.clone() }
     }
 
     /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.
@@ -79,12 +94,12 @@ impl<'a> Backends<'a> {
     ) -> Option<model::Destination> {
         let deployment = self.deployments.resolve(from, name, report)?;
         self.use_of(deployment);
-        Some(model::Destination { backend: deployment.backend.clone(), port: None, weight: 100 })
+        Some(model::Destination::new(deployment.backend.clone(), None, 100))
     }
 
     /// Gives the endpoints of the backends in use.
     pub fn finish(mut self, ingresses: &[Ingress], report: &mut Report<'_>) -> Endpoints {
-        let listeners: Vec<_> = ingresses.iter().flat_map(|ingress| ingress.listen.iter().copied()).collect();
+        let listeners: Vec<_> = ingresses.iter().flat_map(Ingress::addresses).collect();
         for Use { ports, .. } in &mut self.used {
             ports.sort_by_key(|(port, _)| *port);
             ports.dedup_by_key(|(port, _)| *port);
@@ -155,8 +170,23 @@ fn check_endpoints(Use { deployment, ports }: &Use<'_>, listeners: &[ListenAddr]
             Diagnostic::error(message, "add `spec.endpoints`").at(deployment.metadata.name.place.locate()),
         );
     }
+    let is_dialled = |entry: &HostPort| {
+        let written = deployment.endpoints.iter().filter(|endpoint| endpoint.may_be(&entry.host));
+        let own = written.map(|endpoint| endpoint.port.unwrap_or(deployment.backend.default_port));
+        entry.port.is_none_or(|drained| {
+            own.chain(ports.iter().filter_map(|(port, _)| *port)).any(|port| port == drained)
+        })
+    };
+    if deployment.drain_mistake.is_none() && !deployment.backend.drain.iter().all(is_dialled) {
+        let message =
+            format!("an entry in the `drain` of `{}` has a port that no rule dials", deployment.metadata.id);
+        report.push(
+            Diagnostic::warning(message, "correct the port, or leave it out to drain every port")
+                .at(deployment.metadata.name.place.locate()),
+        );
+    }
     for &(port, reference) in ports {
-        let destination = model::Destination { backend: deployment.backend.clone(), port, weight: 0 };
+        let destination = model::Destination::new(deployment.backend.clone(), port, 0);
         for (target, place) in destination.targets(&deployment.endpoints).zip(&deployment.endpoint_places) {
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
+use super::backends::Backends;
 use super::directory::Directory;
 use super::report::Report;
 use super::widening::{Guarded, Restricted};
 use crate::manifest::diagnostic::{Diagnostic, Missing, Severity};
+use crate::manifest::field::Placed;
 use crate::manifest::ingress::{Exposure, Ingress};
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
@@ -51,8 +53,9 @@ impl<'a> Ingresses<'a> {
                 options.listen.clone(),
             ));
         }
-        let ingresses = Self { settings, declared, public, private, restricted };
+        let mut ingresses = Self { settings, declared, public, private, restricted };
         ingresses.report_overlaps(report);
+        ingresses.add_http_addresses(report);
         ingresses
     }
 
@@ -108,7 +111,7 @@ impl<'a> Ingresses<'a> {
                 let error = Diagnostic::error(message, help).at(route.name.place.locate());
  Diagnostic { missing: Some(Missing::Route(served.clone())), ..error }
             });
-        } else if now.is_restricted() {
+        } else if now.guards.is_restricted() {
             report.push_with(Severity::Warning, || {
                 let message = format!(
                     "`{id}` names no ingress, so a start without `{}` would serve it to every client",
@@ -117,6 +120,51 @@ impl<'a> Ingresses<'a> {
                 let help = format!("name its parent: add `{}` to its `metadata`", parent_key(&now.id));
                 Diagnostic::warning(message, help).at(route.name.place.locate())
             });
+        }
+    }
+
+    /// A route without a match for each `nonTls`. A wrong one is left out with a warning, as a wrong value is.
+    pub fn non_tls_routes(
+        &mut self,
+        backends: &mut Backends<'a>,
+        report: &mut Report<'_>,
+    ) -> Vec<model::Route> {
+        let mut routes = Vec::new();
+        for (ingress, (declared, settings)) in self.declared.iter().zip(&mut self.settings).enumerate() {
+            let Some(non_tls) = &declared.non_tls else { continue };
+            let (scope, faults) = (declared.metadata.id.scope(), &mut Report::without_searches());
+            let destination = backends.destination(scope, &non_tls.destination, faults);
+            let faults = faults.finish();
+            if let (Some(destination), []) = (destination, &faults[..]) {
+                let rule = model::Rule::new([].into(), vec![destination], settings.idle_timeout);
+                settings.after_silence = non_tls.after_silence;
+                routes.push(model::Route::new(non_tls.id.clone(), ingress, vec![rule]));
+            }
+            for fault in faults {
+                let message = fault.message + ", so `nonTls` is ignored";
+                report.push(Diagnostic { severity: Severity::Warning, message, missing: None, ..fault });
+            }
+        }
+        routes
+    }
+
+    /// One that overlaps another address is left out with a warning, as a wrong value is.
+    fn add_http_addresses(&mut self, report: &mut Report<'_>) {
+        for (at, declared) in self.declared.iter().enumerate() {
+            for Placed { value: addr, place } in &declared.http_listen {
+                let Some(owner) =
+                    self.settings.iter().find(|other| other.addresses().any(|taken| taken.overlaps(*addr)))
+                else {
+                    self.settings[at].http_listen.push(*addr);
+                    continue;
+                };
+                let message =
+                    format!("`{addr}` overlaps an address of ingress `{}`, so it is ignored", owner.id);
+                report.push(
+                    Diagnostic::warning(message, "give plain HTTP a port or an IP of its own")
+                        .at(place.locate()),
+                );
+            }
         }
     }
 
@@ -153,7 +201,7 @@ impl<'a> Ingresses<'a> {
                     earlier.push((addr, &ingress.id, place));
                     continue;
                 };
-                let (name, owner) = (&ingress.id, owner);
+                let name = &ingress.id;
                 report.push(Diagnostic {
                     location: place.map(Place::locate),
                     related: other_place.map(Place::locate),

@@ -85,7 +85,7 @@ fn workload(
         ingresses.check_implied_parent(&route.metadata, names.iter(), ingress, report);
     }
     let (id, tls_enabled) = (route.metadata.id.clone(), route.contract.tls_enabled);
-    Owner::Route { id, ingresses: vec![ingress], destination, tls_enabled }
+    Owner::Route { id, ingresses: vec![ingress], sections: Vec::new(), destination, tls_enabled }
 }
 
 fn warn_of_unowning_routes(

@@ -26,7 +26,8 @@ impl<'a> Restricted<'a> {
     pub fn among(served: &'a Routing, files: &[&ManifestFile]) -> Self {
         let guarded =
             |route: &'a Route| Guarded { route: &route.id, ingress: &served.ingresses[route.ingress].id };
-        let restricted = served.routes.iter().filter(|route| served.ingresses[route.ingress].is_restricted());
+        let restricted =
+            served.routes.iter().filter(|route| served.ingresses[route.ingress].guards.is_restricted());
         let mut going: HashMap<_, _> = restricted.map(|route| (&route.id, route)).collect();
         let by_route = going.iter().map(|(id, route)| (*id, guarded(route))).collect();
         for id in files.iter().flat_map(|file| file.route_ids()) {

@@ -14,7 +14,7 @@ pub enum Side {
     Backend,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum SourceEnd {
     Fin,
     Reset,

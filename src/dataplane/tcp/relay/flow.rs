@@ -1,8 +1,10 @@
 //! One direction of a connection: copied through the shared buffer, or spliced once it is bulk.
 
+use std::io;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
 
 use super::buffers::Buffers;
 use super::closing::{Direction, Sink, SourceEnd};
@@ -34,10 +36,35 @@ pub struct Flow {
     pub delivered: u64,
 }
 
+/// A flow as it passes to the next process in an upgrade.
+#[derive(Serialize, Deserialize)]
+pub struct SavedFlow {
+    #[serde(with = "crate::model::base64")]
+    held: Bytes,
+    end: Option<SourceEnd>,
+    lost: u32,
+    delivered: u64,
+}
+
+impl From<SavedFlow> for Flow {
+    fn from(SavedFlow { held, end, lost, delivered }: SavedFlow) -> Self {
+        Self { end, lost, ..Self::new(held, delivered) }
+    }
+}
+
 impl Flow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
         let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
         Self { held, end: None, pace: Pace::Small, buffers: Buffers::Untouched, lost: 0, delivered }
+    }
+
+    /// What a pipe holds moves into memory, from where this flow can go on as well as its copy.
+    pub fn save(&mut self) -> io::Result<SavedFlow> {
+        if let Held::Pipe(pipe, len) = &self.held {
+            self.held = Held::Bytes(pipe.empty(*len)?.into());
+        }
+        let held = if let Held::Bytes(bytes) = &self.held { bytes.clone() } else { Bytes::new() };
+        Ok(SavedFlow { held, end: self.end, lost: self.lost, delivered: self.delivered })
     }
 
     pub fn direction(&self, sink: &Peer) -> Direction {
@@ -57,6 +84,10 @@ impl Flow {
             Held::Pipe(_, len) => *len,
         };
         self.delivered + u64::from(self.lost) + held as u64
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
     }
 
     pub fn is_bulk(&self) -> bool {

@@ -17,8 +17,18 @@ impl IdleClock {
         Self { timeout, last_activity: now }
     }
 
+    /// Goes on from what another process knew at `saved_at`.
+    pub fn resume(timeout: Duration, idle_for: Duration, saved_at: Instant) -> Self {
+        Self::new(timeout, saved_at.checked_sub(idle_for).unwrap_or(saved_at))
+    }
+
     pub fn touch(&mut self, now: Instant) {
         self.last_activity = now;
+    }
+
+    /// Its timeout, and how much of that has passed.
+    pub fn reading(&self, now: Instant) -> (Duration, Duration) {
+        (self.timeout, now - self.last_activity)
     }
 
     pub fn deadline(&self) -> Option<Instant> {

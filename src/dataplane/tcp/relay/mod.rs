@@ -15,19 +15,21 @@ mod state;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use self::closing::{Closing, Decision, Side};
-use self::flow::Flow;
+use self::flow::{Flow, SavedFlow};
 pub use self::idle::IdleClock;
-pub use self::peer::{KEEPALIVE, Peer};
+pub use self::peer::{KEEPALIVE, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, Peer};
 pub use self::scratch::Scratch;
-pub use self::state::{Readiness, Received, Watch};
+pub use self::state::{Readiness, Received, SocketState, Watch};
 use super::turn::{Cause, Next};
-use crate::telemetry::Outcome;
+use crate::telemetry::{Outcome, Party};
 
 /// A connection that ends sooner saves the system calls that turn keepalive on.
 const KEEPALIVE_AGE: Duration = Duration::from_secs(1);
@@ -40,6 +42,8 @@ pub struct Relay {
     idle: IdleClock,
     keepalive_at: Option<Instant>,
     flush: Option<Flush>,
+    first_to_close: Option<Party>,
+    first_to_break: Option<Party>,
 }
 
 /// The wait for the send queues to empty before the sockets are closed.
@@ -49,15 +53,54 @@ struct Flush {
     next_look: Instant,
 }
 
+/// A relay as it passes to the next process in an upgrade.
+#[derive(Serialize, Deserialize)]
+pub struct SavedRelay {
+    inbound: SavedFlow,
+    outbound: SavedFlow,
+    idle_timeout: Duration,
+    idle_for: Duration,
+    has_keepalive: bool,
+    first_to_close: Option<Party>,
+    first_to_break: Option<Party>,
+}
+
 impl Relay {
-    /// The backend has had `sent` bytes of the first flight, and gets `unsent` next. An `idle_timeout` of zero is never.
-    pub fn new(unsent: Bytes, sent: u64, idle_timeout: Duration, now: Instant) -> Self {
+    /// The backend has had `sent` bytes of the first flight, and gets `unsent` next.
+    pub fn new(unsent: Bytes, sent: u64, idle: IdleClock, now: Instant) -> Self {
         Self {
             inbound: Flow::new(unsent, sent),
             outbound: Flow::new(Bytes::new(), 0),
-            idle: IdleClock::new(idle_timeout, now),
+            idle,
             keepalive_at: Some(now + KEEPALIVE_AGE),
             flush: None,
+            first_to_close: None,
+            first_to_break: None,
+        }
+    }
+
+    pub fn save(&mut self, now: Instant) -> io::Result<SavedRelay> {
+        let (idle_timeout, idle_for) = self.idle.reading(now);
+        Ok(SavedRelay {
+            inbound: self.inbound.save()?,
+            outbound: self.outbound.save()?,
+            idle_timeout,
+            idle_for,
+            has_keepalive: self.keepalive_at.is_none(),
+            first_to_close: self.first_to_close,
+            first_to_break: self.first_to_break,
+        })
+    }
+
+    pub fn resume(saved: SavedRelay, saved_at: Instant) -> Self {
+        Self {
+            inbound: saved.inbound.into(),
+            outbound: saved.outbound.into(),
+            idle: IdleClock::resume(saved.idle_timeout, saved.idle_for, saved_at),
+            keepalive_at: (!saved.has_keepalive).then(|| saved_at + KEEPALIVE_AGE),
+            flush: None,
+            first_to_close: saved.first_to_close,
+            first_to_break: saved.first_to_break,
         }
     }
 
@@ -82,6 +125,16 @@ impl Relay {
     /// Whether no byte has come from the backend.
     pub fn is_unanswered(&self) -> bool {
         self.outbound.taken() == 0
+    }
+
+    /// Whose doing it was that [`Self::run`] broke with `outcome`.
+    pub fn ended_by(&self, outcome: Outcome) -> Party {
+        match outcome {
+            Outcome::Closed => self.first_to_close,
+            Outcome::Reset => self.first_to_break,
+            _ => None,
+        }
+        .unwrap_or(Party::Gateway)
     }
 
     /// Does what `cause` calls for, and breaks when closing the sockets is all that is left.
@@ -146,6 +199,16 @@ impl Relay {
 
     /// Carries out what the rules of [`closing`] decide.
     fn conclude(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> ControlFlow<Outcome> {
+        for (party, peer, flow) in
+            [(Party::Client, &*client, &self.inbound), (Party::Backend, backend, &self.outbound)]
+        {
+            if peer.is_closing() || flow.has_ended() {
+                self.first_to_close.get_or_insert(party);
+            }
+            if peer.is_broken() {
+                self.first_to_break.get_or_insert(party);
+            }
+        }
         let is_flushed = |side| if side == Side::Client { client.is_flushed() } else { backend.is_flushed() };
         let Decision { fins: [fin_to_backend, fin_to_client], next } =
             closing::decide(self.inbound.direction(backend), self.outbound.direction(client), is_flushed);

@@ -11,10 +11,13 @@ use super::state::{Readiness, Received, SocketState, Watch};
 use crate::sys;
 
 /// Under the idle limits of common NATs and load balancers; a dead peer is found in two minutes.
+pub const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+pub const KEEPALIVE_PROBES: u32 = 6;
 pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(60))
-    .with_interval(Duration::from_secs(10))
-    .with_retries(6);
+    .with_time(KEEPALIVE_AFTER)
+    .with_interval(KEEPALIVE_INTERVAL)
+    .with_retries(KEEPALIVE_PROBES);
 
 pub struct Peer {
     socket: Socket,
@@ -27,7 +30,15 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, state: SocketState::default(), watched: None, serial: 0 }
+        Self::resume(socket, SocketState::default())
+    }
+
+    pub fn resume(socket: Socket, state: SocketState) -> Self {
+        Self { socket, state, watched: None, serial: 0 }
+    }
+
+    pub fn state(&self) -> SocketState {
+        self.state
     }
 
     pub fn socket(&self) -> &Socket {
@@ -47,6 +58,10 @@ impl Peer {
         self.state.is_readable()
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.state.is_writable()
+    }
+
     /// Whether a FIN or a reset has come.
     pub fn is_closing(&self) -> bool {
         self.state.is_closing()
@@ -59,6 +74,14 @@ impl Peer {
     /// Whether its FIN or its reset is all that is left to read. Unlike a read, this leaves the socket's error in place.
     pub fn has_only_its_end(&self) -> bool {
         self.is_closing() && rustix::io::ioctl_fionread(&self.socket).is_ok_and(|queued| queued == 0)
+    }
+
+    /// Whether it has bytes or an end to read. An event may be about bytes that have been read since.
+    pub fn has_input(&mut self) -> bool {
+        if self.is_readable() && !self.is_closing() && rustix::io::ioctl_fionread(&self.socket) == Ok(0) {
+            self.state.on_drained();
+        }
+        self.is_readable()
     }
 
     pub fn recv(&mut self, buffer: &mut [u8]) -> Received {
@@ -136,7 +159,7 @@ impl Peer {
     }
 
     /// Sends a FIN, once. If that fails the socket is broken, which the poller reports.
-    pub(super) fn shut(&mut self) {
+    pub fn shut(&mut self) {
         if self.state.shut() {
             let _ = self.socket.shutdown(Shutdown::Write);
         }

@@ -1,5 +1,6 @@
 //! A worker's pipes, lent to a flow only while bytes are in them.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -18,6 +19,15 @@ pub struct Pipe {
     pub read: OwnedFd,
     pub write: OwnedFd,
     _counted: Rc<()>,
+}
+
+impl Pipe {
+    /// Reads the `len` bytes that it holds, which one call does.
+    pub fn empty(&self, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        let read = rustix::io::read(&self.read, &mut bytes)?;
+        if read == len { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
 }
 
 pub struct PipePool {

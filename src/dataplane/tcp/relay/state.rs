@@ -2,6 +2,8 @@
 
 use std::io::ErrorKind;
 
+use serde::{Deserialize, Serialize};
+
 use crate::sys;
 
 /// What the poller has said of a socket.
@@ -31,11 +33,15 @@ pub enum Received {
     Reset,
 }
 
-#[derive(Clone, Copy, Default)]
+/// In an upgrade, the next process is told only what its own poller can't tell it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SocketState {
+    #[serde(skip)]
     input: Input,
+    #[serde(skip)]
     output: Output,
     condition: Condition,
+    #[serde(skip)]
     reads: Reads,
     write_half: WriteHalf,
 }
@@ -59,7 +65,7 @@ enum Output {
 }
 
 /// A socket only ever moves down this list.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Condition {
     #[default]
     Open,
@@ -79,7 +85,7 @@ enum Reads {
     Urgent,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 enum WriteHalf {
     #[default]
     Open,

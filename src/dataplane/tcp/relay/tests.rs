@@ -31,7 +31,7 @@ impl Fixture {
         });
         let now = Instant::now() + Duration::from_secs(3600);
         let mut fixture = Self {
-            relay: Relay::new(Bytes::new(), 0, Duration::ZERO, now),
+            relay: Relay::new(Bytes::new(), 0, IdleClock::new(Duration::ZERO, now), now),
             peers: [client, backend],
             ends: [far_client, far_backend],
             scratch: Scratch::new(pipes),

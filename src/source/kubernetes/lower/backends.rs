@@ -5,11 +5,15 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::fault::Fault;
+use super::policies::Attachments;
+use crate::manifest::ManifestFile;
 use crate::model::address::{Host, HostPort};
 use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
+use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::objects::{BackendRef, EndpointSlice, GrantSpec, Port};
+use crate::source::kubernetes::object::Key;
+use crate::source::kubernetes::objects::{BackendPolicy, BackendRef, EndpointSlice, GrantSpec, Port};
 
 pub struct Backends<'a> {
     cluster: &'a Snapshot,
@@ -18,19 +22,38 @@ pub struct Backends<'a> {
     grants: HashMap<&'a str, Vec<&'a GrantSpec>>,
     made: HashMap<ObjectId, Arc<Backend>>,
     pub endpoints: Endpoints,
+    pub policies: Attachments<BackendPolicy>,
+    /// By Service.
+    pub used: HashMap<Key, Vec<ServicePort>>,
+}
+
+/// What it takes to find a backend's endpoints in its Service's slices.
+pub struct ServicePort {
+    pub backend: ObjectId,
+    name: String,
+    prefers_ipv6: bool,
 }
 
 impl<'a> Backends<'a> {
-    pub fn new(cluster: &'a Snapshot) -> Self {
+    pub fn new(cluster: &'a Snapshot, settings: &ClusterSettings) -> Self {
+        let check =
+            |file: &ManifestFile| match file.deployments.iter().any(|written| written.backend.transparent) {
+                true if !settings.can_dial_transparently => {
+                    Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned())
+                }
+                _ => Ok(()),
+            };
         let mut backends = Self {
             cluster,
             slices: HashMap::new(),
             grants: HashMap::new(),
             made: HashMap::new(),
             endpoints: Endpoints::default(),
+            policies: Attachments::new(&cluster.backend_policies, check),
+            used: HashMap::new(),
         };
         for slice in cluster.slices.values() {
-            if let Some(service) = slice.labels.get("kubernetes.io/service-name") {
+            if let Some(service) = slice.service() {
                 backends.slices.entry((&slice.namespace, service)).or_default().push(&slice.body);
             }
         }
@@ -75,10 +98,9 @@ impl<'a> Backends<'a> {
         choose: impl FnOnce(Vec<&'a Port>) -> Option<&'a Port>,
     ) -> Result<Arc<Backend>, Fault> {
         let service = self.cluster.services.get(&(namespace.to_owned(), name.to_owned()));
-        let spec = &service
-            .ok_or_else(|| ("BackendNotFound", format!("there is no Service {namespace}/{name}")))?
-            .body
-            .spec;
+        let service =
+            service.ok_or_else(|| ("BackendNotFound", format!("there is no Service {namespace}/{name}")))?;
+        let spec = &service.body.spec;
         // It could name anything that the gateway can reach, in any namespace.
         if spec.r#type == "ExternalName" {
             return Err((
@@ -90,34 +112,61 @@ impl<'a> Backends<'a> {
         let port = port.ok_or_else(|| {
             ("BackendNotFound", format!("the Service {namespace}/{name} has no such TCP port"))
         })?;
-        let backend = self
-            .made
-            .entry(ObjectId::new(
-                Kind::Service,
-                Scope::of_namespace(namespace),
-                &format!("{name}:{}", port.port.unwrap_or_default()),
-            ))
-            .or_insert_with_key(|id| {
-                let slices = self.slices.get(&(namespace, name)).into_iter().flatten();
-                let addresses: BTreeSet<_> =
-                    slices.flat_map(|slice| ready_addresses(slice, &port.name)).collect();
-                let endpoints =
-                    addresses.into_iter().map(|(ip, port)| HostPort { host: Host::Ip(ip), port: Some(port) });
-                self.endpoints.insert(id.clone(), endpoints.collect());
-                Arc::new(Backend::new(id.clone()))
-            });
-        Ok(backend.clone())
+        let id = ObjectId::new(
+            Kind::Service,
+            Scope::of_namespace(namespace),
+            &format!("{name}:{}", port.port.unwrap_or_default()),
+        );
+        if let Some(backend) = self.made.get(&id) {
+            return Ok(backend.clone());
+        }
+        let names: Vec<_> = spec.ports.iter().map(|port| port.name.as_str()).collect();
+        let mut effect = self.policies.effect(service, Some(&port.name), &names);
+        let written = self.policies.read(&mut effect).and_then(|mut file| file.deployments.pop());
+        if let Some(why) = effect.closed {
+            return Err(("BackendNotFound", format!("the Service {namespace}/{name} can't be used: {why}")));
+        }
+        let backend = Arc::new(match written {
+            Some(written) => Backend { id: id.clone(), ..Backend::clone(&written.backend) },
+            None => Backend::new(id.clone()),
+        });
+        let prefers_ipv6 = spec.ip_families.first().is_some_and(|family| family == "IPv6");
+        let port = ServicePort { backend: id.clone(), name: port.name.clone(), prefers_ipv6 };
+        let slices = self.slices.get(&(namespace, name)).into_iter().flatten().copied();
+        self.endpoints.insert(id.clone(), endpoints(&port, slices));
+        self.used.entry(service.key()).or_default().push(port);
+        self.made.insert(id, backend.clone());
+        Ok(backend)
     }
 }
 
-/// A slice's ports go by the Service's port names, and give the number that the pods really use.
-fn ready_addresses(slice: &EndpointSlice, port_name: &str) -> impl Iterator<Item = (IpAddr, u16)> {
-    let port = slice
-        .ports
-        .iter()
-        .flatten()
-        .find(|port| port.name == port_name && port.is_tcp())
-        .and_then(|port| port.port);
-    let ready = slice.endpoints.iter().flatten().filter(|endpoint| endpoint.conditions.ready != Some(false));
-    ready.filter_map(move |endpoint| Some((endpoint.addresses.first()?.parse().ok()?, port?)))
+/// The ready ones, or else those that are terminating and still serve. A Pod of a dual-stack Service is in the
+/// slices of both families, so one family is used: the Service's first, unless that has none.
+pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a EndpointSlice>) -> Arc<[HostPort]> {
+    let mut ranked = BTreeSet::new();
+    for slice in slices {
+        // A slice's ports go by the Service's port names, and give the number that the pods really use.
+        let named = slice.ports.iter().flatten().find(|known| known.name == port.name && known.is_tcp());
+        let Some(number) = named.and_then(|named| named.port) else { continue };
+        for endpoint in slice.endpoints.iter().flatten() {
+            let is_unready = endpoint.conditions.ready == Some(false);
+            let ip = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok());
+            if let Some(ip) = ip.filter(|_| !is_unready || endpoint.conditions.serving == Some(true)) {
+                ranked.insert(((is_unready, ip.is_ipv6() != port.prefers_ipv6), ip, number));
+            }
+        }
+    }
+    let best = ranked.first().map(|(rank, ..)| *rank);
+    let chosen = ranked.into_iter().take_while(|(rank, ..)| Some(*rank) == best);
+    chosen.map(|(_, ip, port)| HostPort { host: Host::Ip(ip), port: Some(port) }).collect()
+}
+
+/// It has no endpoints, so it keeps its share and refuses it.
+pub fn unresolved(namespace: &str, name: &str) -> Arc<Backend> {
+    Backend::new(ObjectId::new(
+        Kind::Service,
+        Scope::of_namespace(namespace),
+        &format!("{name} (unresolved)"),
+    ))
+    .into()
 }

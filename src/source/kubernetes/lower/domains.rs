@@ -1,25 +1,28 @@
 //! Domains, with the Routes or TLSRoutes that own them.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::backends::Backends;
-use super::gateways::{GatewayVerdict, ListenerVerdict};
+use super::gateways::{GatewayVerdict, ListenerVerdict, closest};
 use super::routes::identity;
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
     Declared, DeclaredDomain, Destination, Domain, Kind, ObjectId, ObjectName, Owner, Reason, RouteContract,
-    Scope, Strategy, duration, parse_fqdn,
+    Scope, Section, Strategy, duration, parse_fqdn,
 };
-use crate::source::kubernetes::cache::Object;
+use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::crds;
+use crate::source::kubernetes::names::CLASS_LABEL;
+use crate::source::kubernetes::object::Object;
 
 pub struct DomainVerdict {
     pub object: Arc<Object<crds::Domain>>,
     pub owner: Option<OwnerReference>,
+    pub route: Option<Arc<Object<crds::Route>>>,
     /// A TLSRoute serves its host without a Domain. If renaming it deleted an enforced Domain, the host would open.
     pub outlives_tls_route: bool,
     /// What is wrong with its own spec.
@@ -36,16 +39,18 @@ enum Invalid {
     Strategy,
 }
 
+/// Also gives the Routes that no Domain names.
 pub fn lower(
     cluster: &Snapshot,
+    settings: &ClusterSettings,
     gateways: &[GatewayVerdict],
     backends: &mut Backends<'_>,
     model: &mut Declared,
-) -> Vec<DomainVerdict> {
+) -> (Vec<DomainVerdict>, Vec<Arc<Object<crds::Route>>>) {
     let served: HashSet<_> =
         model.routes.iter().filter(|_| !cluster.domains.is_empty()).map(|route| &route.id).collect();
     let (mut domains, mut verdicts) = (Vec::new(), Vec::new());
-    for object in cluster.domains.values() {
+    for object in cluster.domains.values().filter(|domain| is_ours(domain, cluster, settings)) {
         let name = &object.body.spec.contract.route_ref.name;
         let wanted = (object.namespace.clone(), name.clone());
         let (route, tls_route) = (cluster.routes.get(&wanted), cluster.tls_routes.get(&wanted));
@@ -75,10 +80,35 @@ pub fn lower(
         }
         let (tls_route, outlives_tls_route) = (tls_route.map(|route| route.as_owner()), is_enforced(object));
         let owner = route.map(|route| route.as_owner()).or(tls_route.filter(|_| !outlives_tls_route));
-        verdicts.push(DomainVerdict { object: object.clone(), owner, outlives_tls_route, invalid });
+        verdicts.push(DomainVerdict {
+            object: object.clone(),
+            owner,
+            route: route.cloned(),
+            outlives_tls_route,
+            invalid,
+        });
     }
     model.domains.extend(domains);
-    verdicts
+    let named: HashSet<_> = cluster
+        .domains
+        .values()
+        .map(|domain| (&domain.namespace, &domain.body.spec.contract.route_ref.name))
+        .collect();
+    let unclaimed = cluster
+        .routes
+        .values()
+        .filter(|route| settings.classes.is_empty() && !named.contains(&(&route.namespace, &route.name)));
+    (verdicts, unclaimed.cloned().collect())
+}
+
+/// A label that names no GatewayClass counts as none, so that a slip in it can't open an enforced host.
+fn is_ours(domain: &Object<crds::Domain>, cluster: &Snapshot, settings: &ClusterSettings) -> bool {
+    let label = domain.labels.get(CLASS_LABEL);
+    if !settings.classes.is_empty() {
+        return label.is_some_and(|class| settings.classes.contains(class));
+    }
+    let class = label.and_then(|class| cluster.classes.get(&(String::new(), class.clone())));
+    class.is_none_or(|class| class.body.spec.controller_name == settings.controller)
 }
 
 fn read(object: &Object<crds::Domain>) -> Result<Domain, Invalid> {
@@ -119,8 +149,7 @@ fn placeholder(object: &Object<crds::Domain>) -> Option<Domain> {
 
 /// One that can't be read may be.
 fn is_enforced(object: &Object<crds::Domain>) -> bool {
-    object.unreadable.is_some()
-        || object.body.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
+    object.unreadable.is_some() || object.body.is_enforced()
 }
 
 fn claimed_host(object: &Object<crds::Domain>) -> &str {
@@ -130,14 +159,14 @@ fn claimed_host(object: &Object<crds::Domain>) -> &str {
     }
 }
 
-/// Those of the listeners whose hostname and namespaces admit the Domain.
+/// Those of the listeners whose hostname and namespaces admit the Domain, each with its closest one's settings.
 fn ingresses(
     domain: &Domain,
     on_record: bool,
     gateways: &[GatewayVerdict],
     cluster: &Snapshot,
     model: &Declared,
-) -> Vec<usize> {
+) -> BTreeMap<usize, Option<Arc<Section>>> {
     let host = NamePattern::Exact(domain.host.clone());
     let listeners =
         gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)));
@@ -159,13 +188,20 @@ fn ingresses(
             && isolated
             && gateway.admits(&listener.spec, domain.name.namespace(), cluster)
     });
-    admitting.filter_map(|(_, listener)| listener.ingress).collect::<BTreeSet<_>>().into_iter().collect()
+    let mut closest_last: Vec<_> = admitting.map(|(_, listener)| listener).collect();
+    closest_last.sort_by_key(|listener| listener.hostname.with_wider().count());
+    let section = |listener: &ListenerVerdict| {
+        let unserved =
+            closest(gateways, listener.spec.port, &host).filter(|(_, closest)| closest.ingress.is_none());
+        unserved.and_then(|(_, closest)| closest.section.clone()).or(listener.section.clone())
+    };
+    closest_last.iter().filter_map(|listener| Some((listener.ingress?, section(listener)))).collect()
 }
 
 fn workload(
     domain: &Domain,
     route: &Object<crds::Route>,
-    ingresses: Vec<usize>,
+    ingresses: BTreeMap<usize, Option<Arc<Section>>>,
     backends: &mut Backends<'_>,
 ) -> Owner {
     let written = &route.body.spec.contract;
@@ -193,8 +229,9 @@ fn workload(
     match backend {
         Ok(backend) => Owner::Route {
             id: ObjectId::new(Kind::Route, Scope::of_namespace(&route.namespace), &route.name),
-            ingresses,
-            destination: Destination { backend, port: None, weight: 1 },
+            ingresses: ingresses.keys().copied().collect(),
+            sections: ingresses.into_iter().filter_map(|(at, section)| Some((at, section?))).collect(),
+            destination: Destination::new(backend, None, 1),
             tls_enabled,
         },
         Err((_, why)) => Owner::Unusable(Reason::new(why, "correct its Route's `serviceUnitRef`")),

@@ -1,17 +1,16 @@
 //! Gateways and their listeners.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::addresses::Published;
 use super::fault::Fault;
-use crate::dataplane::listen::BindError;
-use crate::model::address::ListenAddr;
+use super::ports::Ports;
 use crate::model::hostname::NamePattern;
-use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
-use crate::source::ClusterSettings;
-use crate::source::kubernetes::cache::{Key, Object};
+use crate::model::{Declared, Section};
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
+use crate::source::kubernetes::object::{Key, Object};
 use crate::source::kubernetes::objects::{Address, Gateway, GatewayClass, Listener};
 
 pub struct GatewayVerdict {
@@ -32,6 +31,10 @@ pub struct ListenerVerdict {
     /// Its place in the model, if it is served.
     pub ingress: Option<usize>,
     pub attached_routes: usize,
+    /// What its policies set for its routes.
+    pub section: Option<Arc<Section>>,
+    /// Why clients get nothing from it, though it has its port.
+    pub unreachable: Option<Fault>,
 }
 
 impl GatewayVerdict {
@@ -64,10 +67,9 @@ impl ListenerVerdict {
 pub fn lower(
     cluster: &Snapshot,
     classes: &[(Arc<Object<GatewayClass>>, Option<Fault>)],
-    addresses: &[Address],
-    settings: &ClusterSettings,
+    published: &Published,
+    ports: &mut Ports<'_>,
     model: &mut Declared,
-    can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
 ) -> Vec<GatewayVerdict> {
     let class_of = |gateway: &Object<Gateway>| {
         classes.iter().find(|(class, _)| class.name == gateway.body.spec.gateway_class_name)
@@ -75,8 +77,7 @@ pub fn lower(
     let mut gateways: Vec<_> =
         cluster.gateways.values().filter_map(|gateway| Some((gateway, &class_of(gateway)?.1))).collect();
     gateways.sort_by_cached_key(|(gateway, _)| gateway.seniority());
-    let mut ports =
-        Ports { settings, can_listen, model, ingresses: BTreeMap::new(), holders: HashMap::new() };
+    let mut listeners = Listeners { ports, published, model, holders: HashMap::new() };
     let judge = |(object, class_fault): (&Arc<Object<Gateway>>, &Option<Fault>)| {
         let spec = &object.body.spec;
         let refused = match spec
@@ -95,26 +96,27 @@ pub fn lower(
             }
             None => None,
         };
-        let is_foreign = |address: &&Address| !address.value.is_empty() && !addresses.contains(address);
+        let is_foreign =
+            |address: &&Address| !address.value.is_empty() && !published.addresses.contains(address);
         let address_fault = spec.addresses.iter().find(is_foreign).map(|address| {
             ("AddressNotUsable", format!("{} is not an address of this gateway", address.value))
         });
         let serve = refused.is_none() && address_fault.is_none();
-        let listeners = spec.listeners.iter().map(|listener| ports.judge(object, listener, serve)).collect();
+        let listeners =
+            spec.listeners.iter().map(|listener| listeners.judge(object, listener, serve)).collect();
         GatewayVerdict { object: object.clone(), refused, address_fault, listeners }
     };
     gateways.into_iter().map(judge).collect()
 }
 
-struct Ports<'a> {
-    settings: &'a ClusterSettings,
-    can_listen: &'a dyn Fn(ListenAddr) -> Result<(), BindError>,
+struct Listeners<'a, 'b> {
+    ports: &'a mut Ports<'b>,
+    published: &'a Published,
     model: &'a mut Declared,
-    ingresses: BTreeMap<u16, Result<usize, Fault>>,
     holders: HashMap<(u16, NamePattern), Key>,
 }
 
-impl Ports<'_> {
+impl Listeners<'_, '_> {
     fn judge(&mut self, gateway: &Object<Gateway>, spec: &Listener, serve: bool) -> ListenerVerdict {
         let hostname = spec.hostname.as_deref().map_or(Ok(NamePattern::Any), NamePattern::parse);
         let unsupported = match (spec.protocol.as_str(), spec.tls.mode.as_str(), &hostname) {
@@ -144,6 +146,8 @@ impl Ports<'_> {
             conflicted: false,
             ingress: None,
             attached_routes: 0,
+            section: None,
+            unreachable: None,
         };
         if verdict.refused.is_some() || !serve {
             return verdict;
@@ -162,41 +166,34 @@ impl Ports<'_> {
             verdict.conflicted = true;
             return verdict;
         }
-        match self.ingress(spec.port) {
+        match self.ports.ingress(spec.port, self.model) {
             Ok(at) => {
                 self.holders.insert(claim, gateway.key());
                 self.model.ingresses[at]
                     .fences
                     .extend(Some(verdict.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any));
-                verdict.ingress = Some(at);
+                (verdict.ingress, verdict.unreachable) = (Some(at), self.published.lacks(spec.port));
             }
             Err(why) => verdict.refused = Some(why),
         }
         verdict
     }
+}
 
-    fn ingress(&mut self, port: u16) -> Result<usize, Fault> {
-        let open = || {
-            let addr =
-                self.settings.bind.map_or(ListenAddr::Every(port), |ip| ListenAddr::One((ip, port).into()));
-            if self
-                .model
-                .ingresses
-                .iter()
-                .flat_map(|ingress| &ingress.listen)
-                .any(|taken| taken.overlaps(addr))
-            {
-                return Err((
-                    "PortUnavailable",
-                    format!("an ingress from the gateway's files listens on {addr}"),
-                ));
-            }
-            (self.can_listen)(addr).map_err(|error| ("PortUnavailable", error.to_string()))?;
-            let ingress =
-                Ingress::public(ObjectId::unscoped(Kind::GatewayPort, &format!("port-{port}")), vec![addr]);
-            self.model.ingresses.push(Ingress { on_no_match: OnNoMatch::Close, ..ingress });
-            Ok(self.model.ingresses.len() - 1)
-        };
-        self.ingresses.entry(port).or_insert_with(open).clone()
-    }
+/// The listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, so that a fault there
+/// takes no guard away.
+pub fn closest<'a>(
+    gateways: &'a [GatewayVerdict],
+    port: u16,
+    host: &NamePattern,
+) -> Option<(&'a GatewayVerdict, &'a ListenerVerdict)> {
+    let all = || {
+        gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
+    };
+    host.with_wider().find_map(|wider| {
+        let fitting = all().filter(|(_, listener)| {
+            listener.spec.port == port && listener.refused.is_none() && listener.hostname == wider
+        });
+        fitting.min_by_key(|(_, listener)| listener.ingress.is_none())
+    })
 }

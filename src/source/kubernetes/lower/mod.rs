@@ -2,37 +2,38 @@
 //!
 //! All Gateways share the replica's ports: each port becomes one ingress.
 
+mod addresses;
 mod backends;
 mod domains;
 mod fault;
 mod gateways;
+mod ingresses;
+mod listener_settings;
+mod policies;
+mod ports;
 mod routes;
 #[cfg(test)]
 mod tests;
+mod verdicts;
 
-use std::sync::Arc;
-
+pub use self::addresses::Published;
+use self::backends::Backends;
+pub use self::backends::endpoints;
 pub use self::domains::DomainVerdict;
 pub use self::fault::Fault;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict};
+use self::policies::Attachments;
+pub use self::policies::{Policy, PolicyVerdict};
+use self::ports::Ports;
 pub use self::routes::RouteVerdict;
-use super::cache::Object;
+pub use self::verdicts::{Notice, Verdicts};
 use super::cluster::Snapshot;
-use super::names::CONTROLLER;
-use super::objects::{Address, GatewayClass};
+use super::object::Object;
+use super::objects::GatewayClass;
 use crate::dataplane::listen::BindError;
 use crate::model::Declared;
 use crate::model::address::ListenAddr;
 use crate::source::ClusterSettings;
-
-#[derive(Default)]
-pub struct Verdicts {
-    pub classes: Vec<(Arc<Object<GatewayClass>>, Option<Fault>)>,
-    pub gateways: Vec<GatewayVerdict>,
-    pub routes: Vec<RouteVerdict>,
-    pub domains: Vec<DomainVerdict>,
-    pub addresses: Vec<Address>,
-}
 
 /// Adds to `model`, which may hold what files say. `can_listen` says why an address can't be had.
 pub fn lower(
@@ -41,7 +42,10 @@ pub fn lower(
     model: &mut Declared,
     can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
 ) -> Verdicts {
-    let ours = cluster.classes.values().filter(|class| class.body.spec.controller_name == CONTROLLER);
+    let ours = cluster.classes.values().filter(|class| {
+        class.body.spec.controller_name == settings.controller
+            && (settings.classes.is_empty() || settings.classes.contains(&class.name))
+    });
     let fault = |class: &Object<GatewayClass>| {
         class
             .body
@@ -50,43 +54,29 @@ pub fn lower(
             .as_ref()
             .map(|_| ("InvalidParameters", "snigate takes no parameters".to_owned()))
     };
-    let mut verdicts = Verdicts {
-        classes: ours.map(|class| (class.clone(), fault(class))).collect(),
-        addresses: addresses(cluster, settings),
-        ..Verdicts::default()
-    };
-    verdicts.gateways =
-        gateways::lower(cluster, &verdicts.classes, &verdicts.addresses, settings, model, can_listen);
-    let mut backends = backends::Backends::new(cluster);
-    verdicts.routes = routes::lower(cluster, &mut verdicts.gateways, &mut backends, model);
-    verdicts.domains = domains::lower(cluster, &verdicts.gateways, &mut backends, model);
-    model.endpoints.extend(backends.endpoints);
-    verdicts
-}
+    let classes: Vec<_> = ours.map(|class| (class.clone(), fault(class))).collect();
+    let published = Published::new(cluster, settings);
+    let (mut backends, mut ports) = (Backends::new(cluster, settings), Ports::new(settings, can_listen));
 
-/// The flags' addresses, else those that the named Service has outside, else inside, else the bound one.
-fn addresses(cluster: &Snapshot, settings: &ClusterSettings) -> Vec<Address> {
-    const MOST: usize = 16;
-    let mut choices = vec![settings.publish_addresses.clone()];
-    if let Some(service) = settings
-        .publish_service
-        .as_ref()
-        .and_then(|name| cluster.services.get(&(name.namespace().into(), name.name().into())))
-    {
-        let (spec, balancers) = (&service.body.spec, &service.body.status.load_balancer.ingress);
-        choices.push(
-            balancers.iter().filter_map(|ingress| ingress.ip.clone().or(ingress.hostname.clone())).collect(),
-        );
-        choices.push(spec.external_ips.clone());
-        choices.push(spec.cluster_ips.iter().filter(|ip| *ip != "None").cloned().collect());
+    let mut gateways = gateways::lower(cluster, &classes, &published, &mut ports, model);
+    let mut listener_policies = Attachments::new(&cluster.listener_policies, |_| Ok(()));
+    listener_settings::apply(&mut gateways, &mut listener_policies, &ports, &mut backends, model);
+    let mut route_policies = Attachments::new(&cluster.route_policies, |_| Ok(()));
+    let routes = routes::lower(cluster, settings, &mut gateways, &mut route_policies, &mut backends, model);
+    let ingresses = ingresses::lower(cluster, &gateways, &mut ports, &mut backends, model);
+    let (domains, unclaimed_routes) = domains::lower(cluster, settings, &gateways, &mut backends, model);
+    model.endpoints.extend(backends.endpoints);
+    Verdicts {
+        classes,
+        gateways,
+        routes,
+        ingresses,
+        domains,
+        unclaimed_routes,
+        listener_policies: listener_policies.finish(|key| cluster.gateways.contains_key(key)),
+        route_policies: route_policies.finish(|key| cluster.tls_routes.contains_key(key)),
+        backend_policies: backends.policies.finish(|key| cluster.services.contains_key(key)),
+        services: backends.used,
+        published,
     }
-    choices.push(settings.bind.iter().filter(|ip| !ip.is_unspecified()).map(ToString::to_string).collect());
-    choices
-        .iter()
-        .find(|values| !values.is_empty())
-        .into_iter()
-        .flatten()
-        .take(MOST)
-        .map(|value| Address::new(value))
-        .collect()
 }

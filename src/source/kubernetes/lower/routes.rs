@@ -3,22 +3,38 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::backends::Backends;
+use super::backends::{Backends, unresolved};
 use super::fault::Fault;
 use super::gateways::{GatewayVerdict, ListenerVerdict};
+use super::policies::{Attachments, closed_guards};
 use crate::model::hostname::NamePattern;
-use crate::model::{Backend, Declared, Destination, Kind, Match, ObjectId, Route, Rule, Scope};
-use crate::source::kubernetes::cache::Object;
+use crate::model::{
+    Declared, Destination, Guards, Ingress, Kind, Match, ObjectId, Route, Rule, Scope, Section,
+};
+use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::objects::{ParentRef, TlsRoute};
+use crate::source::kubernetes::object::Object;
+use crate::source::kubernetes::objects::{ParentRef, RoutePolicy, TlsRoute};
 
 pub struct RouteVerdict {
     pub object: Arc<Object<TlsRoute>>,
-    /// Only those that are our Gateways, each with why it isn't accepted.
-    pub parents: Vec<(ParentRef, Option<Fault>)>,
+    /// Only those that are our Gateways.
+    pub parents: Vec<ParentVerdict>,
+    /// Those that another installation with our controller's name serves.
+    pub foreign_parents: Vec<ParentRef>,
     pub unresolved: Option<Fault>,
+}
+
+pub struct ParentVerdict {
+    pub reference: ParentRef,
+    pub refused: Option<Fault>,
+    /// Each with its ingress.
+    pub names: Vec<(usize, NamePattern)>,
+    /// Says of each name that goes elsewhere who has it.
+    pub lost: Vec<String>,
 }
 
 /// Two routes can come to one name on a listener. Then the one that wrote the name itself wins, and
@@ -31,7 +47,9 @@ pub fn identity(route: &Object<TlsRoute>) -> ObjectId {
 
 pub fn lower(
     cluster: &Snapshot,
+    settings: &ClusterSettings,
     gateways: &mut [GatewayVerdict],
+    policies: &mut Attachments<RoutePolicy>,
     backends: &mut Backends<'_>,
     model: &mut Declared,
 ) -> Vec<RouteVerdict> {
@@ -39,57 +57,158 @@ pub fn lower(
     objects.sort_by_cached_key(|route| route.seniority());
     let (mut verdicts, mut routes) = (Vec::new(), Vec::new());
     for object in objects {
-        let hostnames: Vec<_> =
-            object.body.spec.hostnames.iter().filter_map(|name| NamePattern::parse(name).ok()).collect();
-        let (mut parents, mut attached) = (Vec::new(), BTreeSet::new());
-        for parent in object
-            .body
-            .spec
-            .parent_refs
-            .iter()
-            .filter(|parent| parent.group == GATEWAY_GROUP && parent.kind == "Gateway")
-        {
-            let wanted = (parent.namespace.as_ref().unwrap_or(&object.namespace), &parent.name);
-            if let Some(at) = gateways
-                .iter()
-                .position(|gateway| (&gateway.object.namespace, &gateway.object.name) == wanted)
-            {
-                let listeners = attach(parent, &object.namespace, &hostnames, &gateways[at], cluster);
-                attached.extend(listeners.iter().flatten().map(|listener| (at, *listener)));
-                parents.push((parent.clone(), listeners.err()));
+        let mut verdict = RouteVerdict {
+            object: object.clone(),
+            parents: Vec::new(),
+            foreign_parents: Vec::new(),
+            unresolved: None,
+        };
+        let names = attach_all(&mut verdict, cluster, settings, gateways, model);
+        if !verdict.parents.is_empty() {
+            let rule = rule(&mut verdict, policies, backends);
+            for ((narrowed, ingress, listener), names) in names {
+                let section = listener
+                    .and_then(|(gateway, listener)| gateways[gateway].listeners[listener].section.as_ref());
+                routes.push((
+                    narrowed,
+                    Route::new(
+                        identity(object),
+                        ingress,
+                        vec![rule.for_names(names, &model.ingresses[ingress], section)],
+                    ),
+                ));
             }
         }
-        let mut names: BTreeMap<(Narrowed, usize), Vec<NamePattern>> = BTreeMap::new();
-        for (gateway, listener) in attached {
-            let listener = &mut gateways[gateway].listeners[listener];
-            listener.attached_routes += 1;
-            let Some(ingress) = listener.ingress else { continue };
-            for (name, narrowed) in hostnames
-                .iter()
-                .filter_map(|name| intersect(name, &listener.hostname))
-                .filter(|(name, _)| listener.owns(name, model))
-            {
-                names.entry((narrowed, ingress)).or_default().push(name);
-            }
-        }
-        let (destinations, unresolved) =
-            if parents.is_empty() { Default::default() } else { destinations(object, backends) };
-        routes.extend(names.into_iter().map(|((narrowed, ingress), names)| {
-            let matches = [Match { names, alpn: Vec::new() }].into();
-            let rule = Rule {
-                number: 0,
-                matches,
-                destinations: destinations.clone(),
-                idle_timeout: model.ingresses[ingress].idle_timeout,
-            };
-            (narrowed, Route { id: identity(object), ingress, rules: vec![rule] })
-        }));
-        verdicts.push(RouteVerdict { object: object.clone(), parents, unresolved });
+        verdicts.push(verdict);
     }
     // The sort is stable, so ties still go to the oldest.
     routes.sort_by_key(|(narrowed, _)| *narrowed);
     model.routes.extend(routes.into_iter().map(|(_, route)| route));
     verdicts
+}
+
+/// A route's names by their ingress, and by their Gateway and listener where that has settings of its own.
+type Names = BTreeMap<(Narrowed, usize, Option<(usize, usize)>), Vec<NamePattern>>;
+
+fn attach_all(
+    verdict: &mut RouteVerdict,
+    cluster: &Snapshot,
+    settings: &ClusterSettings,
+    gateways: &mut [GatewayVerdict],
+    model: &Declared,
+) -> Names {
+    let Object { namespace, body: TlsRoute { spec }, .. } = &*verdict.object;
+    let mut hostnames: Vec<_> =
+        spec.hostnames.iter().filter_map(|name| NamePattern::parse(name).ok()).collect();
+    // Before version 1 a route could have none, and then took its listeners'.
+    hostnames.extend(spec.hostnames.is_empty().then_some(NamePattern::Any));
+    let (mut names, mut attached) = (Names::new(), BTreeSet::new());
+    for reference in
+        spec.parent_refs.iter().filter(|parent| parent.group == GATEWAY_GROUP && parent.kind == "Gateway")
+    {
+        let wanted = (reference.namespace.as_ref().unwrap_or(namespace), &reference.name);
+        let Some(gateway) =
+            gateways.iter().position(|gateway| (&gateway.object.namespace, &gateway.object.name) == wanted)
+        else {
+            let class = cluster.gateways.get(&(wanted.0.clone(), wanted.1.clone())).and_then(|gateway| {
+                cluster.classes.get(&(String::new(), gateway.body.spec.gateway_class_name.clone()))
+            });
+            if class.is_some_and(|class| class.body.spec.controller_name == settings.controller) {
+                verdict.foreign_parents.push(reference.clone());
+            }
+            continue;
+        };
+        let listeners = attach(reference, namespace, &hostnames, &gateways[gateway], cluster);
+        let refused = listeners.as_ref().err().cloned();
+        let mut parent =
+            ParentVerdict { reference: reference.clone(), refused, names: Vec::new(), lost: Vec::new() };
+        let mut fenced = Vec::new();
+        for at in listeners.into_iter().flatten() {
+            let (listener, is_new) = (&mut gateways[gateway].listeners[at], attached.insert((gateway, at)));
+            listener.attached_routes += usize::from(is_new);
+            let Some(ingress) = listener.ingress else { continue };
+            for (name, narrowed) in hostnames.iter().filter_map(|name| intersect(name, &listener.hostname)) {
+                if !listener.owns(&name, model) {
+                    fenced.push((ingress, name));
+                    continue;
+                }
+                if is_new {
+                    let key = (narrowed, ingress, listener.section.as_ref().map(|_| (gateway, at)));
+                    names.entry(key).or_default().push(name.clone());
+                }
+                parent.names.push((ingress, name));
+            }
+        }
+        if parent.names.is_empty() && fenced.is_empty() {
+            parent.refused.get_or_insert((
+                "NotAllowedByListeners",
+                "its listeners are not served; see the Gateway's status".to_owned(),
+            ));
+        }
+        fenced.retain(|name| !parent.names.contains(name));
+        parent
+            .lost
+            .extend(fenced.iter().map(|(_, name)| format!("{name} belongs to a more specific listener")));
+        verdict.parents.push(parent);
+    }
+    names
+}
+
+/// A route's rule, before it has its names and its listener.
+pub struct Template {
+    pub destinations: Vec<Destination>,
+    pub guards: Option<Arc<Guards>>,
+    pub idle_timeout: Option<Duration>,
+    pub http: Vec<Destination>,
+}
+
+impl Template {
+    pub fn for_names(
+        &self,
+        names: Vec<NamePattern>,
+        ingress: &Ingress,
+        section: Option<&Arc<Section>>,
+    ) -> Rule {
+        let rule = Rule::new(
+            [Match { names, alpn: Vec::new() }].into(),
+            self.destinations.clone(),
+            ingress.idle_timeout,
+        );
+        let rule = Rule { guards: self.guards.clone(), http: self.http.clone(), ..rule }.within(section);
+        Rule { idle_timeout: self.idle_timeout.unwrap_or(rule.idle_timeout), ..rule }
+    }
+}
+
+fn rule(
+    verdict: &mut RouteVerdict,
+    policies: &mut Attachments<RoutePolicy>,
+    backends: &mut Backends<'_>,
+) -> Template {
+    let route = &*verdict.object;
+    let destinations;
+    (destinations, verdict.unresolved) = self::destinations(route, backends);
+    let sections: Vec<_> =
+        route.body.spec.rules.first().and_then(|rule| rule.name.as_deref()).into_iter().collect();
+    let mut effect = policies.effect(route, sections.first().copied(), &sections);
+    let mut template = Template { destinations, guards: None, idle_timeout: None, http: Vec::new() };
+    if let Some(written) = policies.read(&mut effect).and_then(|mut file| file.routes.pop()?.rules.pop()) {
+        (template.guards, template.idle_timeout) = (written.guards, written.idle_timeout);
+        let http_port = written.http_port.map(|port| port.value);
+        // It is a port of the Pods, which a ReferenceGrant for their Service doesn't cover.
+        if template.destinations.iter().any(|to| to.backend.id.scope().namespace() != route.namespace) {
+            policies.note(&effect, "httpPort", "a backend is in another namespace");
+        } else if http_port.is_some() {
+            template.http =
+                template.destinations.iter().map(|to| Destination { http_port, ..to.clone() }).collect();
+        }
+    }
+    if let Some(why) = effect.closed {
+        template.guards = Some(closed_guards().into());
+        for parent in &mut verdict.parents {
+            parent.refused.get_or_insert(("UnsupportedValue", why.clone()));
+        }
+    }
+    template
 }
 
 /// The listeners that take the route, or the furthest that it got.
@@ -136,19 +255,14 @@ fn intersect(route: &NamePattern, listener: &NamePattern) -> Option<(NamePattern
     is_within(listener, route).then(|| (listener.clone(), Some(Reverse(route.to_string().len()))))
 }
 
-/// A broken backend becomes one without endpoints, which keeps its share and refuses it.
 fn destinations(route: &Object<TlsRoute>, backends: &mut Backends<'_>) -> (Vec<Destination>, Option<Fault>) {
     let (mut destinations, mut first_fault) = (Vec::new(), None);
     for reference in route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs) {
         let backend = backends.resolve(reference, &route.namespace).unwrap_or_else(|fault| {
             first_fault.get_or_insert(fault);
-            Arc::new(Backend::new(ObjectId::new(
-                Kind::Service,
-                Scope::of_namespace(&route.namespace),
-                &format!("{} (unresolved)", reference.name),
-            )))
+            unresolved(&route.namespace, &reference.name)
         });
-        destinations.push(Destination { backend, port: None, weight: reference.weight.unwrap_or(1) });
+        destinations.push(Destination::new(backend, None, reference.weight.unwrap_or(1)));
     }
     destinations.retain(|destination| destination.weight > 0);
     (destinations, first_fault)

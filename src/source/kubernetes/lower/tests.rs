@@ -8,11 +8,11 @@ use super::{Fault, Verdicts, lower};
 use crate::dataplane::listen::BindError;
 use crate::model::address::{HostPort, ListenAddr};
 use crate::model::{Declared, Owner};
-use crate::source::ClusterSettings;
-use crate::source::kubernetes::cache::{Object, Objects};
 use crate::source::kubernetes::cluster::Snapshot;
-use crate::source::kubernetes::names::{CONTROLLER, GATEWAY_GROUP};
+use crate::source::kubernetes::names::GATEWAY_GROUP;
+use crate::source::kubernetes::object::{Object, Objects};
 use crate::source::kubernetes::objects::Kind;
+use crate::source::{ClusterSettings, DEFAULT_CONTROLLER as CONTROLLER};
 
 /// Another program listens here.
 const TAKEN_PORT: u16 = 445;
@@ -105,7 +105,7 @@ fn a_listener_admits_routes_by_namespace_and_kind() {
             let (model, verdicts) = lowered(&[gateway, tls_route(name, "shop.test")]);
             let expected = if is_admitted { (OK, 1) } else { ("NotAllowedByListeners", 0) };
             assert_eq!(
-                (reason(&verdicts.routes[0].parents[0].1), model.routes.len()),
+                (reason(&verdicts.routes[0].parents[0].refused), model.routes.len()),
                 expected,
                 "{name} {allowed}"
             );
@@ -139,7 +139,7 @@ fn a_route_attaches_by_section_port_and_hostname() {
         let mut route = tls_route("apps/shop", hostname);
         merge(&mut route["spec"]["parentRefs"][0], fields.clone());
         let (model, verdicts) = lowered(&[gateway.clone(), route]);
-        let verdict = verdicts.routes[0].parents.first().map(|(_, fault)| reason(fault));
+        let verdict = verdicts.routes[0].parents.first().map(|parent| reason(&parent.refused));
         assert_eq!(verdict, expected, "{fields} {hostname}");
         assert_eq!(served_names(&model), names, "{fields} {hostname}");
     }
@@ -346,20 +346,26 @@ fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
         namespaces: of_kind(&all),
         routes: of_kind(&all),
         domains: of_kind(&all),
+        ..Snapshot::default()
     };
     let can_listen = |addr: ListenAddr| match addr.port() {
         TAKEN_PORT => Err(BindError { addr, cause: io::ErrorKind::AddrInUse.into() }),
         _ => Ok(()),
     };
     let mut model = Declared::default();
-    let verdicts = lower(&cluster, &ClusterSettings::default(), &mut model, &can_listen);
+    let verdicts = lower(
+        &cluster,
+        &ClusterSettings { controller: CONTROLLER.to_owned(), ..ClusterSettings::default() },
+        &mut model,
+        &can_listen,
+    );
     (model, verdicts)
 }
 
 fn of_kind<K: Kind>(all: &[Value]) -> Objects<K> {
     all.iter()
         .filter(|object| object["kind"] == K::KIND)
-        .map(|object| Object::read(serde_json::from_value(object.clone()).unwrap()))
+        .map(|object| Object::read(serde_json::from_value(object.clone()).unwrap(), K::VERSIONS[0]))
         .map(|object| (object.key(), object))
         .collect()
 }

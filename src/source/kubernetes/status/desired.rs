@@ -4,19 +4,28 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::domain::{Condition, Phase, Report, Status, TlsStatus};
-use crate::source::kubernetes::cache::Object;
+use crate::source::ClusterSettings;
 use crate::source::kubernetes::crds;
 use crate::source::kubernetes::crds::{Domain, DomainStatus};
-use crate::source::kubernetes::lower::{DomainVerdict, Fault, GatewayVerdict, ListenerVerdict, RouteVerdict};
-use crate::source::kubernetes::names::{CONTROLLER, GATEWAY_GROUP};
-use crate::source::kubernetes::objects::{Address, Gateway, GatewayClass, Kind, TlsRoute};
+use crate::source::kubernetes::lower::{
+    DomainVerdict, Fault, GatewayVerdict, ListenerVerdict, Policy, PolicyVerdict, Published, RouteVerdict,
+};
+use crate::source::kubernetes::names::GATEWAY_GROUP;
+use crate::source::kubernetes::object::Object;
+use crate::source::kubernetes::objects::{Gateway, GatewayClass, Ingress, Kind, TargetRef, TlsRoute};
+
+/// In the order of their names, as Gateway API asks.
+const FEATURES: [&str; 3] = ["Gateway", "ReferenceGrant", "TLSRoute"];
 
 pub fn class(object: &Object<GatewayClass>, fault: &Option<Fault>) -> Option<Value> {
     let conditions = merged(object, &object.status, vec![condition("Accepted", fault)]);
-    changed(&object.status, json!({"conditions": conditions}))
+    changed(
+        &object.status,
+        json!({"conditions": conditions, "supportedFeatures": FEATURES.map(|name| json!({"name": name}))}),
+    )
 }
 
-pub fn gateway(object: &Object<Gateway>, verdict: &GatewayVerdict, addresses: &[Address]) -> Option<Value> {
+pub fn gateway(object: &Object<Gateway>, verdict: &GatewayVerdict, published: &Published) -> Option<Value> {
     let bad: Vec<_> = verdict
         .listeners
         .iter()
@@ -34,9 +43,20 @@ pub fn gateway(object: &Object<Gateway>, verdict: &GatewayVerdict, addresses: &[
         _ => condition("Accepted", &refused),
     };
     let unprogrammed = refused.map(|(_, message)| ("Invalid", message)).or(verdict.address_fault.clone());
+    let unprogrammed = unprogrammed.or(published.pending.clone());
+    let served = verdict.listeners.iter().filter(|listener| listener.ingress.is_some());
+    let unreachable = served
+        .map(|listener| listener.unreachable.clone())
+        .collect::<Option<Vec<_>>>()
+        .and_then(|mut all| all.pop());
     let listeners: Vec<_> = verdict.listeners.iter().map(|verdict| listener(object, verdict)).collect();
-    let addresses = Some(addresses).filter(|addresses| !addresses.is_empty() && unprogrammed.is_none());
-    let conditions = merged(object, &object.status, vec![accepted, condition("Programmed", &unprogrammed)]);
+    let addresses =
+        Some(&published.addresses).filter(|addresses| !addresses.is_empty() && unprogrammed.is_none());
+    let conditions = merged(
+        object,
+        &object.status,
+        vec![accepted, condition("Programmed", &unprogrammed.or(unreachable))],
+    );
     changed(&object.status, json!({"conditions": conditions, "listeners": listeners, "addresses": addresses}))
 }
 
@@ -49,7 +69,10 @@ fn listener(gateway: &Object<Gateway>, verdict: &ListenerVerdict) -> Value {
     let conflict = if verdict.conflicted { ("HostnameConflict", why) } else { ("NoConflicts", "") };
     let conditions = vec![
         condition("Accepted", &verdict.refused),
-        condition("Programmed", &verdict.ingress.is_none().then(|| ("Invalid", why.to_owned()))),
+        condition(
+            "Programmed",
+            &verdict.ingress.is_none().then(|| ("Invalid", why.to_owned())).or(verdict.unreachable.clone()),
+        ),
         condition(
             "ResolvedRefs",
             &verdict
@@ -66,34 +89,92 @@ fn listener(gateway: &Object<Gateway>, verdict: &ListenerVerdict) -> Value {
     })
 }
 
-/// Other controllers' entries stay as they are and where they are.
-pub fn route(object: &Object<TlsRoute>, verdict: &RouteVerdict) -> Option<Value> {
-    let before = list(&object.status["parents"]);
-    let is_ours = |entry: &Value| entry["controllerName"] == CONTROLLER;
-    let mut ours: Vec<Value> = Vec::new();
-    for (parent, fault) in &verdict.parents {
-        let parent = json!(parent);
-        let old =
-            before.iter().find(|entry| is_ours(entry) && entry["parentRef"] == parent).unwrap_or_default();
-        let conditions = merged(
-            object,
-            old,
-            vec![condition("Accepted", fault), condition("ResolvedRefs", &verdict.unresolved)],
-        );
-        ours.push(json!({"parentRef": parent, "controllerName": CONTROLLER, "conditions": conditions}));
-    }
-    let keep = |old: &Value| match ours.iter().position(|new| new["parentRef"] == old["parentRef"]) {
-        _ if !is_ours(old) => Some(old.clone()),
-        at => Some(ours.remove(at?)),
+pub fn route(object: &Object<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Option<Value> {
+    let entries = verdict.parents.iter().map(|parent| {
+        let accepted = noted(condition("Accepted", &parent.refused), &parent.lost);
+        (json!(parent.reference), vec![accepted, condition("ResolvedRefs", &verdict.unresolved)])
+    });
+    let is_foreign =
+        |old: &Value| verdict.foreign_parents.iter().any(|parent| json!(parent) == old["parentRef"]);
+    with_entries(object, ["parents", "parentRef"], controller, entries, is_foreign)
+}
+
+/// Each target stands as its own ancestor.
+pub fn policy<K: Policy>(
+    object: &Object<K>,
+    verdict: &PolicyVerdict<K>,
+    settings: &ClusterSettings,
+) -> Option<Value> {
+    let reference = |TargetRef { group, kind, name, section_name }: &TargetRef| {
+        let whole = json!({"group": group, "kind": kind, "namespace": object.namespace, "name": name});
+        changed(&whole, json!({"sectionName": section_name})).unwrap_or(whole)
     };
-    let mut parents: Vec<Value> = before.iter().filter_map(keep).collect();
-    parents.append(&mut ours);
-    (parents != before).then(|| json!({"parents": parents}))
+    let targets = || object.body.spec().target_refs.iter().map(reference);
+    let entries = targets().zip(&verdict.targets).filter_map(|(target, result)| {
+        Some((target, vec![noted(condition("Accepted", &result.clone()?.err()), &verdict.notes)]))
+    });
+    // An installation of another class may serve the target, under our controller's name.
+    let is_foreign = |old: &Value| {
+        !settings.classes.is_empty()
+            && old["conditions"][0]["reason"] != "TargetNotFound"
+            && targets().any(|target| target == old["ancestorRef"])
+    };
+    with_entries(object, ["ancestors", "ancestorRef"], &settings.controller, entries, is_foreign)
+}
+
+/// A status that is a list of entries, one for each reference and controller. Others' stay as and where they are.
+fn with_entries<K>(
+    object: &Object<K>,
+    [list_key, reference_key]: [&str; 2],
+    controller: &str,
+    entries: impl Iterator<Item = (Value, Vec<Condition>)>,
+    is_foreign: impl Fn(&Value) -> bool,
+) -> Option<Value> {
+    let before = list(&object.status[list_key]);
+    let mut all = before.to_vec();
+    let mut current = Vec::new();
+    for (reference, conditions) in entries {
+        let at =
+            all.iter().position(|old| old["controllerName"] == controller && old[reference_key] == reference);
+        let conditions = merged(object, at.map_or(&Value::Null, |at| &all[at]), conditions);
+        let entry = json!({reference_key: reference, "controllerName": controller, "conditions": conditions});
+        match at {
+            Some(at) => all[at] = entry,
+            None => all.push(entry),
+        }
+        current.push(reference);
+    }
+    all.retain(|entry| {
+        entry["controllerName"] != controller || current.contains(&entry[reference_key]) || is_foreign(entry)
+    });
+    (all != before).then(|| json!({list_key: all}))
+}
+
+pub fn ingress(object: &Object<Ingress>, is_served: bool, published: &Published) -> Option<Value> {
+    let addresses = published.addresses.iter().filter(|_| published.pending.is_none());
+    let entries: Vec<_> = addresses
+        .map(|address| json!({if address.r#type == "Hostname" { "hostname" } else { "ip" }: address.value}))
+        .collect();
+    let has_ours = list(&object.status["loadBalancer"]["ingress"]) == entries;
+    match (is_served, has_ours) {
+        (true, false) => Some(json!({"loadBalancer": {"ingress": entries}})),
+        (false, true) if !entries.is_empty() => Some(json!({"loadBalancer": {"ingress": null}})),
+        _ => None,
+    }
+}
+
+/// A Route is served through its Domain, so `claim` is that one's condition. `None` means that it has no Domain.
+pub fn workload_route(object: &Object<crds::Route>, claim: Option<&Condition>) -> Option<Value> {
+    let accepted = match claim {
+        Some(claim) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
+        None => condition("Accepted", &Some(("NoDomain", "no Domain names it in its routeRef".to_owned()))),
+    };
+    changed(&object.status, json!({"conditions": merged(object, &object.status, vec![accepted])}))
 }
 
 /// The Domain's owners with its Route among them, so that deleting that deletes the Domain.
 pub fn owners(object: &Object<Domain>, verdict: &DomainVerdict) -> Option<Value> {
-    let route_kinds = [crds::Route::resource(), TlsRoute::resource()];
+    let route_kinds = [(crds::Route::GROUP, crds::Route::KIND), (TlsRoute::GROUP, TlsRoute::KIND)];
     let mut owners = object.owners.clone();
     // One to a Route of the right name that is gone stays: that is the cascade under way.
     owners.retain(|owner| {
@@ -101,7 +182,7 @@ pub fn owners(object: &Object<Domain>, verdict: &DomainVerdict) -> Option<Value>
             || owner.name == object.body.spec.contract.route_ref.name
             || !route_kinds
                 .iter()
-                .any(|kind| kind.kind == owner.kind && kind.api_version == owner.api_version)
+                .any(|(group, kind)| *kind == owner.kind && owner.api_version.starts_with(group))
     });
     if verdict.outlives_tls_route {
         owners.retain(|owner| owner.kind != TlsRoute::KIND);
@@ -148,6 +229,14 @@ pub fn domain(object: &Object<Domain>, verdict: &DomainVerdict, report: Option<&
 fn condition(kind: &str, fault: &Option<Fault>) -> Condition {
     let (reason, message) = fault.as_ref().map_or((kind, ""), |(reason, message)| (reason, message));
     Condition::new(kind, fault.is_none(), reason, message, Timestamp::now())
+}
+
+/// A true condition can still have something to say.
+fn noted(mut condition: Condition, notes: &[String]) -> Condition {
+    if condition.message.is_empty() {
+        condition.message = notes.join("; ");
+    }
+    condition
 }
 
 /// Gives conditions the object's generation, and their earlier times.

@@ -1,6 +1,7 @@
 //! Writes the status that objects should have, where it differs, while this replica holds the Lease.
 
 mod desired;
+mod events;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,16 +13,20 @@ use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::cache::{Cache, Object};
+use self::events::Events;
+use super::cache::Cache;
 use super::link::Link;
-use super::lower::Verdicts;
+use super::lower::{Notice, Policy, PolicyVerdict, Verdicts};
+use super::object::Object;
 use super::objects::Kind;
-use crate::domain::Domains;
+use crate::domain::{Domains, Phase, Report};
 use crate::model::text::with_causes;
 use crate::telemetry::log::throttled;
 
 const GATHERING: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(5);
+/// For Events, which expire.
+const REFRESH: Duration = Duration::from_secs(600);
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const WRITES_AT_ONCE: usize = 8;
 /// A pass stops here and starts again from the top, so that a flood of routes holds up nothing else.
@@ -37,6 +42,8 @@ struct Write {
 
 enum Change {
     Status(Value),
+    /// For a built-in kind, which would lose its annotations and labels if its status were replaced.
+    StatusPatch(Value),
     Owners(Value),
 }
 
@@ -44,6 +51,7 @@ pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts
     let (mut objects, mut reports) = (link.cluster.changes.any.subscribe(), domains.changes());
     // The version of each object that was written to. Until the cache has a newer one, it is left alone.
     let mut written: HashMap<String, Value> = HashMap::new();
+    let mut events = Events::default();
     loop {
         let current = verdicts.borrow_and_update().clone();
         objects.mark_unchanged();
@@ -60,11 +68,13 @@ pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts
             .await;
         let failed = results.iter().any(Option::is_none);
         written.extend(results.into_iter().flatten());
+        let has_more = link.lease.is_held() && events.send(&link, notices(&current, &domains)).await;
         tokio::select! {
             _ = verdicts.changed() => {}
             _ = objects.changed() => {}
             _ = reports.changed() => {}
-            () = tokio::time::sleep(RETRY), if failed => {}
+            () = tokio::time::sleep(REFRESH) => {}
+            () = tokio::time::sleep(RETRY), if failed || has_more => {}
         }
         tokio::time::sleep(GATHERING).await;
     }
@@ -77,7 +87,7 @@ fn plan(link: &Link, verdicts: &Verdicts, domains: &Domains) -> Vec<Write> {
     }
     for verdict in &verdicts.gateways {
         writes.extend(write(&cluster.gateways, &verdict.object, |now| {
-            desired::gateway(now, verdict, &verdicts.addresses).map(Change::Status)
+            desired::gateway(now, verdict, &verdicts.published).map(Change::Status)
         }));
     }
     let reports = domains.reports();
@@ -93,12 +103,66 @@ fn plan(link: &Link, verdicts: &Verdicts, domains: &Domains) -> Vec<Write> {
                 .or_else(|| desired::owners(now, verdict).map(Change::Owners))
         }));
     }
+    writes.extend(of_policies(link, &cluster.listener_policies, &verdicts.listener_policies));
+    writes.extend(of_policies(link, &cluster.route_policies, &verdicts.route_policies));
+    writes.extend(of_policies(link, &cluster.backend_policies, &verdicts.backend_policies));
+    for verdict in &verdicts.ingresses {
+        writes.extend(write(&cluster.ingresses, &verdict.object, |now| {
+            desired::ingress(now, !verdict.names.is_empty(), &verdicts.published).map(Change::StatusPatch)
+        }));
+    }
     for verdict in &verdicts.routes {
         writes.extend(write(&cluster.tls_routes, &verdict.object, |now| {
-            desired::route(now, verdict).map(Change::Status)
+            desired::route(now, verdict, &link.settings.controller).map(Change::Status)
+        }));
+    }
+    // These come last, so that RBAC without the right to them holds up no other status.
+    writes.extend(of_routes(link, verdicts, &reports));
+    writes
+}
+
+fn of_routes(link: &Link, verdicts: &Verdicts, reports: &HashMap<(&str, &str), &Report>) -> Vec<Write> {
+    let (cluster, mut writes) = (&link.cluster, Vec::new());
+    let mut claims = HashMap::new();
+    for verdict in &verdicts.domains {
+        let report = reports.get(&(verdict.object.namespace.as_str(), verdict.object.name.as_str()));
+        let claim = report
+            .and_then(|report| report.status.conditions.iter().find(|it| it.r#type == "DomainClaimReady"));
+        // Of several Domains that name one Route, one that has its host speaks for it.
+        if let Some((route, claim)) = verdict.route.as_ref().zip(claim) {
+            let known = claims.entry(&route.uid).or_insert((route, Some(claim)));
+            known.1 = Some(claim).filter(|_| claim.status == "True").or(known.1);
+        }
+    }
+    for (route, claim) in
+        claims.into_values().chain(verdicts.unclaimed_routes.iter().map(|route| (route, None)))
+    {
+        writes.extend(write(&cluster.routes, route, |now| {
+            desired::workload_route(now, claim).map(Change::Status)
         }));
     }
     writes
+}
+
+fn of_policies<K: Policy>(link: &Link, cache: &Cache<K>, verdicts: &[PolicyVerdict<K>]) -> Vec<Write> {
+    let of = |verdict: &PolicyVerdict<K>| {
+        write(cache, &verdict.object, |now| desired::policy(now, verdict, &link.settings).map(Change::Status))
+    };
+    verdicts.iter().filter_map(of).collect()
+}
+
+fn notices(verdicts: &Verdicts, domains: &Domains) -> Vec<Notice> {
+    let reports = domains.reports();
+    let failed = reports.iter().filter(|report| report.status.phase == Phase::Failed);
+    let failed: HashMap<_, _> = failed
+        .map(|report| ((report.metadata.namespace(), report.metadata.name()), &report.status.message))
+        .collect();
+    let of_domains = verdicts.domains.iter().filter_map(|verdict| {
+        let Object { namespace, name, .. } = &*verdict.object;
+        let why = verdict.invalid.as_ref().or(failed.get(&(namespace.as_str(), name.as_str())).copied())?;
+        Some(Notice::new(&verdict.object, ("Failed", why.clone())))
+    });
+    verdicts.notices().into_iter().chain(of_domains).collect()
 }
 
 /// A verdict on an object that has changed since says nothing of it; a new one is on its way.
@@ -113,7 +177,7 @@ fn write<K: Kind>(
     let change = change(&now)?;
     let metadata =
         json!({"name": now.name, "namespace": now.namespace, "resourceVersion": now.resource_version});
-    Some(Write { resource: K::resource(), uid: now.uid.clone(), metadata, change })
+    Some(Write { resource: K::resource(now.version), uid: now.uid.clone(), metadata, change })
 }
 
 /// Gives what was written to, unless it has to be tried again.
@@ -137,6 +201,10 @@ async fn send(link: &Link, Write { resource, uid, mut metadata, change }: Write)
                     &serde_json::from_value(object).map_err(kube::Error::SerdeError)?,
                 )
                 .await
+            }
+            Change::StatusPatch(status) => {
+                let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
+                api.patch_status(&name, &PatchParams::default(), &patch).await
             }
             Change::Owners(owners) => {
                 metadata["ownerReferences"] = owners;

@@ -2,7 +2,7 @@
 
 use mio::Token;
 
-const KIND_BITS: u32 = 2;
+const KIND_BITS: u32 = 3;
 /// Sixteen million connections for each worker.
 const SLOT_BITS: u32 = 24;
 
@@ -28,6 +28,10 @@ pub enum EventTarget {
     Backend(SocketKey),
     Listener(usize),
     Mailbox,
+    /// A UDP socket that clients send to.
+    Port(usize),
+    /// A QUIC session's socket to its backend.
+    Upstream(SocketKey),
 }
 
 impl From<EventTarget> for Token {
@@ -37,6 +41,8 @@ impl From<EventTarget> for Token {
             EventTarget::Backend(key) => (1, key),
             EventTarget::Listener(slot) => (2, SocketKey::new(0, slot)),
             EventTarget::Mailbox => (3, SocketKey::new(0, 0)),
+            EventTarget::Port(slot) => (4, SocketKey::new(0, slot)),
+            EventTarget::Upstream(key) => (5, key),
         };
         Self(((serial as usize) << SLOT_BITS | slot) << KIND_BITS | kind)
     }
@@ -52,6 +58,8 @@ impl From<Token> for EventTarget {
             0 => Self::Client(key),
             1 => Self::Backend(key),
             2 => Self::Listener(key.slot),
+            4 => Self::Port(key.slot),
+            5 => Self::Upstream(key),
             _ => Self::Mailbox,
         }
     }
@@ -65,7 +73,9 @@ mod tests {
     #[test]
     fn targets_survive_packing() {
         let last = SocketKey::new(u32::MAX, (1 << SLOT_BITS) - 1);
-        for target in [Client(SocketKey::new(0, 0)), Backend(last), Listener(7), Mailbox] {
+        for target in
+            [Client(SocketKey::new(0, 0)), Backend(last), Listener(7), Mailbox, Port(3), Upstream(last)]
+        {
             assert_eq!(EventTarget::from(Token::from(target)), target);
         }
     }

@@ -1,0 +1,146 @@
+//! `snigate connections`
+
+use std::os::unix::net::UnixStream;
+
+use serde_json::{Value, json};
+
+use super::admin_client::{AdminFlag, AskError, PATIENCE, exchange, retry};
+use super::failure::{Failure, print};
+use super::flags::ControlFlag;
+use super::table::{SHOWN_ROWS, list, table, time};
+use crate::admin::MAX_PAGE_SIZE;
+use crate::dataplane::EndpointFilter;
+use crate::model::hostname::NamePattern;
+use crate::model::network::parse_network;
+
+/// The filters read no environment variables, so that only the command line decides what `--cut` resets.
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("filter").multiple(true))]
+pub struct ConnectionsFlags {
+    /// Only those from this address or network
+    #[arg(long, group = "filter", value_name = "CIDR", value_parser = as_typed(parse_network))]
+    client: Option<String>,
+
+    /// Only those of this route, by the name that `snigate status` shows
+    #[arg(long, group = "filter", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    route: Option<String>,
+
+    /// Only those for this name or wildcard
+    #[arg(long, group = "filter", value_name = "HOST", value_parser = as_typed(NamePattern::parse))]
+    sni: Option<String>,
+
+    /// Only those to this endpoint
+    #[arg(long, group = "filter", value_name = "IP[:PORT]", value_parser = as_typed(str::parse::<EndpointFilter>))]
+    endpoint: Option<String>,
+
+    /// Count them by client, the busiest first
+    #[arg(long)]
+    top: bool,
+
+    /// Reset them, through the control socket; it wants at least one filter
+    #[arg(long, requires = "filter", conflicts_with = "top")]
+    cut: bool,
+
+    /// Print JSON, with every row
+    #[arg(long, env = "SNIGATE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    admin: AdminFlag,
+
+    #[command(flatten)]
+    control: ControlFlag,
+}
+
+/// The gateway parses the text again. A mistake is found here, where it is one of usage.
+fn as_typed<T, E>(parse: fn(&str) -> Result<T, E>) -> impl Fn(&str) -> Result<String, E> + Clone {
+    move |text| parse(text).map(|_| text.to_owned())
+}
+
+pub fn run(flags: ConnectionsFlags) -> Result<(), Failure> {
+    let filters = [
+        ("client", &flags.client),
+        ("route", &flags.route),
+        ("sni", &flags.sni),
+        ("endpoint", &flags.endpoint),
+    ];
+    let query: Vec<_> = filters.into_iter().filter_map(|(key, value)| Some((key, value.clone()?))).collect();
+    let answer = if flags.cut { cut(&flags, &query)? } else { fetch(&flags, &query)? };
+    print(match (flags.json, flags.cut, flags.top) {
+        (true, ..) => format!("{answer:#}\n"),
+        (_, true, _) => format!("connections cut: {}\n", answer["cut"]),
+        (.., true) => by_client(&answer),
+        _ => one_by_one(answer),
+    });
+    Ok(())
+}
+
+/// A screenful, or for `--json` every page.
+fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Failure> {
+    let page = |after: &Value| {
+        let mut query = filters.to_vec();
+        query.push(("limit", if flags.json { MAX_PAGE_SIZE } else { SHOWN_ROWS }.to_string()));
+        query.extend(flags.top.then(|| ("top", "true".to_owned())));
+        query.extend(after.as_u64().map(|after| ("after", after.to_string())));
+        let page: Value = flags.admin.get("/connections", &query)?;
+        let rows =
+            page.get(if flags.top { "clients" } else { "connections" }).map(|rows| list(rows).to_vec());
+        // The first release passes over filters, and its rows have no `protocol`.
+        let is_filtered = |rows: &Vec<Value>| {
+            flags.top || filters.is_empty() || rows.iter().all(|row| row.get("protocol").is_some())
+        };
+        let rows =
+            rows.filter(is_filtered).ok_or_else(|| flags.admin.failure("/connections", AskError::Foreign))?;
+        Ok::<_, Failure>((rows, page))
+    };
+    let (mut rows, mut answer) = page(&Value::Null)?;
+    while flags.json && answer["next"].is_u64() {
+        let (more, later) = page(&answer["next"])?;
+        rows.extend(more);
+        answer["next"] = later["next"].clone();
+    }
+    answer[if flags.top { "clients" } else { "connections" }] = json!(rows);
+    Ok(answer)
+}
+
+fn cut(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Failure> {
+    let help = "give the path that the gateway has as `--control`, and run this as its user or as root";
+    let path = flags.control.path().ok_or_else(|| Failure::new("`--cut` needs the control socket", help))?;
+    let ask = |_| {
+        let stream = UnixStream::connect(&path)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        exchange(stream, "POST", "localhost", "/cut", filters)
+    };
+    retry(PATIENCE, AskError::is_for_now, ask)
+        .map_err(|error| Failure::new(format!("can't cut through {path:?}: {error}"), help))
+}
+
+fn by_client(answer: &Value) -> String {
+    let rows = table(
+        &[("CLIENT", "/client"), ("OPEN", "/connections")],
+        list(&answer["clients"]),
+        answer["clientCount"].as_u64(),
+    );
+    format!("open connections: {}; clients: {}\n{rows}", answer["total"], answer["clientCount"])
+}
+
+fn one_by_one(mut answer: Value) -> String {
+    for row in answer["connections"].as_array_mut().into_iter().flatten().filter(|row| row.is_object()) {
+        row["time"] = time(&row["time"]).into();
+    }
+    let columns = [
+        ("SINCE", "/time"),
+        ("CLIENT", "/client"),
+        ("PROTOCOL", "/protocol"),
+        ("NAME", "/sni"),
+        ("ROUTE", "/route"),
+        ("ENDPOINT", "/endpoint"),
+        ("BYTES IN", "/bytesIn"),
+        ("BYTES OUT", "/bytesOut"),
+    ];
+    format!(
+        "open connections: {}\n{}",
+        answer["total"],
+        table(&columns, list(&answer["connections"]), answer["total"].as_u64())
+    )
+}

@@ -1,0 +1,149 @@
+//! `snigate diff`
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use super::admin_client::{AdminFlag, AskError};
+use super::failure::{Failure, print, report};
+use super::flags::RunFlags;
+use super::table::aligned;
+use crate::admin::ServedConfig;
+use crate::controller::{History, Ledger, LoadFlags, Resolved, Settings, resolve};
+use crate::domain::store::Record;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::hostname::Hostname;
+use crate::model::text::Shown;
+use crate::route::{Diff, Loaded, Outline, Summary};
+use crate::source::files::{OnError, Reader};
+
+#[derive(clap::Args)]
+pub struct DiffFlags {
+    /// Compare with these files [default: what the gateway at --admin serves]
+    #[arg(long, env = "SNIGATE_AGAINST", value_name = "PATH")]
+    against: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long, env = "SNIGATE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    run: RunFlags,
+}
+
+/// What the files are compared with, and what they are loaded under.
+struct Baseline {
+    name: String,
+    outline: Outline,
+    settings: Settings,
+    record: Record,
+    history: History,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    against: &'a str,
+    changed: bool,
+    #[serde(flatten)]
+    diff: &'a Diff<'a>,
+}
+
+pub fn run(DiffFlags { against, json, run: mut flags }: DiffFlags) -> Result<(), Failure> {
+    let path = flags.config.take().unwrap_or("config".into());
+    let before = match against {
+        Some(against) => of_files(&against, &flags)?,
+        None => of_gateway(flags)?,
+    };
+    let resolved = load(&path, &before.settings, &before.record, &before.history)?;
+    report(&resolved.diagnostics);
+    let after = outline(&resolved);
+    let diff = Diff::new(&before.outline, &after);
+    if json {
+        let report = Report { against: &before.name, changed: !diff.is_empty(), diff: &diff };
+        print(serde_json::to_string_pretty(&report).map_err(Failure::system("write JSON"))? + "\n");
+    } else if let Some(summary) = Summary::of(&diff) {
+        let headings = ["CHANGE", "WHAT", "BEFORE", "AFTER"].map(str::to_owned);
+        let rows: Vec<_> = [headings].into_iter().chain(diff.rows()).map(Vec::from).collect();
+        print(format_args!("against {}: {}\n{}", Shown(&before.name), summary.tally(), aligned(&rows)));
+    } else {
+        print(format_args!("against {}: no change\n", Shown(&before.name)));
+    }
+    Ok(())
+}
+
+fn of_files(path: &Path, flags: &RunFlags) -> Result<Baseline, Failure> {
+    let settings = flags.load_settings();
+    let mut ledger = Ledger::new(Some(flags.domains.state.folder().into()));
+    let resolved =
+        load(path, &Settings { strict: false, ..settings.clone() }, ledger.read(), &History::default())?;
+    Ok(Baseline {
+        name: path.display().to_string(),
+        outline: outline(&resolved),
+        settings,
+        record: resolved.record,
+        history: resolved.history,
+    })
+}
+
+fn of_gateway(mut flags: RunFlags) -> Result<Baseline, Failure> {
+    let admin = AdminFlag { admin: flags.gateway()? };
+    let ServedConfig { generation, flags: its, record, outline }: ServedConfig = admin.get("/config", &[])?;
+    let name = format!("the gateway at {}", admin.address());
+    if generation == 0 {
+        return Err(Failure::new(format!("{name} serves nothing yet"), "wait until it is ready"));
+    }
+    if its.kubernetes {
+        let message = format!("{name} takes its configuration from Kubernetes, so files can't stand for it");
+        return Err(Failure::new(message, "compare files with `--against PATH`"));
+    }
+    warn_of_overridden(&flags, &its);
+    let foreign = || admin.failure("/config", AskError::Foreign);
+    flags.listen = parsed(&its.listen).ok_or_else(foreign)?;
+    flags.scope = parsed(&its.scope).ok_or_else(foreign)?;
+    flags.route = parsed(&its.route).ok_or_else(foreign)?;
+    flags.strict |= its.strict;
+    let platform_domain =
+        its.platform_domain.as_deref().map(Hostname::parse).transpose().map_err(|_| foreign())?;
+    Ok(Baseline {
+        name: format!("{name}, generation {generation}"),
+        outline,
+        settings: Settings { platform_domain, ..flags.load_settings() },
+        record: Record::from_stored(&record).map_err(|_| foreign())?,
+        history: History::default(),
+    })
+}
+
+fn warn_of_overridden(flags: &RunFlags, its: &LoadFlags) {
+    let given = flags.load_flags();
+    for (flag, differs) in [
+        ("--listen", !flags.listen.is_empty() && given.listen != its.listen),
+        ("--scope", !given.scope.is_empty() && given.scope != its.scope),
+        ("--route", !given.route.is_empty() && given.route != its.route),
+        (
+            "--platform-domain",
+            given.platform_domain.is_some() && given.platform_domain != its.platform_domain,
+        ),
+    ] {
+        if differs {
+            let message = format!("`{flag}` is ignored, because a reload goes by the gateway's own");
+            report(&[Diagnostic::warning(message, "leave it out, or compare files with `--against PATH`")]);
+        }
+    }
+}
+
+fn parsed<T: FromStr>(texts: &[String]) -> Option<Vec<T>> {
+    texts.iter().map(|text| text.parse().ok()).collect()
+}
+
+/// No file is skipped, since a diff without it would say that its names vanish.
+fn load(path: &Path, settings: &Settings, record: &Record, served: &History) -> Result<Resolved, Failure> {
+    let settings = Settings { on_error: OnError::Refuse, ..settings.clone() };
+    let files = Reader::new(path, settings.manifests.clone(), settings.on_error).read();
+    resolve(Some(&files), |_| Ok(()), record, served, &settings)
+        .map_err(|refusal| Failure(refusal.into_causes(settings.strict)))
+}
+
+fn outline(Resolved { history, endpoints, domains, .. }: &Resolved) -> Outline {
+    Loaded { routing: &history.routing, endpoints, domains }.outline()
+}

@@ -1,0 +1,160 @@
+//! Both sides of an upgrade, step by step. `dataplane/handover/format.rs` draws the exchange. All of this blocks.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::gateway::Gateway;
+use crate::dataplane::Frozen;
+use crate::dataplane::handover::{Arrival, Arrivals, Channel, FORMAT, Message, Reply, SavedState, Successor};
+
+/// Enough to load the largest configuration on a slow machine.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+/// Traffic stands still during the transfer, so a new process that stalls in it is soon given up.
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a new process waits for first DNS answers and probes that it couldn't inherit. It leaves a start some time.
+const WARM_UP: Duration = Duration::from_secs(40);
+const WARM_UP_POLL: Duration = Duration::from_millis(20);
+
+/// What the old process has left to do once the new one serves.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Remainder {
+    Nothing,
+    /// The two have no format in common.
+    Drain,
+}
+
+/// The old process's side. After an error it serves on.
+pub fn hand_over(gateway: &Gateway, mut successor: Successor) -> io::Result<Remainder> {
+    offer(gateway, &mut successor.channel).map_err(|error| successor.give_up(error))
+}
+
+fn offer(gateway: &Gateway, channel: &mut Channel) -> io::Result<Remainder> {
+    channel.set_patience(START_PATIENCE)?;
+    if channel.expect(&[Reply::Accept, Reply::Serving])? == Reply::Serving {
+        return Ok(Remainder::Drain);
+    }
+    channel.send(&Message::Answers(gateway.upstreams.answers()), &[])?;
+    channel.expect(&[Reply::Ready])?;
+    channel.set_patience(TRANSFER_PATIENCE)?;
+    let started = Instant::now();
+    gateway.dataplane.hand_over(channel, |channel, mut frozen| {
+        channel.send(&Message::State(save(gateway, &mut frozen).into()), &[])?;
+        channel.expect(&[Reply::Received])?;
+        channel.set_patience(START_PATIENCE)?;
+        channel.send(&Message::Commit, &[])?;
+        let connections = frozen.connections;
+        if let Err(error) = channel.expect(&[Reply::Serving]) {
+            tracing::error!(
+                connections,
+                "the new process failed after it had taken the connections; resetting them"
+            );
+            frozen.cut();
+            return Err(error);
+        }
+        if let Some(offload) = gateway.dataplane.offload() {
+            offload.detach();
+        }
+        let flows = frozen.release();
+        if !flows.is_empty() {
+            let _ = channel.send(&Message::Flows(flows), &[]);
+        }
+        tracing::info!(connections, millis = started.elapsed().as_millis(), "handed over");
+        Ok(())
+    })?;
+    Ok(Remainder::Nothing)
+}
+
+fn save(gateway: &Gateway, frozen: &mut Frozen) -> SavedState {
+    SavedState {
+        stats: gateway.stats.save(),
+        health: gateway.upstreams.save(),
+        table: gateway.dataplane.table().save(),
+        refused: std::mem::take(&mut frozen.refused),
+        last_id: frozen.last_id,
+    }
+}
+
+/// The old process, as the new one sees it.
+pub struct Predecessor {
+    channel: Channel,
+    hands_over: bool,
+    has_offloaded: bool,
+}
+
+impl Predecessor {
+    /// Must come before the first load, which starts from the old process's DNS answers.
+    pub fn greet(gateway: &Gateway, mut channel: Channel) -> io::Result<Self> {
+        let hands_over = channel.has_message()
+            && matches!(channel.receive()?.0, Message::Offer { formats } if formats.contains(&FORMAT));
+        if hands_over {
+            channel.reply(Reply::Accept)?;
+            let Message::Answers(answers) = channel.receive()?.0 else { return Err(out_of_turn()) };
+            gateway.upstreams.inherit(answers);
+        }
+        Ok(Self { channel, hands_over, has_offloaded: false })
+    }
+
+    /// Returns when this process accepts, and has any connections. After an error it has touched none.
+    pub fn take_over(&mut self, gateway: &Gateway) -> io::Result<()> {
+        let Gateway { dataplane, upstreams, stats, .. } = gateway;
+        let is_cold =
+            || upstreams.is_resolving() || (!self.hands_over && dataplane.table().awaits_verdicts());
+        let started = Instant::now();
+        while is_cold() && started.elapsed() < WARM_UP {
+            std::thread::sleep(WARM_UP_POLL);
+        }
+        if self.hands_over {
+            let (arrivals, state) = self.receive(gateway)?;
+            stats.restore(&state.stats);
+            upstreams.restore(state.health);
+            dataplane.table().restore(state.table);
+            dataplane.adopt(arrivals, state.refused, state.last_id, stats, upstreams);
+        }
+        dataplane.start_accepting();
+        Ok(())
+    }
+
+    /// Lets the old process go.
+    pub fn release(mut self, gateway: Arc<Gateway>) {
+        let _ = self.channel.reply(Reply::Serving);
+        if self.has_offloaded {
+            tokio::task::spawn_blocking(move || match self.channel.receive() {
+                Ok((Message::Flows(flows), _)) => gateway.dataplane.catch_up(flows),
+                _ => tracing::warn!("the old process didn't say how far its offloaded connections had got"),
+            });
+        }
+    }
+
+    /// Everything up to the commit.
+    fn receive(&mut self, gateway: &Gateway) -> io::Result<(Arrivals, SavedState)> {
+        self.channel.reply(Reply::Ready)?;
+        let mut arrivals = Arrivals::default();
+        let state = loop {
+            match self.channel.receive()? {
+                (Message::State(state), _) => break *state,
+                (Message::Connections(connections), sockets) => {
+                    arrivals
+                        .connections
+                        .extend(Arrival::of(connections, sockets, |saved| saved.tcp.socket_count())?);
+                }
+                (Message::Sessions(sessions), sockets) => {
+                    arrivals.sessions.extend(Arrival::of(sessions, sockets, |saved| saved.socket_count())?);
+                }
+                _ => return Err(out_of_turn()),
+            }
+        };
+        let offloaded = arrivals.connections.iter().filter(|arrival| arrival.saved.record.offloaded).count();
+        if offloaded > gateway.dataplane.offload().map_or(0, |offload| offload.occupancy().1) {
+            return Err(io::Error::other(format!("there is no room for {offloaded} offloaded connections")));
+        }
+        self.has_offloaded = offloaded > 0;
+        self.channel.reply(Reply::Received)?;
+        let Message::Commit = self.channel.receive()?.0 else { return Err(out_of_turn()) };
+        Ok((arrivals, state))
+    }
+}
+
+fn out_of_turn() -> io::Error {
+    io::Error::other("the old process sent a message out of turn")
+}

@@ -1,0 +1,41 @@
+//! Stands in for the kernel's side in a build without the feature `offload`.
+
+use socket2::Socket;
+
+use super::settings::{OffloadError, OffloadSettings};
+use crate::sys::flow::{SharedFlow, Tuple};
+
+pub enum Kernel {}
+
+impl Kernel {
+    pub fn load(OffloadSettings { interfaces, .. }: &OffloadSettings) -> Result<Self, OffloadError> {
+        Err(OffloadError {
+            cause: format!("this build can't offload on {}", interfaces.join(", ")),
+            help: "build it on Linux with `--features offload`, or use the image",
+        })
+    }
+
+    pub fn flows(&self) -> &[SharedFlow] {
+        match *self {}
+    }
+
+    pub fn list(&self, _: Tuple, _: u32) -> bool {
+        match *self {}
+    }
+
+    pub fn unlist(&self, _: Tuple) {
+        match *self {}
+    }
+
+    pub fn match_terms(&self, _: &Socket, _: &Socket) {
+        match *self {}
+    }
+
+    pub fn probe(&self, _: &Socket) {
+        match *self {}
+    }
+
+    pub fn detach(&self) {
+        match *self {}
+    }
+}

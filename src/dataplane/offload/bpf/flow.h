@@ -1,0 +1,117 @@
+// What the programs share with the gateway. `sys/flow.rs` has the same structs.
+#pragma once
+
+#include "kernel.h"
+
+// One of the gateway's TCP connections. An IPv4 address is mapped into IPv6.
+struct tuple {
+    be32 remote[4], local[4];
+    be16 remote_port, local_port;
+};
+
+enum { CLIENT, BACKEND };
+
+// One end of a flow. Offsets count the bytes that it has sent since the switch, and its FIN as one more.
+struct side {
+    struct tuple tuple;
+    // Whoever clears this takes the tuple out of `tuples`, so nobody removes a later connection's entry.
+    u32 is_listed;
+
+    // Fixed at the switch.
+    u32 ifindex;
+    // The number of its next byte, and of the next byte to it.
+    u32 seq_base, ack_base;
+    // Takes its timestamps onto the clock that the other end knows.
+    u32 clock_shift;
+    // The window scale that it uses, and the one that it expects.
+    u32 own_scale, gateway_scale;
+
+    // As it last said them; the window in bytes.
+    u32 window, timestamp;
+    u64 sent, acked;
+    // The offset just past its FIN, or zero.
+    u64 fin;
+    // Where its last segment beyond the window ended. That counts only once the other end acknowledges it.
+    u64 claimed;
+    u64 heard_at;
+};
+
+// Any later value says why the flow is left to the relay.
+enum state { FREE, ARMED, DECIDING, SWITCHED, ENDED, UNSEEN, EARLY_DATA, UNANSWERED, OPTIONS, MSS, FRAGMENTS, ROUTE, FULL };
+
+struct flow {
+    u32 state;
+    // How many bytes the gateway sends to the backend, all of which have to be acknowledged.
+    u32 expected;
+    // A side's number plus one, or zero for neither.
+    u32 first_to_close, first_to_break;
+    // When a byte last passed.
+    u64 moved_at;
+    u64 spare;
+    struct side sides[2];
+};
+
+// The gateway sets the sizes of the first two.
+struct {
+    NUMBER(type, MAP_ARRAY);
+    NUMBER(map_flags, BPF_F_MMAPABLE);
+    NUMBER(max_entries, 1);
+    TYPE(key, u32);
+    TYPE(value, struct flow);
+} flows SECTION(".maps");
+
+// The value is twice the flow's index, plus the side.
+struct {
+    NUMBER(type, MAP_HASH);
+    NUMBER(map_flags, BPF_F_NO_PREALLOC);
+    NUMBER(max_entries, 2);
+    TYPE(key, struct tuple);
+    TYPE(value, u32);
+} tuples SECTION(".maps");
+
+// The TCP options that a socket's SYN must not offer, as a bit for each kind.
+struct {
+    NUMBER(type, MAP_SK_STORAGE);
+    NUMBER(map_flags, BPF_F_NO_PREALLOC);
+    TYPE(key, int);
+    TYPE(value, u32);
+} withheld SECTION(".maps");
+
+// A flow, seen from the side that a packet belongs to.
+struct view {
+    struct flow *flow;
+    struct side *near, *far;
+    u32 entry;
+};
+
+INLINE u32 side_of(const struct view *view) { return view->entry & 1; }
+
+INLINE bool find_flow(const struct tuple *tuple, struct view *view)
+{
+    u32 *entry = bpf_map_lookup_elem(&tuples, tuple);
+    if (!entry)
+        return false;
+    view->entry = *entry;
+    u32 index = view->entry >> 1;
+    view->flow = bpf_map_lookup_elem(&flows, &index);
+    if (!view->flow)
+        return false;
+    view->near = &view->flow->sides[view->entry & 1];
+    view->far = &view->flow->sides[~view->entry & 1];
+    return SHARED(view->near->is_listed);
+}
+
+INLINE void unlist(struct side *side)
+{
+    if (exchange(&side->is_listed, 0))
+        bpf_map_delete_elem(&tuples, &side->tuple);
+}
+
+INLINE bool is_switched(u32 state) { return state == SWITCHED || state == ENDED; }
+
+// It has no effect once the flow has been switched or declined.
+INLINE void decline(struct flow *flow, enum state reason)
+{
+    if (!swap_if(&flow->state, ARMED, reason))
+        swap_if(&flow->state, DECIDING, reason);
+}

@@ -1,0 +1,151 @@
+//! Sends a first flight to one endpoint after another, until one answers.
+//!
+//! The client's address may be forged, so nothing that happens here makes an endpoint rest.
+
+use std::io;
+use std::ops::ControlFlow::{Break, Continue};
+use std::time::{Duration, Instant};
+
+use super::handshake::Held;
+use super::path::{Path, Upstream};
+use super::turn::{Context, End, Step, or_refuse};
+use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::ending::Ending;
+use crate::model::text::Shown;
+use crate::route::Routed;
+use crate::sys;
+use crate::telemetry::log::throttled;
+use crate::telemetry::{ConnectResult, Outcome};
+use crate::upstream::{Candidates, DialError, EndpointGuard, Failover, NextDial};
+
+/// How soon to look again for a first DNS answer.
+const PAUSE: Duration = Duration::from_millis(20);
+
+pub struct Dial {
+    routed: Routed,
+    failover: Failover,
+    /// The endpoint that has the flight, and since when.
+    attempt: Option<(EndpointGuard, Instant)>,
+    pub deadline: Instant,
+}
+
+impl Dial {
+    pub fn new(routed: Routed, now: Instant) -> Step<Box<Self>> {
+        let failover = or_refuse(Failover::new(&routed.action.backends, now))?;
+        Continue(Box::new(Self { routed, failover, attempt: None, deadline: now }))
+    }
+
+    /// The one that has the flight now.
+    pub fn endpoint(&self) -> Option<&EndpointGuard> {
+        self.attempt.as_ref().map(|(endpoint, _)| endpoint)
+    }
+
+    pub fn is_transparent(&self) -> bool {
+        self.failover.backend(&self.routed.action.backends).settings.transparent
+    }
+
+    /// Sends `held` to the next endpoint, if one is known yet.
+    pub fn try_next(
+        &mut self,
+        held: &Held,
+        path: &mut Path,
+        info: &mut ConnectionInfo,
+        cx: &Context<'_>,
+    ) -> Step {
+        loop {
+            self.demand_quic()?;
+            let candidates = Candidates {
+                backends: &self.routed.action.backends,
+                allowlist: None,
+                client: info.client.ip(),
+            };
+            let endpoint = match self.failover.next(candidates, cx.now) {
+                NextDial::Try(endpoint) => EndpointGuard::new(endpoint),
+                NextDial::Wait => {
+                    self.deadline = cx.now + PAUSE;
+                    return Continue(());
+                }
+                NextDial::GiveUp(error) => return Break(End::refusal(error)),
+            };
+            self.demand_quic()?;
+            info.dials.note_attempt();
+            let connected = Upstream::connect(endpoint.addr, self.is_transparent().then(|| info.client.ip()));
+            self.attempt = Some((endpoint, cx.now));
+            let error = match connected {
+                Err(error) if sys::is_shortage(&error) => {
+                    throttled!(warn, %error, "out of resources for a QUIC session");
+                    return Break(End::refusal(Ending::refused(
+                        Outcome::OverLimit,
+                        "there is no socket for the session",
+                    )));
+                }
+                Err(error) => error,
+                Ok(upstream) => {
+                    path.upstream = Some(upstream);
+                    let sent = path.send_to_backend(&held.datagrams(), cx);
+                    match sent.error {
+                        _ if sent.was_refused => io::ErrorKind::ConnectionRefused.into(),
+                        Some(error) if sent.bytes == 0 => error,
+                        _ => {
+                            let timeout =
+                                self.failover.backend(&self.routed.action.backends).settings.connect_timeout;
+                            self.deadline = self.failover.give_up_at().min(cx.now + timeout);
+                            return Continue(());
+                        }
+                    }
+                }
+            };
+            self.note_failure(&error, path, info);
+        }
+    }
+
+    pub fn on_deadline(
+        &mut self,
+        held: &Held,
+        path: &mut Path,
+        info: &mut ConnectionInfo,
+        cx: &Context<'_>,
+    ) -> Step {
+        let was_sent = self.attempt.is_some();
+        self.note_failure(&io::Error::new(io::ErrorKind::TimedOut, "no answer over QUIC"), path, info);
+        // The silent endpoint may have acted on early data, and another would do so again.
+        if was_sent && held.may_have_early_data() {
+            return Break(End::refusal(DialError::Unreachable));
+        }
+        self.try_next(held, path, info, cx)
+    }
+
+    pub fn note_failure(&mut self, error: &io::Error, path: &mut Path, info: &mut ConnectionInfo) {
+        let Some((endpoint, _)) = self.attempt.take() else { return };
+        path.upstream = None;
+        let result = if error.kind() == io::ErrorKind::TimedOut {
+            ConnectResult::Timeout
+        } else {
+            ConnectResult::Error
+        };
+        endpoint.backend.add_connect(result, Duration::ZERO);
+        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
+        throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect over QUIC");
+        self.failover.pass_over(&endpoint);
+    }
+
+    pub fn note_answered(self, info: &mut ConnectionInfo, now: Instant) {
+        if let Some((endpoint, started)) = self.attempt {
+            info.dials.note_connected(now - self.failover.started());
+            endpoint.backend.add_connect(ConnectResult::Ok, now - started);
+            self.failover.note_taken(&self.routed.action.backends);
+            info.endpoint = Some(endpoint);
+        }
+    }
+
+    /// A client whose destination takes only TCP is to come back over TCP, and not to change the shares.
+    fn demand_quic(&self) -> Step {
+        if self.failover.backend(&self.routed.action.backends).settings.quic {
+            return Continue(());
+        }
+        Break(End::refusal(Ending::refused(
+            Outcome::ConnectFailed,
+            "the destination drawn doesn't have `quic: true`",
+        )))
+    }
+}

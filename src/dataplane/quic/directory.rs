@@ -1,0 +1,109 @@
+//! Finds a datagram's session, whichever worker has it.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::protocol::quic::ConnectionId;
+use crate::sys::task::locked;
+
+const SHARDS: usize = 64;
+/// One datagram causes work for no more sessions than this.
+const MAX_FOUND: usize = 8;
+
+/// A client's address, and the one of ours that it sends to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Pair {
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
+#[derive(Clone, Copy, Hash)]
+pub enum Key {
+    /// Any path of a session.
+    Path(Pair),
+    /// The path that it began on.
+    Origin(Pair),
+    /// An id that its Initial keys come from, or may after a Retry.
+    Opening(Pair, ConnectionId),
+    /// One of its backend's ids.
+    Id(ConnectionId),
+}
+
+/// Names a session, and orders it by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Handle {
+    pub id: u64,
+    pub slot: u32,
+    pub worker: u32,
+}
+
+/// Latest first.
+pub type Found = SmallVec<[Handle; MAX_FOUND]>;
+
+/// A key as it is stored. The hash is keyed, so that nobody can make two collide.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Digest(u64);
+
+pub struct Directory {
+    shards: [Mutex<BTreeSet<(Digest, Handle)>>; SHARDS],
+    hasher: RandomState,
+    /// A bit for each length of id that a backend has used, since a short header doesn't state it.
+    id_lengths: AtomicU32,
+}
+
+impl Directory {
+    pub fn new() -> Self {
+        Self {
+            shards: std::array::from_fn(|_| Mutex::default()),
+            hasher: RandomState::new(),
+            id_lengths: 0.into(),
+        }
+    }
+
+    pub fn digest(&self, key: Key) -> Digest {
+        Digest(self.hasher.hash_one(key))
+    }
+
+    pub fn insert(&self, key: Key, handle: Handle) {
+        if let Key::Id(id) = key {
+            self.id_lengths.fetch_or(1 << id.len(), Relaxed);
+        }
+        let digest = self.digest(key);
+        locked(self.shard(digest)).insert((digest, handle));
+    }
+
+    pub fn remove(&self, digest: Digest, handle: Handle) {
+        locked(self.shard(digest)).remove(&(digest, handle));
+    }
+
+    pub fn find(&self, key: Key) -> Found {
+        let digest = self.digest(key);
+        let last = (digest, Handle { id: u64::MAX, slot: u32::MAX, worker: u32::MAX });
+        let shard = locked(self.shard(digest));
+        let found = shard.range(..=last).rev().take_while(|(other, _)| *other == digest);
+        found.take(MAX_FOUND).map(|(_, handle)| *handle).collect()
+    }
+
+    pub fn has(&self, key: Key, handle: Handle) -> bool {
+        let digest = self.digest(key);
+        locked(self.shard(digest)).contains(&(digest, handle))
+    }
+
+    /// The ids that these bytes may begin with, longest first.
+    pub fn ids_in(&self, bytes: &[u8]) -> impl Iterator<Item = ConnectionId> {
+        let lengths = self.id_lengths.load(Relaxed);
+        let used = (1..=ConnectionId::MAX).rev().filter(move |len| lengths & 1 << len != 0);
+        used.filter_map(|len| ConnectionId::new(bytes.get(..len)?))
+    }
+
+    fn shard(&self, digest: Digest) -> &Mutex<BTreeSet<(Digest, Handle)>> {
+        &self.shards[digest.0 as usize % SHARDS]
+    }
+}

@@ -1,0 +1,124 @@
+//! The UDP sockets that clients send to. One stays open while its address is served, or a session answers from it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Weak};
+
+use socket2::Socket;
+
+use super::directory::Pair;
+use crate::dataplane::listen::{self, BindError};
+use crate::model::address::ListenAddr;
+use crate::sys::udp::{self, Datagram, Peer, Sent};
+
+/// All of a worker's clients share one queue. The kernel lowers this to `net.core.rmem_max`.
+const BUFFER_BYTES: usize = 4 << 20;
+
+pub struct Port {
+    pub addr: ListenAddr,
+    pub socket: Socket,
+    /// The one that reads it. Any worker may send from it.
+    pub worker: usize,
+    is_ipv6: bool,
+}
+
+impl Port {
+    fn new(addr: ListenAddr, socket: Socket, worker: usize) -> Arc<Self> {
+        let is_ipv6 = socket.local_addr().is_ok_and(|local| local.is_ipv6());
+        Arc::new(Self { addr, socket, worker, is_ipv6 })
+    }
+
+    pub fn send(&self, Pair { client, server }: Pair, datagrams: &[Datagram<'_>]) -> Sent {
+        udp::send(
+            &self.socket,
+            Peer::At { remote: client, local: server.ip(), is_ipv6_socket: self.is_ipv6 },
+            datagrams,
+        )
+    }
+}
+
+pub struct Ports {
+    workers: usize,
+    served: Vec<Arc<Port>>,
+    retired: Vec<Weak<Port>>,
+}
+
+impl Ports {
+    pub fn new(workers: usize, mut inherited: Vec<(ListenAddr, Socket)>) -> Self {
+        inherited.sort_by_key(|(_, socket)| socket.as_raw_fd());
+        let mut served: Vec<Arc<Port>> = Vec::new();
+        for (addr, socket) in inherited {
+            // One from systemd lacks the options.
+            if let Err(error) = socket.local_addr().and_then(|local| tune(&socket, local.is_ipv6())) {
+                tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
+            }
+            let worker = served.iter().filter(|port| port.addr == addr).count() % workers;
+            served.push(Port::new(addr, socket, worker));
+        }
+        Self { workers, served, retired: Vec::new() }
+    }
+
+    pub fn open(&self) -> Vec<Arc<Port>> {
+        self.served.iter().cloned().chain(self.retired.iter().filter_map(Weak::upgrade)).collect()
+    }
+
+    /// The sockets for these addresses, of which those that are new are bound now.
+    pub fn prepare(&self, wanted: &[ListenAddr]) -> Result<Vec<Arc<Port>>, BindError> {
+        let (open, mut ports) = (self.open(), Vec::new());
+        for &addr in wanted {
+            let is_for_it = |port: &&Arc<Port>| listen::is_socket_for(port.addr, addr);
+            let had: Vec<_> = open.iter().filter(is_for_it).cloned().collect();
+            // More sockets would deal the clients out anew, so an address that is served keeps its number.
+            if self.served.iter().find(is_for_it).is_none() {
+                ports.extend(self.bind(addr, &had, &open).map_err(|cause| BindError {
+                    addr,
+                    cause: io::Error::new(cause.kind(), format!("{cause}; this is UDP, for `quic`")),
+                })?);
+            }
+            ports.extend(had);
+        }
+        Ok(ports)
+    }
+
+    /// Says whether the workers have new sockets to read.
+    pub fn commit(&mut self, ports: Vec<Arc<Port>>) -> bool {
+        let old = std::mem::replace(&mut self.served, ports);
+        let is_in =
+            |ports: &[Arc<Port>], port: &Arc<Port>| ports.iter().any(|other| Arc::ptr_eq(other, port));
+        self.retired.extend(old.iter().map(Arc::downgrade));
+        self.retired.retain(|port| port.upgrade().is_some_and(|port| !is_in(&self.served, &port)));
+        self.served.iter().any(|port| !is_in(&old, port))
+    }
+
+    /// One for each worker that has none in `had`.
+    fn bind(&self, addr: ListenAddr, had: &[Arc<Port>], open: &[Arc<Port>]) -> io::Result<Vec<Arc<Port>>> {
+        let mut added: Vec<Arc<Port>> = Vec::new();
+        for worker in (0..self.workers).filter(|worker| had.iter().all(|port| port.worker != *worker)) {
+            // As for TCP, the first is bound alone, so that a second gateway gets an error.
+            let mut share = false;
+            for port in open.iter().chain(&added).filter(|port| port.addr.overlaps(addr)) {
+                port.socket.set_reuse_port(true)?;
+                share = true;
+            }
+            let socket = listen::at(addr, |local: SocketAddr| {
+                let socket = udp::open(local)?;
+                if local.is_ipv6() {
+                    socket.set_only_v6(matches!(addr, ListenAddr::One(_)))?;
+                }
+                socket.set_reuse_port(share)?;
+                tune(&socket, local.is_ipv6())?;
+                socket.bind(&local.into()).map(|()| socket)
+            })?;
+            added.push(Port::new(addr, socket, worker));
+        }
+        Ok(added)
+    }
+}
+
+fn tune(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
+    udp::tune(socket, is_ipv6)?;
+    udp::ask_for_destination(socket, is_ipv6)?;
+    socket.set_recv_buffer_size(BUFFER_BYTES)?;
+    socket.set_send_buffer_size(BUFFER_BYTES)
+}

@@ -1,0 +1,102 @@
+//! Judges a QUIC client by the table. Until its address is confirmed it is only compared with the limits, and counts
+//! against none.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::turn::{Context, End, Step, or_refuse};
+use crate::admission::{Permit, RoutePermit};
+use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::ending::Ending;
+use crate::dataplane::shared::{scope, scopes};
+use crate::model::OnNoMatch;
+use crate::model::address::ListenAddr;
+use crate::protocol::Hello;
+use crate::protocol::quic::CloseCode;
+use crate::route::{Ingress, Miss, Routed, Table};
+use crate::telemetry::Outcome;
+
+/// The ingress that takes QUIC at this address, with its place in the table.
+pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<Ingress>)> {
+    let takes = |ingress: &Ingress| {
+        ingress.settings.quic
+            && ingress.settings.listen.iter().any(|addr| addr.covers(ListenAddr::One(server)))
+    };
+    table.ingresses.iter().enumerate().find(|(_, ingress)| takes(ingress))
+}
+
+/// Judges a new client by its address alone.
+pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &Context<'_>) -> Step {
+    if cx.shared.quic.is_draining.load(Relaxed) {
+        return Break(End::refusal(Ending::refused(Outcome::Drained, "the gateway is stopping")));
+    }
+    // The guards would judge the proxy in place of the client behind it.
+    if ingress.settings.proxy_peers.contains(client) {
+        let reason = "this peer has to send a PROXY header, which QUIC has no place for";
+        return Break(End::refusal(Ending::refused(Outcome::BadProxyHeader, reason)));
+    }
+    or_refuse(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, cx.now))
+}
+
+pub fn route(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> Step<Routed> {
+    info.hello = Hello { name: hello.name.clone(), alpn: hello.alpn.clone().abridged() };
+    let routed = find(&cx.shared.table.load(), hello, server, info)?;
+    info.note_route(&routed.action);
+    or_refuse(RoutePermit::peek(&routed.action.scope, info.client.ip(), cx.now))?;
+    Continue(routed)
+}
+
+/// Takes the permits for a client that has shown its address to be its own.
+pub fn admit(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> Step {
+    let (table, process) = (cx.shared.table.load(), cx.shared.process());
+    let routed = find(&table, hello, server, info)?;
+    or_refuse(info.admit(process, &table))?;
+    or_refuse(info.acquire_route(&routed.action, process, &table, cx.now))?;
+    if process.is_over_limit() || scope(&info.ingress).is_over_limit() {
+        // A worker that is woken closes the pending connections that have to make room.
+        let _ = cx.shared.wakers[0].wake();
+    }
+    Continue(())
+}
+
+/// Whether a session may go on from another address. Another port of the same one is the same client.
+pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx: &Context<'_>) -> bool {
+    let table = cx.shared.table.load();
+    let is_same = client == info.client.ip();
+    let Some((at, ingress)) = ingress_at(&table, server) else { return is_same };
+    let rule = table.route(at, &info.hello).ok().map(|routed| routed.action);
+    let rule = rule.filter(|action| Some(&*action.route.route) == info.route_name());
+    ingress.settings.guards.admits(client)
+        && !ingress.settings.proxy_peers.contains(client)
+        && rule.map_or(is_same, |action| action.scope.admits(client))
+}
+
+fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo) -> Step<Routed> {
+    let ingress = ingress_at(table, server);
+    if let Some((_, ingress)) = ingress {
+        or_refuse(scope(ingress).recheck(info.client.ip()))?;
+    }
+    let (code, reason) = match ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, hello)) {
+        // The probes that prove an endpoint to demand a certificate speak TCP.
+        Ok(routed) if routed.allowlist.is_some() => {
+            if info.route_name().is_none() {
+                info.note_route(&routed.action);
+            }
+            return Break(End::refusal(Ending::refused(
+                Outcome::Denied,
+                "mTLS is enforced, which needs TCP",
+            )));
+        }
+        Ok(routed) => return Continue(routed),
+        Err(Miss::Name) => (CloseCode::UnrecognizedName, "no rule matches this name"),
+        Err(Miss::Alpn) => (CloseCode::NoApplicationProtocol, "the rules for this name want another ALPN id"),
+    };
+    let code = if info.ingress.settings.on_no_match == OnNoMatch::Alert {
+        code
+    } else {
+        CloseCode::ConnectionRefused
+    };
+    Break(End { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
+}

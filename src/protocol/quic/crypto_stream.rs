@@ -1,0 +1,70 @@
+//! Joins CRYPTO frames, which come in any order and may overlap, until they hold the hello.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::frames::Frames;
+use crate::protocol::hello::{Hello, HelloError};
+use crate::protocol::message;
+use crate::protocol::records::{MAX_RECORDS, MESSAGE_HEADER, message_len};
+
+/// Chromium cuts its hello into some twenty frames.
+const MAX_RANGES: usize = 256;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CryptoStream {
+    #[serde(with = "crate::model::base64")]
+    bytes: Vec<u8>,
+    /// The parts of `bytes` that have come, in order. No two touch.
+    ranges: Vec<Range<usize>>,
+}
+
+impl CryptoStream {
+    pub fn add(&mut self, frames: &Frames) -> Result<(), HelloError> {
+        frames.crypto()?.into_iter().try_for_each(|(offset, data)| self.insert(offset, data))
+    }
+
+    /// `None` asks for more frames.
+    pub fn hello(&self) -> Result<Option<Hello>, HelloError> {
+        let joined = self.ranges.first().filter(|first| first.start == 0);
+        let joined = joined.and_then(|first| self.bytes.get(first.clone())).unwrap_or_default();
+        let body = message_len(joined.iter().copied())?.and_then(|len| joined.get(MESSAGE_HEADER..len));
+        body.map(|body| Ok(message::parse(body)?.0)).transpose()
+    }
+
+    /// The memory that this holds.
+    pub fn held(&self) -> usize {
+        self.bytes.capacity() + self.ranges.capacity() * size_of::<Range<usize>>()
+    }
+
+    fn insert(&mut self, offset: u64, data: &[u8]) -> Result<(), HelloError> {
+        if offset + data.len() as u64 > MAX_RECORDS as u64 {
+            return Err(HelloError::TooLarge);
+        }
+        if data.is_empty() {
+            return Ok(());
+        }
+        let new = offset as usize..offset as usize + data.len();
+        let touched = self.ranges.partition_point(|old| old.end < new.start)
+            ..self.ranges.partition_point(|old| old.start <= new.end);
+        let mut merged = new.clone();
+        for old in &self.ranges[touched.clone()] {
+            // A backend might believe the other copy, and so read another name than the one that was routed.
+            let (start, end) = (old.start.max(new.start), old.end.min(new.end));
+            if self.bytes[start..end] != data[start - new.start..end - new.start] {
+                return Err(HelloError::Malformed(
+                    "two frames give different bytes for one part of the hello",
+                ));
+            }
+            merged = merged.start.min(old.start)..merged.end.max(old.end);
+        }
+        if touched.is_empty() && self.ranges.len() == MAX_RANGES {
+            return Err(HelloError::Malformed("the hello comes in over 256 separate parts"));
+        }
+        self.bytes.resize(self.bytes.len().max(new.end), 0);
+        self.bytes[new].copy_from_slice(data);
+        self.ranges.splice(touched, [merged]);
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! The unprotected part of a packet's header: RFC 9000 section 17, and RFC 9369 for version 2.
+
+use serde::{Deserialize, Serialize};
+
+use super::id::ConnectionId;
+
+/// A client pads a datagram that holds an Initial to this size, so that answering it amplifies nothing.
+pub const MIN_INITIAL: usize = 1200;
+pub(super) const LONG_FORM: u8 = 0x80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(u32)]
+pub enum Version {
+    V1 = 1,
+    V2 = 0x6b33_43cf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Initial,
+    ZeroRtt,
+    Handshake,
+    Retry,
+}
+
+impl Version {
+    pub const ALL: [Self; 2] = [Self::V1, Self::V2];
+
+    /// By the two type bits of the first byte.
+    pub(super) fn kinds(self) -> [Kind; 4] {
+        match self {
+            Self::V1 => [Kind::Initial, Kind::ZeroRtt, Kind::Handshake, Kind::Retry],
+            Self::V2 => [Kind::Retry, Kind::Initial, Kind::ZeroRtt, Kind::Handshake],
+        }
+    }
+}
+
+pub enum Header<'a> {
+    /// What follows the first byte. It begins with the id, whose length only the backend knows.
+    Short(&'a [u8]),
+    Long(Long<'a>),
+    OtherVersion {
+        destination: &'a [u8],
+        source: &'a [u8],
+    },
+    /// A Version Negotiation packet is among these, since it must never be answered.
+    Unreadable,
+}
+
+#[derive(Clone, Copy)]
+pub struct Long<'a> {
+    pub version: Version,
+    pub kind: Kind,
+    pub destination: ConnectionId,
+    pub source: ConnectionId,
+    pub(super) packet: &'a [u8],
+    /// Where the packet number begins.
+    pub(super) number_at: usize,
+}
+
+impl<'a> Header<'a> {
+    /// That of the datagram's first packet. The fixed bit may be either way, as RFC 9287 allows.
+    pub fn of(datagram: &'a [u8]) -> Self {
+        match datagram.split_first() {
+            Some((first, rest)) if first & LONG_FORM == 0 => Self::Short(rest),
+            _ => Self::long(datagram).unwrap_or(Self::Unreadable),
+        }
+    }
+
+    fn long(datagram: &'a [u8]) -> Option<Self> {
+        let mut rest = Cursor(datagram);
+        let first = rest.byte()?;
+        let number = u32::from_be_bytes(rest.take(4)?.try_into().ok()?);
+        let (destination, source) = (rest.id()?, rest.id()?);
+        let Some(version) = Version::ALL.into_iter().find(|version| *version as u32 == number) else {
+            return (number != 0).then_some(Self::OtherVersion { destination, source });
+        };
+        let kind = version.kinds()[usize::from(first >> 4 & 3)];
+        if kind == Kind::Initial {
+            let _token = rest.counted()?;
+        }
+        let protected = if kind == Kind::Retry { rest.take(rest.0.len())? } else { rest.counted()? };
+        let packet = &datagram[..datagram.len() - rest.0.len()];
+        Some(Self::Long(Long {
+            version,
+            kind,
+            destination: ConnectionId::new(destination)?,
+            source: ConnectionId::new(source)?,
+            packet,
+            number_at: packet.len() - protected.len(),
+        }))
+    }
+}
+
+/// The datagram's packets with long headers, up to a tail that is none, such as padding.
+pub fn packets(mut datagram: &[u8]) -> impl Iterator<Item = Long<'_>> {
+    std::iter::from_fn(move || {
+        let Header::Long(long) = Header::of(datagram) else { return None };
+        datagram = &datagram[long.packet.len()..];
+        Some(long)
+    })
+}
+
+/// The bytes that are left to read.
+pub(super) struct Cursor<'a>(pub &'a [u8]);
+
+impl<'a> Cursor<'a> {
+    pub fn take(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
+    }
+
+    pub fn byte(&mut self) -> Option<u8> {
+        self.0.split_off_first().copied()
+    }
+
+    pub fn varint(&mut self) -> Option<u64> {
+        let first = self.byte()?;
+        let rest = self.take((1 << (first >> 6)) - 1)?;
+        Some(rest.iter().fold(u64::from(first & 0x3f), |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    /// Bytes behind their length.
+    pub fn counted(&mut self) -> Option<&'a [u8]> {
+        let len = self.varint()?.try_into().ok()?;
+        self.take(len)
+    }
+
+    fn id(&mut self) -> Option<&'a [u8]> {
+        let len = self.byte()?;
+        self.take(len.into())
+    }
+}

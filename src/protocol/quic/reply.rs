@@ -1,0 +1,34 @@
+//! The two packets that the gateway sends itself. Both are far smaller than the datagram that they answer.
+
+use rustls::Side;
+
+use super::frames::CONNECTION_CLOSE;
+use super::id::ConnectionId;
+use super::keys::{Keys, two_byte_varint};
+use super::packet::Version;
+
+/// A TLS alert is its number above 0x100.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CloseCode {
+    ConnectionRefused = 0x02,
+    UnrecognizedName = 0x170,
+    NoApplicationProtocol = 0x178,
+}
+
+/// An Initial that ends the connection of the client whose own id is `client`.
+pub fn close(version: Version, keys: &Keys, client: ConnectionId, code: CloseCode) -> Option<Vec<u8>> {
+    let ([high, low], no_frame, no_phrase) = (two_byte_varint(code as u16), 0, 0);
+    let frame = [CONNECTION_CLOSE as u8, high, low, no_frame, no_phrase];
+    keys.seal(Side::Server, version, [client, keys.id], 0, &frame)
+}
+
+/// Takes the ids as they stand in the client's packet.
+pub fn version_negotiation(destination: &[u8], source: &[u8]) -> Vec<u8> {
+    let mut packet = vec![0xc0, 0, 0, 0, 0];
+    for id in [source, destination] {
+        packet.push(id.len() as u8);
+        packet.extend(id);
+    }
+    packet.extend(Version::ALL.into_iter().flat_map(|version| (version as u32).to_be_bytes()));
+    packet
+}

@@ -1,0 +1,80 @@
+//! What a table has learnt while it served, as that passes to the next process in an upgrade.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::action::Action;
+use super::table::Table;
+use crate::model::hostname::Hostname;
+use crate::upstream::Workload;
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedTable {
+    /// The endpoints that may have each enforced host.
+    verdicts: HashMap<Hostname, Vec<SocketAddr>>,
+    /// How many connections each destination of a rule has taken.
+    taken: Vec<(Draw, Vec<u64>)>,
+}
+
+/// A rule with its destinations and their weights. Counts mean nothing under other weights.
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Draw {
+    route: Arc<str>,
+    rule: usize,
+    weights: Vec<(Arc<str>, u32)>,
+}
+
+impl Table {
+    pub fn save(&self) -> SavedTable {
+        let enforced = self.hosts.workloads().filter_map(Workload::enforced);
+        let taken =
+            |action: &Action| action.backends.iter().map(|backend| backend.taken.load(Relaxed)).collect();
+        SavedTable {
+            verdicts: enforced
+                .filter_map(|(host, allowlist)| Some((host.clone(), allowlist.proven()?)))
+                .collect(),
+            taken: self.used_actions().map(|action| (Draw::of(action), taken(action))).collect(),
+        }
+    }
+
+    /// The routes' counters must have been restored.
+    pub fn restore(&self, SavedTable { mut verdicts, taken }: SavedTable) {
+        for (host, allowlist) in self.hosts.workloads().filter_map(Workload::enforced) {
+            if let Some(proven) = verdicts.remove(host) {
+                allowlist.inherit(proven);
+            }
+        }
+        let taken: HashMap<_, _> = taken.into_iter().collect();
+        for action in self.used_actions() {
+            for (backend, count) in
+                action.backends.iter().zip(taken.get(&Draw::of(action)).into_iter().flatten())
+            {
+                backend.taken.fetch_add(*count, Relaxed);
+            }
+        }
+    }
+
+    /// Whether some enforced host's first probes are still to end.
+    pub fn awaits_verdicts(&self) -> bool {
+        self.hosts.workloads().any(Workload::awaits_verdict)
+    }
+
+    fn used_actions(&self) -> impl Iterator<Item = &Action> {
+        let actions = self.actions.by_route.iter().flat_map(|rules| rules.iter());
+        actions.map(Arc::as_ref).filter(|action| action.route.counts().is_some())
+    }
+}
+
+impl Draw {
+    fn of(action: &Action) -> Self {
+        let weights = action
+            .backends
+            .iter()
+            .map(|backend| (backend.pool.spec.backend.id.label().clone(), backend.weight));
+        Self { route: action.route.route.clone(), rule: action.scope.rule, weights: weights.collect() }
+    }
+}

@@ -1,0 +1,115 @@
+//! The system calls of offload, beside those that aya makes.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use socket2::Socket;
+
+use super::flow::SharedFlow;
+use super::linux::{set_option, tcp_info};
+
+/// The BPF array of flows, mapped into this process.
+pub struct FlowTable(NonNull<[SharedFlow]>);
+
+// SAFETY: it owns its mapping, which holds nothing but atomics.
+unsafe impl Send for FlowTable {}
+// SAFETY: as above.
+unsafe impl Sync for FlowTable {}
+
+impl FlowTable {
+    /// The kernel refuses a length beyond the array's.
+    pub fn map(array: impl AsFd, flows: usize) -> io::Result<Self> {
+        let (len, access) = (flows * size_of::<SharedFlow>(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel chooses the address, so the mapping replaces nothing.
+        let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, array, 0) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self(NonNull::slice_from_raw_parts(start, flows)))
+    }
+
+    pub fn flows(&self) -> &[SharedFlow] {
+        // SAFETY: the mapping is aligned to a page and lasts as long as `self`. Any bits are valid for atomics, which
+        // may change under a shared reference.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for FlowTable {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
+        let _ = unsafe { munmap(self.0.as_ptr().cast(), size_of_val(self.flows())) };
+    }
+}
+
+pub struct Interface {
+    pub name: String,
+    pub index: i32,
+    pub is_ethernet: bool,
+}
+
+/// Those of this process's network namespace.
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    let (mut first, mut found) = (ptr::null_mut(), Vec::new());
+    // SAFETY: it writes one pointer, to a list that is ours until it is freed below.
+    if unsafe { libc::getifaddrs(&raw mut first) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut next = first;
+    // SAFETY: each link is null or points into the list. An entry's name is a C string, and its address is null or a
+    // struct of the family that it begins with.
+    unsafe {
+        while let Some(entry) = next.as_ref() {
+            next = entry.ifa_next;
+            let link = entry.ifa_addr.as_ref().map(|address| {
+                (i32::from(address.sa_family) == libc::AF_PACKET)
+                    .then(|| *entry.ifa_addr.cast::<libc::sockaddr_ll>())
+            });
+            // One without a hardware address, such as a tunnel, is listed without any.
+            if !matches!(link, Some(None)) {
+                found.push(Interface {
+                    name: CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(),
+                    index: link.flatten().map_or(0, |link| link.sll_ifindex),
+                    is_ethernet: link.flatten().is_some_and(|link| link.sll_hatype == libc::ARPHRD_ETHER),
+                });
+            }
+        }
+        libc::freeifaddrs(first);
+    }
+    Ok(found)
+}
+
+/// A socket that gets a message whenever an interface comes, goes or changes.
+pub fn interface_changes() -> io::Result<OwnedFd> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
+    Ok(socket)
+}
+
+/// What a socket has agreed with its peer.
+pub struct TcpTerms {
+    /// Without the room that options take.
+    pub segment: u32,
+    pub has_timestamps: bool,
+    pub has_sack: bool,
+}
+
+pub fn tcp_terms(socket: &Socket) -> Option<TcpTerms> {
+    let info = tcp_info(socket)?;
+    Some(TcpTerms {
+        segment: info.tcpi_snd_mss,
+        has_timestamps: info.tcpi_options & 1 != 0,
+        has_sack: info.tcpi_options & 2 != 0,
+    })
+}
+
+/// Has the socket send one probe, as for keepalive. Leaving repair mode does that, even for a socket that isn't in it.
+pub fn send_probe(socket: &Socket) {
+    let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_REPAIR, 0);
+    // It also clears this, without which the socket would keep others from listening at its port.
+    let _ = socket.set_reuse_address(true);
+}

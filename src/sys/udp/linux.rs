@@ -1,0 +1,229 @@
+//! `recvmmsg` with GRO, and `sendmsg` with GSO.
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsRawFd;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int, cmsghdr};
+use smallvec::SmallVec;
+use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
+
+use super::datagram::{Arrived, Datagram, Peer};
+use crate::sys::linux::set_option;
+
+const MESSAGES: usize = 32;
+/// No datagram is longer, and neither are those that GRO joins. Only the pages that are written to take memory.
+const MESSAGE_BYTES: usize = 64 * 1024;
+const UDP_SEGMENT: c_int = 103;
+const UDP_GRO: c_int = 104;
+const ECN_BITS: u8 = 3;
+
+pub fn open(family: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(family), Type::DGRAM.nonblocking(), None)
+}
+
+pub fn tune(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
+    // QUIC finds the path's MTU itself, so nothing may be fragmented, and a forged ICMP message is to lower nothing.
+    if is_ipv6 {
+        set_option(socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE as u32)?;
+        set_option(socket, IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+    }
+    // An IPv6 socket may carry IPv4 too.
+    set_option(socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE as u32)?;
+    set_option(socket, IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+    // Without it, datagrams only come one by one.
+    let _ = set_option(socket, SOL_UDP, UDP_GRO, 1);
+    Ok(())
+}
+
+pub fn ask_for_destination(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
+    match is_ipv6 {
+        true => set_option(socket, IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1),
+        false => set_option(socket, IPPROTO_IP, libc::IP_PKTINFO, 1),
+    }
+}
+
+/// Control messages: room for an address, a marking and a size.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+struct Control {
+    bytes: [u8; 128],
+    len: usize,
+}
+
+impl Control {
+    const EMPTY: Self = Self { bytes: [0; _], len: 0 };
+    const HEADER: usize = size_of::<cmsghdr>();
+    const WORD: usize = size_of::<usize>();
+
+    /// The kernel's header is a word for the length, and then the level and the type.
+    fn push(&mut self, level: c_int, kind: c_int, data: &[u8]) {
+        for part in
+            [&(Self::HEADER + data.len()).to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), data]
+        {
+            self.bytes[self.len..][..part.len()].copy_from_slice(part);
+            self.len += part.len();
+        }
+        self.len = self.len.next_multiple_of(Self::WORD);
+    }
+
+    fn messages(&self) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
+        let mut rest = &self.bytes[..self.len];
+        std::iter::from_fn(move || {
+            let (len, after) = rest.split_first_chunk()?;
+            let (len, (level, after)) = (usize::from_ne_bytes(*len), after.split_first_chunk()?);
+            let message = (
+                c_int::from_ne_bytes(*level),
+                c_int::from_ne_bytes(*after.first_chunk()?),
+                rest.get(Self::HEADER..len)?,
+            );
+            rest = rest.get(len.next_multiple_of(Self::WORD)..).unwrap_or_default();
+            Some(message)
+        })
+    }
+}
+
+/// What one read of a socket gives. Its buffers are made by the first read.
+#[derive(Default)]
+pub struct Batch {
+    buffer: Vec<u8>,
+    slots: Vec<Slot>,
+    /// They point into `buffer` and `slots`, which never move. Those that a call has filled are reset before the next.
+    headers: Vec<libc::mmsghdr>,
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    data: libc::iovec,
+    /// An IPv4 address lies in its first bytes.
+    name: libc::sockaddr_in6,
+    control: Control,
+}
+
+impl Batch {
+    /// Says whether more may be waiting.
+    pub fn receive(&mut self, socket: &Socket) -> io::Result<bool> {
+        if self.buffer.is_empty() {
+            self.buffer = vec![0; MESSAGES * MESSAGE_BYTES];
+            // SAFETY: both hold only integers and raw pointers, for which zero is a value.
+            let (slot, header) = unsafe { std::mem::zeroed() };
+            (self.slots, self.headers, self.len) = (vec![slot; MESSAGES], vec![header; MESSAGES], MESSAGES);
+        }
+        for at in 0..std::mem::take(&mut self.len) {
+            let (slot, header) = (&mut self.slots[at], &mut self.headers[at].msg_hdr);
+            let buffer = self.buffer.as_mut_ptr().wrapping_add(at * MESSAGE_BYTES);
+            slot.data = libc::iovec { iov_base: buffer.cast(), iov_len: MESSAGE_BYTES };
+            (header.msg_iov, header.msg_iovlen) = (&raw mut slot.data, 1);
+            (header.msg_name, header.msg_namelen) =
+                ((&raw mut slot.name).cast(), size_of_val(&slot.name) as _);
+            header.msg_control = (&raw mut slot.control.bytes).cast();
+            header.msg_controllen = size_of_val(&slot.control.bytes) as _;
+        }
+        // SAFETY: there are `MESSAGES` headers, and each is aimed at buffers of the sizes that it states,
+        // which nothing else uses during the call.
+        let count = unsafe {
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                self.headers.as_mut_ptr(),
+                MESSAGES as _,
+                0,
+                std::ptr::null_mut(),
+            )
+        };
+        self.len = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        for (slot, header) in self.slots.iter_mut().zip(&self.headers[..self.len]) {
+            slot.control.len = header.msg_hdr.msg_controllen as _;
+        }
+        Ok(self.len == MESSAGES)
+    }
+
+    /// Gives the buffers' pages back to the system.
+    pub fn rest(&mut self) {
+        let page = rustix::param::page_size();
+        let pages = self.buffer.as_ptr().align_offset(page);
+        if let Some(pages) = self.buffer.get_mut(pages..) {
+            // SAFETY: these are whole pages within the buffer, and reading them as zeros from now on is valid for it.
+            unsafe {
+                libc::madvise(pages.as_mut_ptr().cast(), pages.len() / page * page, libc::MADV_DONTNEED)
+            };
+        }
+    }
+
+    pub fn arrived(&self) -> impl Iterator<Item = Arrived<'_>> {
+        let all =
+            self.headers[..self.len].iter().zip(&self.slots).zip(self.buffer.chunks_exact(MESSAGE_BYTES));
+        all.filter(|((header, _), _)| header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0).map(
+            |((header, slot), buffer)| {
+                let bytes = &buffer[..header.msg_len as usize];
+                let mut arrived =
+                    Arrived { remote: address(&slot.name), local: None, bytes, size: bytes.len(), ecn: 0 };
+                for (level, kind, data) in slot.control.messages() {
+                    let number = || data.first_chunk().map_or(0, |bytes| c_int::from_ne_bytes(*bytes));
+                    match (level, kind) {
+                        (SOL_UDP, UDP_GRO) => arrived.size = number() as usize,
+                        (IPPROTO_IP, libc::IP_TOS) => {
+                            arrived.ecn = data.first().map_or(0, |tos| tos & ECN_BITS)
+                        }
+                        (IPPROTO_IPV6, libc::IPV6_TCLASS) => arrived.ecn = number() as u8 & ECN_BITS,
+                        (IPPROTO_IP, libc::IP_PKTINFO) => {
+                            arrived.local = data.last_chunk::<4>().map(|&ip| ip.into())
+                        }
+                        (IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                            arrived.local =
+                                data.first_chunk().map(|&ip| Ipv6Addr::from_octets(ip).to_canonical());
+                        }
+                        _ => {}
+                    }
+                }
+                arrived
+            },
+        )
+    }
+}
+
+fn address(name: &libc::sockaddr_in6) -> Option<SocketAddr> {
+    let (ip, port) = (Ipv6Addr::from(name.sin6_addr.s6_addr), u16::from_be(name.sin6_port));
+    match (c_int::from(name.sin6_family), ip.to_ipv4_mapped()) {
+        (libc::AF_INET, _) => Some((Ipv4Addr::from(name.sin6_flowinfo.to_ne_bytes()), port).into()),
+        (libc::AF_INET6, Some(ip)) => Some((ip, port).into()),
+        (libc::AF_INET6, None) => Some(SocketAddrV6::new(ip, port, 0, name.sin6_scope_id).into()),
+        _ => None,
+    }
+}
+
+/// `run` is datagrams of one size and marking, of which the last may be shorter.
+pub fn send(socket: &Socket, peer: Peer, run: &[Datagram<'_>]) -> io::Result<usize> {
+    let (mut control, first) = (Control::EMPTY, run.first().ok_or(io::ErrorKind::InvalidInput)?);
+    let mapped = |ip| match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    let (name, is_ipv4) = match peer {
+        Peer::Connected { is_ipv4 } => (None, is_ipv4),
+        Peer::At { remote, local: IpAddr::V4(local), is_ipv6_socket: false } => {
+            // An interface, the source, and a field that sending ignores.
+            control.push(IPPROTO_IP, libc::IP_PKTINFO, [[0; 4], local.octets(), [0; 4]].as_flattened());
+            (Some(SockAddr::from(remote)), true)
+        }
+        Peer::At { remote, local, .. } => {
+            let mut source_and_interface = [0; size_of::<libc::in6_pktinfo>()];
+            source_and_interface[..16].copy_from_slice(&mapped(local).octets());
+            control.push(IPPROTO_IPV6, libc::IPV6_PKTINFO, &source_and_interface);
+            let name = if remote.is_ipv4() { (mapped(remote.ip()), remote.port()).into() } else { remote };
+            (Some(SockAddr::from(name)), remote.is_ipv4())
+        }
+    };
+    if first.ecn != 0 {
+        let (level, kind) =
+            if is_ipv4 { (IPPROTO_IP, libc::IP_TOS) } else { (IPPROTO_IPV6, libc::IPV6_TCLASS) };
+        control.push(level, kind, &c_int::from(first.ecn).to_ne_bytes());
+    }
+    if run.len() > 1 {
+        control.push(SOL_UDP, UDP_SEGMENT, &(first.bytes.len() as u16).to_ne_bytes());
+    }
+    let slices: SmallVec<[IoSlice<'_>; 64]> =
+        run.iter().map(|datagram| IoSlice::new(datagram.bytes)).collect();
+    let message = MsgHdr::new().with_buffers(&slices).with_control(&control.bytes[..control.len]);
+    socket.sendmsg(&if let Some(name) = &name { message.with_addr(name) } else { message }, 0)
+}

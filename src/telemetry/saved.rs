@@ -1,0 +1,111 @@
+//! The counters, as they pass to the next process in an upgrade.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::offload::OffloadResult;
+use super::outcome::Outcome;
+use super::quic::Dropped;
+use super::stats::Stats;
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedStats {
+    routes: Vec<Route>,
+    backends: Vec<Backend>,
+    reloads_ok: u64,
+    reloads_failed: u64,
+    access_log_dropped: u64,
+    #[serde(default)]
+    offload: Vec<(OffloadResult, u64)>,
+    #[serde(default)]
+    quic_dropped: Vec<(Dropped, u64)>,
+    #[serde(default)]
+    quic_rebindings: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Route {
+    ingress: Arc<str>,
+    route: Arc<str>,
+    outcomes: Vec<(Outcome, u64)>,
+    bytes: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Backend {
+    name: Arc<str>,
+    results: Vec<u64>,
+    buckets: Vec<u64>,
+    total_micros: u64,
+}
+
+impl Stats {
+    pub fn save(&self) -> SavedStats {
+        let routes = self.routes.collect(|route| route.counts().is_some()).into_iter().map(|stats| Route {
+            ingress: stats.ingress.clone(),
+            route: stats.route.clone(),
+            outcomes: Outcome::ALL
+                .into_iter()
+                .zip(read(&stats.used().outcomes))
+                .filter(|(_, count)| *count > 0)
+                .collect(),
+            bytes: read(&stats.used().bytes),
+        });
+        let backends =
+            self.backends.collect(|backend| backend.counts().is_some()).into_iter().map(|stats| Backend {
+                name: stats.name.clone(),
+                results: read(&stats.used().results),
+                buckets: read(&stats.used().buckets),
+                total_micros: stats.used().total_micros.load(Relaxed),
+            });
+        SavedStats {
+            routes: routes.collect(),
+            backends: backends.collect(),
+            reloads_ok: self.reloads_ok.load(Relaxed),
+            reloads_failed: self.reloads_failed.load(Relaxed),
+            access_log_dropped: self.access_log_dropped.load(Relaxed),
+            offload: OffloadResult::ALL.into_iter().zip(read(&self.offload)).collect(),
+            quic_dropped: Dropped::ALL.into_iter().zip(read(&self.quic.dropped)).collect(),
+            quic_rebindings: self.quic.rebindings.load(Relaxed),
+        }
+    }
+
+    pub fn restore(&self, saved: &SavedStats) {
+        for route in &saved.routes {
+            let stats = self.route_labelled(&route.ingress, &route.route);
+            for &(outcome, count) in &route.outcomes {
+                stats.used().outcomes[outcome as usize].fetch_add(count, Relaxed);
+            }
+            add(&stats.used().bytes, &route.bytes);
+        }
+        for backend in &saved.backends {
+            let stats = self.backend_labelled(&backend.name);
+            add(&stats.used().results, &backend.results);
+            add(&stats.used().buckets, &backend.buckets);
+            stats.used().total_micros.fetch_add(backend.total_micros, Relaxed);
+        }
+        self.reloads_ok.fetch_add(saved.reloads_ok, Relaxed);
+        self.reloads_failed.fetch_add(saved.reloads_failed, Relaxed);
+        self.access_log_dropped.fetch_add(saved.access_log_dropped, Relaxed);
+        self.quic.rebindings.fetch_add(saved.quic_rebindings, Relaxed);
+        for &(reason, count) in &saved.quic_dropped {
+            self.quic.dropped[reason as usize].fetch_add(count, Relaxed);
+        }
+        for &(result, count) in &saved.offload {
+            self.offload[result as usize].fetch_add(count, Relaxed);
+        }
+    }
+}
+
+fn read(counters: &[AtomicU64]) -> Vec<u64> {
+    counters.iter().map(|counter| counter.load(Relaxed)).collect()
+}
+
+fn add(counters: &[AtomicU64], counts: &[u64]) {
+    for (counter, count) in counters.iter().zip(counts) {
+        counter.fetch_add(*count, Relaxed);
+    }
+}
