@@ -13,7 +13,12 @@ spec:
   acceptProxyProtocol: *networks
   maxConnections: "10"
   maxConnectionsPerClient: 1
+  maxRatePerClient: 5
+  httpListen: [":4", "127.0.0.1:5"]
+  nonTls: {deploymentConfig: ssh, port: 22, afterSilence: 500ms}
   postgres: yes
+  quic: true
+  quicIdleTimeout: 1m
   iapPermissions: !include a
 ...
 ---
@@ -31,6 +36,14 @@ items:
       proxyProtocol: v2
       healthCheck: {protocol: tls, serverName: db.test, interval: 1s, timeout: 1s, healthyThreshold: 1, unhealthyThreshold: 1}
   - apiVersion: *version
+    kind: DeploymentConfig
+    metadata: {<<: *scope, name: ssh}
+    spec:
+      endpoints: [192.0.2.1, "192.0.2.2:22"]
+      drain: ["192.0.2.2:22"]
+      transparent: true
+      healthCheck: {protocol: https, serverName: ssh.test, path: /readyz, port: 8443}
+  - apiVersion: *version
     kind: TlsRoute
     metadata: {<<: *scope, private-ingress: default, namespace: dev}
     spec:
@@ -41,6 +54,15 @@ items:
       rules:
         - matches: [{noSni: true}, {sniHost: [db.bücher.test, "*"], alpn: postgresql}]
           action: {idleTimeout: 1h, destinations: {deploymentConfig: db, port: 5432, weight: 0}}
+        - matches: {sniHost: office.test}
+          action:
+            allow: 10.0.0.0/8
+            deny: [10.0.0.1]
+            maxConnections: 10
+            maxConnectionsPerClient: 2
+            maxRatePerClient: 1
+            httpPort: 80
+            destinations: [{deploymentConfig: ssh}, {deploymentConfig: ssh, port: 1, standby: true}, {deploymentConfig: db, drain: true}]
   - apiVersion: networks.blanketops.dev/v1alpha1
     kind: Domain
     metadata: {name: db, namespace: dev}

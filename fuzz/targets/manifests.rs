@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use snigate::internals::{AlpnList, Hello, Index, NamePattern, load};
+use snigate::internals::{AlpnList, Hello, Index, Kind, NamePattern, load};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (model, diagnostics) = load(bytes);
@@ -15,7 +15,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for route in &model.routes {
         assert!(!route.rules.is_empty());
         for rule in &route.rules {
-            assert!(!rule.matches.is_empty() && !rule.destinations.is_empty());
+            // No hello may reach the route for what isn't TLS.
+            assert_eq!(rule.matches.is_empty(), route.id.kind() == Kind::NonTls);
+            assert!(!rule.destinations.is_empty());
             assert!(rule.destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
         }
         for condition in route.rules.iter().flat_map(|rule| rule.matches.iter()) {

@@ -20,6 +20,7 @@ impl Figure {
     pub const CPU_PER_ROUND_TRIP: Self = Self::cost("cpu", "CPU per round trip", "µs");
     pub const CPU_PER_GIB: Self = Self::cost("cpu", "CPU per GiB", "ms");
     pub const P50: Self = Self::cost("p50", "p50", "µs");
+    pub const ADDED_P50: Self = Self::cost("added_p50", "added to p50", "µs");
     pub const P99: Self = Self::cost("p99", "p99", "µs");
     pub const MEMORY_EACH: Self = Self::cost("memory_each", "memory per connection", "B");
 
@@ -27,6 +28,7 @@ impl Figure {
     pub const THROUGHPUT: Self = Self::context("throughput", "bulk", "GiB/s");
     pub const DESCRIPTORS_EACH: Self = Self::context("descriptors_each", "descriptors each", "");
     pub const RESIDENT: Self = Self::context("resident", "resident", "MiB");
+    pub const OFFLOADED: Self = Self::context("offloaded", "offloaded", "%");
     pub const PROXY_BUSY: Self = Self::context("proxy_busy", "proxy busy", "%");
     pub const LOAD_BUSY: Self = Self::context("load_busy", "load busy", "%");
 

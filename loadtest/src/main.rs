@@ -11,6 +11,7 @@ mod host;
 mod load;
 mod meter;
 mod names;
+mod quic;
 mod report;
 mod rounds;
 mod soak;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::figure::{Figure, Sample};
+use crate::host::namespace;
 use crate::host::usage::{self, Family};
 
 pub struct Spent {
@@ -25,8 +26,17 @@ pub fn measure<T>(proxy: Option<&Family>, work: impl FnOnce() -> Result<T>) -> R
 }
 
 impl Spent {
-    /// The proxy's CPU seconds times `scale`, if there is a proxy to measure.
+    /// CPU seconds times `scale`. With the proxies in a namespace of their own, the load's count too, since the
+    /// kernel forwards on the sender's time.
     pub fn cost(&self, figure: Figure, scale: f64) -> Sample {
+        if namespace::is_split() {
+            return vec![(figure, (self.load + self.proxy.unwrap_or_default()).as_secs_f64() * scale)];
+        }
+        self.of_proxy(figure, scale)
+    }
+
+    /// The proxy's CPU seconds times `scale`, if there is a proxy to measure.
+    pub fn of_proxy(&self, figure: Figure, scale: f64) -> Sample {
         self.proxy.iter().map(|cpu| (figure, cpu.as_secs_f64() * scale)).collect()
     }
 
@@ -37,7 +47,7 @@ impl Spent {
     /// How busy each core was, which tells who set the pace.
     pub fn busy(&self) -> Sample {
         let percent = self.per_second(100.0);
-        let mut sample = self.cost(Figure::PROXY_BUSY, percent);
+        let mut sample = self.of_proxy(Figure::PROXY_BUSY, percent);
         sample.push((Figure::LOAD_BUSY, (self.load.as_secs_f64() * percent).min(100.0)));
         sample
     }

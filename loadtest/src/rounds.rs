@@ -5,8 +5,9 @@ use std::io::{self, IsTerminal};
 use anyhow::{Result, anyhow};
 use rand::seq::SliceRandom;
 
-use crate::contender::{Contender, Entry};
-use crate::figure::Sample;
+use crate::contender::{Contender, Entry, Role, gateway};
+use crate::figure::{Figure, Sample};
+use crate::host::namespace;
 use crate::workload::{self, Turn, Workload};
 
 /// Memory hardly varies, and each idle turn restarts its proxy.
@@ -36,7 +37,17 @@ pub fn play(entries: &[Entry], workloads: &[Workload], rounds: usize, turn: Turn
 
 fn play_one(contenders: &mut [Contender], workload: Workload, rounds: usize, turn: Turn) -> Result<Results> {
     let take_turn = |contender: &mut Contender, turn| {
-        attempt(contender, workload.name(), |contender| workload.run(contender, turn))
+        attempt(contender, workload.name(), |contender| {
+            // An idle turn starts a new process, with new counters.
+            let Some(admin) = contender.offloading.filter(|_| workload != Workload::Idle) else {
+                return workload.run(contender, turn);
+            };
+            let (before, mut sample, after) =
+                (gateway::offloaded(admin)?, workload.run(contender, turn)?, gateway::offloaded(admin)?);
+            sample
+                .push((Figure::OFFLOADED, 100.0 * (after.0 - before.0) as f64 / (after.1 - before.1) as f64));
+            Ok(sample)
+        })
     };
     let rounds = if workload == Workload::Idle {
         rounds.min(IDLE_ROUNDS)
@@ -57,7 +68,32 @@ fn play_one(contenders: &mut [Contender], workload: Workload, rounds: usize, tur
         }
         show_progress(workload, round, rounds);
     }
+    if let Some(direct) = contenders.iter().position(|one| one.entry.role() == Role::Direct)
+        && namespace::is_split()
+    {
+        take_out_the_load(&mut samples, direct);
+    }
     Ok(Results { workload, samples })
+}
+
+/// Leaves of each CPU cost what is beyond the direct connection's in the same round, and adds the same for p50.
+fn take_out_the_load(samples: &mut [Vec<Sample>], direct: usize) {
+    let alone = samples[direct].clone();
+    for (rounds, _) in samples.iter_mut().zip(0..).filter(|(_, contender)| *contender != direct) {
+        for (sample, alone) in rounds.iter_mut().zip(&alone) {
+            for &(figure, base) in alone {
+                let Some(at) = sample.iter().position(|(other, _)| *other == figure) else { continue };
+                if figure == Figure::P50 {
+                    sample.insert(at, (Figure::ADDED_P50, sample[at].1 - base));
+                } else if figure.key == Figure::CPU_PER_GIB.key {
+                    sample[at].1 -= base;
+                }
+            }
+        }
+    }
+    for sample in &mut samples[direct] {
+        sample.retain(|(figure, _)| figure.key != Figure::CPU_PER_GIB.key);
+    }
 }
 
 /// Adds to a failure whose it was, and what the proxy had to say.
@@ -77,5 +113,27 @@ fn show_progress(workload: Workload, round: usize, rounds: usize) {
         eprint!("{line}\r");
     } else if round == rounds || round.is_multiple_of(5) {
         eprintln!("{line}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_loads_own_cost_is_taken_out_round_by_round() {
+        let turn =
+            |cpu, p50| vec![(Figure::CPU_PER_CONNECTION, cpu), (Figure::P50, p50), (Figure::RATE, 7.0)];
+        let mut samples =
+            [vec![turn(150.0, 30.0), turn(260.0, 45.0)], vec![turn(100.0, 20.0), turn(200.0, 40.0)]];
+        take_out_the_load(&mut samples, 1);
+        let second = [
+            (Figure::CPU_PER_CONNECTION, 60.0),
+            (Figure::ADDED_P50, 5.0),
+            (Figure::P50, 45.0),
+            (Figure::RATE, 7.0),
+        ];
+        assert_eq!(samples[0][1], second);
+        assert_eq!(samples[1][0], [(Figure::P50, 20.0), (Figure::RATE, 7.0)]);
     }
 }

@@ -191,7 +191,7 @@ fn idle(contender: &mut Contender, turn: Turn) -> Result<Sample> {
         (Figure::DESCRIPTORS_EACH, each(before.descriptors as f64, after.descriptors as f64)),
         (Figure::RESIDENT, after.resident_bytes as f64 / MIB),
     ];
-    Ok([held, spent.cost(Figure::PROXY_BUSY, spent.per_second(100.0))].concat())
+    Ok([held, spent.of_proxy(Figure::PROXY_BUSY, spent.per_second(100.0))].concat())
 }
 
 /// Opens connections that stay after their first exchange.

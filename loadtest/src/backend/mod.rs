@@ -39,8 +39,8 @@ impl Backend {
         })
     }
 
-    pub fn on_loopback() -> Result<Self> {
-        Self::bind(([127, 0, 0, 1], 0).into())
+    pub fn beside_the_clients() -> Result<Self> {
+        Self::bind((crate::host::namespace::load_ip(), 0).into())
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -21,7 +21,7 @@ pub const SNIGATE_VARIABLE: &str = "LOADTEST_SNIGATE";
 /// What to measure, and where.
 #[derive(clap::Args)]
 pub struct Subject {
-    /// The snigate binary to measure [default: build this workspace's in release mode]
+    /// The snigate binary to measure [default: build this workspace's, as for the packages]
     #[arg(long, value_name = "PATH", env = SNIGATE_VARIABLE)]
     snigate: Option<PathBuf>,
 
@@ -54,7 +54,11 @@ pub struct Common {
 
 impl Subject {
     pub fn snigate(&self) -> Result<PathBuf> {
-        self.snigate.clone().map_or_else(gateway::build, Ok)
+        self.snigate_with(false)
+    }
+
+    pub fn snigate_with(&self, offload: bool) -> Result<PathBuf> {
+        self.snigate.clone().map_or_else(|| gateway::build(offload), Ok)
     }
 
     /// Moves into a network namespace, which starts the program over, and onto the load's core.

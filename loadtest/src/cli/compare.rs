@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use rustls::pki_types::DnsName;
 
-use super::common::{Common, capacity};
+use super::common::{Common, SNIGATE_VARIABLE, capacity};
 use crate::contender::gateway::Gateway;
 use crate::contender::peer::PEERS;
 use crate::contender::{Entry, Kind, Setting};
+use crate::host::namespace;
 use crate::names::Routes;
 use crate::workload::Workload;
 
@@ -32,6 +33,14 @@ pub struct Compare {
     #[arg(long = "variant", value_name = "NAME=PATH [FLAGS]", value_parser = Variant::parse)]
     variants: Vec<Variant>,
 
+    /// Add snigate with all five guards on every rule
+    #[arg(long)]
+    guards: bool,
+
+    /// Put the proxies in a second namespace, count all CPU, and let snigate offload (needs root and clang)
+    #[arg(long, conflicts_with_all = ["no_namespace", "guards", "rate"])]
+    offload: bool,
+
     /// How many names each proxy routes; clients use them all
     #[arg(long, value_name = "N", default_value = "1")]
     routes: NonZeroUsize,
@@ -42,7 +51,7 @@ pub struct Compare {
 
     /// Start nothing, and load this gateway of yours, which routes --sni to `loadtest backend`
     #[arg(long, value_name = "ADDR", value_parser = resolve, requires = "sni")]
-    #[arg(conflicts_with_all = ["contenders", "variants", "routes"])]
+    #[arg(conflicts_with_all = ["contenders", "variants", "guards", "routes", "offload"])]
     target: Option<SocketAddr>,
 
     /// The server name to ask --target for
@@ -73,9 +82,13 @@ impl Compare {
             return self.common.measure(&[entry], &workloads, idle, None);
         }
 
-        let needs_snigate =
-            self.wants(SNIGATE) || self.variants.iter().any(|variant| variant.program.is_none());
-        let snigate = needs_snigate.then(|| self.common.subject.snigate()).transpose()?;
+        let needs_snigate = self.wants(SNIGATE)
+            || self.guards
+            || self.variants.iter().any(|variant| variant.program.is_none());
+        let snigate = needs_snigate.then(|| self.common.subject.snigate_with(self.offload)).transpose()?;
+        if self.offload {
+            namespace::enter_split(snigate.as_deref().map(|path| (SNIGATE_VARIABLE, path)))?;
+        }
         let cores = self.common.subject.isolate(snigate.as_deref())?;
         let setting = Setting {
             core: cores.proxy,
@@ -89,11 +102,23 @@ impl Compare {
     fn entries(&self, snigate: Option<PathBuf>, setting: Setting) -> Result<Vec<Entry>> {
         let gateway = |program: Option<PathBuf>, flags| -> Result<Kind> {
             let program = program.or(snigate.clone()).context("no snigate binary")?;
-            Ok(Kind::Gateway(Gateway { program, flags }, setting))
+            Ok(Kind::Gateway(Gateway::new(program, flags), setting))
         };
         let mut entries = Vec::new();
-        if self.wants(SNIGATE) {
+        if self.wants(SNIGATE) && self.offload {
+            entries.push(Entry::new(SNIGATE, gateway(None, vec!["--offload=all".to_owned()])?));
+            entries.push(Entry::new("relay", gateway(None, Vec::new())?));
+        } else if self.wants(SNIGATE) {
             entries.push(Entry::new(SNIGATE, gateway(None, Vec::new())?));
+        }
+        if let Some(program) = snigate.clone().filter(|_| self.guards) {
+            let guarded = Gateway { is_guarded: true, ..Gateway::new(program, Vec::new()) };
+            let baseline = entries.first().map(|first| first.name.clone());
+            entries.push(Entry {
+                name: "guarded".to_owned(),
+                kind: Kind::Gateway(guarded, setting),
+                baseline,
+            });
         }
         for Variant { name, program, flags } in self.variants.iter().cloned() {
             ensure!(entries.iter().all(|entry| entry.name != name), "two variants are named {name}");
@@ -108,7 +133,7 @@ impl Compare {
                 eprintln!("leaving out {name}, which isn't installed");
             }
         }
-        if self.wants(DIRECT) {
+        if self.wants(DIRECT) || self.offload {
             entries.push(Entry::new(DIRECT, Kind::Direct));
         }
         Ok(entries)

@@ -8,8 +8,10 @@ mod domains;
 mod files;
 mod growth;
 mod kernel;
+mod quic;
 mod scale;
 mod soak;
+mod upgrade;
 
 use anyhow::Result;
 
@@ -42,6 +44,10 @@ enum Command {
     Domains(domains::Domains),
     /// Measure the kernel memory that stalled readers pin, and the cost of scarce source ports
     Kernel(kernel::Kernel),
+    /// Measure how long an upgrade takes to move many connections
+    Upgrade(upgrade::Upgrade),
+    /// Compare the cost of QUIC with that of nginx's UDP proxy
+    Quic(quic::Quic),
     /// Check every byte of mixed traffic through reloads, failures and upgrades
     Soak(soak::Soak),
     /// Run the backend alone, behind a gateway that --target aims at
@@ -60,6 +66,8 @@ impl Cli {
             Some(Command::Check(check)) => check.run(),
             Some(Command::Domains(domains)) => domains.run(),
             Some(Command::Kernel(kernel)) => kernel.run(),
+            Some(Command::Upgrade(upgrade)) => upgrade.run(),
+            Some(Command::Quic(quic)) => quic.run(),
             Some(Command::Soak(soak)) => soak.run(),
             Some(Command::Backend(serve)) => serve.run(),
             Some(Command::Launch(launch)) => launch.exec(),

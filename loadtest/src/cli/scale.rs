@@ -26,7 +26,7 @@ impl Scale {
     pub fn run(self) -> Result<()> {
         let program = self.common.subject.snigate()?;
         let cores = self.common.subject.isolate(Some(&program))?;
-        let gateway = Gateway { program, flags: Vec::new() };
+        let gateway = Gateway::new(program, Vec::new());
 
         let mut entries = Vec::new();
         for (label, matching) in [("exact", Matching::Exact), ("wildcard", Matching::Wildcard)] {

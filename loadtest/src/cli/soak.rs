@@ -19,16 +19,20 @@ pub struct Soak {
     #[arg(long, value_name = "TIME", default_value = "20m", value_parser = parse_time)]
     duration: Duration,
 
-    /// Reach the gateway over a link with an MTU of 1500, delay and packet loss (needs root)
+    /// Reach the gateway over a link with an MTU of 1500, delay, reordering and packet loss (needs root)
     #[arg(long)]
     lossy: bool,
+
+    /// Let the gateway offload on that link (needs bpftool)
+    #[arg(long, requires = "lossy")]
+    offload: bool,
 }
 
 impl Soak {
     pub fn run(self) -> Result<()> {
-        let program = self.snigate.map_or_else(gateway::build, Ok)?;
+        let program = self.snigate.map_or_else(|| gateway::build(self.offload), Ok)?;
         if sandbox::is_inside() {
-            soak::run(&program, self.duration, self.lossy)
+            soak::run(&program, self.duration, self.lossy, self.offload)
         } else {
             sandbox::rerun(SNIGATE_VARIABLE, &program)
         }

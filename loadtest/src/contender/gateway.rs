@@ -17,18 +17,24 @@ use super::{Setting, manifests};
 pub struct Gateway {
     pub program: PathBuf,
     pub flags: Vec<String>,
+    /// Whether every rule has all five guards.
+    pub is_guarded: bool,
 }
 
 impl Gateway {
-    /// Returns the process and the address that it serves.
+    pub fn new(program: PathBuf, flags: Vec<String>) -> Self {
+        Self { program, flags, is_guarded: false }
+    }
+
+    /// Returns the process, the address that it serves, and its admin address if it offloads.
     pub fn start(
         &self,
         setting: &Setting,
         folder: &Path,
         backend: SocketAddr,
-    ) -> Result<(Process, SocketAddr)> {
+    ) -> Result<(Process, SocketAddr, Option<SocketAddr>)> {
         let config = folder.join(manifests::FOLDER);
-        manifests::write(&config, setting.routes, backend)?;
+        manifests::write(&config, setting.routes, backend, self.is_guarded)?;
         let [listen, admin] = process::free_addresses()?;
 
         let mut command = Process::command(&self.program, setting.core)?;
@@ -50,7 +56,11 @@ impl Gateway {
                 get(admin, "/readyz").is_ok_and(|body| body.is_some())
             }
         };
-        Ok((Process::start(command, folder, is_ready)?, listen))
+        Ok((
+            Process::start(command, folder, is_ready)?,
+            listen,
+            Some(admin).filter(|_| self.sets("--offload")),
+        ))
     }
 
     fn sets(&self, flag: &str) -> bool {
@@ -58,12 +68,13 @@ impl Gateway {
     }
 }
 
-/// Builds the workspace's snigate in release mode, and returns the binary's path.
-pub fn build() -> Result<PathBuf> {
-    eprintln!("building snigate in release mode");
+/// Builds the workspace's snigate as the packages have it, and returns the binary's path.
+pub fn build(offload: bool) -> Result<PathBuf> {
+    eprintln!("building snigate with the profile dist");
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).stderr(Stdio::inherit());
-    cargo.args(["build", "--release", "--package", "snigate", "--bin", "snigate"]);
+    cargo.args(["build", "--profile=dist", "--package", "snigate", "--bin", "snigate"]);
+    cargo.args(offload.then_some("--features=offload"));
     cargo.arg("--message-format=json-render-diagnostics");
     // `cargo run` set these for us. Build scripts watch them, and would rebuild each time.
     remove_variables(&mut cargo, &["CARGO_PKG_", "CARGO_MANIFEST_"]);
@@ -83,6 +94,16 @@ pub fn remove_variables(command: &mut Command, prefixes: &[&str]) {
             command.env_remove(name);
         }
     }
+}
+
+/// How many connections a gateway has offloaded, and of how many.
+pub fn offloaded(admin: SocketAddr) -> Result<(u64, u64)> {
+    let metrics = get(admin, "/metrics")?.context("no metrics")?;
+    let sum = |prefix: &str| -> u64 {
+        let lines = metrics.lines().filter(|line| line.starts_with(prefix));
+        lines.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+    };
+    Ok((sum("snigate_offload_total{result=\"offloaded\"}"), sum("snigate_offload_total{")))
 }
 
 /// The body of the admin address's answer, if its status is 200.

@@ -9,8 +9,17 @@ use crate::names::Routes;
 
 pub const FOLDER: &str = "config";
 
+/// Each is checked for every connection, and none refuses the load.
+const GUARDS: &str = "        allow: [127.0.0.0/8, 10.0.0.0/8, 192.168.0.0/16]
+        deny: [10.1.0.0/16, 127.9.9.9]
+        maxConnections: 1000000
+        maxConnectionsPerClient: 1000000
+        maxRatePerClient: 1000000
+";
+
 /// Writes one file into `folder`, with a TlsRoute for each name, all leading to `backend`.
-pub fn write(folder: &Path, routes: Routes, backend: SocketAddr) -> io::Result<()> {
+pub fn write(folder: &Path, routes: Routes, backend: SocketAddr, is_guarded: bool) -> io::Result<()> {
+    let guards = if is_guarded { GUARDS } else { "" };
     fs::create_dir_all(folder)?;
     let mut file = BufWriter::new(File::create(folder.join("routes.yaml"))?);
     write!(
@@ -36,7 +45,7 @@ spec:
       action:
         destinations:
           - deploymentConfig: backend
-"#
+{guards}"#
         )?;
     }
     file.flush()

@@ -65,6 +65,8 @@ pub struct Contender {
     pub target: Target,
     proxy: Option<(Process, TempDir)>,
     backend: Option<Backend>,
+    /// The admin address of a gateway that offloads.
+    pub offloading: Option<SocketAddr>,
 }
 
 impl Entry {
@@ -93,25 +95,28 @@ impl Entry {
     }
 
     fn try_start(&self) -> Result<Contender> {
-        let backend = Backend::on_loopback()?;
+        let backend = Backend::beside_the_clients()?;
         let folder = TempDir::with_prefix("snigate-loadtest-")?;
         let entry = self.clone();
+        let mut offloading = None;
         let ((process, address), setting) = match &self.kind {
             Kind::Gateway(gateway, setting) => {
-                (gateway.start(setting, folder.path(), backend.address())?, setting)
+                let (process, address, admin) = gateway.start(setting, folder.path(), backend.address())?;
+                offloading = admin;
+                ((process, address), setting)
             }
             Kind::Peer(peer, setting) => (peer.start(setting, folder.path(), backend.address())?, setting),
             Kind::Direct => {
                 let target = Target::new(backend.address(), Routes::exact(1).hosts().collect());
-                return Ok(Contender { entry, target, proxy: None, backend: Some(backend) });
+                return Ok(Contender { entry, target, proxy: None, backend: Some(backend), offloading });
             }
             Kind::Remote { address, name } => {
                 let target = Target::new(*address, vec![name.clone()]);
-                return Ok(Contender { entry, target, proxy: None, backend: None });
+                return Ok(Contender { entry, target, proxy: None, backend: None, offloading });
             }
         };
         let target = Target::new(address, setting.routes.hosts().collect());
-        Ok(Contender { entry, target, proxy: Some((process, folder)), backend: Some(backend) })
+        Ok(Contender { entry, target, proxy: Some((process, folder)), backend: Some(backend), offloading })
     }
 }
 

@@ -70,6 +70,27 @@ impl Peer {
         Ok((Process::start(command, folder, || TcpStream::connect(listen).is_ok())?, listen))
     }
 
+    /// nginx as a UDP proxy, which reads no name. Its listener's buffers are as large as snigate's.
+    pub fn start_udp(core: usize, folder: &Path, backend: SocketAddr) -> Result<(Process, SocketAddr)> {
+        let program = Self::Nginx { buffer: "" }.program().context("nginx isn't installed")?;
+        let (load_module, [listen]) =
+            (nginx_stream(&program).unwrap_or_default(), process::free_addresses()?);
+        let text = format!(
+            "{load_module}
+daemon off;
+master_process off;
+pid nginx.pid;
+error_log stderr;
+events {{ worker_connections 16000; multi_accept on; }}
+stream {{ server {{ listen {listen} udp rcvbuf=4m sndbuf=4m; proxy_pass {backend}; }} }}
+"
+        );
+        fs::write(folder.join("proxy.conf"), text)?;
+        let mut command = Process::command(&program, core)?;
+        command.arg("-p").arg(folder).args(["-c", "proxy.conf"]);
+        Ok((Process::start(command, folder, || folder.join("nginx.pid").exists())?, listen))
+    }
+
     fn program(self) -> Option<PathBuf> {
         let name = match self {
             Self::Haproxy { .. } => "haproxy",

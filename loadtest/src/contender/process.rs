@@ -12,7 +12,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 
-use crate::host;
+use crate::host::{self, namespace};
 
 /// Enough for a debug build to load a very large table.
 const STARTUP: Duration = Duration::from_secs(120);
@@ -83,21 +83,25 @@ impl Launch {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         ensure!(getppid() == Pid::from_raw(self.parent), "the load test has already ended");
         host::pin(self.core)?;
+        namespace::join_proxies()?;
         let error = Command::new(&self.program).args(self.arguments).exec();
         Err(error).with_context(|| format!("can't run {}", self.program.display()))
     }
 }
 
-/// Loopback addresses, all different, that were free a moment ago.
+/// Addresses for a proxy, all different, that were free a moment ago.
 pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
-    let mut addresses = [SocketAddr::from(([127, 0, 0, 1], 0)); N];
-    let mut held = Vec::new();
-    for address in &mut addresses {
-        let listener = TcpListener::bind(*address)?;
-        *address = listener.local_addr()?;
-        held.push(listener);
-    }
-    Ok(addresses)
+    let find = || {
+        namespace::join_proxies()?;
+        let (mut addresses, mut held) = ([SocketAddr::from((namespace::proxy_ip(), 0)); N], Vec::new());
+        for address in &mut addresses {
+            let listener = TcpListener::bind(*address)?;
+            *address = listener.local_addr()?;
+            held.push(listener);
+        }
+        Ok(addresses)
+    };
+    thread::scope(|scope| scope.spawn(find).join().expect("the search for a port panicked"))
 }
 
 /// The first line that `program flag` prints, on either stream.

@@ -16,9 +16,9 @@ const SETTLE: Duration = Duration::from_secs(2);
 const WATCH: Duration = Duration::from_secs(5);
 
 pub fn up_to(bench: &Bench, file_limit: u64) -> Result<()> {
-    let Running { mut contender, family, .. } = bench.start(10, 1)?;
+    let Running { mut contender, family, .. } = bench.start(1, 1)?;
     // The gateway keeps a few descriptors back for other uses.
-    let step = (file_limit as usize / 2 * 95 / 100).min(MOST) / STEPS;
+    let step = (file_limit as usize / 2 * 90 / 100).min(MOST) / STEPS;
     let mut load = contender.load()?;
     hold(&mut load, 1)?;
     println!("idle connections, with a file limit of {file_limit}");

@@ -44,11 +44,9 @@ fn start(bench: &Bench, peer: Option<usize>, serve: fn(TcpStream)) -> Result<Sit
     let setting = Setting { core: bench.core, routes: Routes::exact(1), connections: 1000 };
     let (process, address) = match peer {
         Some(at) => PEERS[at].1.start(&setting, folder.path(), backend)?,
-        None => Gateway { program: bench.program.clone(), flags: Vec::new() }.start(
-            &setting,
-            folder.path(),
-            backend,
-        )?,
+        None => Gateway::new(bench.program.clone(), Vec::new())
+            .start(&setting, folder.path(), backend)
+            .map(|(process, address, _)| (process, address))?,
     };
     let mut hello = Vec::new();
     hello::write(

@@ -6,6 +6,7 @@ pub mod files;
 pub mod idle;
 pub mod kernel;
 pub mod reload;
+pub mod upgrade;
 pub mod workers;
 
 use std::net::SocketAddr;
@@ -39,7 +40,7 @@ impl Bench {
         let [admin] = process::free_addresses()?;
         let flags = vec![format!("--admin={admin}"), format!("--workers={workers}")];
         let setting = Setting { core: self.core, routes: Routes::exact(routes), connections: 0 };
-        let gateway = Gateway { program: self.program.clone(), flags };
+        let gateway = Gateway::new(self.program.clone(), flags);
         let contender = Entry::new("snigate", Kind::Gateway(gateway, setting)).start()?;
         while gateway::get(admin, "/readyz")?.is_none() {
             thread::sleep(Duration::from_millis(10));

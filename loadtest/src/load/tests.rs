@@ -11,7 +11,7 @@ fn through(
     tamper: impl FnOnce(&mut TcpStream, &mut TcpStream) -> io::Result<u64> + Send + 'static,
     work: impl FnOnce(&mut Load) -> Result<()>,
 ) -> Result<(), String> {
-    let mut backend = Backend::on_loopback().unwrap();
+    let mut backend = Backend::beside_the_clients().unwrap();
     let upstream = backend.address();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut target = Target::new(listener.local_addr().unwrap(), vec!["a.test".into()]);

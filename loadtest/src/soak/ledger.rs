@@ -22,6 +22,7 @@ impl Ledger {
 pub struct Entries {
     pub made: u64,
     pub whole: u64,
+    pub whole_by_quic: u64,
     pub stalled: u64,
     pub lost_to_kill: u64,
     pub lost_to_limit: u64,

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -18,12 +18,16 @@ pub struct Lineage {
     folder: PathBuf,
     admin: SocketAddr,
     pub pid: Pid,
-    /// The processes that were upgraded from, oldest first.
-    elders: Vec<Pid>,
 }
 
 impl Lineage {
-    pub fn start(program: &Path, folder: &Path, network: &Network, manifests: &str) -> Result<Self> {
+    pub fn start(
+        program: &Path,
+        folder: &Path,
+        network: &Network,
+        manifests: &str,
+        offload: bool,
+    ) -> Result<Self> {
         fs::create_dir(folder.join("config"))?;
         configure(folder, manifests)?;
         let admin = SocketAddr::from((network.gateway, 9901));
@@ -31,6 +35,7 @@ impl Lineage {
         command.args(["run", "--drain-timeout", "0s", "--workers", &WORKERS.to_string()]);
         command.args(["--admin", &admin.to_string()]);
         command.args(["--nameserver", &format!("{}:{}", network.near, nameserver::PORT)]);
+        command.args(offload.then_some("--offload=all"));
         for name in ["config", "pid-file", "access-log", "state-dir"] {
             command.arg(format!("--{name}")).arg(folder.join(name));
         }
@@ -38,7 +43,7 @@ impl Lineage {
         let log = File::create(folder.join("gateway.log"))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(|| format!("can't run {}", program.display()))?;
-        let lineage = Self { folder: folder.into(), admin, pid: Pid::from_child(&child), elders: Vec::new() };
+        let lineage = Self { folder: folder.into(), admin, pid: Pid::from_child(&child) };
         wait_for("the gateway to be ready", || {
             ensure!(child.try_wait()?.is_none(), "the gateway ended at its start");
             Ok(lineage.get("/readyz").is_ok())
@@ -55,22 +60,34 @@ impl Lineage {
         body.with_context(|| format!("{path} was refused"))
     }
 
+    /// Expects the old process to end cleanly, whatever connections are open.
     pub fn upgrade(&mut self) -> Result<()> {
-        // The old process keeps the file that it has open, so each gets a log of its own.
-        fs::rename(self.access_log(), self.elder_log(self.elders.len()))?;
         let old = self.pid;
-        self.elders.push(old);
         kill_process(old, Signal::USR2)?;
         wait_for("the upgrade", || {
             let text = fs::read_to_string(self.folder.join("pid-file"))?;
             self.pid = text.trim().parse().ok().and_then(Pid::from_raw).unwrap_or(old);
             Ok(self.pid != old)
-        })
+        })?;
+        bury(old)
     }
 
-    /// Expects the old processes to end cleanly, as they must once their connections have.
-    pub fn bury_elders(&self) -> Result<()> {
-        self.elders.iter().try_for_each(|&pid| bury(pid))
+    /// Waits until the kernel's table of tuples is empty. Gives how many connections were offloaded, and of how many.
+    pub fn offloaded_at_rest(&self) -> Result<(u64, u64)> {
+        wait_for("every flow to be freed", || {
+            Ok(self.get("/metrics")?.contains("\nsnigate_offload_flows 0\n"))
+        })?;
+        let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", self.pid))?.flatten();
+        let mut facts = descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok());
+        let hash_map = facts.find(|facts| facts.contains("map_type:\t1\n")).context("no table of tuples")?;
+        let id = hash_map
+            .lines()
+            .find_map(|line| line.strip_prefix("map_id:\t"))
+            .context("a map without an id")?;
+        let dump = Command::new("/usr/sbin/bpftool").args(["--json", "map", "dump", "id", id]).output();
+        let entries = String::from_utf8(dump.context("can't run bpftool")?.stdout)?;
+        ensure!(entries.trim() == "[]", "entries are left in the kernel: {entries}");
+        gateway::offloaded(self.admin)
     }
 
     pub fn stop(&self) -> Result<()> {
@@ -78,17 +95,8 @@ impl Lineage {
         bury(self.pid)
     }
 
-    /// The log of the process that is serving.
     pub fn access_log(&self) -> PathBuf {
         self.folder.join("access-log")
-    }
-
-    pub fn access_logs(&self) -> Vec<PathBuf> {
-        (0..self.elders.len()).map(|index| self.elder_log(index)).chain([self.access_log()]).collect()
-    }
-
-    fn elder_log(&self, index: usize) -> PathBuf {
-        self.folder.join(format!("access-log.{index}"))
     }
 }
 
@@ -100,7 +108,7 @@ fn configure(folder: &Path, manifests: &str) -> Result<()> {
 
 /// Orphans fall to this process, so each gateway is its child once the one before has ended.
 fn bury(pid: Pid) -> Result<()> {
-    wait_for("a gateway to drain and end", || match waitpid(Some(pid), WaitOptions::NOHANG) {
+    wait_for("a gateway to end", || match waitpid(Some(pid), WaitOptions::NOHANG) {
         Ok(Some((_, status))) => {
             ensure!(status.exit_status() == Some(0), "a gateway ended with {status:?}");
             Ok(true)

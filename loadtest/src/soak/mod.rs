@@ -8,6 +8,7 @@ mod lineage;
 mod nameserver;
 mod network;
 mod outcomes;
+mod quic;
 mod routes;
 pub mod sandbox;
 mod server;
@@ -21,6 +22,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rustix::process::Pid;
 
 use self::client::Client;
 use self::faults::Faults;
@@ -38,10 +40,11 @@ use self::verdict::Verdict;
 const STALL: Duration = Duration::from_secs(30);
 
 /// Must be called inside the [`sandbox`]. A run that fails leaves its logs behind.
-pub fn run(program: &Path, duration: Duration, lossy: bool) -> Result<()> {
+pub fn run(program: &Path, duration: Duration, lossy: bool, offload: bool) -> Result<()> {
     let folder = tempfile::Builder::new().prefix("soak-").tempdir()?;
     let ledger = Ledger::default();
-    let result = set_up(program, folder.path(), lossy, &ledger).and_then(|faults| play(faults, duration));
+    let result = set_up(program, folder.path(), lossy, offload, &ledger)
+        .and_then(|faults| play(faults, duration, offload));
     if result.is_err() {
         for violation in ledger.lock().violations.iter().take(20) {
             eprintln!("violation: {violation}");
@@ -51,31 +54,32 @@ pub fn run(program: &Path, duration: Duration, lossy: bool) -> Result<()> {
     result
 }
 
-fn set_up(program: &Path, folder: &Path, lossy: bool, ledger: &Ledger) -> Result<Faults> {
+fn set_up(program: &Path, folder: &Path, lossy: bool, offload: bool, ledger: &Ledger) -> Result<Faults> {
     let network = Network::make(folder, lossy)?;
     // Enough to fill the buffers on the way, which grow far larger on loopback.
     let bulk = if lossy { 500_009 } else { 6_000_011 };
     for site in Site::IMMORTAL {
         Server::start(network.near, site, bulk, ledger)?;
     }
+    quic::serve(network.near)?;
     let mortal = Some(Server::start(network.near, Site::Mortal, bulk, ledger)?);
     let nameserver = Nameserver::start(network.near)?;
     let colour = Site::Blue;
     ledger.lock().colour(colour).begin();
     let manifests = routes::manifests(network.gateway, network.near, colour);
-    let gateway = Lineage::start(program, folder, &network, &manifests)?;
+    let gateway = Lineage::start(program, folder, &network, &manifests, offload)?;
     let client = Client { gateway: network.gateway, bulk, ledger: ledger.clone() };
     Ok(Faults { network, nameserver, gateway, client, mortal, colour, cycles: 0 })
 }
 
 /// Upgrades only in the first half, since a new process would hide a leak.
-fn play(mut faults: Faults, duration: Duration) -> Result<()> {
+fn play(mut faults: Faults, duration: Duration, offload: bool) -> Result<()> {
     let start = Instant::now();
     let traffic = Traffic::start(&faults.client);
     let fresh = Holdings::at_rest(faults.gateway.pid)?;
 
     traffic.set(Level::Full)?;
-    let mut upgrades = 0;
+    let (mut upgrades, mut streams_moved) = (0, 0);
     // Leaves room in the first half for this cycle and for the warm-up.
     while upgrades == 0 || start.elapsed() + start.elapsed() * 2 / upgrades < duration / 2 {
         faults.cycle()?;
@@ -84,17 +88,19 @@ fn play(mut faults: Faults, duration: Duration) -> Result<()> {
         traffic.set(Level::Full)?;
         // So that the upgrade meets connections at every stage.
         thread::sleep(Duration::from_secs(1));
+        let serial = traffic.serial();
         faults.gateway.upgrade()?;
+        let crossed = traffic.streams_open_since(serial);
+        ensure!(crossed > 0, "no stream was open across an upgrade");
+        streams_moved += crossed;
         upgrades += 1;
-        // The old process accepts for a moment longer, and would miss a reload.
-        thread::sleep(Duration::from_secs(1));
     }
 
     faults.cycle()?;
     traffic.set(Level::Quiet)?;
-    faults.gateway.bury_elders()?;
+    outcomes::wait_for_none_open(&faults.gateway)?;
     outcomes::reconcile(&faults.gateway)?;
-    let warm = Holdings::at_rest(faults.gateway.pid)?;
+    let warm = settled(faults.gateway.pid, fresh)?;
 
     traffic.set(Level::Full)?;
     faults.cycle()?;
@@ -102,18 +108,23 @@ fn play(mut faults: Faults, duration: Duration) -> Result<()> {
         faults.cycle()?;
     }
     traffic.set(Level::Quiet)?;
+    outcomes::wait_for_none_open(&faults.gateway)?;
     outcomes::reconcile(&faults.gateway)?;
-    let end = Holdings::at_rest(faults.gateway.pid)?;
+    let end = settled(faults.gateway.pid, fresh)?;
+    let offloaded = offload.then(|| faults.gateway.offloaded_at_rest()).transpose()?;
     faults.gateway.stop()?;
 
     let verdict = Verdict {
         elapsed: start.elapsed(),
         cycles: faults.cycles,
         upgrades: upgrades as usize,
+        streams_moved,
+        offloaded,
         failed_queries: faults.nameserver.failed_queries(),
         retransmissions: network::retransmissions().unwrap_or(0),
         ledger: &faults.client.ledger.lock(),
-        outcomes: outcomes::logged(&faults.gateway.access_logs())?,
+        outcomes: outcomes::logged(&faults.gateway, |protocol| protocol != "quic")?,
+        quic_outcomes: outcomes::logged(&faults.gateway, |protocol| protocol == "quic")?,
         fresh,
         warm,
         end,
@@ -122,6 +133,17 @@ fn play(mut faults: Faults, duration: Duration) -> Result<()> {
     let complaints = verdict.complaints();
     ensure!(complaints.is_empty(), "{}", complaints.join("; "));
     Ok(())
+}
+
+/// On a lossy network, a request to the admin address may keep its descriptor for a while. One that leaks keeps it for ever.
+fn settled(pid: Pid, fresh: Holdings) -> Result<Holdings> {
+    let deadline = Instant::now() + 2 * STALL;
+    loop {
+        let held = Holdings::at_rest(pid)?;
+        if held.descriptors <= fresh.descriptors + verdict::RECHECKS || Instant::now() > deadline {
+            return Ok(held);
+        }
+    }
 }
 
 fn wait_for(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
-/// Two taps joined by a filter that delays by 5 ms each way. One then moves to the gateway's
+/// Two taps joined by a filter that delays by 4 to 6 ms each way, and so reorders. One then moves to the gateway's
 /// namespace, and each side drops 1% of what arrives.
 const LOSSY: &str = r#"
 await() {
@@ -25,7 +25,7 @@ await '[ "$(readlink /proc/$holder/ns/net)" != "$(readlink /proc/self/ns/net)" ]
 for tap in near far; do ip tuntap add $tap mode tap; ip link set $tap mtu 1500 up; done
 vde_switch --daemon --hub --tap near --sock "$PWD/hub"
 await '[ -S hub/ctl ]'
-sleep infinity | wirefilter -v "$PWD/hub:tap://far" -d 5+1 &
+sleep infinity | wirefilter -v "$PWD/hub:tap://far" -d 5+1 --nofifo &
 await 'ip link show far | grep -q LOWER_UP'
 ip link set far netns $holder
 inside="nsenter --target $holder --net"

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -11,27 +10,35 @@ use super::wait_for;
 
 pub type Outcomes = BTreeMap<String, u64>;
 
-pub fn logged(logs: &[PathBuf]) -> Result<Outcomes> {
+/// QUIC sessions outlast their clients by the idle timeout.
+pub fn wait_for_none_open(gateway: &Lineage) -> Result<()> {
+    wait_for("the sessions to end", || Ok(!gateway.get("/connections")?.contains("\"quic\"")))
+}
+
+pub fn logged(gateway: &Lineage, has_protocol: fn(&str) -> bool) -> Result<Outcomes> {
     #[derive(serde::Deserialize)]
     struct Line {
         outcome: String,
+        protocol: String,
     }
     let mut outcomes = Outcomes::new();
-    for log in logs {
-        // The last line may be half written.
-        for line in fs::read_to_string(log)?.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
-            let line: Line = serde_json::from_str(line).with_context(|| format!("a bad log line: {line}"))?;
+    // The last line may be half written.
+    for line in
+        fs::read_to_string(gateway.access_log())?.split_inclusive('\n').filter(|line| line.ends_with('\n'))
+    {
+        let line: Line = serde_json::from_str(line).with_context(|| format!("a bad log line: {line}"))?;
+        if has_protocol(&line.protocol) {
             *outcomes.entry(line.outcome).or_default() += 1;
         }
     }
     Ok(outcomes)
 }
 
-/// Expects the serving process's counters and its log to agree, once the log has caught up.
+/// Expects the counters and the log to agree, once the log has caught up.
 pub fn reconcile(gateway: &Lineage) -> Result<()> {
     let mut seen = Default::default();
     wait_for("the counters to match the access log", || {
-        seen = (counted(&gateway.get("/metrics")?)?, logged(&[gateway.access_log()])?);
+        seen = (counted(&gateway.get("/metrics")?)?, logged(gateway, |_| true)?);
         Ok(seen.0 == seen.1)
     })
     .with_context(|| format!("counted {:?}, logged {:?}", seen.0, seen.1))

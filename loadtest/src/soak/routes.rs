@@ -58,9 +58,13 @@ impl Route {
 
 /// The whole configuration, with the moving route leading to `colour`.
 pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
+    // After a loss in its handshake, a QUIC client can take a round trip for a second, and wait several before it sends again.
+    let quic_idle = if gateway.is_loopback() { "5s" } else { "20s" };
     let mut text = String::new();
     for (name, port, timeout) in [("default", MAIN_PORT, 30), ("impatient", IMPATIENT_PORT, 1)] {
-        let spec = format!("listen: ['{gateway}:{port}'], helloTimeout: {timeout}s");
+        let spec = format!(
+            "listen: ['{gateway}:{port}'], helloTimeout: {timeout}s, quic: true, quicIdleTimeout: {quic_idle}"
+        );
         text += &manifest("PublicIngress", name, &spec);
     }
     let at = |site: Site| format!("'{near}:{}'", site.port());
@@ -71,7 +75,7 @@ pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
         (Route::Pair, "pair".to_owned(), format!("{}, {}", at(Site::Survivor), at(Site::Mortal))),
         (Route::Mortal, Site::Mortal.name(), at(Site::Mortal)),
     ] {
-        let spec = format!("endpoints: [{endpoints}], connectTimeout: 30s");
+        let spec = format!("endpoints: [{endpoints}], connectTimeout: 30s, quic: true");
         text += &manifest("DeploymentConfig", &backend, &spec);
         text += &tls_route(&route.host().replace('.', "-"), &route.host(), &backend);
     }

@@ -1,5 +1,6 @@
 //! The paced mix of clients, and the means to quiet it.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -23,6 +24,9 @@ const MIX: [(Kind, usize, u64); 8] = [
     (Kind::SlowBackend, 1, 800),
 ];
 
+/// How long each QUIC client's connections last at most.
+const QUIC_MIX: [Duration; 4] = [Duration::ZERO, Duration::from_secs(1), LONGEST_STREAM, LONGEST_STREAM];
+
 const LONGEST_STREAM: Duration = Duration::from_secs(240);
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -42,6 +46,9 @@ struct State {
     level: Level,
     serial: u64,
     open: [usize; Kind::ALL.len()],
+    open_by_quic: usize,
+    /// The serials of the open streams.
+    streams: BTreeSet<u64>,
 }
 
 impl Traffic {
@@ -59,6 +66,15 @@ impl Traffic {
                 });
             }
         }
+        for longest in QUIC_MIX {
+            let (traffic, client) = (traffic.clone(), client.clone());
+            thread::spawn(move || {
+                loop {
+                    thread::sleep(Duration::from_millis(rand::random_range(0..400)));
+                    traffic.take_quic_turn(&client, longest);
+                }
+            });
+        }
         traffic
     }
 
@@ -66,28 +82,55 @@ impl Traffic {
     pub fn set(&self, level: Level) -> Result<()> {
         self.0.lock().unwrap().level = level;
         wait_for("the clients to finish", || {
-            let open = self.0.lock().unwrap().open;
+            let State { open, open_by_quic, .. } = *self.0.lock().unwrap();
             Ok(match level {
                 Level::Full => true,
                 Level::Lull => open.iter().sum::<usize>() == open[Kind::Stream as usize],
-                Level::Quiet => open.iter().sum::<usize>() == 0,
+                Level::Quiet => open.iter().sum::<usize>() + open_by_quic == 0,
             })
         })
     }
 
+    /// That of the latest connection.
+    pub fn serial(&self) -> u64 {
+        self.0.lock().unwrap().serial
+    }
+
+    pub fn streams_open_since(&self, serial: u64) -> usize {
+        self.0.lock().unwrap().streams.range(..=serial).count()
+    }
+
+    fn take_quic_turn(&self, client: &Client, longest: Duration) {
+        match &mut *self.0.lock().unwrap() {
+            State { level: Level::Full, open_by_quic, .. } => *open_by_quic += 1,
+            _ => return,
+        }
+        let end = Instant::now() + longest.mul_f64(rand::random());
+        client.visit_by_quic(rand::random::<u32>().into(), || {
+            Instant::now() < end && self.0.lock().unwrap().level != Level::Quiet
+        });
+        self.0.lock().unwrap().open_by_quic -= 1;
+    }
+
     fn take_turn(&self, client: &Client, kind: Kind) {
-        let seed = {
+        let serial = {
             let mut state = self.0.lock().unwrap();
             if state.level != Level::Full {
                 return;
             }
             state.open[kind as usize] += 1;
             state.serial += 1;
-            kind.seed(state.serial)
+            let serial = state.serial;
+            state.streams.extend(matches!(kind, Kind::Stream).then_some(serial));
+            serial
         };
         let route = Route::ALL[rand::random_range(0..Route::ALL.len())];
         let end = Instant::now() + LONGEST_STREAM.mul_f64(rand::random());
-        client.visit(route, seed, || Instant::now() < end && self.0.lock().unwrap().level != Level::Quiet);
-        self.0.lock().unwrap().open[kind as usize] -= 1;
+        client.visit(route, kind.seed(serial), || {
+            Instant::now() < end && self.0.lock().unwrap().level != Level::Quiet
+        });
+        let mut state = self.0.lock().unwrap();
+        state.open[kind as usize] -= 1;
+        state.streams.remove(&serial);
     }
 }

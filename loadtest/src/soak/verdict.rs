@@ -14,14 +14,22 @@ const MEMORY_SLACK_KIB: u64 = 2048;
 /// Each worker keeps up to four spare pipes.
 const SPARE_PIPE_ENDS: usize = WORKERS * 4 * 2;
 
+/// Two backends have the mortal endpoint. The gateway may still be trying it with hellos of its own, which it never answers.
+pub const RECHECKS: usize = 2;
+
 pub struct Verdict<'a> {
     pub elapsed: Duration,
     pub cycles: usize,
     pub upgrades: usize,
+    /// Summed over the upgrades.
+    pub streams_moved: usize,
+    /// How many connections were offloaded, and of how many that reached a backend.
+    pub offloaded: Option<(u64, u64)>,
     pub failed_queries: u64,
     pub retransmissions: u64,
     pub ledger: &'a Entries,
     pub outcomes: Outcomes,
+    pub quic_outcomes: Outcomes,
     /// The first process, before any traffic.
     pub fresh: Holdings,
     /// The last process, after one cycle.
@@ -35,11 +43,17 @@ impl Verdict<'_> {
         let timeouts = outcomes.get("hello_timeout").copied().unwrap_or(0);
         [
             (ledger.violations.is_empty(), "connections went wrong"),
+            (ledger.whole_by_quic > 0, "no QUIC connection got through"),
+            (
+                self.quic_outcomes.get("idle_timeout") >= Some(&ledger.whole_by_quic),
+                "QUIC sessions are missing from the log",
+            ),
             (ledger.whole > 0, "no connection got through"),
             (outcomes.values().sum::<u64>() == ledger.made, "the outcomes don't add up"),
+            (self.offloaded.is_none_or(|(offloaded, all)| offloaded > all / 2), "too few were offloaded"),
             (timeouts == ledger.stalled, "the hello timeouts aren't the stalled hellos"),
             (end.kibibytes <= warm.kibibytes + MEMORY_SLACK_KIB, "memory grew"),
-            (end.descriptors <= warm.descriptors.min(fresh.descriptors), "descriptors leaked"),
+            (end.descriptors <= fresh.descriptors + RECHECKS, "descriptors leaked"),
             (end.pipe_ends <= fresh.pipe_ends + SPARE_PIPE_ENDS, "pipes leaked"),
         ]
         .into_iter()
@@ -59,7 +73,14 @@ impl fmt::Display for Verdict<'_> {
         writeln!(f, "{lost_to_kill} lost to a killed backend, {lost_to_limit} to the limit")?;
         let each: Vec<_> = outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
         writeln!(f, "outcomes     {}: {}", outcomes.values().sum::<u64>(), each.join(", "))?;
-        writeln!(f, "counters     equal to the access log in all {} processes", upgrades + 1)?;
+        let each: Vec<_> =
+            self.quic_outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
+        writeln!(f, "QUIC         {} whole; outcomes: {}", ledger.whole_by_quic, each.join(", "))?;
+        writeln!(f, "counters     equal to the access log, through {} processes", upgrades + 1)?;
+        writeln!(f, "hand-overs   {} long streams moved", self.streams_moved)?;
+        if let Some((offloaded, all)) = self.offloaded {
+            writeln!(f, "offloaded    {offloaded} of {all}, with no entry left in the kernel")?;
+        }
         for (when, held) in [("at the start", self.fresh), ("warmed up", self.warm), ("at the end", self.end)]
         {
             let Holdings { kibibytes, descriptors, pipe_ends } = held;

@@ -3,6 +3,7 @@
 pub mod hello;
 pub mod link;
 pub mod pattern;
+pub mod quic;
 pub mod reactor;
 pub mod tls;
 
