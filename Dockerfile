@@ -3,13 +3,14 @@ ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUNTIME_IMAGE=scratch
 
 FROM ${BUILD_IMAGE} AS build
+RUN apt-get update && apt-get install -y --no-install-recommends clang
 WORKDIR /src
 COPY . .
 # With an explicit target, the flag applies to the binary and not to build scripts.
 RUN target="$(rustc --print host-tuple)" \
     && RUSTFLAGS='-C target-feature=+crt-static -C strip=symbols' \
-       cargo build --release --locked --package snigate --features kubernetes --target "$target" \
-    && install -D "target/$target/release/snigate" /out/usr/local/bin/snigate \
+       cargo build --profile dist --locked --package snigate --all-features --target "$target" \
+    && install -D "target/$target/dist/snigate" /out/usr/local/bin/snigate \
     && install -d -m 1777 /out/tmp \
     && install -d /out/etc/snigate \
     && install -d -o 65532 -g 65532 /out/var/lib/snigate \

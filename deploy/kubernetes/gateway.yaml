@@ -41,6 +41,7 @@ spec:
           args:
             - run
             - --kubernetes
+            - --domains=on
             - --publish-service=snigate-system/snigate
             - --admin=:9901
             - --shutdown-delay=10s

@@ -1,4 +1,4 @@
-# The gateway. Install the Gateway API CRDs first, and crds.yaml if you want Domains.
+# The gateway. Install the Gateway API CRDs and crds.yaml first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -8,4 +8,4 @@ resources:
 images:
   # Point this at the registry that you pushed the image to.
   - name: snigate
-    newTag: 0.1.0
+    newTag: 0.2.0

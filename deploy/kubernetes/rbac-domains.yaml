@@ -1,5 +1,5 @@
 # Only Domains need this. It lets the gateway read every Secret, because RBAC can't select by
-# label, so leave it out of the kustomization if you have none. Without it, Domains are ignored.
+# label. If you have none, use ../kubernetes-without-domains.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: snigate-domains}
@@ -13,7 +13,7 @@ rules:
     resources: [domains]
     verbs: [list, watch, patch]
   - apiGroups: [networks.blanketops.dev]
-    resources: [domains/status]
+    resources: [domains/status, routes/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [secrets]

@@ -25,6 +25,15 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  - apiGroups: [snigate.io]
+    resources: [listenerpolicies, routepolicies, backendpolicies]
+    verbs: [list, watch]
+  - apiGroups: [snigate.io]
+    resources: [listenerpolicies/status, routepolicies/status, backendpolicies/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

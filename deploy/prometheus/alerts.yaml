@@ -67,3 +67,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value }} failed Domains; `snigate status` says why"
+
+      - alert: SnigateClusterViewStale
+        expr: snigate_cluster_view_age_seconds > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can't follow the Kubernetes API server; `snigate status` says why"

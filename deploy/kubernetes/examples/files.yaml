@@ -34,7 +34,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: snigate
-          image: snigate:0.1.0
+          image: snigate:0.2.0
           args: [run, "--admin=:9901", --shutdown-delay=10s]
           ports:
             - {name: tls, containerPort: 8443}

@@ -1,0 +1,434 @@
+# Printed by `snigate crds --policies`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    gateway.networking.k8s.io/policy: Direct
+  name: listenerpolicies.snigate.io
+spec:
+  group: snigate.io
+  names:
+    kind: ListenerPolicy
+    plural: listenerpolicies
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.targetRefs[0].name
+      name: Target
+      type: string
+    - jsonPath: .status.ancestors[0].conditions[0].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              acceptProxyProtocol:
+                description: Peers that must send a PROXY header.
+                items:
+                  type: string
+                nullable: true
+                type: array
+              allow:
+                description: Client IPs or CIDRs to admit.
+                items:
+                  type: string
+                minItems: 1
+                nullable: true
+                type: array
+              deny:
+                description: Client IPs or CIDRs to refuse; wins over allow.
+                items:
+                  type: string
+                nullable: true
+                type: array
+              helloTimeout:
+                description: 'From the accept to a whole hello. Default: 10s.'
+                nullable: true
+                pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                type: string
+              httpListen:
+                description: Addresses for plain HTTP, which is redirected to HTTPS or passed to a rule's httpPort.
+                items:
+                  type: string
+                nullable: true
+                type: array
+              idleTimeout:
+                description: 'For rules that set none. Default: 1h.'
+                nullable: true
+                pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                type: string
+              maxConnections:
+                description: Open at once. A rule's limit is held against all of its route's connections.
+                minimum: 1
+                nullable: true
+                type: integer
+              maxConnectionsPerClient:
+                description: Open at once from one client. An IPv6 client is its /64.
+                minimum: 1
+                nullable: true
+                type: integer
+              maxRatePerClient:
+                description: New connections a second from one client, with a burst of one second's worth.
+                minimum: 1
+                nullable: true
+                type: integer
+              nonTls:
+                description: Where connections go whose first bytes aren't TLS.
+                nullable: true
+                properties:
+                  afterSilence:
+                    description: Also takes clients that say nothing for this long.
+                    nullable: true
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                    type: string
+                  deploymentConfig:
+                    description: The backend's name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  port:
+                    description: Dials the backend's hosts at this port.
+                    maximum: 65535
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                required:
+                - deploymentConfig
+                type: object
+              onNoMatch:
+                description: 'What a hello that no route takes gets. Default: alert.'
+                enum:
+                - alert
+                - close
+                nullable: true
+                type: string
+              postgres:
+                description: Also takes PostgreSQL's SSLRequest.
+                nullable: true
+                type: boolean
+              quic:
+                description: 'Also takes QUIC, over UDP at the same addresses. Default: false.'
+                nullable: true
+                type: boolean
+              quicIdleTimeout:
+                description: 'Ends a QUIC session that has been silent for this long. Default: 2m.'
+                nullable: true
+                pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                type: string
+              targetRefs:
+                items:
+                  properties:
+                    group:
+                      default: gateway.networking.k8s.io
+                      enum:
+                      - gateway.networking.k8s.io
+                      type: string
+                    kind:
+                      default: Gateway
+                      enum:
+                      - Gateway
+                      type: string
+                    name:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    sectionName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                minItems: 1
+                type: array
+            required:
+            - targetRefs
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    gateway.networking.k8s.io/policy: Direct
+  name: routepolicies.snigate.io
+spec:
+  group: snigate.io
+  names:
+    kind: RoutePolicy
+    plural: routepolicies
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.targetRefs[0].name
+      name: Target
+      type: string
+    - jsonPath: .status.ancestors[0].conditions[0].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              allow:
+                description: Client IPs or CIDRs to admit.
+                items:
+                  type: string
+                minItems: 1
+                nullable: true
+                type: array
+              deny:
+                description: Client IPs or CIDRs to refuse; wins over allow.
+                items:
+                  type: string
+                nullable: true
+                type: array
+              httpPort:
+                description: Passes plain HTTP for the rule's names to its destinations at this port.
+                maximum: 65535
+                minimum: 1
+                nullable: true
+                type: integer
+              idleTimeout:
+                description: Resets a connection that moves no byte for this long; 0s is never.
+                nullable: true
+                pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                type: string
+              maxConnections:
+                description: Open at once. A rule's limit is held against all of its route's connections.
+                minimum: 1
+                nullable: true
+                type: integer
+              maxConnectionsPerClient:
+                description: Open at once from one client. An IPv6 client is its /64.
+                minimum: 1
+                nullable: true
+                type: integer
+              maxRatePerClient:
+                description: New connections a second from one client, with a burst of one second's worth.
+                minimum: 1
+                nullable: true
+                type: integer
+              targetRefs:
+                items:
+                  properties:
+                    group:
+                      default: gateway.networking.k8s.io
+                      enum:
+                      - gateway.networking.k8s.io
+                      type: string
+                    kind:
+                      default: TLSRoute
+                      enum:
+                      - TLSRoute
+                      type: string
+                    name:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    sectionName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                minItems: 1
+                type: array
+            required:
+            - targetRefs
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    gateway.networking.k8s.io/policy: Direct
+  name: backendpolicies.snigate.io
+spec:
+  group: snigate.io
+  names:
+    kind: BackendPolicy
+    plural: backendpolicies
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.targetRefs[0].name
+      name: Target
+      type: string
+    - jsonPath: .status.ancestors[0].conditions[0].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              balance:
+                description: 'How an endpoint is picked. Default: roundRobin.'
+                enum:
+                - roundRobin
+                - leastConnections
+                - sourceHash
+                nullable: true
+                type: string
+              connectTimeout:
+                description: 'For one attempt. Default: 5s.'
+                nullable: true
+                pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                type: string
+              drain:
+                description: Endpoints, as written or as resolved, that get no new connection.
+                items:
+                  type: string
+                nullable: true
+                type: array
+              healthCheck:
+                description: An active check of each endpoint. {} takes the defaults.
+                nullable: true
+                properties:
+                  healthyThreshold:
+                    description: 'Default: 2.'
+                    maximum: 1000
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                  interval:
+                    description: 'Default: 5s.'
+                    nullable: true
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                    type: string
+                  path:
+                    description: 'What an http or https check asks for. Default: /.'
+                    nullable: true
+                    type: string
+                  port:
+                    description: 'Default: the endpoint''s.'
+                    maximum: 65535
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                  protocol:
+                    description: 'Default: tcp.'
+                    enum:
+                    - tcp
+                    - tls
+                    - http
+                    - https
+                    nullable: true
+                    type: string
+                  serverName:
+                    description: The SNI of a tls or https check, and the Host of an http or https one.
+                    nullable: true
+                    type: string
+                  timeout:
+                    description: 'Default: 2s.'
+                    nullable: true
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                    type: string
+                  unhealthyThreshold:
+                    description: 'Default: 3.'
+                    maximum: 1000
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                type: object
+              proxyProtocol:
+                description: 'Sends the client''s address first. Default: none.'
+                enum:
+                - v1
+                - v2
+                - none
+                nullable: true
+                type: string
+              quic:
+                description: 'The endpoints take QUIC at the same port numbers. Default: false.'
+                nullable: true
+                type: boolean
+              retryHello:
+                description: 'Tries a hello at other endpoints if one closes without a byte. Default: true.'
+                nullable: true
+                type: boolean
+              targetRefs:
+                items:
+                  properties:
+                    group:
+                      default: ''
+                      enum:
+                      - ''
+                      type: string
+                    kind:
+                      default: Service
+                      enum:
+                      - Service
+                      type: string
+                    name:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    sectionName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                minItems: 1
+                type: array
+              transparent:
+                description: 'Dials from the client''s own address. Default: false.'
+                nullable: true
+                type: boolean
+            required:
+            - targetRefs
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

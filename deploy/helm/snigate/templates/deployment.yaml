@@ -1,0 +1,90 @@
+{{- $name := include "snigate.name" . -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{ include "snigate.metadata" . }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{ include "snigate.labels" . }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  template:
+    metadata:
+      labels: {{ include "snigate.labels" . }}
+    spec:
+      serviceAccountName: {{ $name }}
+      # The Service's name would otherwise fill the environment with SNIGATE_* variables.
+      enableServiceLinks: false
+      # Longer than the shutdown delay and the drain timeout together.
+      terminationGracePeriodSeconds: 45
+      securityContext:
+        seccompProfile: {type: RuntimeDefault}
+        # Lets it bind port 443 with no capability.
+        sysctls:
+          - {name: net.ipv4.ip_unprivileged_port_start, value: "0"}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{ include "snigate.labels" . }}
+      containers:
+        - name: snigate
+          image: {{ include "snigate.image" . }}
+          args:
+            - run
+            - --kubernetes
+            - --domains={{ ternary "on" "off" .Values.domains.enabled }}
+            - --publish-service={{ .Release.Namespace }}/{{ $name }}
+            - --admin=:9901
+            - --shutdown-delay=10s
+            - --workers={{ .Values.workers }}
+            {{- if ne .Values.class "snigate" }}
+            - --controller-name={{ include "snigate.controller" . }}
+            - --gateway-class={{ .Values.class }}
+            {{- end }}
+            {{- with .Values.ingressClass }}
+            - --ingress-class={{ . }}
+            - --ingress-port={{ first $.Values.ports }}
+            {{- end }}
+            {{- range .Values.acceptProxyProtocol }}
+            - {{ print "--admin-proxy-protocol=" . | quote }}
+            {{- end }}
+            {{- if .Values.domains.injectSidecars }}
+            - --webhook-listen=:9443
+            - --webhook-name={{ $name }}-webhook
+            - --sidecar-image={{ include "snigate.image" . }}
+            {{- end }}
+            {{- range .Values.offload }}
+            - {{ print "--offload=" . | quote }}
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: admin, containerPort: 9901}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            {{- if .Values.offload }}
+            # Kubernetes gives added capabilities to root alone.
+            runAsUser: 0
+            capabilities: {drop: [ALL], add: [BPF, PERFMON, NET_ADMIN]}
+            {{- else }}
+            runAsNonRoot: true
+            capabilities: {drop: [ALL]}
+            {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{ include "snigate.metadata" . }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{ include "snigate.labels" . }}
