@@ -1,20 +1,11 @@
 //! The access log, and the gateway's own log under a flood.
 
-use std::fs;
-
 use rustix::fs::{CWD, Mode, OFlags};
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 const HOST: &str = "shop.test";
-
-#[track_caller]
-fn lines(gateway: &Gateway, name: &str, count: usize) -> Vec<Value> {
-    let read = || fs::read_to_string(gateway.folder.path(name)).unwrap_or_default();
-    wait_for("lines in the log", count, || read().matches('\n').count());
-    read().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
 
 #[test]
 fn each_connection_gets_one_object_and_text_stays_text() {
@@ -28,7 +19,7 @@ fn each_connection_gets_one_object_and_text_stays_text() {
     let address = client.stream.local_addr().unwrap();
     drop((client, server));
 
-    let line = &lines(&gateway, "log", 1)[0];
+    let line = &gateway.logged("log", 1)[0];
     let expected = json!({
         "client": address, "ingress": "default", "sni": HOST, "alpn": ["h2", "hex:610a62"], "route": "shop", "rule": 0,
         "deploymentConfig": "shop", "endpoint": backend.address, "outcome": "closed", "bytesIn": hello.len(), "bytesOut": 5,
@@ -37,7 +28,7 @@ fn each_connection_gets_one_object_and_text_stays_text() {
     assert!(line["time"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok() && line["durationMs"].is_u64());
 
     gateway.who_serves("\"}{\\.test");
-    let line = &lines(&gateway, "log", 2)[1];
+    let line = &gateway.logged("log", 2)[1];
     assert_eq!(
         [&line["sni"], &line["route"], &line["outcome"]],
         [&json!("\"}{\\.test"), &Value::Null, &json!("no_route")]
@@ -51,7 +42,7 @@ fn it_is_reopened_on_sigusr1_and_written_out_at_the_exit() {
         .args(&["--access-log", "log", "--drain-timeout", "1ms"])
         .start(site("shop", HOST, backend.address));
     gateway.who_serves("other.test");
-    lines(&gateway, "log", 1);
+    gateway.logged("log", 1);
     gateway.folder.rename("log", "log.1");
     gateway.process.signal(Signal::USR1);
     wait_until("a new file", || gateway.folder.path("log").exists());
@@ -59,7 +50,7 @@ fn it_is_reopened_on_sigusr1_and_written_out_at_the_exit() {
     let _open = gateway.link(HOST, &backend);
     gateway.process.signal(Signal::TERM);
     gateway.process.wait();
-    assert_eq!(lines(&gateway, "log", 1)[0]["outcome"], "drained");
+    assert_eq!(gateway.logged("log", 1)[0]["outcome"], "drained");
 }
 
 #[test]
@@ -106,4 +97,36 @@ fn probes_are_silent_and_a_flood_is_cut_short() {
         (1..=20).contains(&outcomes.len()) && outcomes.iter().all(|outcome| *outcome == "not_tls"),
         "{outcomes:?}"
     );
+}
+
+#[test]
+fn it_says_who_ended_a_connection_and_which_endpoints_were_tried() {
+    let (backend, dead) = (Backend::manual(), free_address());
+    let manifests = yaml![
+        Manifest::route("shop", [Rule::host(HOST).to("shop"), Rule::host("dead.test").to("dead")]),
+        Manifest::deployment("shop", [dead, backend.address]),
+        Manifest::deployment("dead", [dead])
+    ];
+    let gateway = Gateway::options().args(&["--access-log=log"]).start(manifests);
+    let last = |count, keys: &[&str]| {
+        let line = gateway.logged("log", count).pop().unwrap();
+        Value::from_iter(keys.iter().map(|key| line.pointer(key).cloned().unwrap_or_default()))
+    };
+
+    let (client, server) = gateway.link(HOST, &backend);
+    server.deliver(b"x", &client);
+    server.reset();
+    let keys = ["/outcome", "/endedBy", "/attempts", "/failures/0/endpoint", "/error"];
+    assert_eq!(last(1, &keys), json!(["reset", "backend", 2, dead, null]));
+    assert!(last(1, &["/connectMs"])[0].is_u64());
+
+    let (client, server) = gateway.link(HOST, &backend);
+    server.deliver(b"x", &client);
+    client.reset();
+    assert_eq!(last(2, &["/outcome", "/endedBy", "/attempts"]), json!(["reset", "client", 1]));
+
+    assert_eq!(gateway.who_serves("dead.test"), "nobody");
+    let keys = ["/outcome", "/endedBy", "/deploymentConfig", "/endpoint", "/connectMs"];
+    assert_eq!(last(3, &keys), json!(["connect_failed", "gateway", "dead", dead, null]));
+    assert!(last(3, &["/error"])[0].as_str().unwrap().contains("refused"));
 }

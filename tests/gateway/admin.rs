@@ -5,7 +5,7 @@ use crate::harness::*;
 const HOST: &str = "shop.test";
 const CONNECTIONS: &str = "snigate_connections_total";
 
-on_both_paths!(bytes_are_counted_exactly_while_the_connection_lives);
+on_every_path!(bytes_are_counted_exactly_while_the_connection_lives);
 
 #[test]
 fn the_admin_address_answers_probes_and_is_read_only() {
@@ -41,13 +41,13 @@ fn bytes_are_counted_exactly_while_the_connection_lives(path: RelayPath) {
     client.deliver(&noise(100), &server);
     server.deliver(&noise(3 * MIB), &client);
     expect_counted("in", hello + 100);
-    expect_counted("out", 3 * MIB);
+    expect_counted("out", lab::greeting().len() + 3 * MIB);
 
     server.deliver(&noise(7), &client);
     drop((client, server));
     gateway.wait_for_outcome("closed", 1);
     expect_counted("in", hello + 100);
-    expect_counted("out", 3 * MIB + 7);
+    expect_counted("out", lab::greeting().len() + 3 * MIB + 7);
 }
 
 #[test]

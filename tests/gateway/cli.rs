@@ -121,3 +121,39 @@ fn an_empty_variable_is_unset() {
     assert!(variables.contains(&("SNIGATE_ACCESS_LOG", "")));
     run(snigate().arg("check").envs(variables).current_dir(folder.path(""))).exits(0).prints("ok: 1 route");
 }
+
+#[test]
+fn route_serves_names_without_a_file() {
+    let [a, b, apps] = ["a", "b", "apps"].map(Backend::named);
+    let routes = [
+        format!("--route=Shop.test={}, {}", a.address, b.address),
+        format!("--route=*.apps.test={}", apps.address),
+    ];
+    let routes = routes.each_ref().map(String::as_str);
+    let gateway = Gateway::options().args(&routes).start_in(Folder::empty());
+    let hosts = ["shop.test", "shop.test", "x.apps.test", "other.test"];
+    assert_eq!(hosts.map(|host| gateway.who_serves(host)), ["a", "b", "apps", "nobody"]);
+    gateway
+        .folder
+        .snigate(&["check", routes[0], routes[1]])
+        .exits(0)
+        .prints("ok: 2 routes on 1 ingress; 0 errors, 0 warnings");
+    gateway.folder.snigate(&["explain", "x.apps.test", routes[1]]).exits(0).prints(&apps.address.to_string());
+}
+
+#[test]
+fn route_is_judged_with_the_files_and_its_mistakes_are_named() {
+    let folder = Folder::with(site("shop", "shop.test", "127.0.0.1:1"));
+    let check = |route| folder.snigate(&["check", "--config", "config", "--route", route]);
+    check("blog.test=127.0.0.1:2").exits(0).prints("2 routes");
+    check("shop.test=127.0.0.1:2").exits(1).says("both match").reports("--route");
+    check("blog.test=127.0.0.1:8443").exits(1).says("own listener");
+    for (route, cause) in [
+        ("blog.test", "NAME=ADDRESS"),
+        ("https://blog.test=a", "URL"),
+        ("a=b:99999", "not a port"),
+        ("a=b,c=d", "of its own"),
+    ] {
+        check(route).exits(2).reports(cause);
+    }
+}

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use serde_json::Value;
+
 use crate::harness::*;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
@@ -40,4 +42,79 @@ fn systemd_accepts_the_units() {
     verify();
     folder.write("snigate.service.d/key-group.conf", include_str!("../../deploy/systemd/key-group.conf"));
     verify();
+}
+
+#[test]
+#[ignore = "needs prometheus"]
+fn every_query_of_the_dashboard_gets_data() {
+    let backend = Backend::named("shop");
+    let domain = Domain::new("api", "api.test").at(free_address());
+    let gateway =
+        Gateway::options().builtin_ca().start(yaml![site("shop", "shop.test", backend.address), domain]);
+    let _traffic = Traffic::connections(gateway.address, "shop.test");
+    assert_eq!(gateway.who_serves("other.test"), "nobody");
+
+    let (folder, address) = (Folder::empty(), free_address());
+    let job = format!(
+        "{{job_name: snigate, scrape_interval: 200ms, static_configs: [{{targets: ['{}']}}]}}",
+        gateway.admin
+    );
+    folder.write("prometheus.yml", format!("scrape_configs: [{job}]"));
+    let _prometheus = Process::spawn(Command::new("prometheus").current_dir(folder.path("")).args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        &format!("--web.listen-address={address}"),
+    ]));
+
+    let dashboard: Value = serde_json::from_str(include_str!("../../deploy/grafana/dashboard.json")).unwrap();
+    let targets =
+        dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let queries: Vec<_> = targets.map(|target| target["expr"].as_str().unwrap()).collect();
+    assert!(queries.len() > 10);
+    for query in queries {
+        let query = query.replace("$instance", ".*").replace("$__rate_interval", "1m");
+        let path = format!(
+            "/api/v1/query?query={}",
+            String::from_iter(form_urlencoded::byte_serialize(query.as_bytes()))
+        );
+        wait_until(&query, || {
+            let answer = http(address, "GET", &path)
+                .ok()
+                .and_then(|answer| serde_json::from_str::<Value>(&answer.body).ok());
+            let series =
+                answer.and_then(|answer| answer["data"]["result"].as_array().cloned()).unwrap_or_default();
+            series.iter().any(|series| series["value"][1] != "NaN")
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs logrotate"]
+fn logrotate_moves_the_access_log_and_no_line_is_lost() {
+    let backend = Backend::named("shop");
+    let gateway = Gateway::options().args(&["--access-log=access.log"]).start(site(
+        "shop",
+        "shop.test",
+        backend.address,
+    ));
+    let lines = |name| std::fs::read_to_string(gateway.folder.path(name)).map(|log| log.lines().count()).ok();
+    gateway.who_serves("shop.test");
+    wait_for("the first line", Some(1), || lines("access.log"));
+
+    let rules = include_str!("../../deploy/logrotate/snigate")
+        .replace("/var/log/snigate/", &gateway.folder.path("").to_string_lossy())
+        .replace(
+            "systemctl kill --kill-whom=main --signal=USR1 snigate.service",
+            &format!("kill -USR1 {}", gateway.process.id()),
+        );
+    gateway.folder.write("rules", rules);
+    run(Command::new("/usr/sbin/logrotate").current_dir(gateway.folder.path("")).args([
+        "--force",
+        "--state=state",
+        "rules",
+    ]))
+    .exits(0);
+    wait_for("a new file", Some(0), || lines("access.log"));
+    gateway.who_serves("shop.test");
+    wait_for("a line in each", [Some(1); 2], || ["access.log", "access.log.1"].map(lines));
 }

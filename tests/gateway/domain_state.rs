@@ -203,12 +203,12 @@ fn an_upgrade_hands_over_the_lock_and_denies_no_enforced_connection() {
         Traffic::repeat(move || assert_eq!(tls::fetch(address, HOST, client.clone()).unwrap(), "hello"));
 
     main.upgrade();
-    gateway.wait_for_log("no longer accepting");
+    gateway.wait_for_log("has taken over");
     traffic.finish();
     gateway.folder.replace(Folder::MAIN, yaml![api, manifests("new")]);
     wait_until("the new process to issue", || !gateway.certificate("new").is_empty());
 
-    assert!(gateway.process.is_running(), "the old process is to stay for its connection");
+    assert!(gateway.process.wait().success());
     assert_eq!(tls::get(&mut held).unwrap(), b"hello");
     assert_eq!(gateway.certificate("api"), first);
 }

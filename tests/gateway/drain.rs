@@ -6,7 +6,7 @@ use crate::harness::*;
 
 const HOST: &str = "shop.test";
 
-on_both_paths!(established_connections_finish_during_a_drain, what_outlasts_the_drain_is_reset,);
+on_every_path!(established_connections_finish_during_a_drain, what_outlasts_the_drain_is_reset,);
 
 fn start(path: RelayPath, args: &[&str]) -> (Gateway, Backend) {
     let backend = Backend::manual();

@@ -53,7 +53,9 @@ fn table(folder: &Folder) -> Vec<serde_json::Value> {
     folder.snigate(&["check", "--strict"]).exits(0);
     let explain = |(host, alpn, code)| {
         let output = folder.snigate(&["explain", host, "--alpn", alpn, "--json"]);
-        output.exits(code).json()
+        let mut answer = output.exits(code).json();
+        answer["files"].take();
+        answer
     };
     let hellos = [("shop.test", "h2", 0), ("www.xn--bcher-kva.test", "h2", 0), ("shop.test", "http/1.1", 1)];
     hellos.map(explain).into()

@@ -1,8 +1,9 @@
-//! Who gets in: `allow`, `deny` and the limits on connections.
+//! Who gets in: `allow`, `deny` and the limits on connections, on an ingress and on a rule.
 
 use crate::harness::*;
 
 const HOST: &str = "shop.test";
+const OFFICE: &str = "office.test";
 const ACTIVE: &str = "snigate_active_connections";
 
 fn guarded(ingress: Manifest) -> (Gateway, Backend) {
@@ -121,4 +122,147 @@ fn a_hello_that_straddles_a_reload_is_judged_by_the_new_guards() {
     });
     assert_eq!(greetings, [None, Some("shop".to_owned())]);
     gateway.wait_for_outcome("denied", 1);
+}
+
+/// `office.test` has these guards. `shop.test` is public, and a catch-all would take whatever fell through.
+fn with_rule(backend: &Backend, guards: &[(&str, serde_json::Value)]) -> String {
+    let rule = guards
+        .iter()
+        .fold(Rule::host(OFFICE).to("shop"), |rule, (field, value)| rule.action(field, value.clone()));
+    yaml![
+        Manifest::route("office", [rule, Rule::host("*.office.test").to("shop"), Rule::host("*").to("shop")]),
+        site("shop", HOST, backend.address)
+    ]
+}
+
+fn held(gateway: &Gateway, source: [u8; 4], host: &str) -> Peer {
+    let client = Peer::connect_from(source, gateway.address);
+    client.send(Hello::to(host).bytes());
+    assert_eq!(client.greeting().as_deref(), Some("shop"));
+    client
+}
+
+#[test]
+fn one_name_is_for_the_office_and_a_refused_client_falls_to_no_other_rule() {
+    let backend = Backend::named("shop");
+    let guards = [("allow", "127.0.1.0/24".into()), ("deny", "127.0.1.9".into())];
+    let gateway = Gateway::start(yaml![
+        Manifest::ingress("edge").spec("deny", "127.0.1.8"),
+        with_rule(&backend, &guards)
+    ]);
+    let sources = [[127, 0, 1, 1], [127, 0, 1, 8], [127, 0, 1, 9], [127, 0, 3, 1]];
+    assert_eq!(
+        sources.map(|source| gateway.who_serves_from(source, OFFICE)),
+        ["shop", "nobody", "nobody", "nobody"]
+    );
+    assert_eq!(gateway.who_serves_from([127, 0, 3, 1], HOST), "shop");
+    gateway.wait_for_metric("snigate_connections_total", &[("route", "office"), ("outcome", "denied")], 2);
+
+    let explain = |client| gateway.folder.snigate(&["explain", OFFICE, "--client", client]);
+    explain("::ffff:127.0.1.1")
+        .exits(0)
+        .prints("127.0.1.1 is allowed")
+        .prints("of the rule: allow 127.0.1.0/24; deny 127.0.1.9/32");
+    explain("127.0.1.8").exits(1).prints("denied: the ingress");
+    explain("127.0.3.1").exits(1).prints("denied: the rule");
+    assert!(gateway.json("/explain?host=office.test&client=127.0.3.1")["refusal"].is_string());
+    assert_eq!(
+        gateway.json("/status?q=office")["routes"][0]["rules"][0]["guards"]["allow"][0],
+        "127.0.1.0/24"
+    );
+}
+
+#[test]
+fn a_rules_limit_counts_its_route_from_before_the_limit_and_through_its_removal() {
+    let backend = Backend::named("shop");
+    let gateway = Gateway::start(with_rule(&backend, &[]));
+    let mut open = Vec::from([OFFICE, "a.office.test"].map(|host| held(&gateway, [127, 0, 1, 1], host)));
+    gateway.reload(site("shop", HOST, backend.address));
+    gateway.reload(with_rule(&backend, &[("maxConnections", 2.into())]));
+    assert_eq!([OFFICE, HOST].map(|host| gateway.who_serves(host)), ["nobody", "shop"]);
+    gateway.wait_for_outcome("over_limit", 1);
+    open.pop();
+    gateway.wait_until_served_by(OFFICE, "shop");
+}
+
+#[test]
+fn a_rules_limit_for_each_client_spares_other_clients_and_routes() {
+    let backend = Backend::named("shop");
+    let gateway = Gateway::start(with_rule(&backend, &[("maxConnectionsPerClient", 1.into())]));
+    let first = held(&gateway, [127, 0, 1, 1], "a.office.test");
+    let tries = [([127, 0, 1, 1], OFFICE), ([127, 0, 1, 2], OFFICE), ([127, 0, 1, 1], HOST)];
+    assert_eq!(tries.map(|(source, host)| gateway.who_serves_from(source, host)), ["nobody", "shop", "shop"]);
+    drop(first);
+    wait_for("the client's place", "shop".to_owned(), || gateway.who_serves_from([127, 0, 1, 1], OFFICE));
+}
+
+#[test]
+fn a_rate_holds_one_client_back_until_it_slows_down() {
+    let backend = Backend::named("shop");
+    let on_ingress = yaml![Manifest::ingress("edge").spec("maxRatePerClient", 2), with_rule(&backend, &[])];
+    for manifests in [on_ingress, with_rule(&backend, &[("maxRatePerClient", 2.into())])] {
+        let gateway = Gateway::start(manifests);
+        let from = |last| gateway.who_serves_from([127, 0, 1, last], OFFICE);
+        assert_eq!([from(1), from(1)], ["shop", "shop"]);
+        wait_for("a refusal", "nobody".to_owned(), || from(1));
+        gateway.wait_for_outcome("over_limit", 1);
+        assert_eq!(from(2), "shop");
+        wait_for("the rate to refill", "shop".to_owned(), || from(1));
+    }
+}
+
+#[test]
+fn a_wrong_rate_is_an_error_in_a_rule_and_wherever_it_would_lift_one() {
+    let backend = Backend::named("shop");
+    Folder::with(with_rule(&backend, &[("maxRatePerClient", "10/s".into())]))
+        .check()
+        .exits(1)
+        .says("whole number");
+    Folder::with(with_rule(&backend, &[("allowlist", "10.0.0.0/8".into())]))
+        .check()
+        .exits(1)
+        .says("did you mean `allow`");
+
+    let with = |field, value: &str| {
+        yaml![Manifest::ingress("edge").spec(field, value), site("shop", HOST, backend.address)]
+    };
+    let gateway = Gateway::start(with("maxRatePerClient", "10/s"));
+    gateway.wait_for_log("so it is ignored");
+    gateway.reload(with("maxRatePerClient", "10"));
+    gateway.reload_refused(with("maxRatePerClient", "10/s"));
+    gateway.reload_refused(with("maxRatePerClent", "10"));
+    gateway.wait_for_log("would lift the `maxRatePerClient`");
+    gateway.reload(with("helloTimeout", "9s"));
+}
+
+#[test]
+fn a_balancers_probe_is_never_a_refusal_but_its_own_hello_is_judged() {
+    const LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0";
+    let ingress =
+        Manifest::ingress("edge").spec("acceptProxyProtocol", "127.0.0.0/8").spec("allow", "192.0.2.0/24");
+    let (gateway, _backend) = guarded(ingress.spec("maxConnections", 1).spec("helloTimeout", "300ms"));
+    drop(gateway.open(LOCAL));
+    gateway.wait_for_outcome("no_hello", 1);
+    gateway.open(LOCAL).expect_hang_up();
+    gateway.open([LOCAL, &Hello::to(HOST).bytes()].concat()).expect_hang_up();
+    gateway.wait_for_outcome("denied", 1);
+
+    let filler =
+        gateway.open([b"PROXY TCP4 192.0.2.1 192.0.2.2 1 2\r\n", &Hello::to(HOST).bytes()[..]].concat());
+    assert_eq!(filler.greeting().as_deref(), Some("shop"));
+    gateway.open(LOCAL).expect_hang_up();
+    gateway.wait_for_outcome("no_hello", 3);
+    assert_eq!(gateway.json("/status")["refused"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn one_route_cant_take_the_last_twentieth_of_the_file_limit() {
+    let backend = Backend::named("shop");
+    let gateway = Gateway::options().workers(1).ulimit("-n 256").start(with_rule(&backend, &[]));
+    let limit = gateway.metric("snigate_connection_limit", &[]) as usize;
+    let _open: Vec<_> = (0..limit - limit / 20).map(|_| held(&gateway, [127, 0, 1, 1], OFFICE)).collect();
+    assert_eq!(gateway.who_serves(OFFICE), "nobody");
+    gateway.wait_for_log("last twentieth");
+    let _kept: Vec<_> = (0..limit / 20).map(|_| held(&gateway, [127, 0, 1, 1], HOST)).collect();
+    gateway.wait_for_metric(ACTIVE, &[], limit as u64);
 }

@@ -13,7 +13,7 @@ const SHORT: Duration = Duration::from_millis(300);
 /// For tests with something to do before that: longer than a loaded machine keeps a thread waiting.
 const LONG: Duration = Duration::from_millis(800);
 
-on_both_paths!(
+on_every_path!(
     an_idle_connection_is_reset_at_both_ends,
     a_one_way_stream_is_not_idle,
     a_slow_reader_of_a_full_queue_is_not_idle,
@@ -75,9 +75,10 @@ fn a_slow_reader_of_a_full_queue_is_not_idle(path: RelayPath) {
     let mut unread = server.fill(flood());
     server.fin();
 
-    let start = Instant::now();
+    // With offload the queue may be short, since the gateway holds none of it.
+    let (start, sip_len) = (Instant::now(), (unread.len() / 50).min(16 * KIB));
     while start.elapsed() < LONG * 2 {
-        let sip = unread.split_off(..16 * KIB).expect("more to read");
+        let sip = unread.split_off(..sip_len).expect("more to read");
         client.expect(sip);
         thread::sleep(Duration::from_millis(35));
     }

@@ -77,7 +77,8 @@ fn an_unknown_field_of_a_deployment_is_told_what_to_write() {
         ("idleTimeout", "belongs under `action` in a TlsRoute, or under `spec` in an ingress"),
         ("interval", "`interval` belongs under `spec.healthCheck`"),
         ("ingress", "a route names its ingress"),
-        ("backup", "remove it"),
+        ("backup", "write `standby` in an item of `destinations`"),
+        ("colour", "remove it"),
     ] {
         let output = warns_once(yaml![route(), web().spec(field, "x")]);
         output.says(&format!("`{field}` is ignored")).says(help);

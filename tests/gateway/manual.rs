@@ -1,11 +1,11 @@
 //! The manual stays true: its examples work, and its links lead somewhere.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use crate::harness::*;
+use crate::recipes::Reader;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -36,8 +36,9 @@ fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
 
 #[test]
 fn its_manifests_load_without_a_warning() {
+    // A recipe's files are loaded by its own test.
     let examples = pages().into_iter().flat_map(|page| blocks(page, "yaml"));
-    let ours: Vec<_> = examples.filter(|example| example.contains("apiVersion")).collect();
+    let ours: Vec<_> = examples.filter(|example| example.starts_with("apiVersion: lowops")).collect();
     assert!(ours.len() >= 2);
     for example in ours {
         Folder::with(example).snigate(&["check", "--strict"]).exits(0);
@@ -66,7 +67,7 @@ fn its_links_lead_to_files_and_headings() {
 #[test]
 fn it_names_every_flag() {
     let manual: String = pages().iter().map(read).collect();
-    for command in ["run", "check", "explain", "demo", "status", "sidecar", "identity"] {
+    for command in ["run", "check", "explain", "diff", "demo", "status", "sidecar", "identity"] {
         let help = Folder::empty().snigate(&[command, "--help"]).stdout;
         let words = help.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
         for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
@@ -95,35 +96,23 @@ fn the_walk_through_domains_works() {
     if !is_isolated() {
         return;
     }
-    let folder = Folder::with(read("config/domain.yaml"));
-    let _workload = plain_workload_at(([127, 0, 0, 1], 8080).into());
-    let (mut background, mut printed) = (HashMap::new(), String::new());
-
-    for line in blocks("docs/domains.md", "sh").concat().replace("\\\n", "").lines() {
-        if let Some(line) = line.strip_suffix(" &") {
-            // The reader is told to stop the earlier sidecar.
-            let command = line.split(' ').nth(1).unwrap().to_owned();
-            background.remove(&command);
-            background.insert(command, Process::spawn(&mut shell(&folder, &format!("exec {line}"))));
-            continue;
-        }
-        // A person is slower than this loop.
-        wait_for(line, Ok(()), || {
-            let output = run(&mut shell(&folder, line));
-            printed += &output.stdout;
-            if output.code == Some(0) { Ok(()) } else { Err(output.stderr) }
-        });
-    }
-
-    assert_eq!(printed.matches("hello").count(), 2, "{printed}");
-    let origin = fs::read_to_string(folder.path("state/certificates/demo/api/origin.json")).unwrap();
-    assert!(origin.contains(r#""fromRequest":true"#), "{origin}");
+    let (mut reader, _workload) = (Reader::new(), plain_workload_at(([127, 0, 0, 1], 8080).into()));
+    reader.folder.write("config/domain.yaml", read("config/domain.yaml"));
+    reader.follow(&read("docs/domains.md"));
+    let origin =
+        || fs::read_to_string(reader.folder.path("state/certificates/demo/api/origin.json")).unwrap();
+    wait_until("the request to be signed", || origin().contains(r#""fromRequest":true"#));
 }
 
 /// With the binary under test on the path, and no proxy in the way.
-fn shell(folder: &Folder, line: &str) -> Command {
+pub fn shell(folder: &Folder, line: &str) -> Command {
     let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), env::var("PATH").unwrap());
     let mut shell = Command::new("sh");
-    shell.args(["-c", line]).current_dir(folder.path("")).env_clear().env("PATH", path);
+    shell
+        .args(["-c", line])
+        .current_dir(folder.path(""))
+        .env_clear()
+        .env("PATH", path)
+        .env("HOME", folder.path(""));
     shell
 }

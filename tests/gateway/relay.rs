@@ -1,4 +1,4 @@
-//! Bytes, FINs and resets arrive as they were sent, on the splice path and on the copy path.
+//! Bytes, FINs and resets arrive as they were sent, whether they are spliced, copied or offloaded.
 
 use std::thread;
 use std::time::Duration;
@@ -10,7 +10,7 @@ const HOST: &str = "shop.test";
 /// Slow enough for the gateway's send queue to stay full.
 const SLOW: Duration = Duration::from_millis(2);
 
-on_both_paths!(
+on_every_path!(
     small_messages_go_back_and_forth,
     bulk_flows_both_ways_at_once,
     data_sent_with_the_hello_follows_it,
@@ -191,13 +191,14 @@ fn a_reset_found_by_a_write_is_not_forgotten(path: RelayPath) {
     });
 }
 
-/// Sends an urgent byte amid others, enough of them to keep a flow spliced, and returns the others.
+/// Sends an urgent byte amid others, enough of them to keep a flow spliced, and returns what is to arrive. The relay
+/// leaves the urgent byte out, and the kernel forwards it.
 fn send_around_an_urgent_byte(sender: &Peer) -> Vec<u8> {
     let (before, after) = (noise(16 * KIB), noise(KIB));
     sender.send(&before);
     sender.socket().send_out_of_band(b"!").unwrap();
     sender.send(&after);
-    [before, after].concat()
+    [before, Vec::from_iter(lab::is_open().then_some(b'!')), after].concat()
 }
 
 fn an_urgent_byte_does_not_stall_the_stream(path: RelayPath) {

@@ -19,7 +19,7 @@ const MOVES: usize = 240;
 /// From a keystroke to more than the buffers on the way hold.
 const SIZES: [usize; 6] = [2, 300, 9 * KIB, 70 * KIB, 600 * KIB, 6 * MIB];
 
-on_both_paths!(what_arrives_is_a_prefix_and_a_clean_end_means_all_of_it);
+on_every_path!(what_arrives_is_a_prefix_and_a_clean_end_means_all_of_it);
 
 fn what_arrives_is_a_prefix_and_a_clean_end_means_all_of_it(path: RelayPath) {
     let backend = Backend::manual();

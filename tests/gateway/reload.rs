@@ -8,7 +8,7 @@ use crate::harness::*;
 const HOST: &str = "shop.test";
 const STALE: &str = "snigate_config_stale";
 
-on_both_paths!(fifty_reloads_refuse_no_connection_and_cut_no_stream);
+on_every_path!(fifty_reloads_refuse_no_connection_and_cut_no_stream);
 
 fn fifty_reloads_refuse_no_connection_and_cut_no_stream(path: RelayPath) {
     let names = ["even", "odd"];

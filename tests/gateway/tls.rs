@@ -13,7 +13,7 @@ use crate::harness::*;
 
 const HOST: &str = "shop.test";
 
-on_both_paths!(a_handshake_and_a_large_response_pass_through);
+on_every_path!(a_handshake_and_a_large_response_pass_through);
 
 fn a_handshake_and_a_large_response_pass_through(path: RelayPath) {
     let authority = Authority::generate();

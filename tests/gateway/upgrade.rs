@@ -30,19 +30,16 @@ fn upgrades_refuse_no_connection_and_fail_no_probe() {
         });
         for round in 1..=3 {
             main.upgrade();
-            wait_for("the handover", round, || {
-                gateway.process.stderr().matches("no longer accepting").count()
-            });
+            wait_for("the handover", round, || gateway.process.stderr().matches("has taken over").count());
         }
         done.store(true, Relaxed);
     });
     churn.into_iter().for_each(Traffic::finish);
     assert!((0..20).all(|_| gateway.json("/status")["pid"] == main.pid().unwrap()));
 
-    // The first process stays for its one stream, and leaves the pid file to its successor.
-    assert!(gateway.process.is_running());
-    stream.finish();
+    // The first process doesn't stay for its stream, and leaves the pid file to its successor.
     assert!(gateway.process.wait().success());
+    stream.finish();
     main.signal(Signal::TERM);
     wait_for("the pid file to go", None, || main.pid());
 }
@@ -81,7 +78,7 @@ fn the_binary_on_disk_is_started_and_if_it_fails_the_old_one_serves_on() {
         old.signal(Signal::USR2);
         main.pid() != Some(old.id() as i32)
     });
-    wait_until("the handover", || old.stderr().contains("no longer accepting"));
+    wait_until("the handover", || old.stderr().contains("has taken over"));
     assert!((0..30).all(|_| Gateway::who_answers(address, &Hello::to(HOST)) == "shop"));
     traffic.finish();
 }

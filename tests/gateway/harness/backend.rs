@@ -5,28 +5,30 @@ use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::thread;
 
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 use super::peer::RECEIVE_BUFFER;
-use super::{PATIENCE, Peer};
+use super::{PATIENCE, Peer, lab};
 
-const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
+fn any_port() -> SocketAddr {
+    (if lab::is_open() { lab::BACKEND } else { Ipv4Addr::LOCALHOST }, 0).into()
+}
 
 /// A listener on loopback, which stops when dropped.
 pub struct Backend {
     pub address: SocketAddr,
-    listener: Arc<Socket>,
+    pub listener: Arc<Socket>,
 }
 
 impl Backend {
     /// A backend whose connections the test takes with [`accept`](Self::accept).
     pub fn manual() -> Self {
-        Self::listen(ANY_PORT.into(), 1024)
+        Self::listen(any_port(), 1024)
     }
 
     /// Runs `script` on a thread for each connection.
     pub fn scripted(script: impl Fn(Peer) + Send + Sync + 'static) -> Self {
-        Self::scripted_at(ANY_PORT.into(), script)
+        Self::scripted_at(any_port(), script)
     }
 
     pub fn scripted_at(address: SocketAddr, script: impl Fn(Peer) + Send + Sync + 'static) -> Self {
@@ -51,7 +53,7 @@ impl Backend {
 
     /// Greets with `name` and a newline, then echoes everything, the hello included.
     pub fn named(name: &str) -> Self {
-        Self::named_at(ANY_PORT.into(), name)
+        Self::named_at(any_port(), name)
     }
 
     pub fn named_at(address: SocketAddr, name: &str) -> Self {
@@ -65,13 +67,13 @@ impl Backend {
 
     /// A backend that leaves a dial unanswered, for as long as the returned peer fills its queue.
     pub fn unresponsive() -> (Self, Peer) {
-        let backend = Self::listen(ANY_PORT.into(), 0);
+        let backend = Self::listen(any_port(), 0);
         let filler = Peer::connect(backend.address);
         (backend, filler)
     }
 
-    fn listen(address: SocketAddr, backlog: i32) -> Self {
-        let listener = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+    pub fn listen(address: SocketAddr, backlog: i32) -> Self {
+        let listener = lab::socket_for(address);
         listener.set_recv_buffer_size(RECEIVE_BUFFER).unwrap();
         listener.set_read_timeout(Some(PATIENCE)).unwrap();
         listener.set_reuse_address(true).unwrap();

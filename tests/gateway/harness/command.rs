@@ -81,7 +81,7 @@ impl Output {
         self
     }
 
-    /// Checks the messages and mends on standard error, in any case. Quoted source doesn't count.
+    /// Checks the messages and their help on standard error, in any case. Quoted source doesn't count.
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {
         let is_source = |line: &str| {

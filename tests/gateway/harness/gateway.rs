@@ -4,13 +4,16 @@ use std::net::SocketAddr;
 
 use super::command::{snigate, snigate_under_ulimit};
 use super::metrics::Metrics;
-use super::{Backend, Folder, Hello, Peer, Process, free_address, http, wait_for, wait_until};
+use super::{Backend, Folder, Hello, Output, Peer, Process, free_address, http, lab, wait_for, wait_until};
 
 /// How bulk flows are moved.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RelayPath {
     Splice,
     Copy,
+    /// In the [`lab`].
+    #[cfg_attr(not(feature = "offload"), allow(dead_code, reason = "it needs the feature"))]
+    Offload,
 }
 
 /// `snigate run`, ready to serve.
@@ -45,13 +48,16 @@ impl Gateway {
         client
     }
 
-    /// The client's and the backend's ends of a new connection, with the hello out of the way.
+    /// The client's and the backend's ends of a new connection, with the hello out of the way. In the lab, it is offloaded.
     #[track_caller]
     pub fn link(&self, host: &str, backend: &Backend) -> (Peer, Peer) {
         let hello = Hello::to(host).bytes();
         let client = self.open(&hello);
         let server = backend.accept();
         server.expect(hello);
+        if lab::is_open() {
+            self.process.while_stopped(|| server.deliver(lab::greeting(), &client));
+        }
         (client, server)
     }
 
@@ -120,6 +126,20 @@ impl Gateway {
         self.wait_for_metric("snigate_connections_total", &[("outcome", outcome)], count);
     }
 
+    /// Runs `snigate ARGS` against it.
+    #[track_caller]
+    pub fn ask(&self, args: &[&str]) -> Output {
+        self.folder.snigate(&[args, &["--admin", &self.admin.to_string()]].concat())
+    }
+
+    /// The lines of an access log in its folder, once there are `count`.
+    #[track_caller]
+    pub fn logged(&self, name: &str, count: usize) -> Vec<serde_json::Value> {
+        let read = || std::fs::read_to_string(self.folder.path(name)).unwrap_or_default();
+        wait_for("lines in the log", count, || read().matches('\n').count());
+        read().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         let what = format!("{text:?} in the log");
@@ -175,6 +195,7 @@ impl Options {
         match path {
             RelayPath::Splice => self,
             RelayPath::Copy => self.args(&["--no-splice"]),
+            RelayPath::Offload => self.args(&["--offload", "all"]),
         }
     }
 
@@ -195,7 +216,10 @@ impl Options {
 
     #[track_caller]
     pub fn start_in(self, folder: Folder) -> Gateway {
-        let (address, admin) = (free_address(), free_address());
+        let (mut address, admin) = (free_address(), free_address());
+        if lab::is_open() {
+            address.set_ip(lab::GATEWAY.into());
+        }
         let mut process = Process::spawn(
             self.command
                 .unwrap_or_else(snigate)

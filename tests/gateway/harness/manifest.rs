@@ -97,8 +97,18 @@ impl Rule {
         self.destination(json!({"deploymentConfig": deployment, "port": port}))
     }
 
-    pub fn idle_timeout(mut self, duration: &str) -> Self {
-        self.0["action"]["idleTimeout"] = duration.into();
+    pub fn idle_timeout(self, duration: &str) -> Self {
+        self.action("idleTimeout", duration)
+    }
+
+    pub fn action(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0["action"][field] = value.into();
+        self
+    }
+
+    /// Sets `drain` or `standby` on the last destination.
+    pub fn marked(mut self, field: &str) -> Self {
+        self.0["action"]["destinations"].as_array_mut().unwrap().last_mut().unwrap()[field] = true.into();
         self
     }
 

@@ -1,14 +1,16 @@
 //! What the scenarios share: a gateway process, its manifests, and both ends of a connection.
 //!
 //! Everything blocks, gives up after [`PATIENCE`], and panics at the caller's line, so a scenario
-//! reads top to bottom. All traffic stays on loopback.
+//! reads top to bottom. All traffic stays on loopback, or in network namespaces that the test has made.
 
 mod backend;
+mod browser;
 mod command;
 mod domain;
 mod folder;
 mod gateway;
 mod hello;
+pub mod lab;
 mod manifest;
 mod metrics;
 mod nameserver;
@@ -25,6 +27,7 @@ mod wait;
 pub use rustix::process::Signal;
 
 pub use self::backend::Backend;
+pub use self::browser::Browser;
 pub use self::command::{BINARY, Output, run, snigate, snigate_under_ulimit, unprivileged};
 pub use self::domain::{
     Domain, Sidecar, assert_pair_matches, kill_in_mid_write, plain_workload, plain_workload_at,
@@ -53,8 +56,8 @@ macro_rules! yaml {
     };
 }
 
-/// Turns each `fn scenario(RelayPath)` into the tests `scenario::splice` and `scenario::copy`.
-macro_rules! on_both_paths {
+/// Turns each `fn scenario(RelayPath)` into the tests `scenario::splice`, `scenario::copy` and `scenario::offload`.
+macro_rules! on_every_path {
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
             use crate::harness::RelayPath;
@@ -67,6 +70,15 @@ macro_rules! on_both_paths {
             #[test]
             fn copy() {
                 super::$scenario(RelayPath::Copy);
+            }
+
+            #[test]
+            #[cfg(feature = "offload")]
+            #[ignore = "needs root"]
+            fn offload() {
+                if crate::harness::lab::enter() {
+                    super::$scenario(RelayPath::Offload);
+                }
             }
         }
     )+};

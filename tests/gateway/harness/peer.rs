@@ -8,7 +8,7 @@ use std::{fs, thread};
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{KIB, MIB, PATIENCE, wait_for};
+use super::{KIB, MIB, PATIENCE, lab, wait_for};
 
 /// Fixed, because autotuning would let megabytes leave the gateway for a peer that isn't reading.
 pub(super) const RECEIVE_BUFFER: usize = 64 * KIB;
@@ -28,8 +28,13 @@ pub struct Peer {
 impl Peer {
     #[track_caller]
     pub fn connect(address: SocketAddr) -> Self {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+        let socket = lab::socket_for(address);
         socket.set_recv_buffer_size(RECEIVE_BUFFER).unwrap();
+        Self::connect_with(socket, address)
+    }
+
+    #[track_caller]
+    pub fn connect_with(socket: Socket, address: SocketAddr) -> Self {
         if let Err(error) = socket.connect_timeout(&address.into(), PATIENCE) {
             panic!("connecting to {address}: {error}");
         }
@@ -188,7 +193,9 @@ impl Peer {
 
     fn send_queue(&self) -> Option<usize> {
         let inode = rustix::fs::fstat(&self.stream).unwrap().st_ino.to_string();
-        let table = fs::read_to_string("/proc/net/tcp").unwrap();
+        let read = || fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
+        let table =
+            if lab::is_open() { lab::within("client", read) + &lab::within("backend", read) } else { read() };
         let queues = table.lines().find_map(|line| {
             let mut columns = line.split_ascii_whitespace();
             let queues = columns.nth(4)?;

@@ -1,6 +1,6 @@
-//! A real control plane, with the shipped RBAC, in a network namespace of its own.
+//! A real control plane, with the chart installed, in a network namespace of its own.
 //!
-//! It needs `etcd`, `kube-apiserver`, `kube-controller-manager` and `kubectl` on the path, and the
+//! It needs `etcd`, `kube-apiserver`, `kube-controller-manager`, `kubectl` and `helm` on the path, and the
 //! Gateway API CRDs in the folder `SNIGATE_GATEWAY_API`.
 
 // By path, since the benchmark includes this file by path.
@@ -19,6 +19,9 @@ pub use self::objects::*;
 use crate::harness::*;
 
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/kubernetes");
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/snigate");
+/// What scenarios start from.
+pub const VALUES: &str = "domains.enabled=true";
 const SERVER: &str = "https://127.0.0.1:6443";
 /// For the API server to start, or a Lease to run out.
 const LONG_PATIENCE: Duration = Duration::from_secs(120);
@@ -35,7 +38,7 @@ pub fn wait_long(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Cluster {
     api_server: Option<Process>,
     others: Vec<Process>,
-    /// The folder with the kubeconfigs, `admin` and `gateway`.
+    /// The folder with the kubeconfigs, `admin` and one for each installation.
     pub home: PathBuf,
     /// Where commands run.
     pub folder: Folder,
@@ -43,6 +46,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
+        Self::start_with("SNIGATE_GATEWAY_API")
+    }
+
+    /// `crds` is the variable that names the folder of Gateway API's CRDs.
+    pub fn start_with(crds: &str) -> Self {
         let folder = Folder::empty();
         let mut cluster = Self { api_server: None, others: Vec::new(), home: folder.path(""), folder };
         cluster.folder.write("tokens.csv", "admin-token,admin,1,\"system:masters\"\n");
@@ -51,19 +59,56 @@ impl Cluster {
         cluster.others.push(Process::spawn(&mut cluster.command("etcd --unsafe-no-fsync")));
         cluster.start_api_server();
 
-        let upstream = env::var("SNIGATE_GATEWAY_API").expect("SNIGATE_GATEWAY_API");
-        cluster.kubectl(&format!("apply --server-side -f {upstream} -f {DEPLOY}/crds.yaml")).exits(0);
+        let upstream = env::var(crds).expect(crds);
+        cluster
+            .kubectl(&format!("apply --server-side -f {upstream} -f {DEPLOY}/crds.yaml -f {CHART}/crds"))
+            .exits(0);
         wait_until("the CRDs", || {
             cluster.kubectl("wait --for=condition=Established crd --all").code == Some(0)
         });
-        cluster.kubectl(&format!("apply -k {DEPLOY}")).exits(0);
-        let token =
-            cluster.kubectl("create token snigate --namespace snigate-system").exits(0).stdout.clone();
-        cluster.write_kubeconfig("gateway", token.trim());
+        cluster.kubectl("create namespace snigate-system").exits(0);
+        cluster.install("snigate", VALUES);
         let manager = "kube-controller-manager --kubeconfig=admin --leader-elect=false --secure-port=0 \
                        --controllers=garbage-collector-controller,namespace-controller";
         cluster.others.push(Process::spawn(&mut cluster.command(manager)));
         cluster
+    }
+
+    /// Applies the chart with these values, and gives the flags of its Deployment that suit a replica outside a Pod.
+    /// `name` is the installation's, and that of the kubeconfig for its service account.
+    pub fn install(&self, name: &str, values: &str) -> Vec<String> {
+        let chart = run(&mut self.command(&format!(
+            "helm template {name} {CHART} --namespace snigate-system --kube-version 1.34.0 --set {values}"
+        )));
+        self.folder.write("chart.yaml", &chart.exits(0).stdout);
+        let applied =
+            self.kubectl("apply --server-side --force-conflicts --output json -f chart.yaml").exits(0).json();
+        if !self.home.join(name).exists() {
+            let token =
+                self.kubectl(&format!("create token {name} --duration 2h --namespace snigate-system"));
+            self.write_kubeconfig(name, token.exits(0).stdout.trim());
+        }
+        let deployment =
+            applied["items"].as_array().unwrap().iter().find(|item| item["kind"] == "Deployment").unwrap();
+        let args: Vec<String> =
+            serde_json::from_value(deployment["spec"]["template"]["spec"]["containers"][0]["args"].clone())
+                .unwrap();
+        args.into_iter()
+            .skip(2)
+            .filter(|arg| !arg.starts_with("--admin=") && !arg.starts_with("--shutdown-delay"))
+            .collect()
+    }
+
+    /// A replica with the flags and the rights that the chart gives it for these values.
+    pub fn installed(&self, number: u8, values: &str) -> Gateway {
+        self.replica(number, &Vec::from_iter(self.install("snigate", values).iter().map(String::as_str)))
+    }
+
+    #[track_caller]
+    pub fn wait_for_event(&self, name: &str, text: &str) {
+        let command =
+            format!("get events --all-namespaces --field-selector involvedObject.name={name},type=Warning");
+        wait_until(&format!("an Event with {text:?}"), || self.kubectl(&command).stdout.contains(text));
     }
 
     /// The control plane that another process runs in this network namespace.
@@ -75,7 +120,8 @@ impl Cluster {
         let server = "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
                       --secure-port=6443 --endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.96.0.0/16 \
                       --service-account-issuer=https://127.0.0.1:6443 --service-account-key-file=sa.key \
-                      --service-account-signing-key-file=sa.key --token-auth-file=tokens.csv --authorization-mode=RBAC";
+                      --service-account-signing-key-file=sa.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
+                      --enable-aggregator-routing --disable-admission-plugins=ServiceAccount";
         self.api_server = Some(Process::spawn(&mut self.command(server)));
         wait_long("the API server", || {
             is_listening(([127, 0, 0, 1], 6443).into()) && self.kubectl("get --raw /readyz").code == Some(0)
@@ -110,13 +156,17 @@ impl Cluster {
         .unwrap_or_default()
     }
 
-    /// A gateway under the shipped RBAC that binds Gateways' ports on 127.0.1.`number`. It may not be ready yet.
+    /// A gateway under the chart's RBAC that binds Gateways' ports on 127.0.1.`number`. It may not be ready yet.
     pub fn spawn_replica(&self, number: u8, args: &[&str]) -> Gateway {
         let (address, admin) = (SocketAddr::from(([127, 0, 1, number], 443)), free_address());
+        let class = args.iter().find_map(|arg| arg.strip_prefix("--gateway-class="));
         // The benchmark can be given another build.
         let mut command = env::var_os("BENCHMARKED_BINARY").map_or_else(snigate, Command::new);
         command
-            .env("KUBECONFIG", self.home.join("gateway"))
+            .env(
+                "KUBECONFIG",
+                self.home.join(class.map_or("snigate".to_owned(), |class| format!("snigate-{class}"))),
+            )
             .env("HOSTNAME", format!("replica-{number}"))
             .current_dir(self.folder.path(""));
         command
@@ -148,10 +198,10 @@ impl Cluster {
     fn write_kubeconfig(&self, name: &str, token: &str) {
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": SERVER, "certificate-authority": self.folder.path("certs/apiserver.crt")}}],
+            "clusters": [{"name": "test", "cluster": {"server": SERVER, "certificate-authority": self.home.join("certs/apiserver.crt")}}],
             "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "snigate-system"}}],
         });
-        self.folder.write(name, config.to_string());
+        std::fs::write(self.home.join(name), config.to_string()).unwrap();
     }
 }

@@ -12,7 +12,11 @@ use crate::harness::*;
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn the_shipped_manifests_pass_a_dry_run() {
     let Some(cluster) = shared::cluster() else { return };
-    assert_eq!(cluster.kubectl(&format!("apply --dry-run=server -k {DEPLOY}")).exits(0).stderr, "");
+    cluster.kubectl("delete deployment snigate --namespace snigate-system").exits(0);
+    cluster.kubectl("delete service snigate --namespace snigate-system").exits(0);
+    cluster.kubectl(&format!("apply --dry-run=server -k {DEPLOY}")).exits(0).prints("snigate-domains");
+    let without = cluster.kubectl(&format!("kustomize {DEPLOY}-without-domains"));
+    assert!(without.exits(0).stdout.contains("--domains=off") && !without.stdout.contains("secrets"));
     cluster.kubectl(&format!("apply --dry-run=server -f {DEPLOY}/examples")).exits(0);
     let files = cluster
         .kubectl(&format!("apply --dry-run=server --output json -f {DEPLOY}/examples/files.yaml"))
@@ -58,7 +62,7 @@ fn real_tls_passes_and_follows_ready_endpoints() {
 fn listeners_are_judged_one_by_one() {
     let Some(cluster) = shared::cluster() else { return };
     cluster.apply(&[edge(&[listener("all", 443, None)])]);
-    let gateway = cluster.replica(1, &["--publish-service=snigate-system/snigate"]);
+    let gateway = cluster.installed(1, "service.type=ClusterIP");
     let _taken = TcpListener::bind((gateway.address.ip(), 445)).unwrap();
     apply_mixed_listeners(&cluster);
     let status = gateway_status(&cluster, "edge");

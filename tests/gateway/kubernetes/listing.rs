@@ -139,3 +139,11 @@ impl Site {
         assert_eq!(["shop.test", "open.test"].map(|host| self.gateway.who_serves(host)), ["nobody", "lax"]);
     }
 }
+
+#[test]
+fn a_list_that_is_never_answered_is_given_up_and_reported() {
+    let site = Site::start(&[]);
+    wait_long("a warning", || site.gateway.process.stderr().contains("didn't answer a list within 15s"));
+    site.wait_for_lists(2);
+    site.gateway.ask(&["status"]).prints("cluster: STALE").prints("can't watch domains");
+}

@@ -1,9 +1,15 @@
 //! `run --kubernetes`, against a real control plane, and against a mock for what a real one can't be made to say.
 
 pub mod cluster;
+mod conformance;
 mod domains;
 mod enforced;
 mod gateway_api;
+mod ingresses;
+mod installations;
 mod listing;
 mod mock;
+mod policies;
 mod shared;
+mod sidecars;
+mod truth;

@@ -9,7 +9,9 @@ use crate::harness::free_address;
 /// `name` is `namespace/name`, or a name alone for a kind of the cluster.
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {
     let api_version = match kind {
-        "Namespace" | "Service" | "Secret" => "v1",
+        "Namespace" | "Service" | "Secret" | "Pod" => "v1",
+        "Ingress" => "networking.k8s.io/v1",
+        "ListenerPolicy" | "RoutePolicy" | "BackendPolicy" => "snigate.io/v1alpha1",
         "EndpointSlice" => "discovery.k8s.io/v1",
         "Route" | "Domain" => "networks.blanketops.dev/v1alpha1",
         _ => "gateway.networking.k8s.io/v1",
@@ -76,6 +78,14 @@ pub fn enforced_domain(name: &str, host: &str, strategy: &str) -> [Value; 2] {
     let [route, mut domain] = domain(name, host, strategy);
     domain["spec"]["contract"]["mtls"] = json!({"enforced": true});
     [route, domain]
+}
+
+/// `target` is a name, or `name/section`.
+pub fn policy(kind: &str, name: &str, target: &str, mut fields: Value) -> Value {
+    fields["targetRefs"] = json!([target
+        .split_once('/')
+        .map_or(json!({"name": target}), |(name, section)| json!({"name": name, "sectionName": section}))]);
+    object(kind, name, fields)
 }
 
 /// An address that a slice accepts.

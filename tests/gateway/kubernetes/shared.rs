@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{env, thread};
 
-use super::cluster::{Cluster, DEPLOY};
+use super::cluster::{Cluster, VALUES};
 use crate::harness::{Output, namespace};
 
 /// Set for the process that hosts a control plane.
@@ -24,7 +24,7 @@ const READY: &str = "the cluster is in ";
 /// A gateway watches every namespace, so a control plane holds one scenario at a time.
 static HOSTS: [Mutex<Option<Host>>; 2] = [const { Mutex::new(None) }; 2];
 
-/// A cluster with only the shipped manifests in it. `None` means that this process has done its part.
+/// A cluster with only the chart in it. `None` means that this process has done its part.
 pub fn cluster() -> Option<Cluster> {
     if let Some(home) = env::var_os(HOME) {
         let cluster = Cluster::join(home.into());
@@ -41,13 +41,14 @@ pub fn cluster() -> Option<Cluster> {
 
 /// Namespaces stay, since deleting one takes seconds.
 fn reset(cluster: &Cluster) {
-    let kinds = "gateways,tlsroutes,referencegrants,domains,routes,services,endpointslices,secrets,leases";
+    let kinds = "gateways,tlsroutes,referencegrants,domains,routes,services,endpointslices,secrets,leases,ingresses,events,\
+                 listenerpolicies,routepolicies,backendpolicies,deployments";
     let ours = "metadata.namespace!=kube-system,metadata.name!=kubernetes";
     cluster
         .kubectl(&format!("delete {kinds} --all-namespaces --field-selector {ours} --wait=false"))
         .exits(0);
-    cluster.kubectl("delete gatewayclasses --all --wait=false").exits(0);
-    cluster.kubectl(&format!("apply -k {DEPLOY}")).exits(0);
+    cluster.kubectl("delete gatewayclasses,mutatingwebhookconfigurations --all --wait=false").exits(0);
+    cluster.install("snigate", VALUES);
 }
 
 fn host() {

@@ -1,0 +1,120 @@
+//! `snigate connections`, and its cut.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use crate::harness::*;
+
+fn hold(gateway: &Gateway, source: [u8; 4], host: &str) -> Peer {
+    let (client, hello) = (Peer::connect_from(source, gateway.address), Hello::to(host).bytes());
+    client.send(&hello);
+    client.greeting().unwrap();
+    client.expect(hello);
+    client
+}
+
+#[test]
+fn filters_select_and_top_counts_by_client() {
+    let (shop, blog) = (Backend::named("shop"), Backend::named("blog"));
+    let gateway = Gateway::start(yaml![
+        site("shop", "*.shop.test", shop.address),
+        site("blog", "blog.test", blog.address)
+    ]);
+    let _held = [(2, "a.shop.test"), (3, "b.shop.test"), (3, "blog.test")]
+        .map(|(last, host)| hold(&gateway, [127, 0, 0, last], host));
+    for (filters, count) in [
+        ("", 3),
+        ("--client=127.0.0.3", 2),
+        ("--client=127.0.0.0/8 --route=shop", 2),
+        ("--sni=A.shop.test", 1),
+        ("--sni=*.shop.test", 2),
+        (&format!("--endpoint={}", blog.address), 1),
+        ("--endpoint=127.0.0.1", 3),
+        ("--route=other", 0),
+    ] {
+        let args: Vec<_> = ["connections", "--json"].into_iter().chain(filters.split_whitespace()).collect();
+        let listed = gateway.ask(&args).exits(0).json();
+        assert_eq!(
+            (listed["connections"].as_array().unwrap().len(), &listed["total"]),
+            (count, &json!(count)),
+            "{filters}"
+        );
+    }
+    gateway.ask(&["connections"]).prints("open connections: 3").prints("b.shop.test");
+    gateway.ask(&["connections", "--top"]).prints("127.0.0.3  2\n127.0.0.2  1\n");
+    assert_eq!(
+        gateway.json("/connections?top&limit=1&after=1")["clients"],
+        json!([{"client": "127.0.0.2", "connections": 1}])
+    );
+    assert_eq!(gateway.metric("snigate_route_active_connections", &[("route", "shop")]), 2);
+    assert_eq!(
+        gateway.metric("snigate_endpoint_active_connections", &[("endpoint", &blog.address.to_string())]),
+        1
+    );
+
+    for query in [
+        "clinet=127.0.0.2",
+        "client=",
+        "client=127.0.0.2/8",
+        "route=a&route=b",
+        "endpoint=name:1",
+        "top=maybe",
+    ] {
+        assert_eq!(gateway.status_of(&format!("/connections?{query}")), 400, "{query}");
+    }
+}
+
+#[test]
+fn a_cut_goes_through_the_control_socket_alone_and_still_works_after_an_upgrade() {
+    let backend = Backend::named("shop");
+    let args = ["--control=control", "--access-log=log", "--pid-file=pid"];
+    let mut gateway = Gateway::options().args(&args).start(site("shop", "shop.test", backend.address));
+    let main = Main(gateway.folder.path("pid"));
+    let [abuser, customer] = [2, 3].map(|last| hold(&gateway, [127, 0, 0, last], "shop.test"));
+    main.upgrade();
+    gateway.process.wait();
+    assert_eq!(gateway.folder.path("control").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    gateway.ask(&["connections", "--cut", "--control=control"]).exits(2);
+    gateway.ask(&["connections", "--cut", "--control=control", "--route="]).exits(2);
+    gateway.ask(&["connections", "--cut", "--route=shop"]).exits(1).says("control socket");
+    assert_eq!(http(gateway.admin, "POST", "/cut?route=shop").unwrap().status, 405);
+    gateway
+        .ask(&["connections", "--cut", "--control=control", "--client=127.0.0.2"])
+        .exits(0)
+        .prints("cut: 1");
+    abuser.expect_rest("", End::Reset);
+    customer.deliver(b"untouched", &customer);
+    let line = &gateway.logged("log", 1)[0];
+    assert_eq!([&line["outcome"], &line["endedBy"]], ["cut", "gateway"]);
+
+    let second = |control| {
+        gateway.folder.snigate(&[
+            "run",
+            "--admin=off",
+            "--listen",
+            &free_address().to_string(),
+            "--control",
+            control,
+        ])
+    };
+    second("control").exits(1).says("another process listens there");
+    second(Folder::MAIN).exits(1).says("other than a socket");
+    drop(customer);
+    main.signal(Signal::TERM);
+    wait_until("the socket to go", || !gateway.folder.path("control").exists());
+}
+
+#[test]
+fn help_starts_with_the_flags_that_matter() {
+    for (command, first, later) in [
+        ("check", "--strict", "--workers"),
+        ("explain", "--live", "--scope"),
+        ("diff", "--against", "--scope"),
+    ] {
+        let help = Folder::empty().snigate(&[command, "--help"]).stdout;
+        let at = |flag| help.find(&format!("  {flag}")).unwrap();
+        assert!(at(first) < at(later), "{help}");
+    }
+}

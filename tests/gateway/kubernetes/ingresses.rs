@@ -1,0 +1,86 @@
+//! Ingresses with ssl-passthrough.
+
+use serde_json::{Value, json};
+
+use super::cluster::*;
+use super::shared;
+use crate::harness::*;
+
+const VALUES: &str = "ingressClass=nginx,service.type=ClusterIP";
+
+fn ingress(name: &str, host: &str, annotations: &[(&str, &str)]) -> Value {
+    let path = json!({"path": "/", "pathType": "Prefix", "backend": {"service": {"name": "shop", "port": {"name": "https"}}}});
+    let spec = json!({"ingressClassName": "nginx", "rules": [{"host": host, "http": {"paths": [path]}}]});
+    let mut ingress = object("Ingress", &format!("default/{name}"), spec);
+    for (key, value) in [("ssl-passthrough", "true")].iter().chain(annotations) {
+        ingress["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{key}")] = (*value).into();
+    }
+    ingress
+}
+
+#[test]
+#[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
+fn only_those_of_the_class_with_passthrough_are_served_and_get_an_address() {
+    let Some(cluster) = shared::cluster() else { return };
+    let backend = Backend::named_at(pod_address(), "shop");
+    let (mut other, mut old) = (ingress("other", "other.test", &[]), ingress("old", "old.test", &[]));
+    other["spec"]["ingressClassName"] = "traefik".into();
+    old["metadata"]["annotations"]["kubernetes.io/ingress.class"] = old["spec"]["ingressClassName"].take();
+    cluster.apply(&service("default/shop", backend.address));
+    cluster.apply(&[
+        ingress("shop", "shop.test", &[("proxy-body-size", "1m")]),
+        ingress("twin", "shop.test", &[]),
+        other,
+        old,
+    ]);
+    cluster.apply(&[ingress("plain", "plain.test", &[("ssl-passthrough", "false")])]);
+    let gateway = cluster.installed(1, VALUES);
+    assert_eq!(
+        ["shop", "old", "other", "plain"].map(|name| gateway.who_serves(&format!("{name}.test"))),
+        ["shop", "shop", "nobody", "nobody"]
+    );
+    let addresses = |name| {
+        cluster.get("default", &format!("ingress/{name}"))["status"]["loadBalancer"]["ingress"].clone()
+    };
+    let ip = &cluster.get("snigate-system", "service/snigate")["spec"]["clusterIP"];
+    wait_for("the address", json!([{"ip": ip}]), || addresses("shop"));
+    cluster.kubectl("get --namespace default ingress/shop --output yaml").prints("ssl-passthrough");
+    cluster.wait_for_event("shop", "have no effect: proxy-body-size");
+    cluster.wait_for_event("twin", "shop.test goes to the Ingress default/shop");
+    cluster.wait_for_event("plain", "never decrypts");
+    assert_eq!([addresses("other"), addresses("plain")], [Value::Null, Value::Null]);
+    cluster.apply(&[ingress("shop", "shop.test", &[("ssl-passthrough", "false")])]);
+    wait_for("the address to go", Value::Null, || addresses("shop"));
+}
+
+#[test]
+#[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
+fn source_ranges_hold_and_any_other_restriction_closes_the_ingress() {
+    let Some(cluster) = shared::cluster() else { return };
+    let backend = Backend::named_at(pod_address(), "shop");
+    let ranges =
+        [("whitelist-source-range", "127.0.0.2/31, 10.0.0.0/8"), ("denylist-source-range", "127.0.0.3")];
+    cluster.apply(&service("default/shop", backend.address));
+    cluster.apply(&[
+        ingress("office", "office.test", &ranges),
+        ingress("rest", "*.test", &[]),
+        ingress("shop", "shop.test", &[]),
+    ]);
+    let gateway = cluster.installed(1, VALUES);
+    assert_eq!(
+        [1, 2, 3].map(|last| gateway.who_serves_from([127, 0, 0, last], "office.test")),
+        ["nobody", "shop", "nobody"]
+    );
+    for (key, value) in [
+        ("auth-url", "https://auth.test"),
+        ("allowlist-source-range", "127.0.0.1,nonsense"),
+        ("server-snippet", "deny all;"),
+    ] {
+        cluster.apply(&[ingress("shop", "shop.test", &[(key, value)])]);
+        cluster
+            .wait_for_event("shop", &format!("every client is refused: nginx.ingress.kubernetes.io/{key}"));
+        assert_eq!(gateway.who_serves("shop.test"), "nobody");
+        cluster.apply(&[ingress("shop", "shop.test", &[])]);
+        gateway.wait_until_served_by("shop.test", "shop");
+    }
+}

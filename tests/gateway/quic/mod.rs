@@ -1,0 +1,8 @@
+//! QUIC: datagrams made by hand, quinn at both ends, and other projects' clients and servers.
+
+mod flights;
+mod forged;
+mod others;
+mod sessions;
+pub mod wire;
+pub mod with_quinn;
