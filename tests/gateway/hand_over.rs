@@ -12,8 +12,9 @@ const HOST: &str = "shop.test";
 
 /// A gateway that was started by a link, which a test may point at another program.
 pub struct Service {
-    pub gateway: Gateway,
+    /// Dropped first, while the gateway's folder still has the pid file.
     pub main: Main,
+    pub gateway: Gateway,
 }
 
 impl Service {

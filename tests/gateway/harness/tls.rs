@@ -173,7 +173,8 @@ fn serve(config: Arc<ServerConfig>, peer: Peer, head: &str, body: &[u8]) -> io::
             break;
         }
     }
-    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n", body.len());
+    // Without `Connection: close`, a client's next request would race the end of this connection.
+    let head = format!("HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
     stream.write_all(&[head.as_bytes(), body].concat())?;
     stream.conn.send_close_notify();
     stream.flush()
