@@ -58,6 +58,11 @@ impl Offload {
 
     /// Leaves every flow to the programs of the next process.
     pub fn detach(&self) {
+        // Interfaces are left one by one, which takes a while. Both sides of a flow have to pass together, since a
+        // program that sees only one of them can't match its acknowledgements to the other's bytes.
+        for side in self.kernel.flows().iter().flat_map(|flow| &flow.sides) {
+            side.is_listed.store(0, SeqCst);
+        }
         self.kernel.detach();
     }
 

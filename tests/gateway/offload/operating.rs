@@ -70,6 +70,8 @@ in_the_lab! {
         let its_server = backend.accept();
         its_server.expect(Hello::to(HOST).bytes());
 
+        // So much that a close whose acknowledgements went unseen would pass for a reset.
+        let goodbye = noise(64 * 1024);
         let mut streamed = 0;
         for _ in 0..3 {
             thread::scope(|scope| {
@@ -79,7 +81,7 @@ in_the_lab! {
                     server.deliver(&flood()[..8 * MIB], &client);
                     streamed += 8 * MIB;
                     if left > 0 && let Some((client, server)) = ending.pop() {
-                        client.deliver(b"goodbye", &server);
+                        client.deliver(&goodbye, &server);
                         left -= 1;
                         if left % 2 == 0 { client.reset() }
                     }
@@ -94,9 +96,12 @@ in_the_lab! {
 
         let (gateway, hello) = (&service.gateway, Hello::to(HOST).bytes().len());
         let lines = gateway.logged("log", 61);
-        let count = |outcome: &str, bytes: usize| lines.iter().filter(|line| line["outcome"] == outcome && line["bytesIn"] == bytes).count();
-        assert_eq!([count("closed", hello + 7), count("reset", hello + 7)], [30, 30]);
-        assert_eq!(lines[60]["bytesOut"], 1 + streamed + 1401 + MIB);
+        // Connections that end at about the same time are logged in any order.
+        let ends = Vec::from_iter(lines.iter().map(|line| json!([line["outcome"], line["bytesIn"], line["bytesOut"]])));
+        let long = json!(["closed", hello + 1401 + MIB, 1 + streamed + 1401 + MIB]);
+        let [closed, reset] = ["closed", "reset"].map(|outcome| json!([outcome, hello + goodbye.len(), 1]));
+        let counts = [&long, &closed, &reset].map(|expected| ends.iter().filter(|end| *end == expected).count());
+        assert_eq!(counts, [1, 30, 30], "{long} {}", json!(ends));
         assert_eq!(["offloaded", "upgrade"].map(|result| gateway.metric("snigate_offload_total", &[("result", result)])), [61, 1]);
         gateway.wait_for_metric("snigate_offload_flows", &[], 0);
     }
