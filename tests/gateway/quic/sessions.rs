@@ -95,6 +95,7 @@ fn a_session_is_listed_counted_logged_and_ends_when_idle_or_cut() {
     client.establish(HOST, ID, &backend);
     gateway.ask(&["connections"]).exits(0).prints("quic").prints(HOST);
     gateway.ask(&["connections", "--route=shop", "--cut", "--control=control"]).exits(0);
+    gateway.logged("log", 1);
     gateway.reload(shop(ingress().spec("quicIdleTimeout", "1s"), backend.address()));
     client.establish(HOST, b"backend2", &backend);
     let lines = gateway.logged("log", 2);
