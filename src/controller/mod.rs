@@ -19,5 +19,5 @@ pub use ledger::Ledger;
 pub use resolve::{History, Refusal, Resolved, Settings, resolve};
 pub use served::LoadFlags;
 pub use status::ConfigStatus;
-pub use succession::{Predecessor, Remainder, hand_over};
+pub use succession::{Predecessor, hand_over};
 pub use thread::{Handle, Sources, StartError, start};

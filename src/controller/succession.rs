@@ -12,39 +12,31 @@ use crate::dataplane::handover::{Arrival, Arrivals, Channel, FORMAT, Message, Re
 const START_PATIENCE: Duration = Duration::from_secs(60);
 /// Traffic stands still during the transfer, so a new process that stalls in it is soon given up.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a new process waits for first DNS answers and probes that it couldn't inherit. It leaves a start some time.
+/// How long a new process waits for first DNS answers that it couldn't inherit. The rest of `START_PATIENCE` is for its load.
 const WARM_UP: Duration = Duration::from_secs(40);
 const WARM_UP_POLL: Duration = Duration::from_millis(20);
 
-/// What the old process has left to do once the new one serves.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Remainder {
-    Nothing,
-    /// The two have no format in common.
-    Drain,
-}
-
 /// The old process's side. After an error it serves on.
-pub fn hand_over(gateway: &Gateway, mut successor: Successor) -> io::Result<Remainder> {
+pub fn hand_over(gateway: &Gateway, mut successor: Successor) -> io::Result<()> {
     offer(gateway, &mut successor.channel).map_err(|error| successor.give_up(error))
 }
 
-fn offer(gateway: &Gateway, channel: &mut Channel) -> io::Result<Remainder> {
+fn offer(gateway: &Gateway, channel: &mut Channel) -> io::Result<()> {
     channel.set_patience(START_PATIENCE)?;
-    if channel.expect(&[Reply::Accept, Reply::Serving])? == Reply::Serving {
-        return Ok(Remainder::Drain);
+    if channel.receive_reply()? != Reply::Accept as u8 {
+        return Err(no_common_format());
     }
     channel.send(&Message::Answers(gateway.upstreams.answers()), &[])?;
-    channel.expect(&[Reply::Ready])?;
+    channel.expect(Reply::Ready)?;
     channel.set_patience(TRANSFER_PATIENCE)?;
     let started = Instant::now();
     gateway.dataplane.hand_over(channel, |channel, mut frozen| {
         channel.send(&Message::State(save(gateway, &mut frozen).into()), &[])?;
-        channel.expect(&[Reply::Received])?;
+        channel.expect(Reply::Received)?;
         channel.set_patience(START_PATIENCE)?;
         channel.send(&Message::Commit, &[])?;
         let connections = frozen.connections;
-        if let Err(error) = channel.expect(&[Reply::Serving]) {
+        if let Err(error) = channel.expect(Reply::Serving) {
             tracing::error!(
                 connections,
                 "the new process failed after it had taken the connections; resetting them"
@@ -61,8 +53,7 @@ fn offer(gateway: &Gateway, channel: &mut Channel) -> io::Result<Remainder> {
         }
         tracing::info!(connections, millis = started.elapsed().as_millis(), "handed over");
         Ok(())
-    })?;
-    Ok(Remainder::Nothing)
+    })
 }
 
 fn save(gateway: &Gateway, frozen: &mut Frozen) -> SavedState {
@@ -78,39 +69,35 @@ fn save(gateway: &Gateway, frozen: &mut Frozen) -> SavedState {
 /// The old process, as the new one sees it.
 pub struct Predecessor {
     channel: Channel,
-    hands_over: bool,
     has_offloaded: bool,
 }
 
 impl Predecessor {
     /// Must come before the first load, which starts from the old process's DNS answers.
     pub fn greet(gateway: &Gateway, mut channel: Channel) -> io::Result<Self> {
-        let hands_over = channel.has_message()
+        let is_offered = channel.has_message()
             && matches!(channel.receive()?.0, Message::Offer { formats } if formats.contains(&FORMAT));
-        if hands_over {
-            channel.reply(Reply::Accept)?;
-            let Message::Answers(answers) = channel.receive()?.0 else { return Err(out_of_turn()) };
-            gateway.upstreams.inherit(answers);
+        if !is_offered {
+            return Err(no_common_format());
         }
-        Ok(Self { channel, hands_over, has_offloaded: false })
+        channel.reply(Reply::Accept)?;
+        let Message::Answers(answers) = channel.receive()?.0 else { return Err(out_of_turn()) };
+        gateway.upstreams.inherit(answers);
+        Ok(Self { channel, has_offloaded: false })
     }
 
     /// Returns when this process accepts, and has any connections. After an error it has touched none.
     pub fn take_over(&mut self, gateway: &Gateway) -> io::Result<()> {
         let Gateway { dataplane, upstreams, stats, .. } = gateway;
-        let is_cold =
-            || upstreams.is_resolving() || (!self.hands_over && dataplane.table().awaits_verdicts());
         let started = Instant::now();
-        while is_cold() && started.elapsed() < WARM_UP {
+        while upstreams.is_resolving() && started.elapsed() < WARM_UP {
             std::thread::sleep(WARM_UP_POLL);
         }
-        if self.hands_over {
-            let (arrivals, state) = self.receive(gateway)?;
-            stats.restore(&state.stats);
-            upstreams.restore(state.health);
-            dataplane.table().restore(state.table);
-            dataplane.adopt(arrivals, state.refused, state.last_id, stats, upstreams);
-        }
+        let (arrivals, state) = self.receive(gateway)?;
+        stats.restore(&state.stats);
+        upstreams.restore(state.health);
+        dataplane.table().restore(state.table);
+        dataplane.adopt(arrivals, state.refused, state.last_id, stats, upstreams);
         dataplane.start_accepting();
         Ok(())
     }
@@ -153,6 +140,12 @@ impl Predecessor {
         let Message::Commit = self.channel.receive()?.0 else { return Err(out_of_turn()) };
         Ok((arrivals, state))
     }
+}
+
+fn no_common_format() -> io::Error {
+    io::Error::other(
+        "the two versions have no hand-over format in common, so restart the gateway to change between them",
+    )
 }
 
 fn out_of_turn() -> io::Error {

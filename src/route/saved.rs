@@ -58,11 +58,6 @@ impl Table {
         }
     }
 
-    /// Whether some enforced host's first probes are still to end.
-    pub fn awaits_verdicts(&self) -> bool {
-        self.hosts.workloads().any(Workload::awaits_verdict)
-    }
-
     fn used_actions(&self) -> impl Iterator<Item = &Action> {
         let actions = self.actions.by_route.iter().flat_map(|rules| rules.iter());
         actions.map(Arc::as_ref).filter(|action| action.route.counts().is_some())

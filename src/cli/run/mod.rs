@@ -117,9 +117,7 @@ pub async fn serve(
     }
     on_ready();
 
-    let mut running = Running { flags, gateway, servers, controller, program, signals };
-    let remainder = running.obey().await;
-    running.leave(remainder).await;
+    Running { flags, gateway, servers, controller, program, signals }.run().await;
     Ok(())
 }
 

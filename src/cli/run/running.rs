@@ -1,4 +1,4 @@
-//! A gateway that has started: it obeys signals, until it is told to stop or is replaced.
+//! A gateway that has started: it handles signals, until it is told to stop or is replaced.
 
 use std::io;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use super::signals::{Order, Signals};
 use crate::admin::http::Server;
 use crate::cli::flags::RunFlags;
-use crate::controller::{self, Gateway, Remainder, UpgradeState};
+use crate::controller::{self, Gateway, UpgradeState};
 use crate::dataplane::handover::Successor;
 use crate::sys::systemd;
 
@@ -29,12 +29,24 @@ pub struct Running {
 /// An upgrade that is under way.
 struct Upgrade {
     pid: u32,
-    result: JoinHandle<io::Result<Remainder>>,
+    result: JoinHandle<io::Result<()>>,
+}
+
+/// Why the process is about to exit.
+#[derive(Clone, Copy, PartialEq)]
+enum ExitCause {
+    Stopped,
+    /// A new process has the listeners and every connection.
+    Replaced,
 }
 
 impl Running {
-    /// Ends when it is time to go. `None` unless that is because a new process has taken over.
-    pub async fn obey(&mut self) -> Option<Remainder> {
+    pub async fn run(mut self) {
+        let cause = self.handle_signals().await;
+        self.shut_down(cause).await;
+    }
+
+    async fn handle_signals(&mut self) -> ExitCause {
         let mut upgrade: Option<Upgrade> = None;
         let failed = |error: io::Error| {
             self.gateway.set_upgrade(UpgradeState::Failed(error.to_string()));
@@ -48,9 +60,9 @@ impl Running {
             tokio::select! {
                 Some((pid, result)) = ended => {
                     upgrade = None;
-                    if let Ok(remainder) = result.map_err(failed) {
+                    if result.map_err(failed).is_ok() {
                         tracing::info!(pid, "the new process has taken over");
-                        return Some(remainder);
+                        return ExitCause::Replaced;
                     }
                 }
                 order = self.signals.next() => match order {
@@ -59,7 +71,7 @@ impl Running {
                         if let Some(pid) = upgrade.and_then(|upgrade| Pid::from_raw(upgrade.pid as i32)) {
                             let _ = kill_process(pid, Signal::TERM);
                         }
-                        return None;
+                        return ExitCause::Stopped;
                     }
                     Order::Reload => self.gateway.reload(),
                     Order::ReopenLog => self.gateway.dataplane.reopen_access_log(),
@@ -72,7 +84,8 @@ impl Running {
 
     fn start_upgrade(&self) -> io::Result<Upgrade> {
         self.gateway.set_upgrade(UpgradeState::Begun);
-        let (successor, gateway) = (self.start_successor()?, self.gateway.clone());
+        let successor = self.start_successor()?;
+        let gateway = self.gateway.clone();
         Ok(Upgrade {
             pid: successor.id(),
             result: tokio::task::spawn_blocking(move || controller::hand_over(&gateway, successor)),
@@ -93,21 +106,19 @@ impl Running {
         })
     }
 
-    pub async fn leave(mut self, remainder: Option<Remainder>) {
-        let replaced = remainder.is_some();
-        let (gateway, flags) = (&self.gateway, &self.flags);
-        let handed_over: Vec<Server> = self.servers.extract_if(.., |_| replaced).collect();
+    async fn shut_down(&mut self, cause: ExitCause) {
+        let Self { gateway, flags, servers, signals, .. } = self;
+        let replaced = cause == ExitCause::Replaced;
+        let handed_over: Vec<Server> = servers.extract_if(.., |_| replaced).collect();
         let domains = gateway.domains.clone();
         let retire = tokio::task::spawn_blocking(move || domains.store().retire());
         let drain = async {
-            if !replaced {
-                gateway.announce_leaving();
-                systemd::notify_stopping();
-                tokio::time::sleep(flags.shutdown_delay).await;
-            }
-            if remainder == Some(Remainder::Nothing) {
+            if replaced {
                 return;
             }
+            gateway.announce_leaving();
+            systemd::notify_stopping();
+            tokio::time::sleep(flags.shutdown_delay).await;
             tokio::select! {
                 () = gateway.dataplane.drain() => {}
                 () = tokio::time::sleep(flags.drain_timeout), if !flags.drain_timeout.is_zero() => {}
@@ -120,7 +131,7 @@ impl Running {
         };
         let signals = async {
             loop {
-                match self.signals.next().await {
+                match signals.next().await {
                     Order::Stop => return,
                     Order::ReopenLog => gateway.dataplane.reopen_access_log(),
                     Order::Reload | Order::Upgrade => {}

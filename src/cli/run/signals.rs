@@ -1,4 +1,4 @@
-//! The signals that a running gateway obeys.
+//! The signals that a running gateway handles.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 

@@ -74,11 +74,15 @@ impl Channel {
         self.0.write_all(&[reply as u8])
     }
 
-    /// Waits for one of `wanted`.
-    pub fn expect(&mut self, wanted: &[Reply]) -> io::Result<Reply> {
+    pub fn receive_reply(&mut self) -> io::Result<u8> {
         let mut byte = [0];
-        self.0.read_exact(&mut byte)?;
-        let reply = wanted.iter().find(|reply| [**reply as u8] == byte);
-        reply.copied().ok_or_else(|| io::Error::other("the new process answered out of turn"))
+        self.0.read_exact(&mut byte).map(|()| byte[0])
+    }
+
+    pub fn expect(&mut self, wanted: Reply) -> io::Result<()> {
+        if self.receive_reply()? != wanted as u8 {
+            return Err(io::Error::other("the new process answered out of turn"));
+        }
+        Ok(())
     }
 }

@@ -16,7 +16,7 @@
 //! Flows, if it had any  ─►
 //! ```
 //!
-//! Without a format in common, the new process says only `Serving`, and the old one drains.
+//! Without a format in common, the upgrade fails, and the old process serves on.
 //!
 //! Every type that a message holds is part of the format. A field may be added if it has a default and may be
 //! ignored. Any other change needs a new number, which the test of `format-1.json` makes plain.
