@@ -12,9 +12,6 @@ fn main() {
     if env::var_os("CARGO_FEATURE_OFFLOAD").is_none() {
         return;
     }
-    if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
-        return println!("cargo::error=the feature `offload` is only for Linux");
-    }
     let target = if env::var("CARGO_CFG_TARGET_ENDIAN").as_deref() == Ok("big") { "bpfeb" } else { "bpfel" };
     let mut clang = Command::new(env::var_os("CLANG").unwrap_or("clang".into()));
     // The loader needs the types that `-g` writes.

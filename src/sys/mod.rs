@@ -1,20 +1,17 @@
 //! System calls and C interfaces that no crate wraps. All unsafe code is in this module.
-//!
-//! Linux is the tuned target; `portable` gives other Unix systems the same functions.
 
 #![allow(unsafe_code)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("snigate runs only on Linux; on another system, use its container image");
 
 pub mod backlog;
 pub mod flow;
 pub mod host;
-#[cfg(target_os = "linux")]
 mod linux;
 #[cfg(feature = "offload")]
 pub mod offload;
 pub mod pid_file;
-#[cfg(any(not(target_os = "linux"), test))]
-#[cfg_attr(target_os = "linux", allow(dead_code, reason = "built here so that it keeps compiling"))]
-mod portable;
 pub mod systemd;
 pub mod task;
 pub mod udp;
@@ -23,20 +20,15 @@ pub mod yaml;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 
-#[cfg(target_os = "linux")]
 pub use linux::*;
-#[cfg(not(target_os = "linux"))]
-pub use portable::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// Raises the soft limit on open files as far as it goes, and gives it.
 pub fn raise_file_limit() -> usize {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS has no hard limit, yet refuses a soft one above this.
-    let wanted = maximum.unwrap_or(10_240).max(current.unwrap_or(0));
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 

@@ -1,6 +1,7 @@
 //! Tells the service manager how the process is.
 
 use std::ffi::OsStr;
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::{env, io};
@@ -27,8 +28,7 @@ fn notify(state: &str) {
 
 fn address(socket: &OsStr) -> io::Result<SocketAddr> {
     match socket.as_bytes() {
-        #[cfg(target_os = "linux")]
-        [b'@', name @ ..] => <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name(name),
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
         _ => SocketAddr::from_pathname(socket),
     }
 }

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::alphabet::URL_SAFE;
-use base64::engine::general_purpose::{GeneralPurpose, NO_PAD};
+use data_encoding::BASE64URL_NOPAD;
 use hyper::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use rustls::RootCertStore;
@@ -49,9 +47,12 @@ impl Binding {
     /// `file` has the key in either base64 alphabet, padded or not.
     pub fn new(kid: String, file: &[u8]) -> Result<Self, NotBase64> {
         let text: String = encoding_rs::UTF_8.decode(file).0.split_whitespace().collect();
-        let key = GeneralPurpose::new(&URL_SAFE, NO_PAD.with_decode_allow_trailing_bits(true))
-            .decode(text.trim_end_matches('=').replace('+', "-").replace('/', "_"));
-        Ok(Self { kid, key: key.ok().filter(|key| !key.is_empty()).ok_or(NotBase64)? })
+        let text = text.trim_end_matches('=').replace('+', "-").replace('/', "_");
+        // Most decoders pass over the spare bits of the last letter, so a CA may have left some set.
+        let mut base64 = BASE64URL_NOPAD.specification();
+        base64.check_trailing_bits = false;
+        let key = base64.encoding().ok().and_then(|base64| base64.decode(text.as_bytes()).ok());
+        Ok(Self { kid, key: key.filter(|key| !key.is_empty()).ok_or(NotBase64)? })
     }
 }
 
@@ -96,7 +97,7 @@ mod tests {
     #[test]
     fn a_key_is_read_as_people_save_it() {
         let utf16: Vec<u8> = "\u{feff}-_-_AQ\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for file in [&b"-_-_AQ"[..], b"+/+/AQ==\n", b"\xef\xbb\xbf-_-_\r\nAQ==\r\n", &utf16] {
+        for file in [&b"-_-_AQ"[..], b"-_-_AR", b"+/+/AQ==\n", b"\xef\xbb\xbf-_-_\r\nAQ==\r\n", &utf16] {
             assert_eq!(Binding::new(String::new(), file).unwrap().key, [0xfb, 0xff, 0xbf, 1]);
         }
         for file in ["", "\n", "key: abcd", "A"] {

@@ -206,10 +206,6 @@ impl Watcher {
     }
 
     fn mark_open(&mut self, path: &Path) {
-        // Only Linux reports the close that would end the wait.
-        if !cfg!(target_os = "linux") {
-            return;
-        }
         self.open.insert(
             path.to_owned(),
             OpenFile { inode: inode_of(path), saw_close: false, last_write: Instant::now() },
