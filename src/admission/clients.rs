@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use crate::sys::task::locked;
 
-/// Enough that two workers seldom want the same lock.
+/// There are enough shards that two workers seldom want the same lock.
 const SHARDS: usize = 64;
 
 /// What counts as one client.

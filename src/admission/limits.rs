@@ -15,11 +15,11 @@ const NONE_PENDING: u64 = u64::MAX;
 /// The counts of one ingress. They carry over reloads, while the settings may change.
 pub struct Limits {
     pub(super) open: AtomicUsize,
-    /// Those of the open connections that still wait for their hello.
+    /// How many of the open connections still wait for their hello.
     pub(super) pending: AtomicUsize,
     /// For each worker, when its oldest pending connection came.
     oldest: Box<[AtomicU64]>,
-    /// Used only while there is a limit for each client.
+    /// Clients are counted only while there is a limit for each.
     pub(super) clients: ClientCounts,
 }
 
@@ -44,14 +44,14 @@ impl Limits {
     }
 }
 
-/// A set of guards, with the counts that they are held against.
+/// An ingress's guards, with the counts that they are held against.
 #[derive(Clone, Copy)]
-pub struct Scope<'a> {
+pub struct IngressScope<'a> {
     pub settings: &'a model::Ingress,
     pub limits: &'a Arc<Limits>,
 }
 
-impl Scope<'_> {
+impl IngressScope<'_> {
     /// Judges a client that was admitted under the settings from before a reload.
     pub fn recheck(self, client: IpAddr) -> Result<(), Refusal> {
         if self.settings.guards.admits(client) { Ok(()) } else { Err(Refusal::NoLongerAllowed) }

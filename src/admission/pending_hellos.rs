@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::limits::{Limits, Process, Scope};
+use super::limits::{IngressScope, Limits, Process};
 
 /// Names a pending connection, and orders it by age.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
-    /// When it came, by a clock that all workers share.
+    /// When the connection came, by a clock that all workers share.
     pub since: u64,
-    /// Orders those that came together.
+    /// Orders the connections that came together.
     pub id: u64,
     /// Where its worker keeps it.
     pub slot: usize,
@@ -28,14 +28,14 @@ pub enum Eviction {
 
 pub struct PendingHellos {
     worker: usize,
-    /// One for each ingress that has a pending connection.
-    queues: Vec<Queue>,
-    /// The bytes that all of them hold.
+    /// A queue for each ingress that has a pending connection.
+    queues: Vec<IngressQueue>,
+    /// The bytes that all pending hellos hold.
     memory: usize,
     max_memory: usize,
 }
 
-struct Queue {
+struct IngressQueue {
     limits: Arc<Limits>,
     tickets: BTreeSet<Ticket>,
 }
@@ -58,7 +58,7 @@ impl PendingHellos {
             return;
         }
         let at = self.position(limits).unwrap_or_else(|| {
-            self.queues.push(Queue { limits: limits.clone(), tickets: BTreeSet::new() });
+            self.queues.push(IngressQueue { limits: limits.clone(), tickets: BTreeSet::new() });
             self.queues.len() - 1
         });
         let tickets = &mut self.queues[at].tickets;
@@ -79,7 +79,7 @@ impl PendingHellos {
     pub fn next_eviction<'a>(
         &self,
         process: Process<'_>,
-        all: impl Iterator<Item = Scope<'a>>,
+        all: impl Iterator<Item = IngressScope<'a>>,
     ) -> Option<Eviction> {
         let process_is_over = process.is_over_limit();
         let ((_, worker), limits) = all

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::clients::Client;
-use super::limits::{ConnectionCount, Limits, Process, Scope};
+use super::limits::{ConnectionCount, IngressScope, Limits, Process};
 use super::rates::RATES;
 use super::refusal::Refusal;
 use crate::sys::task::ticks;
@@ -25,8 +25,8 @@ impl Permit {
     /// A limit may be passed by as many connections as are pending, and the caller then evicts those.
     pub fn acquire<'a>(
         process: Process<'_>,
-        scope: Scope<'_>,
-        all: impl Iterator<Item = Scope<'a>>,
+        scope: IngressScope<'_>,
+        all: impl Iterator<Item = IngressScope<'a>>,
         client: Option<IpAddr>,
         now: Instant,
     ) -> Result<Self, Refusal> {
@@ -41,19 +41,18 @@ impl Permit {
     /// What [`Self::acquire`] would say now. It counts nothing.
     pub fn peek<'a>(
         process: Process<'_>,
-        scope: Scope<'_>,
-        all: impl Iterator<Item = Scope<'a>>,
+        scope: IngressScope<'_>,
+        all: impl Iterator<Item = IngressScope<'a>>,
         ip: IpAddr,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let (guards, client) = (&scope.settings.guards, Client::from(ip));
+        let guards = &scope.settings.guards;
+        let client = Client::from(ip);
         if !guards.admits(ip) {
             return Err(Refusal::NotAllowed);
         }
-        if guards
-            .max_rate_per_client
-            .is_some_and(|rate| !RATES.has_room((Arc::as_ptr(scope.limits), client), rate, ticks(now)))
-        {
+        let key = (Arc::as_ptr(scope.limits), client);
+        if guards.max_rate_per_client.is_some_and(|rate| !RATES.has_room(key, rate, ticks(now))) {
             return Err(Refusal::ClientRate);
         }
         if guards.max_connections_per_client.is_some_and(|limit| scope.limits.clients.count(client) >= limit)
@@ -64,7 +63,7 @@ impl Permit {
     }
 
     /// Counts a connection that another process has admitted, whatever the limits say.
-    pub fn resume(process: Process<'_>, scope: Scope<'_>, client: Option<IpAddr>) -> Self {
+    pub fn resume(process: Process<'_>, scope: IngressScope<'_>, client: Option<IpAddr>) -> Self {
         let client = client.map(Client::from).filter(|client| {
             scope.settings.guards.max_connections_per_client.is_some()
                 && scope.limits.clients.try_add(*client, usize::MAX)
@@ -75,7 +74,7 @@ impl Permit {
     }
 
     /// Judges the client that a proxy has named. `scope` is the one that gave this permit.
-    pub fn identify(&mut self, scope: Scope<'_>, client: IpAddr, now: Instant) -> Result<(), Refusal> {
+    pub fn identify(&mut self, scope: IngressScope<'_>, client: IpAddr, now: Instant) -> Result<(), Refusal> {
         self.release_client();
         self.client = count_client(scope, client, now)?;
         Ok(())
@@ -97,7 +96,7 @@ impl Drop for Permit {
 }
 
 /// Applies the guards on clients, and gives the client if it has been counted.
-fn count_client(scope: Scope<'_>, ip: IpAddr, now: Instant) -> Result<Option<Client>, Refusal> {
+fn count_client(scope: IngressScope<'_>, ip: IpAddr, now: Instant) -> Result<Option<Client>, Refusal> {
     if !scope.settings.guards.admits(ip) {
         return Err(Refusal::NotAllowed);
     }
@@ -114,12 +113,12 @@ fn count_client(scope: Scope<'_>, ip: IpAddr, now: Instant) -> Result<Option<Cli
 /// Whether these many connections are within the limits, once the pending ones have given way.
 fn fit<'a>(
     process: Process<'_>,
-    scope: Scope<'_>,
-    all: impl Iterator<Item = Scope<'a>>,
+    scope: IngressScope<'_>,
+    all: impl Iterator<Item = IngressScope<'a>>,
     in_scope: usize,
     in_process: usize,
 ) -> Result<(), Refusal> {
-    let pending = |scope: Scope<'_>| scope.limits.pending.load(Relaxed);
+    let pending = |scope: IngressScope<'_>| scope.limits.pending.load(Relaxed);
     if scope.excess(in_scope) > pending(scope) {
         return Err(Refusal::IngressLimit);
     }

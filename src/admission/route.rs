@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::clients::{Client, ClientCounts};
-use super::limits::{Process, Scope};
+use super::limits::{IngressScope, Process};
 use super::rates::RATES;
 use super::refusal::Refusal;
 use crate::model::Guards;
@@ -37,7 +37,7 @@ pub struct RuleScope {
     pub limits: Arc<RouteLimits>,
     /// Whether any rule of the route has `maxConnectionsPerClient`.
     pub counts_clients: bool,
-    /// That of the Gateway's listener, if the rule is behind one that has settings.
+    /// The scope of the Gateway's listener, if the rule is behind one that has settings.
     pub outer: Option<Arc<RuleScope>>,
 }
 
@@ -56,7 +56,8 @@ pub struct RoutePermit {
 
 impl RoutePermit {
     pub fn acquire(scope: &RuleScope, ip: IpAddr, now: Instant) -> Result<Self, Refusal> {
-        let (guards, client) = (scope.guards.as_deref(), Client::from(ip));
+        let guards = scope.guards.as_deref();
+        let client = Client::from(ip);
         if !scope.admits(ip) {
             return Err(Refusal::NotAllowedByRule);
         }
@@ -103,7 +104,7 @@ impl RoutePermit {
         Some(permit)
     }
 
-    /// Also gives how many the route had before. `None` if the client has `per_client` already.
+    /// Counts a connection, and also gives how many the route had before. `None` if the client has `per_client` already.
     fn count(scope: &RuleScope, client: Client, per_client: usize) -> Option<(Self, usize)> {
         if scope.counts_clients
             && !scope.limits.clients.get_or_init(|| ClientCounts::new().into()).try_add(client, per_client)
@@ -111,21 +112,15 @@ impl RoutePermit {
             return None;
         }
         let before = scope.limits.open.fetch_add(1, Relaxed);
-        Some((
-            Self {
-                outer: None,
-                limits: scope.limits.clone(),
-                client: scope.counts_clients.then_some(client),
-            },
-            before,
-        ))
+        let client = scope.counts_clients.then_some(client);
+        Some((Self { outer: None, limits: scope.limits.clone(), client }, before))
     }
 
     /// Refuses a large route the room that is kept for small ones. Pending hellos take none, since they give way.
     pub fn respect_reserve<'a>(
         &self,
         process: Process<'_>,
-        all: impl Iterator<Item = Scope<'a>>,
+        all: impl Iterator<Item = IngressScope<'a>>,
     ) -> Result<(), Refusal> {
         let reserve = process.limit / RESERVE_PARTS;
         let excess = process.open.load(Relaxed).saturating_sub(process.limit - reserve);

@@ -3,18 +3,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::limits::IngressScope;
 use super::*;
 use crate::model::{Guards, Ingress, Kind, ObjectId};
 
 /// One ingress in a process with two workers.
-struct Fixture {
+struct TestIngress {
     settings: Ingress,
     limits: Arc<Limits>,
     open: ConnectionCount,
     process_limit: usize,
 }
 
-impl Fixture {
+impl TestIngress {
     fn new(process_limit: usize, max_connections: Option<usize>, per_client: Option<usize>) -> Self {
         let public = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
         let settings = Ingress {
@@ -24,8 +25,8 @@ impl Fixture {
         Self { settings, limits: Arc::new(Limits::new(2)), open: 0.into(), process_limit }
     }
 
-    fn scope(&self) -> Scope<'_> {
-        Scope { settings: &self.settings, limits: &self.limits }
+    fn scope(&self) -> IngressScope<'_> {
+        IngressScope { settings: &self.settings, limits: &self.limits }
     }
 
     fn process(&self) -> Process<'_> {
@@ -54,9 +55,9 @@ fn ticket(since: u64, slot: usize) -> Ticket {
 #[test]
 fn each_limit_refuses_until_a_permit_is_dropped() {
     for (fixture, refusal) in [
-        (Fixture::new(2, None, Some(9)), Refusal::FileLimit),
-        (Fixture::new(9, Some(2), Some(9)), Refusal::IngressLimit),
-        (Fixture::new(9, None, Some(2)), Refusal::ClientLimit),
+        (TestIngress::new(2, None, Some(9)), Refusal::FileLimit),
+        (TestIngress::new(9, Some(2), Some(9)), Refusal::IngressLimit),
+        (TestIngress::new(9, None, Some(2)), Refusal::ClientLimit),
     ] {
         let acquire = || fixture.acquire(Some("192.0.2.1"));
         let [first, second] = [(); 2].map(|()| acquire().unwrap());
@@ -69,7 +70,7 @@ fn each_limit_refuses_until_a_permit_is_dropped() {
 
 #[test]
 fn a_client_is_its_address_or_its_64() {
-    let fixture = Fixture::new(9, None, Some(1));
+    let fixture = TestIngress::new(9, None, Some(1));
     let _permits = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1", "192.0.2.2"]
         .map(|ip| fixture.acquire(Some(ip)).unwrap());
     for ip in ["2001:db8::ffff", "192.0.2.1"] {
@@ -79,7 +80,7 @@ fn a_client_is_its_address_or_its_64() {
 
 #[test]
 fn a_client_behind_a_proxy_is_counted_once_it_is_named() {
-    let fixture = Fixture::new(9, None, Some(1));
+    let fixture = TestIngress::new(9, None, Some(1));
     let mut permits = [(); 2].map(|()| fixture.acquire(None).unwrap());
     let verdicts = permits
         .each_mut()
@@ -91,7 +92,7 @@ fn a_client_behind_a_proxy_is_counted_once_it_is_named() {
 
 #[test]
 fn a_newcomer_takes_the_place_of_the_oldest_pending_hello_of_any_worker() {
-    for fixture in [Fixture::new(2, None, None), Fixture::new(9, Some(2), None)] {
+    for fixture in [TestIngress::new(2, None, None), TestIngress::new(9, Some(2), None)] {
         let mut workers = [0, 1].map(|worker| PendingHellos::new(worker, 100));
         let evictions = |workers: &[PendingHellos; 2]| {
             workers.each_ref().map(|pending| pending.next_eviction(fixture.process(), once(fixture.scope())))
@@ -111,7 +112,8 @@ fn a_newcomer_takes_the_place_of_the_oldest_pending_hello_of_any_worker() {
 
 #[test]
 fn the_oldest_hello_goes_when_their_memory_is_used_up() {
-    let (limits, mut pending) = (Arc::new(Limits::new(1)), PendingHellos::new(0, 100));
+    let limits = Arc::new(Limits::new(1));
+    let mut pending = PendingHellos::new(0, 100);
     pending.update(&limits, ticket(1, 7), None, Some(10));
     pending.update(&limits, ticket(2, 3), None, Some(90));
     assert_eq!(pending.next_over_memory(), None);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
 
-/// Less than this is left to add up, since the two clocks aren't read at one moment.
+/// A smaller difference is left to add up, since the two clocks aren't read at one moment.
 const SMALLEST_JUMP: SignedDuration = SignedDuration::from_secs(1);
 
 pub struct Clock {

@@ -8,10 +8,9 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::observe::Observer;
-use super::store::{Annotation, CERTIFICATE, StoreKey};
+use super::store::{Annotation, CERTIFICATE, StoreKey, in_background};
 use crate::model::Domain;
 use crate::pki::Certificate;
-use crate::sys::task::blocking;
 
 const PROGRAM_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -61,16 +60,17 @@ pub async fn deliver(
     if !is_due(observer, domain, &slot, &certificate) {
         return Ok(());
     }
-    let (store, own) = (observer.store.clone(), StoreKey::Certificate(domain.name.clone()));
+    let store = &observer.store;
     let Some(program) = &observer.settings.on_certificate else {
-        let copy = move || store.read(&slot).and_then(|files| store.write(&own, files));
-        return blocking(copy).await.map_err(DeliveryError::Copy);
+        let own = StoreKey::Certificate(domain.name.clone());
+        let copied = in_background(store, &slot, move |store, slot| store.write(&own, store.read(slot)?));
+        return copied.await.map_err(DeliveryError::Copy);
     };
     run(program, &store.place(&slot)).await?;
     let note = certificate.fingerprint.as_str().into();
-    blocking(move || store.annotate(&slot, Annotation::Delivered, Some(note)))
-        .await
-        .map_err(DeliveryError::Record)
+    let noted =
+        in_background(store, &slot, |store, slot| store.annotate(slot, Annotation::Delivered, Some(note)));
+    noted.await.map_err(DeliveryError::Record)
 }
 
 /// What the program prints joins our log, and stays out of an access log on standard output.

@@ -15,7 +15,7 @@ mod status;
 pub mod store;
 
 pub use registry::Domains;
-pub use settings::Settings;
+pub use settings::DomainSettings as Settings;
 #[cfg(feature = "kubernetes")]
 pub use status::{Condition, Status, TlsStatus};
-pub use status::{Phase, Report};
+pub use status::{DomainReport as Report, Phase};

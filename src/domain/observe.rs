@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::issuer::builtin::{self, CaError};
-use super::issuer::{Acme, Issuer, Job, LastTry, Orders, Origin, identifier};
+use super::issuer::{Acme, CertificateOrigin, IssueJob, Issuer, LastTry, Orders, identifier};
 use super::reconcile::{Blocker, CertificateKind, CertificateState, Issued};
-use super::settings::Settings;
+use super::settings::DomainSettings;
 use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::model::{Domain, Strategy};
-use crate::pki::{Certificate, CertificateError, Request, RequestError, Subject, spiffe_id};
+use crate::pki::{Certificate, CertificateError, RequestError, SigningRequest, Subject, spiffe_id};
 use crate::sys::task::locked;
 
 /// Why what is stored can't be used.
@@ -25,7 +25,7 @@ enum StateError {
         "the certificate or key in {place} is damaged: {damage}; restore it, or remove {} to get a new one",
         CERTIFICATE
     )]
-    Damaged { place: String, damage: Damage },
+    Damaged { place: String, damage: SlotDamage },
     #[error("the {} in {place} is not signed: {why}; fix or remove it", REQUEST)]
     RequestRefused { place: String, why: RequestError },
     #[error("the {} of {place} is damaged; remove it", Annotation::Attempts.name())]
@@ -33,11 +33,11 @@ enum StateError {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Damage {
+enum SlotDamage {
     #[error("{name}: {0}", name = CERTIFICATE)]
     Certificate(CertificateError),
     #[error("{name}: {0}", name = ORIGIN)]
-    Origin(serde_json::Error),
+    CertificateOrigin(serde_json::Error),
     #[error("{} is missing", KEY)]
     MissingKey,
     #[error(transparent)]
@@ -55,7 +55,7 @@ enum PlatformCertError {
 }
 
 pub struct Observer {
-    pub settings: Settings,
+    pub settings: DomainSettings,
     pub store: Arc<dyn Store>,
     acme: Option<Arc<Acme>>,
     /// The built-in CA's certificate, at a stamp of its slot.
@@ -63,7 +63,7 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(settings: Settings, store: Arc<dyn Store>) -> Self {
+    pub fn new(settings: DomainSettings, store: Arc<dyn Store>) -> Self {
         let acme = settings.acme.clone().map(Acme::new).map(Arc::new);
         Self { settings, store, acme, authority: Mutex::default() }
     }
@@ -77,7 +77,7 @@ impl Observer {
     }
 
     /// Gives the certificate's state and, unless issuance is blocked, the job that would replace it.
-    pub fn observe(&self, domain: &Domain, kind: CertificateKind) -> (CertificateState, Option<Job>) {
+    pub fn observe(&self, domain: &Domain, kind: CertificateKind) -> (CertificateState, Option<IssueJob>) {
         let own = StoreKey::Certificate(domain.name.clone());
         if let Some(chain) =
             self.store.foreign_certificate(&own).filter(|_| kind == CertificateKind::Certificate)
@@ -103,18 +103,12 @@ impl Observer {
                 }
             }),
         };
-        let job = match job {
-            Ok(job) => Some(job),
-            Err(blocker) => {
-                state.blocker = Some(blocker);
-                None
-            }
-        };
-        (state, job)
+        state.blocker = job.as_ref().err().cloned();
+        (state, job.ok())
     }
 
     fn issuer(&self, domain: &Domain, slot: &StoreKey) -> Result<Issuer, Blocker> {
-        let Settings { platform_domain, builtin_ca, trust_domain, .. } = &self.settings;
+        let DomainSettings { platform_domain, builtin_ca, trust_domain, .. } = &self.settings;
         let lacking = |flags: &str| {
             Err(Blocker::NoIssuer(format!("no issuer is named; start the gateway with {flags}")))
         };
@@ -142,7 +136,7 @@ impl Observer {
         slot: StoreKey,
         issuer: Issuer,
         state: &mut CertificateState,
-    ) -> Result<Option<Job>, StateError> {
+    ) -> Result<Option<IssueJob>, StateError> {
         let files = self.store.read(&slot)?;
         let stored = read_certificate(&files)
             .map_err(|damage| StateError::Damaged { place: state.place.clone(), damage })?;
@@ -174,7 +168,8 @@ impl Observer {
 
         let refused = |why| StateError::RequestRefused { place: state.place.clone(), why };
         let request = files.get(REQUEST).filter(|_| matches!(slot, StoreKey::Certificate(_)));
-        let request = request.map(|pem| Request::from_pem(pem, &domain.host)).transpose().map_err(refused)?;
+        let request =
+            request.map(|pem| SigningRequest::from_pem(pem, &domain.host)).transpose().map_err(refused)?;
         state.new_key_requested = request
             .as_ref()
             .zip(state.current.as_ref())
@@ -189,7 +184,7 @@ impl Observer {
                 .and_then(|note| serde_json::from_slice::<LastTry>(&note).ok())
                 .filter(|last_try| last_try.retry_at == orders.attempts.retry_at);
             state.tried_at = last_try.as_ref().map(|last_try| last_try.at);
-            let is_unchanged = orders.subject == Job::order_subject(acme, host, request.as_ref())
+            let is_unchanged = orders.subject == IssueJob::order_subject(acme, host, request.as_ref())
                 && last_try.is_none_or(|last_try| last_try.settings == *acme.settings_digest());
             state.attempts = is_unchanged.then_some(orders.attempts);
         }
@@ -197,7 +192,7 @@ impl Observer {
             return Ok(None);
         }
         let is_from_acme = state.current.is_some() && !state.is_builtin;
-        Ok(Some(Job {
+        Ok(Some(IssueJob {
             replaces: files.get(CERTIFICATE).filter(|_| is_from_acme).and_then(|chain| identifier(chain)),
             slot,
             issuer,
@@ -208,7 +203,8 @@ impl Observer {
     }
 
     fn authority(&self) -> Result<Option<Certificate>, CaError> {
-        let (stamp, mut cached) = (self.store.stamp(&StoreKey::Authority), locked(&self.authority));
+        let stamp = self.store.stamp(&StoreKey::Authority);
+        let mut cached = locked(&self.authority);
         if let Some((_, certificate)) = cached.as_ref().filter(|(known, _)| *known == stamp) {
             return Ok(certificate.clone());
         }
@@ -218,43 +214,43 @@ impl Observer {
 }
 
 /// A certificate without an origin isn't ours, and gets replaced.
-fn read_certificate(files: &Files) -> Result<Option<(Certificate, Option<Origin>)>, Damage> {
+fn read_certificate(files: &Files) -> Result<Option<(Certificate, Option<CertificateOrigin>)>, SlotDamage> {
     let Some(chain) = files.get(CERTIFICATE) else { return Ok(None) };
-    let certificate = Certificate::from_pem(chain).map_err(Damage::Certificate)?;
-    let origin: Option<Origin> =
-        files.get(ORIGIN).map(|json| serde_json::from_slice(json)).transpose().map_err(Damage::Origin)?;
+    let certificate = Certificate::from_pem(chain).map_err(SlotDamage::Certificate)?;
+    let origin: Option<CertificateOrigin> = files
+        .get(ORIGIN)
+        .map(|json| serde_json::from_slice(json))
+        .transpose()
+        .map_err(SlotDamage::CertificateOrigin)?;
     let key_is_ours =
         !files.contains_key(REQUEST) && origin.as_ref().is_some_and(|origin| !origin.from_request);
     if key_is_ours {
-        Certificate::with_key(chain, files.get(KEY).ok_or(Damage::MissingKey)?).map_err(Damage::Key)?;
+        Certificate::with_key(chain, files.get(KEY).ok_or(SlotDamage::MissingKey)?)
+            .map_err(SlotDamage::Key)?;
     }
     Ok(Some((certificate, origin)))
 }
 
+/// Reads a certificate that another program, such as cert-manager, keeps in the Domain's slot.
 fn observe_foreign(domain: &Domain, chain: &[u8], place: String) -> CertificateState {
-    let (current, blocker) = match Certificate::from_pem(chain) {
-        _ if chain.is_empty() => {
-            (None, Blocker::External(format!("waiting for whoever made {place} to fill it")))
+    let foreign = format!("in {place}, which snigate didn't make");
+    let mut current = None;
+    let blocker = match Certificate::from_pem(chain) {
+        _ if chain.is_empty() => Blocker::External(format!("waiting for whoever made {place} to fill it")),
+        Err(why) => Blocker::Broken(format!("can't use the {CERTIFICATE} {foreign}: {why}")),
+        Ok(certificate) if !certificate.covers(&domain.host) => {
+            Blocker::Broken(format!("the certificate {foreign}, doesn't cover {}", domain.host))
         }
-        Err(why) => (
-            None,
-            Blocker::Broken(format!(
-                "can't use the {CERTIFICATE} in {place}, which snigate didn't make: {why}"
-            )),
-        ),
-        Ok(certificate) if !certificate.covers(&domain.host) => (
-            None,
-            Blocker::Broken(format!(
-                "the certificate in {place}, which snigate didn't make, doesn't cover {}",
-                domain.host
-            )),
-        ),
-        Ok(certificate) => (
-            Some(Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() }),
-            Blocker::External("whoever made it has to renew it".to_owned()),
-        ),
+        Ok(certificate) => {
+            current = Some(issued_elsewhere(certificate));
+            Blocker::External("whoever made it has to renew it".to_owned())
+        }
     };
     CertificateState { place, current, blocker: Some(blocker), ..CertificateState::default() }
+}
+
+fn issued_elsewhere(certificate: Certificate) -> Issued {
+    Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() }
 }
 
 /// Reads `--platform-cert`. Somebody else renews that file, so issuance is always blocked.
@@ -262,8 +258,7 @@ fn observe_file(domain: &Domain, path: &Path, state: &mut CertificateState) -> B
     state.place = path.display().to_string();
     match read_platform_cert(path, &domain.host) {
         Ok(certificate) => {
-            state.current =
-                Some(Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() });
+            state.current = Some(issued_elsewhere(certificate));
             Blocker::External("replace that file with a renewed one".to_owned())
         }
         Err(error) => Blocker::Broken(error.to_string()),

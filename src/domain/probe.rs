@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 
-use super::reconcile::{ClientCheck, Handshake};
+use super::reconcile::{ClientCheck, ProbeHandshake};
 use crate::model::hostname::Hostname;
 use crate::pki::Certificate;
 use crate::pki::tls;
@@ -23,7 +23,7 @@ use crate::sys::task::within;
 use crate::upstream::ProbeTarget;
 use crate::upstream::probe::{ask_for_tls, connect, handshake, was_accepted};
 
-/// For the connect and the handshake.
+/// How long the connect and the handshake may take together.
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Under TLS 1.3 a refusal comes a round trip after the handshake seems done.
 const REFUSAL_WAIT: Duration = Duration::from_secs(2);
@@ -31,15 +31,16 @@ const REFUSAL_WAIT: Duration = Duration::from_secs(2);
 const HTTP_REFUSALS: [u16; 5] = [400, 401, 403, 495, 496];
 
 /// With `enforced` it waits to see whether the endpoint refuses a client without a certificate.
-pub async fn probe(target: &ProbeTarget, host: &Hostname, enforced: bool) -> io::Result<Handshake> {
-    let direct = Probe { target, host, enforced, preamble: false, alpn: &target.manner.alpn };
-    if !target.manner.postgres {
+pub async fn probe(target: &ProbeTarget, host: &Hostname, enforced: bool) -> io::Result<ProbeHandshake> {
+    let direct = Probe { target, host, enforced, preamble: false, alpn: &target.offer.alpn };
+    if !target.offer.postgres {
         return direct.run().await;
     }
-    // Such an ingress lets in all three kinds of client. The endpoint need not speak to each, but must refuse each that it does.
+    // An ingress that takes PostgreSQL lets in three kinds of client. The endpoint need not speak to each, but must refuse each that it does.
     let postgresql = ["postgresql".into()];
     let ways = [Probe { preamble: true, ..direct }, direct, Probe { alpn: &postgresql, ..direct }];
-    let (mut demanded, mut errors) = (None, Vec::new());
+    let mut demanded = None;
+    let mut errors = Vec::new();
     for way in ways {
         match way.run().await {
             Ok(handshake) if enforced && handshake.demands_identity() => demanded = Some(handshake),
@@ -68,8 +69,9 @@ struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    async fn run(&self) -> io::Result<Handshake> {
-        let (shown, asked) = (Arc::new(OnceLock::new()), Arc::new(NoCertificate::default()));
+    async fn run(&self) -> io::Result<ProbeHandshake> {
+        let shown = Arc::new(OnceLock::new());
+        let asked = Arc::new(NoCertificate::default());
         let mut config = tls::unverifying_client(shown.clone())
             .map_err(io::Error::other)?
             .with_client_cert_resolver(asked.clone());
@@ -98,7 +100,7 @@ impl Probe<'_> {
                 let _ = timeout(REFUSAL_WAIT, stream.shutdown()).await;
             }
         }
-        Ok(Handshake { certificate: Certificate::from_der(der).map_err(io::Error::other)?, clients })
+        Ok(ProbeHandshake { certificate: Certificate::from_der(der).map_err(io::Error::other)?, clients })
     }
 
     async fn await_refusal(&self, stream: &mut TlsStream<TcpStream>) -> ClientCheck {

@@ -6,7 +6,7 @@ use super::issuer::AcmeSettings;
 use crate::model::hostname::Hostname;
 
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct DomainSettings {
     /// What `platform` hosts are one label under.
     pub platform_domain: Option<Hostname>,
     pub platform_cert: Option<PathBuf>,

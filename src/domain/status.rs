@@ -101,7 +101,7 @@ impl Condition {
 
 /// A Domain as `/status` lists it.
 #[derive(Clone, Debug, Serialize)]
-pub struct Report {
+pub struct DomainReport {
     pub metadata: ObjectName,
     pub host: Hostname,
     pub status: Status,

@@ -222,11 +222,14 @@ fn loopback_like(ip: IpAddr) -> IpAddr {
     if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
+/// What to bind a socket to, for the kernel to choose the address and port that it reaches `target` from.
+pub fn any_like(target: SocketAddr) -> SocketAddr {
+    if target.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() }
+}
+
 /// The address that this machine would reach `target` from. Connecting a UDP socket sends nothing.
 pub fn source_for(target: SocketAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr =
-        if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
+    let socket = UdpSocket::bind(any_like(target))?;
     socket.connect(target)?;
     socket.local_addr().map(|source| source.ip())
 }

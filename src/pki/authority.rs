@@ -14,7 +14,7 @@ use super::{pem, tls};
 use crate::model::ObjectName;
 
 const OWN_LIFETIME: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
-/// So that a client whose clock is a little behind accepts a new certificate.
+/// A new certificate starts this long ago, so that a client whose clock is a little behind accepts it.
 const BACKDATING: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +29,7 @@ pub enum AuthorityError {
 
 pub struct Authority {
     pub certificate: Certificate,
-    /// Its certificates and nothing else of their file, which may hold the key too. Workloads get this.
+    /// The CA's certificates and nothing else of their file, which may hold the key too. Workloads get this.
     pub pem: String,
     issuer: Issuer<'static, KeyPair>,
 }
@@ -101,7 +101,8 @@ fn params(name: &str, now: Timestamp, not_after: Timestamp) -> CertificateParams
         OffsetDateTime::from_unix_timestamp(time.as_second()).unwrap_or(OffsetDateTime::UNIX_EPOCH)
     };
     let mut params = CertificateParams::default();
-    (params.not_before, params.not_after) = (time(now - BACKDATING), time(not_after));
+    params.not_before = time(now - BACKDATING);
+    params.not_after = time(not_after);
     // By default the serial comes from the key, and would repeat when a request is signed again.
     params.serial_number = Some(SerialNumber::from_slice(&(rand::random::<u128>() >> 1).to_be_bytes()));
     params.distinguished_name = DistinguishedName::new();

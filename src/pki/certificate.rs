@@ -41,13 +41,7 @@ pub struct Fingerprint(String);
 
 impl Fingerprint {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(
-            ring::digest::digest(&ring::digest::SHA256, bytes)
-                .as_ref()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        )
+        Self(data_encoding::HEXLOWER.encode(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -61,7 +55,7 @@ pub struct Certificate {
     pub public_key: Fingerprint,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
-    /// In lower case; wildcards too.
+    /// The names and wildcards that it is for, in lower case.
     pub dns_names: Vec<String>,
     pub uris: Vec<String>,
 }
@@ -91,13 +85,8 @@ impl Certificate {
             dns_names: Vec::new(),
             uris: Vec::new(),
         };
-        for name in parsed
-            .subject_alternative_name()
-            .ok()
-            .flatten()
-            .iter()
-            .flat_map(|names| &names.value.general_names)
-        {
+        let alternatives = parsed.subject_alternative_name().ok().flatten();
+        for name in alternatives.iter().flat_map(|names| &names.value.general_names) {
             match name {
                 GeneralName::DNSName(name) => certificate.dns_names.push(name.to_ascii_lowercase()),
                 GeneralName::URI(uri) => certificate.uris.push((*uri).to_owned()),

@@ -63,7 +63,8 @@ impl PrivateKey {
     }
 
     fn load(key: &PrivateKeyDer<'_>, public: &SubjectPublicKeyInfo<'_>) -> Result<Self, KeyError> {
-        let (bytes, point) = (key.secret_der(), &*public.subject_public_key.data);
+        let bytes = key.secret_der();
+        let point = &*public.subject_public_key.data;
         let key = match key {
             PrivateKeyDer::Pkcs1(_) => Self::rsa(bytes),
             PrivateKeyDer::Sec1(_) => Self::ec(bytes, None, point),

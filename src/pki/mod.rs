@@ -11,4 +11,4 @@ pub mod tls;
 pub use authority::{Authority, AuthorityError, Subject, spiffe_id};
 pub use certificate::{Certificate, CertificateError, Fingerprint};
 pub use key::holds_key;
-pub use request::{Request, RequestError};
+pub use request::{RequestError, SigningRequest};

@@ -38,13 +38,13 @@ pub enum PemError {
     #[error("line {line} has a damaged BEGIN marker, or an END without a BEGIN")]
     StrayMarker { line: usize },
     #[error("the block at line {line} is damaged: {damage}")]
-    Damaged { line: usize, damage: Damage },
+    Damaged { line: usize, damage: BlockDamage },
     #[error("the block at line {line} is of an unknown kind, `{}`", Shown(label))]
     UnknownLabel { line: usize, label: String },
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Damage {
+pub enum BlockDamage {
     #[error("it has no END line to match its BEGIN")]
     NoEnd,
     #[error("it is not valid base64")]
@@ -76,7 +76,9 @@ pub enum SealedKey {
 impl Bundle {
     pub fn read(bytes: &[u8]) -> Result<Self, PemError> {
         let text = text(bytes)?;
-        let (mut bundle, mut rest, mut line) = (Self::default(), text.as_str(), 1);
+        let mut bundle = Self::default();
+        let mut rest = text.as_str();
+        let mut line = 1;
         while let Some((before, block)) = rest.split_once(BEGIN) {
             check_remarks(before, line)?;
             line += before.matches('\n').count();
@@ -88,7 +90,7 @@ impl Bundle {
             let (body, after) = block
                 .split_once(&format!("{END}{label}{DASHES}"))
                 .filter(|(body, _)| !body.contains(DASHES))
-                .ok_or(PemError::Damaged { line, damage: Damage::NoEnd })?;
+                .ok_or(PemError::Damaged { line, damage: BlockDamage::NoEnd })?;
             bundle.add(label, body, line)?;
             line += body.matches('\n').count();
             rest = after;
@@ -103,8 +105,8 @@ impl Bundle {
         match label {
             "CERTIFICATE" | "X509 CERTIFICATE" | "TRUSTED CERTIFICATE" => {
                 let mut certificate = contents()?;
-                let (_, settings) = der::sequence(&certificate).ok_or(damaged(Damage::NotDer))?;
-                if !settings.is_empty() && !allows_tls(settings).ok_or(damaged(Damage::NotDer))? {
+                let (_, settings) = der::sequence(&certificate).ok_or(damaged(BlockDamage::NotDer))?;
+                if !settings.is_empty() && !allows_tls(settings).ok_or(damaged(BlockDamage::NotDer))? {
                     self.distrusted = Some(line);
                 }
                 certificate.truncate(certificate.len() - settings.len());
@@ -119,13 +121,10 @@ impl Bundle {
             "RSA PRIVATE KEY" => self.keys.push(PrivateKeyDer::Pkcs1(contents()?.into())),
             "EC PRIVATE KEY" => self.keys.push(PrivateKeyDer::Sec1(contents()?.into())),
             "X509 CRL" => self.has_revocation_list = true,
-            // These repeat what the key says, or serve ciphers that are never offered.
-            "EC PARAMETERS"
-            | "DSA PARAMETERS"
-            | "DH PARAMETERS"
-            | "X9.42 DH PARAMETERS"
-            | "PUBLIC KEY"
-            | "RSA PUBLIC KEY" => {}
+            // These blocks repeat what the private key says.
+            "EC PARAMETERS" | "DSA PARAMETERS" | "PUBLIC KEY" | "RSA PUBLIC KEY" => {}
+            // These blocks serve ciphers that are never offered.
+            "DH PARAMETERS" | "X9.42 DH PARAMETERS" => {}
             "PKCS7" | "CMS" | "PKCS #7 SIGNED DATA" => return Err(PemError::Pkcs7),
             _ => return Err(PemError::UnknownLabel { line, label: label.chars().take(64).collect() }),
         }
@@ -150,7 +149,7 @@ pub fn write(certificates: &[CertificateDer<'_>]) -> String {
 /// The file's text with plain line ends, and without comments and byte order marks.
 fn text(bytes: &[u8]) -> Result<String, PemError> {
     let (text, encoding, _) = encoding_rs::UTF_8.decode(bytes);
-    // DER is full of these, and no text has them.
+    // DER is full of these control bytes, and no text has them.
     if text.contains(|c| ('\u{1}'..='\u{6}').contains(&c)) {
         return Err(name_binary(bytes));
     }
@@ -185,10 +184,10 @@ fn check_remarks(remarks: &str, first_line: usize) -> Result<(), PemError> {
     }
 }
 
-fn decode(body: &str) -> Result<Vec<u8>, Damage> {
+fn decode(body: &str) -> Result<Vec<u8>, BlockDamage> {
     let base64: String = body.split_whitespace().collect();
-    let contents = BASE64.decode(base64.as_bytes()).map_err(|_| Damage::NotBase64)?;
-    der::sequence(&contents).ok_or(Damage::NotDer)?;
+    let contents = BASE64.decode(base64.as_bytes()).map_err(|_| BlockDamage::NotBase64)?;
+    der::sequence(&contents).ok_or(BlockDamage::NotDer)?;
     Ok(contents)
 }
 

@@ -35,13 +35,13 @@ pub enum RequestError {
 
 /// A request for exactly one host, signed by the key in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Request {
+pub struct SigningRequest {
     pub der: Vec<u8>,
     /// The SubjectPublicKeyInfo, in DER.
     pub public_key: Vec<u8>,
 }
 
-impl Request {
+impl SigningRequest {
     pub fn new(host: &Hostname, key: &rcgen::KeyPair) -> Result<Self, rcgen::Error> {
         let mut params = rcgen::CertificateParams::new([host.to_string()])?;
         params.distinguished_name = rcgen::DistinguishedName::new();

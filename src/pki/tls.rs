@@ -32,8 +32,8 @@ pub fn cause(error: &std::io::Error) -> Option<&Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// For probes, which carry no secret and judge the certificate themselves, if at all.
-/// `shown` gets the server's, once it has proven that it holds the key.
+/// A client for probes, which carry no secret and judge the certificate themselves, if at all.
+/// `shown` gets the server's certificate, once the server has proven that it holds the key.
 pub fn unverifying_client(
     shown: Arc<OnceLock<CertificateDer<'static>>>,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
@@ -68,9 +68,8 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let valid = crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)?;
-        let _ = self.shown.set(certificate.clone().into_owned());
-        Ok(valid)
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+            .inspect(|_| _ = self.shown.set(certificate.clone().into_owned()))
     }
 
     fn verify_tls13_signature(
@@ -79,9 +78,8 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let valid = crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)?;
-        let _ = self.shown.set(certificate.clone().into_owned());
-        Ok(valid)
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+            .inspect(|_| _ = self.shown.set(certificate.clone().into_owned()))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 use super::task::locked;
 
-/// One more closes the oldest, so a flood holds few descriptors and can't keep a newcomer out.
+/// A connection beyond this many closes the oldest, so a flood holds few descriptors and can't keep a newcomer out.
 const CAPACITY: usize = 64;
 
 #[derive(Default)]

@@ -33,8 +33,8 @@ pub struct SharedFlow {
     pub first_to_close: AtomicU32,
     pub first_to_break: AtomicU32,
     pub moved_at: AtomicU64,
-    /// Makes it four cache lines.
+    /// Pads a flow to four cache lines.
     _spare: AtomicU64,
-    /// The client's, and the backend's.
+    /// The client's side, and the backend's.
     pub sides: [SharedSide; 2],
 }

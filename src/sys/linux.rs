@@ -1,5 +1,6 @@
 //! The tuned implementations.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -183,6 +184,19 @@ pub(super) fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
         )
     };
     (result == 0).then_some(info)
+}
+
+/// The scope id that the zone of an IPv6 address stands for: a number, or an interface's name.
+pub fn interface_index(zone: &str) -> io::Result<u32> {
+    if let Ok(index) = zone.parse() {
+        return Ok(index);
+    }
+    let name = CString::new(zone)?;
+    // SAFETY: it only reads the string, which ends in a NUL and outlives the call.
+    match unsafe { libc::if_nametoindex(name.as_ptr()) } {
+        0 => Err(io::Error::last_os_error()),
+        index => Ok(index),
+    }
 }
 
 /// Keeps others from opening the file for writing until the result is dropped. It fails with `WouldBlock` if

@@ -7,7 +7,6 @@ compile_error!("snigate runs only on Linux; on another system, use its container
 
 pub mod backlog;
 pub mod flow;
-pub mod host;
 mod linux;
 #[cfg(feature = "offload")]
 pub mod offload;

@@ -24,7 +24,8 @@ unsafe impl Sync for FlowTable {}
 impl FlowTable {
     /// The kernel refuses a length beyond the array's.
     pub fn map(array: impl AsFd, flows: usize) -> io::Result<Self> {
-        let (len, access) = (flows * size_of::<SharedFlow>(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = flows * size_of::<SharedFlow>();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so the mapping replaces nothing.
         let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, array, 0) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -51,9 +52,10 @@ pub struct Interface {
     pub is_ethernet: bool,
 }
 
-/// Those of this process's network namespace.
+/// The interfaces of this process's network namespace.
 pub fn interfaces() -> io::Result<Vec<Interface>> {
-    let (mut first, mut found) = (ptr::null_mut(), Vec::new());
+    let mut first = ptr::null_mut();
+    let mut found = Vec::new();
     // SAFETY: it writes one pointer, to a list that is ours until it is freed below.
     if unsafe { libc::getifaddrs(&raw mut first) } != 0 {
         return Err(io::Error::last_os_error());
@@ -68,7 +70,7 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
                 (i32::from(address.sa_family) == libc::AF_PACKET)
                     .then(|| *entry.ifa_addr.cast::<libc::sockaddr_ll>())
             });
-            // One without a hardware address, such as a tunnel, is listed without any.
+            // An interface without a hardware address, such as a tunnel, is listed without any.
             if !matches!(link, Some(None)) {
                 found.push(Interface {
                     name: CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(),
@@ -110,6 +112,6 @@ pub fn tcp_terms(socket: &Socket) -> Option<TcpTerms> {
 /// Has the socket send one probe, as for keepalive. Leaving repair mode does that, even for a socket that isn't in it.
 pub fn send_probe(socket: &Socket) {
     let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_REPAIR, 0);
-    // It also clears this, without which the socket would keep others from listening at its port.
+    // Leaving repair mode also clears `SO_REUSEADDR`, without which nobody could listen at the socket's port.
     let _ = socket.set_reuse_address(true);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 
-/// It admits nothing until the first probes have ended.
+/// An allowlist admits nothing until the first probes have ended.
 #[derive(Default)]
 pub struct Allowlist(ArcSwapOption<Vec<SocketAddr>>);
 

@@ -15,19 +15,22 @@ use crate::protocol::Hello;
 use crate::sys;
 use crate::sys::task::locked;
 
-/// For each of the two budgets of checks. A plain connect takes some 100 µs, so this is a tenth of a core.
+/// The rate of each of the two budgets of checks. A plain connect takes some 100 µs, so this is a tenth of a core.
 const CHECKS_PER_SECOND: u32 = 1000;
+/// Enough to refresh 60,000 names at the longest TTL that is followed.
+const LOOKUPS_PER_SECOND: u32 = 2000;
 /// RFC 8305's delay between two attempts.
 const LEAST_RACE_DELAY: Duration = Duration::from_millis(250);
-/// A faster connect can't lengthen that delay, so it isn't worth a write that all workers would share.
+/// A faster connect can't lengthen the race delay, so it isn't worth a write that all workers would share.
 const NOTABLE_CONNECT_MICROS: u32 = 20_000;
 
-/// Where checks run, and what they and racing connects may use. There is one for the process.
+/// Where checks and lookups run, and what they and racing connects may use. There is one for the process.
 pub struct Background {
     pub runtime: Handle,
     /// Checks of endpoints that work end at once, so they never queue behind the others.
     pub passing: Budget,
     pub failing: Budget,
+    pub lookups: Budget,
     racers: Arc<Semaphore>,
 }
 
@@ -38,6 +41,7 @@ impl Background {
             runtime,
             passing: Budget::new(CHECKS_PER_SECOND),
             failing: Budget::new(CHECKS_PER_SECOND),
+            lookups: Budget::new(LOOKUPS_PER_SECOND),
             racers,
         }
     }
@@ -77,8 +81,8 @@ impl BackendState {
 
     /// Keeps a moving average as TCP does, in which one lost SYN counts for little.
     pub fn note_connect(&self, took: Duration) {
-        let (usual, took) =
-            (self.usual_connect_micros.load(Relaxed), u32::try_from(took.as_micros()).unwrap_or(u32::MAX));
+        let usual = self.usual_connect_micros.load(Relaxed);
+        let took = u32::try_from(took.as_micros()).unwrap_or(u32::MAX);
         if usual.max(took) >= NOTABLE_CONNECT_MICROS {
             let took = took.min(2 * self.race_delay().as_micros().min((u32::MAX / 2).into()) as u32);
             self.usual_connect_micros.store(usual - usual / 8 + took / 8, Relaxed);
@@ -91,13 +95,13 @@ impl BackendState {
         }
     }
 
-    /// For when the endpoints change, since the one that answered may have gone.
+    /// Forgets the answered hello when the endpoints change, since the one that answered it may have gone.
     pub fn forget_answered(&self) {
         *locked(&self.answered) = None;
         self.wants_answered.store(true, Relaxed);
     }
 
-    /// The next call gives a newer one, if any has been answered by then.
+    /// A hello that an endpoint has answered. The next call gives a newer one, if there is any by then.
     pub fn answered_hello(&self) -> Option<(Hello, SocketAddr)> {
         self.wants_answered.store(true, Relaxed);
         locked(&self.answered).as_deref().cloned()

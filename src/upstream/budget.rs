@@ -5,9 +5,10 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 
+use crate::model::ObjectId;
 use crate::sys;
 use crate::sys::task::locked;
 
@@ -29,21 +30,21 @@ pub struct Budget {
     /// How much of each second one unit of work uses up.
     unit: Duration,
     spent_until: Mutex<Instant>,
-    groups: Mutex<HashMap<u64, Weak<Group>>>,
+    groups: Mutex<HashMap<u64, Weak<BudgetQueue>>>,
     hasher: RandomState,
 }
 
 /// One tenant, or one backend.
-struct Group {
+struct BudgetQueue {
     slots: Arc<Semaphore>,
     /// Only the holder waits at the next level, which puts each group there once.
     turn: tokio::sync::Mutex<()>,
 }
 
 /// The right to hold one descriptor.
-pub struct Slot {
+pub struct BudgetSlot {
     _permits: [OwnedSemaphorePermit; 3],
-    _groups: [Arc<Group>; 2],
+    _groups: [Arc<BudgetQueue>; 2],
 }
 
 impl Budget {
@@ -63,8 +64,12 @@ impl Budget {
         }
     }
 
-    /// Waits for the turn of `backend`, which belongs to `tenant`. A plain connect costs one of `units`.
-    pub async fn acquire(&self, tenant: impl Hash, backend: impl Hash, units: u32) -> Slot {
+    /// Waits for the turn of `backend`. A plain connect costs one of `units`.
+    pub async fn acquire(&self, backend: &ObjectId, units: u32) -> BudgetSlot {
+        self.acquire_for(backend.scope().values(), backend, units).await
+    }
+
+    async fn acquire_for(&self, tenant: impl Hash, backend: impl Hash, units: u32) -> BudgetSlot {
         let groups = [
             self.group((&tenant, Some(backend)), self.size / 2),
             self.group((&tenant, None::<()>), self.size * 3 / 4),
@@ -80,19 +85,20 @@ impl Budget {
             }
             [of_backend, of_tenant, of_all]
         };
-        Slot { _permits: permits, _groups: groups }
+        BudgetSlot { _permits: permits, _groups: groups }
     }
 
     /// Gives when the work may start, unless that is now.
     fn spend(&self, units: u32) -> Option<Instant> {
-        let (mut spent_until, now) = (locked(&self.spent_until), Instant::now());
+        let mut spent_until = locked(&self.spent_until);
+        let now = Instant::now();
         *spent_until = now.max(*spent_until) + self.unit * units;
         (*spent_until > now + BURST).then(|| *spent_until - BURST)
     }
 
-    fn group(&self, key: impl Hash, size: usize) -> Arc<Group> {
+    fn group(&self, key: impl Hash, size: usize) -> Arc<BudgetQueue> {
         let mut groups = locked(&self.groups);
-        // Only when the map is about to grow, so that many calls don't each walk it.
+        // Dead groups are dropped only when the map is about to grow, so that many calls don't each walk it.
         if groups.len() == groups.capacity() {
             groups.retain(|_, group| group.strong_count() > 0);
             let live = groups.len();
@@ -100,17 +106,46 @@ impl Budget {
         }
         let known = groups.entry(self.hasher.hash_one(key)).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let group = Arc::new(Group { slots: Arc::new(Semaphore::new(size.max(1))), turn: ().into() });
+            let group =
+                Arc::new(BudgetQueue { slots: Arc::new(Semaphore::new(size.max(1))), turn: ().into() });
             *known = Arc::downgrade(&group);
             group
         })
     }
 }
 
+/// One lookup's place in a budget. The backend that owns a name may change while its lookup waits.
+pub struct BudgetTicket<'a> {
+    budget: &'a Budget,
+    owner: &'a mut watch::Receiver<ObjectId>,
+    slot: Option<BudgetSlot>,
+}
+
+impl<'a> BudgetTicket<'a> {
+    pub fn new(budget: &'a Budget, owner: &'a mut watch::Receiver<ObjectId>) -> Self {
+        Self { budget, owner, slot: None }
+    }
+
+    /// Returns once the ticket holds a slot.
+    pub async fn wait(&mut self) {
+        while self.slot.is_none() {
+            let backend = self.owner.borrow_and_update().clone();
+            tokio::select! {
+                slot = self.budget.acquire(&backend, 1) => self.slot = Some(slot),
+                Ok(()) = self.owner.changed() => {}
+            }
+        }
+    }
+
+    pub fn release(&mut self) {
+        self.slot = None;
+    }
+}
+
 async fn take(slots: &Arc<Semaphore>) -> OwnedSemaphorePermit {
     match slots.clone().acquire_owned().await {
         Ok(permit) => permit,
-        // Nothing closes them.
+        // Nothing closes these semaphores.
         Err(_) => std::future::pending().await,
     }
 }
@@ -122,11 +157,15 @@ mod tests {
     use super::*;
 
     /// Has a thousand jobs wait, which end only when the test drops their slots.
-    async fn flood(budget: &Arc<Budget>, owner: fn(u32) -> (u32, u32)) -> mpsc::UnboundedReceiver<Slot> {
+    async fn flood(
+        budget: &Arc<Budget>,
+        owner: fn(u32) -> (u32, u32),
+    ) -> mpsc::UnboundedReceiver<BudgetSlot> {
         let (send, held) = mpsc::unbounded_channel();
         for (tenant, backend) in (0..1000).map(owner) {
-            let (budget, send) = (budget.clone(), send.clone());
-            tokio::spawn(async move { drop(send.send(budget.acquire(tenant, backend, 0).await)) });
+            let budget = budget.clone();
+            let send = send.clone();
+            tokio::spawn(async move { drop(send.send(budget.acquire_for(tenant, backend, 0).await)) });
         }
         settle().await;
         held
@@ -144,7 +183,7 @@ mod tests {
         for (owner, taken, neighbour) in [(one_backend, 8, (0, 1)), (|job| (0, job), 12, (1, 0))] {
             let budget = Arc::new(Budget::with_slots(16, 1));
             let held = flood(&budget, owner).await;
-            budget.acquire(neighbour.0, neighbour.1, 0).await;
+            budget.acquire_for(neighbour.0, neighbour.1, 0).await;
             assert_eq!(held.len(), taken);
         }
     }
@@ -154,7 +193,7 @@ mod tests {
         let budget = Arc::new(Budget::with_slots(16, 1));
         let mut held = flood(&budget, |job| (job % 3, job)).await;
         assert_eq!(held.len(), 16);
-        let newcomer = tokio::spawn(async move { budget.acquire(9, 9, 0).await });
+        let newcomer = tokio::spawn(async move { budget.acquire_for(9, 9, 0).await });
         settle().await;
         for _ in 0..4 {
             assert!(!newcomer.is_finished());
@@ -166,7 +205,8 @@ mod tests {
 
     #[tokio::test]
     async fn work_beyond_a_burst_is_spread_out() {
-        let (budget, now) = (Budget::with_slots(16, 100), Instant::now());
+        let budget = Budget::with_slots(16, 100);
+        let now = Instant::now();
         assert_eq!(budget.spend(9), None);
         assert!(budget.spend(1001).is_some_and(|at| at >= now + Duration::from_secs(10)));
     }

@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::backend::{BackendState, Background};
-use super::dns::{Answer, Dns, Update};
+use super::dns::{self, DnsAnswer, NameUpdate, Resolver};
 use super::endpoint::{Endpoint, Failure};
-use super::health::{self, Check};
+use super::health::{Check, CheckConfig};
 use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
 use crate::model::address::{Host, ListenAddr, unmapped};
@@ -27,17 +28,24 @@ use crate::telemetry::log::throttled;
 /// the cost of many names linear.
 const GATHER_PER_ENDPOINT: Duration = Duration::from_micros(100);
 
-/// By the name as it is written.
-pub type InheritedAnswers = HashMap<String, Answer>;
+/// The DNS answers that pass to the next process in an upgrade, by each name as it is written.
+pub type InheritedAnswers = HashMap<String, InheritedAnswer>;
+
+/// A message of hand-over format 1, so its fields can't change.
+#[derive(Serialize, Deserialize)]
+pub struct InheritedAnswer {
+    addresses: Vec<SocketAddr>,
+    full_name: Option<String>,
+}
 
 type PoolKey = (ObjectId, Option<u16>, Option<u16>);
 
 pub struct Upstreams {
-    state: Arc<Mutex<State>>,
-    nameservers: Vec<SocketAddr>,
+    state: Arc<Mutex<Discovery>>,
 }
 
-struct State {
+struct Discovery {
+    nameservers: Vec<SocketAddr>,
     background: Arc<Background>,
     stats: Arc<Stats>,
     listeners: Vec<ListenAddr>,
@@ -46,9 +54,9 @@ struct State {
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
     endpoints: HashMap<(ObjectId, SocketAddr), Weak<Endpoint>>,
     checks: HashMap<(ObjectId, SocketAddr), Weak<Check>>,
-    /// Only while there are names, so that a configuration of plain addresses pays nothing.
-    dns: Option<Arc<Dns>>,
-    names: HashMap<Host, Name>,
+    /// It runs only while there are names, so that a configuration of plain addresses pays nothing.
+    resolver: Option<Arc<Resolver>>,
+    names: HashMap<Host, FollowedName>,
     /// The answers that the process before this one had, until the first load has taken them.
     inherited: InheritedAnswers,
     /// The pools that are gathering answers, and are about to be filled.
@@ -56,13 +64,13 @@ struct State {
 }
 
 /// A host whose addresses are looked up.
-struct Name {
+struct FollowedName {
     /// `None` until the first lookup ends.
-    answer: Option<Answer>,
+    answer: Option<DnsAnswer>,
     failure: Arc<Mutex<Option<Failure>>>,
     users: Vec<Arc<Pool>>,
     /// The backend whose share of the budget the lookups use.
-    payer: watch::Sender<ObjectId>,
+    owner: watch::Sender<ObjectId>,
     _refresh: Task,
 }
 
@@ -95,7 +103,8 @@ impl Pools {
 impl Upstreams {
     /// Lookups and checks run on `runtime`.
     pub fn new(stats: Arc<Stats>, nameservers: Vec<SocketAddr>, runtime: Handle) -> Self {
-        let state = State {
+        let state = Discovery {
+            nameservers,
             background: Arc::new(Background::new(runtime)),
             stats,
             listeners: Vec::new(),
@@ -103,36 +112,25 @@ impl Upstreams {
             pools: HashMap::new(),
             endpoints: HashMap::new(),
             checks: HashMap::new(),
-            dns: None,
+            resolver: None,
             names: HashMap::new(),
             inherited: HashMap::new(),
             gathering: HashSet::new(),
         };
-        Self { state: Arc::new(Mutex::new(state)), nameservers }
+        Self { state: Arc::new(Mutex::new(state)) }
     }
 
     /// The pools being served, by backend and port.
     pub fn pools(&self) -> Vec<Arc<Pool>> {
         let mut pools: Vec<_> = locked(&self.state).pools.values().cloned().collect();
-        pools.sort_by(|a, b| {
-            (&a.spec.backend.id, a.spec.http_port, a.spec.port).cmp(&(
-                &b.spec.backend.id,
-                b.spec.http_port,
-                b.spec.port,
-            ))
-        });
+        pools.sort_by_cached_key(|pool| (pool.spec.backend.id.clone(), pool.spec.http_port, pool.spec.port));
         pools
     }
 
-    /// Those with open connections, whether or not a pool still has them.
+    /// The endpoints with open connections, whether or not a pool still has them.
     pub fn endpoints_in_use(&self) -> Vec<Arc<Endpoint>> {
-        let state = locked(&self.state);
-        state
-            .endpoints
-            .values()
-            .filter_map(Weak::upgrade)
-            .filter(|endpoint| endpoint.connections() > 0)
-            .collect()
+        let is_in_use = |endpoint: &Arc<Endpoint>| endpoint.connections() > 0;
+        locked(&self.state).endpoints.values().filter_map(Weak::upgrade).filter(is_in_use).collect()
     }
 
     /// Whether some name's first lookup is still under way.
@@ -141,16 +139,19 @@ impl Upstreams {
     }
 
     pub fn answers(&self) -> InheritedAnswers {
-        let answer = |(host, name): (&Host, &Name)| Some((host.to_string(), name.answer.clone()?));
+        let answer = |(host, name): (&Host, &FollowedName)| {
+            let DnsAnswer { addresses, full_name } = name.answer.clone()?;
+            Some((host.to_string(), InheritedAnswer { addresses, full_name }))
+        };
         locked(&self.state).names.iter().filter_map(answer).collect()
     }
 
-    /// The first load starts from these, so that it can serve while DNS is slow or down.
+    /// The first load starts from these answers, so that it can serve while DNS is slow or down.
     pub fn inherit(&self, answers: InheritedAnswers) {
         locked(&self.state).inherited = answers;
     }
 
-    /// For a connection that was made to it by another process. `pool` is one of its backend, if that is still served.
+    /// The endpoint of a connection that another process has made. `pool` is any of its backend, if that is still served.
     pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: SocketAddr) -> Arc<Endpoint> {
         let state = &mut *locked(&self.state);
         match pool {
@@ -173,7 +174,8 @@ impl Upstreams {
         let state = &mut *locked(&self.state);
         let listeners_moved =
             std::mem::replace(&mut state.listeners, routing.listen_addrs()) != state.listeners;
-        let (old, mut stale) = (std::mem::take(&mut state.pools), Vec::new());
+        let old = std::mem::take(&mut state.pools);
+        let mut stale = Vec::new();
         state.written = endpoints;
         state.pools.reserve(old.len());
         for destination in routing.destinations() {
@@ -205,71 +207,72 @@ impl Upstreams {
     }
 
     /// Looks up the names that are now in use and no others, and fills the `stale` pools.
-    fn refresh(&self, state: &mut State, stale: &[Arc<Pool>]) {
+    fn refresh(&self, state: &mut Discovery, stale: &[Arc<Pool>]) {
         for name in state.names.values_mut() {
             name.users.clear();
         }
-        let mut names_of_tenant = HashMap::<_, usize>::new();
+        let mut names_by_tenant = HashMap::<_, usize>::new();
         for ((backend, ..), pool) in &state.pools {
             let written = state.written.of(backend);
             for endpoint in written.iter().filter(|endpoint| !matches!(endpoint.host, Host::Ip(_))) {
                 let known = state.names.entry(endpoint.host.clone()).or_insert_with_key(|host| {
-                    let runtime = &state.background.runtime;
-                    let start = || Arc::new(Dns::start(self.nameservers.clone(), runtime));
+                    let start =
+                        || Arc::new(Resolver::start(state.nameservers.clone(), &state.background.runtime));
+                    let resolver = state.resolver.get_or_insert_with(start).clone();
                     let inherited = state.inherited.remove(&host.to_string());
-                    self.follow(host, inherited, backend, state.dns.get_or_insert_with(start), runtime)
+                    self.follow(host.clone(), inherited, backend, resolver, state.background.clone())
                 });
                 known.users.push(pool.clone());
-                *names_of_tenant.entry(backend.scope().values()).or_default() += 1;
+                *names_by_tenant.entry(backend.scope().values()).or_default() += 1;
             }
         }
         state.inherited = HashMap::new();
         state.names.retain(|_, name| !name.users.is_empty());
-        state.dns.take_if(|_| state.names.is_empty());
+        state.resolver.take_if(|_| state.names.is_empty());
         // A name that several backends share waits in the shortest queue, so that none delays the others.
         for name in state.names.values() {
             let users = name.users.iter().map(|pool| &pool.spec.backend.id);
             let lightest = users.min_by_key(|&backend| {
-                (
-                    names_of_tenant.get(&backend.scope().values()).copied(),
-                    state.written.of(backend).len(),
-                    backend,
-                )
+                let of_tenant = names_by_tenant.get(&backend.scope().values()).copied();
+                (of_tenant, state.written.of(backend).len(), backend)
             });
-            if let Some(payer) = lightest.filter(|&payer| *payer != *name.payer.borrow()) {
-                name.payer.send_replace(payer.clone());
+            if let Some(owner) = lightest.filter(|&owner| *owner != *name.owner.borrow()) {
+                name.owner.send_replace(owner.clone());
             }
         }
         for pool in stale {
             state.fill(pool);
         }
-        state.forget_the_gone();
+        state.prune();
     }
 
     fn follow(
         &self,
-        host: &Host,
-        answer: Option<Answer>,
+        host: Host,
+        inherited: Option<InheritedAnswer>,
         backend: &ObjectId,
-        dns: &Arc<Dns>,
-        runtime: &Handle,
-    ) -> Name {
-        let (host, dns, state) = (host.clone(), dns.clone(), Arc::downgrade(&self.state));
-        let (payer, current_payer) = watch::channel(backend.clone());
+        resolver: Arc<Resolver>,
+        background: Arc<Background>,
+    ) -> FollowedName {
+        let answer =
+            inherited.map(|InheritedAnswer { addresses, full_name }| DnsAnswer { addresses, full_name });
+        let first = answer.clone().unwrap_or_default();
+        let state = Arc::downgrade(&self.state);
+        let (owner, current_owner) = watch::channel(backend.clone());
         let failure = Arc::new(Mutex::new(None));
-        let (last_failure, standing) = (failure.clone(), answer.clone().unwrap_or_default());
-        let refresh = runtime.spawn(async move {
+        let last_failure = failure.clone();
+        let refresh = background.runtime.clone().spawn(async move {
             let report = |update| match update {
-                Update::Answer(answer) => learn(&state, &host, answer),
-                Update::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
+                NameUpdate::Answer(answer) => learn(&state, &host, answer),
+                NameUpdate::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
             };
-            dns.follow(&host, standing, current_payer, report).await;
+            dns::follow(&resolver, &host, first, &background.lookups, current_owner, report).await;
         });
-        Name { answer, failure, users: Vec::new(), payer, _refresh: refresh.into() }
+        FollowedName { answer, failure, users: Vec::new(), owner, _refresh: refresh.into() }
     }
 }
 
-fn learn(shared: &Weak<Mutex<State>>, host: &Host, answer: Answer) {
+fn learn(shared: &Weak<Mutex<Discovery>>, host: &Host, answer: DnsAnswer) {
     let Some(state) = shared.upgrade() else { return };
     let state = &mut *locked(&state);
     let Some(name) = state.names.get_mut(host) else { return };
@@ -283,20 +286,20 @@ fn learn(shared: &Weak<Mutex<State>>, host: &Host, answer: Answer) {
 }
 
 /// Fills the pool that is served by then. One that a reload has replaced keeps the endpoints that it had.
-async fn fill_after(pause: Duration, state: Weak<Mutex<State>>, key: PoolKey) {
+async fn fill_after(pause: Duration, state: Weak<Mutex<Discovery>>, key: PoolKey) {
     tokio::time::sleep(pause).await;
     let Some(state) = state.upgrade() else { return };
     let state = &mut *locked(&state);
     state.gathering.remove(&key);
     if let Some(pool) = state.pools.get(&key).cloned() {
         state.fill(&pool);
-        state.forget_the_gone();
+        state.prune();
     }
 }
 
-impl State {
-    /// Only when a map is about to grow, so that many changes don't each walk it.
-    fn forget_the_gone(&mut self) {
+impl Discovery {
+    /// Drops dead entries only when the map is about to grow, so that many changes don't each walk it.
+    fn prune(&mut self) {
         if self.endpoints.len() > self.endpoints.capacity() / 4 * 3 {
             self.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
             self.checks.retain(|_, check| check.strong_count() > 0);
@@ -308,11 +311,14 @@ impl State {
         let backend = &pool.spec.backend.id;
         let written = self.written.of(backend);
         let mut members = Members { written: written.clone(), ..Members::default() };
-        let (mut seen, mut drained) = (HashSet::new(), HashSet::new());
+        let mut seen = HashSet::new();
+        let mut drained = HashSet::new();
         for (origin, target) in pool.spec.targets(&written).enumerate() {
             let addresses = match (&target.host, self.names.get(&target.host)) {
                 (Host::Ip(ip), _) => vec![SocketAddr::new(*ip, 0)],
-                (_, Some(Name { answer: Some(Answer { addresses, .. }), .. })) if !addresses.is_empty() => {
+                (_, Some(FollowedName { answer: Some(DnsAnswer { addresses, .. }), .. }))
+                    if !addresses.is_empty() =>
+                {
                     addresses.clone()
                 }
                 (_, name) => {
@@ -353,17 +359,17 @@ impl State {
 
     /// A check whose settings change starts from the verdict of the one before.
     fn check(&mut self, backend: &Backend, endpoint: &Arc<Endpoint>) -> Option<Arc<Check>> {
-        let spec = health::Spec {
+        let config = CheckConfig {
             backend: backend.id.clone(),
             check: backend.health_check.clone()?,
             proxy: backend.proxy_protocol,
         };
         let slot = self.checks.entry((backend.id.clone(), endpoint.addr)).or_default();
         let check = match slot.upgrade() {
-            Some(check) if check.spec == spec => check,
+            Some(check) if check.config == config => check,
             old => Arc::new(Check::start(
                 endpoint.clone(),
-                spec,
+                config,
                 old.is_none_or(|old| old.is_healthy()),
                 &self.background,
             )),

@@ -21,29 +21,36 @@ pub struct Endpoint {
     pub addr: SocketAddr,
     pub backend: Arc<BackendStats>,
     connections: AtomicU32,
-    /// How many pools have it. A connection may hold it long after the last one has let go.
-    pub(super) pools: AtomicU32,
-    /// These two mirror `state`, so that a connection to an endpoint that works takes no lock.
+    /// How many pools have the endpoint. A connection may hold it long after the last one has let go.
+    pools: AtomicU32,
+    /// These two mirror `history`, so that a connection to an endpoint that works takes no lock.
     is_resting: AtomicBool,
     /// How many hellos in a row it has closed on.
     unanswered: AtomicU32,
-    state: Mutex<State>,
+    history: Mutex<FailureHistory>,
 }
 
-struct State {
+struct FailureHistory {
     backend: Arc<BackendState>,
     rest: Option<Box<Rest>>,
-    /// A hello that it closed on. Until one is answered, the gateway tries hellos of its own there.
+    /// A client's hello that the endpoint closed on. Until it answers one, the gateway tries hellos of its own there.
     suspect: Option<Box<Hello>>,
     has_recheck: bool,
-    /// That of the last rest, once it is over.
+    /// The cause of the last rest, once that is over.
     past_failure: Option<Box<Failure>>,
+}
+
+impl FailureHistory {
+    fn clear(&mut self) {
+        self.rest = None;
+        self.suspect = None;
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Rest {
     failure: Failure,
-    /// It accepts connections and then closes them, so a connect proves nothing.
+    /// The endpoint accepts connections and then closes them, so a connect proves nothing.
     needs_answer: bool,
 }
 
@@ -54,7 +61,7 @@ pub struct Failure {
     pub at: Timestamp,
 }
 
-/// What its failures have shown, as that passes to the next process in an upgrade.
+/// What an endpoint's failures have shown, as that passes to the next process in an upgrade.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedFailures {
     rest: Option<Box<Rest>>,
@@ -77,7 +84,7 @@ impl Endpoint {
             pools: 0.into(),
             is_resting: false.into(),
             unanswered: 0.into(),
-            state: Mutex::new(State {
+            history: Mutex::new(FailureHistory {
                 backend,
                 rest: None,
                 suspect: None,
@@ -97,12 +104,12 @@ impl Endpoint {
 
     /// Why it rests, if it does.
     pub fn failure(&self) -> Option<Failure> {
-        locked(&self.state).rest.as_ref().map(|rest| rest.failure.clone())
+        locked(&self.history).rest.as_ref().map(|rest| rest.failure.clone())
     }
 
     /// Why it rests, or last did.
     pub fn last_failure(&self) -> Option<Failure> {
-        self.failure().or_else(|| locked(&self.state).past_failure.as_deref().cloned())
+        self.failure().or_else(|| locked(&self.history).past_failure.as_deref().cloned())
     }
 
     /// Whether only connections still hold it.
@@ -120,7 +127,7 @@ impl Endpoint {
     /// Ends a rest that a failed connect began.
     pub fn note_connected(&self) {
         if self.is_resting() {
-            self.change(|state| drop(state.rest.take_if(|rest| !rest.needs_answer)));
+            self.change(|history| drop(history.rest.take_if(|rest| !rest.needs_answer)));
         }
     }
 
@@ -128,69 +135,73 @@ impl Endpoint {
     pub fn note_answered(&self) {
         if self.is_resting() || self.unanswered.load(Relaxed) > 0 {
             self.unanswered.store(0, Relaxed);
-            self.change(|state| (state.rest, state.suspect) = (None, None));
+            self.change(FailureHistory::clear);
         }
     }
 
-    /// It closed on a client's hello. Gives how many times in a row it has.
+    /// The endpoint closed on a client's hello. Gives how many times in a row it has.
     pub(super) fn note_unanswered(&self) -> u32 {
         self.unanswered.fetch_add(1, Relaxed).saturating_add(1)
     }
 
     pub(super) fn note_connect_failure(&self, error: &io::Error) {
-        self.change(|state| {
-            let needs_answer = state.rest.as_ref().is_some_and(|rest| rest.needs_answer);
-            state.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer }));
+        self.change(|history| {
+            let needs_answer = history.rest.as_ref().is_some_and(|rest| rest.needs_answer);
+            history.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer }));
         });
     }
 
-    /// It closed on the gateway's own hello too. That counts only if no client has been answered meanwhile.
+    /// The endpoint closed on the gateway's own hello too. That counts only if no client has been answered meanwhile.
     pub(super) fn note_own_hello_failure(&self, error: impl ToString) {
-        self.change(|state| {
-            if state.suspect.is_some() {
-                state.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer: true }));
+        self.change(|history| {
+            if history.suspect.is_some() {
+                history.rest = Some(Box::new(Rest { failure: Failure::now(error), needs_answer: true }));
             }
         });
     }
 
-    /// The pool that has most lately been filled with it has the settings to try it by.
+    /// Adds the endpoint to a pool. Rechecks use the settings of the pool that it joined last.
     pub(super) fn join(&self, backend: &Arc<BackendState>) {
         self.pools.fetch_add(1, Relaxed);
         backend.forget_answered();
-        locked(&self.state).backend = backend.clone();
+        locked(&self.history).backend = backend.clone();
     }
 
-    /// Notes a doubt. Gives its backend if a recheck has to be started, because none is running.
-    pub(super) fn doubt(&self, hello: Option<&Hello>) -> Option<Arc<BackendState>> {
-        let state = &mut *locked(&self.state);
+    pub(super) fn leave(&self) {
+        self.pools.fetch_sub(1, Relaxed);
+    }
+
+    /// Marks the endpoint as suspect. Gives its backend if a recheck has to be started, because none is running.
+    pub(super) fn suspect(&self, hello: Option<&Hello>) -> Option<Arc<BackendState>> {
+        let history = &mut *locked(&self.history);
         if let Some(hello) = hello {
             // An answer clears the doubt only if it finds the count above zero.
             self.unanswered.fetch_max(1, Relaxed);
-            state.suspect = Some(Box::new(hello.clone()));
+            history.suspect = Some(Box::new(hello.clone()));
         }
-        (!std::mem::replace(&mut state.has_recheck, true)).then(|| state.backend.clone())
+        (!std::mem::replace(&mut history.has_recheck, true)).then(|| history.backend.clone())
     }
 
-    /// What a recheck tries it with.
-    pub(super) fn trial(&self) -> (Arc<BackendState>, Option<Hello>) {
-        let state = locked(&self.state);
-        (state.backend.clone(), state.suspect.as_deref().cloned())
+    /// The settings and the hello that a recheck uses.
+    pub(super) fn recheck_terms(&self) -> (Arc<BackendState>, Option<Hello>) {
+        let history = locked(&self.history);
+        (history.backend.clone(), history.suspect.as_deref().cloned())
     }
 
-    /// Whether its recheck has to go on. If not, the next doubt starts another.
-    pub(super) fn stays_in_doubt(&self) -> bool {
-        self.change(|state| {
+    /// Whether the endpoint's recheck has to go on. If not, the next failure starts another.
+    pub(super) fn needs_recheck(&self) -> bool {
+        self.change(|history| {
             if self.is_removed() {
-                (state.rest, state.suspect) = (None, None);
+                history.clear();
             }
-            state.has_recheck = state.rest.is_some() || state.suspect.is_some();
-            state.has_recheck
+            history.has_recheck = history.rest.is_some() || history.suspect.is_some();
+            history.has_recheck
         })
     }
 
     /// `None` if it has never rested.
     pub(super) fn save(&self) -> Option<SavedFailures> {
-        let State { rest, suspect, past_failure, .. } = &*locked(&self.state);
+        let FailureHistory { rest, suspect, past_failure, .. } = &*locked(&self.history);
         let saved = || SavedFailures {
             rest: rest.clone(),
             suspect: suspect.clone(),
@@ -201,17 +212,20 @@ impl Endpoint {
 
     /// Gives the hello that it is suspected of not answering.
     pub(super) fn restore(&self, saved: SavedFailures) -> Option<Box<Hello>> {
-        self.change(|state| (state.rest, state.past_failure) = (saved.rest, saved.past_failure));
+        self.change(|history| {
+            history.rest = saved.rest;
+            history.past_failure = saved.past_failure;
+        });
         saved.suspect
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let state = &mut *locked(&self.state);
-        if let Some(rest) = &state.rest {
-            state.past_failure = Some(rest.failure.clone().into());
+    fn change<T>(&self, change: impl FnOnce(&mut FailureHistory) -> T) -> T {
+        let history = &mut *locked(&self.history);
+        if let Some(rest) = &history.rest {
+            history.past_failure = Some(rest.failure.clone().into());
         }
-        let result = change(state);
-        self.is_resting.store(state.rest.is_some(), Relaxed);
+        let result = change(history);
+        self.is_resting.store(history.rest.is_some(), Relaxed);
         result
     }
 }

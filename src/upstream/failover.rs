@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::allowlist::Allowlist;
 use super::backend::BackendState;
 use super::endpoint::Endpoint;
-use super::pool::{Member, Pool, State};
+use super::pool::{EndpointState, Member, Pool};
 use super::recheck;
 use super::selection::{MAX_ATTEMPTS, Selection, WeightedBackend};
 use crate::model::{Balance, Role};
@@ -45,7 +45,7 @@ impl DialError {
     }
 }
 
-/// Where a connection may go. Every call on one [`Failover`] takes the same.
+/// Where a connection may go. Every call on one [`Failover`] must get the same candidates.
 #[derive(Clone, Copy)]
 pub struct Candidates<'a> {
     pub backends: &'a [WeightedBackend],
@@ -100,19 +100,14 @@ impl Failover {
         if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
             return NextDial::Wait;
         }
-        self.selection
-            .next(backends, client, allowlist)
-            .or_else(|| self.selection.take_back(allowlist))
-            .map_or_else(
-                || {
-                    if self.selection.failures() == 0 && why_none(backends) == DialError::Drained {
-                        NextDial::GiveUp(DialError::Drained)
-                    } else {
-                        give_up
-                    }
-                },
-                NextDial::Try,
-            )
+        match self.selection.next(backends, client, allowlist).or_else(|| self.selection.take_back(allowlist))
+        {
+            Some(endpoint) => NextDial::Try(endpoint),
+            None if self.selection.failures() == 0 && why_none(backends) == DialError::Drained => {
+                NextDial::GiveUp(DialError::Drained)
+            }
+            None => give_up,
+        }
     }
 
     pub fn started(&self) -> Instant {
@@ -127,12 +122,13 @@ impl Failover {
     /// Another endpoint of the same destination, to race those in `racing`, which have not answered yet.
     pub fn next_racer(&self, candidates: Candidates<'_>, racing: &[&Arc<Endpoint>]) -> Option<Arc<Endpoint>> {
         let Candidates { backends, allowlist, client } = candidates;
-        let (pool, latest) = (&self.selection.destination(backends).pool, racing.last()?);
+        let pool = &self.selection.destination(backends).pool;
+        let latest = racing.last()?;
         let members = pool.members.load();
         let leader = members.list.iter().find(|member| Arc::ptr_eq(&member.endpoint, latest))?;
         let may_race = |member: &Member| {
             // An endpoint that is known to be bad must not win against one that is only slow.
-            (member.state() == State::Healthy || leader.state() != State::Healthy)
+            (member.state() == EndpointState::Healthy || leader.state() != EndpointState::Healthy)
                 // A race must not move a client whose place is fixed.
                 && (pool.spec.backend.balance != Balance::SourceHash || member.origin == leader.origin)
                 && !racing.iter().any(|racer| Arc::ptr_eq(racer, &member.endpoint))
@@ -146,12 +142,12 @@ impl Failover {
         racer.filter(|_| self.selection.failures() + racing.len() < MAX_ATTEMPTS)
     }
 
-    /// That of the latest endpoint, or the first one drawn.
+    /// The pool of the latest endpoint, or of the first destination drawn.
     pub fn pool<'a>(&self, backends: &'a [WeightedBackend]) -> &'a Pool {
         &self.selection.destination(backends).pool
     }
 
-    /// What the endpoints of the latest one's destination share.
+    /// What the endpoints of [`Self::pool`] share.
     pub fn backend<'a>(&self, backends: &'a [WeightedBackend]) -> &'a BackendState {
         &self.pool(backends).state
     }
@@ -181,7 +177,7 @@ impl Failover {
         recheck::start(endpoint, None);
     }
 
-    /// Its connect gave way to another for want of a descriptor, so it is tried again after all the others.
+    /// The endpoint's connect gave way to another for want of a descriptor, so it is tried again after all the others.
     pub fn set_aside(&mut self, endpoint: &Arc<Endpoint>) {
         self.selection.set_aside(endpoint.clone());
     }

@@ -25,32 +25,38 @@ use crate::telemetry::log::throttled;
 
 /// The first checks are spread over this long, so that those of many endpoints don't come together.
 const SPREAD: Duration = Duration::from_secs(1);
-/// In plain connects.
+/// What a TLS handshake costs, in plain connects.
 const HANDSHAKE_COST: u32 = 5;
 
 #[derive(Clone, PartialEq)]
-pub struct Spec {
+pub struct CheckConfig {
     pub backend: ObjectId,
     pub check: HealthCheck,
     pub proxy: Option<ProxyVersion>,
 }
 
 pub struct Check {
-    pub spec: Spec,
-    verdict: Arc<Verdict>,
+    pub config: CheckConfig,
+    verdict: Arc<CheckResult>,
     _task: Task,
 }
 
-struct Verdict {
+struct CheckResult {
     healthy: AtomicBool,
     last_error: Mutex<Option<Failure>>,
 }
 
 impl Check {
-    pub fn start(endpoint: Arc<Endpoint>, spec: Spec, healthy: bool, background: &Arc<Background>) -> Self {
-        let verdict = Arc::new(Verdict { healthy: healthy.into(), last_error: Mutex::default() });
-        let task = background.runtime.spawn(run(endpoint, spec.clone(), verdict.clone(), background.clone()));
-        Self { _task: task.into(), spec, verdict }
+    pub fn start(
+        endpoint: Arc<Endpoint>,
+        config: CheckConfig,
+        healthy: bool,
+        background: &Arc<Background>,
+    ) -> Self {
+        let verdict = Arc::new(CheckResult { healthy: healthy.into(), last_error: Mutex::default() });
+        let task =
+            background.runtime.spawn(run(endpoint, config.clone(), verdict.clone(), background.clone()));
+        Self { _task: task.into(), config, verdict }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -69,33 +75,39 @@ impl Check {
     }
 }
 
-async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, background: Arc<Background>) {
-    tokio::time::sleep(spec.check.interval.min(SPREAD).mul_f64(rand::random())).await;
-    let mut ticks = tokio::time::interval(spec.check.interval);
+async fn run(
+    endpoint: Arc<Endpoint>,
+    config: CheckConfig,
+    verdict: Arc<CheckResult>,
+    background: Arc<Background>,
+) {
+    tokio::time::sleep(config.check.interval.min(SPREAD).mul_f64(rand::random())).await;
+    let mut ticks = tokio::time::interval(config.check.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // Results in a row that contradict the verdict.
-    let (mut streak, mut passed) = (0, false);
-    let units = match spec.check.protocol {
+    let mut streak = 0;
+    let mut passed = false;
+    let units = match config.check.protocol {
         CheckProtocol::Tcp | CheckProtocol::Http => 1,
         CheckProtocol::Tls | CheckProtocol::Https => HANDSHAKE_COST,
     };
     loop {
         ticks.tick().await;
         let budget = if passed { &background.passing } else { &background.failing };
-        let slot = budget.acquire(spec.backend.scope().values(), &spec.backend, units).await;
-        let error = within(spec.check.timeout, check(&endpoint, &spec)).await.err();
+        let slot = budget.acquire(&config.backend, units).await;
+        let error = within(config.check.timeout, check(&endpoint, &config)).await.err();
         drop(slot);
         if error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
             continue;
         }
         passed = error.is_none();
         // Another port says nothing of the one that clients failed at.
-        if passed && spec.check.port.is_none_or(|port| port == endpoint.addr.port()) {
+        if passed && config.check.port.is_none_or(|port| port == endpoint.addr.port()) {
             endpoint.note_connected();
         }
         *locked(&verdict.last_error) = error.as_ref().map(Failure::now);
         streak = if passed == verdict.healthy.load(Relaxed) { 0 } else { streak + 1 };
-        if streak < if passed { spec.check.healthy_threshold } else { spec.check.unhealthy_threshold } {
+        if streak < if passed { config.check.healthy_threshold } else { config.check.unhealthy_threshold } {
             continue;
         }
         streak = 0;
@@ -112,19 +124,19 @@ async fn run(endpoint: Arc<Endpoint>, spec: Spec, verdict: Arc<Verdict>, backgro
     }
 }
 
-async fn check(endpoint: &Endpoint, spec: &Spec) -> io::Result<()> {
-    let name = spec.check.server_name.as_ref();
+async fn check(endpoint: &Endpoint, config: &CheckConfig) -> io::Result<()> {
+    let name = config.check.server_name.as_ref();
     let mut addr = endpoint.addr;
-    addr.set_port(spec.check.port.unwrap_or(addr.port()));
-    let stream = probe::connect(addr, spec.proxy, name).await?;
+    addr.set_port(config.check.port.unwrap_or(addr.port()));
+    let stream = probe::connect(addr, config.proxy, name).await?;
     let host =
         || name.map_or_else(|| SocketAddr::new(addr.ip(), addr.port()).to_string(), ToString::to_string);
-    match spec.check.protocol {
+    match config.check.protocol {
         CheckProtocol::Tcp => Ok(()),
         CheckProtocol::Tls => check_tls(stream, name).await,
-        CheckProtocol::Http => http_check::get(stream, &host(), &spec.check.path).await,
+        CheckProtocol::Http => http_check::get(stream, &host(), &config.check.path).await,
         CheckProtocol::Https => {
-            http_check::get(handshake(stream, name).await?, &host(), &spec.check.path).await
+            http_check::get(handshake(stream, name).await?, &host(), &config.check.path).await
         }
     }
 }
@@ -138,7 +150,7 @@ async fn check_tls(stream: TcpStream, name: Option<&Hostname>) -> io::Result<()>
     // The handshake is finished and closed in order, so that the backend logs no error.
     match handshake(stream, name).await {
         Ok(mut stream) => stream.shutdown().await.or(Ok(())),
-        // It speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
+        // The endpoint speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
         Err(error)
             if matches!(
                 tls::cause(&error),

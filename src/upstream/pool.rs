@@ -15,7 +15,7 @@ use crate::model::{Balance, Destination};
 use crate::sys::task::locked;
 
 pub struct Pool {
-    /// Its weight and its role mean nothing here: rules that differ in those share the pool.
+    /// The destination's weight and role mean nothing here: rules that differ in those share the pool.
     pub spec: Destination,
     pub members: ArcSwap<Members>,
     pub turn: AtomicUsize,
@@ -40,7 +40,7 @@ pub struct Unresolved {
 }
 
 impl Unresolved {
-    /// That of the last lookup that failed.
+    /// Why the last lookup failed.
     pub fn failure(&self) -> Option<Failure> {
         locked(&self.failure).clone()
     }
@@ -49,7 +49,7 @@ impl Unresolved {
 pub struct Member {
     pub endpoint: Arc<Endpoint>,
     pub check: Option<Arc<Check>>,
-    /// Its place in [`Members::written`]. The addresses of one name share it.
+    /// The endpoint's place in [`Members::written`]. The addresses of one name share it.
     pub origin: usize,
     /// The endpoint's own port, unless the pool is for plain HTTP. `sourceHash` goes by it, so that a client has
     /// one machine for both.
@@ -58,7 +58,7 @@ pub struct Member {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum EndpointState {
     Healthy,
     /// Its active check fails.
     Unhealthy,
@@ -68,7 +68,7 @@ pub enum State {
     Draining,
 }
 
-impl State {
+impl EndpointState {
     pub const ALL: [Self; 4] = [Self::Healthy, Self::Unhealthy, Self::Resting, Self::Draining];
 
     pub fn as_str(self) -> &'static str {
@@ -103,24 +103,24 @@ impl Member {
         of_check.into_iter().chain(self.endpoint.failure()).max_by_key(|failure| failure.at)
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> EndpointState {
         match &self.check {
-            _ if self.is_draining => State::Draining,
-            Some(check) if !check.is_healthy() => State::Unhealthy,
-            _ if self.endpoint.is_resting() => State::Resting,
-            _ => State::Healthy,
+            _ if self.is_draining => EndpointState::Draining,
+            Some(check) if !check.is_healthy() => EndpointState::Unhealthy,
+            _ if self.endpoint.is_resting() => EndpointState::Resting,
+            _ => EndpointState::Healthy,
         }
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.endpoint.pools.fetch_sub(1, Relaxed);
+        self.endpoint.leave();
     }
 }
 
 impl Pool {
-    /// It has no members yet. Round robin goes on from `turn`.
+    /// A pool without members. Round robin goes on from `turn`.
     pub fn new(spec: Destination, turn: usize, background: &Arc<Background>) -> Self {
         let state = Arc::new(BackendState::new(spec.backend.clone(), background.clone()));
         Self { spec, members: ArcSwap::default(), turn: turn.into(), state }

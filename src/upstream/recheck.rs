@@ -1,4 +1,4 @@
-//! Tries an endpoint in the background, for as long as it rests or is in doubt, so that no client has to.
+//! Tries an endpoint in the background, for as long as it rests or is suspect, so that no client has to.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,22 +16,22 @@ use crate::protocol::Hello;
 use crate::sys::task::within;
 use crate::telemetry::log::throttled;
 
-/// Between two tries: the first of these, and twice as long after each failure.
+/// The pause between two tries starts at the first of these, and doubles with each failure up to the second.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(4);
-/// In plain connects. It may take several connections, and makes a key for each.
+/// What trying a hello costs, in plain connects. It may take several connections, and makes a key for each.
 const HELLO_COST: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
-enum TrialError {
+enum RecheckError {
     #[error(transparent)]
     Connect(io::Error),
     #[error("it accepts connections, but doesn't answer a hello: {0}")]
     Hello(io::Error),
 }
 
-/// `unanswered` is a client's hello that it closed on.
+/// `unanswered` is a client's hello that the endpoint closed on.
 pub fn start(endpoint: &Arc<Endpoint>, unanswered: Option<&Hello>) {
-    if let Some(backend) = endpoint.doubt(unanswered) {
+    if let Some(backend) = endpoint.suspect(unanswered) {
         backend.background.runtime.spawn(run(endpoint.clone()));
     }
 }
@@ -39,27 +39,26 @@ pub fn start(endpoint: &Arc<Endpoint>, unanswered: Option<&Hello>) {
 async fn run(endpoint: Arc<Endpoint>) {
     let mut pause = PAUSES.start;
     // A connect that has only just failed isn't worth repeating at once.
-    let mut is_due = !endpoint.is_resting();
+    if !endpoint.is_resting() {
+        try_once(&endpoint).await;
+    }
     loop {
-        if is_due {
-            try_once(&endpoint).await;
-        }
         // The pause comes after a success too, so that clients can't have the gateway try without a break.
         tokio::time::sleep(pause).await;
-        if !endpoint.stays_in_doubt() {
+        if !endpoint.needs_recheck() {
             return;
         }
-        (is_due, pause) =
-            (true, if endpoint.is_resting() { PAUSES.end.min(pause * 2) } else { PAUSES.start });
+        pause = if endpoint.is_resting() { PAUSES.end.min(pause * 2) } else { PAUSES.start };
+        try_once(&endpoint).await;
     }
 }
 
 async fn try_once(endpoint: &Endpoint) {
-    let (backend, suspect) = endpoint.trial();
-    let (id, units) = (&backend.settings.id, if suspect.is_some() { HELLO_COST } else { 1 });
-    let _slot = backend.background.failing.acquire(id.scope().values(), id, units).await;
-    // It may have been removed during the wait.
-    if endpoint.pools.load(std::sync::atomic::Ordering::Relaxed) == 0 {
+    let (backend, suspect) = endpoint.recheck_terms();
+    let units = if suspect.is_some() { HELLO_COST } else { 1 };
+    let _slot = backend.background.failing.acquire(&backend.settings.id, units).await;
+    // The endpoint may have been removed during the wait.
+    if endpoint.is_removed() {
         return;
     }
     let was_resting = endpoint.is_resting();
@@ -68,10 +67,10 @@ async fn try_once(endpoint: &Endpoint) {
         None => connect(endpoint.addr, &backend, None).await.map(|_| endpoint.note_connected()),
     };
     match &result {
-        Err(TrialError::Connect(error)) if !endpoint.is_blameless_for(error) => {
+        Err(RecheckError::Connect(error)) if !endpoint.is_blameless_for(error) => {
             endpoint.note_connect_failure(error)
         }
-        Err(error @ TrialError::Hello(_)) => endpoint.note_own_hello_failure(error),
+        Err(error @ RecheckError::Hello(_)) => endpoint.note_own_hello_failure(error),
         _ => {}
     }
     let deployment_config = Shown(&endpoint.backend.name);
@@ -92,9 +91,9 @@ async fn try_hellos(
     endpoint: &Endpoint,
     backend: &BackendState,
     unanswered: Hello,
-) -> Result<(), TrialError> {
+) -> Result<(), RecheckError> {
     let error = match try_hello(endpoint.addr, backend, &unanswered).await {
-        Err(error @ TrialError::Hello(_)) => error,
+        Err(error @ RecheckError::Hello(_)) => error,
         settled => return settled,
     };
     let mut stream = connect(endpoint.addr, backend, Some(&unanswered)).await?;
@@ -104,7 +103,7 @@ async fn try_hellos(
     drop(stream);
     match backend.answered_hello().filter(|(_, by)| *by != endpoint.addr) {
         Some((hello, by)) => match try_hello(endpoint.addr, backend, &hello).await {
-            Err(TrialError::Hello(_)) if try_hello(by, backend, &hello).await.is_err() => Ok(()),
+            Err(RecheckError::Hello(_)) if try_hello(by, backend, &hello).await.is_err() => Ok(()),
             result => result,
         },
         None => Ok(()),
@@ -112,7 +111,7 @@ async fn try_hellos(
 }
 
 /// Sends a hello like this one, without PostgreSQL's preamble and then with it. One answer is enough.
-async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Result<(), TrialError> {
+async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Result<(), RecheckError> {
     let mut first_error = None;
     for is_postgres in [false, true] {
         let mut stream = connect(addr, backend, Some(like)).await?;
@@ -131,25 +130,25 @@ async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Re
             Err(error) => drop(first_error.get_or_insert(error)),
         }
     }
-    first_error.map_or(Ok(()), |error| Err(TrialError::Hello(error)))
+    first_error.map_or(Ok(()), |error| Err(RecheckError::Hello(error)))
 }
 
 async fn connect(
     addr: SocketAddr,
     backend: &BackendState,
     hello: Option<&Hello>,
-) -> Result<tokio::net::TcpStream, TrialError> {
+) -> Result<tokio::net::TcpStream, RecheckError> {
     let name = hello.and_then(|hello| hello.name.as_ref());
     let connect = probe::connect(addr, backend.settings.proxy_protocol, name);
     within(backend.settings.connect_timeout, connect).await.map_err(|error| {
         match probe::was_accepted(&error) && hello.is_some() {
-            true => TrialError::Hello(error),
-            false => TrialError::Connect(error),
+            true => RecheckError::Hello(error),
+            false => RecheckError::Connect(error),
         }
     })
 }
 
-/// With the name and the ALPN ids of `like`. A name that rustls won't send is left out.
+/// A hello with the name and the ALPN ids of `like`. A name that rustls won't send is left out.
 fn own_hello(like: &Hello, addr: SocketAddr) -> io::Result<Vec<u8>> {
     let mut config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
     config.alpn_protocols = like.alpn.ids().map(Vec::from).collect();

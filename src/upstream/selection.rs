@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
-use super::pool::{Member, Pool, State};
+use super::pool::{EndpointState, Member, Pool};
 use crate::model::Role;
 
 /// After this many failures a destination gives way to the others, so that a large dead one can't
@@ -51,9 +51,9 @@ pub struct Selection {
     current: usize,
     /// No other destination is tried any more.
     is_confined: bool,
-    /// Each with the index of its destination. The bound on attempts keeps this short.
+    /// The endpoints that failed, each with the index of its destination. The bound on attempts keeps this short.
     failed: Vec<(usize, Arc<Endpoint>)>,
-    /// The places in `failed` of those that were only slow.
+    /// The places in `failed` of the endpoints that were only slow.
     set_aside: Vec<usize>,
 }
 
@@ -106,7 +106,7 @@ impl Selection {
         if self.is_confined {
             let pick = |healthy_only: bool| {
                 self.pick_here(backends, client, allowlist, |member| {
-                    !healthy_only || member.state() == State::Healthy
+                    !healthy_only || member.state() == EndpointState::Healthy
                 })
             };
             return pick(true).or_else(|| pick(false));
@@ -119,19 +119,15 @@ impl Selection {
         for (role, healthy_only) in tiers {
             let first = if healthy_only { self.current } else { self.drawn };
             let eligible = |member: &Member| {
-                (!healthy_only || member.state() == State::Healthy) && self.is_untried(member, allowlist)
+                (!healthy_only || member.state() == EndpointState::Healthy)
+                    && self.is_untried(member, allowlist)
             };
             let pick =
                 |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
             let has_eligible = |at: usize| {
                 let WeightedBackend { pool, role: its_role, .. } = &backends[at];
-                *its_role == role
-                    && pool
-                        .members
-                        .load()
-                        .list
-                        .iter()
-                        .any(|member| pool.may_dial(member, client) && eligible(member))
+                let can_take = |member: &Member| pool.may_dial(member, client) && eligible(member);
+                *its_role == role && pool.members.load().list.iter().any(can_take)
             };
             let picked = Some(first)
                 .filter(|&at| backends[at].role == role && !self.gives_way(at))
@@ -146,7 +142,7 @@ impl Selection {
         None
     }
 
-    /// An endpoint of the latest one's destination that hasn't failed this connection, and is `wanted`.
+    /// An endpoint of the current destination that hasn't failed this connection, and is `wanted`.
     pub fn pick_here(
         &self,
         backends: &[WeightedBackend],
@@ -175,7 +171,8 @@ impl Selection {
 
 /// Draws by weight in one pass: each destination replaces the choice so far with the odds that make it fair.
 fn draw(backends: &[WeightedBackend], eligible: impl Fn(usize) -> bool) -> Option<usize> {
-    let (mut total, mut choice) = (0, None);
+    let mut total = 0;
+    let mut choice = None;
     for (at, backend) in
         backends.iter().enumerate().filter(|(at, backend)| backend.weight > 0 && eligible(*at))
     {

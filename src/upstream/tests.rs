@@ -2,10 +2,8 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::time::Duration;
-
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Runtime;
 
@@ -70,7 +68,8 @@ fn refused() -> std::io::Error {
 /// The ports that a connection tries, if all but `live` refuse at once, and how it ends.
 fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialError>) {
     let now = Instant::now();
-    let (mut failover, mut tried) = (Failover::new(backends, now).unwrap(), Vec::new());
+    let mut failover = Failover::new(backends, now).unwrap();
+    let mut tried = Vec::new();
     loop {
         match failover.next(Candidates { backends, allowlist: None, client: LOCALHOST.into() }, now) {
             NextDial::Try(endpoint) => {
@@ -123,7 +122,8 @@ fn a_resting_endpoint_comes_last() {
 
 #[test]
 fn waits_and_attempts_end_in_time() {
-    let (undecided, start) = (Allowlist::default(), Instant::now());
+    let undecided = Allowlist::default();
+    let start = Instant::now();
     for (ports, allowlist, after, expected) in [
         (0..0, None, TIMEOUT / 2, "wait".to_owned()),
         (0..0, None, TIMEOUT, DialError::NoEndpoint.to_string()),
@@ -191,7 +191,8 @@ fn an_unanswered_hello_goes_to_two_others_of_its_destination_and_rests_none() {
         (vec![destination(1..2), destination(11..12)], 1),
         (vec![turned_off], 1),
     ] {
-        let ((mut failover, mut endpoint), mut ports) = (first_try(&backends), HashSet::new());
+        let (mut failover, mut endpoint) = first_try(&backends);
+        let mut ports = HashSet::new();
         loop {
             ports.insert(endpoint.addr.port());
             failover.note_unanswered(&backends, &endpoint, &Hello::default(), true);

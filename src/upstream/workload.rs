@@ -10,17 +10,17 @@ use crate::model::{ObjectId, ProxyVersion};
 
 pub struct Workload {
     host: Hostname,
-    pools: Vec<(Arc<Pool>, Manner)>,
-    /// With enforced mTLS.
+    pools: Vec<(Arc<Pool>, ClientOffer)>,
+    /// Only where mTLS is enforced.
     allowlist: Option<Arc<Allowlist>>,
 }
 
-/// How the clients that reach an endpoint speak to it.
+/// What the clients that reach an endpoint may send first.
 #[derive(Clone, PartialEq, Hash)]
-pub struct Manner {
-    /// They may begin with PostgreSQL's preamble.
+pub struct ClientOffer {
+    /// Clients may begin with PostgreSQL's preamble.
     pub postgres: bool,
-    /// They offer one of these, unless there are none.
+    /// Clients offer one of these ALPN ids, unless there are none.
     pub alpn: Arc<[Arc<str>]>,
 }
 
@@ -30,13 +30,17 @@ pub struct ProbeTarget {
     pub addr: SocketAddr,
     pub backend: ObjectId,
     pub proxy: Option<ProxyVersion>,
-    pub manner: Manner,
+    pub offer: ClientOffer,
     /// A change in this makes an endpoint worth another look: it may have been restarted as something else.
     resting: bool,
 }
 
 impl Workload {
-    pub fn new(host: Hostname, pools: Vec<(Arc<Pool>, Manner)>, allowlist: Option<Arc<Allowlist>>) -> Self {
+    pub fn new(
+        host: Hostname,
+        pools: Vec<(Arc<Pool>, ClientOffer)>,
+        allowlist: Option<Arc<Allowlist>>,
+    ) -> Self {
         Self { host, pools, allowlist }
     }
 
@@ -52,19 +56,19 @@ impl Workload {
 
     pub fn endpoints(&self) -> Vec<ProbeTarget> {
         let mut targets = Vec::new();
-        for (pool, manner) in &self.pools {
-            targets.extend(pool.members.load().list.iter().filter(|member| !member.is_draining).map(
-                |member| ProbeTarget {
+        for (pool, offer) in &self.pools {
+            for member in pool.members.load().list.iter().filter(|member| !member.is_draining) {
+                targets.push(ProbeTarget {
                     addr: member.endpoint.addr,
                     backend: pool.spec.backend.id.clone(),
-                    manner: manner.clone(),
+                    offer: offer.clone(),
                     proxy: pool.spec.backend.proxy_protocol,
                     resting: member.endpoint.is_resting(),
-                },
-            ));
+                });
+            }
         }
         // Where several rules lead to an endpoint, the one that lets in the most kinds of client counts.
-        targets.sort_by_key(|target| (target.addr, !target.manner.postgres, !target.manner.alpn.is_empty()));
+        targets.sort_by_key(|target| (target.addr, !target.offer.postgres, !target.offer.alpn.is_empty()));
         targets.dedup_by_key(|target| target.addr);
         targets
     }

@@ -85,7 +85,8 @@ fn source_hash_moves_only_the_clients_of_a_removed_endpoint() {
 #[test]
 fn a_killed_endpoint_fails_no_new_connection_and_is_rested_until_it_is_back() {
     let address = free_address();
-    let (doomed, steady) = (Backend::named_at(address, "doomed"), Backend::named("steady"));
+    let doomed = Backend::named_at(address, "doomed");
+    let steady = Backend::named("steady");
     let gateway = Gateway::start(shop(Manifest::deployment("shop", [address, steady.address])));
     gateway.wait_until_served_by(HOST, "doomed");
     drop(doomed);
@@ -112,7 +113,8 @@ fn a_sole_endpoint_is_tried_even_while_it_rests() {
 
 #[test]
 fn a_tcp_check_follows_an_endpoint_down_and_up_and_its_verdict_survives_a_reload() {
-    let (address, steady) = (free_address(), Backend::named("steady"));
+    let address = free_address();
+    let steady = Backend::named("steady");
     let gateway = Gateway::start(checked(&[address, steady.address], "tcp"));
     gateway.wait_for_metric("snigate_endpoints", &[("state", "unhealthy")], 1);
     gateway.reload(
@@ -129,8 +131,8 @@ fn a_tcp_check_follows_an_endpoint_down_and_up_and_its_verdict_survives_a_reload
 
 #[test]
 fn a_tls_check_wants_tls_and_takes_any_certificate() {
-    let (plain, secure) =
-        (Backend::named("plain"), tls::backend(tls::Authority::generate().server("other.test"), ""));
+    let plain = Backend::named("plain");
+    let secure = tls::backend(tls::Authority::generate().server("other.test"), "");
     let gateway = Gateway::start(checked(&[plain.address, secure.address], "tls"));
     wait_for("the verdict", json!("unhealthy"), || state(&gateway, plain.address));
     assert_eq!(state(&gateway, secure.address), "healthy");
@@ -174,7 +176,8 @@ fn dns_is_followed_and_its_last_answer_outlives_the_resolver() {
 
 #[test]
 fn the_hosts_file_is_asked_before_the_network() {
-    let (dns, backend) = (Nameserver::start(), Backend::named("shop"));
+    let dns = Nameserver::start();
+    let backend = Backend::named("shop");
     let gateway = with_dns(&dns, &format!("localhost:{}", backend.address.port()));
     assert_eq!(gateway.who_serves(HOST), "shop");
     assert_eq!(dns.queries(), 0);
@@ -183,7 +186,8 @@ fn the_hosts_file_is_asked_before_the_network() {
 #[test]
 #[ignore = "needs unshare, and the right to make a mount namespace"]
 fn search_domains_and_hosts_entries_are_honoured() {
-    let (dns, backend) = (Nameserver::start(), Backend::named("shop"));
+    let dns = Nameserver::start();
+    let backend = Backend::named("shop");
     dns.answer("shop.corp.test", &[[127, 0, 0, 1]]);
     let port = backend.address.port();
     let folder = Folder::with(yaml![

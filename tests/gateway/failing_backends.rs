@@ -129,9 +129,12 @@ fn an_endpoint_that_accepts_and_closes_rests_until_it_answers_a_hello() {
 #[test]
 fn a_hello_that_endpoints_close_on_reaches_three_and_rests_none() {
     let poison = Hello::to(HOST).extension(0x7777, b"poison").bytes();
-    let (poisoned, tried) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let poisoned = Arc::new(AtomicUsize::new(0));
+    let tried = Arc::new(AtomicUsize::new(0));
     let backends = [(); 5].map(|()| {
-        let (poison, poisoned, tried) = (poison.clone(), poisoned.clone(), tried.clone());
+        let poison = poison.clone();
+        let poisoned = poisoned.clone();
+        let tried = tried.clone();
         Backend::scripted(move |peer| {
             let length = peer.receive(5);
             if peer.receive(usize::from(u16::from_be_bytes([length[3], length[4]]))) == poison[5..] {
@@ -153,14 +156,16 @@ fn a_hello_that_endpoints_close_on_reaches_three_and_rests_none() {
 
 #[test]
 fn nothing_but_a_bare_hello_is_sent_twice() {
-    let (hello, early) = (Hello::to(HOST).bytes(), Hello::to(HOST).extension(EARLY_DATA, b"").bytes());
+    let hello = Hello::to(HOST).bytes();
+    let early = Hello::to(HOST).extension(EARLY_DATA, b"").bytes();
     for (flight, later, retries) in [
         (hello.clone(), "", false),
         (early, "", true),
         ([&hello[..], b"request"].concat(), "", true),
         (hello, "request", true),
     ] {
-        let (first, second) = (Backend::manual(), Backend::manual());
+        let first = Backend::manual();
+        let second = Backend::manual();
         let gateway =
             start(Manifest::deployment("shop", [first.address, second.address]).spec("retryHello", retries));
         let client = gateway.open(&flight);
@@ -176,7 +181,8 @@ fn nothing_but_a_bare_hello_is_sent_twice() {
 #[test]
 fn a_retried_hello_gets_its_proxy_header_and_postgres_preamble_again() {
     const SSL_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
-    let (backends, hello) = ([Backend::manual(), Backend::manual()], Hello::to(HOST).bytes());
+    let backends = [Backend::manual(), Backend::manual()];
+    let hello = Hello::to(HOST).bytes();
     let deployment = Manifest::deployment("shop", backends.each_ref().map(|backend| backend.address));
     let ingress = Manifest::ingress("edge").spec("postgres", true);
     let gateway =
@@ -184,7 +190,8 @@ fn a_retried_hello_gets_its_proxy_header_and_postgres_preamble_again() {
     let client = gateway.open(SSL_REQUEST);
     client.expect("S");
     client.send(&hello);
-    let (from, to) = (client.stream.local_addr().unwrap(), gateway.address);
+    let from = client.stream.local_addr().unwrap();
+    let to = gateway.address;
     let accept = |backend: &Backend| {
         let server = backend.accept();
         server.expect(format!("PROXY TCP4 {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port()));
@@ -251,7 +258,8 @@ fn mistakes_in_the_newer_settings_are_warnings() {
 
 /// Reads a hello in one record, and says whether it holds `text`.
 fn hello_has(peer: &Peer, text: &str) -> Option<bool> {
-    let (mut stream, mut hello) = (&peer.stream, [0; 4096]);
+    let mut stream = &peer.stream;
+    let mut hello = [0; 4096];
     let len = std::io::Read::read(&mut stream, &mut hello).ok().filter(|len| *len > 0)?;
     Some(String::from_utf8_lossy(&hello[..len]).contains(text))
 }
@@ -281,7 +289,8 @@ fn a_name_that_no_endpoint_serves_rests_none() {
 
 #[test]
 fn an_endpoint_that_reads_and_closes_rests_if_another_answers_the_same_hello() {
-    let (deaf, working) = (Backend::scripted(|peer| _ = hello_has(&peer, "")), Backend::named("working"));
+    let deaf = Backend::scripted(|peer| _ = hello_has(&peer, ""));
+    let working = Backend::named("working");
     let gateway = start(Manifest::deployment("shop", [deaf.address, working.address]));
     assert_eq!(gateway.who_serves(HOST), "working");
     wait_for_state(&gateway, deaf.address, "resting");

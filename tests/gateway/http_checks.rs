@@ -25,8 +25,10 @@ impl Responder {
     }
 
     pub fn at(address: SocketAddr) -> Self {
-        let (answer, last_request) = (Arc::new(Mutex::new(head(200))), Arc::new(Mutex::default()));
-        let (shared_answer, shared_request) = (answer.clone(), last_request.clone());
+        let answer = Arc::new(Mutex::new(head(200)));
+        let last_request = Arc::new(Mutex::default());
+        let shared_answer = answer.clone();
+        let shared_request = last_request.clone();
         let backend = Backend::scripted_at(address, move |peer| {
             let mut lines = BufReader::new(&peer.stream).lines().map_while(Result::ok);
             let request = lines.by_ref().take_while(|line| !line.is_empty()).collect();
@@ -163,7 +165,8 @@ fn only_the_final_status_of_an_http_answer_counts() {
 
 #[test]
 fn https_verifies_no_certificate_but_wants_a_good_status() {
-    let (address, authority) = (free_address(), tls::Authority::generate());
+    let address = free_address();
+    let authority = tls::Authority::generate();
     let serve = |head| tls::backend_at(address, authority.server("other.test"), head, "");
     let failing = serve("503 Unavailable");
     let gateway = Gateway::start(checked(address, json!({"protocol": "https", "serverName": HOST})));
@@ -187,7 +190,8 @@ fn https_verifies_no_certificate_but_wants_a_good_status() {
 
 #[test]
 fn a_check_at_another_port_has_the_proxy_header_and_leaves_the_endpoint_alone() {
-    let (backend, responder) = (Backend::manual(), Responder::start());
+    let backend = Backend::manual();
+    let responder = Responder::start();
     let deployment = Manifest::deployment("shop", [backend.address]).spec("proxyProtocol", "v1");
     let gateway = Gateway::start(shop(deployment.spec("healthCheck", check_at(&responder))));
 
@@ -202,7 +206,8 @@ fn a_check_at_another_port_has_the_proxy_header_and_leaves_the_endpoint_alone() 
 
 #[test]
 fn a_tcp_check_takes_a_port_too() {
-    let (backend, port) = (Backend::named_at(free_address(), "shop"), free_address());
+    let backend = Backend::named_at(free_address(), "shop");
+    let port = free_address();
     let gateway = Gateway::start(checked(backend.address, json!({"port": port.port()})));
     wait_for_state(&gateway, backend.address, "unhealthy");
 
@@ -213,7 +218,8 @@ fn a_tcp_check_takes_a_port_too() {
 
 #[test]
 fn a_pass_at_another_port_does_not_end_a_rest() {
-    let (dead, responder) = (free_address(), Responder::at(free_address()));
+    let dead = free_address();
+    let responder = Responder::at(free_address());
     let deployment = Manifest::deployment("shop", [dead]).spec("healthCheck", check_at(&responder));
     let gateway = Gateway::start(shop(deployment));
     assert_eq!(gateway.who_serves(HOST), "nobody");
@@ -250,7 +256,9 @@ fn nginx_leaves_when_its_readyz_turns_to_500_and_comes_back() {
     for (protocol, header) in
         [("https", ""), ("http", ""), ("https", "proxy_protocol"), ("http", "proxy_protocol")]
     {
-        let (secure, plain, folder) = (free_address(), free_address(), Folder::empty());
+        let secure = free_address();
+        let plain = free_address();
+        let folder = Folder::empty();
         let directives = format!(
             "listen {secure} ssl {header}; listen {plain} {header};
              location = /readyz {{

@@ -63,7 +63,8 @@ fn by_family(ipv4: Entry, ipv6: Entry) -> Entry {
 
 #[test]
 fn a_slow_nameserver_is_waited_for_and_the_next_is_not_asked() {
-    let (slow, quick) = (Nameserver::start(), Nameserver::start());
+    let slow = Nameserver::start();
+    let quick = Nameserver::start();
     slow.set("shop.internal", Entry::at("127.0.0.2"));
     slow.set_delay(Duration::from_millis(2500));
     let gateway = asking(&[slow.address, quick.address], "", "").start(shop_at("shop.internal"));
@@ -87,7 +88,8 @@ fn the_next_nameserver_is_asked_when_one_fails() {
 
 #[test]
 fn a_failure_names_its_cause_in_the_status_and_the_log() {
-    let (dns, closed) = (Nameserver::start(), free_address());
+    let dns = Nameserver::start();
+    let closed = free_address();
     let blamed = |fault: &str| format!("nameserver {}, asked for shop.corp.test: {fault}", dns.address);
     for (server, entry, cause) in [
         (dns.address, None, "no such name (tried shop.corp.test, shop)".to_owned()),
@@ -170,7 +172,8 @@ fn aliases_are_followed_and_a_truncated_answer_is_fetched_over_tcp() {
 
 #[test]
 fn one_tenants_dead_names_hold_few_sockets_and_delay_nobody() {
-    let (dns, backend) = (Nameserver::start(), Backend::named("shop"));
+    let dns = Nameserver::start();
+    let backend = Backend::named("shop");
     dns.set("*", Entry::Silence);
     dns.set("shop.internal", Entry::Addresses(vec![backend.address.ip()]));
     let live = format!("shop.internal:{}", backend.address.port());
@@ -386,7 +389,8 @@ fn changes_to_the_resolvers_files_are_followed_before_the_ttl_ends() {
         return;
     }
     let entries = [("shop.a.test", Entry::at("127.1.0.1")), ("shop.b.test", Entry::at("127.1.0.2"))];
-    let (dns, machine) = (nameserver_at("127.0.0.2", entries), Machine::new());
+    let dns = nameserver_at("127.0.0.2", entries);
+    let machine = Machine::new();
     dns.set_ttl(3600);
     let gateway = Gateway::options().command(machine.command(BINARY)).start(shop_at("shop"));
     assert_eq!(addresses(&gateway), "");

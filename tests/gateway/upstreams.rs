@@ -21,7 +21,8 @@ fn tally<const N: usize>(gateway: &Gateway, names: [&str; N], connections: usize
 
 #[test]
 fn destinations_get_their_weighted_shares() {
-    let (stable, canary) = (Backend::named("stable"), Backend::named("canary"));
+    let stable = Backend::named("stable");
+    let canary = Backend::named("canary");
     // No weight means 100, so the canary's share is a fifth.
     let gateway = Gateway::start(yaml![
         route(Rule::host(HOST).to("stable").weighted("canary", 25)),
@@ -38,7 +39,8 @@ fn destinations_get_their_weighted_shares() {
 
 #[test]
 fn a_written_weight_of_zero_means_a_hundred() {
-    let (zero, full) = (Backend::named("zero"), Backend::named("full"));
+    let zero = Backend::named("zero");
+    let full = Backend::named("full");
     let gateway = Gateway::start(yaml![
         route(Rule::host(HOST).weighted("zero", 0).weighted("full", 100)),
         Manifest::deployment("zero", [zero.address]),
@@ -104,7 +106,8 @@ fn an_endpoint_may_be_a_dns_name() {
 
 #[test]
 fn a_name_added_by_a_reload_serves_its_first_connection() {
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway = Gateway::start(site("shop", HOST, old.address));
 
     let endpoint = format!("localhost:{}", new.address.port());

@@ -13,7 +13,7 @@ use crate::sys;
 
 pub struct Attempt {
     pub peer: Peer,
-    stage: Stage,
+    stage: AttemptStage,
     /// The PROXY header, if any, until it has been sent.
     header: Vec<u8>,
     /// How many bytes come before the first flight.
@@ -22,7 +22,7 @@ pub struct Attempt {
 }
 
 #[derive(PartialEq)]
-enum Stage {
+enum AttemptStage {
     SslRequest,
     SslAnswer,
     FirstFlight,
@@ -53,7 +53,7 @@ impl Attempt {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Self {
                 peer: Peer::new(socket),
-                stage: if ssl_request { Stage::SslRequest } else { Stage::FirstFlight },
+                stage: if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight },
                 preamble_len: header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN,
                 header,
                 offer,
@@ -67,21 +67,21 @@ impl Attempt {
     pub fn advance(&mut self, first_flight: &Bytes) -> io::Result<Option<usize>> {
         loop {
             self.stage = match self.stage {
-                Stage::SslRequest => match self.send(&postgres::SSL_REQUEST)? {
+                AttemptStage::SslRequest => match self.send(&postgres::SSL_REQUEST)? {
                     None => return Ok(None),
-                    Some(postgres::REQUEST_LEN) => Stage::SslAnswer,
+                    Some(postgres::REQUEST_LEN) => AttemptStage::SslAnswer,
                     Some(_) => return Err(io::ErrorKind::WriteZero.into()),
                 },
-                Stage::SslAnswer => {
+                AttemptStage::SslAnswer => {
                     // A short read shows that nothing follows, so a later FIN is seen as an event before it is read.
                     let mut answer = [0; 2];
                     match self.peer.recv(&mut answer) {
                         Received::Nothing => return Ok(None),
-                        Received::Bytes(len) if answer[..len] == *postgres::YES => Stage::FirstFlight,
+                        Received::Bytes(len) if answer[..len] == *postgres::YES => AttemptStage::FirstFlight,
                         _ => return Err(postgres::declined()),
                     }
                 }
-                Stage::FirstFlight => {
+                AttemptStage::FirstFlight => {
                     if let Some(offer) = &mut self.offer {
                         offer.arm(self.peer.socket(), self.preamble_len + first_flight.len());
                     }
@@ -93,7 +93,7 @@ impl Attempt {
 
     /// Whether the endpoint has taken PostgreSQL's SSLRequest, and has yet to agree.
     pub fn awaits_answer(&self) -> bool {
-        self.stage == Stage::SslAnswer
+        self.stage == AttemptStage::SslAnswer
     }
 
     /// Sends the header and `bytes` in one packet, and gives how many of `bytes` went.

@@ -27,7 +27,7 @@ use crate::upstream::{
 const PAUSE: Duration = Duration::from_millis(20);
 /// One refusal is retried at once. After that the worker's other connections come first.
 const ATTEMPTS_PER_RUN: usize = 2;
-/// One more takes the place of the oldest, which has had a second by then.
+/// A further connect takes the place of the oldest, which has had a second by then.
 const MAX_RACING: usize = 4;
 
 pub enum Dialed {
@@ -38,12 +38,12 @@ pub enum Dialed {
         endpoint: EndpointGuard,
         sent: usize,
         unsent: Bytes,
-        /// If the kernel may take it over.
+        /// Set if the kernel may take the connection over.
         flow: Option<Flow>,
     },
 }
 
-/// It lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
+/// A dial lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
 pub struct Dial {
     routed: Routed,
     failover: Failover,
@@ -52,7 +52,7 @@ pub struct Dial {
     is_only_hello: bool,
     /// Each endpoint gets PostgreSQL's preamble before the first flight.
     ssl_request: bool,
-    /// Oldest first. There is a permit for each but one.
+    /// The connects under way, oldest first. `permits` has one for each but the first.
     racing: Vec<Racer>,
     permits: Vec<RacePermit>,
     /// When the next attempt is due.
@@ -186,7 +186,8 @@ impl Dial {
                 while !self.racing.is_empty() {
                     self.overtake_oldest(info);
                 }
-                (at, self.next_at) = (0, winner.deadline);
+                at = 0;
+                self.next_at = winner.deadline;
                 self.racing.push(winner);
             }
             match progress {
@@ -209,7 +210,7 @@ impl Dial {
         None
     }
 
-    /// `None` if it has to wait first.
+    /// `None` if the dial has to wait first.
     fn next_endpoint(
         &mut self,
         info: &mut ConnectionInfo,
@@ -230,7 +231,7 @@ impl Dial {
         }
     }
 
-    /// Makes room for it too. Without a spare descriptor it takes the place of the oldest attempt.
+    /// Chooses the next endpoint to race. Without a spare descriptor it takes the place of the oldest attempt.
     fn next_racer(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
         let backend = self.failover.backend(&self.routed.action.backends);
         self.next_at = now + backend.race_delay();
@@ -246,7 +247,7 @@ impl Dial {
         Some(endpoint)
     }
 
-    /// False if it has to wait for a descriptor.
+    /// Starts a connect. False if that has to wait for a descriptor.
     fn start(
         &mut self,
         endpoint: Arc<Endpoint>,
@@ -255,8 +256,8 @@ impl Dial {
         offload: Option<&Arc<Offload>>,
         now: Instant,
     ) -> bool {
-        let (backend, endpoint) =
-            (self.failover.backend(&self.routed.action.backends), EndpointGuard::new(endpoint));
+        let backend = self.failover.backend(&self.routed.action.backends);
+        let endpoint = EndpointGuard::new(endpoint);
         let header = |version| proxy::header(version, addresses(client, info), info.hello.name.as_ref());
         let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
         let started = Instant::now();

@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::domain::delivery::{self, DeliveryError};
-use crate::domain::issuer::{IssueError, Issuer, Job};
+use crate::domain::issuer::{IssueError, IssueJob, Issuer};
 use crate::domain::observe::Observer;
 use crate::domain::probe;
 use crate::domain::reconcile::{CertificateKind, ProbeError, Probes};
@@ -26,17 +26,17 @@ const LOCAL_JOBS_AT_ONCE: usize = 8;
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 /// What all Domain controllers share.
-pub struct Context {
+pub struct DomainContext {
     pub observer: Observer,
     /// Signals whenever a status changes.
     pub changes: watch::Sender<()>,
     probes: Budget,
-    /// For jobs that write to the store or run a program.
+    /// Bounds the jobs that write to the store or run a program.
     local_jobs: Semaphore,
     platform: Mutex<()>,
 }
 
-impl Context {
+impl DomainContext {
     pub fn new(observer: Observer) -> Self {
         Self {
             observer,
@@ -47,7 +47,7 @@ impl Context {
         }
     }
 
-    pub async fn issue(&self, domain: &Domain, job: Job) -> Result<(), IssueError> {
+    pub async fn issue(&self, domain: &Domain, job: IssueJob) -> Result<(), IssueError> {
         let store = self.observer.store.clone();
         if matches!(job.issuer, Issuer::Acme(..)) {
             return job.run(store).await;
@@ -74,21 +74,20 @@ impl Context {
         delivery::deliver(&self.observer, domain, slot, certificate).await
     }
 
-    pub async fn probe(self: Arc<Self>, targets: &Targets) -> Probes {
+    pub async fn probe(self: Arc<Self>, targets: &ProbeRound) -> Probes {
         let at = Timestamp::now();
         let mut probes = JoinSet::new();
         for target in targets.endpoints.clone() {
-            let (context, host, enforced) = (self.clone(), targets.host.clone(), targets.enforced);
+            let context = self.clone();
+            let host = targets.host.clone();
+            let enforced = targets.enforced;
             probes.spawn(async move {
-                let _permit =
-                    context.probes.acquire(target.backend.scope().values(), &target.backend, 1).await;
+                let _permit = context.probes.acquire(&target.backend, 1).await;
                 loop {
                     match probe::probe(&target, &host, enforced).await {
                         // Our own shortage says nothing of the endpoint.
                         Err(error) if sys::is_shortage(&error) => tokio::time::sleep(SHORTAGE_PAUSE).await,
-                        result => {
-                            return (target.addr, result.map_err(ProbeError::from));
-                        }
+                        result => return (target.addr, result.map_err(ProbeError::from)),
                     }
                 }
             });
@@ -106,13 +105,13 @@ impl Context {
 
 /// The endpoints to probe, and the settings to probe them with.
 #[derive(Clone, PartialEq)]
-pub struct Targets {
+pub struct ProbeRound {
     pub host: Hostname,
     pub enforced: bool,
     pub endpoints: Vec<ProbeTarget>,
 }
 
-impl Targets {
+impl ProbeRound {
     pub fn are_for(&self, domain: &Domain) -> bool {
         self.host == domain.host && self.enforced == domain.mtls
     }

@@ -10,23 +10,22 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-pub use self::jobs::Context;
-use self::jobs::Targets;
+pub use self::jobs::DomainContext;
+use self::jobs::ProbeRound;
 use super::clock::Clock;
 use super::delivery::{self, DeliveryError};
-use super::issuer::{IssueError, Issuer, Job};
+use super::issuer::{IssueError, IssueJob, Issuer};
 use super::reconcile::{
-    Action, Attempts, CertificateKind, CertificateState, Observed, Probes, RenewalAdvice, reconcile,
+    Attempts, CertificateKind, CertificateState, DomainAction, Observed, Probes, RenewalAdvice, reconcile,
 };
 use super::status::{Condition, Phase, Status};
-use crate::model::Claim;
-use crate::model::Domain;
 use crate::model::text::Shown;
+use crate::model::{Claim, Domain};
 use crate::pki::Fingerprint;
 use crate::telemetry::log::throttled;
 use crate::upstream::{ProbeTarget, Workload};
 
-/// After a failure that costs nobody else anything, such as a full disk.
+/// The pause after a failure that costs nobody else anything, such as a full disk.
 const LOCAL_RETRY: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
 /// A broken file may be fixed without any event that says so.
 const BLOCKED_POLL: Duration = Duration::from_secs(5);
@@ -49,21 +48,21 @@ enum JobError {
     Delivery(#[from] DeliveryError),
 }
 
-enum Done {
-    Job(Action, Result<(), JobError>),
-    Probes(Targets, Probes),
+enum JobOutcome {
+    Job(DomainAction, Result<(), JobError>),
+    Probes(ProbeRound, Probes),
     Advice(Fingerprint, RenewalAdvice),
 }
 
 pub struct DomainController {
-    context: Arc<Context>,
+    context: Arc<DomainContext>,
     assignment: watch::Receiver<Assignment>,
     status: watch::Sender<Status>,
-    tasks: JoinSet<Done>,
-    running: HashMap<Action, AbortHandle>,
-    failures: HashMap<Action, Attempts>,
+    tasks: JoinSet<JobOutcome>,
+    running: HashMap<DomainAction, AbortHandle>,
+    failures: HashMap<DomainAction, Attempts>,
     /// What is probed, and the last round's results.
-    targets: Option<Targets>,
+    targets: Option<ProbeRound>,
     probes: Option<Probes>,
     /// The certificates that the store has had for this Domain, newest last.
     certificates: Vec<Fingerprint>,
@@ -77,18 +76,17 @@ pub struct DomainController {
 
 impl DomainController {
     pub fn new(
-        context: Arc<Context>,
+        context: Arc<DomainContext>,
         assignment: watch::Receiver<Assignment>,
         status: watch::Sender<Status>,
     ) -> Self {
-        let (tasks, running, failures) = Default::default();
         Self {
             context,
             assignment,
             status,
-            tasks,
-            running,
-            failures,
+            tasks: JoinSet::new(),
+            running: HashMap::new(),
+            failures: HashMap::new(),
             targets: None,
             probes: None,
             certificates: Vec::new(),
@@ -127,9 +125,9 @@ impl DomainController {
         }
         // Jobs are aborted when the Route goes, or when this process may no longer write.
         let stopped = self.running.extract_if(|action, _| match action {
-            Action::Issue(kind) | Action::Deliver(kind) => !jobs.contains_key(kind),
-            Action::AskRenewal => !jobs.contains_key(&CertificateKind::Certificate),
-            Action::Probe => observed.is_none(),
+            DomainAction::Issue(kind) | DomainAction::Deliver(kind) => !jobs.contains_key(kind),
+            DomainAction::AskRenewal => !jobs.contains_key(&CertificateKind::Certificate),
+            DomainAction::Probe => observed.is_none(),
         });
         for (_, task) in stopped {
             task.abort();
@@ -168,7 +166,7 @@ impl DomainController {
         &mut self,
         domain: &Domain,
         workload: &Workload,
-        jobs: &mut HashMap<CertificateKind, Job>,
+        jobs: &mut HashMap<CertificateKind, IssueJob>,
     ) -> Observed {
         let mut observe = |kind| {
             let (mut state, job) = self.context.observer.observe(domain, kind);
@@ -188,39 +186,38 @@ impl DomainController {
 
     fn start(
         &mut self,
-        action: Action,
+        action: DomainAction,
         domain: Arc<Domain>,
         observed: &Observed,
-        jobs: &mut HashMap<CertificateKind, Job>,
+        jobs: &mut HashMap<CertificateKind, IssueJob>,
     ) -> Option<AbortHandle> {
         let context = self.context.clone();
         Some(match action {
-            Action::Probe => {
+            DomainAction::Probe => {
                 let targets = self.targets.clone()?;
                 self.tasks.spawn(async move {
                     let probes = context.probe(&targets).await;
-                    Done::Probes(targets, probes)
+                    JobOutcome::Probes(targets, probes)
                 })
             }
-            Action::Issue(kind) => {
+            DomainAction::Issue(kind) => {
                 let job = jobs.remove(&kind)?;
                 self.tasks.spawn(async move {
-                    Done::Job(action, context.issue(&domain, job).await.map_err(JobError::from))
+                    JobOutcome::Job(action, context.issue(&domain, job).await.map_err(JobError::from))
                 })
             }
-            Action::AskRenewal => {
+            DomainAction::AskRenewal => {
                 let job = jobs.get(&CertificateKind::Certificate)?;
                 let Issuer::Acme(acme, _) = job.issuer.clone() else { return None };
-                let (id, about) = (job.replaces.clone()?, job.predecessors.first()?.clone());
-                self.tasks.spawn(async move { Done::Advice(about, acme.renewal_advice(&id).await) })
+                let id = job.replaces.clone()?;
+                let about = job.predecessors.first()?.clone();
+                self.tasks.spawn(async move { JobOutcome::Advice(about, acme.renewal_advice(&id).await) })
             }
-            Action::Deliver(kind) => {
+            DomainAction::Deliver(kind) => {
                 let certificate = observed.state(kind)?.current.as_ref()?.certificate.clone();
                 self.tasks.spawn(async move {
-                    Done::Job(
-                        action,
-                        context.deliver(&domain, kind, certificate).await.map_err(JobError::from),
-                    )
+                    let result = context.deliver(&domain, kind, certificate).await;
+                    JobOutcome::Job(action, result.map_err(JobError::from))
                 })
             }
         })
@@ -231,7 +228,7 @@ impl DomainController {
         &mut self,
         domain: &Domain,
         kind: CertificateKind,
-        job: Option<&Job>,
+        job: Option<&IssueJob>,
         state: &mut CertificateState,
     ) {
         if let Some(Attempts { retry_at, .. }) = &mut state.attempts {
@@ -242,7 +239,7 @@ impl DomainController {
             self.back_off.take_if(|(stored, _)| *stored != *retry_at);
             *retry_at = self.back_off.get_or_insert((*retry_at, end.unwrap_or(*retry_at))).1;
         }
-        let failed_here = self.failures.get(&Action::Issue(kind));
+        let failed_here = self.failures.get(&DomainAction::Issue(kind));
         state.attempts =
             state.attempts.iter().chain(failed_here).max_by_key(|attempts| attempts.retry_at).cloned();
         let Some(issued) = &mut state.current else { return };
@@ -255,7 +252,7 @@ impl DomainController {
         if job.is_some()
             && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
         {
-            state.undelivered = Some(self.failures.get(&Action::Deliver(kind)).cloned());
+            state.undelivered = Some(self.failures.get(&DomainAction::Deliver(kind)).cloned());
         }
         if kind == CertificateKind::Certificate {
             if self.certificates.last() != Some(&issued.certificate.fingerprint) {
@@ -269,7 +266,7 @@ impl DomainController {
 
     /// New endpoints are probed at once, and what is known of the others stands meanwhile.
     fn update_targets(&mut self, domain: &Domain, endpoints: Vec<ProbeTarget>) {
-        let targets = Targets { host: domain.host.clone(), enforced: domain.mtls, endpoints };
+        let targets = ProbeRound { host: domain.host.clone(), enforced: domain.mtls, endpoints };
         if self.targets.as_ref() == Some(&targets) {
             return;
         }
@@ -280,38 +277,35 @@ impl DomainController {
                 self.probes = None;
             }
         }
-        (self.targets, self.changed_at) = (Some(targets), Timestamp::now());
+        self.targets = Some(targets);
+        self.changed_at = Timestamp::now();
     }
 
-    fn finish(&mut self, done: Done) {
+    fn finish(&mut self, done: JobOutcome) {
         self.follow_clock();
         match done {
-            Done::Advice(about, mut advice) => {
-                self.running.remove(&Action::AskRenewal);
+            JobOutcome::Advice(about, mut advice) => {
+                self.running.remove(&DomainAction::AskRenewal);
                 // A question that failed leaves the last answer standing.
                 let earlier = self.advice.take().filter(|(known, _)| *known == about);
                 advice.renew_at = advice.renew_at.or(earlier.and_then(|(_, earlier)| earlier.renew_at));
                 self.advice = Some((about, advice));
             }
-            Done::Job(action, result) => {
+            JobOutcome::Job(action, result) => {
                 self.running.remove(&action);
                 let earlier = self.failures.remove(&action).map_or(0, |attempts| attempts.failures);
                 if let Err(error) = result {
                     let pause = (LOCAL_RETRY.start * (1 << earlier.min(8))).min(LOCAL_RETRY.end);
-                    self.failures.insert(
-                        action,
-                        Attempts {
-                            failures: earlier + 1,
-                            retry_at: Timestamp::now() + pause,
-                            error: Some(error.to_string()),
-                        },
-                    );
+                    let retry_at = Timestamp::now() + pause;
+                    let attempts =
+                        Attempts { failures: earlier + 1, retry_at, error: Some(error.to_string()) };
+                    self.failures.insert(action, attempts);
                 }
             }
-            Done::Probes(targets, mut probes) => {
-                // The date may have gone back while they ran.
+            JobOutcome::Probes(targets, mut probes) => {
+                // The date may have gone back while the probes ran.
                 probes.at = probes.at.min(Timestamp::now());
-                self.running.remove(&Action::Probe);
+                self.running.remove(&DomainAction::Probe);
                 let Assignment { domain, workload, .. } = self.assignment.borrow().clone();
                 if !targets.are_for(&domain) {
                     return;
@@ -335,7 +329,9 @@ impl DomainController {
         if status == before {
             return;
         }
-        let (domain, phase, detail) = (&domain.name, status.phase, Shown(&status.message));
+        let domain = &domain.name;
+        let phase = status.phase;
+        let detail = Shown(&status.message);
         match phase {
             _ if phase == before.phase && !before.conditions.is_empty() => {}
             Phase::Failed | Phase::Pending => {

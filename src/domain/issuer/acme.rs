@@ -8,17 +8,16 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::acme_client::AcmeClient;
 use super::acme_error::OrderError;
-use super::acme_order::{Ordering, Wanted, ask};
+use super::acme_order::{OrderRun, Wanted, ask};
 use super::acme_settings::AcmeSettings;
 use super::records::OpenOrder;
 use super::renewal_info::RenewalInfo;
 use crate::domain::reconcile::RenewalAdvice;
-use crate::domain::store::{ACCOUNT, ACCOUNT_BINDING, Files, Store, StoreKey};
+use crate::domain::store::{ACCOUNT, ACCOUNT_BINDING, Files, Store, StoreKey, in_background};
 use crate::pki::Fingerprint;
-use crate::sys::task::blocking;
 
 const ORDERS_AT_ONCE: usize = 4;
-/// Room for both spells of polling, and the requests around them.
+/// An order has time for both spells of polling, and the requests around them.
 const ORDER_DEADLINE: Duration = Duration::from_secs(240);
 
 pub struct Acme {
@@ -66,14 +65,14 @@ impl Acme {
         store: &Arc<dyn Store>,
     ) -> Result<String, OrderError> {
         let client = &AcmeClient::new(&self.settings)?;
-        let ordering = Ordering { client, store, wanted, profile: self.settings.profile.as_deref() };
+        let run = OrderRun { client, store, wanted, profile: self.settings.profile.as_deref() };
         let ordered = async {
             let account = self.account(client, store, None).await?;
-            match ordering.complete(&account, open).await {
+            match run.complete(&account, open).await {
                 Err(error) if error.may_be_the_account() && is_closed(client, &account).await => {
                     let account = self.account(client, store, Some(account.id())).await;
                     let account = account.map_err(|error| OrderError::NoNewAccount(error.into()))?;
-                    ordering.complete(&account, open).await
+                    run.complete(&account, open).await
                 }
                 result => result,
             }
@@ -91,8 +90,8 @@ impl Acme {
         let _only_one = self.account.lock().await;
         let builder = || Account::builder_with_http(Box::new(client.clone()));
         let slot = StoreKey::Account(Fingerprint::of(self.directory().as_bytes()).as_str()[..16].to_owned());
-        let (stored, binding) =
-            (store.read(&slot).map_err(OrderError::ReadAccount)?, self.settings.binding.as_ref());
+        let stored = store.read(&slot).map_err(OrderError::ReadAccount)?;
+        let binding = self.settings.binding.as_ref();
         let kid = binding.map(|binding| binding.kid.clone().into_bytes());
         if let Some(credentials) = stored.get(ACCOUNT)
             && (kid.is_none() || kid.as_ref() == stored.get(ACCOUNT_BINDING))
@@ -117,13 +116,12 @@ impl Acme {
             let why = if closed.is_some() { "the CA has closed it" } else { "`--acme-eab-kid` is new" };
             tracing::warn!(place = store.place(&slot), "replacing the ACME account, since {why}");
         }
-        let store = store.clone();
-        let save = move || {
+        let saved = in_background(store, &slot, move |store, slot| {
             let mut files = Files::from([(ACCOUNT.to_owned(), serde_json::to_vec(&credentials)?)]);
             files.extend(kid.map(|kid| (ACCOUNT_BINDING.to_owned(), kid)));
-            store.write(&slot, files)
-        };
-        blocking(save).await.map_err(OrderError::WriteAccount)?;
+            store.write(slot, files)
+        });
+        saved.await.map_err(OrderError::WriteAccount)?;
         Ok(account)
     }
 }

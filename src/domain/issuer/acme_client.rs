@@ -23,10 +23,10 @@ use crate::pki::tls;
 use crate::sys::task::locked;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
-/// The longest that Let's Encrypt asks for is a week.
+/// The longest `Retry-After` that Let's Encrypt gives is a week.
 const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 
-type Request = hyper::Request<BodyWrapper<Bytes>>;
+type AcmeRequest = hyper::Request<BodyWrapper<Bytes>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -44,7 +44,7 @@ struct ProxyError {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Answer {
+pub struct AcmeAnswer {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
 }
@@ -54,7 +54,7 @@ pub struct AcmeClient {
     tls: ClientConfig,
     direct: Client<HttpsConnector<HttpConnector>, BodyWrapper<Bytes>>,
     proxy: Option<Proxy>,
-    last_answer: Arc<Mutex<Option<Answer>>>,
+    last_answer: Arc<Mutex<Option<AcmeAnswer>>>,
 }
 
 impl AcmeClient {
@@ -71,12 +71,12 @@ impl AcmeClient {
         Ok(Self { tls, direct, proxy: settings.proxy.clone(), last_answer: Arc::default() })
     }
 
-    /// `None` if the last request got none.
-    pub fn last_answer(&self) -> Option<Answer> {
+    /// `None` if the last request got no answer.
+    pub fn last_answer(&self) -> Option<AcmeAnswer> {
         *locked(&self.last_answer)
     }
 
-    /// For what needs no account.
+    /// Fetches what needs no account.
     pub async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T, Error> {
         let request = hyper::Request::get(url)
             .header(USER_AGENT, concat!("snigate/", env!("CARGO_PKG_VERSION")))
@@ -88,7 +88,7 @@ impl AcmeClient {
         Ok(serde_json::from_slice(&response.body.into_bytes().await.map_err(Error::Other)?)?)
     }
 
-    fn tunnel(&self, proxy: &Intercept, request: Request) -> ResponseFuture {
+    fn tunnel(&self, proxy: &Intercept, request: AcmeRequest) -> ResponseFuture {
         let https = || HttpsConnectorBuilder::new().with_tls_config(self.tls.clone());
         let mut tunnel = Tunnel::new(proxy.uri().clone(), https().https_or_http().enable_http1().build());
         if let Some(credentials) = proxy.basic_auth() {
@@ -102,7 +102,7 @@ impl AcmeClient {
 impl HttpClient for AcmeClient {
     fn request(
         &self,
-        request: Request,
+        request: AcmeRequest,
     ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
         let proxy = self.proxy.as_ref().and_then(|proxy| proxy.intercept(request.uri()));
         let response = match &proxy {
@@ -118,9 +118,9 @@ impl HttpClient for AcmeClient {
             })?;
             let header = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
             let retry_after = header.and_then(parse_wait).map(|wait| wait.min(LONGEST_WAIT));
-            *locked(&noted) = Some(Answer { status: response.status(), retry_after });
+            *locked(&noted) = Some(AcmeAnswer { status: response.status(), retry_after });
             let mut response = BytesResponse::from(response.map(|body| Limited::new(body, MAX_BODY_BYTES)));
-            // The library adds it to the date unchecked, and panics on a huge one.
+            // The ACME library adds this header to the date unchecked, and panics on a huge one.
             response.parts.headers.remove(RETRY_AFTER);
             Ok(response)
         })

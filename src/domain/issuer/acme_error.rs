@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::StatusCode;
 use instant_acme::Error;
 
-use super::acme_client::{Answer, ClientError};
+use super::acme_client::{AcmeAnswer, ClientError};
 use crate::model::text::{Shown, with_causes};
 
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +14,7 @@ pub enum OrderError {
     #[error(transparent)]
     Client(#[from] ClientError),
     #[error("the ACME order failed: {}", Shown(&explain(cause, *answer)))]
-    Failed { cause: Box<Error>, answer: Option<Answer> },
+    Failed { cause: Box<Error>, answer: Option<AcmeAnswer> },
     #[error("the CA no longer accepts the ACME account, and a new one couldn't be made: {0}")]
     NoNewAccount(Box<OrderError>),
     #[error("the CA hasn't finished the ACME order yet; the same order will be picked up")]
@@ -73,7 +73,7 @@ impl OrderError {
     }
 }
 
-fn is_refusal(answer: &Answer) -> bool {
+fn is_refusal(answer: &AcmeAnswer) -> bool {
     !answer.status.is_success()
 }
 
@@ -86,7 +86,7 @@ fn problem(error: &Error) -> Option<&str> {
 }
 
 /// A problem inside a successful answer is a challenge's. One in a refusal is the request's own.
-fn explain(error: &Error, answer: Option<Answer>) -> String {
+fn explain(error: &Error, answer: Option<AcmeAnswer>) -> String {
     let refusal = answer.filter(is_refusal).map(|answer| answer.status);
     let hint = match (problem(error), refusal) {
         (Some("connection" | "dns" | "unauthorized" | "incorrectResponse"), None) => {

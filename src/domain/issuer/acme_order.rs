@@ -11,9 +11,9 @@ use instant_acme::{
 use super::acme_client::AcmeClient;
 use super::acme_error::OrderError;
 use super::records::OpenOrder;
-use crate::domain::store::{Annotation, Store, StoreKey};
+use crate::domain::store::{Store, StoreKey};
 use crate::model::hostname::Hostname;
-use crate::pki::Request;
+use crate::pki::SigningRequest;
 use crate::sys::task::blocking;
 
 const POLLING: Duration = Duration::from_secs(90);
@@ -22,7 +22,7 @@ const POLL_PAUSE: std::ops::Range<Duration> = Duration::from_millis(200)..Durati
 /// Awaits a request, again for as long as the server only objects to its nonce.
 macro_rules! ask {
     ($client:expr, $request:expr) => {{
-        // On top of the library's three tries.
+        // These retries come on top of the ACME library's three tries.
         let mut retries = 0..10;
         loop {
             let result = $request.await;
@@ -40,18 +40,18 @@ pub(super) use ask;
 pub struct Wanted<'a> {
     pub slot: &'a StoreKey,
     pub host: &'a Hostname,
-    pub request: &'a Request,
+    pub request: &'a SigningRequest,
     pub replaces: Option<&'a CertificateIdentifier<'static>>,
 }
 
-pub struct Ordering<'a> {
+pub struct OrderRun<'a> {
     pub client: &'a AcmeClient,
     pub store: &'a Arc<dyn Store>,
     pub wanted: &'a Wanted<'a>,
     pub profile: Option<&'a str>,
 }
 
-impl Ordering<'_> {
+impl OrderRun<'_> {
     /// A new order is placed only once the CA has said that the open one will give no certificate.
     pub async fn complete(&self, account: &Account, open: &mut OpenOrder) -> Result<String, OrderError> {
         if let Some(mut order) = self.resume(account, open).await? {
@@ -61,7 +61,8 @@ impl Ordering<'_> {
             }
         }
         let mut order = self.place(account).await?;
-        (open.url, open.profile) = (Some(order.url().to_owned()), self.profile.map(str::to_owned));
+        open.url = Some(order.url().to_owned());
+        open.profile = self.profile.map(str::to_owned);
         open.save(self.store, self.wanted.slot).await.map_err(OrderError::Record)?;
         self.finish(&mut order).await
     }
@@ -69,7 +70,7 @@ impl Ordering<'_> {
     async fn resume(&self, account: &Account, open: &OpenOrder) -> Result<Option<Order>, OrderError> {
         let Some(url) = &open.url else { return Ok(None) };
         let mut order = match ask!(self.client, account.order(url.clone())) {
-            // It has expired, or was another account's.
+            // The order has expired, or was another account's.
             Err(error)
                 if error.is_not_found() || error.may_be_the_account() || error.is_refusal(&["malformed"]) =>
             {
@@ -111,7 +112,7 @@ impl Ordering<'_> {
 
     async fn finish(&self, order: &mut Order) -> Result<String, OrderError> {
         if order.state().status == OrderStatus::Pending {
-            let mut published = Challenges { store: self.store.clone(), tokens: Vec::new() };
+            let mut published = PublishedTokens { store: self.store.clone(), tokens: Vec::new() };
             let mut retries = 0..10;
             while let Err(error) = self.answer_challenges(order, &mut published).await {
                 if !error.is_refusal(&["badNonce"]) || retries.next().is_none() {
@@ -126,10 +127,7 @@ impl Ordering<'_> {
         self.poll_while(order, &[OrderStatus::Ready, OrderStatus::Processing]).await?;
         if order.state().status != OrderStatus::Valid {
             // Domains that fail for long would otherwise fill the store with orders of no use.
-            let (store, slot) = (self.store.clone(), self.wanted.slot.clone());
-            blocking(move || store.annotate(&slot, Annotation::Order, None))
-                .await
-                .map_err(OrderError::Record)?;
+            OpenOrder::forget(self.store, self.wanted.slot).await.map_err(OrderError::Record)?;
             let problem = ask!(self.client, problem_of(order))?;
             return Err(self.failed(problem));
         }
@@ -137,7 +135,8 @@ impl Ordering<'_> {
     }
 
     async fn poll_while(&self, order: &mut Order, waiting: &[OrderStatus]) -> Result<(), OrderError> {
-        let (deadline, mut pause) = (Instant::now() + POLLING, POLL_PAUSE.start);
+        let deadline = Instant::now() + POLLING;
+        let mut pause = POLL_PAUSE.start;
         while waiting.contains(&order.state().status) {
             let left = deadline.saturating_duration_since(Instant::now());
             let retry_after = self.client.last_answer().and_then(|answer| answer.retry_after);
@@ -154,7 +153,7 @@ impl Ordering<'_> {
     async fn answer_challenges(
         &self,
         order: &mut Order,
-        published: &mut Challenges,
+        published: &mut PublishedTokens,
     ) -> Result<(), OrderError> {
         let mut authorizations = order.authorizations();
         while let Some(authorization) = authorizations.next().await {
@@ -165,7 +164,8 @@ impl Ordering<'_> {
             let mut challenge = authorization
                 .challenge(ChallengeType::Http01)
                 .ok_or_else(|| self.failed(Error::Str("the CA offers no HTTP-01 challenge")))?;
-            let (store, token) = (self.store.clone(), challenge.token.clone());
+            let store = self.store.clone();
+            let token = challenge.token.clone();
             let answer = challenge.key_authorization().as_str().to_owned();
             published.tokens.push(token.clone());
             blocking(move || store.set_challenge(&token, Some(answer)))
@@ -184,14 +184,15 @@ impl Ordering<'_> {
 }
 
 /// Tokens that are answered until validation ends, however it does.
-struct Challenges {
+struct PublishedTokens {
     store: Arc<dyn Store>,
     tokens: Vec<String>,
 }
 
-impl Drop for Challenges {
+impl Drop for PublishedTokens {
     fn drop(&mut self) {
-        let (store, tokens) = (self.store.clone(), std::mem::take(&mut self.tokens));
+        let store = self.store.clone();
+        let tokens = std::mem::take(&mut self.tokens);
         tokio::task::spawn_blocking(move || {
             for token in tokens {
                 let _ = store.set_challenge(&token, None);

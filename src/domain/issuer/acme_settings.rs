@@ -38,7 +38,7 @@ pub struct Binding {
     pub key: Vec<u8>,
 }
 
-/// It doesn't quote the file, which is a secret.
+/// The message doesn't quote the file, which is a secret.
 #[derive(Debug, thiserror::Error)]
 #[error("it holds no key in base64")]
 pub struct NotBase64;
@@ -63,7 +63,7 @@ pub struct Proxy {
     matcher: Arc<Matcher>,
 }
 
-/// It doesn't quote the value, which may hold a password.
+/// The message doesn't quote the value, which may hold a password.
 #[derive(Debug, thiserror::Error)]
 #[error("`HTTPS_PROXY` is not the URL of an HTTP proxy")]
 pub struct NotHttpProxy;

@@ -33,7 +33,7 @@ pub enum CaDamage {
     Unusable(AuthorityError),
 }
 
-/// `None` if there is none yet.
+/// `None` if the store has no CA yet.
 pub fn open(store: &dyn Store) -> Result<Option<Authority>, CaError> {
     let files = store.read(&StoreKey::Authority).map_err(CaError::Read)?;
     let opened = match (files.get(CA_CERTIFICATE), files.get(CA_KEY)) {
@@ -70,7 +70,7 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
         .ok_or_else(|| written.err().unwrap_or_else(|| CaError::Store(io::ErrorKind::NotFound.into())))
 }
 
-/// Fails if the store has one already.
+/// Fails if the store has a CA already.
 pub fn create(store: &dyn Store) -> Result<(), CaError> {
     let (certificate, key) = Authority::generate(Timestamp::now()).map_err(CaError::Generate)?;
     let files =

@@ -12,11 +12,13 @@ use super::acme::Acme;
 use super::acme_error::OrderError;
 use super::acme_order::Wanted;
 use super::builtin::{self, CaError};
-use super::records::{LastTry, OpenOrder, Orders, Origin};
+use super::records::{CertificateOrigin, LastTry, OpenOrder, Orders};
 use crate::domain::reconcile::Attempts;
-use crate::domain::store::{Annotation, CA_CERTIFICATE, CERTIFICATE, Files, KEY, ORIGIN, Store, StoreKey};
+use crate::domain::store::{
+    Annotation, CA_CERTIFICATE, CERTIFICATE, Files, KEY, ORIGIN, Store, StoreKey, in_background,
+};
 use crate::model::hostname::Hostname;
-use crate::pki::{AuthorityError, Certificate, CertificateError, Fingerprint, Request, Subject, tls};
+use crate::pki::{AuthorityError, Certificate, CertificateError, Fingerprint, SigningRequest, Subject, tls};
 use crate::sys::task::blocking;
 
 const HOST_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -57,10 +59,10 @@ pub enum Issuer {
 }
 
 /// Everything that is needed to issue one certificate.
-pub struct Job {
+pub struct IssueJob {
     pub slot: StoreKey,
     pub issuer: Issuer,
-    pub request: Option<Request>,
+    pub request: Option<SigningRequest>,
     /// The stored certificate that this is to replace, and those before it, newest first.
     pub predecessors: Vec<Fingerprint>,
     /// What an ACME server knows the stored certificate by, if it issued that.
@@ -68,9 +70,9 @@ pub struct Job {
     pub failures: u32,
 }
 
-impl Job {
+impl IssueJob {
     /// What an order is for, as [`Orders`] records it.
-    pub fn order_subject(acme: &Acme, host: &Hostname, request: Option<&Request>) -> String {
+    pub fn order_subject(acme: &Acme, host: &Hostname, request: Option<&SigningRequest>) -> String {
         let key = request.map(|request| format!(" for the key {}", request.key_fingerprint().as_str()));
         format!("{host} from {}{}", acme.directory(), key.unwrap_or_default())
     }
@@ -127,7 +129,7 @@ impl Job {
                     Ok(chain) => chain,
                     Err(error) => return self.record_attempt(acme, subject, Some(error.into()), store).await,
                 };
-                // What isn't a certificate at all may have been garbled on its way, and is fetched again.
+                // An answer that is no certificate may have been garbled on its way, and is fetched again.
                 if let Err(error) = Certificate::from_pem(chain.as_bytes()) {
                     return self.record_attempt(acme, subject, Some(error.into()), store).await;
                 }
@@ -136,20 +138,18 @@ impl Job {
                 chain
             }
         };
-        let (writer, slot) = (store.clone(), self.slot.clone());
         match self.files(chain, &key, acme.directory().to_owned()) {
             Ok(files) => {
-                let save = move || {
-                    writer.annotate(&slot, Annotation::Attempts, None)?;
-                    writer.annotate(&slot, Annotation::LastTry, None)?;
-                    writer.write(&slot, files)?;
-                    writer.annotate(&slot, Annotation::Order, None)
-                };
-                blocking(save).await.map_err(IssueError::Store)
+                let saved = in_background(store, &self.slot, |store, slot| {
+                    store.annotate(slot, Annotation::Attempts, None)?;
+                    store.annotate(slot, Annotation::LastTry, None)?;
+                    store.write(slot, files)?;
+                    store.annotate(slot, Annotation::Order, None)
+                });
+                saved.await.map_err(IssueError::Store)
             }
             Err(error) => {
-                let forget = move || writer.annotate(&slot, Annotation::Order, None);
-                blocking(forget).await.map_err(IssueError::Record)?;
+                OpenOrder::forget(store, &self.slot).await.map_err(IssueError::Record)?;
                 self.record_attempt(acme, subject, Some(error), store).await
             }
         }
@@ -204,24 +204,27 @@ impl Job {
         let last_try = LastTry { settings: acme.settings_digest().clone(), at, retry_at };
         let error = error.map(|error| error.to_string());
         let attempts = Attempts { failures: self.failures.saturating_add(1), retry_at, error };
-        let (store, slot) = (store.clone(), self.slot.clone());
-        let record = move || {
-            store.annotate(&slot, Annotation::LastTry, Some(serde_json::to_vec(&last_try)?))?;
-            let orders = serde_json::to_vec(&Orders { subject, attempts })?;
-            store.annotate(&slot, Annotation::Attempts, Some(orders))
-        };
-        blocking(record).await.map_err(IssueError::Record)
+        let recorded = in_background(store, &self.slot, move |store, slot| {
+            store.annotate(slot, Annotation::LastTry, Some(serde_json::to_vec(&last_try)?))?;
+            store.annotate(
+                slot,
+                Annotation::Attempts,
+                Some(serde_json::to_vec(&Orders { subject, attempts })?),
+            )
+        });
+        recorded.await.map_err(IssueError::Record)
     }
 
     /// Refuses a certificate that isn't what was asked for, which would be ordered again at once.
     fn files(&self, chain: String, key: &SubjectKey, issuer: String) -> Result<Files, IssueError> {
-        let (now, certificate) = (Timestamp::now(), Certificate::from_pem(chain.as_bytes())?);
+        let now = Timestamp::now();
+        let certificate = Certificate::from_pem(chain.as_bytes())?;
         let wrong_name = matches!(&self.issuer, Issuer::Acme(_, host) if !certificate.covers(host));
         let wrong_key = certificate.public_key != Fingerprint::of(&key.public_key());
         if wrong_name || wrong_key || certificate.not_after <= now {
             return Err(IssueError::NotAsRequested);
         }
-        let origin = Origin {
+        let origin = CertificateOrigin {
             issuer,
             issued_at: now,
             from_request: matches!(key, SubjectKey::Requested(_)),
@@ -240,7 +243,7 @@ impl Job {
 enum SubjectKey {
     Generated(Box<KeyPair>),
     /// The workload keeps the private key, and has sent a signing request.
-    Requested(Request),
+    Requested(SigningRequest),
 }
 
 impl SubjectKey {
@@ -259,9 +262,9 @@ impl SubjectKey {
         }
     }
 
-    fn request(&self, host: &Hostname) -> Result<Request, rcgen::Error> {
+    fn request(&self, host: &Hostname) -> Result<SigningRequest, rcgen::Error> {
         match self {
-            Self::Generated(key) => Request::new(host, key),
+            Self::Generated(key) => SigningRequest::new(host, key),
             Self::Requested(request) => Ok(request.clone()),
         }
     }

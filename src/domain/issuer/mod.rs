@@ -12,8 +12,8 @@ mod renewal_info;
 
 pub use self::acme::Acme;
 pub use self::acme_settings::{AcmeSettings, Binding, Proxy};
-pub use self::job::{IssueError, Issuer, Job};
+pub use self::job::{IssueError, IssueJob, Issuer};
 #[cfg(feature = "kubernetes")]
 pub use self::records::is_forgotten;
-pub use self::records::{LastTry, Orders, Origin};
+pub use self::records::{CertificateOrigin, LastTry, Orders};
 pub use self::renewal_info::identifier;

@@ -7,14 +7,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::reconcile::Attempts;
-use crate::domain::store::{Annotation, Store, StoreKey};
+use crate::domain::store::{Annotation, Store, StoreKey, in_background};
 use crate::pki::Fingerprint;
-use crate::sys::task::blocking;
 
-/// Stored with each certificate.
+/// Who issued a stored certificate, and when.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Origin {
+pub struct CertificateOrigin {
     /// An ACME directory's URL, or the fingerprint of the built-in CA.
     pub issuer: String,
     pub issued_at: Timestamp,
@@ -23,7 +22,7 @@ pub struct Origin {
     pub predecessors: Vec<Fingerprint>,
 }
 
-/// Stored for ACME orders. A change to what is asked for starts the count again.
+/// The failed ACME orders of one slot. A change to what is asked for starts the count again.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
     pub subject: String,
@@ -31,14 +30,14 @@ pub struct Orders {
     pub attempts: Attempts,
 }
 
-/// Stored beside [`Orders`], which the first release must still be able to read.
+/// The last ACME order of one slot. It is a file of its own, so that the first release can still read [`Orders`].
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LastTry {
     /// A digest of the issuer's settings.
     pub settings: Fingerprint,
     pub at: Timestamp,
-    /// That of the [`Orders`] which this goes with.
+    /// The same time as in the [`Orders`] that this try goes with.
     pub retry_at: Timestamp,
 }
 
@@ -46,9 +45,9 @@ pub struct LastTry {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OpenOrder {
-    /// As in [`Orders`].
+    /// What the order is for, as in [`Orders`].
     pub subject: String,
-    /// In PEM, unless the workload keeps it.
+    /// The private key in PEM, unless the workload keeps it.
     pub key: Option<String>,
     /// Set once the order is placed.
     pub url: Option<String>,
@@ -61,8 +60,12 @@ pub struct OpenOrder {
 impl OpenOrder {
     pub async fn save(&mut self, store: &Arc<dyn Store>, slot: &StoreKey) -> io::Result<()> {
         self.saved_at = Timestamp::now();
-        let (store, slot, note) = (store.clone(), slot.clone(), serde_json::to_vec(self)?);
-        blocking(move || store.annotate(&slot, Annotation::Order, Some(note))).await
+        let note = serde_json::to_vec(self)?;
+        in_background(store, slot, |store, slot| store.annotate(slot, Annotation::Order, Some(note))).await
+    }
+
+    pub async fn forget(store: &Arc<dyn Store>, slot: &StoreKey) -> io::Result<()> {
+        in_background(store, slot, |store, slot| store.annotate(slot, Annotation::Order, None)).await
     }
 }
 

@@ -23,32 +23,32 @@ const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Directory {
+struct AcmeDirectory {
     renewal_info: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Suggestion {
-    suggested_window: Window,
+    suggested_window: RenewalWindow,
 }
 
 #[derive(Deserialize)]
-struct Window {
+struct RenewalWindow {
     start: Timestamp,
     end: Timestamp,
 }
 
 /// What all Domains' questions share for an hour.
-struct Server {
+struct KnownDirectory {
     client: AcmeClient,
-    directory: Directory,
+    directory: AcmeDirectory,
     read_at: Instant,
 }
 
 /// Asks one question at a time.
 #[derive(Default)]
-pub struct RenewalInfo(Mutex<Option<Server>>);
+pub struct RenewalInfo(Mutex<Option<KnownDirectory>>);
 
 impl RenewalInfo {
     pub async fn advice(&self, settings: &AcmeSettings, id: &CertificateIdentifier<'_>) -> RenewalAdvice {
@@ -66,7 +66,7 @@ impl RenewalInfo {
 
 /// Gives when to renew, and how long until the next question.
 async fn ask(
-    known: &mut Option<Server>,
+    known: &mut Option<KnownDirectory>,
     settings: &AcmeSettings,
     id: &CertificateIdentifier<'_>,
 ) -> Result<(Option<Timestamp>, Duration), Error> {
@@ -74,13 +74,17 @@ async fn ask(
         Some(server) => server,
         None => {
             let client = AcmeClient::new(settings).map_err(|error| Error::Other(error.into()))?;
-            Server { directory: client.get(&settings.directory).await?, client, read_at: Instant::now() }
+            KnownDirectory {
+                directory: client.get(&settings.directory).await?,
+                client,
+                read_at: Instant::now(),
+            }
         }
     };
-    let Server { client, directory, .. } = known.insert(server);
+    let KnownDirectory { client, directory, .. } = known.insert(server);
     let Some(url) = &directory.renewal_info else { return Ok((None, USUAL_PAUSE)) };
     let suggestion: Suggestion = client.get(&format!("{}/{id}", url.trim_end_matches('/'))).await?;
-    let Window { start, end } = suggestion.suggested_window;
+    let RenewalWindow { start, end } = suggestion.suggested_window;
     if end <= start {
         return Err(Error::Str("a window that ends after it starts"));
     }

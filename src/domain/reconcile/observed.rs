@@ -23,7 +23,7 @@ pub enum CertificateKind {
 #[derive(Clone, Debug)]
 pub struct Observed {
     pub certificate: CertificateState,
-    /// Only with enforced mTLS.
+    /// A Domain has an identity only with enforced mTLS.
     pub identity: Option<CertificateState>,
     /// The last round of probes of the endpoints as they are now.
     pub probes: Option<Probes>,
@@ -87,14 +87,14 @@ pub enum Blocker {
 pub struct Attempts {
     pub failures: u32,
     pub retry_at: Timestamp,
-    /// `None` for one that is under way, or was when the process ended.
+    /// `None` for a try that is under way, or was when the process ended.
     pub error: Option<String>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Probes {
     pub at: Timestamp,
-    pub results: Vec<(SocketAddr, Result<Handshake, ProbeError>)>,
+    pub results: Vec<(SocketAddr, Result<ProbeHandshake, ProbeError>)>,
 }
 
 /// Why an endpoint completed no handshake. The text may come from the endpoint, so it is escaped.
@@ -109,7 +109,7 @@ impl From<io::Error> for ProbeError {
 }
 
 #[derive(Clone, Debug)]
-pub struct Handshake {
+pub struct ProbeHandshake {
     pub certificate: Certificate,
     pub clients: ClientCheck,
 }
@@ -128,7 +128,7 @@ pub enum ClientCheck {
     Unproven,
 }
 
-impl Handshake {
+impl ProbeHandshake {
     pub fn demands_identity(&self) -> bool {
         self.clients == ClientCheck::Demands
     }
@@ -150,6 +150,6 @@ impl Observed {
 
 impl Probes {
     pub fn all_demand_identity(&self) -> bool {
-        self.results.iter().all(|(_, result)| result.as_ref().is_ok_and(Handshake::demands_identity))
+        self.results.iter().all(|(_, result)| result.as_ref().is_ok_and(ProbeHandshake::demands_identity))
     }
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::observed::CertificateKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Action {
+pub enum DomainAction {
     Issue(CertificateKind),
     Deliver(CertificateKind),
     /// Asks the ACME server when to renew.
@@ -15,13 +15,13 @@ pub enum Action {
 
 pub(super) struct Schedule {
     pub now: Timestamp,
-    pub actions: Vec<Action>,
+    pub actions: Vec<DomainAction>,
     pub requeue_at: Option<Timestamp>,
 }
 
 impl Schedule {
     /// Takes the action if its time has come, and otherwise comes back then.
-    pub fn at(&mut self, time: Timestamp, action: Option<Action>) {
+    pub fn at(&mut self, time: Timestamp, action: Option<DomainAction>) {
         if time <= self.now {
             self.actions.extend(action);
         } else {

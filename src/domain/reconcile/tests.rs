@@ -6,7 +6,7 @@ use crate::pki::{Certificate, Fingerprint};
 
 const DAY: i64 = 86_400;
 const MAPPED: Claim = Claim::Mapped { tls_enabled: true };
-const ISSUE: Action = Action::Issue(CertificateKind::Certificate);
+const ISSUE: DomainAction = DomainAction::Issue(CertificateKind::Certificate);
 
 fn day(days: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + days * DAY).unwrap()
@@ -45,7 +45,7 @@ fn observed(at: i64, served: &[i64]) -> Observed {
     let result = |from: &i64| {
         (
             ([127, 0, 0, 1], 1).into(),
-            Ok(Handshake { certificate: certificate(*from), clients: ClientCheck::NeverAsks }),
+            Ok(ProbeHandshake { certificate: certificate(*from), clients: ClientCheck::NeverAsks }),
         )
     };
     Observed {
@@ -102,7 +102,8 @@ fn renewal_starts_at_its_window_or_else_at_a_third() {
 fn a_certificate_that_starts_at_the_end_of_time_is_not_renewed() {
     let mut observed = observed(1, &[0]);
     let certificate = &mut observed.certificate.current.as_mut().unwrap().certificate;
-    (certificate.not_before, certificate.not_after) = (Timestamp::MAX, Timestamp::MAX);
+    certificate.not_before = Timestamp::MAX;
+    certificate.not_after = Timestamp::MAX;
     assert!(!reconcile(&domain(), &MAPPED, Some(&observed), day(1)).actions.contains(&ISSUE));
 }
 
@@ -111,7 +112,7 @@ fn a_certificate_that_is_not_yet_valid_is_not_ready_and_only_our_own_is_replaced
     for is_builtin in [false, true] {
         let mut observed = observed(-1, &[0]);
         observed.certificate.is_builtin = is_builtin;
-        let Decision { status, actions, .. } = reconcile(&domain(), &MAPPED, Some(&observed), day(-1));
+        let Reconciled { status, actions, .. } = reconcile(&domain(), &MAPPED, Some(&observed), day(-1));
         assert!(status.phase == Phase::Failed && status.message.contains("not valid before"), "{status:?}");
         assert_eq!(actions.contains(&ISSUE), is_builtin);
     }
@@ -159,7 +160,7 @@ fn nothing_is_done_without_an_issuer_a_route_or_tls() {
         (Claim::Mapped { tls_enabled: false }, Some(&observed(70, &[0])), TlsStatus::Disabled),
         (waiting, None, TlsStatus::Disabled),
     ] {
-        let Decision { status, actions, .. } = reconcile(&domain(), &claim, observed, day(70));
+        let Reconciled { status, actions, .. } = reconcile(&domain(), &claim, observed, day(70));
         assert_eq!(
             (status.phase, status.tls_status, actions, status.certificate_ref),
             (Phase::Pending, tls_status, Vec::new(), None)

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::assessment::Assessment;
 use super::observed::{ClientCheck, Issued, Observed};
-use super::readiness::Readiness;
-use super::schedule::{Action, Schedule};
+use super::schedule::{DomainAction, Schedule};
 use crate::domain::status::Phase;
 use crate::model::Domain;
 use crate::model::text::Shown;
@@ -14,7 +14,7 @@ use crate::model::text::Shown;
 /// While there is a problem, probes back off, within these bounds.
 const UNSETTLED_PROBES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(8);
 const SETTLED_PROBES: Duration = Duration::from_secs(180);
-/// Traffic depends on these, since an endpoint that stops demanding certificates must lose it.
+/// Enforced hosts are probed more often, since an endpoint that stops demanding certificates must lose its traffic.
 const ENFORCED_PROBES: Duration = Duration::from_secs(30);
 
 /// A Domain is Ready only once a probe has found its certificate being served.
@@ -25,13 +25,15 @@ pub(super) fn assess_workload(
     observed: &Observed,
     schedule: &mut Schedule,
     warnings: &mut Vec<String>,
-) -> (Readiness, bool) {
-    let waiting = |reason, message: &str| (Readiness::new(Phase::Provisioning, reason, message), false);
+) -> (Assessment, bool) {
+    let waiting = |reason, message: &str| (Assessment::new(Phase::Provisioning, reason, message), false);
     let Some(probes) = &observed.probes else {
         return waiting("Probing", "looking at what the workload serves");
     };
     let place = &observed.certificate.place;
-    let (mut serving, mut faults, mut remarks) = (0, Vec::new(), Vec::new());
+    let mut serving = 0;
+    let mut faults = Vec::new();
+    let mut remarks = Vec::new();
     for (endpoint, result) in &probes.results {
         let served = match result {
             Err(why) => {
@@ -50,13 +52,13 @@ pub(super) fn assess_workload(
         };
         let is_current = served.fingerprint == issued.certificate.fingerprint;
         // A served certificate counts as expired only if a probe after its expiry still finds it.
-        schedule.at(served.not_after, (probes.at < served.not_after).then_some(Action::Probe));
+        schedule.at(served.not_after, (probes.at < served.not_after).then_some(DomainAction::Probe));
         if served.not_after <= probes.at && served.covers(&domain.host) {
             let why = format!(
                 "{endpoint} serves a certificate that expired at {}; have it load the one in {place}",
                 served.not_after
             );
-            faults.insert(0, Readiness::new(Phase::Failed, "Expired", why));
+            faults.insert(0, Assessment::new(Phase::Failed, "Expired", why));
         } else if is_current
             || (issued.predecessors.contains(&served.fingerprint) && served.covers(&domain.host))
         {
@@ -71,7 +73,7 @@ pub(super) fn assess_workload(
                 "{endpoint} serves another certificate, for [{}]; have it load the one in {place}",
                 Shown(&served.dns_names.join(", "))
             );
-            faults.push(Readiness::new(Phase::Provisioning, "WrongCertificate", why));
+            faults.push(Assessment::new(Phase::Provisioning, "WrongCertificate", why));
         }
     }
     match (faults.into_iter().next(), remarks.first()) {
@@ -82,7 +84,7 @@ pub(super) fn assess_workload(
         }
         (None, first) => {
             warnings.extend(first.map(|(_, why)| why.clone()));
-            (Readiness::new(Phase::Ready, "Serving", "the workload serves the certificate"), first.is_none())
+            (Assessment::new(Phase::Ready, "Serving", "the workload serves the certificate"), first.is_none())
         }
     }
 }

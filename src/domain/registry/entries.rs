@@ -10,9 +10,9 @@ use crate::domain::status::Status;
 use crate::model::ObjectName;
 use crate::sys::task::Task;
 
-pub type Entries = BTreeMap<ObjectName, Entry>;
+pub type DomainEntries = BTreeMap<ObjectName, DomainEntry>;
 
-pub struct Entry {
+pub struct DomainEntry {
     pub assignment: watch::Sender<Assignment>,
     pub status: watch::Receiver<Status>,
     /// Digests of what its controller was last woken for.
@@ -21,7 +21,7 @@ pub struct Entry {
     _controller: Task,
 }
 
-impl Entry {
+impl DomainEntry {
     pub fn new(
         assignment: watch::Sender<Assignment>,
         status: watch::Receiver<Status>,
@@ -33,23 +33,19 @@ impl Entry {
     /// Wakes the controller if its workload's endpoints have changed.
     pub fn notice_endpoints(&mut self) {
         let workload = self.assignment.borrow().workload.clone();
-        let endpoints = digest(workload.map(|workload| (workload.endpoints(), workload.awaits_verdict())));
-        if std::mem::replace(&mut self.endpoints, endpoints) != endpoints {
-            self.assignment.send_modify(|_| ());
-        }
+        let endpoints = workload.map(|workload| (workload.endpoints(), workload.awaits_verdict()));
+        self.assignment.send_if_modified(|_| update_digest(&mut self.endpoints, endpoints));
     }
 
     /// Wakes the controller if these stamps of the store have changed.
     pub fn notice_stored(&mut self, stamps: impl Hash) {
-        let stored = digest(stamps);
-        if std::mem::replace(&mut self.stored, stored) != stored {
-            self.assignment.send_modify(|_| ());
-        }
+        self.assignment.send_if_modified(|_| update_digest(&mut self.stored, stamps));
     }
 }
 
-fn digest(value: impl Hash) -> u64 {
+/// Says whether `value` differs from the one that `known` was the digest of.
+fn update_digest(known: &mut u64, value: impl Hash) -> bool {
     let mut digest = DefaultHasher::new();
     value.hash(&mut digest);
-    digest.finish()
+    std::mem::replace(known, digest.finish()) != *known
 }

@@ -9,34 +9,34 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use self::entries::{Entries, Entry};
+use self::entries::{DomainEntries, DomainEntry};
 use self::resync::resync;
-use super::controller::{Assignment, Context, DomainController};
+use super::controller::{Assignment, DomainContext, DomainController};
 use super::observe::Observer;
 use super::reconcile::reconcile;
-use super::settings::Settings;
-use super::status::Report;
+use super::settings::DomainSettings;
+use super::status::DomainReport;
 use super::store::Store;
 use crate::model::{Claim, Domain, ObjectName};
 use crate::sys::task::locked;
 use crate::upstream::Workload;
 
 pub struct Domains {
-    context: Arc<Context>,
-    entries: Arc<Mutex<Entries>>,
-    /// Started for the first Domain: with none, nothing of this runs.
+    context: Arc<DomainContext>,
+    entries: Arc<Mutex<DomainEntries>>,
+    /// The runtime is started for the first Domain, so a gateway without Domains has no such thread.
     runtime: OnceLock<Handle>,
 }
 
 impl Domains {
-    pub fn new(settings: Settings, store: Arc<dyn Store>) -> Self {
+    pub fn new(settings: DomainSettings, store: Arc<dyn Store>) -> Self {
         store.share_stored_keys();
-        let context = Arc::new(Context::new(Observer::new(settings, store)));
+        let context = Arc::new(DomainContext::new(Observer::new(settings, store)));
         Self { context, entries: Arc::default(), runtime: OnceLock::new() }
     }
 
-    pub fn reports(&self) -> Vec<Report> {
-        let report = |(name, entry): (&ObjectName, &Entry)| Report {
+    pub fn reports(&self) -> Vec<DomainReport> {
+        let report = |(name, entry): (&ObjectName, &DomainEntry)| DomainReport {
             metadata: name.clone(),
             host: entry.assignment.borrow().domain.host.clone(),
             status: entry.status.borrow().clone(),
@@ -87,24 +87,21 @@ impl Domains {
         self.context.changes.send_replace(());
     }
 
-    fn start_controller(&self, assignment: Assignment, runtime: &Handle) -> Entry {
+    fn start_controller(&self, assignment: Assignment, runtime: &Handle) -> DomainEntry {
         let (publish, status) =
             watch::channel(reconcile(&assignment.domain, &assignment.claim, None, Timestamp::now()).status);
         let (assignment, told) = watch::channel(assignment);
-        Entry::new(
-            assignment,
-            status,
-            runtime.spawn(DomainController::new(self.context.clone(), told, publish).run()).into(),
-        )
+        let controller = DomainController::new(self.context.clone(), told, publish);
+        DomainEntry::new(assignment, status, runtime.spawn(controller.run()).into())
     }
 
-    /// If it can't be started, enforced hosts stay closed and the next reload tries again.
+    /// If the runtime can't be started, enforced hosts stay closed and the next reload tries again.
     fn runtime(&self) -> Option<&Handle> {
         let start = || {
             let runtime =
                 tokio::runtime::Builder::new_current_thread().enable_all().thread_name("domains").build()?;
-            let (handle, resync) =
-                (runtime.handle().clone(), resync(self.entries.clone(), self.context.clone()));
+            let handle = runtime.handle().clone();
+            let resync = resync(self.entries.clone(), self.context.clone());
             std::thread::Builder::new().name("domains".to_owned()).spawn(move || runtime.block_on(resync))?;
             std::io::Result::Ok(handle)
         };

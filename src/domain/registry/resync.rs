@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::entries::Entries;
-use crate::domain::controller::Context;
+use super::entries::DomainEntries;
+use crate::domain::controller::DomainContext;
 use crate::domain::observe::Observer;
 use crate::domain::store::StoreKey;
 use crate::sys::task::locked;
@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_secs(1);
 const STAMPS_PER_TICK: usize = 100;
 
 /// Wakes each controller whose endpoints or stored files have changed.
-pub async fn resync(entries: Arc<Mutex<Entries>>, context: Arc<Context>) {
+pub async fn resync(entries: Arc<Mutex<DomainEntries>>, context: Arc<DomainContext>) {
     let mut next = 0;
     loop {
         next = tick(&mut locked(&entries), &context.observer, next);
@@ -24,17 +24,11 @@ pub async fn resync(entries: Arc<Mutex<Entries>>, context: Arc<Context>) {
 }
 
 /// Looks at the store for the Domains from `first` on, and gives where the next tick starts.
-fn tick(entries: &mut Entries, Observer { store, settings, .. }: &Observer, first: usize) -> usize {
-    let platform_file = settings
-        .platform_cert
-        .as_ref()
-        .and_then(|path| path.metadata().and_then(|file| file.modified()).ok());
-    let common = (
-        store.stamp(&StoreKey::Authority),
-        store.stamp(&StoreKey::Platform),
-        store.is_writer().ok(),
-        platform_file,
-    );
+fn tick(entries: &mut DomainEntries, Observer { store, settings, .. }: &Observer, first: usize) -> usize {
+    let platform_file =
+        settings.platform_cert.as_ref().and_then(|path| path.metadata().ok()?.modified().ok());
+    let shared_slots = [StoreKey::Authority, StoreKey::Platform].map(|slot| store.stamp(&slot));
+    let common = (shared_slots, store.is_writer().ok(), platform_file);
     let turn = first..first + STAMPS_PER_TICK;
     for (at, (name, entry)) in entries.iter_mut().enumerate() {
         entry.notice_endpoints();

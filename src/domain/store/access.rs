@@ -8,13 +8,13 @@ use std::path::Path;
 use rustix::process::{getegid, geteuid, getgroups};
 
 #[derive(Clone, Copy, Default)]
-pub struct Access {
+pub struct FileAccess {
     /// The user and group that new files are given to.
     owner: Option<(u32, u32)>,
     pub key_group: Option<u32>,
 }
 
-impl Access {
+impl FileAccess {
     /// What root makes in another user's `folder` must stay usable by that user.
     pub fn new(folder: Option<&Path>, key_group: Option<u32>) -> Self {
         let folder = folder.filter(|_| geteuid().is_root()).and_then(|folder| folder.metadata().ok());
@@ -26,7 +26,7 @@ impl Access {
         self.owner.map_or(Ok(()), |(user, group)| fchown(file, Some(user), Some(group)))
     }
 
-    /// For a folder or a link. It follows no link, which the owner may have put there.
+    /// Gives a folder or a link to the owner. It follows no link, which the owner may have put there.
     pub fn own(self, path: &Path) -> io::Result<()> {
         self.owner.map_or(Ok(()), |(user, group)| lchown(path, Some(user), Some(group)))
     }
@@ -44,7 +44,7 @@ impl Access {
         key.set_permissions(Permissions::from_mode(0o640))
     }
 
-    /// The same for a stored key. What is missing, a link or another user's is left alone.
+    /// Lets the key group read a key that is already stored. What is missing, a link or another user's is left alone.
     pub fn share_stored(self, path: &Path) -> io::Result<()> {
         let user = self.owner.map_or(geteuid().as_raw(), |(user, _)| user);
         let is_due = |key: fs::Metadata| {

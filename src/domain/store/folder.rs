@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use super::access::Access;
+use super::access::FileAccess;
 use super::record::StoredRecord;
 use super::versioned::{CURRENT, create_folders, detach, draft, write_atomically};
 use super::{
@@ -23,7 +23,7 @@ const FORMAT: &str = "1";
 const CLAIMS: &str = "claims.json";
 /// Which Domains enforce mTLS. It is a file of its own, so that the first release can still read the claims.
 const ENFORCEMENT: &str = "enforced.json";
-/// Far more than any chain; a workload may write here.
+/// A workload may write to its folder, so reads are bounded, at far more than any chain.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub struct StateFolder {
@@ -31,12 +31,12 @@ pub struct StateFolder {
     root: Option<PathBuf>,
     key_group: Option<u32>,
     /// Each write holds this for reading, so that retiring waits for them.
-    lock: RwLock<Lock>,
+    lock: RwLock<WriterLock>,
     challenges: Mutex<HashMap<String, String>>,
 }
 
 /// In an upgrade the new process only reads, until the old one has retired.
-enum Lock {
+enum WriterLock {
     Wanted,
     Held(File),
     Retired,
@@ -45,10 +45,10 @@ enum Lock {
 impl StateFolder {
     pub fn new(root: Option<PathBuf>, key_group: Option<u32>) -> Self {
         let root = root.map(|root| std::path::absolute(&root).unwrap_or(root));
-        Self { root, key_group, lock: RwLock::new(Lock::Wanted), challenges: Mutex::default() }
+        Self { root, key_group, lock: RwLock::new(WriterLock::Wanted), challenges: Mutex::default() }
     }
 
-    /// Empty where there is no folder to have one.
+    /// The record is empty where there is no state folder.
     pub fn record(&self) -> io::Result<StoredRecord> {
         if self.root.is_none() {
             return Ok(StoredRecord::default());
@@ -63,13 +63,11 @@ impl StateFolder {
     /// A record that can't be read is left for someone to repair.
     pub fn set_record(&self, record: &StoredRecord) -> io::Result<()> {
         self.record()?;
+        let root = self.checked_root()?;
         self.while_writer(|| {
             // In this order, a kill between the two leaves no enforced host off the record.
-            self.replace(
-                &self.checked_root()?.join(ENFORCEMENT),
-                &serde_json::to_vec_pretty(&record.enforcement)?,
-            )?;
-            self.replace(&self.checked_root()?.join(CLAIMS), &serde_json::to_vec_pretty(&record.claims)?)
+            self.replace(&root.join(ENFORCEMENT), &serde_json::to_vec_pretty(&record.enforcement)?)?;
+            self.replace(&root.join(CLAIMS), &serde_json::to_vec_pretty(&record.claims)?)
         })
     }
 
@@ -118,22 +116,23 @@ impl StateFolder {
         .join(note.name())
     }
 
-    fn access(&self) -> Access {
-        Access::new(self.root.as_deref(), self.key_group)
+    fn access(&self) -> FileAccess {
+        FileAccess::new(self.root.as_deref(), self.key_group)
     }
 
-    /// For files that go to `folder`, which may be outside the state folder.
-    pub fn access_for(&self, folder: &Path) -> Access {
+    /// The access for files that go to `folder`, which may be outside the state folder.
+    pub fn access_for(&self, folder: &Path) -> FileAccess {
         let real = |path: &Path| {
             std::path::absolute(path).ok()?.ancestors().find_map(|ancestor| ancestor.canonicalize().ok())
         };
         let holds_it =
             |root: &&Path| real(folder).zip(real(root)).is_some_and(|(it, root)| it.starts_with(root));
-        Access::new(self.root.as_deref().filter(holds_it), self.key_group)
+        FileAccess::new(self.root.as_deref().filter(holds_it), self.key_group)
     }
 
     fn replace(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        let (folder, access) = (path.parent().unwrap_or(path), self.access());
+        let folder = path.parent().unwrap_or(path);
+        let access = self.access();
         let mode = if path.ends_with(Annotation::Order.name()) { 0o600 } else { 0o644 };
         let replace = || {
             create_folders(folder, access)?;
@@ -153,7 +152,7 @@ impl StateFolder {
     fn while_writer(&self, write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         self.is_writer()?;
         match *self.lock.read().unwrap_or_else(PoisonError::into_inner) {
-            Lock::Held(_) => self.created_root().and_then(|_| write()),
+            WriterLock::Held(_) => self.created_root().and_then(|_| write()),
             _ => Err(io::Error::other("another process has the state folder")),
         }
     }
@@ -186,14 +185,11 @@ impl Store for StateFolder {
         loop {
             let before = fs::read_link(folder.join(CURRENT)).ok();
             let found = names.iter().filter_map(|name| {
-                Some(
-                    read(&folder.join(name), MAX_FILE_BYTES)
-                        .transpose()?
-                        .map(|bytes| ((*name).to_owned(), bytes)),
-                )
+                let content = read(&folder.join(name), MAX_FILE_BYTES).transpose()?;
+                Some(content.map(|bytes| ((*name).to_owned(), bytes)))
             });
             let files = found.collect();
-            // Otherwise they may be of two versions.
+            // If the link has moved meanwhile, the files may be of two versions.
             if fs::read_link(folder.join(CURRENT)).ok() == before {
                 return files;
             }
@@ -201,7 +197,8 @@ impl Store for StateFolder {
     }
 
     fn stamp(&self, slot: &StoreKey) -> u64 {
-        let (folder, mut stamp) = (self.folder(slot), DefaultHasher::new());
+        let folder = self.folder(slot);
+        let mut stamp = DefaultHasher::new();
         let names: &[&str] = if *slot == StoreKey::Authority {
             &[CA_CERTIFICATE, CA_KEY]
         } else {
@@ -270,36 +267,33 @@ impl Store for StateFolder {
 
     fn is_writer(&self) -> io::Result<bool> {
         match *self.lock.read().unwrap_or_else(PoisonError::into_inner) {
-            Lock::Held(_) => return Ok(true),
-            Lock::Retired => return Ok(false),
-            Lock::Wanted => {}
+            WriterLock::Held(_) => return Ok(true),
+            WriterLock::Retired => return Ok(false),
+            WriterLock::Wanted => {}
         }
         let mut lock = self.lock.write().unwrap_or_else(PoisonError::into_inner);
-        if let Lock::Wanted = *lock {
+        if let WriterLock::Wanted = *lock {
             let path = self.created_root()?.join("lock");
-            let file = File::options()
-                .create(true)
-                .append(true)
-                .mode(0o600)
-                .open(&path)
-                .map_err(|error| named(&path, error))?;
-            // A second name would make it some other file, which isn't ours to give away.
+            let file = File::options().create(true).append(true).mode(0o600).open(&path);
+            let file = file.map_err(|error| named(&path, error))?;
+            // A lock file with a second hard link is some other file too, which isn't ours to give away.
             if file.metadata()?.nlink() == 1 {
                 self.access().own(&path).map_err(|error| named(&path, error))?;
             }
             match file.try_lock() {
-                Ok(()) => *lock = Lock::Held(file),
+                Ok(()) => *lock = WriterLock::Held(file),
                 Err(TryLockError::WouldBlock) => {}
                 Err(TryLockError::Error(error)) => return Err(named(&path, error)),
             }
         }
-        Ok(matches!(*lock, Lock::Held(_)))
+        Ok(matches!(*lock, WriterLock::Held(_)))
     }
 
     fn retire(&self) {
-        if let Lock::Held(file) =
-            std::mem::replace(&mut *self.lock.write().unwrap_or_else(PoisonError::into_inner), Lock::Retired)
-        {
+        if let WriterLock::Held(file) = std::mem::replace(
+            &mut *self.lock.write().unwrap_or_else(PoisonError::into_inner),
+            WriterLock::Retired,
+        ) {
             let _ = file.unlock();
         }
     }
@@ -323,13 +317,9 @@ impl Store for StateFolder {
 fn read(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
     // Room for a usual chain, which then takes one read.
     let mut bytes = Vec::with_capacity(4096);
-    // Without blocking, in case it is a FIFO.
-    match File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)
-        .and_then(|file| file.take(limit).read_to_end(&mut bytes))
-    {
+    // A workload may have put a FIFO there, which must not block the open.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    match file.and_then(|file| file.take(limit).read_to_end(&mut bytes)) {
         Ok(_) => Ok(Some(bytes)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(named(path, error)),

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 use crate::model::ObjectName;
+use crate::sys::task::blocking;
 
 pub const CERTIFICATE: &str = "tls.crt";
 pub const KEY: &str = "tls.key";
@@ -35,7 +37,7 @@ pub enum StoreKey {
 pub enum Annotation {
     Attempts,
     LastTry,
-    /// It holds a key.
+    /// An open ACME order, which holds a private key.
     Order,
     Delivered,
 }
@@ -49,6 +51,17 @@ impl Annotation {
             Self::Delivered => "delivered",
         }
     }
+}
+
+/// Runs `write` on one slot beside the runtime, since a store's writes may block for long.
+pub async fn in_background(
+    store: &Arc<dyn Store>,
+    slot: &StoreKey,
+    write: impl FnOnce(&dyn Store, &StoreKey) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let store = store.clone();
+    let slot = slot.clone();
+    blocking(move || write(&*store, &slot)).await
 }
 
 /// Keeps certificates, keys and records. Reads are quick. Writes may block for long.

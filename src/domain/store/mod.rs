@@ -9,7 +9,7 @@ mod versioned;
 pub use folder::StateFolder;
 pub use interface::{
     ACCOUNT, ACCOUNT_BINDING, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST,
-    Store, StoreKey,
+    Store, StoreKey, in_background,
 };
-pub use record::{Record, Recorded, StoredRecord};
+pub use record::{ClaimRecord as Record, Recorded, StoredRecord};
 pub use versioned::write_atomically;

@@ -8,7 +8,7 @@ use crate::model::hostname::Hostname;
 use crate::model::{Claim, Domain, ObjectName};
 
 #[derive(Clone, Debug, Default)]
-pub struct Record {
+pub struct ClaimRecord {
     entries: BTreeMap<(ObjectName, Hostname), Recorded>,
     /// Why the stored record can't be read. The entries are then only what this process has seen.
     pub unreadable: Option<String>,
@@ -27,12 +27,12 @@ pub struct Recorded {
 pub struct StoredRecord {
     /// The Domain that each host is granted to. The first release knows only these.
     pub claims: BTreeMap<String, String>,
-    /// By Domain.
-    pub enforcement: BTreeMap<String, Enforcement>,
+    /// The host of each Domain, and whether it enforces mTLS.
+    pub enforcement: BTreeMap<String, StoredEnforcement>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Enforcement {
+pub struct StoredEnforcement {
     host: String,
     enforced: bool,
 }
@@ -41,11 +41,11 @@ pub struct Enforcement {
 #[error("it holds something that is not a Domain's name and a host")]
 pub struct BadEntry;
 
-impl Record {
+impl ClaimRecord {
     pub fn from_stored(stored: &StoredRecord) -> Result<Self, BadEntry> {
         let key = |name: &str, host: &str| name.parse().ok().zip(Hostname::parse(host).ok()).ok_or(BadEntry);
         let mut entries = BTreeMap::new();
-        for (name, &Enforcement { ref host, enforced }) in &stored.enforcement {
+        for (name, &StoredEnforcement { ref host, enforced }) in &stored.enforcement {
             entries.insert(key(name, host)?, Recorded { granted: false, enforced, seen_in: 0 });
         }
         for (host, name) in &stored.claims {
@@ -59,7 +59,9 @@ impl Record {
     pub fn to_stored(&self) -> StoredRecord {
         let mut stored = StoredRecord::default();
         for (name, host, &Recorded { granted, enforced, .. }) in self.iter() {
-            stored.enforcement.insert(name.to_string(), Enforcement { host: host.to_string(), enforced });
+            stored
+                .enforcement
+                .insert(name.to_string(), StoredEnforcement { host: host.to_string(), enforced });
             if granted {
                 stored.claims.insert(host.to_string(), name.to_string());
             }

@@ -6,14 +6,14 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::access::Access;
+use super::access::FileAccess;
 use super::interface::{ACCOUNT, CA_KEY, Files, KEY};
 
 pub const CURRENT: &str = "..data";
 const VERSION_PREFIX: &str = "..version-";
 
 /// A kill at any moment leaves all the old files or all the new.
-pub fn write_atomically(folder: &Path, files: &Files, access: Access) -> io::Result<()> {
+pub fn write_atomically(folder: &Path, files: &Files, access: FileAccess) -> io::Result<()> {
     create_folders(folder, access)?;
     let through_current = |name: &str| Path::new(CURRENT).join(name);
     let is_ours =
@@ -28,7 +28,7 @@ pub fn write_atomically(folder: &Path, files: &Files, access: Access) -> io::Res
         set_aside_copied_link(folder)?;
         publish(folder, &present, access)?;
     }
-    // Until there is a version these lead nowhere, which reads as no file.
+    // Until there is a version these links lead nowhere, which reads as no file.
     for name in strays {
         replace_link(&through_current(name), &folder.join(name), access)?;
     }
@@ -50,7 +50,8 @@ pub fn write_atomically(folder: &Path, files: &Files, access: Access) -> io::Res
 
 /// Makes a plain file of one that is in a version, without reading it, so that it outlasts the version.
 pub fn detach(folder: &Path, name: &str) -> io::Result<()> {
-    let (link, draft) = (folder.join(name), folder.join("..link"));
+    let link = folder.join(name);
+    let draft = folder.join("..link");
     if !(fs::read_link(&link).is_ok_and(|target| target.starts_with(CURRENT)) && link.exists()) {
         return Ok(());
     }
@@ -71,7 +72,7 @@ fn set_aside_copied_link(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes a new version the current one, and gives its name.
-fn publish(folder: &Path, files: &Files, access: Access) -> io::Result<PathBuf> {
+fn publish(folder: &Path, files: &Files, access: FileAccess) -> io::Result<PathBuf> {
     let draft = draft(folder, VERSION_PREFIX, files, access)?;
     let version = PathBuf::from(draft.path().file_name().unwrap_or_default());
     replace_link(&version, &folder.join(CURRENT), access)?;
@@ -81,7 +82,12 @@ fn publish(folder: &Path, files: &Files, access: Access) -> io::Result<PathBuf> 
 }
 
 /// A new folder in `parent` whose files are on the disk. It is removed again unless it is kept.
-pub fn draft(parent: &Path, prefix: &str, files: &Files, access: Access) -> io::Result<tempfile::TempDir> {
+pub fn draft(
+    parent: &Path,
+    prefix: &str,
+    files: &Files,
+    access: FileAccess,
+) -> io::Result<tempfile::TempDir> {
     let draft = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?;
     fs::set_permissions(draft.path(), Permissions::from_mode(0o755))?;
     for (name, content) in files {
@@ -101,8 +107,8 @@ pub fn draft(parent: &Path, prefix: &str, files: &Files, access: Access) -> io::
     Ok(draft)
 }
 
-/// Whatever the umask, a workload under another user can pass through them; keys have modes of their own.
-pub fn create_folders(folder: &Path, access: Access) -> io::Result<()> {
+/// Whatever the umask, a workload under another user can pass through the new folders; keys have modes of their own.
+pub fn create_folders(folder: &Path, access: FileAccess) -> io::Result<()> {
     let missing: Vec<_> = folder
         .ancestors()
         .take_while(|ancestor| !ancestor.as_os_str().is_empty() && !ancestor.exists())
@@ -115,7 +121,7 @@ pub fn create_folders(folder: &Path, access: Access) -> io::Result<()> {
     Ok(())
 }
 
-fn replace_link(target: &Path, link: &Path, access: Access) -> io::Result<()> {
+fn replace_link(target: &Path, link: &Path, access: FileAccess) -> io::Result<()> {
     let draft = link.with_file_name("..link");
     let _ = fs::remove_file(&draft);
     symlink(target, &draft)?;
@@ -140,12 +146,12 @@ mod tests {
         }
         fs::create_dir(folder.path().join(CURRENT)).unwrap();
         for round in ["one", "two", "three"] {
-            write_atomically(folder.path(), &files(&["tls.crt", KEY], round), Access::default()).unwrap();
+            write_atomically(folder.path(), &files(&["tls.crt", KEY], round), FileAccess::default()).unwrap();
             assert_eq!([read("tls.crt"), read(KEY)], [Some(round.to_owned()), Some(round.to_owned())]);
         }
         assert_eq!(fs::metadata(folder.path().join(KEY)).unwrap().permissions().mode() & 0o777, 0o600);
 
-        write_atomically(folder.path(), &files(&["tls.crt"], "four"), Access::default()).unwrap();
+        write_atomically(folder.path(), &files(&["tls.crt"], "four"), FileAccess::default()).unwrap();
         assert_eq!([read(KEY), read("tls.csr")], [None, Some("plain".to_owned())]);
         // The two files, `..data`, and two versions.
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 5);

@@ -13,8 +13,8 @@ use super::listing::{ListedFile, Listing, Stamp, is_manifest_name};
 use crate::sys;
 use crate::telemetry::log::throttled;
 
-/// Setting a file's time looks like a write that no close follows. Where the kernel won't say who has a file open, one
-/// that stays at its old length for this long is taken for that.
+/// Setting a file's time looks like a write that no close follows. Where the kernel won't say who has a file open, a file
+/// that stays at its old length for this long counts as only touched.
 const ONLY_TOUCHED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Watcher {
@@ -26,7 +26,7 @@ pub struct Watcher {
     links: HashSet<PathBuf>,
     /// Files written to and not yet closed.
     open: HashMap<PathBuf, OpenFile>,
-    /// One of those that a rename has just taken the name of.
+    /// An open file whose name a rename has just taken away, with the id of that rename.
     moved: Option<(usize, OpenFile)>,
     /// Each file's stamp when it was last closed or read.
     whole: foldhash::HashMap<PathBuf, Stamp>,
@@ -34,7 +34,7 @@ pub struct Watcher {
 
 struct OpenFile {
     inode: u64,
-    /// It may have been the close of a second writer, such as `touch`.
+    /// A close doesn't end the write by itself, since it may be that of a second writer, such as `touch`.
     saw_close: bool,
     last_write: Instant,
 }
@@ -162,8 +162,8 @@ impl Watcher {
         change
     }
 
-    /// Where the kernel will say, it knows best: `truncate` and setting a file's time look like
-    /// writes, and no close follows them.
+    /// Forgets the files that nobody has open any more. The kernel is asked first, since `truncate` and setting a
+    /// file's time look like writes, and no close follows them.
     pub fn forget_closed(&mut self) {
         self.open.retain(|path, open| {
             // A stamp that is still the same was taken after the last write, and so may be that of half a file.
@@ -177,7 +177,7 @@ impl Watcher {
         });
     }
 
-    /// From now on only the kernel's word keeps one of the files that were written to counted as open.
+    /// Counts every written file as closed, unless the kernel says that it is open.
     pub fn assume_closed(&mut self) {
         for open in self.open.values_mut() {
             open.saw_close = true;
@@ -198,7 +198,7 @@ impl Watcher {
         self.open.get(&file.real).is_some_and(|open| open.inode == file.stamp.inode)
     }
 
-    /// A new folder can get the inode of the old one, so that alone doesn't show a replacement.
+    /// A new folder can get the inode of the old one, so the inode alone doesn't show a replacement.
     fn forget_folder(&mut self, path: &Path) {
         if let Some(inode) = self.watched.get_mut(path) {
             *inode = 0;
@@ -213,7 +213,7 @@ impl Watcher {
     }
 }
 
-/// `None` where we may not ask.
+/// `None` where the kernel won't tell this process.
 fn is_open_for_writing(path: &Path) -> Option<bool> {
     match sys::hold_off_writers(path) {
         Ok(_) => Some(false),

@@ -13,7 +13,7 @@ pub enum LookupError {
     #[error("{0} exists, but has no address")]
     NoAddress(String),
     #[error("nameserver {server}, asked for {name}: {fault}")]
-    Nameserver { server: SocketAddr, name: String, fault: Fault },
+    Nameserver { server: SocketAddr, name: String, fault: NameserverFault },
     #[error("no nameserver was asked, because of the resolver option `attempts:0`")]
     NoAttempts,
     #[error("can't find the network interface `{0}`: {1}")]
@@ -22,7 +22,7 @@ pub enum LookupError {
 
 /// How one nameserver failed. None of these says anything about the name.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum NameserverFault {
     #[error("no answer within {} s", .0.as_secs())]
     Timeout(Duration),
     #[error("it answered {}", mnemonic(*.0))]
@@ -38,7 +38,7 @@ pub enum Fault {
 }
 
 impl LookupError {
-    pub fn fault(&self) -> Option<&Fault> {
+    pub fn fault(&self) -> Option<&NameserverFault> {
         if let Self::Nameserver { fault, .. } = self { Some(fault) } else { None }
     }
 }

@@ -1,7 +1,7 @@
 //! Asks one nameserver for the addresses of one name, with one socket at a time.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::{Edns, Header, Message, MessageType, Query, ResponseCode};
@@ -10,20 +10,21 @@ use hickory_proto::serialize::binary::BinDecodable;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
-use super::error::Fault;
+use super::error::NameserverFault;
 use super::resolv_conf::ResolvConf;
+use crate::model::address::any_like;
 
-/// What we offer with `options edns0`.
+/// The largest datagram that is asked for with `options edns0`, as in glibc.
 const EDNS_PAYLOAD: u16 = 1200;
 /// Some servers send more than they were offered.
 const LARGEST_DATAGRAM: usize = 8192;
 
 /// What a nameserver said of one family's addresses.
-pub enum Reply {
+pub enum FamilyReply {
     Addresses(Vec<IpAddr>, Duration),
     NoSuchName,
     NoAddress,
-    /// The name is an alias of one that has none.
+    /// The name is an alias of a name that has no address.
     EmptyAlias,
 }
 
@@ -33,67 +34,74 @@ pub async fn exchange(
     name: &Name,
     conf: &ResolvConf,
     timeout: Duration,
-) -> [Result<Reply, Fault>; 2] {
-    let mut questions = [RecordType::A, RecordType::AAAA].map(|family| Question::new(name, family, conf));
-    if conf.no_aaaa {
-        questions[1].outcome = Some(Ok(Reply::NoAddress));
+) -> [Result<FamilyReply, NameserverFault>; 2] {
+    let mut questions = [RecordType::A, RecordType::AAAA].map(|family| DnsQuestion::new(name, family, conf));
+    if conf.options.no_aaaa {
+        questions[1].outcome = Some(Ok(FamilyReply::NoAddress));
     }
-    let mut use_tcp = conf.use_tcp;
+    let mut use_tcp = conf.options.use_vc;
     let mut fault = loop {
-        let talk = async { talk(Socket::open(server, use_tcp).await?, &mut questions, conf).await };
+        let talk = async { talk(DnsSocket::open(server, use_tcp).await?, &mut questions, conf).await };
         match tokio::time::timeout(timeout, talk).await {
-            Ok(Ok(End::Truncated)) => use_tcp = true,
-            Ok(Err(error)) => break Some(if use_tcp { Fault::Tcp(error) } else { Fault::Io(error) }),
-            Ok(Ok(End::Answered)) | Err(_) => break None,
+            Ok(Ok(ExchangeEnd::Truncated)) => use_tcp = true,
+            Ok(Err(error)) => {
+                break Some(if use_tcp { NameserverFault::Tcp(error) } else { NameserverFault::Io(error) });
+            }
+            Ok(Ok(ExchangeEnd::Answered)) | Err(_) => break None,
         }
     };
     questions.map(|question| {
-        question.outcome.unwrap_or_else(|| Err(fault.take().unwrap_or(Fault::Timeout(timeout))))
+        question.outcome.unwrap_or_else(|| Err(fault.take().unwrap_or(NameserverFault::Timeout(timeout))))
     })
 }
 
-enum End {
+enum ExchangeEnd {
     Answered,
     Truncated,
 }
 
-async fn talk(mut socket: Socket, questions: &mut [Question], conf: &ResolvConf) -> io::Result<End> {
-    for batch in questions.chunks_mut(if conf.single_request { 1 } else { 2 }) {
+async fn talk(
+    mut socket: DnsSocket,
+    questions: &mut [DnsQuestion],
+    conf: &ResolvConf,
+) -> io::Result<ExchangeEnd> {
+    let is_serial = conf.options.single_request || conf.options.single_request_reopen;
+    for batch in questions.chunks_mut(if is_serial { 1 } else { 2 }) {
         for question in batch.iter().filter(|question| question.is_open()) {
             socket.send(&question.message.to_vec().map_err(io::Error::other)?).await?;
         }
-        while batch.iter().any(Question::is_open) {
+        while batch.iter().any(DnsQuestion::is_open) {
             let bytes = socket.receive().await?;
             // A truncated message may end in the middle of a record, so its header is read alone.
             let Ok(Header { metadata, .. }) = Header::from_bytes(&bytes) else { continue };
-            let is_for = |question: &&mut Question| {
+            let is_for = |question: &&mut DnsQuestion| {
                 question.is_open()
                     && question.message.metadata.id == metadata.id
                     && metadata.message_type == MessageType::Response
             };
             for question in batch.iter_mut().filter(is_for) {
-                if metadata.truncation && matches!(socket, Socket::Udp(_)) {
-                    return Ok(End::Truncated);
+                if metadata.truncation && matches!(socket, DnsSocket::Udp(_)) {
+                    return Ok(ExchangeEnd::Truncated);
                 }
                 question.outcome = question.read(&bytes);
             }
         }
     }
-    Ok(End::Answered)
+    Ok(ExchangeEnd::Answered)
 }
 
-struct Question {
+struct DnsQuestion {
     message: Message,
     family: RecordType,
-    outcome: Option<Result<Reply, Fault>>,
+    outcome: Option<Result<FamilyReply, NameserverFault>>,
 }
 
-impl Question {
+impl DnsQuestion {
     fn new(name: &Name, family: RecordType, conf: &ResolvConf) -> Self {
         let mut message = Message::query();
         message.metadata.recursion_desired = true;
         message.add_query(Query::query(name.clone(), family));
-        if conf.edns0 {
+        if conf.options.edns0 {
             let mut edns = Edns::new();
             edns.set_max_payload(EDNS_PAYLOAD);
             message.set_edns(edns);
@@ -106,9 +114,10 @@ impl Question {
     }
 
     /// `None` for the answer to some other question.
-    fn read(&self, bytes: &[u8]) -> Option<Result<Reply, Fault>> {
-        let Ok(response) = Message::from_vec(bytes) else { return Some(Err(Fault::Malformed)) };
-        let (metadata, answers) = (response.metadata, &response.answers);
+    fn read(&self, bytes: &[u8]) -> Option<Result<FamilyReply, NameserverFault>> {
+        let Ok(response) = Message::from_vec(bytes) else { return Some(Err(NameserverFault::Malformed)) };
+        let metadata = response.metadata;
+        let answers = &response.answers;
         let is_error = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
         // Some servers leave the question out of an error.
         if response.queries != self.message.queries && !(is_error && response.queries.is_empty()) {
@@ -119,22 +128,22 @@ impl Question {
         let addresses: Vec<_> = of_family.filter_map(|record| record.data.ip_addr()).collect();
         let ttl = answers.iter().map(|record| Duration::from_secs(record.ttl.into())).min();
         Some(match (metadata.response_code, ttl) {
-            (code, _) if is_error => Err(Fault::Code(code)),
-            (ResponseCode::NXDomain, _) => Ok(Reply::NoSuchName),
-            (_, Some(_)) if addresses.is_empty() => Ok(Reply::EmptyAlias),
-            (_, Some(ttl)) => Ok(Reply::Addresses(addresses, ttl)),
-            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(Reply::NoAddress),
-            (_, None) => Err(Fault::NoRecursion),
+            (code, _) if is_error => Err(NameserverFault::Code(code)),
+            (ResponseCode::NXDomain, _) => Ok(FamilyReply::NoSuchName),
+            (_, Some(_)) if addresses.is_empty() => Ok(FamilyReply::EmptyAlias),
+            (_, Some(ttl)) => Ok(FamilyReply::Addresses(addresses, ttl)),
+            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(FamilyReply::NoAddress),
+            (_, None) => Err(NameserverFault::NoRecursion),
         })
     }
 }
 
-enum Socket {
+enum DnsSocket {
     Udp(UdpSocket),
     Tcp(TcpStream),
 }
 
-impl Socket {
+impl DnsSocket {
     /// Each exchange has a new source port, which a forger would have to guess along with the id.
     async fn open(server: SocketAddr, use_tcp: bool) -> io::Result<Self> {
         if use_tcp {
@@ -142,9 +151,7 @@ impl Socket {
             stream.set_nodelay(true)?;
             return Ok(Self::Tcp(stream));
         }
-        let any: IpAddr =
-            if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let socket = UdpSocket::bind((any, 0)).await?;
+        let socket = UdpSocket::bind(any_like(server)).await?;
         socket.connect(server).await?;
         Ok(Self::Udp(socket))
     }
