@@ -16,6 +16,7 @@ mod domain;
 pub mod internals;
 mod manifest;
 mod model;
+mod net;
 mod pki;
 mod protocol;
 mod route;

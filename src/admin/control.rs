@@ -6,12 +6,8 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
-use hyper_util::rt::TokioIo;
 use tempfile::TempDir;
 use tokio::net::UnixListener;
 
@@ -19,10 +15,10 @@ use super::connections;
 use super::http::{self, Request, Response};
 use super::query::{BadRequest, Query};
 use crate::controller::Gateway;
+use crate::net::Acceptor;
 use crate::sys::task::blocking;
 
-const DEADLINE: Duration = Duration::from_secs(30);
-const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
+/// Short, because the whole path of a Unix socket has about 100 bytes.
 const DRAFT: &str = "s";
 
 pub struct ControlSocket {
@@ -73,20 +69,18 @@ impl Drop for ControlSocket {
 }
 
 async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_BACK_OFF).await;
-            continue;
-        };
+    let handle = |(stream, _), _| {
         let gateway = gateway.clone();
-        let service = service_fn(move |request: hyper::Request<_>| {
-            let (gateway, request) = (gateway.clone(), request.into_parts().0);
-            blocking(move || Ok::<_, Infallible>(answer(&gateway, &request)))
-        });
-        let exchange =
-            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(tokio::time::timeout(DEADLINE, exchange));
-    }
+        http::exchange(stream, move |request| {
+            let gateway = gateway.clone();
+            async {
+                let Ok(response) = blocking(move || Ok::<_, Infallible>(answer(&gateway, &request))).await;
+                response
+            }
+        })
+    };
+    let acceptor = Acceptor::new("control", http::MAX_CONNECTIONS);
+    acceptor.run(|| listener.accept(), std::future::pending::<()>(), handle).await;
 }
 
 fn answer(gateway: &Gateway, request: &Request) -> Response {

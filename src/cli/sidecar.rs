@@ -9,11 +9,12 @@ use ipnet::IpNet;
 use super::failure::Failure;
 use super::flags::LogFlags;
 use super::run::{Signals, block_on};
-use crate::dataplane::listen;
 use crate::model::address::{AddressError, Host, HostPort, ListenAddr, Target};
 use crate::model::network::parse_network;
 use crate::model::{Networks, duration};
-use crate::sidecar::{Allowed, Credentials, Sidecar};
+use crate::net::bind;
+use crate::pki::IdentityPattern;
+use crate::sidecar::{Credentials, Sidecar};
 
 #[derive(clap::Args)]
 pub struct SidecarFlags {
@@ -35,7 +36,7 @@ pub struct SidecarFlags {
 
     /// A SPIFFE id to admit; a trailing `*` covers many (repeatable)
     #[arg(long, env = "SNIGATE_ALLOW", value_name = "ID", value_delimiter = ',', requires = "client_ca")]
-    allow: Vec<Allowed>,
+    allow: Vec<IdentityPattern>,
 
     /// The protocols that the workload speaks, such as h2, to agree on by ALPN
     #[arg(long, env = "SNIGATE_ALPN", value_name = "ID,ID", value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -68,9 +69,7 @@ pub struct SidecarFlags {
 pub fn run(flags: SidecarFlags) -> Result<(), Failure> {
     block_on(flags.log, async {
         let mut signals = Signals::new().map_err(Failure::system("handle signals"))?;
-        let listener = listen::bind(flags.listen, false, |_| Ok(()))
-            .and_then(|socket| tokio::net::TcpListener::from_std(socket.into()));
-        let listener = listener.map_err(|cause| listen::BindError { addr: flags.listen, cause })?;
+        let listener = bind::listener(flags.listen)?;
         tracing::info!(address = %flags.listen, "listening");
         let credentials = Credentials {
             folder: flags.cert_dir,

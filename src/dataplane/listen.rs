@@ -1,48 +1,17 @@
-//! Opens a listening socket, and says what to do when that fails.
+//! The addresses of the sockets that workers accept on, whether bound here or inherited.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use socket2::Socket;
 
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::{ListenAddr, unmapped};
-use crate::sys;
-
-/// The kernel lowers this to its own limit, `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+pub use crate::net::bind::{BindError, at, bind};
 
 /// A listening socket, and the address that it was bound for.
 pub struct Listener {
     pub addr: ListenAddr,
     pub socket: Socket,
-}
-
-/// `share` sets `SO_REUSEPORT`, and `tune` runs before the first connection can come.
-pub fn bind(addr: ListenAddr, share: bool, tune: impl Fn(&Socket) -> io::Result<()>) -> io::Result<Socket> {
-    at(addr, |local| {
-        let socket = sys::tcp_socket(local)?;
-        if local.is_ipv6() {
-            socket.set_only_v6(matches!(addr, ListenAddr::One(_)))?;
-        }
-        socket.set_reuse_address(true)?;
-        socket.set_reuse_port(share)?;
-        tune(&socket)?;
-        socket.bind(&local.into())?;
-        socket.listen(BACKLOG)?;
-        Ok(socket)
-    })
-}
-
-/// Has `open` bind the address. Every address of a machine without IPv6 is every one of IPv4.
-pub fn at(addr: ListenAddr, open: impl Fn(SocketAddr) -> io::Result<Socket>) -> io::Result<Socket> {
-    match addr {
-        ListenAddr::One(local) => open(local),
-        ListenAddr::Every(port) => open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error: io::Error| {
-            let no_ipv6 = matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL));
-            if no_ipv6 { open((Ipv4Addr::UNSPECIFIED, port).into()) } else { Err(error) }
-        }),
-    }
 }
 
 /// The address of a listening socket that somebody else opened, which is made ready for use.
@@ -67,7 +36,7 @@ pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
     socket == wanted || (matches!(wanted, ListenAddr::Every(_)) && socket == ipv4_only && lacks_ipv6())
 }
 
-/// Tells a port that is in use from one that we were handed ourselves, for other addresses than those `wanted`.
+/// Rewords "address in use" where the port is held by a socket that this process was handed for an overlapping address.
 pub fn blame_overlap(
     error: io::Error,
     wanted: ListenAddr,
@@ -79,29 +48,5 @@ pub fn blame_overlap(
             format!("the gateway was handed a socket for {held}, which overlaps it"),
         ),
         _ => error,
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("can't listen on {addr}: {cause}")]
-pub struct BindError {
-    pub addr: ListenAddr,
-    pub cause: io::Error,
-}
-
-impl From<BindError> for Diagnostic {
-    fn from(error: BindError) -> Self {
-        let help = match error.cause.kind() {
-            io::ErrorKind::AddrInUse => {
-                "choose another port, or stop the program that has this one (a running gateway then needs a SIGHUP)"
-            }
-            io::ErrorKind::ResourceBusy => {
-                "give the same address here and in systemd's `ListenStream`, whose bare port is `:PORT`"
-            }
-            io::ErrorKind::PermissionDenied => "a port below 1024 needs the capability CAP_NET_BIND_SERVICE",
-            io::ErrorKind::AddrNotAvailable => "use an address of this machine, or `:PORT` for all of them",
-            _ => "check the address and the limit on open files",
-        };
-        Self::error(error.to_string(), help)
     }
 }

@@ -10,8 +10,8 @@ use rustls::ServerConfig;
 use rustls::sign::SingleCertAndKey;
 use tokio::task::JoinHandle;
 
-use super::identities::{Allowed, ClientCaError, IdentityVerifier};
-use crate::pki::{self, Certificate, CertificateError, tls};
+use super::identities::{ClientCaError, IdentityVerifier};
+use crate::pki::{self, Certificate, CertificateError, IdentityPattern, tls};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -19,7 +19,7 @@ pub struct Credentials {
     pub folder: PathBuf,
     /// With it, every client needs a certificate from there that holds an allowed identity.
     pub client_ca: Option<PathBuf>,
-    pub allowed: Vec<Allowed>,
+    pub allowed: Vec<IdentityPattern>,
     pub alpn: Vec<String>,
 }
 

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use crate::dataplane::tcp::relay::{IdleClock, KEEPALIVE};
+use crate::net::idle::{IdleClock, KEEPALIVE};
 use crate::sys;
 use crate::sys::task::locked;
 

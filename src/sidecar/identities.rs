@@ -1,6 +1,5 @@
 //! Admits clients by the SPIFFE id in their certificate, during the handshake.
 
-use std::str::FromStr;
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
@@ -10,12 +9,8 @@ use rustls::server::{VerifierBuilderError, WebPkiClientVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
 use crate::model::text::Shown;
-use crate::pki::{self, Certificate, tls};
+use crate::pki::{self, Certificate, IdentityPattern, tls};
 use crate::telemetry::log::throttled;
-
-#[derive(Debug, thiserror::Error)]
-#[error("write an id such as spiffe://cluster.local/ns/dev/sa/billing, which may end in `*`")]
-pub struct InvalidIdentity;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientCaError {
@@ -25,34 +20,14 @@ pub enum ClientCaError {
     Verifier(#[from] VerifierBuilderError),
 }
 
-/// A SPIFFE id to admit. With a trailing `*` it is a prefix.
-#[derive(Clone, Debug)]
-pub struct Allowed(String);
-
-impl Allowed {
-    fn covers(&self, id: &str) -> bool {
-        self.0.strip_suffix('*').map_or(self.0 == id, |start| id.starts_with(start))
-    }
-}
-
-impl FromStr for Allowed {
-    type Err = InvalidIdentity;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let start = text.strip_suffix('*').unwrap_or(text);
-        let valid = text == "*" || (start.starts_with("spiffe://") && !start.contains('*'));
-        valid.then(|| Self(text.to_owned())).ok_or(InvalidIdentity)
-    }
-}
-
 #[derive(Debug)]
 pub struct IdentityVerifier {
     chains: Arc<dyn ClientCertVerifier>,
-    allowed: Vec<Allowed>,
+    allowed: Vec<IdentityPattern>,
 }
 
 impl IdentityVerifier {
-    pub fn new(ca_pem: &[u8], allowed: Vec<Allowed>) -> Result<Self, ClientCaError> {
+    pub fn new(ca_pem: &[u8], allowed: Vec<IdentityPattern>) -> Result<Self, ClientCaError> {
         let roots = Certificate::roots(ca_pem)?;
         let chains = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build()?;
         Ok(Self { chains, allowed })

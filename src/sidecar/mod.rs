@@ -1,6 +1,5 @@
 //! `snigate sidecar`: ends TLS beside a plain-text workload, and admits only the identities that it is told to.
 
-mod connections;
 mod credentials;
 mod forward;
 mod identities;
@@ -21,21 +20,21 @@ use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use self::connections::{Connections, Pending};
 pub use self::credentials::Credentials;
-pub use self::identities::Allowed;
 use self::proxied::HeaderError;
 use crate::model::Networks;
 use crate::model::address::unmapped;
+use crate::net::{Acceptor, Evictable};
 use crate::pki::tls;
 use crate::protocol::proxy::Addresses;
-use crate::sys::task::Task;
-use crate::sys::task::within;
+use crate::sys;
+use crate::sys::task::{Task, within};
 use crate::telemetry::log::throttled;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
-const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
+/// For the standard streams, the runtime, the listener, the certificate's files, and a client that waits for room.
+const SPARE_DESCRIPTORS: usize = 24;
 
 #[derive(Default)]
 pub struct Sidecar {
@@ -58,42 +57,42 @@ impl Sidecar {
         credentials: Credentials,
         stop: impl Future,
     ) -> JoinSet<()> {
-        let mut connections = Connections::new(self.max_connections);
-        let (sidecar, current) = (Arc::new(self), Arc::new(ArcSwapOption::empty()));
-        let _reloading = Task::from(credentials.watch(current.clone()));
-        let mut stop = std::pin::pin!(stop);
-        loop {
-            let accepted = tokio::select! {
-                _ = &mut stop => break,
-                () = connections.tidy() => continue,
-                accepted = listener.accept() => accepted,
-            };
-            match (accepted, current.load_full()) {
-                (Ok((client, peer)), Some(config)) => {
-                    let handle = |pending| sidecar.clone().handle(client, unmapped(peer), config, pending);
-                    connections.admit(handle).await;
-                }
-                // Until there is a certificate, connections are closed at once.
-                (Ok(_), None) => {}
-                (Err(error), _) => {
-                    throttled!(warn, %error, "can't accept connections; backing off");
-                    tokio::time::sleep(ACCEPT_BACK_OFF).await;
-                }
-            }
+        let acceptor = Acceptor::new("sidecar", self.connection_limit()).trimming_the_heap();
+        let sidecar = Arc::new(self);
+        let config = Arc::new(ArcSwapOption::empty());
+        let _reloading = Task::from(credentials.watch(config.clone()));
+        let handle = |(client, peer), evictable| {
+            sidecar.clone().handle(client, unmapped(peer), config.load_full(), evictable)
+        };
+        acceptor.run(|| listener.accept(), stop, handle).await
+    }
+
+    fn connection_limit(&self) -> usize {
+        let files = sys::raise_file_limit();
+        let possible = (files.saturating_sub(SPARE_DESCRIPTORS) / 2).max(1);
+        let wanted = self.max_connections.map_or(possible, NonZeroUsize::get);
+        if wanted > possible {
+            tracing::warn!(
+                files,
+                possible,
+                "the limit on open files allows fewer than `--max-connections`; raise `ulimit -n`"
+            );
         }
-        connections.into_tasks()
+        wanted.min(possible)
     }
 
     async fn handle(
         self: Arc<Self>,
         client: TcpStream,
         peer: SocketAddr,
-        config: Arc<ServerConfig>,
-        pending: Pending,
+        config: Option<Arc<ServerConfig>>,
+        evictable: Evictable,
     ) {
+        // Until there is a certificate, connections are closed at once.
+        let Some(config) = config else { return };
         forward::tune(&client);
         let Some((client, addresses)) = self.handshake(client, peer, config).await else { return };
-        drop(pending);
+        drop(evictable);
         let header = match self.send_proxy_protocol.then(|| proxied::header(addresses, client.get_ref().1)) {
             Some(Ok(header)) => header,
             Some(Err(error)) => {

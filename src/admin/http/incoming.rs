@@ -16,7 +16,7 @@ pub enum Incoming {
 }
 
 impl Incoming {
-    pub async fn next(&mut self) -> io::Result<TcpStream> {
+    pub async fn next(&self) -> io::Result<TcpStream> {
         match self {
             Self::Listener(listener) => Ok(listener.accept().await?.0),
             Self::Workers(accepted) => TcpStream::from_std(accepted.pop().await),

@@ -6,4 +6,5 @@ mod serve;
 mod server;
 
 pub use self::message::{Request, Response, respond, text};
+pub use self::serve::{MAX_CONNECTIONS, exchange};
 pub use self::server::{Server, Source};

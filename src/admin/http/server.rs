@@ -29,7 +29,7 @@ pub struct Server {
 impl Server {
     /// It accepts nothing until [`Self::open`]. Peers among `proxies` may send a PROXY header first.
     pub fn spawn<F>(
-        name: &str,
+        name: &'static str,
         source: Source,
         proxies: Networks,
         handle: impl Fn(Request) -> F + Send + Sync + 'static,
@@ -56,10 +56,12 @@ impl Server {
             }
             Source::Workers(accepted) => (Incoming::Workers(accepted), None),
         };
-        let [(open, on_open), (close, on_close), (done, closed)] = [(); 3].map(|()| oneshot::channel());
+        let (open, on_open) = oneshot::channel();
+        let (close, on_close) = oneshot::channel();
+        let (done, closed) = oneshot::channel();
         let serving = async move {
             if on_open.await.is_ok() {
-                serve(incoming, proxies, on_close, handle).await;
+                serve(name, incoming, proxies, on_close, handle).await;
             }
             drop(done);
         };
@@ -116,7 +118,8 @@ mod tests {
                     .unwrap();
             server.open();
             for (path, code) in [("/inline", 500), ("/blocking", 500), ("/", 200)] {
-                let (mut client, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+                let mut client = TcpStream::connect(address).unwrap();
+                let mut response = String::new();
                 write!(client, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
                 client.read_to_string(&mut response).unwrap();
                 assert!(response.starts_with(&format!("HTTP/1.1 {code}")), "{path}: {response}");

@@ -10,30 +10,25 @@ use hyper::StatusCode;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use jiff::Timestamp;
-use rcgen::PublicKeyData;
-use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use crate::admin::http;
-use crate::pki::{Authority, Certificate, Subject, tls};
+use crate::net::{Acceptor, tls};
+use crate::pki::Authority;
 
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+/// For each backend, and far more than a person who tries the demo opens.
+const MAX_CONNECTIONS: usize = 1024;
 
-pub fn spawn(name: &'static str, listener: TcpListener, authority: &Authority) -> Result<(), Box<dyn Error>> {
+pub fn spawn(
+    name: &'static str,
+    listener: TcpListener,
+    authority: &Authority,
+) -> Result<(), Box<dyn Error + Send + Sync>> {
     let host = if name == "apps" { "*.apps.example.com" } else { "shop.example.com" };
-    let key = tls::new_key()?;
-    let chain = authority.sign(
-        &Subject::Host(host.to_owned()),
-        &key.subject_public_key_info(),
-        LIFETIME,
-        Timestamp::now(),
-    )?;
-    let resolver =
-        SingleCertAndKey::from(Certificate::with_key(chain.as_bytes(), key.serialize_pem().as_bytes())?);
-    let mut config = tls::server()?.with_no_client_auth().with_cert_resolver(Arc::new(resolver));
+    let mut config = tls::server_config(authority, host, LIFETIME)?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let acceptor = TlsAcceptor::from(Arc::new(config));
     accept(listener, move |stream| {
@@ -56,12 +51,16 @@ pub fn spawn_plain(name: &'static str, listener: TcpListener) {
 
 fn accept<F: Future<Output = io::Result<()>> + Send + 'static>(
     listener: TcpListener,
-    serve: impl Fn(TcpStream) -> F + Send + 'static,
+    serve: impl Fn(TcpStream) -> F + Send + Sync + 'static,
 ) {
     tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(serve(stream));
-        }
+        let handle = |(stream, _), _| {
+            let served = serve(stream);
+            async { drop(served.await) }
+        };
+        Acceptor::new("demo", MAX_CONNECTIONS)
+            .run(|| listener.accept(), std::future::pending::<()>(), handle)
+            .await
     });
 }
 

@@ -12,15 +12,14 @@ use tokio::net::TcpListener;
 use super::failure::{Failure, print};
 use super::flags::{AdminAddr, ControlFlag, RunFlags};
 use super::run;
-use crate::dataplane::listen;
 use crate::domain::issuer::builtin;
 use crate::domain::store::{CERTIFICATE, StateFolder};
 use crate::model::address::ListenAddr;
+use crate::net::bind;
 use crate::sidecar::{Credentials, Sidecar};
 
 const ROUTES: &str = include_str!("../../../config/routes.yaml");
 const BACKENDS: &str = include_str!("../../../config/backends.yaml");
-
 const DOMAIN: &str = include_str!("../../../config/domain.yaml");
 
 /// The backends in `config/backends.yaml`, with their ports there.
@@ -80,14 +79,16 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
             control: ControlFlag { control: Some(folder.path().join("control")) },
             ..defaults
         };
-        (flags.domains.builtin_ca, flags.domains.state.state_dir) = (true, Some(state));
+        flags.domains.builtin_ca = true;
+        flags.domains.state.state_dir = Some(state);
         run::serve(flags, None, || print(instructions(folder.path(), listen.local_target(), admin))).await
     })
 }
 
 /// A plain-text server behind a sidecar, which waits for its Domain's certificate to appear in `folder`.
 fn start_api(folder: PathBuf) -> Result<SocketAddr, Failure> {
-    let ((plain, plain_addr), (secure, addr)) = (bind_loopback(0)?, bind_loopback(9445)?);
+    let (plain, plain_addr) = bind_loopback(0)?;
+    let (secure, addr) = bind_loopback(9445)?;
     backend::spawn_plain("api, by way of a sidecar", plain);
     let credentials = Credentials { folder, client_ca: None, allowed: Vec::new(), alpn: Vec::new() };
     let sidecar = Sidecar {
@@ -106,12 +107,10 @@ fn start_api(folder: PathBuf) -> Result<SocketAddr, Failure> {
 
 /// The port asked for, or a free one if that is taken.
 fn bind_loopback(port: u16) -> Result<(TcpListener, SocketAddr), Failure> {
-    let bind = |port| {
-        let socket = listen::bind(ListenAddr::One((Ipv4Addr::LOCALHOST, port).into()), false, |_| Ok(()))?;
-        let listener = TcpListener::from_std(socket.into())?;
-        listener.local_addr().map(|addr| (listener, addr))
-    };
-    bind(port).or_else(|_| bind(0)).map_err(Failure::system("listen on loopback"))
+    let bind = |port| bind::listener(ListenAddr::One((Ipv4Addr::LOCALHOST, port).into()));
+    let listener = bind(port).or_else(|_| bind(0))?;
+    let addr = listener.local_addr().map_err(Failure::system("listen on loopback"))?;
+    Ok((listener, addr))
 }
 
 fn instructions(folder: &Path, gateway: SocketAddr, admin: AdminAddr) -> String {

@@ -6,7 +6,6 @@
 mod buffers;
 mod closing;
 mod flow;
-mod idle;
 mod pace;
 mod peer;
 mod pipes;
@@ -24,11 +23,11 @@ use serde::{Deserialize, Serialize};
 
 use self::closing::{Closing, Decision, Side};
 use self::flow::{Flow, SavedFlow};
-pub use self::idle::IdleClock;
-pub use self::peer::{KEEPALIVE, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, Peer};
+pub use self::peer::Peer;
 pub use self::scratch::Scratch;
 pub use self::state::{Readiness, Received, SocketState, Watch};
 use super::turn::{Cause, Next};
+pub use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
 use crate::telemetry::{Outcome, Party};
 
 /// A connection that ends sooner saves the system calls that turn keepalive on.

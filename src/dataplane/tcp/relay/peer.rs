@@ -5,19 +5,11 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use socket2::{Socket, TcpKeepalive};
+use socket2::Socket;
 
 use super::state::{Readiness, Received, SocketState, Watch};
+use crate::net::idle::KEEPALIVE;
 use crate::sys;
-
-/// Under the idle limits of common NATs and load balancers; a dead peer is found in two minutes.
-pub const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
-pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
-pub const KEEPALIVE_PROBES: u32 = 6;
-pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(KEEPALIVE_AFTER)
-    .with_interval(KEEPALIVE_INTERVAL)
-    .with_retries(KEEPALIVE_PROBES);
 
 pub struct Peer {
     socket: Socket,

@@ -9,15 +9,13 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::Api;
 use kube::api::PostParams;
-use rcgen::PublicKeyData;
 use rustls::ServerConfig;
-use rustls::sign::SingleCertAndKey;
 use tokio::sync::watch;
 
 use crate::domain::issuer::builtin;
 use crate::domain::store::{Store, StoreKey};
 use crate::model::text::with_causes;
-use crate::pki::{Authority, Certificate, Subject, tls};
+use crate::net::tls::server_config;
 use crate::source::kubernetes::link::Link;
 use crate::source::kubernetes::secrets::Secrets;
 use crate::sys::task::blocking;
@@ -32,7 +30,8 @@ const TRUST_POLL: Duration = Duration::from_secs(5);
 type Failure = Box<dyn Error + Send + Sync>;
 
 pub async fn keep_signed(link: Link, name: String, current: watch::Sender<Option<Arc<ServerConfig>>>) {
-    let (secrets, host) = (Secrets(link.clone()), format!("{name}.{}.svc", link.settings.namespace));
+    let secrets = Secrets(link.clone());
+    let host = format!("{name}.{}.svc", link.settings.namespace);
     let mut signed = None;
     loop {
         let wanted = Some((
@@ -42,10 +41,13 @@ pub async fn keep_signed(link: Link, name: String, current: watch::Sender<Option
         if signed != wanted {
             match builtin::open(&secrets)
                 .map_err(Failure::from)
-                .and_then(|found| found.map(|found| sign(&found, &host)).transpose())
+                .and_then(|found| found.map(|found| server_config(&found, &host, LIFETIME)).transpose())
             {
                 Ok(None) => {}
-                Ok(config) => (_, signed) = (current.send_replace(config), wanted),
+                Ok(Some(config)) => {
+                    current.send_replace(Some(Arc::new(config)));
+                    signed = wanted;
+                }
                 Err(error) => {
                     throttled!(warn, %error, "can't make the webhook's certificate, so labelled Pods are refused")
                 }
@@ -91,20 +93,4 @@ async fn publish(link: &Link, name: &str) -> Result<(), Failure> {
         api.replace(name, &PostParams::default(), &configuration).await?;
     }
     Ok(())
-}
-
-fn sign(authority: &Authority, host: &str) -> Result<Arc<ServerConfig>, Failure> {
-    let key = tls::new_key()?;
-    let chain = authority.sign(
-        &Subject::Host(host.to_owned()),
-        &key.subject_public_key_info(),
-        LIFETIME,
-        Timestamp::now(),
-    )?;
-    let certified =
-        Certificate::with_key((chain + &authority.pem).as_bytes(), key.serialize_pem().as_bytes())?;
-    Ok(tls::server()?
-        .with_no_client_auth()
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified)))
-        .into())
 }

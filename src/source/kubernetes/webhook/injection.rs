@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::sidecar::Allowed;
+use crate::pki::IdentityPattern;
 use crate::source::kubernetes::crds::Domain;
 use crate::source::kubernetes::object::Object;
 
@@ -106,7 +106,7 @@ fn arguments(annotations: &Value, is_enforced: bool) -> Result<(u16, Vec<String>
         (false, None) => {}
     }
     for id in list(ALLOW) {
-        id.parse::<Allowed>().map_err(|why| format!("{ALLOW} has `{id}`: {why}"))?;
+        id.parse::<IdentityPattern>().map_err(|why| format!("{ALLOW} has `{id}`: {why}"))?;
         args.push(format!("--allow={id}"));
     }
     Ok((listen, args))

@@ -1,6 +1,5 @@
 //! Answers the API server's AdmissionReviews over HTTPS.
 
-use std::collections::VecDeque;
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,25 +19,21 @@ use tokio_rustls::TlsAcceptor;
 
 use super::certificate;
 use super::injection::{self, DOMAIN_LABEL};
-use crate::dataplane::listen::{self, BindError};
+use crate::net::{Acceptor, BindError, bind};
 use crate::source::kubernetes::link::Link;
-use crate::sys::task::Task;
 
-/// One more closes the oldest, so stalled clients can't keep the API server out.
+/// Far more than the API server opens at once.
 const MAX_CONNECTIONS: usize = 64;
 /// A review of an update holds two objects, each of which etcd bounds.
 const MAX_BODY_BYTES: usize = 4 << 20;
 /// For a whole exchange; each connection carries one.
 const DEADLINE: Duration = Duration::from_secs(10);
-const ACCEPT_BACK_OFF: Duration = Duration::from_millis(50);
 
 /// Does nothing without `--webhook-listen`.
 pub fn start(link: &Link) -> Result<(), BindError> {
     let Some(settings) = &link.settings.webhook else { return Ok(()) };
     let _inside = link.runtime.enter();
-    let listener = listen::bind(settings.listen, false, |_| Ok(()))
-        .and_then(|socket| TcpListener::from_std(socket.into()));
-    let listener = listener.map_err(|cause| BindError { addr: settings.listen, cause })?;
+    let listener = bind::listener(settings.listen)?;
     let (signed, config) = watch::channel(None);
     tokio::spawn(certificate::keep_signed(link.clone(), settings.name.clone(), signed));
     tokio::spawn(certificate::keep_trusted(link.clone(), settings.name.clone()));
@@ -53,23 +48,24 @@ async fn serve(
     link: Link,
     image: Arc<str>,
 ) {
-    let mut open: VecDeque<Task> = VecDeque::new();
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_BACK_OFF).await;
-            continue;
-        };
-        open.retain(|task| !task.is_finished());
-        open.truncate(MAX_CONNECTIONS - 1);
-        let (mut config, link, image) = (config.clone(), link.clone(), image.clone());
+    let handle = |(stream, _), evictable| {
+        let mut config = config.clone();
+        let link = link.clone();
+        let image = image.clone();
         let exchange = async move {
             let config = config.wait_for(Option::is_some).await.ok()?.clone()?;
             let stream = TlsAcceptor::from(config).accept(stream).await.ok()?;
             let service = service_fn(|request| answer(request, &link, &image));
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await.ok()
         };
-        open.push_front(tokio::spawn(async { drop(tokio::time::timeout(DEADLINE, exchange).await) }).into());
-    }
+        async move {
+            let _evictable = evictable;
+            let _ = tokio::time::timeout(DEADLINE, exchange).await;
+        }
+    };
+    Acceptor::new("webhook", MAX_CONNECTIONS)
+        .run(|| listener.accept(), std::future::pending::<()>(), handle)
+        .await;
 }
 
 async fn answer(

@@ -1,7 +1,17 @@
-//! One idle clock for both directions.
+//! Silence on a connection: keepalive finds a dead peer, and one idle clock covers both directions.
 
 use std::time::{Duration, Instant};
 
+use socket2::TcpKeepalive;
+
+/// Under the idle limits of common NATs and load balancers; a dead peer is found in two minutes.
+pub const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+pub const KEEPALIVE_PROBES: u32 = 6;
+pub const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(KEEPALIVE_AFTER)
+    .with_interval(KEEPALIVE_INTERVAL)
+    .with_retries(KEEPALIVE_PROBES);
 /// The time that a worker is told is that of its last wake-up, and the kernel counts in ticks, so
 /// an activity may be recorded a little early. The clock must never fire early.
 const MARGIN: Duration = Duration::from_millis(20);
