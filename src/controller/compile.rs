@@ -21,7 +21,8 @@ pub fn compile(
     stats: &Stats,
     workers: usize,
 ) -> Compiled {
-    let (routing, endpoints) = (&mut resolved.history.routing, resolved.endpoints.clone());
+    let routing = &mut resolved.history.routing;
+    let endpoints = resolved.endpoints.clone();
     if *routing == served.routing {
         // One copy is enough.
         *routing = served.routing.clone();

@@ -1,9 +1,11 @@
 //! Keeps the record of Domains' hosts in step with the state folder.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
 use crate::domain::store::{Record, StateFolder, Store, StoredRecord};
+use crate::manifest::diagnostic::Diagnostic;
 use crate::telemetry::log::throttled;
 
 pub struct Ledger {
@@ -49,32 +51,61 @@ impl Ledger {
         &self.record
     }
 
-    /// `has_domains` says whether the files being served declare any.
-    pub(super) fn commit(&mut self, record: Record, has_domains: bool) {
-        self.record = record;
-        self.is_ours |= has_domains;
-        if let (Some(error), true) = (&self.record.unreadable, has_domains) {
-            tracing::warn!(%error, "can't read which Domain has which host");
+    /// Takes the record of a configuration that is about to be served. `has_domains` says whether its files declare
+    /// any. It fails, and changes nothing, if an enforced host would be served without being on record.
+    pub(super) fn commit(&mut self, record: Record, has_domains: bool) -> Result<(), Box<Diagnostic>> {
+        let is_ours = self.is_ours || has_domains;
+        let saved = match &record.unreadable {
+            _ if !is_ours => Ok(true),
+            Some(error) => Err(error.clone()),
+            None => self.write(&record).map_err(|error| error.to_string()),
+        };
+        if let Err(error) = &saved {
+            let stored = Record::from_stored(&self.stored).unwrap_or_default();
+            let enforced = |record: &Record| -> BTreeSet<_> {
+                let entries = record.iter().filter(|(.., recorded)| recorded.enforced);
+                entries.map(|(name, host, recorded)| (host.clone(), name.clone(), recorded.granted)).collect()
+            };
+            if let Some((host, ..)) = enforced(&record).difference(&enforced(&stored)).next() {
+                let message = format!("{host} enforces mTLS, and that can't be recorded: {error}");
+                return Err(Diagnostic::error(
+                    message,
+                    "repair the state folder, or give another `--state-dir`",
+                )
+                .into());
+            }
+            tracing::warn!(%error, "can't record which Domain has which host");
         }
-        self.is_unsaved = self.is_ours && self.record.is_whole();
-        self.save();
+        self.is_unsaved = saved != Ok(true) && record.is_whole();
+        self.record = record;
+        self.is_ours = is_ours;
+        Ok(())
     }
 
     pub(super) fn is_unsaved(&self) -> bool {
         self.is_unsaved
     }
 
+    /// Tries again what couldn't be saved.
     pub(super) fn save(&mut self) {
-        let Some(folder) = self.folder.as_ref().filter(|_| self.is_unsaved) else {
-            self.is_unsaved = false;
-            return;
-        };
-        let wanted = self.record.to_stored();
-        match if wanted == self.stored { Ok(()) } else { folder.set_record(&wanted) } {
-            Ok(()) => (self.stored, self.is_unsaved) = (wanted, false),
-            // In an upgrade, the old process has the folder for a while yet.
-            Err(_) if !folder.is_writer().unwrap_or(true) => {}
-            Err(error) => throttled!(warn, %error, "can't record which Domain has which host"),
+        if self.is_unsaved {
+            match self.write(&self.record.clone()) {
+                Ok(is_saved) => self.is_unsaved = !is_saved,
+                Err(error) => throttled!(warn, %error, "can't record which Domain has which host"),
+            }
         }
+    }
+
+    /// False in an upgrade, while the old process still has the folder.
+    fn write(&mut self, record: &Record) -> io::Result<bool> {
+        let wanted = record.to_stored();
+        if let Some(folder) = self.folder.as_ref().filter(|_| wanted != self.stored) {
+            match folder.set_record(&wanted) {
+                Ok(()) => self.stored = wanted,
+                Err(_) if !folder.is_writer().unwrap_or(true) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
     }
 }

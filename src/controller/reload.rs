@@ -44,8 +44,11 @@ impl Controller {
 
         let (mut resolved, verdicts) = self.resolve(files)?;
         require_privileges(&resolved.history.routing)?;
-        // Binding is the last step that can fail, so it comes before anything changes.
+        // Binding and recording are the last steps that can fail, so they come before anything changes.
         let listeners = dataplane.bind(&resolved.history.routing.ingresses)?;
+        // A host is on record as enforced before it is served, so that no crash can forget it.
+        let has_domains = resolved.history.versions.values().any(|version| !version.file.domains.is_empty());
+        self.ledger.commit(std::mem::take(&mut resolved.record), has_domains).map_err(|error| *error)?;
         let compiled = compile(&mut resolved, &dataplane.table(), upstreams, stats, dataplane.workers());
         let applied = self.apply(resolved, compiled, listeners);
 
@@ -89,10 +92,8 @@ impl Controller {
     }
 
     fn apply(&mut self, resolved: Resolved, compiled: Compiled, listeners: Plan) -> Applied {
-        let Resolved { history, endpoints, domains, record, diagnostics, skipped } = resolved;
+        let Resolved { history, endpoints, domains, diagnostics, skipped, .. } = resolved;
         let Gateway { dataplane, upstreams, config, .. } = &*self.gateway;
-        // A host is on record as enforced before it is served, so that no crash can forget it.
-        self.ledger.commit(record, history.versions.values().any(|version| !version.file.domains.is_empty()));
         let (retired, has_changed) = match compiled {
             Compiled::Table(table) => (Some(dataplane.serve(*table)), true),
             Compiled::Endpoints(endpoints) => {

@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 
 use super::served::Served;
-use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
 use crate::route::Summary;
 use crate::telemetry::Stats;
 
@@ -141,8 +141,7 @@ impl Published {
 
 fn log(diagnostics: &[Diagnostic]) {
     for diagnostic in diagnostics.iter().take(LOGGED_DIAGNOSTICS) {
-        let excerpt = diagnostic.location.as_ref().and_then(|location| location.excerpt.as_ref());
-        let line = excerpt.map(|excerpt| excerpt.parts.concat());
+        let line = diagnostic.location.as_ref().and_then(Location::quote);
         let line = line.as_deref().map(str::trim);
         match diagnostic.severity {
             Severity::Error => tracing::error!(line, "{}", diagnostic.one_line()),

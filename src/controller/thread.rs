@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::gateway::Gateway;
 use super::ledger::Ledger;
 use super::reload::{Applied, Controller};
-use super::resolve::{History, Refusal, Settings, resolve};
+use super::resolve::{History, Refusal, Settings, resolve, still_open};
 use crate::dataplane::handover::ServedFiles;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::source::ClusterChange;
@@ -67,7 +67,8 @@ pub async fn start(
         cluster.synced().await;
     }
     let (send, events) = mpsc::channel();
-    let (domains, served_files) = (gateway.domains.clone(), Arc::<Mutex<_>>::default());
+    let domains = gateway.domains.clone();
+    let served_files = Arc::<Mutex<_>>::default();
     let controller = Controller {
         gateway: gateway.clone(),
         settings,
@@ -153,8 +154,8 @@ impl Thread {
                 first => first.ok(),
             };
             // Only the latest news of the files matters.
-            let (mut news, mut cluster_is_due) =
-                (None, self.retry_at.take_if(|at| *at <= Instant::now()).is_some());
+            let mut news = None;
+            let mut cluster_is_due = self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
             let mut waiters = Vec::new();
             for event in first.into_iter().chain(self.events.try_iter()) {
                 match event {
@@ -190,12 +191,14 @@ impl Thread {
             }
         };
         match self.controller.reload(Some(&snapshot)) {
-            Ok(applied) => {
-                (self.files, self.file_errors) = (Some(snapshot), Vec::new());
+            Ok(mut applied) => {
+                applied.skipped = self.after_still_open(&snapshot, applied.skipped);
+                self.files = Some(snapshot);
+                self.file_errors.clear();
                 self.announce(applied);
             }
             Err(refusal) => {
-                self.file_errors = self.causes(refusal);
+                self.file_errors = self.after_still_open(&snapshot, self.causes(refusal));
                 self.controller.gateway.config.refused(self.file_errors.clone());
             }
         }
@@ -218,6 +221,17 @@ impl Thread {
                 self.schedule_retry(true);
             }
         }
+    }
+
+    /// Puts first which names stay open because of `errors`.
+    fn after_still_open(&self, files: &Snapshot, mut errors: Vec<Diagnostic>) -> Vec<Diagnostic> {
+        if !errors.is_empty() {
+            errors.splice(
+                ..0,
+                still_open(files, &self.controller.history, &self.controller.settings.manifests),
+            );
+        }
+        errors
     }
 
     fn errors_with(&self, applied: &Applied) -> Vec<Diagnostic> {

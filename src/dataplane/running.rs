@@ -22,8 +22,8 @@ use super::quic::Ports;
 use super::quic::switchboard::Switchboard;
 use super::shared::{Challenges, Shared};
 use super::worker::{self, Frozen, Workers};
-use crate::model::Ingress;
 use crate::model::address::ListenAddr;
+use crate::model::{Ingress, ListenProtocol};
 use crate::route::Table;
 use crate::sys;
 use crate::sys::task::locked;
@@ -110,9 +110,13 @@ impl Dataplane {
 
     /// Binds those of the addresses that are new, and accepts nothing on them yet.
     pub fn bind(&self, ingresses: &[Ingress]) -> Result<Plan, BindError> {
-        let mut addresses: Vec<_> = ingresses.iter().flat_map(Ingress::addresses).collect();
+        let mut addresses: Vec<_> = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
         if let Some(&Challenges { addr, .. }) = self.shared.challenges.as_ref() {
-            if ingresses.iter().flat_map(|ingress| &ingress.listen).any(|tls| tls.overlaps(addr)) {
+            if ingresses
+                .iter()
+                .flat_map(|ingress| ingress.addresses(ListenProtocol::Tls))
+                .any(|tls| tls.overlaps(addr))
+            {
                 let cause =
                     io::Error::new(io::ErrorKind::AddrInUse, "`--acme-listen` overlaps an address for TLS");
                 return Err(BindError { addr, cause });
@@ -124,14 +128,12 @@ impl Dataplane {
             }
         }
         let hears_silence = ingresses.iter().filter(|ingress| ingress.after_silence.is_some());
-        let mut eager: Vec<_> = hears_silence.flat_map(|ingress| ingress.listen.iter().copied()).collect();
+        let mut eager: Vec<_> =
+            hears_silence.flat_map(|ingress| ingress.addresses(ListenProtocol::Tls)).collect();
         // The challenge server's deadlines, and its choice of the oldest, count from the connect.
         eager.extend(self.shared.challenges.as_ref().map(|challenges| challenges.addr));
-        let quic: Vec<_> = ingresses
-            .iter()
-            .filter(|ingress| ingress.quic)
-            .flat_map(|ingress| ingress.listen.iter().copied())
-            .collect();
+        let quic: Vec<_> =
+            ingresses.iter().flat_map(|ingress| ingress.addresses(ListenProtocol::Quic)).collect();
         locked(&self.listeners).prepare(addresses, eager, &quic).map_err(|mut error| {
             if self.shared.challenges.as_ref().is_some_and(|challenges| challenges.addr == error.addr) {
                 error.cause =
@@ -151,7 +153,10 @@ impl Dataplane {
 
     /// Routes by `table` from now on.
     pub fn serve(&self, table: Table) -> Retired {
-        self.shared.quic.is_on.store(table.ingresses.iter().any(|ingress| ingress.settings.quic), Relaxed);
+        self.shared.quic.is_on.store(
+            table.ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic)),
+            Relaxed,
+        );
         Retired(self.shared.table.swap(Arc::new(table)))
     }
 

@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use hyper::http::uri::PathAndQuery;
 
-use super::field::{Field, Map};
-use super::metadata::{ENVELOPE, Metadata};
-use super::platform::{self, PLATFORM_FIELDS};
+use super::field::{Field, Map, Placed};
+use super::metadata::{ENVELOPE, Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, NonEmpty};
-use super::shape::{Boolean, Choice, Integer, List, Object, PortLabels, PositiveDuration, Text};
-use super::table::{Slot, Table, fields};
+use super::shape::{Boolean, Choice, Integer, List, Object, Port, PortLabels, PositiveDuration, Text};
+use super::table::{Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::HostPort;
 use crate::model::hostname::Hostname;
-use crate::model::{Backend, Balance, CheckProtocol, HealthCheck, ProxyVersion};
+use crate::model::{Backend, Balance, CheckProtocol, HealthCheck, ObjectId, ProxyVersion};
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
 
@@ -37,15 +36,15 @@ const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
 
 fields! {
-    pub static MANIFEST = Table::new("deploymentConfigManifest", PLATFORM_FIELDS).including(&[&ENVELOPE]);
-    struct ManifestFields {
+    pub static MANIFEST = Table::new("deploymentConfigManifest").ignoring(PLATFORM_FIELDS).including(&[&ENVELOPE]);
+    struct DeploymentManifestFields {
         spec "spec": Object(&SPEC),
     }
 }
 
 fields! {
-    pub static SPEC = Table::new("deploymentConfig", PLATFORM_FIELDS);
-    struct SpecFields {
+    pub static SPEC = Table::new("deploymentConfig").ignoring(PLATFORM_FIELDS);
+    struct BackendFields {
         /// IP addresses or DNS names, with or without a port. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
             "server", "servers", "backend", "backends", "upstream", "upstreams", "targets", "host", "hosts",
@@ -68,23 +67,29 @@ fields! {
         health_check "healthCheck": Object(&HEALTH_CHECK)
             .synonyms(&["check", "checks", "probe", "readinessProbe", "livenessProbe"]),
         /// Tries a hello at other endpoints if one closes without a byte. Default: true.
-        retry_hello "retryHello": Boolean.added_later().synonyms(&["proxyNextUpstream", "redispatch", "retries"]),
+        retry_hello "retryHello": Boolean.synonyms(&["proxyNextUpstream", "redispatch", "retries"]),
         /// Endpoints, as written or as resolved, that get no new connection.
-        drain "drain": List(&Text, Any).added_later().synonyms(&["down", "disabled", "maintenance", "draining"]),
+        drain "drain": List(&Text, Any).synonyms(&["down", "disabled", "maintenance", "draining"]),
         /// Dials from the client's own address. Default: false.
-        transparent "transparent": Boolean.added_later().synonyms(&["tproxy", "usesrc", "proxyBind", "preserveClientIP"]),
+        transparent "transparent": Boolean.synonyms(&["tproxy", "usesrc", "proxyBind", "preserveClientIP"]),
         /// The endpoints take QUIC at the same port numbers. Default: false.
-        quic "quic": Boolean.added_later().synonyms(&["http3", "h3", "udp"]),
+        quic "quic": Boolean.synonyms(&["http3", "h3", "udp"]),
+        /// The backend does without clients' addresses over QUIC, which can't carry proxyProtocol's header.
+        quic_without_proxy_protocol "quicWithoutProxyProtocol": Boolean,
+        /// The backend refuses a request whose Host isn't its SNI, so guarded and open names may share it.
+        checks_host "checksHost": Boolean,
+        /// The backend judges clients itself, so any way in may share it with a guarded name.
+        checks_client "checksClient": Boolean,
     }
 }
 
 fields! {
-    static HEALTH_CHECK = Table::strict("healthCheck", &MANIFEST);
+    static HEALTH_CHECK = Table::new("healthCheck");
     struct HealthCheckFields {
         /// Default: tcp.
         protocol "protocol": Choice<CheckProtocol>(&CHECK_PROTOCOLS),
         /// Default: the endpoint's.
-        port "port": Integer(1, 65535),
+        port "port": Port,
         /// What an http or https check asks for. Default: /.
         path "path": Text.synonyms(&["uri", "url"]),
         /// The SNI of a tls or https check, and the Host of an http or https one.
@@ -110,80 +115,83 @@ pub struct DeploymentConfig {
     pub endpoint_places: Vec<Place>,
     /// It lists no endpoints, and its name can't be looked up in their place.
     pub lacks_address: bool,
-    /// Where `drain` is written wrongly.
-    pub drain_mistake: Option<Place>,
 }
 
 impl DeploymentConfig {
-    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
-        let spec = SpecFields::read(platform::spec(manifest, &ManifestFields::read(manifest).spec));
-        let metadata = metadata?;
-        let is_listed = spec.endpoints.field().is_some();
-        let (endpoints, endpoint_places): (Vec<HostPort>, Vec<Place>) = if is_listed {
-            let items = spec.endpoints.items();
-            items
-                .filter_map(|item| Some((item.parse("an endpoint", str::parse::<HostPort>)?, item.place())))
-                .unzip()
-        } else {
-            let name = metadata.name.value.parse::<HostPort>();
-            name.into_iter().map(|name| (name, metadata.name.place.clone())).unzip()
-        };
-        let lacks_address = !is_listed && endpoints.is_empty();
-        let ports = spec.ports.value().unwrap_or_default();
-
-        let mut backend = Backend::new(metadata.id.clone());
-        backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
-        backend.connect_timeout = spec.connect_timeout.value().unwrap_or(backend.connect_timeout);
-        backend.balance = spec.balance.value().unwrap_or(backend.balance);
-        backend.proxy_protocol = spec.proxy_protocol.value().flatten();
-        backend.health_check = spec.health_check.map().map(read_health_check);
-        backend.retry_hello = spec.retry_hello.value().unwrap_or(backend.retry_hello);
-        backend.transparent = spec.transparent.value().unwrap_or(backend.transparent);
-        backend.quic = spec.quic.value().unwrap_or(backend.quic);
-        if let Some(field) = spec.quic.field().filter(|_| backend.quic && backend.proxy_protocol.is_some()) {
-            field.report(Diagnostic::warning(
-                "`proxyProtocol` doesn't apply to QUIC, so the backend sees the gateway's address for those clients",
-                "use `transparent: true`, or remove `quic` if the backend needs its clients' addresses",
-            ));
-        }
-        let drain_mistake;
-        (backend.drain, drain_mistake) = read_drain(&spec.drain, &endpoints, &ports);
-        Some(Self {
+    /// With every default.
+    pub fn new(metadata: Metadata, endpoints: Vec<Placed<HostPort>>) -> Self {
+        let (endpoints, endpoint_places): (Vec<_>, _) =
+            endpoints.into_iter().map(|endpoint| (endpoint.value, endpoint.place)).unzip();
+        Self {
+            backend: Backend::new(metadata.id.clone()).into(),
             metadata,
-            backend: Arc::new(backend),
             endpoints: endpoints.into(),
-            ports,
+            ports: Vec::new(),
             endpoint_places,
-            lacks_address,
-            drain_mistake,
-        })
+            lacks_address: false,
+        }
+    }
+
+    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
+        let map = DeploymentManifestFields::read(manifest).spec.map().unwrap_or(manifest.emptied());
+        let spec = BackendFields::read(map);
+        let metadata = metadata?;
+
+        let is_listed = spec.endpoints.field().is_some();
+        let endpoints: Vec<_> = if is_listed {
+            spec.endpoints.items().filter_map(|item| Some(item.placed(read_endpoint(item)?))).collect()
+        } else {
+            metadata.name.value.parse().into_iter().map(|name| metadata.name.place.hold(name)).collect()
+        };
+        let ports = spec.ports.value().unwrap_or_default();
+        let is_endpoint =
+            |entry: &HostPort| endpoints.iter().any(|endpoint| may_name(entry, &endpoint.value, &ports));
+        let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
+        backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
+        let lacks_address = !is_listed && endpoints.is_empty();
+        Some(Self { backend: backend.into(), ports, lacks_address, ..Self::new(metadata, endpoints) })
     }
 }
 
-/// Also gives the place of a mistake, which may have been meant as another entry.
-fn read_drain(
-    slot: &Slot<'_, List>,
-    endpoints: &[HostPort],
-    ports: &[u16],
-) -> (Vec<HostPort>, Option<Place>) {
-    if slot.written().is_none() {
-        return (Vec::new(), slot.attempt(&SPEC));
-    }
-    let (mut drain, mut mistake) = (Vec::new(), None);
-    for item in slot.items() {
-        let entry = item.parse("an endpoint", str::parse::<HostPort>);
-        match &entry {
-            Some(entry) if endpoints.iter().any(|endpoint| may_name(entry, endpoint, ports)) => {}
-            Some(_) => {
-                let help = "write an endpoint as `endpoints` has it, or one of its addresses; without a port it means every port";
-                item.report(Diagnostic::warning("this entry of `drain` names no endpoint", help));
-                mistake = Some(item.place());
-            }
-            None => mistake = Some(item.place()),
+/// Every field but `endpoints` and `ports`. `is_endpoint` says whether an entry of `drain` can name an endpoint.
+pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) -> bool) -> Backend {
+    let spec = BackendFields::read(map);
+    let drained = |item: Field<'_>| {
+        let entry = read_endpoint(item)?;
+        if !is_endpoint(&entry) {
+            let help = "write an endpoint as `endpoints` has it, or one of its addresses; without a port it means every port";
+            item.error("this entry of `drain` names no endpoint", help);
+            return None;
         }
-        drain.extend(entry);
+        Some(entry)
+    };
+    let defaults = Backend::new(id);
+    let backend = Backend {
+        connect_timeout: spec.connect_timeout.value().unwrap_or(defaults.connect_timeout),
+        balance: spec.balance.value().unwrap_or(defaults.balance),
+        proxy_protocol: spec.proxy_protocol.value().flatten(),
+        health_check: spec.health_check.map().map(read_health_check),
+        retry_hello: spec.retry_hello.value().unwrap_or(defaults.retry_hello),
+        drain: spec.drain.items().filter_map(drained).collect(),
+        transparent: spec.transparent.value().unwrap_or(defaults.transparent),
+        quic: spec.quic.value().unwrap_or(defaults.quic),
+        checks_host: spec.checks_host.value().unwrap_or(defaults.checks_host),
+        checks_client: spec.checks_client.value().unwrap_or(defaults.checks_client),
+        ..defaults
+    };
+    let needs_header =
+        spec.quic_without_proxy_protocol.value() != Some(true) && backend.proxy_protocol.is_some();
+    if let Some(field) = spec.quic.field().filter(|_| backend.quic && needs_header) {
+        field.error(
+            "`proxyProtocol` can't be sent over QUIC, so the backend would see the gateway's address for those clients",
+            "remove `quic`, or add `quicWithoutProxyProtocol: true` if the backend does without their addresses",
+        );
     }
-    (drain, mistake)
+    backend
+}
+
+fn read_endpoint(field: Field<'_>) -> Option<HostPort> {
+    field.parse("an endpoint", str::parse)
 }
 
 /// Where neither the endpoint nor `ports` gives a port, a destination may give any.
@@ -225,7 +233,7 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
     }
     HealthCheck {
         protocol: protocol.unwrap_or(CheckProtocol::Tcp),
-        port: fields.port.value().map(|port| port as u16),
+        port: fields.port.value(),
         path: fields.path.field().and_then(read_path).unwrap_or("/".into()),
         server_name: server_name.and_then(|field| field.parse("a host name", Hostname::parse)),
         interval: interval.max(SHORTEST_INTERVAL),

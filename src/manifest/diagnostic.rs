@@ -22,18 +22,10 @@ pub struct Diagnostic {
     pub related: Option<Location>,
     /// How to fix it.
     pub help: String,
-    pub missing: Option<Missing>,
+    /// The name that a reference failed to find.
+    pub missing: Option<String>,
     /// How many diagnostics it stands for: more than itself where those were left out.
     pub count: usize,
-}
-
-/// What would not be an error if a file were still as it is being served.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Missing {
-    /// The name that a reference failed to find.
-    Name(String),
-    /// The route as it was on a restricted ingress.
-    Route(crate::model::ObjectId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,8 +39,8 @@ pub struct Excerpt {
     /// From 1, as is `column`.
     pub line: usize,
     pub column: usize,
-    /// The line in three parts, of which the middle one is at fault.
-    pub parts: [String; 3],
+    /// The line in three parts, of which the middle one is at fault. Another program's lines are never quoted.
+    pub parts: Option<[String; 3]>,
 }
 
 impl Diagnostic {
@@ -127,6 +119,10 @@ impl Findings {
         }
     }
 
+    pub fn errors(&self) -> usize {
+        self.counts[Severity::Error as usize]
+    }
+
     /// Those that were kept, and one for the errors and for the warnings that weren't.
     pub fn finish(mut self, path: Option<&Arc<Path>>) -> Vec<Diagnostic> {
         for (severity, noun) in [(Severity::Error, "more error"), (Severity::Warning, "more warning")] {
@@ -160,15 +156,23 @@ impl fmt::Display for Diagnostic {
         for (location, arrow, marker) in locations {
             let Some(location) = location else { continue };
             writeln!(f, "{:width$}{arrow} {location}", "")?;
-            if let Some(Excerpt { line, parts, .. }) = &location.excerpt {
+            if let Some(Excerpt { line, parts: Some(parts), .. }) = &location.excerpt {
                 let [before, fault, after] = parts.each_ref().map(|part| printable(part));
-                let (indent, markers) = (before.chars().count(), marker.repeat(fault.chars().count().max(1)));
+                let indent = before.chars().count();
+                let markers = marker.repeat(fault.chars().count().max(1));
                 writeln!(f, "{:width$} |", "")?;
                 writeln!(f, "{line:width$} | {before}{fault}{after}")?;
                 writeln!(f, "{:width$} | {:indent$}{markers}", "", "")?;
             }
         }
         writeln!(f, "{:width$} = help: {}", "", self.help)
+    }
+}
+
+impl Location {
+    /// The line that is at fault, if it may be shown.
+    pub fn quote(&self) -> Option<String> {
+        Some(self.excerpt.as_ref()?.parts.as_ref()?.concat())
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::field::{Map, Placed};
 use super::metadata::{ENVELOPE, Metadata};
 use super::shape::{Boolean, Choice, Fqdn, Name, Object, PositiveDuration, Text, Unused};
-use super::table::{Slot, Table, Unknown, fields};
+use super::table::{Slot, Table, fields};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::Hostname;
 use crate::model::{DEFAULT_NAMESPACE, ObjectName, RouteContract, Strategy};
@@ -16,23 +16,21 @@ const HOST_HELP: &str = "add it, as in `host: api.example.com`";
 const STRATEGIES: [(&str, Strategy); 2] = [("platform", Strategy::Platform), ("custom", Strategy::Custom)];
 
 fields! {
-    pub static DOMAIN_MANIFEST = Table::strict("domainManifest", &DOMAIN_MANIFEST).including(&[&ENVELOPE]);
-    struct DomainManifest {
+    pub static DOMAIN_MANIFEST = Table::new("domainManifest").ignoring(&["status"]).including(&[&ENVELOPE]);
+    struct DomainManifestFields {
         spec "spec": Object(&DOMAIN_SPEC).required(CONTRACT_HELP),
-        /// Ignored.
-        _status "status": Unused,
     }
 }
 
 fields! {
-    pub static DOMAIN_SPEC = Table::strict("domainSpec", &DOMAIN_MANIFEST);
-    struct DomainSpec {
+    pub static DOMAIN_SPEC = Table::new("domainSpec");
+    struct DomainSpecFields {
         contract "contract": Object(&DOMAIN).required(CONTRACT_HELP),
     }
 }
 
 fields! {
-    static DOMAIN = Table::strict("domain", &DOMAIN_MANIFEST);
+    static DOMAIN = Table::new("domain");
     struct DomainFields {
         /// The fully qualified name that gets a certificate and a mapping.
         host "host": Fqdn.required(HOST_HELP),
@@ -49,7 +47,7 @@ fields! {
 }
 
 fields! {
-    static MTLS = Table::strict("mtls", &DOMAIN_MANIFEST);
+    static MTLS = Table::new("mtls");
     struct MtlsFields {
         /// Traffic goes only to endpoints that demand a client certificate.
         enforced "enforced": Boolean.not_null(),
@@ -57,23 +55,21 @@ fields! {
 }
 
 fields! {
-    pub static ROUTE_MANIFEST = Table::strict("routeManifest", &ROUTE_MANIFEST).including(&[&ENVELOPE]);
-    struct RouteManifest {
+    pub static ROUTE_MANIFEST = Table::new("routeManifest").ignoring(&["status"]).including(&[&ENVELOPE]);
+    struct RouteManifestFields {
         spec "spec": Object(&ROUTE_SPEC).required(CONTRACT_HELP),
-        /// Ignored.
-        _status "status": Unused,
     }
 }
 
 fields! {
-    pub static ROUTE_SPEC = Table::strict("routeSpec", &ROUTE_MANIFEST);
-    struct RouteSpec {
+    pub static ROUTE_SPEC = Table::new("routeSpec");
+    struct RouteSpecFields {
         contract "contract": Object(&ROUTE).required(CONTRACT_HELP),
     }
 }
 
 fields! {
-    static ROUTE = Table::new("route", Unknown::Ignored { expected: &[] });
+    static ROUTE = Table::new("route");
     struct RouteFields {
         /// The host that the Route exposes.
         host "host": Fqdn.required(HOST_HELP),
@@ -93,13 +89,13 @@ fields! {
 }
 
 fields! {
-    static REFERENCE = Table::strict("reference", &REFERENCE);
+    static REFERENCE = Table::new("reference");
     struct ReferenceFields {
         name "name": Name.required("add it, as in `{name: api}`"),
     }
 }
 
-pub struct Domain {
+pub struct DomainManifest {
     pub metadata: Metadata,
     pub name: ObjectName,
     pub host: Hostname,
@@ -109,21 +105,21 @@ pub struct Domain {
     pub mtls: bool,
 }
 
-pub struct Route {
+pub struct RouteManifest {
     pub metadata: Metadata,
     pub name: ObjectName,
     pub workload: Placed<String>,
     pub contract: RouteContract,
 }
 
-impl Domain {
-    /// Unknown fields are errors: a misspelt `enforced` would leave a host open.
+impl DomainManifest {
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let spec = DomainSpec::read(DomainManifest::read(manifest).spec.map()?);
+        let spec = DomainSpecFields::read(DomainManifestFields::read(manifest).spec.map()?);
         let fields = DomainFields::read(spec.contract.map()?);
-        let (host, route, strategy) =
-            (fields.host.value(), reference(&fields.route), fields.strategy.value());
+        let host = fields.host.value();
+        let route = reference(&fields.route);
+        let strategy = fields.strategy.value();
         if let (Some(Strategy::Platform), Some(field)) = (strategy, fields.renew_before.field()) {
             let message = "`renewBefore` is ignored: the platform's certificate has its own schedule";
             field.report_key(Diagnostic::warning(message, "remove it, or use `tlsStrategy: custom`"));
@@ -142,12 +138,13 @@ impl Domain {
     }
 }
 
-impl Route {
+impl RouteManifest {
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let spec = RouteSpec::read(RouteManifest::read(manifest).spec.map()?);
+        let spec = RouteSpecFields::read(RouteManifestFields::read(manifest).spec.map()?);
         let fields = RouteFields::read(spec.contract.map()?);
-        let (host, workload) = (fields.host.value(), reference(&fields.workload));
+        let host = fields.host.value();
+        let workload = reference(&fields.workload);
         let enabled = fields.enabled.value().unwrap_or(true);
         let tls_enabled = fields.tls_enabled.value().unwrap_or(true);
         let path = fields.path.value().unwrap_or_default();

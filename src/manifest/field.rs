@@ -19,8 +19,6 @@ pub struct Field<'a> {
     /// The node of that key, or of the list item: what to point at when the value has no text.
     label: u32,
     node: &'a Node,
-    /// A wrong value gets a warning, and counts as left out.
-    is_lenient: bool,
 }
 
 /// A field that is a map.
@@ -37,13 +35,15 @@ pub struct Placed<T> {
     pub place: Place,
 }
 
+impl Place {
+    pub fn hold<T>(&self, value: T) -> Placed<T> {
+        Placed { value, place: self.clone() }
+    }
+}
+
 impl<'a> Field<'a> {
     pub fn root(document: &'a Arc<Document>, node: &'a Node, findings: &'a RefCell<Findings>) -> Self {
-        Self { document, findings, key: "manifest", label: node.id, node, is_lenient: false }
-    }
-
-    pub fn lenient(self) -> Self {
-        Self { is_lenient: true, ..self }
+        Self { document, findings, key: "manifest", label: node.id, node }
     }
 
     pub fn value(self) -> &'a Value {
@@ -85,27 +85,29 @@ impl<'a> Field<'a> {
             .push_with(diagnostic.severity, || diagnostic.at(self.key_place().locate()));
     }
 
-    /// Makes the warning only if there is room to keep it.
-    pub fn warn_of_key(self, warning: impl FnOnce() -> Diagnostic) {
-        self.findings.borrow_mut().push_with(Severity::Warning, || warning().at(self.key_place().locate()));
+    pub fn error(self, message: impl Into<String>, help: impl Into<String>) {
+        self.report(Diagnostic::error(message, help));
     }
 
-    pub fn error(self, message: impl Into<String>, help: impl Into<String>) {
-        self.report(match self.is_lenient {
-            true => Diagnostic::warning(message.into() + ", so it is ignored", help),
-            false => Diagnostic::error(message, help),
+    /// Reports the key as unknown. `help` is asked only if there is room to keep the error.
+    pub fn unknown(self, help: impl FnOnce() -> String) {
+        self.findings.borrow_mut().push_with(Severity::Error, || {
+            let help = match self.key {
+                key if key.contains('\u{a0}') => {
+                    "it holds a no-break space; indent with plain spaces".to_owned()
+                }
+                key if key.starts_with(':') => "remove the colon before the key".to_owned(),
+                key if key.contains(':') => "add a space after the colon".to_owned(),
+                _ => help(),
+            };
+            Diagnostic::error(format!("unknown field `{}`", Shown(self.key)), help)
+                .at(self.key_place().locate())
         });
     }
 
-    pub fn unknown(self, help: String) {
-        let help = match self.key {
-            key if key.contains('\u{a0}') => "it holds a no-break space; indent with plain spaces".to_owned(),
-            key if key.starts_with(':') => "remove the colon before the key".to_owned(),
-            key if key.contains(':') => "add a space after the colon".to_owned(),
-            _ => help,
-        };
-        let severity = if self.is_lenient { Severity::Warning } else { Severity::Error };
-        self.report_key(Diagnostic::new(severity, format!("unknown field `{}`", Shown(self.key)), help));
+    /// Whether any error has been reported in this file so far.
+    pub fn follows_error(self) -> bool {
+        self.findings.borrow().errors() > 0
     }
 
     pub fn text(self) -> Option<Cow<'a, str>> {
@@ -163,6 +165,11 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// The value if it is a map. Nothing is reported.
+    pub fn as_map(self) -> Option<Map<'a>> {
+        if let Value::Map(entries) = self.value() { Some(Map { field: self, entries }) } else { None }
+    }
+
     /// Reports that the value has the wrong type.
     pub fn mismatch<T>(self, expected: &str, help: &str) -> Option<T> {
         let (found, help) = match self.value() {
@@ -201,7 +208,9 @@ impl<'a> Map<'a> {
     /// Reports a missing field, unless a misspelling of its key is there, which has its own error.
     pub fn require(self, key: &str, help: &str) -> Option<Field<'a>> {
         let field = self.written(key);
-        if field.is_none() && !self.fields().any(|field| near_miss(field.key, [key]).is_some()) {
+        let is_slip =
+            |field: Field<'_>| !field.key.starts_with("x-") && near_miss(field.key, [key]).is_some();
+        if field.is_none() && !self.fields().any(is_slip) {
             self.field.error(format!("`{key}` is missing from `{}`", Shown(self.field.key)), help);
         }
         field
@@ -209,7 +218,7 @@ impl<'a> Map<'a> {
 
     /// The map under `key`, if that is what stands there. Nothing is reported.
     pub fn map_at(self, key: &str) -> Option<Map<'a>> {
-        self.written(key).filter(|field| matches!(field.value(), Value::Map(_)))?.map()
+        self.written(key)?.as_map()
     }
 
     /// A map without fields, to read in place of one that is left out.

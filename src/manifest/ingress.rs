@@ -3,32 +3,30 @@
 use std::time;
 
 use super::field::{Field, Map, Placed};
-use super::guards::{self, GUARDS, RATE_SYNONYMS, read_networks};
+use super::guards::{self, GUARDS, read_networks};
 use super::limits::MAX_EXTRA_ALPN;
-pub use super::metadata::Exposure;
-use super::metadata::{ENVELOPE, Metadata};
-use super::platform::{self, PLATFORM_FIELDS};
+use super::metadata::{ENVELOPE, Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, AtMost, NonEmpty};
-use super::shape::{Boolean, Choice, Duration, Integer, List, Name, Object, PositiveDuration, Text};
+use super::shape::{Boolean, Choice, Duration, List, Name, Object, Port, PositiveDuration, Text};
 use super::table::{Table, fields};
-use super::tls_route::Destination;
-use super::yaml::{Place, Value};
+use super::tls_route::DestinationSpec;
+use super::yaml::Value;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
-use crate::model::{self, Kind, Networks, ObjectId, OnNoMatch, Role};
+use crate::model::{ActionSpec, Ingress, Kind, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch};
 
 const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
 
 fields! {
-    pub static MANIFEST = Table::new("ingressManifest", PLATFORM_FIELDS).including(&[&ENVELOPE]);
-    struct ManifestFields {
+    pub static MANIFEST = Table::new("ingressManifest").ignoring(PLATFORM_FIELDS).including(&[&ENVELOPE]);
+    struct IngressManifestFields {
         spec "spec": Object(&SPEC),
     }
 }
 
 fields! {
-    pub static SPEC = Table::new("ingress", PLATFORM_FIELDS).including(&[&GUARDS]);
-    struct SpecFields {
+    pub static SPEC = Table::new("ingress").ignoring(PLATFORM_FIELDS).including(&[&GUARDS]);
+    struct IngressFields {
         /// Addresses such as ":8443". Default: --listen.
         listen "listen": List(&Text, NonEmpty(LISTEN_HELP)).not_null()
             .synonyms(&["bind", "address", "addresses", "port", "ports", "listeners", "listenAddress", "entryPoints"]),
@@ -49,145 +47,138 @@ fields! {
         ]),
         /// Also takes PostgreSQL's SSLRequest.
         postgres "postgres": Boolean,
-        /// New connections a second from one client, with a burst of one second's worth.
-        max_rate "maxRatePerClient": Integer(1, u32::MAX).added_later().synonyms(RATE_SYNONYMS),
         /// Addresses for plain HTTP, which is redirected to HTTPS or passed to a rule's httpPort.
-        http_listen "httpListen": List(&Text, Any).added_later().synonyms(&["http", "redirect", "sslRedirect", "httpsRedirect", "redirectHttp"]),
+        http_listen "httpListen": List(&Text, Any).synonyms(&["http", "redirect", "sslRedirect", "httpsRedirect", "redirectHttp"]),
         /// Where connections go whose first bytes aren't TLS.
-        non_tls "nonTls": Object(&NON_TLS).added_later().synonyms(&["ssh", "fallback", "plainTcp"]),
+        non_tls "nonTls": Object(&NON_TLS).synonyms(&["ssh", "fallback", "plainTcp"]),
         /// Also takes QUIC, over UDP at the same addresses. Default: false.
-        quic "quic": Boolean.added_later().synonyms(&["http3", "h3", "udp"]),
+        quic "quic": Boolean.synonyms(&["http3", "h3", "udp"]),
         /// Ends a QUIC session that has been silent for this long. Default: 2m.
-        quic_idle_timeout "quicIdleTimeout": PositiveDuration.added_later().synonyms(&["udpTimeout", "udpIdleTimeout"]),
+        quic_idle_timeout "quicIdleTimeout": PositiveDuration.synonyms(&["udpTimeout", "udpIdleTimeout"]),
     }
 }
 
 fields! {
-    static NON_TLS = Table::strict("nonTls", &MANIFEST);
+    static NON_TLS = Table::new("nonTls").including(&[&GUARDS]);
     struct NonTlsFields {
         /// The backend's name.
         deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes what isn't TLS"),
         /// Dials the backend's hosts at this port.
-        port "port": Integer(1, 65535),
+        port "port": Port,
         /// Also takes clients that say nothing for this long.
         after_silence "afterSilence": PositiveDuration,
     }
 }
 
-pub struct Ingress {
+pub struct IngressManifest {
     pub metadata: Metadata,
-    pub exposure: Exposure,
-    pub settings: model::Ingress,
-    /// Where each address is written; the manifest's name for those of `--listen`.
-    pub listen_places: Vec<Place>,
+    pub spec: IngressSpec,
+}
+
+pub struct IngressSpec {
+    /// It has no listeners: those are checked against the other ingresses' first.
+    pub settings: Ingress,
+    /// For TLS and for plain HTTP.
+    pub listeners: Vec<Placed<Listener>>,
+    pub quic: bool,
     pub extra_alpn: Vec<String>,
-    /// These two get into `settings` once they have been checked against the other manifests.
-    pub http_listen: Vec<Placed<ListenAddr>>,
-    pub non_tls: Option<NonTls>,
-    /// Where `maxRatePerClient` is written wrongly.
-    pub rate_mistake: Option<Place>,
+    pub non_tls: Option<NonTlsSpec>,
 }
 
-pub struct NonTls {
-    /// That of the route which it makes.
-    pub id: ObjectId,
-    pub destination: Destination,
-    pub after_silence: Option<time::Duration>,
+pub struct NonTlsSpec {
+    pub destination: DestinationSpec,
+    pub action: ActionSpec,
+    after_silence: Option<time::Duration>,
 }
 
-impl Ingress {
+impl IngressManifest {
     pub fn read(
         manifest: Map<'_>,
         metadata: Option<Metadata>,
-        exposure: Exposure,
         default_listen: &[ListenAddr],
     ) -> Option<Self> {
-        let map = platform::spec(manifest, &ManifestFields::read(manifest).spec);
-        let spec = SpecFields::read(map);
+        let map = IngressManifestFields::read(manifest).spec.map().unwrap_or(manifest.emptied());
         let metadata = metadata?;
-        let http_listen: Vec<_> =
-            spec.http_listen.items().filter_map(|item| Some(item.placed(read_listen(item)?))).collect();
-        let (listen, listen_places) = match spec.listen.field() {
-            Some(_) => {
-                spec.listen.items().filter_map(|item| Some((read_listen(item)?, item.place()))).unzip()
-            }
-            None => {
-                for_tls(default_listen, &http_listen).map(|addr| (addr, metadata.name.place.clone())).unzip()
-            }
-        };
-        let mut guards = guards::read(map, spec.max_rate.value());
-        if exposure == Exposure::Private {
-            guards.allow.get_or_insert_with(Networks::private);
+        let mut spec = IngressSpec::read(map, metadata.id.clone());
+        if metadata.id.kind() == Kind::PrivateIngress {
+            spec.settings.guards.allow.get_or_insert_with(Networks::private);
         }
-        let rate_mistake = spec.max_rate.attempt(&SPEC).filter(|_| guards.max_rate_per_client.is_none());
-        let defaults = model::Ingress::public(metadata.id.clone(), listen);
-        let settings = model::Ingress {
-            hello_timeout: spec.hello_timeout.value().unwrap_or(defaults.hello_timeout),
+        if map.written("listen").is_none() {
+            // `--listen` may be systemd's sockets, of which one may be meant for plain HTTP.
+            let is_http = |addr: &ListenAddr| spec.listeners.iter().any(|http| http.value.addr == *addr);
+            let has_other = !default_listen.iter().all(is_http);
+            let tls = default_listen.iter().filter(|addr| !has_other || !is_http(addr));
+            let tls =
+                tls.map(|&addr| metadata.name.place.hold(Listener { addr, protocol: ListenProtocol::Tls }));
+            spec.listeners.splice(..0, tls.collect::<Vec<_>>());
+        }
+        Some(Self { metadata, spec })
+    }
+}
+
+impl IngressSpec {
+    pub fn read(map: Map<'_>, id: ObjectId) -> Self {
+        let spec = IngressFields::read(map);
+        let defaults = Ingress::public(id, Vec::new());
+        let hello_timeout = spec.hello_timeout.value().unwrap_or(defaults.hello_timeout);
+        let non_tls = spec.non_tls.map().and_then(|map| read_non_tls(map, hello_timeout));
+        let settings = Ingress {
+            hello_timeout,
+            after_silence: non_tls.as_ref().and_then(|non_tls| non_tls.after_silence),
             idle_timeout: spec.idle_timeout.value().unwrap_or(defaults.idle_timeout),
             on_no_match: spec.on_no_match.value().unwrap_or(defaults.on_no_match),
-            guards,
+            guards: guards::read(map),
             proxy_peers: read_networks(spec.proxy_peers.items()),
             postgres: spec.postgres.value().unwrap_or(defaults.postgres),
-            quic: spec.quic.value().unwrap_or(defaults.quic),
             quic_idle_timeout: spec.quic_idle_timeout.value().unwrap_or(defaults.quic_idle_timeout),
             ..defaults
         };
-        if let Some(field) = spec.quic_idle_timeout.field().filter(|_| !settings.quic) {
+
+        let quic = spec.quic.value().unwrap_or(false);
+        if let Some(field) = spec.quic_idle_timeout.field().filter(|_| !quic) {
             field.report(Diagnostic::warning(
                 "`quicIdleTimeout` has no effect without `quic`",
                 "add `quic: true`",
             ));
         }
-        if let Some(field) =
-            spec.quic.field().filter(|_| settings.quic && !settings.proxy_peers.as_slice().is_empty())
-        {
+        if let Some(field) = spec.quic.field().filter(|_| quic && !settings.proxy_peers.is_empty()) {
             field.report(Diagnostic::warning(
                 "QUIC from the peers in `acceptProxyProtocol` is refused, because it can't carry their header",
                 "have the balancer keep the clients' own addresses for UDP",
             ));
         }
-        let extra_alpn = spec.extra_alpn.items().filter_map(read_alpn_id).collect();
-        let non_tls = spec.non_tls.map().and_then(|map| read_non_tls(map, &settings));
-        Some(Self {
-            metadata,
-            exposure,
+
+        let tls = spec.listen.items().map(|item| (item, ListenProtocol::Tls));
+        let http = spec.http_listen.items().map(|item| (item, ListenProtocol::Http));
+        let listener = |(item, protocol): (Field<'_>, _)| {
+            Some(item.placed(Listener { addr: read_listen(item)?, protocol }))
+        };
+        let listeners = tls.chain(http).filter_map(listener).collect();
+        Self {
             settings,
-            listen_places,
-            extra_alpn,
-            http_listen,
+            listeners,
+            quic,
+            extra_alpn: spec.extra_alpn.items().filter_map(read_alpn_id).collect(),
             non_tls,
-            rate_mistake,
-        })
+        }
     }
 }
 
-/// `--listen` may be systemd's sockets, of which one may be meant for plain HTTP.
-fn for_tls(listen: &[ListenAddr], http: &[Placed<ListenAddr>]) -> impl Iterator<Item = ListenAddr> {
-    let is_http = |addr: &ListenAddr| http.iter().any(|http| http.value == *addr);
-    let has_other = !listen.iter().all(is_http);
-    listen.iter().copied().filter(move |addr| !has_other || !is_http(addr))
-}
-
-/// Any mistake in it leaves all of it out, since what is left might lead elsewhere than was meant.
-fn read_non_tls(map: Map<'_>, ingress: &model::Ingress) -> Option<NonTls> {
-    let hello_timeout = ingress.hello_timeout;
+fn read_non_tls(map: Map<'_>, hello_timeout: time::Duration) -> Option<NonTlsSpec> {
     let fields = NonTlsFields::read(map);
-    let (deployment, port, after_silence) =
-        (fields.deployment.placed(), fields.port.placed(), fields.after_silence.value());
-    if NON_TLS.unknown_fields(map).next().is_some() || port.is_some() != fields.port.field().is_some() {
-        return None;
-    }
+    let after_silence = fields.after_silence.value();
     if let Some(field) = fields.after_silence.field().filter(|_| after_silence > Some(hello_timeout)) {
         field.report(Diagnostic::warning(
             "an `afterSilence` beyond `helloTimeout` counts as `helloTimeout`",
             "write a shorter time, or raise `helloTimeout`",
         ));
     }
-    let port = port.map(|Placed { value, place }| Placed { value: value as u16, place });
-    let destination = Destination { deployment: deployment?, port, weight: 100, role: Role::Primary };
-    let id =
-        ObjectId::new(Kind::NonTls, ingress.id.scope().clone(), &format!("{}:nonTls", ingress.id.name()));
-    Some(NonTls { id, destination, after_silence: after_silence.map(|silence| silence.min(hello_timeout)) })
+    let port = fields.port.placed();
+    Some(NonTlsSpec {
+        action: ActionSpec { guards: guards::read(map).shared(), ..ActionSpec::default() },
+        after_silence: after_silence.map(|silence| silence.min(hello_timeout)),
+        destination: DestinationSpec::new(fields.deployment.placed()?, port),
+    })
 }
 
 fn read_listen(field: Field<'_>) -> Option<ListenAddr> {

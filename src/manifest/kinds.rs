@@ -2,8 +2,8 @@
 
 use super::metadata::ENVELOPE;
 use super::shape::Unused;
-use super::table::{Entry, Key, Table, Unknown};
-use super::{deployment, domain, ingress, tls_route, yaml};
+use super::table::{Entry, Key, Table};
+use super::{deployment, domain, ingress, tls_route};
 use crate::model::Kind;
 use crate::model::text::near_miss;
 
@@ -31,7 +31,7 @@ pub static KINDS: [KindInfo; 6] = [
 /// The keys that every kind has, for judging a manifest that names no kind.
 pub static ANY_MANIFEST: Table = Table {
     entries: &[Entry { key: Key::new("spec"), doc: "", shape: &Unused }],
-    ..Table::new("manifest", Unknown::Free).including(&[&ENVELOPE])
+    ..Table::new("manifest").open().including(&[&ENVELOPE])
 };
 
 pub struct KindInfo {
@@ -61,44 +61,12 @@ impl KindInfo {
     }
 }
 
-/// The kind of ours that an unknown one looks like a slip for.
-pub fn misspelt(kind: &str) -> Option<&'static str> {
-    near_miss(kind, KINDS.iter().map(|kind| kind.name)).filter(|_| !LOOKALIKE_KINDS.contains(&kind))
-}
-
-/// Whether a file that may be too broken to read seems to declare an ingress.
-pub fn mentions_ingress(bytes: &[u8]) -> bool {
-    // Without its zeros, a file that mixes encodings still shows its ASCII keywords.
-    let ascii: String = bytes.iter().filter(|byte| **byte != 0).map(|&byte| char::from(byte)).collect();
-    names_ingress_kind(&ascii, char::is_ascii_alphanumeric)
-        || names_ingress_kind(&yaml::encoding(bytes).decode(bytes).0, |c| c.is_alphanumeric())
-}
-
-fn names_ingress_kind(text: &str, is_letter: fn(&char) -> bool) -> bool {
-    let kinds = ["PublicIngress", "PrivateIngress"];
-    text.lines().filter_map(|line| line.split('#').next()).any(|line| {
-        let words: Vec<_> = line
-            .split(|c: char| !is_letter(&c) && c != '-' && c != '_')
-            .filter(|word| !word.is_empty())
-            .collect();
-        words
-            .windows(2)
-            .any(|pair| near_miss(pair[0], ["kind"]).is_some() && near_miss(pair[1], kinds).is_some())
+/// The kind of ours that `name` is, or looks like a slip for.
+pub fn meant(name: &str) -> Option<&'static KindInfo> {
+    let exact = KINDS.iter().find(|kind| kind.name == name);
+    exact.or_else(|| {
+        let meant = near_miss(name, KINDS.iter().map(|kind| kind.name))
+            .filter(|_| !LOOKALIKE_KINDS.contains(&name))?;
+        KINDS.iter().find(|kind| kind.name == meant)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_broken_file_shows_its_ingress_in_any_spelling_and_encoding() {
-        for text in ["kind: PrivateIngress\n[", "ｋｉｎｄ： ＰｒｉｖａｔｅＩｎｇｒｅｓｓ\n["]
-        {
-            let utf_16: Vec<u8> =
-                format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-            assert!(mentions_ingress(text.as_bytes()) && mentions_ingress(&utf_16), "{text}");
-        }
-        assert!(!mentions_ingress(b"kind: TlsRoute # kind: PrivateIngress"));
-    }
 }

@@ -40,7 +40,8 @@ pub enum Excess {
 
 impl Excess {
     pub fn diagnostic(self) -> Diagnostic {
-        let (split, plainly) = ("split it into several files", "write the manifest out more plainly");
+        let split = "split it into several files";
+        let plainly = "write the manifest out more plainly";
         let (message, help) = match self {
             Self::FileSize => ("the file is larger than the limit of 64 MiB", split),
             Self::Manifests => (

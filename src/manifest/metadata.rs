@@ -4,16 +4,23 @@ use std::fmt;
 
 use super::field::{Field, Map, Placed};
 use super::shape::{Name, Object, Text};
-use super::table::{Entry, Key, Table, Unknown, fields};
+use super::table::{Entry, Key, Table, fields};
 use super::yaml::Value;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::text::{Shown, near_miss};
+use crate::model::text::{Shown, fold, near_miss};
 use crate::model::{Kind, ObjectId, Scope};
 
+/// A DeploymentConfig or an ingress may share its manifest with a platform, whose fields these are.
+pub const PLATFORM_FIELDS: &[&str] =
+    &["container", "scaling", "health", "version", "region", "domain", "description", "target", "status"];
+pub const PARENT_HELP: &str =
+    "a route names its ingress in its own `metadata`, with `public-ingress: NAME` or `private-ingress: NAME`";
+/// A key with one of these in it may be meant to name a parent, as `ingressClassName` and `parentRefs` are.
+const PARENT_WORDS: [&str; 5] = ["ingress", "parent", "gateway", "listener", "entrypoint"];
 const NAME_HELP: &str = "add it, as in `metadata: {name: shop}`";
 
 fields! {
-    pub static ENVELOPE = Table::new("envelope", Unknown::Free);
+    pub static ENVELOPE = Table::new("envelope").open();
     struct Envelope {
         api_version "apiVersion": Text.required("add the kind's own"),
         kind "kind": Name
@@ -23,14 +30,14 @@ fields! {
 }
 
 fields! {
-    static METADATA = Table::new("metadata", Unknown::Free).including(&[&SCOPE, &PARENT]);
+    static METADATA = Table::new("metadata").open().including(&[&SCOPE, &PARENT]);
     struct MetadataFields {
         name "name": Name.required(NAME_HELP),
     }
 }
 
 fields! {
-    pub static PARENT = Table::new("parent", Unknown::Free);
+    pub static PARENT = Table::new("parent").open();
     struct ParentFields {
         /// The PublicIngress that serves this route.
         public "public-ingress": Name.not_null(),
@@ -39,7 +46,7 @@ fields! {
     }
 }
 
-static SCOPE: Table = Table { entries: &SCOPE_ENTRIES, ..Table::new("scope", Unknown::Free) };
+static SCOPE: Table = Table { entries: &SCOPE_ENTRIES, ..Table::new("scope").open() };
 
 static SCOPE_ENTRIES: [Entry; Scope::KEYS.len()] = {
     let entry = Entry { key: Key::new(""), doc: "Part of the manifest's scope.", shape: &Name };
@@ -58,6 +65,14 @@ pub struct Metadata {
     pub parent: Option<(Exposure, Placed<String>)>,
 }
 
+/// A label such as `ingress: office`. It is an error if its value names an ingress, which only all files can tell.
+pub struct ParentLabel {
+    pub key: Placed<String>,
+    pub value: String,
+    /// The kind of the manifest that has it.
+    pub on: Kind,
+}
+
 /// Which of the two kinds an ingress is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exposure {
@@ -66,6 +81,10 @@ pub enum Exposure {
 }
 
 impl Exposure {
+    pub fn of(ingress: &ObjectId) -> Self {
+        if ingress.kind() == Kind::PrivateIngress { Self::Private } else { Self::Public }
+    }
+
     /// The key of `metadata` that names an ingress of this kind.
     pub fn parent_key(self) -> &'static str {
         match self {
@@ -96,11 +115,47 @@ impl Metadata {
         if fields.name.written().is_none()
             && let Some(slip) = map.fields().find(|field| near_miss(field.key, ["name"]).is_some())
         {
-            slip.unknown("did you mean `name`?".to_owned());
+            slip.unknown(|| "did you mean `name`?".to_owned());
         }
         let name = fields.name.placed()?;
         Some(Self { id: ObjectId::new(kind, scope, &name.value), name, parent })
     }
+
+    /// Adds those of `map`, which this was read from.
+    pub fn find_parent_labels(&self, map: Map<'_>, found: &mut Vec<ParentLabel>) {
+        // A near miss of a parent is an error already.
+        for label in labels(map).filter(|label| PARENT.near_miss(label.key).is_none()) {
+            self.find_parent_labels_in(label, None, found);
+        }
+    }
+
+    /// `under` is the nearest key above `field` that looks like a parent, as in `parentRefs: [{name: office}]`.
+    fn find_parent_labels_in<'a>(
+        &self,
+        field: Field<'a>,
+        under: Option<Field<'a>>,
+        found: &mut Vec<ParentLabel>,
+    ) {
+        let label = if looks_like_parent(field.key) { Some(field) } else { under };
+        for item in field.items() {
+            for child in item.as_map().into_iter().flat_map(Map::fields) {
+                self.find_parent_labels_in(child, label, found);
+            }
+            // A label that repeats the real parent loses nothing.
+            if let (Value::Text(_) | Value::Integer(_), Some(label)) = (item.value(), label)
+                && let Some(value) = item.text()
+                && self.parent.as_ref().is_none_or(|(_, parent)| parent.value != value)
+            {
+                let key = label.key_place().hold(Shown(label.key).to_string());
+                found.push(ParentLabel { key, value: value.into_owned(), on: self.id.kind() });
+            }
+        }
+    }
+}
+
+pub fn looks_like_parent(key: &str) -> bool {
+    let word = fold(key);
+    !key.starts_with("x-") && PARENT_WORDS.iter().any(|parent| word.contains(parent))
 }
 
 /// The keys of `metadata` that snigate doesn't read.
@@ -122,27 +177,29 @@ fn read_parent(metadata: Map<'_>) -> Option<(Exposure, Placed<String>)> {
     }
 }
 
-/// Labels are free, but a misspelt parent would make a private route public.
+/// Labels are free. But a misspelt parent would make a private route public, and a misspelt scope would load a
+/// manifest where `--scope` should leave it out.
 fn check_labels(metadata: Map<'_>) {
     for label in labels(metadata) {
         if let Some(meant) = PARENT.near_miss(label.key) {
-            label.unknown(format!("did you mean `{meant}`?"));
+            label.unknown(|| format!("did you mean `{meant}`?"));
         } else if let Some(meant) = near_miss(label.key, Scope::KEYS) {
-            let message = format!("`{}` is only a label, and doesn't set the scope", Shown(label.key));
-            label.report_key(Diagnostic::warning(message, format!("did you mean `{meant}`?")));
+            let key = Shown(label.key);
+            let help = format!("did you mean `{meant}`? If it is a label, write `x-{key}`");
+            label.report_key(Diagnostic::error(format!("`{key}` doesn't set the scope"), help));
         }
     }
 }
 
 /// Refuses a `spec` or a parent that is indented one level too deep, and so would pass for a label.
 fn refuse_nested(metadata: Map<'_>) {
-    for label in metadata.fields().filter(|label| matches!(label.value(), Value::Map(_))) {
+    for label in metadata.fields().filter(|label| label.as_map().is_some() && !label.key.starts_with("x-")) {
         if label.key == "spec" {
-            label.unknown("`spec` belongs beside `metadata`; check the indentation".to_owned());
+            label.unknown(|| "`spec` belongs beside `metadata`; check the indentation".to_owned());
         }
         for field in label.map().into_iter().flat_map(Map::fields) {
             if let Some(meant) = near_miss(field.key, PARENT.keys()) {
-                field.unknown(format!("`{meant}` belongs directly under `metadata`, beside `name`"));
+                field.unknown(|| format!("`{meant}` belongs directly under `metadata`, beside `name`"));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Manifests: from the bytes of files to the [model](crate::model), with every error on the way.
 //!
-//! Each file is read by itself ([`ManifestFile`]); [`link`] then resolves what they say of each other.
+//! Each file is read by itself ([`ManifestFile`]); the controller then resolves what they say of each other.
 
 pub mod deployment;
 pub mod diagnostic;
@@ -8,30 +8,29 @@ pub mod domain;
 pub mod field;
 mod file;
 mod guards;
-mod ignored;
 pub mod ingress;
 mod kinds;
 pub mod limits;
-mod lint;
 pub mod metadata;
 mod options;
-mod platform;
+
 #[cfg(feature = "kubernetes")]
 pub mod policy;
 mod reader;
 mod route_flag;
+mod salvage;
 mod schema;
 mod shape;
 pub mod table;
 pub mod tls_route;
+mod unknown;
 pub mod yaml;
 
 pub use file::ManifestFile;
-pub use kinds::mentions_ingress;
 pub use limits::{Excess, MAX_FILE_BYTES, Room};
-pub use lint::lint;
 pub use options::{Options, ScopeFilter};
 pub use route_flag::RouteFlag;
 pub use schema::json_schema;
+pub use yaml::mentions_ingress;
 #[cfg(feature = "kubernetes")]
 pub use yaml::to_yaml;

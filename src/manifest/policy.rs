@@ -1,95 +1,114 @@
-//! The fields of Kubernetes policies. Each kind has those of one part of a file, and is read as that part.
+//! The fields of Kubernetes policies. Each kind has those of one part of a manifest, and is read by that part's reader.
 
+use std::cell::RefCell;
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-use super::diagnostic::{Diagnostic, Severity};
-use super::field::suggestion;
-use super::file::ManifestFile;
+use super::deployment::{self, read_backend};
+use super::diagnostic::{Diagnostic, Findings};
+use super::field::{Field, Map, suggestion};
 use super::guards::GUARDS;
-use super::limits::{MAX_FINDINGS, Room};
-use super::options::Options;
+use super::ingress::{self, IngressSpec};
+use super::limits::MAX_FINDINGS;
 use super::table::{Dialect, Table};
-use super::{deployment, ingress, tls_route};
-use crate::model::address::ListenAddr;
+use super::tls_route::{self, read_action};
+use super::unknown::refuse_unknown;
+use super::yaml::{Document, Node};
+use crate::model::address::Host;
 use crate::model::text::Shown;
+use crate::model::{ActionSpec, Backend, Kind, ObjectId};
 
-pub type Fields = Map<String, Value>;
+pub type Fields = serde_json::Map<String, Value>;
 
 /// Where traffic comes from and goes is for the target to say. A TLSRoute can't match by ALPN.
 const WITHHELD: [&str; 5] = ["listen", "endpoints", "ports", "destinations", "extraAlpn"];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Part {
-    Ingress,
-    Action,
-    Backend,
-}
+/// What the fields of one kind of policy come to. Any id in it is a placeholder for the target's.
+pub trait PolicyPart: Sized {
+    fn table() -> &'static Table;
 
-impl Part {
-    pub fn schema(self) -> Value {
-        let mut schema = self.table().schema(Dialect::Crd);
+    fn from_map(map: Map<'_>) -> Self;
+
+    /// With its warnings, or else the first error.
+    fn from_fields(fields: &Fields) -> Result<(Self, Vec<String>), String> {
+        if let Some(key) = fields.keys().find(|key| !is_known::<Self>(key)) {
+            return Err(format!(
+                "a policy of this kind has no field `{}`; {}",
+                Shown(key),
+                suggestion(key, keys::<Self>())
+            ));
+        }
+        let document = Document::detached(Path::new("policy").into());
+        let tree = Node::from_json(&Value::Object(fields.clone()));
+        let findings = RefCell::new(Findings::up_to(MAX_FINDINGS));
+        let map = Field::root(&document, &tree, &findings).as_map().ok_or("a policy's fields are a map")?;
+        refuse_unknown(map, Self::table(), Self::table());
+        let part = Self::from_map(map);
+
+        let found = findings.into_inner().finish(None);
+        let in_words = |found: &Diagnostic| format!("{}; {}", found.message, found.help);
+        match found.iter().find(|found| found.is_error()) {
+            Some(error) => Err(in_words(error)),
+            None => Ok((part, found.iter().map(in_words).collect())),
+        }
+    }
+
+    fn schema() -> Value {
+        let mut schema = Self::table().schema(Dialect::Crd);
         if let Some(properties) = schema["properties"].as_object_mut() {
             properties.retain(|key, _| !WITHHELD.contains(&key.as_str()));
         }
         schema
     }
 
-    /// A file of this part alone, with its warnings, or else the first error.
-    pub fn read(self, fields: &Fields) -> Result<(ManifestFile, Vec<String>), String> {
-        if let Some(key) = fields.keys().find(|key| !self.keys().any(|known| known == *key)) {
-            return Err(format!(
-                "a policy of this kind has no field `{}`; {}",
-                Shown(key),
-                suggestion(key, self.keys())
-            ));
-        }
-        let (kind, spec) = match self {
-            Self::Ingress => ("PublicIngress", json!(fields)),
-            Self::Backend => ("DeploymentConfig", json!(fields)),
-            Self::Action => {
-                let mut action = json!(fields);
-                action["destinations"] = json!([{"deploymentConfig": "target"}]);
-                ("TlsRoute", json!({"rules": [{"matches": [{"sniHost": ["*"]}], "action": action}]}))
-            }
-        };
-        let manifest = json!({"apiVersion": "lowops.manifests.v1", "kind": kind, "metadata": {"name": "policy"}, "spec": spec});
-        let options = Options { listen: vec![ListenAddr::Every(443)], ..Options::default() };
-        let room = Room { manifests: 1, findings: MAX_FINDINGS };
-        let file =
-            ManifestFile::read(Path::new("policy").into(), manifest.to_string().into(), &options, room);
-        let in_words = |found: &Diagnostic| format!("{}; {}", found.message, found.help);
-        let warnings = file.diagnostics.iter().filter(|found| found.severity == Severity::Warning);
-        let warnings: Vec<_> = warnings.map(in_words).collect();
-        // A file is lenient with these two, for the sake of older files.
-        let has_slip = file.ingresses.iter().any(|ingress| ingress.rate_mistake.is_some())
-            || file.deployments.iter().any(|backend| backend.drain_mistake.is_some());
-        match file.diagnostics.iter().find(|found| found.is_error()) {
-            Some(error) => Err(in_words(error)),
-            None if has_slip => Err(warnings.join("; ")),
-            None => Ok((file, warnings)),
-        }
-    }
-
-    /// Those that keep clients out. An unknown field may have been meant as one.
-    pub fn guards(self, fields: &Fields) -> impl Iterator<Item = (&String, &Value)> {
+    /// The fields that keep clients out. Where there can be guards, an unknown field may have been meant as one.
+    fn guards(fields: &Fields) -> impl Iterator<Item = (&String, &Value)> {
+        let has_guards = keys::<Self>().any(|key| key == "allow");
         fields.iter().filter(move |(key, value)| {
-            let is_guard = GUARDS.keys().chain(["maxRatePerClient"]).any(|guard| guard == *key);
             !value.is_null()
-                && (is_guard || (self != Self::Backend && !self.keys().any(|known| known == *key)))
+                && (GUARDS.keys().any(|guard| guard == *key) || (has_guards && !is_known::<Self>(key)))
         })
     }
+}
 
-    fn keys(self) -> impl Iterator<Item = &'static str> + Clone {
-        self.table().keys().filter(|key| !WITHHELD.contains(key))
+fn keys<T: PolicyPart>() -> impl Iterator<Item = &'static str> + Clone {
+    T::table().keys().filter(|key| !WITHHELD.contains(key))
+}
+
+fn is_known<T: PolicyPart>(key: &str) -> bool {
+    key.starts_with("x-") || keys::<T>().any(|known| known == key)
+}
+
+impl PolicyPart for IngressSpec {
+    fn table() -> &'static Table {
+        &ingress::SPEC
     }
 
-    fn table(self) -> &'static Table {
-        match self {
-            Self::Ingress => &ingress::SPEC,
-            Self::Action => &tls_route::ACTION,
-            Self::Backend => &deployment::SPEC,
-        }
+    fn from_map(map: Map<'_>) -> Self {
+        Self::read(map, ObjectId::unscoped(Kind::GatewayListener, "policy"))
+    }
+}
+
+impl PolicyPart for ActionSpec {
+    fn table() -> &'static Table {
+        &tls_route::ACTION
+    }
+
+    fn from_map(map: Map<'_>) -> Self {
+        read_action(map)
+    }
+}
+
+impl PolicyPart for Backend {
+    fn table() -> &'static Table {
+        &deployment::SPEC
+    }
+
+    fn from_map(map: Map<'_>) -> Self {
+        // A Service's endpoints are Pods' addresses.
+        read_backend(map, ObjectId::unscoped(Kind::Service, "policy"), |entry| {
+            matches!(entry.host, Host::Ip(_))
+        })
     }
 }

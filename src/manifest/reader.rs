@@ -7,15 +7,18 @@ use std::sync::Arc;
 
 use super::deployment::DeploymentConfig;
 use super::diagnostic::{Diagnostic, Findings, Severity};
-use super::domain::{Domain, Route};
+use super::domain::{DomainManifest, RouteManifest};
 use super::field::{Field, Map};
 use super::file::ManifestFile;
-use super::ingress::Ingress;
-use super::kinds::{self, KINDS};
+use super::guards::GUARDS;
+use super::ingress::IngressManifest;
+use super::kinds::{self, ANY_MANIFEST, KindInfo, LOWOPS};
 use super::limits::{Excess, Room};
-use super::metadata::{Envelope, Exposure, Metadata};
+use super::metadata::{Envelope, Metadata};
 use super::options::Options;
-use super::tls_route::TlsRoute;
+use super::salvage::names_in;
+use super::tls_route::TlsRouteManifest;
+use super::unknown::refuse_unknown_in_manifest;
 use super::yaml::{self, TreeReader, Unread, Value};
 use crate::model::Kind;
 use crate::model::text::Shown;
@@ -30,6 +33,7 @@ impl ManifestFile {
             Ok(source) => Arc::new(source),
             Err(error) => {
                 file.diagnostics.push(*error);
+                file.salvaged_names = None;
                 return file;
             }
         };
@@ -37,29 +41,38 @@ impl ManifestFile {
         if documents.len() > room {
             file.count = documents.len();
         }
-        let mut reader = Reader { file, options, room, noted_kinds: HashSet::new() };
+        let mut reader = FileReader { file, options, room, noted_kinds: HashSet::new() };
         let mut trees = TreeReader::default();
 
         for document in documents {
             if reader.file.count > room {
                 break;
             }
-            match trees.read(&document, findings.get_mut()) {
-                Ok(tree) => {
-                    if reader.read_value(Field::root(&document, &tree, &findings)).is_none() {
-                        reader.file.unread.push(document);
-                    }
+            let errors = findings.get_mut().errors();
+            let tree = trees.read(&document, findings.get_mut());
+            // A duplicate key hides what stands under it, as a syntax error does.
+            if findings.get_mut().errors() > errors {
+                reader.file.salvaged_names = None;
+            }
+            let is_read = tree.as_ref().is_ok_and(|tree| {
+                let root = Field::root(&document, tree, &findings);
+                if is_ours(root) {
+                    document.mark_as_ours();
                 }
-                Err(Unread::Syntax) => reader.file.unread.push(document),
-                Err(Unread::OverLimit) => {
-                    reader.file.unread.push(document);
-                    break;
-                }
+                reader.read_value(root).is_some()
+            });
+            if !is_read {
+                reader.file.unread.push(document);
+            }
+            if matches!(tree, Err(Unread::OverLimit)) {
+                break;
             }
         }
+
         let mut file = reader.file;
         file.diagnostics = findings.into_inner().finish(Some(&file.path));
         if file.count > room {
+            file.salvaged_names = None;
             file.diagnostics.push(Excess::Manifests.diagnostic().in_file(&file.path));
         }
         // A reader that gives up has said why. If one ever fails to, no manifest may be lost in silence.
@@ -72,7 +85,7 @@ impl ManifestFile {
     }
 }
 
-struct Reader<'a> {
+struct FileReader<'a> {
     file: ManifestFile,
     options: &'a Options,
     /// How many manifests the file may have.
@@ -80,7 +93,7 @@ struct Reader<'a> {
     noted_kinds: HashSet<String>,
 }
 
-impl Reader<'_> {
+impl FileReader<'_> {
     /// A manifest, or a list of them as `kubectl get` and JSON tools print. `None` if one has no identity.
     fn read_value(&mut self, field: Field<'_>) -> Option<()> {
         let items = match field.value() {
@@ -99,6 +112,7 @@ impl Reader<'_> {
                     "this is not a manifest",
                     "a manifest is a map with `apiVersion`, `kind`, `metadata` and `spec`",
                 );
+                self.file.salvaged_names = None;
                 return None;
             }
         };
@@ -113,49 +127,82 @@ impl Reader<'_> {
     fn read_manifest(&mut self, manifest: Map<'_>) -> Option<()> {
         self.file.count += 1;
         let envelope = Envelope::read(manifest);
-        let Some(kind_field) = envelope.kind.field() else {
-            kinds::ANY_MANIFEST.refuse_near_misses(manifest);
+        let Some(name) = envelope.kind.value() else {
+            let mut is_like_ours =
+                manifest.fields().any(|field| ANY_MANIFEST.keys().any(|key| key == field.key));
+            for field in ANY_MANIFEST.unknown_fields(manifest) {
+                if let Some(meant) = ANY_MANIFEST.near_miss(field.key) {
+                    field.unknown(|| format!("did you mean `{meant}`?"));
+                    is_like_ours = true;
+                }
+            }
+            if is_like_ours {
+                self.salvage(manifest);
+            }
             return None;
         };
-        let name = envelope.kind.value()?;
-        let Some(kind) = KINDS.iter().find(|kind| kind.name == name) else {
-            return self.skip_kind(kind_field, name);
+        let kind_field = envelope.kind.written()?;
+        let Some(kind) = kinds::meant(&name) else { return self.skip_kind(manifest, kind_field, name) };
+        let read = if kind.name == name {
+            self.read_kind(manifest, kind)
+        } else {
+            kind_field
+                .error(format!("unknown kind `{}`", Shown(&name)), format!("did you mean `{}`?", kind.name));
+            None
         };
-        let help = format!("a {name} has `apiVersion: {}`", kind.api_version);
+        if kind.has_parent() && read != Some(Reading::OutOfScope) && manifest.field.follows_error() {
+            self.salvage(manifest);
+        }
+        read.map(drop)
+    }
+
+    fn read_kind(&mut self, manifest: Map<'_>, kind: &KindInfo) -> Option<Reading> {
+        let envelope = Envelope::read(manifest);
+        let help = format!("a {} has `apiVersion: {}`", kind.name, kind.api_version);
         if let Some(field) = envelope.api_version.require(&help)
             && let Some(written) = field.text().filter(|written| written != kind.api_version)
         {
-            field.error(format!("`{}` is the wrong `apiVersion` for a {name}", Shown(&written)), help);
+            field.error(format!("`{}` is the wrong `apiVersion` for a {}", Shown(&written), kind.name), help);
             return None;
         }
-        let metadata = envelope.metadata.map().and_then(|map| Metadata::read(map, kind.kind));
-        if let Some(metadata) = &metadata {
+
+        let file = &mut self.file;
+        let is_ingress = matches!(kind.kind, Kind::PublicIngress | Kind::PrivateIngress);
+        let map = envelope.metadata.map();
+        let metadata = map.and_then(|map| Metadata::read(map, kind.kind));
+        if let Some((metadata, map)) = metadata.as_ref().zip(map) {
             if !self.options.admits(metadata.id.scope()) {
-                return Some(());
+                file.has_other_ingress |= is_ingress;
+                return Some(Reading::OutOfScope);
             }
-            self.file.ignored.collect(manifest, kind, metadata);
+            // On an ingress, a label such as `ingress: office` only says what the manifest is.
+            if !is_ingress {
+                metadata.find_parent_labels(map, &mut file.parent_labels);
+            }
         }
-        let (file, listen) = (&mut self.file, &self.options.listen);
+        refuse_unknown_in_manifest(manifest, kind);
         match kind.kind {
-            Kind::TlsRoute => file.routes.push(TlsRoute::read(manifest, metadata)?),
+            Kind::TlsRoute => file.routes.push(TlsRouteManifest::read(manifest, metadata)?),
             Kind::DeploymentConfig => file.deployments.push(DeploymentConfig::read(manifest, metadata)?),
-            Kind::PublicIngress => {
-                file.ingresses.push(Ingress::read(manifest, metadata, Exposure::Public, listen)?)
-            }
-            Kind::PrivateIngress => {
-                file.ingresses.push(Ingress::read(manifest, metadata, Exposure::Private, listen)?)
-            }
-            Kind::Route => file.workload_routes.push(Route::read(manifest, metadata)?),
-            Kind::Domain => file.domains.push(Domain::read(manifest, metadata)?),
-            // No entry of `KINDS` has any other kind.
-            _ => return None,
+            Kind::Route => file.workload_routes.push(RouteManifest::read(manifest, metadata)?),
+            Kind::Domain => file.domains.push(DomainManifest::read(manifest, metadata)?),
+            _ => file.ingresses.push(IngressManifest::read(manifest, metadata, &self.options.listen)?),
         }
-        Some(())
+        Some(Reading::Read)
     }
 
-    fn skip_kind(&mut self, field: Field<'_>, kind: String) -> Option<()> {
-        if let Some(meant) = kinds::misspelt(&kind) {
-            field.error(format!("unknown kind `{}`", Shown(&kind)), format!("did you mean `{meant}`?"));
+    fn skip_kind(&mut self, manifest: Map<'_>, field: Field<'_>, kind: String) -> Option<()> {
+        // To skip a misnamed ingress would leave its routes to the built-in one, and a misnamed route its names to a wildcard.
+        let has_our_version =
+            matches!(manifest.get("apiVersion").map(Field::value), Some(Value::Text(text)) if text == LOWOPS);
+        let has_our_fields = manifest
+            .map_at("spec")
+            .is_some_and(|spec| GUARDS.keys().chain(["listen"]).any(|key| spec.written(key).is_some()));
+        let has_names = names_in(manifest).is_some_and(|names| !names.is_empty());
+        if has_our_version && (has_our_fields || has_names) {
+            let help = "its fields are ours, so write `TlsRoute`, `PublicIngress` or `PrivateIngress`";
+            field.error(format!("unknown kind `{}`", Shown(&kind)), help);
+            self.salvage(manifest);
             return None;
         }
         let message = format!("manifests of kind `{}` are skipped", Shown(&kind));
@@ -168,4 +215,28 @@ impl Reader<'_> {
         }
         Some(())
     }
+
+    fn salvage(&mut self, manifest: Map<'_>) {
+        self.file.salvaged_names =
+            self.file.salvaged_names.take().zip(names_in(manifest)).map(|(mut all, names)| {
+                all.extend(names);
+                all
+            });
+    }
+}
+
+/// What became of a manifest of one of our kinds.
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    Read,
+    OutOfScope,
+}
+
+/// Whether a document is one manifest of one of our kinds, under that kind's `apiVersion`.
+fn is_ours(root: Field<'_>) -> bool {
+    let text = |key| match root.as_map()?.get(key)?.value() {
+        Value::Text(text) => Some(text.as_str()),
+        _ => None,
+    };
+    text("kind").and_then(kinds::meant).is_some_and(|kind| text("apiVersion") == Some(kind.api_version))
 }

@@ -4,17 +4,21 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::deployment::DeploymentConfig;
 use super::file::ManifestFile;
-use super::kinds::LOWOPS;
-use super::limits::Room;
-use super::options::Options;
+use super::metadata::Metadata;
+use super::tls_route::{DestinationSpec, MatchSpec, RuleSpec, TlsRouteManifest};
+use super::yaml::{Document, Place};
 use crate::model::address::{AddressError, HostPort};
 use crate::model::hostname::{NameError, NamePattern};
+use crate::model::{Kind, ObjectId};
 
 #[derive(Clone, Debug)]
 pub struct RouteFlag {
     name: NamePattern,
-    endpoints: Vec<String>,
+    endpoints: Vec<HostPort>,
+    /// The flag as it was given.
+    text: String,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,24 +36,36 @@ pub enum RouteFlagError {
 impl RouteFlag {
     /// The file that the flags stand for. It is judged with the others, by the same rules.
     pub fn file(flags: &[Self]) -> ManifestFile {
-        let text: String = flags.iter().map(Self::manifests).collect();
-        ManifestFile::read(Path::new("--route").into(), text.into_bytes(), &Options::default(), Room::ALL)
-    }
-
-    fn manifests(&self) -> String {
-        let (name, endpoints) = (serde_json::json!(self.name.to_string()), serde_json::json!(self.endpoints));
-        let head =
-            |kind| format!("---\napiVersion: {LOWOPS}\nkind: {kind}\nmetadata: {{name: {name}}}\nspec:\n");
-        let rule = format!(
-            "  - matches: [{{sniHost: {name}}}]\n    action: {{destinations: [{{deploymentConfig: {name}}}]}}\n"
-        );
-        format!("{}  rules:\n{rule}{}  endpoints: {endpoints}\n", head("TlsRoute"), head("DeploymentConfig"))
+        let mut file = ManifestFile::empty(Path::new("--route").into());
+        let place = Place { document: Document::detached(file.path.clone()), node: 0 };
+        for Self { name, endpoints, .. } in flags {
+            let label = place.hold(name.to_string());
+            let metadata = |kind| Metadata {
+                id: ObjectId::unscoped(kind, &label.value),
+                name: label.clone(),
+                parent: None,
+            };
+            let condition = MatchSpec { names: vec![place.hold(name.clone())], alpn: Vec::new() };
+            let rule = RuleSpec::new(
+                place.clone(),
+                vec![condition],
+                vec![DestinationSpec::new(label.clone(), None)],
+            );
+            file.routes.push(TlsRouteManifest {
+                metadata: metadata(Kind::TlsRoute),
+                description: None,
+                rules: vec![rule],
+            });
+            let endpoints = endpoints.iter().map(|endpoint| place.hold(endpoint.clone())).collect();
+            file.deployments.push(DeploymentConfig::new(metadata(Kind::DeploymentConfig), endpoints));
+        }
+        file
     }
 }
 
 impl fmt::Display for RouteFlag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.name, self.endpoints.join(","))
+        f.write_str(&self.text)
     }
 }
 
@@ -64,10 +80,11 @@ impl FromStr for RouteFlag {
         if addresses.contains('=') {
             return Err(RouteFlagError::Several);
         }
-        let endpoints = addresses
-            .split(',')
-            .map(str::trim)
-            .map(|address| address.parse::<HostPort>().map(|_| address.to_owned()));
-        Ok(Self { name: NamePattern::parse(name.trim())?, endpoints: endpoints.collect::<Result<_, _>>()? })
+        let endpoints = addresses.split(',').map(|address| address.trim().parse());
+        Ok(Self {
+            name: NamePattern::parse(name.trim())?,
+            endpoints: endpoints.collect::<Result<_, _>>()?,
+            text: text.to_owned(),
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::kinds::{KINDS, KindInfo, NETWORKS};
+use super::kinds::{KINDS, KindInfo};
 use super::table::{Dialect, Table};
 
 pub fn json_schema() -> Value {
@@ -25,10 +25,6 @@ pub fn json_schema() -> Value {
 fn condition(kind: &KindInfo) -> Value {
     let mut manifest = kind.table.schema(Dialect::File);
     manifest["properties"]["apiVersion"] = json!({"const": kind.api_version});
-    // The schema is published with these kinds open at the top, and must go on accepting what it does.
-    if kind.api_version == NETWORKS {
-        manifest["additionalProperties"] = true.into();
-    }
     json!({"if": {"properties": {"kind": {"const": kind.name}}, "required": ["kind"]}, "then": manifest})
 }
 

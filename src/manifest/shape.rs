@@ -163,6 +163,23 @@ impl Scalar for Integer {
     }
 }
 
+/// A port from 1 to 65535.
+pub struct Port;
+
+impl Shape for Port {
+    fn schema(&self, dialect: Dialect) -> Schema {
+        Integer(1, u16::MAX.into()).schema(dialect)
+    }
+}
+
+impl Scalar for Port {
+    type Value = u16;
+
+    fn read(&self, field: Field<'_>) -> Option<u16> {
+        Integer(1, u16::MAX.into()).read(field)?.try_into().ok()
+    }
+}
+
 /// A duration as Go writes it. Empty text means the default, and gives `None` without an error.
 pub struct Duration;
 
@@ -271,8 +288,7 @@ impl Scalar for PortLabels {
                 continue;
             };
             if entry.is_collection() {
-                let message = format!("what stands under port {port} is ignored: a port has only a label");
-                entry.report_key(Diagnostic::warning(message, help));
+                entry.report_key(Diagnostic::error(format!("port {port} has more than a label"), help));
             }
             ports.push(port);
         }

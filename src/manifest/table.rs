@@ -5,9 +5,8 @@
 
 use serde_json::{Value, json};
 
-use super::field::{Field, Map, suggestion};
-use super::yaml::Place;
-use crate::model::text::near_miss;
+use super::field::{Field, Map};
+use crate::model::text::{fold, near_miss};
 
 /// Declares a static [`Table`], and a struct with a [`Slot`] for each of its entries.
 ///
@@ -40,9 +39,8 @@ macro_rules! fields {
         }
 
         impl<'a> $fields<'a> {
-            /// Finds the fields in `map`, and reports the keys that the table refuses.
+            /// Finds the fields in `map`.
             $vis fn read(map: $crate::manifest::field::Map<'a>) -> Self {
-                $table.check(map);
                 Self {
                     $($name: $crate::manifest::table::Slot::new(
                         map,
@@ -63,20 +61,12 @@ pub struct Table {
     pub entries: &'static [Entry],
     /// Tables whose fields stand in the same map, and are read by themselves.
     pub includes: &'static [&'static Table],
-    pub unknown: Unknown,
+    /// Keys that are allowed, and never read.
+    pub ignores: &'static [&'static str],
+    /// Whether any key is allowed. Otherwise one that the table doesn't list is an error, unless it starts with `x-`.
+    pub is_open: bool,
     /// Whether the schema asks for at least one field.
     pub non_empty: bool,
-}
-
-/// What becomes of a key that a table doesn't list.
-#[derive(Clone, Copy)]
-pub enum Unknown {
-    /// It is an error. The hint says where the key belongs, if that is somewhere in `within`.
-    Refused { within: &'static Table },
-    /// A near miss is an error. Any other key gets a warning, unless it is `expected`.
-    Ignored { expected: &'static [&'static str] },
-    /// The table doesn't judge it.
-    Free,
 }
 
 #[derive(Clone, Copy)]
@@ -92,7 +82,6 @@ pub struct Key {
     presence: Presence,
     /// What other proxies call it. These are never read: they only get a hint.
     pub synonyms: &'static [&'static str],
-    is_added_later: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -140,13 +129,16 @@ pub enum Dialect {
 }
 
 impl Table {
-    pub const fn new(name: &'static str, unknown: Unknown) -> Self {
-        Self { name, entries: &[], includes: &[], unknown, non_empty: false }
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, entries: &[], includes: &[], ignores: &[], is_open: false, non_empty: false }
     }
 
-    /// A table that refuses unknown keys.
-    pub const fn strict(name: &'static str, within: &'static Table) -> Self {
-        Self::new(name, Unknown::Refused { within })
+    pub const fn open(self) -> Self {
+        Self { is_open: true, ..self }
+    }
+
+    pub const fn ignoring(self, ignores: &'static [&'static str]) -> Self {
+        Self { ignores, ..self }
     }
 
     pub const fn including(self, includes: &'static [&'static Table]) -> Self {
@@ -166,50 +158,15 @@ impl Table {
         self.all_entries().map(|entry| entry.key.name)
     }
 
-    /// The keys whose near misses are errors.
-    pub fn strict_keys(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
-        self.all_entries().filter(|entry| !entry.key.is_added_later).map(|entry| entry.key.name)
-    }
-
     pub fn unknown_fields<'a>(&self, map: Map<'a>) -> impl Iterator<Item = Field<'a>> {
-        map.fields().filter(|field| !self.keys().any(|key| key == field.key))
+        let is_known = |key: &str| self.keys().any(|known| known == key) || self.ignores.contains(&key);
+        map.fields().filter(move |field| !is_known(field.key) && !field.key.starts_with("x-"))
     }
 
     /// The field that an unknown key looks like a slip for.
     pub fn near_miss(&self, key: &str) -> Option<&'static str> {
         // `{allow:10.0.0.1}` is all one key.
-        near_miss(key, self.strict_keys()).or_else(|| near_miss(key.split_once(':')?.0, self.strict_keys()))
-    }
-
-    /// Reports the unknown keys that are errors.
-    pub fn check(&self, map: Map<'_>) {
-        match self.unknown {
-            Unknown::Refused { within } => {
-                for field in self.unknown_fields(map) {
-                    let is_it = |key: &Key| key.name == field.key;
-                    let is_meant =
-                        |key: &Key| key.synonyms.iter().any(|word| word.eq_ignore_ascii_case(field.key));
-                    if let Some(meant) = self.all_entries().find(|entry| is_meant(&entry.key)) {
-                        field.unknown(format!("did you mean `{}`?", meant.key.name));
-                        continue;
-                    }
-                    field.unknown(match self.find(&is_it).or_else(|| within.find(&is_it)) {
-                        Some(home) => format!("`{}` belongs {home}; check the indentation", home.key),
-                        None => suggestion(field.key, self.keys()),
-                    });
-                }
-            }
-            Unknown::Ignored { .. } => self.refuse_near_misses(map),
-            Unknown::Free => {}
-        }
-    }
-
-    pub fn refuse_near_misses(&self, map: Map<'_>) {
-        for field in self.unknown_fields(map) {
-            if let Some(meant) = self.near_miss(field.key) {
-                field.unknown(format!("did you mean `{meant}`?"));
-            }
-        }
+        near_miss(key, self.keys()).or_else(|| near_miss(key.split_once(':')?.0, self.keys()))
     }
 
     /// The first field that is `wanted`, in this table or else in one below it.
@@ -250,7 +207,11 @@ impl Table {
             schema["minProperties"] = 1.into();
         }
         // A CRD may not say so beside `properties`; the API server prunes unknown fields itself.
-        if matches!(self.unknown, Unknown::Refused { .. }) && dialect == Dialect::File {
+        if !self.is_open && dialect == Dialect::File {
+            for key in self.ignores {
+                schema["properties"][key] = json!({"description": "Ignored."});
+            }
+            schema["patternProperties"] = json!({"^x-": {}});
             schema["additionalProperties"] = false.into();
         }
         schema
@@ -279,7 +240,7 @@ impl std::fmt::Display for Home {
 impl Key {
     /// An optional key. Written without a value, it counts as left out.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, presence: Presence::Optional, synonyms: &[], is_added_later: false }
+        Self { name, presence: Presence::Optional, synonyms: &[] }
     }
 
     /// It may be left out, but written without a value it is an error.
@@ -290,12 +251,6 @@ impl Key {
     /// `help` goes with the error where it is missing.
     pub const fn required(self, help: &'static str) -> Self {
         Self { presence: Presence::Required { help }, ..self }
-    }
-
-    /// For a field where the first release ignored unknown ones. An old file may have anything under this key, or one
-    /// like it, so a mistake there is only a warning.
-    pub const fn added_later(self) -> Self {
-        Self { is_added_later: true, ..self }
     }
 
     pub const fn synonyms(self, synonyms: &'static [&'static str]) -> Self {
@@ -311,7 +266,6 @@ impl<'a, S> Slot<'a, S> {
     /// The field, if it is given. A required one that is missing is reported.
     pub fn field(&self) -> Option<Field<'a>> {
         match self.key.presence {
-            Presence::Optional if self.key.is_added_later => self.map.get(self.key.name).map(Field::lenient),
             Presence::Optional => self.map.get(self.key.name),
             Presence::NotNull => self.written(),
             Presence::Required { help } => self.require(help),
@@ -323,11 +277,15 @@ impl<'a, S> Slot<'a, S> {
         self.map.written(self.key.name)
     }
 
-    /// Where the field is written, with whatever value, or else a key of `table`'s map that looks like a slip for it.
-    pub fn attempt(&self, table: &Table) -> Option<Place> {
-        let slip =
-            || table.unknown_fields(self.map).find(|field| near_miss(field.key, [self.key.name]).is_some());
-        self.written().or_else(slip).map(Field::key_place)
+    /// The field under a misspelt key, or under another proxy's word for it. That key has its own error.
+    pub fn misnamed(&self) -> Option<Field<'a>> {
+        self.map.fields().filter(|field| field.key != self.key.name && !field.key.starts_with("x-")).find(
+            |field| {
+                let word = fold(field.key);
+                self.key.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word))
+                    || near_miss(field.key, [self.key.name]).is_some()
+            },
+        )
     }
 
     /// For a required field whose help depends on the manifest.

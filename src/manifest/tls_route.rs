@@ -1,19 +1,18 @@
-//! The `TlsRoute` manifest. Every unknown field is an error, since a dropped condition widens a match.
+//! The `TlsRoute` manifest.
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time;
 
 use super::field::{Field, Map, Placed};
-use super::guards::{self, GUARDS, RATE_SYNONYMS};
+use super::guards::{self, GUARDS};
 use super::metadata::{ENVELOPE, Metadata};
 use super::shape::Length::NonEmpty;
-use super::shape::{Boolean, Duration, Integer, List, Name, Object, Text, Unused};
+use super::shape::{Boolean, Duration, Integer, List, Name, Object, Port, Text};
 use super::table::{Slot, Table, fields};
 use super::yaml::Place;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::NamePattern;
-use crate::model::{self, Guards, Role};
+use crate::model::{ActionSpec, Match, Role};
 
 const DEFAULT_WEIGHT: u32 = 100;
 
@@ -23,28 +22,24 @@ const ACTION_HELP: &str = "add a destination, as in `action: {destinations: [{de
 const CONDITION_HELP: &str = "list at least one value, or remove the condition";
 
 fields! {
-    pub static MANIFEST = Table::strict("tlsRouteManifest", &MANIFEST).including(&[&ENVELOPE]);
-    struct ManifestFields {
+    pub static MANIFEST = Table::new("tlsRouteManifest").ignoring(&["target"]).including(&[&ENVELOPE]);
+    struct TlsRouteManifestFields {
         spec "spec": Object(&SPEC).required("add `spec` with a list of `rules`"),
-        /// Ignored.
-        _target "target": Unused,
     }
 }
 
 fields! {
-    static SPEC = Table::strict("tlsRoute", &MANIFEST);
-    struct SpecFields {
+    static SPEC = Table::new("tlsRoute").ignoring(&["target"]);
+    struct TlsRouteFields {
         /// Free text, which the page shows.
         description "description": Text,
         /// The first rule that holds wins.
         rules "rules": List(&Object(&RULE), NonEmpty(RULES_HELP)).required(RULES_HELP),
-        /// Ignored.
-        _target "target": Unused,
     }
 }
 
 fields! {
-    static RULE = Table::strict("rule", &MANIFEST);
+    static RULE = Table::new("rule");
     struct RuleFields {
         /// The rule holds if any match does.
         matches "matches": List(&Object(&MATCH), NonEmpty(MATCHES_HELP)).required(MATCHES_HELP),
@@ -53,7 +48,7 @@ fields! {
 }
 
 fields! {
-    static MATCH = Table::strict("match", &MANIFEST).non_empty();
+    pub static MATCH = Table::new("match").non_empty();
     struct MatchFields {
         /// Names, "*.example.com" or "*".
         sni_host "sniHost": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
@@ -66,21 +61,19 @@ fields! {
 }
 
 fields! {
-    pub static ACTION = Table::strict("action", &MANIFEST).including(&[&GUARDS]);
+    pub static ACTION = Table::new("action").including(&[&GUARDS]);
     struct ActionFields {
         /// One is drawn by weight.
         destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
         /// Resets a connection that moves no byte for this long; 0s is never.
         idle_timeout "idleTimeout": Duration,
-        /// New connections a second from one client, with a burst of one second's worth.
-        max_rate "maxRatePerClient": Integer(1, u32::MAX).synonyms(RATE_SYNONYMS),
         /// Passes plain HTTP for the rule's names to its destinations at this port.
-        http_port "httpPort": Integer(1, 65535),
+        http_port "httpPort": Port,
     }
 }
 
 fields! {
-    static DESTINATION = Table::strict("destination", &MANIFEST);
+    static DESTINATION = Table::new("destination");
     struct DestinationFields {
         /// The backend's name.
         deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes the connections"),
@@ -95,48 +88,58 @@ fields! {
     }
 }
 
-pub struct TlsRoute {
+pub struct TlsRouteManifest {
     pub metadata: Metadata,
     pub description: Option<Arc<str>>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<RuleSpec>,
 }
 
-pub struct Rule {
+pub struct RuleSpec {
     pub place: Place,
-    pub matches: Vec<Match>,
-    /// The same without their places. Every table shares these, so that a reload copies no names.
-    pub lowered: Arc<[model::Match]>,
-    pub destinations: Vec<Destination>,
-    pub idle_timeout: Option<time::Duration>,
-    pub guards: Option<Arc<Guards>>,
-    pub http_port: Option<Placed<u16>>,
+    pub matches: Vec<MatchSpec>,
+    /// The matches without their places. Every table shares these, so that a reload copies no names.
+    pub lowered: Arc<[Match]>,
+    pub destinations: Vec<DestinationSpec>,
+    pub action: ActionSpec,
+    /// Where `httpPort` is written.
+    pub http_place: Option<Place>,
 }
 
-pub struct Match {
+impl RuleSpec {
+    pub fn new(place: Place, matches: Vec<MatchSpec>, destinations: Vec<DestinationSpec>) -> Self {
+        let lower = |MatchSpec { names, alpn }: &MatchSpec| Match {
+            names: names.iter().map(|name| name.value.clone()).collect(),
+            alpn: alpn.iter().map(|id| id.value.clone()).collect(),
+        };
+        let lowered = matches.iter().map(lower).collect();
+        Self { place, matches, lowered, destinations, action: ActionSpec::default(), http_place: None }
+    }
+}
+
+pub struct MatchSpec {
     pub names: Vec<Placed<NamePattern>>,
     pub alpn: Vec<Placed<Arc<str>>>,
 }
 
-impl Match {
-    fn lower(&self) -> model::Match {
-        model::Match {
-            names: self.names.iter().map(|name| name.value.clone()).collect(),
-            alpn: self.alpn.iter().map(|id| id.value.clone()).collect(),
-        }
-    }
-}
-
-pub struct Destination {
+pub struct DestinationSpec {
     pub deployment: Placed<String>,
     pub port: Option<Placed<u16>>,
     pub weight: u32,
+    /// Where its weight is written as 0, which means 100, although it isn't drained.
+    pub zero_weight: Option<Place>,
     pub role: Role,
 }
 
-impl TlsRoute {
+impl DestinationSpec {
+    pub fn new(deployment: Placed<String>, port: Option<Placed<u16>>) -> Self {
+        Self { deployment, port, weight: DEFAULT_WEIGHT, zero_weight: None, role: Role::Primary }
+    }
+}
+
+impl TlsRouteManifest {
     /// A route with errors keeps the rules that can be read, so that their references are checked too.
     pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
-        let spec = ManifestFields::read(manifest).spec.map().map(SpecFields::read);
+        let spec = TlsRouteManifestFields::read(manifest).spec.map().map(TlsRouteFields::read);
         // What isn't text is no error, and isn't shown.
         let description = match spec.as_ref().and_then(|spec| spec.description.field()).map(Field::value) {
             Some(super::yaml::Value::Text(text)) => Some(Arc::from(&**text)),
@@ -147,40 +150,40 @@ impl TlsRoute {
     }
 }
 
-fn read_rule(field: Field<'_>) -> Option<Rule> {
+fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
     let fields = RuleFields::read(field.map()?);
-    let matches: Vec<_> = fields.matches.items().filter_map(read_match).collect();
-    let lowered = matches.iter().map(Match::lower).collect();
-    let mut rule = Rule {
-        place: field.place(),
-        matches,
-        lowered,
-        destinations: Vec::new(),
-        idle_timeout: None,
-        guards: None,
-        http_port: None,
+    let matches = fields.matches.items().filter_map(read_match).collect();
+    let Some(map) = fields.action.map() else {
+        return Some(RuleSpec::new(field.place(), matches, Vec::new()));
     };
-    if let Some(map) = fields.action.map() {
-        let action = ActionFields::read(map);
-        rule.destinations = action.destinations.items().filter_map(read_destination).collect();
-        rule.idle_timeout = action.idle_timeout.value();
-        rule.guards = Some(guards::read(map, action.max_rate.value()))
-            .filter(|guards| !guards.is_empty())
-            .map(Arc::new);
-        rule.http_port =
-            action.http_port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
-        if !rule.destinations.is_empty() && rule.destinations.iter().all(|to| to.role == Role::Drained) {
-            map.field.report_key(Diagnostic::warning(
-                "every destination of this rule is drained, so its new connections are refused",
-                "add a destination, or take `drain` off one",
-            ));
-        }
+
+    let action = ActionFields::read(map);
+    let destinations: Vec<_> = action.destinations.items().filter_map(read_destination).collect();
+    if !destinations.is_empty() && destinations.iter().all(|to| to.role == Role::Drained) {
+        map.field.report_key(Diagnostic::warning(
+            "every destination of this rule is drained, so its new connections are refused",
+            "add a destination, or take `drain` off one",
+        ));
     }
-    Some(rule)
+    Some(RuleSpec {
+        action: read_action(map),
+        http_place: action.http_port.field().map(Field::place),
+        ..RuleSpec::new(field.place(), matches, destinations)
+    })
+}
+
+/// Every field but `destinations`.
+pub fn read_action(map: Map<'_>) -> ActionSpec {
+    let fields = ActionFields::read(map);
+    ActionSpec {
+        guards: guards::read(map).shared(),
+        idle_timeout: fields.idle_timeout.value(),
+        http_port: fields.http_port.value(),
+    }
 }
 
 /// A match with any fault gives `None`: what is left of it would be wider, and clash with others.
-fn read_match(field: Field<'_>) -> Option<Match> {
+fn read_match(field: Field<'_>) -> Option<MatchSpec> {
     let map = field.map()?;
     let fields = MatchFields::read(map);
     let hosts = condition(&fields.sni_host, |item| item.parse("a host name", NamePattern::parse));
@@ -208,7 +211,7 @@ fn read_match(field: Field<'_>) -> Option<Match> {
             return None;
         }
     };
-    Some(Match { names, alpn })
+    Some(MatchSpec { names, alpn })
 }
 
 /// The values of a condition: none where it isn't written, and `None` where it is wrong.
@@ -220,7 +223,7 @@ fn condition<T>(slot: &Slot<'_, List>, read: impl Fn(Field<'_>) -> Option<T>) ->
     (!values.is_empty() && values.len() == field.items().count()).then_some(values)
 }
 
-fn read_destination(field: Field<'_>) -> Option<Destination> {
+fn read_destination(field: Field<'_>) -> Option<DestinationSpec> {
     let fields = DestinationFields::read(field.map()?);
     let port = fields.port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
     let weight = fields.weight.value();
@@ -229,13 +232,15 @@ fn read_destination(field: Field<'_>) -> Option<Destination> {
         (_, Some(true)) => Role::Standby,
         _ => Role::Primary,
     };
-    if let (Some(0), Some(field), false) = (weight, fields.weight.field(), role == Role::Drained) {
+    let zero_weight = fields.weight.field().filter(|_| weight == Some(0) && role != Role::Drained);
+    if let Some(field) = zero_weight {
         field.report(Diagnostic::warning(
             "a weight of 0 means 100, not \"no traffic\"",
             "to send it no new connection, write `drain: true` or remove the destination; otherwise write 100",
         ));
     }
-    Some(Destination {
+    Some(DestinationSpec {
+        zero_weight: zero_weight.map(Field::place),
         deployment: fields.deployment.placed()?,
         port: port.filter(|port| port.value != 0),
         weight: weight.filter(|weight| *weight != 0).unwrap_or(DEFAULT_WEIGHT),

@@ -75,6 +75,8 @@ impl FromIterator<(ObjectId, Arc<[HostPort]>)> for Endpoints {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
     pub id: ObjectId,
+    /// What logs, metrics and `/status` call the backend.
+    pub label: Arc<str>,
     pub default_port: u16,
     pub connect_timeout: Duration,
     pub balance: Balance,
@@ -88,11 +90,16 @@ pub struct Backend {
     pub transparent: bool,
     /// Whether its endpoints take QUIC at the same port numbers.
     pub quic: bool,
+    /// It refuses a request whose Host isn't the SNI of its connection.
+    pub checks_host: bool,
+    /// It judges clients itself, so it needs no guard of ours.
+    pub checks_client: bool,
 }
 
 impl Backend {
     pub fn new(id: ObjectId) -> Self {
         Self {
+            label: id.full_name().clone(),
             id,
             default_port: 443,
             connect_timeout: Duration::from_secs(5),
@@ -103,6 +110,8 @@ impl Backend {
             drain: Vec::new(),
             transparent: false,
             quic: false,
+            checks_host: false,
+            checks_client: false,
         }
     }
 

@@ -2,12 +2,12 @@
 
 use super::address::ListenAddr;
 use super::backend::{Destination, Endpoints};
-use super::domain::DeclaredDomain;
+use super::domain::{DeclaredDomain, Reason};
 use super::hostname::Hostname;
 use super::id::ObjectId;
 use super::ingress::Ingress;
 use super::names::ObjectName;
-use super::route::Route;
+use super::route::{Condition, Route};
 
 /// What the sources say, with references followed and defaults filled in. No table can be compiled from it,
 /// because no Domain has had its effect yet.
@@ -20,6 +20,17 @@ pub struct Declared {
     pub endpoints: Endpoints,
 }
 
+impl Declared {
+    /// Moves the ingresses and routes into a routing for judging them, and never for serving. It ends with the routes
+    /// of every Domain, as if all were mapped.
+    pub fn take_as_written(&mut self) -> Routing {
+        let ingresses = std::mem::take(&mut self.ingresses);
+        let mut routes = std::mem::take(&mut self.routes);
+        routes.extend(self.domains.iter().flat_map(|domain| domain.routes(&ingresses)));
+        Routing { ingresses, routes, ..Routing::default() }
+    }
+}
+
 /// All that a table is compiled from. A reload that leaves it equal keeps the table.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routing {
@@ -27,11 +38,12 @@ pub struct Routing {
     /// Those of Domains first, and then the declared ones.
     pub routes: Vec<Route>,
     pub hosts: Vec<HostPolicy>,
+    pub closed: Vec<ClosedWay>,
 }
 
 impl Routing {
     pub fn listen_addrs(&self) -> Vec<ListenAddr> {
-        self.ingresses.iter().flat_map(Ingress::addresses).collect()
+        self.ingresses.iter().flat_map(Ingress::tcp_addresses).collect()
     }
 
     /// The policy by which a Domain enforces mTLS for `host` on `route`.
@@ -46,11 +58,19 @@ impl Routing {
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
-        self.routes
-            .iter()
-            .flat_map(|route| &route.rules)
-            .flat_map(|rule| rule.destinations.iter().chain(&rule.http))
+        self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.action.destinations())
     }
+}
+
+/// A way in that isn't served, because it would lead round a guard. A rule for hellos stays, and refuses every client.
+/// A rule for another protocol is left out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClosedWay {
+    pub route: ObjectId,
+    pub ingress: usize,
+    pub rule: usize,
+    pub condition: Condition,
+    pub why: Reason,
 }
 
 /// What one Domain means for the hellos that name its host.

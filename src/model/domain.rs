@@ -7,10 +7,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::backend::Destination;
-use super::hostname::Hostname;
+use super::builder::{ActionSpec, RouteBuilder};
+use super::hostname::{Hostname, NamePattern};
 use super::id::ObjectId;
+use super::ingress::Ingress;
 use super::names::ObjectName;
-use super::route::Section;
+use super::route::{Match, Route, Section};
 
 /// What a Domain asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +48,19 @@ pub struct DeclaredDomain {
     pub on_record: bool,
 }
 
+impl DeclaredDomain {
+    /// The routes that serve its host once it is mapped, if its owner is a Route.
+    pub fn routes(&self, all: &[Ingress]) -> Vec<Route> {
+        let Owner::Route { id, ingresses, destination, .. } = &self.owner else { return Vec::new() };
+        let matches = Match::of_names(vec![NamePattern::Exact(self.domain.host.clone())]);
+        let route = |(at, section): &(usize, Option<Arc<Section>>)| {
+            let builder = RouteBuilder::new(id.clone(), all, *at).within(section.as_ref());
+            builder.tls(matches.clone(), vec![destination.clone()], &ActionSpec::default()).finish()
+        };
+        ingresses.iter().map(route).collect()
+    }
+}
+
 /// What a Domain's `routeRef` leads to.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Owner {
@@ -54,9 +69,8 @@ pub enum Owner {
     Unusable(Reason),
     Route {
         id: ObjectId,
-        ingresses: Vec<usize>,
-        /// For those of them on which a Gateway's listener has settings.
-        sections: Vec<(usize, Arc<Section>)>,
+        /// The place of each, with the settings of the Gateway's listener there, if it has any.
+        ingresses: Vec<(usize, Option<Arc<Section>>)>,
         destination: Destination,
         tls_enabled: bool,
     },

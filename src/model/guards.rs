@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::Serialize;
@@ -9,7 +10,7 @@ use serde::Serialize;
 /// A list may have thousands, and is shown to people.
 const NETWORKS_SHOWN: usize = 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Guards {
     /// `None` admits everyone.
@@ -27,8 +28,18 @@ pub struct Guards {
 }
 
 impl Guards {
+    /// Guards that admit nobody.
+    pub fn closed() -> Self {
+        Self { allow: Some(Networks::default()), ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// The guards as a rule holds them, which takes no memory where there are none.
+    pub fn shared(self) -> Option<Arc<Self>> {
+        (!self.is_empty()).then(|| self.into())
     }
 
     /// Whether some clients may never connect.
@@ -65,7 +76,7 @@ impl fmt::Display for Guards {
 }
 
 /// A set of networks, merged and sorted so that a long list costs a binary search.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Networks(Vec<IpNet>);
 
 impl Networks {

@@ -146,6 +146,11 @@ impl NamePattern {
         }
     }
 
+    /// A name that this pattern matches and no narrower one does, since no manifest can have a `*` in a host.
+    pub fn example(&self) -> Option<Hostname> {
+        (*self != Self::NoSni).then(|| Hostname(self.to_string().into()))
+    }
+
     /// This pattern, and every pattern that matches all that it does.
     pub fn with_wider(&self) -> impl Iterator<Item = Self> {
         let name = match self {

@@ -18,8 +18,7 @@ pub enum Kind {
     PrivateIngress,
     Route,
     Domain,
-    /// The route that an ingress's `nonTls` makes.
-    NonTls,
+
     /// Gateway API's TLSRoute.
     GatewayRoute,
     /// One port that Gateways listen on.
@@ -91,9 +90,9 @@ pub struct ObjectId(Arc<Parts>);
 
 #[derive(PartialEq, Eq)]
 struct Parts {
-    /// Of the label. A reload looks each id up several times, and this makes that cheap.
+    /// Of the full name. A reload looks each id up several times, and this makes that cheap.
     hash: u64,
-    label: Arc<str>,
+    full_name: Arc<str>,
     kind: Kind,
     scope: Scope,
     name: Box<str>,
@@ -101,26 +100,32 @@ struct Parts {
 
 impl ObjectId {
     pub fn new(kind: Kind, scope: Scope, name: &str) -> Self {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let parts: Vec<&str> = scope.values().into_iter().flatten().chain([name]).collect();
-        Self::labelled(parts.join("/"), kind, scope, name)
+        let full_name: Arc<str> = bounded_name(parts.join("/")).into();
+        Self(Arc::new(Parts { hash: HASHER.hash_one(&full_name), full_name, kind, scope, name: name.into() }))
     }
 
     pub fn unscoped(kind: Kind, name: &str) -> Self {
         Self::new(kind, Scope::default(), name)
     }
 
-    fn labelled(label: String, kind: Kind, scope: Scope, name: &str) -> Self {
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        let label: Arc<str> = bounded_name(label).into();
-        Self(Arc::new(Parts { hash: HASHER.hash_one(&label), label, kind, scope, name: name.into() }))
+    /// The scope's values and then the name, joined by `/`. It is the object's label, unless another's reads alike.
+    pub fn full_name(&self) -> &Arc<str> {
+        &self.0.full_name
     }
 
-    /// An id whose label also spells out its kind and scope, for objects whose full names read alike.
-    pub fn spelt_out(&self) -> Self {
+    // TEMP: use the `label` of the Route, Ingress or Backend, or else `full_name`.
+    pub fn label(&self) -> &Arc<str> {
+        &self.0.full_name
+    }
+
+    /// `label` followed by the kind and the scope, for objects whose labels read alike.
+    pub fn spelt_out(&self, label: &str) -> Arc<str> {
         let is_plain = |value: &str| value.chars().all(|c| c.is_alphanumeric() || "-_./:".contains(c));
         // A long name was cut from the label, and may be all that differs.
-        let long_name = ("name", Some(self.name()).filter(|name| !self.label().ends_with(name)));
-        let mut label = format!("{} ({}", self.label(), self.kind());
+        let long_name = ("name", Some(self.name()).filter(|name| !label.ends_with(name)));
+        let mut label = format!("{label} ({}", self.kind());
         for (key, value) in Scope::KEYS.into_iter().zip(self.scope().values()).chain([long_name]) {
             match value {
                 Some(value) if is_plain(value) => label += &format!(" {key}={value}"),
@@ -128,12 +133,7 @@ impl ObjectId {
                 None => {}
             }
         }
-        Self::labelled(label + ")", self.kind(), self.scope().clone(), self.name())
-    }
-
-    /// What logs, metrics and `/status` call it: the scope's values and then the name, joined by `/`.
-    pub fn label(&self) -> &Arc<str> {
-        &self.0.label
+        bounded_name(label + ")").into()
     }
 
     pub fn kind(&self) -> Kind {
@@ -181,13 +181,13 @@ impl<T: Borrow<ObjectId>> Hash for ByLabel<T> {
     }
 }
 
-/// By label first, which is the order that breaks a tie between routes.
+/// By full name first, which is the order that breaks a tie between routes.
 impl Ord for ObjectId {
     fn cmp(&self, other: &Self) -> Ordering {
         // Of two that read alike, the one whose scope leaves the later keys unset comes first.
         let later_keys = |id: &Self| id.scope().values().map(|value| value.is_some()).into_iter().rev();
-        self.label()
-            .cmp(other.label())
+        self.full_name()
+            .cmp(other.full_name())
             .then_with(|| self.kind().cmp(&other.kind()))
             .then_with(|| later_keys(self).cmp(later_keys(other)))
             .then_with(|| (self.scope(), self.name()).cmp(&(other.scope(), other.name())))
@@ -202,7 +202,7 @@ impl PartialOrd for ObjectId {
 
 impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Shown(self.label()).fmt(f)
+        Shown(self.full_name()).fmt(f)
     }
 }
 
@@ -230,8 +230,8 @@ mod tests {
         ];
         assert!(ids.iter().all(|id| id.to_string() == "a/b/c"));
         assert_eq!(ids.iter().collect::<HashSet<_>>().len(), ids.len());
-        assert_eq!(ids.iter().map(|id| id.spelt_out().to_string()).collect::<HashSet<_>>().len(), ids.len());
-        assert_eq!(ids[0].spelt_out().to_string(), "a/b/c (TlsRoute namespace=a)");
+        assert_eq!(ids.iter().map(|id| id.spelt_out("a/b/c")).collect::<HashSet<_>>().len(), ids.len());
+        assert_eq!(&*ids[0].spelt_out("a/b/c"), "a/b/c (TlsRoute namespace=a)");
     }
 
     #[test]

@@ -1,6 +1,7 @@
-//! Listeners, and whom they admit.
+//! Ingresses: their listeners, and whom they admit.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::address::ListenAddr;
@@ -11,11 +12,11 @@ use super::id::ObjectId;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ingress {
     pub id: ObjectId,
-    pub listen: Vec<ListenAddr>,
-    /// For plain HTTP.
-    pub http_listen: Vec<ListenAddr>,
+    /// What logs, metrics and `/status` call the ingress.
+    pub label: Arc<str>,
+    pub listeners: Vec<Listener>,
     pub hello_timeout: Duration,
-    /// A client that says nothing for this long goes to the `nonTls` route.
+    /// A client that says nothing for this long counts as one of another protocol.
     pub after_silence: Option<Duration>,
     /// For rules that set none. Zero is never.
     pub idle_timeout: Duration,
@@ -24,35 +25,87 @@ pub struct Ingress {
     /// Peers that must send a PROXY header, and are believed.
     pub proxy_peers: Networks,
     pub postgres: bool,
-    /// Whether `listen` is bound for UDP too.
-    pub quic: bool,
+    pub quic: bool, // TEMP: use `takes(ListenProtocol::Quic)`
     pub quic_idle_timeout: Duration,
-    /// Names that no less specific route may take, even where no route has them: a Gateway's listeners.
+    /// Names that no less specific route may take, even where no route has them: those of a Gateway's listeners, and
+    /// those of a skipped file.
     pub fences: HashSet<NamePattern>,
+    /// No wildcard takes a name, because a skipped file may guard any.
+    pub exact_names_only: bool,
+}
+
+/// An address, and what clients speak to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub addr: ListenAddr,
+    pub protocol: ListenProtocol,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListenProtocol {
+    /// TLS over TCP, and whatever else the ingress lets share that port.
+    Tls,
+    Http,
+    Quic,
 }
 
 impl Ingress {
+    /// With every default, and a TLS listener at each address.
     pub fn public(id: ObjectId, listen: Vec<ListenAddr>) -> Self {
         Self {
+            label: id.full_name().clone(),
             id,
-            listen,
+            listeners: listen
+                .into_iter()
+                .map(|addr| Listener { addr, protocol: ListenProtocol::Tls })
+                .collect(),
             hello_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(3600),
             on_no_match: OnNoMatch::Alert,
             guards: Guards::default(),
             proxy_peers: Networks::default(),
-            http_listen: Vec::new(),
             after_silence: None,
             postgres: false,
             quic: false,
             quic_idle_timeout: Duration::from_secs(120),
             fences: HashSet::new(),
+            exact_names_only: false,
         }
     }
 
-    /// For TLS, and then for plain HTTP.
-    pub fn addresses(&self) -> impl Iterator<Item = ListenAddr> {
-        self.listen.iter().chain(&self.http_listen).copied()
+    /// Takes QUIC at the addresses where it takes TLS.
+    pub fn add_quic(&mut self) {
+        let quic =
+            self.addresses(ListenProtocol::Tls).map(|addr| Listener { addr, protocol: ListenProtocol::Quic });
+        self.listeners.extend(quic.collect::<Vec<_>>());
+        self.quic = true;
+    }
+
+    pub fn takes(&self, protocol: ListenProtocol) -> bool {
+        self.addresses(protocol).next().is_some()
+    }
+
+    pub fn addresses(&self, protocol: ListenProtocol) -> impl Iterator<Item = ListenAddr> {
+        self.listeners
+            .iter()
+            .filter(move |listener| listener.protocol == protocol)
+            .map(|listener| listener.addr)
+    }
+
+    pub fn tcp_addresses(&self) -> impl Iterator<Item = ListenAddr> {
+        self.tcp_listeners().map(|listener| listener.addr)
+    }
+
+    /// What the clients of a TCP socket speak. A socket that has outlived a move may be wider than any listener.
+    pub fn protocol_at(&self, socket: ListenAddr) -> ListenProtocol {
+        let covering = self.tcp_listeners().find(|listener| listener.addr.covers(socket));
+        let listener =
+            covering.or_else(|| self.tcp_listeners().find(|listener| listener.addr.overlaps(socket)));
+        listener.map_or(ListenProtocol::Tls, |listener| listener.protocol)
+    }
+
+    fn tcp_listeners(&self) -> impl Iterator<Item = &Listener> {
+        self.listeners.iter().filter(|listener| listener.protocol != ListenProtocol::Quic)
     }
 }
 

@@ -4,6 +4,8 @@
 pub mod address;
 mod backend;
 pub mod base64;
+mod builder;
+mod clients;
 mod config;
 mod domain;
 pub mod duration;
@@ -19,12 +21,14 @@ pub mod text;
 pub use self::backend::{
     Backend, Balance, CheckProtocol, Destination, Endpoints, HealthCheck, ProxyVersion, Role,
 };
-pub use self::config::{Access, Declared, HostPolicy, Routing};
+pub use self::builder::{ActionSpec, RouteBuilder};
+pub use self::clients::ClientSet;
+pub use self::config::{Access, ClosedWay, Declared, HostPolicy, Routing};
 pub use self::domain::{Claim, DeclaredDomain, Domain, Owner, Reason, RouteContract, Strategy};
 pub use self::guards::{Guards, Networks};
 pub use self::id::{ByLabel, DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
-pub use self::ingress::{Ingress, OnNoMatch};
+pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
 pub use self::names::{ObjectName, parse_fqdn};
 #[cfg(feature = "kubernetes")]
 pub use self::route::Section;
-pub use self::route::{Match, Route, Rule};
+pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};

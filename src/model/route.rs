@@ -1,4 +1,4 @@
-//! Routes, their rules, and what a rule asks of a hello.
+//! Routes and their rules. Every way to a backend is a rule: a condition on what the client opens with, and an action.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,9 @@ use super::id::ObjectId;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub id: ObjectId,
-    /// Its place in the list of ingresses.
+    /// What logs, metrics and `/status` call the route.
+    pub label: Arc<str>,
+    /// The place of its ingress in the list of ingresses.
     pub ingress: usize,
     pub rules: Vec<Rule>,
     pub description: Option<Arc<str>>,
@@ -19,59 +21,47 @@ pub struct Route {
 
 impl Route {
     pub fn new(id: ObjectId, ingress: usize, rules: Vec<Rule>) -> Self {
-        Self { id, ingress, rules, description: None }
+        Self { label: id.full_name().clone(), id, ingress, rules, description: None }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &NamePattern> {
-        self.rules.iter().flat_map(|rule| rule.matches.iter()).flat_map(|condition| &condition.names)
+        self.rules.iter().flat_map(Rule::hello_matches).flat_map(|condition| &condition.names)
+    }
+
+    /// The place of the rule that passes on plain HTTP for the names of the rule at `at`.
+    pub fn http_rule(&self, at: usize) -> Option<usize> {
+        let next = self.rules.get(at + 1)?;
+        matches!(next.condition, Condition::Request(_)).then_some(at + 1)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
-    /// Its place among the rules as they were written, from 0.
+    /// Its place among the rules as they were written, from 0. One written rule may make several of these.
     pub number: usize,
-    /// The rule holds if any of these does.
-    pub matches: Arc<[Match]>,
-    pub destinations: Vec<Destination>,
-    /// Zero is never.
-    pub idle_timeout: Duration,
-    pub guards: Option<Arc<Guards>>,
-    /// The destinations again, at `httpPort`. Without any, plain HTTP is redirected.
-    pub http: Vec<Destination>,
-    pub section: Option<Arc<Section>>,
-}
-
-/// One listener of a Gateway, which shares its port with others. Its guards apply once the name has picked it.
-#[derive(Debug, PartialEq)]
-pub struct Section {
-    pub id: ObjectId,
-    /// The limits among these are held against the connections of all its routes together.
-    pub guards: Arc<Guards>,
-    pub idle_timeout: Option<Duration>,
+    pub condition: Condition,
+    pub action: Action,
 }
 
 impl Rule {
-    /// The first of its route, without guards.
-    pub fn new(matches: Arc<[Match]>, destinations: Vec<Destination>, idle_timeout: Duration) -> Self {
-        Self { number: 0, matches, destinations, idle_timeout, guards: None, http: Vec::new(), section: None }
-    }
-
-    /// The rule behind a listener, whose `allow` and `deny` join its own.
-    pub fn within(mut self, section: Option<&Arc<Section>>) -> Self {
-        let Some(section) = section else { return self };
-        if section.guards.is_restricted() {
-            self.guards = Some(
-                self.guards.as_deref().cloned().unwrap_or_default().restricted_by(&section.guards).into(),
-            );
+    /// The matches by which it takes a hello. A rule for another protocol has none.
+    pub fn hello_matches(&self) -> &[Match] {
+        match &self.condition {
+            Condition::Hello(matches) => matches,
+            Condition::Request(_) | Condition::OtherProtocol => &[],
         }
-        let idle_timeout = section.idle_timeout.unwrap_or(self.idle_timeout);
-        Self { idle_timeout, section: Some(section.clone()), ..self }
     }
+}
 
-    pub fn http_port(&self) -> Option<u16> {
-        self.http.first()?.http_port
-    }
+/// What a client must open with for a rule to take it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Condition {
+    /// A TLS or QUIC hello for which any of the matches holds.
+    Hello(Arc<[Match]>),
+    /// A plain HTTP request for a Host that the rule just before this one takes over TLS, by these matches.
+    Request(Arc<[Match]>),
+    /// First bytes on a TLS listener that aren't TLS, or silence where the ingress has `afterSilence`.
+    OtherProtocol,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -82,6 +72,17 @@ pub struct Match {
 }
 
 impl Match {
+    /// The match that takes every hello for these names.
+    pub fn of_names(names: Vec<NamePattern>) -> Arc<[Self]> {
+        [Self { names, alpn: Vec::new() }].into()
+    }
+
+    /// Each pair of a name and an ALPN id that makes the match hold. `None` stands for any offer.
+    pub fn pairs(&self) -> impl Iterator<Item = (&NamePattern, Option<&Arc<str>>)> {
+        let ids = self.alpn.iter().map(Some).chain(self.alpn.is_empty().then_some(None));
+        ids.flat_map(|id| self.names.iter().map(move |name| (name, id)))
+    }
+
     /// In words, for one of its names.
     pub fn describe(&self, name: &NamePattern) -> String {
         if self.alpn.is_empty() {
@@ -90,4 +91,54 @@ impl Match {
             format!("{name} with ALPN {}", self.alpn.join(" or "))
         }
     }
+}
+
+/// What a rule does with a connection.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub target: ActionTarget,
+    /// Zero is never.
+    pub idle_timeout: Duration,
+    /// The rule's own guards. Those of its section and its ingress apply as well.
+    pub guards: Option<Arc<Guards>>,
+    pub section: Option<Arc<Section>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ActionTarget {
+    /// One is drawn by weight.
+    Destinations(Vec<Destination>),
+    /// Every client is denied. The rule keeps its names, so that no wider rule takes them.
+    Refuse,
+}
+
+impl Action {
+    pub fn destinations(&self) -> &[Destination] {
+        match &self.target {
+            ActionTarget::Destinations(destinations) => destinations,
+            ActionTarget::Refuse => &[],
+        }
+    }
+
+    /// What a client meets after the ingress: the rule's guards, narrowed by its section's `allow` and `deny`.
+    pub fn effective_guards(&self) -> Option<Arc<Guards>> {
+        let section = self.section.as_ref().filter(|section| section.guards.is_restricted());
+        match (&self.target, section) {
+            (ActionTarget::Refuse, _) => Some(Guards::closed().into()),
+            (_, Some(section)) => {
+                let own = self.guards.as_deref().cloned().unwrap_or_default();
+                Some(own.restricted_by(&section.guards).into())
+            }
+            (_, None) => self.guards.clone(),
+        }
+    }
+}
+
+/// One listener of a Gateway, which shares its port with others. Its guards apply once the name has picked it.
+#[derive(Debug, PartialEq)]
+pub struct Section {
+    pub id: ObjectId,
+    /// The limits among these are held against the connections of all its routes together.
+    pub guards: Arc<Guards>,
+    pub idle_timeout: Option<Duration>,
 }

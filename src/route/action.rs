@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::admission::{RouteLimits, RuleScope};
-use crate::model::{Destination, ObjectId, Route, Routing, Rule};
+use crate::model::{Condition, ObjectId, Route, Routing, Rule};
 use crate::telemetry::{RouteStats, Stats};
 use crate::upstream::{Pools, WeightedBackend};
 
@@ -16,8 +16,8 @@ pub struct Action {
     pub scope: RuleScope,
     pub idle_timeout: Duration,
     pub backends: Box<[WeightedBackend]>,
-    /// The same at the rule's `httpPort`.
-    pub http: Option<Arc<Action>>,
+    /// Whether its rule passes plain HTTP on. Such a rule has the number of the one before it.
+    pub is_http: bool,
 }
 
 #[derive(Default)]
@@ -41,63 +41,63 @@ impl Actions {
         let key = |routing: &'a Routing, route: &'a Route| (&routing.ingresses[route.ingress].id, &route.id);
         let old: HashMap<_, _> =
             served.routes.iter().map(|route| key(served, route)).zip(&self.by_route).collect();
-        let mut in_use = self.in_use.clone();
-        for (route, actions) in served.routes.iter().zip(&self.by_route) {
-            if let Some(action) = actions.first().filter(|action| action.scope.limits.is_in_use()) {
-                in_use.insert(route.id.clone(), action.scope.limits.clone());
-            }
-        }
+        // A route on several ingresses has one count, whichever of them it had first.
+        let mut limits = self.in_use.clone();
+        let firsts = served
+            .routes
+            .iter()
+            .zip(&self.by_route)
+            .filter_map(|(route, actions)| Some((route, actions.first()?)));
+        limits.extend(firsts.map(|(route, action)| (route.id.clone(), action.scope.limits.clone())));
         let sections = self.next_sections(routing);
-        let outer = |rule: &Rule| rule.section.as_ref().map(|section| sections[&section.id].clone());
+        let outer = |rule: &Rule| rule.action.section.as_ref().map(|section| sections[&section.id].clone());
+
         let compile = |route: &'a Route| {
+            let ingress = &routing.ingresses[route.ingress];
             let old = old.get(&key(routing, route)).copied();
             // Most routes are as they were, and keeping their actions is far cheaper than making them.
-            if let Some(old) = old.filter(|old| are_current(old, route, pools, outer)) {
+            if let Some(old) = old.filter(|old| are_current(old, route, &ingress.label, pools, outer)) {
                 return old.clone();
             }
-            let old = old.map_or(&[][..], |old| old);
-            let limits = match old.first() {
-                Some(action) => action.scope.limits.clone(),
-                None => in_use.entry(route.id.clone()).or_default().clone(),
-            };
-            let (stats, counts_clients) =
-                (stats.route(&routing.ingresses[route.ingress].id, &route.id), counts_clients(route));
+            let limits = limits.entry(route.id.clone()).or_default().clone();
+            let stats = stats.route(&series(&ingress.id, &ingress.label), &series(&route.id, &route.label));
+            let counts_clients = counts_clients(route);
             let action = |(at, rule): (usize, &Rule)| {
                 let scope = RuleScope {
                     rule: rule.number,
-                    guards: rule.guards.clone(),
+                    guards: rule.action.effective_guards(),
                     limits: limits.clone(),
                     counts_clients,
                     outer: outer(rule),
                 };
-                let to = |destinations: &[Destination], http| {
-                    let backends = pools.backends(destinations);
-                    Arc::new(Action {
-                        route: stats.clone(),
-                        scope: scope.clone(),
-                        idle_timeout: rule.idle_timeout,
-                        backends,
-                        http,
-                    })
-                };
-                let action = to(&rule.destinations, (!rule.http.is_empty()).then(|| to(&rule.http, None)));
-                if let Some(old) = old.get(at) {
-                    WeightedBackend::carry_over(&old.backends, &action.backends);
+                let backends = pools.backends(rule.action.destinations());
+                if let Some(old) = old.and_then(|old| old.get(at)) {
+                    WeightedBackend::carry_over(&old.backends, &backends);
                 }
-                action
+                let idle_timeout = rule.action.idle_timeout;
+                Arc::new(Action {
+                    route: stats.clone(),
+                    scope,
+                    idle_timeout,
+                    backends,
+                    is_http: is_http(rule),
+                })
             };
             route.rules.iter().enumerate().map(action).collect()
         };
         let by_route = routing.routes.iter().map(compile).collect();
-        in_use.retain(|_, limits| limits.is_in_use());
+        let in_use = limits.into_iter().filter(|(_, limits)| limits.is_in_use()).collect();
         Self { by_route, in_use, sections }
     }
 
     /// A listener keeps its counts, and its very scope while its guards stay.
     fn next_sections(&self, routing: &Routing) -> HashMap<ObjectId, Arc<RuleScope>> {
         let mut sections = HashMap::default();
-        for section in
-            routing.routes.iter().flat_map(|route| &route.rules).filter_map(|rule| rule.section.as_ref())
+        for section in routing
+            .routes
+            .iter()
+            .flat_map(|route| &route.rules)
+            .filter_map(|rule| rule.action.section.as_ref())
         {
             sections.entry(section.id.clone()).or_insert_with(|| match self.sections.get(&section.id) {
                 Some(old) if old.guards.as_ref() == Some(&section.guards) => old.clone(),
@@ -117,15 +117,19 @@ impl Actions {
 fn are_current(
     actions: &[Arc<Action>],
     route: &Route,
+    ingress: &str,
     pools: &Pools,
     outer: impl Fn(&Rule) -> Option<Arc<RuleScope>>,
 ) -> bool {
     let is_current = |(action, rule): (&Arc<Action>, &Rule)| {
-        (action.scope.rule, action.idle_timeout, &action.scope.guards)
-            == (rule.number, rule.idle_timeout, &rule.guards)
+        action.scope.rule == rule.number
+            && action.is_http == is_http(rule)
+            && action.idle_timeout == rule.action.idle_timeout
+            && action.scope.guards == rule.action.effective_guards()
+            && action.route.route == route.label
+            && *action.route.ingress == *ingress
             && action.scope.outer.as_ref().map(Arc::as_ptr) == outer(rule).as_ref().map(Arc::as_ptr)
-            && pools.would_give(&rule.destinations, &action.backends)
-            && pools.would_give(&rule.http, action.http.as_ref().map_or(&[], |http| &http.backends))
+            && pools.would_give(rule.action.destinations(), &action.backends)
     };
     actions.len() == route.rules.len() && actions.iter().zip(&route.rules).all(is_current)
 }
@@ -134,6 +138,15 @@ fn counts_clients(route: &Route) -> bool {
     route
         .rules
         .iter()
-        .filter_map(|rule| rule.guards.as_ref())
+        .filter_map(|rule| rule.action.guards.as_ref())
         .any(|guards| guards.max_connections_per_client.is_some())
+}
+
+fn is_http(rule: &Rule) -> bool {
+    matches!(rule.condition, Condition::Request(_))
+}
+
+// TEMP: until `Stats` takes labels.
+pub(super) fn series(id: &ObjectId, label: &str) -> ObjectId {
+    if **id.full_name() == *label { id.clone() } else { ObjectId::unscoped(id.kind(), label) }
 }

@@ -17,7 +17,7 @@ impl RulesByHost {
         }
         for (route, Route { rules: written, .. }) in routes.iter().enumerate() {
             for (rule, written) in written.iter().enumerate() {
-                for pattern in written.matches.iter().flat_map(|condition| &condition.names) {
+                for pattern in written.hello_matches().iter().flat_map(|condition| &condition.names) {
                     if let Some(found) = rules.get_mut(pattern) {
                         found.push(Choice { route, rule });
                     }

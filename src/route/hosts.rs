@@ -84,7 +84,7 @@ impl Hosts {
 fn manner(routing: &Routing, Choice { route, rule }: Choice, host: &Hostname) -> Manner {
     let route = &routing.routes[route];
     // To search a sole match's names, which may be thousands, for each of its Domains would take quadratic time.
-    let matches = &route.rules[rule].matches;
+    let matches = route.rules[rule].hello_matches();
     let holding = matches
         .iter()
         .filter(|each| matches.len() == 1 || each.names.iter().any(|name| name.matches(Some(host))));

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Kind, Routing};
+use crate::model::{Condition, Routing};
 use crate::protocol::{AlpnList, Hello};
 
 /// Places in [`Routing::routes`] and in that route's rules.
@@ -33,7 +33,9 @@ pub struct Index {
     below: HashMap<Hostname, Bucket>,
     no_sni: Bucket,
     any: Bucket,
-    pub non_tls: Option<Choice>,
+    /// A fence between the exact names and every wildcard, where the ingress serves exact names only.
+    before_wildcards: Bucket,
+    pub other_protocol: Option<Choice>,
 }
 
 /// The matches that share a name pattern: at most one for each ALPN id, and one for none.
@@ -59,20 +61,16 @@ impl Index {
         for (route_at, route) in routing.routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
-                if rule.matches.is_empty() && route.id.kind() == Kind::NonTls {
-                    indexes[route.ingress].non_tls = Some(choice);
-                }
-                for condition in rule.matches.iter() {
-                    for pattern in &condition.names {
-                        indexes[route.ingress].insert(pattern, &condition.alpn, choice);
-                    }
-                }
+                indexes[route.ingress].add(&rule.condition, choice);
             }
         }
         for (index, ingress) in indexes.iter_mut().zip(&routing.ingresses) {
             for pattern in &ingress.fences {
                 index.fence(pattern);
             }
+            index
+                .before_wildcards
+                .extend(ingress.exact_names_only.then_some(Entry { alpn: None, choice: FENCE }));
         }
         indexes
     }
@@ -118,10 +116,13 @@ impl Index {
         hellos.filter_map(|hello| self.lookup(&hello).ok()).collect()
     }
 
-    /// The rule that plain HTTP for this name takes.
+    /// The rule for plain HTTP that this Host takes. Where it has none, its rule for hellos, whose guards judge the redirect.
     pub fn lookup_http(&self, routing: &Routing, name: Option<&Hostname>) -> Option<Choice> {
-        let passes = |choice: &Choice| !routing.routes[choice.route].rules[choice.rule].http.is_empty();
-        self.lookup_any_alpn(name).into_iter().min_by_key(|choice| !passes(choice))
+        let choices = self.lookup_any_alpn(name);
+        let http = |choice: &Choice| {
+            Some(Choice { rule: routing.routes[choice.route].http_rule(choice.rule)?, ..*choice })
+        };
+        choices.iter().find_map(http).or(choices.first().copied())
     }
 
     /// Whether a match has this name, or a wildcard other than `*` that covers it.
@@ -133,15 +134,33 @@ impl Index {
     fn buckets<'a>(&'a self, name: Option<&'a Hostname>) -> impl Iterator<Item = &'a Bucket> {
         let exact = name.map_or(Some(&self.no_sni), |name| self.exact.get(name));
         let below = name.into_iter().flat_map(Hostname::parents).filter_map(|parent| self.below.get(parent));
-        exact.into_iter().chain(below).chain([&self.any]).filter(|bucket| !bucket.is_empty())
+        exact
+            .into_iter()
+            .chain([&self.before_wildcards])
+            .chain(below)
+            .chain([&self.any])
+            .filter(|bucket| !bucket.is_empty())
+    }
+
+    fn add(&mut self, condition: &Condition, choice: Choice) {
+        match condition {
+            Condition::Hello(matches) => {
+                for each in matches.iter() {
+                    each.names.iter().for_each(|pattern| self.insert(pattern, &each.alpn, choice));
+                }
+            }
+            // It is found from the rule before it.
+            Condition::Request(_) => {}
+            Condition::OtherProtocol => self.other_protocol = Some(choice),
+        }
     }
 
     /// Call it after the last [`Self::insert`].
-    pub(super) fn fence(&mut self, pattern: &NamePattern) {
+    pub fn fence(&mut self, pattern: &NamePattern) {
         self.insert(pattern, &[], FENCE);
     }
 
-    pub(super) fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
+    pub fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
         let bucket = match pattern {
             NamePattern::Exact(name) => self.exact.entry(name.clone()).or_default(),
             NamePattern::Below(parent) => self.below.entry(parent.clone()).or_default(),

@@ -23,7 +23,7 @@ pub fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss
     for route in &routing.routes {
         for rule in &route.rules {
             let patterns = rule
-                .matches
+                .hello_matches()
                 .iter()
                 .flat_map(|condition| condition.names.iter().map(move |name| (condition, name)));
             let closest = patterns
@@ -42,7 +42,7 @@ pub fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss
         .into_iter()
         .take(NEAREST_SHOWN)
         .map(|(_, route, rule, condition, pattern)| NearMiss {
-            route: route.id.label().clone(),
+            route: route.label.clone(),
             rule,
             reason: match route.ingress == ingress {
                 true => reason(condition, pattern, hello),

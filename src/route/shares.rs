@@ -11,7 +11,7 @@ pub fn shares(rule: &Rule, endpoints: &Endpoints) -> Vec<f64> {
             && (drained == 0 || drained < endpoints.of(&destination.backend.id).len());
         (destination.weight, takes_some.then_some(destination.role == Role::Standby))
     };
-    among_first(&rule.destinations.iter().map(rank).collect::<Vec<_>>())
+    among_first(&rule.action.destinations().iter().map(rank).collect::<Vec<_>>())
 }
 
 /// Takes a weight and a rank for each. Those of the lowest rank share by weight, and one without a rank gets nothing.

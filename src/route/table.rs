@@ -31,11 +31,10 @@ pub struct Routed {
     pub allowlist: Option<Arc<Allowlist>>,
 }
 
-impl Routed {
-    /// Where its plain HTTP goes. That of an enforced host goes nowhere, whatever the rule says.
-    pub fn for_http(&self) -> Option<Self> {
-        Some(Self { action: self.action.http.clone().filter(|_| self.allowlist.is_none())?, allowlist: None })
-    }
+/// What becomes of a plain HTTP request, once its rule's guards have admitted it.
+pub enum HttpRoute {
+    Pass(Routed),
+    Redirect(Routed),
 }
 
 /// An ingress apart from its routes, which a connection may hold without holding the table.
@@ -70,13 +69,19 @@ impl Table {
         Ok(self.routed(self.indexes[ingress].lookup(hello)?, hello.name.as_ref()))
     }
 
-    /// The rule for a plain HTTP request. [`Routed::for_http`] says whether it passes the request on.
-    pub fn route_http(&self, ingress: usize, host: Option<&Hostname>) -> Option<Routed> {
-        Some(self.routed(self.indexes[ingress].lookup_http(&self.routing, host)?, host))
+    pub fn route_http(&self, ingress: usize, host: Option<&Hostname>) -> Option<HttpRoute> {
+        let choice = self.indexes[ingress].lookup_http(&self.routing, host)?;
+        let routed = self.routed(choice, host);
+        // Plain HTTP for an enforced host goes to no backend, whatever the rule says.
+        Some(if routed.action.is_http && routed.allowlist.is_none() {
+            HttpRoute::Pass(routed)
+        } else {
+            HttpRoute::Redirect(routed)
+        })
     }
 
-    pub fn route_non_tls(&self, ingress: usize) -> Option<Routed> {
-        Some(self.routed(self.indexes[ingress].non_tls?, None))
+    pub fn route_other_protocol(&self, ingress: usize) -> Option<Routed> {
+        Some(self.routed(self.indexes[ingress].other_protocol?, None))
     }
 
     fn routed(&self, Choice { route, rule }: Choice, host: Option<&Hostname>) -> Routed {
@@ -96,7 +101,7 @@ impl Table {
         local_addr: impl FnOnce() -> Option<SocketAddr>,
     ) -> Option<(usize, &Arc<Ingress>)> {
         let covering =
-            |addr| self.find_ingress(|ingress| ingress.addresses().any(|listen| listen.covers(addr)));
+            |addr| self.find_ingress(|ingress| ingress.tcp_addresses().any(|listen| listen.covers(addr)));
         covering(listener).or_else(|| covering(ListenAddr::One(local_addr()?)))
     }
 
@@ -126,6 +131,10 @@ impl Table {
             Some((_, old)) => old.limits.clone(),
             None => Arc::new(Limits::new(workers)),
         };
-        Arc::new(Ingress { settings: settings.clone(), stats: stats.ingress(&settings.id), limits })
+        Arc::new(Ingress {
+            settings: settings.clone(),
+            stats: stats.ingress(&super::action::series(&settings.id, &settings.label)),
+            limits,
+        })
     }
 }

@@ -1,7 +1,6 @@
 //! The index against a word-for-word reading of the rules.
 
 use std::cmp::Reverse;
-use std::time::Duration;
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -9,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::index::{Choice, Index, Miss};
 use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Ingress, Match, ObjectId, Route, Routing, Rule};
+use crate::model::{ActionSpec, Ingress, Kind, Match, ObjectId, Route, RouteBuilder, Routing};
 use crate::protocol::{AlpnList, Hello};
 
 pub const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
@@ -44,29 +43,23 @@ pub fn random_model(rng: &mut StdRng) -> Routing {
         a.names.iter().any(|name| b.names.contains(name))
             && (a.alpn.iter().any(|id| b.alpn.contains(id)) || (a.alpn.is_empty() && b.alpn.is_empty()))
     };
+    let ingresses = vec![Ingress::public(ObjectId::unscoped(Kind::PublicIngress, "default"), Vec::new())];
     let mut routes: Vec<Route> = Vec::new();
     for at in 0..rng.random_range(1..8) {
         let rules = some(rng, 4, |rng| {
             let mut matches = some(rng, 2, random_match);
-            let taken = || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.matches.iter());
+            let taken =
+                || routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.hello_matches().iter());
             matches.retain(|new| !taken().any(|old| clash(old, new)));
-            Rule::new(matches.into(), Vec::new(), Duration::ZERO)
+            matches
         });
-        routes.push(Route {
-            description: None,
-            id: ObjectId::unscoped(crate::model::Kind::TlsRoute, &at.to_string()),
-            ingress: 0,
-            rules,
-        });
+        let route = RouteBuilder::new(ObjectId::unscoped(Kind::TlsRoute, &at.to_string()), &ingresses, 0);
+        let route = rules
+            .into_iter()
+            .fold(route, |route, matches| route.tls(matches.into(), Vec::new(), &ActionSpec::default()));
+        routes.push(route.finish());
     }
-    Routing {
-        ingresses: vec![Ingress::public(
-            ObjectId::unscoped(crate::model::Kind::TlsRoute, "default"),
-            Vec::new(),
-        )],
-        routes,
-        ..Routing::default()
-    }
+    Routing { ingresses, routes, ..Routing::default() }
 }
 
 fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
@@ -85,7 +78,7 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
         ))
     };
     let matches =
-        |route: &Route| route.rules.iter().flat_map(|rule| rule.matches.to_vec()).collect::<Vec<_>>();
+        |route: &Route| route.rules.iter().flat_map(|rule| rule.hello_matches().to_vec()).collect::<Vec<_>>();
     let ranked = routing.routes.iter().enumerate();
     let best = ranked
         .filter_map(|(at, route)| Some((matches(route).iter().filter_map(rank).max()?, Reverse(at))))
@@ -99,14 +92,17 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
             .any(|name| name_rank(&name).is_some());
         return Err(if named { Miss::Alpn } else { Miss::Name });
     };
-    let rule =
-        routing.routes[route].rules.iter().position(|rule| rule.matches.iter().any(|m| rank(m).is_some()));
+    let rule = routing.routes[route]
+        .rules
+        .iter()
+        .position(|rule| rule.hello_matches().iter().any(|m| rank(m).is_some()));
     Ok(Choice { route, rule: rule.unwrap() })
 }
 
 #[test]
 fn the_index_agrees_with_a_naive_reading() {
-    let (mut later_rules, mut alpn_misses) = (0, 0);
+    let mut later_rules = 0;
+    let mut alpn_misses = 0;
     for seed in 0..1000 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let routing = random_model(rng);

@@ -106,8 +106,12 @@ pub fn answer(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> 
     refused.retain(|record| !wants_related || search.finds_connection(record));
     let ingresses = table.ingresses.iter().map(|ingress| Ingress {
         name: ingress.stats.name.clone(),
-        listen: ingress.settings.listen.iter().map(ToString::to_string).collect(),
-        http_listen: ingress.settings.http_listen.iter().map(ToString::to_string).collect(),
+        listen: ingress.settings.addresses(model::ListenProtocol::Tls).map(|addr| addr.to_string()).collect(),
+        http_listen: ingress
+            .settings
+            .addresses(model::ListenProtocol::Http)
+            .map(|addr| addr.to_string())
+            .collect(),
         quic: ingress.settings.quic,
         guards: ingress.settings.guards.clone(),
         after_silence: ingress.settings.after_silence.map(model::duration::format),

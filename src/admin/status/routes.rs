@@ -96,7 +96,14 @@ pub fn find(table: &Table, search: &Search, window: Window, whole: Option<&str>)
                 .rules
                 .iter()
                 .zip(actions)
-                .map(|(written, action)| rule(written, action, search, names))
+                .enumerate()
+                .filter(|(_, (_, action))| !action.is_http)
+                .map(|(at, (written, action))| Rule {
+                    http_port: route
+                        .http_rule(at)
+                        .and_then(|at| route.rules[at].action.destinations().first()?.http_port),
+                    ..rule(written, action, search, names)
+                })
                 .collect(),
             serves_search: route.names().any(|name| search.is_served_by(name)),
         }
@@ -112,7 +119,7 @@ fn traffic(stats: &RouteStats) -> Option<u64> {
 /// Where names are left out, those that `search` finds stay.
 fn rule(rule: &model::Rule, action: &Action, search: &Search, shown_names: usize) -> Rule {
     let mut names: Vec<_> = rule
-        .matches
+        .hello_matches()
         .iter()
         .flat_map(|condition| condition.names.iter().map(move |name| (condition, name)))
         .collect();
@@ -127,7 +134,7 @@ fn rule(rule: &model::Rule, action: &Action, search: &Search, shown_names: usize
         transparent: weighted.pool.spec.backend.transparent,
         connections: weighted.taken.load(Relaxed),
     });
-    let non_tls = rule.matches.is_empty().then(|| "what is not TLS".to_owned());
+    let non_tls = rule.hello_matches().is_empty().then(|| "what is not TLS".to_owned());
     Rule {
         match_count: names.len().max(1),
         matches: names
@@ -136,8 +143,8 @@ fn rule(rule: &model::Rule, action: &Action, search: &Search, shown_names: usize
             .map(|(condition, name)| condition.describe(name))
             .chain(non_tls)
             .collect(),
-        guards: rule.guards.as_deref().cloned().unwrap_or_default(),
-        http_port: rule.http_port(),
+        guards: rule.action.effective_guards().as_deref().cloned().unwrap_or_default(),
+        http_port: None,
         destinations: destinations.collect(),
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
-    Access, Claim, Declared, DeclaredDomain, Domain, HostPolicy, Match, ObjectId, Owner, Reason, Route,
-    Routing, Rule, Strategy,
+    Access, Claim, Condition, Declared, DeclaredDomain, Domain, HostPolicy, Ingress, Match, ObjectId, Owner,
+    Reason, Route, Routing, Rule, Strategy,
 };
 use crate::route::RulesByHost;
 
@@ -54,7 +54,8 @@ pub fn grant(
             && holder.domain.name != domain.name
         {
             let cause = format!("{} is taken by the older Domain {}", domain.host, holder.domain.name);
-            (verdict, has_host) = (Err(Obstacle::Taken(Reason::new(cause, "remove one of them"))), false);
+            verdict = Err(Obstacle::Taken(Reason::new(cause, "remove one of them")));
+            has_host = false;
         }
         decisions.push(Decision { declared, verdict, has_host });
     }
@@ -67,16 +68,16 @@ pub fn grant(
     };
     let hosts = decisions.iter().filter_map(policy).collect();
     let mapped = decisions.iter().filter(|decision| decision.verdict.is_ok());
-    let idle_timeout = |ingress: usize| ingresses[ingress].idle_timeout;
+
     let mut all: Vec<_> =
-        mapped.flat_map(|decision| declared_routes.routes_for(decision.declared, idle_timeout)).collect();
+        mapped.flat_map(|decision| declared_routes.routes_for(decision.declared, &ingresses)).collect();
     let claims = decisions
         .into_iter()
         .map(|decision| (decision.declared.domain.clone(), decision.into_claim()))
         .collect();
     // The Domains' routes go first, so that they win any tie.
     all.append(&mut routes);
-    (Routing { ingresses, routes: all, hosts }, claims)
+    (Routing { ingresses, routes: all, hosts, closed: Vec::new() }, claims)
 }
 
 impl Decision<'_> {
@@ -99,10 +100,12 @@ impl DeclaredRoutes<'_> {
     /// Whether the Domain can be mapped, as far as other Domains don't come into it.
     fn judge(&self, declared: &DeclaredDomain, platform: Option<&Hostname>) -> Result<bool, Obstacle> {
         let Domain { host, strategy, .. } = &declared.domain;
-        let (ingresses, tls_enabled) = match &declared.owner {
+        let (ingresses, tls_enabled): (Vec<_>, _) = match &declared.owner {
             Owner::Absent(why) => return Err(Obstacle::OwnerAbsent(why.clone())),
             Owner::Unusable(why) => return Err(Obstacle::OwnerUnusable(why.clone())),
-            Owner::Route { ingresses, tls_enabled, .. } => (ingresses.clone(), *tls_enabled),
+            Owner::Route { ingresses, tls_enabled, .. } => {
+                (ingresses.iter().map(|(at, _)| *at).collect(), *tls_enabled)
+            }
             Owner::TlsRoute(id) => {
                 (self.parts_of(id, host).map(|part| self.routes[part].ingress).collect(), true)
             }
@@ -143,7 +146,8 @@ impl DeclaredRoutes<'_> {
         record_is_whole: bool,
     ) -> Option<Access> {
         let Decision { declared, verdict, has_host } = decision;
-        let (Domain { host, mtls, .. }, owner) = (&declared.domain, owner_id(declared).cloned());
+        let Domain { host, mtls, .. } = &declared.domain;
+        let owner = owner_id(declared).cloned();
         match verdict {
             Ok(_) if *mtls => Some(Access::Enforced { owner: owner? }),
             Ok(_) => Some(Access::Open { owner: owner? }),
@@ -164,28 +168,13 @@ impl DeclaredRoutes<'_> {
     }
 
     /// The routes that a mapped Domain adds.
-    fn routes_for(
-        &self,
-        declared: &DeclaredDomain,
-        idle_timeout: impl Fn(usize) -> std::time::Duration,
-    ) -> Vec<Route> {
+    fn routes_for(&self, declared: &DeclaredDomain, ingresses: &[Ingress]) -> Vec<Route> {
         let host = &declared.domain.host;
         match &declared.owner {
-            Owner::Route { id, ingresses, sections, destination, .. } => {
-                let route = |&ingress: &usize| {
-                    let matches =
-                        [Match { names: vec![NamePattern::Exact(host.clone())], alpn: Vec::new() }].into();
-                    let section = sections.iter().find(|(at, _)| *at == ingress).map(|(_, section)| section);
-                    let rule =
-                        Rule::new(matches, vec![destination.clone()], idle_timeout(ingress)).within(section);
-                    Route::new(id.clone(), ingress, vec![rule])
-                };
-                ingresses.iter().map(route).collect()
-            }
             Owner::TlsRoute(id) if self.is_contested(declared) => {
                 self.parts_of(id, host).map(|part| self.narrowed_to(host, part)).collect()
             }
-            _ => Vec::new(),
+            _ => declared.routes(ingresses),
         }
     }
 
@@ -206,7 +195,7 @@ impl DeclaredRoutes<'_> {
         self.matching(&declared.domain.host).filter(move |(pattern, route)| {
             **pattern != NamePattern::Any
                 && Some(&route.id) != owner_id(declared)
-                && route.rules.iter().any(|rule| !rule.destinations.is_empty())
+                && route.rules.iter().any(|rule| !rule.action.destinations().is_empty())
         })
     }
 
@@ -228,19 +217,27 @@ impl DeclaredRoutes<'_> {
         let choices =
             self.rules.matching(host).map(|(_, choice)| choice).filter(|choice| choice.route == part);
         let matching: BTreeSet<_> = choices.map(|choice| choice.rule).collect();
-        let narrowed = |rule: &Rule| {
-            let holding = rule
-                .matches
+        let narrow = |matches: &[Match]| {
+            let holding = matches
                 .iter()
                 .filter(|condition| condition.names.iter().any(|name| name.matches(Some(host))));
             let exact = |condition: &Match| Match {
                 names: vec![NamePattern::Exact(host.clone())],
                 alpn: condition.alpn.clone(),
             };
-            Rule { matches: holding.map(exact).collect(), ..rule.clone() }
+            holding.map(exact).collect()
         };
-        let rules = matching.into_iter().map(|at| narrowed(&route.rules[at])).collect();
-        Route { id: route.id.clone(), ingress: route.ingress, rules, description: route.description.clone() }
+        let narrowed = |rule: &Rule| {
+            let condition = match &rule.condition {
+                Condition::Hello(matches) => Condition::Hello(narrow(matches)),
+                Condition::Request(matches) => Condition::Request(narrow(matches)),
+                other => other.clone(),
+            };
+            Rule { condition, ..rule.clone() }
+        };
+        let with_http = matching.into_iter().flat_map(|at| [Some(at), route.http_rule(at)]).flatten();
+        let rules = with_http.map(|at| narrowed(&route.rules[at])).collect();
+        Route { description: route.description.clone(), ..Route::new(route.id.clone(), route.ingress, rules) }
     }
 }
 

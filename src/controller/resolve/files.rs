@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::history::{Gap, Gaps, History};
 use super::link::link;
-use super::skipping;
+use super::{reloads, skipping};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::Declared;
@@ -33,7 +33,9 @@ pub struct Chosen {
 
 /// On an error, gives all that was found.
 pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Result<Chosen, Vec<Diagnostic>> {
-    let (found, errors) = without_losses(snapshot, served);
+    let mut found = snapshot.files.clone();
+    let errors =
+        [snapshot.errors.clone(), reloads::refuse_accidents(snapshot, &mut found, &served.versions)].concat();
     let may_skip =
         settings.on_error == OnError::Skip && errors.iter().all(|error| error.path() != Some(&snapshot.root));
     if may_skip
@@ -44,7 +46,8 @@ pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Res
         } else {
             gaps(snapshot, &kept.versions, &errors, served)
         };
-        let skipping::Kept { declared, versions, diagnostics, skipped } = kept;
+        let skipping::Kept { mut declared, versions, diagnostics, mut skipped } = kept;
+        skipped.extend(skipping::close_names(&mut declared, &gaps, &versions));
         return Ok(Chosen {
             declared,
             versions,
@@ -55,7 +58,7 @@ pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Res
     }
 
     let files: Vec<&ManifestFile> = found.values().map(|version| &*version.file).collect();
-    let (declared, mut diagnostics) = link(&files, &settings.manifests, &served.routing);
+    let (declared, mut diagnostics) = link(&files, &settings.manifests);
     // With files missing, what is said of the whole would mislead.
     diagnostics.retain(|found| {
         snapshot.within_limit && (errors.is_empty() || found.is_error() || found.location.is_some())
@@ -67,27 +70,6 @@ pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Res
         return Err(diagnostics);
     }
     Ok(Chosen { declared, versions: found, diagnostics, ..Chosen::default() })
-}
-
-/// The files that were read, and the errors of the others. A file that has lost all its manifests counts as unread,
-/// since that is what a failed save or template leaves behind.
-fn without_losses(snapshot: &Snapshot, served: &History) -> (Versions, Vec<Diagnostic>) {
-    let (mut found, mut errors) = (snapshot.files.clone(), snapshot.errors.clone());
-    let is_empty = |file: &ManifestFile| file.count == 0 && !file.has_errors();
-    let held_manifests =
-        |path: &Path| served.versions.get(path).is_some_and(|version| version.file.count > 0);
-    for (path, _) in found.extract_if(.., |path, version| is_empty(&version.file) && held_manifests(path)) {
-        let help = "if its manifests are meant to go, delete the file";
-        errors.push(Diagnostic::error("this file held manifests and is now empty", help).in_file(&path));
-    }
-    if errors.is_empty()
-        && found.values().all(|version| is_empty(&version.file))
-        && served.versions.values().any(|version| version.file.count > 0)
-    {
-        let help = "put them back; to serve nothing, stop the gateway";
-        errors.push(Diagnostic::error("no manifest is left", help).in_file(&snapshot.root));
-    }
-    (found, errors)
 }
 
 fn gaps(snapshot: &Snapshot, chosen: &Versions, unread: &[Diagnostic], served: &History) -> Gaps {

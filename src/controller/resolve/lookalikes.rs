@@ -1,76 +1,63 @@
 //! Different objects can have the same full name. They get longer labels, so that they share no series and no row.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::model::{Access, Backend, ByLabel, Endpoints, ObjectId, Routing};
+use crate::model::text::Shown;
+use crate::model::{ActionTarget, Backend, ObjectId, Routing};
 
 const NOTES_SHOWN: usize = 10;
 
-pub fn tell_apart(routing: &mut Routing, endpoints: &mut Endpoints) -> Vec<Diagnostic> {
+pub fn tell_apart(routing: &mut Routing) -> Vec<Diagnostic> {
     let mut notes = Vec::new();
     // Somebody's full name may read like a label that has just been spelt out.
     loop {
-        let mut alike = find_alike(routing.ingresses.iter().map(|ingress| &ingress.id));
-        alike.extend(find_alike(routing.routes.iter().map(|route| &route.id)));
-        alike.extend(find_alike(routing.destinations().map(|destination| &destination.backend.id)));
-        if alike.is_empty() {
+        let mut longer = longer_labels(routing.ingresses.iter().map(|ingress| (&ingress.id, &ingress.label)));
+        longer.extend(longer_labels(routing.routes.iter().map(|route| (&route.id, &route.label))));
+        longer.extend(longer_labels(routing.destinations().map(|to| (&to.backend.id, &to.backend.label))));
+        if longer.is_empty() {
             return notes;
         }
-        for id in alike.iter().take(NOTES_SHOWN) {
-            let message = format!(
-                "several objects are called `{id}`, so logs and metrics call one `{}`",
-                id.spelt_out()
-            );
+        for (id, label) in longer.iter().take(NOTES_SHOWN) {
+            let message =
+                format!("several objects are called `{id}`, so logs and metrics call one `{}`", Shown(label));
             notes.push(Diagnostic::new(Severity::Note, message, "rename one of them for a shorter label"));
         }
-        for id in &alike {
-            endpoints.insert(id.spelt_out(), endpoints.of(id));
-        }
-        spell_out(routing, &alike);
+        relabel(routing, &longer);
     }
 }
 
-fn find_alike<'a>(ids: impl Iterator<Item = &'a ObjectId>) -> BTreeSet<ObjectId> {
-    let mut by_label = HashMap::with_capacity(ids.size_hint().0);
-    let mut alike = BTreeSet::new();
-    for id in ids {
-        let first = *by_label.entry(ByLabel(id)).or_insert(id);
+/// For the objects that share their label with another.
+fn longer_labels<'a>(
+    objects: impl Iterator<Item = (&'a ObjectId, &'a Arc<str>)>,
+) -> BTreeMap<ObjectId, Arc<str>> {
+    let mut by_label = HashMap::with_capacity(objects.size_hint().0);
+    let mut longer = BTreeMap::new();
+    for (id, label) in objects {
+        let first = *by_label.entry(label).or_insert(id);
         if first != id {
-            alike.extend([first.clone(), id.clone()]);
+            longer.extend([first, id].map(|id| (id.clone(), id.spelt_out(label))));
         }
     }
-    alike
+    longer
 }
 
-fn spell_out(routing: &mut Routing, alike: &BTreeSet<ObjectId>) {
-    let spell = |id: &mut ObjectId| {
-        if alike.contains(id) {
-            *id = id.spelt_out();
-        }
-    };
+fn relabel(routing: &mut Routing, longer: &BTreeMap<ObjectId, Arc<str>>) {
     for ingress in &mut routing.ingresses {
-        spell(&mut ingress.id);
+        ingress.label = longer.get(&ingress.id).unwrap_or(&ingress.label).clone();
     }
     for route in &mut routing.routes {
-        spell(&mut route.id);
-        for destination in
-            route.rules.iter_mut().flat_map(|rule| rule.destinations.iter_mut().chain(&mut rule.http))
-        {
-            if alike.contains(&destination.backend.id) {
-                let id = destination.backend.id.spelt_out();
-                destination.backend = Arc::new(Backend { id, ..Backend::clone(&destination.backend) });
+        route.label = longer.get(&route.id).unwrap_or(&route.label).clone();
+        for rule in &mut route.rules {
+            let ActionTarget::Destinations(destinations) = &mut rule.action.target else { continue };
+            for to in destinations {
+                if let Some(label) = longer.get(&to.backend.id) {
+                    to.backend = Arc::new(Backend { label: label.clone(), ..Backend::clone(&to.backend) });
+                }
             }
-        }
-    }
-    for policy in &mut routing.hosts {
-        match &mut policy.access {
-            Access::Open { owner } | Access::Enforced { owner } => spell(owner),
-            Access::ClosedOn(routes) => routes.iter_mut().for_each(spell),
-            Access::Closed => {}
         }
     }
 }

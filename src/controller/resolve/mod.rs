@@ -1,23 +1,27 @@
 //! From what the sources hold to what is to be served. No I/O.
 
+mod access;
 mod claims;
 mod files;
 mod history;
 mod link;
 mod lookalikes;
 mod missing;
-mod plain;
+mod reloads;
 mod skipping;
+
+use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use self::files::Settings;
 pub use self::history::History;
+use self::link::RulePlaces;
+pub use self::reloads::still_open;
 use crate::domain::store::Record;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::limits::MAX_FINDINGS;
-use crate::model::{Claim, Declared, Domain, Endpoints};
+use crate::model::{Claim, ClosedWay, Declared, Domain, Endpoints, Routing};
 use crate::source::files::{Snapshot, Versions};
-use std::collections::HashMap;
-use std::sync::Arc;
 
 /// A configuration that can be served.
 pub struct Resolved {
@@ -64,15 +68,21 @@ pub fn resolve(
     let chosen =
         files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(Refusal)?;
     let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped } = chosen.unwrap_or_default();
+    let routes_in_files = declared.routes.len();
     cluster(&mut declared)?;
+    let is_more_than_files = declared.routes.len() > routes_in_files || !declared.domains.is_empty();
 
     let load = served.load + 1;
     let missing = missing::restore(&mut declared.domains, record, &gaps, served).map_err(|error| *error)?;
-    let mut endpoints = std::mem::take(&mut declared.endpoints);
+    let endpoints = std::mem::take(&mut declared.endpoints);
     let (mut routing, domains) =
         claims::grant(declared, settings.platform_domain.as_ref(), record.is_whole());
-    diagnostics.extend(plain::confine(&mut routing, &served.routing, &versions));
-    diagnostics.extend(lookalikes::tell_apart(&mut routing, &mut endpoints));
+    access::close_ways_to_enforced_hosts(&mut routing, &endpoints, &served.routing);
+    if is_more_than_files {
+        access::close_side_doors(&mut routing, &endpoints);
+    }
+    diagnostics.extend(warn_of_closed_ways(&routing, &versions));
+    diagnostics.extend(lookalikes::tell_apart(&mut routing));
     let unmapped = warn_of_unmapped(&domains, &versions);
 
     // A Domain that is in no file is in the cluster, or skipped, and one bad object blocks no others there.
@@ -101,6 +111,19 @@ pub fn resolve(
         diagnostics,
         skipped,
     })
+}
+
+/// Those of a cluster are told of in their objects' status.
+fn warn_of_closed_ways(routing: &Routing, files: &Versions) -> Vec<Diagnostic> {
+    let files = files.values().filter(|_| !routing.closed.is_empty()).map(|version| &*version.file);
+    let places = RulePlaces::new(&files.collect::<Vec<_>>());
+    let warning = |ClosedWay { route, ingress, rule, condition, why }: &ClosedWay| {
+        let location = places.locate(routing, route, *ingress, *rule, condition)?;
+        Some(Diagnostic::warning(&why.cause, &why.help).at(location))
+    };
+    let mut warnings: Vec<_> = routing.closed.iter().rev().filter_map(warning).take(MAX_FINDINGS).collect();
+    warnings.dedup();
+    warnings
 }
 
 fn warn_of_unmapped(domains: &[(Domain, Claim)], files: &Versions) -> Vec<Diagnostic> {

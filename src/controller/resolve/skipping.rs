@@ -1,15 +1,15 @@
 //! `--on-error skip`: finds the files to hold back so that the others can load.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::history::History;
+use super::history::{Gaps, History};
 use super::link::link;
-use crate::manifest::diagnostic::{Diagnostic, Missing};
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::Declared;
-use crate::source::files::{Version, Versions};
+use crate::source::files::Versions;
 
 /// The versions that load together.
 pub struct Kept {
@@ -52,7 +52,7 @@ pub fn hold_back_culprits(
     // Each round holds a changed file back, so the rounds end.
     loop {
         let files: Vec<&ManifestFile> = candidates.files().into_iter().map(|file| &**file).collect();
-        let (declared, mut diagnostics) = link(&files, options, &history.routing);
+        let (declared, mut diagnostics) = link(&files, options);
         if !diagnostics.iter().any(Diagnostic::is_error) {
             diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
             return Some(Kept { declared, versions: candidates.chosen, diagnostics, skipped });
@@ -60,10 +60,6 @@ pub fn hold_back_culprits(
         let mut culprits = BTreeSet::new();
         for error in diagnostics.into_iter().filter(Diagnostic::is_error) {
             let Some(culprit) = candidates.culprit(&error) else { continue };
-            // Once the route is no longer served, nothing would keep the next load from widening it.
-            if let Some(route @ Missing::Route(_)) = &error.missing {
-                culprits.extend(candidates.former_home(route).cloned());
-            }
             skipped.push(match &error.location {
                 Some(location) if location.path != culprit => {
                     let message = format!("the change to this file would break another: {}", error.message);
@@ -78,6 +74,37 @@ pub fn hold_back_culprits(
         culprits.first()?;
         culprits.iter().try_for_each(|culprit| candidates.hold_back(culprit))?;
     }
+}
+
+/// Keeps the names of skipped files from falling to a wildcard, since such a file may guard them. Gives an error for
+/// each file whose names can't be told, which leaves only exact names served.
+pub fn close_names(declared: &mut Declared, gaps: &Gaps, kept: &Versions) -> Vec<Diagnostic> {
+    let mut closed = HashSet::new();
+    let mut errors = Vec::new();
+    for (path, gap) in gaps {
+        // The path may be a folder's.
+        let mut last_good =
+            kept.range(path.clone()..).take_while(|(file, _)| file.starts_with(path)).peekable();
+        let has_last_good = last_good.peek().is_some();
+        match gap.content.as_ref().and_then(|(_, file)| file.names()) {
+            Some(names) => {
+                let served: HashSet<_> =
+                    last_good.filter_map(|(_, version)| version.file.names()).flatten().collect();
+                closed.extend(names.filter(|name| !served.contains(name)));
+            }
+            None if has_last_good => {}
+            None => {
+                let message =
+                    "the names in this file can't be read, so only exact names are served, and no wildcard";
+                errors.push(Diagnostic::error(message, "fix or remove the file").in_file(path));
+            }
+        }
+    }
+    for ingress in &mut declared.ingresses {
+        ingress.fences.extend(closed.iter().cloned());
+        ingress.exact_names_only = !errors.is_empty();
+    }
+    errors
 }
 
 struct Candidates<'a> {
@@ -103,7 +130,8 @@ impl Candidates<'_> {
 
     /// Goes back to the version being served, or to none. Refuses for a file with an ingress.
     fn hold_back(&mut self, path: &Arc<Path>) -> Option<()> {
-        let (refused, kept) = (self.chosen.remove(path), self.history.versions.get(path));
+        let refused = self.chosen.remove(path);
+        let kept = self.history.versions.get(path);
         if refused.iter().chain(kept).any(|version| version.has_ingress) {
             return None;
         }
@@ -122,12 +150,8 @@ impl Candidates<'_> {
     }
 
     /// The changed or removed file whose served version has what is missing.
-    fn former_home(&self, missing: &Missing) -> Option<&Arc<Path>> {
-        let has_it = |version: &Version| match missing {
-            Missing::Name(name) => version.file.has_deployment(name),
-            Missing::Route(route) => version.file.route_ids().any(|id| id == route),
-        };
-        let homes = self.history.versions.iter().filter(|(_, version)| has_it(version));
+    fn former_home(&self, missing: &str) -> Option<&Arc<Path>> {
+        let homes = self.history.versions.iter().filter(|(_, version)| version.file.has_deployment(missing));
         homes.map(|(path, _)| path).find(|path| self.is_changed(path))
     }
 }

@@ -11,8 +11,8 @@ use crate::admission::{Permit, RoutePermit};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::shared::{scope, scopes};
-use crate::model::OnNoMatch;
 use crate::model::address::ListenAddr;
+use crate::model::{ListenProtocol, OnNoMatch};
 use crate::protocol::Hello;
 use crate::protocol::quic::CloseCode;
 use crate::route::{Ingress, Miss, Routed, Table};
@@ -21,8 +21,7 @@ use crate::telemetry::Outcome;
 /// The ingress that takes QUIC at this address, with its place in the table.
 pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<Ingress>)> {
     let takes = |ingress: &Ingress| {
-        ingress.settings.quic
-            && ingress.settings.listen.iter().any(|addr| addr.covers(ListenAddr::One(server)))
+        ingress.settings.addresses(ListenProtocol::Quic).any(|addr| addr.covers(ListenAddr::One(server)))
     };
     table.ingresses.iter().enumerate().find(|(_, ingress)| takes(ingress))
 }

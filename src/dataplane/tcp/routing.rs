@@ -14,10 +14,10 @@ use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::{Ending, or_end};
 use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope};
-use crate::model::OnNoMatch;
+use crate::model::{ListenProtocol, OnNoMatch};
 use crate::protocol::http::{self, Request};
 use crate::protocol::{Alert, Hello, HelloError, Protocol, postgres};
-use crate::route::{Miss, Routed, Table};
+use crate::route::{HttpRoute, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 
 pub enum Verdict {
@@ -90,12 +90,12 @@ impl Router<'_> {
         if let Some(answer) = challenge.and_then(|(challenges, token)| (challenges.answer)(token)) {
             return self.reply(request.answer(StatusCode::OK, &answer), Outcome::Closed.into());
         }
-        let Some(routed) = self.ingress.and_then(|at| self.table.route_http(at, request.name.as_ref()))
-        else {
+        let Some(route) = self.ingress.and_then(|at| self.table.route_http(at, request.name.as_ref())) else {
             let ending = Ending::refused(Outcome::NoRoute, "no rule matches this Host");
             return self.reply(request.answer(StatusCode::NOT_FOUND, "not found\n"), ending);
         };
-        if let Err(refusal) = self.admit(&routed) {
+        let (HttpRoute::Pass(routed) | HttpRoute::Redirect(routed)) = &route;
+        if let Err(refusal) = self.admit(routed) {
             let status = if refusal.outcome() == Outcome::Denied {
                 StatusCode::FORBIDDEN
             } else {
@@ -103,17 +103,23 @@ impl Router<'_> {
             };
             return self.reply(request.answer(status, &format!("{status}\n")), refusal.into());
         }
-        if let Some(routed) = routed.for_http() {
+        if let HttpRoute::Pass(routed) = route {
             return Verdict::Dial(routed);
         }
         // A balancer may map the public ports to others, so ours count only for a client that has used them.
-        let tls = self.info.ingress.settings.listen.first().filter(|_| request.port == Some(port));
+        let tls = self
+            .info
+            .ingress
+            .settings
+            .addresses(ListenProtocol::Tls)
+            .next()
+            .filter(|_| request.port == Some(port));
         self.reply(request.redirect(tls.map(|addr| addr.port())), Outcome::Closed.into())
     }
 
     /// `error` is what it is refused for where there is no `nonTls`.
     fn other_protocol(&mut self, error: HelloError) -> ControlFlow<Ending, Verdict> {
-        let Some(routed) = self.ingress.and_then(|at| self.table.route_non_tls(at)) else {
+        let Some(routed) = self.ingress.and_then(|at| self.table.route_other_protocol(at)) else {
             return self.refuse(error);
         };
         self.info.protocol = Protocol::Tcp;

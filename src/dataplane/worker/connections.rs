@@ -20,6 +20,7 @@ use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
 use crate::dataplane::tcp::{Cause, Connection, Context, Next};
 use crate::dataplane::token::EventTarget;
 use crate::dataplane::{listen, quic};
+use crate::model::ListenProtocol;
 use crate::protocol::Protocol;
 use crate::sys::task::ticks;
 use crate::telemetry::Outcome;
@@ -85,9 +86,10 @@ impl Connections {
                 None => Peer::new(socket).reset_on_close(),
             };
         };
-        let is_http = ingress.settings.http_listen.iter().any(|addr| addr.overlaps(listener))
-            && !ingress.settings.listen.iter().any(|addr| addr.covers(listener));
-        let protocol = if is_http { Protocol::Http } else { Protocol::Tls };
+        let protocol = match ingress.settings.protocol_at(listener) {
+            ListenProtocol::Http => Protocol::Http,
+            _ => Protocol::Tls,
+        };
         let mut info = ConnectionInfo::new(self.log.next_id(), peer, ingress.clone(), protocol, wakeup.now);
         let verdict = info.admit(self.shared.process(), &table);
         if verdict.is_ok() && (self.shared.process().is_over_limit() || scope(ingress).is_over_limit()) {

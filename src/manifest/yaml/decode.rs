@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::DecoderResult;
 
 use super::document::SourceFile;
+use super::sniff::encoding;
 use crate::manifest::diagnostic::Diagnostic;
 
 pub fn decode(path: Arc<Path>, bytes: Vec<u8>) -> Result<SourceFile, Box<Diagnostic>> {
@@ -18,20 +19,11 @@ pub fn decode(path: Arc<Path>, bytes: Vec<u8>) -> Result<SourceFile, Box<Diagnos
     if result == DecoderResult::InputEmpty {
         return Ok(file);
     }
-    let end = file.text.len();
+
     file.text.push(char::REPLACEMENT_CHARACTER);
     let error =
         Diagnostic::error("this is not UTF-8 or UTF-16 text", "save the file with the encoding UTF-8");
-    Err(error.at(file.locate(end)).into())
-}
-
-/// The encoding unless a BOM names one. By YAML's rule, the zero half of a first ASCII character means UTF-16.
-pub fn encoding(bytes: &[u8]) -> &'static Encoding {
-    match bytes {
-        [1..0x80, 0, ..] => UTF_16LE,
-        [0, 1..0x80, ..] => UTF_16BE,
-        _ => UTF_8,
-    }
+    Err(error.at(Arc::new(file).locate_end()).into())
 }
 
 /// Makes line ends plain, and drops the BOMs that `cat` leaves in the middle of a file.

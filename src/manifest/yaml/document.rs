@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
+use super::sniff;
 use crate::manifest::diagnostic::{Excerpt, Location};
 use crate::manifest::limits::MAX_MANIFESTS;
 use crate::sys::yaml::Mark;
@@ -28,6 +29,8 @@ pub struct Document {
     /// JSON has a parser of its own, because YAML's refuses its surrogate pairs.
     pub(super) is_json: bool,
     spans: OnceLock<Vec<Span>>,
+    /// Whether it holds only our manifests, so that its lines may be quoted.
+    is_ours: OnceLock<bool>,
 }
 
 /// A node of a document, for pointing at later.
@@ -48,42 +51,64 @@ impl SourceFile {
         });
         pieces.map(move |(range, is_json)| {
             start = advance(start, &self.text[start.offset..range.start]);
-            Arc::new(Document { file: self.clone(), start, end: range.end, is_json, spans: OnceLock::new() })
+            Document::new(self.clone(), start, range.end, is_json)
         })
     }
 
-    pub(super) fn locate(&self, offset: usize) -> Location {
-        self.excerpt(Span { start: advance(Mark::default(), &self.text[..offset]), end: offset })
-    }
-
-    fn excerpt(&self, span: Span) -> Location {
-        let (before, rest) = self.text.split_at(self.text.floor_char_boundary(span.start.offset));
-        let (fault, after) =
-            rest.split_at(rest.floor_char_boundary(span.end.saturating_sub(span.start.offset)));
-        let line_part =
-            |text: &str| text.chars().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect::<String>();
-        let before: Vec<char> = before.chars().rev().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect();
-        let shown = line_part(fault);
-        let after = if shown.len() == fault.len() { line_part(after) } else { String::new() };
-        let parts = [before.into_iter().rev().collect(), shown, after];
-        let excerpt = Excerpt { line: span.start.line + 1, column: span.start.column + 1, parts };
-        Location { path: self.path.clone(), excerpt: Some(excerpt) }
+    /// Locates the end of the text.
+    pub(super) fn locate_end(self: &Arc<Self>) -> Location {
+        let last = split(&self.text).last().map_or(0, |range| range.start);
+        let document =
+            Document::new(self.clone(), advance(Mark::default(), &self.text[..last]), self.text.len(), false);
+        document.locate_offset(document.text().floor_char_boundary(document.text().len().saturating_sub(1)))
     }
 }
 
 impl Document {
+    fn new(file: Arc<SourceFile>, start: Mark, end: usize, is_json: bool) -> Arc<Self> {
+        Arc::new(Self { file, start, end, is_json, spans: OnceLock::new(), is_ours: OnceLock::new() })
+    }
+
+    /// For values that were never text in a file, such as those of a flag. Their places have only `path`.
+    pub fn detached(path: Arc<Path>) -> Arc<Self> {
+        Self::new(Arc::new(SourceFile { path, text: String::new() }), Mark::default(), 0, false)
+    }
+
     pub fn text(&self) -> &str {
         &self.file.text[self.start.offset..self.end]
     }
 
+    /// Says that parsing has shown only our manifests in it, whatever other kinds its fields mention.
+    pub fn mark_as_ours(&self) {
+        let _ = self.is_ours.set(true);
+    }
+
+    pub fn is_ours(&self) -> bool {
+        *self.is_ours.get_or_init(|| sniff::is_ours(self.text()))
+    }
+
     /// Locates a span that is relative to this document.
-    pub(super) fn locate(&self, Span { start, end }: Span) -> Location {
-        let start = Mark {
-            offset: self.start.offset + start.offset,
-            line: self.start.line + start.line,
-            column: start.column + if start.line == 0 { self.start.column } else { 0 },
-        };
-        self.file.excerpt(Span { start, end: self.start.offset + end })
+    pub(super) fn locate(&self, span: Span) -> Location {
+        let excerpt = (!self.file.text.is_empty()).then(|| Excerpt {
+            line: self.start.line + span.start.line + 1,
+            column: span.start.column + if span.start.line == 0 { self.start.column } else { 0 } + 1,
+            parts: self.is_ours().then(|| self.quote(span)),
+        });
+        Location { path: self.file.path.clone(), excerpt }
+    }
+
+    /// The span's line, as far as it lies within this document.
+    fn quote(&self, span: Span) -> [String; 3] {
+        let (before, rest) = self.text().split_at(self.text().floor_char_boundary(span.start.offset));
+        let (fault, after) =
+            rest.split_at(rest.floor_char_boundary(span.end.saturating_sub(span.start.offset)));
+        let line_part =
+            |text: &str| text.chars().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect::<String>();
+
+        let before: Vec<char> = before.chars().rev().take_while(|&c| c != '\n').take(EXCERPT_CHARS).collect();
+        let shown = line_part(fault);
+        let after = if shown.len() == fault.len() { line_part(after) } else { String::new() };
+        [before.into_iter().rev().collect(), shown, after]
     }
 
     pub fn locate_offset(&self, offset: usize) -> Location {
@@ -119,7 +144,9 @@ fn split(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut lines = text.split_inclusive('\n').peekable();
     let mut offset = 0;
     std::iter::from_fn(move || {
-        let (mut start, mut has_content, mut has_directive) = (offset, false, false);
+        let mut start = offset;
+        let mut has_content = false;
+        let mut has_directive = false;
         while let Some(line) = lines.next_if(|line| !has_content || after_marker(line, "---").is_none()) {
             let line_start = offset;
             offset += line.len();

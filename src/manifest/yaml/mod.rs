@@ -6,11 +6,13 @@
 mod decode;
 mod document;
 mod outline;
+mod sniff;
 mod syntax;
 mod tree;
 
-pub use decode::{decode, encoding};
+pub use decode::decode;
 pub use document::{Document, Place};
+pub use sniff::mentions_ingress;
 pub use tree::{Entry, Node, TreeReader, Unread, Value};
 
 #[cfg(feature = "kubernetes")]

@@ -62,7 +62,8 @@ fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(
     // For each anchor its nodes and their bytes, or `None` while it is still open.
     let mut anchors: HashMap<Vec<u8>, Option<(Range<usize>, usize)>> = HashMap::new();
     let mut open: Vec<Open> = Vec::new();
-    let (mut nodes, mut bytes) = (0, 0);
+    let mut nodes = 0;
+    let mut bytes = 0;
     let mut previous = "";
     for event in Events::new(text) {
         let span = Span { start: event.start, end: event.end };
@@ -86,7 +87,8 @@ fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(
                 let len = span.end.saturating_sub(span.start.offset);
                 anchors.extend(event.anchor.map(|anchor| (anchor, Some((nodes..nodes + 1, len)))));
                 step(Step::Node(span));
-                (nodes, bytes) = (nodes + 1, bytes + len);
+                nodes += 1;
+                bytes += len;
             }
             EventKind::Open { .. } if depth == MAX_DEPTH => return Err((Excess::Depth, span)),
             EventKind::Open { is_list } => {
@@ -119,7 +121,8 @@ fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(
                 if budget.aliased_bytes > MAX_ALIASED_BYTES {
                     return Err((Excess::AliasedBytes, span));
                 }
-                (nodes, bytes) = (nodes + repeated.len(), bytes + len);
+                nodes += repeated.len();
+                bytes += len;
                 step(Step::Repeat(repeated));
             }
         }

@@ -8,7 +8,12 @@ pub fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
     let offset = document.text().floor_char_boundary(error.location().map_or(0, |location| location.index()));
     let location = document.locate_offset(offset);
     let above = document.text()[..offset].rsplit('\n').nth(1).unwrap_or_default();
-    let line = location.excerpt.as_ref().map(|excerpt| excerpt.parts.concat()).unwrap_or_default();
+    // The advice may repeat a word of the line, and the parser's message a value.
+    let line = location.quote().unwrap_or_default();
+    if !document.is_ours() && error.to_string().contains(['"', '`']) {
+        return Diagnostic::error("invalid YAML", "if this is no manifest, move the file out of the folder")
+            .at(location);
+    }
     // The parser's own positions count from the start of the document, not of the file.
     let text = error.to_string();
     let problem =

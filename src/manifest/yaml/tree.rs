@@ -22,6 +22,30 @@ pub struct Node {
     pub value: Value,
 }
 
+#[cfg(feature = "kubernetes")]
+impl Node {
+    /// For a [detached](Document::detached) document, whose nodes need no numbers.
+    pub fn from_json(json: &serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let entry = |(key, value): (&String, &Json)| Entry {
+            key: key.clone(),
+            key_id: 0,
+            value: Self::from_json(value),
+        };
+        let value = match json {
+            Json::Null => Value::Null,
+            Json::Bool(truth) => Value::Bool(*truth),
+            Json::Number(number) => {
+                number.as_i128().map_or(Value::Float(number.as_f64().unwrap_or(f64::NAN)), Value::Integer)
+            }
+            Json::String(text) => Value::Text(text.clone()),
+            Json::Array(items) => Value::List(items.iter().map(Self::from_json).collect()),
+            Json::Object(fields) => Value::Map(fields.iter().map(entry).collect()),
+        };
+        Self { id: 0, value }
+    }
+}
+
 pub enum Value {
     Null,
     Bool(bool),

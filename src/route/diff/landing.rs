@@ -48,7 +48,7 @@ impl<'a> Side<'a> {
             for (rule_at, rule) in route.rules.iter().enumerate() {
                 let choice = Choice { route: route_at, rule: rule_at };
                 if route.non_tls {
-                    index.non_tls = Some(choice);
+                    index.other_protocol = Some(choice);
                 }
                 for condition in &rule.matches {
                     for name in &condition.names {
@@ -82,7 +82,7 @@ impl<'a> Side<'a> {
         let alpn = AlpnList::from_ids(alpn.iter().map(|id| id.as_bytes()));
         let choice = match traffic {
             Some(_) => index.lookup(&Hello { name: name.clone(), alpn }).ok()?,
-            None => index.non_tls?,
+            None => index.other_protocol?,
         };
         let route = &self.routes[choice.route];
         let mut covering = traffic.into_iter().flat_map(NamePattern::with_wider);

@@ -124,8 +124,11 @@ impl Scope<'_> {
 fn changed_routes<'a>(before: Loaded<'a>, after: Loaded<'a>) -> [Vec<&'a model::Route>; 2] {
     let is_same = |old: &model::Route, new: &model::Route| {
         // Where some endpoints are drained, a change of the others can change the rule's shares.
-        let mut draining =
-            new.rules.iter().flat_map(|rule| &rule.destinations).filter(|to| !to.backend.drain.is_empty());
+        let mut draining = new
+            .rules
+            .iter()
+            .flat_map(|rule| rule.action.destinations())
+            .filter(|to| !to.backend.drain.is_empty());
         (std::ptr::eq(old, new) || (&old.id, &old.rules) == (&new.id, &new.rules))
             && before.routing.ingresses[old.ingress].id == after.routing.ingresses[new.ingress].id
             && draining.all(|to| before.endpoints.of(&to.backend.id) == after.endpoints.of(&to.backend.id))
@@ -159,7 +162,7 @@ fn changed_backends<'a>(
     routes: &[Vec<&'a model::Route>; 2],
 ) -> HashSet<&'a ObjectId> {
     let rules = routes.iter().flatten().flat_map(|route| &route.rules);
-    let of_routes = rules.flat_map(|rule| &rule.destinations).map(|to| &to.backend.id);
+    let of_routes = rules.flat_map(|rule| rule.action.destinations()).map(|to| &to.backend.id);
     let used = after.routing.destinations().map(|to| &to.backend.id);
     of_routes.chain(used.filter(|id| before.endpoints.of(id) != after.endpoints.of(id))).collect()
 }

@@ -88,7 +88,7 @@ pub fn weighted(rule: &Rule, endpoints: &Endpoints) -> Vec<WeightedBackend> {
         share_now: None,
         states: None,
     };
-    rule.destinations.iter().zip(shares(rule, endpoints)).map(describe).collect()
+    rule.action.destinations().iter().zip(shares(rule, endpoints)).map(describe).collect()
 }
 
 pub fn add_states(destinations: &mut [WeightedBackend], routed: &Routed) {

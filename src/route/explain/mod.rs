@@ -108,7 +108,8 @@ impl Explanation {
         let rule_of = |Choice { route, rule }| &routing.routes[route].rules[rule];
         let choice = index.lookup(hello).ok();
         let (route, rule) = (choice.map(|choice| &routing.routes[choice.route].id), choice.map(rule_of));
-        let rule_guards = rule.and_then(|rule| rule.guards.as_deref().cloned()).unwrap_or_default();
+        let rule_guards =
+            rule.and_then(|rule| rule.action.effective_guards().as_deref().cloned()).unwrap_or_default();
         let refusal = question.client.and_then(|client| {
             match (ingress.guards.admits(client), rule_guards.admits(client)) {
                 (false, _) => Some(INGRESS_REFUSES),
@@ -127,7 +128,11 @@ impl Explanation {
             rule: rule.map(|rule| rule.number),
             matched: rule.and_then(|rule| holding_match(rule, hello)),
             idle_timeout: rule.map(|rule| {
-                duration::format(if question.is_quic { ingress.quic_idle_timeout } else { rule.idle_timeout })
+                duration::format(if question.is_quic {
+                    ingress.quic_idle_timeout
+                } else {
+                    rule.action.idle_timeout
+                })
             }),
             destinations: rule.map(|rule| weighted(rule, endpoints)).unwrap_or_default(),
             nearest: if choice.is_none() { nearest(routing, question.ingress, hello) } else { Vec::new() },
@@ -136,10 +141,12 @@ impl Explanation {
             refusal: refusal.map(str::to_owned),
             mtls: policy.map(|policy| Enforcement { domain: policy.domain.to_string(), denied: false }),
             obstacle: None,
-            http: (!ingress.http_listen.is_empty()).then(|| http(routing, index, hello.name.as_ref())),
+            http: ingress
+                .takes(crate::model::ListenProtocol::Http)
+                .then(|| http(routing, index, hello.name.as_ref())),
             non_tls: index
-                .non_tls
-                .and_then(|choice| rule_of(choice).destinations.first())
+                .other_protocol
+                .and_then(|choice| rule_of(choice).action.destinations().first())
                 .map(|to| to.backend.id.label().clone()),
         };
         if policy.is_some_and(|policy| !matches!(policy.access, Access::Enforced { .. })) {
@@ -210,7 +217,12 @@ fn http(routing: &Routing, index: &Index, host: Option<&Hostname>) -> Http {
     let Some(choice) = index.lookup_http(routing, host) else { return Http::NotFound };
     let route = &routing.routes[choice.route];
     let rule = &route.rules[choice.rule];
-    match rule.http_port().filter(|_| host.is_none_or(|host| routing.enforcement(host, &route.id).is_none()))
+    match rule
+        .action
+        .destinations()
+        .first()
+        .and_then(|to| to.http_port)
+        .filter(|_| host.is_none_or(|host| routing.enforcement(host, &route.id).is_none()))
     {
         Some(port) => Http::Pass { route: route.id.label().clone(), rule: rule.number, port },
         None => Http::Redirect,
@@ -248,7 +260,7 @@ fn alpn_holds(condition: &Match, hello: &Hello) -> bool {
 }
 
 fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
-    rule.matches.iter().filter(|condition| alpn_holds(condition, hello)).find_map(|condition| {
+    rule.hello_matches().iter().filter(|condition| alpn_holds(condition, hello)).find_map(|condition| {
         let pattern = condition.names.iter().find(|pattern| pattern.matches(hello.name.as_ref()))?;
         Some(condition.describe(pattern))
     })

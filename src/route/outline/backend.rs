@@ -39,6 +39,7 @@ impl Backend {
             drain,
             transparent,
             quic,
+            ..
         } = backend;
         let as_written = |HostPort { host, port }: &HostPort| {
             port.map_or_else(|| host.to_string(), |port| Target { host: host.clone(), port }.to_string())

@@ -32,8 +32,6 @@ impl Ingress {
     pub fn new(ingress: &model::Ingress) -> Self {
         let model::Ingress {
             id,
-            listen,
-            http_listen,
             hello_timeout,
             after_silence,
             idle_timeout,
@@ -44,12 +42,16 @@ impl Ingress {
             quic,
             quic_idle_timeout,
             fences,
+            ..
         } = ingress;
         Self {
             name: id.label().clone(),
             kind: id.kind().to_string(),
-            listen: strings(listen),
-            http_listen: strings(http_listen),
+            listen: ingress.addresses(model::ListenProtocol::Tls).map(|addr| addr.to_string()).collect(),
+            http_listen: ingress
+                .addresses(model::ListenProtocol::Http)
+                .map(|addr| addr.to_string())
+                .collect(),
             hello_timeout: duration::format(*hello_timeout),
             after_silence: after_silence.map(duration::format),
             idle_timeout: duration::format(*idle_timeout),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ingress::Guards;
 use super::words::Name;
-use crate::model::{self, Endpoints, Kind, Role, Routing, duration};
+use crate::model::{self, Endpoints, Role, Routing, duration};
 use crate::route::shares::shares;
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -20,15 +20,25 @@ pub struct Route {
 
 impl Route {
     pub fn new(
-        model::Route { id, ingress, rules, description: _ }: &model::Route,
+        route @ model::Route { id, ingress, rules, .. }: &model::Route,
         routing: &Routing,
         endpoints: &Endpoints,
     ) -> Self {
         Self {
             name: id.label().clone(),
             ingress: routing.ingresses[*ingress].id.label().clone(),
-            non_tls: id.kind() == Kind::NonTls,
-            rules: rules.iter().map(|rule| Rule::new(rule, endpoints)).collect(),
+            non_tls: rules.iter().any(|rule| rule.condition == model::Condition::OtherProtocol),
+            rules: rules
+                .iter()
+                .enumerate()
+                .filter(|(_, rule)| !matches!(rule.condition, model::Condition::Request(_)))
+                .map(|(at, rule)| Rule {
+                    http_port: route
+                        .http_rule(at)
+                        .and_then(|at| rules[at].action.destinations().first()?.http_port),
+                    ..Rule::new(rule, endpoints)
+                })
+                .collect(),
         }
     }
 }
@@ -48,7 +58,10 @@ pub struct Rule {
 
 impl Rule {
     fn new(rule: &model::Rule, endpoints: &Endpoints) -> Self {
-        let model::Rule { number, matches, destinations, idle_timeout, guards, http: _, section } = rule;
+        let model::Rule { number, action: model::Action { idle_timeout, section, .. }, .. } = rule;
+        let matches = rule.hello_matches();
+        let destinations = rule.action.destinations();
+        let guards = rule.action.effective_guards();
         let condition = |model::Match { names, alpn }: &model::Match| Match {
             names: names.iter().cloned().map(Name).collect(),
             alpn: alpn.clone(),
@@ -58,7 +71,7 @@ impl Rule {
             matches: matches.iter().map(condition).collect(),
             destinations: destinations.iter().zip(shares(rule, endpoints)).map(Destination::new).collect(),
             idle_timeout: duration::format(*idle_timeout),
-            http_port: rule.http_port(),
+            http_port: None,
             guards: guards.as_deref().map(Guards::new).map(Box::new),
             listener_guards: section.as_ref().map(|section| Guards::new(&section.guards).into()),
         }

@@ -106,6 +106,8 @@ pub struct Follower {
     /// Since when writes have held up the next snapshot.
     held_up_since: Option<Instant>,
     is_stalled: bool,
+    /// SIGHUP has come since the last snapshot.
+    is_forced: bool,
     /// Files that were left out of the last snapshot for being written. They hold up no other.
     passed_over: HashSet<Arc<Path>>,
     waiters: Vec<Waiter>,
@@ -128,6 +130,7 @@ impl Follower {
             missing_since: None,
             held_up_since: None,
             is_stalled: false,
+            is_forced: false,
             passed_over: HashSet::new(),
             waiters: Vec::new(),
         };
@@ -175,12 +178,17 @@ impl Follower {
         if self.listing.files.is_empty() {
             self.catch_between_saves(&mut unfinished);
         }
-        (self.missing_since, self.held_up_since, self.is_stalled) = (None, None, false);
+        self.missing_since = None;
+        self.held_up_since = None;
+        self.is_stalled = false;
         errors.extend(unfinished.iter().map(|file| still_written(&file.path)));
         self.passed_over = unfinished.iter().map(|file| file.path.clone()).collect();
         // A file that couldn't be read is tried again at each poll.
         self.is_caught_up = errors.is_empty();
-        let snapshot = self.reader.snapshot(&listing, errors);
+        let snapshot = Snapshot {
+            is_forced: std::mem::take(&mut self.is_forced),
+            ..self.reader.snapshot(&listing, errors)
+        };
         let digest = Some(snapshot.digest());
         if std::mem::replace(&mut self.digest, digest) != digest {
             (self.tell)(News::Changed(snapshot));
@@ -206,7 +214,8 @@ impl Follower {
             })
             .collect();
         let written = self.written_meanwhile();
-        let (mut errors, mut unfinished) = (Vec::new(), Vec::new());
+        let mut errors = Vec::new();
+        let mut unfinished = Vec::new();
         for (file, is_open, content) in contents {
             // A file may also have gone since the listing.
             if is_open || written.has(file) || (!self.touched.is_empty() && !file.real.exists()) {
@@ -244,7 +253,8 @@ impl Follower {
     }
 
     fn written_meanwhile(&mut self) -> Touched {
-        let (deadline, mut written) = (Instant::now() + WATCHER_LAG, Touched::default());
+        let deadline = Instant::now() + WATCHER_LAG;
+        let mut written = Touched::default();
         while let Some(wake) = self.next_wake(deadline) {
             let event = if let Wake::Event(event) = &wake { Some(event.clone()) } else { None };
             if let (Some(Change::Write), Some(event)) = (self.note(wake), event) {
@@ -309,6 +319,7 @@ impl Follower {
             Wake::Event(event) => return self.watcher.note(&event).inspect(|_| self.touched.add(&event)),
             Wake::Reload => {
                 self.digest = None;
+                self.is_forced = true;
                 self.watcher.assume_closed();
             }
             Wake::Wait(waiter) => self.waiters.push(waiter),

@@ -9,6 +9,10 @@ use std::{fs, io};
 
 use crate::manifest::diagnostic::Diagnostic;
 
+const ENDINGS: [&str; 3] = ["yaml", "yml", "json"];
+/// Real endings that are one letter from one of ours.
+const OTHER_FORMATS: [&str; 11] =
+    ["haml", "raml", "saml", "xaml", "eyaml", "bson", "cson", "hjson", "jsonc", "jsonl", "jsonp"];
 /// As many as the kernel follows.
 const MAX_LINK_HOPS: usize = 40;
 
@@ -71,9 +75,30 @@ impl Listing {
     }
 }
 
+/// Whether a file in the folder is read. One with a near miss of our endings is, so that it gets its error.
 pub fn is_manifest_name(name: &OsStr) -> bool {
+    !is_hidden(name) && (has_our_ending(name) || has_misspelt_ending(name))
+}
+
+fn has_our_ending(name: &OsStr) -> bool {
     let extension = Path::new(name).extension().unwrap_or_default();
-    !is_hidden(name) && ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    ENDINGS.iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+/// As in `a.ymal`, `a.yam`, `a,yaml` or Notepad's `a.yaml.txt`. Copies such as `a.yaml~` and `a.yaml.bak` are not.
+pub fn has_misspelt_ending(name: &OsStr) -> bool {
+    let lowered = name.to_string_lossy().to_lowercase();
+    let trimmed = lowered.trim_end_matches([' ', '.']);
+    let stem = trimmed.strip_suffix(".txt").unwrap_or(trimmed);
+    let Some((_, ending)) = stem.rsplit_once(['.', ',', '_', '-', ' ']) else { return false };
+    !has_our_ending(name)
+        && ending.bytes().all(|byte| byte.is_ascii_alphabetic())
+        && !OTHER_FORMATS.contains(&ending)
+        && ENDINGS.iter().any(|known| {
+            // Every three-letter markup language is one letter from `yml`.
+            let is_yml_like = *known != "yml" || ending.contains('y');
+            is_yml_like && strsim::osa_distance(ending, known) <= 1
+        })
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
@@ -127,7 +152,8 @@ impl Search {
     }
 
     fn visit(&mut self, path: &Path, entry: &fs::DirEntry) -> io::Result<()> {
-        let (kind, is_manifest) = (entry.file_type()?, is_manifest_name(&entry.file_name()));
+        let kind = entry.file_type()?;
+        let is_manifest = is_manifest_name(&entry.file_name());
         if !is_manifest && !kind.is_dir() && !kind.is_symlink() {
             return Ok(());
         }

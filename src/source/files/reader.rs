@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::listing::{ListedFile, Listing, Stamp, unreadable};
+use super::listing::{ListedFile, Listing, Stamp, has_misspelt_ending, unreadable};
 use super::snapshot::{Snapshot, Version, Versions};
 use crate::dataplane::handover::ServedFiles;
 use crate::manifest::diagnostic::Diagnostic;
@@ -113,7 +113,9 @@ impl Reader {
         // What was there before takes its room first, so that a changed file is the one to pass the limit.
         contents.sort_by_key(|(_, content)| content.parsed.is_none());
 
-        let (mut files, mut room, mut within_limit) = (Vec::new(), Room::ALL, true);
+        let mut files = Vec::new();
+        let mut room = Room::ALL;
+        let mut within_limit = true;
         for (path, content) in &mut contents {
             let version = content.parsed.take().unwrap_or_else(|| self.parse_one(path, content, room));
             let left = room.manifests.checked_sub(version.file.count);
@@ -130,11 +132,22 @@ impl Reader {
             }
         }
         self.known = contents.into_iter().collect();
-        Snapshot { root: self.root.clone(), files: Versions::from_iter(files), errors, within_limit }
+        Snapshot {
+            root: self.root.clone(),
+            files: Versions::from_iter(files),
+            errors,
+            within_limit,
+            is_forced: false,
+        }
     }
 
     fn parse_one(&self, path: &Arc<Path>, content: &Content, room: Room) -> Version {
-        let file = ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room);
+        let mut file = ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room);
+        if *path != self.root && path.file_name().is_some_and(has_misspelt_ending) {
+            let help =
+                "end it in `.yaml`, `.yml` or `.json`; to leave it out, move it away or end it in `.bak`";
+            file.diagnostics = vec![Diagnostic::error("this file's name looks misspelt", help).in_file(path)];
+        }
         let is_partly_unread = file.is_partly_unread() || file.count > room.manifests;
         let has_ingress =
             file.has_ingress() || (is_partly_unread && manifest::mentions_ingress(&content.bytes));

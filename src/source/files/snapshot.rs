@@ -30,11 +30,13 @@ pub struct Snapshot {
     pub errors: Vec<Diagnostic>,
     /// False if there are more manifests than the limit, in which case some files may be missing.
     pub within_limit: bool,
+    /// SIGHUP asked for it, so a file that looks cut short is meant to be so.
+    pub is_forced: bool,
 }
 
 impl Snapshot {
     pub fn empty(root: Arc<Path>) -> Self {
-        Self { root, files: Versions::new(), errors: Vec::new(), within_limit: true }
+        Self { root, files: Versions::new(), errors: Vec::new(), within_limit: true, is_forced: false }
     }
 
     /// Equal for equal content, so that a save that changes nothing is no reload.

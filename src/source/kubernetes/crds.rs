@@ -13,8 +13,10 @@ use super::names::GATEWAY_GROUP;
 use super::objects::{BackendPolicy, Kind, ListenerPolicy, RoutePolicy};
 use crate::domain::Status;
 use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
-use crate::manifest::policy::Part;
+use crate::manifest::ingress::IngressSpec;
+use crate::manifest::policy::PolicyPart;
 use crate::manifest::table::Dialect;
+use crate::model::{ActionSpec, Backend};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -100,9 +102,9 @@ pub struct DomainStatus<'a> {
 /// The three policies' definitions, as YAML.
 pub fn policy_definitions() -> String {
     let documents = [
-        policy::<ListenerPolicy>(Part::Ingress, GATEWAY_GROUP, "Gateway"),
-        policy::<RoutePolicy>(Part::Action, GATEWAY_GROUP, "TLSRoute"),
-        policy::<BackendPolicy>(Part::Backend, "", "Service"),
+        policy::<ListenerPolicy, IngressSpec>(GATEWAY_GROUP, "Gateway"),
+        policy::<RoutePolicy, ActionSpec>(GATEWAY_GROUP, "TLSRoute"),
+        policy::<BackendPolicy, Backend>("", "Service"),
     ];
     format!(
         "# Printed by `snigate crds --policies`.\n{}",
@@ -110,8 +112,8 @@ pub fn policy_definitions() -> String {
     )
 }
 
-fn policy<K: Kind>(part: Part, group: &str, target: &str) -> Value {
-    let (mut spec, name) = (part.schema(), json!({"type": "string", "minLength": 1, "maxLength": 253}));
+fn policy<K: Kind, Part: PolicyPart>(group: &str, target: &str) -> Value {
+    let (mut spec, name) = (Part::schema(), json!({"type": "string", "minLength": 1, "maxLength": 253}));
     let only = |value| json!({"type": "string", "enum": [value], "default": value});
     spec["required"] = json!(["targetRefs"]);
     spec["properties"]["targetRefs"] = json!({

@@ -10,10 +10,10 @@ use super::report::Report;
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
-use crate::manifest::tls_route::Destination;
+use crate::manifest::tls_route::{DestinationSpec, RuleSpec};
 use crate::manifest::yaml::Place;
 use crate::model::address::{Host, HostPort, ListenAddr};
-use crate::model::{self, Endpoints, Ingress, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Ingress, ObjectId, Scope};
 
 const PORTS_SHOWN: usize = 20;
 /// Each further port that a backend is dialled at has endpoints of its own, with their own health. So a small file
@@ -22,20 +22,20 @@ const MAX_ADDED_ENDPOINTS: usize = 500_000;
 
 pub struct Backends<'a> {
     deployments: Directory<'a, &'a DeploymentConfig>,
-    used: Vec<Use<'a>>,
+    used: Vec<BackendUse<'a>>,
     /// Places in `used`. Many routes may share a backend, whose faults are reported once.
     by_id: HashMap<&'a ObjectId, usize>,
     /// The last reference that was followed, and its place in `used`. Neighbouring routes often repeat it.
     last: Option<(&'a Scope, &'a str, usize)>,
 }
 
-struct Use<'a> {
+struct BackendUse<'a> {
     deployment: &'a DeploymentConfig,
     /// The `port` of each destination that leads here, and where that destination is written.
     ports: Vec<(Option<u16>, &'a Place)>,
 }
 
-impl Use<'_> {
+impl BackendUse<'_> {
     fn added_endpoints(&self) -> usize {
         self.ports.len().saturating_sub(1) * self.deployment.endpoints.len()
     }
@@ -46,20 +46,36 @@ impl<'a> Backends<'a> {
         Self { deployments, used: Vec::new(), by_id: HashMap::new(), last: None }
     }
 
-    /// For a TlsRoute in the scope `from`.
+    /// The destinations of a rule in the scope `from`.
+    pub fn of_rule(
+        &mut self,
+        from: &'a Scope,
+        rule: &'a RuleSpec,
+        report: &mut Report<'_>,
+    ) -> Vec<Destination> {
+        let destinations: Vec<_> =
+            rule.destinations.iter().filter_map(|to| self.destination(from, to, report)).collect();
+        if let Some(place) = &rule.http_place {
+            for at in destinations.iter().map(|to| self.by_id[&to.backend.id]) {
+                self.used[at].ports.push((rule.action.http_port, place));
+            }
+        }
+        destinations
+    }
+
     pub fn destination(
         &mut self,
         from: &'a Scope,
-        written: &'a Destination,
+        written: &'a DestinationSpec,
         report: &mut Report<'_>,
-    ) -> Option<model::Destination> {
+    ) -> Option<Destination> {
         let name = written.deployment.value.as_str();
         let at = match self.last {
             Some((scope, last, at)) if last == name && scope == from => at,
             _ => self.use_of(self.deployments.resolve(from, &written.deployment, report)?),
         };
         self.last = Some((from, name, at));
-        let Use { deployment, ports } = &mut self.used[at];
+        let BackendUse { deployment, ports } = &mut self.used[at];
         if let Some(port) = &written.port {
             check_port(port, deployment, report);
         }
@@ -67,22 +83,10 @@ impl<'a> Backends<'a> {
         if ports.last().is_none_or(|(last, _)| *last != port) {
             ports.push((port, &written.deployment.place));
         }
-        Some(model::Destination {
+        Some(Destination {
             role: written.role,
-            ..model::Destination::new(deployment.backend.clone(), port, written.weight)
+            ..Destination::new(deployment.backend.clone(), port, written.weight)
         })
-    }
-
-    /// The same destination for plain HTTP.
-    pub fn at_http_port(
-        &mut self,
-        destination: &model::Destination,
-        port: &'a Placed<u16>,
-    ) -> model::Destination {
-        if let Some(&at) = self.by_id.get(&destination.backend.id) {
-            self.used[at].ports.push((Some(port.value), &port.place));
-        }
-        model::Destination { http_port: Some(port.value), ..destination.clone() }
     }
 
     /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.
@@ -91,16 +95,16 @@ impl<'a> Backends<'a> {
         from: &Scope,
         name: &Placed<String>,
         report: &mut Report<'_>,
-    ) -> Option<model::Destination> {
+    ) -> Option<Destination> {
         let deployment = self.deployments.resolve(from, name, report)?;
         self.use_of(deployment);
-        Some(model::Destination::new(deployment.backend.clone(), None, 100))
+        Some(Destination::new(deployment.backend.clone(), None, 100))
     }
 
     /// Gives the endpoints of the backends in use.
     pub fn finish(mut self, ingresses: &[Ingress], report: &mut Report<'_>) -> Endpoints {
-        let listeners: Vec<_> = ingresses.iter().flat_map(Ingress::addresses).collect();
-        for Use { ports, .. } in &mut self.used {
+        let listeners: Vec<_> = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
+        for BackendUse { ports, .. } in &mut self.used {
             ports.sort_by_key(|(port, _)| *port);
             ports.dedup_by_key(|(port, _)| *port);
         }
@@ -117,20 +121,20 @@ impl<'a> Backends<'a> {
     fn use_of(&mut self, deployment: &'a DeploymentConfig) -> usize {
         let at = *self.by_id.entry(&deployment.metadata.id).or_insert(self.used.len());
         if at == self.used.len() {
-            self.used.push(Use { deployment, ports: Vec::new() });
+            self.used.push(BackendUse { deployment, ports: Vec::new() });
         }
         at
     }
 
     /// Blames the largest first, until the others would fit.
     fn is_within_limit(&self, report: &mut Report<'_>) -> bool {
-        let mut total: usize = self.used.iter().map(Use::added_endpoints).sum();
+        let mut total: usize = self.used.iter().map(BackendUse::added_endpoints).sum();
         if total <= MAX_ADDED_ENDPOINTS {
             return true;
         }
         let mut largest: Vec<_> = self.used.iter().collect();
         largest.sort_by_key(|used| Reverse(used.added_endpoints()));
-        for used @ Use { deployment, ports } in largest {
+        for used @ BackendUse { deployment, ports } in largest {
             let (Some((_, place)), true) = (ports.last(), total > MAX_ADDED_ENDPOINTS) else { break };
             let message = format!(
                 "dialling the {} endpoints of `{}` at {} ports passes the limit of 500,000 endpoints that `port` may add",
@@ -162,7 +166,11 @@ fn check_port(
     });
 }
 
-fn check_endpoints(Use { deployment, ports }: &Use<'_>, listeners: &[ListenAddr], report: &mut Report<'_>) {
+fn check_endpoints(
+    BackendUse { deployment, ports }: &BackendUse<'_>,
+    listeners: &[ListenAddr],
+    report: &mut Report<'_>,
+) {
     if deployment.lacks_address {
         let message =
             format!("`{}` has no `endpoints`, and its name is not a DNS name", deployment.metadata.id);
@@ -177,16 +185,16 @@ fn check_endpoints(Use { deployment, ports }: &Use<'_>, listeners: &[ListenAddr]
             own.chain(ports.iter().filter_map(|(port, _)| *port)).any(|port| port == drained)
         })
     };
-    if deployment.drain_mistake.is_none() && !deployment.backend.drain.iter().all(is_dialled) {
+    if !deployment.backend.drain.iter().all(is_dialled) {
         let message =
             format!("an entry in the `drain` of `{}` has a port that no rule dials", deployment.metadata.id);
         report.push(
-            Diagnostic::warning(message, "correct the port, or leave it out to drain every port")
+            Diagnostic::error(message, "correct the port, or leave it out to drain every port")
                 .at(deployment.metadata.name.place.locate()),
         );
     }
     for &(port, reference) in ports {
-        let destination = model::Destination::new(deployment.backend.clone(), port, 0);
+        let destination = Destination::new(deployment.backend.clone(), port, 0);
         for (target, place) in destination.targets(&deployment.endpoints).zip(&deployment.endpoint_places) {
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,

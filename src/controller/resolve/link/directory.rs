@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use foldhash::{HashMap, HashMapExt};
 
 use super::report::Report;
-use crate::manifest::diagnostic::{Diagnostic, Missing};
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::model::text::{Shown, near_miss};
@@ -61,7 +61,7 @@ impl<'a, T: Copy> Directory<'a, T> {
                     format!("declare a {kind} with this name, in this scope or one that encloses it")
                 });
                 Diagnostic {
-                    missing: Some(Missing::Name(name.to_owned())),
+                    missing: Some(name.to_owned()),
                     ..Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help)
                 }
             }

@@ -5,17 +5,14 @@ use std::collections::HashMap;
 use super::backends::Backends;
 use super::directory::Directory;
 use super::report::Report;
-use super::widening::{Guarded, Restricted};
-use crate::manifest::diagnostic::{Diagnostic, Missing, Severity};
-use crate::manifest::field::Placed;
-use crate::manifest::ingress::{Exposure, Ingress};
-use crate::manifest::metadata::Metadata;
+use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::manifest::ingress::IngressManifest;
+use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::address::ListenAddr;
-use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
-use crate::model::{self, ObjectId};
+use crate::model::{Ingress, Kind, ObjectId, Route, RouteBuilder};
 
 const DEFAULT: &str = "default";
 
@@ -23,149 +20,135 @@ const DEFAULT: &str = "default";
 type Listen<'a> = (ListenAddr, &'a ObjectId, Option<&'a Place>);
 
 pub struct Ingresses<'a> {
-    pub settings: Vec<model::Ingress>,
-    /// In the order of `settings`; empty where the built-in ingress serves.
-    declared: Vec<&'a Ingress>,
+    pub settings: Vec<Ingress>,
+    /// With their files, in the order of `settings`. It is empty where the built-in ingress serves.
+    declared: Vec<(&'a IngressManifest, &'a ManifestFile)>,
     public: Directory<'a, usize>,
     private: Directory<'a, usize>,
-    restricted: Restricted<'a>,
 }
 
 impl<'a> Ingresses<'a> {
-    pub fn new(
-        files: &[&'a ManifestFile],
-        options: &Options,
-        restricted: Restricted<'a>,
-        report: &mut Report<'_>,
-    ) -> Self {
-        let mut declared: Vec<&Ingress> = files.iter().flat_map(|file| &file.ingresses).collect();
-        declared.sort_by_key(|ingress| &ingress.settings.id);
-        let mut directory = |kind, exposure| {
-            let of_kind = declared.iter().enumerate().filter(|(_, ingress)| ingress.exposure == exposure);
-            Directory::new(kind, of_kind.map(|(at, ingress)| (&ingress.metadata, at)), report)
+    pub fn new(files: &[&'a ManifestFile], options: &Options, report: &mut Report<'_>) -> Self {
+        let mut declared: Vec<_> = files
+            .iter()
+            .flat_map(|&file| file.ingresses.iter().map(move |ingress| (ingress, file)))
+            .collect();
+        declared.sort_by_key(|(ingress, _)| &ingress.metadata.id);
+        let mut directory = |name, kind| {
+            let all = declared.iter().map(|(ingress, _)| &ingress.metadata).zip(0..);
+            Directory::new(name, all.filter(|(metadata, _)| metadata.id.kind() == kind), report)
         };
-        let public = directory("PublicIngress", Exposure::Public);
-        let private = directory("PrivateIngress", Exposure::Private);
-        let mut settings: Vec<_> = declared.iter().map(|ingress| ingress.settings.clone()).collect();
+        let public = directory("PublicIngress", Kind::PublicIngress);
+        let private = directory("PrivateIngress", Kind::PrivateIngress);
+
+        let mut settings: Vec<_> = declared.iter().map(|(ingress, _)| with_listeners(ingress)).collect();
         if declared.is_empty() {
-            settings.push(model::Ingress::public(
-                ObjectId::unscoped(model::Kind::PublicIngress, DEFAULT),
+            settings.push(Ingress::public(
+                ObjectId::unscoped(Kind::PublicIngress, DEFAULT),
                 options.listen.clone(),
             ));
         }
-        let mut ingresses = Self { settings, declared, public, private, restricted };
-        ingresses.report_overlaps(report);
-        ingresses.add_http_addresses(report);
+        let ingresses = Self { settings, declared, public, private };
+        ingresses.refuse_overlaps(report);
+        ingresses.refuse_parent_labels(files, report);
         ingresses
     }
 
     pub fn extra_alpn(&self, ingress: usize) -> &[String] {
-        self.declared.get(ingress).map_or(&[], |ingress| &ingress.extra_alpn)
+        self.declared.get(ingress).map_or(&[], |(ingress, _)| &ingress.spec.extra_alpn)
     }
 
+    /// The place of the ingress that serves `child`. A named one is always declared, and never the built-in one.
     pub fn parent_of(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
         let Some((exposure, name)) = &child.parent else {
             return self.default_for(child, report);
         };
-        if self.declared.is_empty() && *exposure == Exposure::Public && name.value == DEFAULT {
-            return Some(0);
-        }
         let (wanted, other, other_key) = match exposure {
             Exposure::Public => (&self.public, &self.private, "private-ingress"),
             Exposure::Private => (&self.private, &self.public, "public-ingress"),
         };
-        if wanted.narrowest(child.id.scope(), &name.value).is_empty()
-            && !other.narrowest(child.id.scope(), &name.value).is_empty()
-        {
-            let message = format!("`{}` is not a {exposure}", Shown(&name.value));
-            report.push(
-                Diagnostic::error(message, format!("did you mean `{other_key}`?")).at(name.place.locate()),
-            );
-            return None;
-        }
-        wanted.resolve(child.id.scope(), name, report)
+        let is_among =
+            |kind: &Directory<'_, usize>| !kind.narrowest(child.id.scope(), &name.value).is_empty();
+        let error = if is_among(other) && !is_among(wanted) {
+            Diagnostic::error(
+                format!("`{}` is not a {exposure}", Shown(&name.value)),
+                format!("did you mean `{other_key}`?"),
+            )
+        } else if self.declared.is_empty() && name.value == DEFAULT && !report.may_be_unread(DEFAULT) {
+            Diagnostic::error(
+                format!("there is no {exposure} named `default`"),
+                format!(
+                    "put its file back, or declare it; for the built-in ingress, which admits everyone, remove `{}`",
+                    exposure.parent_key()
+                ),
+            )
+        } else {
+            return wanted.resolve(child.id.scope(), name, report);
+        };
+        report.push(error.at(name.place.locate()));
+        None
     }
 
-    /// Reports what could come of `route` being on `ingress` without naming it, or what would come of it now.
-    pub fn check_implied_parent<'n>(
+    /// For a route in `file` that is on `ingress` without naming it. It is refused if the coming or going of another
+    /// file could take it out from behind a guard.
+    pub fn check_implied_parent(
         &self,
         route: &Metadata,
-        names: impl Iterator<Item = &'n NamePattern>,
+        file: &ManifestFile,
         ingress: usize,
         report: &mut Report<'_>,
     ) {
-        let (id, now) = (&route.id, &self.settings[ingress]);
-        let declared = self.declared.get(ingress).map(|_| &now.id);
-        if let Some(Guarded { route: served, ingress: before }) = self.restricted.left_by(id, names, declared)
-        {
-            report.push_with(Severity::Error, || {
-                let target = declared.map_or("the built-in public ingress".to_owned(), |id| format!("`{id}`"));
-                let message = format!(
-                    "`{id}` names no ingress, so it would move from `{before}`, which restricts its clients, to {target}"
-                );
-                let help = format!(
-                    "name its parent in its `metadata`: `{}` to stay, with that ingress declared, or `{}` to move",
-                    parent_key(before),
-                    parent_key(&now.id)
-                );
-                let error = Diagnostic::error(message, help).at(route.name.place.locate());
- Diagnostic { missing: Some(Missing::Route(served.clone())), ..error }
-            });
-        } else if now.guards.is_restricted() {
-            report.push_with(Severity::Warning, || {
-                let message = format!(
-                    "`{id}` names no ingress, so a start without `{}` would serve it to every client",
-                    now.id
-                );
-                let help = format!("name its parent: add `{}` to its `metadata`", parent_key(&now.id));
-                Diagnostic::warning(message, help).at(route.name.place.locate())
-            });
+        if self.declared.get(ingress).is_some_and(|(_, home)| std::ptr::eq(*home, file)) {
+            return;
         }
+        let parent = &self.settings[ingress];
+        let mut neighbours = file.ingresses.iter().map(|neighbour| &neighbour.spec.settings);
+        let (cause, help) = if parent.guards.is_restricted() {
+            let key = parent_key(&parent.id);
+            let help = match route.name.place.locate().excerpt {
+                Some(_) => format!("add `{key}` to its `metadata`, or move it into that ingress's file"),
+                None => format!("write a TlsRoute with `{key}` in its `metadata`, in place of `--route`"),
+            };
+            (format!("without the file of `{}` it would be served to every client", parent.id), help)
+        } else if let Some(guarded) = neighbours.find(|neighbour| neighbour.guards.is_restricted()) {
+            let help = format!(
+                "add `{}` or `{}` to its `metadata`",
+                parent_key(&guarded.id),
+                parent_key(&parent.id)
+            );
+            (
+                format!("it would be served on `{}`, and not on `{}` of its own file", parent.id, guarded.id),
+                help,
+            )
+        } else if file.has_other_ingress && self.declared.is_empty() {
+            let help = "give it the scope of that ingress, or declare an ingress in this scope".to_owned();
+            (
+                "it would be served to every client, since `--scope` leaves out the ingress of its own file"
+                    .to_owned(),
+                help,
+            )
+        } else {
+            return;
+        };
+        report.push_with(Severity::Error, || {
+            Diagnostic::error(format!("`{}` names no ingress, so {cause}", route.id), help)
+                .at(route.name.place.locate())
+        });
     }
 
-    /// A route without a match for each `nonTls`. A wrong one is left out with a warning, as a wrong value is.
-    pub fn non_tls_routes(
-        &mut self,
-        backends: &mut Backends<'a>,
-        report: &mut Report<'_>,
-    ) -> Vec<model::Route> {
-        let mut routes = Vec::new();
-        for (ingress, (declared, settings)) in self.declared.iter().zip(&mut self.settings).enumerate() {
-            let Some(non_tls) = &declared.non_tls else { continue };
-            let (scope, faults) = (declared.metadata.id.scope(), &mut Report::without_searches());
-            let destination = backends.destination(scope, &non_tls.destination, faults);
-            let faults = faults.finish();
-            if let (Some(destination), []) = (destination, &faults[..]) {
-                let rule = model::Rule::new([].into(), vec![destination], settings.idle_timeout);
-                settings.after_silence = non_tls.after_silence;
-                routes.push(model::Route::new(non_tls.id.clone(), ingress, vec![rule]));
-            }
-            for fault in faults {
-                let message = fault.message + ", so `nonTls` is ignored";
-                report.push(Diagnostic { severity: Severity::Warning, message, missing: None, ..fault });
-            }
-        }
-        routes
-    }
-
-    /// One that overlaps another address is left out with a warning, as a wrong value is.
-    fn add_http_addresses(&mut self, report: &mut Report<'_>) {
-        for (at, declared) in self.declared.iter().enumerate() {
-            for Placed { value: addr, place } in &declared.http_listen {
-                let Some(owner) =
-                    self.settings.iter().find(|other| other.addresses().any(|taken| taken.overlaps(*addr)))
-                else {
-                    self.settings[at].http_listen.push(*addr);
-                    continue;
-                };
-                let message =
-                    format!("`{addr}` overlaps an address of ingress `{}`, so it is ignored", owner.id);
-                report.push(
-                    Diagnostic::warning(message, "give plain HTTP a port or an IP of its own")
-                        .at(place.locate()),
-                );
-            }
-        }
+    /// The rules that ingresses have themselves.
+    pub fn own_routes(&self, backends: &mut Backends<'a>, report: &mut Report<'_>) -> Vec<Route> {
+        let route = |(at, (declared, _)): (usize, &(&'a IngressManifest, _))| {
+            let non_tls = declared.spec.non_tls.as_ref()?;
+            let destination =
+                backends.destination(declared.metadata.id.scope(), &non_tls.destination, report)?;
+            Some(
+                RouteBuilder::of_ingress(&self.settings, at)
+                    .other_protocol(vec![destination], &non_tls.action)
+                    .finish(),
+            )
+        };
+        self.declared.iter().enumerate().filter_map(route).collect()
     }
 
     fn default_for(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
@@ -189,11 +172,11 @@ impl<'a> Ingresses<'a> {
         None
     }
 
-    fn report_overlaps(&self, report: &mut Report<'_>) {
+    fn refuse_overlaps(&self, report: &mut Report<'_>) {
         let mut by_port: HashMap<u16, Vec<Listen<'_>>> = HashMap::new();
         for (at, ingress) in self.settings.iter().enumerate() {
-            for (nth, &addr) in ingress.listen.iter().enumerate() {
-                let place = self.declared.get(at).and_then(|declared| declared.listen_places.get(nth));
+            for (nth, addr) in ingress.tcp_addresses().enumerate() {
+                let place = self.declared.get(at).map(|(declared, _)| &declared.spec.listeners[nth].place);
                 let earlier = by_port.entry(addr.port()).or_default();
                 let Some((other, owner, other_place)) =
                     earlier.iter().find(|(other, ..)| other.overlaps(addr))
@@ -213,10 +196,40 @@ impl<'a> Ingresses<'a> {
             }
         }
     }
+
+    /// Refuses labels such as `ingress: office`, where `office` is an ingress.
+    fn refuse_parent_labels(&self, files: &[&ManifestFile], report: &mut Report<'_>) {
+        let ids = self.declared.iter().map(|(ingress, _)| &ingress.metadata.id);
+        let by_name: HashMap<_, _> = ids.map(|id| (id.name(), id)).collect();
+        for ParentLabel { key, value, on } in files.iter().flat_map(|file| &file.parent_labels) {
+            // A full name has the scope's values before the last slash.
+            let named = by_name.get(value.as_str()).or_else(|| by_name.get(value.rsplit_once('/')?.1));
+            let Some(ingress) = named else { continue };
+            report.push_with(Severity::Error, || {
+                let message =
+                    format!("`{}` is only a label, and puts nothing on the ingress `{ingress}`", key.value);
+                let owner = if *on == Kind::DeploymentConfig { "the route's " } else { "" };
+                let help = format!(
+                    "write `{}` directly under {owner}`metadata`; if it is meant as a label, write `x-{}`",
+                    parent_key(ingress),
+                    key.value
+                );
+                Diagnostic::error(message, help).at(key.place.locate())
+            });
+        }
+    }
+}
+
+fn with_listeners(IngressManifest { spec, .. }: &IngressManifest) -> Ingress {
+    let mut ingress = spec.settings.clone();
+    ingress.listeners.extend(spec.listeners.iter().map(|listener| listener.value));
+    if spec.quic {
+        ingress.add_quic();
+    }
+    ingress
 }
 
 /// What a route's `metadata` says to be served on this ingress.
 fn parent_key(ingress: &ObjectId) -> String {
-    let exposure = if ingress.kind() == model::Kind::PrivateIngress { "private" } else { "public" };
-    format!("{exposure}-ingress: {}", Shown(ingress.name()))
+    format!("{}: {}", Exposure::of(ingress).parent_key(), Shown(ingress.name()))
 }

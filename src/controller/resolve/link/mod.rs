@@ -1,41 +1,45 @@
-//! Follows what manifests say of each other, and lowers them to the declared model.
+//! Follows what manifests say of each other, and lowers them to the declared model. The result depends on the files
+//! alone, so a start, a reload, an upgrade and `check` agree.
 
 mod backends;
 mod directory;
+mod doors;
 mod ingresses;
-mod lifting;
 mod overlap;
 mod owners;
 mod report;
 mod routes;
-mod widening;
 
 use self::backends::Backends;
 use self::directory::Directory;
+pub use self::doors::RulePlaces;
 use self::ingresses::Ingresses;
 use self::report::Report;
-use self::widening::Restricted;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::manifest::{self, ManifestFile, Options};
-use crate::model::{Declared, Routing};
+use crate::manifest::{ManifestFile, Options};
+use crate::model::Declared;
 
 /// The result is whole only if neither the files nor the diagnostics given back hold an error.
-/// `served` is what it would replace.
-pub fn link(files: &[&ManifestFile], options: &Options, served: &Routing) -> (Declared, Vec<Diagnostic>) {
+pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagnostic>) {
     let files = &files.iter().copied().chain(options.routes.as_deref()).collect::<Vec<_>>();
     let report = &mut Report::new(files);
-    lifting::refuse_accidents(files, served, report);
+    if files.iter().all(|file| file.routes.is_empty() && file.domains.is_empty() && !file.has_errors()) {
+        let help = "add a TlsRoute; until then every connection is refused";
+        report.push(Diagnostic::warning("the configuration has no routes", help));
+    }
+
     let deployments = files.iter().flat_map(|file| &file.deployments).map(|found| (&found.metadata, found));
     let mut backends = Backends::new(Directory::new("DeploymentConfig", deployments, report));
-    let routes = files.iter().flat_map(|file| &file.routes).collect();
-    let mut ingresses = Ingresses::new(files, options, Restricted::among(served, files), report);
-
-    let mut routes = routes::lower(routes, &ingresses, &mut backends, report);
-    let domains = owners::lower(files, &routes, &ingresses, &mut backends, report);
-    routes.extend(ingresses.non_tls_routes(&mut backends, report));
+    let ingresses = Ingresses::new(files, options, report);
+    let mut routes = routes::lower(files, &ingresses, &mut backends, report);
+    let domains = owners::lower(files, &ingresses, &mut backends, report);
+    routes.extend(ingresses.own_routes(&mut backends, report));
     let endpoints = backends.finish(&ingresses.settings, report);
+    let mut declared = Declared { ingresses: ingresses.settings, routes, domains, endpoints };
 
-    let of_flags = options.routes.iter().flat_map(|file| file.diagnostics.clone()).collect();
-    let diagnostics = [report.finish(), manifest::lint(files), of_flags].concat();
-    (Declared { ingresses: ingresses.settings, routes, domains, endpoints }, diagnostics)
+    // With a rule or a guard missing, what is said of who can reach a name would mislead.
+    if !report.has_errors() && !files.iter().any(|file| file.has_errors()) {
+        doors::refuse_bypassed_guards(&mut declared, files, report);
+    }
+    (declared, report.finish())
 }

@@ -5,25 +5,26 @@ use foldhash::{HashMap, HashMapExt};
 use super::report::Report;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::field::Placed;
-use crate::manifest::tls_route::{Rule, TlsRoute};
+use crate::manifest::tls_route::{RuleSpec, TlsRouteManifest};
 use crate::manifest::yaml::Place;
 use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
 
 /// The route that has each name and ALPN id on each ingress.
-pub struct Matches<'a>(HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRoute, &'a Place)>);
+pub struct Matches<'a>(HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRouteManifest, &'a Place)>);
 
 impl<'a> Matches<'a> {
     pub fn with_capacity(routes: usize) -> Self {
         Self(HashMap::with_capacity(routes))
     }
 
-    pub fn add(&mut self, route: &'a TlsRoute, ingress: usize, report: &mut Report<'_>) {
+    pub fn add(&mut self, route: &'a TlsRouteManifest, ingress: usize, report: &mut Report<'_>) {
         for (name, alpn) in route.rules.iter().flat_map(conditions) {
             let (owner, place) = *self.0.entry((ingress, &name.value, alpn)).or_insert((route, &name.place));
             if !std::ptr::eq(owner, route) {
                 let alpn = alpn.map(|id| format!(" with ALPN `{}`", Shown(id))).unwrap_or_default();
-                let (first, second) = (&owner.metadata.id, &route.metadata.id);
+                let first = &owner.metadata.id;
+                let second = &route.metadata.id;
                 let error = Diagnostic::error(
                     format!("the routes `{first}` and `{second}` both match `{}`{alpn}", name.value),
                     "remove it from one of them; to split its traffic, give one rule several destinations",
@@ -34,7 +35,7 @@ impl<'a> Matches<'a> {
     }
 }
 
-pub fn warn_of_shadowed_rules(route: &TlsRoute, report: &mut Report<'_>) {
+pub fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>) {
     if route.rules.len() < 2 {
         return;
     }
@@ -61,7 +62,7 @@ pub fn warn_of_shadowed_rules(route: &TlsRoute, report: &mut Report<'_>) {
 }
 
 /// Each pair of a name and an ALPN id (or none) that makes the rule hold.
-fn conditions(rule: &Rule) -> impl Iterator<Item = (&Placed<NamePattern>, Option<&str>)> {
+fn conditions(rule: &RuleSpec) -> impl Iterator<Item = (&Placed<NamePattern>, Option<&str>)> {
     rule.matches.iter().flat_map(|condition| {
         let ids =
             condition.alpn.iter().map(|id| Some(&*id.value)).chain(condition.alpn.is_empty().then_some(None));

@@ -8,38 +8,41 @@ use super::ingresses::Ingresses;
 use super::report::Report;
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::manifest::domain::{Domain, Route};
+use crate::manifest::domain::{DomainManifest, RouteManifest};
 use crate::manifest::metadata::Metadata;
-use crate::model::hostname::NamePattern;
+
 use crate::model::text::Shown;
-use crate::model::{self, DeclaredDomain, ObjectId, ObjectName, Owner, Reason};
+use crate::model::{self, DeclaredDomain, ObjectName, Owner, Reason};
 
 pub fn lower(
     files: &[&ManifestFile],
-    tls_routes: &[model::Route],
+
     ingresses: &Ingresses<'_>,
     backends: &mut Backends<'_>,
     report: &mut Report<'_>,
 ) -> Vec<DeclaredDomain> {
-    let routes = files.iter().flat_map(|file| &file.workload_routes);
-    let routes = unique("Route", routes, |route| (&route.name, &route.metadata), report);
+    let routes = files.iter().flat_map(|&file| file.workload_routes.iter().map(move |route| (route, file)));
+    let routes = unique("Route", routes, |(route, _)| (&route.name, &route.metadata), report);
     let domains = files.iter().flat_map(|file| &file.domains);
     let domains = unique("Domain", domains, |domain| (&domain.name, &domain.metadata), report);
     warn_of_unowning_routes(&routes, &domains, report);
 
-    let mut named: HashMap<_, Vec<&ObjectId>> =
+    let mut named: HashMap<_, Vec<&Metadata>> =
         domains.values().map(|domain| (wanted(domain), Vec::new())).collect();
-    for model::Route { id, .. } in tls_routes {
-        if let Some(candidates) = named.get_mut(&(id.scope().namespace(), id.name())) {
-            candidates.push(id);
+    for metadata in files.iter().flat_map(|file| &file.routes).map(|route| &route.metadata) {
+        if let Some(candidates) = named.get_mut(&(metadata.id.scope().namespace(), metadata.id.name())) {
+            candidates.push(metadata);
         }
     }
-    let lower = |domain: &&Domain| {
+    let lower = |domain: &&DomainManifest| {
         let (namespace, name) = wanted(domain);
         let route = ObjectName::new(namespace, name).ok().and_then(|name| routes.get(&name));
         let owner = match (route, &named[&(namespace, name)][..]) {
-            (Some(route), _) => workload(domain, route, ingresses, backends, report),
-            (None, &[id]) => Owner::TlsRoute(id.clone()),
+            (Some(&(route, file)), _) => workload(domain, route, file, ingresses, backends, report),
+            (None, &[route]) => {
+                refuse_unused_parent(&domain.metadata, route, report);
+                Owner::TlsRoute(route.id.clone())
+            }
             (None, []) => Owner::Absent(Reason::new(
                 format!("there is no Route or TlsRoute `{}` in `{namespace}`", Shown(name)),
                 "add it, or remove the Domain",
@@ -49,7 +52,7 @@ pub fn lower(
                 "rename one, or use `--scope`",
             )),
         };
-        let Domain { ref name, ref host, strategy, renew_before, mtls, .. } = **domain;
+        let DomainManifest { ref name, ref host, strategy, renew_before, mtls, .. } = **domain;
         let domain = model::Domain { name: name.clone(), host: host.clone(), strategy, renew_before, mtls };
         DeclaredDomain { domain, owner, created: None, on_record: false }
     };
@@ -57,19 +60,23 @@ pub fn lower(
 }
 
 /// The namespace and the name of its owner.
-fn wanted(domain: &Domain) -> (&str, &str) {
+fn wanted(domain: &DomainManifest) -> (&str, &str) {
     (domain.name.namespace(), &domain.route.value)
 }
 
 fn workload(
-    domain: &Domain,
-    route: &Route,
+    domain: &DomainManifest,
+    route: &RouteManifest,
+    file: &ManifestFile,
     ingresses: &Ingresses<'_>,
     backends: &mut Backends<'_>,
     report: &mut Report<'_>,
 ) -> Owner {
     if let Some(objection) = route.contract.objection(route.name.name(), &domain.host) {
         return objection;
+    }
+    if domain.metadata.parent.is_some() {
+        refuse_unused_parent(&route.metadata, &domain.metadata, report);
     }
     let failures = &mut Report::without_searches();
     let child = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
@@ -81,20 +88,42 @@ fn workload(
         return Owner::Unusable(Reason::new(causes.join(", and "), helps.join(", and ")));
     };
     if child.parent.is_none() {
-        let names = [NamePattern::Exact(domain.host.clone())];
-        ingresses.check_implied_parent(&route.metadata, names.iter(), ingress, report);
+        ingresses.check_implied_parent(&route.metadata, file, ingress, report);
     }
-    let (id, tls_enabled) = (route.metadata.id.clone(), route.contract.tls_enabled);
-    Owner::Route { id, ingresses: vec![ingress], sections: Vec::new(), destination, tls_enabled }
+    let id = route.metadata.id.clone();
+    Owner::Route {
+        id,
+        ingresses: vec![(ingress, None)],
+        destination,
+        tls_enabled: route.contract.tls_enabled,
+    }
+}
+
+/// A Domain and its owner may each name a parent, and only one counts: a TlsRoute's, or else the Domain's.
+fn refuse_unused_parent(unused: &Metadata, used: &Metadata, report: &mut Report<'_>) {
+    let Some((exposure, name)) = &unused.parent else { return };
+    if used.parent.as_ref().is_some_and(|(kind, other)| kind == exposure && other.value == name.value) {
+        return;
+    }
+    report.push_with(Severity::Error, || {
+        let kind = used.id.kind();
+        let message = format!(
+            "`{}` has no effect: the {kind} `{}` chooses the ingress",
+            exposure.parent_key(),
+            used.id
+        );
+        let help = format!("name the ingress on the {kind}, and remove it here");
+        Diagnostic::error(message, help).at(name.place.locate()).against(used.name.place.locate())
+    });
 }
 
 fn warn_of_unowning_routes(
-    routes: &BTreeMap<&ObjectName, &Route>,
-    domains: &BTreeMap<&ObjectName, &Domain>,
+    routes: &BTreeMap<&ObjectName, (&RouteManifest, &ManifestFile)>,
+    domains: &BTreeMap<&ObjectName, &DomainManifest>,
     report: &mut Report<'_>,
 ) {
     let owners: HashSet<_> = domains.values().map(|domain| wanted(domain)).collect();
-    for (name, route) in routes {
+    for (name, (route, _)) in routes {
         if owners.contains(&(name.namespace(), name.name())) || report.may_be_unread(name.name()) {
             continue;
         }
@@ -110,12 +139,12 @@ fn warn_of_unowning_routes(
 }
 
 /// These are known by namespace and name alone, whatever else their scope says.
-fn unique<'a, T>(
+fn unique<'a, T: Copy>(
     kind: &str,
-    manifests: impl Iterator<Item = &'a T>,
-    identify: impl Fn(&'a T) -> (&'a ObjectName, &'a Metadata),
+    manifests: impl Iterator<Item = T>,
+    identify: impl Fn(T) -> (&'a ObjectName, &'a Metadata),
     report: &mut Report<'_>,
-) -> BTreeMap<&'a ObjectName, &'a T> {
+) -> BTreeMap<&'a ObjectName, T> {
     let mut found = BTreeMap::new();
     for manifest in manifests {
         let (name, metadata) = identify(manifest);

@@ -37,6 +37,10 @@ impl<'a> Report<'a> {
         self.findings.push_with(severity, make);
     }
 
+    pub fn has_errors(&self) -> bool {
+        self.findings.errors() > 0
+    }
+
     pub fn finish(&mut self) -> Vec<Diagnostic> {
         std::mem::replace(&mut self.findings, Findings::up_to(MAX_FINDINGS)).finish(None)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::fault::Fault;
 use super::policies::Attachments;
-use crate::manifest::ManifestFile;
+
 use crate::model::address::{Host, HostPort};
 use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
 use crate::source::ClusterSettings;
@@ -36,13 +36,12 @@ pub struct ServicePort {
 
 impl<'a> Backends<'a> {
     pub fn new(cluster: &'a Snapshot, settings: &ClusterSettings) -> Self {
-        let check =
-            |file: &ManifestFile| match file.deployments.iter().any(|written| written.backend.transparent) {
-                true if !settings.can_dial_transparently => {
-                    Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned())
-                }
-                _ => Ok(()),
-            };
+        let check = |written: &Backend| match written.transparent {
+            true if !settings.can_dial_transparently => {
+                Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned())
+            }
+            _ => Ok(()),
+        };
         let mut backends = Self {
             cluster,
             slices: HashMap::new(),
@@ -122,12 +121,12 @@ impl<'a> Backends<'a> {
         }
         let names: Vec<_> = spec.ports.iter().map(|port| port.name.as_str()).collect();
         let mut effect = self.policies.effect(service, Some(&port.name), &names);
-        let written = self.policies.read(&mut effect).and_then(|mut file| file.deployments.pop());
+        let written = self.policies.read(&mut effect);
         if let Some(why) = effect.closed {
             return Err(("BackendNotFound", format!("the Service {namespace}/{name} can't be used: {why}")));
         }
         let backend = Arc::new(match written {
-            Some(written) => Backend { id: id.clone(), ..Backend::clone(&written.backend) },
+            Some(written) => Backend { id: id.clone(), label: id.full_name().clone(), ..written },
             None => Backend::new(id.clone()),
         });
         let prefers_ipv6 = spec.ip_families.first().is_some_and(|family| family == "IPv6");

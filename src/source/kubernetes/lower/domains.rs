@@ -229,8 +229,7 @@ fn workload(
     match backend {
         Ok(backend) => Owner::Route {
             id: ObjectId::new(Kind::Route, Scope::of_namespace(&route.namespace), &route.name),
-            ingresses: ingresses.keys().copied().collect(),
-            sections: ingresses.into_iter().filter_map(|(at, section)| Some((at, section?))).collect(),
+            ingresses: ingresses.into_iter().collect(),
             destination: Destination::new(backend, None, 1),
             tls_enabled,
         },

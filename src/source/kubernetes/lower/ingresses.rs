@@ -7,12 +7,14 @@ use serde_json::json;
 use super::backends::{Backends, unresolved};
 use super::fault::Fault;
 use super::gateways::{GatewayVerdict, closest};
-use super::policies::closed_guards;
+
 use super::ports::Ports;
-use super::routes::Template;
-use crate::manifest::policy::{Fields, Part};
+
+use crate::manifest::policy::{Fields, PolicyPart};
 use crate::model::hostname::NamePattern;
-use crate::model::{Declared, Destination, Guards, Kind, ObjectId, Route, Scope, Section};
+use crate::model::{
+    ActionSpec, Declared, Destination, Guards, Kind, Match, ObjectId, RouteBuilder, Scope, Section,
+};
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::object::Object;
 use crate::source::kubernetes::objects::{Ingress, IngressRule};
@@ -89,12 +91,12 @@ impl IngressVerdict {
         backends: &mut Backends<'_>,
         model: &mut Declared,
     ) {
-        let (object, port) = (self.object.clone(), model.ingresses[at].listen[0].port());
+        let (object, port) = (self.object.clone(), model.ingresses[at].listeners[0].addr.port());
         let guards = self.guards().unwrap_or_else(|why| {
             self.faults.push(("Closed", format!("every client is refused: {why}")));
-            closed_guards()
+            Guards::closed()
         });
-        let guards = (!guards.is_empty()).then(|| Arc::new(guards));
+        let action = ActionSpec { guards: guards.shared(), ..ActionSpec::default() };
         if object.body.spec.rules.is_empty() {
             self.faults.push(("HostRefused", "it has no rule, and so no host to route by".to_owned()));
         }
@@ -111,10 +113,8 @@ impl IngressVerdict {
                 }
             };
             let destinations = vec![self.destination(rule, backends)];
-            let template =
-                Template { destinations, guards: guards.clone(), idle_timeout: None, http: Vec::new() };
-            let rule = template.for_names(vec![host.clone()], &model.ingresses[at], section);
-            model.routes.push(Route::new(identity(&object), at, vec![rule]));
+            let route = RouteBuilder::new(identity(&object), &model.ingresses, at).within(section);
+            model.routes.push(route.tls(Match::of_names(vec![host.clone()]), destinations, &action).finish());
             self.names.push((at, host));
         }
     }
@@ -167,10 +167,9 @@ impl IngressVerdict {
                     continue;
                 }
             };
-            let (mut file, _) = Part::Ingress
-                .read(&Fields::from_iter([(field.to_owned(), value)]))
+            let (action, _) = ActionSpec::from_fields(&Fields::from_iter([(field.to_owned(), value)]))
                 .map_err(|why| format!("{PREFIX}{name}: {why}"))?;
-            let read = file.ingresses.pop().map(|ingress| ingress.settings.guards).unwrap_or_default();
+            let read = action.guards.unwrap_or_default();
             guards.max_connections_per_client =
                 guards.max_connections_per_client.or(read.max_connections_per_client);
             guards = guards.restricted_by(&read);

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::backends::Backends;
 use super::gateways::GatewayVerdict;
-use super::policies::{Attachments, closed_guards};
+use super::policies::Attachments;
 use super::ports::Ports;
-use crate::manifest::ingress::Ingress;
-use crate::model::{Declared, Destination, Kind, ObjectId, Route, Rule, Scope, Section};
+use crate::manifest::ingress::IngressSpec;
+use crate::model::{Declared, Destination, Guards, Kind, Listener, ObjectId, RouteBuilder, Scope, Section};
 use crate::source::kubernetes::objects::ListenerPolicy;
 
 /// These bear on every listener of a port, whoever owns it.
@@ -38,7 +38,7 @@ pub fn apply(
             object.body.spec.listeners.iter().map(|listener| listener.name.as_str()).collect();
         for listener in listeners {
             let mut effect = policies.effect(object, Some(&listener.spec.name), &names);
-            let written = policies.read(&mut effect).and_then(|mut file| file.ingresses.pop());
+            let written = policies.read(&mut effect);
             if written.is_none() && effect.closed.is_none() {
                 continue;
             }
@@ -48,7 +48,7 @@ pub fn apply(
                 id: ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name),
                 guards: settings
                     .filter(|_| effect.closed.is_none())
-                    .map_or_else(closed_guards, |it| it.guards.clone())
+                    .map_or_else(Guards::closed, |it| it.guards.clone())
                     .into(),
                 idle_timeout: settings
                     .filter(|_| effect.fields.contains_key("idleTimeout"))
@@ -84,7 +84,7 @@ pub fn apply(
 
 struct Port<'a, 'b> {
     at: usize,
-    written: &'a Ingress,
+    written: &'a IngressSpec,
     section: &'a Arc<Section>,
     ports: &'a Ports<'a>,
     backends: &'a mut Backends<'b>,
@@ -98,7 +98,8 @@ impl Port<'_, '_> {
             "acceptProxyProtocol" => ingress.proxy_peers = written.proxy_peers.clone(),
             "postgres" => ingress.postgres = written.postgres,
             "helloTimeout" => ingress.hello_timeout = written.hello_timeout,
-            "quic" => ingress.quic = written.quic,
+            "quic" if self.written.quic => ingress.add_quic(),
+            "quic" => {}
             "quicIdleTimeout" => ingress.quic_idle_timeout = written.quic_idle_timeout,
             "onNoMatch" => ingress.on_no_match = written.on_no_match,
             "httpListen" => return self.listen_for_http(),
@@ -109,9 +110,9 @@ impl Port<'_, '_> {
     }
 
     fn listen_for_http(self) -> Result<(), String> {
-        for addr in &self.written.http_listen {
-            let addr = self.ports.free(addr.value, self.model)?;
-            self.model.ingresses[self.at].http_listen.push(addr);
+        for listener in &self.written.listeners {
+            let addr = self.ports.free(listener.value.addr, self.model)?;
+            self.model.ingresses[self.at].listeners.push(Listener { addr, ..listener.value });
         }
         Ok(())
     }
@@ -124,12 +125,10 @@ impl Port<'_, '_> {
         let backend = self.backends.service(namespace, &to.deployment.value, |ports| {
             ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
         });
-        let ingress = &mut self.model.ingresses[self.at];
         let destination = Destination::new(backend.map_err(|(_, why)| why)?, None, 1);
-        let rule = Rule::new([].into(), vec![destination], ingress.idle_timeout).within(Some(self.section));
-        ingress.after_silence = non_tls.after_silence;
-        let id = ObjectId::unscoped(Kind::NonTls, &format!("{}:nonTls", ingress.id.name()));
-        self.model.routes.push(Route::new(id, self.at, vec![rule]));
+        let route = RouteBuilder::of_ingress(&self.model.ingresses, self.at).within(Some(self.section));
+        self.model.routes.push(route.other_protocol(vec![destination], &non_tls.action).finish());
+        self.model.ingresses[self.at].after_silence = self.written.settings.after_silence;
         Ok(())
     }
 }

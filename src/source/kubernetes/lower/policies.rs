@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::fault::Fault;
-use crate::manifest::ManifestFile;
-use crate::manifest::policy::{Fields, Part};
-use crate::model::{Guards, Networks};
+use crate::manifest::ingress::IngressSpec;
+use crate::manifest::policy::{Fields, PolicyPart};
+use crate::model::{ActionSpec, Backend};
 use crate::source::kubernetes::object::{Key, Object, Objects};
 use crate::source::kubernetes::objects::{BackendPolicy, Kind, ListenerPolicy, PolicySpec, RoutePolicy};
 
 pub trait Policy: Kind {
-    const PART: Part;
+    type Part: PolicyPart;
 
     fn spec(&self) -> &PolicySpec;
 }
@@ -19,7 +19,7 @@ pub trait Policy: Kind {
 macro_rules! policies {
     ($($kind:ty: $part:ident),+) => {$(
         impl Policy for $kind {
-            const PART: Part = Part::$part;
+            type Part = $part;
 
             fn spec(&self) -> &PolicySpec {
                 &self.spec
@@ -28,7 +28,7 @@ macro_rules! policies {
     )+};
 }
 
-policies!(ListenerPolicy: Ingress, RoutePolicy: Action, BackendPolicy: Backend);
+policies!(ListenerPolicy: IngressSpec, RoutePolicy: ActionSpec, BackendPolicy: Backend);
 
 pub struct PolicyVerdict<K> {
     pub object: Arc<Object<K>>,
@@ -55,14 +55,9 @@ pub struct Attachments<K> {
     by_target: HashMap<Key, Vec<(usize, usize)>>,
 }
 
-/// Those of a closed target. It keeps its names, so that no other route takes them.
-pub fn closed_guards() -> Guards {
-    Guards { allow: Some(Networks::default()), ..Guards::default() }
-}
-
 impl<K: Policy> Attachments<K> {
     /// `check` may refuse what a file would take.
-    pub fn new(objects: &Objects<K>, check: impl Fn(&ManifestFile) -> Result<(), String>) -> Self {
+    pub fn new(objects: &Objects<K>, check: impl Fn(&K::Part) -> Result<(), String>) -> Self {
         let mut objects: Vec<_> = objects.values().collect();
         objects.sort_by_cached_key(|object| object.seniority());
         let mut by_target = HashMap::<_, Vec<_>>::new();
@@ -74,7 +69,7 @@ impl<K: Policy> Attachments<K> {
                     .or_default()
                     .push((at, reference));
             }
-            let read = K::PART.read(fields).and_then(|(file, notes)| check(&file).map(|()| notes));
+            let read = K::Part::from_fields(fields).and_then(|(part, notes)| check(&part).map(|()| notes));
             let (invalid, targets) = (read.as_ref().err().cloned(), vec![None; target_refs.len()]);
             PolicyVerdict { object: object.clone(), invalid, targets, notes: read.unwrap_or_default() }
         };
@@ -101,7 +96,7 @@ impl<K: Policy> Attachments<K> {
             let PolicySpec { target_refs, fields } = policy.object.body.spec();
             let named = target_refs[reference].section_name.as_deref();
             let winner = &mut winners[usize::from(named.is_some())];
-            let mut guards = K::PART.guards(fields).peekable();
+            let mut guards = K::Part::guards(fields).peekable();
             let (verdict, loses_guards) = match (named, &policy.invalid, &*winner) {
                 (Some(name), ..) if !sections.contains(&name) => {
                     let why = format!("the {} {} has no section `{name}`", T::KIND, target.name);
@@ -136,9 +131,9 @@ impl<K: Policy> Attachments<K> {
     }
 
     /// Reads what the policies of an effect say together. `None` if that is nothing, or if it closes the target.
-    pub fn read(&mut self, effect: &mut Effect) -> Option<ManifestFile> {
-        let read = (!effect.fields.is_empty()).then(|| K::PART.read(&effect.fields))?;
-        read.map(|(file, _)| file)
+    pub fn read(&mut self, effect: &mut Effect) -> Option<K::Part> {
+        let read = (!effect.fields.is_empty()).then(|| K::Part::from_fields(&effect.fields))?;
+        read.map(|(part, _)| part)
             .map_err(|why| effect.closed = Some(format!("its policies don't go together: {why}")))
             .ok()
     }

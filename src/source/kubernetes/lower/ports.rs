@@ -53,7 +53,8 @@ impl<'a> Ports<'a> {
             (ListenAddr::Every(port), Some(ip)) => ListenAddr::One((ip, port).into()),
             _ => addr,
         };
-        match model.ingresses.iter().find(|ingress| ingress.addresses().any(|taken| taken.overlaps(addr))) {
+        match model.ingresses.iter().find(|ingress| ingress.tcp_addresses().any(|taken| taken.overlaps(addr)))
+        {
             Some(other) if other.id.kind() == Kind::GatewayPort => {
                 Err(format!("{} has {addr} already", other.id))
             }

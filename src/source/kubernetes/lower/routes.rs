@@ -3,16 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::backends::{Backends, unresolved};
 use super::fault::Fault;
 use super::gateways::{GatewayVerdict, ListenerVerdict};
-use super::policies::{Attachments, closed_guards};
+use super::policies::Attachments;
 use crate::model::hostname::NamePattern;
-use crate::model::{
-    Declared, Destination, Guards, Ingress, Kind, Match, ObjectId, Route, Rule, Scope, Section,
-};
+use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, ObjectId, RouteBuilder, Scope};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::Snapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
@@ -65,17 +62,14 @@ pub fn lower(
         };
         let names = attach_all(&mut verdict, cluster, settings, gateways, model);
         if !verdict.parents.is_empty() {
-            let rule = rule(&mut verdict, policies, backends);
+            let (destinations, action) = action(&mut verdict, policies, backends);
             for ((narrowed, ingress, listener), names) in names {
                 let section = listener
                     .and_then(|(gateway, listener)| gateways[gateway].listeners[listener].section.as_ref());
+                let route = RouteBuilder::new(identity(object), &model.ingresses, ingress).within(section);
                 routes.push((
                     narrowed,
-                    Route::new(
-                        identity(object),
-                        ingress,
-                        vec![rule.for_names(names, &model.ingresses[ingress], section)],
-                    ),
+                    route.tls(Match::of_names(names), destinations.clone(), &action).finish(),
                 ));
             }
         }
@@ -154,61 +148,30 @@ fn attach_all(
     names
 }
 
-/// A route's rule, before it has its names and its listener.
-pub struct Template {
-    pub destinations: Vec<Destination>,
-    pub guards: Option<Arc<Guards>>,
-    pub idle_timeout: Option<Duration>,
-    pub http: Vec<Destination>,
-}
-
-impl Template {
-    pub fn for_names(
-        &self,
-        names: Vec<NamePattern>,
-        ingress: &Ingress,
-        section: Option<&Arc<Section>>,
-    ) -> Rule {
-        let rule = Rule::new(
-            [Match { names, alpn: Vec::new() }].into(),
-            self.destinations.clone(),
-            ingress.idle_timeout,
-        );
-        let rule = Rule { guards: self.guards.clone(), http: self.http.clone(), ..rule }.within(section);
-        Rule { idle_timeout: self.idle_timeout.unwrap_or(rule.idle_timeout), ..rule }
-    }
-}
-
-fn rule(
+fn action(
     verdict: &mut RouteVerdict,
     policies: &mut Attachments<RoutePolicy>,
     backends: &mut Backends<'_>,
-) -> Template {
+) -> (Vec<Destination>, ActionSpec) {
     let route = &*verdict.object;
     let destinations;
     (destinations, verdict.unresolved) = self::destinations(route, backends);
     let sections: Vec<_> =
         route.body.spec.rules.first().and_then(|rule| rule.name.as_deref()).into_iter().collect();
     let mut effect = policies.effect(route, sections.first().copied(), &sections);
-    let mut template = Template { destinations, guards: None, idle_timeout: None, http: Vec::new() };
-    if let Some(written) = policies.read(&mut effect).and_then(|mut file| file.routes.pop()?.rules.pop()) {
-        (template.guards, template.idle_timeout) = (written.guards, written.idle_timeout);
-        let http_port = written.http_port.map(|port| port.value);
-        // It is a port of the Pods, which a ReferenceGrant for their Service doesn't cover.
-        if template.destinations.iter().any(|to| to.backend.id.scope().namespace() != route.namespace) {
-            policies.note(&effect, "httpPort", "a backend is in another namespace");
-        } else if http_port.is_some() {
-            template.http =
-                template.destinations.iter().map(|to| Destination { http_port, ..to.clone() }).collect();
-        }
+    let mut action = policies.read(&mut effect).unwrap_or_default();
+    // `httpPort` is a port of the Pods, which a ReferenceGrant for their Service doesn't cover.
+    if destinations.iter().any(|to| to.backend.id.scope().namespace() != route.namespace) {
+        action.http_port = None;
+        policies.note(&effect, "httpPort", "a backend is in another namespace");
     }
     if let Some(why) = effect.closed {
-        template.guards = Some(closed_guards().into());
+        action.guards = Guards::closed().shared();
         for parent in &mut verdict.parents {
             parent.refused.get_or_insert(("UnsupportedValue", why.clone()));
         }
     }
-    template
+    (destinations, action)
 }
 
 /// The listeners that take the route, or the furthest that it got.

@@ -34,7 +34,7 @@ fn a_listener_is_served_only_as_tls_passthrough_on_a_free_port() {
             lowered(&[edge(&[listener(fields.clone()), listener(json!({"port": 8443}))])]);
         let listeners = &verdicts.gateways[0].listeners;
         assert_eq!([0, 1].map(|at| reason(&listeners[at].refused)), [expected, OK], "{fields}");
-        let ports: Vec<_> = model.ingresses.iter().map(|ingress| ingress.listen[0].port()).collect();
+        let ports: Vec<_> = model.ingresses.iter().map(|ingress| ingress.listeners[0].addr.port()).collect();
         assert_eq!(ports, if is_served { vec![443, 8443] } else { vec![8443] }, "{fields}");
     }
 }
@@ -238,7 +238,7 @@ fn endpoints_are_the_ready_addresses_at_the_port_of_the_same_name() {
         let second = with(with(slice("apps/web"), json!({"metadata": {"name": "second"}})), fields.clone());
         let route = tls_route("apps/shop", "shop.test");
         let (model, _) = lowered(&[open_edge(), service("apps/web"), slice("apps/web"), second, route]);
-        let backend = &model.routes[0].rules[0].destinations[0].backend;
+        let backend = &model.routes[0].rules[0].action.destinations()[0].backend;
         let expected = ["10.0.0.1:8443"].into_iter().chain(added).map(|text| text.parse().unwrap());
         assert_eq!(model.endpoints.of(&backend.id).to_vec(), expected.collect::<Vec<HostPort>>(), "{fields}");
     }
@@ -300,7 +300,7 @@ fn a_domain_is_served_by_the_listeners_that_admit_it() {
         let (model, _) = lowered(&[edge(&own), newer.clone(), service("apps/web"), route(json!({})), domain]);
         let ports: Vec<_> = match &model.domains[0].owner {
             Owner::Route { ingresses, .. } => {
-                ingresses.iter().map(|at| model.ingresses[*at].listen[0].port()).collect()
+                ingresses.iter().map(|(at, _)| model.ingresses[*at].listeners[0].addr.port()).collect()
             }
             _ => Vec::new(),
         };
@@ -378,15 +378,15 @@ fn reason(fault: &Option<Fault>) -> &'static str {
 fn served_names(model: &Declared) -> Vec<String> {
     let mut served = Vec::new();
     for route in &model.routes {
-        let port = model.ingresses[route.ingress].listen[0].port();
-        served.extend(route.rules[0].matches[0].names.iter().map(|name| format!("{port} {name}")));
+        let port = model.ingresses[route.ingress].listeners[0].addr.port();
+        served.extend(route.rules[0].hello_matches()[0].names.iter().map(|name| format!("{port} {name}")));
     }
     served
 }
 
 /// The weight and the number of endpoints of each of the first route's destinations.
 fn shares(model: &Declared) -> Vec<(u32, usize)> {
-    let destinations = model.routes[0].rules[0].destinations.iter();
+    let destinations = model.routes[0].rules[0].action.destinations().iter();
     destinations.map(|share| (share.weight, model.endpoints.of(&share.backend.id).len())).collect()
 }
 

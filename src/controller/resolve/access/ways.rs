@@ -1,0 +1,184 @@
+//! The ways into a routing: which rules can win, whom they admit, and which servers they lead to.
+
+use std::cell::RefCell;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::model::address::{Host, Target};
+use crate::model::hostname::NamePattern;
+use crate::model::{
+    ClientSet, Condition, Destination, Endpoints, Guards, Kind, ListenProtocol, ObjectId, Role, Routing, Rule,
+};
+use crate::protocol::{AlpnList, Hello};
+use crate::route::{Choice, Index};
+
+pub struct Ways<'a> {
+    pub routing: &'a Routing,
+    indexes: Vec<Index>,
+    /// Many rules have the same guards, and an ingress's lists may be long.
+    audiences: RefCell<HashMap<GuardsOnTheWay<'a>, Rc<Audience>>>,
+}
+
+/// The place of an ingress, and the guards of a section and of a rule.
+type GuardsOnTheWay<'a> = (usize, Option<&'a Guards>, Option<&'a Guards>);
+
+/// The clients of a rule.
+pub struct Audience {
+    pub admitted: Rc<ClientSet>,
+    /// Those whom its names aren't kept from. An ingress's or a section's `deny` without an `allow` is a blocklist
+    /// for that listener, and doesn't make the names behind it private.
+    pub welcome: Rc<ClientSet>,
+}
+
+/// A name that a rule lists, with one ALPN id or with any offer.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Listing<'a> {
+    pub name: &'a NamePattern,
+    pub alpn: Option<&'a Arc<str>>,
+}
+
+/// Whether any name is kept from any client.
+pub fn has_guards(routing: &Routing) -> bool {
+    let mut rules = routing.routes.iter().flat_map(|route| &route.rules);
+    routing.ingresses.iter().any(|ingress| ingress.guards.allow.is_some())
+        || rules.any(|rule| rule.action.effective_guards().is_some_and(|guards| guards.is_restricted()))
+}
+
+impl<'a> Ways<'a> {
+    pub fn new(routing: &'a Routing) -> Self {
+        Self { routing, indexes: Index::build(routing), audiences: RefCell::default() }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Choice> + use<'a> {
+        let routes = self.routing.routes.iter().enumerate();
+        routes.flat_map(|(route, written)| (0..written.rules.len()).map(move |rule| Choice { route, rule }))
+    }
+
+    pub fn rule(&self, way: Choice) -> &'a Rule {
+        &self.routing.routes[way.route].rules[way.rule]
+    }
+
+    pub fn ingress(&self, way: Choice) -> usize {
+        self.routing.routes[way.route].ingress
+    }
+
+    pub fn listings(&self, way: Choice) -> impl Iterator<Item = Listing<'a>> + use<'a> {
+        let pairs = self.rule(way).hello_matches().iter().flat_map(|condition| condition.pairs());
+        pairs.map(|(name, alpn)| Listing { name, alpn })
+    }
+
+    /// The rule that takes a listing on an ingress. A hello with no other id, and with no name that a narrower pattern
+    /// has, meets the fewest rivals. So a rule that doesn't get this hello gets none by this listing.
+    pub fn taker(&self, ingress: usize, listing: Listing<'_>) -> Option<Choice> {
+        self.lookup(ingress, listing.name, listing.alpn)
+    }
+
+    /// Every rule, on any ingress, that takes the name for some ALPN offer. One id settles the route and another may
+    /// pick its rule, so pairs of ids are enough.
+    pub fn takers(&self, name: &NamePattern) -> Vec<Choice> {
+        let mut takers = Vec::new();
+        for (ingress, index) in self.indexes.iter().enumerate() {
+            let ids = index.alpn_ids(name.example().as_ref());
+            takers.extend(self.lookup(ingress, name, None));
+            for (at, first) in ids.iter().enumerate() {
+                takers.extend(
+                    ids.iter().skip(at).filter_map(|second| self.lookup(ingress, name, [first, second])),
+                );
+            }
+        }
+        takers
+    }
+
+    /// Whether any client can come by this rule.
+    pub fn is_live(&self, way: Choice) -> bool {
+        let ingress = self.ingress(way);
+        match self.rule(way).condition {
+            Condition::Hello(_) => {
+                self.listings(way).any(|listing| self.taker(ingress, listing) == Some(way))
+            }
+            Condition::Request(_) => {
+                self.routing.ingresses[ingress].takes(ListenProtocol::Http)
+                    && self.is_live(Choice { rule: way.rule - 1, ..way })
+            }
+            Condition::OtherProtocol => true,
+        }
+    }
+
+    /// The destinations that it gives new connections to.
+    pub fn open_destinations(&self, way: Choice) -> impl Iterator<Item = &'a Destination> + use<'a> {
+        self.rule(way).action.destinations().iter().filter(|to| to.role != Role::Drained)
+    }
+
+    pub fn audience(&self, way: Choice) -> Rc<Audience> {
+        let action = &self.rule(way).action;
+        let section = action.section.as_ref().map(|section| &*section.guards);
+        let key = (self.ingress(way), section, action.guards.as_deref());
+        let work_out = |&(ingress, section, own): &GuardsOnTheWay<'_>| {
+            let outer = || section.into_iter().chain([&self.routing.ingresses[ingress].guards]);
+            Rc::new(Audience {
+                admitted: ClientSet::admitted_by(outer().chain(own)).into(),
+                welcome: ClientSet::admitted_by(outer().filter(|guards| guards.allow.is_some()).chain(own))
+                    .into(),
+            })
+        };
+        self.audiences.borrow_mut().entry(key).or_insert_with_key(work_out).clone()
+    }
+
+    fn lookup<'i>(
+        &self,
+        ingress: usize,
+        name: &NamePattern,
+        alpn: impl IntoIterator<Item = &'i Arc<str>>,
+    ) -> Option<Choice> {
+        let alpn = AlpnList::from_ids(alpn.into_iter().map(|id| id.as_bytes()));
+        self.indexes[ingress].lookup(&Hello { name: name.example(), alpn }).ok()
+    }
+}
+
+/// An endpoint in the form in which endpoints compare: a host and a port, or a Service and a port.
+pub type Server = Rc<str>;
+
+/// Tells one set of servers from another without listing it.
+pub type PoolId<'a> = (&'a ObjectId, Option<u16>, Option<u16>);
+
+pub fn pool_id(to: &Destination) -> PoolId<'_> {
+    (&to.backend.id, to.port, to.http_port)
+}
+
+/// The servers that a client can talk to by a destination. Plain HTTP counts as a way to the TLS port too, since one
+/// program usually serves the same names at both.
+pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<Server> {
+    let id = &to.backend.id;
+    if id.kind() == Kind::Service {
+        let service = id.full_name().rsplit_once(':').map(|(service, _)| service);
+        let http = service.zip(to.http_port).map(|(service, port)| format!("{service}:{port}"));
+        let names = http.into_iter().chain([id.full_name().to_string()]);
+        return names.map(|name| format!("the Service {name}").into()).collect();
+    }
+    let mut servers = Vec::new();
+    for target in to.targets(&endpoints.of(id)) {
+        for host in spellings(&target.host) {
+            let ports = to.http_port.into_iter().chain([target.port]);
+            servers.extend(ports.map(|port| Target { host: host.clone(), port }.to_string().into()));
+        }
+    }
+    servers
+}
+
+/// One spelling for each address that a host certainly stands for.
+fn spellings(host: &Host) -> Vec<Host> {
+    let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    match host {
+        Host::Ip(ip) if ip.is_unspecified() => vec![Host::Ip(loopback[usize::from(ip.is_ipv6())])],
+        // An interface has both a name and a number.
+        Host::Scoped(scoped) => vec![Host::Ip(scoped.ip.into())],
+        Host::Name(name) => match name.trim_end_matches('.') {
+            "localhost" => loopback.map(Host::Ip).into(),
+            name => vec![Host::Name(name.into())],
+        },
+        other => vec![other.clone()],
+    }
+}

@@ -1,0 +1,123 @@
+//! Refuses the keys that snigate doesn't read, and says what their author may have meant. A key that is passed over
+//! in silence could be a guard.
+
+use super::field::{Field, Map, suggestion};
+use super::guards::{GUARDS, networks_in};
+use super::kinds::{KINDS, KindInfo};
+use super::metadata::{PARENT, PARENT_HELP, labels, looks_like_parent};
+use super::table::{Key, Table};
+use super::yaml::Value;
+use crate::manifest::diagnostic::Diagnostic;
+use crate::model::text::{Shown, fold, near_miss};
+
+/// Platform fields that restrict access, which somebody might think that snigate enforces.
+const ACCESS_CONTROLS: [&str; 2] = ["iapPermissions", "authorizedProjects"];
+/// A hint lists a table's keys only if they are this few.
+const KEYS_LISTED: usize = 6;
+
+pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
+    refuse_unknown(manifest, kind.table, kind.table);
+    let spec = kind.table.entries.iter().filter_map(|entry| entry.shape.table()).flat_map(Table::keys);
+    for label in manifest.map_at("metadata").into_iter().flat_map(labels) {
+        // A label's value is text, so a list or a map there is one of our fields gone astray.
+        let is_meant = |key: &&str| {
+            *key == label.key || (label.is_collection() && near_miss(label.key, [*key]).is_some())
+        };
+        match spec.clone().find(is_meant).filter(|_| !kind.has_parent()) {
+            Some(key) => label.unknown(|| format!("`{key}` belongs under `spec`; check the indentation")),
+            None => refuse_stray_guards([label].into_iter().chain(children(label)), kind.table),
+        }
+    }
+    for key in PARENT.keys().filter(|_| !kind.has_parent()) {
+        if let Some(parent) = manifest.map_at("metadata").and_then(|metadata| metadata.written(key)) {
+            parent.report_key(Diagnostic::error(format!("a {} has no `{key}`", kind.name), PARENT_HELP));
+        }
+    }
+}
+
+/// Checks `map` and all maps below it. `root` is the table of the whole manifest.
+pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
+    for field in table.unknown_fields(map).filter(|_| !table.is_open) {
+        if ACCESS_CONTROLS.contains(&field.key) {
+            field.report_key(Diagnostic::error(
+                format!("`{}` can't be enforced: snigate never sees inside a connection", field.key),
+                format!(
+                    "write `allow` to restrict clients by address, or `x-{}` if the backend enforces it",
+                    field.key
+                ),
+            ));
+        } else {
+            field.unknown(|| advice(field.key, table, root));
+        }
+    }
+    for field in map.fields().filter(|field| table.ignores.contains(&field.key)) {
+        refuse_stray_guards(children(field), root);
+    }
+    for entry in table.entries {
+        let Some((below, field)) = entry.shape.table().zip(map.written(entry.key.name)) else { continue };
+        for item in field.items().filter_map(Field::as_map) {
+            refuse_unknown(item, below, root);
+        }
+    }
+}
+
+fn children(field: Field<'_>) -> impl Iterator<Item = Field<'_>> {
+    field.as_map().into_iter().flat_map(Map::fields)
+}
+
+/// Finds a guard that a slip of indentation has put where any key is allowed.
+fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Table) {
+    for field in fields.filter(|field| !field.key.starts_with("x-")) {
+        let is_guard = match near_miss(field.key, GUARDS.keys()) {
+            Some("allow" | "deny") => !networks_in(field).is_empty(),
+            Some(limit) => limit == field.key && matches!(field.value(), Value::Integer(_)),
+            None => false,
+        };
+        if is_guard {
+            let message = format!("`{}` guards nothing here", Shown(field.key));
+            field.report_key(Diagnostic::error(message, advice(field.key, root, root)));
+        }
+    }
+}
+
+/// What to write in place of an unknown key of `table`'s map. It names only fields that some table has.
+fn advice(key: &str, table: &Table, root: &Table) -> String {
+    let word = fold(key);
+    let is_same = |other: &str| other.eq_ignore_ascii_case(&word);
+    let is_synonym = |key: &Key| key.synonyms.iter().copied().any(is_same);
+    let is_meant = |key: &Key| is_same(key.name) || is_synonym(key);
+    let verb = |meant| if is_same(meant) { format!("`{meant}` belongs") } else { format!("write `{meant}`") };
+
+    // A synonym of this map's comes first: `timeout` on a backend is its own field before it is a health check's.
+    if let Some(meant) = table.all_entries().find(|entry| is_meant(&entry.key)) {
+        return format!("did you mean `{}`?", meant.key.name);
+    }
+    if let Some(home) = table.find(&|key| is_same(key.name)).or_else(|| root.find(&|key| is_same(key.name))) {
+        return format!("`{}` belongs {home}; check the indentation", home.key);
+    }
+    if let Some(meant) = table.near_miss(key) {
+        return format!("did you mean `{meant}`?");
+    }
+    if let Some(home) = root.find(&is_synonym) {
+        return format!("{} {home}", verb(home.key));
+    }
+    let homes: Vec<_> =
+        KINDS.iter().filter_map(|other| Some((other.table.find(&is_meant)?, other.noun))).collect();
+    if let Some((first, _)) = homes.first() {
+        let same_field = homes.iter().filter(|(home, _)| home.key == first.key);
+        let mut places: Vec<_> = same_field.map(|(home, noun)| format!("{home} in {noun}")).collect();
+        places.dedup();
+        return format!("{} {}", verb(first.key), places.join(", or "));
+    }
+    if let Some(home) = root.find(&|known| near_miss(key, [known.name]).is_some()) {
+        return format!("`{}` belongs {home}; check the spelling and the indentation", home.key);
+    }
+    if looks_like_parent(key) {
+        return PARENT_HELP.to_owned();
+    }
+    let known = match table.keys().count() {
+        ..=KEYS_LISTED => suggestion(key, table.keys()),
+        _ => "`snigate schema` lists the fields".to_owned(),
+    };
+    format!("{known}; remove it, or write `x-{}` if it is for another program", Shown(key))
+}

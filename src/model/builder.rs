@@ -1,0 +1,93 @@
+//! Builds a route from what a source says. Files, `--route`, Domains and Kubernetes all make their rules here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backend::Destination;
+use super::guards::Guards;
+use super::id::ObjectId;
+use super::ingress::Ingress;
+use super::route::{Action, ActionTarget, Condition, Match, Route, Rule, Section};
+
+/// An action as it is written, but for its destinations, which each source names in its own way.
+#[derive(Clone, Debug, Default)]
+pub struct ActionSpec {
+    pub guards: Option<Arc<Guards>>,
+    pub idle_timeout: Option<Duration>,
+    /// Passes plain HTTP for the rule's names to its destinations at this port.
+    pub http_port: Option<u16>,
+}
+
+pub struct RouteBuilder<'a> {
+    route: Route,
+    ingress: &'a Ingress,
+    section: Option<&'a Arc<Section>>,
+}
+
+impl<'a> RouteBuilder<'a> {
+    /// For a route on the ingress at the place `at`.
+    pub fn new(id: ObjectId, ingresses: &'a [Ingress], at: usize) -> Self {
+        Self { route: Route::new(id, at, Vec::new()), ingress: &ingresses[at], section: None }
+    }
+
+    /// For the rules that an ingress has itself. Logs and metrics call their route `INGRESS:nonTls`.
+    pub fn of_ingress(ingresses: &'a [Ingress], at: usize) -> Self {
+        let id = &ingresses[at].id;
+        Self::new(
+            ObjectId::new(id.kind(), id.scope().clone(), &format!("{}:nonTls", id.name())),
+            ingresses,
+            at,
+        )
+    }
+
+    /// Puts the rules that follow behind a Gateway's listener.
+    pub fn within(self, section: Option<&'a Arc<Section>>) -> Self {
+        Self { section, ..self }
+    }
+
+    /// Adds a rule for hellos, and with `httpPort` one for the plain HTTP of the same names.
+    pub fn tls(mut self, matches: Arc<[Match]>, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
+        let number = self.next_number();
+        let at_port = |port| {
+            destinations.iter().map(|to| Destination { http_port: Some(port), ..to.clone() }).collect()
+        };
+        let http = spec.http_port.map(at_port);
+        self.push(number, Condition::Hello(matches.clone()), destinations, spec);
+        if let Some(destinations) = http {
+            self.push(number, Condition::Request(matches), destinations, spec);
+        }
+        self
+    }
+
+    /// Adds a rule for what isn't TLS.
+    pub fn other_protocol(mut self, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
+        self.push(self.next_number(), Condition::OtherProtocol, destinations, spec);
+        self
+    }
+
+    pub fn finish(mut self) -> Route {
+        self.route.rules.shrink_to_fit();
+        self.route
+    }
+
+    fn next_number(&self) -> usize {
+        self.route.rules.last().map_or(0, |rule| rule.number + 1)
+    }
+
+    fn push(
+        &mut self,
+        number: usize,
+        condition: Condition,
+        destinations: Vec<Destination>,
+        spec: &ActionSpec,
+    ) {
+        let of_section = self.section.and_then(|section| section.idle_timeout);
+        let action = Action {
+            target: ActionTarget::Destinations(destinations),
+            idle_timeout: spec.idle_timeout.or(of_section).unwrap_or(self.ingress.idle_timeout),
+            guards: spec.guards.clone(),
+            section: self.section.cloned(),
+        };
+        self.route.rules.push(Rule { number, condition, action });
+    }
+}
