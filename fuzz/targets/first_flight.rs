@@ -33,7 +33,7 @@ fn read(mut flight: FirstFlight, mut bytes: &[u8], sizes: &mut dyn Iterator<Item
         let piece;
         (piece, bytes) = bytes.split_at(size.min(bytes.len()));
         flight.push(piece);
-        while !matches!(parts.last(), Some(Part::Hello(_))) {
+        while !matches!(parts.last(), Some(Part::Hello(_) | Part::Other(_))) {
             match flight.next_part() {
                 Ok(Some(part)) => parts.push(part),
                 Ok(None) => break,

@@ -2,17 +2,18 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::gateway::Gateway;
 use crate::dataplane::Frozen;
-use crate::dataplane::handover::{Arrival, Arrivals, Channel, FORMAT, Message, Reply, SavedState, Successor};
+use crate::dataplane::handover::{Ack, Arrival, Arrivals, Channel, FORMAT, Message, SavedState, Successor};
 
-/// Enough to load the largest configuration on a slow machine.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+/// The new process gets this long to start, which is enough to load the largest configuration on a slow machine.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// Traffic stands still during the transfer, so a new process that stalls in it is soon given up.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a new process waits for first DNS answers that it couldn't inherit. The rest of `START_PATIENCE` is for its load.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a new process waits for first DNS answers that it couldn't inherit. The rest of `START_TIMEOUT` is for its load.
 const WARM_UP: Duration = Duration::from_secs(40);
 const WARM_UP_POLL: Duration = Duration::from_millis(20);
 
@@ -22,21 +23,21 @@ pub fn hand_over(gateway: &Gateway, mut successor: Successor) -> io::Result<()> 
 }
 
 fn offer(gateway: &Gateway, channel: &mut Channel) -> io::Result<()> {
-    channel.set_patience(START_PATIENCE)?;
-    if channel.receive_reply()? != Reply::Accept as u8 {
+    channel.set_timeout(START_TIMEOUT)?;
+    if channel.receive_ack()? != Ack::Accept as u8 {
         return Err(no_common_format());
     }
     channel.send(&Message::Answers(gateway.upstreams.answers()), &[])?;
-    channel.expect(Reply::Ready)?;
-    channel.set_patience(TRANSFER_PATIENCE)?;
+    channel.expect(Ack::Ready)?;
+    channel.set_timeout(TRANSFER_TIMEOUT)?;
     let started = Instant::now();
     gateway.dataplane.hand_over(channel, |channel, mut frozen| {
         channel.send(&Message::State(save(gateway, &mut frozen).into()), &[])?;
-        channel.expect(Reply::Received)?;
-        channel.set_patience(START_PATIENCE)?;
+        channel.expect(Ack::Received)?;
+        channel.set_timeout(START_TIMEOUT)?;
         channel.send(&Message::Commit, &[])?;
         let connections = frozen.connections;
-        if let Err(error) = channel.expect(Reply::Serving) {
+        if let Err(error) = channel.expect(Ack::Serving) {
             tracing::error!(
                 connections,
                 "the new process failed after it had taken the connections; resetting them"
@@ -80,7 +81,7 @@ impl Predecessor {
         if !is_offered {
             return Err(no_common_format());
         }
-        channel.reply(Reply::Accept)?;
+        channel.ack(Ack::Accept)?;
         let Message::Answers(answers) = channel.receive()?.0 else { return Err(out_of_turn()) };
         gateway.upstreams.inherit(answers);
         Ok(Self { channel, has_offloaded: false })
@@ -95,6 +96,7 @@ impl Predecessor {
         }
         let (arrivals, state) = self.receive(gateway)?;
         stats.restore(&state.stats);
+        stats.upgrades_ok.fetch_add(1, Relaxed);
         upstreams.restore(state.health);
         dataplane.table().restore(state.table);
         dataplane.adopt(arrivals, state.refused, state.last_id, stats, upstreams);
@@ -104,7 +106,7 @@ impl Predecessor {
 
     /// Lets the old process go.
     pub fn release(mut self, gateway: Arc<Gateway>) {
-        let _ = self.channel.reply(Reply::Serving);
+        let _ = self.channel.ack(Ack::Serving);
         if self.has_offloaded {
             tokio::task::spawn_blocking(move || match self.channel.receive() {
                 Ok((Message::Flows(flows), _)) => gateway.dataplane.catch_up(flows),
@@ -113,9 +115,9 @@ impl Predecessor {
         }
     }
 
-    /// Everything up to the commit.
+    /// Receives everything up to the commit.
     fn receive(&mut self, gateway: &Gateway) -> io::Result<(Arrivals, SavedState)> {
-        self.channel.reply(Reply::Ready)?;
+        self.channel.ack(Ack::Ready)?;
         let mut arrivals = Arrivals::default();
         let state = loop {
             match self.channel.receive()? {
@@ -123,7 +125,7 @@ impl Predecessor {
                 (Message::Connections(connections), sockets) => {
                     arrivals
                         .connections
-                        .extend(Arrival::of(connections, sockets, |saved| saved.tcp.socket_count())?);
+                        .extend(Arrival::of(connections, sockets, |saved| saved.socket_count())?);
                 }
                 (Message::Sessions(sessions), sockets) => {
                     arrivals.sessions.extend(Arrival::of(sessions, sockets, |saved| saved.socket_count())?);
@@ -136,7 +138,7 @@ impl Predecessor {
             return Err(io::Error::other(format!("there is no room for {offloaded} offloaded connections")));
         }
         self.has_offloaded = offloaded > 0;
-        self.channel.reply(Reply::Received)?;
+        self.channel.ack(Ack::Received)?;
         let Message::Commit = self.channel.receive()?.0 else { return Err(out_of_turn()) };
         Ok((arrivals, state))
     }

@@ -6,7 +6,7 @@ use crate::upstream::budget::{SHARES, share_of};
 const SPARE_DESCRIPTORS: usize = 256;
 /// A worker's runtime, poller and listeners.
 const DESCRIPTORS_PER_WORKER: usize = 8;
-/// With 256 KiB each, what an unprivileged user may have by default.
+/// An unprivileged user may have this many pipes of 256 KiB by default.
 const MAX_PIPES: usize = 256;
 /// Room for 500 of the largest hellos, or 30,000 usual ones.
 const HELLO_MEMORY: usize = 64 << 20;
@@ -16,7 +16,7 @@ const MAX_UNCONFIRMED: usize = 4096;
 #[derive(Debug)]
 pub struct Capacity {
     pub connections: usize,
-    /// What is left of that beside the two shares for QUIC.
+    /// The limit on connections while QUIC is on, and takes the next two shares.
     pub connections_with_quic: usize,
     pub quic_unconfirmed_per_worker: usize,
     /// Third and fourth paths of sessions.
@@ -31,7 +31,8 @@ impl Capacity {
         let spare = (file_limit / 32).clamp(16, SPARE_DESCRIPTORS) + SHARES * share_of(file_limit);
         let reserved = spare + workers * (DESCRIPTORS_PER_WORKER + 2 * pipes_per_worker);
         let unconfirmed = ((file_limit / 16).min(MAX_UNCONFIRMED) / workers).max(4);
-        let (paths, port) = (unconfirmed / 4, 1);
+        let paths = unconfirmed / 4;
+        let port = 1;
         let for_quic = workers * (unconfirmed + paths + port);
         Self {
             connections_with_quic: (file_limit.saturating_sub(reserved + for_quic) / 2).max(4),

@@ -33,7 +33,7 @@ pub struct ConnectionInfo {
     /// `None` for a connection that was refused as it came.
     permit: Option<Permit>,
     route_permit: Option<RoutePermit>,
-    /// A rule of the process before this one has let it in, so no limit refuses it now.
+    /// A rule of the process before this one has let the connection in, so no limit refuses it now.
     was_admitted: bool,
     /// The bytes from the client, and to it, that the metrics already include.
     bytes: [u64; 2],
@@ -72,8 +72,10 @@ impl ConnectionInfo {
         let accepted = saved_at.checked_sub(Duration::from_millis(record.duration_ms)).unwrap_or(saved_at);
         let mut info = Self::new(record.id, record.client, ingress, record.protocol, accepted);
         info.hello = Hello { name: record.sni.clone(), alpn: record.alpn.clone() };
-        (info.dials, info.bytes) = (record.into(), [record.bytes_in, record.bytes_out]);
-        (info.was_admitted, info.is_offloaded) = (record.route.is_some(), record.offloaded);
+        info.dials = record.into();
+        info.bytes = [record.bytes_in, record.bytes_out];
+        info.was_admitted = record.route.is_some();
+        info.is_offloaded = record.offloaded;
         info
     }
 
@@ -105,7 +107,8 @@ impl ConnectionInfo {
     /// Takes the client from a PROXY header, and judges it. A header without addresses stands for the peer.
     pub fn identify(&mut self, addresses: Option<Addresses>, now: Instant) -> Result<(), Refusal> {
         if let Some(Addresses { client, server }) = addresses {
-            (self.client, self.server) = (client, Some(server.into()));
+            self.client = client;
+            self.server = Some(server.into());
         }
         let permit = self.permit.as_mut().ok_or(Refusal::NotAllowed)?;
         permit.identify(scope(&self.ingress), self.client.ip(), now)
@@ -127,7 +130,7 @@ impl ConnectionInfo {
         self.acquire_route(action, process, table, now)
     }
 
-    /// Counts it as the route's, though against none of its limits.
+    /// Counts the connection as the route's, though against none of its limits.
     pub fn note_route(&mut self, action: &Action) {
         action.route.used().active.fetch_add(1, Relaxed);
         self.route = Some((action.route.clone(), action.scope.rule));

@@ -13,14 +13,14 @@ pub struct ConnectionLog {
     access_log: Option<Batch>,
     pub refused: Refusals,
     last_id: u64,
-    /// Each worker has every so many ids.
+    /// The step between this worker's ids, so that no two workers give the same one.
     workers: u64,
 }
 
 impl ConnectionLog {
     pub fn new(access_log: Option<&AccessLog>, worker: usize, workers: usize) -> Self {
-        let (access_log, refused) = (access_log.map(AccessLog::batch), Refusals::default());
-        Self { access_log, refused, last_id: worker as u64, workers: workers as u64 }
+        let access_log = access_log.map(AccessLog::batch);
+        Self { access_log, refused: Refusals::default(), last_id: worker as u64, workers: workers as u64 }
     }
 
     pub fn next_id(&mut self) -> u64 {
@@ -63,7 +63,8 @@ impl ConnectionLog {
             batch.add(&record, now);
         }
         if let Some(reason) = ending.reason {
-            let (sni, ingress) = (record.sni.as_ref().map(|name| name.as_str()), Shown(&record.ingress));
+            let sni = record.sni.as_ref().map(|name| name.as_str());
+            let ingress = Shown(&record.ingress);
             throttled!(info, client = %record.client, %ingress, sni, outcome = %ending.outcome.as_str(), reason, "connection refused");
         }
         if has_failed {

@@ -22,7 +22,8 @@ impl DialHistory {
     }
 
     pub fn note_connected(&mut self, took: Duration) {
-        (self.connect_ms, self.is_failing) = (took.as_millis().try_into().unwrap_or(u32::MAX), false);
+        self.connect_ms = took.as_millis().try_into().unwrap_or(u32::MAX);
+        self.is_failing = false;
     }
 
     pub fn note_failure(&mut self, backend: &Arc<str>, endpoint: Option<SocketAddr>, error: impl ToString) {

@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::listen::{self, BindError, Listener};
+use super::listen::{self, Listener};
 use super::quic::{Port, Ports};
 use super::worker::Workers;
 use crate::model::address::ListenAddr;
+use crate::net::bind::{BindError, bind};
 use crate::sys;
 
 /// How long a socket outlives a move to a narrower address: the handshakes begun on it, which
 /// `TCP_DEFER_ACCEPT` holds for a second, still arrive there.
 pub const GRACE: Duration = Duration::from_millis(1200);
 
-/// The sockets of one address: one for each worker, where the kernel can spread connections over them.
+/// The sockets of one address: one for each worker, over which the kernel spreads connections.
 #[derive(Clone)]
-struct Group {
+struct SocketGroup {
     addr: ListenAddr,
     sockets: Vec<Arc<Listener>>,
     retired: Option<Instant>,
@@ -29,23 +30,23 @@ struct Group {
 
 pub struct Listeners {
     workers: Arc<Workers>,
-    groups: Vec<Group>,
+    groups: Vec<SocketGroup>,
     pub ports: Ports,
     /// The workers don't have `groups` as they are now.
     changed: bool,
     closed: bool,
     /// The process before this one still does the accepting.
     is_held: bool,
-    /// Sessions that are yet to come from that process may answer from these.
+    /// Kept open until the hand-over, since QUIC sessions of the old process may answer from them.
     inherited_ports: Vec<Arc<Port>>,
 }
 
 /// A change whose sockets are bound. Dropping it undoes that.
 pub struct Plan {
     wanted: Vec<ListenAddr>,
-    /// Those where a silent client has to be noticed at once.
+    /// The addresses where a silent client has to be noticed at once.
     eager: Vec<ListenAddr>,
-    added: Vec<Group>,
+    added: Vec<SocketGroup>,
     ports: Vec<Arc<Port>>,
 }
 
@@ -58,7 +59,7 @@ impl Listeners {
         ports: Ports,
         is_held: bool,
     ) -> Self {
-        let mut groups: Vec<Group> = Vec::new();
+        let mut groups: Vec<SocketGroup> = Vec::new();
         for (addr, socket) in inherited {
             if let Err(error) = tune(&socket) {
                 tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
@@ -66,7 +67,9 @@ impl Listeners {
             let listener = Arc::new(Listener { addr, socket });
             match groups.iter_mut().find(|group| group.addr == addr) {
                 Some(group) => group.sockets.push(listener),
-                None => groups.push(Group { addr, sockets: vec![listener], retired: None, is_eager: false }),
+                None => {
+                    groups.push(SocketGroup { addr, sockets: vec![listener], retired: None, is_eager: false })
+                }
             }
         }
         let inherited_ports = if is_held { ports.open() } else { Vec::new() };
@@ -145,7 +148,7 @@ impl Listeners {
         self.inherited_ports.clear();
     }
 
-    /// For when the workers have given their sockets up to the next process.
+    /// Drops the sockets without telling the workers, which have given theirs up to the next process.
     pub fn forget(&mut self) {
         self.closed = true;
         self.groups.clear();
@@ -166,7 +169,7 @@ impl Listeners {
         self.workers.read_ports(&self.ports.open());
         let workers = self.workers.len();
         self.workers.listen(|worker| {
-            let of_group = |group: &Group| {
+            let of_group = |group: &SocketGroup| {
                 let mine = group.sockets.iter().skip(worker % group.sockets.len()).step_by(workers);
                 mine.cloned().collect::<Vec<_>>()
             };
@@ -174,7 +177,7 @@ impl Listeners {
         });
     }
 
-    fn bind(&self, addr: ListenAddr) -> io::Result<Group> {
+    fn bind(&self, addr: ListenAddr) -> io::Result<SocketGroup> {
         let overlapped =
             self.groups.iter().filter(|group| group.addr.overlaps(addr)).flat_map(|group| &group.sockets);
         let mut share = false;
@@ -184,15 +187,15 @@ impl Listeners {
         }
         // The first socket is bound without SO_REUSEPORT, so that a second gateway gets an error
         // and not half of our traffic.
-        let first = listen::bind(addr, share, tune);
+        let first = bind(addr, share, tune);
         let mut sockets = vec![first.map_err(|error| {
             listen::blame_overlap(error, addr, self.groups.iter().map(|group| group.addr))
         })?];
-        while sys::REUSEPORT_BALANCES && sockets.len() < self.workers.len() {
+        while sockets.len() < self.workers.len() {
             sockets[0].set_reuse_port(true)?;
-            sockets.push(listen::bind(addr, true, tune)?);
+            sockets.push(bind(addr, true, tune)?);
         }
-        Ok(Group {
+        Ok(SocketGroup {
             addr,
             sockets: sockets.into_iter().map(|socket| Arc::new(Listener { addr, socket })).collect(),
             retired: None,
@@ -201,10 +204,8 @@ impl Listeners {
     }
 }
 
-/// Accepted sockets inherit these, which saves setting them on each.
+/// Accepted sockets inherit these options, which saves setting them on each.
 fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    // An urgent byte is no part of the stream. A socket from the first release has this on.
-    socket.set_out_of_band_inline(false)?;
     sys::defer_accept(socket, true)
 }

@@ -14,16 +14,17 @@ use tokio::runtime::Handle;
 
 use super::capacity::Capacity;
 use super::filter::Filter;
-use super::handover::{Adoption, Arrivals, Channel};
-use super::listen::{self, BindError};
+use super::handover::saved::SavedFlow;
+use super::handover::{Adoption, Arrivals, Channel, SavedRecord};
 use super::listeners::{GRACE, Listeners, Plan};
-use super::offload::{Offload, SavedFlow};
+use super::offload::Offload;
 use super::quic::Ports;
 use super::quic::switchboard::Switchboard;
 use super::shared::{Challenges, Shared};
 use super::worker::{self, Frozen, Workers};
 use crate::model::address::ListenAddr;
 use crate::model::{Ingress, ListenProtocol};
+use crate::net::bind::{BindError, bind};
 use crate::route::Table;
 use crate::sys;
 use crate::sys::task::locked;
@@ -44,7 +45,7 @@ pub struct Settings {
     pub offload: Option<Arc<Offload>>,
     /// Listening sockets from systemd, or from the process that this one replaces.
     pub inherited: Vec<(ListenAddr, Socket)>,
-    /// The same for UDP.
+    /// The UDP sockets from those sources.
     pub inherited_ports: Vec<(ListenAddr, Socket)>,
     pub quic_stats: Arc<QuicStats>,
     /// Nothing is accepted until [`Dataplane::start_accepting`].
@@ -110,18 +111,15 @@ impl Dataplane {
 
     /// Binds those of the addresses that are new, and accepts nothing on them yet.
     pub fn bind(&self, ingresses: &[Ingress]) -> Result<Plan, BindError> {
+        let addresses_of = |protocol| ingresses.iter().flat_map(move |ingress| ingress.addresses(protocol));
         let mut addresses: Vec<_> = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
         if let Some(&Challenges { addr, .. }) = self.shared.challenges.as_ref() {
-            if ingresses
-                .iter()
-                .flat_map(|ingress| ingress.addresses(ListenProtocol::Tls))
-                .any(|tls| tls.overlaps(addr))
-            {
+            if addresses_of(ListenProtocol::Tls).any(|tls| tls.overlaps(addr)) {
                 let cause =
                     io::Error::new(io::ErrorKind::AddrInUse, "`--acme-listen` overlaps an address for TLS");
                 return Err(BindError { addr, cause });
             }
-            // Where it overlaps an `httpListen`, the wider of the two is bound, and serves both.
+            // Where `--acme-listen` overlaps an `httpListen`, the wider of the two is bound, and serves both.
             if !addresses.iter().any(|other| other.covers(addr)) {
                 addresses.retain(|other| !addr.covers(*other));
                 addresses.push(addr);
@@ -132,8 +130,7 @@ impl Dataplane {
             hears_silence.flat_map(|ingress| ingress.addresses(ListenProtocol::Tls)).collect();
         // The challenge server's deadlines, and its choice of the oldest, count from the connect.
         eager.extend(self.shared.challenges.as_ref().map(|challenges| challenges.addr));
-        let quic: Vec<_> =
-            ingresses.iter().flat_map(|ingress| ingress.addresses(ListenProtocol::Quic)).collect();
+        let quic: Vec<_> = addresses_of(ListenProtocol::Quic).collect();
         locked(&self.listeners).prepare(addresses, eager, &quic).map_err(|mut error| {
             if self.shared.challenges.as_ref().is_some_and(|challenges| challenges.addr == error.addr) {
                 error.cause =
@@ -148,15 +145,13 @@ impl Dataplane {
         if locked(&self.listeners).has_or_wants_none(addr) {
             return Ok(());
         }
-        listen::bind(addr, false, |_| Ok(())).map(drop).map_err(|cause| BindError { addr, cause })
+        bind(addr, false, |_| Ok(())).map(drop).map_err(|cause| BindError { addr, cause })
     }
 
     /// Routes by `table` from now on.
     pub fn serve(&self, table: Table) -> Retired {
-        self.shared.quic.is_on.store(
-            table.ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic)),
-            Relaxed,
-        );
+        let takes_quic = table.ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic));
+        self.shared.quic.is_on.store(takes_quic, Relaxed);
         Retired(self.shared.table.swap(Arc::new(table)))
     }
 
@@ -234,7 +229,7 @@ impl Dataplane {
     pub fn adopt(
         &self,
         Arrivals { connections, sessions }: Arrivals,
-        refused: Vec<Record>,
+        refused: Vec<SavedRecord>,
         last_id: u64,
         stats: &Stats,
         upstreams: &Upstreams,

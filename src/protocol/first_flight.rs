@@ -5,29 +5,24 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::{Hello, HelloError};
 use super::http::{HeadReader, Request};
+use super::other::OtherProtocol;
 use super::postgres;
 use super::proxy::{self, Addresses};
 use super::records::HelloReader;
 
 /// Reads a first flight that arrives in any number of pieces.
-///
-/// It passes to the next process in an upgrade, where the readers start again from the bytes.
-#[derive(Serialize, Deserialize)]
 pub struct FirstFlight {
-    stage: Stage,
-    after_header: Stage,
+    pub(super) stage: FlightStage,
+    pub(super) after_header: FlightStage,
     /// The bytes of the current stage, and any after them.
-    #[serde(with = "crate::model::base64")]
-    received: Vec<u8>,
-    #[serde(skip)]
-    reader: HelloReader,
-    #[serde(skip)]
-    head: HeadReader,
-    ssl_requested: bool,
+    pub(super) received: Vec<u8>,
+    pub(super) reader: HelloReader,
+    pub(super) head: HeadReader,
+    pub(super) ssl_requested: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum Stage {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum FlightStage {
     ProxyHeader,
     Preamble { gss_declined: bool },
     Hello,
@@ -53,44 +48,31 @@ pub enum Part {
     Answer(&'static [u8]),
     Hello(Hello),
     Request(Request),
+    Other(OtherProtocol),
 }
 
 impl FirstFlight {
     pub fn new(needs_proxy_header: bool, takes_postgres: bool) -> Self {
         Self::with(
             needs_proxy_header,
-            if takes_postgres { Stage::Preamble { gss_declined: false } } else { Stage::Hello },
+            if takes_postgres { FlightStage::Preamble { gss_declined: false } } else { FlightStage::Hello },
         )
     }
 
     /// For a plain HTTP request.
     pub fn http(needs_proxy_header: bool) -> Self {
-        Self::with(needs_proxy_header, Stage::Head)
+        Self::with(needs_proxy_header, FlightStage::Head)
     }
 
-    /// One that has been read whole before, and is to be read again from `bytes`.
+    /// A flight that has been read whole before, and is to be read again from `bytes`.
     pub fn again(protocol: Protocol, bytes: &[u8], ssl_requested: bool) -> Self {
-        let stage = if protocol == Protocol::Http { Stage::Head } else { Stage::Hello };
+        let stage = if protocol == Protocol::Http { FlightStage::Head } else { FlightStage::Hello };
         Self { received: bytes.to_vec(), ssl_requested, ..Self::with(false, stage) }
     }
 
-    /// A copy whose readers start again.
-    pub fn restarted(&self) -> Self {
+    pub(super) fn with(needs_proxy_header: bool, after_header: FlightStage) -> Self {
         Self {
-            stage: self.stage,
-            received: self.received.clone(),
-            ssl_requested: self.ssl_requested,
-            ..Self::with(false, self.after_header)
-        }
-    }
-
-    pub fn awaits_proxy_header(&self) -> bool {
-        self.stage == Stage::ProxyHeader
-    }
-
-    fn with(needs_proxy_header: bool, after_header: Stage) -> Self {
-        Self {
-            stage: if needs_proxy_header { Stage::ProxyHeader } else { after_header },
+            stage: if needs_proxy_header { FlightStage::ProxyHeader } else { after_header },
             after_header,
             received: Vec::new(),
             reader: HelloReader::default(),
@@ -103,31 +85,45 @@ impl FirstFlight {
         self.received.extend_from_slice(bytes);
     }
 
-    /// The next whole part. `None` asks for more bytes.
+    /// The next whole part. `None` asks for more bytes. A hello, a request or another protocol is the last part.
     pub fn next_part(&mut self) -> Result<Option<Part>, HelloError> {
+        match self.read_stage() {
+            Err(HelloError::NotTls) if self.may_be_another_protocol() => {
+                Ok(OtherProtocol::detect(&self.received)?.map(Part::Other))
+            }
+            Err(HelloError::PlainPostgres) if self.may_be_another_protocol() => {
+                Ok(Some(Part::Other(OtherProtocol::PlainPostgres)))
+            }
+            result => result,
+        }
+    }
+
+    fn read_stage(&mut self) -> Result<Option<Part>, HelloError> {
         let (part, len, next) = match self.stage {
             _ if self.received.is_empty() => return Ok(None),
-            Stage::ProxyHeader => {
+            FlightStage::ProxyHeader => {
                 let Some((addresses, len)) = proxy::read(&self.received)? else { return Ok(None) };
                 (Part::ProxyHeader(addresses), len, self.after_header)
             }
-            Stage::Preamble { gss_declined } if postgres::starts_request(&self.received) => {
+            FlightStage::Preamble { gss_declined } if postgres::starts_request(&self.received) => {
                 match postgres::read(&self.received)? {
                     None => return Ok(None),
-                    Some(postgres::Request::Gss) if gss_declined => return Err(HelloError::PlainPostgres),
-                    Some(postgres::Request::Gss) => (
+                    Some(postgres::EncryptionRequest::Gss) if gss_declined => {
+                        return Err(HelloError::PlainPostgres);
+                    }
+                    Some(postgres::EncryptionRequest::Gss) => (
                         Part::Answer(postgres::NO),
                         postgres::REQUEST_LEN,
-                        Stage::Preamble { gss_declined: true },
+                        FlightStage::Preamble { gss_declined: true },
                     ),
-                    Some(postgres::Request::Ssl) => {
+                    Some(postgres::EncryptionRequest::Ssl) => {
                         self.ssl_requested = true;
-                        (Part::Answer(postgres::YES), postgres::REQUEST_LEN, Stage::Hello)
+                        (Part::Answer(postgres::YES), postgres::REQUEST_LEN, FlightStage::Hello)
                     }
                 }
             }
-            Stage::Head => return Ok(self.head.read(&self.received)?.map(Part::Request)),
-            Stage::Preamble { .. } | Stage::Hello => {
+            FlightStage::Head => return Ok(self.head.read(&self.received)?.map(Part::Request)),
+            FlightStage::Preamble { .. } | FlightStage::Hello => {
                 return Ok(self.reader.read(&self.received)?.map(Part::Hello));
             }
         };
@@ -140,10 +136,12 @@ impl FirstFlight {
     pub fn cut_short(&self) -> Option<HelloError> {
         match self.stage {
             _ if self.received.is_empty() => None,
-            Stage::ProxyHeader => {
+            FlightStage::ProxyHeader => {
                 Some(HelloError::BadProxyHeader("the peer closed in the middle of its PROXY header"))
             }
-            Stage::Head => Some(HelloError::Malformed("the client closed in the middle of its request")),
+            FlightStage::Head => {
+                Some(HelloError::Malformed("the client closed in the middle of its request"))
+            }
             _ => Some(HelloError::Malformed("the client closed in the middle of its hello")),
         }
     }
@@ -162,7 +160,7 @@ impl FirstFlight {
         std::mem::take(&mut self.received)
     }
 
-    /// The memory that this holds.
+    /// The memory that the flight holds.
     pub fn held(&self) -> usize {
         self.received.capacity() + self.reader.held()
     }
@@ -172,15 +170,13 @@ impl FirstFlight {
         self.stage == self.after_header && self.received.is_empty()
     }
 
-    /// Whether what was refused as a hello is another protocol, or `None` if it takes more bytes to tell. TLS that
-    /// is broken or unusual is not, since a lenient server might still find a hello in it.
-    pub fn is_other_protocol(&self) -> Option<bool> {
-        match self.received[..] {
-            _ if self.stage != self.after_header => Some(false),
-            // The kinds of record, and the hello of SSL 2.
-            [20..=24, ..] | [0x80..=0xff, _, 1, 0 | 3, ..] => Some(false),
-            [0x80..=0xff] | [0x80..=0xff, _] | [0x80..=0xff, _, 1] => None,
-            _ => proxy::is_header(&self.received).map(|is_header| !is_header),
-        }
+    /// Whether the bytes so far are no TLS handshake, and too few to tell what else they are.
+    pub fn is_undetected(&mut self) -> bool {
+        self.may_be_another_protocol() && self.reader.read(&self.received) == Err(HelloError::NotTls)
+    }
+
+    /// Whether this is a flight for a TLS port, whose client has not been answered as PostgreSQL's.
+    pub fn may_be_another_protocol(&self) -> bool {
+        self.stage == self.after_header && self.stage != FlightStage::Head
     }
 }

@@ -16,6 +16,8 @@ pub enum HelloError {
     TooLarge,
     HeadTooLarge,
     Malformed(&'static str),
+    /// The head of a plain HTTP request is malformed.
+    BadRequest(&'static str),
     BadProxyHeader(&'static str),
     PlainPostgres,
 }
@@ -27,7 +29,7 @@ impl HelloError {
             Self::TooLarge => "the hello is over 64 KiB, or its records over 128 KiB",
             Self::HeadTooLarge => "the request's head is over 64 KiB, or has over 128 headers",
             Self::PlainPostgres => "a PostgreSQL client didn't ask for TLS",
-            Self::Malformed(reason) | Self::BadProxyHeader(reason) => reason,
+            Self::Malformed(reason) | Self::BadRequest(reason) | Self::BadProxyHeader(reason) => reason,
         }
     }
 }

@@ -5,24 +5,24 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use hyper::StatusCode;
 use hyper::http::uri::{Authority, Uri};
 
-use super::hello::HelloError::{self, HeadTooLarge, Malformed};
+use super::hello::HelloError::{self, BadRequest, HeadTooLarge};
 use crate::model::hostname::Hostname;
 
-/// As for a hello.
+/// The same limit as for a TLS hello.
 const MAX_HEAD: usize = 64 * 1024;
 /// What most servers take, with room for what proxies add.
 const MAX_HEADERS: usize = 128;
 pub const CHALLENGE_PATH: &str = "/.well-known/acme-challenge/";
-const NOT_HTTP: HelloError = Malformed("this is not a well-formed HTTP/1 request");
+const NOT_HTTP: HelloError = BadRequest("this is not a well-formed HTTP/1 request");
 
 #[derive(Debug, PartialEq)]
 pub struct Request {
     /// `None` where the Host is an address, for which a browser sends no SNI either.
     pub name: Option<Hostname>,
-    /// As a URL has it.
+    /// The host as a URL writes it.
     pub host: String,
     pub port: Option<u16>,
-    /// With its query.
+    /// The path with its query.
     pub path: String,
     /// A HEAD request gets no body.
     pub wants_body: bool,
@@ -41,7 +41,7 @@ impl HeadReader {
         let head = &received[..received.len().min(MAX_HEAD)];
         let seen = std::mem::replace(&mut self.seen, head.len());
         match head.first() {
-            Some(22) => return Err(Malformed("this is a TLS hello, on an address for plain HTTP")),
+            Some(22) => return Err(BadRequest("this is a TLS hello, on an address for plain HTTP")),
             // This includes empty lines, of which the parser would skip any number.
             Some(byte) if !byte.is_ascii_graphic() => return Err(NOT_HTTP),
             _ => {}
@@ -69,30 +69,30 @@ impl Request {
     fn judge(parsed: &httparse::Request<'_, '_>) -> Result<Self, HelloError> {
         let mut hosts = parsed.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
         let (Some(header), None) = (hosts.next(), hosts.next()) else {
-            return Err(Malformed("the request doesn't have exactly one Host"));
+            return Err(BadRequest("the request doesn't have exactly one Host"));
         };
-        let origin = Authority::try_from(header.value).ok().as_ref().and_then(Origin::of);
-        let origin = origin.ok_or(Malformed("the request's Host is not a host name"))?;
+        let origin = Authority::try_from(header.value).ok().as_ref().and_then(HostAndPort::of);
+        let origin = origin.ok_or(BadRequest("the request's Host is not a host name"))?;
         let path = match parsed.path.unwrap_or_default() {
             _ if parsed.method == Some("CONNECT") => {
-                return Err(Malformed("the request is a CONNECT, which names another host"));
+                return Err(BadRequest("the request is a CONNECT, which names another host"));
             }
             path if path.starts_with('/') => path.to_owned(),
             "*" => "/".to_owned(),
             target => {
                 let has_origin = |uri: &Uri| {
                     uri.scheme_str() == Some("http")
-                        && uri.authority().and_then(Origin::of).as_ref() == Some(&origin)
+                        && uri.authority().and_then(HostAndPort::of).as_ref() == Some(&origin)
                 };
                 let uri = target
                     .parse()
                     .ok()
                     .filter(has_origin)
-                    .ok_or(Malformed("the request's target disagrees with its Host"))?;
+                    .ok_or(BadRequest("the request's target disagrees with its Host"))?;
                 uri.path().to_owned() + &uri.query().map(|query| format!("?{query}")).unwrap_or_default()
             }
         };
-        let Origin { name, host, port } = origin;
+        let HostAndPort { name, host, port } = origin;
         Ok(Self { name, host, port, path, wants_body: parsed.method != Some("HEAD") })
     }
 
@@ -101,7 +101,7 @@ impl Request {
         self.path.strip_prefix(CHALLENGE_PATH)?.split('?').next()
     }
 
-    /// The response that sends it to HTTPS at `port`, or else at 443.
+    /// The response that sends the client to HTTPS at `port`, or else at 443.
     pub fn redirect(&self, port: Option<u16>) -> Vec<u8> {
         let port = port.filter(|port| *port != 443).map(|port| format!(":{port}")).unwrap_or_default();
         let location = format!("Location: https://{}{port}{}\r\n", self.host, self.path);
@@ -124,20 +124,21 @@ pub fn refusal(error: HelloError) -> Vec<u8> {
 }
 
 fn response(status: StatusCode, headers: &str, text: &str, has_body: bool) -> Vec<u8> {
-    let (len, body) = (text.len(), if has_body { text } else { "" });
+    let len = text.len();
+    let body = if has_body { text } else { "" };
     format!("HTTP/1.1 {status}\r\n{headers}Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n{body}").into_bytes()
 }
 
 /// A host and a port, in the form in which they compare.
 #[derive(PartialEq)]
-struct Origin {
+struct HostAndPort {
     name: Option<Hostname>,
     host: String,
     /// `None` for 80.
     port: Option<u16>,
 }
 
-impl Origin {
+impl HostAndPort {
     fn of(authority: &Authority) -> Option<Self> {
         let host = authority.host();
         // This also refuses a user's name before the host.

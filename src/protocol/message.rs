@@ -12,13 +12,15 @@ use super::hello::HelloError::{self, Malformed};
 use super::hello::{AlpnList, Hello};
 use crate::model::hostname::Hostname;
 
-/// Also says whether the hello offers early data.
+/// Gives the hello, and whether it offers early data.
 pub fn parse(body: &[u8]) -> Result<(Hello, bool), HelloError> {
     let Ok(([], contents)) = parse_tls_handshake_client_hello(body) else {
         return Err(Malformed("the hello's lengths don't add up"));
     };
     let mut extensions = contents.ext.unwrap_or_default();
-    let (mut name, mut alpn, mut has_early_data) = (None, None, false);
+    let mut name = None;
+    let mut alpn = None;
+    let mut has_early_data = false;
     while !extensions.is_empty() {
         let Ok((rest, TlsExtension::Unknown(kind, content))) = parse_tls_extension_unknown(extensions) else {
             return Err(Malformed("an extension runs past the end of the hello"));

@@ -8,7 +8,7 @@ const GSSENC_REQUEST: [u8; REQUEST_LEN] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x30];
 pub const YES: &[u8] = b"S";
 pub const NO: &[u8] = b"N";
 
-pub enum Request {
+pub enum EncryptionRequest {
     Ssl,
     Gss,
 }
@@ -19,10 +19,10 @@ pub fn starts_request(bytes: &[u8]) -> bool {
 }
 
 /// `None` asks for more.
-pub fn read(bytes: &[u8]) -> Result<Option<Request>, HelloError> {
+pub fn read(bytes: &[u8]) -> Result<Option<EncryptionRequest>, HelloError> {
     match bytes.first_chunk() {
-        Some(&SSL_REQUEST) => Ok(Some(Request::Ssl)),
-        Some(&GSSENC_REQUEST) => Ok(Some(Request::Gss)),
+        Some(&SSL_REQUEST) => Ok(Some(EncryptionRequest::Ssl)),
+        Some(&GSSENC_REQUEST) => Ok(Some(EncryptionRequest::Gss)),
         None if SSL_REQUEST.starts_with(bytes) => Ok(None),
         _ => Err(HelloError::PlainPostgres),
     }

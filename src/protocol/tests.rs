@@ -132,10 +132,11 @@ fn size_is_judged_on_declared_lengths() {
 
 /// The parts of a flight that arrives `size` bytes at a time, and the bytes left for the backend.
 fn parts(bytes: &[u8], size: usize) -> Result<(Vec<Part>, Vec<u8>), HelloError> {
-    let (mut flight, mut parts) = (FirstFlight::new(true, true), Vec::new());
+    let mut flight = FirstFlight::new(true, true);
+    let mut parts = Vec::new();
     for piece in bytes.chunks(size) {
         flight.push(piece);
-        while !matches!(parts.last(), Some(Part::Hello(_)))
+        while !matches!(parts.last(), Some(Part::Hello(_) | Part::Other(_)))
             && let Some(part) = flight.next_part()?
         {
             parts.push(part);
@@ -173,6 +174,26 @@ fn a_proxy_header_and_a_preamble_may_be_split_anywhere() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn another_protocol_is_told_from_broken_tls_and_from_a_proxy_header() {
+    let other = |protocol| Ok(Some(Part::Other(protocol)));
+    for (bytes, expected) in [
+        (&b"SSH-2.0"[..], other(OtherProtocol::Unknown)),
+        (b"\0\0\0\x29\0\x03\0\0", other(OtherProtocol::PlainPostgres)),
+        (b"PRO", Ok(None)),
+        (b"PROP", other(OtherProtocol::Unknown)),
+        (b"PROXY ", Err(HelloError::NotTls)),
+        (b"\x17", Err(HelloError::NotTls)),
+        (b"\x80\x20\x01", Ok(None)),
+        (b"\x80\x20\x01\x03", Err(HelloError::NotTls)),
+    ] {
+        let mut flight = FirstFlight::new(false, true);
+        flight.push(bytes);
+        assert_eq!(flight.next_part(), expected, "{bytes:?}");
+        assert!(expected != Ok(None) || flight.is_undetected(), "{bytes:?}");
     }
 }
 

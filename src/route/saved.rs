@@ -17,12 +17,12 @@ pub struct SavedTable {
     /// The endpoints that may have each enforced host.
     verdicts: HashMap<Hostname, Vec<SocketAddr>>,
     /// How many connections each destination of a rule has taken.
-    taken: Vec<(Draw, Vec<u64>)>,
+    taken: Vec<(SavedRule, Vec<u64>)>,
 }
 
 /// A rule with its destinations and their weights. Counts mean nothing under other weights.
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
-struct Draw {
+struct SavedRule {
     route: Arc<str>,
     rule: usize,
     weights: Vec<(Arc<str>, u32)>,
@@ -37,7 +37,7 @@ impl Table {
             verdicts: enforced
                 .filter_map(|(host, allowlist)| Some((host.clone(), allowlist.proven()?)))
                 .collect(),
-            taken: self.used_actions().map(|action| (Draw::of(action), taken(action))).collect(),
+            taken: self.used_actions().map(|action| (SavedRule::of(action), taken(action))).collect(),
         }
     }
 
@@ -51,7 +51,7 @@ impl Table {
         let taken: HashMap<_, _> = taken.into_iter().collect();
         for action in self.used_actions() {
             for (backend, count) in
-                action.backends.iter().zip(taken.get(&Draw::of(action)).into_iter().flatten())
+                action.backends.iter().zip(taken.get(&SavedRule::of(action)).into_iter().flatten())
             {
                 backend.taken.fetch_add(*count, Relaxed);
             }
@@ -60,16 +60,15 @@ impl Table {
 
     fn used_actions(&self) -> impl Iterator<Item = &Action> {
         let actions = self.actions.by_route.iter().flat_map(|rules| rules.iter());
-        actions.map(Arc::as_ref).filter(|action| action.route.counts().is_some())
+        // The plain HTTP of a rule has that rule's number, so its counts couldn't be told from those of its TLS.
+        actions.map(Arc::as_ref).filter(|action| !action.is_http && action.route.counts().is_some())
     }
 }
 
-impl Draw {
+impl SavedRule {
     fn of(action: &Action) -> Self {
-        let weights = action
-            .backends
-            .iter()
-            .map(|backend| (backend.pool.spec.backend.id.label().clone(), backend.weight));
+        let weights =
+            action.backends.iter().map(|backend| (backend.pool.spec.backend.label.clone(), backend.weight));
         Self { route: action.route.route.clone(), rule: action.scope.rule, weights: weights.collect() }
     }
 }

@@ -31,12 +31,13 @@ impl AccessLog {
     /// `-` is standard output.
     pub fn open(path: &Path, stats: Arc<Stats>) -> io::Result<Self> {
         let reopen = Arc::new(AtomicBool::new(false));
-        let mut output = Output { path: path.to_owned(), file: None, torn: false };
+        let mut output = LogFile { path: path.to_owned(), file: None, torn: false };
         // A FIFO opens only once it has a reader, which the log's own thread can wait for.
         if !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
             output.write(&[], true)?;
         }
-        let (asked, counts) = (reopen.clone(), stats.clone());
+        let asked = reopen.clone();
+        let counts = stats.clone();
         let sink = LineSink::spawn("access-log", QUEUED_BYTES, move |lines| {
             if let Err(error) = output.write(lines, asked.swap(false, Relaxed)) {
                 counts.access_log_dropped.fetch_add(count_lines(lines), Relaxed);
@@ -88,14 +89,14 @@ impl Batch {
     }
 }
 
-struct Output {
+struct LogFile {
     path: PathBuf,
     file: Option<File>,
     /// The last write may have stopped in the middle of a line.
     torn: bool,
 }
 
-impl Output {
+impl LogFile {
     fn write(&mut self, lines: &[u8], reopen: bool) -> io::Result<()> {
         if self.path == Path::new("-") {
             return io::stdout().write_all(lines);

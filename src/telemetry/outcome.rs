@@ -80,7 +80,7 @@ impl From<HelloError> for Outcome {
             HelloError::NotTls | HelloError::PlainPostgres => Self::NotTls,
             HelloError::BadProxyHeader(_) => Self::BadProxyHeader,
             HelloError::TooLarge | HelloError::HeadTooLarge => Self::HelloTooLarge,
-            HelloError::Malformed(_) => Self::BadHello,
+            HelloError::Malformed(_) | HelloError::BadRequest(_) => Self::BadHello,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The `process_*` metrics that Prometheus's own clients have.
 
-/// Written here because the recorder has no counter of fractions.
+/// These are written here because the recorder has no counter of fractions.
 pub fn render() -> String {
     let found = metrics_process::collector::collect();
     let whole = |value: Option<u64>| value.map(|value| value as f64);

@@ -35,6 +35,10 @@ impl Stats {
         counter!("snigate_config_reloads_total", "result" => "ok").increment(self.reloads_ok.load(Relaxed));
         counter!("snigate_config_reloads_total", "result" => "error")
             .increment(self.reloads_failed.load(Relaxed));
+        describe_counter!("snigate_upgrades_total", "Upgrades since the start, by result.");
+        counter!("snigate_upgrades_total", "result" => "ok").increment(self.upgrades_ok.load(Relaxed));
+        counter!("snigate_upgrades_total", "result" => "failed")
+            .increment(self.upgrades_failed.load(Relaxed));
         describe_counter!("snigate_access_log_dropped_total", "Lines that the access log couldn't take.");
         counter!("snigate_access_log_dropped_total").increment(self.access_log_dropped.load(Relaxed));
         describe_gauge!("snigate_config_stale", "1 while what is on disk is refused.");
@@ -52,7 +56,8 @@ impl Stats {
         describe_gauge!("snigate_route_active_connections", "Connections now open, by route.");
         for stats in self.routes.collect(|route| route.counts().is_some()) {
             let Some(counts) = stats.counts() else { continue };
-            let (ingress, route) = (|| label(&stats.ingress), || label(&stats.route));
+            let ingress = || label(&stats.ingress);
+            let route = || label(&stats.route);
             for (outcome, count) in Outcome::ALL.into_iter().zip(&counts.outcomes) {
                 if let count @ 1.. = count.load(Relaxed) {
                     counter!("snigate_connections_total", "ingress" => ingress(), "route" => route(), "outcome" => outcome.as_str())
@@ -87,7 +92,7 @@ impl Stats {
         }
     }
 
-    /// Written here because the recorder takes only single samples, and these are in buckets already.
+    /// This histogram is written here because the recorder takes only single samples, and these are in buckets already.
     fn connect_histogram(&self) -> String {
         const NAME: &str = "snigate_upstream_connect_seconds";
         let mut by_name = BTreeMap::new();
@@ -134,7 +139,8 @@ mod tests {
 
     #[test]
     fn names_stay_text_and_unused_routes_add_no_series() {
-        let (stats, ingress) = (Stats::default(), ObjectId::unscoped(crate::model::Kind::TlsRoute, "in"));
+        let stats = Stats::default();
+        let ingress = ObjectId::unscoped(crate::model::Kind::TlsRoute, "in");
         let _unused = stats.route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "unused"));
         stats
             .route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "a\\\"b\n"))

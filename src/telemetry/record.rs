@@ -14,7 +14,7 @@ use crate::protocol::{AlpnList, Protocol};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    /// When it was accepted.
+    /// When the connection was accepted.
     pub time: Timestamp,
     pub id: u64,
     pub client: SocketAddr,
@@ -25,7 +25,7 @@ pub struct Record {
     pub alpn: AlpnList,
     pub route: Option<Arc<str>>,
     pub rule: Option<usize>,
-    /// These two name the last that was tried, if none took the connection.
+    /// If no endpoint took the connection, this and `endpoint` name the last that was tried.
     pub deployment_config: Option<Arc<str>>,
     pub endpoint: Option<SocketAddr>,
     /// `None` while it is open.
@@ -45,7 +45,6 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<DialFailure>,
     /// Whether the kernel forwards it.
-    #[serde(default)]
     pub offloaded: bool,
     pub bytes_in: u64,
     pub bytes_out: u64,

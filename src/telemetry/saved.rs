@@ -13,21 +13,21 @@ use super::stats::Stats;
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedStats {
-    routes: Vec<Route>,
-    backends: Vec<Backend>,
+    routes: Vec<SavedRouteStats>,
+    backends: Vec<SavedBackendStats>,
     reloads_ok: u64,
     reloads_failed: u64,
     access_log_dropped: u64,
-    #[serde(default)]
     offload: Vec<(OffloadResult, u64)>,
-    #[serde(default)]
     quic_dropped: Vec<(Dropped, u64)>,
-    #[serde(default)]
     quic_rebindings: u64,
+    /// How many upgrades have worked, and how many have failed. Format 1 may leave this out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upgrades: Option<[u64; 2]>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Route {
+struct SavedRouteStats {
     ingress: Arc<str>,
     route: Arc<str>,
     outcomes: Vec<(Outcome, u64)>,
@@ -35,7 +35,7 @@ struct Route {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Backend {
+struct SavedBackendStats {
     name: Arc<str>,
     results: Vec<u64>,
     buckets: Vec<u64>,
@@ -44,23 +44,25 @@ struct Backend {
 
 impl Stats {
     pub fn save(&self) -> SavedStats {
-        let routes = self.routes.collect(|route| route.counts().is_some()).into_iter().map(|stats| Route {
-            ingress: stats.ingress.clone(),
-            route: stats.route.clone(),
-            outcomes: Outcome::ALL
-                .into_iter()
-                .zip(read(&stats.used().outcomes))
-                .filter(|(_, count)| *count > 0)
-                .collect(),
-            bytes: read(&stats.used().bytes),
-        });
-        let backends =
-            self.backends.collect(|backend| backend.counts().is_some()).into_iter().map(|stats| Backend {
+        let routes =
+            self.routes.collect(|route| route.counts().is_some()).into_iter().map(|stats| SavedRouteStats {
+                ingress: stats.ingress.clone(),
+                route: stats.route.clone(),
+                outcomes: Outcome::ALL
+                    .into_iter()
+                    .zip(read(&stats.used().outcomes))
+                    .filter(|(_, count)| *count > 0)
+                    .collect(),
+                bytes: read(&stats.used().bytes),
+            });
+        let backends = self.backends.collect(|backend| backend.counts().is_some()).into_iter().map(|stats| {
+            SavedBackendStats {
                 name: stats.name.clone(),
                 results: read(&stats.used().results),
                 buckets: read(&stats.used().buckets),
                 total_micros: stats.used().total_micros.load(Relaxed),
-            });
+            }
+        });
         SavedStats {
             routes: routes.collect(),
             backends: backends.collect(),
@@ -70,6 +72,7 @@ impl Stats {
             offload: OffloadResult::ALL.into_iter().zip(read(&self.offload)).collect(),
             quic_dropped: Dropped::ALL.into_iter().zip(read(&self.quic.dropped)).collect(),
             quic_rebindings: self.quic.rebindings.load(Relaxed),
+            upgrades: Some([self.upgrades_ok.load(Relaxed), self.upgrades_failed.load(Relaxed)]),
         }
     }
 
@@ -91,6 +94,9 @@ impl Stats {
         self.reloads_failed.fetch_add(saved.reloads_failed, Relaxed);
         self.access_log_dropped.fetch_add(saved.access_log_dropped, Relaxed);
         self.quic.rebindings.fetch_add(saved.quic_rebindings, Relaxed);
+        let [ok, failed] = saved.upgrades.unwrap_or_default();
+        self.upgrades_ok.fetch_add(ok, Relaxed);
+        self.upgrades_failed.fetch_add(failed, Relaxed);
         for &(reason, count) in &saved.quic_dropped {
             self.quic.dropped[reason as usize].fetch_add(count, Relaxed);
         }

@@ -8,16 +8,16 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 /// How long an exit waits for a log that may be stuck.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-enum Message {
+enum SinkMessage {
     Lines(Vec<u8>),
     Flush(Sender<()>),
 }
 
 #[derive(Clone)]
 pub struct LineSink {
-    messages: Sender<Message>,
+    messages: Sender<SinkMessage>,
     /// How many more bytes may wait.
     room: Arc<AtomicUsize>,
 }
@@ -35,11 +35,11 @@ impl LineSink {
         std::thread::Builder::new().name(name.to_owned()).spawn(move || {
             for message in queue {
                 match message {
-                    Message::Lines(lines) => {
+                    SinkMessage::Lines(lines) => {
                         output(&lines);
                         room.fetch_add(lines.len(), Relaxed);
                     }
-                    Message::Flush(done) => drop(done.send(())),
+                    SinkMessage::Flush(done) => drop(done.send(())),
                 }
             }
         })?;
@@ -49,13 +49,13 @@ impl LineSink {
     /// Says whether there was room.
     pub fn push(&self, lines: Vec<u8>) -> bool {
         self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(lines.len())).is_ok()
-            && self.messages.send(Message::Lines(lines)).is_ok()
+            && self.messages.send(SinkMessage::Lines(lines)).is_ok()
     }
 
     pub fn wait_until_written(&self) {
         let (done, wait) = mpsc::channel();
-        let _ = self.messages.send(Message::Flush(done));
-        let _ = wait.recv_timeout(FLUSH_PATIENCE);
+        let _ = self.messages.send(SinkMessage::Flush(done));
+        let _ = wait.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Stats {
     pub(super) backends: Registry<1, BackendStats>,
     pub reloads_ok: AtomicU64,
     pub reloads_failed: AtomicU64,
+    pub upgrades_ok: AtomicU64,
+    pub upgrades_failed: AtomicU64,
     pub stale: AtomicBool,
     pub access_log_dropped: AtomicU64,
     /// By [`OffloadResult`].

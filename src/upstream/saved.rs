@@ -11,7 +11,7 @@ use super::endpoint::{Endpoint, Failure, SavedFailures};
 use super::pool::{Member, Pool};
 use super::recheck;
 
-/// Of the endpoints that have a check, or have ever rested.
+/// The health of the endpoints that have a check, or have ever rested.
 #[derive(Serialize, Deserialize)]
 pub struct SavedHealth(Vec<SavedEndpoint>);
 
@@ -71,7 +71,7 @@ impl Upstreams {
     }
 
     pub fn by_label(&self) -> EndpointsByLabel<'_> {
-        let pools = self.pools().into_iter().map(|pool| (pool.spec.backend.id.label().clone(), pool));
+        let pools = self.pools().into_iter().map(|pool| (pool.spec.backend.label.clone(), pool));
         EndpointsByLabel { upstreams: self, pools: pools.collect() }
     }
 
@@ -83,7 +83,7 @@ impl Upstreams {
 }
 
 impl EndpointsByLabel<'_> {
-    /// One that is no longer served is made, and shows as removed.
+    /// An endpoint that is no longer served is made, and shows as removed.
     pub fn get(&self, backend: &str, addr: SocketAddr) -> Arc<Endpoint> {
         self.upstreams.endpoint_in(self.pools.get(backend).map(Arc::as_ref), backend, addr)
     }

@@ -3,12 +3,13 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Pid, Signal, kill_process};
 use socket2::Socket;
 use tokio::task::JoinHandle;
 
-use super::signals::{Order, Signals};
+use super::signals::{SignalAction, Signals};
 use crate::admin::http::Server;
 use crate::cli::flags::RunFlags;
 use crate::controller::{self, Gateway, UpgradeState};
@@ -49,6 +50,7 @@ impl Running {
     async fn handle_signals(&mut self) -> ExitCause {
         let mut upgrade: Option<Upgrade> = None;
         let failed = |error: io::Error| {
+            self.gateway.stats.upgrades_failed.fetch_add(1, Relaxed);
             self.gateway.set_upgrade(UpgradeState::Failed(error.to_string()));
             tracing::error!(%error, "the upgrade failed; this process serves on");
         };
@@ -65,18 +67,18 @@ impl Running {
                         return ExitCause::Replaced;
                     }
                 }
-                order = self.signals.next() => match order {
-                    Order::Stop => {
-                        // The order is for the service, whichever process ends up with the connections.
+                action = self.signals.next() => match action {
+                    SignalAction::Stop => {
+                        // The signal is for the service, whichever process ends up with the connections.
                         if let Some(pid) = upgrade.and_then(|upgrade| Pid::from_raw(upgrade.pid as i32)) {
                             let _ = kill_process(pid, Signal::TERM);
                         }
                         return ExitCause::Stopped;
                     }
-                    Order::Reload => self.gateway.reload(),
-                    Order::ReopenLog => self.gateway.dataplane.reopen_access_log(),
-                    Order::Upgrade if upgrade.is_some() => tracing::warn!("an upgrade is under way already"),
-                    Order::Upgrade => upgrade = self.start_upgrade().map_err(failed).ok(),
+                    SignalAction::Reload => self.gateway.reload(),
+                    SignalAction::ReopenLog => self.gateway.dataplane.reopen_access_log(),
+                    SignalAction::Upgrade if upgrade.is_some() => tracing::warn!("an upgrade is under way already"),
+                    SignalAction::Upgrade => upgrade = self.start_upgrade().map_err(failed).ok(),
                 },
             }
         }
@@ -132,9 +134,9 @@ impl Running {
         let signals = async {
             loop {
                 match signals.next().await {
-                    Order::Stop => return,
-                    Order::ReopenLog => gateway.dataplane.reopen_access_log(),
-                    Order::Reload | Order::Upgrade => {}
+                    SignalAction::Stop => return,
+                    SignalAction::ReopenLog => gateway.dataplane.reopen_access_log(),
+                    SignalAction::Reload | SignalAction::Upgrade => {}
                 }
             }
         };

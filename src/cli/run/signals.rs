@@ -3,7 +3,7 @@
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum SignalAction {
     Stop,
     Reload,
     ReopenLog,
@@ -29,17 +29,17 @@ impl Signals {
         })
     }
 
-    pub async fn next(&mut self) -> Order {
+    pub async fn next(&mut self) -> SignalAction {
         tokio::select! {
-            _ = self.terminate.recv() => Order::Stop,
-            _ = self.interrupt.recv() => Order::Stop,
-            _ = self.hangup.recv() => Order::Reload,
-            _ = self.user1.recv() => Order::ReopenLog,
-            _ = self.user2.recv() => Order::Upgrade,
+            _ = self.terminate.recv() => SignalAction::Stop,
+            _ = self.interrupt.recv() => SignalAction::Stop,
+            _ = self.hangup.recv() => SignalAction::Reload,
+            _ = self.user1.recv() => SignalAction::ReopenLog,
+            _ = self.user2.recv() => SignalAction::Upgrade,
         }
     }
 
-    /// Waits for an order to stop, and leaves the others for later.
+    /// Waits for a signal to stop, and leaves the others for later.
     pub async fn stop(&mut self) {
         tokio::select! {
             _ = self.terminate.recv() => {}

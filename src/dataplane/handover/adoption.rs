@@ -8,13 +8,12 @@ use std::time::Instant;
 
 use socket2::Socket;
 
-use super::format::SavedConnection;
+use super::saved::{SavedConnection, SavedPhase};
 use crate::admission::{Limits, RuleScope};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::quic::SavedSession;
 use crate::dataplane::shared::Shared;
 use crate::model::{self, Kind, ObjectId};
-use crate::protocol::Protocol;
 use crate::route::{Ingress, Table};
 use crate::telemetry::{Record, Stats};
 use crate::upstream::{EndpointGuard, EndpointsByLabel};
@@ -23,7 +22,7 @@ use crate::upstream::{EndpointGuard, EndpointsByLabel};
 pub struct Arrival<Saved = SavedConnection> {
     pub saved: Saved,
     pub sockets: Vec<Socket>,
-    /// Its clocks were read at about this time.
+    /// The old process read the connection's clocks at about this time.
     pub at: Instant,
 }
 
@@ -43,7 +42,8 @@ impl<Saved> Arrival<Saved> {
         if all.iter().map(&count).sum::<usize>() != sockets.len() {
             return Err(io::Error::other("connections came without their sockets"));
         }
-        let (mut sockets, at) = (sockets.into_iter().map(Socket::from), Instant::now());
+        let mut sockets = sockets.into_iter().map(Socket::from);
+        let at = Instant::now();
         Ok(all
             .into_iter()
             .map(|saved| Self { sockets: sockets.by_ref().take(count(&saved)).collect(), saved, at })
@@ -76,26 +76,25 @@ impl<'a> Adoption<'a> {
         &mut self,
         Arrival { saved: SavedConnection { record, server, tcp }, at, .. }: &Arrival,
     ) -> ConnectionInfo {
+        let record = &Record::from(record.clone());
         let mut info = ConnectionInfo::resume(record, self.ingress(&record.ingress), *at);
         info.server = server.map(Box::new);
-        info.resume_permit(self.shared.process(), tcp.is_anonymous());
-        if tcp.is_dialing() {
-            // Routing finds out again that it isn't TLS.
-            if info.protocol == Protocol::Tcp {
-                info.protocol = Protocol::Tls;
-            }
-            return info;
+        let is_anonymous = matches!(&tcp.step, SavedPhase::Preread(saved) if saved.is_probe || saved.flight.awaits_proxy_header());
+        info.resume_permit(self.shared.process(), is_anonymous);
+        // A connection that was dialing gets its route and its endpoint when it is routed again.
+        if !matches!(tcp.step, SavedPhase::Dialing(_)) {
+            self.place(&mut info, record, true);
         }
-        self.place(&mut info, record, true);
         info
     }
 
     pub fn session_info(&mut self, Arrival { saved, at, .. }: &Arrival<SavedSession>) -> ConnectionInfo {
-        let mut info = ConnectionInfo::resume(&saved.record, self.ingress(&saved.record.ingress), *at);
+        let record = &saved.record;
+        let mut info = ConnectionInfo::resume(record, self.ingress(&record.ingress), *at);
         if saved.is_confirmed() {
             info.resume_permit(self.shared.process(), false);
         }
-        self.place(&mut info, &saved.record, saved.is_confirmed());
+        self.place(&mut info, record, saved.is_confirmed());
         info
     }
 
@@ -109,12 +108,12 @@ impl<'a> Adoption<'a> {
         }
     }
 
-    /// A connection outlives its ingress, so one that is gone gets a stand-in, which has no address and no route.
+    /// A connection outlives its ingress, so an ingress that is gone gets a stand-in, which has no address and no route.
     fn ingress(&mut self, label: &Arc<str>) -> Arc<Ingress> {
         let stand_in = || {
             let id = ObjectId::unscoped(Kind::PublicIngress, label);
-            let (stats, limits) =
-                (self.stats.ingress_labelled(label), Arc::new(Limits::new(self.shared.wakers.len())));
+            let stats = self.stats.ingress_labelled(label);
+            let limits = Arc::new(Limits::new(self.shared.wakers.len()));
             Arc::new(Ingress { settings: model::Ingress::public(id, Vec::new()), stats, limits })
         };
         self.ingresses.entry(label.clone()).or_insert_with(stand_in).clone()

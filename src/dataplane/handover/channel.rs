@@ -12,13 +12,12 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::format::{Message, Reply};
-use crate::sys;
+use super::format::{Ack, Message};
 
 pub struct Channel(pub(super) UnixStream);
 
 impl Channel {
-    /// Linux takes 253 in one message.
+    /// Linux takes 253 descriptors in one message.
     pub const MAX_DESCRIPTORS: usize = 250;
     const SPACE: usize = rustix::cmsg_space!(ScmRights(Channel::MAX_DESCRIPTORS));
 
@@ -27,9 +26,9 @@ impl Channel {
     }
 
     /// How long any one read or write may take from now on.
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
-        self.0.set_read_timeout(Some(patience))?;
-        self.0.set_write_timeout(Some(patience))
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(timeout))?;
+        self.0.set_write_timeout(Some(timeout))
     }
 
     pub fn send(&mut self, message: &Message, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -47,10 +46,11 @@ impl Channel {
     }
 
     pub fn receive(&mut self) -> io::Result<(Message, Vec<OwnedFd>)> {
-        let (mut len, mut space) = ([0; 8], [MaybeUninit::uninit(); Self::SPACE]);
+        let mut len = [0; 8];
+        let mut space = [MaybeUninit::uninit(); Self::SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = retry_on_intr(|| {
-            recvmsg(&self.0, &mut [IoSliceMut::new(&mut len)], &mut control, sys::CLOSE_RECEIVED_ON_EXEC)
+            recvmsg(&self.0, &mut [IoSliceMut::new(&mut len)], &mut control, RecvFlags::CMSG_CLOEXEC)
         })?;
         if received.flags.contains(ReturnFlags::CTRUNC) {
             return Err(io::Error::other("the limit on open files leaves no room for the connections"));
@@ -70,17 +70,17 @@ impl Channel {
             .is_ok_and(|(len, _)| len > 0)
     }
 
-    pub fn reply(&mut self, reply: Reply) -> io::Result<()> {
-        self.0.write_all(&[reply as u8])
+    pub fn ack(&mut self, ack: Ack) -> io::Result<()> {
+        self.0.write_all(&[ack as u8])
     }
 
-    pub fn receive_reply(&mut self) -> io::Result<u8> {
+    pub fn receive_ack(&mut self) -> io::Result<u8> {
         let mut byte = [0];
         self.0.read_exact(&mut byte).map(|()| byte[0])
     }
 
-    pub fn expect(&mut self, wanted: Reply) -> io::Result<()> {
-        if self.receive_reply()? != wanted as u8 {
+    pub fn expect(&mut self, wanted: Ack) -> io::Result<()> {
+        if self.receive_ack()? != wanted as u8 {
             return Err(io::Error::other("the new process answered out of turn"));
         }
         Ok(())

@@ -18,18 +18,17 @@
 //!
 //! Without a format in common, the upgrade fails, and the old process serves on.
 //!
-//! Every type that a message holds is part of the format. A field may be added if it has a default and may be
-//! ignored. Any other change needs a new number, which the test of `format-1.json` makes plain.
-
-use std::net::SocketAddr;
+//! A message holds only types that exist for the format, and the words and names that the access log and the metrics
+//! have released. A field may be added if it has a default and may be ignored. Any other change needs a new number.
+//! `tests/released/upgrade-format-1.json` has the messages of the release, and the test below holds the code to them.
 
 use serde::{Deserialize, Serialize};
 
-use crate::dataplane::offload::SavedFlow;
+use super::record::SavedRecord;
+use super::saved::{SavedConnection, SavedFlow};
 use crate::dataplane::quic::SavedSession;
-use crate::dataplane::tcp::SavedPhase;
 use crate::route::SavedTable;
-use crate::telemetry::{Record, SavedStats};
+use crate::telemetry::SavedStats;
 use crate::upstream::{InheritedAnswers, SavedHealth};
 
 pub const FORMAT: u8 = 1;
@@ -37,14 +36,14 @@ pub const FORMAT: u8 = 1;
 /// From the old process.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    /// It is sent before the new process starts, so that one can tell at once whether there is any.
+    /// The offer is sent before the new process starts, so that process needn't wait to learn that there is none.
     Offer {
         formats: Vec<u8>,
     },
     Answers(InheritedAnswers),
     /// Their sockets come with it, in the same order.
     Connections(Vec<SavedConnection>),
-    /// The same for QUIC. It is sent only if there are any, so a release without QUIC can take over from an idle one.
+    /// QUIC sessions, whose sockets come in the same way.
     Sessions(Vec<SavedSession>),
     State(Box<SavedState>),
     /// Before this the connections are the old process's, and after it the new one's.
@@ -53,10 +52,10 @@ pub enum Message {
     Flows(Vec<(u64, SavedFlow)>),
 }
 
-/// From the new process: one byte, which is all that the first release reads.
+/// From the new process: one byte.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
-pub enum Reply {
+pub enum Ack {
     /// The number of the format.
     Accept = FORMAT,
     Ready = b'r',
@@ -65,20 +64,12 @@ pub enum Reply {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct SavedConnection {
-    pub record: Record,
-    /// What the client connected to, if a PROXY header said.
-    pub server: Option<SocketAddr>,
-    pub tcp: SavedPhase,
-}
-
-#[derive(Serialize, Deserialize)]
 pub struct SavedState {
     pub stats: SavedStats,
     pub health: SavedHealth,
     pub table: SavedTable,
     /// Newest first.
-    pub refused: Vec<Record>,
+    pub refused: Vec<SavedRecord>,
     /// No connection has had a higher id.
     pub last_id: u64,
 }
@@ -89,24 +80,13 @@ mod tests {
 
     use super::*;
 
-    fn holds(now: &Value, then: &Value) -> bool {
-        match (now, then) {
-            (Value::Object(now), Value::Object(then)) => {
-                then.iter().all(|(key, then)| now.get(key).is_some_and(|now| holds(now, then)))
-            }
-            (Value::Array(now), Value::Array(then)) => {
-                now.len() == then.len() && now.iter().zip(then).all(|(now, then)| holds(now, then))
-            }
-            _ => now == then,
-        }
-    }
-
+    /// Both directions of an upgrade depend on this: the release reads what is written here.
     #[test]
     fn format_1_is_read_whole_and_written_as_it_was() {
-        let messages: Vec<Value> = serde_json::from_str(include_str!("format-1.json")).unwrap();
-        for then in messages {
-            let now = serde_json::to_value(Message::deserialize(&then).unwrap()).unwrap();
-            assert!(holds(&now, &then), "{now:#}");
+        let sample = include_str!("../../../tests/released/upgrade-format-1.json");
+        for recorded in serde_json::from_str::<Vec<Value>>(sample).unwrap() {
+            let written = serde_json::to_value(Message::deserialize(&recorded).unwrap()).unwrap();
+            assert_eq!(written, recorded);
         }
     }
 }

@@ -13,21 +13,22 @@ use socket2::{Socket, Type};
 
 use super::channel::Channel;
 use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
-use crate::dataplane::listen::{self, BindError};
+use crate::dataplane::listen;
 use crate::model::address::ListenAddr;
+use crate::net::bind::{BindError, bind};
 use crate::sys;
 
 #[derive(Default)]
 pub struct Inheritance {
     pub sockets: Vec<(ListenAddr, Socket)>,
-    /// Those for UDP.
+    /// The UDP sockets.
     pub ports: Vec<(ListenAddr, Socket)>,
     pub files: ServedFiles,
     pub predecessor: Option<Channel>,
 }
 
 impl Inheritance {
-    /// Must come before the process opens anything.
+    /// Must come before the process opens anything, which could take the number of a descriptor that was not passed.
     pub fn claim() -> io::Result<Self> {
         let numbers = |variable| -> BTreeSet<RawFd> {
             std::env::var(variable)
@@ -67,7 +68,7 @@ impl Inheritance {
     pub fn take_or_bind(&mut self, addr: ListenAddr) -> Result<Socket, BindError> {
         match self.sockets.iter().position(|(inherited, _)| listen::is_socket_for(*inherited, addr)) {
             Some(at) => Ok(self.sockets.remove(at).1),
-            None => listen::bind(addr, false, |_| Ok(())).map_err(|error| BindError {
+            None => bind(addr, false, |_| Ok(())).map_err(|error| BindError {
                 addr,
                 cause: listen::blame_overlap(error, addr, self.sockets.iter().map(|(held, _)| *held)),
             }),

@@ -4,12 +4,15 @@ mod adoption;
 mod channel;
 mod format;
 mod inheritance;
+mod record;
+pub(super) mod saved;
 mod upgrade;
 mod variables;
 
 pub use adoption::{Adoption, Arrival, Arrivals};
 pub use channel::Channel;
-pub use format::{FORMAT, Message, Reply, SavedConnection, SavedState};
+pub use format::{Ack, FORMAT, Message, SavedState};
 pub use inheritance::Inheritance;
+pub use record::SavedRecord;
 pub use upgrade::{Successor, own_program};
 pub use variables::ServedFiles;

@@ -9,6 +9,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, io};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use socket2::Socket;
 
 use super::channel::Channel;
@@ -16,12 +17,13 @@ use super::format::{FORMAT, Message};
 use super::variables::{FILES_VARIABLE, READY_VARIABLE, SOCKETS_VARIABLE, ServedFiles};
 use crate::sys;
 
-/// Its end of the channel closes just before it says why, so it gets a moment for that.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// A new process that fails closes the channel just before it logs why, so it gets this long before it is killed.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 /// The path that this program was started by, with links unresolved: a release may repoint one.
 pub fn own_program() -> io::Result<PathBuf> {
-    let (running, called) = (env::current_exe()?, PathBuf::from(env::args_os().next().unwrap_or_default()));
+    let running = env::current_exe()?;
+    let called = PathBuf::from(env::args_os().next().unwrap_or_default());
     let on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default())
         .map(|folder| folder.join(&called))
         .collect::<Vec<_>>();
@@ -38,7 +40,7 @@ pub struct Successor {
 }
 
 impl Successor {
-    /// It gets this process's arguments and environment, and `variables` besides.
+    /// The new process gets this process's arguments and environment, and `variables` besides.
     pub fn start(
         program: &Path,
         sockets: &[&Socket],
@@ -58,7 +60,7 @@ impl Successor {
         command.args(env::args_os().skip(1)).envs(variables.iter().cloned());
         command.env(SOCKETS_VARIABLE, fds.iter().map(ToString::to_string).collect::<Vec<_>>().join(","));
         command.env(READY_VARIABLE, theirs.as_raw_fd().to_string());
-        let files = (!files.is_empty()).then(|| write_down(files)).transpose()?;
+        let files = (!files.is_empty()).then(|| write_files(files)).transpose()?;
         let files_fd = files.as_ref().map(AsRawFd::as_raw_fd);
         command.env(FILES_VARIABLE, files_fd.map(|fd| fd.to_string()).unwrap_or_default());
         sys::bequeath(&mut command, fds.into_iter().chain([theirs.as_raw_fd()]).chain(files_fd).collect());
@@ -72,9 +74,9 @@ impl Successor {
     /// Ends the process, and says in other words what `error` on the channel means.
     pub fn give_up(&mut self, error: io::Error) -> io::Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
-        let (has_left, since) =
-            (matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof), Instant::now());
-        while has_left && since.elapsed() < LAST_WORDS && matches!(self.child.try_wait(), Ok(None)) {
+        let has_left = matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
+        let since = Instant::now();
+        while has_left && since.elapsed() < EXIT_GRACE && matches!(self.child.try_wait(), Ok(None)) {
             std::thread::sleep(Duration::from_millis(5));
         }
         let _ = self.child.kill();
@@ -88,21 +90,14 @@ impl Successor {
     }
 }
 
-fn write_down(files: &ServedFiles) -> io::Result<File> {
+fn write_files(files: &ServedFiles) -> io::Result<File> {
     let text = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
     let pairs: Vec<_> = files
         .iter()
         .map(|(path, content)| (text(path.as_os_str().as_encoded_bytes()), text(content)))
         .collect();
-    let mut file = anonymous_file()?;
+    // The file is in memory, since a hardened service may have nowhere to write.
+    let mut file = File::from(memfd_create("snigate-files", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&pairs)?)?;
     file.rewind().map(|()| file)
-}
-
-/// In memory where that can be had, since a hardened service may have nowhere to write.
-fn anonymous_file() -> io::Result<File> {
-    #[cfg(target_os = "linux")]
-    return Ok(rustix::fs::memfd_create("snigate-files", rustix::fs::MemfdFlags::CLOEXEC)?.into());
-    #[cfg(not(target_os = "linux"))]
-    tempfile::tempfile()
 }

@@ -11,7 +11,7 @@ impl Kernel {
     pub fn load(OffloadSettings { interfaces, .. }: &OffloadSettings) -> Result<Self, OffloadError> {
         Err(OffloadError {
             cause: format!("this build can't offload on {}", interfaces.join(", ")),
-            help: "build it on Linux with `--features offload`, or use the image",
+            help: "build it with `--features offload`, or use the image",
         })
     }
 

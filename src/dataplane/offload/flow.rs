@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use socket2::Socket;
 
 use super::engine::Offload;
-use super::saved::{SavedFlow, SavedSide};
 use super::tuple::Ends;
+use crate::dataplane::handover::saved::{SavedFlow, SavedSide};
 use crate::sys::flow::{SharedFlow, SharedSide};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
@@ -30,14 +30,14 @@ pub enum Status {
     Declined(OffloadResult),
 }
 
-/// It has to outlive its sockets: the programs bring their last resets up to date, or hold them back.
+/// A flow has to outlive its sockets: the programs bring their last resets up to date, or hold them back.
 pub struct Flow {
     offload: Arc<Offload>,
     slot: u32,
 }
 
 impl Flow {
-    /// It can be switched once the backend has acknowledged `expected` bytes. `None` if there is no room.
+    /// The flow can be switched once the backend has acknowledged `expected` bytes. `None` if there is no room.
     pub(super) fn arm(offload: &Arc<Offload>, ends: [Ends; 2], expected: u32) -> Option<Self> {
         let flow = Self::fill(offload, &ends.map(SavedSide::new), ARMED)?;
         flow.shared().expected.store(expected, Relaxed);
@@ -73,7 +73,7 @@ impl Flow {
         }
     }
 
-    /// Keeps it from being switched, unless it has been.
+    /// Keeps the flow from being switched, unless it has been.
     pub fn decline(&self, reason: OffloadResult) {
         let declined = |state| matches!(state, ARMED | DECIDING).then_some(reason as u32 + DECLINED - 1);
         let _ = self.shared().state.fetch_update(SeqCst, SeqCst, declined);
@@ -83,7 +83,7 @@ impl Flow {
         self.offload.count(result);
     }
 
-    /// How many have passed since the switch: from the client, and to it.
+    /// How many bytes have passed since the switch: from the client, and to it.
     pub fn bytes(&self) -> [u64; 2] {
         self.shared()
             .sides
@@ -105,7 +105,7 @@ impl Flow {
         self.offload.kernel.probe(socket);
     }
 
-    /// How it has ended, if it has.
+    /// How the flow has ended, if it has.
     pub fn end(&self) -> Option<(Outcome, Party)> {
         let shared = self.shared();
         if shared.state.load(SeqCst) != ENDED {

@@ -87,7 +87,8 @@ impl Hooks {
 
     /// Gives the interfaces that it couldn't attach to. One that is renamed keeps its links, for its flows' sake.
     fn follow(&self, interfaces: &[Interface]) -> Vec<(String, Box<dyn Error>)> {
-        let (mut attached, mut failures) = (locked(&self.attached), Vec::new());
+        let mut attached = locked(&self.attached);
+        let mut failures = Vec::new();
         let Some(Attached { object, links }) = &mut *attached else { return failures };
         links.retain(|index, _| interfaces.iter().any(|interface| interface.index == *index));
         for Interface { name, index, .. } in interfaces.iter().filter(|interface| self.wants(interface)) {

@@ -23,5 +23,4 @@ mod tuple;
 pub use engine::Offload;
 pub use flow::{Flow, Status};
 pub use offer::Offer;
-pub use saved::SavedFlow;
 pub use settings::{OffloadError, OffloadSettings};

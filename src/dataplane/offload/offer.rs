@@ -14,10 +14,10 @@ use crate::telemetry::OffloadResult;
 
 pub struct Offer {
     offload: Arc<Offload>,
-    stage: Stage,
+    stage: OfferStage,
 }
 
-enum Stage {
+enum OfferStage {
     Prepared { client: Ends, endpoint: SocketAddr },
     Armed(Flow),
     Declined(OffloadResult),
@@ -35,20 +35,20 @@ impl Offer {
         let remote = client.peer_addr().ok().and_then(|address| address.as_socket()).map(unmapped);
         let endpoint = unmapped(endpoint);
         let stage = match remote.zip(local_addr(client)) {
-            None => Stage::Declined(OffloadResult::Unanswered),
+            None => OfferStage::Declined(OffloadResult::Unanswered),
             Some((remote, local))
                 if [remote, endpoint].iter().any(|end| end.ip().is_loopback() || end.ip() == local.ip()) =>
             {
-                Stage::Declined(OffloadResult::Unseen)
+                OfferStage::Declined(OffloadResult::Unseen)
             }
             Some((remote, _)) if remote.is_ipv4() != endpoint.is_ipv4() => {
-                Stage::Declined(OffloadResult::Family)
+                OfferStage::Declined(OffloadResult::Family)
             }
             // Its endpoint may speak before the gateway has chosen it among those that race.
-            Some(_) if is_silent => Stage::Declined(OffloadResult::EarlyData),
+            Some(_) if is_silent => OfferStage::Declined(OffloadResult::EarlyData),
             Some((remote, local)) => {
                 offload.kernel.match_terms(client, backend);
-                Stage::Prepared { client: Ends { remote, local }, endpoint }
+                OfferStage::Prepared { client: Ends { remote, local }, endpoint }
             }
         };
         Box::new(Self { offload: offload.clone(), stage })
@@ -56,19 +56,19 @@ impl Offer {
 
     /// Comes before the last of the `expected` bytes are sent, and does nothing a second time.
     pub fn arm(&mut self, backend: &Socket, expected: usize) {
-        if let Stage::Prepared { client, endpoint } = self.stage {
+        if let OfferStage::Prepared { client, endpoint } = self.stage {
             let ends = local_addr(backend).map(|local| [client, Ends { remote: endpoint, local }]);
             let flow = ends.and_then(|ends| Flow::arm(&self.offload, ends, expected as u32));
-            self.stage = flow.map_or(Stage::Declined(OffloadResult::Full), Stage::Armed);
+            self.stage = flow.map_or(OfferStage::Declined(OffloadResult::Full), OfferStage::Armed);
         }
     }
 
     /// For the attempt that has won. Gives its flow, or counts why it has none.
     pub fn conclude(self, has_sent_all: bool) -> Option<Flow> {
         self.offload.count(match self.stage {
-            Stage::Armed(flow) if has_sent_all => return Some(flow),
-            Stage::Declined(reason) => reason,
-            Stage::Armed(_) | Stage::Prepared { .. } => OffloadResult::EarlyData,
+            OfferStage::Armed(flow) if has_sent_all => return Some(flow),
+            OfferStage::Declined(reason) => reason,
+            OfferStage::Armed(_) | OfferStage::Prepared { .. } => OffloadResult::EarlyData,
         });
         None
     }

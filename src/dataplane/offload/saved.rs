@@ -1,58 +1,26 @@
-//! A flow as plain values: what a slot starts from, and what passes to the next process in an upgrade.
+//! Copies one side of a flow between the memory that the programs share and the messages of an upgrade.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::{Deserialize, Serialize};
-
 use super::tuple::Ends;
+use crate::dataplane::handover::saved::{SavedAddresses, SavedSide, SavedStream, SavedTerms};
 use crate::sys::flow::{SharedSide, Tuple};
-use crate::telemetry::Party;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct SavedFlow {
-    pub(super) sides: [SavedSide; 2],
-    pub(super) first_to_close: Option<Party>,
-    pub(super) first_to_break: Option<Party>,
-    pub(super) has_ended: bool,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct SavedSide {
-    pub ends: Ends,
-    pub terms: Terms,
-    pub stream: Stream,
-}
-
-/// Fixed at the switch.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Terms {
-    pub ifindex: u32,
-    pub seq_base: u32,
-    pub ack_base: u32,
-    pub clock_shift: u32,
-    pub own_scale: u32,
-    pub gateway_scale: u32,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Stream {
-    pub window: u32,
-    pub timestamp: u32,
-    pub sent: u64,
-    pub acked: u64,
-    pub fin: u64,
-    pub claimed: u64,
-}
 
 impl SavedSide {
-    pub fn new(ends: Ends) -> Self {
-        Self { ends, terms: Terms::default(), stream: Stream::default() }
+    /// A side that has carried nothing yet.
+    pub(super) fn new(Ends { remote, local }: Ends) -> Self {
+        Self {
+            ends: SavedAddresses { remote, local },
+            terms: SavedTerms::default(),
+            stream: SavedStream::default(),
+        }
     }
 
-    pub fn read(side: &SharedSide) -> Self {
+    pub(super) fn read(side: &SharedSide) -> Self {
+        let Ends { remote, local } = side.tuple.each_ref().map(|word| word.load(Relaxed)).into();
         Self {
-            ends: side.tuple.each_ref().map(|word| word.load(Relaxed)).into(),
-            terms: Terms {
+            ends: SavedAddresses { remote, local },
+            terms: SavedTerms {
                 ifindex: side.ifindex.load(Relaxed),
                 seq_base: side.seq_base.load(Relaxed),
                 ack_base: side.ack_base.load(Relaxed),
@@ -60,7 +28,7 @@ impl SavedSide {
                 own_scale: side.own_scale.load(Relaxed),
                 gateway_scale: side.gateway_scale.load(Relaxed),
             },
-            stream: Stream {
+            stream: SavedStream {
                 window: side.window.load(Relaxed),
                 timestamp: side.timestamp.load(Relaxed),
                 sent: side.sent.load(Relaxed),
@@ -71,10 +39,10 @@ impl SavedSide {
         }
     }
 
-    /// Only for a side that isn't listed.
-    pub fn write(&self, side: &SharedSide) {
-        let Self { ends, terms, stream } = *self;
-        for (place, value) in side.tuple.iter().zip(Tuple::from(ends)).chain([
+    /// The side must not be listed, or a program could read it half written.
+    pub(super) fn write(&self, side: &SharedSide) {
+        let Self { ends: SavedAddresses { remote, local }, terms, stream } = *self;
+        for (place, value) in side.tuple.iter().zip(Tuple::from(Ends { remote, local })).chain([
             (&side.ifindex, terms.ifindex),
             (&side.seq_base, terms.seq_base),
             (&side.ack_base, terms.ack_base),
@@ -98,9 +66,9 @@ impl SavedSide {
     }
 }
 
-impl Stream {
+impl SavedStream {
     /// Adds to a side in use what another program has seen of it, and says whether that was news.
-    pub fn merge_into(self, side: &SharedSide) -> bool {
+    pub(super) fn merge_into(self, side: &SharedSide) -> bool {
         let is_further = side.sent.fetch_max(self.sent, Relaxed) < self.sent;
         let is_acked_further = side.acked.fetch_max(self.acked, Relaxed) < self.acked;
         side.claimed.fetch_max(self.claimed, Relaxed);

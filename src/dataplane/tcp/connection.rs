@@ -6,22 +6,22 @@ use std::time::Instant;
 use socket2::Socket;
 
 use super::dial::{Dial, Dialed};
+use super::link::{Forwarder, Link, LinkProgress};
 use super::offloading::Offloading;
 use super::preread::Preread;
-use super::relay::{IdleClock, Peer, Readiness, Relay, Scratch};
-use super::reply::Reply;
-use super::routing::{Verdict, route};
+use super::relay::{Peer, Readiness, Relay, Scratch};
+use super::reply::LocalReply;
+use super::routing::{Disposition, route};
 use super::turn::{Cause, Next};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::{Ending, or_end};
-use crate::dataplane::offload::Status;
 use crate::dataplane::shared::Shared;
 use crate::model::address::ListenAddr;
-use crate::protocol::Protocol;
+use crate::net::idle::IdleClock;
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
 /// What a connection borrows from its worker while it runs.
-pub struct Context<'a> {
+pub struct TcpContext<'a> {
     pub shared: &'a Shared,
     pub scratch: &'a mut Scratch,
     pub cause: Cause,
@@ -29,20 +29,17 @@ pub struct Context<'a> {
 }
 
 pub struct Connection {
+    /// It is declared, and so dropped, before `phase`, for the same reason as [`Link::backend`].
     pub client: Peer,
-    pub(super) phase: Phase,
-    /// From the route until the endpoint's first byte.
-    pub(super) dial: Option<Box<Dial>>,
+    pub(super) phase: TcpPhase,
     pub info: ConnectionInfo,
 }
 
-pub(super) enum Phase {
+pub(super) enum TcpPhase {
     Preread(Preread),
-    Replying(Reply),
-    Dialing,
-    Relaying(Relay, Peer),
-    /// The sockets are dropped before the flow, as that needs.
-    Offloading(Peer, Offloading),
+    Replying(LocalReply),
+    Dialing(Box<Dial>),
+    Linked(Link),
 }
 
 impl Connection {
@@ -50,28 +47,27 @@ impl Connection {
         let mut client = Peer::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
         client.mark(Readiness { readable: true, ..Readiness::default() });
-        Self { client, phase: Phase::Preread(Preread::new(listener, &info)), dial: None, info }
+        Self { client, phase: TcpPhase::Preread(Preread::new(listener, &info)), info }
     }
 
     /// Does all that can be done now, and breaks when the connection is over.
-    pub fn advance(&mut self, cx: &mut Context<'_>) -> ControlFlow<Ending, Next> {
-        let Self { client, phase, dial, info } = self;
+    pub fn advance(&mut self, cx: &mut TcpContext<'_>) -> ControlFlow<Ending, Next> {
+        let Self { client, phase, info } = self;
         loop {
-            *phase = match (&mut *phase, dial.as_deref_mut()) {
-                (Phase::Preread(preread), _) => {
+            let next = match phase {
+                TcpPhase::Preread(preread) => {
                     let Some(opening) = preread.read(client, info, &mut cx.scratch.buffer, cx.now)? else {
                         return Continue(Next::Wait);
                     };
-                    match route(opening, preread, client, info, cx.shared, cx.now)? {
-                        Verdict::Dial(routed) => {
-                            *dial = Some(or_end(Dial::new(routed, &mut preread.flight, cx.now))?);
-                            Phase::Dialing
+                    match route(opening, preread.listener, client, info, cx.shared, cx.now)? {
+                        Disposition::Dial(routed) => {
+                            TcpPhase::Dialing(or_end(Dial::new(routed, &mut preread.flight, cx.now))?)
                         }
-                        Verdict::Reply(reply) => Phase::Replying(reply),
+                        Disposition::Reply(reply) => TcpPhase::Replying(reply),
                     }
                 }
-                (Phase::Replying(reply), _) => return reply.advance(client, &mut cx.scratch.buffer, cx.now),
-                (Phase::Dialing, Some(dial)) => {
+                TcpPhase::Replying(reply) => return reply.advance(client, &mut cx.scratch.buffer, cx.now),
+                TcpPhase::Dialing(dial) => {
                     match or_end(dial.advance(client, info, cx.shared.offload.as_ref(), cx.now))? {
                         Dialed::Pending(_) if client.is_broken() => {
                             dial.abandon();
@@ -80,43 +76,27 @@ impl Connection {
                         Dialed::Pending(next) => return Continue(next),
                         Dialed::Connected { backend, endpoint, sent, unsent, flow } => {
                             info.endpoint = Some(endpoint);
-                            let (sent, idle) = (sent as u64, IdleClock::new(dial.idle_timeout(), cx.now));
-                            match flow {
-                                Some(flow) => {
-                                    let offloading =
-                                        Offloading::new(flow, [client, &backend], sent, idle, cx.now);
-                                    Phase::Offloading(backend, offloading)
-                                }
-                                None => Phase::Relaying(Relay::new(unsent, sent, idle, cx.now), backend),
-                            }
+                            let idle = IdleClock::new(dial.idle_timeout(), cx.now);
+                            let forwarder = match flow {
+                                Some(flow) => Forwarder::Kernel(Offloading::new(
+                                    flow,
+                                    [client, &backend],
+                                    sent as u64,
+                                    idle,
+                                    cx.now,
+                                )),
+                                None => Forwarder::Relay(Relay::new(unsent, sent as u64, idle, cx.now)),
+                            };
+                            TcpPhase::Linked(Link::new(backend, forwarder))
                         }
                     }
                 }
-                (Phase::Offloading(backend, offloading), _) => {
-                    let flow = offloading.advance(client, backend, cx.now);
-                    follow_offload(client, phase, dial, info, cx.now);
-                    if matches!(phase, Phase::Offloading(..)) {
-                        return flow.map_continue(|()| Next::Wait);
-                    }
-                    cx.cause = Cause::Event;
-                    continue;
-                }
-                (Phase::Dialing, None) => return Break(Outcome::ConnectFailed.into()),
-                (Phase::Relaying(relay, backend), _) => {
-                    // Only a hello is ever sent twice.
-                    dial.take_if(|_| info.protocol != Protocol::Tls);
-                    if !must_dial_again(dial, relay, client, backend, info, cx.now) {
-                        let next = relay.run(client, backend, cx.scratch, cx.cause, cx.now);
-                        info.count_bytes(relay.delivered());
-                        if let Some(dial) = dial.take_if(|_| relay.delivered()[1] > 0) {
-                            dial.note_answered(info);
-                        }
-                        return next.map_break(|outcome| Ending::from(outcome).by(relay.ended_by(outcome)));
-                    }
-                    info.endpoint = None;
-                    Phase::Dialing
-                }
+                TcpPhase::Linked(link) => match link.advance(client, info, cx.scratch, cx.cause, cx.now)? {
+                    LinkProgress::Pending(next) => return Continue(next),
+                    LinkProgress::DialAgain(dial) => TcpPhase::Dialing(dial),
+                },
             };
+            phase.enter(next);
             // A deadline belongs to the phase that set it.
             if cx.cause == Cause::Deadline {
                 cx.cause = Cause::Event;
@@ -126,61 +106,64 @@ impl Connection {
 
     pub fn deadline(&self) -> Option<Instant> {
         match &self.phase {
-            Phase::Preread(preread) => Some(preread.deadline(&self.info)),
-            Phase::Replying(reply) => Some(reply.deadline),
-            Phase::Dialing => self.dial.as_deref().map(Dial::deadline),
-            Phase::Relaying(relay, _) => relay.deadline(),
-            Phase::Offloading(_, offloading) => Some(offloading.deadline()),
+            TcpPhase::Preread(preread) => Some(preread.deadline(&self.info)),
+            TcpPhase::Replying(reply) => Some(reply.deadline),
+            TcpPhase::Dialing(dial) => Some(dial.deadline()),
+            TcpPhase::Linked(link) => link.deadline(),
         }
     }
 
     /// Counts what the kernel has forwarded.
     pub fn count_offloaded(&mut self) {
-        if let Phase::Offloading(_, offloading) = &self.phase {
+        if let Some(offloading) = self.phase.offloading() {
             offloading.count(&mut self.info);
         }
     }
 
-    /// Makes it final whether the kernel has it. If that hasn't been decided, `reason` is why not.
+    /// Makes it final whether the kernel has the connection. If that hasn't been decided, `reason` is why not.
     pub fn decide_offload(&mut self, reason: OffloadResult, now: Instant) {
-        if let Phase::Offloading(_, offloading) = &self.phase {
+        if let TcpPhase::Linked(link) = &mut self.phase
+            && let Forwarder::Kernel(offloading) = &link.forwarder
+        {
             offloading.flow.decline(reason);
-            follow_offload(&self.client, &mut self.phase, &mut self.dial, &mut self.info, now);
+            link.follow_offload(&self.client, &mut self.info, now);
         }
     }
 
-    /// The sockets that it has open towards endpoints.
+    /// The sockets that are open towards endpoints.
     pub fn backends(&mut self) -> impl Iterator<Item = &mut Peer> {
-        let relayed = match &mut self.phase {
-            Phase::Relaying(_, backend) | Phase::Offloading(backend, _) => Some(backend),
-            _ => None,
+        let (linked, racing) = match &mut self.phase {
+            TcpPhase::Linked(link) => (Some(&mut link.backend), None),
+            TcpPhase::Dialing(dial) => (None, Some(dial.peers())),
+            TcpPhase::Preread(_) | TcpPhase::Replying(_) => (None, None),
         };
-        relayed.into_iter().chain(self.dial.iter_mut().flat_map(|dial| dial.peers()))
+        linked.into_iter().chain(racing.into_iter().flatten())
     }
 
-    /// The memory held for the hello, while it is still awaited. One that only gets a reply gives way as those do.
+    /// The memory held for the hello, while it is still awaited. A connection that only gets a reply counts as awaiting one,
+    /// so that it too can be evicted.
     pub fn hello_memory(&self) -> Option<usize> {
         match &self.phase {
-            Phase::Preread(preread) => Some(preread.flight.held()),
-            Phase::Replying(reply) => Some(reply.held()),
+            TcpPhase::Preread(preread) => Some(preread.flight.held()),
+            TcpPhase::Replying(reply) => Some(reply.held()),
             _ => None,
         }
     }
 
-    /// For one that is refused as it comes.
+    /// Finds out whether a connection that is refused at its accept is only a proxy's probe.
     pub fn look_for_probe(&mut self, buffer: &mut [u8]) {
-        if let Phase::Preread(preread) = &mut self.phase
+        if let TcpPhase::Preread(preread) = &mut self.phase
             && self.info.is_from_proxy()
         {
             preread.look_for_probe(&mut self.client, buffer);
         }
     }
 
-    /// How it counts whatever ends it: a probe is never refused, and a reply has been given.
+    /// The ending to record, whatever caused it: a probe is never refused, and a reply has been given.
     pub fn settle(&self, ending: Ending) -> Ending {
         match &self.phase {
-            Phase::Preread(preread) if preread.is_probe() => Ending::from(Outcome::NoHello).by(ending.by),
-            Phase::Replying(reply) => reply.ending,
+            TcpPhase::Preread(preread) if preread.is_probe => Ending::from(Outcome::NoHello).by(ending.by),
+            TcpPhase::Replying(reply) => reply.ending,
             _ => ending,
         }
     }
@@ -200,43 +183,20 @@ impl Connection {
     }
 }
 
-/// Counts a connection that has been switched, and gives one that has been declined to the relay.
-fn follow_offload(
-    client: &Peer,
-    phase: &mut Phase,
-    dial: &mut Option<Box<Dial>>,
-    info: &mut ConnectionInfo,
-    now: Instant,
-) {
-    *phase = match std::mem::replace(phase, Phase::Dialing) {
-        Phase::Offloading(backend, offloading) => match offloading.count(info) {
-            Status::Declined(reason) => {
-                Phase::Relaying(offloading.give_up(reason, [client, &backend], now), backend)
-            }
-            _ => Phase::Offloading(backend, offloading),
-        },
-        other => other,
-    };
-    if let Some(dial) = dial.take_if(|_| info.is_offloaded) {
-        dial.note_answered(info);
+impl TcpPhase {
+    /// Moves on to `next`. A link inherits the dial that made it.
+    fn enter(&mut self, next: Self) {
+        if let Self::Dialing(dial) = std::mem::replace(self, next)
+            && let Self::Linked(link) = self
+        {
+            link.dial = Some(dial);
+        }
     }
-}
 
-/// Whether the endpoint has closed before its first byte, and the hello is to be tried at another.
-fn must_dial_again(
-    dial: &mut Option<Box<Dial>>,
-    relay: &Relay,
-    client: &Peer,
-    backend: &Peer,
-    info: &mut ConnectionInfo,
-    now: Instant,
-) -> bool {
-    // After a client's FIN, to close is the right answer.
-    let Some(mut unanswered) = dial.take_if(|_| backend.has_only_its_end() && !client.is_closing()) else {
-        return false;
-    };
-    let client_is_waiting = unanswered.has_all_of(relay.taken_from_client()) && !client.is_readable();
-    let retries = relay.is_unanswered() && unanswered.note_unanswered(info, backend, client_is_waiting, now);
-    *dial = retries.then_some(unanswered);
-    retries
+    pub(super) fn offloading(&mut self) -> Option<&mut Offloading> {
+        match self {
+            Self::Linked(Link { forwarder: Forwarder::Kernel(offloading), .. }) => Some(offloading),
+            _ => None,
+        }
+    }
 }

@@ -3,6 +3,7 @@
 mod attempt;
 mod connection;
 mod dial;
+mod link;
 mod offloading;
 mod preread;
 pub mod relay;
@@ -11,6 +12,5 @@ mod routing;
 mod saved;
 mod turn;
 
-pub use connection::{Connection, Context};
-pub use saved::SavedPhase;
+pub use connection::{Connection, TcpContext};
 pub use turn::{Cause, Next};

@@ -6,29 +6,30 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize};
 
-use super::relay::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, Peer, Relay};
+use super::relay::{Peer, Relay};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
-use crate::dataplane::offload::{Flow, Offload, SavedFlow, Status};
+use crate::dataplane::handover::saved::{SavedFlow, SavedOffloading};
+use crate::dataplane::offload::{Flow, Offload, Status};
+use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
 /// A switch wakes nobody, so the worker looks this often until there has been one.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// An endpoint that is silent for longer is left to the relay, whose sockets find dead peers themselves.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The old process's programs forward for a moment after an upgrade, and this process sees nothing of that.
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(30);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Offloading {
     pub flow: Flow,
     /// The bytes that the endpoint had before the switch.
     sent: u64,
     idle: IdleClock,
-    moved: Stamp,
-    /// Of the client, and of the backend.
-    pulses: [Pulse; 2],
+    moved: KernelTime,
+    /// The client's, and the backend's.
+    keepalives: [Keepalive; 2],
     looked_at: Instant,
     wait: Wait,
 }
@@ -42,35 +43,35 @@ enum Wait {
 
 /// A time that the programs write.
 #[derive(Clone, Copy, Default)]
-struct Stamp(u64);
+struct KernelTime(u64);
 
 /// Keepalive for one end, which a socket that sees no packets can't do.
 #[derive(Clone, Copy)]
-struct Pulse {
-    heard: Stamp,
+struct Keepalive {
+    heard: KernelTime,
     probe_at: Instant,
     unanswered: u32,
-}
-
-/// As it passes to the next process in an upgrade.
-#[derive(Serialize, Deserialize)]
-pub struct SavedOffloading {
-    flow: SavedFlow,
-    sent: u64,
-    idle_timeout: Duration,
-    idle_for: Duration,
 }
 
 impl Offloading {
     pub fn new(flow: Flow, peers: [&Peer; 2], sent: u64, idle: IdleClock, now: Instant) -> Self {
         // After a switch, a FIN from either socket would be wrong, even if the process is killed.
         peers.into_iter().for_each(Peer::reset_on_close);
-        Self::with(flow, sent, idle, Wait::Answer { until: now + ANSWER_PATIENCE }, now)
+        Self::with(flow, sent, idle, Wait::Answer { until: now + ANSWER_TIMEOUT }, now)
     }
 
     fn with(flow: Flow, sent: u64, idle: IdleClock, wait: Wait, now: Instant) -> Self {
-        let pulse = Pulse { heard: Stamp::default(), probe_at: now + KEEPALIVE_AFTER, unanswered: 0 };
-        Self { flow, sent, idle, moved: Stamp::default(), pulses: [pulse; 2], looked_at: now, wait }
+        let keepalive =
+            Keepalive { heard: KernelTime::default(), probe_at: now + KEEPALIVE_AFTER, unanswered: 0 };
+        Self {
+            flow,
+            sent,
+            idle,
+            moved: KernelTime::default(),
+            keepalives: [keepalive; 2],
+            looked_at: now,
+            wait,
+        }
     }
 
     /// Declines the flow if the relay has work to do on it. Breaks when a switched flow is over.
@@ -105,15 +106,16 @@ impl Offloading {
         if self.idle.has_expired(now, || None) {
             return Break(Outcome::IdleTimeout.into());
         }
-        for (pulse, (party, peer)) in
-            self.pulses.iter_mut().zip([(Party::Client, client), (Party::Backend, backend)])
+        for (keepalive, (party, peer)) in
+            self.keepalives.iter_mut().zip([(Party::Client, client), (Party::Backend, backend)])
         {
-            if now >= pulse.probe_at {
-                if pulse.unanswered == KEEPALIVE_PROBES {
+            if now >= keepalive.probe_at {
+                if keepalive.unanswered == KEEPALIVE_PROBES {
                     return Break(Ending::from(Outcome::Reset).by(party));
                 }
                 self.flow.probe(peer.socket());
-                (pulse.probe_at, pulse.unanswered) = (now + KEEPALIVE_INTERVAL, pulse.unanswered + 1);
+                keepalive.probe_at = now + KEEPALIVE_INTERVAL;
+                keepalive.unanswered += 1;
             }
         }
         Continue(())
@@ -123,7 +125,7 @@ impl Offloading {
         let look = match self.wait {
             Wait::CatchUp { until } => return until,
             Wait::Answer { .. } => self.looked_at + LOOK_EVERY,
-            Wait::Nothing => self.pulses[0].probe_at.min(self.pulses[1].probe_at),
+            Wait::Nothing => self.keepalives[0].probe_at.min(self.keepalives[1].probe_at),
         };
         self.idle.deadline().map_or(look, |idle| idle.min(look))
     }
@@ -139,16 +141,17 @@ impl Offloading {
         status
     }
 
-    /// For a flow that has been declined.
-    pub fn give_up(self, reason: OffloadResult, peers: [&Peer; 2], now: Instant) -> Relay {
+    /// Gives the relay that takes the place of a declined flow.
+    pub fn give_up(&self, reason: OffloadResult, peers: [&Peer; 2], now: Instant) -> Relay {
         self.flow.count(reason);
         for peer in peers {
             let _ = peer.socket().set_linger(None);
         }
-        Relay::new(Bytes::new(), self.sent, self.idle, now)
+        let (idle_timeout, idle_for) = self.idle.reading(now);
+        Relay::new(Bytes::new(), self.sent, IdleClock::resume(idle_timeout, idle_for, now), now)
     }
 
-    /// For a flow that has been switched.
+    /// The flow must have been switched.
     pub fn save(&mut self, now: Instant) -> SavedOffloading {
         self.read_clocks(now);
         let (idle_timeout, idle_for) = self.idle.reading(now);
@@ -157,7 +160,7 @@ impl Offloading {
 
     pub fn resume(saved: SavedOffloading, offload: &Arc<Offload>, saved_at: Instant) -> Option<Self> {
         let idle = IdleClock::resume(saved.idle_timeout, saved.idle_for, saved_at);
-        let wait = Wait::CatchUp { until: Instant::now() + CATCH_UP_PATIENCE };
+        let wait = Wait::CatchUp { until: Instant::now() + CATCH_UP_TIMEOUT };
         Some(Self::with(Flow::resume(offload, &saved.flow)?, saved.sent, idle, wait, saved_at))
     }
 
@@ -166,8 +169,11 @@ impl Offloading {
         if self.flow.catch_up(saved) {
             self.idle.touch(now);
             // While this process's numbers were old, it may have let a true end pass for a stray one.
-            self.pulses =
-                self.flow.heard_at().map(|at| Pulse { heard: Stamp(at), probe_at: now, unanswered: 0 });
+            self.keepalives = self.flow.heard_at().map(|at| Keepalive {
+                heard: KernelTime(at),
+                probe_at: now,
+                unanswered: 0,
+            });
         }
         self.wait = Wait::Nothing;
     }
@@ -177,16 +183,17 @@ impl Offloading {
         if let Some(at) = self.moved.follow(self.flow.moved_at(), since, now) {
             self.idle.touch(at);
         }
-        for (pulse, heard_at) in self.pulses.iter_mut().zip(self.flow.heard_at()) {
-            if let Some(at) = pulse.heard.follow(heard_at, since, now) {
-                (pulse.probe_at, pulse.unanswered) = (at + KEEPALIVE_AFTER, 0);
+        for (keepalive, heard_at) in self.keepalives.iter_mut().zip(self.flow.heard_at()) {
+            if let Some(at) = keepalive.heard.follow(heard_at, since, now) {
+                keepalive.probe_at = at + KEEPALIVE_AFTER;
+                keepalive.unanswered = 0;
             }
         }
     }
 }
 
-impl Stamp {
-    /// When it was written, if it has changed. That was after the last look, whatever a time namespace makes of it.
+impl KernelTime {
+    /// When the time was written, if it has changed. That was after the last look, whatever a time namespace makes of it.
     fn follow(&mut self, nanoseconds: u64, last_look: Instant, now: Instant) -> Option<Instant> {
         if std::mem::replace(&mut self.0, nanoseconds) == nanoseconds {
             return None;

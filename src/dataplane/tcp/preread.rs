@@ -3,32 +3,28 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
 use super::relay::{Peer, Received};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::{Ending, or_end};
 use crate::model::address::ListenAddr;
 use crate::protocol::http::Request;
-use crate::protocol::{FirstFlight, Hello, HelloError, Part, Protocol};
+use crate::protocol::{FirstFlight, Hello, HelloError, OtherProtocol, Part, Protocol};
 use crate::telemetry::{Outcome, Party};
 
-#[derive(Serialize, Deserialize)]
 pub struct Preread {
-    /// The address of the listener that it came from.
+    /// The address of the listener that the connection came from.
     pub listener: ListenAddr,
     pub flight: FirstFlight,
-    /// Its PROXY header named no client, and nothing has followed. It is a balancer's probe, unless something does.
-    is_probe: bool,
+    /// The PROXY header named no client, and nothing has followed. The connection is a balancer's probe, unless something does.
+    pub is_probe: bool,
 }
 
 /// What a client began with.
 pub enum Opening {
-    Hello(Hello),
-    Request(Request),
-    /// Nothing, for as long as `afterSilence` says.
-    Silence,
-    Unreadable(HelloError),
+    Tls(Hello),
+    Http(Request),
+    Other(OtherProtocol),
+    Invalid(HelloError),
 }
 
 impl Preread {
@@ -38,21 +34,6 @@ impl Preread {
             _ => FirstFlight::new(info.is_from_proxy(), info.ingress.settings.postgres),
         };
         Self { listener, flight, is_probe: false }
-    }
-
-    /// For a first flight that was routed, and has to be routed again.
-    pub fn again(listener: ListenAddr, flight: FirstFlight) -> Self {
-        Self { listener, flight, is_probe: false }
-    }
-
-    /// A copy whose readers start again.
-    pub fn restarted(&self) -> Self {
-        Self { flight: self.flight.restarted(), ..*self }
-    }
-
-    /// Whether the client is yet to be named by its proxy.
-    pub fn is_anonymous(&self) -> bool {
-        self.is_probe || self.flight.awaits_proxy_header()
     }
 
     /// Gives the opening once it is whole.
@@ -69,8 +50,9 @@ impl Preread {
                 or_end(info.identify(None, now))?;
             }
             match self.flight.next_part() {
-                Ok(Some(Part::Hello(hello))) => return Continue(Some(Opening::Hello(hello))),
-                Ok(Some(Part::Request(request))) => return Continue(Some(Opening::Request(request))),
+                Ok(Some(Part::Hello(hello))) => return Continue(Some(Opening::Tls(hello))),
+                Ok(Some(Part::Request(request))) => return Continue(Some(Opening::Http(request))),
+                Ok(Some(Part::Other(other))) => return Continue(Some(Opening::Other(other))),
                 Ok(Some(Part::ProxyHeader(None))) => self.is_probe = true,
                 Ok(Some(Part::ProxyHeader(addresses))) => or_end(info.identify(addresses, now))?,
                 // A failure to send shows in the next read.
@@ -79,8 +61,9 @@ impl Preread {
                     Received::Bytes(len) => self.flight.push(&buffer[..len]),
                     Received::Nothing if now < self.deadline(info) => return Continue(None),
                     Received::Nothing if self.silence_ends(info).is_some() => {
-                        return Continue(Some(Opening::Silence));
+                        return Continue(Some(Opening::Other(OtherProtocol::Silent)));
                     }
+                    _ if self.flight.is_undetected() => return Break(HelloError::NotTls.into()),
                     Received::Nothing => {
                         return Break(Ending::refused(
                             Outcome::HelloTimeout,
@@ -92,16 +75,9 @@ impl Preread {
                         return Break(ending.by(Party::Client));
                     }
                 },
-                // These may be the first of an SSL 2 hello or a PROXY header, which `nonTls` must not get.
-                Err(error @ HelloError::NotTls) if self.flight.is_other_protocol().is_none() => {
-                    match client.recv(buffer) {
-                        Received::Bytes(len) => self.flight.push(&buffer[..len]),
-                        Received::Nothing if now < self.deadline(info) => return Continue(None),
-                        _ => return Break(error.into()),
-                    }
-                }
+                // The client has no name yet, so no guard could judge it.
                 Err(error @ HelloError::BadProxyHeader(_)) => return Break(error.into()),
-                Err(error) => return Continue(Some(Opening::Unreadable(error))),
+                Err(error) => return Continue(Some(Opening::Invalid(error))),
             }
         }
     }
@@ -110,11 +86,7 @@ impl Preread {
         self.silence_ends(info).unwrap_or(info.accepted + info.ingress.settings.hello_timeout)
     }
 
-    pub fn is_probe(&self) -> bool {
-        self.is_probe
-    }
-
-    /// For a proxy's connection that is refused as it comes: reads what is there, to see whether it is only a probe.
+    /// Reads what has come, to see whether a proxy's connection that is refused at its accept is only a probe.
     pub fn look_for_probe(&mut self, client: &mut Peer, buffer: &mut [u8]) {
         if let Received::Bytes(len) = client.recv(buffer) {
             self.flight.push(&buffer[..len]);
@@ -123,10 +95,10 @@ impl Preread {
         }
     }
 
-    /// When it goes to `nonTls`, unless it speaks first.
+    /// When a client that has said nothing is taken to speak another protocol.
     fn silence_ends(&self, info: &ConnectionInfo) -> Option<Instant> {
         let silence = info.ingress.settings.after_silence?;
-        (info.protocol == Protocol::Tls && self.flight.is_silent() && !self.is_probe)
+        (self.flight.may_be_another_protocol() && self.flight.is_silent() && !self.is_probe)
             .then(|| info.accepted + silence)
     }
 }

@@ -13,14 +13,14 @@ use crate::dataplane::ending::Ending;
 /// long to close first.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub struct Reply {
+pub struct LocalReply {
     pub unsent: Bytes,
-    /// It ends so whatever the client does from here on.
+    /// How the connection is recorded, whatever the client does from here on.
     pub ending: Ending,
     pub deadline: Instant,
 }
 
-impl Reply {
+impl LocalReply {
     pub fn new(response: Vec<u8>, ending: Ending, now: Instant) -> Self {
         Self { unsent: response.into(), ending, deadline: now + LINGER }
     }
@@ -48,7 +48,7 @@ impl Reply {
         }
     }
 
-    /// The memory that this holds.
+    /// The memory that the reply holds.
     pub fn held(&self) -> usize {
         self.unsent.len()
     }

@@ -3,9 +3,9 @@
 /// Why a connection is being run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// It is new, or one of its sockets is ready. It does only what is quick.
+    /// The connection is new, or one of its sockets is ready. It does only what is quick.
     Event,
-    /// It had yielded, and its turn has come. Only now does a bulk flow move.
+    /// The connection had yielded, and its turn has come. Only now does a bulk flow move.
     Turn,
     Deadline,
 }

@@ -17,7 +17,7 @@ use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
 use crate::telemetry::log::throttled;
 
-/// A flood of new connections gets this many for each turn of the established ones.
+/// A flood of new connections gets this many accepts for each turn of the established ones.
 const BATCH: usize = 32;
 /// How long to leave the queue alone when there is no descriptor to accept with.
 const BACK_OFF: Duration = Duration::from_millis(50);
@@ -55,7 +55,8 @@ impl Acceptor {
         self.ready.retain(|&slot| self.listeners.contains(slot));
         for listener in wanted {
             if self.listeners.iter().all(|(_, known)| !Arc::ptr_eq(known, &listener)) {
-                let (fd, address) = (listener.socket.as_raw_fd(), listener.addr);
+                let fd = listener.socket.as_raw_fd();
+                let address = listener.addr;
                 let token = EventTarget::Listener(self.listeners.insert(listener)).into();
                 if let Err(error) = registry.register(&mut SourceFd(&fd), token, Interest::READABLE) {
                     tracing::error!(%address, %error, "can't watch a listening socket");
@@ -99,7 +100,7 @@ impl Acceptor {
 
 /// Accepts up to `most` connections, and says whether more may be queued.
 fn accept(listener: &Listener, most: usize, each: &mut impl FnMut(Accepted)) -> io::Result<bool> {
-    // One that comes after this count brings an event of its own.
+    // A connection that comes after this count brings an event of its own.
     let queued = sys::accept_queue_len(&listener.socket).unwrap_or(usize::MAX);
     for _ in 0..queued.min(most) {
         match sys::accept(&listener.socket) {

@@ -9,7 +9,7 @@ use mio::Registry;
 use slab::Slab;
 
 use super::accept::Accepted;
-use super::watcher::{Watcher, socket_of};
+use super::watcher::{SocketWatcher, socket_of};
 use crate::admission::{Eviction, PendingHellos, Refusal, Ticket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::connection_log::ConnectionLog;
@@ -17,7 +17,7 @@ use crate::dataplane::ending::Ending;
 use crate::dataplane::filter::Filter;
 use crate::dataplane::shared::{Shared, scope, scopes};
 use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
-use crate::dataplane::tcp::{Cause, Connection, Context, Next};
+use crate::dataplane::tcp::{Cause, Connection, Next, TcpContext};
 use crate::dataplane::token::EventTarget;
 use crate::dataplane::{listen, quic};
 use crate::model::ListenProtocol;
@@ -28,9 +28,9 @@ use crate::telemetry::Outcome;
 pub struct Connections {
     shared: Arc<Shared>,
     scratch: Scratch,
-    slots: Slab<Slot>,
-    watcher: Watcher,
-    /// One for each connection. Activity doesn't move it: the real deadline is looked at when it fires.
+    slots: Slab<ConnectionSlot>,
+    watcher: SocketWatcher,
+    /// One timer for each connection. Activity doesn't move it: the real deadline is looked at when it fires.
     timers: BTreeSet<(Instant, usize)>,
     /// The slots and ids of connections that have yielded, in the order of their turns.
     turns: VecDeque<(usize, u64)>,
@@ -38,7 +38,7 @@ pub struct Connections {
     pub log: ConnectionLog,
 }
 
-struct Slot {
+struct ConnectionSlot {
     connection: Connection,
     timer: Option<Instant>,
     awaits_turn: bool,
@@ -61,7 +61,7 @@ impl Connections {
             pending: PendingHellos::new(worker, shared.capacity.hello_memory_per_worker),
             shared,
             slots: Slab::new(),
-            watcher: Watcher::default(),
+            watcher: SocketWatcher::default(),
             timers: BTreeSet::new(),
             turns: VecDeque::new(),
         }
@@ -195,7 +195,7 @@ impl Connections {
         }
     }
 
-    /// Resets those that match, and says how many there were.
+    /// Resets the connections that match, and says how many there were.
     pub fn cut(&mut self, filter: &Filter, outcome: Outcome) -> usize {
         let slots: Vec<usize> = self.matching(filter).map(|(at, _)| at).collect();
         for &at in &slots {
@@ -232,8 +232,8 @@ impl Connections {
 
     /// Advances a connection, and arranges for the event, the turn or the deadline that it needs next.
     fn advance(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) -> ControlFlow<Ending> {
-        let Slot { connection, timer, awaits_turn, .. } = &mut self.slots[at];
-        let mut cx = Context { shared: &self.shared, scratch: &mut self.scratch, cause, now: wakeup.now };
+        let ConnectionSlot { connection, timer, awaits_turn, .. } = &mut self.slots[at];
+        let mut cx = TcpContext { shared: &self.shared, scratch: &mut self.scratch, cause, now: wakeup.now };
         let next = connection.advance(&mut cx)?;
         if self.watcher.update(connection, at, wakeup.registry).is_err() {
             connection.cut();
@@ -266,12 +266,12 @@ impl Connections {
     }
 
     fn insert(&mut self, connection: Connection) -> usize {
-        self.slots.insert(Slot { connection, timer: None, awaits_turn: false, hello_memory: None })
+        self.slots.insert(ConnectionSlot { connection, timer: None, awaits_turn: false, hello_memory: None })
     }
 
     fn remove(&mut self, at: usize) -> Connection {
         self.account_hello(at, None);
-        let Slot { connection, timer, .. } = self.slots.remove(at);
+        let ConnectionSlot { connection, timer, .. } = self.slots.remove(at);
         if let Some(armed) = timer {
             self.timers.remove(&(armed, at));
         }
@@ -294,6 +294,6 @@ mod tests {
     /// An idle connection holds its slot and its hello's name, and no buffer.
     #[test]
     fn a_slot_stays_small() {
-        assert!(size_of::<Slot>() <= 512, "{} bytes", size_of::<Slot>());
+        assert!(size_of::<ConnectionSlot>() <= 512, "{} bytes", size_of::<ConnectionSlot>());
     }
 }

@@ -24,19 +24,20 @@ const EVENTS_PER_WAKEUP: usize = 256;
 const QUIET: Duration = Duration::from_secs(1);
 
 /// Work for a worker to do between two wake-ups.
-pub type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+pub type WorkerJob = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub struct Worker {
     pub(super) poll: Poll,
-    mail: mpsc::Receiver<Job>,
+    mail: mpsc::Receiver<WorkerJob>,
     pub(super) acceptor: Acceptor,
     pub connections: Connections,
     pub(super) quic: Dispatcher,
 }
 
 impl Worker {
-    pub fn new(number: usize, shared: Arc<Shared>, poll: Poll, mail: mpsc::Receiver<Job>) -> Self {
-        let (connections, quic) = (Connections::new(number, shared), Dispatcher::new(number));
+    pub fn new(number: usize, shared: Arc<Shared>, poll: Poll, mail: mpsc::Receiver<WorkerJob>) -> Self {
+        let connections = Connections::new(number, shared);
+        let quic = Dispatcher::new(number);
         Self { poll, mail, acceptor: Acceptor::default(), connections, quic }
     }
 
@@ -69,13 +70,13 @@ impl Worker {
         self.cut(&Filter::default(), Outcome::Drained)
     }
 
-    /// Ends those that match, and says how many there were.
+    /// Ends the connections that match, and says how many there were.
     pub fn cut(&mut self, filter: &Filter, outcome: Outcome) -> usize {
         self.with_quic(|quic, cx| quic.sessions.cut(filter, outcome, cx))
             + self.connections.cut(filter, outcome)
     }
 
-    /// How many match, and those of them with the lowest ids above `after`.
+    /// How many connections match, and those of them with the lowest ids above `after`.
     pub fn list(&mut self, filter: &Filter, after: u64, limit: usize) -> (usize, Vec<Record>) {
         self.connections.count_offloaded();
         let mut infos: Vec<&ConnectionInfo> = self.matching(filter).collect();

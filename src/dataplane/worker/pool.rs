@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use mio::{Poll, Waker};
 
-use super::event_loop::{Job, Worker};
+use super::event_loop::{Worker, WorkerJob};
 use crate::dataplane::filter::Filter;
 use crate::dataplane::listen::Listener;
 use crate::dataplane::quic::Port;
@@ -17,7 +17,7 @@ use crate::telemetry::{Outcome, Record, Refusals};
 
 pub struct Workers {
     shared: Arc<Shared>,
-    mailboxes: Vec<mpsc::Sender<Job>>,
+    mailboxes: Vec<mpsc::Sender<WorkerJob>>,
 }
 
 /// A poller for a new worker, and the waker that other threads reach it by.
@@ -131,7 +131,8 @@ impl Workers {
     ) -> Vec<T> {
         let (reply, answers) = mpsc::channel();
         for number in 0..self.len() {
-            let (job, reply) = (job(number), reply.clone());
+            let job = job(number);
+            let reply = reply.clone();
             self.post(number, move |worker| drop(reply.send(job(worker))));
         }
         drop(reply);

@@ -10,29 +10,29 @@ use super::connections::Wakeup;
 use super::event_loop::Worker;
 use super::pool::Workers;
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::handover::{Arrival, Channel, Message, SavedConnection};
-use crate::dataplane::offload::SavedFlow;
+use crate::dataplane::handover::saved::SavedFlow;
+use crate::dataplane::handover::{Arrival, Channel, Message, SavedRecord};
 use crate::dataplane::quic::{self, Port, SavedSession};
 use crate::dataplane::tcp::Connection;
 use crate::sys::task::locked;
-use crate::telemetry::{OffloadResult, Record};
+use crate::telemetry::Record;
 
 /// Workers that have sent their connections, and do nothing until this is dropped. They then go on with them.
 pub struct Frozen {
-    orders: Vec<mpsc::Sender<Order>>,
+    ends: Vec<mpsc::Sender<UpgradeEnd>>,
     pub connections: usize,
     pub last_id: u64,
-    pub refused: Vec<Record>,
+    pub refused: Vec<SavedRecord>,
 }
 
-enum Order {
+enum UpgradeEnd {
     /// The new process serves the connections. It is to hear how far the offloaded ones have got.
     Release(mpsc::Sender<(u64, SavedFlow)>),
     /// The new process failed after it may have read or written them, so nobody knows where they stand.
     Cut,
 }
 
-struct Sent {
+struct WorkerReport {
     connections: usize,
     last_id: u64,
     refused: Vec<Record>,
@@ -42,34 +42,36 @@ impl Frozen {
     /// Gives the offloaded connections, by their ids.
     pub fn release(self) -> Vec<(u64, SavedFlow)> {
         let (report, flows) = mpsc::channel();
-        for orders in self.orders {
-            let _ = orders.send(Order::Release(report.clone()));
+        for end in self.ends {
+            let _ = end.send(UpgradeEnd::Release(report.clone()));
         }
         drop(report);
         flows.into_iter().collect()
     }
 
     pub fn cut(self) {
-        for orders in self.orders {
-            let _ = orders.send(Order::Cut);
+        for end in self.ends {
+            let _ = end.send(UpgradeEnd::Cut);
         }
     }
 }
 
 impl Workers {
     pub fn freeze(&self, channel: &Channel) -> io::Result<Frozen> {
-        let (channel, (report, reports)) =
-            (Arc::new(Mutex::new(Some(channel.try_clone()?))), mpsc::channel());
-        let mut frozen = Frozen { orders: Vec::new(), connections: 0, last_id: 0, refused: Vec::new() };
+        let channel = Arc::new(Mutex::new(Some(channel.try_clone()?)));
+        let (report, reports) = mpsc::channel();
+        let mut frozen = Frozen { ends: Vec::new(), connections: 0, last_id: 0, refused: Vec::new() };
         for number in 0..self.len() {
-            let (channel, report, (order, orders)) = (channel.clone(), report.clone(), mpsc::channel());
-            frozen.orders.push(order);
+            let channel = channel.clone();
+            let report = report.clone();
+            let (end, ended) = mpsc::channel();
+            frozen.ends.push(end);
             self.post(number, move |worker| {
                 let _ = report.send(worker.send_connections(&channel));
                 drop((report, channel));
-                match orders.recv() {
-                    Ok(Order::Release(report)) => worker.release(report),
-                    Ok(Order::Cut) => drop(worker.cut_all()),
+                match ended.recv() {
+                    Ok(UpgradeEnd::Release(report)) => worker.release(report),
+                    Ok(UpgradeEnd::Cut) => drop(worker.cut_all()),
                     Err(_) => {}
                 }
             });
@@ -79,7 +81,7 @@ impl Workers {
             let sent = sent?;
             frozen.connections += sent.connections;
             frozen.last_id = frozen.last_id.max(sent.last_id);
-            frozen.refused.extend(sent.refused);
+            frozen.refused.extend(sent.refused.into_iter().map(SavedRecord::from));
         }
         Ok(frozen)
     }
@@ -89,25 +91,23 @@ impl Workers {
         &self,
         arrivals: impl Iterator<Item = (Arrival, ConnectionInfo)>,
         last_id: u64,
-        refused: Vec<Record>,
+        mut refused: Vec<SavedRecord>,
     ) {
-        let mut hands: Vec<Vec<_>> = (0..self.len()).map(|_| Vec::new()).collect();
+        let mut shares: Vec<Vec<_>> = (0..self.len()).map(|_| Vec::new()).collect();
         for (at, arrival) in arrivals.enumerate() {
-            hands[at % self.len()].push(arrival);
+            shares[at % self.len()].push(arrival);
         }
-        let mut refused = Some(refused);
         self.ask(|number| {
-            let (hand, refused) = (std::mem::take(&mut hands[number]), refused.take().unwrap_or_default());
+            let share = std::mem::take(&mut shares[number]);
+            let refused = std::mem::take(&mut refused);
             move |worker: &mut Worker| {
                 worker.connections.log.number_after(last_id);
                 for record in refused.into_iter().rev() {
-                    worker.connections.log.refused.push(record);
+                    worker.connections.log.refused.push(record.into());
                 }
-                for (Arrival { saved, sockets, at }, info) in hand {
+                for (Arrival { saved, sockets, at }, info) in share {
                     let shared = worker.connections.shared();
-                    if let Some(connection) =
-                        Connection::resume(saved.tcp, &mut sockets.into_iter(), info, shared, at)
-                    {
+                    if let Some(connection) = Connection::resume(saved.tcp, sockets, info, shared, at) {
                         worker.connections.adopt(
                             connection,
                             Wakeup { registry: worker.poll.registry(), now: Instant::now() },
@@ -124,14 +124,15 @@ impl Workers {
         arrivals: impl Iterator<Item = (Arrival<SavedSession>, ConnectionInfo)>,
         ports: &[Arc<Port>],
     ) {
-        let mut hands: Vec<Vec<_>> = (0..self.len()).map(|_| Vec::new()).collect();
+        let mut shares: Vec<Vec<_>> = (0..self.len()).map(|_| Vec::new()).collect();
         for (arrival, info) in arrivals {
-            hands[arrival.saved.worker(ports)].push((arrival, info));
+            shares[arrival.saved.worker(ports)].push((arrival, info));
         }
         self.ask(|number| {
-            let (hand, ports) = (std::mem::take(&mut hands[number]), ports.to_vec());
+            let share = std::mem::take(&mut shares[number]);
+            let ports = ports.to_vec();
             move |worker: &mut Worker| {
-                for (Arrival { saved, sockets, .. }, info) in hand {
+                for (Arrival { saved, sockets, .. }, info) in share {
                     worker.with_quic(|quic, cx| quic.sessions.resume(saved, sockets, info, &ports, cx));
                 }
             }
@@ -153,18 +154,12 @@ impl Workers {
 }
 
 impl Worker {
-    fn send_connections(&mut self, channel: &Mutex<Option<Channel>>) -> io::Result<Sent> {
+    fn send_connections(&mut self, channel: &Mutex<Option<Channel>>) -> io::Result<WorkerReport> {
         self.connections.log.flush();
         let mut all: Vec<&mut Connection> = self.connections.all().collect();
         for batch in all.chunks_mut(Channel::MAX_DESCRIPTORS / 2) {
             let now = Instant::now();
-            let save = |connection: &mut &mut Connection| {
-                connection.decide_offload(OffloadResult::Upgrade, now);
-                let (record, server) =
-                    (connection.info.record(now), connection.info.server.as_deref().copied());
-                Ok(SavedConnection { record, server, tcp: connection.save(now)? })
-            };
-            let saved = batch.iter_mut().map(save).collect::<io::Result<_>>()?;
+            let saved = batch.iter_mut().map(|connection| connection.save(now)).collect::<io::Result<_>>()?;
             let sockets: Vec<_> =
                 batch.iter().flat_map(|connection| connection.sockets()).map(AsFd::as_fd).collect();
             send(channel, &Message::Connections(saved), &sockets)?;
@@ -177,7 +172,7 @@ impl Worker {
             connections += saved.len();
             send(channel, &Message::Sessions(saved), &sockets.concat())?;
         }
-        Ok(Sent {
+        Ok(WorkerReport {
             connections,
             last_id: self.connections.log.last_id(),
             refused: self.connections.log.refused.newest_first(),

@@ -9,14 +9,16 @@ use mio::{Interest, Registry};
 use crate::dataplane::tcp::Connection;
 use crate::dataplane::tcp::relay::{Peer, Watch};
 use crate::dataplane::token::{EventTarget, SocketKey};
-use crate::sys;
+
+/// Priority events report urgent bytes, which stall `splice`.
+const READS: Interest = Interest::READABLE.add(Interest::PRIORITY);
 
 #[derive(Default)]
-pub struct Watcher {
+pub struct SocketWatcher {
     last_serial: u32,
 }
 
-impl Watcher {
+impl SocketWatcher {
     /// Has the poller report what the connection's sockets now need. Closing a socket takes it off the poller.
     pub fn update(
         &mut self,
@@ -40,9 +42,9 @@ impl Watcher {
     ) -> io::Result<()> {
         let watch = peer.watch();
         let interest = match watch {
-            Watch::Reads => sys::READ_INTEREST,
+            Watch::Reads => READS,
             Watch::Writes => Interest::WRITABLE,
-            Watch::Both => sys::READ_INTEREST | Interest::WRITABLE,
+            Watch::Both => READS | Interest::WRITABLE,
         };
         let fd = &mut SourceFd(&peer.socket().as_raw_fd());
         match peer.watched.replace(watch) {

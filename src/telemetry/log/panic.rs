@@ -40,7 +40,8 @@ pub fn recover_on_this_thread() {
 pub(super) fn install_hook(format: Format, queue: LineSink) {
     panic::set_hook(Box::new(move |info| {
         if RECOVERABLE.get() {
-            let (cause, location) = (info.payload_as_str(), info.location().map(display));
+            let cause = info.payload_as_str();
+            let location = info.location().map(display);
             throttled!(error, cause, location, "a request has failed by a panic; this is a bug in snigate");
         } else {
             log_and_exit(info, format, &queue);
@@ -57,7 +58,8 @@ fn log_and_exit(info: &PanicHookInfo<'_>, format: Format, queue: &LineSink) -> !
     queue.wait_until_written();
     // This line bypasses the queue, which may be full, or whose thread may be the one that panicked.
     tracing::subscriber::with_default(subscriber(Level::Error, format, io::stderr), || {
-        let (thread, backtrace) = (thread::current(), Backtrace::capture());
+        let thread = thread::current();
+        let backtrace = Backtrace::capture();
         tracing::error!(
             thread = thread.name(),
             cause = info.payload_as_str(),

@@ -21,7 +21,8 @@ pub fn in_child(scenario: impl FnOnce()) -> (Option<i32>, String) {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let (status, mut log) = (child.wait().unwrap(), String::new());
+    let status = child.wait().unwrap();
+    let mut log = String::new();
     child.stderr.unwrap().read_to_string(&mut log).unwrap();
     (status.code(), log)
 }

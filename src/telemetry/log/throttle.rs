@@ -30,7 +30,7 @@ impl Throttle {
         Self { window: AtomicU64::new(0), seen: AtomicU64::new(0) }
     }
 
-    /// If this one may be logged, gives how many were held back before it.
+    /// If this occurrence may be logged, gives how many were held back before it.
     pub fn admit(&self) -> Option<u64> {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         self.admit_in(START.elapsed().as_secs() / WINDOW_SECONDS)

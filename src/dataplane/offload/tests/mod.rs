@@ -10,9 +10,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use self::wire::{ACK, ETHERNET, FIN, RST, SYN, Segment, TcpOption, too_big};
-use super::saved::{SavedFlow, SavedSide, Stream, Terms};
-use super::tuple::Ends;
 use super::{Flow, Offload, OffloadSettings, hooks};
+use crate::dataplane::handover::saved::{SavedAddresses, SavedFlow, SavedSide, SavedStream, SavedTerms};
 use crate::sys::task::locked;
 
 const SEEDS: u32 = 2000;
@@ -43,7 +42,8 @@ fn for_each_case(check: impl Fn(&mut Case)) {
     for seed in 0..SEEDS {
         println!("seed {seed}");
         let mut rng = StdRng::seed_from_u64(seed.into());
-        let (is_v6, sender) = (rng.random(), rng.random_range(0..2));
+        let is_v6 = rng.random();
+        let sender = rng.random_range(0..2);
         let sides = [(); 2].map(|()| random_side(&mut rng, is_v6));
         let saved = SavedFlow { sides, first_to_close: None, first_to_break: None, has_ended: false };
         let flow = Flow::resume(&offload, &saved).unwrap();
@@ -63,8 +63,8 @@ fn random_side(rng: &mut StdRng, is_v6: bool) -> SavedSide {
         let ip = if is_v6 { IpAddr::from(rng.random::<[u8; 16]>()) } else { rng.random::<[u8; 4]>().into() };
         SocketAddr::new(ip, rng.random())
     };
-    let ends = Ends { remote: end(), local: end() };
-    let terms = Terms {
+    let ends = SavedAddresses { remote: end(), local: end() };
+    let terms = SavedTerms {
         ifindex: LOOPBACK,
         seq_base: rng.random(),
         ack_base: rng.random(),
@@ -77,7 +77,7 @@ fn random_side(rng: &mut StdRng, is_v6: bool) -> SavedSide {
     SavedSide {
         ends,
         terms,
-        stream: Stream { window: 100_000, sent, acked: sent - 5000, ..Stream::default() },
+        stream: SavedStream { window: 100_000, sent, acked: sent - 5000, ..SavedStream::default() },
     }
 }
 
@@ -99,7 +99,8 @@ impl Case {
     /// The sender's next segment.
     fn segment(&mut self) -> Segment {
         let rng = &mut self.rng;
-        let (mut options, mut room) = (Vec::new(), 40);
+        let mut options = Vec::new();
+        let mut room = 40;
         for _ in 0..rng.random_range(0..8) {
             let option = match rng.random_range(0..4) {
                 0 => TcpOption::Nop,
@@ -128,7 +129,8 @@ impl Case {
 
     /// What the other end has to get for it.
     fn translated(&self, segment: &Segment) -> Segment {
-        let (near, far) = (self.near.terms, self.far.terms);
+        let near = self.near.terms;
+        let far = self.far.terms;
         let acknowledged = |number: u32| number.wrapping_sub(near.ack_base).wrapping_add(far.seq_base);
         let option = |option: &TcpOption| match *option {
             TcpOption::Timestamps(value, echo) => {
@@ -216,10 +218,8 @@ fn what_is_not_a_plain_segment_of_a_flow_is_left_as_it_is() {
             // IP options, a first fragment, a later one, and the same addresses mapped into IPv6.
             IpAddr::V4(from) => {
                 let IpAddr::V4(to) = segment.to.ip() else { unreachable!() };
-                let (from, to) = (
-                    (from.to_ipv6_mapped(), segment.from.port()).into(),
-                    (to.to_ipv6_mapped(), segment.to.port()).into(),
-                );
+                let from = (from.to_ipv6_mapped(), segment.from.port()).into();
+                let to = (to.to_ipv6_mapped(), segment.to.port()).into();
                 let mapped = Segment { from, to, ..segment.clone() }.frame();
                 vec![changed(ETHERNET, 0x46), changed(ETHERNET + 6, 0x20), changed(ETHERNET + 7, 1), mapped]
             }
@@ -253,7 +253,8 @@ fn too_big_reaches_the_sender_with_its_own_segment_quoted() {
     for_each_case(|case| {
         let mut segment = Segment { class: 0, hops: 64, ..case.segment() };
         segment.seq = segment.seq.wrapping_sub(case.rng.random_range(0..=5000));
-        let (near, far) = (case.near.ends, case.far.ends);
+        let near = case.near.ends;
+        let far = case.far.ends;
         let complaint = |segment| too_big(far.remote.ip(), far.local.ip(), &case.translated(segment).frame());
         let expected = too_big(near.local.ip(), near.remote.ip(), &segment.frame());
         assert_eq!(case.run(&complaint(&segment)), Fate::Sent(expected));

@@ -84,7 +84,8 @@ fn frame(
         IpAddr::V4(ip) => ip.octets().to_vec(),
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
-    let (addresses, len) = ([octets(from), octets(to)].concat(), body.len() as u16);
+    let addresses = [octets(from), octets(to)].concat();
+    let len = body.len() as u16;
     let pseudo = if protocol == 1 {
         Vec::new()
     } else {

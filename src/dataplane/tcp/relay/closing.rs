@@ -5,16 +5,16 @@ use std::time::Duration;
 /// Up to a first congestion window, a closed socket's queue can be left to the kernel. More may
 /// take so long that the kernel gives up on it, or that the machine is gone after a drain.
 const SAFE_TO_ABANDON: u64 = 16 * 1024;
-/// Where the system doesn't tell what is still queued, it gets this long to send it.
+/// Where a sandbox doesn't tell what is still queued, the kernel gets this long to send it.
 const BLIND_FLUSH: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum RelaySide {
     Client,
     Backend,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceEnd {
     Fin,
     Reset,
@@ -24,9 +24,9 @@ pub enum SourceEnd {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sink {
     Working,
-    /// It broke after it had taken every byte so far.
+    /// The socket broke after it had taken every byte so far.
     Broken,
-    /// It broke, and bytes for it have been thrown away.
+    /// The socket broke, and bytes for it have been thrown away.
     Truncated,
 }
 
@@ -40,7 +40,7 @@ pub struct Direction {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Decision {
+pub struct ClosingStep {
     /// Whether the backend, and the client, is due a FIN. These come before `next`.
     pub fins: [bool; 2],
     pub next: Closing,
@@ -55,38 +55,38 @@ pub enum Closing {
     /// Both streams are whole, and closing sends the last FIN.
     Close,
     /// This side has been sent all that the broken one said. It is reset once [`may_reset`] allows.
-    Reset(Side),
+    Reset(RelaySide),
     /// Both sides are broken, so nobody is left to tell.
     Abandon,
 }
 
 /// `inbound` runs from the client to the backend. `is_flushed` costs a system call, so it is asked
-/// only where its answer matters; it gives `None` where the system doesn't tell.
+/// only where its answer matters; it gives `None` where a sandbox doesn't tell.
 pub fn decide(
     inbound: Direction,
     outbound: Direction,
-    is_flushed: impl Fn(Side) -> Option<bool>,
-) -> Decision {
+    is_flushed: impl Fn(RelaySide) -> Option<bool>,
+) -> ClosingStep {
     let fins = [inbound, outbound].map(|direction| direction.end == Some(SourceEnd::Fin));
     if fins == [true; 2] && inbound.sink != Sink::Truncated && outbound.sink != Sink::Truncated {
         let settled = |direction: Direction, sink| {
             direction.delivered <= SAFE_TO_ABANDON || is_flushed(sink).unwrap_or(true)
         };
-        return if settled(inbound, Side::Backend) && settled(outbound, Side::Client) {
-            Decision { fins: [false; 2], next: Closing::Close }
+        return if settled(inbound, RelaySide::Backend) && settled(outbound, RelaySide::Client) {
+            ClosingStep { fins: [false; 2], next: Closing::Close }
         } else {
-            Decision { fins, next: Closing::Flush }
+            ClosingStep { fins, next: Closing::Flush }
         };
     }
     let [client_broken, backend_broken] =
         [outbound, inbound].map(|direction| direction.sink != Sink::Working);
     let next = match (client_broken, backend_broken) {
         (true, true) => Closing::Abandon,
-        (true, false) if inbound.end.is_some() => Closing::Reset(Side::Backend),
-        (false, true) if outbound.end.is_some() => Closing::Reset(Side::Client),
+        (true, false) if inbound.end.is_some() => Closing::Reset(RelaySide::Backend),
+        (false, true) if outbound.end.is_some() => Closing::Reset(RelaySide::Client),
         _ => Closing::NotYet,
     };
-    Decision { fins, next }
+    ClosingStep { fins, next }
 }
 
 /// A reset throws the send queue away, so it waits for the bytes before it.
@@ -113,17 +113,18 @@ mod tests {
             ((FIN, Working), (FIN, Broken), [false, false], Closing::Close),
             ((OPEN, Working), (OPEN, Broken), [false, false], Closing::NotYet),
             ((OPEN, Working), (FIN, Truncated), [false, true], Closing::NotYet),
-            ((RESET, Working), (OPEN, Broken), [false, false], Closing::Reset(Side::Backend)),
-            ((RESET, Working), (FIN, Broken), [false, true], Closing::Reset(Side::Backend)),
-            ((FIN, Working), (OPEN, Truncated), [true, false], Closing::Reset(Side::Backend)),
-            ((FIN, Working), (FIN, Truncated), [true, true], Closing::Reset(Side::Backend)),
+            ((RESET, Working), (OPEN, Broken), [false, false], Closing::Reset(RelaySide::Backend)),
+            ((RESET, Working), (FIN, Broken), [false, true], Closing::Reset(RelaySide::Backend)),
+            ((FIN, Working), (OPEN, Truncated), [true, false], Closing::Reset(RelaySide::Backend)),
+            ((FIN, Working), (FIN, Truncated), [true, true], Closing::Reset(RelaySide::Backend)),
             ((OPEN, Broken), (OPEN, Truncated), [false, false], Closing::Abandon),
         ] {
             let [there, back] = [there, back].map(|(end, sink)| Direction { end, sink, delivered: 100 });
             let never_asked = |_| panic!("a small stream needs no flush");
-            assert_eq!(decide(there, back, never_asked), Decision { fins, next }, "{there:?} {back:?}");
-            let next = if matches!(next, Closing::Reset(_)) { Closing::Reset(Side::Client) } else { next };
-            let mirrored = Decision { fins: [fins[1], fins[0]], next };
+            assert_eq!(decide(there, back, never_asked), ClosingStep { fins, next }, "{there:?} {back:?}");
+            let next =
+                if matches!(next, Closing::Reset(_)) { Closing::Reset(RelaySide::Client) } else { next };
+            let mirrored = ClosingStep { fins: [fins[1], fins[0]], next };
             assert_eq!(decide(back, there, never_asked), mirrored, "{back:?} {there:?}");
         }
     }
@@ -137,10 +138,10 @@ mod tests {
             (None, false, Closing::Close),
         ] {
             let decision = decide(whole(SAFE_TO_ABANDON), whole(SAFE_TO_ABANDON + 1), |side| {
-                assert_eq!(side, Side::Client);
+                assert_eq!(side, RelaySide::Client);
                 flushed
             });
-            assert_eq!(decision, Decision { fins: [fin; 2], next });
+            assert_eq!(decision, ClosingStep { fins: [fin; 2], next });
         }
     }
 

@@ -4,7 +4,6 @@ use std::io;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
-use serde::{Deserialize, Serialize};
 
 use super::buffers::Buffers;
 use super::closing::{Direction, Sink, SourceEnd};
@@ -13,21 +12,22 @@ use super::peer::Peer;
 use super::pipes::Pipe;
 use super::scratch::Scratch;
 use super::state::Received;
+use crate::dataplane::handover::saved::{SavedDirection, SavedEnd};
 use crate::dataplane::tcp::turn::Cause;
 
-/// Far more than socket buffers hold, so a source that is only blocked gets free. One that
+/// Far more than socket buffers hold, so a source that is only blocked gets free. A source that
 /// streams on and never reads is then left to the idle clock, at no cost.
 const MAX_DISCARDED: u32 = 32 << 20;
 
 /// What has been read and the sink hasn't taken. Nothing more is read until it is gone.
-enum Held {
+enum Unsent {
     Nothing,
     Bytes(Bytes),
     Pipe(Pipe, usize),
 }
 
-pub struct Flow {
-    held: Held,
+pub struct RelayFlow {
+    held: Unsent,
     end: Option<SourceEnd>,
     pace: Pace,
     buffers: Buffers,
@@ -36,35 +36,33 @@ pub struct Flow {
     pub delivered: u64,
 }
 
-/// A flow as it passes to the next process in an upgrade.
-#[derive(Serialize, Deserialize)]
-pub struct SavedFlow {
-    #[serde(with = "crate::model::base64")]
-    held: Bytes,
-    end: Option<SourceEnd>,
-    lost: u32,
-    delivered: u64,
-}
-
-impl From<SavedFlow> for Flow {
-    fn from(SavedFlow { held, end, lost, delivered }: SavedFlow) -> Self {
+impl From<SavedDirection> for RelayFlow {
+    fn from(SavedDirection { held, end, lost, delivered }: SavedDirection) -> Self {
+        let end = end.map(|end| match end {
+            SavedEnd::Fin => SourceEnd::Fin,
+            SavedEnd::Reset => SourceEnd::Reset,
+        });
         Self { end, lost, ..Self::new(held, delivered) }
     }
 }
 
-impl Flow {
+impl RelayFlow {
     pub fn new(unsent: Bytes, delivered: u64) -> Self {
-        let held = if unsent.is_empty() { Held::Nothing } else { Held::Bytes(unsent) };
+        let held = if unsent.is_empty() { Unsent::Nothing } else { Unsent::Bytes(unsent) };
         Self { held, end: None, pace: Pace::Small, buffers: Buffers::Untouched, lost: 0, delivered }
     }
 
-    /// What a pipe holds moves into memory, from where this flow can go on as well as its copy.
-    pub fn save(&mut self) -> io::Result<SavedFlow> {
-        if let Held::Pipe(pipe, len) = &self.held {
-            self.held = Held::Bytes(pipe.empty(*len)?.into());
+    /// What a pipe holds moves into memory, so that this flow can still go on if the upgrade fails.
+    pub fn save(&mut self) -> io::Result<SavedDirection> {
+        if let Unsent::Pipe(pipe, len) = &self.held {
+            self.held = Unsent::Bytes(pipe.empty(*len)?.into());
         }
-        let held = if let Held::Bytes(bytes) = &self.held { bytes.clone() } else { Bytes::new() };
-        Ok(SavedFlow { held, end: self.end, lost: self.lost, delivered: self.delivered })
+        let held = if let Unsent::Bytes(bytes) = &self.held { bytes.clone() } else { Bytes::new() };
+        let end = self.end.map(|end| match end {
+            SourceEnd::Fin => SavedEnd::Fin,
+            SourceEnd::Reset => SavedEnd::Reset,
+        });
+        Ok(SavedDirection { held, end, lost: self.lost, delivered: self.delivered })
     }
 
     pub fn direction(&self, sink: &Peer) -> Direction {
@@ -79,9 +77,9 @@ impl Flow {
     /// How many bytes it has had from its source.
     pub fn taken(&self) -> u64 {
         let held = match &self.held {
-            Held::Nothing => 0,
-            Held::Bytes(bytes) => bytes.len(),
-            Held::Pipe(_, len) => *len,
+            Unsent::Nothing => 0,
+            Unsent::Bytes(bytes) => bytes.len(),
+            Unsent::Pipe(_, len) => *len,
         };
         self.delivered + u64::from(self.lost) + held as u64
     }
@@ -133,7 +131,7 @@ impl Flow {
     }
 
     fn is_holding(&self) -> bool {
-        !matches!(self.held, Held::Nothing)
+        !matches!(self.held, Unsent::Nothing)
     }
 
     fn can_read(&self, source: &Peer) -> bool {
@@ -142,13 +140,13 @@ impl Flow {
 
     fn send_held(&mut self, sink: &mut Peer, scratch: &mut Scratch) {
         let (sent, left) = match &mut self.held {
-            Held::Nothing => return,
-            Held::Bytes(bytes) => {
+            Unsent::Nothing => return,
+            Unsent::Bytes(bytes) => {
                 let sent = if sink.state.is_broken() { 0 } else { sink.send(bytes, false).unwrap_or(0) };
                 bytes.advance(sent);
                 (sent, bytes.len())
             }
-            Held::Pipe(pipe, len) => {
+            Unsent::Pipe(pipe, len) => {
                 let sent = sink.splice_from(&pipe.read, *len);
                 *len -= sent;
                 (sent, *len)
@@ -156,10 +154,10 @@ impl Flow {
         };
         self.delivered += sent as u64;
         if left > 0 && sink.state.is_broken() {
-            self.held = Held::Nothing;
+            self.held = Unsent::Nothing;
             self.lost += left as u32;
         } else if left == 0
-            && let Held::Pipe(pipe, _) = std::mem::replace(&mut self.held, Held::Nothing)
+            && let Unsent::Pipe(pipe, _) = std::mem::replace(&mut self.held, Unsent::Nothing)
         {
             scratch.pipes.put_back(pipe);
         }
@@ -172,7 +170,7 @@ impl Flow {
         match filled {
             Some(len @ 1..) => {
                 self.pace.on_splice(len);
-                self.held = Held::Pipe(pipe, len);
+                self.held = Unsent::Pipe(pipe, len);
             }
             _ => scratch.pipes.put_back(pipe),
         }
@@ -196,13 +194,14 @@ impl Flow {
         };
         self.delivered += sent as u64;
         if sent < len {
-            self.held = Held::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
+            self.held = Unsent::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
         }
         len
     }
 
     fn end_with(&mut self, end: SourceEnd) -> usize {
-        (self.end, self.pace) = (Some(end), Pace::Small);
+        self.end = Some(end);
+        self.pace = Pace::Small;
         0
     }
 }

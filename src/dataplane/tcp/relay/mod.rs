@@ -19,15 +19,15 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
-use self::closing::{Closing, Decision, Side};
-use self::flow::{Flow, SavedFlow};
+use self::closing::{Closing, ClosingStep, RelaySide};
+use self::flow::RelayFlow;
 pub use self::peer::Peer;
 pub use self::scratch::Scratch;
-pub use self::state::{Readiness, Received, SocketState, Watch};
+pub use self::state::{Readiness, Received, Watch};
 use super::turn::{Cause, Next};
-pub use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
+use crate::dataplane::handover::saved::SavedRelay;
+use crate::net::idle::IdleClock;
 use crate::telemetry::{Outcome, Party};
 
 /// A connection that ends sooner saves the system calls that turn keepalive on.
@@ -36,8 +36,8 @@ const KEEPALIVE_AGE: Duration = Duration::from_secs(1);
 const FLUSH_POLL: std::ops::Range<Duration> = Duration::from_millis(1)..Duration::from_millis(250);
 
 pub struct Relay {
-    inbound: Flow,
-    outbound: Flow,
+    inbound: RelayFlow,
+    outbound: RelayFlow,
     idle: IdleClock,
     keepalive_at: Option<Instant>,
     flush: Option<Flush>,
@@ -52,24 +52,12 @@ struct Flush {
     next_look: Instant,
 }
 
-/// A relay as it passes to the next process in an upgrade.
-#[derive(Serialize, Deserialize)]
-pub struct SavedRelay {
-    inbound: SavedFlow,
-    outbound: SavedFlow,
-    idle_timeout: Duration,
-    idle_for: Duration,
-    has_keepalive: bool,
-    first_to_close: Option<Party>,
-    first_to_break: Option<Party>,
-}
-
 impl Relay {
     /// The backend has had `sent` bytes of the first flight, and gets `unsent` next.
     pub fn new(unsent: Bytes, sent: u64, idle: IdleClock, now: Instant) -> Self {
         Self {
-            inbound: Flow::new(unsent, sent),
-            outbound: Flow::new(Bytes::new(), 0),
+            inbound: RelayFlow::new(unsent, sent),
+            outbound: RelayFlow::new(Bytes::new(), 0),
             idle,
             keepalive_at: Some(now + KEEPALIVE_AGE),
             flush: None,
@@ -108,7 +96,7 @@ impl Relay {
         [self.inbound.delivered, self.outbound.delivered]
     }
 
-    /// When it has to run without an event. It may move later without notice.
+    /// When the relay has to run without an event. That time may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
         [self.idle.deadline(), self.keepalive_at, self.flush.map(|flush| flush.next_look)]
             .into_iter()
@@ -208,8 +196,9 @@ impl Relay {
                 self.first_to_break.get_or_insert(party);
             }
         }
-        let is_flushed = |side| if side == Side::Client { client.is_flushed() } else { backend.is_flushed() };
-        let Decision { fins: [fin_to_backend, fin_to_client], next } =
+        let is_flushed =
+            |side| if side == RelaySide::Client { client.is_flushed() } else { backend.is_flushed() };
+        let ClosingStep { fins: [fin_to_backend, fin_to_client], next } =
             closing::decide(self.inbound.direction(backend), self.outbound.direction(client), is_flushed);
         if fin_to_backend {
             backend.shut();
@@ -223,7 +212,7 @@ impl Relay {
             Closing::Close => return Break(Outcome::Closed),
             Closing::Abandon => return Break(Outcome::Reset),
             Closing::Reset(side) => {
-                let survivor = if side == Side::Client { client } else { backend };
+                let survivor = if side == RelaySide::Client { client } else { backend };
                 if closing::may_reset(survivor.is_flushed(), now - self.keep_flushing(now).since) {
                     survivor.reset_on_close();
                     return Break(Outcome::Reset);

@@ -41,7 +41,7 @@ impl Peer {
         self.state.on_ready(ready);
     }
 
-    /// The events that it needs now.
+    /// The events that the socket needs now.
     pub fn watch(&self) -> Watch {
         self.state.watch()
     }
@@ -92,13 +92,10 @@ impl Peer {
         match sys::send(&self.socket, bytes, more) {
             Ok(len) if len == bytes.len() => Ok(len),
             Ok(len) => Ok(self.blocked(len)),
-            // Some systems say this while a connection is still being made.
-            Err(error) if error.kind() == ErrorKind::NotConnected && !self.state.is_broken() => {
-                Ok(self.blocked(0))
-            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(self.blocked(0)),
             Err(error) => {
-                self.state.on_failure(sys::EPIPE_FOLLOWS_FIN && error.kind() == ErrorKind::BrokenPipe);
+                // `EPIPE` says that the peer's FIN came before its reset.
+                self.state.on_failure(error.kind() == ErrorKind::BrokenPipe);
                 Err(error)
             }
         }
@@ -137,7 +134,7 @@ impl Peer {
         sent
     }
 
-    /// Whether the peer has all that was sent to it, or never will. `None` where the system doesn't tell.
+    /// Whether the peer has all that was sent to it, or never will. `None` where a sandbox doesn't tell.
     pub(super) fn is_flushed(&self) -> Option<bool> {
         if self.state.is_broken() {
             Some(true)

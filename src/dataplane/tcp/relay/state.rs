@@ -2,9 +2,7 @@
 
 use std::io::ErrorKind;
 
-use serde::{Deserialize, Serialize};
-
-use crate::sys;
+use crate::dataplane::handover::saved::{SavedCondition, SavedSocket, SavedWriteHalf};
 
 /// What the poller has said of a socket.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,30 +31,27 @@ pub enum Received {
     Reset,
 }
 
-/// In an upgrade, the next process is told only what its own poller can't tell it.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default)]
 pub struct SocketState {
-    #[serde(skip)]
-    input: Input,
-    #[serde(skip)]
-    output: Output,
-    condition: Condition,
-    #[serde(skip)]
+    input: ReadState,
+    output: WriteState,
+    condition: SocketCondition,
     reads: Reads,
-    write_half: WriteHalf,
+    /// Whether the write half is closed.
+    is_shut: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Input {
+enum ReadState {
     #[default]
     Empty,
     Ready,
-    /// It has bytes that the other side can't take yet, so news of more would be a wasted wake-up.
+    /// The socket has bytes that the other side can't take yet, so news of more would be a wasted wake-up.
     Backlogged,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Output {
+enum WriteState {
     /// Most sockets never fill up, and are spared the wake-ups for being writable.
     #[default]
     NeverBlocked,
@@ -65,13 +60,13 @@ enum Output {
 }
 
 /// A socket only ever moves down this list.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Condition {
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum SocketCondition {
     #[default]
     Open,
-    /// The end of its stream is queued, so reading goes on until that is met.
+    /// The end of the stream is queued, so reading goes on until that is met.
     Closing,
-    /// Nothing more can be sent to it.
+    /// Nothing more can be sent to the socket.
     Broken,
     /// A call other than `recv` took the socket's error, so `recv` will report a false clean end.
     ErrorTaken,
@@ -85,42 +80,33 @@ enum Reads {
     Urgent,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-enum WriteHalf {
-    #[default]
-    Open,
-    Shut,
-}
-
 impl SocketState {
     pub fn on_ready(&mut self, ready: Readiness) {
-        if self.input == Input::Empty && (ready.readable || ready.closing || ready.error || ready.urgent) {
-            self.input = Input::Ready;
+        if self.input == ReadState::Empty && (ready.readable || ready.closing || ready.error || ready.urgent)
+        {
+            self.input = ReadState::Ready;
         }
-        if self.output == Output::Blocked && (ready.writable || ready.error) {
-            self.output = Output::Unblocked;
+        if self.output == WriteState::Blocked && (ready.writable || ready.error) {
+            self.output = WriteState::Unblocked;
         }
         if ready.urgent {
             self.reads = Reads::Urgent;
         }
         if ready.error {
-            self.worsen(Condition::Broken);
+            self.worsen(SocketCondition::Broken);
         } else if ready.closing {
-            self.worsen(Condition::Closing);
+            self.worsen(SocketCondition::Closing);
         }
     }
 
     /// Says what the result of a `recv` into a buffer of `capacity` bytes means.
     pub fn on_recv(&mut self, result: Result<usize, ErrorKind>, capacity: usize) -> Received {
         match result {
-            Ok(0) if self.condition == Condition::ErrorTaken => Received::Reset,
+            Ok(0) if self.condition == SocketCondition::ErrorTaken => Received::Reset,
             Ok(0) => Received::Fin,
             Ok(len) => {
-                if sys::SHORT_READ_DRAINS
-                    && len < capacity
-                    && !self.is_closing()
-                    && self.reads == Reads::Plain
-                {
+                // Urgent bytes and ends are reported as events, so any other short read has emptied the socket.
+                if len < capacity && !self.is_closing() && self.reads == Reads::Plain {
                     self.on_drained();
                 }
                 Received::Bytes(len)
@@ -130,70 +116,98 @@ impl SocketState {
                 Received::Nothing
             }
             Err(_) => {
-                self.worsen(Condition::Broken);
+                self.worsen(SocketCondition::Broken);
                 Received::Reset
             }
         }
     }
 
     pub fn on_drained(&mut self) {
-        (self.input, self.reads) = (Input::Empty, Reads::Plain);
+        self.input = ReadState::Empty;
+        self.reads = Reads::Plain;
     }
 
     /// Stops read events until what is queued has been read.
     pub fn on_backlog(&mut self) {
-        if self.input == Input::Ready {
-            self.input = Input::Backlogged;
+        if self.input == ReadState::Ready {
+            self.input = ReadState::Backlogged;
         }
     }
 
     pub fn on_blocked(&mut self) {
-        self.output = Output::Blocked;
+        self.output = WriteState::Blocked;
     }
 
     /// A call other than `recv` has failed. If the peer's FIN came before its reset, its stream is still whole.
     pub fn on_failure(&mut self, after_fin: bool) {
         self.on_ready(Readiness { error: true, ..Readiness::default() });
         if !after_fin {
-            self.worsen(Condition::ErrorTaken);
+            self.worsen(SocketCondition::ErrorTaken);
         }
     }
 
     /// Closes the write half, and says whether it was open.
     pub fn shut(&mut self) -> bool {
-        std::mem::replace(&mut self.write_half, WriteHalf::Shut) == WriteHalf::Open
+        !std::mem::replace(&mut self.is_shut, true)
     }
 
     pub fn watch(self) -> Watch {
         match (self.input, self.output) {
-            (Input::Backlogged, _) => Watch::Writes,
-            (_, Output::NeverBlocked) => Watch::Reads,
-            (_, Output::Blocked | Output::Unblocked) => Watch::Both,
+            (ReadState::Backlogged, _) => Watch::Writes,
+            (_, WriteState::NeverBlocked) => Watch::Reads,
+            (_, WriteState::Blocked | WriteState::Unblocked) => Watch::Both,
         }
     }
 
     pub fn is_readable(self) -> bool {
-        self.input != Input::Empty
+        self.input != ReadState::Empty
     }
 
     pub fn is_writable(self) -> bool {
-        self.output != Output::Blocked
+        self.output != WriteState::Blocked
     }
 
     pub fn is_closing(self) -> bool {
-        self.condition >= Condition::Closing
+        self.condition >= SocketCondition::Closing
     }
 
     pub fn is_broken(self) -> bool {
-        self.condition >= Condition::Broken
+        self.condition >= SocketCondition::Broken
     }
 
     pub fn can_splice(self) -> bool {
         self.reads == Reads::Plain
     }
 
-    fn worsen(&mut self, condition: Condition) {
+    fn worsen(&mut self, condition: SocketCondition) {
         self.condition = self.condition.max(condition);
+    }
+}
+
+impl From<SocketState> for SavedSocket {
+    fn from(state: SocketState) -> Self {
+        let condition = match state.condition {
+            SocketCondition::Open => SavedCondition::Open,
+            SocketCondition::Closing => SavedCondition::Closing,
+            SocketCondition::Broken => SavedCondition::Broken,
+            SocketCondition::ErrorTaken => SavedCondition::ErrorTaken,
+        };
+        Self {
+            condition,
+            write_half: if state.is_shut { SavedWriteHalf::Shut } else { SavedWriteHalf::Open },
+        }
+    }
+}
+
+impl From<SavedSocket> for SocketState {
+    fn from(saved: SavedSocket) -> Self {
+        let condition = match saved.condition {
+            SavedCondition::Open => SocketCondition::Open,
+            SavedCondition::Closing => SocketCondition::Closing,
+            SavedCondition::Broken => SocketCondition::Broken,
+            SavedCondition::ErrorTaken => SocketCondition::ErrorTaken,
+        };
+        Self { condition, is_shut: saved.write_half == SavedWriteHalf::Shut, ..Self::default() }
     }
 }
 
@@ -201,20 +215,20 @@ impl SocketState {
 mod tests {
     use super::*;
 
-    type Event = fn(&mut SocketState);
+    type Happening = fn(&mut SocketState);
 
-    const READABLE: Event = |state| state.on_ready(Readiness { readable: true, ..Readiness::default() });
-    const WRITABLE: Event = |state| state.on_ready(Readiness { writable: true, ..Readiness::default() });
-    const CLOSING: Event = |state| state.on_ready(Readiness { closing: true, ..Readiness::default() });
-    const ERROR: Event = |state| state.on_ready(Readiness { error: true, ..Readiness::default() });
-    const URGENT: Event = |state| state.on_ready(Readiness { urgent: true, ..Readiness::default() });
-    const SEND_FAILS: Event = |state| state.on_failure(false);
-    const SEND_FAILS_AFTER_FIN: Event = |state| state.on_failure(true);
-    const BLOCKED: Event = SocketState::on_blocked;
-    const BACKLOG: Event = SocketState::on_backlog;
-    const DRAINED: Event = SocketState::on_drained;
+    const READABLE: Happening = |state| state.on_ready(Readiness { readable: true, ..Readiness::default() });
+    const WRITABLE: Happening = |state| state.on_ready(Readiness { writable: true, ..Readiness::default() });
+    const CLOSING: Happening = |state| state.on_ready(Readiness { closing: true, ..Readiness::default() });
+    const ERROR: Happening = |state| state.on_ready(Readiness { error: true, ..Readiness::default() });
+    const URGENT: Happening = |state| state.on_ready(Readiness { urgent: true, ..Readiness::default() });
+    const SEND_FAILS: Happening = |state| state.on_failure(false);
+    const SEND_FAILS_AFTER_FIN: Happening = |state| state.on_failure(true);
+    const BLOCKED: Happening = SocketState::on_blocked;
+    const BACKLOG: Happening = SocketState::on_backlog;
+    const DRAINED: Happening = SocketState::on_drained;
 
-    fn after(events: &[Event]) -> SocketState {
+    fn after(events: &[Happening]) -> SocketState {
         let mut state = SocketState::default();
         for event in events {
             event(&mut state);
@@ -226,9 +240,9 @@ mod tests {
     fn what_a_read_means() {
         use Received::*;
         // The events, the result of a read into 10 bytes, its meaning, and then: readable, broken.
-        let table: [(&[Event], _, _, _); 11] = [
+        let table: [(&[Happening], _, _, _); 11] = [
             (&[READABLE], Ok(10), Bytes(10), [true, false]),
-            (&[READABLE], Ok(3), Bytes(3), [!sys::SHORT_READ_DRAINS, false]),
+            (&[READABLE], Ok(3), Bytes(3), [false, false]),
             (&[CLOSING], Ok(3), Bytes(3), [true, false]),
             (&[URGENT], Ok(3), Bytes(3), [true, false]),
             (&[URGENT], Err(ErrorKind::WouldBlock), Nothing, [false, false]),
@@ -248,7 +262,7 @@ mod tests {
 
     #[test]
     fn what_is_watched_and_when_a_send_is_tried() {
-        let table: [(&[Event], _, _); 7] = [
+        let table: [(&[Happening], _, _); 7] = [
             (&[], Watch::Reads, true),
             (&[BLOCKED], Watch::Both, false),
             (&[BLOCKED, WRITABLE], Watch::Both, true),
@@ -259,6 +273,16 @@ mod tests {
         ];
         for (row, (events, watch, writable)) in table.into_iter().enumerate() {
             assert_eq!((after(events).watch(), after(events).is_writable()), (watch, writable), "row {row}");
+        }
+    }
+
+    #[test]
+    fn an_upgrade_keeps_the_condition_and_the_fin() {
+        let shut: Happening = |state| _ = state.shut();
+        for event in [READABLE, CLOSING, ERROR, SEND_FAILS, shut] {
+            let before = after(&[event]);
+            let resumed = SocketState::from(SavedSocket::from(before));
+            assert!(resumed.condition == before.condition && resumed.is_shut == before.is_shut);
         }
     }
 

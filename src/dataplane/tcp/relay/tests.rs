@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use super::scratch::BUFFER_SIZE;
 use super::*;
 
-struct Fixture {
+struct RelayFixture {
     relay: Relay,
     /// The relay's sockets to the client and the backend, and their far ends.
     peers: [Peer; 2],
@@ -18,7 +18,7 @@ struct Fixture {
 const CLIENT: usize = 0;
 const BACKEND: usize = 1;
 
-impl Fixture {
+impl RelayFixture {
     fn after_an_upload_of_1_mib(pipes: usize) -> Self {
         let [(client, far_client), (backend, far_backend)] = [(); 2].map(|()| {
             let (near, far) = UnixStream::pair().unwrap();
@@ -59,7 +59,7 @@ impl Fixture {
 #[test]
 fn an_upload_waits_for_its_turn_and_a_push_beside_it_does_not() {
     for pipes in [0, 2] {
-        let mut fixture = Fixture::after_an_upload_of_1_mib(pipes);
+        let mut fixture = RelayFixture::after_an_upload_of_1_mib(pipes);
         assert_eq!(fixture.send(BACKEND, 50, Cause::Event), (50, Next::Wait));
         assert_eq!(fixture.send(CLIENT, BUFFER_SIZE, Cause::Event), (0, Next::Yield));
         assert_eq!(fixture.send(BACKEND, 50, Cause::Event), (50, Next::Yield));
@@ -70,7 +70,7 @@ fn an_upload_waits_for_its_turn_and_a_push_beside_it_does_not() {
 #[test]
 fn a_message_after_an_upload_has_ended_moves_at_once() {
     for pipes in [0, 2] {
-        let mut fixture = Fixture::after_an_upload_of_1_mib(pipes);
+        let mut fixture = RelayFixture::after_an_upload_of_1_mib(pipes);
         fixture.now += Duration::from_millis(100);
         assert_eq!(fixture.send(CLIENT, 50, Cause::Event), (50, Next::Wait));
     }

@@ -1,0 +1,164 @@
+//! A TCP connection as it passes to the next process in an upgrade.
+//!
+//! These types are the wire format, and nothing else. Each live type converts to and from them, and so is free to change.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::record::SavedRecord;
+use crate::protocol::SavedFlight;
+use crate::telemetry::{Outcome, Party};
+
+/// Its sockets go with it: the client's, and then the backend's if it has one.
+#[derive(Serialize, Deserialize)]
+pub struct SavedConnection {
+    pub record: SavedRecord,
+    /// What the client connected to, if a PROXY header said.
+    pub server: Option<SocketAddr>,
+    pub tcp: SavedTcp,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedTcp {
+    pub client: SavedSocket,
+    pub step: SavedPhase,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SavedPhase {
+    Preread(SavedPreread),
+    /// No endpoint has had a byte of the connection, so the next process routes and dials it anew.
+    Dialing(SavedPreread),
+    Replying {
+        #[serde(with = "crate::model::base64")]
+        unsent: Bytes,
+        outcome: Outcome,
+        reason: Option<String>,
+    },
+    Relaying {
+        relay: SavedRelay,
+        backend: SavedSocket,
+    },
+    Offloaded(Box<SavedOffloading>),
+}
+
+impl SavedConnection {
+    pub fn socket_count(&self) -> usize {
+        if matches!(self.tcp.step, SavedPhase::Relaying { .. } | SavedPhase::Offloaded(_)) { 2 } else { 1 }
+    }
+}
+
+/// What the next process's own poller can't tell it of a socket.
+#[derive(Serialize, Deserialize)]
+pub struct SavedSocket {
+    pub condition: SavedCondition,
+    pub write_half: SavedWriteHalf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SavedCondition {
+    Open,
+    Closing,
+    Broken,
+    ErrorTaken,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub enum SavedWriteHalf {
+    Open,
+    Shut,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedPreread {
+    pub listener: SavedListener,
+    pub flight: SavedFlight,
+    pub is_probe: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SavedListener {
+    Every(u16),
+    One(SocketAddr),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedRelay {
+    pub inbound: SavedDirection,
+    pub outbound: SavedDirection,
+    pub idle_timeout: Duration,
+    pub idle_for: Duration,
+    pub has_keepalive: bool,
+    pub first_to_close: Option<Party>,
+    pub first_to_break: Option<Party>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedDirection {
+    #[serde(with = "crate::model::base64")]
+    pub held: Bytes,
+    pub end: Option<SavedEnd>,
+    pub lost: u32,
+    pub delivered: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SavedEnd {
+    Fin,
+    Reset,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedOffloading {
+    pub flow: SavedFlow,
+    pub sent: u64,
+    pub idle_timeout: Duration,
+    pub idle_for: Duration,
+}
+
+/// A flow that the kernel forwards. `offload/bpf/flow.h` explains its numbers.
+#[derive(Serialize, Deserialize)]
+pub struct SavedFlow {
+    /// The client's, and the backend's.
+    pub sides: [SavedSide; 2],
+    pub first_to_close: Option<Party>,
+    pub first_to_break: Option<Party>,
+    pub has_ended: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SavedSide {
+    pub ends: SavedAddresses,
+    pub terms: SavedTerms,
+    pub stream: SavedStream,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SavedAddresses {
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+}
+
+/// What was fixed when the kernel took the flow over.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct SavedTerms {
+    pub ifindex: u32,
+    pub seq_base: u32,
+    pub ack_base: u32,
+    pub clock_shift: u32,
+    pub own_scale: u32,
+    pub gateway_scale: u32,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct SavedStream {
+    pub window: u32,
+    pub timestamp: u32,
+    pub sent: u64,
+    pub acked: u64,
+    pub fin: u64,
+    pub claimed: u64,
+}
