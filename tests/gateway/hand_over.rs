@@ -19,8 +19,12 @@ pub struct Service {
 
 impl Service {
     pub fn start(options: Options, manifests: impl AsRef<[u8]>) -> Self {
+        Self::start_program(BINARY, options, manifests)
+    }
+
+    pub fn start_program(program: &str, options: Options, manifests: impl AsRef<[u8]>) -> Self {
         let folder = Folder::with(manifests);
-        folder.link("snigate", BINARY);
+        folder.link("snigate", program);
         let options = options
             .args(&["--pid-file=pid", "--access-log=log"])
             .command(Command::new(folder.path("snigate")));
@@ -41,7 +45,12 @@ impl Service {
         folder.link("snigate", "script");
     }
 
-    fn wait_for_open(&self, count: u64) {
+    /// How many upgrades have worked, and how many have failed.
+    pub fn upgrades(&self) -> [u64; 2] {
+        ["ok", "failed"].map(|result| self.gateway.metric("snigate_upgrades_total", &[("result", result)]))
+    }
+
+    pub fn wait_for_open(&self, count: u64) {
         self.gateway.wait_for_metric("snigate_active_connections", &[], count);
     }
 }
@@ -50,7 +59,8 @@ fn bytes_held_for_a_slow_reader_arrive(path: RelayPath) {
     let backend = Backend::manual();
     let mut service = Service::start(Gateway::options().relay(path), site("shop", HOST, backend.address));
     let (client, server) = service.gateway.link(HOST, &backend);
-    let (up, down) = (client.fill(flood()), server.fill(&flood()[7..]));
+    let up = client.fill(flood());
+    let down = server.fill(&flood()[7..]);
     service.upgrade();
     server.expect(&up[..MIB.min(up.len())]);
     service.upgrade();
@@ -72,7 +82,8 @@ on_every_path!(bytes_held_for_a_slow_reader_arrive);
 
 #[test]
 fn a_connection_moves_at_every_stage() {
-    let (backend, (slow, filler)) = (Backend::manual(), Backend::unresponsive());
+    let backend = Backend::manual();
+    let (slow, filler) = Backend::unresponsive();
     let slow_site = yaml![
         Manifest::route("slow", [Rule::host("slow.test").to("slow")]),
         Manifest::deployment("slow", [slow.address]).spec("connectTimeout", "20s")
@@ -80,13 +91,15 @@ fn a_connection_moves_at_every_stage() {
     let mut service =
         Service::start(Gateway::options(), yaml![site("shop", HOST, backend.address), slow_site]);
     let gateway = &service.gateway;
-    let (hello, slow_hello) = (Hello::to(HOST).bytes(), Hello::to("slow.test").bytes());
+    let hello = Hello::to(HOST).bytes();
+    let slow_hello = Hello::to("slow.test").bytes();
     let (half_closed, its_server) = gateway.link(HOST, &backend);
     half_closed.fin();
     its_server.expect_rest("", End::Fin);
     let (to_reset, resetting) = gateway.link(HOST, &backend);
     resetting.deliver(b"x", &to_reset);
-    let (half_read, dialing) = (gateway.open(&hello[..20]), gateway.open(&slow_hello));
+    let half_read = gateway.open(&hello[..20]);
+    let dialing = gateway.open(&slow_hello);
     service.wait_for_open(4);
     let ids = |gateway: &Gateway| {
         Vec::from_iter(
@@ -119,7 +132,8 @@ fn a_proxy_header_half_read_still_names_the_client() {
     let backend = Backend::manual();
     let ingress = Manifest::ingress("default").spec("acceptProxyProtocol", ["127.0.0.0/8"]);
     let mut service = Service::start(Gateway::options(), yaml![ingress, site("shop", HOST, backend.address)]);
-    let (header, hello) = ("PROXY TCP4 192.0.2.7 192.0.2.1 5000 443\r\n", Hello::to(HOST).bytes());
+    let header = "PROXY TCP4 192.0.2.7 192.0.2.1 5000 443\r\n";
+    let hello = Hello::to(HOST).bytes();
     let clients = [10, header.len()].map(|sent| (service.gateway.open(&header[..sent]), sent));
     service.wait_for_open(2);
     service.upgrade();
@@ -150,7 +164,8 @@ fn an_idle_clock_runs_on_through_upgrades() {
 
 #[test]
 fn limits_and_counters_carry_over_and_so_does_a_removed_endpoint() {
-    let (old, new) = (Backend::manual(), Backend::named("new"));
+    let old = Backend::manual();
+    let new = Backend::named("new");
     let manifests = |backend: &Backend| {
         let rule = Rule::host(HOST).to("shop").action("maxConnections", 1);
         yaml![Manifest::route("shop", [rule]), Manifest::deployment("shop", [backend.address])]
@@ -180,7 +195,8 @@ fn limits_and_counters_carry_over_and_so_does_a_removed_endpoint() {
 
 #[test]
 fn dns_answers_and_health_carry_over() {
-    let (backend, nameserver) = (Backend::named("shop"), Nameserver::start());
+    let backend = Backend::named("shop");
+    let nameserver = Nameserver::start();
     nameserver.answer("shop.internal", &[[127, 0, 0, 1]]);
     let sick = Manifest::deployment("sick", [free_address()])
         .spec("healthCheck", json!({"interval": "1h", "unhealthyThreshold": 1}));
@@ -205,7 +221,8 @@ fn dns_answers_and_health_carry_over() {
 
 #[test]
 fn an_enforced_host_stays_open() {
-    let (workload, address) = (plain_workload(), free_address());
+    let workload = plain_workload();
+    let address = free_address();
     let mut service = Service::start(
         Gateway::options().builtin_ca(),
         Domain::new("api", "api.test").enforced().at(address),
@@ -262,14 +279,32 @@ fn a_new_process_that_fails_before_the_commit_takes_nothing_with_it() {
 }
 
 #[test]
-fn without_a_format_in_common_the_old_process_drains() {
+fn without_a_format_in_common_the_upgrade_fails_and_the_old_process_serves_on() {
     let backend = Backend::manual();
-    let mut service = Service::start(Gateway::options(), site("shop", HOST, backend.address));
+    let service = Service::start(Gateway::options(), site("shop", HOST, backend.address));
     let (client, server) = service.gateway.link(HOST, &backend);
-    service.install("printf '!' >&$SNIGATE_UPGRADE_READY");
+    service.install("printf '!' >&$SNIGATE_UPGRADE_READY; exec sleep 600");
     service.main.signal(Signal::USR2);
-    service.gateway.wait_for_log("no longer accepting");
+    service.gateway.wait_for_log("no hand-over format in common");
     server.deliver(b"still here", &client);
-    drop((client, server));
-    assert!(service.gateway.process.wait().success());
+    let (later, its_server) = service.gateway.link(HOST, &backend);
+    its_server.deliver(b"still accepting", &later);
+    assert_eq!(service.upgrades(), [0, 1]);
+}
+
+#[test]
+fn upgrades_are_counted_from_the_start_and_through_upgrades() {
+    let mut service = Service::start(Gateway::options(), site("shop", HOST, free_address()));
+    let metrics = http(service.gateway.admin, "GET", "/metrics").unwrap().body;
+    for result in ["ok", "failed"] {
+        assert!(metrics.contains(&format!("snigate_upgrades_total{{result=\"{result}\"}} 0\n")), "{metrics}");
+    }
+    service.gateway.folder.link("snigate", "missing");
+    service.main.signal(Signal::USR2);
+    wait_for("the failure", [0, 1], || service.upgrades());
+    service.gateway.folder.link("snigate", BINARY);
+    service.upgrade();
+    assert_eq!(service.upgrades(), [1, 1]);
+    service.upgrade();
+    wait_for("the second upgrade", [2, 1], || service.upgrades());
 }

@@ -46,7 +46,8 @@ fn upgrades_refuse_no_connection_and_fail_no_probe() {
 
 #[test]
 fn the_binary_on_disk_is_started_and_if_it_fails_the_old_one_serves_on() {
-    let (backend, address) = (Backend::named("shop"), free_address());
+    let backend = Backend::named("shop");
+    let address = free_address();
     let folder = Folder::with(site("shop", HOST, backend.address));
     folder.link("snigate", BINARY);
     let args = ["run", "--admin=off", "--pid-file=pid", "--workers=3", &format!("--listen={address}")];

@@ -74,7 +74,8 @@ in_the_lab! {
 
     fn a_client_that_goes_on_before_it_is_answered() {
         let site = Site::new();
-        let (client, hello) = (Peer::connect(site.address), Hello::to(HOST).bytes());
+        let client = Peer::connect(site.address);
+        let hello = Hello::to(HOST).bytes();
         client.send(&hello);
         let server = site.backend.accept();
         server.expect(hello);
@@ -94,7 +95,8 @@ in_the_lab! {
         let both = Manifest::deployment("shop", [site.backend.address, other.address]);
         let ingress = Manifest::ingress("edge").listen([format!(":{}", site.address.port())]);
         site.gateway.reload(yaml![ingress, both, Manifest::route("shop", [Rule::host(HOST).to("shop")])]);
-        let (client, hello) = (Peer::connect(site.address), Hello::to(HOST).bytes());
+        let client = Peer::connect(site.address);
+        let hello = Hello::to(HOST).bytes();
         client.send(&hello);
         site.backend.accept().expect(&hello);
         let server = other.accept();

@@ -51,7 +51,8 @@ impl Site {
         flags: &[&str],
         manifests: impl Fn(Manifest, Manifest) -> String,
     ) -> Self {
-        let (backend, port) = (Backend::listen((back, 0).into(), 1024), free_address().port());
+        let backend = Backend::listen((back, 0).into(), 1024);
+        let port = free_address().port();
         let ingress = Manifest::ingress("edge").listen([format!(":{port}")]);
         let gateway = Gateway::options().args(flags).start(yaml![
             manifests(ingress, Manifest::deployment("shop", [backend.address])),

@@ -65,7 +65,8 @@ in_the_lab! {
         let backend = Backend::manual();
         let mut service = Service::start(Gateway::options().relay(RelayPath::Offload), site("shop", HOST, backend.address));
         let link = || service.gateway.link(HOST, &backend);
-        let ((client, server), mut ending) = (link(), Vec::from_iter((0..60).map(|_| link())));
+        let (client, server) = link();
+        let mut ending = Vec::from_iter((0..60).map(|_| link()));
         let undecided = service.gateway.open(Hello::to(HOST).bytes());
         let its_server = backend.accept();
         its_server.expect(Hello::to(HOST).bytes());
@@ -94,7 +95,8 @@ in_the_lab! {
         its_server.deliver(b"late", &undecided);
         drop((client, server));
 
-        let (gateway, hello) = (&service.gateway, Hello::to(HOST).bytes().len());
+        let gateway = &service.gateway;
+        let hello = Hello::to(HOST).bytes().len();
         let lines = gateway.logged("log", 61);
         // Connections that end at about the same time are logged in any order.
         let ends = Vec::from_iter(lines.iter().map(|line| json!([line["outcome"], line["bytesIn"], line["bytesOut"]])));

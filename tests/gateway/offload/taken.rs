@@ -65,7 +65,8 @@ in_the_lab! {
         let site = Site::with(FAMILIES[0], &["--offload=all"], |ingress, deployment| {
             yaml![ingress.spec("acceptProxyProtocol", "192.0.2.2"), deployment.spec("proxyProtocol", "v1")]
         });
-        let (client, hello) = (Peer::connect(site.address), Hello::to(HOST).bytes());
+        let client = Peer::connect(site.address);
+        let hello = Hello::to(HOST).bytes();
         client.send([&b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xcb\0\x71\x07\xcb\0\x71\x01\0\x07\x01\xbb"[..], &hello].concat());
         let server = site.backend.accept();
         server.expect([&b"PROXY TCP4 203.0.113.7 203.0.113.1 7 443\r\n"[..], &hello].concat());
@@ -76,7 +77,8 @@ in_the_lab! {
     fn the_preamble_of_postgresql() {
         const SSL_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
         let site = Site::with(FAMILIES[0], &["--offload=all"], |ingress, deployment| yaml![ingress.spec("postgres", true), deployment]);
-        let (client, hello) = (Peer::connect(site.address), Hello::to(HOST).bytes());
+        let client = Peer::connect(site.address);
+        let hello = Hello::to(HOST).bytes();
         client.send(SSL_REQUEST);
         client.expect("S");
         client.send(&hello);

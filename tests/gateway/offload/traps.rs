@@ -10,7 +10,8 @@ use super::*;
 
 /// Sends a bare segment with a wrong sequence number, in the name of `client`.
 fn forge(client: &Peer, flags: u8) {
-    let (from, to) = (client.stream.local_addr().unwrap(), client.stream.peer_addr().unwrap());
+    let from = client.stream.local_addr().unwrap();
+    let to = client.stream.peer_addr().unwrap();
     let mut words = [from.port(), to.port(), 0x1234, 0x5678, 0, 0, 0x5000 | u16::from(flags), 1000, 0, 0];
     let pseudo = [0xc000, 0x0202, 0xc633, 0x6402, 6, 20];
     words[8] = !((words.iter().chain(&pseudo).map(|&word| u32::from(word)).sum::<u32>() % 0xffff) as u16);
@@ -111,7 +112,8 @@ in_the_lab! {
 
     fn a_clients_packet_that_races_the_switch_is_never_lost() {
         let site = Site::new();
-        let (hello, start) = (Hello::to(HOST).bytes(), Barrier::new(2));
+        let hello = Hello::to(HOST).bytes();
+        let start = Barrier::new(2);
         let pause = |micros: u64| {
             start.wait();
             let until = Instant::now() + Duration::from_micros(micros);
@@ -130,7 +132,8 @@ in_the_lab! {
             client.expect("answer");
         }
         site.gateway.wait_for_outcome("closed", 1000);
-        let (switched, relayed) = (site.result("offloaded"), site.result("early_data"));
+        let switched = site.result("offloaded");
+        let relayed = site.result("early_data");
         assert!(switched > 0 && relayed > 0 && switched + relayed == 1000, "{switched} and {relayed}");
     }
 

@@ -1,15 +1,17 @@
-//! The variables by which one version hands over to another.
+//! How one version hands over to another: the variables, the messages, and what the old one leaves on disk.
+
+mod binary;
 
 use std::fs;
-use std::io::Read;
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::data;
+use super::{data, fixture};
 use crate::harness::*;
 
 fn variable(role: &str) -> String {
@@ -26,17 +28,13 @@ impl Drop for Successor {
     }
 }
 
-#[test]
-fn it_takes_over_from_the_release() {
-    let (backend, address) = (Backend::named("shop"), free_address());
-    // The file is broken on disk, so only the inherited text can serve the host.
-    let folder = Folder::with("{");
-    let served = json!([[folder.path(Folder::MAIN), site("shop", "shop.test", backend.address)]]);
-    folder.write("served.json", served.to_string());
+/// Starts the binary as an old process does, which has said `offer` if it has any. Gives the old process's end of the channel.
+fn start_successor(folder: &Folder, address: SocketAddr, offer: Option<&Value>) -> (Successor, UnixStream) {
     let listener = TcpListener::bind(address).unwrap();
     listener.set_nonblocking(true).unwrap();
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     ours.set_read_timeout(Some(PATIENCE)).unwrap();
+    offer.into_iter().for_each(|offer| send(&mut ours, offer));
 
     // The shell moves the two sockets from its standard streams to the numbers in the variables.
     let script = r#"exec "$0" "$@" 5<&0 6>&1 7<served.json </dev/null >/dev/null 2>log"#;
@@ -48,14 +46,53 @@ fn it_takes_over_from_the_release() {
         .env_clear()
         .env("SNIGATE_LISTEN", address.to_string())
         .envs([(variable("sockets"), "5"), (variable("ready"), "6"), (variable("files"), "7")])
-        .stdin(OwnedFd::from(listener.try_clone().unwrap()))
+        .stdin(OwnedFd::from(listener))
         .stdout(OwnedFd::from(theirs))
         .spawn();
-    let _successor = Successor(successor.unwrap());
+    (Successor(successor.unwrap()), ours)
+}
 
-    let ready = ours.read_exact(&mut [0]);
-    assert!(ready.is_ok(), "{ready:?}\n{}", fs::read_to_string(folder.path("log")).unwrap());
+fn send(channel: &mut UnixStream, message: &Value) {
+    let body = message.to_string();
+    channel.write_all(&[&(body.len() as u64).to_be_bytes(), body.as_bytes()].concat()).unwrap();
+}
+
+/// The first recorded message of this kind.
+fn recorded(kind: &str) -> Value {
+    let messages: Vec<Value> = serde_json::from_str(&data::text("upgrade-format-1.json", &[])).unwrap();
+    messages.into_iter().find(|message| message == kind || message.get(kind).is_some()).expect(kind)
+}
+
+#[test]
+fn it_takes_over_from_the_release() {
+    let backend = Backend::named("shop");
+    let address = free_address();
+    // The file is broken on disk, so only the inherited text can serve the host.
+    let folder = Folder::with("{");
+    let served = json!([[folder.path(Folder::MAIN), site("shop", "shop.test", backend.address)]]);
+    folder.write("served.json", served.to_string());
+    let (_successor, mut channel) = start_successor(&folder, address, Some(&recorded("Offer")));
+
+    for (ack, next) in [(1, Some("Answers")), (b'r', Some("State")), (b'a', Some("Commit")), (b'!', None)] {
+        let mut byte = [0];
+        let read = channel.read_exact(&mut byte).map(|()| byte[0]);
+        assert_eq!(read.ok(), Some(ack), "{}", fs::read_to_string(folder.path("log")).unwrap());
+        next.into_iter().for_each(|kind| send(&mut channel, &recorded(kind)));
+    }
     assert_eq!(Gateway::who_answers(address, &Hello::to("shop.test")), "shop");
+}
+
+#[test]
+fn without_a_format_in_common_it_takes_nothing_and_says_to_restart() {
+    for offer in [None, Some(json!({"Offer": {"formats": [200]}}))] {
+        let folder = Folder::with(site("shop", "shop.test", free_address()));
+        folder.write("served.json", "[]");
+        let (mut successor, mut channel) = start_successor(&folder, free_address(), offer.as_ref());
+        assert_eq!(channel.read(&mut [0]).unwrap(), 0);
+        assert_eq!(successor.0.wait().unwrap().code(), Some(1));
+        let log = fs::read_to_string(folder.path("log")).unwrap();
+        assert!(log.contains("no hand-over format in common, so restart"), "{log}");
+    }
 }
 
 #[test]
@@ -78,4 +115,41 @@ fn it_hands_over_by_the_same_variables() {
         );
     }
     data::wait_for_log(&gateway.process, "upgrade", &[("pid", pid.to_string())]);
+}
+
+/// Writes the files of 0.2 over a state folder of 0.1.
+fn add_state_of_0_2(folder: &Folder, directory: &str) {
+    let listing = data::text("state-0.2.json", &[("directory", directory.to_owned())]);
+    for entry in serde_json::from_str::<Vec<Value>>(&listing).unwrap() {
+        let content = entry["content"].as_str().unwrap().replace("retryAt\":\"2026", "retryAt\":\"2999");
+        folder.write(&format!("state/{}", entry["path"].as_str().unwrap()), content);
+    }
+}
+
+#[test]
+fn the_stored_record_says_which_hosts_are_enforced() {
+    let backend = Backend::named("lax");
+    let rules = ["api.test", "inner.dev.test"].map(|host| Rule::host(host).to("lax"));
+    let route = Manifest::route("both", rules).meta("namespace", "dev");
+    let folder = fixture::unpack();
+    add_state_of_0_2(&folder, "https://acme.test/dir");
+    folder.write(Folder::MAIN, yaml![route, Manifest::deployment("lax", [backend.address])]);
+    folder.write("config/domains.yaml", "kind: [");
+    let gateway = Gateway::options().stateful().args(&["--on-error", "skip"]).start_in(folder);
+    assert_eq!(gateway.who_serves("api.test"), "lax");
+    assert_eq!(gateway.who_serves("inner.dev.test"), "nobody");
+}
+
+#[test]
+fn the_stored_last_try_ends_a_back_off_under_other_settings() {
+    let acme = fixture::Acme::start();
+    let [_, directory, ..] = acme.flags();
+    let folder = acme.unpack(2999);
+    add_state_of_0_2(&folder, directory);
+    folder.write(Folder::MAIN, Domain::new("refused", "refused.test").at(free_address()));
+    let listen = free_address().to_string();
+    let _gateway =
+        Gateway::options().stateful().args(&acme.flags()).args(&["--acme-listen", &listen]).start_in(folder);
+    // Without `last-try.json`, this order would wait for the year 2999.
+    drop(acme.orders.accept());
 }
