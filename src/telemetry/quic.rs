@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Dropped {
-    /// It belongs to no session: the client has migrated, or its session has ended.
+    /// The datagram belongs to no session: the client has migrated, or its session has ended.
     UnknownId,
     Unreadable,
-    /// It came from an address that a guard or a limit keeps out.
+    /// The datagram came from an address that a guard or a limit keeps out.
     Refused,
     /// The client's address is unconfirmed, and has had three times what it sent.
     Amplification,
     SendFailed,
-    /// There was no room to hold it, or to pass it to its session's worker.
+    /// There was no room to hold the datagram, or to pass it to its session's worker.
     Overflow,
 }
 
@@ -45,7 +45,7 @@ impl Dropped {
 
 #[derive(Default)]
 pub struct QuicStats {
-    /// By [`Dropped`].
+    /// Indexed by [`Dropped`].
     pub dropped: [AtomicU64; Dropped::ALL.len()],
     pub rebindings: AtomicU64,
 }

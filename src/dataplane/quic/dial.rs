@@ -6,11 +6,10 @@ use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
-use super::handshake::Held;
-use super::path::{Path, Upstream};
-use super::turn::{Context, End, Step, or_refuse};
+use super::context::{Context, SessionEnd, SessionStep, or_refuse, refuse};
+use super::handshake::HeldDatagrams;
+use super::sockets::{BackendSocket, PathSockets};
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::ending::Ending;
 use crate::model::text::Shown;
 use crate::route::Routed;
 use crate::sys;
@@ -21,7 +20,7 @@ use crate::upstream::{Candidates, DialError, EndpointGuard, Failover, NextDial};
 /// How soon to look again for a first DNS answer.
 const PAUSE: Duration = Duration::from_millis(20);
 
-pub struct Dial {
+pub struct QuicDial {
     routed: Routed,
     failover: Failover,
     /// The endpoint that has the flight, and since when.
@@ -29,99 +28,89 @@ pub struct Dial {
     pub deadline: Instant,
 }
 
-impl Dial {
-    pub fn new(routed: Routed, now: Instant) -> Step<Box<Self>> {
+impl QuicDial {
+    pub fn new(routed: Routed, now: Instant) -> SessionStep<Box<Self>> {
         let failover = or_refuse(Failover::new(&routed.action.backends, now))?;
         Continue(Box::new(Self { routed, failover, attempt: None, deadline: now }))
     }
 
-    /// The one that has the flight now.
+    /// The endpoint that has the flight.
     pub fn endpoint(&self) -> Option<&EndpointGuard> {
         self.attempt.as_ref().map(|(endpoint, _)| endpoint)
-    }
-
-    pub fn is_transparent(&self) -> bool {
-        self.failover.backend(&self.routed.action.backends).settings.transparent
     }
 
     /// Sends `held` to the next endpoint, if one is known yet.
     pub fn try_next(
         &mut self,
-        held: &Held,
-        path: &mut Path,
+        held: &HeldDatagrams,
+        sockets: &mut PathSockets,
         info: &mut ConnectionInfo,
         cx: &Context<'_>,
-    ) -> Step {
+    ) -> SessionStep {
         loop {
             self.demand_quic()?;
-            let candidates = Candidates {
-                backends: &self.routed.action.backends,
-                allowlist: None,
-                client: info.client.ip(),
-            };
+            let backends = &self.routed.action.backends;
+            let candidates = Candidates { backends, allowlist: None, client: info.client.ip() };
             let endpoint = match self.failover.next(candidates, cx.now) {
                 NextDial::Try(endpoint) => EndpointGuard::new(endpoint),
                 NextDial::Wait => {
                     self.deadline = cx.now + PAUSE;
                     return Continue(());
                 }
-                NextDial::GiveUp(error) => return Break(End::refusal(error)),
+                NextDial::GiveUp(error) => return Break(SessionEnd::refusal(error)),
             };
             self.demand_quic()?;
             info.dials.note_attempt();
-            let connected = Upstream::connect(endpoint.addr, self.is_transparent().then(|| info.client.ip()));
+            let settings = &self.failover.backend(backends).settings;
+            let deadline = self.failover.give_up_at().min(cx.now + settings.connect_timeout);
+            let connected =
+                BackendSocket::connect(endpoint.addr, settings.transparent.then(|| info.client.ip()));
             self.attempt = Some((endpoint, cx.now));
             let error = match connected {
                 Err(error) if sys::is_shortage(&error) => {
                     throttled!(warn, %error, "out of resources for a QUIC session");
-                    return Break(End::refusal(Ending::refused(
-                        Outcome::OverLimit,
-                        "there is no socket for the session",
-                    )));
+                    return refuse(Outcome::OverLimit, "there is no socket for the session");
                 }
                 Err(error) => error,
-                Ok(upstream) => {
-                    path.upstream = Some(upstream);
-                    let sent = path.send_to_backend(&held.datagrams(), cx);
+                Ok(socket) => {
+                    sockets.backend = Some(socket);
+                    let sent = sockets.send_to_backend(&held.datagrams(), cx);
                     match sent.error {
                         _ if sent.was_refused => io::ErrorKind::ConnectionRefused.into(),
                         Some(error) if sent.bytes == 0 => error,
                         _ => {
-                            let timeout =
-                                self.failover.backend(&self.routed.action.backends).settings.connect_timeout;
-                            self.deadline = self.failover.give_up_at().min(cx.now + timeout);
+                            self.deadline = deadline;
                             return Continue(());
                         }
                     }
                 }
             };
-            self.note_failure(&error, path, info);
+            self.note_failure(&error, sockets, info);
         }
     }
 
     pub fn on_deadline(
         &mut self,
-        held: &Held,
-        path: &mut Path,
+        held: &HeldDatagrams,
+        sockets: &mut PathSockets,
         info: &mut ConnectionInfo,
         cx: &Context<'_>,
-    ) -> Step {
+    ) -> SessionStep {
         let was_sent = self.attempt.is_some();
-        self.note_failure(&io::Error::new(io::ErrorKind::TimedOut, "no answer over QUIC"), path, info);
+        self.note_failure(&io::Error::new(io::ErrorKind::TimedOut, "no answer over QUIC"), sockets, info);
         // The silent endpoint may have acted on early data, and another would do so again.
         if was_sent && held.may_have_early_data() {
-            return Break(End::refusal(DialError::Unreachable));
+            return Break(SessionEnd::refusal(DialError::Unreachable));
         }
-        self.try_next(held, path, info, cx)
+        self.try_next(held, sockets, info, cx)
     }
 
-    pub fn note_failure(&mut self, error: &io::Error, path: &mut Path, info: &mut ConnectionInfo) {
+    pub fn note_failure(&mut self, error: &io::Error, sockets: &mut PathSockets, info: &mut ConnectionInfo) {
         let Some((endpoint, _)) = self.attempt.take() else { return };
-        path.upstream = None;
-        let result = if error.kind() == io::ErrorKind::TimedOut {
-            ConnectResult::Timeout
-        } else {
-            ConnectResult::Error
+        sockets.backend = None;
+        let result = match error.kind() {
+            io::ErrorKind::TimedOut => ConnectResult::Timeout,
+            _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
         info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
@@ -138,14 +127,11 @@ impl Dial {
         }
     }
 
-    /// A client whose destination takes only TCP is to come back over TCP, and not to change the shares.
-    fn demand_quic(&self) -> Step {
+    /// Refuses a client whose destination takes only TCP. Sending it to another would change the destinations' shares.
+    fn demand_quic(&self) -> SessionStep {
         if self.failover.backend(&self.routed.action.backends).settings.quic {
             return Continue(());
         }
-        Break(End::refusal(Ending::refused(
-            Outcome::ConnectFailed,
-            "the destination drawn doesn't have `quic: true`",
-        )))
+        refuse(Outcome::ConnectFailed, "the destination drawn doesn't have `quic: true`")
     }
 }

@@ -7,7 +7,6 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::protocol::quic::ConnectionId;
@@ -18,47 +17,47 @@ const SHARDS: usize = 64;
 const MAX_FOUND: usize = 8;
 
 /// A client's address, and the one of ours that it sends to.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Pair {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FourTuple {
     pub client: SocketAddr,
     pub server: SocketAddr,
 }
 
 #[derive(Clone, Copy, Hash)]
-pub enum Key {
+pub enum LookupKey {
     /// Any path of a session.
-    Path(Pair),
-    /// The path that it began on.
-    Origin(Pair),
-    /// An id that its Initial keys come from, or may after a Retry.
-    Opening(Pair, ConnectionId),
-    /// One of its backend's ids.
+    Path(FourTuple),
+    /// The path that a session began on.
+    Origin(FourTuple),
+    /// An id that a session's Initial keys come from, or may come from after a Retry.
+    Opening(FourTuple, ConnectionId),
+    /// One of the ids that a session's backend gave.
     Id(ConnectionId),
 }
 
 /// Names a session, and orders it by age.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Handle {
+pub struct SessionRef {
     pub id: u64,
     pub slot: u32,
     pub worker: u32,
 }
 
-/// Latest first.
-pub type Found = SmallVec<[Handle; MAX_FOUND]>;
+/// The sessions that have a key, latest first.
+pub type Owners = SmallVec<[SessionRef; MAX_FOUND]>;
 
 /// A key as it is stored. The hash is keyed, so that nobody can make two collide.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest(u64);
 
-pub struct Directory {
-    shards: [Mutex<BTreeSet<(Digest, Handle)>>; SHARDS],
+pub struct SessionDirectory {
+    shards: [Mutex<BTreeSet<(Digest, SessionRef)>>; SHARDS],
     hasher: RandomState,
     /// A bit for each length of id that a backend has used, since a short header doesn't state it.
     id_lengths: AtomicU32,
 }
 
-impl Directory {
+impl SessionDirectory {
     pub fn new() -> Self {
         Self {
             shards: std::array::from_fn(|_| Mutex::default()),
@@ -67,32 +66,33 @@ impl Directory {
         }
     }
 
-    pub fn digest(&self, key: Key) -> Digest {
+    pub fn digest(&self, key: LookupKey) -> Digest {
         Digest(self.hasher.hash_one(key))
     }
 
-    pub fn insert(&self, key: Key, handle: Handle) {
-        if let Key::Id(id) = key {
+    pub fn insert(&self, key: LookupKey, handle: SessionRef) {
+        if let LookupKey::Id(id) = key {
             self.id_lengths.fetch_or(1 << id.len(), Relaxed);
         }
         let digest = self.digest(key);
         locked(self.shard(digest)).insert((digest, handle));
     }
 
-    pub fn remove(&self, digest: Digest, handle: Handle) {
+    pub fn remove(&self, digest: Digest, handle: SessionRef) {
         locked(self.shard(digest)).remove(&(digest, handle));
     }
 
-    pub fn find(&self, key: Key) -> Found {
+    pub fn find(&self, key: LookupKey) -> Owners {
         let digest = self.digest(key);
-        let last = (digest, Handle { id: u64::MAX, slot: u32::MAX, worker: u32::MAX });
+        let last = (digest, SessionRef { id: u64::MAX, slot: u32::MAX, worker: u32::MAX });
         let shard = locked(self.shard(digest));
         let found = shard.range(..=last).rev().take_while(|(other, _)| *other == digest);
         found.take(MAX_FOUND).map(|(_, handle)| *handle).collect()
     }
 
-    pub fn has(&self, key: Key, handle: Handle) -> bool {
-        let digest = self.digest(key);
+    /// Whether the session has a path with this tuple.
+    pub fn is_at(&self, handle: SessionRef, tuple: FourTuple) -> bool {
+        let digest = self.digest(LookupKey::Path(tuple));
         locked(self.shard(digest)).contains(&(digest, handle))
     }
 
@@ -103,7 +103,7 @@ impl Directory {
         used.filter_map(|len| ConnectionId::new(bytes.get(..len)?))
     }
 
-    fn shard(&self, digest: Digest) -> &Mutex<BTreeSet<(Digest, Handle)>> {
+    fn shard(&self, digest: Digest) -> &Mutex<BTreeSet<(Digest, SessionRef)>> {
         &self.shards[digest.0 as usize % SHARDS]
     }
 }

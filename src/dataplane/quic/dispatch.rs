@@ -12,28 +12,33 @@ use mio::{Interest, Registry};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::directory::Pair;
+use super::context::Context;
+use super::demux::Demux;
+use super::directory::FourTuple;
 use super::ports::Port;
 use super::sessions::Sessions;
-use super::sorter::Sorter;
-use super::switchboard::{Incoming, OwnedIncoming};
-use super::turn::Context;
+use super::switchboard::{Inbound, OwnedInbound};
 use crate::dataplane::token::{EventTarget, SocketKey};
-use crate::sys::udp::Batch;
+use crate::sys::udp::RecvBatch;
 
 pub struct Dispatcher {
     pub sessions: Sessions,
     ports: Slab<Weak<Port>>,
-    batch: Batch,
-    /// The sockets whose last batch was full. Each gets another for each wake-up, so that none starves the rest.
+    batch: RecvBatch,
+    /// The sockets whose last batch was full. Each is read once in a turn, so that none starves the rest.
     unread: Vec<EventTarget>,
-    sorter: Sorter,
+    demux: Demux,
 }
 
 impl Dispatcher {
     pub fn new(worker: usize) -> Self {
-        let (ports, batch, unread, sorter) = Default::default();
-        Self { sessions: Sessions::new(worker), ports, batch, unread, sorter }
+        Self {
+            sessions: Sessions::new(worker),
+            ports: Slab::new(),
+            batch: RecvBatch::default(),
+            unread: Vec::new(),
+            demux: Demux::default(),
+        }
     }
 
     /// Reads those of the ports that are this worker's, for as long as they are open.
@@ -51,7 +56,7 @@ impl Dispatcher {
         }
     }
 
-    /// Leaves its ports, with what is queued on them, and its sessions to the process that has taken over.
+    /// Leaves the ports, with what is queued on them, and the sessions to the process that has taken over.
     pub fn leave(&mut self, cx: &Context<'_>) {
         for port in self.ports.drain().filter_map(|port| port.upgrade()) {
             let _ = cx.registry.deregister(&mut SourceFd(&port.socket.as_raw_fd()));
@@ -84,47 +89,51 @@ impl Dispatcher {
     /// Takes the datagrams that other workers have read for this one's sessions.
     pub fn read_mail(&mut self, cx: &mut Context<'_>) {
         let datagrams = cx.shared.quic.collect(self.sessions.worker);
-        self.sorter.sort(datagrams.iter().map(OwnedIncoming::incoming), false, &mut self.sessions, cx);
+        self.demux.deliver(datagrams.iter().map(OwnedInbound::inbound), false, &mut self.sessions, cx);
     }
 
-    /// Gives back what only traffic needs.
+    /// Frees the buffers of a worker that has gone idle.
     pub fn rest(&mut self) {
         self.batch.rest();
-        self.sorter.early = VecDeque::new();
+        self.demux.early = VecDeque::new();
         self.sessions.rest();
     }
 
     fn read_port(&mut self, slot: usize, cx: &mut Context<'_>) -> bool {
         let Some(port) = &self.ports.get(slot).and_then(Weak::upgrade) else { return false };
         let has_more = self.batch.receive(&port.socket).unwrap_or(false);
-        let incoming = self.batch.arrived().filter_map(|arrived| {
-            let pair = Pair { client: arrived.remote?, server: (arrived.local?, port.addr.port()).into() };
-            Some(arrived.datagrams().map(move |datagram| Incoming { port, pair, datagram }))
+        let inbound = self.batch.arrived().filter_map(|arrived| {
+            let tuple =
+                FourTuple { client: arrived.remote?, server: (arrived.local?, port.addr.port()).into() };
+            Some(arrived.datagrams().map(move |datagram| Inbound { port, tuple, datagram }))
         });
-        self.sorter.sort(incoming.flatten(), true, &mut self.sessions, cx);
+        self.demux.deliver(inbound.flatten(), true, &mut self.sessions, cx);
         has_more
     }
 
     fn read_upstream(&mut self, key: SocketKey, cx: &mut Context<'_>) -> bool {
-        let (batch, mut has_more) = (&mut self.batch, false);
+        let mut has_more = false;
         self.sessions.run(key.slot, cx, |session, cx| {
-            let mut upstreams =
-                session.paths.iter().enumerate().filter_map(|(at, path)| Some((at, path.upstream.as_ref()?)));
-            let Some((at, upstream)) = upstreams.find(|(_, upstream)| upstream.serial == Some(key.serial))
-            else {
+            let mut backends = session
+                .state
+                .paths
+                .iter()
+                .enumerate()
+                .filter_map(|(at, path)| Some((at, path.sockets.backend.as_ref()?)));
+            let Some((at, backend)) = backends.find(|(_, backend)| backend.serial == Some(key.serial)) else {
                 return Continue(());
             };
-            match batch.receive(&upstream.socket) {
+            match self.batch.receive(&backend.socket) {
                 Ok(is_full) => {
                     has_more = is_full;
                     let datagrams: SmallVec<[_; 64]> =
-                        batch.arrived().flat_map(|arrived| arrived.datagrams()).collect();
+                        self.batch.arrived().flat_map(|arrived| arrived.datagrams()).collect();
                     session.on_backend(at, &datagrams, cx);
                     Continue(())
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => Continue(()),
                 Err(error) => {
-                    // The error came before any datagrams.
+                    // A read reports an error first, so datagrams may wait behind it.
                     has_more = true;
                     session.on_backend_error(&error, cx)
                 }

@@ -1,22 +1,27 @@
 //! QUIC sessions: a client's datagrams go to one endpoint, and that endpoint's come back.
+//!
+//! `state`, with `handshake` and `paths`, makes a session's decisions without I/O. `session` carries them out.
 
+mod context;
+mod demux;
 mod dial;
 mod directory;
 mod dispatch;
 mod handshake;
-mod path;
+mod paths;
 mod ports;
-mod rebinding;
 mod routing;
 mod saved;
 mod session;
 mod sessions;
-mod sorter;
+mod sockets;
+mod state;
 pub(super) mod switchboard;
-mod turn;
+#[cfg(test)]
+mod tests;
 
+pub use context::Context;
 pub use dispatch::Dispatcher;
+pub use paths::MAX_PATHS;
 pub use ports::{Port, Ports};
-pub use rebinding::MAX_PATHS;
 pub use saved::SavedSession;
-pub use turn::Context;

@@ -1,4 +1,4 @@
-//! The UDP sockets that clients send to. One stays open while its address is served, or a session answers from it.
+//! The UDP sockets that clients send to. Each stays open while its address is served, or a session answers from it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,10 +7,10 @@ use std::sync::{Arc, Weak};
 
 use socket2::Socket;
 
-use super::directory::Pair;
+use super::directory::FourTuple;
 use crate::dataplane::listen::{self, BindError};
 use crate::model::address::ListenAddr;
-use crate::sys::udp::{self, Datagram, Peer, Sent};
+use crate::sys::udp::{self, Datagram, Recipient, SendReport};
 
 /// All of a worker's clients share one queue. The kernel lowers this to `net.core.rmem_max`.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -18,7 +18,7 @@ const BUFFER_BYTES: usize = 4 << 20;
 pub struct Port {
     pub addr: ListenAddr,
     pub socket: Socket,
-    /// The one that reads it. Any worker may send from it.
+    /// The worker that reads the socket. Any worker may send from it.
     pub worker: usize,
     is_ipv6: bool,
 }
@@ -29,12 +29,14 @@ impl Port {
         Arc::new(Self { addr, socket, worker, is_ipv6 })
     }
 
-    pub fn send(&self, Pair { client, server }: Pair, datagrams: &[Datagram<'_>]) -> Sent {
-        udp::send(
-            &self.socket,
-            Peer::At { remote: client, local: server.ip(), is_ipv6_socket: self.is_ipv6 },
-            datagrams,
-        )
+    pub fn send(&self, FourTuple { client, server }: FourTuple, datagrams: &[Datagram<'_>]) -> SendReport {
+        let recipient = Recipient::At { remote: client, local: server.ip(), is_ipv6_socket: self.is_ipv6 };
+        udp::send(&self.socket, recipient, datagrams)
+    }
+
+    /// Sends a packet of the gateway's own.
+    pub fn reply(&self, tuple: FourTuple, bytes: &[u8]) {
+        self.send(tuple, &[Datagram { bytes, ecn: 0 }]);
     }
 }
 
@@ -49,7 +51,7 @@ impl Ports {
         inherited.sort_by_key(|(_, socket)| socket.as_raw_fd());
         let mut served: Vec<Arc<Port>> = Vec::new();
         for (addr, socket) in inherited {
-            // One from systemd lacks the options.
+            // A socket from systemd lacks the options.
             if let Err(error) = socket.local_addr().and_then(|local| tune(&socket, local.is_ipv6())) {
                 tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
             }
@@ -65,11 +67,12 @@ impl Ports {
 
     /// The sockets for these addresses, of which those that are new are bound now.
     pub fn prepare(&self, wanted: &[ListenAddr]) -> Result<Vec<Arc<Port>>, BindError> {
-        let (open, mut ports) = (self.open(), Vec::new());
+        let open = self.open();
+        let mut ports = Vec::new();
         for &addr in wanted {
             let is_for_it = |port: &&Arc<Port>| listen::is_socket_for(port.addr, addr);
             let had: Vec<_> = open.iter().filter(is_for_it).cloned().collect();
-            // More sockets would deal the clients out anew, so an address that is served keeps its number.
+            // A served address gets no more sockets, since the kernel would then spread its clients anew.
             if self.served.iter().find(is_for_it).is_none() {
                 ports.extend(self.bind(addr, &had, &open).map_err(|cause| BindError {
                     addr,
@@ -91,11 +94,11 @@ impl Ports {
         self.served.iter().any(|port| !is_in(&old, port))
     }
 
-    /// One for each worker that has none in `had`.
+    /// Binds a socket for each worker that has none in `had`.
     fn bind(&self, addr: ListenAddr, had: &[Arc<Port>], open: &[Arc<Port>]) -> io::Result<Vec<Arc<Port>>> {
         let mut added: Vec<Arc<Port>> = Vec::new();
         for worker in (0..self.workers).filter(|worker| had.iter().all(|port| port.worker != *worker)) {
-            // As for TCP, the first is bound alone, so that a second gateway gets an error.
+            // The first socket is bound without SO_REUSEPORT, so that a second gateway gets an error.
             let mut share = false;
             for port in open.iter().chain(&added).filter(|port| port.addr.overlaps(addr)) {
                 port.socket.set_reuse_port(true)?;

@@ -6,7 +6,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::turn::{Context, End, Step, or_refuse};
+use super::context::{Context, SessionEnd, SessionStep, or_refuse, refuse};
 use crate::admission::{Permit, RoutePermit};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
@@ -27,19 +27,24 @@ pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<Ingr
 }
 
 /// Judges a new client by its address alone.
-pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &Context<'_>) -> Step {
+pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &Context<'_>) -> SessionStep {
     if cx.shared.quic.is_draining.load(Relaxed) {
-        return Break(End::refusal(Ending::refused(Outcome::Drained, "the gateway is stopping")));
+        return refuse(Outcome::Drained, "the gateway is stopping");
     }
     // The guards would judge the proxy in place of the client behind it.
     if ingress.settings.proxy_peers.contains(client) {
         let reason = "this peer has to send a PROXY header, which QUIC has no place for";
-        return Break(End::refusal(Ending::refused(Outcome::BadProxyHeader, reason)));
+        return refuse(Outcome::BadProxyHeader, reason);
     }
     or_refuse(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, cx.now))
 }
 
-pub fn route(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> Step<Routed> {
+pub fn route(
+    hello: &Hello,
+    server: SocketAddr,
+    info: &mut ConnectionInfo,
+    cx: &Context<'_>,
+) -> SessionStep<Routed> {
     info.hello = Hello { name: hello.name.clone(), alpn: hello.alpn.clone().abridged() };
     let routed = find(&cx.shared.table.load(), hello, server, info)?;
     info.note_route(&routed.action);
@@ -48,8 +53,9 @@ pub fn route(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &
 }
 
 /// Takes the permits for a client that has shown its address to be its own.
-pub fn admit(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> Step {
-    let (table, process) = (cx.shared.table.load(), cx.shared.process());
+pub fn admit(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> SessionStep {
+    let table = cx.shared.table.load();
+    let process = cx.shared.process();
     let routed = find(&table, hello, server, info)?;
     or_refuse(info.admit(process, &table))?;
     or_refuse(info.acquire_route(&routed.action, process, &table, cx.now))?;
@@ -60,7 +66,7 @@ pub fn admit(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &
     Continue(())
 }
 
-/// Whether a session may go on from another address. Another port of the same one is the same client.
+/// Whether a session may go on from another address. Another port at the same IP address is the same client.
 pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx: &Context<'_>) -> bool {
     let table = cx.shared.table.load();
     let is_same = client == info.client.ip();
@@ -72,7 +78,7 @@ pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx
         && rule.map_or(is_same, |action| action.scope.admits(client))
 }
 
-fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo) -> Step<Routed> {
+fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo) -> SessionStep<Routed> {
     let ingress = ingress_at(table, server);
     if let Some((_, ingress)) = ingress {
         or_refuse(scope(ingress).recheck(info.client.ip()))?;
@@ -83,19 +89,13 @@ fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionI
             if info.route_name().is_none() {
                 info.note_route(&routed.action);
             }
-            return Break(End::refusal(Ending::refused(
-                Outcome::Denied,
-                "mTLS is enforced, which needs TCP",
-            )));
+            return refuse(Outcome::Denied, "mTLS is enforced, which needs TCP");
         }
         Ok(routed) => return Continue(routed),
         Err(Miss::Name) => (CloseCode::UnrecognizedName, "no rule matches this name"),
         Err(Miss::Alpn) => (CloseCode::NoApplicationProtocol, "the rules for this name want another ALPN id"),
     };
-    let code = if info.ingress.settings.on_no_match == OnNoMatch::Alert {
-        code
-    } else {
-        CloseCode::ConnectionRefused
-    };
-    Break(End { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
+    let tells_why = info.ingress.settings.on_no_match == OnNoMatch::Alert;
+    let code = if tells_why { code } else { CloseCode::ConnectionRefused };
+    Break(SessionEnd { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
 }

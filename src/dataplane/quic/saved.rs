@@ -1,6 +1,9 @@
-//! A session, as it passes to the next process in an upgrade.
+//! A session, as it passes to the next process in an upgrade. The types here are part of format 1, which
+//! `sessions-1.json` records, and the live ones are converted to and from them.
 
+use std::net::SocketAddr;
 use std::ops::ControlFlow::Continue;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,39 +11,126 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
-use super::directory::Pair;
-use super::handshake::Handshake;
-use super::path::{Path, Upstream};
+use super::context::Context;
+use super::directory::FourTuple;
+use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
+use super::paths::ClientPath;
 use super::ports::Port;
-use super::session::Session;
+use super::session::QuicSession;
 use super::sessions::Sessions;
-use super::turn::Context;
+use super::sockets::{BackendSocket, PathSockets};
+use super::state::{SessionPhase, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::model::address::ListenAddr;
-use crate::protocol::quic::{ConnectionId, Keys};
+use crate::model::hostname::Hostname;
+use crate::protocol::quic::{ConnectionId, CryptoStream, InitialKeys, Version};
+use crate::protocol::{AlpnList, Hello};
+use crate::sys::udp::OwnedDatagram;
 use crate::telemetry::Record;
 
-/// The socket of each path goes with it.
+/// Each path's socket to the backend is sent with it.
 #[derive(Serialize, Deserialize)]
 pub struct SavedSession {
     pub record: Record,
     paths: Vec<SavedPath>,
-    keys: Keys,
-    ids: Vec<ConnectionId>,
-    handshake: Option<Box<Handshake>>,
+    keys: SavedKeys,
+    ids: Vec<Vec<u8>>,
+    handshake: Option<SavedHandshake>,
     is_transparent: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 struct SavedPath {
-    pair: Pair,
-    /// Ports are inherited under their numbers.
+    pair: SavedTuple,
+    /// The listening socket's descriptor, which the next process inherits under the same number.
     port: RawFd,
     silent_for: Duration,
     idle_for: Duration,
     credit: Option<u32>,
     is_answered: bool,
     is_origin: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTuple {
+    client: SocketAddr,
+    server: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedKeys {
+    id: Vec<u8>,
+    next_number: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedHandshake {
+    version: SavedVersion,
+    client_id: Vec<u8>,
+    stream: SavedCrypto,
+    hello: Option<SavedQuicHello>,
+    is_reading: bool,
+    retry_ids: Vec<Vec<u8>>,
+    /// Each datagram has its ECN bits.
+    held: Vec<(Box<[u8]>, u8)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum SavedVersion {
+    V1,
+    V2,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedCrypto {
+    #[serde(with = "crate::model::base64")]
+    bytes: Vec<u8>,
+    ranges: Vec<Range<usize>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedQuicHello {
+    name: Option<Hostname>,
+    alpn: AlpnList,
+}
+
+impl Sessions {
+    /// Leaves out the sessions whose hello has gone to no backend yet. Their clients send it again, to the next process.
+    pub fn save(&self, now: Instant) -> impl Iterator<Item = (SavedSession, Vec<BorrowedFd<'_>>)> {
+        self.all().filter_map(move |QuicSession { info, state }| {
+            let sockets = state.paths.iter().map(|path| Some(path.sockets.backend.as_ref()?.socket.as_fd()));
+            let sockets = sockets.collect::<Option<_>>()?;
+            let mut record = info.record(now);
+            if let Some(endpoint) = state.dial().and_then(|dial| dial.endpoint()) {
+                record.deployment_config = Some(endpoint.backend.name.clone());
+                record.endpoint = Some(endpoint.addr);
+            }
+            let is_transparent = state.paths[0].sockets.is_transparent();
+            let port = |sockets: &PathSockets| sockets.port.socket.as_raw_fd();
+            Some((SavedSession::new(record, state, is_transparent, port, now), sockets))
+        })
+    }
+
+    /// A session whose port this process doesn't have is lost.
+    pub fn resume(
+        &mut self,
+        saved: SavedSession,
+        sockets: Vec<Socket>,
+        info: ConnectionInfo,
+        ports: &[Arc<Port>],
+        cx: &mut Context<'_>,
+    ) {
+        let is_ipv4 = info.endpoint.as_ref().is_some_and(|endpoint| endpoint.addr.is_ipv4());
+        let sockets = saved.paths.iter().zip(sockets).map_while(|(path, socket)| {
+            let backend =
+                BackendSocket { socket, is_ipv4, is_transparent: saved.is_transparent, serial: None };
+            Some(PathSockets { port: path.port(ports)?.clone(), backend: Some(backend), extra: None })
+        });
+        if let Some(state) = saved.restore(sockets, cx.now) {
+            let at = self.insert(QuicSession { info, state });
+            self.run(at, cx, |_, _| Continue(()));
+        }
+    }
 }
 
 impl SavedSession {
@@ -52,9 +142,64 @@ impl SavedSession {
         self.paths.first().is_some_and(|path| path.credit.is_none())
     }
 
-    /// The worker that its datagrams come to.
+    /// The worker that the session's datagrams come to.
     pub fn worker(&self, ports: &[Arc<Port>]) -> usize {
         self.paths.first().and_then(|path| path.port(ports)).map_or(0, |port| port.worker)
+    }
+
+    pub(super) fn new<D, S>(
+        record: Record,
+        state: &SessionState<D, S>,
+        is_transparent: bool,
+        port: impl Fn(&S) -> RawFd,
+        now: Instant,
+    ) -> Self {
+        let save_path = |path: &ClientPath<S>| SavedPath {
+            pair: SavedTuple { client: path.tuple.client, server: path.tuple.server },
+            port: port(&path.sockets),
+            silent_for: now - path.heard,
+            idle_for: now - path.active,
+            credit: path.credit,
+            is_answered: path.is_answered,
+            is_origin: path.is_origin,
+        };
+        Self {
+            record,
+            paths: state.paths.iter().map(save_path).collect(),
+            keys: SavedKeys { id: state.keys.id.to_vec(), next_number: state.keys.next_number },
+            ids: state.ids.iter().map(|id| id.to_vec()).collect(),
+            handshake: state.handshake().map(SavedHandshake::new),
+            is_transparent,
+        }
+    }
+
+    /// The state, with as many paths as there are `sockets`. `None` if there are none, or the message makes no sense.
+    pub(super) fn restore<D, S>(
+        &self,
+        sockets: impl Iterator<Item = S>,
+        now: Instant,
+    ) -> Option<SessionState<D, S>> {
+        let ago = |time| now.checked_sub(time).unwrap_or(now);
+        let restore_path = |(saved, sockets): (&SavedPath, S)| ClientPath {
+            tuple: FourTuple { client: saved.pair.client, server: saved.pair.server },
+            heard: ago(saved.silent_for),
+            active: ago(saved.idle_for),
+            credit: saved.credit,
+            is_answered: saved.is_answered,
+            is_origin: saved.is_origin,
+            sockets,
+        };
+        let state = SessionState {
+            phase: match &self.handshake {
+                Some(handshake) => SessionPhase::Handshaking(Box::new(handshake.restore()?)),
+                None => SessionPhase::Established,
+            },
+            paths: self.paths.iter().zip(sockets).map(restore_path).collect(),
+            keys: InitialKeys { id: ConnectionId::new(&self.keys.id)?, next_number: self.keys.next_number },
+            ids: self.ids.iter().map(|id| ConnectionId::new(id)).collect::<Option<_>>()?,
+            is_changed: true,
+        };
+        (!state.paths.is_empty()).then_some(state)
     }
 }
 
@@ -65,76 +210,45 @@ impl SavedPath {
     }
 }
 
-impl Sessions {
-    /// Leaves out those whose hello has gone to no backend yet. Their clients send it again, to the next process.
-    pub fn save(&self, now: Instant) -> impl Iterator<Item = (SavedSession, Vec<BorrowedFd<'_>>)> {
-        self.all().filter(|session| session.paths[0].upstream.is_some()).map(move |session| {
-            let (paths, sockets) = session
-                .paths
-                .iter()
-                .filter_map(|path| {
-                    let saved = SavedPath {
-                        pair: path.pair,
-                        port: path.port.socket.as_raw_fd(),
-                        silent_for: now - path.heard,
-                        idle_for: now - path.active,
-                        credit: path.credit,
-                        is_answered: path.is_answered,
-                        is_origin: path.is_origin,
-                    };
-                    Some((saved, path.upstream.as_ref()?.socket.as_fd()))
-                })
-                .unzip();
-            let mut saved = SavedSession {
-                record: session.info.record(now),
-                paths,
-                keys: session.keys,
-                ids: session.ids.to_vec(),
-                handshake: session.handshake.clone(),
-                is_transparent: session.is_transparent,
-            };
-            // A backend takes the rest of a handshake only from where it began, so this attempt has to be the last.
-            if let Some((dial, handshake)) = session.dial.as_ref().zip(saved.handshake.as_mut()) {
-                saved.record.deployment_config =
-                    dial.endpoint().map(|endpoint| endpoint.backend.name.clone());
-                saved.record.endpoint = dial.endpoint().map(|endpoint| endpoint.addr);
-                (saved.is_transparent, handshake.held) = (dial.is_transparent(), Default::default());
-            }
-            (saved, sockets)
-        })
+impl SavedHandshake {
+    /// A dial is saved as though its endpoint had answered, and so is its last attempt: a backend takes the rest of
+    /// a handshake only from the socket where it began.
+    fn new<D>(handshake: &QuicHandshake<D>) -> Self {
+        let held = match &handshake.stage {
+            HandshakeStage::Reading { held } | HandshakeStage::Rereading { held, .. } => &held.0[..],
+            HandshakeStage::Dialing { .. } | HandshakeStage::Forwarding { .. } => &[],
+        };
+        let (bytes, ranges) = handshake.stream.as_parts();
+        Self {
+            version: match handshake.version {
+                Version::V1 => SavedVersion::V1,
+                Version::V2 => SavedVersion::V2,
+            },
+            client_id: handshake.client_id.to_vec(),
+            stream: SavedCrypto { bytes: bytes.to_vec(), ranges: ranges.to_vec() },
+            hello: handshake.hello().cloned().map(|Hello { name, alpn }| SavedQuicHello { name, alpn }),
+            is_reading: handshake.is_reading(),
+            retry_ids: handshake.retry_ids().iter().map(|id| id.to_vec()).collect(),
+            held: held.iter().map(|held| (held.bytes.clone(), held.ecn)).collect(),
+        }
     }
 
-    /// A session whose port this process doesn't have is lost.
-    pub fn resume(
-        &mut self,
-        SavedSession { paths, keys, ids, handshake, is_transparent, .. }: SavedSession,
-        sockets: Vec<Socket>,
-        info: ConnectionInfo,
-        ports: &[Arc<Port>],
-        cx: &mut Context<'_>,
-    ) {
-        let is_ipv4 = info.endpoint.as_ref().is_some_and(|endpoint| endpoint.addr.is_ipv4());
-        let ago = |time| cx.now.checked_sub(time).unwrap_or(cx.now);
-        let resume = |(saved, socket): (SavedPath, Socket)| {
-            Some(Path {
-                pair: saved.pair,
-                port: saved.port(ports)?.clone(),
-                upstream: Some(Upstream { socket, is_ipv4, serial: None }),
-                heard: ago(saved.silent_for),
-                active: ago(saved.idle_for),
-                credit: saved.credit,
-                is_answered: saved.is_answered,
-                is_origin: saved.is_origin,
-                spare: None,
-            })
-        };
-        let paths: smallvec::SmallVec<_> = paths.into_iter().zip(sockets).map_while(resume).collect();
-        if !paths.is_empty() {
-            let ids = ids.into_iter().collect();
-            let session =
-                Session { info, paths, keys, ids, handshake, dial: None, is_transparent, is_changed: true };
-            let at = self.insert(session);
-            self.run(at, cx, |_, _| Continue(()));
-        }
+    fn restore<D>(&self) -> Option<QuicHandshake<D>> {
+        let hello =
+            self.hello.as_ref().map(|hello| Hello { name: hello.name.clone(), alpn: hello.alpn.clone() })?;
+        let retry_ids = self.retry_ids.iter().map(|id| ConnectionId::new(id)).collect::<Option<_>>()?;
+        let held = self.held.iter().cloned().map(|(bytes, ecn)| OwnedDatagram { bytes, ecn });
+        Some(QuicHandshake {
+            version: match self.version {
+                SavedVersion::V1 => Version::V1,
+                SavedVersion::V2 => Version::V2,
+            },
+            client_id: ConnectionId::new(&self.client_id)?,
+            stream: CryptoStream::from_parts(&self.stream.bytes, &self.stream.ranges)?,
+            stage: match self.is_reading {
+                true => HandshakeStage::Rereading { hello, retry_ids, held: HeldDatagrams(held.collect()) },
+                false => HandshakeStage::Forwarding { hello, retry_ids },
+            },
+        })
     }
 }

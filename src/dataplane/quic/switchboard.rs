@@ -3,17 +3,17 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use super::directory::{Directory, Pair};
+use super::directory::{FourTuple, SessionDirectory};
 use super::ports::Port;
 use crate::sys::task::locked;
-use crate::sys::udp::Datagram;
+use crate::sys::udp::{Datagram, OwnedDatagram};
 use crate::telemetry::QuicStats;
 
-/// As much as a socket's queue holds.
+/// A worker's inbox holds as much as a socket's queue does.
 const MAX_INBOX_BYTES: usize = 4 << 20;
 
 pub struct Switchboard {
-    pub directory: Directory,
+    pub directory: SessionDirectory,
     pub stats: Arc<QuicStats>,
     /// Whether any ingress takes QUIC.
     pub is_on: AtomicBool,
@@ -23,58 +23,59 @@ pub struct Switchboard {
 
 #[derive(Default)]
 struct Inbox {
-    datagrams: Vec<OwnedIncoming>,
+    datagrams: Vec<OwnedInbound>,
     bytes: usize,
 }
 
 /// A client's datagram, with where it came in.
 #[derive(Clone, Copy)]
-pub struct Incoming<'a> {
+pub struct Inbound<'a> {
     pub port: &'a Arc<Port>,
-    pub pair: Pair,
+    pub tuple: FourTuple,
     pub datagram: Datagram<'a>,
 }
 
-/// An [`Incoming`] that outlives its batch.
-pub struct OwnedIncoming {
+/// An [`Inbound`] that outlives its batch.
+pub struct OwnedInbound {
     port: Arc<Port>,
-    pair: Pair,
-    bytes: Box<[u8]>,
-    ecn: u8,
+    tuple: FourTuple,
+    datagram: OwnedDatagram,
 }
 
-impl From<Incoming<'_>> for OwnedIncoming {
-    fn from(Incoming { port, pair, datagram }: Incoming<'_>) -> Self {
-        Self { port: port.clone(), pair, bytes: datagram.bytes.into(), ecn: datagram.ecn }
+impl From<Inbound<'_>> for OwnedInbound {
+    fn from(Inbound { port, tuple, datagram }: Inbound<'_>) -> Self {
+        Self { port: port.clone(), tuple, datagram: datagram.into() }
     }
 }
 
-impl OwnedIncoming {
-    pub fn incoming(&self) -> Incoming<'_> {
-        Incoming {
-            port: &self.port,
-            pair: self.pair,
-            datagram: Datagram { bytes: &self.bytes, ecn: self.ecn },
-        }
+impl OwnedInbound {
+    pub fn inbound(&self) -> Inbound<'_> {
+        Inbound { port: &self.port, tuple: self.tuple, datagram: self.datagram.as_datagram() }
     }
 }
 
 impl Switchboard {
     pub fn new(workers: usize, stats: Arc<QuicStats>) -> Self {
         let inboxes = (0..workers).map(|_| Mutex::default()).collect();
-        Self { directory: Directory::new(), stats, is_on: false.into(), is_draining: false.into(), inboxes }
+        Self {
+            directory: SessionDirectory::new(),
+            stats,
+            is_on: false.into(),
+            is_draining: false.into(),
+            inboxes,
+        }
     }
 
     /// Says whether the worker has to be woken, or `None` if it has too much waiting.
-    pub fn post(&self, worker: usize, incoming: Incoming<'_>) -> Option<bool> {
+    pub fn post(&self, worker: usize, inbound: Inbound<'_>) -> Option<bool> {
         let mut inbox = locked(&self.inboxes[worker]);
-        inbox.bytes = Some(inbox.bytes + size_of::<OwnedIncoming>() + incoming.datagram.bytes.len())
+        inbox.bytes = Some(inbox.bytes + size_of::<OwnedInbound>() + inbound.datagram.bytes.len())
             .filter(|bytes| *bytes <= MAX_INBOX_BYTES)?;
-        inbox.datagrams.push(incoming.into());
+        inbox.datagrams.push(inbound.into());
         Some(inbox.datagrams.len() == 1)
     }
 
-    pub fn collect(&self, worker: usize) -> Vec<OwnedIncoming> {
+    pub fn collect(&self, worker: usize) -> Vec<OwnedInbound> {
         std::mem::take(&mut *locked(&self.inboxes[worker])).datagrams
     }
 }

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::frames::Frames;
 use crate::protocol::hello::{Hello, HelloError};
 use crate::protocol::message;
@@ -12,15 +10,28 @@ use crate::protocol::records::{MAX_RECORDS, MESSAGE_HEADER, message_len};
 /// Chromium cuts its hello into some twenty frames.
 const MAX_RANGES: usize = 256;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct CryptoStream {
-    #[serde(with = "crate::model::base64")]
     bytes: Vec<u8>,
     /// The parts of `bytes` that have come, in order. No two touch.
     ranges: Vec<Range<usize>>,
 }
 
 impl CryptoStream {
+    /// `None` if the parts aren't ones that [`Self::as_parts`] could have given.
+    pub fn from_parts(bytes: &[u8], ranges: &[Range<usize>]) -> Option<Self> {
+        let mut stream = Self::default();
+        for range in ranges {
+            stream.insert(range.start as u64, bytes.get(range.clone())?).ok()?;
+        }
+        Some(stream)
+    }
+
+    /// The bytes, and the ranges of them that have come.
+    pub fn as_parts(&self) -> (&[u8], &[Range<usize>]) {
+        (&self.bytes, &self.ranges)
+    }
+
     pub fn add(&mut self, frames: &Frames) -> Result<(), HelloError> {
         frames.crypto()?.into_iter().try_for_each(|(offset, data)| self.insert(offset, data))
     }
@@ -33,8 +44,7 @@ impl CryptoStream {
         body.map(|body| Ok(message::parse(body)?.0)).transpose()
     }
 
-    /// The memory that this holds.
-    pub fn held(&self) -> usize {
+    pub fn memory(&self) -> usize {
         self.bytes.capacity() + self.ranges.capacity() * size_of::<Range<usize>>()
     }
 
@@ -50,8 +60,9 @@ impl CryptoStream {
             ..self.ranges.partition_point(|old| old.start <= new.end);
         let mut merged = new.clone();
         for old in &self.ranges[touched.clone()] {
-            // A backend might believe the other copy, and so read another name than the one that was routed.
-            let (start, end) = (old.start.max(new.start), old.end.min(new.end));
+            // Were two copies to differ, a backend might read another name than the one that was routed.
+            let start = old.start.max(new.start);
+            let end = old.end.min(new.end);
             if self.bytes[start..end] != data[start - new.start..end - new.start] {
                 return Err(HelloError::Malformed(
                     "two frames give different bytes for one part of the hello",

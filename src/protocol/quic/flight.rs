@@ -2,16 +2,19 @@
 
 use super::crypto_stream::CryptoStream;
 use super::id::ConnectionId;
-use super::keys::Keys;
-use super::packet::{Kind, MIN_INITIAL, Version, packets};
+use super::keys::InitialKeys;
+use super::packet::{MIN_INITIAL, PacketKind, Version, packets};
 use crate::protocol::hello::{Hello, HelloError};
 
 /// The hello of the connection that the first readable Initial opens. `None` if it isn't whole.
 pub fn read_flight<'a>(datagrams: impl IntoIterator<Item = &'a [u8]>) -> Result<Option<Hello>, HelloError> {
-    let (mut known, mut stream) = (None, CryptoStream::default());
+    let mut known = None;
+    let mut stream = CryptoStream::default();
     for datagram in datagrams.into_iter().filter(|datagram| datagram.len() >= MIN_INITIAL) {
-        let Some(initial) = packets(datagram).find(|packet| packet.kind == Kind::Initial) else { continue };
-        let mut keys = known.unwrap_or(Keys::new(initial.destination));
+        let Some(initial) = packets(datagram).find(|packet| packet.kind == PacketKind::Initial) else {
+            continue;
+        };
+        let mut keys = known.unwrap_or(InitialKeys::new(initial.destination));
         let Some(frames) = keys.open(datagram) else { continue };
         known = Some(keys);
         stream.add(&frames)?;
@@ -24,7 +27,8 @@ pub fn read_flight<'a>(datagrams: impl IntoIterator<Item = &'a [u8]>) -> Result<
 
 /// A client's datagram with one Initial of these frames, padded to the least size.
 pub fn client_initial(version: Version, id: &[u8], number: u8, frames: &[u8]) -> Option<Vec<u8>> {
-    let (id, mut frames) = (ConnectionId::new(id)?, frames.to_vec());
+    let id = ConnectionId::new(id)?;
+    let mut frames = frames.to_vec();
     frames.resize(frames.len().clamp(MIN_INITIAL - 20, 16_000), 0);
-    Keys::new(id).seal(rustls::Side::Client, version, [id, ConnectionId::default()], number, &frames)
+    InitialKeys::new(id).seal(rustls::Side::Client, version, [id, ConnectionId::default()], number, &frames)
 }

@@ -1,11 +1,10 @@
 //! The protection of Initial packets, whose keys anyone can derive from the client's first id: RFC 9001 section 5.
 
 use rustls::{Side, quic};
-use serde::{Deserialize, Serialize};
 
 use super::frames::Frames;
 use super::id::ConnectionId;
-use super::packet::{Kind, LONG_FORM, Long, Version, packets};
+use super::packet::{LONG_FORM, LongHeader, PacketKind, Version, packets};
 
 /// The sample that protects a header begins this far behind the start of the packet number.
 const MAX_NUMBER_LEN: usize = 4;
@@ -13,25 +12,26 @@ const TAG_LEN: usize = 16;
 const FIXED_BIT: u8 = 0x40;
 
 /// Opens one client's Initials. They stay under the keys of its first id, though the id in their headers changes.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Keys {
+#[derive(Clone, Copy)]
+pub struct InitialKeys {
     pub id: ConnectionId,
-    next_number: u32,
+    /// One above the highest packet number that has been seen.
+    pub next_number: u32,
 }
 
-impl Keys {
+impl InitialKeys {
     pub fn new(id: ConnectionId) -> Self {
         Self { id, next_number: 0 }
     }
 
     /// `None` unless the datagram has Initials, and all of them are under these keys.
     pub fn open(&mut self, datagram: &[u8]) -> Option<Frames> {
-        let initials = packets(datagram).filter(|packet| packet.kind == Kind::Initial);
+        let initials = packets(datagram).filter(|packet| packet.kind == PacketKind::Initial);
         let payloads: Vec<_> = initials.map(|initial| self.open_one(initial)).collect::<Option<_>>()?;
         (!payloads.is_empty()).then_some(Frames(payloads))
     }
 
-    fn open_one(&mut self, Long { version, packet, number_at, .. }: Long<'_>) -> Option<Vec<u8>> {
+    fn open_one(&mut self, LongHeader { version, packet, number_at, .. }: LongHeader<'_>) -> Option<Vec<u8>> {
         let keys = derive(version, self.id, Side::Server)?.remote;
         let sample = packet.get(number_at + MAX_NUMBER_LEN..)?.get(..keys.header.sample_len())?;
         let mut header = packet[..number_at + MAX_NUMBER_LEN].to_vec();
@@ -46,9 +46,10 @@ impl Keys {
         Some(payload)
     }
 
-    /// The number nearest to the next one that ends in these bytes: RFC 9000 appendix A.3.
+    /// The packet number nearest to the next one that ends in these bytes: RFC 9000 appendix A.3.
     fn expand(&self, low_bytes: &[u8]) -> u64 {
-        let (next, window) = (u64::from(self.next_number), 1 << (8 * low_bytes.len()));
+        let next = u64::from(self.next_number);
+        let window = 1 << (8 * low_bytes.len());
         let low = low_bytes.iter().fold(0, |low, &byte| low << 8 | u64::from(byte));
         match next & !(window - 1) | low {
             number if number + window / 2 <= next => number + window,
@@ -67,7 +68,7 @@ impl Keys {
         frames: &[u8],
     ) -> Option<Vec<u8>> {
         let keys = derive(version, self.id, side)?.local;
-        let type_bits = version.kinds().iter().position(|kind| *kind == Kind::Initial)? as u8;
+        let type_bits = version.kinds().iter().position(|kind| *kind == PacketKind::Initial)? as u8;
         let mut packet = vec![LONG_FORM | FIXED_BIT | type_bits << 4];
         packet.extend((version as u32).to_be_bytes());
         for id in ids {

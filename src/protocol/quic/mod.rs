@@ -14,6 +14,6 @@ pub use crypto_stream::CryptoStream;
 pub use flight::{client_initial, read_flight};
 pub use frames::Frames;
 pub use id::ConnectionId;
-pub use keys::Keys;
-pub use packet::{Header, Kind, Long, MIN_INITIAL, Version, packets};
+pub use keys::InitialKeys;
+pub use packet::{Header, LongHeader, MIN_INITIAL, PacketKind, Version, has_packet, packets};
 pub use reply::{CloseCode, close, version_negotiation};

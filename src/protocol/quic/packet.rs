@@ -1,14 +1,12 @@
 //! The unprotected part of a packet's header: RFC 9000 section 17, and RFC 9369 for version 2.
 
-use serde::{Deserialize, Serialize};
-
 use super::id::ConnectionId;
 
 /// A client pads a datagram that holds an Initial to this size, so that answering it amplifies nothing.
 pub const MIN_INITIAL: usize = 1200;
 pub(super) const LONG_FORM: u8 = 0x80;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Version {
     V1 = 1,
@@ -16,7 +14,7 @@ pub enum Version {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum PacketKind {
     Initial,
     ZeroRtt,
     Handshake,
@@ -26,11 +24,11 @@ pub enum Kind {
 impl Version {
     pub const ALL: [Self; 2] = [Self::V1, Self::V2];
 
-    /// By the two type bits of the first byte.
-    pub(super) fn kinds(self) -> [Kind; 4] {
+    /// The kinds of packet, in the order of the two type bits of the first byte.
+    pub(super) fn kinds(self) -> [PacketKind; 4] {
         match self {
-            Self::V1 => [Kind::Initial, Kind::ZeroRtt, Kind::Handshake, Kind::Retry],
-            Self::V2 => [Kind::Retry, Kind::Initial, Kind::ZeroRtt, Kind::Handshake],
+            Self::V1 => [PacketKind::Initial, PacketKind::ZeroRtt, PacketKind::Handshake, PacketKind::Retry],
+            Self::V2 => [PacketKind::Retry, PacketKind::Initial, PacketKind::ZeroRtt, PacketKind::Handshake],
         }
     }
 }
@@ -38,19 +36,19 @@ impl Version {
 pub enum Header<'a> {
     /// What follows the first byte. It begins with the id, whose length only the backend knows.
     Short(&'a [u8]),
-    Long(Long<'a>),
+    Long(LongHeader<'a>),
     OtherVersion {
         destination: &'a [u8],
         source: &'a [u8],
     },
-    /// A Version Negotiation packet is among these, since it must never be answered.
+    /// A Version Negotiation packet counts as unreadable, since it must never be answered.
     Unreadable,
 }
 
 #[derive(Clone, Copy)]
-pub struct Long<'a> {
+pub struct LongHeader<'a> {
     pub version: Version,
-    pub kind: Kind,
+    pub kind: PacketKind,
     pub destination: ConnectionId,
     pub source: ConnectionId,
     pub(super) packet: &'a [u8],
@@ -59,7 +57,7 @@ pub struct Long<'a> {
 }
 
 impl<'a> Header<'a> {
-    /// That of the datagram's first packet. The fixed bit may be either way, as RFC 9287 allows.
+    /// The header of the datagram's first packet. The fixed bit may be either way, as RFC 9287 allows.
     pub fn of(datagram: &'a [u8]) -> Self {
         match datagram.split_first() {
             Some((first, rest)) if first & LONG_FORM == 0 => Self::Short(rest),
@@ -71,17 +69,18 @@ impl<'a> Header<'a> {
         let mut rest = Cursor(datagram);
         let first = rest.byte()?;
         let number = u32::from_be_bytes(rest.take(4)?.try_into().ok()?);
-        let (destination, source) = (rest.id()?, rest.id()?);
+        let destination = rest.id()?;
+        let source = rest.id()?;
         let Some(version) = Version::ALL.into_iter().find(|version| *version as u32 == number) else {
             return (number != 0).then_some(Self::OtherVersion { destination, source });
         };
         let kind = version.kinds()[usize::from(first >> 4 & 3)];
-        if kind == Kind::Initial {
+        if kind == PacketKind::Initial {
             let _token = rest.counted()?;
         }
-        let protected = if kind == Kind::Retry { rest.take(rest.0.len())? } else { rest.counted()? };
+        let protected = if kind == PacketKind::Retry { rest.take(rest.0.len())? } else { rest.counted()? };
         let packet = &datagram[..datagram.len() - rest.0.len()];
-        Some(Self::Long(Long {
+        Some(Self::Long(LongHeader {
             version,
             kind,
             destination: ConnectionId::new(destination)?,
@@ -92,13 +91,17 @@ impl<'a> Header<'a> {
     }
 }
 
-/// The datagram's packets with long headers, up to a tail that is none, such as padding.
-pub fn packets(mut datagram: &[u8]) -> impl Iterator<Item = Long<'_>> {
+/// The datagram's packets with long headers, up to any tail that is no such packet, such as padding.
+pub fn packets(mut datagram: &[u8]) -> impl Iterator<Item = LongHeader<'_>> {
     std::iter::from_fn(move || {
         let Header::Long(long) = Header::of(datagram) else { return None };
         datagram = &datagram[long.packet.len()..];
         Some(long)
     })
+}
+
+pub fn has_packet(datagram: &[u8], kind: PacketKind) -> bool {
+    packets(datagram).any(|packet| packet.kind == kind)
 }
 
 /// The bytes that are left to read.
@@ -119,7 +122,7 @@ impl<'a> Cursor<'a> {
         Some(rest.iter().fold(u64::from(first & 0x3f), |value, &byte| value << 8 | u64::from(byte)))
     }
 
-    /// Bytes behind their length.
+    /// Reads a length, and then that many bytes.
     pub fn counted(&mut self) -> Option<&'a [u8]> {
         let len = self.varint()?.try_into().ok()?;
         self.take(len)

@@ -4,10 +4,10 @@ use rustls::Side;
 
 use super::frames::CONNECTION_CLOSE;
 use super::id::ConnectionId;
-use super::keys::{Keys, two_byte_varint};
+use super::keys::{InitialKeys, two_byte_varint};
 use super::packet::Version;
 
-/// A TLS alert is its number above 0x100.
+/// The code for a TLS alert is 0x100 plus the alert's number.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CloseCode {
     ConnectionRefused = 0x02,
@@ -16,9 +16,10 @@ pub enum CloseCode {
 }
 
 /// An Initial that ends the connection of the client whose own id is `client`.
-pub fn close(version: Version, keys: &Keys, client: ConnectionId, code: CloseCode) -> Option<Vec<u8>> {
-    let ([high, low], no_frame, no_phrase) = (two_byte_varint(code as u16), 0, 0);
-    let frame = [CONNECTION_CLOSE as u8, high, low, no_frame, no_phrase];
+pub fn close(version: Version, keys: &InitialKeys, client: ConnectionId, code: CloseCode) -> Option<Vec<u8>> {
+    let [high, low] = two_byte_varint(code as u16);
+    // The zeros say that no frame is blamed, and no phrase follows.
+    let frame = [CONNECTION_CLOSE as u8, high, low, 0, 0];
     keys.seal(Side::Server, version, [client, keys.id], 0, &frame)
 }
 

@@ -22,10 +22,11 @@ fn read(version: Version, payloads: &[Vec<u8>]) -> Result<Option<crate::protocol
 
 /// Frames that cover the message, with repeats and overlaps, in any order.
 fn scatter(rng: &mut StdRng) -> Vec<(usize, Vec<u8>)> {
-    let (mut parts, mut at) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut at = 0;
     while at < MESSAGE.len() {
-        let (start, end) =
-            (at - rng.random_range(0..=at.min(40)), MESSAGE.len().min(at + rng.random_range(1..300)));
+        let start = at - rng.random_range(0..=at.min(40));
+        let end = MESSAGE.len().min(at + rng.random_range(1..300));
         parts.extend(vec![(start, MESSAGE[start..end].to_vec()); rng.random_range(1..3)]);
         at = end;
     }
@@ -46,7 +47,8 @@ fn any_cuts_order_repeats_and_overlaps_give_the_hello_that_tcp_gives() {
     let hello = HelloReader::default().read(RECORD).unwrap();
     assert!(hello.as_ref().is_some_and(|hello| hello.name.is_some()));
     for seed in 0..300 {
-        let (rng, version) = (&mut StdRng::seed_from_u64(seed), Version::ALL[seed as usize % 2]);
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let version = Version::ALL[seed as usize % 2];
         let mut parts = scatter(rng);
         assert_eq!(read(version, &payloads(&parts, rng)), Ok(hello.clone()), "seed {seed}");
 
@@ -69,7 +71,8 @@ fn bytes_ranges_and_kinds_of_frame_are_bounded() {
     assert!(matches!(read(Version::V1, &[islands]), Err(HelloError::Malformed(_))));
     assert_eq!(read(Version::V1, &[crypto(1 << 20, b"a")]), Err(HelloError::TooLarge));
     assert_eq!(read(Version::V1, &[crypto(0, &[1, 1, 0, 1])]), Err(HelloError::TooLarge));
-    let (stream_frame, endless_ack) = (vec![8, 0, 1], [&[2, 0, 0][..], &[0xff; 8]].concat());
+    let stream_frame = vec![8, 0, 1];
+    let endless_ack = [&[2, 0, 0][..], &[0xff; 8]].concat();
     for frames in [stream_frame, endless_ack] {
         assert!(matches!(read(Version::V1, &[frames]), Err(HelloError::Malformed(_))));
     }
@@ -89,6 +92,6 @@ fn only_a_whole_initial_of_full_size_opens_and_a_tail_is_ignored() {
 #[test]
 fn an_initial_under_other_keys_spoils_its_whole_datagram() {
     let [own, other] = [ID, b"87654321"].map(|id| client_initial(Version::V1, id, 0, &[1]).unwrap());
-    let mut keys = Keys::new(ConnectionId::new(ID).unwrap());
+    let mut keys = InitialKeys::new(ConnectionId::new(ID).unwrap());
     assert!(keys.open(&own).is_some() && keys.open(&[own, other].concat()).is_none());
 }

@@ -1,28 +1,20 @@
 //! Datagrams in batches, with their ECN bits and the address that they were sent to.
 
-#[cfg(any(not(target_os = "linux"), test))]
-#[cfg_attr(target_os = "linux", allow(dead_code, reason = "built here so that it keeps compiling"))]
-mod absent;
 mod datagram;
-#[cfg(target_os = "linux")]
-mod linux;
+mod socket;
 
 use std::io;
 
-#[cfg(not(target_os = "linux"))]
-use absent as system;
-pub use datagram::{Datagram, Peer};
-#[cfg(target_os = "linux")]
-use linux as system;
+pub use datagram::{Datagram, OwnedDatagram, Recipient};
+pub use socket::{RecvBatch, ask_for_destination, open, tune};
 use socket2::Socket;
-pub use system::{Batch, ask_for_destination, open, tune};
 
-/// What the kernel takes in one call, to cut it into datagrams as late as it can.
+/// The most that the kernel takes in one call with GSO, which cuts a run into datagrams as late as it can.
 const MAX_RUN: usize = 64;
 const MAX_RUN_BYTES: usize = 65_000;
 
 #[derive(Default)]
-pub struct Sent {
+pub struct SendReport {
     pub bytes: usize,
     pub dropped: usize,
     /// Whether the peer has said that nothing listens at its port.
@@ -31,11 +23,11 @@ pub struct Sent {
 }
 
 /// Sends what the socket takes at once, and drops the rest.
-pub fn send(socket: &Socket, peer: Peer, mut datagrams: &[Datagram<'_>]) -> Sent {
-    let mut sent = Sent::default();
+pub fn send(socket: &Socket, peer: Recipient, mut datagrams: &[Datagram<'_>]) -> SendReport {
+    let mut sent = SendReport::default();
     while let Some(run) = datagrams.split_off(..run_len(datagrams)).filter(|run| !run.is_empty()) {
         let Err(error) = send_run(socket, peer, run, &mut sent) else { continue };
-        // A route may refuse a run and take its datagrams, and that can change at any time.
+        // A route may refuse a run yet take its datagrams one by one, and that can change at any time.
         if run.len() > 1 && error.kind() != io::ErrorKind::WouldBlock {
             sent.dropped +=
                 run.chunks(1).filter(|one| send_run(socket, peer, one, &mut sent).is_err()).count();
@@ -47,8 +39,8 @@ pub fn send(socket: &Socket, peer: Peer, mut datagrams: &[Datagram<'_>]) -> Sent
     sent
 }
 
-fn send_run(socket: &Socket, peer: Peer, run: &[Datagram<'_>], sent: &mut Sent) -> io::Result<()> {
-    let result = system::send(socket, peer, run);
+fn send_run(socket: &Socket, peer: Recipient, run: &[Datagram<'_>], sent: &mut SendReport) -> io::Result<()> {
+    let result = socket::send(socket, peer, run);
     sent.was_refused |= result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
     result.map(|bytes| sent.bytes += bytes)
 }

@@ -7,18 +7,22 @@ use serde_json::{Value, json};
 use super::wire::*;
 use crate::harness::*;
 
+fn to_shop() -> Manifest {
+    Manifest::route("shop", [Rule::host(HOST).to("shop")])
+}
+
 fn route_as_indexed(index: &Path) {
     let flights: Vec<Value> = serde_json::from_slice(&std::fs::read(index).unwrap()).unwrap();
     assert_eq!(flights.len(), 5);
     for flight in flights {
-        let (backend, host) = (Udp::backend(), flight["sni"].as_str().unwrap());
+        let backend = Udp::backend();
+        let host = flight["sni"].as_str().unwrap();
         let rule = Rule::host(host).alpn(&[flight["alpn"][0].as_str().unwrap()]).to("site");
-        let gateway = Gateway::start(format!(
-            "{}{}{}",
+        let gateway = Gateway::start(yaml![
             ingress(),
             Manifest::route("site", [rule]),
             deployment("site", [backend.address()])
-        ));
+        ]);
         let unhex = |hex: &Value| data_encoding::HEXLOWER.decode(hex.as_str().unwrap().as_bytes()).unwrap();
         let datagrams: Vec<_> = flight["datagrams"].as_array().unwrap().iter().map(unhex).collect();
         let client = Udp::client(1, gateway.address);
@@ -75,7 +79,9 @@ fn only_a_full_sized_datagram_of_an_unknown_version_is_answered() {
 fn a_hello_cannot_be_changed_before_or_after_it_is_routed() {
     let backend = Udp::backend();
     let gateway = Gateway::start(shop(ingress(), backend.address()));
-    let (client, honest, other) = (Udp::client(1, gateway.address), hello(HOST), hello("bank.test"));
+    let client = Udp::client(1, gateway.address);
+    let honest = hello(HOST);
+    let other = hello("bank.test");
     client.send(&sealed(b"11111111", 0, &crypto(1, &other[1..])));
     client.send(&sealed(b"11111111", 1, &crypto(0, &honest)));
     client.expect_close();
@@ -89,7 +95,7 @@ fn a_hello_cannot_be_changed_before_or_after_it_is_routed() {
         client.chat(id, &backend);
         gateway.wait_for_metric(DROPPED, &[("reason", "unreadable")], dropped);
     }
-    // Behind a packet of the session, it is still judged as the new connection that it is.
+    // An Initial behind a packet of the session is still judged as the new connection that it is.
     client.send(&[long(2, id, b"", 20), initial(b"22222222", "bank.test")].concat());
     client.expect_close();
     client.chat(id, &backend);
@@ -120,12 +126,8 @@ fn after_a_retry_the_same_hello_reaches_the_same_endpoint_and_another_does_not()
 #[test]
 fn a_refused_port_is_passed_over_and_makes_no_endpoint_rest() {
     let backend = Udp::backend();
-    let manifests = format!(
-        "{}{}{}",
-        ingress(),
-        Manifest::route("shop", [Rule::host(HOST).to("shop")]),
-        deployment("shop", [free_address(), backend.address(), free_address()])
-    );
+    let manifests =
+        yaml![ingress(), to_shop(), deployment("shop", [free_address(), backend.address(), free_address()])];
     let gateway = Gateway::start(manifests + &route("gone", "gone.test", free_address()));
     for number in 0..12 {
         Udp::client(1, gateway.address).establish(HOST, &[number; 8], &backend);
@@ -143,11 +145,7 @@ fn silence_sends_a_hello_elsewhere_but_never_early_data() {
     for has_early_data in [false, true] {
         let silent = [Udp::backend(), Udp::backend()];
         let backend = deployment("shop", silent.iter().map(Udp::address)).spec("connectTimeout", "300ms");
-        let gateway = Gateway::start(format!(
-            "{}{}{backend}",
-            ingress(),
-            Manifest::route("shop", [Rule::host(HOST).to("shop")])
-        ));
+        let gateway = Gateway::start(yaml![ingress(), to_shop(), backend]);
         let client = Udp::client(1, gateway.address);
         if has_early_data {
             client.send(&long(1, b"12345678", b"", 50));
@@ -165,13 +163,14 @@ fn silence_sends_a_hello_elsewhere_but_never_early_data() {
 fn a_destination_without_quic_refuses_its_share_and_check_and_explain_say_so() {
     let backend = Udp::backend();
     let rule = Rule::host(HOST).weighted("new", 1).weighted("old", 1);
-    let gateway = Gateway::start(format!(
-        "{}{}{}{}",
+    let gateway = Gateway::start(yaml![
         ingress(),
         Manifest::route("shop", [rule]),
-        deployment("new", [backend.address()]).spec("proxyProtocol", "v2"),
+        deployment("new", [backend.address()])
+            .spec("proxyProtocol", "v2")
+            .spec("quicWithoutProxyProtocol", true),
         Manifest::deployment("old", [backend.address()]),
-    ));
+    ]);
     let client = Udp::client(1, gateway.address);
     (0..40).for_each(|number| client.send(&initial(&[number; 8], HOST)));
     let counts = || {
@@ -182,12 +181,7 @@ fn a_destination_without_quic_refuses_its_share_and_check_and_explain_say_so() {
     };
     wait_until("every flight to be routed", || counts().iter().sum::<u64>() == 40);
     assert!(counts().iter().all(|count| *count > 0));
-    gateway
-        .folder
-        .check()
-        .exits(0)
-        .says("a client that draws `old` is refused")
-        .says("`proxyProtocol` doesn't apply to QUIC");
+    gateway.folder.check().exits(0).says("a client that draws `old` is refused");
     for answer in [
         gateway.folder.snigate(&["explain", HOST, "--quic"]),
         gateway.ask(&["explain", HOST, "--quic", "--live"]),
@@ -215,12 +209,18 @@ fn an_enforced_host_a_denied_client_and_a_proxy_are_refused() {
 }
 
 #[test]
+fn proxy_protocol_with_quic_is_an_error() {
+    let backend = deployment("shop", ["127.0.0.1:1"]).spec("proxyProtocol", "v2");
+    let folder = Folder::with(yaml![ingress(), to_shop(), backend]);
+    folder.check().exits(1).says("add `quicWithoutProxyProtocol: true`");
+}
+
+#[test]
 fn h3_needs_quic_on_the_ingress() {
-    let manifests = format!(
-        "{}{}",
+    let manifests = yaml![
         Manifest::route("shop", [Rule::host(HOST).alpn(&["h3"]).to("shop")]),
         deployment("shop", ["127.0.0.1:1"])
-    );
+    ];
     Folder::with(&manifests).check().exits(1).says("HTTP/3 needs `quic: true` on the ingress");
     Folder::with(format!("{}{manifests}", ingress())).check().exits(0);
     let without = Folder::with(site("shop", HOST, "127.0.0.1:1"));

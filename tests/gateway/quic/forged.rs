@@ -9,21 +9,25 @@ fn resident_kib(gateway: &Gateway) -> usize {
 }
 
 fn flood_with(count: u32) {
-    let (backend, eager) = (Udp::backend(), Udp::backend());
+    let backend = Udp::backend();
+    let eager = Udp::backend();
     let manifests = shop(ingress().spec("maxConnectionsPerClient", 30), backend.address())
         + &route("eager", "eager.test", eager.address());
     let gateway = Gateway::options().workers(1).ulimit("-n 1024").start(manifests);
     let client = Udp::client(1, gateway.address);
     let seen = client.establish(HOST, b"backend1", &backend);
-    let (sockets, memory) = (gateway.process.descriptors("socket"), resident_kib(&gateway));
+    let sockets = gateway.process.descriptors("socket");
+    let memory = resident_kib(&gateway);
     let victims: Vec<_> = (0..50).map(|_| Udp::client(1, gateway.address)).collect();
-    let (whole, mut sent, mut returned) = (crypto(0, &hello("eager.test")), 0, 0);
+    let whole = crypto(0, &hello("eager.test"));
+    let mut sent = 0;
+    let mut returned = 0;
     for number in 0..count {
         // Whole hellos, the starts of some, and parts that lie far in.
         let frames =
             [&whole, &whole, &crypto(0, &[1, 0, 9, 0]), &crypto(16_000, b"far")][number as usize % 4].clone();
-        let (datagram, victim) =
-            (sealed(&u64::from(number).to_be_bytes(), 0, &frames), &victims[number as usize % 50]);
+        let datagram = sealed(&u64::from(number).to_be_bytes(), 0, &frames);
+        let victim = &victims[number as usize % 50];
         victim.send(&datagram);
         if frames == whole {
             let from = eager.expect(&datagram);
@@ -69,7 +73,8 @@ fn so_is_one_of_100_000() {
 fn an_unconfirmed_session_ends_at_hello_timeout() {
     let backend = Udp::backend();
     let gateway = Gateway::start(shop(ingress().spec("helloTimeout", "1s"), backend.address()));
-    let (client, forged) = (Udp::client(1, gateway.address), Udp::client(1, gateway.address));
+    let client = Udp::client(1, gateway.address);
+    let forged = Udp::client(1, gateway.address);
     client.establish(HOST, b"backend1", &backend);
     forged.begin(HOST, b"backend2", &backend);
     forged.send(&short(b"a guess!", "at the id"));

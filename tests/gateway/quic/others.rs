@@ -19,8 +19,9 @@ struct Site {
 
 impl Site {
     fn start(ingress: Manifest, server: impl FnOnce(SocketAddr, &Folder) -> Command) -> Self {
-        let (folder, address, (certificate, key)) =
-            (Folder::empty(), free_address(), Authority::generate().issue_pem(HOST));
+        let folder = Folder::empty();
+        let address = free_address();
+        let (certificate, key) = Authority::generate().issue_pem(HOST);
         folder.write("cert.pem", certificate);
         folder.write("key.pem", key);
         folder.write("www/file", &flood()[..300 * KIB]);
@@ -45,7 +46,8 @@ impl Site {
 
     fn caddy() -> Self {
         Self::start(ingress(), |address, folder| {
-            let (ip, port) = (address.ip(), address.port());
+            let ip = address.ip();
+            let port = address.port();
             folder.write(
                 "Caddyfile",
                 format!("{{\nadmin off\nauto_https off\n}}\n{HOST}:{port} {{\nbind {ip}\ntls cert.pem key.pem\nrespond \"served over {{http.request.proto}}\"\n}}\n"),
@@ -138,7 +140,8 @@ fn chromium_loads_a_page_over_http_3() {
         rcgen::KeyPair::from_pem(&std::fs::read_to_string(site.folder.path("key.pem")).unwrap()).unwrap();
     let pin =
         BASE64.encode(ring::digest::digest(&ring::digest::SHA256, &key.subject_public_key_info()).as_ref());
-    let (ip, port) = (site.gateway.address.ip(), site.gateway.address.port());
+    let ip = site.gateway.address.ip();
+    let port = site.gateway.address.port();
     let mut chromium = Command::new("chromium");
     chromium.args([
         "--headless",
@@ -175,7 +178,8 @@ async def main(host, ip, port):
         print('answered in', hex(client._quic._version))
 asyncio.run(main(*sys.argv[1:]))";
     let site = Site::caddy();
-    let (ip, port) = (site.gateway.address.ip().to_string(), site.gateway.address.port().to_string());
+    let ip = site.gateway.address.ip().to_string();
+    let port = site.gateway.address.port().to_string();
     run(Command::new("python3").args(["-c", CLIENT, HOST, &ip, &port]))
         .exits(0)
         .prints("answered in 0x6b3343cf");

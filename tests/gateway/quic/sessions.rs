@@ -21,7 +21,8 @@ fn one_socket_carries_connections_to_different_names() {
     let client = Udp::client(1, gateway.address);
     let connections: Vec<_> = (0..40u8)
         .map(|number| {
-            let (side, id) = (usize::from(number % 2), vec![number; 4 + usize::from(number % 3) * 2]);
+            let side = usize::from(number % 2);
+            let id = vec![number; 4 + usize::from(number % 3) * 2];
             let seen = client.establish([HOST, "bank.test"][side], &id, &backends[side]);
             (side, id, seen)
         })
@@ -37,7 +38,8 @@ fn a_rebinding_is_followed_on_any_worker_by_the_latest_id_and_from_a_new_socket(
     let gateway = Gateway::options().workers(4).start(shop(ingress(), backend.address()));
     let first = Udp::client(1, gateway.address);
     first.establish(HOST, ID, &backend);
-    let (mut seen, mut left) = (first.chat(b"changed!", &backend), Vec::new());
+    let mut seen = first.chat(b"changed!", &backend);
+    let mut left = Vec::new();
     for moves in 1..=3 {
         let moved = Udp::client(1, gateway.address);
         let now_seen = moved.chat(b"changed!", &backend);
@@ -61,12 +63,11 @@ fn a_rebinding_is_followed_on_any_worker_by_the_latest_id_and_from_a_new_socket(
 fn a_forged_id_takes_nothing_from_the_client_and_passes_no_guard() {
     let backend = Udp::backend();
     let rule = Rule::host(HOST).to("shop").action("deny", json!(["127.0.0.3"]));
-    let gateway = Gateway::options().workers(2).start(format!(
-        "{}{}{}",
+    let gateway = Gateway::options().workers(2).start(yaml![
         ingress().spec("deny", json!(["127.0.0.2"])),
         Manifest::route("shop", [rule]),
         deployment("shop", [backend.address()])
-    ));
+    ]);
     let client = Udp::client(1, gateway.address);
     let seen = client.establish(HOST, ID, &backend);
     let sockets = gateway.process.descriptors("socket");
@@ -117,7 +118,8 @@ fn limits_count_only_confirmed_sessions() {
     for number in 0..5 {
         Udp::client(1, gateway.address).begin(HOST, &[number; 8], &backend);
     }
-    let (client, late) = (Udp::client(1, gateway.address), Udp::client(1, gateway.address));
+    let client = Udp::client(1, gateway.address);
+    let late = Udp::client(1, gateway.address);
     late.begin(HOST, b"too late", &backend);
     client.establish(HOST, ID, &backend);
     late.send(&short(b"too late", "an echo"));
@@ -129,7 +131,8 @@ fn limits_count_only_confirmed_sessions() {
 
 #[test]
 fn udp_is_bound_only_while_quic_is_on_or_a_session_needs_it() {
-    let (backend, next) = (Udp::backend(), Udp::backend());
+    let backend = Udp::backend();
+    let next = Udp::backend();
     let off = shop(Manifest::ingress("default"), backend.address());
     let gateway = Gateway::options().workers(2).args(&["--control=control"]).start(&off);
     let squatter = UdpSocket::bind(gateway.address).unwrap();
@@ -199,7 +202,8 @@ fn replies_leave_from_the_address_that_was_asked_and_ecn_passes_both_ways() {
     for (listen, asked, backend) in
         [("", "127.0.0.9", "[::1]:0"), ("0.0.0.0", "127.0.0.9", "127.0.0.1:0"), ("", "[::1]", "127.0.0.1:0")]
     {
-        let (backend, port) = (Udp::at(backend.parse().unwrap()), free_address().port());
+        let backend = Udp::at(backend.parse().unwrap());
+        let port = free_address().port();
         let _gateway =
             Gateway::start(shop(ingress().listen([format!("{listen}:{port}")]), backend.address()));
         let asked: SocketAddr = format!("{asked}:{port}").parse().unwrap();
@@ -208,10 +212,8 @@ fn replies_leave_from_the_address_that_was_asked_and_ecn_passes_both_ways() {
         client.0.connect(asked).unwrap();
         let seen = client.establish(HOST, ID, &backend);
         for (sender, to, receiver, ecn) in [(&client, asked, &backend, 2), (&backend, seen, &client, 3)] {
-            let (socket, state) = (
-                socket2::SockRef::from(&sender.0),
-                quinn::udp::UdpSocketState::new((&receiver.0).into()).unwrap(),
-            );
+            let socket = socket2::SockRef::from(&sender.0);
+            let state = quinn::udp::UdpSocketState::new((&receiver.0).into()).unwrap();
             if to.is_ipv4() { socket.set_tos_v4(ecn) } else { socket.set_tclass_v6(ecn) }.unwrap();
             sender.send_to(to, &short(ID, "marked"));
             let mut meta = [quinn::udp::RecvMeta::default()];

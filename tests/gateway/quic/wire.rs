@@ -67,7 +67,7 @@ impl Udp {
         Self::at(free_address())
     }
 
-    /// From 127.0.0.`host`.
+    /// A client at 127.0.0.`host`.
     pub fn client(host: u8, gateway: SocketAddr) -> Self {
         let client = Self::at(([127, 0, 0, host], 0).into());
         client.0.connect(gateway).unwrap();
@@ -94,7 +94,7 @@ impl Udp {
         (buffer, from)
     }
 
-    /// The next datagram is this one. Gives its sender.
+    /// Asserts that the next datagram is this one, and gives its sender.
     #[track_caller]
     pub fn expect(&self, datagram: &[u8]) -> SocketAddr {
         let (bytes, from) = self.receive();
@@ -102,7 +102,7 @@ impl Udp {
         from
     }
 
-    /// The bytes of those that wait.
+    /// Reads the datagrams that wait, and gives their bytes.
     pub fn drain(&self) -> usize {
         self.0.set_nonblocking(true).unwrap();
         let bytes = std::iter::from_fn(|| self.0.recv(&mut [0; 2000]).ok()).sum();
@@ -110,7 +110,7 @@ impl Udp {
         bytes
     }
 
-    /// One datagram to the backend and one back. Gives the address that the backend sees.
+    /// Sends one datagram to the backend and one back. Gives the address that the backend sees.
     #[track_caller]
     pub fn chat(&self, id: &[u8], backend: &Self) -> SocketAddr {
         self.send(&short(id, "from the client"));
@@ -120,7 +120,7 @@ impl Udp {
         seen
     }
 
-    /// Up to the backend's answer, which names `id`.
+    /// Plays a handshake up to the backend's answer, which names `id`.
     #[track_caller]
     pub fn begin(&self, host: &str, id: &[u8], backend: &Self) -> SocketAddr {
         let opening = initial(&[b"opening:", id].concat(), host);

@@ -36,7 +36,7 @@ fn server(authority: &Authority, host: &str, retries: bool) -> SocketAddr {
     address
 }
 
-/// With whatever certificate the server has.
+/// Connects, and takes whatever certificate the server has.
 #[tokio::main(flavor = "current_thread")]
 pub async fn shake_hands(address: SocketAddr, host: &str) {
     client(tls::trusting_client(), "h3").connect(address, host).unwrap().await.unwrap();
@@ -52,7 +52,8 @@ fn client(mut tls: rustls::ClientConfig, alpn: &str) -> Endpoint {
 }
 
 async fn echo(connection: &Connection, len: usize) {
-    let (bytes, (mut send, mut receive)) = (&flood()[..len], connection.open_bi().await.unwrap());
+    let bytes = &flood()[..len];
+    let (mut send, mut receive) = connection.open_bi().await.unwrap();
     send.write_all(bytes).await.unwrap();
     send.finish().unwrap();
     assert!(receive.read_to_end(len).await.unwrap() == bytes);
@@ -64,7 +65,8 @@ async fn one_client_reaches_two_names_through_a_retry_and_an_upgrade() {
     let manifests = shop(ingress(), server(&authority, HOST, false))
         + &route("bank", "bank.test", server(&authority, "bank.test", true));
     let mut service = Service::start(Gateway::options().workers(3), manifests);
-    let (client, address) = (client(authority.client(), "h3"), service.gateway.address);
+    let client = client(authority.client(), "h3");
+    let address = service.gateway.address;
     let connect = async |host| client.connect(address, host).unwrap().await.unwrap();
     let (shop, bank) = tokio::join!(connect(HOST), connect("bank.test"));
     tokio::join!(echo(&shop, 2 * MIB), echo(&bank, 2 * MIB));

@@ -1,4 +1,4 @@
-//! What a session is lent while it runs, and how it ends.
+//! What the worker lends a session while it runs, and how a session ends.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
@@ -9,7 +9,7 @@ use crate::dataplane::connection_log::ConnectionLog;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::shared::Shared;
 use crate::protocol::quic::CloseCode;
-use crate::telemetry::Dropped;
+use crate::telemetry::{Dropped, Outcome};
 
 pub struct Context<'a> {
     pub shared: &'a Shared,
@@ -26,12 +26,12 @@ impl Context<'_> {
 
 /// How a session ends, and what a client that still waits for its first answer is told.
 #[derive(Clone, Copy)]
-pub struct End {
+pub struct SessionEnd {
     pub ending: Ending,
     pub code: Option<CloseCode>,
 }
 
-impl End {
+impl SessionEnd {
     pub fn refusal(ending: impl Into<Ending>) -> Self {
         Self { ending: ending.into(), code: Some(CloseCode::ConnectionRefused) }
     }
@@ -41,8 +41,12 @@ impl End {
     }
 }
 
-pub type Step<T = ()> = ControlFlow<End, T>;
+pub type SessionStep<T = ()> = ControlFlow<SessionEnd, T>;
 
-pub fn or_refuse<T>(result: Result<T, impl Into<Ending>>) -> Step<T> {
-    result.map_or_else(|error| Break(End::refusal(error)), Continue)
+pub fn refuse<T>(outcome: Outcome, reason: &'static str) -> SessionStep<T> {
+    Break(SessionEnd::refusal(Ending::refused(outcome, reason)))
+}
+
+pub fn or_refuse<T>(result: Result<T, impl Into<Ending>>) -> SessionStep<T> {
+    result.map_or_else(|error| Break(SessionEnd::refusal(error)), Continue)
 }

@@ -8,7 +8,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int, cmsghdr};
 use smallvec::SmallVec;
 use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
 
-use super::datagram::{Arrived, Datagram, Peer};
+use super::datagram::{Arrived, Datagram, Recipient};
 use crate::sys::linux::set_option;
 
 const MESSAGES: usize = 32;
@@ -31,7 +31,7 @@ pub fn tune(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
     // An IPv6 socket may carry IPv4 too.
     set_option(socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE as u32)?;
     set_option(socket, IPPROTO_IP, libc::IP_RECVTOS, 1)?;
-    // Without it, datagrams only come one by one.
+    // A kernel without GRO still works, and gives the datagrams one by one.
     let _ = set_option(socket, SOL_UDP, UDP_GRO, 1);
     Ok(())
 }
@@ -71,66 +71,61 @@ impl Control {
         let mut rest = &self.bytes[..self.len];
         std::iter::from_fn(move || {
             let (len, after) = rest.split_first_chunk()?;
-            let (len, (level, after)) = (usize::from_ne_bytes(*len), after.split_first_chunk()?);
-            let message = (
-                c_int::from_ne_bytes(*level),
-                c_int::from_ne_bytes(*after.first_chunk()?),
-                rest.get(Self::HEADER..len)?,
-            );
+            let len = usize::from_ne_bytes(*len);
+            let (level, after) = after.split_first_chunk()?;
+            let data = rest.get(Self::HEADER..len)?;
             rest = rest.get(len.next_multiple_of(Self::WORD)..).unwrap_or_default();
-            Some(message)
+            Some((c_int::from_ne_bytes(*level), c_int::from_ne_bytes(*after.first_chunk()?), data))
         })
     }
 }
 
 /// What one read of a socket gives. Its buffers are made by the first read.
 #[derive(Default)]
-pub struct Batch {
+pub struct RecvBatch {
     buffer: Vec<u8>,
-    slots: Vec<Slot>,
-    /// They point into `buffer` and `slots`, which never move. Those that a call has filled are reset before the next.
+    slots: Vec<MessageSlot>,
+    /// The headers point into `buffer` and `slots`, which never move. A call fills some, and the next resets them.
     headers: Vec<libc::mmsghdr>,
     len: usize,
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
+struct MessageSlot {
     data: libc::iovec,
-    /// An IPv4 address lies in its first bytes.
+    /// The sender. An IPv4 address lies in the first bytes.
     name: libc::sockaddr_in6,
     control: Control,
 }
 
-impl Batch {
+impl RecvBatch {
     /// Says whether more may be waiting.
     pub fn receive(&mut self, socket: &Socket) -> io::Result<bool> {
         if self.buffer.is_empty() {
             self.buffer = vec![0; MESSAGES * MESSAGE_BYTES];
-            // SAFETY: both hold only integers and raw pointers, for which zero is a value.
-            let (slot, header) = unsafe { std::mem::zeroed() };
-            (self.slots, self.headers, self.len) = (vec![slot; MESSAGES], vec![header; MESSAGES], MESSAGES);
+            // SAFETY: a slot holds only integers and raw pointers, for which zero is a value.
+            self.slots = vec![unsafe { std::mem::zeroed() }; MESSAGES];
+            // SAFETY: a header holds only integers and raw pointers too.
+            self.headers = vec![unsafe { std::mem::zeroed() }; MESSAGES];
+            self.len = MESSAGES;
         }
         for at in 0..std::mem::take(&mut self.len) {
-            let (slot, header) = (&mut self.slots[at], &mut self.headers[at].msg_hdr);
+            let slot = &mut self.slots[at];
+            let header = &mut self.headers[at].msg_hdr;
             let buffer = self.buffer.as_mut_ptr().wrapping_add(at * MESSAGE_BYTES);
             slot.data = libc::iovec { iov_base: buffer.cast(), iov_len: MESSAGE_BYTES };
-            (header.msg_iov, header.msg_iovlen) = (&raw mut slot.data, 1);
-            (header.msg_name, header.msg_namelen) =
-                ((&raw mut slot.name).cast(), size_of_val(&slot.name) as _);
+            header.msg_iov = &raw mut slot.data;
+            header.msg_iovlen = 1;
+            header.msg_name = (&raw mut slot.name).cast();
+            header.msg_namelen = size_of_val(&slot.name) as _;
             header.msg_control = (&raw mut slot.control.bytes).cast();
             header.msg_controllen = size_of_val(&slot.control.bytes) as _;
         }
+        let headers = self.headers.as_mut_ptr();
         // SAFETY: there are `MESSAGES` headers, and each is aimed at buffers of the sizes that it states,
         // which nothing else uses during the call.
-        let count = unsafe {
-            libc::recvmmsg(
-                socket.as_raw_fd(),
-                self.headers.as_mut_ptr(),
-                MESSAGES as _,
-                0,
-                std::ptr::null_mut(),
-            )
-        };
+        let count =
+            unsafe { libc::recvmmsg(socket.as_raw_fd(), headers, MESSAGES as _, 0, std::ptr::null_mut()) };
         self.len = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
         for (slot, header) in self.slots.iter_mut().zip(&self.headers[..self.len]) {
             slot.control.len = header.msg_hdr.msg_controllen as _;
@@ -153,37 +148,35 @@ impl Batch {
     pub fn arrived(&self) -> impl Iterator<Item = Arrived<'_>> {
         let all =
             self.headers[..self.len].iter().zip(&self.slots).zip(self.buffer.chunks_exact(MESSAGE_BYTES));
-        all.filter(|((header, _), _)| header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0).map(
-            |((header, slot), buffer)| {
-                let bytes = &buffer[..header.msg_len as usize];
-                let mut arrived =
-                    Arrived { remote: address(&slot.name), local: None, bytes, size: bytes.len(), ecn: 0 };
-                for (level, kind, data) in slot.control.messages() {
-                    let number = || data.first_chunk().map_or(0, |bytes| c_int::from_ne_bytes(*bytes));
-                    match (level, kind) {
-                        (SOL_UDP, UDP_GRO) => arrived.size = number() as usize,
-                        (IPPROTO_IP, libc::IP_TOS) => {
-                            arrived.ecn = data.first().map_or(0, |tos| tos & ECN_BITS)
-                        }
-                        (IPPROTO_IPV6, libc::IPV6_TCLASS) => arrived.ecn = number() as u8 & ECN_BITS,
-                        (IPPROTO_IP, libc::IP_PKTINFO) => {
-                            arrived.local = data.last_chunk::<4>().map(|&ip| ip.into())
-                        }
-                        (IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-                            arrived.local =
-                                data.first_chunk().map(|&ip| Ipv6Addr::from_octets(ip).to_canonical());
-                        }
-                        _ => {}
-                    }
+        let whole = all.filter(|((header, _), _)| header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0);
+        whole.map(|((header, slot), buffer)| slot.arrived(&buffer[..header.msg_len as usize]))
+    }
+}
+
+impl MessageSlot {
+    fn arrived<'a>(&self, bytes: &'a [u8]) -> Arrived<'a> {
+        let mut arrived =
+            Arrived { remote: address(&self.name), local: None, bytes, size: bytes.len(), ecn: 0 };
+        for (level, kind, data) in self.control.messages() {
+            let number = || data.first_chunk().map_or(0, |bytes| c_int::from_ne_bytes(*bytes));
+            match (level, kind) {
+                (SOL_UDP, UDP_GRO) => arrived.size = number() as usize,
+                (IPPROTO_IP, libc::IP_TOS) => arrived.ecn = data.first().map_or(0, |tos| tos & ECN_BITS),
+                (IPPROTO_IPV6, libc::IPV6_TCLASS) => arrived.ecn = number() as u8 & ECN_BITS,
+                (IPPROTO_IP, libc::IP_PKTINFO) => arrived.local = data.last_chunk::<4>().map(|&ip| ip.into()),
+                (IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                    arrived.local = data.first_chunk().map(|&ip| Ipv6Addr::from_octets(ip).to_canonical());
                 }
-                arrived
-            },
-        )
+                _ => {}
+            }
+        }
+        arrived
     }
 }
 
 fn address(name: &libc::sockaddr_in6) -> Option<SocketAddr> {
-    let (ip, port) = (Ipv6Addr::from(name.sin6_addr.s6_addr), u16::from_be(name.sin6_port));
+    let ip = Ipv6Addr::from(name.sin6_addr.s6_addr);
+    let port = u16::from_be(name.sin6_port);
     match (c_int::from(name.sin6_family), ip.to_ipv4_mapped()) {
         (libc::AF_INET, _) => Some((Ipv4Addr::from(name.sin6_flowinfo.to_ne_bytes()), port).into()),
         (libc::AF_INET6, Some(ip)) => Some((ip, port).into()),
@@ -193,20 +186,21 @@ fn address(name: &libc::sockaddr_in6) -> Option<SocketAddr> {
 }
 
 /// `run` is datagrams of one size and marking, of which the last may be shorter.
-pub fn send(socket: &Socket, peer: Peer, run: &[Datagram<'_>]) -> io::Result<usize> {
-    let (mut control, first) = (Control::EMPTY, run.first().ok_or(io::ErrorKind::InvalidInput)?);
+pub fn send(socket: &Socket, peer: Recipient, run: &[Datagram<'_>]) -> io::Result<usize> {
+    let first = run.first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut control = Control::EMPTY;
     let mapped = |ip| match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
     };
     let (name, is_ipv4) = match peer {
-        Peer::Connected { is_ipv4 } => (None, is_ipv4),
-        Peer::At { remote, local: IpAddr::V4(local), is_ipv6_socket: false } => {
+        Recipient::Connected { is_ipv4 } => (None, is_ipv4),
+        Recipient::At { remote, local: IpAddr::V4(local), is_ipv6_socket: false } => {
             // An interface, the source, and a field that sending ignores.
             control.push(IPPROTO_IP, libc::IP_PKTINFO, [[0; 4], local.octets(), [0; 4]].as_flattened());
             (Some(SockAddr::from(remote)), true)
         }
-        Peer::At { remote, local, .. } => {
+        Recipient::At { remote, local, .. } => {
             let mut source_and_interface = [0; size_of::<libc::in6_pktinfo>()];
             source_and_interface[..16].copy_from_slice(&mapped(local).octets());
             control.push(IPPROTO_IPV6, libc::IPV6_PKTINFO, &source_and_interface);

@@ -1,0 +1,292 @@
+//! The decisions of one session, from the datagrams and the time that it is given. It does no I/O.
+
+use std::mem;
+use std::ops::ControlFlow::{Break, Continue};
+use std::time::Instant;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::context::{SessionEnd, SessionStep};
+use super::directory::{FourTuple, LookupKey};
+use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
+use super::paths::{ClientPath, SessionTimeouts};
+use crate::dataplane::ending::Ending;
+use crate::protocol::quic::{
+    ConnectionId, CryptoStream, Frames, Header, InitialKeys, LongHeader, PacketKind, has_packet, packets,
+};
+use crate::protocol::{Hello, HelloError};
+use crate::sys::udp::Datagram;
+use crate::telemetry::{Dropped, Outcome};
+use crate::upstream::DialError;
+
+/// A session keeps the first id that the backend gave, and the latest two that the client has used.
+const MAX_IDS: usize = 3;
+
+/// `D` is the dial and `S` a path's sockets. The state never uses them: it owns them, so that each is
+/// dropped with the stage or the path that it belongs to.
+pub struct SessionState<D, S> {
+    pub phase: SessionPhase<D>,
+    /// The first is where the client was last known to be.
+    pub paths: SmallVec<[ClientPath<S>; 1]>,
+    pub keys: InitialKeys,
+    /// The backend's connection ids.
+    pub ids: SmallVec<[ConnectionId; 1]>,
+    /// Whether the lookup keys, the sockets or the deadline may have changed since the worker last looked.
+    pub is_changed: bool,
+}
+
+pub enum SessionPhase<D> {
+    /// Each datagram is looked at. The box keeps an established session small.
+    Handshaking(Box<QuicHandshake<D>>),
+    /// The client is confirmed, and datagrams pass in batches.
+    Established,
+}
+
+/// What becomes of a client's datagram during the handshake.
+#[derive(Debug, PartialEq)]
+pub enum Disposition {
+    Forward,
+    Hold,
+    Drop(Dropped),
+}
+
+impl<D, S> SessionState<D, S> {
+    pub fn new(path: ClientPath<S>, initial: &LongHeader<'_>, keys: InitialKeys) -> Self {
+        let handshake = QuicHandshake {
+            version: initial.version,
+            client_id: initial.source,
+            stream: CryptoStream::default(),
+            stage: HandshakeStage::Reading { held: HeldDatagrams::default() },
+        };
+        Self {
+            phase: SessionPhase::Handshaking(Box::new(handshake)),
+            paths: smallvec![ClientPath { is_origin: true, ..path }],
+            keys,
+            ids: SmallVec::new(),
+            is_changed: true,
+        }
+    }
+
+    pub fn handshake(&self) -> Option<&QuicHandshake<D>> {
+        if let SessionPhase::Handshaking(handshake) = &self.phase { Some(handshake) } else { None }
+    }
+
+    pub fn dial(&self) -> Option<&D> {
+        if let HandshakeStage::Dialing { dial, .. } = &self.handshake()?.stage { Some(dial) } else { None }
+    }
+
+    /// The dial, with the datagrams that it sends and the sockets that it replaces.
+    pub fn dialing(&mut self) -> Option<(&mut D, &HeldDatagrams, &mut S)> {
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
+        let HandshakeStage::Dialing { dial, held, .. } = &mut handshake.stage else { return None };
+        self.is_changed = true;
+        Some((dial, held, &mut self.paths[0].sockets))
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.paths[0].is_confirmed()
+    }
+
+    pub fn path_at(&self, tuple: FourTuple) -> Option<usize> {
+        self.paths.iter().position(|path| path.tuple == tuple)
+    }
+
+    /// Whether the bytes begin with one of the backend's ids.
+    pub fn knows(&self, bytes: &[u8]) -> bool {
+        self.ids.iter().any(|id| bytes.starts_with(id))
+    }
+
+    /// Notes the id that the bytes begin with. New ids are agreed in secret, and a rebinding is followed by its id.
+    pub fn learn(&mut self, bytes: &[u8]) {
+        let id = self.ids.first().and_then(|first| ConnectionId::new(bytes.get(..first.len())?));
+        if let Some(id) = id.filter(|_| self.is_confirmed()) {
+            self.add_id(id);
+        }
+    }
+
+    pub fn lookup_keys(&self) -> SmallVec<[LookupKey; 8]> {
+        let mut keys: SmallVec<_> =
+            self.ids.iter().filter(|id| !id.is_empty()).map(|id| LookupKey::Id(*id)).collect();
+        for path in &self.paths {
+            keys.push(LookupKey::Path(path.tuple));
+            keys.extend(path.is_origin.then_some(LookupKey::Origin(path.tuple)));
+        }
+        if let Some(handshake) = self.handshake() {
+            let ids = handshake.retry_ids().iter().chain([&self.keys.id]);
+            keys.extend(ids.map(|id| LookupKey::Opening(self.paths[0].tuple, *id)));
+        }
+        keys
+    }
+
+    /// The frames of the datagram's Initials, if those are this session's.
+    pub fn decrypt(&mut self, initial: &LongHeader<'_>, datagram: &[u8]) -> Option<Frames> {
+        if let Some(frames) = self.keys.open(datagram) {
+            return Some(frames);
+        }
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
+        let retry_id = handshake.retry_ids().iter().find(|id| **id == initial.destination)?;
+        let mut keys = InitialKeys::new(*retry_id);
+        let frames = keys.open(datagram)?;
+        handshake.restart();
+        self.keys = keys;
+        self.is_changed = true;
+        Some(frames)
+    }
+
+    /// Says whether the frames agree with the hello. A fault in a hello that is still being read is an error.
+    pub fn add_frames(&mut self, frames: &Frames) -> Result<bool, HelloError> {
+        match &mut self.phase {
+            SessionPhase::Handshaking(handshake) => match handshake.stream.add(frames) {
+                Err(error) if handshake.is_reading() => Err(error),
+                added => Ok(added.is_ok()),
+            },
+            // The hello is gone, so no part of one can be compared with it.
+            SessionPhase::Established => Ok(frames.crypto().is_ok_and(|crypto| crypto.is_empty())),
+        }
+    }
+
+    /// Notes bytes from the client on the path `at`, and says whether an established session moves there: the
+    /// backend has answered on that path, and the client has sent on it twice while silent on the first.
+    pub fn on_client(&mut self, at: usize, bytes: usize, now: Instant) -> bool {
+        let has_moved = at > 0 && self.paths[at].is_answered && self.paths[0].heard <= self.paths[at].heard;
+        self.paths[at].on_client(bytes, now);
+        has_moved
+    }
+
+    /// The hello to take permits for, if this datagram is the first to show that the client hears the backend.
+    pub fn confirmed_by(&self, datagram: &[u8]) -> Option<&Hello> {
+        let hello = self.handshake().filter(|_| !self.is_confirmed())?.hello()?;
+        let echoes_id = match Header::of(datagram) {
+            Header::Short(bytes) => self.knows(bytes),
+            // Some backends keep the id that the client chose, which it could repeat without having heard them.
+            Header::Long(LongHeader { destination, .. }) => {
+                self.ids.contains(&destination) && (destination != self.keys.id || is_past_initials(datagram))
+            }
+            _ => false,
+        };
+        echoes_id.then_some(hello)
+    }
+
+    /// Makes the path `at` the client's own, and says whether it was unconfirmed until now.
+    pub fn confirm(&mut self, at: usize) -> bool {
+        self.paths.swap(0, at);
+        self.is_changed = true;
+        self.paths[0].credit.take().is_some()
+    }
+
+    /// `is_connected` says whether the datagram's path has a socket to an endpoint.
+    pub fn on_client_datagram(
+        &mut self,
+        datagram: Datagram<'_>,
+        is_connected: bool,
+    ) -> Result<Disposition, HelloError> {
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return Ok(Disposition::Forward) };
+        self.is_changed = true;
+        let is_past_initials = is_past_initials(datagram.bytes);
+        // An unconfirmed client that got further could finish its handshake without counting against a limit.
+        if is_past_initials && !self.paths[0].is_confirmed() {
+            return Ok(Disposition::Drop(Dropped::UnknownId));
+        }
+        let is_held = match &mut handshake.stage {
+            HandshakeStage::Reading { held } | HandshakeStage::Rereading { held, .. } => {
+                let is_held = held.push(datagram);
+                if !is_held && has_packet(datagram.bytes, PacketKind::Initial) {
+                    return Err(HelloError::TooLarge);
+                }
+                is_held
+            }
+            HandshakeStage::Dialing { held, .. } if is_connected => {
+                held.push(datagram);
+                return Ok(Disposition::Forward);
+            }
+            HandshakeStage::Dialing { held, .. } => held.push(datagram),
+            HandshakeStage::Forwarding { .. } => {
+                if is_past_initials {
+                    self.phase = SessionPhase::Established;
+                }
+                return Ok(Disposition::Forward);
+            }
+        };
+        Ok(if is_held { Disposition::Hold } else { Disposition::Drop(Dropped::Overflow) })
+    }
+
+    /// Learns the backend's ids from its handshake. Gives the dial, if this is the answer that ends it.
+    pub fn on_backend_datagrams(&mut self, datagrams: &[Datagram<'_>]) -> Option<Box<D>> {
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
+        let dial = datagrams.first().and_then(|_| handshake.on_answer());
+        self.is_changed = true;
+        for packet in datagrams.iter().flat_map(|datagram| packets(datagram.bytes)) {
+            match (&mut self.phase, packet.kind) {
+                (SessionPhase::Handshaking(handshake), PacketKind::Retry) => {
+                    handshake.on_retry(packet.source)
+                }
+                _ => self.add_id(packet.source),
+            }
+        }
+        dial
+    }
+
+    /// Drops a path that the backend has ignored, or else an unconfirmed one, or else one that the client has left.
+    /// Ids can be read and forged, so a path in use never gives way. Says whether one did.
+    pub fn evict_path(&mut self, timeouts: SessionTimeouts, now: Instant) -> bool {
+        let others = self.paths.iter().enumerate().skip(1);
+        let unneeded = others.filter(|(_, path)| !path.is_confirmed() || path.heard + timeouts.hello <= now);
+        let worst = unneeded.min_by_key(|(_, path)| (path.is_answered, path.is_confirmed(), path.heard));
+        let Some((at, _)) = worst else { return false };
+        self.paths.remove(at);
+        self.is_changed = true;
+        true
+    }
+
+    pub fn deadline(&self, timeouts: SessionTimeouts) -> Instant {
+        let paths = self.paths.iter().skip(1).map(|path| path.expiry(timeouts));
+        let handshake = self.handshake().map(|_| timeouts.accepted + timeouts.hello);
+        paths.chain(handshake).fold(self.idle_deadline(timeouts), Instant::min)
+    }
+
+    pub fn on_deadline(&mut self, timeouts: SessionTimeouts, now: Instant) -> SessionStep {
+        self.is_changed = true;
+        if let Some(handshake) = self.handshake().filter(|_| now >= timeouts.accepted + timeouts.hello) {
+            let timed_out =
+                |reason| Break(SessionEnd::silent(Ending::refused(Outcome::HelloTimeout, reason)));
+            match handshake.stage {
+                HandshakeStage::Reading { .. } | HandshakeStage::Rereading { .. } => {
+                    return timed_out("the hello didn't come within helloTimeout");
+                }
+                HandshakeStage::Dialing { .. } => return Break(SessionEnd::refusal(DialError::Unreachable)),
+                HandshakeStage::Forwarding { .. } if !self.is_confirmed() => {
+                    return timed_out("the client never answered the backend, so its address may be forged");
+                }
+                HandshakeStage::Forwarding { .. } => self.phase = SessionPhase::Established,
+            }
+        }
+        if now >= self.idle_deadline(timeouts) {
+            return Break(SessionEnd::silent(Outcome::IdleTimeout));
+        }
+        let mut is_first = true;
+        self.paths.retain(|path| mem::take(&mut is_first) || now < path.expiry(timeouts));
+        Continue(())
+    }
+
+    /// A session that waits for an endpoint isn't idle, so only the handshake's deadline ends it.
+    fn idle_deadline(&self, timeouts: SessionTimeouts) -> Instant {
+        if self.dial().is_some() {
+            return timeouts.accepted + timeouts.hello;
+        }
+        self.paths.iter().map(|path| path.active).fold(timeouts.accepted, Instant::max) + timeouts.idle
+    }
+
+    fn add_id(&mut self, id: ConnectionId) {
+        if !self.ids.contains(&id) {
+            if self.ids.len() == MAX_IDS {
+                self.ids.remove(1);
+            }
+            self.ids.push(id);
+            self.is_changed = true;
+        }
+    }
+}
+
+fn is_past_initials(datagram: &[u8]) -> bool {
+    matches!(Header::of(datagram), Header::Short(_)) || has_packet(datagram, PacketKind::Handshake)
+}
