@@ -1,6 +1,7 @@
 //! What the gateway says of itself: outcomes, counters, metrics and logs.
 
 pub mod access_log;
+mod labels;
 pub mod log;
 mod offload;
 mod outcome;

@@ -9,7 +9,7 @@ use super::dial::{Dial, Dialed};
 use super::link::{Forwarder, Link, LinkProgress};
 use super::offloading::Offloading;
 use super::preread::Preread;
-use super::relay::{Peer, Readiness, Relay, Scratch};
+use super::relay::{Peer, Readiness, Scratch};
 use super::reply::LocalReply;
 use super::routing::{Disposition, route};
 use super::turn::{Cause, Next};
@@ -77,17 +77,7 @@ impl Connection {
                         Dialed::Connected { backend, endpoint, sent, unsent, flow } => {
                             info.endpoint = Some(endpoint);
                             let idle = IdleClock::new(dial.idle_timeout(), cx.now);
-                            let forwarder = match flow {
-                                Some(flow) => Forwarder::Kernel(Offloading::new(
-                                    flow,
-                                    [client, &backend],
-                                    sent as u64,
-                                    idle,
-                                    cx.now,
-                                )),
-                                None => Forwarder::Relay(Relay::new(unsent, sent as u64, idle, cx.now)),
-                            };
-                            TcpPhase::Linked(Link::new(backend, forwarder))
+                            TcpPhase::Linked(Link::start(client, backend, flow, unsent, sent, idle, cx.now))
                         }
                     }
                 }

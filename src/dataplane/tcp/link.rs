@@ -3,13 +3,16 @@
 use std::ops::ControlFlow::{self, Continue};
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::dial::Dial;
 use super::offloading::Offloading;
 use super::relay::{Peer, Relay, Scratch};
 use super::turn::{Cause, Next};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
-use crate::dataplane::offload::Status;
+use crate::dataplane::offload::{Flow, Status};
+use crate::net::idle::IdleClock;
 use crate::protocol::Protocol;
 
 pub struct Link {
@@ -33,6 +36,24 @@ pub enum LinkProgress {
 impl Link {
     pub fn new(backend: Peer, forwarder: Forwarder) -> Self {
         Self { backend, forwarder, dial: None }
+    }
+
+    /// The backend has had `sent` bytes of the first flight, and gets `unsent` next. With a `flow`, the kernel may take over.
+    pub fn start(
+        client: &Peer,
+        backend: Peer,
+        flow: Option<Flow>,
+        unsent: Bytes,
+        sent: usize,
+        idle: IdleClock,
+        now: Instant,
+    ) -> Self {
+        let sent = sent as u64;
+        let forwarder = match flow {
+            Some(flow) => Forwarder::Kernel(Offloading::new(flow, [client, &backend], sent, idle, now)),
+            None => Forwarder::Relay(Relay::new(unsent, sent, idle, now)),
+        };
+        Self::new(backend, forwarder)
     }
 
     pub fn advance(
