@@ -25,5 +25,6 @@ mod source;
 mod sys;
 mod telemetry;
 mod upstream;
+mod view;
 
 pub use cli::main;

@@ -1,4 +1,4 @@
-//! `/config`: an outline of what is being served, which `snigate diff` compares files with.
+//! `/config`: the view of what is being served, which `snigate diff` compares files with.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,20 +6,21 @@ use super::http::Response;
 use super::query::{BadRequest, Query, json};
 use crate::controller::{Gateway, LoadFlags};
 use crate::domain::store::StoredRecord;
-use crate::route;
+use crate::view::View;
 
 #[derive(Serialize, Deserialize)]
-pub struct ServedConfig<Flags = LoadFlags, Outline = route::Outline> {
+pub struct ServedConfig<Flags = LoadFlags, Table = View> {
     /// 0 until the first configuration is served.
     pub generation: u64,
     pub flags: Flags,
     pub record: StoredRecord,
-    pub outline: Outline,
+    pub view: Table,
 }
 
 pub fn answer(gateway: &Gateway, _: &Query) -> Result<Response, BadRequest> {
-    // In this order, what is served is never older than the generation says.
-    let (generation, served) = (gateway.config.get().generation, gateway.config.served());
-    let outline = served.loaded().lazy_outline();
-    json(&ServedConfig { generation, flags: &gateway.flags, record: served.record(), outline })
+    // The generation is read first, so that what is served is never older than it says.
+    let generation = gateway.config.get().generation;
+    let served = gateway.config.served();
+    let view = served.loaded().lazy_view();
+    json(&ServedConfig { generation, flags: &gateway.flags, record: served.record(), view })
 }

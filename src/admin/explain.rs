@@ -9,8 +9,9 @@ use super::http::Response;
 use super::query::{BadRequest, Query, json};
 use crate::controller::Gateway;
 use crate::model::hostname::Hostname;
-use crate::route::{Explanation, Question, Table, choose_ingress};
+use crate::route::Table;
 use crate::telemetry::{Outcome, Record};
+use crate::view::{Explanation, HelloQuery, choose_ingress};
 
 /// An answer, and the configuration that it is from.
 #[derive(Serialize, Deserialize)]
@@ -29,23 +30,22 @@ fn live(gateway: &Gateway, answer: impl Serialize) -> Result<Response, BadReques
 
 pub fn hello(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     let table = gateway.dataplane.table();
-    let question = Question::new(
+    let hello = HelloQuery::new(
         choose_ingress(&table.routing, query.text("ingress"))?,
         query.text("host").map(Hostname::parse).transpose()?,
         query.text("alpn").unwrap_or_default(),
         query.text("client").map(str::parse::<IpAddr>).transpose()?,
     )
     .over_quic(query.switch("quic")?);
-    live(gateway, Explanation::live(&table, &gateway.upstreams.endpoints(), &question))
+    live(gateway, Explanation::live(&table, &gateway.upstreams.endpoints(), &hello))
 }
 
 pub fn host(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     let host = Hostname::parse(query.text("name").unwrap_or_default())?;
-    let (table, endpoints) = (gateway.dataplane.table(), gateway.upstreams.endpoints());
-    let routes: Vec<_> = questions(&table, &host)
-        .iter()
-        .map(|question| Explanation::live(&table, &endpoints, question))
-        .collect();
+    let table = gateway.dataplane.table();
+    let endpoints = gateway.upstreams.endpoints();
+    let routes: Vec<_> =
+        hellos(&table, &host).iter().map(|hello| Explanation::live(&table, &endpoints, hello)).collect();
     let mut domains = gateway.domains.reports();
     domains.retain(|domain| domain.host == host);
     let mut failures = gateway.dataplane.refused();
@@ -55,7 +55,7 @@ pub fn host(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
         None => {
             matches!(outcome, Some(Outcome::Denied | Outcome::OverLimit | Outcome::BadProxyHeader))
                 && route.is_none()
-                && routes.iter().any(|route| route.ingress() == &**ingress)
+                && routes.iter().any(|route| route.ingress == *ingress)
         }
     });
     let served = routes.iter().any(Explanation::is_served);
@@ -66,24 +66,25 @@ pub fn host(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
 }
 
 /// A hello for each way that the host can take, on each ingress that has it. If none has, one that misses.
-fn questions(table: &Table, host: &Hostname) -> Vec<Question> {
-    let ask = |ingress, alpn: &str| Question::new(ingress, Some(host.clone()), alpn, None);
-    let mut questions = Vec::new();
+fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
+    let ask = |ingress, alpn: &str| HelloQuery::new(ingress, Some(host.clone()), alpn, None);
+    let mut hellos = Vec::new();
     for (ingress, index) in table.indexes.iter().enumerate() {
-        let (ids, mut seen, mut ways) = (index.alpn_ids(Some(host)), Vec::new(), Vec::new());
-        for question in [""].into_iter().chain(ids.iter().map(|id| &**id)).map(|id| ask(ingress, id)) {
-            let choice = index.lookup(&question.hello).ok();
-            if !seen.contains(&choice) {
-                seen.push(choice);
-                ways.push(question);
+        let ids = index.alpn_ids(Some(host));
+        let offers = [""].into_iter().chain(ids.iter().map(|id| &**id)).map(|id| ask(ingress, id));
+        let mut ways = Vec::new();
+        for query in offers {
+            let choice = index.lookup(&query.hello).ok();
+            if ways.iter().all(|(seen, _)| *seen != choice) {
+                ways.push((choice, query));
             }
         }
-        if seen.iter().any(Option::is_some) {
-            questions.append(&mut ways);
+        if ways.iter().any(|(choice, _)| choice.is_some()) {
+            hellos.extend(ways.into_iter().map(|(_, query)| query));
         }
     }
-    if questions.is_empty() && !table.indexes.is_empty() {
-        questions.push(ask(choose_ingress(&table.routing, None).unwrap_or(0), ""));
+    if hellos.is_empty() && !table.indexes.is_empty() {
+        hellos.push(ask(choose_ingress(&table.routing, None).unwrap_or(0), ""));
     }
-    questions
+    hellos
 }

@@ -14,15 +14,20 @@ use crate::controller::{History, Ledger, LoadFlags, Resolved, Settings, resolve}
 use crate::domain::store::Record;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
-use crate::route::{Diff, Loaded, Outline, Summary};
+use crate::model::text::{Shown, counted};
+
 use crate::source::files::{OnError, Reader};
+use crate::view::{Diff, Loaded, View};
 
 #[derive(clap::Args)]
 pub struct DiffFlags {
     /// Compare with these files [default: what the gateway at --admin serves]
     #[arg(long, env = "SNIGATE_AGAINST", value_name = "PATH")]
     against: Option<PathBuf>,
+
+    /// Exit with status 1 if a change lets in a client who was kept out
+    #[arg(long, env = "SNIGATE_FAIL_ON_WIDENING", value_parser = clap::builder::BoolishValueParser::new())]
+    fail_on_widening: bool,
 
     /// Print JSON
     #[arg(long, env = "SNIGATE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
@@ -35,21 +40,22 @@ pub struct DiffFlags {
 /// What the files are compared with, and what they are loaded under.
 struct Baseline {
     name: String,
-    outline: Outline,
+    view: View,
     settings: Settings,
     record: Record,
     history: History,
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct DiffReport<'a> {
     against: &'a str,
     changed: bool,
+    widens: bool,
     #[serde(flatten)]
     diff: &'a Diff<'a>,
 }
 
-pub fn run(DiffFlags { against, json, run: mut flags }: DiffFlags) -> Result<(), Failure> {
+pub fn run(DiffFlags { against, fail_on_widening, json, run: mut flags }: DiffFlags) -> Result<(), Failure> {
     let path = flags.config.take().unwrap_or("config".into());
     let before = match against {
         Some(against) => of_files(&against, &flags)?,
@@ -57,19 +63,44 @@ pub fn run(DiffFlags { against, json, run: mut flags }: DiffFlags) -> Result<(),
     };
     let resolved = load(&path, &before.settings, &before.record, &before.history)?;
     report(&resolved.diagnostics);
-    let after = outline(&resolved);
-    let diff = Diff::new(&before.outline, &after);
+    let after = view(&resolved);
+    let diff = Diff::new(&before.view, &after).with_widenings();
+    let widenings = diff.widening_count();
     if json {
-        let report = Report { against: &before.name, changed: !diff.is_empty(), diff: &diff };
+        let report = DiffReport {
+            against: &before.name,
+            changed: !diff.is_empty(),
+            widens: widenings > 0,
+            diff: &diff,
+        };
         print(serde_json::to_string_pretty(&report).map_err(Failure::system("write JSON"))? + "\n");
-    } else if let Some(summary) = Summary::of(&diff) {
-        let headings = ["CHANGE", "WHAT", "BEFORE", "AFTER"].map(str::to_owned);
-        let rows: Vec<_> = [headings].into_iter().chain(diff.rows()).map(Vec::from).collect();
-        print(format_args!("against {}: {}\n{}", Shown(&before.name), summary.tally(), aligned(&rows)));
     } else {
-        print(format_args!("against {}: no change\n", Shown(&before.name)));
+        print(format_args!("against {}: {}", Shown(&before.name), in_words(&diff)));
+    }
+    if fail_on_widening && widenings > 0 {
+        let message =
+            format!("the files are valid, but access is widened by {}", counted(widenings, "change"));
+        return Err(Failure::new(message, "if that is meant, leave out `--fail-on-widening`"));
     }
     Ok(())
+}
+
+/// The tally, a table of the changes, and then whom each widening lets in.
+fn in_words(diff: &Diff<'_>) -> String {
+    if diff.is_empty() {
+        return "no change\n".to_owned();
+    }
+    let mut rows = vec![["CHANGE", "WHAT", "BEFORE", "AFTER"].map(str::to_owned).into()];
+    let mut reasons = String::new();
+    for (mut row, widening) in diff.rows() {
+        if let Some(why) = widening {
+            row[0] += ", WIDENS";
+            reasons += &format!("widens: {}: {}\n", row[1], Shown(why));
+        }
+        rows.push(row.into());
+    }
+    let gap = if reasons.is_empty() { "" } else { "\n" };
+    format!("{}\n{}{gap}{reasons}", diff.tally(), aligned(&rows))
 }
 
 fn of_files(path: &Path, flags: &RunFlags) -> Result<Baseline, Failure> {
@@ -79,7 +110,7 @@ fn of_files(path: &Path, flags: &RunFlags) -> Result<Baseline, Failure> {
         load(path, &Settings { strict: false, ..settings.clone() }, ledger.read(), &History::default())?;
     Ok(Baseline {
         name: path.display().to_string(),
-        outline: outline(&resolved),
+        view: view(&resolved),
         settings,
         record: resolved.record,
         history: resolved.history,
@@ -88,7 +119,7 @@ fn of_files(path: &Path, flags: &RunFlags) -> Result<Baseline, Failure> {
 
 fn of_gateway(mut flags: RunFlags) -> Result<Baseline, Failure> {
     let admin = AdminFlag { admin: flags.gateway()? };
-    let ServedConfig { generation, flags: its, record, outline }: ServedConfig = admin.get("/config", &[])?;
+    let ServedConfig { generation, flags: its, record, view }: ServedConfig = admin.get("/config", &[])?;
     let name = format!("the gateway at {}", admin.address());
     if generation == 0 {
         return Err(Failure::new(format!("{name} serves nothing yet"), "wait until it is ready"));
@@ -107,7 +138,7 @@ fn of_gateway(mut flags: RunFlags) -> Result<Baseline, Failure> {
         its.platform_domain.as_deref().map(Hostname::parse).transpose().map_err(|_| foreign())?;
     Ok(Baseline {
         name: format!("{name}, generation {generation}"),
-        outline,
+        view,
         settings: Settings { platform_domain, ..flags.load_settings() },
         record: Record::from_stored(&record).map_err(|_| foreign())?,
         history: History::default(),
@@ -144,6 +175,6 @@ fn load(path: &Path, settings: &Settings, record: &Record, served: &History) -> 
         .map_err(|refusal| Failure(refusal.into_causes(settings.strict)))
 }
 
-fn outline(Resolved { history, endpoints, domains, .. }: &Resolved) -> Outline {
-    Loaded { routing: &history.routing, endpoints, domains }.outline()
+fn view(Resolved { history, endpoints, domains, .. }: &Resolved) -> View {
+    Loaded { routing: &history.routing, endpoints, domains }.view()
 }

@@ -10,7 +10,8 @@ use super::flags::RunFlags;
 use crate::admin::Live;
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
-use crate::route::{Explanation, Index, Question, choose_ingress};
+use crate::route::Index;
+use crate::view::{Explanation, HelloQuery, abridged, choose_ingress};
 
 const FILES_SHOWN: usize = 5;
 
@@ -49,14 +50,15 @@ pub struct ExplainFlags {
 }
 
 /// An explanation, where it is from, and both as JSON.
-struct Answer {
+struct SourcedExplanation {
     explanation: Explanation,
     source: String,
     json: Value,
 }
 
 pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
-    let Answer { explanation, source, json } = if flags.live { ask(&flags)? } else { read(&flags)? };
+    let SourcedExplanation { explanation, source, json } =
+        if flags.live { ask(&flags)? } else { read(&flags)? };
     if flags.json {
         print(format_args!("{json:#}\n"));
     } else {
@@ -65,7 +67,7 @@ pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
     if explanation.is_served() { Ok(()) } else { Err(Failure::default()) }
 }
 
-fn ask(flags: &ExplainFlags) -> Result<Answer, Failure> {
+fn ask(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
     let admin = AdminFlag { admin: flags.run.gateway()? };
     let query = [
         ("host", flags.host.as_ref().map(Hostname::to_string).unwrap_or_default()),
@@ -79,26 +81,24 @@ fn ask(flags: &ExplainFlags) -> Result<Answer, Failure> {
         serde_json::from_value(json.clone()).map_err(|_| admin.failure("/explain", AskError::Foreign))?;
     let mut source = format!("the gateway at {}, generation {generation}", admin.address());
     source.extend(stale.then_some("; its files have changes that it refused"));
-    Ok(Answer { explanation: answer, source, json })
+    Ok(SourcedExplanation { explanation: answer, source, json })
 }
 
-fn read(flags: &ExplainFlags) -> Result<Answer, Failure> {
+fn read(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
     let resolved = flags.run.load_offline(flags.run.strict).map_err(|refusal| Failure(refusal.0))?;
     let routing = &resolved.history.routing;
     let ingress = choose_ingress(routing, flags.ingress.as_deref())
         .map_err(|error| Failure::new(error.to_string(), "choose one with `--ingress NAME`"))?;
-    let question =
-        Question::new(ingress, flags.host.clone(), &flags.alpn.join(","), flags.client).over_quic(flags.quic);
-    let explanation =
-        Explanation::new(routing, &resolved.endpoints, &Index::build(routing)[ingress], &question);
+    let query = HelloQuery::new(ingress, flags.host.clone(), &flags.alpn.join(","), flags.client)
+        .over_quic(flags.quic);
+    let explanation = Explanation::new(routing, &resolved.endpoints, &Index::build(routing)[ingress], &query);
 
     let files: Vec<_> = resolved.history.versions.keys().map(|path| path.to_string_lossy()).collect();
-    let mut shown: Vec<_> = files.iter().take(FILES_SHOWN).map(|path| Shown(path).to_string()).collect();
-    shown.extend((files.len() > FILES_SHOWN).then(|| format!("and {} more", files.len() - FILES_SHOWN)));
+    let mut shown = abridged(files.iter().map(|path| Shown(path).to_string()), FILES_SHOWN);
     shown.extend((!flags.run.route.is_empty()).then(|| "--route".to_owned()));
     shown.extend(flags.run.kubernetes.settings().map(|_| "the cluster".to_owned()));
     let read = if shown.is_empty() { "no file".to_owned() } else { shown.join(", ") };
     let mut json = json!(explanation);
     json["files"] = json!(files);
-    Ok(Answer { explanation, source: format!("{read} (--live asks the running gateway)"), json })
+    Ok(SourcedExplanation { explanation, source: format!("{read} (--live asks the running gateway)"), json })
 }

@@ -8,7 +8,7 @@ use super::failure::{Failure, print};
 use super::table::{SHOWN_ROWS, cell, list, table, time};
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
-use crate::route::Explanation;
+use crate::view::Explanation;
 
 const DOMAIN_COLUMNS: [(&str, &str); 4] = [
     ("HOST", "/host"),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::domain::store::{Record, StoredRecord};
 use crate::model::{Claim, Domain, Endpoints, Routing};
-use crate::route::Loaded;
+use crate::view::Loaded;
 
 /// The routing and the endpoints are the very ones that the table and the pools hold.
 #[derive(Default)]

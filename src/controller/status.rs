@@ -8,8 +8,8 @@ use jiff::Timestamp;
 
 use super::served::Served;
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
-use crate::route::Summary;
 use crate::telemetry::Stats;
+use crate::view::Summary;
 
 /// `snigate check` shows them all; a log has to stay readable.
 const LOGGED_DIAGNOSTICS: usize = 20;

@@ -1,24 +1,27 @@
-//! The compiled table, the choice of a route and a rule for a hello, and the words for both: `explain` and `diff`.
+//! The compiled table, and the choice of a route and a rule for a hello.
 
 mod action;
 mod by_host;
-mod diff;
-mod explain;
 mod hosts;
 mod index;
-mod nearest;
-mod outline;
 mod saved;
-mod shares;
 mod table;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+
+use std::sync::Arc;
 
 pub use action::Action;
 pub use by_host::RulesByHost;
-pub use diff::{Diff, Summary};
-pub use explain::{Explanation, Question, UnknownIngress, choose_ingress};
 pub use index::{Choice, Index, Miss};
-pub use outline::{Loaded, Outline};
 pub use saved::SavedTable;
 pub use table::{HttpRoute, Ingress, Routed, Table};
+
+use crate::model::text::Shown;
+
+#[derive(Debug, thiserror::Error)]
+#[error("no one ingress is named `{}`; there are: {}", Shown(.wanted), Shown(&.known.join(", ")))]
+pub struct UnknownIngress {
+    pub wanted: String,
+    pub known: Vec<Arc<str>>,
+}

@@ -1,5 +1,7 @@
 //! What `snigate explain` tells a person, and how scopes name and find manifests.
 
+use serde_json::json;
+
 use crate::harness::*;
 
 const ENDPOINT: [&str; 1] = ["127.0.0.1:9001"];
@@ -46,6 +48,28 @@ fn an_unknown_ingress_is_named() {
 fn a_bad_configuration_is_reported_in_place_of_an_answer() {
     let output = Folder::with("broken: [").snigate(&["explain", "shop.test"]);
     output.exits(1).says("main.yaml:");
+}
+
+#[test]
+fn it_shows_the_listeners_what_a_backend_checks_and_the_guards_of_non_tls() {
+    let non_tls = json!({"deploymentConfig": "ssh", "allow": ["10.0.0.0/8"]});
+    let folder = Folder::with(yaml![
+        Manifest::ingress("edge").listen([":443", "127.0.0.1:8443"]).spec("nonTls", non_tls),
+        Manifest::route("shop", [Rule::host("shop.test").to("shop")]),
+        Manifest::deployment("shop", ENDPOINT).spec("checksHost", true),
+        Manifest::deployment("ssh", ["127.0.0.1:22"]),
+    ]);
+
+    folder
+        .snigate(&["explain", "shop.test"])
+        .exits(0)
+        .prints("  listener    :443\n  listener    127.0.0.1:8443\n")
+        .prints("100% shop (127.0.0.1:9001), checksHost\n")
+        .prints("guards        of nonTls: allow 10.0.0.0/8");
+    let answer = folder.snigate(&["explain", "shop.test", "--json"]).json();
+    let destination = &answer["destinations"][0];
+    assert_eq!([&destination["checksHost"], &destination["checksClient"]], [true, false]);
+    assert_eq!(answer["guards"], json!({"ingress": {}, "rule": {}, "nonTls": {"allow": ["10.0.0.0/8"]}}));
 }
 
 fn scoped(manifest: Manifest, scope: &[(&str, &str)]) -> Manifest {
@@ -101,7 +125,8 @@ fn a_reference_does_not_look_sideways_or_inwards() {
 
 #[test]
 fn a_reference_that_finds_two_equals_names_both() {
-    let (prod, retail) = (("environment", "prod"), ("project", "retail"));
+    let prod = ("environment", "prod");
+    let retail = ("project", "retail");
     let folder = Folder::with(yaml![route_in(&[prod, retail]), web_in(&[prod]), web_in(&[retail]),]);
 
     folder.check().exits(1).says("prod/web").says("retail/web");

@@ -33,7 +33,8 @@ fn an_answer_says_whether_it_is_from_files_or_from_the_gateway() {
 
 #[test]
 fn a_live_answer_has_each_endpoints_state_and_the_shares_that_follow() {
-    let (dead, spare) = (free_address(), Backend::manual());
+    let dead = free_address();
+    let spare = Backend::manual();
     let gateway = Gateway::start(yaml![
         Manifest::route("shop", [Rule::host(HOST).to("main").to("spare").marked("standby")]),
         Manifest::deployment("main", [dead]),
@@ -70,7 +71,8 @@ fn spaces_separate_alpn_ids_too() {
 
 #[test]
 fn an_enforced_host_that_is_denied_has_no_share() {
-    let (lax, domain) = (Backend::named("lax"), Domain::new("shop", HOST).enforced());
+    let lax = Backend::named("lax");
+    let domain = Domain::new("shop", HOST).enforced();
     let gateway = Gateway::options().builtin_ca().start(domain.at(lax.address));
     assert_eq!(gateway.who_serves(HOST), "nobody");
     gateway.wait_for_outcome("denied", 1);
@@ -93,7 +95,8 @@ fn an_enforced_host_that_is_denied_has_no_share() {
 
 #[test]
 fn the_status_of_a_host_says_why_its_clients_fail() {
-    let (dead, blog) = (free_address(), Backend::named("blog"));
+    let dead = free_address();
+    let blog = Backend::named("blog");
     let gateway = Gateway::start(site("shop", HOST, dead) + &site("blog", "blog.test", blog.address));
     for host in [HOST, "shap.test"] {
         assert_eq!(gateway.who_serves(host), "nobody");
@@ -123,7 +126,8 @@ fn the_status_of_a_host_says_why_its_clients_fail() {
 
 #[test]
 fn the_status_of_a_host_finds_its_ingress_and_whom_that_refused() {
-    let (office, backend) = (free_address(), Backend::named("shop"));
+    let office = free_address();
+    let backend = Backend::named("shop");
     let gateway = Gateway::start(yaml![
         Manifest::ingress("default"),
         Manifest::ingress("office").listen([office]).spec("allow", ["10.0.0.0/8"]),
@@ -140,4 +144,43 @@ fn the_status_of_a_host_finds_its_ingress_and_whom_that_refused() {
         [&report["failures"][0]["outcome"], &report["failures"][0]["sni"]],
         [&json!("denied"), &Value::Null]
     );
+}
+
+#[test]
+fn the_names_of_a_skipped_file_are_said_to_be_closed() {
+    let gateway =
+        Gateway::options().args(&["--on-error", "skip"]).start(site("rest", "*.test", free_address()));
+    let skip =
+        |content: String| gateway.expect_reload("ok", |folder| folder.replace("config/bad.yaml", &content));
+    let ingress = || gateway.json("/status")["ingresses"][0].take();
+
+    skip(Manifest::route("shop", [Rule::host(HOST).to("rest").action("alow", ["10.0.0.0/8"])]).to_string());
+    ask(&gateway, &["explain", HOST, "--live"])
+        .exits(1)
+        .prints("denied        the name is closed: a file that has shop.test is skipped");
+    ask(&gateway, &["status", HOST]).exits(1).prints("is not served: the name is closed");
+    assert!(gateway.json("/explain?host=shop.other")["refusal"].is_null());
+    assert_eq!(ingress()["fences"], json!([HOST]));
+
+    skip("kind: TlsRoute\nspec: [".to_owned());
+    ask(&gateway, &["explain", "blog.test", "--live"]).exits(1).prints("only exact names are served");
+    assert_eq!(ingress()["exactNamesOnly"], true);
+}
+
+#[test]
+fn a_way_that_is_closed_is_shown_with_its_reason() {
+    let endpoint = free_address();
+    let gateway = Gateway::options().builtin_ca().start(yaml![
+        Domain::new("shop", HOST).enforced().at(endpoint),
+        Manifest::ingress("default").spec("nonTls", json!({"deploymentConfig": "ssh"})),
+        Manifest::deployment("ssh", [endpoint]),
+    ]);
+
+    ask(&gateway, &["explain", HOST, "--live"])
+        .prints("closed        tcp by rule 0 of default:nonTls: `nonTls`");
+    let answer = gateway.json("/explain?host=shop.test");
+    assert!(
+        answer["nonTls"].is_null() && answer["closed"][0]["why"].as_str().unwrap().contains("enforces mTLS")
+    );
+    assert_eq!(gateway.json("/status")["ingresses"][0]["closed"], answer["closed"]);
 }

@@ -95,7 +95,8 @@ fn it_says_when_it_is_paused_or_old() {
 #[test]
 #[ignore = "needs chromium"]
 fn shares_and_explanations_follow_the_gateway() {
-    let (stable, newer) = (Backend::named("stable"), Backend::named("canary"));
+    let stable = Backend::named("stable");
+    let newer = Backend::named("canary");
     let enforced = Domain::new("api", "api.test").enforced().at(stable.address);
     let gateway = Gateway::options().builtin_ca().start(yaml![canary(&stable, &newer, 10), enforced]);
     gateway.reload(yaml![canary(&stable, &newer, 50), enforced]);
@@ -122,7 +123,8 @@ fn shares_and_explanations_follow_the_gateway() {
 #[test]
 #[ignore = "needs chromium"]
 fn cut_lists_say_so_and_nothing_is_off_screen() {
-    let (stable, newer) = (Backend::named("stable"), Backend::named("canary"));
+    let stable = Backend::named("stable");
+    let newer = Backend::named("canary");
     let names: Vec<_> = (0..30).map(|number| format!("customer-{number}.apps.example.test")).collect();
     let wide = Manifest::route("apps", [Rule::matching(json!([{"sniHost": names}])).to("gone")]);
     let pending: String = (0..60)

@@ -26,7 +26,7 @@ fn status_follows_the_configuration_and_the_traffic() {
     assert_eq!(status["ingresses"][0]["listen"], json!([gateway.address]));
     assert_eq!(
         status["routes"][0]["rules"][0]["destinations"],
-        json!([{"deploymentConfig": "shop", "weight": 100, "connections": 1}])
+        json!([{"deploymentConfig": "shop", "weight": 100, "share": 1.0, "connections": 1}])
     );
     assert_eq!([&status["routes"][1], &status["endpoints"][0]["state"]], [&Value::Null, &json!("healthy")]);
     assert_eq!([&status["refused"][0]["sni"], &status["refused"][0]["outcome"]], ["other.test", "no_route"]);
@@ -51,7 +51,8 @@ fn connections_are_listed_in_pages() {
     let backend = Backend::manual();
     let gateway = Gateway::start(site("shop", HOST, backend.address));
     let links: Vec<_> = (0..7).map(|_| gateway.link(HOST, &backend)).collect();
-    let (mut clients, mut after) = (Vec::new(), json!(0));
+    let mut clients = Vec::new();
+    let mut after = json!(0);
     while !after.is_null() {
         let page = gateway.json(&format!("/connections?limit=3&after={after}"));
         assert_eq!([&page["total"], &page["connections"][0]["sni"]], [&json!(7), &json!(HOST)]);

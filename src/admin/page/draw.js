@@ -61,7 +61,7 @@ function chart(rates, format) {
   return [svg, element("span", "dim", rates.length ? format(rates.at(-1)) : "…")];
 }
 
-const guards = set => Object.entries(set).map(([field, value]) => `${field} ${[value].flat().join(", ")}`);
+const guards = set => Object.entries(set).map(([field, value]) => `${field} ${[value].flat().join(", ") || "nobody"}`);
 
 // `recent` has each destination's connections within the window.
 function shares(rule, recent) {
@@ -82,7 +82,7 @@ function shares(rule, recent) {
 
 function explanation(found) {
   if (found.route === null) {
-    return ["No route matches.", ...found.nearest.map(miss => `  ${miss.route}, rule ${miss.rule}: ${miss.reason}`)];
+    return [found.refusal ? `Denied: ${found.refusal}` : "No route matches.", ...found.nearest.map(miss => `  ${miss.route}, rule ${miss.rule}: ${miss.reason}`)];
   }
   const rule = `Route ${found.route}, rule ${found.rule} (${found.matched})`;
   if (found.refusal) return [rule, `  Denied: ${found.refusal}`];

@@ -1,160 +1,146 @@
-//! `/status`: the gateway's state as JSON, for the page, `snigate status` and scripts.
+//! `/status`: the gateway's state as JSON, for the page, `snigate status` and scripts. It is the view of each object
+//! that is shown, with that object's counters.
 
-mod endpoints;
 mod routes;
 mod search;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use self::endpoints::Endpoint;
-use self::routes::{Route, outcomes};
+use self::routes::{FoundRoute, outcomes};
 use self::search::{Search, Window};
 use super::http::Response;
 use super::query::{BadRequest, Query, json};
 use crate::controller::{ConfigStatus, Gateway};
 use crate::domain::{Phase, Report};
-use crate::model::{self, Guards};
-use crate::source::ClusterView;
-use crate::telemetry::Record;
+use crate::route::Table;
+use crate::upstream::State;
+use crate::view::{EndpointView, IngressView, LazyList, set_fields};
 
+/// The lists that can be long are kept out of the `Value`, in which they would take many times the memory.
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Status {
-    version: &'static str,
-    pid: u32,
-    ready: bool,
-    time: Timestamp,
-    started_at: Timestamp,
-    upgrade_error: Option<String>,
-    active_connections: usize,
-    connection_limit: usize,
-    config: Config,
-    cluster: Option<ClusterView>,
-    ingresses: Vec<Ingress>,
-    /// How many there are, before `q` and `limit`.
-    route_count: usize,
-    /// How many `q` finds.
-    routes_found: usize,
-    routes: Vec<Route>,
-    endpoint_count: usize,
-    endpoints_found: usize,
-    endpoints: Vec<Endpoint>,
-    domain_count: usize,
-    domains_found: usize,
+struct StatusAnswer<Routes> {
+    #[serde(flatten)]
+    head: Value,
+    routes: Routes,
+    endpoints: Vec<EndpointView>,
     domains: Vec<Report>,
-    refused: Vec<Record>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Config {
-    generation: u64,
-    loaded_at: Option<Timestamp>,
-    error: Option<String>,
-    failed_at: Option<Timestamp>,
-    warning_count: usize,
-    warnings: Vec<String>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Ingress {
-    name: Arc<str>,
-    listen: Vec<String>,
-    http_listen: Vec<String>,
-    quic: bool,
-    guards: Guards,
-    after_silence: Option<String>,
-    active_connections: usize,
-    /// Of the connections that ended without a route.
-    outcomes: BTreeMap<&'static str, u64>,
 }
 
 pub fn answer(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     gateway.dataplane.count_offloaded();
-    let (table, search) = (gateway.dataplane.table(), Search::new(query.text("q").unwrap_or_default()));
-    let (active_connections, connection_limit) = gateway.dataplane.occupancy();
-
-    let (routes_found, routes) =
-        routes::find(&table, &search, Window::of(query, "routeOffset")?, query.text("whole"));
+    let table = gateway.dataplane.table();
+    let search = Search::new(query.text("q").unwrap_or_default());
     let wants_related = query.switch("related")?;
-    let related = routes
+
+    let route_window = Window::of(query, "routeOffset")?;
+    let (routes_found, routes) = routes::find(&table, &search, route_window);
+    let related: HashSet<&str> = routes
         .iter()
-        .filter(|route| wants_related || route.serves_search)
-        .flat_map(Route::backends)
+        .filter(|found| wants_related || found.route.names().any(|name| search.is_served_by(name)))
+        .flat_map(|found| &found.route.rules)
+        .flat_map(|rule| rule.action.destinations())
+        .map(|to| &*to.backend.label)
         .collect();
-    let mut endpoints = endpoints::all(gateway);
+
+    let mut endpoints = all_endpoints(gateway);
     let endpoint_count = endpoints.len();
-    endpoints.retain(|endpoint| endpoint.is_found(&search, &related));
-    let endpoints_found = endpoints.len();
-    Window::of(query, "endpointOffset")?.apply(&mut endpoints, |endpoint| endpoint.rank(&search));
+    endpoints.retain(|EndpointView { deployment_config: backend, address, .. }| {
+        search.is_in(backend) || search.is_in(address) || related.contains(&**backend)
+    });
+    let endpoints_found = Window::of(query, "endpointOffset")?.apply(&mut endpoints, |endpoint| {
+        let is_exact = search.is(&endpoint.deployment_config) || search.is(&endpoint.address);
+        (!is_exact, endpoint.is(State::Healthy), Reverse(endpoint.active_connections))
+    });
 
     let mut domains = gateway.domains.reports();
     let domain_count = domains.len();
     domains.retain(|domain| search.is_in(domain.host.as_str()) || search.is_in(&domain.metadata.to_string()));
-    let domains_found = domains.len();
-    Window::of(query, "domainOffset")?.apply(&mut domains, |Report { host, status, .. }| {
-        (!search.is(host.as_str()), status.phase != Phase::Failed, status.domain_ready, status.expires_at)
-    });
+    let domains_found =
+        Window::of(query, "domainOffset")?.apply(&mut domains, |Report { host, status, .. }| {
+            (!search.is(host.as_str()), status.phase != Phase::Failed, status.domain_ready, status.expires_at)
+        });
 
     let mut refused = gateway.dataplane.refused();
     refused.retain(|record| !wants_related || search.finds_connection(record));
-    let ingresses = table.ingresses.iter().map(|ingress| Ingress {
-        name: ingress.stats.name.clone(),
-        listen: ingress.settings.addresses(model::ListenProtocol::Tls).map(|addr| addr.to_string()).collect(),
-        http_listen: ingress
-            .settings
-            .addresses(model::ListenProtocol::Http)
-            .map(|addr| addr.to_string())
-            .collect(),
-        quic: ingress.settings.quic,
-        guards: ingress.settings.guards.clone(),
-        after_silence: ingress.settings.after_silence.map(model::duration::format),
-        active_connections: ingress.stats.active.load(Relaxed),
-        outcomes: outcomes(&ingress.stats.unrouted),
+    let (active_connections, connection_limit) = gateway.dataplane.occupancy();
+    let head = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "pid": std::process::id(),
+        "ready": gateway.is_ready(),
+        "time": Timestamp::now(),
+        "startedAt": gateway.started_at,
+        "upgradeError": gateway.upgrade_error(),
+        "activeConnections": active_connections,
+        "connectionLimit": connection_limit,
+        "config": config(&gateway.config.get()),
+        "cluster": gateway.cluster.get().map(|cluster| cluster.view()),
+        "ingresses": ingresses(&table),
+        "routeCount": table.routing.routes.len(),
+        "routesFound": routes_found,
+        "endpointCount": endpoint_count,
+        "endpointsFound": endpoints_found,
+        "domainCount": domain_count,
+        "domainsFound": domains_found,
+        "refused": refused,
     });
-    json(&Status {
-        version: env!("CARGO_PKG_VERSION"),
-        pid: std::process::id(),
-        ready: gateway.is_ready(),
-        time: Timestamp::now(),
-        started_at: gateway.started_at,
-        upgrade_error: gateway.upgrade_error(),
-        active_connections,
-        connection_limit,
-        config: config(&gateway.config.get()),
-        cluster: gateway.cluster.get().map(|cluster| cluster.view()),
-        ingresses: ingresses.collect(),
-        route_count: table.routing.routes.len(),
-        routes_found,
-        routes,
-        endpoint_count,
-        endpoints_found,
-        endpoints,
-        domain_count,
-        domains_found,
-        domains,
-        refused,
+    let declared = gateway.upstreams.endpoints();
+    let describe = |found: &FoundRoute<'_>| {
+        let is_whole = route_window.limit.is_none() || query.text("whole") == Some(&found.route.label);
+        found.describe(&declared, &search, is_whole)
+    };
+    json(&StatusAnswer { head, routes: LazyList(|| routes.iter().map(describe)), endpoints, domains })
+}
+
+fn config(status: &ConfigStatus) -> Value {
+    let warnings = status.warnings.iter().take(ConfigStatus::SHOWN);
+    json!({
+        "generation": status.generation,
+        "loadedAt": status.loaded_at,
+        "error": status.error_text(),
+        "failedAt": status.failed_at,
+        "warningCount": status.warnings.len(),
+        "warnings": warnings.map(|warning| warning.one_line()).collect::<Value>(),
     })
 }
 
-fn config(status: &ConfigStatus) -> Config {
-    Config {
-        generation: status.generation,
-        loaded_at: status.loaded_at,
-        error: status.error_text(),
-        failed_at: status.failed_at,
-        warning_count: status.warnings.len(),
-        warnings: status
-            .warnings
-            .iter()
-            .take(ConfigStatus::SHOWN)
-            .map(|warning| warning.one_line())
-            .collect(),
-    }
+/// An ingress's `outcomes` are those of the connections that ended without a route.
+fn ingresses(table: &Table) -> Vec<Value> {
+    let views = IngressView::all(&table.routing).zip(&table.ingresses);
+    let rows = views.map(|(view, compiled)| {
+        json!({
+            "name": view.name,
+            "listen": view.listen,
+            "httpListen": view.http_listen,
+            "quicListen": view.quic_listen,
+            "quic": view.quic,
+            "guards": set_fields(&view.guards),
+            "afterSilence": view.after_silence,
+            "fences": view.fences,
+            "exactNamesOnly": view.exact_names_only,
+            "closed": view.closed,
+            "activeConnections": compiled.stats.active.load(Relaxed),
+            "outcomes": outcomes(&compiled.stats.unrouted),
+        })
+    });
+    rows.collect()
+}
+
+/// The endpoints of every pool, and then the removed ones that still have connections.
+fn all_endpoints(gateway: &Gateway) -> Vec<EndpointView> {
+    let key = |view: &EndpointView| (view.deployment_config.clone(), view.address.clone());
+    let in_use = gateway.upstreams.endpoints_in_use();
+    let mut removed: Vec<_> =
+        in_use.iter().map(|each| EndpointView::of_address(each, "removed", None)).collect();
+    removed.sort_by_cached_key(key);
+    let pools = gateway.upstreams.pools();
+    let current = pools.iter().flat_map(|pool| EndpointView::of_pool(pool, None)).map(|(view, _)| view);
+    // One address can be in the pools of several ports.
+    let mut seen = HashSet::new();
+    current.chain(removed).filter(|view| seen.insert(key(view))).collect()
 }

@@ -4,7 +4,7 @@ use crate::admin::query::{BadRequest, Query};
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::telemetry::Record;
 
-/// Without text, it finds everything.
+/// A search without text finds everything.
 pub struct Search {
     text: String,
     /// The text, if it is a host name with a dot.
@@ -64,11 +64,14 @@ impl Window {
         Ok(Self { limit: query.number("limit")?, offset: query.number(offset)?.unwrap_or(0) })
     }
 
-    pub fn apply<T, K: Ord>(self, rows: &mut Vec<T>, rank: impl FnMut(&T) -> K) {
+    /// Leaves the page in `rows`, and gives how many rows there were.
+    pub fn apply<T, K: Ord>(self, rows: &mut Vec<T>, rank: impl FnMut(&T) -> K) -> usize {
+        let count = rows.len();
         if self.limit.is_some() {
             rows.sort_by_cached_key(rank);
         }
         rows.drain(..self.offset.min(rows.len()));
         rows.truncate(self.limit.unwrap_or(usize::MAX));
+        count
     }
 }

@@ -1,43 +1,64 @@
 //! Compares ingresses, rules, backends and Domains field by field, in their JSON form.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::landing::Landing;
+use super::names::RulePair;
 use crate::model::text::Shown;
-use crate::route::outline::{Destination, Guards};
-use crate::route::shares::percent;
+use crate::view::objects::DestinationView;
+use crate::view::shares::percent;
+use crate::view::values::abridged;
 
-/// Of a list, in a table's cell.
+/// How many items of a list a table's cell has.
 const ITEMS_SHOWN: usize = 10;
+/// Fewer of a rule's hosts are shown, since each of its rows repeats them.
+const HOSTS_SHOWN: usize = 5;
 /// What a table shows of an object that comes or goes.
-const HEADLINES: [&str; 6] = ["listen", "allow", "endpoints", "host", "protocol", "obstacle"];
+const HEADLINES: [&str; 9] =
+    ["listen", "allow", "endpoints", "host", "route", "hosts", "protocol", "obstacle", "why"];
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct SettingChange {
+pub struct SettingChange<'a> {
     #[serde(flatten)]
-    subject: Subject,
+    pub subject: Subject<'a>,
     /// `None` where the whole object comes or goes.
-    field: Option<String>,
+    pub field: Option<String>,
     #[serde(flatten)]
     values: Values,
+    /// Whom it lets in that was kept out.
+    pub widening: Option<String>,
 }
 
 #[derive(Clone, Serialize)]
-struct Subject {
-    kind: &'static str,
-    /// For a rule, that of its route.
-    name: Arc<str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    rule: Option<usize>,
-    /// The rule that had the traffic before, if that is another.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    from: Option<String>,
+#[serde(tag = "kind", rename_all = "camelCase")]
+pub enum Subject<'a> {
+    Ingress {
+        name: &'a str,
+    },
+    Backend {
+        name: &'a str,
+    },
+    Domain {
+        name: &'a str,
+    },
+    Rule {
+        /// The name of its route.
+        name: &'a str,
+        rule: usize,
+        /// The names for which the change holds.
+        hosts: Rc<BTreeSet<String>>,
+        /// The rule that had the traffic before, if that is another.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        from: Option<String>,
+        #[serde(skip)]
+        landings: [Landing<'a>; 2],
+    },
 }
 
 #[derive(Serialize)]
@@ -47,57 +68,49 @@ enum Values {
     Items { removed: Vec<Value>, added: Vec<Value> },
 }
 
-pub fn of_objects<T: PartialEq + Serialize>(
-    kind: &'static str,
-    before: &[T],
-    after: &[T],
-    name: fn(&T) -> &Arc<str>,
-) -> Vec<SettingChange> {
+/// Compares each object with the one of the same name on the other side.
+pub fn of_objects<'a, T: PartialEq + Serialize>(
+    sides: [&'a Vec<T>; 2],
+    name: fn(&T) -> &str,
+    subject: fn(&'a str) -> Subject<'a>,
+) -> Vec<SettingChange<'a>> {
     let mut pairs = HashMap::<_, [Option<&T>; 2]>::default();
-    for (side, objects) in [before, after].into_iter().enumerate() {
+    for (side, objects) in sides.into_iter().enumerate() {
         for object in objects {
             pairs.entry(name(object)).or_default()[side] = Some(object);
         }
     }
     let changed: BTreeMap<_, _> = pairs.into_iter().filter(|(_, [before, after])| before != after).collect();
-    let mut changes = Vec::new();
-    for (name, [before, after]) in changed {
-        let subject = Subject { kind, name: name.clone(), rule: None, from: None };
-        compare(&subject, None, &json!(before), &json!(after), &mut changes);
-    }
-    changes
+    let changes =
+        |(name, [before, after]): (_, [_; 2])| compare(&subject(name), None, &json!(before), &json!(after));
+    changed.into_iter().flat_map(changes).collect()
 }
 
 /// What is different for the traffic that went to one rule and now goes to the other.
-pub fn of_rules(before: &Landing<'_>, after: &Landing<'_>) -> Vec<SettingChange> {
-    let has_moved = before.place() != after.place();
-    let subject = Subject {
-        kind: "rule",
-        name: after.route.name.clone(),
-        rule: Some(after.rule.number),
+pub fn of_rules(RulePair { before, after, hosts }: RulePair<'_>) -> Vec<SettingChange<'_>> {
+    let has_moved = before.key() != after.key();
+    let subject = Subject::Rule {
+        name: &after.route.name,
+        rule: after.rule.number,
+        hosts: hosts.into(),
         from: has_moved.then(|| format!("{}#{}", before.route.name, before.rule.number)),
+        landings: [before, after],
     };
-    let fields = |Landing { ingress, rule, .. }: &Landing<'_>| {
-        let mut fields = json!(rule.guards.as_deref().unwrap_or(&Guards::default()));
-        fields["idleTimeout"] = json!(rule.idle_timeout);
-        fields["listener"] = json!(rule.listener_guards);
-        fields["httpPort"] = json!(rule.http_port);
+    let fields = |Landing { ingress, rule, .. }: Landing<'_>| {
+        let mut fields = json!(rule.action);
         if before.ingress.name != after.ingress.name {
             fields["ingress"] = json!(ingress.guards);
         }
         // The change of a name that moves has the destinations already.
-        if !has_moved {
-            fields["destinations"] = by_label(&rule.destinations).into();
-        }
+        fields["destinations"] = json!((!has_moved).then(|| by_label(&rule.action.destinations)));
         fields
     };
-    let mut changes = Vec::new();
-    compare(&subject, None, &fields(before), &fields(after), &mut changes);
-    changes
+    compare(&subject, None, &fields(before), &fields(after))
 }
 
-fn by_label(destinations: &[Destination]) -> Map<String, Value> {
-    let (mut labelled, mut seen) = (Map::new(), HashMap::<_, usize>::default());
+fn by_label(destinations: &[DestinationView]) -> Map<String, Value> {
+    let mut labelled = Map::new();
+    let mut seen = HashMap::<_, usize>::default();
     for destination in destinations {
         let label = destination.label();
         let label = match *seen.entry(label.clone()).and_modify(|times| *times += 1).or_insert(1) {
@@ -109,32 +122,37 @@ fn by_label(destinations: &[Destination]) -> Map<String, Value> {
     labelled
 }
 
-fn compare(
-    subject: &Subject,
+fn compare<'a>(
+    subject: &Subject<'a>,
     field: Option<&str>,
     before: &Value,
     after: &Value,
-    changes: &mut Vec<SettingChange>,
-) {
+) -> Vec<SettingChange<'a>> {
     let values = match (before, after) {
-        _ if before == after => return,
+        _ if before == after => return Vec::new(),
         // A destination's weight, share and role make sense only together.
         (Value::Object(old), Value::Object(new))
             if !new.contains_key("deploymentConfig") || field == Some("destinations") =>
         {
-            for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+            let of_key = |key: &String| {
                 let inner = field.map_or_else(|| key.clone(), |outer| format!("{outer}.{key}"));
-                compare(subject, Some(&inner), &before[key], &after[key], changes);
-            }
-            return;
+                compare(subject, Some(&inner), &before[key], &after[key])
+            };
+            return old
+                .keys()
+                .chain(new.keys())
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .flat_map(of_key)
+                .collect();
         }
         (Value::Array(old), Value::Array(new)) => match (not_among(old, new), not_among(new, old)) {
-            (removed, added) if removed.is_empty() && added.is_empty() => return,
+            (removed, added) if removed.is_empty() && added.is_empty() => return Vec::new(),
             (removed, added) => Values::Items { removed, added },
         },
         _ => Values::Whole { before: before.clone(), after: after.clone() },
     };
-    changes.push(SettingChange { subject: subject.clone(), field: field.map(str::to_owned), values });
+    vec![SettingChange { subject: subject.clone(), field: field.map(str::to_owned), values, widening: None }]
 }
 
 fn not_among(items: &[Value], others: &[Value]) -> Vec<Value> {
@@ -142,13 +160,19 @@ fn not_among(items: &[Value], others: &[Value]) -> Vec<Value> {
     items.iter().filter(|item| !others.contains(item)).cloned().collect()
 }
 
-impl SettingChange {
+impl SettingChange<'_> {
     pub fn row(&self) -> [String; 4] {
-        let Subject { kind, name, rule, from } = &self.subject;
-        let mut what = format!("{kind} {name}");
-        what.extend(rule.map(|rule| format!("#{rule}")));
-        what.extend(from.iter().map(|from| format!(" (from {from})")));
-        what.extend(self.field.iter().map(|field| format!(": {field}")));
+        let field = self.field.as_ref().map(|field| format!(": {field}")).unwrap_or_default();
+        let what = match &self.subject {
+            Subject::Ingress { name } => format!("ingress {name}{field}"),
+            Subject::Backend { name } => format!("backend {name}{field}"),
+            Subject::Domain { name } => format!("domain {name}{field}"),
+            Subject::Rule { name, rule, hosts, from, .. } => {
+                let from = from.as_ref().map(|from| format!(" (from {from})")).unwrap_or_default();
+                let hosts = abridged(hosts.iter().cloned(), HOSTS_SHOWN).join(", ");
+                format!("rule {name}#{rule}{from}{field} for {hosts}")
+            }
+        };
         let signed = |sign, items: &[Value]| {
             if items.is_empty() { String::new() } else { format!("{sign} {}", list(items)) }
         };
@@ -186,6 +210,5 @@ fn cell(value: &Value) -> String {
 }
 
 fn list(items: &[Value]) -> String {
-    let more = (items.len() > ITEMS_SHOWN).then(|| format!("and {} more", items.len() - ITEMS_SHOWN));
-    items.iter().take(ITEMS_SHOWN).map(cell).chain(more).collect::<Vec<_>>().join(", ")
+    abridged(items.iter().map(cell), ITEMS_SHOWN).join(", ")
 }

@@ -6,11 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::landing::{Landing, Side, Traffic};
+use super::landing::{IndexedView, Landing, RuleKey, Traffic, traffic_name};
 use crate::model::text::Shown;
-use crate::route::outline::Route;
-
-const NOT_TLS: &str = "(not TLS)";
+use crate::view::objects::RouteView;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -24,6 +22,8 @@ pub struct NameChange<'a> {
     except_alpn: Vec<Arc<str>>,
     pub before: Option<Landing<'a>>,
     pub after: Option<Landing<'a>>,
+    /// Whom it lets in that was kept out.
+    pub widening: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -35,32 +35,45 @@ pub enum Move {
 }
 
 /// A rule, and one that takes some of its traffic afterwards, which is mostly itself.
-pub type Succession<'a> = (Landing<'a>, Landing<'a>);
+pub struct RulePair<'a> {
+    pub before: Landing<'a>,
+    pub after: Landing<'a>,
+    /// The names that land on both.
+    pub hosts: BTreeSet<String>,
+}
 
-pub fn follow_names<'a>(before: &Side<'a>, after: &Side<'a>) -> (Vec<NameChange<'a>>, Vec<Succession<'a>>) {
+pub fn follow_names<'a>(
+    before: &IndexedView<'a>,
+    after: &IndexedView<'a>,
+) -> (Vec<NameChange<'a>>, Vec<RulePair<'a>>) {
+    let [old, new] = [before, after].map(|side| &side.view.routes);
     let mut affected = BTreeMap::<String, (Traffic<'a>, BTreeSet<&str>)>::new();
-    for route in not_among(before.routes, after.routes).chain(not_among(after.routes, before.routes)) {
-        let names = route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.names);
-        for traffic in names.map(|name| Some(&name.0)).chain(route.non_tls.then_some(None)) {
-            let name = traffic.map_or(NOT_TLS.to_owned(), ToString::to_string);
-            affected.entry(name).or_insert((traffic, BTreeSet::new())).1.insert(&route.ingress);
+    for route in not_among(old, new).chain(not_among(new, old)) {
+        for (traffic, _) in route.rules.iter().flat_map(|rule| rule.traffic()) {
+            affected
+                .entry(traffic_name(traffic))
+                .or_insert((traffic, BTreeSet::new()))
+                .1
+                .insert(&route.ingress);
         }
     }
-    let (mut changes, mut successions) = (Vec::new(), BTreeMap::new());
+    let mut changes = Vec::new();
+    let mut pairs = BTreeMap::new();
     for (name, (traffic, ingresses)) in affected {
-        let on = |ingress| follow(&name, traffic, ingress, before, after);
+        let on = |ingress| follow(traffic, ingress, before, after);
         for found in across_ingresses(ingresses.into_iter().flat_map(on).collect()) {
             if let (Some(before), Some(after)) = (found.before, found.after) {
-                successions.insert((after.place(), before.place()), (before, after));
+                let pair = RulePair { before, after, hosts: BTreeSet::new() };
+                pairs.entry((after.key(), before.key())).or_insert(pair).hosts.insert(name.clone());
             }
-            let (before, after) = found.places();
+            let [before, after] = found.keys();
             changes.extend((before != after).then_some(found));
         }
     }
-    (changes, successions.into_values().collect())
+    (changes, pairs.into_values().collect())
 }
 
-fn not_among<'a>(routes: &'a [Route], others: &'a [Route]) -> impl Iterator<Item = &'a Route> {
+fn not_among<'a>(routes: &'a [RouteView], others: &'a [RouteView]) -> impl Iterator<Item = &'a RouteView> {
     // A Domain may repeat a part of a route under the same name.
     let mut by_name = HashMap::<_, Vec<_>>::default();
     for other in others {
@@ -69,13 +82,12 @@ fn not_among<'a>(routes: &'a [Route], others: &'a [Route]) -> impl Iterator<Item
     routes.iter().filter(move |route| by_name.get(&route.name).is_none_or(|alike| !alike.contains(route)))
 }
 
-/// One for each way that the traffic takes on the ingress: without ALPN, with each id, and with all of them.
-fn follow<'a>(
-    name: &str,
-    traffic: Traffic<'_>,
+/// Gives a change for each way that the traffic takes on the ingress: without ALPN, with each id, and with all of them.
+pub fn follow<'a>(
+    traffic: Traffic<'a>,
     ingress: &str,
-    before: &Side<'a>,
-    after: &Side<'a>,
+    before: &IndexedView<'a>,
+    after: &IndexedView<'a>,
 ) -> Vec<NameChange<'a>> {
     let offering = |alpn: Vec<Arc<str>>| {
         let [before, after] = [before, after].map(|side| side.landing(ingress, traffic, &alpn));
@@ -84,20 +96,28 @@ fn follow<'a>(
             (_, None) => Move::Vanishes,
             _ => Move::Moves,
         };
-        NameChange { change, name: name.to_owned(), alpn, except_alpn: Vec::new(), before, after }
+        NameChange {
+            change,
+            name: traffic_name(traffic),
+            alpn,
+            except_alpn: Vec::new(),
+            before,
+            after,
+            widening: None,
+        }
     };
     let ids = &before.alpn_ids(ingress, traffic) | &after.alpn_ids(ingress, traffic);
     let mut ways = vec![offering(Vec::new())];
     for id in &ids {
         let way = offering(vec![id.clone()]);
-        if way.places() != ways[0].places() {
+        if way.keys() != ways[0].keys() {
             ways[0].except_alpn.push(id.clone());
             ways.push(way);
         }
     }
     if ids.len() > 1 {
         let way = offering(ids.into_iter().collect());
-        if ways.iter().all(|known| known.places() != way.places()) {
+        if ways.iter().all(|known| known.keys() != way.keys()) {
             ways.push(way);
         }
     }
@@ -113,18 +133,19 @@ fn across_ingresses(mut ways: Vec<NameChange<'_>>) -> Vec<NameChange<'_>> {
             way.change == Move::Appears && (&way.alpn, &way.except_alpn) == (&gone.alpn, &gone.except_alpn)
         };
         match ways.iter_mut().find(is_its_arrival) {
-            Some(arrival) => (arrival.change, arrival.before) = (Move::Moves, gone.before),
+            Some(arrival) => {
+                arrival.change = Move::Moves;
+                arrival.before = gone.before;
+            }
             None => ways.push(gone),
         }
     }
     ways
 }
 
-type Place<'a> = Option<(&'a str, &'a str, usize)>;
-
 impl<'a> NameChange<'a> {
-    fn places(&self) -> (Place<'a>, Place<'a>) {
-        (self.before.as_ref().map(Landing::place), self.after.as_ref().map(Landing::place))
+    fn keys(&self) -> [Option<RuleKey<'a>>; 2] {
+        [self.before, self.after].map(|landing| landing.as_ref().map(Landing::key))
     }
 
     pub fn row(&self) -> [String; 4] {

@@ -22,10 +22,9 @@ pub fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss
     let mut misses = Vec::new();
     for route in &routing.routes {
         for rule in &route.rules {
-            let patterns = rule
-                .hello_matches()
-                .iter()
-                .flat_map(|condition| condition.names.iter().map(move |name| (condition, name)));
+            let matches = rule.hello_matches().iter();
+            let patterns =
+                matches.flat_map(|condition| condition.names.iter().map(move |name| (condition, name)));
             let closest = patterns
                 .map(|(condition, pattern)| (distance(pattern, hello), condition, pattern))
                 .min_by_key(|(distance, ..)| *distance);
@@ -48,7 +47,7 @@ pub fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss
                 true => reason(condition, pattern, hello),
                 false => format!(
                     "it has this name, but is served on ingress {}",
-                    &routing.ingresses[route.ingress].id
+                    Shown(&routing.ingresses[route.ingress].label)
                 ),
             },
         })

@@ -1,20 +1,20 @@
 //! How a rule divides its connections among its destinations.
 
 use crate::model::address::Target;
-use crate::model::{Destination, Endpoints, Role, Rule};
+use crate::model::{Destination, Endpoints, Role};
 
 /// For each destination, from 0 to 1, while every endpoint works.
-pub fn shares(rule: &Rule, endpoints: &Endpoints) -> Vec<f64> {
+pub fn shares(destinations: &[Destination], endpoints: &Endpoints) -> Vec<f64> {
     let rank = |destination: &Destination| {
         let drained = draining(destination, endpoints).len();
         let takes_some = destination.role != Role::Drained
             && (drained == 0 || drained < endpoints.of(&destination.backend.id).len());
         (destination.weight, takes_some.then_some(destination.role == Role::Standby))
     };
-    among_first(&rule.action.destinations().iter().map(rank).collect::<Vec<_>>())
+    among_first(&destinations.iter().map(rank).collect::<Vec<_>>())
 }
 
-/// Takes a weight and a rank for each. Those of the lowest rank share by weight, and one without a rank gets nothing.
+/// Takes each destination's weight and rank. Those of the lowest rank share by weight, and the others get nothing.
 pub fn among_first<Rank: Ord + Copy>(ranked: &[(u32, Option<Rank>)]) -> Vec<f64> {
     let first = ranked.iter().filter_map(|(_, rank)| *rank).min();
     let weights = ranked

@@ -4,10 +4,13 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::destinations::{EndpointState, WeightedBackend};
-use super::{Explanation, Http, INGRESS_REFUSES, RULE_REFUSES};
+use super::destinations::{ExplainedDestination, ExplainedEndpoint};
+use super::nearest::NearMiss;
+use super::{Explanation, GuardsByOwner, HttpAnswer, INGRESS_REFUSES, RULE_REFUSES};
 use crate::model::text::Shown;
-use crate::route::shares::percent;
+use crate::view::objects::ClosedView;
+use crate::view::shares::percent;
+use crate::view::values::set_fields;
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -17,25 +20,32 @@ impl fmt::Display for Explanation {
         } else {
             format!("ALPN {}", self.alpn.join(", "))
         };
-        writeln!(
-            f,
-            "hello         {}, {}{}",
-            Shown(name),
-            Shown(&alpn),
-            if self.quic { ", over QUIC" } else { "" }
-        )?;
+        let transport = if self.quic { ", over QUIC" } else { "" };
+        writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(&alpn))?;
         writeln!(f, "ingress       {}", Shown(&self.ingress))?;
+        self.listen.iter().try_for_each(|addr| writeln!(f, "  listener    {}", Shown(addr)))?;
         self.write_route(f)?;
         self.write_verdicts(f)?;
         match &self.http {
-            Some(Http::NotFound) => writeln!(f, "plain HTTP    gets a 404")?,
-            Some(Http::Redirect) => writeln!(f, "plain HTTP    is redirected to HTTPS")?,
-            Some(Http::Pass { route, rule, port }) => {
+            Some(HttpAnswer::NotFound) => writeln!(f, "plain HTTP    gets a 404")?,
+            Some(HttpAnswer::Redirect) => writeln!(f, "plain HTTP    is redirected to HTTPS")?,
+            Some(HttpAnswer::Pass { route, rule, port }) => {
                 writeln!(f, "plain HTTP    is passed to port {port}, by rule {rule} of {}", Shown(route))?
             }
             None => {}
         }
-        self.non_tls.iter().try_for_each(|backend| writeln!(f, "not TLS       goes to {}", Shown(backend)))
+        self.non_tls
+            .iter()
+            .try_for_each(|backend| writeln!(f, "not TLS       goes to {}", Shown(backend)))?;
+        self.closed.iter().try_for_each(|ClosedView { route, rule, protocol, why, .. }| {
+            writeln!(
+                f,
+                "closed        {} by rule {rule} of {}: {}",
+                Shown(protocol),
+                Shown(route),
+                Shown(why)
+            )
+        })
     }
 }
 
@@ -43,41 +53,30 @@ impl Explanation {
     fn write_route(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Some(route), Some(rule)) = (&self.route, self.rule) else {
             writeln!(f, "route         no match")?;
-            for miss in &self.nearest {
-                writeln!(
-                    f,
-                    "nearest       {}, rule {}: {}",
-                    Shown(&miss.route),
-                    miss.rule,
-                    Shown(&miss.reason)
-                )?;
-            }
-            return Ok(());
+            return self.nearest.iter().try_for_each(|NearMiss { route, rule, reason }| {
+                writeln!(f, "nearest       {}, rule {rule}: {}", Shown(route), Shown(reason))
+            });
         };
         writeln!(f, "route         {}", Shown(route))?;
         writeln!(f, "rule          {rule} ({})", Shown(self.matched.as_deref().unwrap_or_default()))?;
         let idle = self.idle_timeout.as_deref().filter(|&timeout| timeout != "0s");
         writeln!(f, "idle timeout  {}", Shown(idle.unwrap_or("never")))?;
-        for backend in &self.destinations {
+        for to in &self.destinations {
             let refusal =
-                if self.quic && !backend.quic { "; takes no QUIC, so its share is refused" } else { "" };
-            writeln!(f, "destination   {backend}{refusal}")?;
-            backend
-                .states
-                .iter()
-                .flatten()
-                .try_for_each(|endpoint| writeln!(f, "  endpoint    {endpoint}"))?;
+                if self.quic && !to.flags.quic { "; takes no QUIC, so its share is refused" } else { "" };
+            writeln!(f, "destination   {to}{refusal}")?;
+            to.states.iter().flatten().try_for_each(|endpoint| writeln!(f, "  endpoint    {endpoint}"))?;
         }
         Ok(())
     }
 
     fn write_verdicts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (owner, guards) in [("ingress", &self.guards.ingress), ("rule", &self.guards.rule)] {
-            let fields = guards.as_object().into_iter().flatten();
+        let GuardsByOwner { ingress, rule, non_tls } = &self.guards;
+        for (owner, guards) in [("the ingress", ingress), ("the rule", rule), ("nonTls", non_tls)] {
             let fields: Vec<_> =
-                fields.map(|(field, value)| format!("{} {}", Shown(field), words(value))).collect();
+                guards.iter().map(|(field, value)| format!("{} {}", Shown(field), words(value))).collect();
             if !fields.is_empty() {
-                writeln!(f, "guards        of the {owner}: {}", fields.join("; "))?;
+                writeln!(f, "guards        of {owner}: {}", fields.join("; "))?;
             }
         }
         let of_client = self.refusal.as_deref().filter(|why| [INGRESS_REFUSES, RULE_REFUSES].contains(why));
@@ -100,23 +99,24 @@ impl Explanation {
 
 fn words(value: &Value) -> String {
     match value {
+        Value::Array(items) if items.is_empty() => "nobody".to_owned(),
         Value::Array(items) => items.iter().map(words).collect::<Vec<_>>().join(", "),
         Value::String(text) => Shown(text).to_string(),
         other => other.to_string(),
     }
 }
 
-impl fmt::Display for WeightedBackend {
+impl fmt::Display for ExplainedDestination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let share = percent(self.share);
-        write!(f, "{share} {} ({})", Shown(&self.deployment_config), Shown(&self.endpoints.join(", ")))?;
-        for (is_set, word) in
-            [(self.drain, "drained"), (self.standby, "standby"), (self.transparent, "transparent")]
-        {
-            if is_set {
-                write!(f, ", {word}")?;
-            }
-        }
+        let share = percent(self.view.share);
+        write!(f, "{share} {} ({})", Shown(&self.view.deployment_config), Shown(&self.endpoints.join(", ")))?;
+        let roles = [self.view.drain.then_some("drained"), self.view.standby.then_some("standby")];
+        let flags = set_fields(&self.flags);
+        roles
+            .into_iter()
+            .flatten()
+            .chain(flags.keys().map(String::as_str))
+            .try_for_each(|word| write!(f, ", {word}"))?;
         if !self.draining.is_empty() {
             write!(f, "; draining {}", Shown(&self.draining.join(", ")))?;
         }
@@ -127,13 +127,14 @@ impl fmt::Display for WeightedBackend {
     }
 }
 
-impl fmt::Display for EndpointState {
+impl fmt::Display for ExplainedEndpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}, {} open", Shown(&self.address), Shown(&self.state), self.active_connections)?;
+        let view = &self.view;
+        write!(f, "{} {}, {} open", Shown(&view.address), Shown(&view.state), view.active_connections)?;
         if !self.admitted {
             f.write_str(", not seen to demand a certificate")?;
         }
-        match (&self.error, self.error_at) {
+        match (&view.error, view.error_at) {
             (Some(error), Some(at)) => write!(f, "; last error at {at:.0}: {}", Shown(error)),
             _ => Ok(()),
         }

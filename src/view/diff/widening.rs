@@ -1,0 +1,227 @@
+//! Finds the changes that let in a client who was kept out, and says how. Limits don't count.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use foldhash::HashSet;
+
+use super::landing::{IndexedView, Landing, traffic_name};
+use super::names::{NameChange, follow};
+use super::reach::{Exit, Reach};
+use super::settings::{SettingChange, Subject};
+use crate::model::address::ListenAddr;
+use crate::model::hostname::NamePattern;
+use crate::model::{ClientSet, Guards};
+use crate::view::objects::{DomainView, GuardsView, IngressView, networks};
+use crate::view::values::Spelt;
+
+const NO_MTLS: &str = "clients without a certificate get in";
+
+pub fn mark<'a>(
+    sides: &[IndexedView<'a>; 2],
+    names: &mut [NameChange<'a>],
+    settings: &mut [SettingChange<'a>],
+) {
+    let judge = Judge { sides, before: Reach::new(&sides[0]), after: Reach::new(&sides[1]) };
+    let doors = judge.doors_of_backends();
+    let unenforced: HashSet<_> = sides[0]
+        .view
+        .domains
+        .iter()
+        .filter(|domain| judge.loses_mtls(domain))
+        .map(|domain| &*domain.name)
+        .collect();
+    for change in names {
+        change.widening = change.after.and_then(|after| judge.name(change.before.as_ref(), &after));
+    }
+    for SettingChange { subject, field, widening, .. } in settings {
+        *widening = match (&*subject, field.as_deref().unwrap_or_default()) {
+            (Subject::Ingress { name }, field) => judge.ingress(name, field),
+            (Subject::Rule { landings: [old, new], .. }, field) => judge.rule(old, new, field),
+            (Subject::Backend { name }, "endpoints" | "defaultPort") => doors.get(name).cloned(),
+            (Subject::Backend { name }, field) => judge.backend(name, field),
+            (
+                Subject::Domain { name },
+                "" | "host" | "mtls" | "tlsEnabled" | "closesHost" | "closesRoutes",
+            ) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
+            (Subject::Domain { .. }, _) => None,
+        };
+    }
+}
+
+struct Judge<'a, 'b> {
+    sides: &'b [IndexedView<'a>; 2],
+    before: Reach<'a>,
+    after: Reach<'a>,
+}
+
+impl<'a> Judge<'a, '_> {
+    /// A name that appears is compared with the ways that it had on other ingresses, or for other ALPN ids.
+    fn name(&self, old: Option<&Landing<'a>>, new: &Landing<'a>) -> Option<String> {
+        if new.is_denied || *self.after.clients(new) == ClientSet::default() {
+            return None;
+        }
+        let moved = match old {
+            Some(old) => self.moved(old, new),
+            None => {
+                let others = self.before.landings.get(&new.traffic).filter(|_| new.traffic.is_some());
+                let each: Option<Vec<_>> =
+                    others.into_iter().flatten().map(|old| self.moved(old, new)).collect();
+                each.and_then(|mut reasons| reasons.pop())
+            }
+        };
+        moved.or_else(|| Some(self.side_doors(old, new).next()?.1))
+    }
+
+    fn moved(&self, old: &Landing<'a>, new: &Landing<'a>) -> Option<String> {
+        gained(&self.after.clients(new), &self.before.clients(old))
+            .or_else(|| (old.has_mtls && !new.has_mtls).then(|| NO_MTLS.to_owned()))
+            .or_else(|| {
+                // A change of one ingress has a row of its own.
+                let ingresses =
+                    (old.ingress.name != new.ingress.name).then_some([old.ingress, new.ingress])?;
+                let fields = ["listen", "httpListen", "acceptProxyProtocol"];
+                fields.into_iter().find_map(|field| ingress_field(ingresses, field))
+            })
+    }
+
+    fn ingress(&self, name: &str, field: &str) -> Option<String> {
+        let [old, new] =
+            self.sides.each_ref().map(|side| side.ingresses.get(name).map(|(ingress, _)| *ingress));
+        if field != "fences" {
+            return ingress_field([old?, new?], field);
+        }
+        old?.fences.0.iter().find_map(|fence| {
+            let ways = follow(Some(fence), name, &self.sides[0], &self.sides[1]);
+            let mut opened = ways.into_iter().filter(|way| way.before.is_none());
+            opened.find_map(|way| Some(format!("{fence} was closed, and falls to {}", way.after?.wildcard?)))
+        })
+    }
+
+    fn rule(&self, old: &Landing<'a>, new: &Landing<'a>, field: &str) -> Option<String> {
+        let clients = self.after.clients(new);
+        let mut doors = self.side_doors(Some(old), new);
+        let action = &old.rule.action;
+        match field.split_once('.').unwrap_or((field, "")) {
+            ("refuse", _) if action.refuse => gained(&clients, &ClientSet::default()),
+            ("ingress", inner) => guard_field(&old.ingress.guards, inner, &clients),
+            ("listener", inner) => guard_field(action.listener.as_ref()?, inner, &clients),
+            ("httpPort", _) => Some(doors.find(|(exit, _)| exit.is_http)?.1),
+            ("destinations", label) => Some(doors.find(|(exit, _)| exit.destination.label() == label)?.1),
+            _ => guard_field(&action.guards, field, &clients),
+        }
+    }
+
+    fn backend(&self, name: &str, field: &str) -> Option<String> {
+        let flags = &self.after.backends.get(name)?.flags;
+        let is_set =
+            (field == "checksHost" && flags.checks_host) || (field == "checksClient" && flags.checks_client);
+        is_set.then(|| "it is left to the backend to keep clients out".to_owned())
+    }
+
+    fn loses_mtls(&self, domain: &DomainView) -> bool {
+        let host = NamePattern::Exact(domain.host.clone());
+        let [before, after] = self.sides;
+        let mut ways = after.ingresses.keys().flat_map(|ingress| follow(Some(&host), ingress, before, after));
+        domain.mtls
+            && ways.any(|way| {
+                way.before.is_none_or(|old| old.has_mtls) && way.after.is_some_and(|new| !new.has_mtls)
+            })
+    }
+
+    /// The side doors that backends open by getting other endpoints.
+    fn doors_of_backends(&self) -> BTreeMap<&'a str, String> {
+        let has_changed = |name: &str| self.before.backends.get(name) != self.after.backends.get(name);
+        let mut doors = BTreeMap::new();
+        for landing in self.sides[1].landings() {
+            if landing.rule.action.destinations.iter().any(|to| has_changed(&to.deployment_config)) {
+                let found = self.side_doors(Some(&landing), &landing);
+                doors.extend(found.map(|(exit, why)| (&*exit.destination.deployment_config, why)));
+            }
+        }
+        doors
+    }
+
+    /// Each way to an endpoint that `new` has and `old` hadn't, where it joins a guarded name and a more open one. A
+    /// client of the open name could ask inside for the guarded one.
+    fn side_doors(
+        &self,
+        old: Option<&Landing<'a>>,
+        new: &Landing<'a>,
+    ) -> impl Iterator<Item = (Exit<'a>, String)> {
+        let exits = old.into_iter().flat_map(|old| self.before.exits(old));
+        let known: HashSet<_> = exits.map(|exit| (exit.is_http, exit.endpoint)).collect();
+        // These clients could reach one of the old endpoints by some name, so the new ones give them nothing.
+        let reached = known.iter().flat_map(|(_, endpoint)| self.before.entrances(endpoint));
+        let exposed_to = reached.map(|(_, clients)| (**clients).clone()).reduce(|all, more| all.union(&more));
+        let clients = self.after.clients(new);
+        let name = new.traffic;
+        let fresh =
+            self.after.exits(new).filter(move |exit| !known.contains(&(exit.is_http, exit.endpoint.clone())));
+        fresh.filter_map(move |exit| {
+            let door = |open, clients: &ClientSet, guarded, admitted: &ClientSet| {
+                let [open, guarded] = [open, guarded].map(traffic_name);
+                Some(format!(
+                    "{} by {open} at {}, an endpoint of {guarded}",
+                    gained(clients, admitted)?,
+                    exit.endpoint
+                ))
+            };
+            let mut guarded = self.before.entrances(&exit.endpoint).iter();
+            let mut open = self.after.entrances(&exit.endpoint).iter();
+            let why = guarded.find_map(|(other, admitted)| door(name, &clients, *other, admitted)).or_else(
+                || open.find_map(|(other, clients)| door(*other, clients, name, exposed_to.as_ref()?)),
+            )?;
+            Some((exit, why))
+        })
+    }
+}
+
+fn ingress_field([old, new]: [&IngressView; 2], field: &str) -> Option<String> {
+    let peers = |ingress: &IngressView| {
+        ClientSet::admitted_by([&Guards {
+            allow: Some(networks(&ingress.accept_proxy_protocol)),
+            ..Guards::default()
+        }])
+    };
+    let clients = || ClientSet::admitted_by([&new.guards.address_filter()]);
+    match field {
+        "listen" => new_address(&old.listen, &new.listen),
+        "httpListen" if old.http_listen.is_empty() => new_address(&old.listen, &new.http_listen),
+        "httpListen" => new_address(&old.http_listen, &new.http_listen),
+        "acceptProxyProtocol" => {
+            peers(new).first_outside(&peers(old)).map(|peer| format!("{peer} may claim any client's address"))
+        }
+        "exactNamesOnly" => old.exact_names_only.then(|| "wildcards take names again".to_owned()),
+        "kind" => guard_field(&old.guards, "allow", &clients()),
+        _ => guard_field(&old.guards, field, &clients()),
+    }
+}
+
+/// Whether the old value of `field` kept out one of `clients`. No field stands for all of them.
+fn guard_field(old: &GuardsView, field: &str, clients: &ClientSet) -> Option<String> {
+    let filter = match (field, old.address_filter()) {
+        ("", whole) => whole,
+        ("allow", Guards { allow, .. }) => Guards { allow, ..Guards::default() },
+        ("deny", Guards { deny, .. }) => Guards { deny, ..Guards::default() },
+        _ => return None,
+    };
+    gained(clients, &ClientSet::admitted_by([&filter]))
+}
+
+fn gained(now: &ClientSet, before: &ClientSet) -> Option<String> {
+    now.first_outside(before).map(|client| format!("a client such as {client} gets in"))
+}
+
+/// Ports don't count, and nor does loopback: whoever is on the machine could reach any of its addresses.
+fn new_address(old: &[Spelt<ListenAddr>], new: &[Spelt<ListenAddr>]) -> Option<String> {
+    let ips = |addr: &Spelt<ListenAddr>| match addr.0 {
+        ListenAddr::Every(_) => vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
+        ListenAddr::One(addr) => vec![addr.ip()],
+    };
+    let is_new = |ip: &IpAddr| {
+        let covers = |old: IpAddr| old == *ip || (old.is_unspecified() && old.is_ipv4() == ip.is_ipv4());
+        !ip.is_loopback() && !old.iter().flat_map(ips).any(covers)
+    };
+    new.iter().find(|addr| ips(addr).iter().any(is_new)).map(|addr| format!("clients get in at {}", addr.0))
+}
