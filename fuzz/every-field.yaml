@@ -15,7 +15,7 @@ spec:
   maxConnectionsPerClient: 1
   maxRatePerClient: 5
   httpListen: [":4", "127.0.0.1:5"]
-  nonTls: {deploymentConfig: ssh, port: 22, afterSilence: 500ms}
+  nonTls: {deploymentConfig: ssh, port: 22, afterSilence: 500ms, deny: 10.0.0.2}
   postgres: yes
   quic: true
   quicIdleTimeout: 1m
@@ -33,6 +33,9 @@ items:
       balance: sourceHash
       connectTimeout: 1.5s
       retryHello: false
+      checksHost: true
+      checksClient: false
+      quicWithoutProxyProtocol: true
       proxyProtocol: v2
       healthCheck: {protocol: tls, serverName: db.test, interval: 1s, timeout: 1s, healthyThreshold: 1, unhealthyThreshold: 1}
   - apiVersion: *version

@@ -55,7 +55,7 @@ pub fn read(map: Map<'_>) -> Guards {
 }
 
 pub fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
-    Networks::new(items.filter_map(|item| item.parse("an IP address or a CIDR", parse_network)).collect())
+    Networks::new(items.filter_map(|item| item.parse("a network", parse_network)).collect())
 }
 
 /// The items of a field that are networks. Nothing is reported.

@@ -56,8 +56,9 @@ impl ManifestFile {
             }
             let is_read = tree.as_ref().is_ok_and(|tree| {
                 let root = Field::root(&document, tree, &findings);
-                if is_ours(root) {
-                    document.mark_as_ours();
+                // A lone manifest that is amiss may still be ours, but one line of a list can hold several programs'.
+                if is_ours(root) || list_in(root).is_some() {
+                    document.set_ours(is_ours(root));
                 }
                 reader.read_value(root).is_some()
             });
@@ -94,27 +95,20 @@ struct FileReader<'a> {
 }
 
 impl FileReader<'_> {
-    /// A manifest, or a list of them as `kubectl get` and JSON tools print. `None` if one has no identity.
+    /// A manifest, or a list of them. `None` if one has no identity.
     fn read_value(&mut self, field: Field<'_>) -> Option<()> {
-        let items = match field.value() {
-            Value::Null => return Some(()),
-            Value::List(_) => field,
-            Value::Map(_) => {
-                let manifest = field.map()?;
-                let is_list = matches!(manifest.get("kind").map(Field::value), Some(Value::Text(kind)) if kind == "List");
-                match manifest.written("items") {
-                    Some(items) if is_list => items,
-                    _ => return self.read_manifest(manifest),
-                }
+        let Some(items) = list_in(field) else {
+            if let Some(manifest) = field.as_map() {
+                return self.read_manifest(manifest);
             }
-            _ => {
+            if !field.is_null() {
                 field.error(
                     "this is not a manifest",
                     "a manifest is a map with `apiVersion`, `kind`, `metadata` and `spec`",
                 );
                 self.file.salvaged_names = None;
-                return None;
             }
+            return field.is_null().then_some(());
         };
         let count = items.items().count();
         if self.file.count + count > self.room {
@@ -193,8 +187,7 @@ impl FileReader<'_> {
 
     fn skip_kind(&mut self, manifest: Map<'_>, field: Field<'_>, kind: String) -> Option<()> {
         // To skip a misnamed ingress would leave its routes to the built-in one, and a misnamed route its names to a wildcard.
-        let has_our_version =
-            matches!(manifest.get("apiVersion").map(Field::value), Some(Value::Text(text)) if text == LOWOPS);
+        let has_our_version = text_at(manifest.field, "apiVersion") == Some(LOWOPS);
         let has_our_fields = manifest
             .map_at("spec")
             .is_some_and(|spec| GUARDS.keys().chain(["listen"]).any(|key| spec.written(key).is_some()));
@@ -232,11 +225,24 @@ enum Reading {
     OutOfScope,
 }
 
-/// Whether a document is one manifest of one of our kinds, under that kind's `apiVersion`.
-fn is_ours(root: Field<'_>) -> bool {
-    let text = |key| match root.as_map()?.get(key)?.value() {
-        Value::Text(text) => Some(text.as_str()),
-        _ => None,
-    };
-    text("kind").and_then(kinds::meant).is_some_and(|kind| text("apiVersion") == Some(kind.api_version))
+/// The manifests of a list, as `kubectl get` and JSON tools print one.
+fn list_in(field: Field<'_>) -> Option<Field<'_>> {
+    match field.value() {
+        Value::List(_) => Some(field),
+        _ => field.as_map()?.written("items").filter(|_| text_at(field, "kind") == Some("List")),
+    }
+}
+
+/// Whether a value holds only manifests of our kinds, each under its kind's `apiVersion`.
+fn is_ours(field: Field<'_>) -> bool {
+    match list_in(field) {
+        Some(list) => list.items().all(is_ours),
+        None => text_at(field, "kind")
+            .and_then(kinds::meant)
+            .is_some_and(|kind| text_at(field, "apiVersion") == Some(kind.api_version)),
+    }
+}
+
+fn text_at<'a>(field: Field<'a>, key: &str) -> Option<&'a str> {
+    if let Value::Text(text) = field.as_map()?.get(key)?.value() { Some(text) } else { None }
 }

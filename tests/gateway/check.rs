@@ -273,7 +273,7 @@ fn a_target_a_description_and_free_metadata_are_accepted() {
 }
 
 #[test]
-fn platform_fields_are_ignored_and_unenforced_access_controls_warned_of() {
+fn platform_fields_are_ignored_and_unenforced_access_controls_refused() {
     let deployment = Manifest::deployment("api", ["127.0.0.1:9002"])
         .spec("container", json!({"image": "api:1"}))
         .spec("scaling", json!({"min": 1}))
@@ -284,7 +284,7 @@ fn platform_fields_are_ignored_and_unenforced_access_controls_warned_of() {
 
     accepted(yaml![CLEAN, deployment, ingress]);
     for field in ["iapPermissions", "authorizedProjects"] {
-        warned(with(ingress.clone().spec(field, ["someone"]))).says(field);
+        Folder::with(with(ingress.clone().spec(field, ["someone"]))).check().exits(1).says(field);
     }
 }
 

@@ -137,36 +137,33 @@ fn a_domain_that_moves_into_a_broken_file_stays_in_force_and_an_old_mistake_keep
 }
 
 #[test]
-fn a_reload_that_would_take_a_route_off_a_restricted_ingress_is_refused() {
+fn a_route_stays_on_its_restricted_ingress_when_that_file_goes() {
     let backend = Backend::named("shop");
-    let office = Manifest::new("PrivateIngress", "office");
-    for restricted in [office.clone(), Manifest::ingress("office").spec("deny", "192.0.2.0/24")] {
-        for mode in ["refuse", "skip"] {
-            let folder = Folder::with(site("shop", HOST, backend.address));
-            folder.write("config/ingress.yaml", restricted.to_string());
-            folder.check().exits(0).says("names no ingress").says("-ingress: office");
-            let gateway = Gateway::options().args(&["--on-error", mode]).start_in(folder);
+    let on_default = Manifest::route("shop", [Rule::host(HOST).to("shop")]).meta("public-ingress", "default");
+    for mode in ["refuse", "skip"] {
+        let folder = Folder::with(yaml![on_default, Manifest::deployment("shop", [backend.address])]);
+        folder.write(
+            "config/ingress.yaml",
+            Manifest::ingress("default").spec("allow", "192.0.2.0/24").to_string(),
+        );
+        let gateway = Gateway::options().args(&["--on-error", mode]).start_in(folder);
 
-            gateway
-                .expect_reload("error", |folder| folder.rename("config/ingress.yaml", "config/ingress.bak"));
-            gateway.wait_for_log("name its parent");
-            gateway.expect_reload("error", |folder| {
-                folder.write("config/ingress.yaml", Manifest::ingress("edge").to_string())
-            });
-            gateway.reload_refused(site("renamed", HOST, backend.address));
-            assert_eq!(gateway.json("/status")["ingresses"][0]["name"], "office");
+        gateway.expect_reload("error", |folder| folder.rename("config/ingress.yaml", "config/ingress.bak"));
+        gateway.wait_for_log("there is no PublicIngress named `default`");
+        assert_denied(&gateway, gateway.address);
 
-            let named = Manifest::route("shop", [Rule::host(HOST).to("shop")]).meta("public-ingress", "edge");
-            gateway.reload(yaml![named, Manifest::deployment("shop", [backend.address])]);
-            assert_eq!(gateway.json("/status")["ingresses"][0]["name"], "edge");
-        }
+        let folder = gateway.kill();
+        folder.snigate(&["run", "--admin=off", "--listen", &free_address().to_string()]).exits(1);
+        let restarted = Gateway::options().args(&SKIP).start_in(folder);
+        assert_eq!(restarted.who_serves(HOST), "nobody");
     }
 }
 
 #[test]
 fn an_upgrade_does_not_serve_what_a_reload_would_refuse() {
     let backend = Backend::named("shop");
-    let folder = Folder::with(site("shop", HOST, backend.address));
+    let route = Manifest::route("shop", [Rule::host(HOST).to("shop")]).meta("private-ingress", "office");
+    let folder = Folder::with(yaml![route, Manifest::deployment("shop", [backend.address])]);
     folder.write("config/ingress.yaml", Manifest::new("PrivateIngress", "office").to_string());
     let gateway = Gateway::options().start_in(folder);
     gateway.expect_reload("error", |folder| folder.remove("config/ingress.yaml"));
@@ -201,24 +198,6 @@ fn strict_refuses_a_start_and_a_reload_that_have_warnings() {
 
     let run = ["run", "--strict", "--admin=off", "--listen", &free_address().to_string()];
     gateway.folder.snigate(&run).exits(1).says("weight of 0").says("--strict");
-}
-
-#[test]
-fn a_private_route_that_moves_to_another_file_without_its_parent_stays_private() {
-    let ((_backend, deployment), inner) = (lax(), free_address());
-    let office = Manifest::new("PrivateIngress", "office").listen([inner]);
-    let folder = Folder::with(yaml![Manifest::ingress("default"), office, deployment]);
-    folder.write("config/a.yaml", route("shop", "dev", HOST).meta("private-ingress", "office").to_string());
-    let gateway = Gateway::options().args(&SKIP).start_in(folder);
-
-    gateway.folder.replace("config/b.yaml", route("shop", "dev", HOST).to_string());
-    gateway.folder.remove("config/a.yaml");
-    gateway.wait_for_log("name its parent");
-    gateway.expect_reload("ok", |folder| {
-        folder.replace("config/c.yaml", route("c", "dev", "c.test").to_string())
-    });
-    assert_eq!(gateway.who_serves(HOST), "nobody");
-    assert_eq!(Gateway::who_answers(inner, &Hello::to(HOST)), "lax");
 }
 
 #[test]

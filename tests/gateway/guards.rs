@@ -38,7 +38,7 @@ fn guards_that_would_mislead_are_reported() {
     };
     check("allow", serde_json::json!([])).exits(1).says("admit nobody");
     check("deny", "10.0.0.0/33".into()).exits(1).says("CIDR");
-    check("allow", "10.1.2.3/8".into()).exits(0).says("means all of `10.0.0.0/8`");
+    check("allow", "10.1.2.3/8".into()).exits(1).says("means all of 10.0.0.0/8");
     check("maxConnections", 0.into()).exits(1).says("from 1");
 }
 
@@ -131,7 +131,8 @@ fn with_rule(backend: &Backend, guards: &[(&str, serde_json::Value)]) -> String 
         .fold(Rule::host(OFFICE).to("shop"), |rule, (field, value)| rule.action(field, value.clone()));
     yaml![
         Manifest::route("office", [rule, Rule::host("*.office.test").to("shop"), Rule::host("*").to("shop")]),
-        site("shop", HOST, backend.address)
+        Manifest::route("shop", [Rule::host(HOST).to("shop")]),
+        Manifest::deployment("shop", [backend.address]).spec("checksClient", true)
     ]
 }
 
@@ -212,7 +213,7 @@ fn a_rate_holds_one_client_back_until_it_slows_down() {
 }
 
 #[test]
-fn a_wrong_rate_is_an_error_in_a_rule_and_wherever_it_would_lift_one() {
+fn a_wrong_rate_is_an_error_in_a_rule_and_on_an_ingress() {
     let backend = Backend::named("shop");
     Folder::with(with_rule(&backend, &[("maxRatePerClient", "10/s".into())]))
         .check()
@@ -226,12 +227,10 @@ fn a_wrong_rate_is_an_error_in_a_rule_and_wherever_it_would_lift_one() {
     let with = |field, value: &str| {
         yaml![Manifest::ingress("edge").spec(field, value), site("shop", HOST, backend.address)]
     };
-    let gateway = Gateway::start(with("maxRatePerClient", "10/s"));
-    gateway.wait_for_log("so it is ignored");
-    gateway.reload(with("maxRatePerClient", "10"));
+    let gateway = Gateway::start(with("maxRatePerClient", "10"));
     gateway.reload_refused(with("maxRatePerClient", "10/s"));
     gateway.reload_refused(with("maxRatePerClent", "10"));
-    gateway.wait_for_log("would lift the `maxRatePerClient`");
+    gateway.wait_for_log("did you mean `maxRatePerClient`");
     gateway.reload(with("helloTimeout", "9s"));
 }
 

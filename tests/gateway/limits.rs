@@ -92,9 +92,12 @@ fn a_flood_of_errors_is_cut_short_and_a_flood_of_warnings_hides_no_error() {
     output.exits(1).prints("300000 errors").reports("99.yaml:1:");
     assert!(output.stderr.starts_with("error: this is not a manifest"));
 
-    let networks = vec!["10.0.0.1/8"; 10_001];
-    let ingress = Manifest::ingress("edge").spec("allow", networks).spec("maxConnections", 0);
-    assert_refused(ingress.to_string(), "`maxConnections` is out of range");
+    let zero_weights = (0..10_001).fold(Rule::host("shop.test"), |rule, _| rule.weighted("shop", 0));
+    let route = Manifest::route("shop", [zero_weights.action("maxConnections", 0)]);
+    assert_refused(
+        yaml![route, Manifest::deployment("shop", ["192.0.2.1"])],
+        "`maxConnections` is out of range",
+    );
 }
 
 #[test]

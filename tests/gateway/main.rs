@@ -3,9 +3,6 @@
 //! They are one test binary, so that they link once. Tests that need more than Rust and a C
 //! compiler are `#[ignore]`d with the reason; `cargo test -- --include-ignored` runs them too.
 
-// The harness reads socket queues, descriptors and CPU time from /proc.
-#![cfg(target_os = "linux")]
-
 #[macro_use]
 mod harness;
 
@@ -37,7 +34,7 @@ mod hand_over;
 mod hellos;
 mod http_checks;
 mod idle;
-mod ignored_fields;
+
 mod ingresses;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
@@ -46,6 +43,7 @@ mod limits;
 mod live;
 mod machine;
 mod manual;
+mod mistakes;
 mod names;
 mod non_tls;
 #[cfg(feature = "offload")]
@@ -67,6 +65,7 @@ mod reload;
 mod routing;
 mod saving;
 mod shared_port;
+mod side_doors;
 mod sidecar;
 mod skipping;
 mod standby;
@@ -74,6 +73,7 @@ mod status;
 mod tenants;
 mod tls;
 mod transparent;
+mod unknown_fields;
 mod upgrade;
 mod upstreams;
 mod waiting;

@@ -20,11 +20,11 @@ pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
 }
 
 fn pages() -> Vec<PathBuf> {
-    let top = ["README.md", "ARCHITECTURE.md"].map(|name| Path::new(ROOT).join(name));
+    let top = ["README.md", "ARCHITECTURE.md", "CHANGELOG.md"].map(|name| Path::new(ROOT).join(name));
     [top.into(), files_in("docs".as_ref(), "md")].concat()
 }
 
-fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
+pub fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
     let (text, start) = (read(page), format!("{language}\n"));
     text.split("```")
         .skip(1)

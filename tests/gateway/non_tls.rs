@@ -203,20 +203,20 @@ fn it_never_leads_to_a_backend_of_an_enforced_host() {
 }
 
 #[test]
-fn check_warns_where_it_gets_round_a_rules_guards() {
+fn it_is_an_error_where_it_gets_round_a_rules_guards() {
     let with = |rule: Rule| {
         let deployment = Manifest::deployment("ssh", ["127.0.0.1:22"]);
         Folder::with(yaml![edge(), Manifest::route("shop", [rule]), deployment])
     };
     let rule = Rule::host(HOST).to("ssh");
     with(rule.clone()).snigate(&["check", "--strict"]).exits(0);
-    with(rule.action("allow", "10.0.0.0/8")).check().exits(0).says("nonTls").says("guard");
+    with(rule.action("allow", "10.0.0.0/8")).check().exits(1).says("nonTls").says("is kept from");
 }
 
 #[test]
-fn a_wrong_value_is_reported_and_left_out() {
-    let (backend, shop) = (Backend::manual(), Backend::named("shop"));
-    let wrong: [(Value, &str); 5] = [
+fn a_wrong_value_is_an_error() {
+    let wrong: [(Value, &str); 6] = [
+        (json!({"deploymentConfig": "ssh", "afterSilence": "soon"}), "soon"),
         (json!({"deploymentConfig": "missing"}), "missing"),
         (json!({"port": 22}), "deploymentConfig"),
         (json!({"deploymentConfig": "ssh", "port": 0}), "port"),
@@ -225,21 +225,9 @@ fn a_wrong_value_is_reported_and_left_out() {
     ];
     for (setting, cause) in wrong {
         let ingress = Manifest::ingress("edge").spec("nonTls", setting);
-        let gateway = Gateway::start(yaml![ingress, ssh(&backend), site("shop", HOST, shop.address)]);
-        gateway.folder.check().exits(0).says("warning").says(cause);
-        assert_eq!(gateway.who_serves(HOST), "shop");
-        gateway.open(BANNER).expect_hang_up();
-        gateway.wait_for_outcome("not_tls", 1);
+        Folder::with(yaml![ingress, Manifest::deployment("ssh", ["127.0.0.1:22"])])
+            .check()
+            .exits(1)
+            .says(cause);
     }
-    backend.assert_not_dialled();
-}
-
-#[test]
-fn a_wrong_after_silence_is_reported_and_the_rest_holds() {
-    let backend = Backend::manual();
-    let setting = json!({"deploymentConfig": "ssh", "afterSilence": "soon"});
-    let gateway = Gateway::start(yaml![Manifest::ingress("edge").spec("nonTls", setting), ssh(&backend)]);
-    gateway.folder.check().exits(0).says("warning").says("soon");
-    let _client = gateway.open(BANNER);
-    backend.accept().expect(BANNER);
 }

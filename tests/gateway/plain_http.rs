@@ -221,7 +221,7 @@ fn a_client_that_stays_after_its_answer_is_let_go() {
 fn the_guards_of_the_rule_and_of_the_ingress_apply() {
     let (backend, plain) = (Backend::manual(), free_address());
     let limited = passing_to(backend.address.port()).action("maxConnections", 1);
-    let office = Rule::host("office.test").to("shop").action("allow", "127.0.8.0/24");
+    let office = Rule::host("office.test").at_port("shop", 2).action("allow", "127.0.8.0/24");
     let gateway = Gateway::start(yaml![edge(plain).spec("deny", "127.0.8.9"), routed([limited, office])]);
     let from = |source| Peer::connect_from(source, plain);
 
@@ -391,7 +391,7 @@ fn a_backend_of_an_enforced_host_gets_no_plain_http() {
 }
 
 #[test]
-fn check_warns_of_an_http_port_that_is_idle_or_gets_round_a_guard() {
+fn check_reports_an_http_port_that_is_idle_or_gets_round_a_guard() {
     let strictly = |manifests: String| Folder::with(manifests).snigate(&["check", "--strict"]);
     strictly(yaml![edge(free_address()), routed([passing_to(80)])]).exits(0);
     Folder::with(routed([passing_to(80)])).check().exits(0).says("httpListen");
@@ -399,7 +399,10 @@ fn check_warns_of_an_http_port_that_is_idle_or_gets_round_a_guard() {
     let office = |rule: Rule| rule.action("allow", "10.0.0.0/8");
     let guarded = || office(Rule::host("office.test").to("shop"));
     let shared = yaml![edge(free_address()), routed([passing_to(80), guarded()])];
-    Folder::with(shared).check().exits(0).says("httpPort").says("guard");
+    Folder::with(shared.replace("endpoints:", "checksHost: true\n  endpoints:"))
+        .check()
+        .exits(1)
+        .says("`httpPort` of rule 0");
     strictly(yaml![edge(free_address()), routed([office(passing_to(80)), guarded()])]).exits(0);
 
     for port in [json!(0), json!(65536), json!("http")] {
@@ -408,18 +411,14 @@ fn check_warns_of_an_http_port_that_is_idle_or_gets_round_a_guard() {
 }
 
 #[test]
-fn a_wrong_http_listen_is_reported_and_left_out() {
-    let (backend, secure) = (Backend::named("shop"), free_address());
+fn a_wrong_http_listen_is_an_error() {
+    let secure = free_address();
     let overlap = (json!([secure]), "overlaps");
     for (wrong, cause) in
         [overlap, (json!(["no address"]), "no address"), (json!({"port": 80}), "httpListen")]
     {
-        let gateway = Gateway::start(yaml![
-            Manifest::ingress("edge").listen([secure]).spec("httpListen", wrong),
-            site("shop", HOST, backend.address)
-        ]);
-        assert_eq!(Gateway::who_answers(secure, &Hello::to(HOST)), "shop");
-        gateway.folder.check().exits(0).says("warning").reports(cause);
+        let ingress = Manifest::ingress("edge").listen([secure]).spec("httpListen", wrong);
+        Folder::with(yaml![ingress]).check().exits(1).reports(cause);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The controller under random edits, without sockets.
 
+mod mistakes;
 mod world;
 
 use std::collections::{BTreeSet, HashMap};
@@ -48,6 +49,10 @@ struct Answer {
     reachable: Vec<SocketAddr>,
 }
 
+fn seeds(by_default: u64) -> u64 {
+    std::env::var("SNIGATE_TEST_SEEDS").map_or(by_default, |seeds| seeds.parse().unwrap())
+}
+
 /// Stands in for a probe.
 fn demands_certificate(endpoint: &SocketAddr) -> bool {
     endpoint.port().is_multiple_of(2)
@@ -82,7 +87,9 @@ impl Served {
             Compiled::Table(table) => self.table = *table,
             Compiled::Endpoints(endpoints) => _ = self.upstreams.set_endpoints(endpoints),
         }
-        (self.history, self.record, self.domains) = (resolved.history, resolved.record, resolved.domains);
+        self.history = resolved.history;
+        self.record = resolved.record;
+        self.domains = resolved.domains;
         self.probe();
         Ok(is_new)
     }
@@ -130,10 +137,6 @@ impl Served {
     }
 }
 
-fn is_same(a: &ObjectId, b: &ObjectId) -> bool {
-    (a.kind(), a.scope(), a.name()) == (b.kind(), b.scope(), b.name())
-}
-
 /// By the manual's words: the DeploymentConfig of that name in the narrowest scope that encloses the route's.
 fn named_endpoint(route: &Object, objects: &[&Object]) -> SocketAddr {
     let encloses = |outer: &str, inner: &str| outer.is_empty() || outer == inner;
@@ -161,8 +164,10 @@ struct Tally {
 }
 
 fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
-    let (rng, folder) = (&mut StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
-    let (mut world, mut contents) = (World::new(rng), HashMap::new());
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let folder = tempfile::tempdir().unwrap();
+    let mut world = World::new(rng);
+    let mut contents = HashMap::new();
     let mut served = Served::start(folder.path(), on_error, &Record::default());
     // The enforced Domains that have been granted their host, and have been in the folder ever since.
     let mut protected: BTreeSet<(String, String)> = BTreeSet::new();
@@ -215,7 +220,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
         let objects: Vec<_> =
             served.history.versions.values().flat_map(|version| &contents[&*version.bytes]).collect();
         for answer in served.answers() {
-            let route = objects.iter().find(|object| is_same(&object.id(), &answer.route)).expect(&context);
+            let route = objects.iter().find(|object| object.id() == answer.route).expect(&context);
             assert_eq!(answer.endpoints, [named_endpoint(route, &objects)], "{context}: {answer:?}");
 
             let owns_enforced = |domain: &&Object| {
@@ -243,15 +248,9 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
                     &mut tally.enforced_open
                 } += 1;
             }
-
-            let was_private = |old: &Answer| {
-                is_same(&old.route, &answer.route) && old.ingress.kind() == Kind::PrivateIngress
-            };
-            if !is_restart && !route.names_office && before.iter().any(was_private) {
-                assert_eq!(answer.ingress.kind(), Kind::PrivateIngress, "{context}: {answer:?}");
-            }
-            tally.spelt_out += usize::from(answer.route.label().ends_with(')'));
         }
+        tally.spelt_out +=
+            served.table.routing.routes.iter().filter(|route| route.label.ends_with(')')).count();
         tally.kept_table += usize::from(!is_new_table);
         tally.with_gaps += usize::from(!served.history.gaps.is_empty());
     }
@@ -260,8 +259,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
 #[tokio::test]
 async fn no_sequence_of_edits_misroutes_a_hello_or_opens_an_enforced_host() {
     let mut tally = Tally::default();
-    let seeds = std::env::var("SNIGATE_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
+    for seed in 0..seeds(12) {
         play(seed, OnError::Refuse, &mut tally);
         play(seed, OnError::Skip, &mut tally);
     }

@@ -78,12 +78,12 @@ impl Document {
         &self.file.text[self.start.offset..self.end]
     }
 
-    /// Says that parsing has shown only our manifests in it, whatever other kinds its fields mention.
-    pub fn mark_as_ours(&self) {
-        let _ = self.is_ours.set(true);
+    /// For when parsing has shown whether it holds only our manifests. Otherwise that is judged by its words.
+    pub fn set_ours(&self, is_ours: bool) {
+        let _ = self.is_ours.set(is_ours);
     }
 
-    pub fn is_ours(&self) -> bool {
+    pub(super) fn is_ours(&self) -> bool {
         *self.is_ours.get_or_init(|| sniff::is_ours(self.text()))
     }
 

@@ -11,9 +11,9 @@ pub fn is_ours(text: &str) -> bool {
     let is_ours = |version: &str| version.split('.').any(|word| API_WORDS.contains(&word));
     let (ours, others): (Vec<_>, Vec<_>) =
         values_of("apiVersion", text).partition(|version| is_ours(version));
-    let lists = values_of("kind", text).filter(|kind| *kind == "List").count();
+
     let kinds = || INGRESS_KINDS.into_iter().chain(["TlsRoute", "DeploymentConfig"]);
-    others.len() <= lists
+    others.is_empty()
         && (!ours.is_empty() || values_of("kind", text).any(|kind| near_miss(kind, kinds()).is_some()))
 }
 

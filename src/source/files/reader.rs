@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::listing::{ListedFile, Listing, Stamp, has_misspelt_ending, unreadable};
 use super::snapshot::{Snapshot, Version, Versions};
-use crate::dataplane::handover::ServedFiles;
+
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{self, Excess, MAX_FILE_BYTES, ManifestFile, Options, Room};
 
@@ -56,7 +56,7 @@ impl Reader {
     }
 
     /// What an upgrade's old process was serving.
-    pub fn inherit(&mut self, files: ServedFiles) -> Snapshot {
+    pub fn inherit(&mut self, files: Vec<(Arc<Path>, Arc<[u8]>)>) -> Snapshot {
         let paths: Vec<_> = files.iter().map(|(path, _)| path.clone()).collect();
         for (path, bytes) in files {
             self.remember(path, None, bytes);

@@ -10,9 +10,20 @@ use crate::harness::*;
 /// What stands for each `$name` in a file.
 pub type Variables<'a> = &'a [(&'a str, String)];
 
+/// A file after its upgrade steps.
 pub fn text(file: &str, variables: Variables) -> String {
-    let text = fs::read_to_string(format!("{}/tests/released/{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let text =
+        upgrade_steps(file).iter().fold(as_released(file), |text, [_, old, new]| text.replace(old, new));
     variables.iter().fold(text, |text, (name, value)| text.replace(&format!("${name}"), value))
+}
+
+pub fn as_released(file: &str) -> String {
+    fs::read_to_string(format!("{}/tests/released/{file}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+pub fn upgrade_steps(file: &str) -> Vec<[String; 3]> {
+    let mut steps: BTreeMap<String, _> = serde_yaml::from_str(&as_released("upgrade-steps.yaml")).unwrap();
+    steps.remove(file).unwrap_or_default()
 }
 
 pub fn value(file: &str, variables: Variables) -> Value {

@@ -46,6 +46,18 @@ fn every_spelling_gives_the_same_answers() {
     assert_same_answers("list.json", format!("{:#}", json!({"kind": "List", "items": manifests()})));
 }
 
+#[test]
+fn a_file_that_safe_defaults_refuse_is_told_each_upgrade_step() {
+    for file in ["manifests.yaml", "spellings.yaml"] {
+        let mut text = data::as_released(file);
+        for [advice, old, new] in data::upgrade_steps(file) {
+            Folder::with(&text).check().exits(1).says(&advice);
+            text = text.replace(&old, &new);
+        }
+        Folder::with(text).check().exits(0);
+    }
+}
+
 /// One field of one kind in `fields.txt`.
 struct Field {
     kind: String,

@@ -1,0 +1,399 @@
+//! One ordinary mistake in a random configuration with guards: either the load is refused, or it lets nobody in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use super::{Served, seeds};
+use crate::domain::store::Record;
+use crate::model::hostname::Hostname;
+use crate::model::{Condition, ListenProtocol};
+use crate::protocol::{AlpnList, Hello};
+use crate::route::Choice;
+use crate::source::files::OnError;
+
+const PATTERNS: [&str; 7] =
+    ["admin.test", "admin.test", "shop.test", "a.in.test", "*.in.test", "*.test", "*"];
+/// Each pattern with a name that only it, or a wider one, takes.
+const NAMES: [(&str, &str); 6] = [
+    ("admin.test", "admin.test"),
+    ("shop.test", "shop.test"),
+    ("a.in.test", "a.in.test"),
+    ("*.in.test", "b.in.test"),
+    ("*.test", "c.test"),
+    ("*", "d.example"),
+];
+const OFFERS: [&[&str]; 4] = [&[], &["h2"], &["http/1.1"], &["h2", "http/1.1"]];
+const NETWORKS: [&str; 3] = ["10.0.0.0/8", "10.1.0.0/16", "203.0.113.0/24"];
+const CLIENTS: [&str; 4] = ["10.1.0.1", "10.2.0.1", "203.0.113.1", "198.51.100.1"];
+/// The backend `bN` leads to the server N modulo this, so some share one. Even servers check the Host.
+const SERVERS: usize = 4;
+const BACKENDS: usize = 6;
+
+/// The manifests of each file.
+type Folder = BTreeMap<String, Vec<Value>>;
+
+/// A client, a name that it could ask for inside a connection, and the server that would answer.
+type Visit = (IpAddr, &'static str, usize);
+
+fn manifest(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "lowops.manifests.v1", "kind": kind, "metadata": {"name": name, "labels": {"team": "a"}}, "spec": spec})
+}
+
+fn maybe_guarded(mut fields: Value, chance: f64, rng: &mut StdRng) -> Value {
+    if rng.random_bool(chance) {
+        fields[if rng.random_bool(0.8) { "allow" } else { "deny" }] = json!([NETWORKS.choose(rng)]);
+    }
+    fields
+}
+
+fn random_backend(rng: &mut StdRng) -> String {
+    format!("b{}", rng.random_range(0..BACKENDS))
+}
+
+fn random_rule(rng: &mut StdRng) -> Value {
+    let mut condition = json!({"sniHost": [PATTERNS.choose(rng)]});
+    if rng.random_bool(0.2) {
+        condition["alpn"] = json!(OFFERS[1..3].choose(rng));
+    }
+    let mut action =
+        maybe_guarded(json!({"destinations": [{"deploymentConfig": random_backend(rng)}]}), 0.4, rng);
+    if rng.random_bool(0.2) {
+        action["httpPort"] = 80.into();
+    }
+    json!({"matches": [condition], "action": action})
+}
+
+fn random_folder(rng: &mut StdRng) -> Folder {
+    let mut folder = Folder::new();
+    for backend in 0..BACKENDS {
+        let server = backend % SERVERS;
+        // The two backends of a server spell it differently.
+        let endpoint = if backend < SERVERS {
+            format!("s{server}.internal:443")
+        } else {
+            format!("S{server}.Internal.")
+        };
+        let spec = json!({"endpoints": [endpoint], "checksHost": server.is_multiple_of(2)});
+        folder.insert(
+            format!("b{backend}.yaml"),
+            vec![manifest("DeploymentConfig", &format!("b{backend}"), spec)],
+        );
+    }
+
+    let mut parents = vec![None];
+    for (port, name) in [(7001, "default"), (7002, "office")] {
+        if rng.random_bool(0.3) {
+            continue;
+        }
+        let mut spec = json!({"listen": [format!(":{port}")], "httpListen": [format!(":{}", port + 10)]});
+        if rng.random_bool(0.2) {
+            spec["nonTls"] = maybe_guarded(json!({"deploymentConfig": random_backend(rng)}), 0.5, rng);
+        }
+        let (kind, key) = if rng.random_bool(0.3) {
+            ("PrivateIngress", "private-ingress")
+        } else {
+            ("PublicIngress", "public-ingress")
+        };
+        folder.insert(format!("{name}.yaml"), vec![manifest(kind, name, maybe_guarded(spec, 0.4, rng))]);
+        parents.extend([Some((key, name)); 2]);
+    }
+
+    for number in 0..rng.random_range(2..5) {
+        let rules: Vec<_> = (0..rng.random_range(1..3)).map(|_| random_rule(rng)).collect();
+        let mut route = manifest("TlsRoute", &format!("r{number}"), json!({"rules": rules}));
+        if let Some((key, name)) = parents.choose(rng).unwrap() {
+            route["metadata"][key] = json!(name);
+        }
+        let own = format!("r{number}.yaml");
+        let file = *[own.as_str(), &own, &own, "default.yaml", "office.yaml"].choose(rng).unwrap();
+        folder.entry(file.to_owned()).or_default().push(route);
+    }
+    folder
+}
+
+fn text(manifests: &[Value]) -> String {
+    manifests.iter().map(|manifest| format!("---\n{}", serde_yaml::to_string(manifest).unwrap())).collect()
+}
+
+fn save(folder: &Folder, root: &Path) {
+    fs::read_dir(root).unwrap().for_each(|file| fs::remove_file(file.unwrap().path()).unwrap());
+    folder.iter().for_each(|(name, manifests)| fs::write(root.join(name), text(manifests)).unwrap());
+}
+
+/// A connection that the compiled table lets through.
+struct Entry {
+    client: IpAddr,
+    /// `None` unless it is TLS, in which case a server that checks the Host answers for this name alone.
+    sni: Option<&'static str>,
+    server: usize,
+}
+
+fn server_of(served: &Served, way: Choice) -> Option<usize> {
+    let destination = served.table.routing.routes[way.route].rules[way.rule].action.destinations().first()?;
+    Some(destination.backend.id.name()[1..].parse::<usize>().unwrap() % SERVERS)
+}
+
+/// Calls `each` with every rule that takes something, with its ingress and the pattern and name that it was asked for.
+fn for_each_way(served: &Served, mut each: impl FnMut(usize, Choice, Option<(&'static str, &'static str)>)) {
+    let routing = &served.table.routing;
+    for (at, index) in served.table.indexes.iter().enumerate() {
+        index.other_protocol.into_iter().for_each(|way| each(at, way, None));
+        for (pattern, name) in NAMES {
+            let host = Hostname::parse(name).ok();
+            let hello = |ids: &[&str]| Hello {
+                name: host.clone(),
+                alpn: AlpnList::from_ids(ids.iter().map(|id| id.as_bytes())),
+            };
+            let tls = OFFERS.into_iter().filter_map(|ids| index.lookup(&hello(ids)).ok());
+            let http = index
+                .lookup_http(routing, host.as_ref())
+                .filter(|_| routing.ingresses[at].takes(ListenProtocol::Http));
+            tls.chain(http).for_each(|way| each(at, way, Some((pattern, name))));
+        }
+    }
+}
+
+fn clients() -> impl Iterator<Item = IpAddr> {
+    CLIENTS.into_iter().map(|client| client.parse().unwrap())
+}
+
+fn entries(served: &Served) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for_each_way(served, |at, way, asked| {
+        let action = &served.table.actions.by_route[way.route][way.rule];
+        let is_tls =
+            matches!(served.table.routing.routes[way.route].rules[way.rule].condition, Condition::Hello(_));
+        let sni = asked.filter(|_| is_tls).map(|(_, name)| name);
+        let admitted = clients().filter(|client| {
+            served.table.routing.ingresses[at].guards.admits(*client) && action.scope.admits(*client)
+        });
+        entries.extend(
+            admitted.filter_map(|client| Some(Entry { client, sni, server: server_of(served, way)? })),
+        );
+    });
+    entries
+}
+
+fn is_possible(entries: &[Entry], (client, name, server): Visit) -> bool {
+    let answers = |entry: &Entry| !server.is_multiple_of(2) || entry.sni.is_none_or(|sni| sni == name);
+    entries.iter().any(|entry| entry.client == client && entry.server == server && answers(entry))
+}
+
+/// The visits that guards forbid, and the routes that have those names. By the manual's words: a client is kept from a
+/// name if a rule that lists it refuses the client, and no other ingress lists it for that client and server.
+fn forbidden(served: &Served) -> (BTreeSet<Visit>, BTreeSet<String>) {
+    let routing = &served.table.routing;
+    let mut verdicts = Vec::new();
+    for_each_way(served, |at, way, asked| {
+        let route = &routing.routes[way.route];
+        let rule = &route.rules[way.rule];
+        let mut listed = rule.hello_matches().iter().flat_map(|condition| &condition.names);
+        let Some((_, name)) = asked.filter(|(pattern, _)| listed.any(|name| name.to_string() == *pattern))
+        else {
+            return;
+        };
+        let of_ingress = &routing.ingresses[at].guards;
+        for client in clients() {
+            let is_welcome = (of_ingress.allow.is_none() || of_ingress.admits(client))
+                && rule.action.guards.as_ref().is_none_or(|guards| guards.admits(client));
+            verdicts.push(((client, name, server_of(served, way).unwrap()), at, is_welcome, route.id.name()));
+        }
+    });
+    let is_welcome_elsewhere = |visit, at| {
+        verdicts.iter().any(|&(other, there, is_welcome, _)| other == visit && there != at && is_welcome)
+    };
+    let kept = verdicts
+        .iter()
+        .filter(|&&(visit, at, is_welcome, _)| !is_welcome && !is_welcome_elsewhere(visit, at));
+    kept.map(|(visit, .., route)| (*visit, route.to_string())).unzip()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Mistake {
+    Misspelling,
+    Misplacing,
+    Removal,
+    Renaming,
+    Reordering,
+    SyntaxError,
+    /// Only a reload can tell this one.
+    Truncation,
+}
+
+const MISTAKES: [Mistake; 7] = {
+    use Mistake::*;
+    [Misspelling, Misplacing, Removal, Renaming, Reordering, SyntaxError, Truncation]
+};
+
+/// The JSON pointer of each map in `value`.
+fn maps(value: &Value, pointer: String, found: &mut Vec<String>) {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, value)| maps(value, format!("{pointer}/{key}"), found));
+            found.push(pointer);
+        }
+        Value::Array(items) => {
+            items.iter().zip(0..).for_each(|(item, at)| maps(item, format!("{pointer}/{at}"), found))
+        }
+        _ => {}
+    }
+}
+
+fn misspelt(key: &str, rng: &mut StdRng) -> String {
+    let mut letters: Vec<char> = key.chars().collect();
+    let at = rng.random_range(0..letters.len() - 1);
+    match (rng.random_range(0..6), key) {
+        (0, _) => drop(letters.remove(at)),
+        (1, _) => letters.swap(at, at + 1),
+        (2, _) => letters.insert(at, letters[at]),
+        (3, _) => return key.to_uppercase(),
+        (_, "allow") => {
+            return ["allowlist", "whitelist", "allowFrom", "only"].choose(rng).unwrap().to_string();
+        }
+        (_, "private-ingress" | "public-ingress") => {
+            return ["ingress", "parent"].choose(rng).unwrap().to_string();
+        }
+        _ => letters.push('s'),
+    }
+    letters.into_iter().collect()
+}
+
+/// Misspells one field, or moves it to another map of its manifest. Fields that bear on access are picked most.
+fn spoil_field(manifest: &mut Value, is_moved: bool, rng: &mut StdRng) {
+    let mut pointers = Vec::new();
+    maps(manifest, String::new(), &mut pointers);
+    let keys = |pointer: &String| {
+        manifest.pointer(pointer).unwrap().as_object().unwrap().keys().cloned().collect::<Vec<_>>()
+    };
+    let fields: Vec<_> =
+        pointers.iter().flat_map(|map| keys(map).into_iter().map(move |key| (map, key))).collect();
+    let weight = |(_, key): &(_, String)| {
+        if ["allow", "deny"].contains(&&**key) || key.ends_with("-ingress") { 10 } else { 1 }
+    };
+    let (from, key) = fields.choose_weighted(rng, weight).unwrap().clone();
+
+    // To move a guard to another place where guards stand makes a different configuration, and no mistake that shows.
+    let takes_guards = |map: &str| {
+        map.ends_with("/action")
+            || map.ends_with("/nonTls")
+            || (map == "/spec" && manifest["kind"] != "TlsRoute")
+    };
+    let is_elsewhere = |map: &&String| {
+        !map.starts_with(&format!("{from}/{key}")) && !(takes_guards(from) && takes_guards(map))
+    };
+    let targets: Vec<_> =
+        pointers.iter().filter(is_elsewhere).filter(|map| !keys(map).contains(&key)).collect();
+    let (to, new_key) = match targets.choose(rng) {
+        Some(to) if is_moved => (*to, key.clone()),
+        _ => (from, misspelt(&key, rng)),
+    };
+    let value = manifest.pointer_mut(from).unwrap().as_object_mut().unwrap().remove(&key).unwrap();
+    manifest.pointer_mut(to).unwrap()[new_key] = value;
+}
+
+/// `guarded` are the routes whose own file must not be removed.
+fn make(mistake: Mistake, mut folder: Folder, guarded: &BTreeSet<String>, root: &Path, rng: &mut StdRng) {
+    let names: Vec<_> = folder.keys().cloned().collect();
+    let name = names.choose_weighted(rng, |name| if name.starts_with('b') { 1 } else { 6 }).unwrap();
+    let manifests = folder.get_mut(name).unwrap();
+    let has_guarded =
+        manifests.iter().any(|manifest| guarded.contains(manifest["metadata"]["name"].as_str().unwrap()));
+    let whole = text(manifests);
+    let line_ends: Vec<_> = whole.match_indices('\n').map(|(at, _)| at + 1).collect();
+    let (head, tail) = whole.split_at(*line_ends.choose(rng).unwrap());
+    let path = root.join(name);
+    // A new inode shows the change, even within one tick of the clock.
+    let replace = |text: &str| {
+        fs::write(root.join(".draft"), text).and_then(|()| fs::rename(root.join(".draft"), &path)).unwrap()
+    };
+    let at = rng.random_range(0..manifests.len());
+    match mistake {
+        Mistake::Misspelling | Mistake::Misplacing => {
+            spoil_field(&mut manifests[at], mistake == Mistake::Misplacing, rng)
+        }
+        Mistake::Reordering => {
+            manifests.shuffle(rng);
+            manifests
+                .iter_mut()
+                .filter_map(|route| route.pointer_mut("/spec/rules")?.as_array_mut())
+                .for_each(|rules| rules.reverse());
+        }
+        Mistake::Removal if !has_guarded => return fs::remove_file(&path).unwrap(),
+        Mistake::Removal | Mistake::Renaming => {
+            let endings =
+                &["ymal", "yam", "YAML", "yaml.txt", "yml", "yaml.bak"][..6 - usize::from(has_guarded)];
+            return fs::rename(&path, path.with_extension(endings.choose(rng).unwrap())).unwrap();
+        }
+        Mistake::SyntaxError => return replace(&format!("{head}\t[\n{tail}")),
+        Mistake::Truncation => return replace(head),
+    }
+    replace(&text(manifests));
+}
+
+#[tokio::test]
+async fn no_ordinary_mistake_lets_in_a_client_who_was_kept_out() {
+    let root = tempfile::tempdir().unwrap();
+    let start = |on_error| {
+        let mut served = Served::start(root.path(), on_error, &Record::default());
+        served.reload().map(|_| served)
+    };
+    // By mistake: how many loads were refused, and how many went live.
+    let mut tally = BTreeMap::<_, [usize; 2]>::new();
+    for seed in 0..seeds(60) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let (folder, (kept, guarded)) = loop {
+            let folder = random_folder(rng);
+            save(&folder, root.path());
+            if let Some(found) = start(OnError::Refuse)
+                .ok()
+                .map(|served| forbidden(&served))
+                .filter(|(kept, _)| !kept.is_empty())
+            {
+                break (folder, found);
+            }
+        };
+        let assert_closed = |served: &Served, what: &str| {
+            let entries = entries(served);
+            let files = || fs::read_dir(root.path()).unwrap().map(|file| file.unwrap().path());
+            let listing = || {
+                files()
+                    .map(|path| format!("# {path:?}\n{}", fs::read_to_string(&path).unwrap()))
+                    .collect::<String>()
+            };
+            let open = kept.iter().find(|visit| is_possible(&entries, **visit));
+            assert!(open.is_none(), "seed {seed}, {what}: {open:?} in\n{}", listing());
+        };
+
+        for mistake in MISTAKES {
+            save(&folder, root.path());
+            let running =
+                [OnError::Refuse, OnError::Skip].map(|on_error| (on_error, start(on_error).unwrap()));
+            assert_closed(&running[0].1, "without a mistake");
+            make(mistake, folder.clone(), &guarded, root.path(), rng);
+
+            for (on_error, mut served) in running {
+                let reloaded = served.reload().map(|_| served);
+                let restarted = (mistake != Mistake::Truncation).then(|| start(on_error));
+                if let (OnError::Refuse, Some(restarted)) = (on_error, &restarted) {
+                    assert_eq!(
+                        reloaded.is_ok(),
+                        restarted.is_ok(),
+                        "seed {seed}, {mistake:?}: a start and a reload disagree"
+                    );
+                }
+                for result in [reloaded].into_iter().chain(restarted) {
+                    tally.entry(mistake).or_default()[usize::from(result.is_ok())] += 1;
+                    result.iter().for_each(|served| assert_closed(served, &format!("{mistake:?}")));
+                }
+            }
+        }
+    }
+    assert!(tally.values().flatten().all(|count| *count > 0), "the cases were too easy: {tally:?}");
+}
