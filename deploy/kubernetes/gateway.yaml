@@ -43,18 +43,21 @@ spec:
             - --kubernetes
             - --domains=on
             - --publish-service=snigate-system/snigate
-            - --admin=:9901
             - --shutdown-delay=10s
             - --workers=2
+          # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
+          env:
+            - {name: SNIGATE_METRICS, value: ":9901"}
+            - {name: SNIGATE_ADMIN, value: "127.0.0.1:9902"}
           ports:
             - {name: tls, containerPort: 443}
             - {name: acme, containerPort: 80}
-            - {name: admin, containerPort: 9901}
+            - {name: metrics, containerPort: 9901}
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: metrics}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
             # The kernel's socket buffers count against this too.

@@ -74,3 +74,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} can't follow the Kubernetes API server; `snigate status` says why"
+
+      - alert: SnigateUpgradeFailed
+        expr: increase(snigate_upgrades_total{result="failed"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "An upgrade of {{ $labels.instance }} failed in the last hour; its log says why"

@@ -1,14 +1,16 @@
-//! `/connections`, and the cut of the control socket, which selects by the same filters.
+//! `/connections`, `/drained`, and the cut of the control socket, which all select by the same filters.
 
 use std::cmp::Reverse;
 use std::convert::Infallible;
 
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::http::Response;
 use super::query::{BadRequest, Query, json};
 use crate::controller::Gateway;
-use crate::dataplane::{EndpointFilter, Filter};
+use crate::dataplane::Filter;
+use crate::model::address::HostPort;
 use crate::model::hostname::NamePattern;
 use crate::model::network::parse_network;
 
@@ -16,9 +18,20 @@ const FILTERS: [&str; 4] = ["client", "route", "sni", "endpoint"];
 const DEFAULT_PAGE_SIZE: usize = 100;
 pub const MAX_PAGE_SIZE: usize = 1000;
 
+/// How far an endpoint's drain has come.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DrainProgress {
+    /// It is draining, and has no connection.
+    pub drained: bool,
+    /// The DeploymentConfigs that may still give it new connections.
+    pub not_draining_in: Vec<String>,
+    pub connections: u32,
+}
+
 pub fn list(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     query.refuse_all_but(&[&FILTERS[..], &["top", "limit", "after"]].concat())?;
-    let filter = filter(query)?;
+    let filter = filter(gateway, query)?;
     let limit = query.number("limit")?.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE);
     let after = query.number("after")?.unwrap_or(0);
     let page = if query.switch("top")? {
@@ -46,7 +59,8 @@ pub fn list(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
 
 pub fn cut(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     query.refuse_all_but(&FILTERS)?;
-    let filter = Some(filter(query)?).filter(|filter| !filter.is_empty()).ok_or(BadRequest::NoFilter)?;
+    let filter =
+        Some(filter(gateway, query)?).filter(|filter| !filter.is_empty()).ok_or(BadRequest::NoFilter)?;
     BadRequest::unless_settled(gateway)?;
     let cut = gateway.dataplane.cut(&filter);
     let [client, route, sni, endpoint] = FILTERS.map(|key| query.text(key));
@@ -55,11 +69,45 @@ pub fn cut(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     json(&json!({"cut": cut}))
 }
 
-fn filter(query: &Query) -> Result<Filter, BadRequest> {
+pub fn drained(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+    query.refuse_all_but(&["endpoint"])?;
+    let wanted = query.filter("endpoint", str::parse::<HostPort>)?;
+    let wanted = wanted.ok_or_else(|| BadRequest::Value("endpoint", "it is missing".to_owned()))?;
+    let found = gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"))?;
+    // An endpoint's own count includes the connects that are under way, which `/connections` leaves out.
+    let in_use = gateway.upstreams.endpoints_in_use();
+    let connections = in_use
+        .iter()
+        .filter(|endpoint| found.filter.matches(endpoint))
+        .map(|endpoint| endpoint.connections())
+        .sum();
+    BadRequest::unless_settled(gateway)?;
+    json(&DrainProgress {
+        drained: found.open_in.is_empty() && connections == 0,
+        not_draining_in: found.open_in.iter().map(ToString::to_string).collect(),
+        connections,
+    })
+}
+
+fn filter(gateway: &Gateway, query: &Query) -> Result<Filter, BadRequest> {
+    let route = query.filter("route", |name| Ok::<_, Infallible>(name.to_owned()))?;
+    if route.as_ref().is_some_and(|name| !gateway.knows_route(name)) {
+        return Err(unknown(gateway, query, "route"));
+    }
+    let find = |wanted| gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"));
+    let endpoint = query.filter("endpoint", str::parse::<HostPort>)?.map(find).transpose()?;
     Ok(Filter {
         client: query.filter("client", parse_network)?,
-        route: query.filter("route", |name| Ok::<_, Infallible>(name.to_owned()))?,
+        route,
         sni: query.filter("sni", NamePattern::parse)?,
-        endpoint: query.filter("endpoint", str::parse::<EndpointFilter>)?,
+        endpoint: endpoint.map(|found| found.filter),
     })
+}
+
+/// The error for a filter that names nothing that the gateway knows.
+fn unknown(gateway: &Gateway, query: &Query, key: &'static str) -> BadRequest {
+    if gateway.config.get().generation == 0 {
+        return BadRequest::Unavailable("the gateway is starting");
+    }
+    BadRequest::NoSuch(key, query.text(key).unwrap_or_default().to_owned())
 }

@@ -24,7 +24,7 @@ const DRAFT: &str = "s";
 pub struct ControlSocket {
     path: PathBuf,
     inode: u64,
-    /// It is bound in a private folder, so that nobody can connect before its mode is set.
+    /// The socket is bound in a private folder, so that nobody can connect before its mode is set.
     draft: Option<(TempDir, UnixListener)>,
 }
 

@@ -7,11 +7,12 @@ use metrics::{counter, describe_counter, describe_gauge, gauge};
 
 use crate::controller::Gateway;
 use crate::domain::{Phase, Report};
+use crate::model::ListenProtocol;
 use crate::model::address::Host;
 use crate::telemetry::{Dropped, OffloadResult, label};
 use crate::upstream::{Endpoint, Pool, State};
 
-/// Beyond this many backends, those of which nothing has been learnt get no series.
+/// Beyond this many backends, only those with a check, a DNS name or traffic get a series.
 const ALWAYS_LISTED: usize = 100;
 /// Beyond this many endpoints, only those with connections get a series.
 const LISTED_WHILE_IDLE: usize = 1000;
@@ -46,7 +47,8 @@ fn record_offload(gateway: &Gateway) {
 }
 
 fn record_quic(gateway: &Gateway) {
-    if !gateway.dataplane.table().ingresses.iter().any(|ingress| ingress.settings.quic) {
+    if !gateway.dataplane.table().ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic))
+    {
         return;
     }
     describe_counter!(
@@ -98,7 +100,8 @@ fn record_endpoints(gateway: &Gateway) {
             continue;
         }
         // One address can be in the pools of several ports.
-        let (mut states, mut seen) = (Vec::new(), HashSet::new());
+        let mut states = Vec::new();
+        let mut seen = HashSet::new();
         for members in backend.iter().map(|pool| pool.members.load()) {
             states.extend(
                 members
@@ -109,7 +112,7 @@ fn record_endpoints(gateway: &Gateway) {
             );
         }
         for state in State::ALL {
-            gauge!("snigate_endpoints", "deployment_config" => label(backend[0].spec.backend.id.label()), "state" => state.as_str())
+            gauge!("snigate_endpoints", "deployment_config" => label(&backend[0].spec.backend.label), "state" => state.as_str())
                 .increment(states.iter().filter(|found| **found == state).count() as f64);
         }
     }

@@ -1,10 +1,11 @@
-//! The read-only admin address, the control socket, and the plain HTTP listener for ACME.
+//! The read-only admin and metrics addresses, the control socket, and the plain HTTP listener for ACME.
 
 mod challenge;
 mod config;
 mod connections;
 mod control;
 mod explain;
+mod hosts;
 pub mod http;
 mod metrics;
 mod page;
@@ -15,8 +16,8 @@ mod wait;
 
 pub use challenge::answer_challenge;
 pub use config::ServedConfig;
-pub use connections::MAX_PAGE_SIZE;
+pub use connections::{DrainProgress, MAX_PAGE_SIZE};
 pub use control::ControlSocket;
 pub use explain::Live;
-pub use routes::answer;
+pub use routes::{answer, answer_monitor};
 pub use wait::Verdict;

@@ -31,6 +31,8 @@ pub enum BadRequest {
     Unknown(String, Vec<&'static str>),
     #[error("`{0}` is wrong: {1}")]
     Value(&'static str, String),
+    #[error("the gateway knows no {} `{}`; `snigate status` lists those that it has", .0, Shown(.1))]
+    NoSuch(&'static str, String),
     #[error("a cut wants at least one filter")]
     NoFilter,
     /// The request is right, and will get its answer later.

@@ -14,7 +14,7 @@ use crate::model::text::Shown;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// The gateway sends a handful.
+/// The gateway sends a handful of headers.
 const MAX_HEADERS: usize = 64;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -86,7 +86,7 @@ impl AdminFlag {
             AskError::Refused(StatusCode::NOT_FOUND, _) => "upgrade the gateway to this version",
             _ => "check that the gateway is running, and give its `--admin` address",
         };
-        let what = path.trim_start_matches('/');
+        let what = if path == "/drained" { "drain's progress" } else { path.trim_start_matches('/') };
         Failure::new(format!("can't get the {what} from {}: {error}", self.address()), help)
     }
 }
@@ -103,7 +103,7 @@ pub fn exchange<T: DeserializeOwned>(
     stream.write_all(format!("{method} {path}?{query} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes())?;
     let mut received = Vec::new();
     stream.read_to_end(&mut received).map_err(|error| match error.kind() {
-        // This is how a read's timeout shows.
+        // A read that times out gives `WouldBlock`.
         io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
         _ => error,
     })?;

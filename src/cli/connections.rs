@@ -2,6 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 
+use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::admin_client::{AdminFlag, AskError, PATIENCE, exchange, retry};
@@ -9,7 +10,7 @@ use super::failure::{Failure, print};
 use super::flags::ControlFlag;
 use super::table::{SHOWN_ROWS, list, table, time};
 use crate::admin::MAX_PAGE_SIZE;
-use crate::dataplane::EndpointFilter;
+use crate::model::address::HostPort;
 use crate::model::hostname::NamePattern;
 use crate::model::network::parse_network;
 
@@ -29,8 +30,8 @@ pub struct ConnectionsFlags {
     #[arg(long, group = "filter", value_name = "HOST", value_parser = as_typed(NamePattern::parse))]
     sni: Option<String>,
 
-    /// Only those to this endpoint
-    #[arg(long, group = "filter", value_name = "IP[:PORT]", value_parser = as_typed(str::parse::<EndpointFilter>))]
+    /// Only those to this endpoint, by any port or protocol
+    #[arg(long, group = "filter", value_name = "HOST[:PORT]", value_parser = as_typed(str::parse::<HostPort>))]
     endpoint: Option<String>,
 
     /// Count them by client, the busiest first
@@ -52,8 +53,8 @@ pub struct ConnectionsFlags {
     control: ControlFlag,
 }
 
-/// The gateway parses the text again. A mistake is found here, where it is one of usage.
-fn as_typed<T, E>(parse: fn(&str) -> Result<T, E>) -> impl Fn(&str) -> Result<String, E> + Clone {
+/// Checks a value and keeps its text for the gateway, so that a malformed one is an error of usage.
+pub fn as_typed<T, E>(parse: fn(&str) -> Result<T, E>) -> impl Fn(&str) -> Result<String, E> + Clone {
     move |text| parse(text).map(|_| text.to_owned())
 }
 
@@ -77,6 +78,7 @@ pub fn run(flags: ConnectionsFlags) -> Result<(), Failure> {
 
 /// A screenful, or for `--json` every page.
 fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Failure> {
+    let key = if flags.top { "clients" } else { "connections" };
     let page = |after: &Value| {
         let mut query = filters.to_vec();
         query.push(("limit", if flags.json { MAX_PAGE_SIZE } else { SHOWN_ROWS }.to_string()));
@@ -84,14 +86,8 @@ fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, 
         query.extend(after.as_u64().map(|after| ("after", after.to_string())));
         let page: Value = flags.admin.get("/connections", &query)?;
         let rows =
-            page.get(if flags.top { "clients" } else { "connections" }).map(|rows| list(rows).to_vec());
-        // The first release passes over filters, and its rows have no `protocol`.
-        let is_filtered = |rows: &Vec<Value>| {
-            flags.top || filters.is_empty() || rows.iter().all(|row| row.get("protocol").is_some())
-        };
-        let rows =
-            rows.filter(is_filtered).ok_or_else(|| flags.admin.failure("/connections", AskError::Foreign))?;
-        Ok::<_, Failure>((rows, page))
+            page[key].as_array().ok_or_else(|| flags.admin.failure("/connections", AskError::Foreign))?;
+        Ok::<_, Failure>((rows.clone(), page))
     };
     let (mut rows, mut answer) = page(&Value::Null)?;
     while flags.json && answer["next"].is_u64() {
@@ -99,7 +95,7 @@ fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, 
         rows.extend(more);
         answer["next"] = later["next"].clone();
     }
-    answer[if flags.top { "clients" } else { "connections" }] = json!(rows);
+    answer[key] = json!(rows);
     Ok(answer)
 }
 
@@ -111,8 +107,13 @@ fn cut(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Fa
         stream.set_read_timeout(Some(PATIENCE))?;
         exchange(stream, "POST", "localhost", "/cut", filters)
     };
-    retry(PATIENCE, AskError::is_for_now, ask)
-        .map_err(|error| Failure::new(format!("can't cut through {path:?}: {error}"), help))
+    retry(PATIENCE, AskError::is_for_now, ask).map_err(|error| {
+        let is_filter = matches!(error, AskError::Refused(StatusCode::BAD_REQUEST, _));
+        Failure::new(
+            format!("can't cut through {path:?}: {error}"),
+            if is_filter { "correct the filters" } else { help },
+        )
+    })
 }
 
 fn by_client(answer: &Value) -> String {

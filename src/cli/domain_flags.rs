@@ -139,7 +139,7 @@ impl DomainFlags {
 impl StateFlags {
     pub fn folder(&self) -> StateFolder {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        // systemd may list several.
+        // systemd may list several state folders.
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
         let xdg = || {
             variable("XDG_STATE_HOME")

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use crate::manifest::diagnostic::Diagnostic;
 
-/// Why a command exits with status 1. Empty where it has said so itself.
+/// Why a command exits with status 1. Empty where the command has printed the cause itself.
 #[derive(Default)]
 pub struct Failure(pub Vec<Diagnostic>);
 

@@ -18,6 +18,7 @@ use crate::dataplane::offload::OffloadSettings;
 use crate::manifest::{Options, RouteFlag, ScopeFilter};
 use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
 use crate::model::duration;
+use crate::model::hostname::Hostname;
 use crate::model::network::parse_network;
 use crate::source::files::{OnError, Reader};
 use crate::telemetry::log;
@@ -48,11 +49,19 @@ pub struct RunFlags {
     #[arg(long, env = "SNIGATE_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
 
-    /// The read-only address for metrics and probes
+    /// The read-only address for the live page, the commands, metrics and probes
     #[arg(long, env = "SNIGATE_ADMIN", value_name = "ADDR|off", default_value = DEFAULT_ADMIN)]
     pub admin: AdminAddr,
 
-    /// Peers that may send a PROXY header to --admin and --acme-listen (repeatable)
+    /// A name that --admin answers for, besides IP addresses and localhost (repeatable)
+    #[arg(long, env = "SNIGATE_ADMIN_HOST", value_name = "NAME", value_delimiter = ',', value_parser = Hostname::parse)]
+    pub admin_host: Vec<Hostname>,
+
+    /// An address that serves only /metrics, /healthz and /readyz
+    #[arg(long, env = "SNIGATE_METRICS", value_name = "ADDR")]
+    pub metrics: Option<ListenAddr>,
+
+    /// Peers that may send a PROXY header to --admin, --metrics and --acme-listen (repeatable)
     #[arg(long, env = "SNIGATE_ADMIN_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
     pub admin_proxy_protocol: Vec<IpNet>,
 

@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-/// These bear on what the files come to.
+/// The flags that decide which configuration is loaded.
 const LOADING: [&str; 5] = ["config", "route", "scope", "listen", "strict"];
 const THE_REST: &str = "Other flags of `run`, accepted so that one set of arguments serves both";
 

@@ -43,10 +43,8 @@ pub fn run(flags: IdentityFlags) -> Result<(), Failure> {
         )]);
     }
     let authority = builtin::open_or_create(&store).map_err(unusable_ca)?;
-    let (id, key) = (
-        spiffe_id(&flags.state.trust_domain, &flags.workload),
-        tls::new_key().map_err(Failure::system("make a key"))?,
-    );
+    let id = spiffe_id(&flags.state.trust_domain, &flags.workload);
+    let key = tls::new_key().map_err(Failure::system("make a key"))?;
     let public_key = rcgen::PublicKeyData::subject_public_key_info(&key);
     let certificate = authority
         .sign(&Subject::Identity(id.clone()), &public_key, flags.lifetime, Timestamp::now())

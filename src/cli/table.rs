@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::model::text::Shown;
 
-/// A screenful; `--json` has them all.
+/// A screenful of rows; `--json` has every row.
 pub const SHOWN_ROWS: usize = 30;
 
 /// Each column is a heading and a JSON pointer into a row. Nothing is shown for no rows.

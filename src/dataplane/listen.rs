@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use socket2::Socket;
 
 use crate::model::address::{ListenAddr, unmapped};
-pub use crate::net::bind::{BindError, at, bind};
+pub use crate::net::bind::{BindError, at};
 
 /// A listening socket, and the address that it was bound for.
 pub struct Listener {

@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 pub struct Credentials {
     pub folder: PathBuf,
-    /// With it, every client needs a certificate from there that holds an allowed identity.
+    /// If set, every client needs a certificate from this CA that holds an allowed identity.
     pub client_ca: Option<PathBuf>,
     pub allowed: Vec<IdentityPattern>,
     pub alpn: Vec<String>,
@@ -57,7 +57,7 @@ enum ConfigError {
 }
 
 impl Credentials {
-    /// Loads them now, and again whenever they change. Files that can't be used leave the last good ones in place.
+    /// Loads the files now, and again whenever they change. Files that can't be used leave the last good ones in place.
     pub fn watch(self, current: Arc<ArcSwapOption<ServerConfig>>) -> JoinHandle<()> {
         let mut last = None;
         let mut reload = move || {

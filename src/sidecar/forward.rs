@@ -63,7 +63,7 @@ struct Side<S> {
 }
 
 impl<S: Stream> Side<S> {
-    /// Unless it is released, dropping it resets it.
+    /// Dropping the side resets its connection, unless it has been released.
     fn new(stream: S) -> io::Result<Self> {
         SockRef::from(stream.tcp()).set_linger(Some(Duration::ZERO))?;
         Ok(Self { stream: Mutex::new(stream), broken: false.into() })

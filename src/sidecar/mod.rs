@@ -45,7 +45,7 @@ pub struct Sidecar {
     /// The peers that begin each connection with a PROXY header.
     pub proxies: Networks,
     pub send_proxy_protocol: bool,
-    /// The limit on open files may allow fewer.
+    /// The limit on open files may lower this.
     pub max_connections: Option<NonZeroUsize>,
 }
 

@@ -1,6 +1,8 @@
 //! The admin address and its metrics.
 
+use crate::hand_over::Service;
 use crate::harness::*;
+use crate::plain_http::Answer;
 
 const HOST: &str = "shop.test";
 const CONNECTIONS: &str = "snigate_connections_total";
@@ -15,6 +17,96 @@ fn the_admin_address_answers_probes_and_is_read_only() {
     assert_eq!(gateway.status_of("/readyz"), 200);
     assert_eq!(gateway.status_of("/nothing-here"), 404);
     assert_eq!(http(gateway.admin, "POST", "/metrics").unwrap().status, 405);
+}
+
+#[test]
+fn a_web_page_cannot_read_the_admin_address_by_rebinding_its_name() {
+    let gateway =
+        Gateway::options().args(&["--admin-host=Gateway.Test."]).start(site("shop", HOST, free_address()));
+    let ask = |target: &str, hosts: &[&str]| {
+        let headers: String = hosts.iter().map(|host| format!("Host: {host}\r\n")).collect();
+        Answer::to(&Peer::connect(gateway.admin), format!("GET {target} HTTP/1.1\r\n{headers}\r\n"))
+    };
+
+    for host in [
+        "192.0.2.1",
+        "192.0.2.1:1",
+        "[::1]",
+        "[2001:db8::1]:9901",
+        "localhost",
+        "LocalHost.:9901",
+        "gateway.test:80",
+        "GATEWAY.test.",
+    ] {
+        assert_eq!(ask("/status", &[host]).status, 200, "{host}");
+    }
+    for host in [
+        "any.example",
+        "localhost.any.example",
+        "a.localhost",
+        "127.0.0.1.any.example:9901",
+        "a.gateway.test",
+    ] {
+        assert_eq!(ask("/status", &[host]).status, 403, "{host}");
+    }
+    for hosts in
+        [&[][..], &[""], &["localhost", "localhost"], &["localhost:80@any.example"], &["localhost.."], &["é"]]
+    {
+        assert_eq!(ask("/status", hosts).status, 400, "{hosts:?}");
+    }
+    for (target, status) in [("/status", 200), ("http://any.example/status", 403)] {
+        let without_host = format!("GET {target} HTTP/1.0\r\n\r\n");
+        assert_eq!(Answer::to(&Peer::connect(gateway.admin), without_host).status, status);
+    }
+    assert_eq!(ask("http://any.example/status", &["localhost"]).status, 403);
+    assert_eq!(ask("http://localhost/status", &["any.example"]).status, 403);
+    assert_eq!(ask("http://gateway.test/status", &["gateway.test"]).status, 200);
+
+    for path in ["/", "/status", "/connections", "/drained", "/wait", "/explain", "/host", "/config"] {
+        let refusal = ask(path, &["Any.Example:9901"]);
+        assert!(refusal.status == 403 && refusal.body.contains("`--admin-host any.example`"), "{refusal:?}");
+    }
+    for path in ["/metrics", "/healthz", "/readyz"] {
+        assert_eq!([ask(path, &["any.example"]).status, ask(path, &[]).status], [200; 2], "{path}");
+    }
+}
+
+#[test]
+fn commands_are_answered_where_the_admin_address_is_written_as_a_name() {
+    let folder = Folder::with(site("shop", HOST, free_address()));
+    let admin = format!("--admin=localhost:{}", free_address().port());
+    let listen = format!("--listen={}", free_address());
+    let _gateway = Process::spawn(snigate().current_dir(folder.path("")).args(["run", &listen, &admin]));
+    for command in ["wait", "status", "connections"] {
+        folder.snigate(&[command, &admin]).exits(0);
+    }
+}
+
+#[test]
+fn the_metrics_address_serves_three_paths_and_stays_open_through_an_upgrade() {
+    let metrics = free_address();
+    let options = Gateway::options().args(&[&format!("--metrics={metrics}")]);
+    let mut service = Service::start(options, site("shop", HOST, free_address()));
+    let status = |path| http(metrics, "GET", path).unwrap().status;
+    let check = || {
+        assert_eq!(["/metrics", "/healthz", "/readyz"].map(status), [200; 3]);
+        assert_eq!(
+            ["/", "/status", "/connections", "/drained", "/wait", "/explain", "/host", "/config"].map(status),
+            [404; 8]
+        );
+    };
+    check();
+    std::thread::scope(|scope| {
+        let upgrade = scope.spawn(|| service.upgrade());
+        while !upgrade.is_finished() {
+            assert_eq!(status("/readyz"), 200);
+        }
+    });
+    check();
+
+    let second =
+        ["run", "--admin=off", &format!("--listen={}", free_address()), &format!("--metrics={metrics}")];
+    service.gateway.folder.snigate(&second).exits(1).says("`--metrics ADDR`");
 }
 
 #[test]

@@ -83,7 +83,8 @@ fn run_refuses_a_bad_configuration() {
 #[test]
 fn run_names_an_address_that_is_taken() {
     let occupant = Backend::manual();
-    let (taken, free) = (occupant.address.to_string(), free_address().to_string());
+    let taken = occupant.address.to_string();
+    let free = free_address().to_string();
     let folder = Folder::with(shop());
 
     for (listen, admin) in [(&taken, &free), (&free, &taken)] {

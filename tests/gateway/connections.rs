@@ -4,10 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
+use crate::hand_over::Service;
 use crate::harness::*;
 
 fn hold(gateway: &Gateway, source: [u8; 4], host: &str) -> Peer {
-    let (client, hello) = (Peer::connect_from(source, gateway.address), Hello::to(host).bytes());
+    let client = Peer::connect_from(source, gateway.address);
+    let hello = Hello::to(host).bytes();
     client.send(&hello);
     client.greeting().unwrap();
     client.expect(hello);
@@ -16,7 +18,8 @@ fn hold(gateway: &Gateway, source: [u8; 4], host: &str) -> Peer {
 
 #[test]
 fn filters_select_and_top_counts_by_client() {
-    let (shop, blog) = (Backend::named("shop"), Backend::named("blog"));
+    let shop = Backend::named("shop");
+    let blog = Backend::named("blog");
     let gateway = Gateway::start(yaml![
         site("shop", "*.shop.test", shop.address),
         site("blog", "blog.test", blog.address)
@@ -31,7 +34,7 @@ fn filters_select_and_top_counts_by_client() {
         ("--sni=*.shop.test", 2),
         (&format!("--endpoint={}", blog.address), 1),
         ("--endpoint=127.0.0.1", 3),
-        ("--route=other", 0),
+        ("--route=blog --client=127.0.0.2", 0),
     ] {
         let args: Vec<_> = ["connections", "--json"].into_iter().chain(filters.split_whitespace()).collect();
         let listed = gateway.ask(&args).exits(0).json();
@@ -63,6 +66,40 @@ fn filters_select_and_top_counts_by_client() {
     ] {
         assert_eq!(gateway.status_of(&format!("/connections?{query}")), 400, "{query}");
     }
+}
+
+#[test]
+fn a_filter_must_name_a_route_or_an_endpoint_past_or_present() {
+    let old = free_address();
+    let gateway = Gateway::options().args(&["--control=control"]).start(site("old", "old.test", old));
+    // No command asks about either before both are gone.
+    gateway.reload(site("new", "new.test", free_address()));
+
+    for filter in ["route=old".to_owned(), "route=new".to_owned(), format!("endpoint={old}")] {
+        gateway.ask(&["connections", &format!("--{filter}")]).exits(0).prints("open connections: 0");
+    }
+    let unused = format!("endpoint={}", free_address());
+    for filter in ["route=nwe", "endpoint=192.0.2.1", "endpoint=new.test", &unused] {
+        for mode in ["--json", "--top", "--cut"] {
+            let output = gateway.ask(&["connections", "--control=control", mode, &format!("--{filter}")]);
+            assert_eq!(output.exits(1).says("the gateway knows no").stdout, "");
+        }
+        assert_eq!(gateway.status_of(&format!("/connections?{filter}")), 400, "{filter}");
+    }
+}
+
+#[test]
+fn a_removed_route_and_endpoint_are_known_by_their_connections_after_an_upgrade() {
+    let backend = Backend::named("old");
+    let mut service = Service::start(Gateway::options(), site("old", "old.test", backend.address));
+    let client = hold(&service.gateway, [127, 0, 0, 2], "old.test");
+    service.gateway.reload(site("new", "new.test", free_address()));
+    service.upgrade();
+
+    let path = format!("/connections?route=old&endpoint={}", backend.address);
+    assert_eq!(service.gateway.json(&path)["total"], 1);
+    drop(client);
+    wait_for("the connection to end", json!(0), || service.gateway.json(&path)["total"].take());
 }
 
 #[test]

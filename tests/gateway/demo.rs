@@ -15,7 +15,8 @@ struct Demo {
 
 impl Demo {
     fn start() -> Self {
-        let (address, home) = (free_address(), Folder::empty());
+        let address = free_address();
+        let home = Folder::empty();
         let mut process = Process::spawn(
             snigate()
                 .args(["demo", "--listen", &address.to_string(), "--admin", "off"])

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
@@ -54,7 +55,8 @@ fn every_query_of_the_dashboard_gets_data() {
     let _traffic = Traffic::connections(gateway.address, "shop.test");
     assert_eq!(gateway.who_serves("other.test"), "nobody");
 
-    let (folder, address) = (Folder::empty(), free_address());
+    let folder = Folder::empty();
+    let address = free_address();
     let job = format!(
         "{{job_name: snigate, scrape_interval: 200ms, static_configs: [{{targets: ['{}']}}]}}",
         gateway.admin
@@ -117,4 +119,40 @@ fn logrotate_moves_the_access_log_and_no_line_is_lost() {
     wait_for("a new file", Some(0), || lines("access.log"));
     gateway.who_serves("shop.test");
     wait_for("a line in each", [Some(1); 2], || ["access.log", "access.log.1"].map(lines));
+}
+
+/// The gateway's container among these manifests opens the metrics port alone, and is probed there.
+#[track_caller]
+fn assert_admin_is_on_loopback(manifests: &str) {
+    let read = |document| Value::deserialize(document).unwrap();
+    let mut objects = serde_yaml::Deserializer::from_str(manifests).map(read);
+    let deployment = objects.find(|object| object["kind"] == "Deployment").unwrap();
+    let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+    let variables = json!([
+        {"name": "SNIGATE_METRICS", "value": ":9901"},
+        {"name": "SNIGATE_ADMIN", "value": "127.0.0.1:9902"},
+    ]);
+    assert_eq!(container["env"], variables);
+    assert!(!container["args"].to_string().contains("--admin="));
+    assert!(
+        container["ports"].as_array().unwrap().contains(&json!({"name": "metrics", "containerPort": 9901}))
+    );
+    assert_eq!(container["readinessProbe"]["httpGet"], json!({"path": "/readyz", "port": "metrics"}));
+}
+
+#[test]
+fn the_manifests_keep_the_admin_address_on_loopback() {
+    assert_admin_is_on_loopback(include_str!("../../deploy/kubernetes/gateway.yaml"));
+    assert_admin_is_on_loopback(include_str!("../../deploy/kubernetes/examples/files.yaml"));
+}
+
+#[test]
+#[ignore = "needs helm"]
+fn the_chart_keeps_the_admin_address_on_loopback() {
+    let chart = run(Command::new("helm").current_dir(DEPLOY).args([
+        "template",
+        "helm/snigate",
+        "--kube-version=1.34.0",
+    ]));
+    assert_admin_is_on_loopback(&chart.exits(0).stdout);
 }

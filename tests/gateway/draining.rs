@@ -34,7 +34,8 @@ pub fn assert_only(gateway: &Gateway, name: &str) {
 
 #[test]
 fn a_drained_destination_keeps_its_connections_and_gets_no_more() {
-    let (stable, canary) = (Backend::named("stable"), Backend::manual());
+    let stable = Backend::named("stable");
+    let canary = Backend::manual();
     let with = |rule| {
         yaml![
             Manifest::route("shop", [rule]),
@@ -105,7 +106,8 @@ fn the_warning_of_weight_zero_points_to_drain() {
 #[test]
 fn an_endpoint_drains_and_comes_back_under_every_balance() {
     for balance in ["roundRobin", "leastConnections", "sourceHash"] {
-        let (old, new) = (Backend::manual(), Backend::named("new"));
+        let old = Backend::manual();
+        let new = Backend::named("new");
         let draining = |backend: &Backend| {
             let deployment = Manifest::deployment("shop", [old.address, new.address]);
             shop(deployment.spec("balance", balance).spec("drain", [backend.address.to_string()]))
@@ -133,7 +135,8 @@ fn an_endpoint_drains_and_comes_back_under_every_balance() {
 
 #[test]
 fn an_entry_is_a_name_or_an_address_with_or_without_a_port() {
-    let (old, new) = (Backend::manual(), Backend::named_at(free_address(), "new"));
+    let old = Backend::manual();
+    let new = Backend::named_at(free_address(), "new");
     let name = format!("localhost:{}", old.address.port());
     for entry in [&name, "localhost", "LocalHost", &old.address.to_string(), "127.0.0.1"] {
         let deployment = Manifest::deployment("shop", [name.clone(), new.address.to_string()]);
@@ -148,7 +151,8 @@ fn an_entry_is_a_name_or_an_address_with_or_without_a_port() {
 
 #[test]
 fn an_address_that_two_endpoints_share_is_drained_by_either() {
-    let (old, new) = (Backend::manual(), Backend::named_at(free_address(), "new"));
+    let old = Backend::manual();
+    let new = Backend::named_at(free_address(), "new");
     let name = format!("localhost:{}", old.address.port());
     let endpoints = [old.address.to_string(), name.clone(), new.address.to_string()];
     let gateway = Gateway::start(shop(Manifest::deployment("shop", endpoints).spec("drain", [name])));
@@ -160,7 +164,8 @@ fn an_address_that_two_endpoints_share_is_drained_by_either() {
 
 #[test]
 fn an_endpoint_as_written_is_drained_at_a_destinations_own_port_too() {
-    let (old, written) = (Backend::manual(), "127.0.0.1:1");
+    let old = Backend::manual();
+    let written = "127.0.0.1:1";
     let gateway = Gateway::start(yaml![
         Manifest::route("shop", [Rule::host(HOST).at_port("shop", old.address.port())]),
         Manifest::deployment("shop", [written]).spec("drain", [written]),
@@ -173,8 +178,9 @@ fn an_endpoint_as_written_is_drained_at_a_destinations_own_port_too() {
 
 #[test]
 fn neither_a_race_nor_a_retried_hello_reaches_a_draining_endpoint() {
-    let (drained, (silent, _filler), closing) =
-        (Backend::manual(), Backend::unresponsive(), Backend::scripted(|peer| drop(peer.receive(1))));
+    let drained = Backend::manual();
+    let (silent, _filler) = Backend::unresponsive();
+    let closing = Backend::scripted(|peer| drop(peer.receive(1)));
     for other in [&silent, &closing] {
         let deployment = Manifest::deployment("shop", [other.address, drained.address]);
         let gateway = Gateway::start(shop(
@@ -187,8 +193,9 @@ fn neither_a_race_nor_a_retried_hello_reaches_a_draining_endpoint() {
 }
 
 #[test]
-fn a_mistake_is_a_warning_but_never_lifts_a_drain() {
-    let (old, new) = (Backend::manual(), Backend::named("new"));
+fn a_mistake_is_an_error_and_never_lifts_a_drain() {
+    let old = Backend::manual();
+    let new = Backend::named("new");
     let deployment = Manifest::deployment("shop", [old.address, new.address]);
     let entry = old.address.to_string();
     let gateway = Gateway::start(shop(deployment.clone().spec("drain", [entry.as_str()])));
@@ -205,38 +212,40 @@ fn a_mistake_is_a_warning_but_never_lifts_a_drain() {
 
     for (key, value) in mistakes {
         let manifests = shop(deployment.clone().spec(key, value));
-        Folder::with(&manifests).check().exits(0).says("warning").says("drain");
+        Folder::with(&manifests).check().exits(1).says("drain");
         gateway.reload_refused(manifests);
         assert_only(&gateway, "new");
     }
     old.assert_not_dialled();
 
-    gateway.reload(shop(deployment.clone().spec("drain", [entry.as_str(), "127.0.0.9"])));
+    gateway.reload_refused(shop(deployment.clone().spec("drain", [entry.as_str(), "127.0.0.9"])));
     assert_eq!(endpoint(&gateway, old.address)["state"], "draining");
     gateway.reload(shop(deployment));
     assert_eq!(endpoint(&gateway, old.address)["state"], "healthy");
 }
 
 #[test]
-fn a_drained_endpoint_can_be_removed_before_its_entry() {
-    let (old, new) = (free_address(), Backend::named("new"));
+fn a_drained_endpoint_is_removed_with_its_entry() {
+    let old = free_address();
+    let new = Backend::named("new");
     let with = |endpoints: &[SocketAddr]| {
         shop(Manifest::deployment("shop", endpoints).spec("drain", [old.to_string()]))
     };
     let gateway = Gateway::start(with(&[old, new.address]));
 
-    gateway.reload(with(&[new.address]));
+    gateway.reload_refused(with(&[new.address]));
+    gateway.reload(shop(Manifest::deployment("shop", [new.address])));
 
     assert_only(&gateway, "new");
 }
 
 #[test]
-fn a_drained_port_that_no_rule_dials_gets_a_warning() {
+fn a_drained_port_that_no_rule_dials_is_an_error() {
     let check = |entry: &str| {
         let backend = Manifest::deployment("shop", ["127.0.0.9"]).spec("drain", entry);
         Folder::with(yaml![Manifest::route("shop", [Rule::host(HOST).at_port("shop", 9441)]), backend])
             .check()
     };
     check("127.0.0.9:9441").exits(0).prints("0 warnings");
-    check("127.0.0.9:9442").exits(0).says("a port that no rule dials");
+    check("127.0.0.9:9442").exits(1).says("a port that no rule dials");
 }

@@ -19,14 +19,18 @@ struct Setup {
 
 impl Setup {
     fn start(args: &[&str]) -> Self {
-        let (workload, folder, authority) = (Backend::manual(), Folder::empty(), tls::Authority::generate());
+        let workload = Backend::manual();
+        let folder = Folder::empty();
+        let authority = tls::Authority::generate();
         write_pair(&folder, &authority);
         Self { sidecar: Sidecar::start(&folder.path(""), &workload, args), workload, folder, authority }
     }
 
     /// For a sidecar with a limit or an environment of its own.
     fn start_by(command: &mut Command) -> Self {
-        let (workload, folder, authority) = (Backend::manual(), Folder::empty(), tls::Authority::generate());
+        let workload = Backend::manual();
+        let folder = Folder::empty();
+        let authority = tls::Authority::generate();
         write_pair(&folder, &authority);
         let address = free_address();
         command.args([
@@ -150,7 +154,8 @@ fn a_new_pair_cuts_no_connection_and_a_bad_one_is_ignored() {
 
 #[test]
 fn a_client_ca_and_a_list_of_identities_need_each_other() {
-    let (listen, forward) = (free_address().to_string(), free_address().to_string());
+    let listen = free_address().to_string();
+    let forward = free_address().to_string();
     let common = ["sidecar", "--listen", &listen, "--forward", &forward, "--cert-dir", "."];
     for (given, missing) in [(["--client-ca", "ca.crt"], "--allow"), (["--allow", "*"], "--client-ca")] {
         Folder::empty().snigate(&[&common[..], &given].concat()).exits(2).reports(missing);
@@ -211,7 +216,8 @@ fn the_limit_follows_the_limit_on_open_files() {
 #[test]
 fn a_finished_reply_waits_for_a_client_that_reads_late() {
     let setup = Setup::start_by(&mut snigate());
-    let (at_rest, reply) = (setup.sockets(), noise(200 * KIB));
+    let at_rest = setup.sockets();
+    let reply = noise(200 * KIB);
     let (mut client, server) = setup.link();
     close(&mut client);
     server.expect_rest("", End::Fin);
@@ -240,7 +246,9 @@ fn ends(header: &ProxyHeader<'_>) -> [SocketAddr; 2] {
 
 #[test]
 fn behind_a_gateway_the_workload_learns_the_clients_address_and_identity() {
-    let (endpoint, workload, host) = (free_address(), Backend::manual(), "api.dev.test");
+    let endpoint = free_address();
+    let workload = Backend::manual();
+    let host = "api.dev.test";
     let route = serde_json::json!({"host": host, "serviceUnitRef": {"name": "api"}});
     let gateway = Gateway::options().builtin_ca().start(yaml![
         Domain::new("api", host).enforced().alone(),
@@ -313,7 +321,8 @@ fn only_the_listed_peers_may_name_a_client() {
 
 #[test]
 fn a_wrong_network_or_limit_is_refused() {
-    let (listen, forward) = (free_address().to_string(), free_address().to_string());
+    let listen = free_address().to_string();
+    let forward = free_address().to_string();
     let common = ["sidecar", "--listen", &listen, "--forward", &forward, "--cert-dir", "."];
     for (given, advice) in [
         (["--accept-proxy-protocol", "gateway"], "an IP address or a CIDR"),

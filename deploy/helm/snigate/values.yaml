@@ -43,5 +43,5 @@ offload: []
 
 networkPolicy:
   enabled: true
-  # Who may reach the admin port besides the node, such as [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}].
+  # Who may reach the metrics port, 9901, besides the node, such as [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}].
   adminFrom: []

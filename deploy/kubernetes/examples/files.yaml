@@ -35,11 +35,16 @@ spec:
       containers:
         - name: snigate
           image: snigate:0.2.0
-          args: [run, "--admin=:9901", --shutdown-delay=10s]
+          args: [run, --shutdown-delay=10s]
+          # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
+          env:
+            - {name: SNIGATE_METRICS, value: ":9901"}
+            - {name: SNIGATE_ADMIN, value: "127.0.0.1:9902"}
           ports:
             - {name: tls, containerPort: 8443}
+            - {name: metrics, containerPort: 9901}
           readinessProbe:
-            httpGet: {path: /readyz, port: 9901}
+            httpGet: {path: /readyz, port: metrics}
           # The whole folder: a subPath mount never changes.
           volumeMounts:
             - {name: routes, mountPath: /etc/snigate, readOnly: true}

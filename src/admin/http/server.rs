@@ -27,7 +27,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// It accepts nothing until [`Self::open`]. Peers among `proxies` may send a PROXY header first.
+    /// The server accepts nothing until [`Self::open`]. Peers among `proxies` may send a PROXY header first.
     pub fn spawn<F>(
         name: &'static str,
         source: Source,

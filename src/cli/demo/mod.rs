@@ -74,6 +74,7 @@ pub fn run(flags: DemoFlags) -> Result<(), Failure> {
             config: Some(config),
             listen: vec![listen],
             admin,
+            metrics: None,
             scope: Vec::new(),
             route: Vec::new(),
             control: ControlFlag { control: Some(folder.path().join("control")) },

@@ -15,7 +15,7 @@ pub use self::signals::Signals;
 use super::failure::Failure;
 use super::flags::{LogFlags, RunFlags};
 use crate::admin::http::{Server, Source};
-use crate::admin::{self, ControlSocket, answer_challenge};
+use crate::admin::{self, ControlSocket};
 use crate::controller::{self, Gateway, Ledger, Predecessor, Sources, StartError};
 use crate::dataplane::handover::{self, Inheritance};
 use crate::dataplane::offload::{Offload, OffloadError};
@@ -23,6 +23,8 @@ use crate::dataplane::{Challenges, Dataplane, Settings};
 use crate::domain::Domains;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::Networks;
+use crate::model::address::ListenAddr;
+use crate::model::hostname::Hostname;
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::Kubernetes;
 use crate::sys::backlog::Backlog;
@@ -71,22 +73,25 @@ pub async fn serve(
         .map(PidFile::prepare)
         .transpose()
         .map_err(Failure::system("write the pid file"))?;
-    let admin_socket = open_admin(&flags, &mut inheritance)?;
+    let help = "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off";
+    let admin_socket = open_http("admin", flags.admin.0, help, &flags, &mut inheritance)?;
+    let help = "this is the metrics address, which `--metrics ADDR` moves; it must differ from `--admin`";
+    let metrics_socket = open_http("metrics", flags.metrics, help, &flags, &mut inheritance)?;
     let prepare = |path: PathBuf| {
         ControlSocket::prepare(&path, inheritance.is_upgrade())
             .map_err(Failure::system(&format!("open the control socket {path:?}")))
     };
     let mut control = flags.control.path().map(prepare).transpose()?;
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
-        let (acme, handed) =
-            (flags.domains.challenge_address(), inheritance.sockets.iter().map(|(addr, _)| *addr));
+        let acme = flags.domains.challenge_address();
+        let handed = inheritance.sockets.iter().map(|(addr, _)| *addr);
         flags.listen = handed.filter(|addr| acme.is_none_or(|acme| !acme.overlaps(*addr))).collect();
     }
     let (sources, domains) = open_sources(&flags, &mut inheritance).await?;
     let domains = Arc::new(domains);
     let (challenges, for_challenge_server) = challenges(&flags, &domains).unzip();
     let gateway = start_gateway(&flags, domains, challenges, &mut inheritance)?;
-    let mut servers = start_servers(admin_socket, for_challenge_server, &gateway, &flags)
+    let mut servers = start_servers(admin_socket, metrics_socket, for_challenge_server, &gateway, &flags)
         .map_err(Failure::system("start an HTTP listener"))?;
     // In an upgrade, probes are the old process's to answer until this one is ready.
     let greet = |channel| Predecessor::greet(&gateway, channel);
@@ -132,11 +137,17 @@ async fn take_over(
         .map_err(Failure::system(TAKE_OVER))
 }
 
-fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<Socket>, Failure> {
-    let Some(addr) = flags.admin.0 else { return Ok(None) };
+/// The socket of `--admin` or of `--metrics`. `help` goes with the error if it can't be had.
+fn open_http(
+    name: &str,
+    addr: Option<ListenAddr>,
+    help: &str,
+    flags: &RunFlags,
+    inheritance: &mut Inheritance,
+) -> Result<Option<Socket>, Failure> {
+    let Some(addr) = addr else { return Ok(None) };
     let socket = inheritance.take_or_bind(addr).map_err(|error| {
-        let help = "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off";
-        // One run tells everything that is wrong.
+        // The configuration's errors are given too, so that one run tells all that is wrong.
         let mut causes = flags
             .kubernetes
             .settings()
@@ -145,7 +156,7 @@ fn open_admin(flags: &RunFlags, inheritance: &mut Inheritance) -> Result<Option<
         causes.push(Diagnostic::error(error.to_string(), help));
         Failure(causes)
     })?;
-    tracing::info!(address = %addr, "admin listening");
+    tracing::info!(address = %addr, "{name} listening");
     Ok(Some(socket))
 }
 
@@ -154,7 +165,8 @@ async fn open_sources(
     flags: &RunFlags,
     inheritance: &mut Inheritance,
 ) -> Result<(Sources, Domains), Failure> {
-    let (settings, inherited) = (flags.domains.settings()?, std::mem::take(&mut inheritance.files));
+    let settings = flags.domains.settings()?;
+    let inherited = std::mem::take(&mut inheritance.files);
     let Some(cluster) = flags.kubernetes.settings() else {
         let folder = Arc::new(flags.domains.state.folder());
         let sources = Sources {
@@ -169,8 +181,8 @@ async fn open_sources(
         Kubernetes::connect(ClusterSettings { challenges: flags.domains.challenge_address(), ..cluster })
             .await
             .map_err(|error| Failure::new(error.to_string(), error.help()))?;
-    let (files, domains) =
-        (flags.reader().filter(|_| flags.config.is_some()), Domains::new(settings, cluster.store()));
+    let files = flags.reader().filter(|_| flags.config.is_some());
+    let domains = Domains::new(settings, cluster.store());
     Ok((Sources { files, inherited, cluster: Some(cluster), ledger: Ledger::new(None) }, domains))
 }
 
@@ -208,24 +220,38 @@ fn start_gateway(
 
 fn start_servers(
     admin: Option<Socket>,
+    metrics: Option<Socket>,
     challenges: Option<Arc<Backlog>>,
     gateway: &Arc<Gateway>,
     flags: &RunFlags,
 ) -> std::io::Result<Vec<Server>> {
     let proxies = || Networks::new(flags.admin_proxy_protocol.clone());
-    let [for_admin, for_challenges] = [gateway.clone(), gateway.clone()];
-    let answer = move |request| admin::answer(for_admin.clone(), request);
-    let admin = admin.map(|socket| Server::spawn("admin", Source::Listener(socket), proxies(), answer));
-    let answer = move |request| std::future::ready(answer_challenge(&for_challenges, &request));
-    let challenges =
-        challenges.map(|accepted| Server::spawn("challenges", Source::Workers(accepted), proxies(), answer));
-    admin.into_iter().chain(challenges).collect()
+    let mut servers = Vec::new();
+    if let Some(socket) = admin {
+        let gateway = gateway.clone();
+        let names: Arc<[Hostname]> = flags.admin_host.clone().into();
+        let answer = move |request| admin::answer(gateway.clone(), names.clone(), request);
+        servers.push(Server::spawn("admin", Source::Listener(socket), proxies(), answer)?);
+    }
+    if let Some(socket) = metrics {
+        let gateway = gateway.clone();
+        let answer = move |request| admin::answer_monitor(gateway.clone(), request);
+        servers.push(Server::spawn("metrics", Source::Listener(socket), proxies(), answer)?);
+    }
+    if let Some(accepted) = challenges {
+        let gateway = gateway.clone();
+        let answer = move |request| std::future::ready(admin::answer_challenge(&gateway, &request));
+        servers.push(Server::spawn("challenges", Source::Workers(accepted), proxies(), answer)?);
+    }
+    Ok(servers)
 }
 
 /// What workers need to answer ACME challenges, and the connections that they leave to the challenge server.
 fn challenges(flags: &RunFlags, domains: &Arc<Domains>) -> Option<(Challenges, Arc<Backlog>)> {
-    let (addr, domains) = (flags.domains.challenge_address()?, domains.clone());
-    let [server, accepted] = std::array::repeat(Arc::<Backlog>::default());
+    let addr = flags.domains.challenge_address()?;
+    let domains = domains.clone();
+    let server = Arc::<Backlog>::default();
+    let accepted = server.clone();
     tracing::info!(address = %addr, "answering ACME challenges");
     Some((
         Challenges { addr, answer: Box::new(move |token| domains.store().challenge(token)), server },

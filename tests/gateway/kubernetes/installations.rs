@@ -18,8 +18,8 @@ fn two_installations_keep_to_their_own() {
         "default/inner",
         json!({"gatewayClassName": "internal", "listeners": [listener("any", 443, None)]}),
     );
-    let (mut both, [route, mut domain]) =
-        (tls_route("default/both", "both.test", "shop"), domain("default/shop", "domain.test", "custom"));
+    let mut both = tls_route("default/both", "both.test", "shop");
+    let [route, mut domain] = domain("default/shop", "domain.test", "custom");
     both["spec"]["parentRefs"] = json!([{"name": "edge"}, {"name": "inner"}]);
     domain["metadata"]["labels"] = json!({"snigate.io/class": "internal"});
     let flags = cluster.install("snigate-internal", "class=internal,domains.enabled=true");
@@ -32,8 +32,8 @@ fn two_installations_keep_to_their_own() {
         route,
         domain,
     ]);
-    let (public, internal) =
-        (cluster.installed(1, VALUES), cluster.replica(2, &Vec::from_iter(flags.iter().map(String::as_str))));
+    let public = cluster.installed(1, VALUES);
+    let internal = cluster.replica(2, &Vec::from_iter(flags.iter().map(String::as_str)));
     let served = |gateway: &Gateway| {
         ["both.test", "public.test", "domain.test"].map(|host| gateway.who_serves(host) == "shop")
     };
@@ -54,7 +54,7 @@ fn two_installations_keep_to_their_own() {
 
 #[test]
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
-fn the_chart_installs_with_no_right_to_secrets_and_a_closed_admin_port() {
+fn the_chart_installs_with_no_right_to_secrets_and_a_closed_metrics_port() {
     let Some(cluster) = shared::cluster() else { return };
     let helm = |args: &str| {
         let mut command = Command::new("helm");
@@ -103,8 +103,8 @@ fn version_1_4_is_served_and_a_route_without_hostnames_takes_its_listeners() {
         return;
     }
     let cluster = Cluster::start_with("SNIGATE_GATEWAY_API_1_4");
-    let (backend, mut route) =
-        (Backend::named_at(pod_address(), "shop"), tls_route("default/shop", "", "shop"));
+    let backend = Backend::named_at(pod_address(), "shop");
+    let mut route = tls_route("default/shop", "", "shop");
     route["apiVersion"] = "gateway.networking.k8s.io/v1alpha2".into();
     route["spec"]["hostnames"] = json!([]);
     route["spec"]["rules"][0]["backendRefs"][0]["namespace"] = "snigate-system".into();

@@ -18,7 +18,9 @@ fn pod(name: &str, domain: Option<&str>, annotations: Value) -> Value {
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn a_secret_of_cert_manager_is_checked_and_never_changed() {
     let Some(cluster) = shared::cluster() else { return };
-    let (authority, address, mounted) = (tls::Authority::generate(), pod_address(), Folder::empty());
+    let authority = tls::Authority::generate();
+    let address = pod_address();
+    let mounted = Folder::empty();
     let renew = |host| {
         let (certificate, key) = authority.issue_pem(host);
         mounted.write("tls.key", &key);
@@ -40,7 +42,8 @@ fn a_secret_of_cert_manager_is_checked_and_never_changed() {
     let _gateway = cluster.replica(1, &["--builtin-ca"]);
     wait_for_phase("Failed");
     cluster.wait_for_event("api", "doesn't cover api.test");
-    let (secret, workload) = (renew("api.test"), plain_workload());
+    let secret = renew("api.test");
+    let workload = plain_workload();
     wait_for_phase("Provisioning");
     let _sidecar = Sidecar::start_at(address, &mounted.path(""), &workload, &[]);
     wait_for_phase("Ready");
@@ -59,7 +62,8 @@ fn a_labelled_pod_gets_its_sidecar_from_any_replica_or_is_refused() {
             .collect::<Vec<_>>();
         cluster.replica(number, &Vec::from_iter(flags.iter().map(String::as_str)))
     };
-    let (_leader, follower) = (start(1), start(2));
+    let _leader = start(1);
+    let follower = start(2);
     let [_, mut slice] = service("snigate-system/snigate-webhook", ([10, 7, 0, 2], 9443).into());
     slice["ports"] = json!([{"name": "https", "port": 9443}]);
     cluster.apply(

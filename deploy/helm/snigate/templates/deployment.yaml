@@ -36,7 +36,6 @@ spec:
             - --kubernetes
             - --domains={{ ternary "on" "off" .Values.domains.enabled }}
             - --publish-service={{ .Release.Namespace }}/{{ $name }}
-            - --admin=:9901
             - --shutdown-delay=10s
             - --workers={{ .Values.workers }}
             {{- if ne .Values.class "snigate" }}
@@ -61,13 +60,17 @@ spec:
             {{- range .Values.args }}
             - {{ quote . }}
             {{- end }}
+          # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
+          env:
+            - {name: SNIGATE_METRICS, value: ":9901"}
+            - {name: SNIGATE_ADMIN, value: "127.0.0.1:9902"}
           ports:
-            - {name: admin, containerPort: 9901}
+            - {name: metrics, containerPort: 9901}
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: metrics}
           resources: {{ toJson .Values.resources }}
           securityContext:
             allowPrivilegeEscalation: false

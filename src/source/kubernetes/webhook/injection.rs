@@ -13,7 +13,7 @@ const ALLOW: &str = "snigate.io/allow";
 const ALPN: &str = "snigate.io/alpn";
 const DEFAULT_LISTEN_PORT: u16 = 8443;
 const CONTAINER: &str = "snigate-sidecar";
-/// The image's.
+/// The user that the image runs as.
 const USER: u32 = 65532;
 
 /// The JSON Patch that gives the Pod its sidecar, or why the Pod is refused.
@@ -45,12 +45,12 @@ pub fn patch(pod: &Value, name: &str, domain: Option<&Object<Domain>>, image: &s
             "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
         },
     });
-    // Only the sidecar mounts them, so their mode needs no fsGroup.
+    // Only the sidecar mounts the Secrets, so their mode needs no fsGroup.
     let volumes = secrets.iter().map(|(volume, kind)| json!({"name": volume, "secret": {"secretName": format!("{name}-{kind}"), "defaultMode": 0o444}}));
     Ok(json!([put_first(pod, "initContainers", vec![sidecar]), put_first(pod, "volumes", volumes.collect())]))
 }
 
-/// Also gives the port that the sidecar listens on.
+/// The port that the sidecar listens on, and its arguments.
 fn arguments(annotations: &Value, is_enforced: bool) -> Result<(u16, Vec<String>), String> {
     let mut ours = annotations
         .as_object()
@@ -112,7 +112,7 @@ fn arguments(annotations: &Value, is_enforced: bool) -> Result<(u16, Vec<String>
     Ok((listen, args))
 }
 
-/// Any of the same names are replaced, so a second pass changes nothing and no Pod brings a sidecar of its own.
+/// Items of the Pod with the same names are replaced, so a second pass changes nothing and no Pod brings a sidecar of its own.
 fn put_first(pod: &Value, list: &str, mut items: Vec<Value>) -> Value {
     let others = pod["spec"][list].as_array().into_iter().flatten();
     let others: Vec<_> =

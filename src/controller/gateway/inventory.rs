@@ -1,0 +1,183 @@
+//! The routes and endpoints that the gateway has, or has had. A command that names another is refused, as
+//! "no connections" would be a dangerous answer to a typing error.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::dataplane::EndpointFilter;
+use crate::model::address::{Host, HostPort};
+use crate::model::{Destination, Role, Routing};
+use crate::upstream::Upstreams;
+
+/// At least this many removed routes, and as many endpoints, are remembered. Pods come and go without end.
+const REMEMBERED: usize = 20_000;
+
+#[derive(Default)]
+pub struct Inventory {
+    routes: Memory<Arc<str>>,
+    endpoints: Memory<Dialled>,
+}
+
+/// What a written endpoint, or an address, stands for.
+pub struct FoundEndpoint {
+    /// Selects its connections, by whatever port and protocol.
+    pub filter: EndpointFilter,
+    /// The backends that may give it a new connection. It is draining if there is none.
+    pub open_in: BTreeSet<Arc<str>>,
+}
+
+/// One address at which a backend dials one of its endpoints.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Dialled {
+    backend: Arc<str>,
+    /// The endpoint as it is written, with the default port if it has none.
+    host: Host,
+    port: u16,
+    /// `None` for a name without an address.
+    addr: Option<SocketAddr>,
+    /// Differs from `port` under a destination's own `port`, and from that of `addr` for plain HTTP.
+    tls_port: u16,
+}
+
+impl Inventory {
+    pub fn remember(&mut self, routing: &Routing, upstreams: &Upstreams) {
+        self.routes.extend(routing.routes.iter().map(|route| route.label.clone()).collect());
+        self.endpoints.extend(present(routing, upstreams).into_iter().map(|(dialled, _)| dialled).collect());
+    }
+
+    pub fn remember_route(&mut self, name: &str) {
+        self.routes.recent.insert(name.into());
+    }
+
+    pub fn has_route(&self, name: &str) -> bool {
+        self.routes.iter().any(|route| **route == *name)
+    }
+
+    /// Without a port, `wanted` is every endpoint on that host.
+    pub fn find_endpoint(
+        &mut self,
+        wanted: &HostPort,
+        routing: &Routing,
+        upstreams: &Upstreams,
+    ) -> Option<FoundEndpoint> {
+        let present = present(routing, upstreams);
+        self.endpoints.extend(present.iter().map(|(dialled, _)| dialled.clone()).collect());
+        // Another backend may write the same server in another way, such as by its address.
+        let servers: HashSet<_> = present
+            .iter()
+            .filter(|(dialled, _)| dialled.is_endpoint(wanted))
+            .filter_map(|(dialled, _)| dialled.tls_addr())
+            .collect();
+        let is_wanted = |dialled: &Dialled| {
+            dialled.is_endpoint(wanted)
+                || dialled.addr.is_some_and(|addr| names(wanted, &Host::Ip(addr.ip()), addr.port()))
+                || dialled.tls_addr().is_some_and(|addr| servers.contains(&addr))
+        };
+        let found: Vec<_> = self.endpoints.iter().filter(|dialled| is_wanted(dialled)).collect();
+        let addresses = found.iter().filter_map(|dialled| Some((dialled.backend.clone(), dialled.addr?)));
+        let open = present.iter().filter(|(dialled, is_open)| *is_open && is_wanted(dialled));
+        (!found.is_empty()).then(|| FoundEndpoint {
+            filter: EndpointFilter(addresses.collect()),
+            open_in: open.map(|(dialled, _)| dialled.backend.clone()).collect(),
+        })
+    }
+}
+
+impl Dialled {
+    fn tls_addr(&self) -> Option<SocketAddr> {
+        self.addr.map(|addr| SocketAddr::new(addr.ip(), self.tls_port))
+    }
+
+    /// Whether `wanted` names its endpoint as an entry of `drain` would: as written or as resolved.
+    fn is_endpoint(&self, wanted: &HostPort) -> bool {
+        let is_at = |host: &Host| names(wanted, host, self.port) || names(wanted, host, self.tls_port);
+        is_at(&self.host) || self.addr.is_some_and(|addr| is_at(&Host::Ip(addr.ip())))
+    }
+}
+
+fn names(wanted: &HostPort, host: &Host, port: u16) -> bool {
+    wanted.host == *host && wanted.port.is_none_or(|wanted| wanted == port)
+}
+
+/// All that pools and connections have at present, each with whether it may get a new connection.
+fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
+    let key = |destination: &Destination| (destination.backend.id.clone(), destination.port);
+    let undrained: HashSet<_> =
+        routing.destinations().filter(|destination| destination.role != Role::Drained).map(key).collect();
+    let mut all = Vec::new();
+    for pool in upstreams.pools() {
+        let backend = &pool.spec.backend;
+        let is_open = undrained.contains(&key(&pool.spec));
+        let dialled = |written: &HostPort, addr, tls_port| Dialled {
+            backend: backend.label.clone(),
+            host: written.host.clone(),
+            port: written.port.unwrap_or(backend.default_port),
+            addr,
+            tls_port,
+        };
+        let members = pool.members.load();
+        for member in &members.list {
+            let dialled =
+                dialled(&members.written[member.origin], Some(member.endpoint.addr), member.tls_port);
+            all.push((dialled, is_open && !member.is_draining));
+        }
+        for name in &members.unresolved {
+            let written = HostPort { host: name.target.host.clone(), port: Some(name.target.port) };
+            let is_draining = backend.drains(&written, None, name.target.port);
+            all.push((dialled(&written, None, name.target.port), is_open && !is_draining));
+        }
+    }
+    // After an upgrade, a connection may hold an endpoint that no pool of this process ever had.
+    for endpoint in upstreams.endpoints_in_use().iter().filter(|endpoint| endpoint.is_removed()) {
+        let addr = endpoint.addr;
+        let backend = endpoint.backend.name.clone();
+        let host = Host::Ip(addr.ip());
+        all.push((
+            Dialled { backend, host, port: addr.port(), addr: Some(addr), tls_port: addr.port() },
+            false,
+        ));
+    }
+    all
+}
+
+/// A set that forgets what hasn't been added for longest, a generation at a time.
+struct Memory<T> {
+    recent: HashSet<T>,
+    older: HashSet<T>,
+}
+
+impl<T> Default for Memory<T> {
+    fn default() -> Self {
+        Self { recent: HashSet::new(), older: HashSet::new() }
+    }
+}
+
+impl<T: Eq + std::hash::Hash> Memory<T> {
+    fn extend(&mut self, present: Vec<T>) {
+        if self.recent.len() > present.len() + REMEMBERED {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        self.recent.extend(present);
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &T> {
+        self.recent.iter().chain(&self.older)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_bounded_and_keeps_what_is_present_or_recent() {
+        let mut memory = Memory::default();
+        for passing in 1..=5 * REMEMBERED {
+            memory.extend(vec![0, passing]);
+        }
+        let kept: HashSet<_> = memory.iter().copied().collect();
+        assert!(kept.contains(&0) && (4 * REMEMBERED..=5 * REMEMBERED).all(|recent| kept.contains(&recent)));
+        assert!(kept.len() < 3 * REMEMBERED);
+    }
+}
