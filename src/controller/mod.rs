@@ -1,6 +1,5 @@
 //! The table's only writer. It takes what the sources hold, resolves it, compiles it and applies it.
 
-mod compile;
 mod gateway;
 mod ledger;
 mod preview;

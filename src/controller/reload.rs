@@ -3,17 +3,19 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::compile::{Compiled, compile};
 use super::gateway::Gateway;
 use super::ledger::Ledger;
 use super::resolve::{History, Refusal, Resolved, Settings, resolve};
 use super::served::Served;
 use crate::dataplane::{Plan, Retired};
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::{Declared, Routing};
+use crate::model::{Declared, Endpoints, Routing};
+use crate::route::Table;
 use crate::source::files::Snapshot;
 use crate::source::kubernetes::{Kubernetes, Verdicts};
 use crate::sys;
+use crate::telemetry::Stats;
+use crate::upstream::Upstreams;
 
 pub struct Controller {
     pub gateway: Arc<Gateway>,
@@ -132,4 +134,29 @@ fn domains_in_files(files: Option<&Snapshot>) -> Refusal {
     let errors: Vec<_> =
         domains.map(|domain| error.clone().at(domain.metadata.name.place.locate())).collect();
     Refusal(if errors.is_empty() { vec![error] } else { errors })
+}
+
+/// The least that has to change.
+pub enum Compiled {
+    Table(Box<Table>),
+    /// The table being served stays, and its pools get these.
+    Endpoints(Arc<Endpoints>),
+}
+
+pub fn compile(
+    resolved: &mut Resolved,
+    served: &Table,
+    upstreams: &Upstreams,
+    stats: &Stats,
+    workers: usize,
+) -> Compiled {
+    let routing = &mut resolved.history.routing;
+    let endpoints = resolved.endpoints.clone();
+    if *routing == served.routing {
+        // One copy is enough.
+        *routing = served.routing.clone();
+        return Compiled::Endpoints(endpoints);
+    }
+    let pools = upstreams.pools_for(routing, endpoints);
+    Compiled::Table(Box::new(served.succeeded_by(routing.clone(), &pools, stats, workers)))
 }

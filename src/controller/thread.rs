@@ -160,6 +160,11 @@ impl Thread {
             for event in first.into_iter().chain(self.events.try_iter()) {
                 match event {
                     Event::Files(News::CaughtUp(more)) => waiters.extend(more),
+                    Event::Files(News::Changed(mut latest)) => {
+                        latest.is_forced |=
+                            matches!(&news, Some(News::Changed(earlier)) if earlier.is_forced);
+                        news = Some(News::Changed(latest));
+                    }
                     Event::Files(latest) => news = Some(latest),
                     Event::Cluster(ClusterChange::Routing) => cluster_is_due = true,
                     Event::Cluster(ClusterChange::Endpoints) => {}

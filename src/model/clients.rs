@@ -61,7 +61,7 @@ impl ClientSet {
         Self(ranges)
     }
 
-    fn without(&self, other: &Self) -> Self {
+    pub fn without(&self, other: &Self) -> Self {
         let mut left = Vec::new();
         for &(first, last) in &self.0 {
             let overlapping = other.0[other.0.partition_point(|(_, end)| *end < first)..].iter();

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use super::by_host::RulesByHost;
-use super::index::Choice;
+use super::index::{Choice, RulesByHost};
 use crate::model::hostname::Hostname;
 use crate::model::{Access, HostPolicy, ObjectId, ObjectName, Routing};
 use crate::upstream::{Allowlist, Manner, Pool, Workload};

@@ -1,4 +1,4 @@
-//! The index of one ingress: a lookup costs one hash for each label of the name.
+//! Finds the rules for a name. A lookup costs one hash for each label of the name.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Condition, Routing};
+use crate::model::{Condition, Route, Routing};
 use crate::protocol::{AlpnList, Hello};
 
 /// Places in [`Routing::routes`] and in that route's rules.
@@ -174,4 +174,37 @@ impl Index {
             }
         }
     }
+}
+
+/// The rules of every ingress that match given hosts, found in one pass over the routes however many hosts there are.
+pub struct RulesByHost(HashMap<NamePattern, Vec<Choice>>);
+
+impl RulesByHost {
+    pub fn new<'a>(routes: &[Route], hosts: impl Iterator<Item = &'a Hostname>) -> Self {
+        let mut rules: HashMap<_, _> =
+            hosts.flat_map(covering).map(|pattern| (pattern, Vec::new())).collect();
+        if rules.is_empty() {
+            return Self(rules);
+        }
+        for (route, Route { rules: written, .. }) in routes.iter().enumerate() {
+            for (rule, written) in written.iter().enumerate() {
+                for pattern in written.hello_matches().iter().flat_map(|condition| &condition.names) {
+                    if let Some(found) = rules.get_mut(pattern) {
+                        found.push(Choice { route, rule });
+                    }
+                }
+            }
+        }
+        Self(rules)
+    }
+
+    /// Each rule that holds for one of the hosts with some ALPN id or other, most specific pattern first.
+    pub fn matching(&self, host: &Hostname) -> impl Iterator<Item = (&NamePattern, Choice)> {
+        let found = covering(host).into_iter().filter_map(|pattern| self.0.get_key_value(&pattern));
+        found.flat_map(|(pattern, rules)| rules.iter().map(move |choice| (pattern, *choice)))
+    }
+}
+
+fn covering(host: &Hostname) -> Vec<NamePattern> {
+    NamePattern::Exact(host.clone()).with_wider().collect()
 }

@@ -1,7 +1,6 @@
 //! The compiled table, and the choice of a route and a rule for a hello.
 
 mod action;
-mod by_host;
 mod hosts;
 mod index;
 mod saved;
@@ -11,13 +10,11 @@ pub mod tests;
 
 use std::sync::Arc;
 
+use crate::model::text::Shown;
 pub use action::Action;
-pub use by_host::RulesByHost;
-pub use index::{Choice, Index, Miss};
+pub use index::{Choice, Index, Miss, RulesByHost};
 pub use saved::SavedTable;
 pub use table::{HttpRoute, Ingress, Routed, Table};
-
-use crate::model::text::Shown;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no one ingress is named `{}`; there are: {}", Shown(.wanted), Shown(&.known.join(", ")))]

@@ -167,6 +167,45 @@ fn a_file_may_lose_an_end_that_held_no_guard() {
 }
 
 #[test]
+fn a_guarded_name_is_lost_with_a_files_end_no_more_than_its_guard() {
+    let backend = Backend::named("web");
+    let folder = open_sites(&backend);
+    // With sorted keys, the names come last.
+    let rule =
+        Rule::matching(json!([{"sniHost": ["db.test", "admin.test"]}])).to("web").action("allow", OFFICE);
+    let whole = yaml![Manifest::route("admin", [rule])];
+    folder.write(ADMIN_FILE, &whole);
+    let cut = whole.strip_suffix("      - admin.test\n").unwrap();
+    Gateway::options().start_in(folder).expect_reload("error", |folder| folder.replace(ADMIN_FILE, cut));
+}
+
+#[test]
+fn a_start_that_skips_one_of_two_copies_keeps_the_guarded_one() {
+    let backend = Backend::named("web");
+    let open = admin().replace(&format!("      allow: {OFFICE}\n"), "");
+    for copy in [open.clone(), open.replace("name: admin", "name: a")] {
+        let folder = open_sites(&backend);
+        folder.write(ADMIN_FILE, admin());
+        folder.write("config/admin-old.yaml", copy);
+        assert_eq!(
+            Gateway::options().args(&SKIP).start_in(folder).who_serves_from(OUTSIDER, "admin.test"),
+            "nobody"
+        );
+    }
+}
+
+#[test]
+fn the_named_parent_of_a_domains_route_must_be_declared() {
+    let contract = json!({"host": "wiki.test", "serviceUnitRef": {"name": "web"}});
+    let route = Manifest::contract("Route", "wiki", contract)
+        .meta("namespace", "dev")
+        .meta("private-ingress", "office");
+    let folder = open_sites(&Backend::manual());
+    folder.write(ADMIN_FILE, yaml![route, Domain::new("wiki", "wiki.test").alone()]);
+    folder.check().exits(1).says("no PrivateIngress named `office`");
+}
+
+#[test]
 fn a_canary_is_not_rolled_back_by_a_weight_of_zero() {
     let [stable, canary] = ["stable", "canary"].map(Backend::named);
     let split = |rule: Rule| {
@@ -187,6 +226,7 @@ fn a_canary_is_not_rolled_back_by_a_weight_of_zero() {
     let gateway = Gateway::start(split(at(0)));
     gateway.reload(split(at(0).idle_timeout("1m")));
     gateway.wait_for_log("a weight of 0 means 100");
+    gateway.reload(split(Rule::host("new.test").weighted("stable", 0)));
 }
 
 #[test]

@@ -45,11 +45,7 @@ fn private(name: &str, rule: Rule) -> Manifest {
 #[track_caller]
 fn refused(manifests: String) -> Output {
     let output = Folder::with(manifests).check();
-    output
-        .exits(1)
-        .says("a client who is kept from")
-        .says("another backend port")
-        .says("`checksClient: true`");
+    output.exits(1).says("client who is kept from").says("another backend port").says("`checksClient: true`");
     output
 }
 
@@ -110,6 +106,13 @@ fn only_a_way_that_admits_more_clients_is_a_side_door() {
         web()
     ]);
 
+    refused(yaml![
+        route("admin", Rule::host("admin.test").to("web").action("allow", "0.0.0.0/0")),
+        route("rest", rest()),
+        web()
+    ])
+    .says("an IPv6 client");
+
     let elsewhere = Manifest::deployment("other", ["10.0.0.6"]);
     loads(yaml![beside(rest().marked("drain").to("other")), elsewhere]);
     refused(yaml![beside(rest().marked("standby").to("other")), elsewhere]);
@@ -144,7 +147,8 @@ fn plain_http_and_other_protocols_are_ways_in() {
     let own_port = Rule::host("admin.test").at_port("web", 8444).action("allow", OFFICE);
     loads(yaml![edge(), route("admin", own_port.clone()), passing, web()]);
     refused(yaml![edge(), route("admin", own_port.action("httpPort", 80)), passing, web()])
-        .says("10.0.0.5:80");
+        .says("10.0.0.5:80")
+        .says("by `httpPort`");
 
     let non_tls = |fields: Value| yaml![edge().spec("nonTls", fields), route("admin", admin()), checking];
     refused(non_tls(json!({"deploymentConfig": "web"}))).says("the `nonTls` of `default`");
@@ -176,6 +180,8 @@ fn a_name_on_several_ingresses_has_the_clients_of_all_that_lead_to_its_server() 
     loads(yaml![rest, route("outer", wiki("web"))]);
     refused(yaml![rest, route("outer", wiki("public")), Manifest::deployment("public", ["10.0.0.6"])]);
     refused(yaml![rest, route("outer", wiki("web").alpn(&["h2"]))]);
+    let drained = route("outer", wiki("web").marked("drain").to("public"));
+    refused(yaml![rest, drained, Manifest::deployment("public", ["10.0.0.6"])]);
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::history::{Gap, Gaps, History};
+use super::history::{Gap, Gaps, History, refuse_accidents};
 use super::link::link;
-use super::{reloads, skipping};
+use super::skipping;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::Declared;
@@ -34,8 +34,7 @@ pub struct Chosen {
 /// On an error, gives all that was found.
 pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Result<Chosen, Vec<Diagnostic>> {
     let mut found = snapshot.files.clone();
-    let errors =
-        [snapshot.errors.clone(), reloads::refuse_accidents(snapshot, &mut found, &served.versions)].concat();
+    let errors = [snapshot.errors.clone(), refuse_accidents(snapshot, &mut found, &served.versions)].concat();
     let may_skip =
         settings.on_error == OnError::Skip && errors.iter().all(|error| error.path() != Some(&snapshot.root));
     if may_skip

@@ -6,17 +6,14 @@ mod files;
 mod history;
 mod link;
 mod lookalikes;
-mod missing;
-mod reloads;
 mod skipping;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use self::files::Settings;
-pub use self::history::History;
+pub use self::history::{History, still_open};
 use self::link::RulePlaces;
-pub use self::reloads::still_open;
 use crate::domain::store::Record;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::limits::MAX_FINDINGS;
@@ -73,7 +70,8 @@ pub fn resolve(
     let is_more_than_files = declared.routes.len() > routes_in_files || !declared.domains.is_empty();
 
     let load = served.load + 1;
-    let missing = missing::restore(&mut declared.domains, record, &gaps, served).map_err(|error| *error)?;
+    let missing =
+        skipping::restore_domains(&mut declared.domains, record, &gaps, served).map_err(|error| *error)?;
     let endpoints = std::mem::take(&mut declared.endpoints);
     let (mut routing, domains) =
         claims::grant(declared, settings.platform_domain.as_ref(), record.is_whole());

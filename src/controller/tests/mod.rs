@@ -12,7 +12,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use self::world::{HOSTS, Object, World};
-use super::compile::{Compiled, compile};
+use super::reload::{Compiled, compile};
 use super::resolve::{History, Refusal, Settings, resolve};
 use crate::domain::store::Record;
 use crate::manifest::Options;

@@ -1,11 +1,7 @@
 //! Who may reach a name. The rule is written once, over every way in, whatever its protocol, ingress or source.
 
-mod closing;
-mod narrowing;
 mod side_doors;
 mod ways;
 
-pub use closing::{close_side_doors, close_ways_to_enforced_hosts};
-pub use narrowing::narrowed_names;
-pub use side_doors::side_doors;
-pub use ways::{Ways, has_guards};
+pub use side_doors::{close_side_doors, close_ways_to_enforced_hosts, side_doors};
+pub use ways::{Ways, has_guards, narrowed_names};

@@ -1,14 +1,17 @@
-//! Finds side doors. The gateway judges only a connection's first bytes, so a client who can reach a server by any
+//! Finds side doors, and closes them. The gateway judges only a connection's first bytes, so a client who can reach a server by any
 //! way can ask it there for any name that it serves.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ways::{Listing, PoolId, Server, Ways, pool_id, servers};
+use super::ways::{Listing, PoolId, Server, Ways, has_guards, pool_id, servers};
 use crate::model::hostname::NamePattern;
-use crate::model::{ClientSet, Condition, Destination, Endpoints, Reason};
-use crate::route::Choice;
+use crate::model::{
+    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Reason, Route, Routing,
+};
+use crate::route::{Choice, RulesByHost};
 
 /// A way by which a client who is kept from a name can reach that name's server.
 #[derive(Clone)]
@@ -18,6 +21,8 @@ pub struct SideDoor<'a> {
     name: &'a NamePattern,
     destination: &'a Destination,
     server: Server,
+    /// The lowest address that it lets in.
+    client: IpAddr,
 }
 
 /// A name that is kept from some clients, at one of its destinations.
@@ -35,32 +40,39 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     let mut doors = by_the_name_itself(ways, &names, &mut servers);
 
     // Names that share a pool and their clients are judged as one, and so are such ways. That keeps the work linear.
+    let mut pools = HashSet::default();
     let mut seen = HashSet::default();
     let mut by_server = HashMap::<Server, Vec<&GuardedName<'_>>>::default();
     for name in
-        names.iter().filter(|name| seen.insert((pool_id(name.destination), Rc::as_ptr(&name.welcome))))
+        names.iter().filter(|name| pools.insert((pool_id(name.destination), Rc::as_ptr(&name.welcome))))
     {
         for server in servers.of(name.destination).iter() {
-            by_server.entry(server.clone()).or_default().push(name);
+            if seen.insert((server.clone(), Rc::as_ptr(&name.welcome), name.destination.backend.checks_host))
+            {
+                by_server.entry(server.clone()).or_default().push(name);
+            }
         }
     }
+    // Those whose backend checks the Host go last, where a search for a way over TLS stops.
+    by_server.values_mut().for_each(|names| names.sort_by_key(|name| name.destination.backend.checks_host));
     let mut verdicts = HashMap::default();
     for open in ways.all().filter(|way| !by_server.is_empty() && ways.is_live(*way)) {
         let is_tls = matches!(ways.rule(open).condition, Condition::Hello(_));
-        let admitted = ways.audience(open).admitted.clone();
-        let is_exposed = |name: &&&GuardedName<'_>| {
-            !(is_tls && name.destination.backend.checks_host) && !admitted.is_within(&name.welcome)
+        let audience = ways.audience(open);
+        let door_at = |server: &Server| {
+            let mut names = by_server
+                .get(server)?
+                .iter()
+                .take_while(|name| !(is_tls && name.destination.backend.checks_host));
+            names.find_map(|name| {
+                Some(SideDoor::new(open, name, server.clone(), audience.first_outside(&name.welcome)?))
+            })
         };
-        let exposed = ways.open_destinations(open).find_map(|to| {
-            let judge = || {
-                let at = |server: &Server| {
-                    Some((*by_server.get(server)?.iter().find(is_exposed)?, server.clone()))
-                };
-                servers.of(to).iter().find_map(at)
-            };
-            verdicts.entry((pool_id(to), Rc::as_ptr(&admitted), is_tls)).or_insert_with(judge).clone()
+        let door = ways.open_destinations(open).find_map(|to| {
+            let judge = || servers.of(to).iter().find_map(door_at);
+            verdicts.entry((pool_id(to), Rc::as_ptr(&audience), is_tls)).or_insert_with(judge).clone()
         });
-        doors.extend(exposed.map(|(name, server)| SideDoor::new(open, name, server)));
+        doors.extend(door.map(|door| SideDoor { open, ..door }));
     }
     doors.sort_by_key(|door| (door.open.route, door.open.rule));
     doors.dedup_by_key(|door| door.open);
@@ -96,13 +108,7 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
             let twins = offers.iter().flatten().filter_map(|offer| winners.get(offer)).flatten();
             let mut welcome = own.clone();
             for &twin in twins.filter(|twin| ways.ingress(**twin) != route.ingress) {
-                if ways
-                    .rule(twin)
-                    .action
-                    .destinations()
-                    .iter()
-                    .any(|to| servers.shared(to, destination).is_some())
-                {
+                if ways.open_destinations(twin).any(|to| servers.shared(to, destination).is_some()) {
                     let union = Rc::new(welcome.union(&ways.audience(twin).welcome));
                     welcome = unions.get(&union).cloned().unwrap_or(union);
                     unions.insert(welcome.clone());
@@ -124,19 +130,21 @@ fn by_the_name_itself<'a>(
 ) -> Vec<SideDoor<'a>> {
     let mut doors = Vec::new();
     for name in names.iter().filter(|name| name.destination.backend.checks_host) {
-        let mut takers = ways.takers(name.name);
-        takers.retain(|taker| *taker != name.way && !ways.audience(*taker).admitted.is_within(&name.welcome));
-        for open in takers {
+        for open in ways.takers(name.name) {
+            let Some(client) = ways.audience(open).first_outside(&name.welcome).filter(|_| open != name.way)
+            else {
+                continue;
+            };
             let server = ways.open_destinations(open).find_map(|to| servers.shared(to, name.destination));
-            doors.extend(server.map(|server| SideDoor::new(open, name, server)));
+            doors.extend(server.map(|server| SideDoor::new(open, name, server, client)));
         }
     }
     doors
 }
 
 impl<'a> SideDoor<'a> {
-    fn new(open: Choice, name: &GuardedName<'a>, server: Server) -> Self {
-        Self { open, guarded: name.way, name: name.name, destination: name.destination, server }
+    fn new(open: Choice, name: &GuardedName<'a>, server: Server, client: IpAddr) -> Self {
+        Self { open, guarded: name.way, name: name.name, destination: name.destination, server, client }
     }
 
     pub fn reason(&self, ways: &Ways<'_>) -> Reason {
@@ -152,19 +160,25 @@ impl<'a> SideDoor<'a> {
         let guarded = &ways.routing.routes[self.guarded.route].id;
         let takes_name = ways.takers(name).contains(&self.open);
         let how = if takes_name { "takes that name too, and leads" } else { "leads" };
+        // An `allow` of 0.0.0.0/0 is easily taken to mean everyone.
+        let client = if self.client.is_ipv6() { "an IPv6 client" } else { "a client" };
         let cause = format!(
-            "a client who is kept from `{name}` (rule {} of `{guarded}`) can still reach it: {way} {how} to the same endpoint, {server}",
+            "{client} who is kept from `{name}` (rule {} of `{guarded}`) can still reach it: {way} {how} to the same endpoint, {server}",
             ways.rule(self.guarded).number
         );
 
         let backend = &self.destination.backend.id;
         let checks_client = format!("`checksClient: true` on `{backend}` if it judges clients itself");
+        let is_at_http_port =
+            self.destination.http_port.is_some_and(|port| server.ends_with(&format!(":{port}")));
+        let port =
+            if is_at_http_port { "another backend port by `httpPort`" } else { "another backend port" };
         let help = match rule.condition {
             Condition::Hello(_) if !takes_name => format!(
-                "serve `{name}` at another backend port; or set `checksHost: true` on `{backend}` if it refuses a request whose Host isn't its SNI, or {checks_client}"
+                "serve `{name}` at {port}; or set `checksHost: true` on `{backend}` if it refuses a request whose Host isn't its SNI, or {checks_client}"
             ),
             _ => format!(
-                "serve `{name}` at another backend port, give both ways the same guards, or set {checks_client}; `checksHost` can't close this way"
+                "serve `{name}` at {port}, give both ways the same guards, or set {checks_client}; `checksHost` can't close this way"
             ),
         };
         Reason::new(cause, help)
@@ -190,5 +204,105 @@ impl<'a> ServerCache<'a, '_> {
     fn shared(&mut self, a: &'a Destination, b: &'a Destination) -> Option<Server> {
         let of_b = self.of(b);
         self.of(a).iter().find(|server| of_b.binary_search(server).is_ok()).cloned()
+    }
+}
+
+/// For the ways that can't be refused with their file: those of a cluster, where one object may hold up no other, and
+/// those that depend on which Domain has been granted a host.
+pub fn close_side_doors(routing: &mut Routing, endpoints: &Endpoints) {
+    if has_guards(routing) {
+        let ways = Ways::new(routing);
+        let doors = side_doors(&ways, endpoints).iter().map(|door| (door.open, door.reason(&ways))).collect();
+        close(routing, doors);
+    }
+}
+
+/// Only a hello meets an endpoint's demand for a certificate, so no other protocol may lead to an enforced host's
+/// backend. `served` still knows the backends of a host whose owner has since gone.
+pub fn close_ways_to_enforced_hosts(routing: &mut Routing, endpoints: &Endpoints, served: &Routing) {
+    note_enforced_backends(routing, served);
+    let by_backend: HashMap<_, _> =
+        routing.hosts.iter().flat_map(|policy| policy.backends.iter().map(|id| (id, &policy.host))).collect();
+    if by_backend.is_empty() {
+        return;
+    }
+    let mut pools = HashSet::default();
+    let mut by_server = HashMap::default();
+    for to in routing.destinations().filter(|to| to.http_port.is_none() && pools.insert(pool_id(to))) {
+        if let Some(host) = by_backend.get(&to.backend.id) {
+            by_server.extend(servers(to, endpoints).into_iter().map(|server| (server, *host)));
+        }
+    }
+
+    let mut ways = Vec::new();
+    for (route, written) in routing.routes.iter().enumerate() {
+        for (rule, written) in written.rules.iter().enumerate() {
+            let field = match written.condition {
+                Condition::Hello(_) => continue,
+                Condition::Request(_) => "httpPort",
+                Condition::OtherProtocol => "nonTls",
+            };
+            let reason = written.action.destinations().iter().find_map(|to| {
+                let backend = &to.backend.id;
+                let at_same_server = || servers(to, endpoints).iter().find_map(|server| by_server.get(server));
+                let host = by_backend.get(backend).or_else(at_same_server)?;
+                Some(Reason::new(
+                    format!("`{field}` is closed: it leads to `{backend}`, a backend of {host}, which enforces mTLS"),
+                    "remove it, or lead it to a backend that serves no enforced host",
+                ))
+            });
+            ways.extend(reason.map(|reason| (Choice { route, rule }, reason)));
+        }
+    }
+    close(routing, ways);
+}
+
+/// `ways` are in the order of the routes.
+fn close(routing: &mut Routing, ways: Vec<(Choice, Reason)>) {
+    for (way, why) in ways.into_iter().rev() {
+        let Route { id, ingress, rules, .. } = &mut routing.routes[way.route];
+        let rule = &mut rules[way.rule];
+        let condition = rule.condition.clone();
+        routing.closed.push(ClosedWay {
+            route: id.clone(),
+            ingress: *ingress,
+            rule: rule.number,
+            condition,
+            why,
+        });
+        match rule.condition {
+            Condition::Hello(_) => rule.action.target = ActionTarget::Refuse,
+            Condition::Request(_) => drop(rules.remove(way.rule)),
+            Condition::OtherProtocol => {
+                routing.ingresses[*ingress].after_silence = None;
+                routing.routes.remove(way.route);
+            }
+        }
+    }
+}
+
+fn note_enforced_backends(routing: &mut Routing, served: &Routing) {
+    let Routing { routes, hosts, .. } = routing;
+    let is_open = |access: &Access| matches!(access, Access::Open { .. });
+    let enforced = hosts.iter().filter(|policy| !is_open(&policy.access));
+    let rules = RulesByHost::new(routes, enforced.map(|policy| &policy.host));
+    let before: HashMap<_, _> = served.hosts.iter().map(|policy| (&policy.host, &policy.backends)).collect();
+    for policy in hosts.iter_mut().filter(|policy| !is_open(&policy.access)) {
+        let is_its_own = |route: &Route| match &policy.access {
+            Access::Open { owner } | Access::Enforced { owner } => route.id == *owner,
+            Access::ClosedOn(closed) => closed.contains(&route.id),
+            Access::Closed => route.id.scope().namespace() == policy.domain.namespace(),
+        };
+        let choices = rules.matching(&policy.host).map(|(_, choice)| choice);
+        let own = choices.filter(|choice| is_its_own(&routes[choice.route]));
+        let destinations =
+            own.flat_map(|choice| routes[choice.route].rules[choice.rule].action.destinations());
+        let mut backends: Vec<_> = destinations.map(|destination| destination.backend.id.clone()).collect();
+        if policy.access == Access::Closed {
+            backends.extend(before.get(&policy.host).into_iter().copied().flatten().cloned());
+        }
+        backends.sort();
+        backends.dedup();
+        policy.backends = backends;
     }
 }

@@ -1,6 +1,7 @@
 //! The ways into a routing: which rules can win, whom they admit, and which servers they lead to.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,7 +11,8 @@ use foldhash::HashMap;
 use crate::model::address::{Host, Target};
 use crate::model::hostname::NamePattern;
 use crate::model::{
-    ClientSet, Condition, Destination, Endpoints, Guards, Kind, ListenProtocol, ObjectId, Role, Routing, Rule,
+    ClientSet, Condition, Destination, Endpoints, Guards, Ingress, Kind, ListenProtocol, ObjectId, Role,
+    Routing, Rule,
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Choice, Index};
@@ -19,18 +21,36 @@ pub struct Ways<'a> {
     pub routing: &'a Routing,
     indexes: Vec<Index>,
     /// Many rules have the same guards, and an ingress's lists may be long.
-    audiences: RefCell<HashMap<GuardsOnTheWay<'a>, Rc<Audience>>>,
+    audiences: RefCell<HashMap<(Entrance<'a>, Option<&'a Guards>), Rc<Audience>>>,
+    /// Whom each entrance refuses: in all, and leaving blocklists aside.
+    refusals: RefCell<HashMap<Entrance<'a>, [Rc<ClientSet>; 2]>>,
 }
 
-/// The place of an ingress, and the guards of a section and of a rule.
-type GuardsOnTheWay<'a> = (usize, Option<&'a Guards>, Option<&'a Guards>);
+/// What a client passes before a rule: the place of an ingress, and the guards of a section.
+type Entrance<'a> = (usize, Option<&'a Guards>);
 
 /// The clients of a rule.
 pub struct Audience {
-    pub admitted: Rc<ClientSet>,
+    by_rule: ClientSet,
+    /// It is kept apart from `by_rule`, so that no rule has a copy of its ingress's blocklist.
+    refused_before: Rc<ClientSet>,
     /// Those whom its names aren't kept from. An ingress's or a section's `deny` without an `allow` is a blocklist
     /// for that listener, and doesn't make the names behind it private.
     pub welcome: Rc<ClientSet>,
+}
+
+impl Audience {
+    pub fn admitted(&self) -> ClientSet {
+        self.by_rule.without(&self.refused_before)
+    }
+
+    /// A client that it admits, and that isn't among `clients`.
+    pub fn first_outside(&self, clients: &ClientSet) -> Option<IpAddr> {
+        if std::ptr::eq(&*self.welcome, clients) {
+            return None;
+        }
+        self.by_rule.without(clients).first_outside(&self.refused_before)
+    }
 }
 
 /// A name that a rule lists, with one ALPN id or with any offer.
@@ -49,7 +69,12 @@ pub fn has_guards(routing: &Routing) -> bool {
 
 impl<'a> Ways<'a> {
     pub fn new(routing: &'a Routing) -> Self {
-        Self { routing, indexes: Index::build(routing), audiences: RefCell::default() }
+        Self {
+            routing,
+            indexes: Index::build(routing),
+            audiences: RefCell::default(),
+            refusals: RefCell::default(),
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = Choice> + use<'a> {
@@ -115,16 +140,26 @@ impl<'a> Ways<'a> {
     pub fn audience(&self, way: Choice) -> Rc<Audience> {
         let action = &self.rule(way).action;
         let section = action.section.as_ref().map(|section| &*section.guards);
-        let key = (self.ingress(way), section, action.guards.as_deref());
-        let work_out = |&(ingress, section, own): &GuardsOnTheWay<'_>| {
-            let outer = || section.into_iter().chain([&self.routing.ingresses[ingress].guards]);
-            Rc::new(Audience {
-                admitted: ClientSet::admitted_by(outer().chain(own)).into(),
-                welcome: ClientSet::admitted_by(outer().filter(|guards| guards.allow.is_some()).chain(own))
-                    .into(),
-            })
+        let entrance = (self.ingress(way), section);
+        let refusals = || {
+            let guards = || section.into_iter().chain([&self.routing.ingresses[entrance.0].guards]);
+            let admitted = [
+                ClientSet::admitted_by(guards()),
+                ClientSet::admitted_by(guards().filter(|guards| guards.allow.is_some())),
+            ];
+            admitted.map(|clients| ClientSet::everyone().without(&clients).into())
         };
-        self.audiences.borrow_mut().entry(key).or_insert_with_key(work_out).clone()
+        let audience = || {
+            let [refused_before, unwelcome] =
+                self.refusals.borrow_mut().entry(entrance).or_insert_with(refusals).clone();
+            let by_rule = ClientSet::admitted_by(action.guards.as_deref());
+            Rc::new(Audience { welcome: by_rule.without(&unwelcome).into(), by_rule, refused_before })
+        };
+        self.audiences
+            .borrow_mut()
+            .entry((entrance, action.guards.as_deref()))
+            .or_insert_with(audience)
+            .clone()
     }
 
     fn lookup<'i>(
@@ -181,4 +216,48 @@ fn spellings(host: &Host) -> Vec<Host> {
         },
         other => vec![other.clone()],
     }
+}
+
+/// The names that `wanted` would keep from more clients. It is taken as it is written, even where another rule would
+/// take a guarded rule's names.
+pub fn narrowed_names(served: &Routing, wanted: &Routing) -> BTreeSet<String> {
+    let places: HashMap<_, _> = served.ingresses.iter().map(|ingress| &ingress.id).zip(0..).collect();
+    let place = |ingress: &Ingress| places.get(&ingress.id).copied();
+    let unchanged = |ingress: &Ingress| {
+        place(ingress).filter(|at: &usize| served.ingresses[*at].guards == ingress.guards)
+    };
+    let unchanged: Vec<_> = wanted.ingresses.iter().map(unchanged).collect();
+    let served = Ways::new(served);
+    let wanted = Ways::new(wanted);
+
+    // For each listing: the rules that are to have it, and the ingresses being served that have it or are to have it.
+    let mut listings = HashMap::<Listing<'_>, (Vec<Choice>, Vec<usize>)>::default();
+    for way in wanted.all() {
+        for listing in wanted.listings(way) {
+            let (ways, ingresses) = listings.entry(listing).or_default();
+            ways.push(way);
+            ingresses.extend(place(&wanted.routing.ingresses[wanted.ingress(way)]));
+        }
+    }
+    for way in served.all() {
+        for listing in served.listings(way) {
+            listings.entry(listing).and_modify(|(_, ingresses)| ingresses.push(served.ingress(way)));
+        }
+    }
+    listings.retain(|listing, (ways, ingresses)| {
+        let is_narrowed = |taker: Choice| {
+            let is_alike = |way: &Choice| {
+                unchanged[wanted.ingress(*way)] == Some(served.ingress(taker))
+                    && wanted.rule(*way).action.guards == served.rule(taker).action.guards
+            };
+            let admitted = ways.iter().map(|way| wanted.audience(*way).admitted());
+            !ways.iter().any(is_alike)
+                && served
+                    .audience(taker)
+                    .first_outside(&admitted.fold(ClientSet::default(), |all, some| all.union(&some)))
+                    .is_some()
+        };
+        ingresses.iter().filter_map(|ingress| served.taker(*ingress, *listing)).any(is_narrowed)
+    });
+    listings.into_keys().map(|listing| listing.name.to_string()).collect()
 }

@@ -50,8 +50,9 @@ fn refuse_shadowed_guards(
         |way: &Choice| ways.rule(*way).action.guards.as_ref().is_some_and(|guards| guards.is_restricted());
     for way in ways.all().filter(has_own_guards) {
         let guarded = ways.audience(way);
-        let is_wider =
-            |taker: &Choice| *taker != way && !ways.audience(*taker).admitted.is_within(&guarded.admitted);
+        let is_wider = |taker: &Choice| {
+            *taker != way && ways.audience(*taker).first_outside(&guarded.admitted()).is_some()
+        };
         let wider_taker = |listing| Some((listing, ways.taker(ways.ingress(way), listing).filter(is_wider)?));
         let Some((listing, taker)) = ways.listings(way).find_map(wider_taker) else { continue };
         report.push_with(Severity::Error, || {

@@ -5,7 +5,6 @@ mod backends;
 mod directory;
 mod doors;
 mod ingresses;
-mod overlap;
 mod owners;
 mod report;
 mod routes;

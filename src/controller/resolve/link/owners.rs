@@ -1,5 +1,5 @@
-//! Finds each Domain's owner. What is wrong here depends on other objects, so it goes into the
-//! Domain's status and refuses no configuration.
+//! Finds each Domain's owner. What is wrong with an owner goes into the Domain's status, and refuses no
+//! configuration unless it could put the host on another ingress than was meant.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -78,9 +78,14 @@ fn workload(
     if domain.metadata.parent.is_some() {
         refuse_unused_parent(&route.metadata, &domain.metadata, report);
     }
-    let failures = &mut Report::without_searches();
     let child = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
-    let ingress = ingresses.parent_of(child, failures);
+    let failures = &mut Report::without_searches();
+    // A named parent that is missing is an error, or its host would be left to a wildcard on another ingress.
+    let ingress = if child.parent.is_some() {
+        ingresses.parent_of(child, report)
+    } else {
+        ingresses.parent_of(child, failures)
+    };
     let destination = backends.workload(route.metadata.id.scope(), &route.workload, failures);
     let Some((ingress, destination)) = ingress.zip(destination) else {
         let (causes, helps): (Vec<_>, Vec<_>) =
