@@ -173,7 +173,8 @@ impl Thread {
             if let Some(replaced) = self.controller.reload_endpoints() {
                 self.controller.gateway.config.endpoints_changed(replaced);
             }
-            if let Some(news) = news {
+            let is_reloading = news.is_some() || cluster_is_due;
+if let Some(news) = news {
                 self.on_files(news);
             }
             if cluster_is_due {
@@ -182,7 +183,9 @@ impl Thread {
             self.controller.ledger.save();
             for waiter in waiters {
                 let _ = waiter.send(());
-            }
+}
+// This walks every route, so nobody waits for it.
+if is_reloading { self.controller.gateway.remember_served(); }
         }
     }
 

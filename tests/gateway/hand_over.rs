@@ -267,7 +267,7 @@ fn a_new_process_that_fails_before_the_commit_takes_nothing_with_it() {
         service.install(&format!("{ready}; {ending}"));
         service.main.signal(Signal::USR2);
         service.gateway.wait_for_log(cause);
-        service.gateway.ask(&["wait"]).exits(0).reports(cause);
+        service.gateway.ask(&["wait"]).exits(1).reports(cause);
         client.deliver(b"still here", &server);
     }
 
