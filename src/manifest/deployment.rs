@@ -6,12 +6,11 @@ use std::time::Duration;
 use hyper::http::uri::PathAndQuery;
 
 use super::field::{Field, Map, Placed};
-use super::metadata::{ENVELOPE, Metadata, PLATFORM_FIELDS};
+use super::metadata::{Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Boolean, Choice, Integer, List, Object, Port, PortLabels, PositiveDuration, Text};
 use super::table::{Table, fields};
 use super::yaml::Place;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::HostPort;
 use crate::model::hostname::Hostname;
 use crate::model::{Backend, Balance, CheckProtocol, HealthCheck, ObjectId, ProxyVersion};
@@ -36,14 +35,7 @@ const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
 
 fields! {
-    pub static MANIFEST = Table::new("deploymentConfigManifest").ignoring(PLATFORM_FIELDS).including(&[&ENVELOPE]);
-    struct DeploymentManifestFields {
-        spec "spec": Object(&SPEC),
-    }
-}
-
-fields! {
-    pub static SPEC = Table::new("deploymentConfig").ignoring(PLATFORM_FIELDS);
+    pub static SPEC = Table { ignores: PLATFORM_FIELDS, ..Table::new("deploymentConfig") };
     struct BackendFields {
         /// IP addresses or DNS names, with or without a port. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
@@ -81,9 +73,7 @@ fields! {
         /// The backend judges clients itself, so any way in may share it with a guarded name.
         checks_client "checksClient": Boolean,
     }
-}
 
-fields! {
     static HEALTH_CHECK = Table::new("healthCheck");
     struct HealthCheckFields {
         /// Default: tcp.
@@ -132,14 +122,11 @@ impl DeploymentConfig {
         }
     }
 
-    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
-        let map = DeploymentManifestFields::read(manifest).spec.map().unwrap_or(manifest.emptied());
+    pub fn read(map: Map<'_>, metadata: Metadata) -> Self {
         let spec = BackendFields::read(map);
-        let metadata = metadata?;
-
         let is_listed = spec.endpoints.field().is_some();
         let endpoints: Vec<_> = if is_listed {
-            spec.endpoints.items().filter_map(|item| Some(item.placed(read_endpoint(item)?))).collect()
+            spec.endpoints.items().filter_map(|item| item.read_placed(read_endpoint)).collect()
         } else {
             metadata.name.value.parse().into_iter().map(|name| metadata.name.place.hold(name)).collect()
         };
@@ -149,7 +136,7 @@ impl DeploymentConfig {
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         let lacks_address = !is_listed && endpoints.is_empty();
-        Some(Self { backend: backend.into(), ports, lacks_address, ..Self::new(metadata, endpoints) })
+        Self { backend: backend.into(), ports, lacks_address, ..Self::new(metadata, endpoints) }
     }
 }
 
@@ -160,8 +147,7 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         let entry = read_endpoint(item)?;
         if !is_endpoint(&entry) {
             let help = "write an endpoint as `endpoints` has it, or one of its addresses; without a port it means every port";
-            item.error("this entry of `drain` names no endpoint", help);
-            return None;
+            return item.refuse("this entry of `drain` names no endpoint", help);
         }
         Some(entry)
     };
@@ -202,10 +188,9 @@ fn may_name(entry: &HostPort, endpoint: &HostPort, ports: &[u16]) -> bool {
 }
 
 fn read_path(field: Field<'_>) -> Option<Box<str>> {
+    let is_path = |path: &str| path.parse::<PathAndQuery>().is_ok_and(|parsed| parsed == path);
     match field.text()?.trim() {
-        path if path.starts_with('/') && path.parse::<PathAndQuery>().is_ok_and(|parsed| parsed == path) => {
-            Some(path.into())
-        }
+        path if path.starts_with('/') && is_path(path) => Some(path.into()),
         _ => field.invalid("a path", "write it as in `/readyz`, without a host, a space or a `#`"),
     }
 }
@@ -216,20 +201,15 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
         if fields.protocol.field().is_some() { fields.protocol.value() } else { Some(CheckProtocol::Tcp) };
     let server_name = fields.server_name.field();
     if let (Some(CheckProtocol::Tcp | CheckProtocol::Tls), Some(field)) = (protocol, fields.path.field()) {
-        field.report_key(Diagnostic::error(
-            "only an `http` or `https` check asks for a `path`",
-            "set `protocol` to one of those, or remove it",
-        ));
+        let help = "set `protocol` to one of those, or remove it";
+        field.at_key().error("only an `http` or `https` check asks for a `path`", help);
     }
     if let (Some(CheckProtocol::Tcp), Some(field)) = (protocol, server_name) {
-        field.report_key(Diagnostic::warning(
-            "a `tcp` check sends no `serverName`",
-            "add `protocol: tls`, or remove it",
-        ));
+        field.at_key().warn("a `tcp` check sends no `serverName`", "add `protocol: tls`, or remove it");
     }
     let interval = fields.interval.value().unwrap_or(Duration::from_secs(5));
     if let (true, Some(field)) = (interval < SHORTEST_INTERVAL, fields.interval.field()) {
-        field.report(Diagnostic::warning("an `interval` under 50ms counts as 50ms", "write `50ms` or more"));
+        field.warn("an `interval` under 50ms counts as 50ms", "write `50ms` or more");
     }
     HealthCheck {
         protocol: protocol.unwrap_or(CheckProtocol::Tcp),

@@ -45,15 +45,8 @@ pub struct Excerpt {
 
 impl Diagnostic {
     pub fn new(severity: Severity, message: impl Into<String>, help: impl Into<String>) -> Self {
-        Self {
-            severity,
-            message: message.into(),
-            location: None,
-            related: None,
-            help: help.into(),
-            missing: None,
-            count: 1,
-        }
+        let message = message.into();
+        Self { severity, message, location: None, related: None, help: help.into(), missing: None, count: 1 }
     }
 
     pub fn error(message: impl Into<String>, help: impl Into<String>) -> Self {
@@ -147,13 +140,10 @@ impl fmt::Display for Diagnostic {
             Severity::Note => "note",
         };
         writeln!(f, "{severity}: {}", self.message)?;
-        let locations = [(&self.location, "-->", "^"), (&self.related, ":::", "-")];
-        let last_line = locations
-            .iter()
-            .filter_map(|(location, ..)| Some(location.as_ref()?.excerpt.as_ref()?.line))
-            .max();
+        let excerpts = self.location.iter().chain(&self.related).flat_map(|location| &location.excerpt);
+        let last_line = excerpts.map(|excerpt| excerpt.line).max();
         let width = last_line.unwrap_or(1).to_string().len();
-        for (location, arrow, marker) in locations {
+        for (location, arrow, marker) in [(&self.location, "-->", "^"), (&self.related, ":::", "-")] {
             let Some(location) = location else { continue };
             writeln!(f, "{:width$}{arrow} {location}", "")?;
             if let Some(Excerpt { line, parts: Some(parts), .. }) = &location.excerpt {
@@ -179,10 +169,7 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Shown(&self.path.to_string_lossy()).fmt(f)?;
-        match &self.excerpt {
-            Some(excerpt) => write!(f, ":{}:{}", excerpt.line, excerpt.column),
-            None => Ok(()),
-        }
+        self.excerpt.iter().try_for_each(|excerpt| write!(f, ":{}:{}", excerpt.line, excerpt.column))
     }
 }
 

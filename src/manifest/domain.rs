@@ -4,30 +4,21 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::field::{Map, Placed};
-use super::metadata::{ENVELOPE, Metadata};
+use super::metadata::Metadata;
 use super::shape::{Boolean, Choice, Fqdn, Name, Object, PositiveDuration, Text, Unused};
-use super::table::{Slot, Table, fields};
-use crate::manifest::diagnostic::Diagnostic;
+use super::table::{Entry, Key, Slot, Table, fields};
 use crate::model::hostname::Hostname;
 use crate::model::{DEFAULT_NAMESPACE, ObjectName, RouteContract, Strategy};
 
-const CONTRACT_HELP: &str = "the fields go under `spec.contract`";
+pub(super) const CONTRACT_HELP: &str = "the fields go under `spec.contract`";
 const HOST_HELP: &str = "add it, as in `host: api.example.com`";
 const STRATEGIES: [(&str, Strategy); 2] = [("platform", Strategy::Platform), ("custom", Strategy::Custom)];
 
-fields! {
-    pub static DOMAIN_MANIFEST = Table::new("domainManifest").ignoring(&["status"]).including(&[&ENVELOPE]);
-    struct DomainManifestFields {
-        spec "spec": Object(&DOMAIN_SPEC).required(CONTRACT_HELP),
-    }
-}
-
-fields! {
-    pub static DOMAIN_SPEC = Table::new("domainSpec");
-    struct DomainSpecFields {
-        contract "contract": Object(&DOMAIN).required(CONTRACT_HELP),
-    }
-}
+const CONTRACT: Key = Key::new("contract").required(CONTRACT_HELP);
+pub static DOMAIN_SPEC: Table =
+    Table { entries: &[Entry::new(CONTRACT, &Object(&DOMAIN))], ..Table::new("domainSpec") };
+pub static ROUTE_SPEC: Table =
+    Table { entries: &[Entry::new(CONTRACT, &Object(&ROUTE))], ..Table::new("routeSpec") };
 
 fields! {
     static DOMAIN = Table::new("domain");
@@ -44,31 +35,13 @@ fields! {
         /// How long before expiry a custom certificate is renewed, such as 720h.
         renew_before "renewBefore": PositiveDuration,
     }
-}
 
-fields! {
     static MTLS = Table::new("mtls");
     struct MtlsFields {
         /// Traffic goes only to endpoints that demand a client certificate.
         enforced "enforced": Boolean.not_null(),
     }
-}
 
-fields! {
-    pub static ROUTE_MANIFEST = Table::new("routeManifest").ignoring(&["status"]).including(&[&ENVELOPE]);
-    struct RouteManifestFields {
-        spec "spec": Object(&ROUTE_SPEC).required(CONTRACT_HELP),
-    }
-}
-
-fields! {
-    pub static ROUTE_SPEC = Table::new("routeSpec");
-    struct RouteSpecFields {
-        contract "contract": Object(&ROUTE).required(CONTRACT_HELP),
-    }
-}
-
-fields! {
     static ROUTE = Table::new("route");
     struct RouteFields {
         /// The host that the Route exposes.
@@ -86,9 +59,7 @@ fields! {
         /// Ignored.
         _runtime "runtime": Unused,
     }
-}
 
-fields! {
     static REFERENCE = Table::new("reference");
     struct ReferenceFields {
         name "name": Name.required("add it, as in `{name: api}`"),
@@ -113,16 +84,15 @@ pub struct RouteManifest {
 }
 
 impl DomainManifest {
-    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
+    pub fn read(manifest: Map<'_>, spec: Option<Map<'_>>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let spec = DomainSpecFields::read(DomainManifestFields::read(manifest).spec.map()?);
-        let fields = DomainFields::read(spec.contract.map()?);
+        let fields = DomainFields::read(CONTRACT.field(spec?)?.map()?);
         let host = fields.host.value();
         let route = reference(&fields.route);
         let strategy = fields.strategy.value();
         if let (Some(Strategy::Platform), Some(field)) = (strategy, fields.renew_before.field()) {
             let message = "`renewBefore` is ignored: the platform's certificate has its own schedule";
-            field.report_key(Diagnostic::warning(message, "remove it, or use `tlsStrategy: custom`"));
+            field.at_key().warn(message, "remove it, or use `tlsStrategy: custom`");
         }
         let renew_before = fields.renew_before.value();
         let mtls = fields.mtls.map().and_then(|mtls| MtlsFields::read(mtls).enforced.value());
@@ -139,21 +109,16 @@ impl DomainManifest {
 }
 
 impl RouteManifest {
-    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
+    pub fn read(manifest: Map<'_>, spec: Option<Map<'_>>, metadata: Option<Metadata>) -> Option<Self> {
         let name = object_name(manifest);
-        let spec = RouteSpecFields::read(RouteManifestFields::read(manifest).spec.map()?);
-        let fields = RouteFields::read(spec.contract.map()?);
+        let fields = RouteFields::read(CONTRACT.field(spec?)?.map()?);
         let host = fields.host.value();
         let workload = reference(&fields.workload);
         let enabled = fields.enabled.value().unwrap_or(true);
         let tls_enabled = fields.tls_enabled.value().unwrap_or(true);
         let path = fields.path.value().unwrap_or_default();
-        Some(Self {
-            metadata: metadata?,
-            name: name?,
-            workload: workload?,
-            contract: RouteContract { host: host?, enabled, tls_enabled, path },
-        })
+        let contract = RouteContract { host: host?, enabled, tls_enabled, path };
+        Some(Self { metadata: metadata?, name: name?, workload: workload?, contract })
     }
 }
 

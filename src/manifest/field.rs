@@ -6,8 +6,8 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::yaml::{Document, Entry, Node, Place, Value};
-use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
+use super::diagnostic::{Diagnostic, Findings, Severity};
+use super::yaml::{Document, Node, Pair, Place, Value};
 use crate::model::text::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct Field<'a> {
 #[derive(Clone, Copy)]
 pub struct Map<'a> {
     pub field: Field<'a>,
-    entries: &'a [Entry],
+    entries: &'a [Pair],
 }
 
 /// A value with the place where it was written.
@@ -59,55 +59,64 @@ impl<'a> Field<'a> {
     }
 
     pub fn place(self) -> Place {
-        let node = if matches!(self.value(), Value::Null | Value::List(_) | Value::Map(_)) {
-            self.label
-        } else {
-            self.node.id
-        };
+        let node = if self.is_null() || self.is_collection() { self.label } else { self.node.id };
         Place { document: self.document.clone(), node }
+    }
+
+    /// The field without its value, so that what is reported points at its key.
+    pub fn at_key(self) -> Self {
+        Self { node: &Node { id: 0, value: Value::Null }, ..self }
     }
 
     pub fn placed<T>(self, value: T) -> Placed<T> {
         Placed { value, place: self.place() }
     }
 
-    pub fn report(self, diagnostic: Diagnostic) {
-        self.findings.borrow_mut().push_with(diagnostic.severity, || diagnostic.at(self.place().locate()));
+    pub fn read_placed<T>(self, read: impl FnOnce(Self) -> Option<T>) -> Option<Placed<T>> {
+        read(self).map(|value| self.placed(value))
     }
 
-    pub fn key_place(self) -> Place {
-        Place { document: self.document.clone(), node: self.label }
+    pub fn report(self, severity: Severity, message: impl Into<String>, help: impl Into<String>) {
+        let make = || Diagnostic::new(severity, message, help).at(self.place().locate());
+        self.findings.borrow_mut().push_with(severity, make);
     }
 
-    pub fn report_key(self, diagnostic: Diagnostic) {
-        self.findings
-            .borrow_mut()
-            .push_with(diagnostic.severity, || diagnostic.at(self.key_place().locate()));
+    pub fn warn(self, message: &str, help: &str) {
+        self.report(Severity::Warning, message, help);
     }
 
     pub fn error(self, message: impl Into<String>, help: impl Into<String>) {
-        self.report(Diagnostic::error(message, help));
+        self.report(Severity::Error, message, help);
+    }
+
+    /// Reports an error that leaves nothing to read.
+    pub fn refuse<T>(self, message: impl Into<String>, help: impl Into<String>) -> Option<T> {
+        self.error(message, help);
+        None
     }
 
     /// Reports the key as unknown. `help` is asked only if there is room to keep the error.
     pub fn unknown(self, help: impl FnOnce() -> String) {
         self.findings.borrow_mut().push_with(Severity::Error, || {
             let help = match self.key {
-                key if key.contains('\u{a0}') => {
-                    "it holds a no-break space; indent with plain spaces".to_owned()
-                }
-                key if key.starts_with(':') => "remove the colon before the key".to_owned(),
-                key if key.contains(':') => "add a space after the colon".to_owned(),
-                _ => help(),
+                key if key.contains('\u{a0}') => "it holds a no-break space; indent with plain spaces",
+                key if key.starts_with(':') => "remove the colon before the key",
+                key if key.contains(':') => "add a space after the colon",
+                _ => &help(),
             };
             Diagnostic::error(format!("unknown field `{}`", Shown(self.key)), help)
-                .at(self.key_place().locate())
+                .at(self.at_key().place().locate())
         });
     }
 
     /// Whether any error has been reported in this file so far.
     pub fn follows_error(self) -> bool {
         self.findings.borrow().errors() > 0
+    }
+
+    /// The value if it is written as text. Nothing is reported.
+    pub fn as_str(self) -> Option<&'a str> {
+        if let Value::Text(text) = self.value() { Some(text) } else { None }
     }
 
     pub fn text(self) -> Option<Cow<'a, str>> {
@@ -126,24 +135,19 @@ impl<'a> Field<'a> {
     pub fn name(self) -> Option<String> {
         let name = self.text()?;
         if name.trim().is_empty() {
-            self.error(format!("`{}` is empty", Shown(self.key)), "give it a value");
-            return None;
+            return self.refuse(format!("`{}` is empty", Shown(self.key)), "give it a value");
         }
         Some(name.into_owned())
     }
 
     /// Parses the text. The parser's error becomes the help.
     pub fn parse<T, E: Display>(self, what: &str, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {
-        match parse(self.text()?.trim()) {
-            Ok(value) => Some(value),
-            Err(error) => self.invalid(what, error.to_string()),
-        }
+        parse(self.text()?.trim()).map_or_else(|error| self.invalid(what, error.to_string()), Some)
     }
 
     /// Reports that the text is not `what` it should be.
     pub fn invalid<T>(self, what: &str, help: impl Into<String>) -> Option<T> {
-        self.error(format!("`{}` in `{}` is not {what}", Shown(&self.text()?), Shown(self.key)), help);
-        None
+        self.refuse(format!("`{}` in `{}` is not {what}", Shown(&self.text()?), Shown(self.key)), help)
     }
 
     /// One value stands for a list of one.
@@ -170,6 +174,11 @@ impl<'a> Field<'a> {
         if let Value::Map(entries) = self.value() { Some(Map { field: self, entries }) } else { None }
     }
 
+    /// The fields of the value, if it is a map. Nothing is reported.
+    pub fn children(self) -> impl Iterator<Item = Field<'a>> {
+        self.as_map().into_iter().flat_map(Map::fields)
+    }
+
     /// Reports that the value has the wrong type.
     pub fn mismatch<T>(self, expected: &str, help: &str) -> Option<T> {
         let (found, help) = match self.value() {
@@ -181,8 +190,7 @@ impl<'a> Field<'a> {
             Value::Map(_) => ("a map", help),
             Value::Tagged => ("a YAML tag", "remove the tag; if the `!` is part of the text, quote it"),
         };
-        self.error(format!("expected {expected} for `{}`, found {found}", Shown(self.key)), help);
-        None
+        self.refuse(format!("expected {expected} for `{}`, found {found}", Shown(self.key)), help)
     }
 }
 
@@ -229,11 +237,9 @@ impl<'a> Map<'a> {
 
 /// The help for a word that is none of `known`.
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
-    match near_miss(word, known.clone()) {
-        Some(meant) => format!("did you mean `{}`?", Shown(meant)),
-        None => format!(
-            "expected one of {}",
-            Shown(&known.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", "))
-        ),
+    if let Some(meant) = near_miss(word, known.clone()) {
+        return format!("did you mean `{}`?", Shown(meant));
     }
+    let known: Vec<_> = known.map(|name| format!("`{name}`")).collect();
+    format!("expected one of {}", Shown(&known.join(", ")))
 }

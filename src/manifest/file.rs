@@ -1,17 +1,38 @@
-//! One file, read by itself: the manifests of ours in it, and what is wrong with them.
+//! Reads one file by itself: tells what kind each manifest is, and hands it to that kind's reader.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::deployment::DeploymentConfig;
-use super::diagnostic::Diagnostic;
+use super::diagnostic::{Diagnostic, Findings, Severity};
 use super::domain::{DomainManifest, RouteManifest};
+use super::field::{Field, Map};
+use super::guards::GUARDS;
 use super::ingress::IngressManifest;
-use super::metadata::ParentLabel;
-use super::tls_route::TlsRouteManifest;
-use super::yaml::Document;
+use super::kinds::{self, ANY_MANIFEST, KindInfo, LOWOPS};
+use super::limits::Excess;
+use super::metadata::{Envelope, Metadata, ParentLabel, ScopeFilter};
+use super::tls_route::{MATCH, TlsRouteManifest};
+use super::unknown::refuse_unknown_in_manifest;
+use super::yaml::{self, Document, NodeBudget, Value};
+use crate::model::Kind;
+use crate::model::address::ListenAddr;
 use crate::model::hostname::NamePattern;
+use crate::model::text::Shown;
 
+/// What the command line says about reading manifests.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The addresses of ingresses that name none.
+    pub listen: Vec<ListenAddr>,
+    pub scope: Vec<ScopeFilter>,
+    /// What `--route` stands for.
+    pub routes: Option<Arc<ManifestFile>>,
+}
+
+/// The manifests of ours in one file, and what is wrong with them.
 pub struct ManifestFile {
     pub path: Arc<Path>,
     pub diagnostics: Vec<Diagnostic>,
@@ -28,7 +49,7 @@ pub struct ManifestFile {
     /// Whether it declares an ingress that `--scope` leaves out.
     pub has_other_ingress: bool,
     /// The names of manifests that have errors, and so may have lost some. `None` if there are names that can't be read.
-    pub(super) salvaged_names: Option<Vec<NamePattern>>,
+    salvaged_names: Option<Vec<NamePattern>>,
 }
 
 impl ManifestFile {
@@ -47,10 +68,6 @@ impl ManifestFile {
             has_other_ingress: false,
             salvaged_names: Some(Vec::new()),
         }
-    }
-
-    pub fn has_ingress(&self) -> bool {
-        !self.ingresses.is_empty()
     }
 
     /// Whether it may declare more than could be read.
@@ -75,4 +92,236 @@ impl ManifestFile {
     pub fn has_errors(&self) -> bool {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }
+
+    /// `room` is for manifests. If the file has more than that, its `count` shows that.
+    pub fn read(path: Arc<Path>, bytes: Vec<u8>, options: &Options, room: usize, findings: Findings) -> Self {
+        let mut findings = RefCell::new(findings);
+        let mut file = Self::empty(path.clone());
+        let documents = match yaml::documents(path, bytes, room + 1) {
+            Ok(documents) => documents,
+            Err(error) => return Self { diagnostics: vec![*error], salvaged_names: None, ..file },
+        };
+        if documents.len() > room {
+            file.count = documents.len();
+        }
+        let mut reader = FileReader { file, options, room, noted_kinds: HashSet::new() };
+        let mut budget = NodeBudget::default();
+
+        for document in documents {
+            if reader.file.count > room || budget.excess.is_some() {
+                break;
+            }
+            let errors = findings.get_mut().errors();
+            let tree = yaml::read_tree(&document, &mut budget, findings.get_mut());
+            let tree = tree.map_err(|error| findings.get_mut().push(*error));
+            // A duplicate key hides what stands under it, as a syntax error does.
+            if findings.get_mut().errors() > errors {
+                reader.file.salvaged_names = None;
+            }
+            let is_read = tree.as_ref().is_ok_and(|tree| {
+                let root = Field::root(&document, tree, &findings);
+                // A lone manifest that is amiss may still be ours, but one line of a list can hold several programs'.
+                if is_ours(root) || list_in(root).is_some() {
+                    document.set_ours(is_ours(root));
+                }
+                reader.read_value(root).is_some()
+            });
+            if !is_read {
+                reader.file.unread.push(document);
+            }
+        }
+
+        let mut file = reader.file;
+        file.diagnostics = findings.into_inner().finish(Some(&file.path));
+        if file.count > room {
+            file.salvaged_names = None;
+            file.diagnostics.push(Excess::Manifests.diagnostic().in_file(&file.path));
+        }
+        // A reader that gives up has said why. If one ever fails to, no manifest may be lost in silence.
+        if let Some(document) = file.unread.first().filter(|_| !file.has_errors()) {
+            let error =
+                Diagnostic::error("this manifest can't be read", "check its keys against `snigate schema`");
+            file.diagnostics.push(error.at(document.locate_offset(0)));
+        }
+        file
+    }
+}
+
+struct FileReader<'a> {
+    file: ManifestFile,
+    options: &'a Options,
+    /// How many manifests the file may have.
+    room: usize,
+    noted_kinds: HashSet<String>,
+}
+
+impl FileReader<'_> {
+    /// A manifest, or a list of them. `None` if one has no identity.
+    fn read_value(&mut self, field: Field<'_>) -> Option<()> {
+        let Some(items) = list_in(field) else {
+            if let Some(manifest) = field.as_map() {
+                return self.read_manifest(manifest);
+            }
+            if field.is_null() {
+                return Some(());
+            }
+            self.file.salvaged_names = None;
+            let help = "a manifest is a map with `apiVersion`, `kind`, `metadata` and `spec`";
+            return field.refuse("this is not a manifest", help);
+        };
+        let count = items.items().count();
+        if self.file.count + count > self.room {
+            self.file.count += count;
+            return None;
+        }
+        items.items().map(|item| self.read_value(item)).fold(Some(()), Option::and)
+    }
+
+    fn read_manifest(&mut self, manifest: Map<'_>) -> Option<()> {
+        self.file.count += 1;
+        let envelope = Envelope::read(manifest);
+        let Some(name) = envelope.kind.value() else {
+            let mut is_like_ours =
+                manifest.fields().any(|field| ANY_MANIFEST.keys().any(|key| key == field.key));
+            for field in ANY_MANIFEST.unknown_fields(manifest) {
+                if let Some(meant) = ANY_MANIFEST.near_miss(field.key) {
+                    field.unknown(|| format!("did you mean `{meant}`?"));
+                    is_like_ours = true;
+                }
+            }
+            if is_like_ours {
+                self.salvage(manifest);
+            }
+            return None;
+        };
+        let kind_field = envelope.kind.written()?;
+        let Some(kind) = kinds::meant(&name) else { return self.skip_kind(manifest, kind_field, name) };
+        let mut read = None;
+        if kind.name != name {
+            let help = format!("did you mean `{}`?", kind.name);
+            kind_field.error(format!("unknown kind `{}`", Shown(&name)), help);
+        } else if check_api_version(&envelope, kind).is_some() {
+            let map = envelope.metadata.map();
+            let metadata = map.and_then(|map| Metadata::read(map, kind.kind));
+            if let Some((metadata, map)) = metadata.as_ref().zip(map) {
+                if !ScopeFilter::admit(&self.options.scope, metadata.id.scope()) {
+                    self.file.has_other_ingress |= kind.is_ingress();
+                    return Some(());
+                }
+                // On an ingress, a label such as `ingress: office` only says what the manifest is.
+                if !kind.is_ingress() {
+                    metadata.find_parent_labels(map, &mut self.file.parent_labels);
+                }
+            }
+            read = self.read_spec(manifest, kind, metadata);
+        }
+        if kind.has_parent() && manifest.field.follows_error() {
+            self.salvage(manifest);
+        }
+        read
+    }
+
+    fn read_spec(&mut self, manifest: Map<'_>, kind: &KindInfo, metadata: Option<Metadata>) -> Option<()> {
+        refuse_unknown_in_manifest(manifest, kind);
+        let spec = kind.table.entries.iter().find_map(|entry| entry.key.field(manifest)?.map());
+        let spec_or_empty = spec.unwrap_or(manifest.emptied());
+        let file = &mut self.file;
+        match kind.kind {
+            Kind::TlsRoute => file.routes.push(TlsRouteManifest::read(spec, metadata)?),
+            Kind::DeploymentConfig => file.deployments.push(DeploymentConfig::read(spec_or_empty, metadata?)),
+            Kind::Route => file.workload_routes.push(RouteManifest::read(manifest, spec, metadata)?),
+            Kind::Domain => file.domains.push(DomainManifest::read(manifest, spec, metadata)?),
+            _ => file.ingresses.push(IngressManifest::read(spec_or_empty, metadata?, &self.options.listen)),
+        }
+        Some(())
+    }
+
+    fn skip_kind(&mut self, manifest: Map<'_>, field: Field<'_>, kind: String) -> Option<()> {
+        // To skip a misnamed ingress would leave its routes to the built-in one, and a misnamed route its names to a wildcard.
+        let has_our_version = text_at(manifest.field, "apiVersion") == Some(LOWOPS);
+        let has_key = |key| manifest.map_at("spec").is_some_and(|spec| spec.written(key).is_some());
+        let has_our_fields = GUARDS.keys().chain(["listen"]).any(has_key);
+        let has_names = names_in(manifest).is_some_and(|names| !names.is_empty());
+        if has_our_version && (has_our_fields || has_names) {
+            let help = "its fields are ours, so write `TlsRoute`, `PublicIngress` or `PrivateIngress`";
+            self.salvage(manifest);
+            return field.refuse(format!("unknown kind `{}`", Shown(&kind)), help);
+        }
+        let message = format!("manifests of kind `{}` are skipped", Shown(&kind));
+        if self.noted_kinds.insert(kind) {
+            field.report(Severity::Note, message, "snigate doesn't read this kind; nothing needs changing");
+        }
+        Some(())
+    }
+
+    /// Keeps the names of a manifest that has errors. They stay closed while `--on-error skip` leaves its file out.
+    fn salvage(&mut self, manifest: Map<'_>) {
+        match (&mut self.file.salvaged_names, names_in(manifest)) {
+            (Some(all), Some(names)) => all.extend(names),
+            (all, _) => *all = None,
+        }
+    }
+}
+
+/// Gives `None` if `apiVersion` isn't the kind's. One that is missing is reported, and reading goes on.
+fn check_api_version(envelope: &Envelope<'_>, kind: &KindInfo) -> Option<()> {
+    let help = format!("a {} has `apiVersion: {}`", kind.name, kind.api_version());
+    if let Some(field) = envelope.api_version.require(&help)
+        && let Some(written) = field.text().filter(|written| written != kind.api_version())
+    {
+        let message = format!("`{}` is the wrong `apiVersion` for a {}", Shown(&written), kind.name);
+        return field.refuse(message, help);
+    }
+    Some(())
+}
+
+/// The manifests of a list, as `kubectl get` and JSON tools print one.
+fn list_in(field: Field<'_>) -> Option<Field<'_>> {
+    match field.value() {
+        Value::List(_) => Some(field),
+        _ => field.as_map()?.written("items").filter(|_| text_at(field, "kind") == Some("List")),
+    }
+}
+
+/// Whether a value holds only manifests of our kinds, each under its kind's `apiVersion`.
+fn is_ours(field: Field<'_>) -> bool {
+    match list_in(field) {
+        Some(list) => list.items().all(is_ours),
+        None => text_at(field, "kind")
+            .and_then(kinds::meant)
+            .is_some_and(|kind| text_at(field, "apiVersion") == Some(kind.api_version())),
+    }
+}
+
+fn text_at<'a>(field: Field<'a>, key: &str) -> Option<&'a str> {
+    field.as_map()?.get(key)?.as_str()
+}
+
+/// The names of a TlsRoute, a Route or a Domain. `None` unless all of them can be read. Nothing is reported.
+fn names_in(manifest: Map<'_>) -> Option<Vec<NamePattern>> {
+    let spec = manifest.map_at("spec")?;
+    if let Some(contract) = spec.map_at("contract") {
+        return patterns(contract, "host");
+    }
+    let mut names = Vec::new();
+    for rule in items(spec, "rules")? {
+        for condition in items(rule.as_map()?, "matches")? {
+            let condition = condition.as_map()?;
+            match condition.written("sniHost") {
+                Some(_) => names.extend(patterns(condition, "sniHost")?),
+                // The unknown key may be a misspelt `sniHost`.
+                None if MATCH.unknown_fields(condition).next().is_some() => return None,
+                None => names.extend(condition.written("noSni").map(|_| NamePattern::NoSni)),
+            }
+        }
+    }
+    Some(names)
+}
+
+fn items<'a>(map: Map<'a>, key: &str) -> Option<impl Iterator<Item = Field<'a>>> {
+    map.written(key).filter(|list| list.items().next().is_some()).map(Field::items)
+}
+
+fn patterns(map: Map<'_>, key: &str) -> Option<Vec<NamePattern>> {
+    items(map, key)?.map(|item| NamePattern::parse(item.as_str()?.trim()).ok()).collect()
 }

@@ -5,15 +5,15 @@ use ipnet::IpNet;
 use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Integer, List, Text};
-use super::table::{Slot, Table, fields};
-use super::yaml::Value;
+use super::table::{Key, Slot, Table, fields};
 use crate::model::network::parse_network;
+use crate::model::text::{fold, near_miss};
 use crate::model::{Guards, Networks};
 
 const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";
 
 fields! {
-    pub static GUARDS = Table::new("guards").open();
+    pub static GUARDS = Table::new("guards");
     struct GuardFields {
         /// Client IPs or CIDRs to admit.
         allow "allow": List(&Text, NonEmpty(ALLOW_HELP)).not_null().synonyms(&[
@@ -43,7 +43,10 @@ pub fn read(map: Map<'_>) -> Guards {
     // A misnamed guard refuses the load. Reading it lets that refusal say which name is still open.
     let networks = |slot: &Slot<'_, List>| match slot.field() {
         Some(_) => Some(read_networks(slot.items())),
-        None => slot.misnamed().map(|field| Networks::new(networks_in(field))),
+        None => map
+            .fields()
+            .find(|field| is_misnamed(field.key, slot.key))
+            .map(|field| Networks::new(networks_in(field))),
     };
     Guards {
         allow: networks(&fields.allow),
@@ -60,9 +63,15 @@ pub fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
 
 /// The items of a field that are networks. Nothing is reported.
 pub fn networks_in(field: Field<'_>) -> Vec<IpNet> {
-    let network = |item: Field<'_>| match item.value() {
-        Value::Text(text) => text.parse().ok().or_else(|| parse_network(text).ok()),
-        _ => None,
-    };
-    field.items().filter_map(network).collect()
+    let texts = field.items().filter_map(Field::as_str);
+    texts.filter_map(|text| text.parse().ok().or_else(|| parse_network(text).ok())).collect()
+}
+
+/// Whether `written` is a slip for `key`, or another proxy's word for it.
+fn is_misnamed(written: &str, key: Key) -> bool {
+    let word = fold(written);
+    let is_synonym = key.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word));
+    written != key.name
+        && !written.starts_with("x-")
+        && (is_synonym || near_miss(written, [key.name]).is_some())
 }

@@ -5,27 +5,19 @@ use std::time;
 use super::field::{Field, Map, Placed};
 use super::guards::{self, GUARDS, read_networks};
 use super::limits::MAX_EXTRA_ALPN;
-use super::metadata::{ENVELOPE, Metadata, PLATFORM_FIELDS};
+use super::metadata::{Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, AtMost, NonEmpty};
 use super::shape::{Boolean, Choice, Duration, List, Name, Object, Port, PositiveDuration, Text};
 use super::table::{Table, fields};
 use super::tls_route::DestinationSpec;
 use super::yaml::Value;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
 use crate::model::{ActionSpec, Ingress, Kind, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch};
 
 const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
 
 fields! {
-    pub static MANIFEST = Table::new("ingressManifest").ignoring(PLATFORM_FIELDS).including(&[&ENVELOPE]);
-    struct IngressManifestFields {
-        spec "spec": Object(&SPEC),
-    }
-}
-
-fields! {
-    pub static SPEC = Table::new("ingress").ignoring(PLATFORM_FIELDS).including(&[&GUARDS]);
+    pub static SPEC = Table { includes: &[&GUARDS], ignores: PLATFORM_FIELDS, ..Table::new("ingress") };
     struct IngressFields {
         /// Addresses such as ":8443". Default: --listen.
         listen "listen": List(&Text, NonEmpty(LISTEN_HELP)).not_null()
@@ -56,10 +48,8 @@ fields! {
         /// Ends a QUIC session that has been silent for this long. Default: 2m.
         quic_idle_timeout "quicIdleTimeout": PositiveDuration.synonyms(&["udpTimeout", "udpIdleTimeout"]),
     }
-}
 
-fields! {
-    static NON_TLS = Table::new("nonTls").including(&[&GUARDS]);
+    static NON_TLS = Table { includes: &[&GUARDS], ..Table::new("nonTls") };
     struct NonTlsFields {
         /// The backend's name.
         deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes what isn't TLS"),
@@ -92,13 +82,7 @@ pub struct NonTlsSpec {
 }
 
 impl IngressManifest {
-    pub fn read(
-        manifest: Map<'_>,
-        metadata: Option<Metadata>,
-        default_listen: &[ListenAddr],
-    ) -> Option<Self> {
-        let map = IngressManifestFields::read(manifest).spec.map().unwrap_or(manifest.emptied());
-        let metadata = metadata?;
+    pub fn read(map: Map<'_>, metadata: Metadata, default_listen: &[ListenAddr]) -> Self {
         let mut spec = IngressSpec::read(map, metadata.id.clone());
         if metadata.id.kind() == Kind::PrivateIngress {
             spec.settings.guards.allow.get_or_insert_with(Networks::private);
@@ -112,7 +96,7 @@ impl IngressManifest {
                 tls.map(|&addr| metadata.name.place.hold(Listener { addr, protocol: ListenProtocol::Tls }));
             spec.listeners.splice(..0, tls.collect::<Vec<_>>());
         }
-        Some(Self { metadata, spec })
+        Self { metadata, spec }
     }
 }
 
@@ -136,16 +120,13 @@ impl IngressSpec {
 
         let quic = spec.quic.value().unwrap_or(false);
         if let Some(field) = spec.quic_idle_timeout.field().filter(|_| !quic) {
-            field.report(Diagnostic::warning(
-                "`quicIdleTimeout` has no effect without `quic`",
-                "add `quic: true`",
-            ));
+            field.warn("`quicIdleTimeout` has no effect without `quic`", "add `quic: true`");
         }
         if let Some(field) = spec.quic.field().filter(|_| quic && !settings.proxy_peers.is_empty()) {
-            field.report(Diagnostic::warning(
+            field.warn(
                 "QUIC from the peers in `acceptProxyProtocol` is refused, because it can't carry their header",
                 "have the balancer keep the clients' own addresses for UDP",
-            ));
+            );
         }
 
         let tls = spec.listen.items().map(|item| (item, ListenProtocol::Tls));
@@ -154,13 +135,8 @@ impl IngressSpec {
             Some(item.placed(Listener { addr: read_listen(item)?, protocol }))
         };
         let listeners = tls.chain(http).filter_map(listener).collect();
-        Self {
-            settings,
-            listeners,
-            quic,
-            extra_alpn: spec.extra_alpn.items().filter_map(read_alpn_id).collect(),
-            non_tls,
-        }
+        let extra_alpn = spec.extra_alpn.items().filter_map(read_alpn_id).collect();
+        Self { settings, listeners, quic, extra_alpn, non_tls }
     }
 }
 
@@ -168,10 +144,10 @@ fn read_non_tls(map: Map<'_>, hello_timeout: time::Duration) -> Option<NonTlsSpe
     let fields = NonTlsFields::read(map);
     let after_silence = fields.after_silence.value();
     if let Some(field) = fields.after_silence.field().filter(|_| after_silence > Some(hello_timeout)) {
-        field.report(Diagnostic::warning(
+        field.warn(
             "an `afterSilence` beyond `helloTimeout` counts as `helloTimeout`",
             "write a shorter time, or raise `helloTimeout`",
-        ));
+        );
     }
     let port = fields.port.placed();
     Some(NonTlsSpec {
@@ -183,18 +159,14 @@ fn read_non_tls(map: Map<'_>, hello_timeout: time::Duration) -> Option<NonTlsSpe
 
 fn read_listen(field: Field<'_>) -> Option<ListenAddr> {
     if let Value::Integer(port) = field.value() {
-        field.error(
-            format!("`{port}` is a port, not an address"),
-            format!("write \":{port}\" for every address, or \"127.0.0.1:{port}\""),
-        );
-        return None;
+        let help = format!("write \":{port}\" for every address, or \"127.0.0.1:{port}\"");
+        return field.refuse(format!("`{port}` is a port, not an address"), help);
     }
     field.parse("an address to listen on", str::parse)
 }
 
 fn read_alpn_id(field: Field<'_>) -> Option<String> {
-    let text = field.text()?;
-    match text.trim() {
+    match field.text()?.trim() {
         id if (1..=255).contains(&id.len()) => Some(id.to_owned()),
         _ => field.invalid("an ALPN id", "an id has from 1 to 255 bytes"),
     }

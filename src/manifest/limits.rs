@@ -1,6 +1,6 @@
 //! How large a configuration may be. Each limit is met before the memory for passing it is spent.
 
-use crate::manifest::diagnostic::Diagnostic;
+use super::diagnostic::Diagnostic;
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 pub const MAX_MANIFESTS: usize = 200_000;
@@ -16,17 +16,6 @@ pub const MAX_ALIASED_BYTES: usize = 64 << 20;
 pub const MAX_FINDINGS: usize = 10_000;
 /// The route table has an entry for each pair of a match's names and ids.
 pub const MAX_EXTRA_ALPN: usize = 32;
-
-/// What the files read so far have left for the next one.
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub manifests: usize,
-    pub findings: usize,
-}
-
-impl Room {
-    pub const ALL: Self = Self { manifests: MAX_MANIFESTS, findings: MAX_FINDINGS };
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Excess {

@@ -1,12 +1,12 @@
 //! What identifies a manifest: its kind, its name, its scope, and the ingress that it names as parent.
 
 use std::fmt;
+use std::str::FromStr;
 
-use super::field::{Field, Map, Placed};
+use super::field::{Field, Map, Placed, suggestion};
 use super::shape::{Name, Object, Text};
 use super::table::{Entry, Key, Table, fields};
 use super::yaml::Value;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::text::{Shown, fold, near_miss};
 use crate::model::{Kind, ObjectId, Scope};
 
@@ -20,24 +20,20 @@ const PARENT_WORDS: [&str; 5] = ["ingress", "parent", "gateway", "listener", "en
 const NAME_HELP: &str = "add it, as in `metadata: {name: shop}`";
 
 fields! {
-    pub static ENVELOPE = Table::new("envelope").open();
+    pub static ENVELOPE = Table::new("envelope");
     struct Envelope {
         api_version "apiVersion": Text.required("add the kind's own"),
         kind "kind": Name
             .required("add one such as `kind: TlsRoute`; if this is no manifest, move the file out of the folder"),
         metadata "metadata": Object(&METADATA).required(NAME_HELP),
     }
-}
 
-fields! {
-    static METADATA = Table::new("metadata").open().including(&[&SCOPE, &PARENT]);
+    static METADATA = Table { is_open: true, includes: &[&SCOPE, &PARENT], ..Table::new("metadata") };
     struct MetadataFields {
         name "name": Name.required(NAME_HELP),
     }
-}
 
-fields! {
-    pub static PARENT = Table::new("parent").open();
+    pub static PARENT = Table::new("parent");
     struct ParentFields {
         /// The PublicIngress that serves this route.
         public "public-ingress": Name.not_null(),
@@ -46,7 +42,7 @@ fields! {
     }
 }
 
-static SCOPE: Table = Table { entries: &SCOPE_ENTRIES, ..Table::new("scope").open() };
+static SCOPE: Table = Table { entries: &SCOPE_ENTRIES, ..Table::new("scope") };
 
 static SCOPE_ENTRIES: [Entry; Scope::KEYS.len()] = {
     let entry = Entry { key: Key::new(""), doc: "Part of the manifest's scope.", shape: &Name };
@@ -96,10 +92,43 @@ impl Exposure {
 
 impl fmt::Display for Exposure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Public => "PublicIngress",
-            Self::Private => "PrivateIngress",
+        write!(f, "{self:?}Ingress")
+    }
+}
+
+/// `--scope KEY=VALUE`.
+#[derive(Clone, Debug)]
+pub struct ScopeFilter {
+    /// The key's index in [`Scope::KEYS`].
+    key: usize,
+    value: String,
+}
+
+impl ScopeFilter {
+    /// Whether manifests of this scope are read. Several filters on one key admit any of their values.
+    pub(super) fn admit(filters: &[Self], scope: &Scope) -> bool {
+        filters.iter().all(|Self { key, .. }| {
+            let admits = |value| filters.iter().any(|filter| filter.key == *key && filter.value == value);
+            scope.values()[*key].is_none_or(admits)
         })
+    }
+}
+
+impl fmt::Display for ScopeFilter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", Scope::KEYS[self.key], self.value)
+    }
+}
+
+impl FromStr for ScopeFilter {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, as in `environment=prod`")?;
+        let unknown =
+            || format!("`{}` is not a scope key; {}", Shown(key), suggestion(key, Scope::KEYS.into_iter()));
+        let key = Scope::KEYS.iter().position(|known| *known == key).ok_or_else(unknown)?;
+        Ok(Self { key, value: value.to_owned() })
     }
 }
 
@@ -138,7 +167,7 @@ impl Metadata {
     ) {
         let label = if looks_like_parent(field.key) { Some(field) } else { under };
         for item in field.items() {
-            for child in item.as_map().into_iter().flat_map(Map::fields) {
+            for child in item.children() {
                 self.find_parent_labels_in(child, label, found);
             }
             // A label that repeats the real parent loses nothing.
@@ -146,7 +175,7 @@ impl Metadata {
                 && let Some(value) = item.text()
                 && self.parent.as_ref().is_none_or(|(_, parent)| parent.value != value)
             {
-                let key = label.key_place().hold(Shown(label.key).to_string());
+                let key = label.at_key().placed(Shown(label.key).to_string());
                 found.push(ParentLabel { key, value: value.into_owned(), on: self.id.kind() });
             }
         }
@@ -165,16 +194,16 @@ pub fn labels(metadata: Map<'_>) -> impl Iterator<Item = Field<'_>> {
 
 fn read_parent(metadata: Map<'_>) -> Option<(Exposure, Placed<String>)> {
     let ParentFields { public, private } = ParentFields::read(metadata);
-    match (public.field(), private.field()) {
-        (None, _) => Some((Exposure::Private, private.placed()?)),
-        (Some(_), second) => {
-            if let Some(second) = second {
-                let help = "keep either `public-ingress` or `private-ingress`";
-                second.error("a route is served on one ingress only", help);
-            }
-            Some((Exposure::Public, public.placed()?))
-        }
+    if public.field().is_none() {
+        return Some((Exposure::Private, private.placed()?));
     }
+    if let Some(second) = private.field() {
+        second.error(
+            "a route is served on one ingress only",
+            "keep either `public-ingress` or `private-ingress`",
+        );
+    }
+    Some((Exposure::Public, public.placed()?))
 }
 
 /// Labels are free. But a misspelt parent would make a private route public, and a misspelt scope would load a
@@ -186,7 +215,7 @@ fn check_labels(metadata: Map<'_>) {
         } else if let Some(meant) = near_miss(label.key, Scope::KEYS) {
             let key = Shown(label.key);
             let help = format!("did you mean `{meant}`? If it is a label, write `x-{key}`");
-            label.report_key(Diagnostic::error(format!("`{key}` doesn't set the scope"), help));
+            label.at_key().error(format!("`{key}` doesn't set the scope"), help);
         }
     }
 }
@@ -197,7 +226,7 @@ fn refuse_nested(metadata: Map<'_>) {
         if label.key == "spec" {
             label.unknown(|| "`spec` belongs beside `metadata`; check the indentation".to_owned());
         }
-        for field in label.map().into_iter().flat_map(Map::fields) {
+        for field in label.children() {
             if let Some(meant) = near_miss(field.key, PARENT.keys()) {
                 field.unknown(|| format!("`{meant}` belongs directly under `metadata`, beside `name`"));
             }

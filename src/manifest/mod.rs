@@ -12,25 +12,19 @@ pub mod ingress;
 mod kinds;
 pub mod limits;
 pub mod metadata;
-mod options;
-
 #[cfg(feature = "kubernetes")]
 pub mod policy;
-mod reader;
 mod route_flag;
-mod salvage;
-mod schema;
 mod shape;
 pub mod table;
 pub mod tls_route;
 mod unknown;
 pub mod yaml;
 
-pub use file::ManifestFile;
-pub use limits::{Excess, MAX_FILE_BYTES, Room};
-pub use options::{Options, ScopeFilter};
+pub use file::{ManifestFile, Options};
+pub use kinds::json_schema;
+pub use metadata::ScopeFilter;
 pub use route_flag::RouteFlag;
-pub use schema::json_schema;
 pub use yaml::mentions_ingress;
 #[cfg(feature = "kubernetes")]
 pub use yaml::to_yaml;

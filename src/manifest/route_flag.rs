@@ -9,8 +9,8 @@ use super::file::ManifestFile;
 use super::metadata::Metadata;
 use super::tls_route::{DestinationSpec, MatchSpec, RuleSpec, TlsRouteManifest};
 use super::yaml::{Document, Place};
-use crate::model::address::{AddressError, HostPort};
-use crate::model::hostname::{NameError, NamePattern};
+use crate::model::address::HostPort;
+use crate::model::hostname::NamePattern;
 use crate::model::{Kind, ObjectId};
 
 #[derive(Clone, Debug)]
@@ -19,18 +19,6 @@ pub struct RouteFlag {
     endpoints: Vec<HostPort>,
     /// The flag as it was given.
     text: String,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum RouteFlagError {
-    #[error("write NAME=ADDRESS, as in `shop.example.com=127.0.0.1:9441`")]
-    NoAddress,
-    #[error("what stands before `=` is not a host name: {0}")]
-    Name(#[from] NameError),
-    #[error("what stands after `=` is not an address: {0}")]
-    Address(#[from] AddressError),
-    #[error("give each name a `--route` of its own")]
-    Several,
 }
 
 impl RouteFlag {
@@ -46,15 +34,12 @@ impl RouteFlag {
                 parent: None,
             };
             let condition = MatchSpec { names: vec![place.hold(name.clone())], alpn: Vec::new() };
-            let rule = RuleSpec::new(
-                place.clone(),
-                vec![condition],
-                vec![DestinationSpec::new(label.clone(), None)],
-            );
+            let destination = DestinationSpec::new(label.clone(), None);
+            let rules = vec![RuleSpec::new(place.clone(), vec![condition], vec![destination])];
             file.routes.push(TlsRouteManifest {
                 metadata: metadata(Kind::TlsRoute),
                 description: None,
-                rules: vec![rule],
+                rules,
             });
             let endpoints = endpoints.iter().map(|endpoint| place.hold(endpoint.clone())).collect();
             file.deployments.push(DeploymentConfig::new(metadata(Kind::DeploymentConfig), endpoints));
@@ -70,21 +55,22 @@ impl fmt::Display for RouteFlag {
 }
 
 impl FromStr for RouteFlag {
-    type Err = RouteFlagError;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, RouteFlagError> {
+    fn from_str(text: &str) -> Result<Self, String> {
         let (name, addresses) = text
             .split_once('=')
             .filter(|(_, addresses)| !addresses.trim().is_empty())
-            .ok_or(RouteFlagError::NoAddress)?;
+            .ok_or("write NAME=ADDRESS, as in `shop.example.com=127.0.0.1:9441`")?;
         if addresses.contains('=') {
-            return Err(RouteFlagError::Several);
+            return Err("give each name a `--route` of its own".to_owned());
         }
-        let endpoints = addresses.split(',').map(|address| address.trim().parse());
-        Ok(Self {
-            name: NamePattern::parse(name.trim())?,
-            endpoints: endpoints.collect::<Result<_, _>>()?,
-            text: text.to_owned(),
-        })
+        let name = NamePattern::parse(name.trim())
+            .map_err(|error| format!("what stands before `=` is not a host name: {error}"))?;
+        let endpoints: Result<_, _> =
+            addresses.split(',').map(|address| address.trim().parse::<HostPort>()).collect();
+        let endpoints =
+            endpoints.map_err(|error| format!("what stands after `=` is not an address: {error}"))?;
+        Ok(Self { name, endpoints, text: text.to_owned() })
     }
 }

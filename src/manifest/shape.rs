@@ -1,13 +1,17 @@
 //! The shapes of fields' values. Each says how it is read, and what its schema is.
+//!
+//! A `fields!` entry names its shape as a type and as a value, so each [`Scalar`] is both.
+
+#![allow(non_upper_case_globals)]
 
 use std::time;
 
 use serde_json::json;
 
 use super::field::{Field, Map, Placed, suggestion};
-use super::table::{Dialect, Scalar, Shape, Slot, Table};
+use super::table::Dialect::{self, Crd, File};
+use super::table::{Shape, Slot, Table};
 use super::yaml::Value;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::parse_port;
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
@@ -23,105 +27,130 @@ const DIGITS_PATTERN: &str = "^[0-9]+$";
 /// The longest DNS name, and the longest name of a Kubernetes object.
 const MAX_NAME_LENGTH: usize = 253;
 
-impl<S: Scalar> Slot<'_, S> {
-    pub fn value(&self) -> Option<S::Value> {
-        self.shape.read(self.field()?)
+/// A shape that is read as one value. A wrong one is reported, and gives `None`.
+pub struct Scalar<T> {
+    schema: fn(Dialect) -> Schema,
+    read: fn(Field<'_>) -> Option<T>,
+}
+
+impl<T> Shape for Scalar<T> {
+    fn schema(&self, dialect: Dialect) -> Schema {
+        (self.schema)(dialect)
+    }
+}
+
+impl<T> Slot<'_, Scalar<T>> {
+    pub fn value(&self) -> Option<T> {
+        self.field().and_then(self.shape.read)
     }
 
-    pub fn placed(&self) -> Option<Placed<S::Value>> {
-        let field = self.field()?;
-        Some(field.placed(self.shape.read(field)?))
+    pub fn placed(&self) -> Option<Placed<T>> {
+        self.field()?.read_placed(self.shape.read)
     }
 }
 
 /// A value that is accepted and never looked at. A CRD needs a type, and takes text.
-pub struct Unused;
+pub type Unused = Scalar<()>;
+pub const Unused: Unused =
+    Scalar { schema: |dialect| if dialect == Crd { Text.schema(Crd) } else { json!({}) }, read: |_| None };
 
-impl Shape for Unused {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        match dialect {
-            Dialect::File => json!({}),
-            Dialect::Crd => Text.schema(dialect),
-        }
-    }
-}
-
-pub struct Text;
-
-impl Shape for Text {
-    fn schema(&self, _: Dialect) -> Schema {
-        json!({"type": "string"})
-    }
-}
-
-impl Scalar for Text {
-    type Value = String;
-
-    fn read(&self, field: Field<'_>) -> Option<String> {
-        field.text().map(String::from)
-    }
-}
+pub type Text = Scalar<String>;
+pub const Text: Text =
+    Scalar { schema: |_| json!({"type": "string"}), read: |field| field.text().map(String::from) };
 
 /// Text that names something, and so can't be empty.
-pub struct Name;
+pub type Name = Scalar<String>;
+pub const Name: Name = Scalar {
+    schema: |dialect| match dialect {
+        File => json!({"type": ["string", "integer"]}),
+        Crd => json!({"type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH}),
+    },
+    read: |field| field.name(),
+};
 
-impl Shape for Name {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        match dialect {
-            Dialect::File => json!({"type": ["string", "integer"]}),
-            Dialect::Crd => json!({"type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH}),
+pub type Fqdn = Scalar<Hostname>;
+pub const Fqdn: Fqdn = Scalar {
+    schema: |dialect| match dialect {
+        // A file may have the name in Unicode.
+        File => Text.schema(File),
+        Crd => json!({"type": "string", "pattern": FQDN_PATTERN, "maxLength": MAX_NAME_LENGTH}),
+    },
+    read: |field| field.parse("a fully qualified domain name", parse_fqdn),
+};
+
+pub type Boolean = Scalar<bool>;
+pub const Boolean: Boolean = Scalar {
+    schema: |_| json!({"type": "boolean"}),
+    // YAML 1.1, which many tools still write, has more words for true and false.
+    read: |field| match field.text()?.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => field.invalid("true or false", "write `true` or `false`"),
+    },
+};
+
+/// A port from 1 to 65535.
+pub type Port = Scalar<u16>;
+pub const Port: Port = Scalar {
+    schema: |dialect| Integer(1, u16::MAX.into()).schema(dialect),
+    read: |field| Integer(1, u16::MAX.into()).read(field)?.try_into().ok(),
+};
+
+/// A duration as Go writes it. Empty text means the default, and gives `None` without an error.
+pub type Duration = Scalar<time::Duration>;
+pub const Duration: Duration = Scalar {
+    schema: |dialect| match dialect {
+        // Zero is the one number that needs no unit.
+        File => {
+            json!({"type": ["string", "integer"], "minimum": 0, "maximum": 0, "pattern": FILE_DURATION_PATTERN})
         }
-    }
-}
+        Crd => json!({"type": "string", "pattern": CRD_DURATION_PATTERN}),
+    },
+    read: |field| match field.value() {
+        Value::Text(text) if text.is_empty() => None,
+        Value::Float(number) => field.mismatch("a duration", &format!("add a unit, as in `{number}s`")),
+        _ => field.parse("a duration", duration::parse),
+    },
+};
 
-impl Scalar for Name {
-    type Value = String;
-
-    fn read(&self, field: Field<'_>) -> Option<String> {
-        field.name()
-    }
-}
-
-pub struct Fqdn;
-
-impl Shape for Fqdn {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        match dialect {
-            // A file may have the name in Unicode.
-            Dialect::File => Text.schema(dialect),
-            Dialect::Crd => json!({"type": "string", "pattern": FQDN_PATTERN, "maxLength": MAX_NAME_LENGTH}),
+/// A duration that is more than zero.
+pub type PositiveDuration = Scalar<time::Duration>;
+pub const PositiveDuration: PositiveDuration = Scalar {
+    schema: Duration.schema,
+    read: |field| {
+        let help = "write a time such as `5s`, or remove it for the default";
+        match (Duration.read)(field)? {
+            time::Duration::ZERO => field.refuse(format!("`{}` must be more than zero", field.key), help),
+            duration => Some(duration),
         }
-    }
-}
+    },
+};
 
-impl Scalar for Fqdn {
-    type Value = Hostname;
-
-    fn read(&self, field: Field<'_>) -> Option<Hostname> {
-        field.parse("a fully qualified domain name", parse_fqdn)
-    }
-}
-
-pub struct Boolean;
-
-impl Shape for Boolean {
-    fn schema(&self, _: Dialect) -> Schema {
-        json!({"type": "boolean"})
-    }
-}
-
-impl Scalar for Boolean {
-    type Value = bool;
-
-    fn read(&self, field: Field<'_>) -> Option<bool> {
-        // YAML 1.1, which many tools still write, has more words for these.
-        match field.text()?.trim().to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" => Some(true),
-            "false" | "no" | "off" => Some(false),
-            _ => field.invalid("true or false", "write `true` or `false`"),
-        }
-    }
-}
+/// A map of port to label, read as its ports.
+pub type PortLabels = Scalar<Vec<u16>>;
+pub const PortLabels: PortLabels = Scalar {
+    schema: |dialect| match dialect {
+        File => json!({"type": "object", "propertyNames": {"pattern": DIGITS_PATTERN}}),
+        Crd => json!({"type": "object", "additionalProperties": Text.schema(Crd)}),
+    },
+    read: |field| {
+        let help = "write each port as a key with a label, as in `ports: {8443: tls}`";
+        let Some(map) = field.as_map() else {
+            return field.refuse(format!("`{}` must be a map of port to label", field.key), help);
+        };
+        let port = |entry: Field<'_>| {
+            let Ok(port) = parse_port(entry.key) else {
+                let message = format!("`{}` is not a port from 1 to 65535", Shown(entry.key));
+                return entry.at_key().refuse(message, help);
+            };
+            if entry.is_collection() {
+                entry.at_key().error(format!("port {port} has more than a label"), help);
+            }
+            Some(port)
+        };
+        Some(map.fields().filter_map(port).collect())
+    },
+};
 
 /// A whole number from the first bound to the second.
 pub struct Integer(pub u32, pub u32);
@@ -130,8 +159,8 @@ impl Shape for Integer {
     fn schema(&self, dialect: Dialect) -> Schema {
         let Self(min, max) = *self;
         let mut schema = match dialect {
-            Dialect::File => json!({"type": ["integer", "string"], "pattern": DIGITS_PATTERN}),
-            Dialect::Crd => json!({"type": "integer"}),
+            File => json!({"type": ["integer", "string"], "pattern": DIGITS_PATTERN}),
+            Crd => json!({"type": "integer"}),
         };
         schema["minimum"] = min.into();
         if max < u32::MAX {
@@ -141,9 +170,7 @@ impl Shape for Integer {
     }
 }
 
-impl Scalar for Integer {
-    type Value = u32;
-
+impl Integer {
     fn read(&self, field: Field<'_>) -> Option<u32> {
         let Self(min, max) = *self;
         let help = || format!("write a whole number from {min} to {max}");
@@ -156,143 +183,34 @@ impl Scalar for Integer {
             _ => return field.mismatch("a whole number", &help()),
         };
         let within = u32::try_from(number).ok().filter(|number| (min..=max).contains(number));
-        if within.is_none() {
-            field.error(format!("`{}` is out of range: {number}", Shown(field.key)), help());
-        }
-        within
+        within.or_else(|| field.refuse(format!("`{}` is out of range: {number}", Shown(field.key)), help()))
     }
 }
 
-/// A port from 1 to 65535.
-pub struct Port;
-
-impl Shape for Port {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        Integer(1, u16::MAX.into()).schema(dialect)
-    }
-}
-
-impl Scalar for Port {
-    type Value = u16;
-
-    fn read(&self, field: Field<'_>) -> Option<u16> {
-        Integer(1, u16::MAX.into()).read(field)?.try_into().ok()
-    }
-}
-
-/// A duration as Go writes it. Empty text means the default, and gives `None` without an error.
-pub struct Duration;
-
-impl Shape for Duration {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        match dialect {
-            // Zero is the one number that needs no unit.
-            Dialect::File => {
-                json!({"type": ["string", "integer"], "minimum": 0, "maximum": 0, "pattern": FILE_DURATION_PATTERN})
-            }
-            Dialect::Crd => json!({"type": "string", "pattern": CRD_DURATION_PATTERN}),
-        }
-    }
-}
-
-impl Scalar for Duration {
-    type Value = time::Duration;
-
-    fn read(&self, field: Field<'_>) -> Option<time::Duration> {
-        match field.value() {
-            Value::Text(text) if text.is_empty() => None,
-            Value::Float(number) => field.mismatch("a duration", &format!("add a unit, as in `{number}s`")),
-            _ => field.parse("a duration", duration::parse),
-        }
-    }
-}
-
-/// A [`Duration`] that is more than zero.
-pub struct PositiveDuration;
-
-impl Shape for PositiveDuration {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        Duration.schema(dialect)
-    }
-}
-
-impl Scalar for PositiveDuration {
-    type Value = time::Duration;
-
-    fn read(&self, field: Field<'_>) -> Option<time::Duration> {
-        let duration = Duration.read(field)?;
-        if duration.is_zero() {
-            field.error(
-                format!("`{}` must be more than zero", field.key),
-                "write a time such as `5s`, or remove it for the default",
-            );
-            return None;
-        }
-        Some(duration)
+impl Slot<'_, Integer> {
+    pub fn value(&self) -> Option<u32> {
+        self.shape.read(self.field()?)
     }
 }
 
 /// One of these words, each with what it stands for.
 pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
 
-impl<T> Choice<T> {
-    fn words(&self) -> impl Iterator<Item = &'static str> + Clone {
-        self.0.iter().map(|(word, _)| *word)
-    }
-}
-
 impl<T: Sync> Shape for Choice<T> {
     fn schema(&self, _: Dialect) -> Schema {
-        json!({"type": "string", "enum": self.words().collect::<Vec<_>>()})
+        json!({"type": "string", "enum": self.0.iter().map(|(word, _)| word).collect::<Vec<_>>()})
     }
 }
 
-impl<T: Copy> Scalar for Choice<T> {
-    type Value = T;
-
-    fn read(&self, field: Field<'_>) -> Option<T> {
+impl<T: Copy> Slot<'_, Choice<T>> {
+    pub fn value(&self) -> Option<T> {
+        let field = self.field()?;
         let text = field.text()?;
-        match self.0.iter().find(|(word, _)| *word == text.trim()) {
+        let choices = self.shape.0.iter();
+        match choices.clone().find(|(word, _)| *word == text.trim()) {
             Some((_, value)) => Some(*value),
-            None => field.invalid("a known value", suggestion(text.trim(), self.words())),
+            None => field.invalid("a known value", suggestion(text.trim(), choices.map(|(word, _)| *word))),
         }
-    }
-}
-
-/// A map of port to label, read as its ports.
-pub struct PortLabels;
-
-impl Shape for PortLabels {
-    fn schema(&self, dialect: Dialect) -> Schema {
-        match dialect {
-            Dialect::File => json!({"type": "object", "propertyNames": {"pattern": DIGITS_PATTERN}}),
-            Dialect::Crd => json!({"type": "object", "additionalProperties": Text.schema(dialect)}),
-        }
-    }
-}
-
-impl Scalar for PortLabels {
-    type Value = Vec<u16>;
-
-    fn read(&self, field: Field<'_>) -> Option<Vec<u16>> {
-        let help = "write each port as a key with a label, as in `ports: {8443: tls}`";
-        if !matches!(field.value(), Value::Map(_)) {
-            field.error(format!("`{}` must be a map of port to label", field.key), help);
-            return None;
-        }
-        let mut ports = Vec::new();
-        for entry in field.map()?.fields() {
-            let Ok(port) = parse_port(entry.key) else {
-                let message = format!("`{}` is not a port from 1 to 65535", Shown(entry.key));
-                entry.report_key(Diagnostic::error(message, help));
-                continue;
-            };
-            if entry.is_collection() {
-                entry.report_key(Diagnostic::error(format!("port {port} has more than a label"), help));
-            }
-            ports.push(port);
-        }
-        Some(ports)
     }
 }
 
@@ -302,8 +220,8 @@ pub struct Object(pub &'static Table);
 impl Shape for Object {
     fn schema(&self, dialect: Dialect) -> Schema {
         match dialect {
-            Dialect::File => json!({"$ref": format!("#/definitions/{}", self.0.name)}),
-            Dialect::Crd => self.0.schema(dialect),
+            File => json!({"$ref": format!("#/definitions/{}", self.0.name)}),
+            Crd => self.0.schema(dialect),
         }
     }
 
@@ -338,10 +256,7 @@ impl Shape for List {
             Length::NonEmpty(_) => list["minItems"] = 1.into(),
             Length::AtMost(max, _) => list["maxItems"] = max.into(),
         }
-        match dialect {
-            Dialect::File => json!({"anyOf": [list, item]}),
-            Dialect::Crd => list,
-        }
+        if dialect == File { json!({"anyOf": [list, item]}) } else { list }
     }
 
     fn table(&self) -> Option<&'static Table> {

@@ -6,15 +6,15 @@
 use serde_json::{Value, json};
 
 use super::field::{Field, Map};
-use crate::model::text::{fold, near_miss};
+use crate::model::text::near_miss;
 
-/// Declares a static [`Table`], and a struct with a [`Slot`] for each of its entries.
+/// Declares static [`Table`]s, and for each a struct with a [`Slot`] for each of its entries.
 ///
 /// An entry is `rust_name "key": Shape(arguments)`, then any methods of [`Key`]. Its doc comment is its
 /// description in the schemas. An entry that nothing reads doesn't compile, unless its name starts
 /// with `_` to say that it is ignored on purpose.
 macro_rules! fields {
-    (
+    ($(
         $vis:vis static $table:ident = $options:expr;
         struct $fields:ident {
             $(
@@ -23,7 +23,7 @@ macro_rules! fields {
                     $(.$method:ident($($setting:expr),*))*,
             )*
         }
-    ) => {
+    )*) => {$(
         $vis static $table: $crate::manifest::table::Table = $crate::manifest::table::Table {
             entries: &[$($crate::manifest::table::Entry {
                 key: $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
@@ -42,15 +42,15 @@ macro_rules! fields {
             /// Finds the fields in `map`.
             $vis fn read(map: $crate::manifest::field::Map<'a>) -> Self {
                 Self {
-                    $($name: $crate::manifest::table::Slot::new(
+                    $($name: $crate::manifest::table::Slot {
                         map,
-                        $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
-                        const { $shape$(($($argument),*))? },
-                    ),)*
+                        key: $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
+                        shape: const { $shape$(($($argument),*))? },
+                    },)*
                 }
             }
         }
-    };
+    )*};
 }
 pub(super) use fields;
 
@@ -79,13 +79,13 @@ pub struct Entry {
 #[derive(Clone, Copy)]
 pub struct Key {
     pub name: &'static str,
-    presence: Presence,
+    presence: KeyPresence,
     /// What other proxies call it. These are never read: they only get a hint.
     pub synonyms: &'static [&'static str],
 }
 
 #[derive(Clone, Copy)]
-enum Presence {
+enum KeyPresence {
     Optional,
     NotNull,
     Required { help: &'static str },
@@ -93,9 +93,9 @@ enum Presence {
 
 /// A field of one manifest, which may not be written there.
 pub struct Slot<'a, S> {
-    map: Map<'a>,
-    key: Key,
-    pub shape: S,
+    pub(super) map: Map<'a>,
+    pub(super) key: Key,
+    pub(super) shape: S,
 }
 
 /// What a field's value looks like.
@@ -112,13 +112,6 @@ pub trait Shape: Sync {
     }
 }
 
-/// A shape that is read as one value. A wrong one is reported, and gives `None`.
-pub trait Scalar {
-    type Value;
-
-    fn read(&self, field: Field<'_>) -> Option<Self::Value>;
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     /// JSON Schema, for files. It allows their shorthands, such as a quoted number.
@@ -131,22 +124,6 @@ pub enum Dialect {
 impl Table {
     pub const fn new(name: &'static str) -> Self {
         Self { name, entries: &[], includes: &[], ignores: &[], is_open: false, non_empty: false }
-    }
-
-    pub const fn open(self) -> Self {
-        Self { is_open: true, ..self }
-    }
-
-    pub const fn ignoring(self, ignores: &'static [&'static str]) -> Self {
-        Self { ignores, ..self }
-    }
-
-    pub const fn including(self, includes: &'static [&'static Table]) -> Self {
-        Self { includes, ..self }
-    }
-
-    pub const fn non_empty(self) -> Self {
-        Self { non_empty: true, ..self }
     }
 
     /// Its own entries, after those that it includes.
@@ -172,15 +149,11 @@ impl Table {
     /// The first field that is `wanted`, in this table or else in one below it.
     pub fn find(&self, wanted: &impl Fn(&Key) -> bool) -> Option<Home> {
         if let Some(entry) = self.all_entries().find(|entry| wanted(&entry.key)) {
-            return Some(Home { key: entry.key.name, list: None, maps: Vec::new() });
+            return Some(Home { key: entry.key.name, above: Vec::new() });
         }
         self.all_entries().find_map(|entry| {
             let mut home = entry.shape.table()?.find(wanted)?;
-            match home.list {
-                Some(_) => {}
-                None if entry.shape.is_list() => home.list = Some(entry.key.name),
-                None => home.maps.insert(0, entry.key.name),
-            }
+            home.above.push(entry);
             Some(home)
         })
     }
@@ -193,7 +166,7 @@ impl Table {
             if !doc.is_empty() {
                 property["description"] = doc.trim().into();
             }
-            if matches!(key.presence, Presence::Required { .. }) {
+            if matches!(key.presence, KeyPresence::Required { .. }) {
                 required.push(key.name);
             } else if dialect == Dialect::Crd {
                 property["nullable"] = true.into();
@@ -221,71 +194,68 @@ impl Table {
 /// Where a field stands. It displays as "under `spec.contract`" or "in an item of `rules`".
 pub struct Home {
     pub key: &'static str,
-    /// The innermost list that it is in.
-    list: Option<&'static str>,
-    /// The keys that lead to it from an item of that list, or else from the table that was searched.
-    maps: Vec<&'static str>,
+    /// The entries that lead to it, innermost first.
+    above: Vec<&'static Entry>,
 }
 
 impl std::fmt::Display for Home {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match (self.list, &self.maps[..]) {
-            (None, []) => f.write_str("at the top of the manifest"),
-            (Some(list), []) => write!(f, "in an item of `{list}`"),
-            (_, maps) => write!(f, "under `{}`", maps.join(".")),
+        let maps = self.above.iter().take_while(|entry| !entry.shape.is_list());
+        let mut path: Vec<_> = maps.map(|entry| entry.key.name).collect();
+        path.reverse();
+        match self.above.first() {
+            None => f.write_str("at the top of the manifest"),
+            Some(list) if path.is_empty() => write!(f, "in an item of `{}`", list.key.name),
+            Some(_) => write!(f, "under `{}`", path.join(".")),
         }
+    }
+}
+
+impl Entry {
+    /// One without a description, for a table that needs no [`fields!`] block.
+    pub const fn new(key: Key, shape: &'static dyn Shape) -> Self {
+        Self { key, doc: "", shape }
     }
 }
 
 impl Key {
     /// An optional key. Written without a value, it counts as left out.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, presence: Presence::Optional, synonyms: &[] }
+        Self { name, presence: KeyPresence::Optional, synonyms: &[] }
     }
 
     /// It may be left out, but written without a value it is an error.
     pub const fn not_null(self) -> Self {
-        Self { presence: Presence::NotNull, ..self }
+        Self { presence: KeyPresence::NotNull, ..self }
     }
 
     /// `help` goes with the error where it is missing.
     pub const fn required(self, help: &'static str) -> Self {
-        Self { presence: Presence::Required { help }, ..self }
+        Self { presence: KeyPresence::Required { help }, ..self }
     }
 
     pub const fn synonyms(self, synonyms: &'static [&'static str]) -> Self {
         Self { synonyms, ..self }
     }
+
+    /// Its field in `map`, if it is given. A required one that is missing is reported.
+    pub fn field(self, map: Map<'_>) -> Option<Field<'_>> {
+        match self.presence {
+            KeyPresence::Optional => map.get(self.name),
+            KeyPresence::NotNull => map.written(self.name),
+            KeyPresence::Required { help } => map.require(self.name, help),
+        }
+    }
 }
 
 impl<'a, S> Slot<'a, S> {
-    pub fn new(map: Map<'a>, key: Key, shape: S) -> Self {
-        Self { map, key, shape }
-    }
-
-    /// The field, if it is given. A required one that is missing is reported.
     pub fn field(&self) -> Option<Field<'a>> {
-        match self.key.presence {
-            Presence::Optional => self.map.get(self.key.name),
-            Presence::NotNull => self.written(),
-            Presence::Required { help } => self.require(help),
-        }
+        self.key.field(self.map)
     }
 
     /// The field if its key is there, even with no value. Nothing is reported.
     pub fn written(&self) -> Option<Field<'a>> {
         self.map.written(self.key.name)
-    }
-
-    /// The field under a misspelt key, or under another proxy's word for it. That key has its own error.
-    pub fn misnamed(&self) -> Option<Field<'a>> {
-        self.map.fields().filter(|field| field.key != self.key.name && !field.key.starts_with("x-")).find(
-            |field| {
-                let word = fold(field.key);
-                self.key.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word))
-                    || near_miss(field.key, [self.key.name]).is_some()
-            },
-        )
     }
 
     /// For a required field whose help depends on the manifest.

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use super::field::{Field, Map, Placed};
 use super::guards::{self, GUARDS};
-use super::metadata::{ENVELOPE, Metadata};
+use super::metadata::Metadata;
 use super::shape::Length::NonEmpty;
 use super::shape::{Boolean, Duration, Integer, List, Name, Object, Port, Text};
 use super::table::{Slot, Table, fields};
 use super::yaml::Place;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::NamePattern;
 use crate::model::{ActionSpec, Match, Role};
 
@@ -22,33 +21,22 @@ const ACTION_HELP: &str = "add a destination, as in `action: {destinations: [{de
 const CONDITION_HELP: &str = "list at least one value, or remove the condition";
 
 fields! {
-    pub static MANIFEST = Table::new("tlsRouteManifest").ignoring(&["target"]).including(&[&ENVELOPE]);
-    struct TlsRouteManifestFields {
-        spec "spec": Object(&SPEC).required("add `spec` with a list of `rules`"),
-    }
-}
-
-fields! {
-    static SPEC = Table::new("tlsRoute").ignoring(&["target"]);
+    pub static SPEC = Table { ignores: &["target"], ..Table::new("tlsRoute") };
     struct TlsRouteFields {
         /// Free text, which the page shows.
         description "description": Text,
         /// The first rule that holds wins.
         rules "rules": List(&Object(&RULE), NonEmpty(RULES_HELP)).required(RULES_HELP),
     }
-}
 
-fields! {
     static RULE = Table::new("rule");
     struct RuleFields {
         /// The rule holds if any match does.
         matches "matches": List(&Object(&MATCH), NonEmpty(MATCHES_HELP)).required(MATCHES_HELP),
         action "action": Object(&ACTION).required(ACTION_HELP),
     }
-}
 
-fields! {
-    pub static MATCH = Table::new("match").non_empty();
+    pub static MATCH = Table { non_empty: true, ..Table::new("match") };
     struct MatchFields {
         /// Names, "*.example.com" or "*".
         sni_host "sniHost": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
@@ -58,10 +46,8 @@ fields! {
         /// Holds if the client offers any of these, such as h2 or http/1.1.
         alpn "alpn": List(&Text, NonEmpty(CONDITION_HELP)).not_null(),
     }
-}
 
-fields! {
-    pub static ACTION = Table::new("action").including(&[&GUARDS]);
+    pub static ACTION = Table { includes: &[&GUARDS], ..Table::new("action") };
     struct ActionFields {
         /// One is drawn by weight.
         destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
@@ -70,9 +56,7 @@ fields! {
         /// Passes plain HTTP for the rule's names to its destinations at this port.
         http_port "httpPort": Port,
     }
-}
 
-fields! {
     static DESTINATION = Table::new("destination");
     struct DestinationFields {
         /// The backend's name.
@@ -138,13 +122,10 @@ impl DestinationSpec {
 
 impl TlsRouteManifest {
     /// A route with errors keeps the rules that can be read, so that their references are checked too.
-    pub fn read(manifest: Map<'_>, metadata: Option<Metadata>) -> Option<Self> {
-        let spec = TlsRouteManifestFields::read(manifest).spec.map().map(TlsRouteFields::read);
+    pub fn read(spec: Option<Map<'_>>, metadata: Option<Metadata>) -> Option<Self> {
+        let spec = spec.map(TlsRouteFields::read);
         // What isn't text is no error, and isn't shown.
-        let description = match spec.as_ref().and_then(|spec| spec.description.field()).map(Field::value) {
-            Some(super::yaml::Value::Text(text)) => Some(Arc::from(&**text)),
-            _ => None,
-        };
+        let description = spec.as_ref().and_then(|spec| spec.description.field()?.as_str()).map(Arc::from);
         let rules = spec.into_iter().flat_map(|spec| spec.rules.items()).filter_map(read_rule).collect();
         Some(Self { metadata: metadata?, description, rules })
     }
@@ -160,10 +141,10 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
     let action = ActionFields::read(map);
     let destinations: Vec<_> = action.destinations.items().filter_map(read_destination).collect();
     if !destinations.is_empty() && destinations.iter().all(|to| to.role == Role::Drained) {
-        map.field.report_key(Diagnostic::warning(
+        map.field.at_key().warn(
             "every destination of this rule is drained, so its new connections are refused",
             "add a destination, or take `drain` off one",
-        ));
+        );
     }
     Some(RuleSpec {
         action: read_action(map),
@@ -197,18 +178,14 @@ fn read_match(field: Field<'_>) -> Option<MatchSpec> {
     alpn.retain(|id| seen.insert(Arc::clone(&id.value)));
     let names = match no_sni {
         Some(flag) if !hosts.is_empty() => {
-            flag.error("`noSni` and `sniHost` can never both hold", "give each a match of its own");
-            return None;
+            return flag.refuse("`noSni` and `sniHost` can never both hold", "give each a match of its own");
         }
         Some(flag) => vec![flag.placed(NamePattern::NoSni)],
         None if !hosts.is_empty() => hosts,
         None if !alpn.is_empty() => vec![field.placed(NamePattern::Any)],
         None => {
-            field.error(
-                "this match has no condition",
-                "add `sniHost`, `alpn` or `noSni`; to take everything, write `sniHost: [\"*\"]`",
-            );
-            return None;
+            let help = "add `sniHost`, `alpn` or `noSni`; to take everything, write `sniHost: [\"*\"]`";
+            return field.refuse("this match has no condition", help);
         }
     };
     Some(MatchSpec { names, alpn })
@@ -216,16 +193,14 @@ fn read_match(field: Field<'_>) -> Option<MatchSpec> {
 
 /// The values of a condition: none where it isn't written, and `None` where it is wrong.
 fn condition<T>(slot: &Slot<'_, List>, read: impl Fn(Field<'_>) -> Option<T>) -> Option<Vec<Placed<T>>> {
-    let Some(field) = slot.field() else {
-        return Some(Vec::new());
-    };
-    let values: Vec<_> = slot.items().filter_map(|item| Some(item.placed(read(item)?))).collect();
+    let Some(field) = slot.field() else { return Some(Vec::new()) };
+    let values: Vec<_> = slot.items().filter_map(|item| item.read_placed(&read)).collect();
     (!values.is_empty() && values.len() == field.items().count()).then_some(values)
 }
 
 fn read_destination(field: Field<'_>) -> Option<DestinationSpec> {
     let fields = DestinationFields::read(field.map()?);
-    let port = fields.port.placed().map(|Placed { value, place }| Placed { value: value as u16, place });
+    let port = fields.port.field().zip(fields.port.value()).map(|(field, port)| field.placed(port as u16));
     let weight = fields.weight.value();
     let role = match (fields.drain.value(), fields.standby.value()) {
         (Some(true), _) => Role::Drained,
@@ -234,10 +209,10 @@ fn read_destination(field: Field<'_>) -> Option<DestinationSpec> {
     };
     let zero_weight = fields.weight.field().filter(|_| weight == Some(0) && role != Role::Drained);
     if let Some(field) = zero_weight {
-        field.report(Diagnostic::warning(
+        field.warn(
             "a weight of 0 means 100, not \"no traffic\"",
             "to send it no new connection, write `drain: true` or remove the destination; otherwise write 100",
-        ));
+        );
     }
     Some(DestinationSpec {
         zero_weight: zero_weight.map(Field::place),

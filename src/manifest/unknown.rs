@@ -7,7 +7,6 @@ use super::kinds::{KINDS, KindInfo};
 use super::metadata::{PARENT, PARENT_HELP, labels, looks_like_parent};
 use super::table::{Key, Table};
 use super::yaml::Value;
-use crate::manifest::diagnostic::Diagnostic;
 use crate::model::text::{Shown, fold, near_miss};
 
 /// Platform fields that restrict access, which somebody might think that snigate enforces.
@@ -25,12 +24,12 @@ pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
         };
         match spec.clone().find(is_meant).filter(|_| !kind.has_parent()) {
             Some(key) => label.unknown(|| format!("`{key}` belongs under `spec`; check the indentation")),
-            None => refuse_stray_guards([label].into_iter().chain(children(label)), kind.table),
+            None => refuse_stray_guards([label].into_iter().chain(label.children()), kind.table),
         }
     }
     for key in PARENT.keys().filter(|_| !kind.has_parent()) {
         if let Some(parent) = manifest.map_at("metadata").and_then(|metadata| metadata.written(key)) {
-            parent.report_key(Diagnostic::error(format!("a {} has no `{key}`", kind.name), PARENT_HELP));
+            parent.at_key().error(format!("a {} has no `{key}`", kind.name), PARENT_HELP);
         }
     }
 }
@@ -38,20 +37,20 @@ pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
 /// Checks `map` and all maps below it. `root` is the table of the whole manifest.
 pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
     for field in table.unknown_fields(map).filter(|_| !table.is_open) {
-        if ACCESS_CONTROLS.contains(&field.key) {
-            field.report_key(Diagnostic::error(
-                format!("`{}` can't be enforced: snigate never sees inside a connection", field.key),
+        let key = field.key;
+        if ACCESS_CONTROLS.contains(&key) {
+            field.at_key().error(
+                format!("`{key}` can't be enforced: snigate never sees inside a connection"),
                 format!(
-                    "write `allow` to restrict clients by address, or `x-{}` if the backend enforces it",
-                    field.key
+                    "write `allow` to restrict clients by address, or `x-{key}` if the backend enforces it"
                 ),
-            ));
+            );
         } else {
-            field.unknown(|| advice(field.key, table, root));
+            field.unknown(|| advice(key, table, root));
         }
     }
     for field in map.fields().filter(|field| table.ignores.contains(&field.key)) {
-        refuse_stray_guards(children(field), root);
+        refuse_stray_guards(field.children(), root);
     }
     for entry in table.entries {
         let Some((below, field)) = entry.shape.table().zip(map.written(entry.key.name)) else { continue };
@@ -59,10 +58,6 @@ pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
             refuse_unknown(item, below, root);
         }
     }
-}
-
-fn children(field: Field<'_>) -> impl Iterator<Item = Field<'_>> {
-    field.as_map().into_iter().flat_map(Map::fields)
 }
 
 /// Finds a guard that a slip of indentation has put where any key is allowed.
@@ -75,7 +70,7 @@ fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Table
         };
         if is_guard {
             let message = format!("`{}` guards nothing here", Shown(field.key));
-            field.report_key(Diagnostic::error(message, advice(field.key, root, root)));
+            field.at_key().error(message, advice(field.key, root, root));
         }
     }
 }
@@ -102,7 +97,7 @@ fn advice(key: &str, table: &Table, root: &Table) -> String {
         return format!("{} {home}", verb(home.key));
     }
     let homes: Vec<_> =
-        KINDS.iter().filter_map(|other| Some((other.table.find(&is_meant)?, other.noun))).collect();
+        KINDS.iter().filter_map(|other| Some((other.table.find(&is_meant)?, other.noun()))).collect();
     if let Some((first, _)) = homes.first() {
         let same_field = homes.iter().filter(|(home, _)| home.key == first.key);
         let mut places: Vec<_> = same_field.map(|(home, noun)| format!("{home} in {noun}")).collect();

@@ -1,14 +1,15 @@
-//! Splits a file into documents, so that a syntax error in one hides nothing in the others.
+//! Decodes a file and splits it into documents, so that a syntax error in one hides nothing in the others.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use encoding_rs::DecoderResult;
 use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
 use super::sniff;
-use crate::manifest::diagnostic::{Excerpt, Location};
+use crate::manifest::diagnostic::{Diagnostic, Excerpt, Location};
 use crate::manifest::limits::MAX_MANIFESTS;
 use crate::sys::yaml::Mark;
 
@@ -17,9 +18,9 @@ const EXCERPT_CHARS: usize = 100;
 /// The parser ends a line at these too, so a comment or a directive with one may hide content.
 pub const OTHER_BREAKS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
 
-pub struct SourceFile {
-    pub path: Arc<Path>,
-    pub text: String,
+struct SourceFile {
+    path: Arc<Path>,
+    text: String,
 }
 
 pub struct Document {
@@ -40,28 +41,24 @@ pub struct Place {
     pub node: u32,
 }
 
-impl SourceFile {
-    /// The documents that hold more than comments.
-    pub fn documents(self: &Arc<Self>) -> impl Iterator<Item = Arc<Document>> {
-        let mut start = Mark::default();
-        let pieces = split(&self.text).flat_map(|range| {
-            let json = json_values(&self.text, range.clone());
-            let is_json = json.is_some();
-            json.unwrap_or_else(|| vec![range]).into_iter().map(move |range| (range, is_json))
-        });
-        pieces.map(move |(range, is_json)| {
-            start = advance(start, &self.text[start.offset..range.start]);
-            Document::new(self.clone(), start, range.end, is_json)
-        })
-    }
-
-    /// Locates the end of the text.
-    pub(super) fn locate_end(self: &Arc<Self>) -> Location {
-        let last = split(&self.text).last().map_or(0, |range| range.start);
-        let document =
-            Document::new(self.clone(), advance(Mark::default(), &self.text[..last]), self.text.len(), false);
-        document.locate_offset(document.text().floor_char_boundary(document.text().len().saturating_sub(1)))
-    }
+/// The first `most` documents of a file that hold more than comments.
+pub fn documents(
+    path: Arc<Path>,
+    bytes: Vec<u8>,
+    most: usize,
+) -> Result<Vec<Arc<Document>>, Box<Diagnostic>> {
+    let file = decode(path, bytes)?;
+    let pieces = split(&file.text).flat_map(|range| {
+        let json = json_values(&file.text, range.clone());
+        let is_json = json.is_some();
+        json.unwrap_or_else(|| vec![range]).into_iter().map(move |range| (range, is_json))
+    });
+    let mut start = Mark::default();
+    let documents = pieces.take(most).map(|(range, is_json)| {
+        start = advance(start, &file.text[start.offset..range.start]);
+        Document::new(file.clone(), start, range.end, is_json)
+    });
+    Ok(documents.collect())
 }
 
 impl Document {
@@ -112,6 +109,7 @@ impl Document {
     }
 
     pub fn locate_offset(&self, offset: usize) -> Location {
+        let offset = self.text().floor_char_boundary(offset);
         self.locate(Span { start: advance(Mark::default(), &self.text()[..offset]), end: offset })
     }
 }
@@ -126,6 +124,40 @@ impl Place {
         let span = spans.get(self.node as usize).or(spans.last());
         self.document.locate(span.copied().unwrap_or_default())
     }
+}
+
+/// Turns a file, however an editor saved it, into UTF-8 with plain line ends.
+fn decode(path: Arc<Path>, bytes: Vec<u8>) -> Result<Arc<SourceFile>, Box<Diagnostic>> {
+    let mut decoder = sniff::encoding(&bytes).new_decoder();
+    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(room.unwrap_or_default());
+    let (result, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, true);
+    drop(bytes);
+    let mut text = tidy(text);
+    if result == DecoderResult::InputEmpty {
+        return Ok(Arc::new(SourceFile { path, text }));
+    }
+
+    text.push(char::REPLACEMENT_CHARACTER);
+    let last = split(&text).last().map_or(0, |range| range.start);
+    let start = advance(Mark::default(), &text[..last]);
+    let end = text.len();
+    let document = Document::new(Arc::new(SourceFile { path, text }), start, end, false);
+    let error =
+        Diagnostic::error("this is not UTF-8 or UTF-16 text", "save the file with the encoding UTF-8");
+    Err(error.at(document.locate_offset(document.text().len().saturating_sub(1))).into())
+}
+
+/// Makes line ends plain, and drops the BOMs that `cat` leaves in the middle of a file.
+fn tidy(mut text: String) -> String {
+    if text.contains('\u{feff}') {
+        text = text.replace('\u{feff}', "");
+    }
+    if text.contains('\r') {
+        text = text.replace("\r\n", "\n").replace('\r', "\n");
+    }
+    text.shrink_to_fit();
+    text
 }
 
 fn advance(from: Mark, over: &str) -> Mark {
@@ -188,10 +220,8 @@ fn json_values(text: &str, range: Range<usize>) -> Option<Vec<Range<usize>>> {
     // One past the limit is enough for the caller to refuse the file.
     while values.len() <= MAX_MANIFESTS {
         let start = range.start + stream.byte_offset();
-        match stream.next() {
-            Some(value) => value.ok()?,
-            None => break,
-        };
+        let Some(value) = stream.next() else { break };
+        value.ok()?;
         values.push(start..range.start + stream.byte_offset());
     }
     Some(values)

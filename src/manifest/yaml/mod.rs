@@ -3,17 +3,15 @@
 //! serde_yaml is used here alone. It has no spans, so a node carries only its number in document
 //! order, and positions are worked out for the few documents that get a diagnostic.
 
-mod decode;
 mod document;
 mod outline;
 mod sniff;
-mod syntax;
 mod tree;
 
-pub use decode::decode;
-pub use document::{Document, Place};
+pub use document::{Document, Place, documents};
+pub use outline::NodeBudget;
 pub use sniff::mentions_ingress;
-pub use tree::{Entry, Node, TreeReader, Unread, Value};
+pub use tree::{Node, Pair, Value, read_tree};
 
 #[cfg(feature = "kubernetes")]
 pub fn to_yaml(value: &serde_json::Value) -> String {

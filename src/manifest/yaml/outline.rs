@@ -19,11 +19,13 @@ pub struct Span {
 
 /// What has been spent so far. One file shares a budget, or many small documents would get past it.
 #[derive(Default)]
-pub struct Budget {
+pub struct NodeBudget {
     /// The nodes of the documents before this one.
     pub nodes: usize,
     aliased_nodes: usize,
     aliased_bytes: usize,
+    /// The limit that stopped the reading. The rest of the file is not worth reading either.
+    pub excess: Option<Excess>,
 }
 
 /// A list or a map whose end hasn't come yet.
@@ -35,7 +37,7 @@ struct Open {
     manifests: Option<usize>,
 }
 
-pub fn check_limits(text: &str, budget: &mut Budget) -> Result<(), (Excess, Span)> {
+pub fn check_limits(text: &str, budget: &mut NodeBudget) -> Result<(), (Excess, Span)> {
     if text.len() <= ALWAYS_CHEAP_BYTES && !(text.contains('&') && text.contains('*')) {
         return Ok(());
     }
@@ -46,7 +48,7 @@ pub fn check_limits(text: &str, budget: &mut Budget) -> Result<(), (Excess, Span
 pub fn spans(text: &str) -> Vec<Span> {
     let mut spans = Vec::new();
     // A document over a limit gives the spans before it, which is all there is to point at.
-    let _ = walk(text, &mut Budget::default(), |step| match step {
+    let _ = walk(text, &mut NodeBudget::default(), |step| match step {
         Step::Node(span) => spans.push(span),
         Step::Repeat(nodes) => spans.extend_from_within(nodes),
     });
@@ -58,7 +60,7 @@ enum Step {
     Repeat(Range<usize>),
 }
 
-fn walk(text: &str, budget: &mut Budget, mut step: impl FnMut(Step)) -> Result<(), (Excess, Span)> {
+fn walk(text: &str, budget: &mut NodeBudget, mut step: impl FnMut(Step)) -> Result<(), (Excess, Span)> {
     // For each anchor its nodes and their bytes, or `None` while it is still open.
     let mut anchors: HashMap<Vec<u8>, Option<(Range<usize>, usize)>> = HashMap::new();
     let mut open: Vec<Open> = Vec::new();

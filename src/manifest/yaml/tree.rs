@@ -1,4 +1,4 @@
-//! The tree of one document, with duplicate keys reported and `<<` applied.
+//! Parses one document into a tree, with duplicate keys reported and `<<` applied, or says how to fix its syntax.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -7,8 +7,7 @@ use std::sync::Arc;
 use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
 use super::document::{Document, OTHER_BREAKS, Place};
-use super::outline::{self, Budget};
-use super::syntax;
+use super::outline::{self, NodeBudget};
 use crate::manifest::diagnostic::{Diagnostic, Findings, Location, Severity};
 use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
 use crate::model::text::Shown;
@@ -27,11 +26,8 @@ impl Node {
     /// For a [detached](Document::detached) document, whose nodes need no numbers.
     pub fn from_json(json: &serde_json::Value) -> Self {
         use serde_json::Value as Json;
-        let entry = |(key, value): (&String, &Json)| Entry {
-            key: key.clone(),
-            key_id: 0,
-            value: Self::from_json(value),
-        };
+        let entry =
+            |(key, json): (&String, _)| Pair { key: key.clone(), key_id: 0, value: Self::from_json(json) };
         let value = match json {
             Json::Null => Value::Null,
             Json::Bool(truth) => Value::Bool(*truth),
@@ -53,75 +49,45 @@ pub enum Value {
     Float(f64),
     Text(String),
     List(Vec<Node>),
-    Map(Vec<Entry>),
+    Map(Vec<Pair>),
     /// Such as `!include`, which means nothing here.
     Tagged,
 }
 
-pub struct Entry {
+pub struct Pair {
     pub key: String,
     pub key_id: u32,
     pub value: Node,
 }
 
-pub enum Unread {
-    Syntax,
-    /// The rest of the file is not worth reading either.
-    OverLimit,
-}
-
-#[derive(Default)]
-pub struct TreeReader {
-    budget: Budget,
-}
-
-impl TreeReader {
-    pub fn read(&mut self, document: &Arc<Document>, findings: &mut Findings) -> Result<Node, Unread> {
-        let text = document.text();
-        if let Some(offset) = tag_directive(text) {
-            let error = Diagnostic::error("`%TAG` is not supported", "remove it; tags mean nothing here");
-            findings.push(error.at(document.locate_offset(offset)));
-            return Err(Unread::Syntax);
-        }
-        // serde_yaml holds all of a document's events before the first is visited. JSON is streamed.
-        if !document.is_json
-            && let Err((excess, span)) = outline::check_limits(text, &mut self.budget)
-        {
-            findings.push(excess.diagnostic().at(document.locate(span)));
-            return Err(Unread::OverLimit);
-        }
-
-        let room = MAX_NODES.saturating_sub(self.budget.nodes);
-        let mut builder = Builder {
-            document,
-            findings,
-            next_id: 0,
-            room,
-            depth: 0,
-            follows_items_key: false,
-            excess: None,
-        };
-        let tree = if document.is_json {
-            builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(Fault::Json)
-        } else {
-            builder.deserialize(serde_yaml::Deserializer::from_str(text)).map_err(Fault::Yaml)
-        };
-        self.budget.nodes += builder.next_id as usize;
-        let (diagnostic, unread) = match (tree, builder.excess) {
-            (Ok(node), _) => return Ok(node),
-            (_, Some(Excess::Depth)) => {
-                (Excess::Depth.diagnostic().at(locate(document, builder.next_id - 1)), Unread::OverLimit)
-            }
-            (_, Some(excess)) => (excess.diagnostic().at(document.locate_offset(0)), Unread::OverLimit),
-            (Err(Fault::Yaml(error)), None) => (syntax::explain(document, &error), Unread::Syntax),
-            (Err(Fault::Json(error)), None) => {
-                let error = Diagnostic::error(format!("invalid JSON: {error}"), "correct the value");
-                (error.at(locate(document, builder.next_id)), Unread::Syntax)
-            }
-        };
-        findings.push(diagnostic);
-        Err(unread)
+/// Faults that leave a tree, such as a duplicate key, go to `findings`.
+pub fn read_tree(
+    document: &Arc<Document>,
+    budget: &mut NodeBudget,
+    findings: &mut Findings,
+) -> Result<Node, Box<Diagnostic>> {
+    let text = document.text();
+    if let Some(offset) = tag_directive(text) {
+        let error = Diagnostic::error("`%TAG` is not supported", "remove it; tags mean nothing here");
+        return Err(error.at(document.locate_offset(offset)).into());
     }
+    // serde_yaml holds all of a document's events before the first is visited. JSON is streamed.
+    if !document.is_json
+        && let Err((excess, span)) = outline::check_limits(text, budget)
+    {
+        budget.excess = Some(excess);
+        return Err(excess.diagnostic().at(document.locate(span)).into());
+    }
+
+    let mut builder = Builder { document, budget, findings, next_id: 0, depth: 0, follows_items_key: false };
+    if !document.is_json {
+        let tree = builder.deserialize(serde_yaml::Deserializer::from_str(text));
+        return tree.map_err(|error| builder.refusal().unwrap_or_else(|| explain(document, &error)).into());
+    }
+    builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
+        let error = Diagnostic::error(format!("invalid JSON: {error}"), "correct the value");
+        builder.refusal().unwrap_or_else(|| error.at(locate(document, builder.next_id))).into()
+    })
 }
 
 /// Finds a `%TAG`, whose prefix the parser would copy, however long, into every node that uses it.
@@ -131,35 +97,36 @@ fn tag_directive(text: &str) -> Option<usize> {
     text.match_indices('%').map(|(at, _)| at).filter(starts_line).find(|&at| text[at..].starts_with("%TAG"))
 }
 
-enum Fault {
-    Json(serde_json::Error),
-    Yaml(serde_yaml::Error),
-}
-
 struct Builder<'a> {
     document: &'a Arc<Document>,
+    budget: &'a mut NodeBudget,
     findings: &'a mut Findings,
     next_id: u32,
-    /// How many nodes this document may have.
-    room: usize,
     depth: usize,
     follows_items_key: bool,
-    /// The limit that stopped the reading.
-    excess: Option<Excess>,
 }
 
 impl Builder<'_> {
     fn refuse_if<E: de::Error>(&mut self, is_over: bool, excess: Excess) -> Result<(), E> {
-        if !is_over {
-            return Ok(());
+        if is_over {
+            self.budget.excess = Some(excess);
+            return Err(E::custom("over a limit"));
         }
-        self.excess = Some(excess);
-        Err(E::custom("over a limit"))
+        Ok(())
+    }
+
+    /// The error for the limit that stopped the reading, if one did.
+    fn refusal(&self) -> Option<Diagnostic> {
+        Some(match self.budget.excess? {
+            Excess::Depth => Excess::Depth.diagnostic().at(locate(self.document, self.next_id - 1)),
+            excess => excess.diagnostic().at(self.document.locate_offset(0)),
+        })
     }
 
     fn id<E: de::Error>(&mut self) -> Result<u32, E> {
         self.next_id += 1;
-        self.refuse_if(self.next_id as usize > self.room, Excess::Nodes).map(|()| self.next_id - 1)
+        self.budget.nodes += 1;
+        self.refuse_if(self.budget.nodes > MAX_NODES, Excess::Nodes).map(|()| self.next_id - 1)
     }
 
     fn leaf<E: de::Error>(&mut self, value: Value) -> Result<Node, E> {
@@ -192,32 +159,31 @@ impl Builder<'_> {
         }
     }
 
-    fn report_duplicates(&mut self, entries: &[Entry]) {
+    fn report_duplicates(&mut self, entries: &[Pair]) {
         let repeats =
-            |(at, entry): (usize, &Entry)| entries[..at].iter().any(|earlier| earlier.key == entry.key);
+            |(at, entry): (usize, &Pair)| entries[..at].iter().any(|earlier| earlier.key == entry.key);
         if entries.len() <= SMALL_MAP && !entries.iter().enumerate().any(repeats) {
             return;
         }
         let mut seen = HashMap::new();
         for entry in entries {
             let first = *seen.entry(&entry.key).or_insert(entry.key_id);
-            if first != entry.key_id {
-                let help = match entry.key.as_str() {
-                    "apiVersion" | "kind" | "metadata" | "spec" => {
-                        "put a line of `---` between two manifests"
-                    }
-                    _ => "keep one of them, or merge their values",
-                };
-                self.findings.push_with(Severity::Error, || {
-                    let error = Diagnostic::error(format!("duplicate key `{}`", Shown(&entry.key)), help);
-                    error.at(locate(self.document, entry.key_id)).against(locate(self.document, first))
-                });
+            if first == entry.key_id {
+                continue;
             }
+            let help = match entry.key.as_str() {
+                "apiVersion" | "kind" | "metadata" | "spec" => "put a line of `---` between two manifests",
+                _ => "keep one of them, or merge their values",
+            };
+            self.findings.push_with(Severity::Error, || {
+                let error = Diagnostic::error(format!("duplicate key `{}`", Shown(&entry.key)), help);
+                error.at(locate(self.document, entry.key_id)).against(locate(self.document, first))
+            });
         }
     }
 
     /// A map's own keys win over merged ones, and earlier merged ones over later.
-    fn apply_merge(&mut self, entries: &mut Vec<Entry>) {
+    fn apply_merge(&mut self, entries: &mut Vec<Pair>) {
         let Some(at) = entries.iter().position(|entry| entry.key == "<<") else { return };
         let merge = entries.remove(at).value;
         let sources = match merge.value {
@@ -226,14 +192,11 @@ impl Builder<'_> {
         };
         let mut keys: HashSet<String> = entries.iter().map(|entry| entry.key.clone()).collect();
         for source in sources {
-            match source.value {
-                Value::Map(merged) => {
-                    entries.extend(merged.into_iter().filter(|entry| keys.insert(entry.key.clone())))
-                }
-                _ => {
-                    let help = "give it the alias of a map, as in `<<: *defaults`";
-                    self.report(source.id, "`<<` merges only maps", help);
-                }
+            if let Value::Map(merged) = source.value {
+                entries.extend(merged.into_iter().filter(|entry| keys.insert(entry.key.clone())));
+            } else {
+                let help = "give it the alias of a map, as in `<<: *defaults`";
+                self.report(source.id, "`<<` merges only maps", help);
             }
         }
     }
@@ -312,7 +275,7 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         while let Some(key) = access.next_key_seed(&mut *self)? {
             self.follows_items_key = matches!(&key.value, Value::Text(key) if key == "items");
             let value = access.next_value_seed(&mut *self)?;
-            entries.push(Entry { key_id: key.id, key: self.key_text(key), value });
+            entries.push(Pair { key_id: key.id, key: self.key_text(key), value });
         }
         self.depth -= 1;
         self.report_duplicates(&entries);
@@ -325,4 +288,67 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         let id = content.newtype_variant_seed(self)?.id;
         Ok(Node { id, value: Value::Tagged })
     }
+}
+
+/// Puts the parser's syntax error into words that name the fix.
+fn explain(document: &Document, error: &serde_yaml::Error) -> Diagnostic {
+    let offset = document.text().floor_char_boundary(error.location().map_or(0, |location| location.index()));
+    let location = document.locate_offset(offset);
+    let above = document.text()[..offset].rsplit('\n').nth(1).unwrap_or_default();
+    // The advice may repeat a word of the line, and the parser's message a value.
+    let line = location.quote().unwrap_or_default();
+    if !document.is_ours() && error.to_string().contains(['"', '`']) {
+        return Diagnostic::error("invalid YAML", "if this is no manifest, move the file out of the folder")
+            .at(location);
+    }
+    // The parser's own positions count from the start of the document, not of the file.
+    let text = error.to_string();
+    let problem =
+        text.split(" at line ").next().and_then(|text| text.split(" at position ").next()).unwrap_or(&text);
+    if problem.contains("repetition limit") {
+        let help = "use fewer aliases of aliases";
+        return Diagnostic::error("aliases repeat more than the parser's limit", help).at(location);
+    }
+    let context = text.split_once(", while ").and_then(|(_, context)| context.split(" at line ").next());
+    let context =
+        context.filter(|context| !problem.contains(context)).map(|context| format!(" while {context}"));
+    let message = format!("invalid YAML: {}{}", Shown(problem), context.unwrap_or_default());
+    Diagnostic::error(message, help(&line, &format!("{above}{line}"), &text)).at(location)
+}
+
+/// `around` is the line with the one above it, where the cause often lies.
+fn help(line: &str, around: &str, problem: &str) -> String {
+    let words = line.split([' ', ',', '{', '}']).filter(|word| !word.contains(['"', '\'']));
+    for word in words {
+        let bare = word.trim_start_matches('[').trim_end_matches(']');
+        if bare == "*" || bare.starts_with("*.") {
+            return format!("quote it, as in \"{}\": YAML reads a bare `*` as an alias", Shown(bare));
+        }
+        if bare.contains("]:") && word.starts_with('[') {
+            return format!("quote it, as in \"[{}\": YAML reads a bare `[` as a list", Shown(bare));
+        }
+        if bare.len() > 1 && bare.starts_with(':') {
+            return format!("quote it, as in \"{}\"", Shown(bare));
+        }
+    }
+    let help = if line.starts_with("```") {
+        "remove the Markdown fence around the manifests"
+    } else if around.contains('\u{a0}') {
+        "there is a no-break space on this line or the one above; replace it with a plain space"
+    } else if line.contains('\t') {
+        "indent with spaces: YAML doesn't allow tabs there"
+    } else if problem.contains("unknown anchor") {
+        "define the anchor earlier in the same document, or quote it if it is text"
+    } else if problem.contains("control characters") {
+        "remove the character, and save the file as UTF-8 text"
+    } else if problem.contains("quoted scalar") {
+        "close the quote that opens on this line or one above; in double quotes a backslash starts an escape"
+    } else if problem.contains("flow") {
+        "check the commas and the closing `]` or `}` on this line and those above"
+    } else if problem.contains("mapping values") {
+        "check this line's indentation and the colon on the line above; if a value holds `: `, quote it"
+    } else {
+        "check the indentation and the colons on this line and the one above"
+    };
+    help.to_owned()
 }

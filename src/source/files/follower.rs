@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::listing::{ListedFile, Listing};
-use super::reader::{OnError, Reader, read_bytes};
-use super::snapshot::Snapshot;
+use super::reader::{OnError, Reader, Snapshot, read_bytes};
 use super::watcher::{Change, Watcher};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::sys;
@@ -185,10 +184,8 @@ impl Follower {
         self.passed_over = unfinished.iter().map(|file| file.path.clone()).collect();
         // A file that couldn't be read is tried again at each poll.
         self.is_caught_up = errors.is_empty();
-        let snapshot = Snapshot {
-            is_forced: std::mem::take(&mut self.is_forced),
-            ..self.reader.snapshot(&listing, errors)
-        };
+        let mut snapshot = self.reader.snapshot(&listing, errors);
+        snapshot.is_forced = std::mem::take(&mut self.is_forced);
         let digest = Some(snapshot.digest());
         if std::mem::replace(&mut self.digest, digest) != digest {
             (self.tell)(News::Changed(snapshot));
@@ -201,18 +198,12 @@ impl Follower {
     /// Gives the errors, and the files that are being written. Half a YAML file often parses, so those aren't read.
     fn read_changed<'a>(&mut self, listing: &'a Listing) -> (Vec<Diagnostic>, Vec<&'a ListedFile>) {
         let touched = std::mem::take(&mut self.touched);
-        let contents: Vec<_> = listing
-            .files
-            .iter()
-            .map(|file| match self.watcher.is_open(file) {
-                true => (file, true, None),
-                false => (
-                    file,
-                    false,
-                    (touched.has(file) || !self.reader.has_read(file)).then(|| read_bytes(file)),
-                ),
-            })
-            .collect();
+        let read = |file| {
+            let is_open = self.watcher.is_open(file);
+            let is_due = !is_open && (touched.has(file) || !self.reader.has_read(file));
+            (file, is_open, is_due.then(|| read_bytes(file)))
+        };
+        let contents: Vec<_> = listing.files.iter().map(read).collect();
         let written = self.written_meanwhile();
         let mut errors = Vec::new();
         let mut unfinished = Vec::new();

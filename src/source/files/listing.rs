@@ -45,17 +45,14 @@ pub struct Stamp {
 
 impl Stamp {
     pub fn of(metadata: &fs::Metadata) -> Self {
-        Self {
-            inode: metadata.ino(),
-            len: metadata.len(),
-            changed: (metadata.ctime(), metadata.ctime_nsec()),
-        }
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Self { inode: metadata.ino(), len: metadata.len(), changed }
     }
 }
 
 impl Listing {
     pub fn of(root: &Path) -> Self {
-        let mut search = Search { listing: Self::default(), seen: Default::default() };
+        let mut search = FolderSearch { listing: Self::default(), seen: Default::default() };
         search.follow(root);
         match fs::metadata(root) {
             Ok(metadata) => {
@@ -66,9 +63,8 @@ impl Listing {
             Err(error) => {
                 let help =
                     "give `--config` a manifest file or a folder of them; `snigate demo` shows an example";
-                search.listing.errors.push(
-                    Diagnostic::error(format!("can't read the configuration: {error}"), help).in_file(root),
-                );
+                let error = Diagnostic::error(format!("can't read the configuration: {error}"), help);
+                search.listing.errors.push(error.in_file(root));
             }
         }
         search.listing
@@ -113,13 +109,13 @@ fn is_hidden(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
 
-struct Search {
+struct FolderSearch {
     listing: Listing,
     /// Real paths, so that a loop of links ends and a file with two names is read once.
     seen: foldhash::HashSet<OsString>,
 }
 
-impl Search {
+impl FolderSearch {
     fn add(&mut self, path: &Path, real: PathBuf, metadata: &fs::Metadata) {
         if !self.seen.insert(real.clone().into()) {
             return;
@@ -136,17 +132,13 @@ impl Search {
         });
         entries.sort_by_cached_key(fs::DirEntry::file_name);
         // The root of a mounted volume has a `lost+found` that only root may open.
-        for entry in
-            entries.iter().filter(|entry| !is_hidden(&entry.file_name()) && entry.file_name() != "lost+found")
-        {
+        entries.retain(|entry| !is_hidden(&entry.file_name()) && entry.file_name() != "lost+found");
+        for entry in &entries {
             let path = path.join(entry.file_name());
-            match self.visit(&path, entry) {
-                Err(error)
-                    if is_manifest_name(&entry.file_name()) || error.kind() != io::ErrorKind::NotFound =>
-                {
-                    self.listing.errors.push(unreadable(&path, &error));
-                }
-                _ => {}
+            if let Err(error) = self.visit(&path, entry)
+                && (is_manifest_name(&entry.file_name()) || error.kind() != io::ErrorKind::NotFound)
+            {
+                self.listing.errors.push(unreadable(&path, &error));
             }
         }
     }

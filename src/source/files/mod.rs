@@ -3,9 +3,7 @@
 mod follower;
 mod listing;
 mod reader;
-mod snapshot;
 mod watcher;
 
 pub use follower::{Follower, News, ReloadHandle};
-pub use reader::{OnError, Reader};
-pub use snapshot::{Snapshot, Version, Versions};
+pub use reader::{OnError, Reader, Snapshot, Version, Versions};

@@ -1,7 +1,8 @@
-//! Reads and parses manifest files, and remembers them, so that an unchanged one costs nothing the next time.
+//! Reads manifest files into a snapshot, and remembers them, so that an unchanged one costs nothing the next time.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,10 +10,55 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashMapExt};
 
 use super::listing::{ListedFile, Listing, Stamp, has_misspelt_ending, unreadable};
-use super::snapshot::{Snapshot, Version, Versions};
+use crate::manifest::diagnostic::{Diagnostic, Findings};
+use crate::manifest::limits::{Excess, MAX_FILE_BYTES, MAX_FINDINGS, MAX_MANIFESTS};
+use crate::manifest::{self, ManifestFile, Options};
 
-use crate::manifest::diagnostic::Diagnostic;
-use crate::manifest::{self, Excess, MAX_FILE_BYTES, ManifestFile, Options, Room};
+type Fallible<T> = Result<T, Box<Diagnostic>>;
+pub type Versions = BTreeMap<Arc<Path>, Version>;
+
+/// One content of one file.
+#[derive(Clone)]
+pub struct Version {
+    pub file: Arc<ManifestFile>,
+    pub digest: u64,
+    /// For the process that may replace this one.
+    pub bytes: Arc<[u8]>,
+    /// It declares an ingress, or is broken and seems to.
+    pub has_ingress: bool,
+}
+
+/// Every manifest file at one moment, parsed.
+#[derive(Clone)]
+pub struct Snapshot {
+    /// `--config`.
+    pub root: Arc<Path>,
+    pub files: Versions,
+    /// What couldn't be listed or read.
+    pub errors: Vec<Diagnostic>,
+    /// False if there are more manifests than the limit, in which case some files may be missing.
+    pub within_limit: bool,
+    /// SIGHUP asked for it, so a file that looks cut short is meant to be so.
+    pub is_forced: bool,
+}
+
+impl Snapshot {
+    pub fn empty(root: Arc<Path>) -> Self {
+        Self { root, files: Versions::new(), errors: Vec::new(), within_limit: true, is_forced: false }
+    }
+
+    /// Equal for equal content, so that a save that changes nothing is no reload.
+    pub fn digest(&self) -> u64 {
+        let mut digest = DefaultHasher::new();
+        for (path, version) in &self.files {
+            (path.as_os_str(), version.digest).hash(&mut digest);
+        }
+        for error in &self.errors {
+            error.one_line().hash(&mut digest);
+        }
+        digest.finish()
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnError {
@@ -76,18 +122,9 @@ impl Reader {
         }
     }
 
-    pub(super) fn learn(
-        &mut self,
-        file: &ListedFile,
-        read: Result<Vec<u8>, Box<Diagnostic>>,
-    ) -> Result<(), Box<Diagnostic>> {
-        match read {
-            Ok(bytes) => self.remember(file.path.clone(), Some(file.stamp), bytes.into()),
-            Err(error) => {
-                self.known.remove(&file.path);
-                return Err(error);
-            }
-        }
+    pub(super) fn learn(&mut self, file: &ListedFile, read: Fallible<Vec<u8>>) -> Fallible<()> {
+        let bytes = read.inspect_err(|_| drop(self.known.remove(&file.path)))?;
+        self.remember(file.path.clone(), Some(file.stamp), bytes.into());
         Ok(())
     }
 
@@ -113,49 +150,44 @@ impl Reader {
         // What was there before takes its room first, so that a changed file is the one to pass the limit.
         contents.sort_by_key(|(_, content)| content.parsed.is_none());
 
-        let mut files = Vec::new();
-        let mut room = Room::ALL;
-        let mut within_limit = true;
+        let mut snapshot = Snapshot { errors, ..Snapshot::empty(self.root.clone()) };
+        let mut room = MAX_MANIFESTS;
+        let mut findings_left = MAX_FINDINGS;
         for (path, content) in &mut contents {
-            let version = content.parsed.take().unwrap_or_else(|| self.parse_one(path, content, room));
-            let left = room.manifests.checked_sub(version.file.count);
-            room = Room {
-                manifests: left.unwrap_or(room.manifests),
-                findings: room.findings.saturating_sub(version.file.diagnostics.len()),
-            };
+            let findings = Findings::up_to(findings_left);
+            let version =
+                content.parsed.take().unwrap_or_else(|| self.parse_one(path, content, room, findings));
+            let left = room.checked_sub(version.file.count);
+            room = left.unwrap_or(room);
+            findings_left = findings_left.saturating_sub(version.file.diagnostics.len());
             // A file that didn't fit was read only in part, and may fit another time.
             content.parsed = left.map(|_| version.clone());
-            files.push((path.clone(), version));
-            within_limit &= left.is_some();
-            if !within_limit && self.on_error == OnError::Refuse {
+            snapshot.files.insert(path.clone(), version);
+            snapshot.within_limit &= left.is_some();
+            if !snapshot.within_limit && self.on_error == OnError::Refuse {
                 break;
             }
         }
         self.known = contents.into_iter().collect();
-        Snapshot {
-            root: self.root.clone(),
-            files: Versions::from_iter(files),
-            errors,
-            within_limit,
-            is_forced: false,
-        }
+        snapshot
     }
 
-    fn parse_one(&self, path: &Arc<Path>, content: &Content, room: Room) -> Version {
-        let mut file = ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room);
+    fn parse_one(&self, path: &Arc<Path>, content: &Content, room: usize, findings: Findings) -> Version {
+        let mut file =
+            ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room, findings);
         if *path != self.root && path.file_name().is_some_and(has_misspelt_ending) {
             let help =
                 "end it in `.yaml`, `.yml` or `.json`; to leave it out, move it away or end it in `.bak`";
             file.diagnostics = vec![Diagnostic::error("this file's name looks misspelt", help).in_file(path)];
         }
-        let is_partly_unread = file.is_partly_unread() || file.count > room.manifests;
+        let is_partly_unread = file.is_partly_unread() || file.count > room;
         let has_ingress =
-            file.has_ingress() || (is_partly_unread && manifest::mentions_ingress(&content.bytes));
+            !file.ingresses.is_empty() || (is_partly_unread && manifest::mentions_ingress(&content.bytes));
         Version { file: Arc::new(file), digest: content.digest, bytes: content.bytes.clone(), has_ingress }
     }
 }
 
-pub(super) fn read_bytes(file: &ListedFile) -> Result<Vec<u8>, Box<Diagnostic>> {
+pub(super) fn read_bytes(file: &ListedFile) -> Fallible<Vec<u8>> {
     let too_large = || Box::new(Excess::FileSize.diagnostic().in_file(&file.path));
     if file.stamp.len > MAX_FILE_BYTES {
         return Err(too_large());
