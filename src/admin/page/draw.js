@@ -74,7 +74,8 @@ function shares(rule, recent) {
     fillBar.style.width = percent(actual);
     mark.style.left = percent(configured);
     const setting = destination.drain ? "drained" : destination.standby ? "standby" : `set ${percent(configured)}`;
-    const name = `→ ${destination.deploymentConfig}${destination.transparent ? " (transparent)" : ""}`;
+    const flags = ["transparent", "checksHost", "checksClient"].filter(flag => destination[flag]);
+    const name = `→ ${destination.deploymentConfig}${flags.length ? ` (${flags.join(", ")})` : ""}`;
     const label = `${taken ? percent(actual) : "–"} (${setting})`;
     return element("div", "share dim", element("span", "", name), element("div", "bar", fillBar, mark), label);
   });

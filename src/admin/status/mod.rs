@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::routes::{FoundRoute, outcomes};
+use self::routes::outcomes;
 use self::search::{Search, Window};
 use super::http::Response;
 use super::query::{BadRequest, Query, json};
@@ -90,11 +90,9 @@ pub fn answer(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> 
         "refused": refused,
     });
     let declared = gateway.upstreams.endpoints();
-    let describe = |found: &FoundRoute<'_>| {
-        let is_whole = route_window.limit.is_none() || query.text("whole") == Some(&found.route.label);
-        found.describe(&declared, &search, is_whole)
-    };
-    json(&StatusAnswer { head, routes: LazyList(|| routes.iter().map(describe)), endpoints, domains })
+    let is_whole = |label: &str| route_window.limit.is_none() || query.text("whole") == Some(label);
+    let rows = || routes.iter().map(|found| found.describe(&declared, &search, is_whole(&found.route.label)));
+    json(&StatusAnswer { head, routes: LazyList(rows), endpoints, domains })
 }
 
 fn config(status: &ConfigStatus) -> Value {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::search::{Search, Window};
 use crate::model::{Endpoints, Route};
@@ -16,6 +17,31 @@ use crate::view::{ActionView, BackendFlags, DestinationView, set_fields, written
 
 /// A rule may list thousands of names.
 const SHOWN_NAMES: usize = 20;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RouteRow<'a> {
+    name: &'a str,
+    ingress: &'a str,
+    description: Option<&'a str>,
+    active_connections: u64,
+    outcomes: BTreeMap<&'static str, u64>,
+    bytes_in: u64,
+    bytes_out: u64,
+    rules: Vec<RuleRow>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct RuleRow {
+    /// How many matches there are, before any are left out.
+    match_count: usize,
+    matches: Vec<String>,
+    refuse: bool,
+    guards: Map<String, Value>,
+    http_port: Option<u16>,
+    destinations: Vec<Map<String, Value>>,
+}
 
 pub struct FoundRoute<'a> {
     pub route: &'a Route,
@@ -38,10 +64,10 @@ pub fn find<'a>(table: &'a Table, search: &Search, window: Window) -> (usize, Ve
     (count, found)
 }
 
-impl FoundRoute<'_> {
+impl<'a> FoundRoute<'a> {
     /// Unless it `is_whole`, each rule has only a few of its names, and first those that `search` finds.
-    pub fn describe(&self, endpoints: &Endpoints, search: &Search, is_whole: bool) -> Value {
-        let Self { route, actions, stats } = self;
+    pub fn describe(&self, endpoints: &Endpoints, search: &Search, is_whole: bool) -> RouteRow<'a> {
+        let Self { route, actions, stats } = *self;
         let rule = |at: usize| {
             let matches = route.rules[at].hello_matches().iter();
             let mut names: Vec<_> =
@@ -53,36 +79,36 @@ impl FoundRoute<'_> {
             }
             let names = names.iter().map(|(each, name)| each.describe(name));
             let view = ActionView::of_rule(route, at, endpoints);
-            json!({
-                "matchCount": count.max(1),
-                "matches": names.chain((count == 0).then(|| "what is not TLS".to_owned())).collect::<Value>(),
-                "refuse": view.refuse,
-                "guards": set_fields(&view.guards),
-                "httpPort": view.http_port,
-                "destinations": view.destinations.iter().zip(&actions[at].backends).map(destination).collect::<Value>(),
-            })
+            RuleRow {
+                match_count: count.max(1),
+                matches: names.chain((count == 0).then(|| "what is not TLS".to_owned())).collect(),
+                refuse: view.refuse,
+                guards: set_fields(&view.guards),
+                http_port: view.http_port,
+                destinations: view.destinations.iter().zip(&actions[at].backends).map(destination).collect(),
+            }
         };
         let bytes =
             |direction: usize| stats.counts().map_or(0, |counts| counts.bytes[direction].load(Relaxed));
-        json!({
-            "name": stats.route,
-            "ingress": stats.ingress,
-            "description": route.description,
-            "activeConnections": stats.counts().map_or(0, |counts| counts.active.load(Relaxed)),
-            "outcomes": outcomes(stats),
-            "bytesIn": bytes(0),
-            "bytesOut": bytes(1),
-            "rules": written(&route.rules).map(rule).collect::<Value>(),
-        })
+        RouteRow {
+            name: &stats.route,
+            ingress: &stats.ingress,
+            description: route.description.as_deref(),
+            active_connections: stats.counts().map_or(0, |counts| counts.active.load(Relaxed)),
+            outcomes: outcomes(stats),
+            bytes_in: bytes(0),
+            bytes_out: bytes(1),
+            rules: written(&route.rules).map(rule).collect(),
+        }
     }
 }
 
 /// `connections` counts those taken since the rule's destinations or weights last changed.
-fn destination((view, compiled): (&DestinationView, &WeightedBackend)) -> Value {
+fn destination((view, compiled): (&DestinationView, &WeightedBackend)) -> Map<String, Value> {
     let mut fields = set_fields(view);
-    fields.extend(set_fields(&BackendFlags::new(&compiled.pool.spec.backend)));
+    fields.append(&mut set_fields(&BackendFlags::new(&compiled.pool.spec.backend)));
     fields.insert("connections".to_owned(), compiled.taken.load(Relaxed).into());
-    fields.into()
+    fields
 }
 
 fn traffic(stats: &RouteStats) -> Option<u64> {

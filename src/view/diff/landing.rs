@@ -78,10 +78,14 @@ impl<'a> IndexedView<'a> {
         found.map(|((_, index), pattern)| index.alpn_ids(pattern.example().as_ref())).unwrap_or_default()
     }
 
-    /// Where each name lands that a rule lists, for each ALPN id that it is listed with.
-    pub fn landings(&self) -> impl Iterator<Item = Landing<'a>> {
+    /// Where each name lands that a wanted rule lists, for each ALPN id that it is listed with.
+    pub fn landings(
+        &self,
+        is_wanted: impl Fn(&RuleView) -> bool + Copy,
+    ) -> impl Iterator<Item = Landing<'a>> {
         self.routes.iter().flat_map(move |route| {
-            route.rules.iter().flat_map(RuleView::traffic).flat_map(move |(traffic, ids)| {
+            let rules = route.rules.iter().filter(move |rule| is_wanted(rule));
+            rules.flat_map(RuleView::traffic).flat_map(move |(traffic, ids)| {
                 let offers = ids.chunks(1).chain(ids.is_empty().then_some(ids));
                 offers.filter_map(move |offer| self.landing(&route.ingress, traffic, offer))
             })

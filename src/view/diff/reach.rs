@@ -1,13 +1,13 @@
 //! Which clients reach each name and each endpoint of a view.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+
 use std::ptr;
 use std::rc::Rc;
 
 use foldhash::HashMap;
 
-use super::landing::{IndexedView, Landing, Traffic, traffic_name};
+use super::landing::{IndexedView, Landing, Traffic};
 use crate::model::ClientSet;
 use crate::model::address::{HostPort, Target};
 use crate::view::objects::{BackendView, DestinationView, GuardsView};
@@ -21,7 +21,7 @@ pub struct Reach<'a> {
     pub landings: HashMap<Traffic<'a>, Vec<Landing<'a>>>,
     /// For each endpoint, one name for each set of clients.
     entrances: HashMap<String, Vec<Entrance<'a>>>,
-    /// Keyed by the guards of an ingress and of a rule. A list may have thousands of networks, and as many names.
+    /// Keyed by the guards of an ingress and of a rule. Thousands of names may share a list of thousands of networks.
     known: RefCell<HashMap<[*const GuardsView; 2], Rc<ClientSet>>>,
 }
 
@@ -41,22 +41,25 @@ impl<'a> Reach<'a> {
             known: RefCell::default(),
         };
         // A name that leads to one backend from several ingresses has the clients of all of them.
-        let mut clients_of = BTreeMap::<_, Entrance<'a>>::new();
-        for landing in side.landings() {
+        let mut clients_of = HashMap::<_, Rc<ClientSet>>::default();
+        let mut in_order = Vec::new();
+        for landing in side.landings(|_| true) {
             reach.landings.entry(landing.traffic).or_default().push(landing);
             let clients = reach.clients(&landing);
             for (to, port, _) in ports(&landing) {
-                let key = (&*to.deployment_config, port, traffic_name(landing.traffic));
-                let (_, all) = clients_of.entry(key).or_insert((landing.traffic, clients.clone()));
+                let key = (&*to.deployment_config, port, landing.traffic);
+                let all = clients_of.entry(key).or_insert(clients.clone());
                 if *all != clients {
                     *all = all.union(&clients).into();
                 }
+                in_order.push(key);
             }
         }
         let mut seen = HashMap::<_, Vec<_>>::default();
-        for ((backend, port, _), (name, clients)) in clients_of {
+        for key @ (backend, port, name) in in_order {
+            let clients = &clients_of[&key];
             let sets = seen.entry((backend, port)).or_default();
-            if !sets.contains(&clients) {
+            if !sets.contains(clients) {
                 sets.push(clients.clone());
                 for endpoint in reach.endpoints(backend, port) {
                     reach.entrances.entry(endpoint).or_default().push((name, clients.clone()));
@@ -66,7 +69,7 @@ impl<'a> Reach<'a> {
         reach
     }
 
-    /// Those whom the ingress and the rule admit.
+    /// The clients whom the ingress and the rule admit.
     pub fn clients(&self, Landing { ingress, rule, .. }: &Landing<'_>) -> Rc<ClientSet> {
         let own =
             Some(&rule.action.guards).filter(|guards| guards.allow.is_some() || !guards.deny.is_empty());
@@ -87,7 +90,7 @@ impl<'a> Reach<'a> {
         })
     }
 
-    /// Each is spelt in one way, whichever backend has it.
+    /// A backend's endpoints, each spelt in the one way in which endpoints compare.
     fn endpoints(&self, backend: &str, port: Option<u16>) -> Vec<String> {
         let Some(backend) = self.backends.get(backend) else { return Vec::new() };
         let spell = |written: HostPort| {

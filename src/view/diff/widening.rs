@@ -1,9 +1,8 @@
 //! Finds the changes that let in a client who was kept out, and says how. Limits don't count.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::landing::{IndexedView, Landing, traffic_name};
 use super::names::{NameChange, follow};
@@ -12,7 +11,7 @@ use super::settings::{SettingChange, Subject};
 use crate::model::address::ListenAddr;
 use crate::model::hostname::NamePattern;
 use crate::model::{ClientSet, Guards};
-use crate::view::objects::{DomainView, GuardsView, IngressView, networks};
+use crate::view::objects::{DestinationView, DomainView, GuardsView, IngressView, networks};
 use crate::view::values::Spelt;
 
 const NO_MTLS: &str = "clients without a certificate get in";
@@ -23,14 +22,9 @@ pub fn mark<'a>(
     settings: &mut [SettingChange<'a>],
 ) {
     let judge = Judge { sides, before: Reach::new(&sides[0]), after: Reach::new(&sides[1]) };
-    let doors = judge.doors_of_backends();
-    let unenforced: HashSet<_> = sides[0]
-        .view
-        .domains
-        .iter()
-        .filter(|domain| judge.loses_mtls(domain))
-        .map(|domain| &*domain.name)
-        .collect();
+    let doors = judge.doors_of_backends(settings);
+    let domains = sides[0].view.domains.iter().filter(|domain| domain.mtls && judge.loses_mtls(domain));
+    let unenforced: HashSet<_> = domains.map(|domain| &*domain.name).collect();
     for change in names {
         change.widening = change.after.and_then(|after| judge.name(change.before.as_ref(), &after));
     }
@@ -40,11 +34,8 @@ pub fn mark<'a>(
             (Subject::Rule { landings: [old, new], .. }, field) => judge.rule(old, new, field),
             (Subject::Backend { name }, "endpoints" | "defaultPort") => doors.get(name).cloned(),
             (Subject::Backend { name }, field) => judge.backend(name, field),
-            (
-                Subject::Domain { name },
-                "" | "host" | "mtls" | "tlsEnabled" | "closesHost" | "closesRoutes",
-            ) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
-            (Subject::Domain { .. }, _) => None,
+            (Subject::Domain { .. }, "tlsStrategy" | "renewBefore" | "obstacle") => None,
+            (Subject::Domain { name }, _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
         };
     }
 }
@@ -123,23 +114,25 @@ impl<'a> Judge<'a, '_> {
         let host = NamePattern::Exact(domain.host.clone());
         let [before, after] = self.sides;
         let mut ways = after.ingresses.keys().flat_map(|ingress| follow(Some(&host), ingress, before, after));
-        domain.mtls
-            && ways.any(|way| {
-                way.before.is_none_or(|old| old.has_mtls) && way.after.is_some_and(|new| !new.has_mtls)
-            })
+        ways.any(|way| {
+            way.before.is_none_or(|old| old.has_mtls) && way.after.is_some_and(|new| !new.has_mtls)
+        })
     }
 
     /// The side doors that backends open by getting other endpoints.
-    fn doors_of_backends(&self) -> BTreeMap<&'a str, String> {
-        let has_changed = |name: &str| self.before.backends.get(name) != self.after.backends.get(name);
-        let mut doors = BTreeMap::new();
-        for landing in self.sides[1].landings() {
-            if landing.rule.action.destinations.iter().any(|to| has_changed(&to.deployment_config)) {
-                let found = self.side_doors(Some(&landing), &landing);
-                doors.extend(found.map(|(exit, why)| (&*exit.destination.deployment_config, why)));
-            }
-        }
-        doors
+    fn doors_of_backends(&self, settings: &[SettingChange<'a>]) -> HashMap<&'a str, String> {
+        let changed: HashSet<_> = settings
+            .iter()
+            .filter_map(|change| match change.subject {
+                Subject::Backend { name } if change.field.is_some() => Some(name),
+                _ => None,
+            })
+            .collect();
+        let has_changed = |to: &DestinationView| changed.contains(&*to.deployment_config);
+        let landings = self.sides[1].landings(|rule| rule.action.destinations.iter().any(has_changed));
+        let doors =
+            landings.flat_map(|landing| self.side_doors(Some(&landing), &landing).collect::<Vec<_>>());
+        doors.map(|(exit, why)| (&*exit.destination.deployment_config, why)).collect()
     }
 
     /// Each way to an endpoint that `new` has and `old` hadn't, where it joins a guarded name and a more open one. A
@@ -161,18 +154,15 @@ impl<'a> Judge<'a, '_> {
         fresh.filter_map(move |exit| {
             let door = |open, clients: &ClientSet, guarded, admitted: &ClientSet| {
                 let [open, guarded] = [open, guarded].map(traffic_name);
-                Some(format!(
-                    "{} by {open} at {}, an endpoint of {guarded}",
-                    gained(clients, admitted)?,
-                    exit.endpoint
-                ))
+                let who = gained(clients, admitted)?;
+                Some(format!("{who} by {open} at {}, an endpoint of {guarded}", exit.endpoint))
             };
             let mut guarded = self.before.entrances(&exit.endpoint).iter();
             let mut open = self.after.entrances(&exit.endpoint).iter();
-            let why = guarded.find_map(|(other, admitted)| door(name, &clients, *other, admitted)).or_else(
-                || open.find_map(|(other, clients)| door(*other, clients, name, exposed_to.as_ref()?)),
-            )?;
-            Some((exit, why))
+            let as_open = guarded.find_map(|(other, admitted)| door(name, &clients, *other, admitted));
+            let as_guarded =
+                || open.find_map(|(other, clients)| door(*other, clients, name, exposed_to.as_ref()?));
+            as_open.or_else(as_guarded).map(|why| (exit, why))
         })
     }
 }
@@ -198,7 +188,7 @@ fn ingress_field([old, new]: [&IngressView; 2], field: &str) -> Option<String> {
     }
 }
 
-/// Whether the old value of `field` kept out one of `clients`. No field stands for all of them.
+/// One of `clients` whom the old value of `field` kept out. An empty `field` stands for all the guards.
 fn guard_field(old: &GuardsView, field: &str, clients: &ClientSet) -> Option<String> {
     let filter = match (field, old.address_filter()) {
         ("", whole) => whole,

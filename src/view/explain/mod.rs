@@ -79,7 +79,7 @@ pub struct Explanation {
     closed: Vec<ClosedView>,
 }
 
-/// Each has the fields that are set, with long lists cut.
+/// Each set of guards has the fields that are set, with long lists cut.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct GuardsByOwner {
@@ -121,6 +121,7 @@ impl Explanation {
             way.ingress == query.ingress
                 && (way.condition == Condition::OtherProtocol || choice.is_some_and(is_chosen))
         };
+        let is_refused = query.client.is_some_and(|client| !ingress.guards.admits(client));
         let mut explanation = Self {
             ingress: ingress.label.clone(),
             listen: strings(ingress.addresses(protocol)),
@@ -128,10 +129,7 @@ impl Explanation {
             alpn: hello.alpn.ids().map(|id| String::from_utf8_lossy(id).into()).collect(),
             quic: query.is_quic,
             client: query.client,
-            refusal: query
-                .client
-                .filter(|client| !ingress.guards.admits(*client))
-                .map(|_| INGRESS_REFUSES.to_owned()),
+            refusal: is_refused.then(|| INGRESS_REFUSES.to_owned()),
             closed: routing.closed.iter().filter(is_its_own).map(ClosedView::new).collect(),
             ..Self::default()
         };
@@ -275,10 +273,8 @@ pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, Un
     let find = |name_of: fn(&Ingress) -> &str| -> Vec<_> {
         (0..routing.ingresses.len()).filter(|at| name_of(&routing.ingresses[*at]) == wanted).collect()
     };
-    match (
-        &find(|each| &each.label)[..],
-        &find(|each| each.id.name().rsplit('/').next().unwrap_or_default())[..],
-    ) {
+    let by_own_name = find(|each| each.id.name().rsplit('/').next().unwrap_or_default());
+    match (&find(|each| &each.label)[..], &by_own_name[..]) {
         (&[at], _) | (&[], &[at]) => Ok(at),
         _ => Err(UnknownIngress {
             wanted: wanted.to_owned(),
