@@ -184,20 +184,3 @@ fn a_way_that_is_closed_is_shown_with_its_reason() {
     );
     assert_eq!(gateway.json("/status")["ingresses"][0]["closed"], answer["closed"]);
 }
-
-#[test]
-fn a_rule_that_is_closed_refuses_every_client() {
-    let endpoint = free_address();
-    let gateway = Gateway::options().builtin_ca().start(yaml![
-        Manifest::route("admin", [Rule::host("admin.test").to("admin").action("allow", ["10.0.0.0/8"])]),
-        Manifest::deployment("admin", [endpoint]),
-        Domain::new("shop", HOST).at(endpoint),
-    ]);
-
-    ask(&gateway, &["explain", HOST, "--live"])
-        .exits(1)
-        .prints("denied        the rule refuses every client")
-        .prints("closed        tls by rule 0 of dev/shop: a client who is kept from `admin.test`");
-    let rule = &gateway.json("/status?q=shop.test")["routes"][0]["rules"][0];
-    assert_eq!([&rule["refuse"], &rule["destinations"]], [&json!(true), &json!([])]);
-}

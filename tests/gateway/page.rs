@@ -42,7 +42,7 @@ fn a_large_table_can_be_searched_and_paged_and_markup_stays_text() {
     let mut page = Browser::open(&gateway, "host=marked.test", DESKTOP);
     page.wait_for(FIRST_ROUTE, MARKUP);
     page.wait_for("#explanation", &format!("Route {MARKUP}, rule 0"));
-    page.wait_for("#error", &format!("apiVersion: {MARKUP}"));
+    page.wait_for("#error", &format!("`{MARKUP}` is the wrong `apiVersion`"));
     page.wait_for("#refused", &MARKUP.to_lowercase());
     assert_eq!(page.eval("document.images.length"), 0);
 

@@ -290,3 +290,28 @@ fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
         Some(condition.describe(pattern))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::hostname::NamePattern;
+    use crate::model::{ActionSpec, ActionTarget, Match, ObjectId, RouteBuilder};
+
+    /// Files can't come to this, since their side doors are errors. A cluster's are closed.
+    #[test]
+    fn a_rule_that_refuses_is_not_served() {
+        let id = ObjectId::unscoped(Kind::GatewayRoute, "shop");
+        let ingresses = vec![Ingress::public(id.clone(), Vec::new())];
+        let matches = Match::of_names(vec![NamePattern::Any]);
+        let mut route =
+            RouteBuilder::new(id, &ingresses, 0).tls(matches, Vec::new(), &ActionSpec::default()).finish();
+        route.rules[0].action.target = ActionTarget::Refuse;
+        let routing = Routing { ingresses, routes: vec![route], ..Routing::default() };
+
+        let query = HelloQuery::new(0, None, "", None);
+        let explanation =
+            Explanation::new(&routing, &Endpoints::default(), &Index::build(&routing)[0], &query);
+        assert_eq!(explanation.why_not(), Some("the rule refuses every client"));
+        assert!(explanation.to_string().contains("of the rule: allow nobody"));
+    }
+}
