@@ -66,7 +66,8 @@ fn main() {
     );
     cluster.apply(&service("default/unused", pod_address()));
     std::thread::sleep(Duration::from_secs(3));
-    let (started, before) = (Instant::now(), gateway.process.cpu_time());
+    let started = Instant::now();
+    let before = gateway.process.cpu_time();
     for change in 1..=200 {
         set_port("unused", change);
         std::thread::sleep((Duration::from_millis(100) * change.into()).saturating_sub(started.elapsed()));
@@ -80,8 +81,8 @@ fn main() {
 }
 
 fn set_port(slice: &str, port: u16) {
-    let (server, patch) =
-        (Peer::connect(PROXY.into()), format!(r#"{{"ports":[{{"name":"https","port":{port}}}]}}"#));
+    let server = Peer::connect(PROXY.into());
+    let patch = format!(r#"{{"ports":[{{"name":"https","port":{port}}}]}}"#);
     server.send(format!(
         "PATCH /apis/discovery.k8s.io/v1/namespaces/default/endpointslices/{slice} HTTP/1.1\r\nHost: 127.0.0.1\r\n\
          Content-Type: application/merge-patch+json\r\nContent-Length: {}\r\n\r\n{patch}",

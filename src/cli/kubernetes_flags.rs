@@ -59,7 +59,7 @@ pub struct KubernetesFlags {
     #[arg(long, env = "SNIGATE_GATEWAY_ADDRESS", value_name = "IP")]
     gateway_address: Option<IpAddr>,
 
-    /// Of the Lease and the gateway's own Secrets [default: that of the credentials]
+    /// The namespace of the Lease and the gateway's own Secrets [default: that of the credentials]
     #[arg(long, env = "SNIGATE_GATEWAY_NAMESPACE", value_name = "NAME")]
     gateway_namespace: Option<String>,
 
@@ -73,7 +73,7 @@ pub struct KubernetesFlags {
 }
 
 impl KubernetesFlags {
-    /// `None` without `--kubernetes`.
+    /// `None` without `--kubernetes`. The caller sets `challenges` and `strict`, which other flags give.
     pub fn settings(&self) -> Option<ClusterSettings> {
         self.kubernetes.then(|| ClusterSettings {
             bind: self.gateway_address,
@@ -88,6 +88,7 @@ impl KubernetesFlags {
                 image: self.sidecar_image.clone(),
             }),
             challenges: None,
+            strict: false,
             can_dial_transparently: sys::check_transparency().is_ok(),
             publish_addresses: self.publish_address.iter().map(ToString::to_string).collect(),
             publish_service: self.publish_service.clone(),

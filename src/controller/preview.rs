@@ -14,8 +14,9 @@ pub fn preview_cluster(
     files: Option<&Snapshot>,
     settings: &Settings,
 ) -> Result<Resolved, Refusal> {
-    let cluster = Kubernetes::read_once(ClusterSettings { can_dial_transparently: true, ..cluster })
-        .map_err(|error| Diagnostic::error(error.to_string(), error.help()))?;
+    let cluster = ClusterSettings { can_dial_transparently: true, strict: settings.strict, ..cluster };
+    let cluster =
+        Kubernetes::read_once(cluster).map_err(|error| Diagnostic::error(error.to_string(), error.help()))?;
     let mut verdicts = None;
     let declare = |declared: &mut Declared| {
         verdicts = cluster.declare(declared, &|_| Ok(()));

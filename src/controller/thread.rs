@@ -174,7 +174,7 @@ impl Thread {
                 self.controller.gateway.config.endpoints_changed(replaced);
             }
             let is_reloading = news.is_some() || cluster_is_due;
-if let Some(news) = news {
+            if let Some(news) = news {
                 self.on_files(news);
             }
             if cluster_is_due {
@@ -183,9 +183,11 @@ if let Some(news) = news {
             self.controller.ledger.save();
             for waiter in waiters {
                 let _ = waiter.send(());
-}
-// This walks every route, so nobody waits for it.
-if is_reloading { self.controller.gateway.remember_served(); }
+            }
+            // This walks every route, so nobody waits for it.
+            if is_reloading {
+                self.controller.gateway.remember_served();
+            }
         }
     }
 

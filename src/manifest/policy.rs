@@ -24,13 +24,18 @@ pub type Fields = serde_json::Map<String, Value>;
 /// Where traffic comes from and goes is for the target to say. A TLSRoute can't match by ALPN.
 const WITHHELD: [&str; 5] = ["listen", "endpoints", "ports", "destinations", "extraAlpn"];
 
+/// These settle which address a client is judged by, at the gateway or at the backend.
+const CLIENT_ADDRESS: [&str; 3] = ["acceptProxyProtocol", "proxyProtocol", "transparent"];
+/// The fields of `nonTls` that guard nothing.
+const NON_TLS_TARGET: [&str; 3] = ["deploymentConfig", "port", "afterSilence"];
+
 /// What the fields of one kind of policy come to. Any id in it is a placeholder for the target's.
 pub trait PolicyPart: Sized {
     fn table() -> &'static Table;
 
     fn from_map(map: Map<'_>) -> Self;
 
-    /// With its warnings, or else the first error.
+    /// Gives the part with its warnings, or else the first error.
     fn from_fields(fields: &Fields) -> Result<(Self, Vec<String>), String> {
         if let Some(key) = fields.keys().find(|key| !is_known::<Self>(key)) {
             return Err(format!(
@@ -62,13 +67,17 @@ pub trait PolicyPart: Sized {
         schema
     }
 
-    /// The fields that keep clients out. Where there can be guards, an unknown field may have been meant as one.
-    fn guards(fields: &Fields) -> impl Iterator<Item = (&String, &Value)> {
-        let has_guards = keys::<Self>().any(|key| key == "allow");
-        fields.iter().filter(move |(key, value)| {
-            !value.is_null()
-                && (GUARDS.keys().any(|guard| guard == *key) || (has_guards && !is_known::<Self>(key)))
-        })
+    /// Whether going without this field could let a client in. Where there can be guards, an unknown field may have
+    /// been meant as one.
+    fn is_guard(key: &str, value: &Value) -> bool {
+        let has_guards = is_known::<Self>("allow");
+        match (key, value) {
+            _ if !is_known::<Self>(key) => has_guards,
+            ("nonTls", Value::Object(inner)) => {
+                inner.keys().any(|key| !NON_TLS_TARGET.contains(&key.as_str()))
+            }
+            _ => CLIENT_ADDRESS.contains(&key) || GUARDS.keys().any(|guard| guard == key),
+        }
     }
 }
 

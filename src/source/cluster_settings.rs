@@ -16,7 +16,7 @@ pub struct ClusterSettings {
     pub domains: DomainsMode,
     /// Where listeners are bound; `None` is every address.
     pub bind: Option<IpAddr>,
-    /// Of the Lease and the gateway's own Secrets. Until it is known, it is empty for that of the credentials.
+    /// The namespace of the Lease and the gateway's own Secrets. Empty stands for that of the credentials.
     pub namespace: String,
     /// What Gateways' status gives as their addresses.
     pub publish_addresses: Vec<String>,
@@ -24,9 +24,11 @@ pub struct ClusterSettings {
     /// The class of the Ingresses to serve, and their port.
     pub ingresses: Option<(String, u16)>,
     pub webhook: Option<WebhookSettings>,
-    /// That of `--acme-listen`, which no listener can have.
+    /// The address of `--acme-listen`, which no listener can have.
     pub challenges: Option<ListenAddr>,
     pub can_dial_transparently: bool,
+    /// Whether an object with a warning is refused and closed.
+    pub strict: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -35,7 +37,7 @@ pub enum DomainsMode {
     On,
     /// Read no Domain and no Secret
     Off,
-    /// Go on without them if their CRD, or the right to read them, is missing
+    /// As `on`, but go on without them if the cluster lacks their CRD
     #[default]
     Auto,
 }
@@ -44,7 +46,7 @@ pub enum DomainsMode {
 #[cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "the flags exist in every build"))]
 pub struct WebhookSettings {
     pub listen: ListenAddr,
-    /// Of its Service, and of its MutatingWebhookConfiguration.
+    /// The name of the webhook's Service, and of its MutatingWebhookConfiguration.
     pub name: String,
     pub image: String,
 }

@@ -5,10 +5,10 @@ use serde::Serialize;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterView {
-    /// Since every kind was last known to be current, or else since the start.
+    /// The time since every kind was last known to be current, or else since the start.
     pub age_seconds: u64,
     pub stale: bool,
-    /// Why it isn't current.
+    /// Why the view isn't current.
     pub error: Option<String>,
     pub lease: String,
     /// The replica that writes status and certificates, as last seen.
@@ -23,6 +23,6 @@ pub struct ClusterView {
 )]
 pub enum ClusterChange {
     Routing,
-    /// Of EndpointSlices alone.
+    /// Only EndpointSlices have changed.
     Endpoints,
 }

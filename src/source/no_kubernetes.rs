@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::cluster_settings::ClusterSettings;
 use super::cluster_view::{ClusterChange, ClusterView};
-use crate::dataplane::listen::BindError;
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Endpoints, Routing};
+use crate::net::BindError;
 
 #[derive(Clone)]
 pub enum Kubernetes {}

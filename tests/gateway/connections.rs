@@ -71,7 +71,8 @@ fn filters_select_and_top_counts_by_client() {
 #[test]
 fn a_filter_must_name_a_route_or_an_endpoint_past_or_present() {
     let old = free_address();
-    let gateway = Gateway::options().args(&["--control=control"]).start(site("first", "first.test", free_address()));
+    let gateway =
+        Gateway::options().args(&["--control=control"]).start(site("first", "first.test", free_address()));
     gateway.reload(site("old", "old.test", old));
     // No command asks about either before both are gone.
     gateway.reload(site("new", "new.test", free_address()));

@@ -7,14 +7,14 @@ use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client};
 use tokio::runtime::Handle;
 
-use super::cache::{Cache, Changes, Need};
-use super::crds::{Domain, Route};
-use super::names::POLICY_GROUP;
-use super::object::Objects;
+use super::cache::{Cache, Changes};
+use super::crds::{KubeDomain, KubeRoute};
+use super::object::KubeObjects;
 use super::objects::{
-    BackendPolicy, EndpointSlice, ForeignSecret, Gateway, GatewayClass, Ingress, Kind, ListenerPolicy,
-    Namespace, ReferenceGrant, RoutePolicy, Secret, Service, TlsRoute,
+    BackendPolicy, EndpointSlice, ForeignSecret, GatewayClass, KubeGateway, KubeIngress, KubeKind,
+    ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret, Service, TlsRoute,
 };
+use super::presence::ListOutcome;
 use crate::model::text::with_causes;
 use crate::source::{ClusterSettings, DomainsMode};
 use crate::sys::task::{locked, within};
@@ -46,13 +46,15 @@ macro_rules! cluster {
 
         /// What routing depends on, at one moment.
         #[derive(Default)]
-        pub struct Snapshot {
-            $(pub $field: Objects<$kind>,)+
+        pub struct ClusterSnapshot {
+            $(pub $field: KubeObjects<$kind>,)+
         }
 
         impl Cluster {
             pub fn watch(self: &Arc<Self>, client: &Client, settings: &ClusterSettings, runtime: &Handle) {
-                let (cluster, client, settings) = (self.clone(), client.clone(), settings.clone());
+                let cluster = self.clone();
+                let client = client.clone();
+                let settings = settings.clone();
                 runtime.spawn(async move {
                     tokio::join!(
                         $(cluster.follow(&cluster.$field, Purpose::$purpose, &client, &settings),)+
@@ -71,9 +73,9 @@ macro_rules! cluster {
                 $(self.$field.is_synced())&&+ && $(self.$other.is_synced())&&+
             }
 
-            pub fn snapshot(&self) -> Option<Snapshot> {
+            pub fn snapshot(&self) -> Option<ClusterSnapshot> {
                 self.is_synced().then_some(())?;
-                Some(Snapshot { $($field: self.$field.snapshot()?,)+ })
+                Some(ClusterSnapshot { $($field: self.$field.snapshot()?,)+ })
             }
 
             fn trouble(&self) -> Option<String> {
@@ -85,49 +87,68 @@ macro_rules! cluster {
 
 cluster! {
     classes: GatewayClass, Gateways;
-    gateways: Gateway, Gateways;
+    gateways: KubeGateway, Gateways;
     tls_routes: TlsRoute, Gateways;
     grants: ReferenceGrant, Gateways;
     services: Service, Gateways;
     slices: EndpointSlice, Gateways;
     namespaces: Namespace, Gateways;
-    ingresses: Ingress, Ingresses;
+    ingresses: KubeIngress, Ingresses;
     listener_policies: ListenerPolicy, Policies;
     route_policies: RoutePolicy, Policies;
     backend_policies: BackendPolicy, Policies;
-    routes: Route, Domains;
-    domains: Domain, Domains;
+    routes: KubeRoute, Domains;
+    domains: KubeDomain, Domains;
     [secrets: Secret, foreign_secrets: ForeignSecret]
 }
 
 impl Cluster {
-    /// When it was last known to be current, and why it isn't now.
+    /// When the caches were last known to be current, and why they aren't now.
     pub fn freshness(&self) -> (Option<Instant>, Option<String>) {
         let (current_at, error) = locked(&self.heartbeat).clone();
         (current_at, error.or_else(|| self.trouble()))
     }
 
-    async fn follow<K: Kind>(
+    async fn follow<K: KubeKind>(
         &self,
         cache: &Cache<K>,
         purpose: Purpose,
         client: &Client,
         settings: &ClusterSettings,
     ) {
-        let need = match (purpose, settings.domains) {
-            (Purpose::Ingresses, _) if settings.ingresses.is_none() => Need::Unused,
-            (Purpose::Domains, DomainsMode::Off) => Need::Unused,
-            (Purpose::Policies, _) | (Purpose::Domains, DomainsMode::Auto) => Need::Optional,
-            _ => Need::Required,
+        let is_optional = match (purpose, settings.domains) {
+            (Purpose::Ingresses, _) if settings.ingresses.is_none() => {
+                return cache.replace(KubeObjects::new(), &self.changes);
+            }
+            (Purpose::Domains, DomainsMode::Off) => return cache.replace(KubeObjects::new(), &self.changes),
+            (Purpose::Policies, _) | (Purpose::Domains, DomainsMode::Auto) => true,
+            _ => false,
         };
-        // The server may have restarted since it listed the others. A policy may hold a guard, so only the want of
-        // its CRD excuses it, and not that of a right.
-        let is_absence = || async {
-            self.has_gateway_kinds()
-                && probe(client).await.is_ok()
-                && (purpose != Purpose::Policies || lacks_policy::<K>(client).await)
+        let help = match purpose {
+            Purpose::Domains => {
+                "Domains may enforce mTLS, so install their CRDs and RBAC, or pass `--domains off`"
+            }
+            _ => "install this kind's CRD, and snigate's RBAC for it",
         };
-        cache.follow(client, &self.changes, need, is_absence).await;
+        // A policy or a Domain may hold a guard, so only the lack of its CRD excuses it. The server checks rights first,
+        // and so a 403 doesn't tell whether there is one.
+        let judge_refusal = || async {
+            // A server that is starting refuses every kind.
+            if !is_optional || !self.has_gateway_kinds() || probe(client).await.is_err() {
+                return ListOutcome::Failed;
+            }
+            let is_needed = async {
+                // Routes and Secrets are read only for Domains.
+                let has_user = purpose != Purpose::Domains || is_defined::<KubeDomain>(client).await?;
+                Ok::<_, kube::Error>(has_user && (K::GROUP.is_empty() || is_defined::<K>(client).await?))
+            };
+            match tokio::time::timeout(PROBE_DEADLINE, is_needed).await {
+                Ok(Ok(true)) => ListOutcome::Denied,
+                Ok(Ok(false)) => ListOutcome::Refused,
+                _ => ListOutcome::Failed,
+            }
+        };
+        cache.follow(client, &self.changes, help, judge_refusal).await;
     }
 
     async fn keep_heartbeat(&self, client: &Client) {
@@ -137,8 +158,8 @@ impl Cluster {
             tokio::time::sleep(HEARTBEAT).await;
             let error =
                 probe(client).await.err().map(|error| format!("the API server doesn't answer: {error}"));
-            let (is_current, mut heartbeat) =
-                (error.is_none() && self.trouble().is_none(), locked(&self.heartbeat));
+            let is_current = error.is_none() && self.trouble().is_none();
+            let mut heartbeat = locked(&self.heartbeat);
             *heartbeat = (is_current.then(Instant::now).or(heartbeat.0), error);
         }
     }
@@ -155,12 +176,15 @@ async fn probe(client: &Client) -> std::io::Result<()> {
     within(PROBE_DEADLINE, list).await.map(drop)
 }
 
-/// Asks by discovery, which needs no right.
-async fn lacks_policy<K: Kind>(client: &Client) -> bool {
-    let group = format!("{POLICY_GROUP}/{}", K::VERSIONS[0]);
-    match tokio::time::timeout(PROBE_DEADLINE, client.list_api_group_resources(&group)).await {
-        Ok(Ok(served)) => served.resources.iter().all(|resource| resource.name != K::PLURAL),
-        Ok(Err(kube::Error::Api(status))) => status.code == 404,
-        _ => false,
+/// Whether the server has the kind's CRD, in any version. Discovery needs no right.
+async fn is_defined<K: KubeKind>(client: &Client) -> kube::Result<bool> {
+    let groups = client.list_api_groups().await?.groups;
+    for version in groups.into_iter().filter(|group| group.name == K::GROUP).flat_map(|group| group.versions)
+    {
+        let served = client.list_api_group_resources(&version.group_version).await?;
+        if served.resources.iter().any(|resource| resource.name == K::PLURAL) {
+            return Ok(true);
+        }
     }
+    Ok(false)
 }

@@ -9,30 +9,36 @@ use schemars::generate::SchemaSettings;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::names::GATEWAY_GROUP;
-use super::objects::{BackendPolicy, Kind, ListenerPolicy, RoutePolicy};
+use super::names::{GATEWAY_GROUP, NETWORKS_GROUP};
+use super::objects::{BackendPolicy, KubeKind, ListenerPolicy, Policy, RoutePolicy, kinds};
 use crate::domain::Status;
 use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
-use crate::manifest::ingress::IngressSpec;
 use crate::manifest::policy::PolicyPart;
 use crate::manifest::table::Dialect;
-use crate::model::{ActionSpec, Backend};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Route {
-    pub spec: Spec<RouteContract>,
+kinds! {
+    KubeRoute: NETWORKS_GROUP, "Route", "routes", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    KubeDomain: NETWORKS_GROUP, "Domain", "domains", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Domain {
-    pub spec: Spec<DomainContract>,
-    /// The one part of its status that bears on routing.
-    pub status: Mirrored,
+pub struct KubeRoute {
+    pub spec: ContractSpec<KubeRouteContract>,
 }
 
-impl Domain {
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct KubeDomain {
+    pub spec: ContractSpec<KubeDomainContract>,
+    /// The one part of a Domain's status that bears on routing.
+    pub status: StoredStatus,
+}
+
+// TEMP: for `webhook`.
+pub use KubeDomain as Domain;
+
+impl KubeDomain {
     pub fn is_enforced(&self) -> bool {
         self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
     }
@@ -40,28 +46,28 @@ impl Domain {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Mirrored {
-    pub contract: Granted,
+pub struct StoredStatus {
+    pub contract: StoredContract,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Granted {
+pub struct StoredContract {
     pub claimed_host: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(JsonSchema))]
-pub struct Spec<T> {
+pub struct ContractSpec<T> {
     pub contract: T,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(JsonSchema))]
 #[serde(rename_all = "camelCase")]
-pub struct RouteContract {
+pub struct KubeRouteContract {
     pub host: String,
-    pub service_unit_ref: Reference,
+    pub service_unit_ref: LocalRef,
     pub enabled: Option<bool>,
     pub tls_enabled: Option<bool>,
     pub path: Option<String>,
@@ -71,9 +77,9 @@ pub struct RouteContract {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(JsonSchema))]
 #[serde(rename_all = "camelCase")]
-pub struct DomainContract {
+pub struct KubeDomainContract {
     pub host: String,
-    pub route_ref: Reference,
+    pub route_ref: LocalRef,
     pub tls_strategy: String,
     pub mtls: Option<Mtls>,
     pub renew_before: Option<String>,
@@ -81,7 +87,7 @@ pub struct DomainContract {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(JsonSchema))]
-pub struct Reference {
+pub struct LocalRef {
     pub name: String,
 }
 
@@ -102,9 +108,9 @@ pub struct DomainStatus<'a> {
 /// The three policies' definitions, as YAML.
 pub fn policy_definitions() -> String {
     let documents = [
-        policy::<ListenerPolicy, IngressSpec>(GATEWAY_GROUP, "Gateway"),
-        policy::<RoutePolicy, ActionSpec>(GATEWAY_GROUP, "TLSRoute"),
-        policy::<BackendPolicy, Backend>("", "Service"),
+        policy::<ListenerPolicy>(GATEWAY_GROUP, "Gateway"),
+        policy::<RoutePolicy>(GATEWAY_GROUP, "TLSRoute"),
+        policy::<BackendPolicy>("", "Service"),
     ];
     format!(
         "# Printed by `snigate crds --policies`.\n{}",
@@ -112,8 +118,9 @@ pub fn policy_definitions() -> String {
     )
 }
 
-fn policy<K: Kind, Part: PolicyPart>(group: &str, target: &str) -> Value {
-    let (mut spec, name) = (Part::schema(), json!({"type": "string", "minLength": 1, "maxLength": 253}));
+fn policy<K: Policy>(group: &str, target: &str) -> Value {
+    let mut spec = K::Spec::schema();
+    let name = json!({"type": "string", "minLength": 1, "maxLength": 253});
     let only = |value| json!({"type": "string", "enum": [value], "default": value});
     spec["required"] = json!(["targetRefs"]);
     spec["properties"]["targetRefs"] = json!({
@@ -140,21 +147,19 @@ fn policy<K: Kind, Part: PolicyPart>(group: &str, target: &str) -> Value {
     definition
 }
 
-/// Those of Route and Domain, as YAML.
+/// The definitions of Route and Domain, as YAML.
 pub fn definitions() -> String {
     let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
-    let (host, age) = (
-        column("Host", "string", ".spec.contract.host"),
-        column("Age", "date", ".metadata.creationTimestamp"),
-    );
-    let route = definition::<Route>(
+    let host = column("Host", "string", ".spec.contract.host");
+    let age = column("Age", "date", ".metadata.creationTimestamp");
+    let route = definition::<KubeRoute>(
         ROUTE_SPEC.schema(Dialect::Crd),
         json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
         json!([host, column("Service", "string", ".spec.contract.serviceUnitRef.name"), age]),
     );
     let mut message = column("Message", "string", ".status.message");
     message["priority"] = 1.into();
-    let domain = definition::<Domain>(
+    let domain = definition::<KubeDomain>(
         DOMAIN_SPEC.schema(Dialect::Crd),
         schema::<DomainStatus<'_>>(),
         json!([
@@ -171,7 +176,8 @@ pub fn definitions() -> String {
 
 fn schema<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::openapi3()
-        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+        .with(|settings| settings.inline_subschemas = true)
+        .with(|settings| settings.meta_schema = None);
     let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
     strip(&mut schema);
     schema
@@ -185,7 +191,7 @@ fn strip(schema: &mut Value) {
     }
 }
 
-fn definition<K: Kind>(spec: Value, status: Value, columns: Value) -> Value {
+fn definition<K: KubeKind>(spec: Value, status: Value, columns: Value) -> Value {
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -219,8 +225,14 @@ mod tests {
 
     #[test]
     fn the_types_have_the_fields_of_the_manifests() {
-        assert_eq!(outline(&schema::<Spec<RouteContract>>()), outline(&ROUTE_SPEC.schema(Dialect::Crd)));
-        assert_eq!(outline(&schema::<Spec<DomainContract>>()), outline(&DOMAIN_SPEC.schema(Dialect::Crd)));
+        assert_eq!(
+            outline(&schema::<ContractSpec<KubeRouteContract>>()),
+            outline(&ROUTE_SPEC.schema(Dialect::Crd))
+        );
+        assert_eq!(
+            outline(&schema::<ContractSpec<KubeDomainContract>>()),
+            outline(&DOMAIN_SPEC.schema(Dialect::Crd))
+        );
     }
 
     #[test]

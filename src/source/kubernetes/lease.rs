@@ -13,9 +13,9 @@ use crate::model::text::with_causes;
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
-/// The usual figures: others wait this long for a silent holder...
+/// Other replicas wait this long for a silent holder, as client-go's do.
 const DURATION: Duration = Duration::from_secs(15);
-/// ...which stops writing well before that.
+/// A holder stops writing this long after its last renewal, well before another can take over.
 const TENURE: Duration = Duration::from_secs(10);
 const RENEWAL: Duration = Duration::from_secs(2);
 
@@ -23,10 +23,10 @@ pub struct Lease {
     api: Api<api::Lease>,
     pub name: String,
     identity: String,
-    /// As last seen.
+    /// The other replica that held the Lease when it was last read.
     holder: Mutex<Option<String>>,
     held_until: Mutex<Option<Instant>>,
-    /// Whether it has been given up for good. It is held through each write of the Lease.
+    /// Whether the Lease has been given up for good. The lock is held through each write of the Lease.
     resigned: tokio::sync::Mutex<bool>,
 }
 
@@ -79,7 +79,7 @@ impl Lease {
         }
     }
 
-    /// Hands it on at once, so that the others needn't wait it out.
+    /// Hands the Lease on at once, so that the others needn't wait it out.
     pub async fn resign(&self) {
         let release = async {
             *self.resigned.lock().await = true;
@@ -101,18 +101,19 @@ impl Lease {
         if seen.0 != lease.metadata.resource_version {
             *seen = (lease.metadata.resource_version.clone(), Instant::now());
         }
-        let (spec, now) =
-            (lease.spec.get_or_insert_default(), Some(MicroTime(k8s_openapi::jiff::Timestamp::now())));
+        let spec = lease.spec.get_or_insert_default();
+        let now = Some(MicroTime(k8s_openapi::jiff::Timestamp::now()));
         let holder = spec.holder_identity.replace(self.identity.clone()).filter(|holder| !holder.is_empty());
         *locked(&self.holder) = holder.clone().filter(|holder| *holder != self.identity);
         if holder.as_ref() != Some(&self.identity) {
             if holder.is_some() && seen.1.elapsed() < DURATION {
                 return Ok(false);
             }
-            (spec.acquire_time, spec.lease_transitions) =
-                (now.clone(), Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1))));
+            spec.acquire_time = now.clone();
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
-        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(DURATION.as_secs() as i32));
+        spec.renew_time = now;
+        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
         let params = PostParams::default();
         if is_new {
             self.api.create(&params, &lease).await

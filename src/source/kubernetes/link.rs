@@ -30,7 +30,7 @@ pub enum ConnectError {
     #[error("`--webhook-listen` can't go with `--domains off`")]
     WebhookWithoutDomains,
     #[error("{0}; this is `--webhook-listen`")]
-    Webhook(#[from] crate::dataplane::listen::BindError),
+    Webhook(#[from] crate::net::BindError),
     #[error("can't read the cluster: {0}")]
     Unlisted(String),
 }

@@ -12,6 +12,7 @@ mod lower;
 mod names;
 mod object;
 mod objects;
+mod policy_demand;
 mod presence;
 mod secrets;
 mod source;

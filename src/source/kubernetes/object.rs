@@ -8,16 +8,21 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::DynamicObject;
 use serde_json::Value;
 
-use super::objects::Kind;
+use super::objects::KubeKind;
+use super::policy_demand::policy_demand;
+use crate::model::{Kind, ObjectId, Scope};
 
 /// A namespace, which is empty for a kind of the cluster, and a name.
-pub type Key = (String, String);
-pub type Objects<K> = BTreeMap<Key, Arc<Object<K>>>;
+pub type ObjectKey = (String, String);
+pub type KubeObjects<K> = BTreeMap<ObjectKey, Arc<KubeObject<K>>>;
 
-pub struct Object<K> {
+// TEMP: for `webhook`.
+pub use KubeObject as Object;
+
+pub struct KubeObject<K> {
     pub namespace: String,
     pub name: String,
-    /// The one that the server serves it in.
+    /// The API version that the server serves it in.
     pub version: &'static str,
     pub uid: String,
     pub resource_version: String,
@@ -25,6 +30,8 @@ pub struct Object<K> {
     pub created: Option<Timestamp>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
+    /// Why it stays closed without a policy.
+    pub policy_demand: Option<String>,
     pub owners: Vec<OwnerReference>,
     pub body: K,
     /// Why the body is only a default.
@@ -32,13 +39,14 @@ pub struct Object<K> {
     pub status: Value,
 }
 
-impl<K: Kind> Object<K> {
+impl<K: KubeKind> KubeObject<K> {
     pub(super) fn read(
         DynamicObject { metadata, mut data, .. }: DynamicObject,
         version: &'static str,
     ) -> Arc<Self> {
         let body = K::deserialize(&data).map_err(|error| error.to_string());
         Arc::new(Self {
+            policy_demand: K::MAY_DEMAND_POLICY.then(|| policy_demand(&metadata)).flatten(),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             version,
@@ -57,12 +65,17 @@ impl<K: Kind> Object<K> {
         })
     }
 
-    pub fn key(&self) -> Key {
+    pub fn key(&self) -> ObjectKey {
         (self.namespace.clone(), self.name.clone())
     }
 
+    /// What the model knows the object by.
+    pub fn id(&self, kind: Kind) -> ObjectId {
+        ObjectId::new(kind, Scope::of_namespace(&self.namespace), &self.name)
+    }
+
     /// Orders the older first, and those of one second by name, as Gateway API breaks ties.
-    pub fn seniority(&self) -> (Option<Timestamp>, String) {
+    pub fn creation_order(&self) -> (Option<Timestamp>, String) {
         (self.created, format!("{}/{}", self.namespace, self.name))
     }
 
@@ -81,8 +94,10 @@ impl<K: Kind> Object<K> {
         }
     }
 
-    pub fn asks_the_same_as(&self, other: &Self) -> bool {
+    /// Whether the two would be served alike.
+    pub fn is_equivalent(&self, other: &Self) -> bool {
         (&self.uid, self.generation, &self.labels, &self.annotations, &self.body)
             == (&other.uid, other.generation, &other.labels, &other.annotations, &other.body)
+            && self.policy_demand == other.policy_demand
     }
 }

@@ -10,19 +10,22 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::names::{GATEWAY_GROUP, NETWORKS_GROUP, POLICY_GROUP};
-use crate::manifest::policy::Fields;
+use super::names::{GATEWAY_GROUP, POLICY_GROUP};
+use crate::manifest::ingress::IngressSpec;
+use crate::manifest::policy::{Fields, PolicyPart};
+use crate::model::{ActionSpec, Backend};
 
 /// What is read of a kind's objects, apart from their metadata.
-pub trait Kind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
+pub trait KubeKind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
     const GROUP: &str;
-    /// Those that read alike, the preferred one first.
+    /// The versions that read alike, the preferred one first.
     const VERSIONS: &[&str] = &["v1"];
     const KIND: &str;
     const PLURAL: &str;
-    const BEARING: Bearing = Bearing::Routing;
+    const IMPACT: ChangeImpact = ChangeImpact::Routing;
     const KEEPS_STATUS: bool = false;
     const KEEPS_ANNOTATIONS: bool = false;
+    const MAY_DEMAND_POLICY: bool = false;
     const LABELS: &str = "";
     const FIELDS: &str = "";
 
@@ -41,11 +44,11 @@ pub trait Kind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
 
 /// What a change to one of a kind's objects calls for.
 #[derive(PartialEq)]
-pub enum Bearing {
+pub enum ChangeImpact {
     Routing,
-    /// Only the endpoints of the Service that it is labelled with.
+    /// New endpoints for the Service that the object is labelled with.
     Endpoints,
-    /// Nothing, since its readers look for themselves.
+    /// Nothing, since those who need the kind read its cache.
     Nothing,
 }
 
@@ -63,10 +66,10 @@ lenient! {
     struct GatewayClass { spec: GatewayClassSpec }
     struct GatewayClassSpec { controller_name: String, parameters_ref: Option<Value> }
 
-    struct Gateway { spec: GatewaySpec }
-    struct GatewaySpec { gateway_class_name: String, listeners: Vec<Listener>, addresses: Vec<Address>, infrastructure: Infrastructure }
+    struct KubeGateway { spec: GatewaySpec }
+    struct GatewaySpec { gateway_class_name: String, listeners: Vec<ListenerSpec>, addresses: Vec<GatewayAddress>, infrastructure: Infrastructure }
     struct Infrastructure { parameters_ref: Option<Value> }
-    struct Listener { name: String, hostname: Option<String>, port: u16, protocol: String, tls: ListenerTls, allowed_routes: AllowedRoutes }
+    struct ListenerSpec { name: String, hostname: Option<String>, port: u16, protocol: String, tls: ListenerTls, allowed_routes: AllowedRoutes }
     struct ListenerTls { mode: String }
     struct AllowedRoutes { namespaces: RouteNamespaces, kinds: Vec<RouteKind> }
     struct RouteNamespaces { from: String, selector: Option<Selector> }
@@ -87,7 +90,7 @@ lenient! {
     struct Service { spec: ServiceSpec, status: ServiceStatus }
     struct ServiceSpec {
         r#type: String,
-        ports: Vec<Port>,
+        ports: Vec<NamedPort>,
         ip_families: Vec<String>,
         #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
         #[serde(rename = "externalIPs")] external_ips: Vec<String>,
@@ -95,15 +98,15 @@ lenient! {
     struct ServiceStatus { load_balancer: LoadBalancer }
     struct LoadBalancer { ingress: Vec<LoadBalancerIngress> }
     struct LoadBalancerIngress { ip: Option<String>, hostname: Option<String> }
-    struct Port { name: String, port: Option<u16>, protocol: Option<String>, target_port: Value }
+    struct NamedPort { name: String, port: Option<u16>, protocol: Option<String>, target_port: Value }
 
-    /// Its lists may be null.
-    struct EndpointSlice { endpoints: Option<Vec<SliceEndpoint>>, ports: Option<Vec<Port>> }
+    /// A slice's lists may be null.
+    struct EndpointSlice { endpoints: Option<Vec<SliceEndpoint>>, ports: Option<Vec<NamedPort>> }
     struct SliceEndpoint { addresses: Vec<String>, conditions: EndpointConditions }
     struct EndpointConditions { ready: Option<bool>, serving: Option<bool> }
 
-    struct Ingress { spec: IngressSpec }
-    struct IngressSpec { ingress_class_name: Option<String>, default_backend: Option<IngressBackend>, rules: Vec<IngressRule> }
+    struct KubeIngress { spec: KubeIngressSpec }
+    struct KubeIngressSpec { ingress_class_name: Option<String>, default_backend: Option<IngressBackend>, rules: Vec<IngressRule> }
     struct IngressRule { host: String, http: IngressPaths }
     struct IngressPaths { paths: Vec<IngressPath> }
     struct IngressPath { path: String, backend: IngressBackend }
@@ -117,17 +120,17 @@ lenient! {
     struct PolicySpec { target_refs: Vec<TargetRef>, #[serde(flatten)] fields: Fields }
     struct TargetRef { group: String, kind: String, name: String, section_name: Option<String> }
 
-    /// Only its labels matter.
+    /// Only a namespace's labels matter.
     struct Namespace {}
     struct Secret { data: BTreeMap<String, ByteString> }
-    /// Somebody else's. Its key is never kept.
+    /// A TLS Secret that another program made. Its private key is never kept.
     struct ForeignSecret { data: ForeignData }
     struct ForeignData { #[serde(rename = "tls.crt")] chain: ByteString }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Address {
+pub struct GatewayAddress {
     pub r#type: String,
     pub value: String,
 }
@@ -147,7 +150,7 @@ pub struct ParentRef {
     pub port: Option<u16>,
 }
 
-impl Address {
+impl GatewayAddress {
     pub fn new(value: &str) -> Self {
         Self {
             r#type: if value.parse::<IpAddr>().is_ok() { "IPAddress" } else { "Hostname" }.to_owned(),
@@ -156,7 +159,7 @@ impl Address {
     }
 }
 
-impl Port {
+impl NamedPort {
     pub fn is_tcp(&self) -> bool {
         self.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
     }
@@ -182,7 +185,7 @@ impl Selector {
 
 macro_rules! kinds {
     ($($type:ty: $group:expr, $kind:literal, $plural:literal $(, $name:ident: $constant:ty = $value:expr)*;)+) => {$(
-        impl Kind for $type {
+        impl KubeKind for $type {
             const GROUP: &str = $group;
             const KIND: &str = $kind;
             const PLURAL: &str = $plural;
@@ -191,21 +194,44 @@ macro_rules! kinds {
     )+};
 }
 
+pub(super) use kinds;
+
 kinds! {
     GatewayClass: GATEWAY_GROUP, "GatewayClass", "gatewayclasses", KEEPS_STATUS: bool = true;
-    Gateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true;
-    TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", VERSIONS: &[&str] = &["v1", "v1alpha2", "v1alpha3"], KEEPS_STATUS: bool = true;
+    KubeGateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true, MAY_DEMAND_POLICY: bool = true;
+    TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", VERSIONS: &[&str] = &["v1", "v1alpha2", "v1alpha3"], KEEPS_STATUS: bool = true,
+        MAY_DEMAND_POLICY: bool = true;
     ReferenceGrant: GATEWAY_GROUP, "ReferenceGrant", "referencegrants", VERSIONS: &[&str] = &["v1", "v1beta1"];
     Service: "", "Service", "services";
-    EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices", BEARING: Bearing = Bearing::Endpoints;
-    Ingress: "networking.k8s.io", "Ingress", "ingresses", KEEPS_STATUS: bool = true, KEEPS_ANNOTATIONS: bool = true;
+    EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices", IMPACT: ChangeImpact = ChangeImpact::Endpoints;
+    KubeIngress: "networking.k8s.io", "Ingress", "ingresses", KEEPS_STATUS: bool = true, KEEPS_ANNOTATIONS: bool = true,
+        MAY_DEMAND_POLICY: bool = true;
     ListenerPolicy: POLICY_GROUP, "ListenerPolicy", "listenerpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     RoutePolicy: POLICY_GROUP, "RoutePolicy", "routepolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     BackendPolicy: POLICY_GROUP, "BackendPolicy", "backendpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     Namespace: "", "Namespace", "namespaces";
-    Secret: "", "Secret", "secrets", BEARING: Bearing = Bearing::Nothing, LABELS: &str = "app.kubernetes.io/managed-by=snigate";
-    ForeignSecret: "", "Secret", "secrets", BEARING: Bearing = Bearing::Nothing, LABELS: &str = "app.kubernetes.io/managed-by!=snigate",
+    Secret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: &str = "app.kubernetes.io/managed-by=snigate";
+    ForeignSecret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: &str = "app.kubernetes.io/managed-by!=snigate",
         FIELDS: &str = "type=kubernetes.io/tls";
-    super::crds::Route: NETWORKS_GROUP, "Route", "routes", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
-    super::crds::Domain: NETWORKS_GROUP, "Domain", "domains", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
 }
+
+/// A kind that holds the fields of one part of a manifest.
+pub trait Policy: KubeKind {
+    type Spec: PolicyPart;
+
+    fn spec(&self) -> &PolicySpec;
+}
+
+macro_rules! policies {
+    ($($kind:ty: $spec:ty),+) => {$(
+        impl Policy for $kind {
+            type Spec = $spec;
+
+            fn spec(&self) -> &PolicySpec {
+                &self.spec
+            }
+        }
+    )+};
+}
+
+policies!(ListenerPolicy: IngressSpec, RoutePolicy: ActionSpec, BackendPolicy: Backend);

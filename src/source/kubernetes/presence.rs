@@ -2,7 +2,7 @@
 
 use kube::runtime::watcher;
 
-/// How many refusals in a row make an optional kind absent. Rights that were just granted take a moment to apply.
+/// How many refusals in a row make an optional kind absent. A server that has just started takes a moment to show its CRDs.
 const ABSENT_AFTER: u8 = 3;
 
 /// Whether a list was answered as it is when the kind's CRD, or the right to read it, is missing.
@@ -12,7 +12,7 @@ pub fn is_refusal(error: &watcher::Error) -> bool {
 
 /// Whether the cluster has a kind for us. Only `Absent` lets a kind count as empty without a list.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Presence {
+pub enum KindPresence {
     Unknown { refusals: u8 },
     Absent,
     Present,
@@ -20,27 +20,30 @@ pub enum Presence {
 
 /// What came of asking for a kind's objects.
 #[derive(Clone, Copy, Debug)]
-pub enum Answer {
+pub enum ListOutcome {
     /// A list, or a part of one.
     Listed,
-    /// A 403 or a 404 for an optional kind, from a server that is known to work.
+    /// A 403 or a 404 for an optional kind, from a working server that has no CRD for it.
     Refused,
+    /// A 403 or a 404 for a kind whose CRD the server has. The kind may have objects.
+    Denied,
     /// Any other error. A server that is starting refuses everything for a moment.
     Failed,
 }
 
-impl Presence {
+impl KindPresence {
     pub const UNKNOWN: Self = Self::Unknown { refusals: 0 };
 
-    pub fn after(self, answer: Answer) -> Self {
+    pub fn after(self, answer: ListOutcome) -> Self {
         match (self, answer) {
-            (_, Answer::Listed) | (Self::Present, _) => Self::Present,
+            (_, ListOutcome::Listed) | (Self::Present, _) => Self::Present,
+            (_, ListOutcome::Denied) => Self::UNKNOWN,
             (Self::Absent, _) => Self::Absent,
-            (Self::Unknown { .. }, Answer::Failed) => Self::UNKNOWN,
-            (Self::Unknown { refusals }, Answer::Refused) if refusals + 1 < ABSENT_AFTER => {
+            (Self::Unknown { .. }, ListOutcome::Failed) => Self::UNKNOWN,
+            (Self::Unknown { refusals }, ListOutcome::Refused) if refusals + 1 < ABSENT_AFTER => {
                 Self::Unknown { refusals: refusals + 1 }
             }
-            (Self::Unknown { .. }, Answer::Refused) => Self::Absent,
+            (Self::Unknown { .. }, ListOutcome::Refused) => Self::Absent,
         }
     }
 }
@@ -49,13 +52,13 @@ impl Presence {
 mod tests {
     use kube::core::Status;
 
-    use super::Answer::{Failed, Listed, Refused};
-    use super::Presence::{Absent, Present, Unknown};
+    use super::KindPresence::{Absent, Present, Unknown};
+    use super::ListOutcome::{Denied, Failed, Listed, Refused};
     use super::*;
 
     #[test]
     fn only_refusals_in_a_row_make_a_kind_absent() {
-        let cases: &[(&[Answer], Presence)] = &[
+        let cases: &[(&[ListOutcome], KindPresence)] = &[
             (&[Refused, Refused], Unknown { refusals: 2 }),
             (&[Refused, Refused, Refused], Absent),
             (&[Failed, Failed, Refused], Unknown { refusals: 1 }),
@@ -64,12 +67,15 @@ mod tests {
             (&[Refused, Failed, Refused, Refused, Refused], Absent),
             (&[Refused, Refused, Refused, Failed], Absent),
             (&[Refused, Refused, Refused, Listed], Present),
+            (&[Denied; 10], Unknown { refusals: 0 }),
+            (&[Refused, Refused, Refused, Denied], Unknown { refusals: 0 }),
+            (&[Listed, Denied], Present),
             (&[Refused, Refused, Listed, Refused], Present),
             (&[Listed, Refused, Refused, Refused, Failed], Present),
         ];
         for (answers, expected) in cases {
             assert_eq!(
-                answers.iter().copied().fold(Presence::UNKNOWN, Presence::after),
+                answers.iter().copied().fold(KindPresence::UNKNOWN, KindPresence::after),
                 *expected,
                 "{answers:?}"
             );

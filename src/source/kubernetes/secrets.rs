@@ -10,7 +10,7 @@ use kube::Api;
 use kube::api::PostParams;
 
 use super::link::Link;
-use super::object::Key;
+use super::object::ObjectKey;
 use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
 use crate::model::text::with_causes;
@@ -20,7 +20,7 @@ use crate::pki::Fingerprint;
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");
 const CHALLENGE_PREFIX: &str = "challenge.";
 const PATIENCE: Duration = Duration::from_secs(10);
-/// For the other replicas' watches to show a challenge that ours has shown.
+/// The time that the other replicas' watches get to show a challenge that ours has shown.
 const REPLICA_LAG: Duration = Duration::from_secs(1);
 /// Several orders may be changing the records at once.
 const CONFLICT_RETRIES: usize = 20;
@@ -28,7 +28,7 @@ const CONFLICT_RETRIES: usize = 20;
 pub struct Secrets(pub Link);
 
 impl Secrets {
-    fn key(&self, slot: &StoreKey) -> Key {
+    fn key(&self, slot: &StoreKey) -> ObjectKey {
         let own = |name: String| (self.0.settings.namespace.clone(), name);
         match slot {
             StoreKey::Authority => own("snigate-ca".to_owned()),
@@ -44,7 +44,7 @@ impl Secrets {
     }
 
     /// Holds notes, open orders and pending challenges, in the gateway's namespace, where no tenant can change them.
-    fn records(&self) -> Key {
+    fn records(&self) -> ObjectKey {
         (self.0.settings.namespace.clone(), format!("{}-records", self.0.lease.name))
     }
 
@@ -67,12 +67,9 @@ impl Secrets {
     }
 
     /// The Secret as the server has it, or a new one. One that we didn't make is an error.
-    async fn fetch(&self, (namespace, name): &Key) -> io::Result<Secret> {
-        let mut secret = Api::<Secret>::namespaced(self.0.client.clone(), namespace)
-            .get_opt(name)
-            .await
-            .map_err(api_error)?
-            .unwrap_or_default();
+    async fn fetch(&self, (namespace, name): &ObjectKey) -> io::Result<Secret> {
+        let api = Api::<Secret>::namespaced(self.0.client.clone(), namespace);
+        let mut secret = api.get_opt(name).await.map_err(api_error)?.unwrap_or_default();
         let labels = secret.metadata.labels.get_or_insert_default();
         if labels.insert(LABEL.0.to_owned(), LABEL.1.to_owned()).as_deref() != Some(LABEL.1)
             && secret.metadata.uid.is_some()
@@ -86,8 +83,9 @@ impl Secrets {
     }
 
     /// Returns once the cache shows the change, so that nothing is decided on what it replaced.
-    fn change(&self, key: &Key, edit: impl Fn(&mut Secret) -> io::Result<()>) -> io::Result<()> {
-        let (api, params) = (Api::<Secret>::namespaced(self.0.client.clone(), &key.0), PostParams::default());
+    fn change(&self, key: &ObjectKey, edit: impl Fn(&mut Secret) -> io::Result<()>) -> io::Result<()> {
+        let api = Api::<Secret>::namespaced(self.0.client.clone(), &key.0);
+        let params = PostParams::default();
         let written = self.block_on(async {
             for _ in 0..CONFLICT_RETRIES {
                 let mut secret = self.fetch(key).await?;
@@ -108,8 +106,8 @@ impl Secrets {
         })?;
         // Versions are decimal numbers that only grow.
         let order = |version: &str| (version.len(), version.to_owned());
-        let (written, started) =
-            (order(written.metadata.resource_version.as_deref().unwrap_or_default()), Instant::now());
+        let written = order(written.metadata.resource_version.as_deref().unwrap_or_default());
+        let started = Instant::now();
         while self.0.cluster.secrets.get(key).is_none_or(|cached| order(&cached.resource_version) < written) {
             if started.elapsed() > PATIENCE {
                 return Err(io::Error::other("the watch of Secrets doesn't show what was written"));
@@ -125,18 +123,9 @@ impl Secrets {
 
     /// Forgets the challenges of a holder that died in the middle of an order.
     pub fn clear_challenges(&self) -> io::Result<()> {
-        let is_challenge = |name: &String| name.starts_with(CHALLENGE_PREFIX);
-        let stale: Vec<String> = self
-            .0
-            .cluster
-            .secrets
-            .get(&self.records())
-            .iter()
-            .flat_map(|records| records.body.data.keys())
-            .filter(|name| is_challenge(name))
-            .cloned()
-            .collect();
-        stale.iter().try_for_each(|name| self.set_record(name, None))
+        let Some(records) = self.0.cluster.secrets.get(&self.records()) else { return Ok(()) };
+        let mut stale = records.body.data.keys().filter(|name| name.starts_with(CHALLENGE_PREFIX));
+        stale.try_for_each(|name| self.set_record(name, None))
     }
 }
 
@@ -160,12 +149,8 @@ impl Store for Secrets {
 
     fn stamp(&self, slot: &StoreKey) -> u64 {
         let mut stamp = DefaultHasher::new();
-        self.0
-            .cluster
-            .secrets
-            .get(&self.key(slot))
-            .map(|secret| secret.resource_version.clone())
-            .hash(&mut stamp);
+        let secret = self.0.cluster.secrets.get(&self.key(slot));
+        secret.as_ref().map(|secret| &secret.resource_version).hash(&mut stamp);
         self.foreign_certificate(slot).hash(&mut stamp);
         self.record(&self.note_name(slot, Annotation::Attempts)).hash(&mut stamp);
         stamp.finish()

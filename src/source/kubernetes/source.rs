@@ -8,19 +8,19 @@ use tokio::sync::watch;
 
 use super::link::{ConnectError, Link};
 use super::lower::{self, Verdicts, lower};
-use super::object::Key;
+use super::object::ObjectKey;
 use super::secrets::Secrets;
 use super::{status, webhook};
-use crate::dataplane::listen::BindError;
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Endpoints};
+use crate::net::BindError;
 use crate::source::{ClusterChange, ClusterSettings, ClusterView};
 
 /// Changes to routing that come within this are served together.
 const GATHERING: Duration = Duration::from_millis(50);
-/// Three heartbeats and a little.
+/// A view is stale once it has missed three heartbeats.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 /// How long a command that reads the cluster once waits for it.
 const READ_DEADLINE: Duration = Duration::from_secs(20);
@@ -61,9 +61,9 @@ impl Kubernetes {
     }
 
     pub fn view(&self) -> ClusterView {
-        let (Link { cluster, lease, .. }, started) = (&self.link, self.started);
+        let Link { cluster, lease, .. } = &self.link;
         let (current_at, error) = cluster.freshness();
-        let age = current_at.unwrap_or(started).elapsed();
+        let age = current_at.unwrap_or(self.started).elapsed();
         ClusterView {
             age_seconds: age.as_secs(),
             stale: age > STALE_AFTER,
@@ -74,7 +74,7 @@ impl Kubernetes {
         }
     }
 
-    /// Calls `changed` now, and whenever what the cluster declares may have changed. Also stands for the Lease.
+    /// Calls `changed` now, and whenever what the cluster declares may have changed. Also contends for the Lease.
     pub fn follow(&self, domains: Arc<Domains>, changed: impl Fn(ClusterChange) + Send + Sync + 'static) {
         let Link { runtime, lease, cluster, .. } = self.link.clone();
         let (elected, mut on_elected) = watch::channel(());
@@ -89,8 +89,8 @@ impl Kubernetes {
             }
         });
         runtime.spawn(async move {
-            let (mut wanted, mut services) =
-                (cluster.changes.wanted.subscribe(), cluster.changes.services.subscribe());
+            let mut wanted = cluster.changes.wanted.subscribe();
+            let mut services = cluster.changes.services.subscribe();
             let routing = async {
                 loop {
                     wanted.mark_unchanged();
@@ -124,8 +124,9 @@ impl Kubernetes {
 
     /// `served` with the changes to EndpointSlices since the last call, unless no route has any of them.
     pub fn new_endpoints(&self, served: &Endpoints) -> Option<Endpoints> {
-        let (cluster, verdicts) = (&self.link.cluster, self.verdicts.borrow().clone());
-        let mut changed = HashSet::<Key>::new();
+        let cluster = &self.link.cluster;
+        let verdicts = self.verdicts.borrow().clone();
+        let mut changed = HashSet::<ObjectKey>::new();
         cluster.changes.services.send_if_modified(|services| {
             std::mem::swap(&mut changed, services);
             false

@@ -158,7 +158,8 @@ impl Cluster {
 
     /// A gateway under the chart's RBAC that binds Gateways' ports on 127.0.1.`number`. It may not be ready yet.
     pub fn spawn_replica(&self, number: u8, args: &[&str]) -> Gateway {
-        let (address, admin) = (SocketAddr::from(([127, 0, 1, number], 443)), free_address());
+        let address = SocketAddr::from(([127, 0, 1, number], 443));
+        let admin = free_address();
         let class = args.iter().find_map(|arg| arg.strip_prefix("--gateway-class="));
         // The benchmark can be given another build.
         let mut command = env::var_os("BENCHMARKED_BINARY").map_or_else(snigate, Command::new);

@@ -31,7 +31,8 @@ fn a_custom_domain_goes_ready_and_both_replicas_serve_it() {
     let _sidecar = Sidecar::start_at(address, &mount(&cluster, "api-tls"), &workload, &[]);
 
     let domain = wait_for_phase(&cluster, "dev/api", "Ready", "");
-    let (status, secret) = (&domain["status"], cluster.get("dev", "secret/api-tls"));
+    let status = &domain["status"];
+    let secret = cluster.get("dev", "secret/api-tls");
     assert_eq!(
         [&status["contract"]["phase"], &status["certificateRef"]["name"], &secret["type"]],
         ["Ready", "api-tls", "kubernetes.io/tls"]
@@ -59,11 +60,13 @@ fn a_custom_domain_goes_ready_and_both_replicas_serve_it() {
 fn a_platform_domain_enforces_mtls_on_both_replicas() {
     let Some(cluster) = shared::cluster() else { return };
     let Installation { pebble: _pebble, leader, follower } = Installation::start(&cluster);
-    let (address, workload) = (pod_address(), plain_workload());
+    let address = pod_address();
+    let workload = plain_workload();
     cluster.apply(
         &[service("dev/inner", address), enforced_domain("dev/inner", "inner.dev.test", "platform")].concat(),
     );
-    let (pair, identity) = (mount(&cluster, "inner-tls"), mount(&cluster, "inner-identity"));
+    let pair = mount(&cluster, "inner-tls");
+    let identity = mount(&cluster, "inner-identity");
     let ca = identity.join("ca.crt");
     let fetch = |replica: &Gateway, identity| {
         tls::fetch(replica.address, "inner.dev.test", tls::verifying_client(&ca, identity)).ok()
@@ -225,7 +228,8 @@ fn another_definition_of_domain_keeps_the_mirrored_status() {
         ["Pending".into(), "False/RouteAbsent".into(), "pruned".into()],
         || {
             let domain = cluster.get("dev", "domain/pruned");
-            let (status, owner) = (&domain["status"], &domain["metadata"]["ownerReferences"][0]);
+            let status = &domain["status"];
+            let owner = &domain["metadata"]["ownerReferences"][0];
             [status["contract"]["phase"].clone(), condition(status, "Ready").into(), owner["name"].clone()]
         },
     );
@@ -280,15 +284,16 @@ fn a_leader_that_stops_gives_up_the_lease() {
 fn the_next_replica_fetches_the_certificate_of_an_open_order() {
     let Some(cluster) = shared::cluster() else { return };
     cluster.apply(&[object("Namespace", "dev", Value::Null), edge(&[listener("all", 443, None)])]);
-    let (pebble, is_first) =
-        (Pebble::start(Duration::from_secs(3600), free_address()), AtomicBool::new(true));
+    let pebble = Pebble::start(Duration::from_secs(3600), free_address());
+    let is_first = AtomicBool::new(true);
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         if request.target().starts_with("/certZ") && is_first.swap(false, Ordering::SeqCst) {
             return Message::response(503, "").header("Retry-After: 7200");
         }
         pass()
     });
-    let ([directory, ca], listen) = (stand_in.flags(), format!("--acme-listen={}", pebble.challenges));
+    let [directory, ca] = stand_in.flags();
+    let listen = format!("--acme-listen={}", pebble.challenges);
     let mut first = cluster.replica(1, &[&directory, &ca, &listen]);
     cluster.apply(&[service("dev/api", pod_address()), domain("dev/api", "api.test", "custom")].concat());
     wait_for_phase(&cluster, "dev/api", "Failed", "the CA answered 503");
@@ -331,7 +336,9 @@ impl Installation {
 
 /// A `custom` Domain in `dev` for `NAME.test` that is Ready, and what serves it.
 fn ready_domain(cluster: &Cluster, name: &str) -> (Sidecar, Backend) {
-    let (full_name, address, workload) = (format!("dev/{name}"), pod_address(), plain_workload());
+    let full_name = format!("dev/{name}");
+    let address = pod_address();
+    let workload = plain_workload();
     cluster.apply(
         &[service(&full_name, address), domain(&full_name, &format!("{name}.test"), "custom")].concat(),
     );
@@ -342,7 +349,8 @@ fn ready_domain(cluster: &Cluster, name: &str) -> (Sidecar, Backend) {
 
 #[track_caller]
 fn wait_for_phase(cluster: &Cluster, name: &str, phase: &str, text: &str) -> Value {
-    let ((namespace, name), mut domain) = (name.split_once('/').unwrap(), Value::Null);
+    let (namespace, name) = name.split_once('/').unwrap();
+    let mut domain = Value::Null;
     wait_for(&format!("{name} to be {phase} and say {text:?}"), Ok(()), || {
         domain = cluster.get(namespace, &format!("domain/{name}"));
         let status = &domain["status"];

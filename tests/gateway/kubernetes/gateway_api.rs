@@ -33,7 +33,8 @@ fn real_tls_passes_and_follows_ready_endpoints() {
     let Some(cluster) = shared::cluster() else { return };
     cluster.apply(&[edge(&[listener("all", 443, None)])]);
     let gateway = cluster.replica(1, &[]);
-    let (authority, address) = (tls::Authority::generate(), pod_address());
+    let authority = tls::Authority::generate();
+    let address = pod_address();
     let _backend = tls::backend_at(address, authority.server("secure.test"), "200 OK", "hello");
     let [service, mut slice] = service("default/secure", address);
     cluster.apply(&[service, slice.clone(), tls_route("default/secure", "secure.test", "secure")]);
@@ -237,7 +238,8 @@ fn files_are_served_beside_the_cluster() {
     let Some(cluster) = shared::cluster() else { return };
     let _backends = backends(&cluster);
     cluster.apply(&[edge(&[listener("all", 443, None)]), tls_route("default/wide", "*.test", "a")]);
-    let (backend, address) = (Backend::named("file"), free_address());
+    let backend = Backend::named("file");
+    let address = free_address();
     cluster.folder.write("files/main.yaml", site("file", "file.example", backend.address));
     let both = cluster.replica(2, &["--config=files", &format!("--listen={address}")]);
     assert_eq!(
@@ -307,7 +309,8 @@ fn backends(cluster: &Cluster) -> [Backend; 3] {
 
 /// `default/edge` with good and bad listeners, a newer Gateway in conflict with it, and one of another class.
 fn apply_mixed_listeners(cluster: &Cluster) {
-    let (mut gold, mut odd) = (listener("gold", 444, Some("*.gold.test")), listener("odd", 446, None));
+    let mut gold = listener("gold", 444, Some("*.gold.test"));
+    let mut odd = listener("odd", 446, None);
     gold["allowedRoutes"]["namespaces"] =
         json!({"from": "Selector", "selector": {"matchLabels": {"tier": "gold"}}});
     odd["allowedRoutes"]["kinds"] = json!([{"kind": "HTTPRoute"}]);

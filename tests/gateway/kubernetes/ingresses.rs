@@ -8,32 +8,23 @@ use crate::harness::*;
 
 const VALUES: &str = "ingressClass=nginx,service.type=ClusterIP";
 
-fn ingress(name: &str, host: &str, annotations: &[(&str, &str)]) -> Value {
-    let path = json!({"path": "/", "pathType": "Prefix", "backend": {"service": {"name": "shop", "port": {"name": "https"}}}});
-    let spec = json!({"ingressClassName": "nginx", "rules": [{"host": host, "http": {"paths": [path]}}]});
-    let mut ingress = object("Ingress", &format!("default/{name}"), spec);
-    for (key, value) in [("ssl-passthrough", "true")].iter().chain(annotations) {
-        ingress["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{key}")] = (*value).into();
-    }
-    ingress
-}
-
 #[test]
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn only_those_of_the_class_with_passthrough_are_served_and_get_an_address() {
     let Some(cluster) = shared::cluster() else { return };
     let backend = Backend::named_at(pod_address(), "shop");
-    let (mut other, mut old) = (ingress("other", "other.test", &[]), ingress("old", "old.test", &[]));
+    let mut other = ingress("default/other", "other.test", &[]);
+    let mut old = ingress("default/old", "old.test", &[]);
     other["spec"]["ingressClassName"] = "traefik".into();
     old["metadata"]["annotations"]["kubernetes.io/ingress.class"] = old["spec"]["ingressClassName"].take();
     cluster.apply(&service("default/shop", backend.address));
     cluster.apply(&[
-        ingress("shop", "shop.test", &[("proxy-body-size", "1m")]),
-        ingress("twin", "shop.test", &[]),
+        ingress("default/shop", "shop.test", &[("proxy-body-size", "1m")]),
+        ingress("default/twin", "shop.test", &[]),
         other,
         old,
     ]);
-    cluster.apply(&[ingress("plain", "plain.test", &[("ssl-passthrough", "false")])]);
+    cluster.apply(&[ingress("default/plain", "plain.test", &[("ssl-passthrough", "false")])]);
     let gateway = cluster.installed(1, VALUES);
     assert_eq!(
         ["shop", "old", "other", "plain"].map(|name| gateway.who_serves(&format!("{name}.test"))),
@@ -49,7 +40,7 @@ fn only_those_of_the_class_with_passthrough_are_served_and_get_an_address() {
     cluster.wait_for_event("twin", "shop.test goes to the Ingress default/shop");
     cluster.wait_for_event("plain", "never decrypts");
     assert_eq!([addresses("other"), addresses("plain")], [Value::Null, Value::Null]);
-    cluster.apply(&[ingress("shop", "shop.test", &[("ssl-passthrough", "false")])]);
+    cluster.apply(&[ingress("default/shop", "shop.test", &[("ssl-passthrough", "false")])]);
     wait_for("the address to go", Value::Null, || addresses("shop"));
 }
 
@@ -62,9 +53,10 @@ fn source_ranges_hold_and_any_other_restriction_closes_the_ingress() {
         [("whitelist-source-range", "127.0.0.2/31, 10.0.0.0/8"), ("denylist-source-range", "127.0.0.3")];
     cluster.apply(&service("default/shop", backend.address));
     cluster.apply(&[
-        ingress("office", "office.test", &ranges),
-        ingress("rest", "*.test", &[]),
-        ingress("shop", "shop.test", &[]),
+        policy("BackendPolicy", "default/shop", "shop", json!({"checksHost": true})),
+        ingress("default/office", "office.test", &ranges),
+        ingress("default/rest", "*.test", &[]),
+        ingress("default/shop", "shop.test", &[]),
     ]);
     let gateway = cluster.installed(1, VALUES);
     assert_eq!(
@@ -76,11 +68,11 @@ fn source_ranges_hold_and_any_other_restriction_closes_the_ingress() {
         ("allowlist-source-range", "127.0.0.1,nonsense"),
         ("server-snippet", "deny all;"),
     ] {
-        cluster.apply(&[ingress("shop", "shop.test", &[(key, value)])]);
+        cluster.apply(&[ingress("default/shop", "shop.test", &[(key, value)])]);
         cluster
             .wait_for_event("shop", &format!("every client is refused: nginx.ingress.kubernetes.io/{key}"));
         assert_eq!(gateway.who_serves("shop.test"), "nobody");
-        cluster.apply(&[ingress("shop", "shop.test", &[])]);
+        cluster.apply(&[ingress("default/shop", "shop.test", &[])]);
         gateway.wait_until_served_by("shop.test", "shop");
     }
 }

@@ -3,8 +3,6 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
-use serde_json::{Value, json};
-
 use super::cluster::*;
 use super::mock::{MockServer, Reply};
 use crate::harness::*;
@@ -12,6 +10,7 @@ use crate::harness::*;
 #[test]
 fn errors_and_one_refusal_do_not_mean_no_domains() {
     let site = Site::start(&[]);
+    site.server.set_domain_crds(false);
     site.expect_unready_after([500, 500, 403].map(Reply::Error));
     site.expect_closed_once_listed();
 }
@@ -19,6 +18,7 @@ fn errors_and_one_refusal_do_not_mean_no_domains() {
 #[test]
 fn refusals_by_a_server_that_lists_nothing_do_not_mean_no_domains() {
     let site = Site::start(&[]);
+    site.server.set_domain_crds(false);
     site.wait_for_lists(1);
     site.refuses_all.store(true, Ordering::Relaxed);
     site.expect_unready_after([403, 403, 403, 403].map(Reply::Error));
@@ -29,6 +29,7 @@ fn refusals_by_a_server_that_lists_nothing_do_not_mean_no_domains() {
 #[test]
 fn half_a_list_never_counts() {
     let site = Site::start(&[]);
+    site.server.set_domain_crds(false);
     let [_, other] = domain("default/other", "other.test", "custom");
     site.expect_unready_after([
         Reply::Page(vec![other]),
@@ -40,16 +41,53 @@ fn half_a_list_never_counts() {
 }
 
 #[test]
-fn domains_count_without_routes_and_secrets() {
-    Site::start(&["routes", "secrets"]).expect_closed_once_listed();
+fn a_kind_that_may_not_be_listed_is_never_taken_for_empty() {
+    static KINDS: [&str; 8] = [
+        "domains",
+        "routes",
+        "secrets",
+        "listenerpolicies",
+        "routepolicies",
+        "backendpolicies",
+        "tlsroutes",
+        "services",
+    ];
+    let sites = KINDS.each_ref().map(|kind| Site::start(std::slice::from_ref(kind)));
+    for site in &sites {
+        site.replies.send(Reply::List(Vec::new())).unwrap();
+    }
+    for (kind, site) in KINDS.into_iter().zip(sites) {
+        // Three refusals in a row are enough for a kind without a CRD, and Secrets are listed by two watches.
+        wait_long("more refusals", || site.refusals.load(Ordering::Relaxed) > 8);
+        assert_eq!(site.gateway.status_of("/readyz"), 503, "{kind}");
+        assert!(!is_listening(site.gateway.address), "{kind}");
+        let error = site.gateway.json("/status")["cluster"]["error"].to_string();
+        assert!(error.contains(&format!("can't watch {kind}")) && error.contains("RBAC"), "{error}");
+        assert_eq!(error.contains("--domains off"), KINDS[..3].contains(&kind), "{error}");
+    }
 }
 
 #[test]
-fn a_cluster_without_domains_is_served() {
+fn a_cluster_without_the_crd_has_no_domains_until_it_gets_one() {
     let site = Site::start(&["domains", "routes", "secrets"]);
+    site.server.set_domain_crds(false);
     site.wait_until_ready();
     site.gateway.wait_for_log("going on without");
     assert_eq!(site.gateway.who_serves("shop.test"), "lax");
+
+    site.server.set_domain_crds(true);
+    wait_long("an error", || site.gateway.json("/status")["cluster"]["error"].to_string().contains("RBAC"));
+    site.server.apply(tls_route("default/new", "new.test", "lax"));
+    site.gateway.wait_for_log("the cluster hasn't been read whole");
+    assert_eq!(["shop.test", "new.test"].map(|host| site.gateway.who_serves(host)), ["lax", "nobody"]);
+}
+
+#[test]
+fn domains_off_needs_no_right_to_them() {
+    let site = Site::start_with(&["domains", "routes", "secrets"], &["--domains=off"]);
+    site.wait_until_ready();
+    assert_eq!(site.gateway.who_serves("shop.test"), "lax");
+    assert_eq!(site.refusals.load(Ordering::Relaxed), 0);
 }
 
 /// A gateway with routes for `shop.test` and `open.test`, to a backend that checks nobody.
@@ -58,55 +96,53 @@ struct Site {
     gateway: Gateway,
     replies: mpsc::Sender<Reply>,
     domain_lists: Arc<AtomicUsize>,
+    /// How often a forbidden kind was listed.
+    refusals: Arc<AtomicUsize>,
     /// Makes the server answer 403 for every other kind, as one does while it starts.
     refuses_all: Arc<AtomicBool>,
-    _server: MockServer,
+    server: MockServer,
     _backend: Backend,
 }
 
 impl Site {
     fn start(forbidden: &'static [&str]) -> Self {
-        let (address, backend) = (free_address(), Backend::named("lax"));
+        Self::start_with(forbidden, &[])
+    }
+
+    fn start_with(forbidden: &'static [&str], flags: &[&str]) -> Self {
+        let address = free_address();
+        let backend = Backend::named("lax");
         let [service, slice] = service("default/lax", backend.address);
-        let route = |name: &str| {
-            // A real server fills in these defaults.
-            let mut route = tls_route(&format!("default/{name}"), &format!("{name}.test"), "lax");
-            route["spec"]["parentRefs"][0]["group"] = "gateway.networking.k8s.io".into();
-            route["spec"]["parentRefs"][0]["kind"] = "Gateway".into();
-            route
-        };
         let objects = [
-            (
-                "gatewayclasses",
-                object("GatewayClass", "snigate", json!({"controllerName": "snigate.io/gateway"})),
-            ),
-            ("gateways", edge(&[listener("all", address.port(), None)])),
-            ("namespaces", object("Namespace", "default", Value::Null)),
-            ("tlsroutes", route("shop")),
-            ("tlsroutes", route("open")),
-            ("services", service),
-            ("endpointslices", slice),
+            edge(&[listener("all", address.port(), None)]),
+            tls_route("default/shop", "shop.test", "lax"),
+            tls_route("default/open", "open.test", "lax"),
+            service,
+            slice,
         ];
         let (replies, next_reply) = mpsc::channel();
-        let (domain_lists, refuses_all) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
-        let (next_reply, lists, refuses) =
-            (Mutex::new(next_reply), domain_lists.clone(), refuses_all.clone());
-        let server = MockServer::start(move |kind| {
-            if forbidden.contains(&kind) {
-                Reply::Error(403)
-            } else if kind == "domains" {
-                lists.fetch_add(1, Ordering::Relaxed);
-                next_reply.lock().unwrap().recv().unwrap_or(Reply::Error(500))
-            } else if refuses.load(Ordering::Relaxed) {
-                Reply::Error(403)
-            } else {
-                Reply::List(
-                    objects.iter().filter(|(of, _)| *of == kind).map(|(_, object)| object.clone()).collect(),
-                )
+        let domain_lists = Arc::new(AtomicUsize::new(0));
+        let refusals = Arc::new(AtomicUsize::new(0));
+        let refuses_all = Arc::new(AtomicBool::new(false));
+        let server = MockServer::scripted(&objects, {
+            let next_reply = Mutex::new(next_reply);
+            let domain_lists = domain_lists.clone();
+            let refusals = refusals.clone();
+            let refuses_all = refuses_all.clone();
+            move |kind| {
+                if forbidden.contains(&kind) {
+                    refusals.fetch_add(1, Ordering::Relaxed);
+                    Some(Reply::Error(403))
+                } else if kind == "domains" {
+                    domain_lists.fetch_add(1, Ordering::Relaxed);
+                    Some(next_reply.lock().unwrap().recv().unwrap_or(Reply::Error(500)))
+                } else {
+                    refuses_all.load(Ordering::Relaxed).then_some(Reply::Error(403))
+                }
             }
         });
-        let gateway = server.spawn_gateway(address);
-        Self { gateway, replies, domain_lists, refuses_all, _server: server, _backend: backend }
+        let gateway = server.spawn_gateway(address, flags);
+        Self { gateway, replies, domain_lists, refusals, refuses_all, server, _backend: backend }
     }
 
     #[track_caller]

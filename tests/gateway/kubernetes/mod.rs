@@ -1,5 +1,6 @@
 //! `run --kubernetes`, against a real control plane, and against a mock for what a real one can't be made to say.
 
+mod access;
 pub mod cluster;
 mod conformance;
 mod domains;

@@ -49,6 +49,17 @@ pub fn tls_route(name: &str, hostname: &str, service: &str) -> Value {
     )
 }
 
+/// An Ingress of the class `nginx` with `ssl-passthrough`, to the Service `shop`.
+pub fn ingress(name: &str, host: &str, annotations: &[(&str, &str)]) -> Value {
+    let path = json!({"path": "/", "pathType": "Prefix", "backend": {"service": {"name": "shop", "port": {"name": "https"}}}});
+    let spec = json!({"ingressClassName": "nginx", "rules": [{"host": host, "http": {"paths": [path]}}]});
+    let mut ingress = object("Ingress", name, spec);
+    for (key, value) in [("ssl-passthrough", "true")].iter().chain(annotations) {
+        ingress["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{key}")] = (*value).into();
+    }
+    ingress
+}
+
 /// A Service whose second port, `https`, leads to `endpoint`, and its slice.
 pub fn service(name: &str, endpoint: SocketAddr) -> [Value; 2] {
     let ports = |https: u16| json!([{"name": "metrics", "port": 9}, {"name": "https", "port": https}]);

@@ -26,6 +26,7 @@ fn the_guards_of_a_listener_and_of_a_route_both_hold() {
     let [workload, domain] = domain("default/shop", "domain.office.test", "custom");
     cluster.apply(&service("default/shop", backend.address));
     cluster.apply(&[
+        policy("BackendPolicy", "default/shop", "shop", json!({"checksHost": true})),
         policy("ListenerPolicy", "default/all", "edge", json!({"deny": ["127.0.0.3"], "idleTimeout": "7m"})),
         policy(
             "ListenerPolicy",
@@ -117,12 +118,18 @@ fn guards_that_cannot_be_applied_close_their_target() {
 fn the_chart_sets_up_proxy_protocol_quic_and_port_80() {
     let Some(cluster) = shared::cluster() else { return };
     let backend = Backend::listen(pod_address(), 16);
-    let (udp, mut route) = (Udp::at(backend.address), tls_route("default/shop", "shop.test", "shop"));
+    let udp = Udp::at(backend.address);
+    let mut route = tls_route("default/shop", "shop.test", "shop");
     route["spec"]["parentRefs"] = json!([{"name": "snigate", "namespace": "snigate-system"}]);
     cluster.apply(&service("default/shop", backend.address));
     cluster.apply(&[
         route,
-        policy("BackendPolicy", "default/shop", "shop/https", json!({"proxyProtocol": "v1", "quic": true})),
+        policy(
+            "BackendPolicy",
+            "default/shop",
+            "shop/https",
+            json!({"proxyProtocol": "v1", "quic": true, "quicWithoutProxyProtocol": true}),
+        ),
     ]);
     let gateway = cluster.installed(1, "acceptProxyProtocol={127.0.0.1},quic=true,http=true");
     let header = "PROXY TCP4 192.0.2.7 192.0.2.8 1234 443\r\n";
@@ -193,11 +200,12 @@ fn a_gateway_that_may_not_read_the_policies_stays_unready() {
 fn a_listener_keeps_its_guards_against_a_domain_and_through_a_fault_of_its_gateway() {
     let Some(cluster) = shared::cluster() else { return };
     let backend = Backend::named_at(pod_address(), "shop");
-    let ([_, owned], [route, of_route]) =
-        (domain("default/all", "admin.a.test", "custom"), domain("default/shop", "x.corp.test", "custom"));
+    let [_, owned] = domain("default/all", "admin.a.test", "custom");
+    let [route, of_route] = domain("default/shop", "x.corp.test", "custom");
     let spec = json!({"gatewayClassName": "snigate", "listeners": [listener("corp", 443, Some("*.corp.test"))], "addresses": [{"value": "192.0.2.1"}]});
     cluster.apply(&service("default/shop", backend.address));
     cluster.apply(&[
+        policy("BackendPolicy", "default/shop", "shop", json!({"checksHost": true})),
         policy("ListenerPolicy", "default/admin", "edge/admin", json!({"allow": ["127.0.0.2"]})),
         policy("ListenerPolicy", "default/corp", "unserved", json!({"allow": ["127.0.0.2"]})),
         edge(&[

@@ -37,8 +37,8 @@ fn a_pending_balancer_and_a_missing_port_show() {
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn a_route_that_lost_its_hostname_is_told_and_check_and_explain_read_the_cluster() {
     let Some(cluster) = shared::cluster() else { return };
-    let ([route, domain], [lonely, _]) =
-        (domain("default/shop", "domain.test", "custom"), domain("default/lonely", "lonely.test", "custom"));
+    let [lonely, _] = domain("default/lonely", "lonely.test", "custom");
+    let [route, domain] = domain("default/shop", "domain.test", "custom");
     cluster.apply(&service("default/shop", pod_address()));
     cluster.apply(&[
         edge(&[listener("any", 443, None)]),
@@ -73,10 +73,8 @@ fn a_route_that_lost_its_hostname_is_told_and_check_and_explain_read_the_cluster
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn terminating_endpoints_are_a_last_resort_and_a_dual_stack_pod_counts_once() {
     let Some(cluster) = shared::cluster() else { return };
-    let ([service, mut slice], [_, mut second]) = (
-        service("default/shop", ([10, 7, 0, 1], 1).into()),
-        service("default/shop", "[fd00::1]:1".parse().unwrap()),
-    );
+    let [_, mut second] = service("default/shop", "[fd00::1]:1".parse().unwrap());
+    let [service, mut slice] = service("default/shop", ([10, 7, 0, 1], 1).into());
     second["metadata"]["name"] = "shop-v6".into();
     let leaving = json!({"addresses": ["10.7.0.2"], "conditions": {"ready": false, "serving": true, "terminating": true}});
     slice["endpoints"].as_array_mut().unwrap().push(leaving.clone());

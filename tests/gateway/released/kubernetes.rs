@@ -33,7 +33,8 @@ fn add_fields(facts: &mut Facts, kind: &str, path: &str, schema: &Value) {
 fn the_definitions_keep_their_fields() {
     let mut facts = Facts::new();
     for definition in data::documents(&run(snigate().arg("crds")).exits(0).stdout) {
-        let (spec, kind) = (&definition["spec"], word(&definition["spec"]["names"]["kind"]));
+        let spec = &definition["spec"];
+        let kind = word(&definition["spec"]["names"]["kind"]);
         for version in items(&spec["versions"]).filter(|version| version["served"] == true) {
             let mut words = vec![word(&definition["metadata"]["name"]), word(&spec["scope"])];
             words.extend(
@@ -49,7 +50,8 @@ fn the_definitions_keep_their_fields() {
 
 /// A Domain in `dev`, its Route and its Service.
 fn domain(name: &str, host: &str, strategy: &str) -> Vec<Value> {
-    let (full_name, reference) = (format!("dev/{name}"), json!({"name": name}));
+    let full_name = format!("dev/{name}");
+    let reference = json!({"name": name});
     let mtls = json!({"enforced": strategy == "platform"});
     let contract = json!({"host": host, "routeRef": reference, "tlsStrategy": strategy, "mtls": mtls});
     let route = object("Route", &full_name, json!({"contract": {"host": host, "serviceUnitRef": reference}}));
@@ -71,7 +73,8 @@ fn the_secrets_open_whole_and_new_ones_are_alike() {
     if !is_isolated() {
         return;
     }
-    let (cluster, acme) = (Cluster::start(), Acme::start());
+    let cluster = Cluster::start();
+    let acme = Acme::start();
     let state = acme.unpack(2020);
     let note = sha256("the Secret dev/refused-tls")[..32].to_owned();
     let format = data::value("secrets.yaml", &[("account", acme.id()), ("note", note)]);
@@ -99,7 +102,8 @@ fn the_secrets_open_whole_and_new_ones_are_alike() {
 
     let mut gateway = cluster.replica(1, &["--builtin-ca", "--platform-domain=*.dev.test"]);
     for entry in items(&format["written"]) {
-        let (mut expected, name) = (secret(entry), word(&entry["name"]));
+        let mut expected = secret(entry);
+        let name = word(&entry["name"]);
         expected["data"] = items(&entry["keys"]).map(|key| (word(key), "<string>")).collect();
         let (namespace, short_name) = name.split_once('/').unwrap();
         data::wait_until_holds(&name, &expected, || cluster.get(namespace, &format!("secret/{short_name}")));

@@ -87,11 +87,39 @@ spec:
                     nullable: true
                     pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
                     type: string
+                  allow:
+                    description: Client IPs or CIDRs to admit.
+                    items:
+                      type: string
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  deny:
+                    description: Client IPs or CIDRs to refuse; wins over allow.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
                   deploymentConfig:
                     description: The backend's name.
                     maxLength: 253
                     minLength: 1
                     type: string
+                  maxConnections:
+                    description: Open at once. A rule's limit is held against all of its route's connections.
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                  maxConnectionsPerClient:
+                    description: Open at once from one client. An IPv6 client is its /64.
+                    minimum: 1
+                    nullable: true
+                    type: integer
+                  maxRatePerClient:
+                    description: New connections a second from one client, with a burst of one second's worth.
+                    minimum: 1
+                    nullable: true
+                    type: integer
                   port:
                     description: Dials the backend's hosts at this port.
                     maximum: 65535
@@ -310,6 +338,14 @@ spec:
                 - sourceHash
                 nullable: true
                 type: string
+              checksClient:
+                description: The backend judges clients itself, so any way in may share it with a guarded name.
+                nullable: true
+                type: boolean
+              checksHost:
+                description: The backend refuses a request whose Host isn't its SNI, so guarded and open names may share it.
+                nullable: true
+                type: boolean
               connectTimeout:
                 description: 'For one attempt. Default: 5s.'
                 nullable: true
@@ -381,6 +417,10 @@ spec:
                 type: string
               quic:
                 description: 'The endpoints take QUIC at the same port numbers. Default: false.'
+                nullable: true
+                type: boolean
+              quicWithoutProxyProtocol:
+                description: The backend does without clients' addresses over QUIC, which can't carry proxyProtocol's header.
                 nullable: true
                 type: boolean
               retryHello:

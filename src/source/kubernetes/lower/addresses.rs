@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
-use super::fault::Fault;
+use super::fault::StatusFault;
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::cluster::Snapshot;
-use crate::source::kubernetes::object::Object;
-use crate::source::kubernetes::objects::{Address, Service};
+use crate::source::kubernetes::cluster::ClusterSnapshot;
+use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{GatewayAddress, Service};
 
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Default)]
-pub struct Published {
-    pub addresses: Vec<Address>,
+pub struct PublishedAddresses {
+    pub addresses: Vec<GatewayAddress>,
     /// Why clients from outside have no address yet.
-    pub pending: Option<Fault>,
-    service: Option<Arc<Object<Service>>>,
+    pub pending: Option<StatusFault>,
+    service: Option<Arc<KubeObject<Service>>>,
 }
 
-impl Published {
-    /// The flags' addresses, else those that the named Service has outside, else inside, else the bound one.
-    pub fn new(cluster: &Snapshot, settings: &ClusterSettings) -> Self {
+impl PublishedAddresses {
+    /// Takes the flags' addresses, else the named Service's external ones, else its cluster IPs, else the bound address.
+    pub fn new(cluster: &ClusterSnapshot, settings: &ClusterSettings) -> Self {
         let named = settings.publish_service.as_ref().filter(|_| settings.publish_addresses.is_empty());
         let service =
             named.and_then(|name| cluster.services.get(&(name.namespace().into(), name.name().into())));
@@ -42,14 +42,14 @@ impl Published {
             .push(settings.bind.iter().filter(|ip| !ip.is_unspecified()).map(ToString::to_string).collect());
         let chosen = choices.iter().find(|values| !values.is_empty()).into_iter().flatten();
         Self {
-            addresses: chosen.take(MAX_ADDRESSES).map(|value| Address::new(value)).collect(),
+            addresses: chosen.take(MAX_ADDRESSES).map(|value| GatewayAddress::new(value)).collect(),
             pending: pending.map(|why| ("AddressNotAssigned", why)),
             service: service.cloned(),
         }
     }
 
     /// Why the Service passes nothing on to this port of the gateway.
-    pub fn lacks(&self, port: u16) -> Option<Fault> {
+    pub fn lacks(&self, port: u16) -> Option<StatusFault> {
         let service = self.service.as_ref()?;
         let mut ports = service.body.spec.ports.iter().filter(|known| known.is_tcp());
         // A port that goes by name can't be followed without the Pod, and so may be this one.

@@ -4,27 +4,26 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::fault::Fault;
+use super::fault::StatusFault;
 use super::policies::Attachments;
-
 use crate::model::address::{Host, HostPort};
 use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::cluster::Snapshot;
+use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::Key;
-use crate::source::kubernetes::objects::{BackendPolicy, BackendRef, EndpointSlice, GrantSpec, Port};
+use crate::source::kubernetes::object::ObjectKey;
+use crate::source::kubernetes::objects::{BackendPolicy, BackendRef, EndpointSlice, GrantSpec, NamedPort};
 
-pub struct Backends<'a> {
-    cluster: &'a Snapshot,
-    /// By namespace and Service.
+pub struct ServiceBackends<'a> {
+    cluster: &'a ClusterSnapshot,
+    /// The slices by namespace and Service.
     slices: HashMap<(&'a str, &'a str), Vec<&'a EndpointSlice>>,
     grants: HashMap<&'a str, Vec<&'a GrantSpec>>,
     made: HashMap<ObjectId, Arc<Backend>>,
     pub endpoints: Endpoints,
     pub policies: Attachments<BackendPolicy>,
-    /// By Service.
-    pub used: HashMap<Key, Vec<ServicePort>>,
+    /// The ports of each Service that some route leads to.
+    pub used: HashMap<ObjectKey, Vec<ServicePort>>,
 }
 
 /// What it takes to find a backend's endpoints in its Service's slices.
@@ -34,8 +33,8 @@ pub struct ServicePort {
     prefers_ipv6: bool,
 }
 
-impl<'a> Backends<'a> {
-    pub fn new(cluster: &'a Snapshot, settings: &ClusterSettings) -> Self {
+impl<'a> ServiceBackends<'a> {
+    pub fn new(cluster: &'a ClusterSnapshot, settings: &ClusterSettings) -> Self {
         let check = |written: &Backend| match written.transparent {
             true if !settings.can_dial_transparently => {
                 Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned())
@@ -48,7 +47,7 @@ impl<'a> Backends<'a> {
             grants: HashMap::new(),
             made: HashMap::new(),
             endpoints: Endpoints::default(),
-            policies: Attachments::new(&cluster.backend_policies, check),
+            policies: Attachments::new(&cluster.backend_policies, settings, check),
             used: HashMap::new(),
         };
         for slice in cluster.slices.values() {
@@ -63,8 +62,9 @@ impl<'a> Backends<'a> {
     }
 
     /// What a TLSRoute in the namespace `from` refers to.
-    pub fn resolve(&mut self, reference: &BackendRef, from: &str) -> Result<Arc<Backend>, Fault> {
-        let (namespace, name) = (reference.namespace.as_deref().unwrap_or(from), &reference.name);
+    pub fn resolve(&mut self, reference: &BackendRef, from: &str) -> Result<Arc<Backend>, StatusFault> {
+        let namespace = reference.namespace.as_deref().unwrap_or(from);
+        let name = &reference.name;
         if !reference.group.is_empty() || reference.kind.as_deref().is_some_and(|kind| kind != "Service") {
             return Err((
                 "InvalidKind",
@@ -94,13 +94,13 @@ impl<'a> Backends<'a> {
         &mut self,
         namespace: &str,
         name: &str,
-        choose: impl FnOnce(Vec<&'a Port>) -> Option<&'a Port>,
-    ) -> Result<Arc<Backend>, Fault> {
+        choose: impl FnOnce(Vec<&'a NamedPort>) -> Option<&'a NamedPort>,
+    ) -> Result<Arc<Backend>, StatusFault> {
         let service = self.cluster.services.get(&(namespace.to_owned(), name.to_owned()));
         let service =
             service.ok_or_else(|| ("BackendNotFound", format!("there is no Service {namespace}/{name}")))?;
         let spec = &service.body.spec;
-        // It could name anything that the gateway can reach, in any namespace.
+        // An ExternalName could name anything that the gateway can reach, in any namespace.
         if spec.r#type == "ExternalName" {
             return Err((
                 "InvalidKind",
@@ -111,21 +111,17 @@ impl<'a> Backends<'a> {
         let port = port.ok_or_else(|| {
             ("BackendNotFound", format!("the Service {namespace}/{name} has no such TCP port"))
         })?;
-        let id = ObjectId::new(
-            Kind::Service,
-            Scope::of_namespace(namespace),
-            &format!("{name}:{}", port.port.unwrap_or_default()),
-        );
+        let with_port = format!("{name}:{}", port.port.unwrap_or_default());
+        let id = ObjectId::new(Kind::Service, Scope::of_namespace(namespace), &with_port);
         if let Some(backend) = self.made.get(&id) {
             return Ok(backend.clone());
         }
         let names: Vec<_> = spec.ports.iter().map(|port| port.name.as_str()).collect();
-        let mut effect = self.policies.effect(service, Some(&port.name), &names);
-        let written = self.policies.read(&mut effect);
-        if let Some(why) = effect.closed {
+        let effective = self.policies.effective(service, Some(&port.name), &names);
+        if let Some((_, why)) = effective.closed {
             return Err(("BackendNotFound", format!("the Service {namespace}/{name} can't be used: {why}")));
         }
-        let backend = Arc::new(match written {
+        let backend = Arc::new(match effective.spec {
             Some(written) => Backend { id: id.clone(), label: id.full_name().clone(), ..written },
             None => Backend::new(id.clone()),
         });
@@ -139,7 +135,7 @@ impl<'a> Backends<'a> {
     }
 }
 
-/// The ready ones, or else those that are terminating and still serve. A Pod of a dual-stack Service is in the
+/// The ready endpoints, or else those that are terminating and still serve. A Pod of a dual-stack Service is in the
 /// slices of both families, so one family is used: the Service's first, unless that has none.
 pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a EndpointSlice>) -> Arc<[HostPort]> {
     let mut ranked = BTreeSet::new();
@@ -160,12 +156,8 @@ pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Endpoi
     chosen.map(|(_, ip, port)| HostPort { host: Host::Ip(ip), port: Some(port) }).collect()
 }
 
-/// It has no endpoints, so it keeps its share and refuses it.
+/// A backend without endpoints, which keeps its share and refuses it.
 pub fn unresolved(namespace: &str, name: &str) -> Arc<Backend> {
-    Backend::new(ObjectId::new(
-        Kind::Service,
-        Scope::of_namespace(namespace),
-        &format!("{name} (unresolved)"),
-    ))
-    .into()
+    let name = format!("{name} (unresolved)");
+    Backend::new(ObjectId::new(Kind::Service, Scope::of_namespace(namespace), &name)).into()
 }

@@ -5,24 +5,27 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::backends::Backends;
-use super::gateways::{GatewayVerdict, ListenerVerdict, closest};
-use super::routes::identity;
+use super::backends::ServiceBackends;
+use super::fault::StatusFault;
+use super::gateways::{GatewayVerdict, ListenerVerdict, all_listeners, closest};
+
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
-    Declared, DeclaredDomain, Destination, Domain, Kind, ObjectId, ObjectName, Owner, Reason, RouteContract,
-    Scope, Section, Strategy, duration, parse_fqdn,
+    Declared, DeclaredDomain, Destination, Domain, Kind, ObjectName, Owner, Reason, RouteContract, Section,
+    Strategy, duration, parse_fqdn,
 };
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::cluster::Snapshot;
-use crate::source::kubernetes::crds;
+use crate::source::kubernetes::cluster::ClusterSnapshot;
+use crate::source::kubernetes::crds::{KubeDomain, KubeRoute};
 use crate::source::kubernetes::names::CLASS_LABEL;
-use crate::source::kubernetes::object::Object;
+use crate::source::kubernetes::object::KubeObject;
 
 pub struct DomainVerdict {
-    pub object: Arc<Object<crds::Domain>>,
+    pub object: Arc<KubeObject<KubeDomain>>,
     pub owner: Option<OwnerReference>,
-    pub route: Option<Arc<Object<crds::Route>>>,
+    pub route: Option<Arc<KubeObject<KubeRoute>>>,
+    /// Why its Route serves nobody, though the Domain has its host.
+    pub route_closed: Option<StatusFault>,
     /// A TLSRoute serves its host without a Domain. If renaming it deleted an enforced Domain, the host would open.
     pub outlives_tls_route: bool,
     /// What is wrong with its own spec.
@@ -30,7 +33,7 @@ pub struct DomainVerdict {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Invalid {
+enum InvalidDomain {
     #[error("its spec can't be read: {0}")]
     Unreadable(String),
     #[error("its `{field}` is not valid: {why}")]
@@ -39,33 +42,33 @@ enum Invalid {
     Strategy,
 }
 
-/// Also gives the Routes that no Domain names.
+/// Gives a verdict on each Domain, and the Routes that no Domain names.
 pub fn lower(
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     settings: &ClusterSettings,
     gateways: &[GatewayVerdict],
-    backends: &mut Backends<'_>,
+    backends: &mut ServiceBackends<'_>,
     model: &mut Declared,
-) -> (Vec<DomainVerdict>, Vec<Arc<Object<crds::Route>>>) {
+) -> (Vec<DomainVerdict>, Vec<Arc<KubeObject<KubeRoute>>>) {
     let served: HashSet<_> =
         model.routes.iter().filter(|_| !cluster.domains.is_empty()).map(|route| &route.id).collect();
-    let (mut domains, mut verdicts) = (Vec::new(), Vec::new());
+    let mut domains = Vec::new();
+    let mut verdicts = Vec::new();
     for object in cluster.domains.values().filter(|domain| is_ours(domain, cluster, settings)) {
         let name = &object.body.spec.contract.route_ref.name;
         let wanted = (object.namespace.clone(), name.clone());
-        let (route, tls_route) = (cluster.routes.get(&wanted), cluster.tls_routes.get(&wanted));
+        let route = cluster.routes.get(&wanted);
+        let tls_route = cluster.tls_routes.get(&wanted);
         let read = read(object);
         let invalid = read.as_ref().err().map(ToString::to_string);
         if let Some(domain) = read.ok().or_else(|| placeholder(object)) {
             let on_record = claimed_host(object) == domain.host.as_str();
-            let owner = match (&invalid, route, tls_route.map(|route| identity(route))) {
+            let owner = match (&invalid, route, tls_route.map(|route| route.id(Kind::GatewayRoute))) {
                 (Some(why), ..) => Owner::Unusable(Reason::new(why, "correct it")),
-                (None, Some(route), _) => workload(
-                    &domain,
-                    route,
-                    ingresses(&domain, on_record, gateways, cluster, model),
-                    backends,
-                ),
+                (None, Some(route), _) => {
+                    let ingresses = ingresses(&domain, on_record, gateways, cluster, model);
+                    workload(&domain, route, ingresses, backends)
+                }
                 (None, None, Some(id)) if served.contains(&id) => Owner::TlsRoute(id),
                 (None, None, Some(_)) => Owner::Absent(Reason::new(
                     format!("its TLSRoute `{name}` is served on no listener"),
@@ -78,31 +81,29 @@ pub fn lower(
             };
             domains.push(DeclaredDomain { domain, owner, created: object.created, on_record });
         }
-        let (tls_route, outlives_tls_route) = (tls_route.map(|route| route.as_owner()), is_enforced(object));
-        let owner = route.map(|route| route.as_owner()).or(tls_route.filter(|_| !outlives_tls_route));
+        let outlives_tls_route = is_enforced(object);
+        let tls_owner = tls_route.filter(|_| !outlives_tls_route).map(|route| route.as_owner());
+        let owner = route.map(|route| route.as_owner()).or(tls_owner);
         verdicts.push(DomainVerdict {
             object: object.clone(),
             owner,
             route: route.cloned(),
+            route_closed: None,
             outlives_tls_route,
             invalid,
         });
     }
     model.domains.extend(domains);
-    let named: HashSet<_> = cluster
-        .domains
-        .values()
-        .map(|domain| (&domain.namespace, &domain.body.spec.contract.route_ref.name))
-        .collect();
-    let unclaimed = cluster
-        .routes
-        .values()
-        .filter(|route| settings.classes.is_empty() && !named.contains(&(&route.namespace, &route.name)));
+    let all = cluster.domains.values();
+    let named: HashSet<_> =
+        all.map(|domain| (&domain.namespace, &domain.body.spec.contract.route_ref.name)).collect();
+    let routes = cluster.routes.values().filter(|_| settings.classes.is_empty());
+    let unclaimed = routes.filter(|route| !named.contains(&(&route.namespace, &route.name)));
     (verdicts, unclaimed.cloned().collect())
 }
 
 /// A label that names no GatewayClass counts as none, so that a slip in it can't open an enforced host.
-fn is_ours(domain: &Object<crds::Domain>, cluster: &Snapshot, settings: &ClusterSettings) -> bool {
+fn is_ours(domain: &KubeObject<KubeDomain>, cluster: &ClusterSnapshot, settings: &ClusterSettings) -> bool {
     let label = domain.labels.get(CLASS_LABEL);
     if !settings.classes.is_empty() {
         return label.is_some_and(|class| settings.classes.contains(class));
@@ -111,12 +112,12 @@ fn is_ours(domain: &Object<crds::Domain>, cluster: &Snapshot, settings: &Cluster
     class.is_none_or(|class| class.body.spec.controller_name == settings.controller)
 }
 
-fn read(object: &Object<crds::Domain>) -> Result<Domain, Invalid> {
+fn read(object: &KubeObject<KubeDomain>) -> Result<Domain, InvalidDomain> {
     if let Some(why) = &object.unreadable {
-        return Err(Invalid::Unreadable(why.clone()));
+        return Err(InvalidDomain::Unreadable(why.clone()));
     }
-    fn field<E: ToString>(field: &'static str) -> impl FnOnce(E) -> Invalid {
-        move |why| Invalid::Field { field, why: why.to_string() }
+    fn field<E: ToString>(field: &'static str) -> impl FnOnce(E) -> InvalidDomain {
+        move |why| InvalidDomain::Field { field, why: why.to_string() }
     }
     let contract = &object.body.spec.contract;
     let renew_before = contract.renew_before.as_deref().filter(|text| !text.is_empty()).map(duration::parse);
@@ -126,7 +127,7 @@ fn read(object: &Object<crds::Domain>) -> Result<Domain, Invalid> {
         strategy: match contract.tls_strategy.as_str() {
             "platform" => Strategy::Platform,
             "custom" => Strategy::Custom,
-            _ => return Err(Invalid::Strategy),
+            _ => return Err(InvalidDomain::Strategy),
         },
         renew_before: renew_before
             .transpose()
@@ -137,7 +138,7 @@ fn read(object: &Object<crds::Domain>) -> Result<Domain, Invalid> {
 }
 
 /// A mistake elsewhere in a Domain must not leave an enforced host open, nor give its host to another Domain.
-fn placeholder(object: &Object<crds::Domain>) -> Option<Domain> {
+fn placeholder(object: &KubeObject<KubeDomain>) -> Option<Domain> {
     let host =
         Hostname::parse(&object.body.spec.contract.host).or_else(|_| Hostname::parse(claimed_host(object)));
     Some(Domain::placeholder(
@@ -147,30 +148,28 @@ fn placeholder(object: &Object<crds::Domain>) -> Option<Domain> {
     ))
 }
 
-/// One that can't be read may be.
-fn is_enforced(object: &Object<crds::Domain>) -> bool {
+/// A Domain that can't be read counts as enforced.
+fn is_enforced(object: &KubeObject<KubeDomain>) -> bool {
     object.unreadable.is_some() || object.body.is_enforced()
 }
 
-fn claimed_host(object: &Object<crds::Domain>) -> &str {
+fn claimed_host(object: &KubeObject<KubeDomain>) -> &str {
     match object.unreadable {
         None => &object.body.status.contract.claimed_host,
         Some(_) => object.status["contract"]["claimedHost"].as_str().unwrap_or_default(),
     }
 }
 
-/// Those of the listeners whose hostname and namespaces admit the Domain, each with its closest one's settings.
+/// The ingresses of the listeners whose hostname and namespaces admit the Domain, each with its closest one's settings.
 fn ingresses(
     domain: &Domain,
     on_record: bool,
     gateways: &[GatewayVerdict],
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     model: &Declared,
 ) -> BTreeMap<usize, Option<Arc<Section>>> {
     let host = NamePattern::Exact(domain.host.clone());
-    let listeners =
-        gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)));
-    let admitting = listeners.filter(|(gateway, listener)| {
+    let admitting = all_listeners(gateways).filter(|(gateway, listener)| {
         // Another Gateway's more specific listener can't take away a host that has been granted.
         let own_is_closer = |other: &ListenerVerdict| {
             other.ingress == listener.ingress
@@ -200,9 +199,9 @@ fn ingresses(
 
 fn workload(
     domain: &Domain,
-    route: &Object<crds::Route>,
+    route: &KubeObject<KubeRoute>,
     ingresses: BTreeMap<usize, Option<Arc<Section>>>,
-    backends: &mut Backends<'_>,
+    backends: &mut ServiceBackends<'_>,
 ) -> Owner {
     let written = &route.body.spec.contract;
     let Ok(host) = Hostname::parse(&written.host) else {
@@ -211,7 +210,8 @@ fn workload(
             "correct it",
         ));
     };
-    let (enabled, tls_enabled) = (written.enabled != Some(false), written.tls_enabled != Some(false));
+    let enabled = written.enabled != Some(false);
+    let tls_enabled = written.tls_enabled != Some(false);
     let contract =
         RouteContract { host, enabled, tls_enabled, path: written.path.clone().unwrap_or_default() };
     if let Some(objection) = contract.objection(&route.name, &domain.host) {
@@ -228,7 +228,7 @@ fn workload(
     });
     match backend {
         Ok(backend) => Owner::Route {
-            id: ObjectId::new(Kind::Route, Scope::of_namespace(&route.namespace), &route.name),
+            id: route.id(Kind::Route),
             ingresses: ingresses.into_iter().collect(),
             destination: Destination::new(backend, None, 1),
             tls_enabled,

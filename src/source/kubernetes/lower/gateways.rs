@@ -3,28 +3,28 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::addresses::Published;
-use super::fault::Fault;
-use super::ports::Ports;
+use super::addresses::PublishedAddresses;
+use super::fault::StatusFault;
+use super::ports::SharedPorts;
 use crate::model::hostname::NamePattern;
 use crate::model::{Declared, Section};
-use crate::source::kubernetes::cluster::Snapshot;
+use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::{Key, Object};
-use crate::source::kubernetes::objects::{Address, Gateway, GatewayClass, Listener};
+use crate::source::kubernetes::object::{KubeObject, ObjectKey};
+use crate::source::kubernetes::objects::{GatewayAddress, GatewayClass, KubeGateway, ListenerSpec};
 
 pub struct GatewayVerdict {
-    pub object: Arc<Object<Gateway>>,
-    /// Of the Gateway as a whole.
-    pub refused: Option<Fault>,
-    pub address_fault: Option<Fault>,
+    pub object: Arc<KubeObject<KubeGateway>>,
+    /// Why the Gateway as a whole isn't accepted.
+    pub refused: Option<StatusFault>,
+    pub address_fault: Option<StatusFault>,
     pub listeners: Vec<ListenerVerdict>,
 }
 
 pub struct ListenerVerdict {
-    pub spec: Listener,
+    pub spec: ListenerSpec,
     pub hostname: NamePattern,
-    pub refused: Option<Fault>,
+    pub refused: Option<StatusFault>,
     pub conflicted: bool,
     pub takes_tls_routes: bool,
     pub names_other_kinds: bool,
@@ -34,11 +34,11 @@ pub struct ListenerVerdict {
     /// What its policies set for its routes.
     pub section: Option<Arc<Section>>,
     /// Why clients get nothing from it, though it has its port.
-    pub unreachable: Option<Fault>,
+    pub unreachable: Option<StatusFault>,
 }
 
 impl GatewayVerdict {
-    pub fn admits(&self, listener: &Listener, namespace: &str, cluster: &Snapshot) -> bool {
+    pub fn admits(&self, listener: &ListenerSpec, namespace: &str, cluster: &ClusterSnapshot) -> bool {
         let allowed = &listener.allowed_routes.namespaces;
         match (allowed.from.as_str(), &allowed.selector) {
             ("All", _) => true,
@@ -63,28 +63,26 @@ impl ListenerVerdict {
     }
 }
 
-/// Oldest first, which is who keeps a hostname and port that two of them ask for.
+/// Gives the Gateways oldest first. The older keeps a hostname and port that two ask for.
 pub fn lower(
-    cluster: &Snapshot,
-    classes: &[(Arc<Object<GatewayClass>>, Option<Fault>)],
-    published: &Published,
-    ports: &mut Ports<'_>,
+    cluster: &ClusterSnapshot,
+    classes: &[(Arc<KubeObject<GatewayClass>>, Option<StatusFault>)],
+    published: &PublishedAddresses,
+    ports: &mut SharedPorts<'_>,
     model: &mut Declared,
 ) -> Vec<GatewayVerdict> {
-    let class_of = |gateway: &Object<Gateway>| {
+    let class_of = |gateway: &KubeObject<KubeGateway>| {
         classes.iter().find(|(class, _)| class.name == gateway.body.spec.gateway_class_name)
     };
     let mut gateways: Vec<_> =
         cluster.gateways.values().filter_map(|gateway| Some((gateway, &class_of(gateway)?.1))).collect();
-    gateways.sort_by_cached_key(|(gateway, _)| gateway.seniority());
-    let mut listeners = Listeners { ports, published, model, holders: HashMap::new() };
-    let judge = |(object, class_fault): (&Arc<Object<Gateway>>, &Option<Fault>)| {
+    gateways.sort_by_cached_key(|(gateway, _)| gateway.creation_order());
+    let mut listeners = ListenerClaims { ports, published, model, holders: HashMap::new() };
+    let judge = |(object, class_fault): (&Arc<KubeObject<KubeGateway>>, &Option<StatusFault>)| {
         let spec = &object.body.spec;
-        let refused = match spec
-            .addresses
-            .iter()
-            .find(|address| !["IPAddress", "Hostname"].contains(&address.r#type.as_str()))
-        {
+        let is_unsupported =
+            |address: &&GatewayAddress| !["IPAddress", "Hostname"].contains(&address.r#type.as_str());
+        let refused = match spec.addresses.iter().find(is_unsupported) {
             _ if class_fault.is_some() => {
                 Some(("InvalidParameters", "its GatewayClass is not accepted".to_owned()))
             }
@@ -97,7 +95,7 @@ pub fn lower(
             None => None,
         };
         let is_foreign =
-            |address: &&Address| !address.value.is_empty() && !published.addresses.contains(address);
+            |address: &&GatewayAddress| !address.value.is_empty() && !published.addresses.contains(address);
         let address_fault = spec.addresses.iter().find(is_foreign).map(|address| {
             ("AddressNotUsable", format!("{} is not an address of this gateway", address.value))
         });
@@ -109,15 +107,20 @@ pub fn lower(
     gateways.into_iter().map(judge).collect()
 }
 
-struct Listeners<'a, 'b> {
-    ports: &'a mut Ports<'b>,
-    published: &'a Published,
+struct ListenerClaims<'a, 'b> {
+    ports: &'a mut SharedPorts<'b>,
+    published: &'a PublishedAddresses,
     model: &'a mut Declared,
-    holders: HashMap<(u16, NamePattern), Key>,
+    holders: HashMap<(u16, NamePattern), ObjectKey>,
 }
 
-impl Listeners<'_, '_> {
-    fn judge(&mut self, gateway: &Object<Gateway>, spec: &Listener, serve: bool) -> ListenerVerdict {
+impl ListenerClaims<'_, '_> {
+    fn judge(
+        &mut self,
+        gateway: &KubeObject<KubeGateway>,
+        spec: &ListenerSpec,
+        serve: bool,
+    ) -> ListenerVerdict {
         let hostname = spec.hostname.as_deref().map_or(Ok(NamePattern::Any), NamePattern::parse);
         let unsupported = match (spec.protocol.as_str(), spec.tls.mode.as_str(), &hostname) {
             ("TLS", "Passthrough", Ok(_)) => None,
@@ -153,7 +156,7 @@ impl Listeners<'_, '_> {
             return verdict;
         }
         let claim = (spec.port, verdict.hostname.clone());
-        // Nor may a Gateway carve names out of a wildcard that another namespace's has.
+        // A Gateway may not carve names out of a wildcard that another namespace's has.
         let wider = verdict.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
         let foreign = wider
             .filter_map(|wider| self.holders.get(&(spec.port, wider)))
@@ -172,12 +175,19 @@ impl Listeners<'_, '_> {
                 self.model.ingresses[at]
                     .fences
                     .extend(Some(verdict.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any));
-                (verdict.ingress, verdict.unreachable) = (Some(at), self.published.lacks(spec.port));
+                verdict.ingress = Some(at);
+                verdict.unreachable = self.published.lacks(spec.port);
             }
             Err(why) => verdict.refused = Some(why),
         }
         verdict
     }
+}
+
+pub fn all_listeners(
+    gateways: &[GatewayVerdict],
+) -> impl Iterator<Item = (&GatewayVerdict, &ListenerVerdict)> {
+    gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
 }
 
 /// The listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, so that a fault there
@@ -187,11 +197,8 @@ pub fn closest<'a>(
     port: u16,
     host: &NamePattern,
 ) -> Option<(&'a GatewayVerdict, &'a ListenerVerdict)> {
-    let all = || {
-        gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
-    };
     host.with_wider().find_map(|wider| {
-        let fitting = all().filter(|(_, listener)| {
+        let fitting = all_listeners(gateways).filter(|(_, listener)| {
             listener.spec.port == port && listener.refused.is_none() && listener.hostname == wider
         });
         fitting.min_by_key(|(_, listener)| listener.ingress.is_none())

@@ -1,25 +1,25 @@
 //! Ingresses with ingress-nginx's `ssl-passthrough`, served as they are written.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use serde_json::json;
-
-use super::backends::{Backends, unresolved};
-use super::fault::Fault;
+use super::backends::{ServiceBackends, unresolved};
+use super::fault::{StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, closest};
-
-use super::ports::Ports;
-
-use crate::manifest::policy::{Fields, PolicyPart};
+use super::ports::SharedPorts;
+use super::routes::drain_all;
 use crate::model::hostname::NamePattern;
-use crate::model::{
-    ActionSpec, Declared, Destination, Guards, Kind, Match, ObjectId, RouteBuilder, Scope, Section,
-};
-use crate::source::kubernetes::cluster::Snapshot;
-use crate::source::kubernetes::object::Object;
-use crate::source::kubernetes::objects::{Ingress, IngressRule};
+use crate::model::network::parse_network;
+use crate::model::text::near_miss;
+use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, Networks, RouteBuilder, Section};
+use crate::source::kubernetes::cluster::ClusterSnapshot;
+use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{IngressRule, KubeIngress};
 
 const PREFIX: &str = "nginx.ingress.kubernetes.io/";
+const ALLOW: [&str; 2] = ["whitelist-source-range", "allowlist-source-range"];
+const DENY: &str = "denylist-source-range";
+const LIMIT: &str = "limit-connections";
 /// An annotation whose name holds one of these keeps clients out, or may.
 const RESTRICTING: [&str; 9] = [
     "auth",
@@ -36,40 +36,36 @@ const RESTRICTING: [&str; 9] = [
 const HARMLESS: [&str; 4] = ["ssl-passthrough", "backend-protocol", "ssl-redirect", "force-ssl-redirect"];
 
 pub struct IngressVerdict {
-    pub object: Arc<Object<Ingress>>,
-    /// Each with its ingress in the model.
+    pub object: Arc<KubeObject<KubeIngress>>,
+    /// The hosts that it serves, each with the place of its ingress in the model.
     pub names: Vec<(usize, NamePattern)>,
     /// An Ingress has no conditions, so these become Events alone.
-    pub faults: Vec<Fault>,
+    pub faults: Vec<StatusFault>,
 }
 
-pub fn identity(ingress: &Object<Ingress>) -> ObjectId {
-    ObjectId::new(Kind::Ingress, Scope::of_namespace(&ingress.namespace), &ingress.name)
-}
-
-/// They come after the TLSRoutes, oldest first, which is who keeps a host that two of them name.
+/// Ingresses come after the TLSRoutes, oldest first. The earlier keeps a host that two name.
 pub fn lower(
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     gateways: &[GatewayVerdict],
-    ports: &mut Ports<'_>,
-    backends: &mut Backends<'_>,
+    ports: &mut SharedPorts<'_>,
+    backends: &mut ServiceBackends<'_>,
     model: &mut Declared,
 ) -> Vec<IngressVerdict> {
     let Some((class, port)) = &ports.settings.ingresses else { return Vec::new() };
     let ingress = ports.ingress(*port, model);
-    let is_ours = |object: &&Arc<Object<Ingress>>| {
+    let is_ours = |object: &&Arc<KubeObject<KubeIngress>>| {
         object.body.spec.ingress_class_name.as_ref().or(object.annotations.get("kubernetes.io/ingress.class"))
             == Some(class)
     };
     let mut objects: Vec<_> = cluster.ingresses.values().filter(is_ours).collect();
-    objects.sort_by_cached_key(|object| object.seniority());
-    let judge = |object: &Arc<Object<Ingress>>| {
+    objects.sort_by_cached_key(|object| object.creation_order());
+    let judge = |object: &Arc<KubeObject<KubeIngress>>| {
         let mut verdict = IngressVerdict { object: object.clone(), names: Vec::new(), faults: Vec::new() };
         let passthrough = object.annotations.get(&format!("{PREFIX}ssl-passthrough"));
         match (&ingress, passthrough.map(String::as_str)) {
             // These are the words that Go's parser, and so ingress-nginx, takes for true.
             (Ok(at), Some("true" | "True" | "TRUE" | "t" | "T" | "1")) => {
-                verdict.serve(*at, cluster, gateways, backends, model)
+                verdict.serve(*at, ports.settings.strict, cluster, gateways, backends, model)
             }
             (Ok(_), _) => verdict.faults.push((
                 "NotPassthrough",
@@ -86,12 +82,14 @@ impl IngressVerdict {
     fn serve(
         &mut self,
         at: usize,
-        cluster: &Snapshot,
+        strict: bool,
+        cluster: &ClusterSnapshot,
         gateways: &[GatewayVerdict],
-        backends: &mut Backends<'_>,
+        backends: &mut ServiceBackends<'_>,
         model: &mut Declared,
     ) {
-        let (object, port) = (self.object.clone(), model.ingresses[at].listeners[0].addr.port());
+        let object = self.object.clone();
+        let port = model.ingresses[at].listeners[0].addr.port();
         let guards = self.guards().unwrap_or_else(|why| {
             self.faults.push(("Closed", format!("every client is refused: {why}")));
             Guards::closed()
@@ -100,28 +98,32 @@ impl IngressVerdict {
         if object.body.spec.rules.is_empty() {
             self.faults.push(("HostRefused", "it has no rule, and so no host to route by".to_owned()));
         }
+        let mut hosts = Vec::new();
         for rule in &object.body.spec.rules {
             let host = NamePattern::parse(&rule.host)
                 .map_err(|_| "a rule without a host can't be routed".to_owned());
-            let (host, section) = match host.and_then(|host| {
-                Ok((host.clone(), section(&host, port, &object.namespace, cluster, gateways)?))
-            }) {
-                Ok(placed) => placed,
-                Err(why) => {
-                    self.faults.push(("HostRefused", why));
-                    continue;
-                }
-            };
-            let destinations = vec![self.destination(rule, backends)];
-            let route = RouteBuilder::new(identity(&object), &model.ingresses, at).within(section);
+            match host
+                .and_then(|host| Ok((section(&host, port, &object.namespace, cluster, gateways)?, host)))
+            {
+                Ok((section, host)) => hosts.push((section, host, vec![self.destination(rule, backends)])),
+                Err(why) => self.faults.push(("HostRefused", why)),
+            }
+        }
+        let refusal = self.faults.first().filter(|_| strict).map(|(_, warning)| strict_fault(warning));
+        for (section, host, mut destinations) in hosts {
+            if refusal.is_some() {
+                drain_all(&mut destinations);
+            }
+            let route = RouteBuilder::new(object.id(Kind::Ingress), &model.ingresses, at).within(section);
             model.routes.push(route.tls(Match::of_names(vec![host.clone()]), destinations, &action).finish());
             self.names.push((at, host));
         }
+        self.faults.extend(refusal);
     }
 
-    /// As in ingress-nginx, it is that of the path `/`, or else the default one.
-    fn destination(&mut self, rule: &IngressRule, backends: &mut Backends<'_>) -> Destination {
-        let Object { namespace, body: Ingress { spec }, .. } = &*self.object;
+    /// As in ingress-nginx, a host's backend is that of the path `/`, or else the default one.
+    fn destination(&mut self, rule: &IngressRule, backends: &mut ServiceBackends<'_>) -> Destination {
+        let KubeObject { namespace, body: KubeIngress { spec }, .. } = &*self.object;
         let root = rule.http.paths.iter().find(|path| ["/", ""].contains(&path.path.as_str()));
         if rule.http.paths.len() > usize::from(root.is_some()) {
             self.faults.push((
@@ -129,11 +131,8 @@ impl IngressVerdict {
                 format!("the paths of {} other than / are ignored, since no request is seen", rule.host),
             ));
         }
-        let backend = match root
-            .map(|path| &path.backend)
-            .or(spec.default_backend.as_ref())
-            .and_then(|to| to.service.as_ref())
-        {
+        let written = root.map(|path| &path.backend).or(spec.default_backend.as_ref());
+        let backend = match written.and_then(|to| to.service.as_ref()) {
             Some(to) => backends.service(namespace, &to.name, |ports| {
                 ports.into_iter().find(|port| {
                     to.port.name.as_ref().map_or(port.port == to.port.number, |name| port.name == *name)
@@ -148,31 +147,38 @@ impl IngressVerdict {
     }
 
     fn guards(&mut self) -> Result<Guards, String> {
-        let (mut guards, mut ignored) = (Guards::default(), Vec::new());
-        for (name, value) in
-            self.object.annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?, value)))
-        {
-            let list = || json!(value.split(',').map(str::trim).collect::<Vec<_>>());
-            let (field, value) = match name {
-                "whitelist-source-range" | "allowlist-source-range" => ("allow", list()),
-                "denylist-source-range" => ("deny", list()),
-                "limit-connections" => ("maxConnectionsPerClient", json!(value)),
-                _ if RESTRICTING.iter().any(|word| name.contains(word)) && value != "false" => {
-                    return Err(format!(
-                        "{PREFIX}{name} restricts access, and can't be honoured without decrypting"
-                    ));
-                }
-                _ => {
-                    ignored.extend((!HARMLESS.contains(&name)).then_some(name));
-                    continue;
-                }
+        if let Some(demand) = &self.object.policy_demand {
+            return Err(format!("no policy can attach to an Ingress, and {demand}"));
+        }
+        let mut guards = Guards::default();
+        let mut ignored = Vec::new();
+        for (key, value) in &self.object.annotations {
+            let networks = || {
+                let list: Result<_, _> = value.split(',').map(parse_network).collect();
+                list.map(Networks::new).map_err(|why| format!("{key}: {why}"))
             };
-            let (action, _) = ActionSpec::from_fields(&Fields::from_iter([(field.to_owned(), value)]))
-                .map_err(|why| format!("{PREFIX}{name}: {why}"))?;
-            let read = action.guards.unwrap_or_default();
-            guards.max_connections_per_client =
-                guards.max_connections_per_client.or(read.max_connections_per_client);
-            guards = guards.restricted_by(&read);
+            match key.strip_prefix(PREFIX) {
+                Some(name) if ALLOW.contains(&name) => {
+                    guards = guards.restricted_by(&Guards { allow: Some(networks()?), ..Guards::default() });
+                }
+                Some(DENY) => guards.deny = networks()?,
+                Some(LIMIT) => {
+                    let limit = value.trim().parse::<NonZeroU32>();
+                    let limit = limit.map_err(|_| format!("{key}: write a number from 1"))?;
+                    guards.max_connections_per_client = Some(limit.get() as usize);
+                }
+                Some(name) if RESTRICTING.iter().any(|word| name.contains(word)) && value != "false" => {
+                    return Err(format!("{key} restricts access, and can't be honoured without decrypting"));
+                }
+                name => {
+                    // A guard with a slip in its name or its prefix would leave the host open.
+                    let last = key.rsplit('/').next().unwrap_or_default();
+                    if let Some(meant) = near_miss(last, ALLOW.into_iter().chain([DENY, LIMIT])) {
+                        return Err(format!("{key} isn't read; write {PREFIX}{meant}"));
+                    }
+                    ignored.extend(name.filter(|name| !HARMLESS.contains(name)));
+                }
+            }
         }
         if !ignored.is_empty() {
             self.faults
@@ -187,7 +193,7 @@ fn section<'a>(
     host: &NamePattern,
     port: u16,
     namespace: &str,
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     gateways: &'a [GatewayVerdict],
 ) -> Result<Option<&'a Arc<Section>>, String> {
     let closest = closest(gateways, port, host);
@@ -196,7 +202,7 @@ fn section<'a>(
             if listener.hostname != NamePattern::Any
                 && !gateway.admits(&listener.spec, namespace, cluster) =>
         {
-            let Object { namespace, name, .. } = &*gateway.object;
+            let KubeObject { namespace, name, .. } = &*gateway.object;
             Err(format!(
                 "{host} belongs to a listener of the Gateway {namespace}/{name}, which allows no routes from here"
             ))

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::backends::Backends;
+use super::backends::ServiceBackends;
 use super::gateways::GatewayVerdict;
-use super::policies::Attachments;
-use super::ports::Ports;
-use crate::manifest::ingress::IngressSpec;
-use crate::model::{Declared, Destination, Guards, Kind, Listener, ObjectId, RouteBuilder, Scope, Section};
+use super::policies::{Attachments, EffectivePolicy};
+use super::ports::SharedPorts;
+use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
+use crate::manifest::policy::PolicyPart;
+use crate::model::{
+    Condition, Declared, Destination, Guards, Kind, Listener, ObjectId, RouteBuilder, Scope, Section,
+};
 use crate::source::kubernetes::objects::ListenerPolicy;
 
 /// These bear on every listener of a port, whoever owns it.
@@ -28,107 +31,124 @@ const PORT_FIELDS: [&str; 8] = [
 pub fn apply(
     gateways: &mut [GatewayVerdict],
     policies: &mut Attachments<ListenerPolicy>,
-    ports: &Ports<'_>,
-    backends: &mut Backends<'_>,
+    ports: &SharedPorts<'_>,
+    backends: &mut ServiceBackends<'_>,
     model: &mut Declared,
 ) {
+    let own_namespace = &ports.settings.namespace;
+    // Those that may set up ports go first, so that the others' values are compared with what the ports get.
+    let mut gateways: Vec<_> = gateways.iter_mut().collect();
+    gateways.sort_by_key(|gateway| gateway.object.namespace != *own_namespace);
     let mut decided = HashMap::<(usize, &str), Value>::new();
     for GatewayVerdict { object, listeners, .. } in gateways {
         let names: Vec<_> =
             object.body.spec.listeners.iter().map(|listener| listener.name.as_str()).collect();
         for listener in listeners {
-            let mut effect = policies.effect(object, Some(&listener.spec.name), &names);
-            let written = policies.read(&mut effect);
-            if written.is_none() && effect.closed.is_none() {
-                continue;
-            }
-            let settings = written.as_ref().map(|written| &written.settings);
-            let name = format!("{}/{}", object.name, listener.spec.name);
-            let section = Arc::new(Section {
-                id: ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name),
-                guards: settings
-                    .filter(|_| effect.closed.is_none())
-                    .map_or_else(Guards::closed, |it| it.guards.clone())
-                    .into(),
-                idle_timeout: settings
-                    .filter(|_| effect.fields.contains_key("idleTimeout"))
-                    .map(|it| it.idle_timeout),
-            });
-            listener.unreachable =
-                effect.closed.clone().map(|why| ("Invalid", why)).or(listener.unreachable.take());
-            listener.section = Some(section.clone());
-            // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
-            let Some((written, at)) = written.zip(ports.opened(listener.spec.port)) else { continue };
-            for (field, value) in
-                PORT_FIELDS.into_iter().filter_map(|field| Some((field, effect.fields.get(field)?)))
-            {
-                let own = &ports.settings.namespace;
+            let mut effective = policies.effective(object, Some(&listener.spec.name), &names);
+            let mut non_tls = None;
+            for field in PORT_FIELDS {
+                // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
+                let (Some(at), Some(spec), Some(value)) =
+                    (ports.opened(listener.spec.port), &effective.spec, effective.fields.get(field))
+                else {
+                    continue;
+                };
                 let applied = match decided.get(&(at, field)) {
-                    _ if object.namespace != *own => {
-                        Err(format!("Gateways share ports, so it counts only from the namespace {own}"))
-                    }
                     Some(earlier) if earlier == value => Ok(()),
+                    _ if object.namespace != *own_namespace => Err(format!(
+                        "Gateways share ports, so it counts only from the namespace {own_namespace}"
+                    )),
                     Some(_) => {
+                        if field == "nonTls" && IngressSpec::is_guard(field, value) {
+                            close_non_tls(at, model);
+                        }
                         Err(format!("an earlier listener has set it for the port {}", listener.spec.port))
                     }
                     None => {
                         decided.insert((at, field), value.clone());
-                        Port { at, written: &written, section: &section, ports, backends, model }.set(field)
+                        match spec.non_tls.as_ref().filter(|_| field == "nonTls") {
+                            Some(written) => non_tls_destination(written, own_namespace, backends)
+                                .map(|to| non_tls = Some((at, to, written.action.clone()))),
+                            None => set(field, spec, at, ports, model),
+                        }
                     }
                 };
-                applied.unwrap_or_else(|why| policies.note(&effect, field, &why));
+                applied.unwrap_or_else(|why| policies.ignore(&mut effective, field, &why));
+            }
+
+            let name = format!("{}/{}", object.name, listener.spec.name);
+            let id = ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name);
+            listener.section = section(id, &effective);
+            if let Some((at, to, action)) = non_tls {
+                let route = RouteBuilder::of_ingress(&model.ingresses, at).within(listener.section.as_ref());
+                let route = route.other_protocol(vec![to], &action).finish();
+                policies.record_plain_route(&effective, "nonTls", route.id.clone());
+                model.routes.push(route);
+                model.ingresses[at].after_silence =
+                    effective.spec.and_then(|spec| spec.settings.after_silence);
+            }
+            // Gateway API's reason for a listener that isn't programmed is `Invalid`, whatever the cause.
+            listener.unreachable =
+                effective.closed.map(|(_, why)| ("Invalid", why)).or(listener.unreachable.take());
+        }
+    }
+}
+
+fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<Arc<Section>> {
+    if effective.closed.is_some() {
+        return Some(Section { id, guards: Guards::closed().into(), idle_timeout: None }.into());
+    }
+    let settings = &effective.spec.as_ref()?.settings;
+    let idle_timeout = effective.fields.contains_key("idleTimeout").then_some(settings.idle_timeout);
+    Some(Section { id, guards: settings.guards.clone().into(), idle_timeout }.into())
+}
+
+/// Gives the ingress at the place `at` one of the `PORT_FIELDS`, other than `nonTls`.
+fn set(
+    field: &str,
+    spec: &IngressSpec,
+    at: usize,
+    ports: &SharedPorts<'_>,
+    model: &mut Declared,
+) -> Result<(), String> {
+    let ingress = &mut model.ingresses[at];
+    match field {
+        "acceptProxyProtocol" => ingress.proxy_peers = spec.settings.proxy_peers.clone(),
+        "postgres" => ingress.postgres = spec.settings.postgres,
+        "helloTimeout" => ingress.hello_timeout = spec.settings.hello_timeout,
+        "quic" if spec.quic => ingress.add_quic(),
+        "quic" => {}
+        "quicIdleTimeout" => ingress.quic_idle_timeout = spec.settings.quic_idle_timeout,
+        "onNoMatch" => ingress.on_no_match = spec.settings.on_no_match,
+        "httpListen" => {
+            for listener in &spec.listeners {
+                let addr = ports.free(listener.value.addr, model)?;
+                model.ingresses[at].listeners.push(Listener { addr, ..listener.value });
             }
         }
+        _ => return Err("a port has no such setting".to_owned()),
     }
+    Ok(())
 }
 
-struct Port<'a, 'b> {
-    at: usize,
-    written: &'a IngressSpec,
-    section: &'a Arc<Section>,
-    ports: &'a Ports<'a>,
-    backends: &'a mut Backends<'b>,
-    model: &'a mut Declared,
+/// Here `deploymentConfig` is a Service of the policy's namespace, and `port` one of that Service's.
+fn non_tls_destination(
+    NonTlsSpec { destination, .. }: &NonTlsSpec,
+    namespace: &str,
+    backends: &mut ServiceBackends<'_>,
+) -> Result<Destination, String> {
+    let wanted = destination.port.as_ref().map(|port| port.value);
+    let backend = backends.service(namespace, &destination.deployment.value, |ports| {
+        ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
+    });
+    Ok(Destination::new(backend.map_err(|(_, why)| why)?, None, 1))
 }
 
-impl Port<'_, '_> {
-    fn set(self, field: &str) -> Result<(), String> {
-        let (ingress, written) = (&mut self.model.ingresses[self.at], &self.written.settings);
-        match field {
-            "acceptProxyProtocol" => ingress.proxy_peers = written.proxy_peers.clone(),
-            "postgres" => ingress.postgres = written.postgres,
-            "helloTimeout" => ingress.hello_timeout = written.hello_timeout,
-            "quic" if self.written.quic => ingress.add_quic(),
-            "quic" => {}
-            "quicIdleTimeout" => ingress.quic_idle_timeout = written.quic_idle_timeout,
-            "onNoMatch" => ingress.on_no_match = written.on_no_match,
-            "httpListen" => return self.listen_for_http(),
-            "nonTls" => return self.route_non_tls(),
-            _ => return Err("a port has no such setting".to_owned()),
-        }
-        Ok(())
-    }
-
-    fn listen_for_http(self) -> Result<(), String> {
-        for listener in &self.written.listeners {
-            let addr = self.ports.free(listener.value.addr, self.model)?;
-            self.model.ingresses[self.at].listeners.push(Listener { addr, ..listener.value });
-        }
-        Ok(())
-    }
-
-    /// Its `deploymentConfig` is a Service of the policy's namespace, and its `port` one of that Service's.
-    fn route_non_tls(self) -> Result<(), String> {
-        let Some(non_tls) = &self.written.non_tls else { return Ok(()) };
-        let (namespace, to) = (&self.ports.settings.namespace, &non_tls.destination);
-        let wanted = to.port.as_ref().map(|port| port.value);
-        let backend = self.backends.service(namespace, &to.deployment.value, |ports| {
-            ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
-        });
-        let destination = Destination::new(backend.map_err(|(_, why)| why)?, None, 1);
-        let route = RouteBuilder::of_ingress(&self.model.ingresses, self.at).within(Some(self.section));
-        self.model.routes.push(route.other_protocol(vec![destination], &non_tls.action).finish());
-        self.model.ingresses[self.at].after_silence = self.written.settings.after_silence;
-        Ok(())
+/// The `nonTls` that a port got first would let in the clients whom a later one keeps out.
+fn close_non_tls(at: usize, model: &mut Declared) {
+    let rules =
+        model.routes.iter_mut().filter(|route| route.ingress == at).flat_map(|route| &mut route.rules);
+    for rule in rules.filter(|rule| rule.condition == Condition::OtherProtocol) {
+        rule.action.guards = Guards::closed().shared();
     }
 }

@@ -16,28 +16,30 @@ mod routes;
 mod tests;
 mod verdicts;
 
-pub use self::addresses::Published;
-use self::backends::Backends;
+use std::sync::Arc;
+
+pub use self::addresses::PublishedAddresses;
+use self::backends::ServiceBackends;
 pub use self::backends::endpoints;
 pub use self::domains::DomainVerdict;
-pub use self::fault::Fault;
+pub use self::fault::StatusFault;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict};
 use self::policies::Attachments;
-pub use self::policies::{Policy, PolicyVerdict};
-use self::ports::Ports;
+pub use self::policies::PolicyVerdict;
+use self::ports::SharedPorts;
 pub use self::routes::RouteVerdict;
 pub use self::verdicts::{Notice, Verdicts};
-use super::cluster::Snapshot;
-use super::object::Object;
+use super::cluster::ClusterSnapshot;
+use super::object::KubeObject;
 use super::objects::GatewayClass;
-use crate::dataplane::listen::BindError;
 use crate::model::Declared;
 use crate::model::address::ListenAddr;
+use crate::net::BindError;
 use crate::source::ClusterSettings;
 
 /// Adds to `model`, which may hold what files say. `can_listen` says why an address can't be had.
 pub fn lower(
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     settings: &ClusterSettings,
     model: &mut Declared,
     can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
@@ -46,22 +48,22 @@ pub fn lower(
         class.body.spec.controller_name == settings.controller
             && (settings.classes.is_empty() || settings.classes.contains(&class.name))
     });
-    let fault = |class: &Object<GatewayClass>| {
-        class
-            .body
-            .spec
-            .parameters_ref
-            .as_ref()
-            .map(|_| ("InvalidParameters", "snigate takes no parameters".to_owned()))
+    let judge = |class: &Arc<KubeObject<GatewayClass>>| {
+        let has_parameters = class.body.spec.parameters_ref.is_some();
+        (
+            class.clone(),
+            has_parameters.then(|| ("InvalidParameters", "snigate takes no parameters".to_owned())),
+        )
     };
-    let classes: Vec<_> = ours.map(|class| (class.clone(), fault(class))).collect();
-    let published = Published::new(cluster, settings);
-    let (mut backends, mut ports) = (Backends::new(cluster, settings), Ports::new(settings, can_listen));
+    let classes: Vec<_> = ours.map(judge).collect();
+    let published = PublishedAddresses::new(cluster, settings);
+    let mut backends = ServiceBackends::new(cluster, settings);
+    let mut ports = SharedPorts::new(settings, can_listen);
 
     let mut gateways = gateways::lower(cluster, &classes, &published, &mut ports, model);
-    let mut listener_policies = Attachments::new(&cluster.listener_policies, |_| Ok(()));
+    let mut listener_policies = Attachments::new(&cluster.listener_policies, settings, |_| Ok(()));
     listener_settings::apply(&mut gateways, &mut listener_policies, &ports, &mut backends, model);
-    let mut route_policies = Attachments::new(&cluster.route_policies, |_| Ok(()));
+    let mut route_policies = Attachments::new(&cluster.route_policies, settings, |_| Ok(()));
     let routes = routes::lower(cluster, settings, &mut gateways, &mut route_policies, &mut backends, model);
     let ingresses = ingresses::lower(cluster, &gateways, &mut ports, &mut backends, model);
     let (domains, unclaimed_routes) = domains::lower(cluster, settings, &gateways, &mut backends, model);

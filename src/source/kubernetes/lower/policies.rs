@@ -3,153 +3,164 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::fault::Fault;
-use crate::manifest::ingress::IngressSpec;
+use super::fault::{STRICT, StatusFault, strict_fault};
 use crate::manifest::policy::{Fields, PolicyPart};
-use crate::model::{ActionSpec, Backend};
-use crate::source::kubernetes::object::{Key, Object, Objects};
-use crate::source::kubernetes::objects::{BackendPolicy, Kind, ListenerPolicy, PolicySpec, RoutePolicy};
-
-pub trait Policy: Kind {
-    type Part: PolicyPart;
-
-    fn spec(&self) -> &PolicySpec;
-}
-
-macro_rules! policies {
-    ($($kind:ty: $part:ident),+) => {$(
-        impl Policy for $kind {
-            type Part = $part;
-
-            fn spec(&self) -> &PolicySpec {
-                &self.spec
-            }
-        }
-    )+};
-}
-
-policies!(ListenerPolicy: IngressSpec, RoutePolicy: ActionSpec, BackendPolicy: Backend);
+use crate::model::ObjectId;
+use crate::source::ClusterSettings;
+use crate::source::kubernetes::object::{KubeObject, KubeObjects, ObjectKey};
+use crate::source::kubernetes::objects::{KubeKind, Policy, PolicySpec};
 
 pub struct PolicyVerdict<K> {
-    pub object: Arc<Object<K>>,
-    invalid: Option<String>,
-    /// For each of its `targetRefs`. `None` where that is nothing of this installation's.
-    pub targets: Vec<Option<Result<(), Fault>>>,
-    /// What it asks for in vain.
+    pub object: Arc<KubeObject<K>>,
+    /// The warnings about its fields, or the first error.
+    findings: Result<Vec<String>, String>,
+    /// For each of its `targetRefs`. `None` where the target is none of this installation's.
+    pub targets: Vec<Option<Result<(), StatusFault>>>,
+    /// Says of each field that has no effect why it has none.
     pub notes: Vec<String>,
+    /// The routes to which its `httpPort` or `nonTls` adds a rule.
+    pub plain_routes: Vec<ObjectId>,
 }
 
-/// What a target, or one section of it, gets.
-#[derive(Default)]
-pub struct Effect {
+/// What the policies of a target, or of one section of it, say together.
+pub struct EffectivePolicy<K: Policy> {
+    /// `None` if they set nothing, or don't go together.
+    pub spec: Option<K::Spec>,
+    /// The same as it is written, which tells a field that is set from a default.
     pub fields: Fields,
-    /// Why it is closed: a policy has guards for it that can't be applied.
-    pub closed: Option<String>,
-    sources: Vec<usize>,
+    /// Why the target may serve nobody.
+    pub closed: Option<StatusFault>,
+    /// The policy for the whole target, and the one for the section.
+    winners: [Option<Attachment>; 2],
 }
+
+/// The place of a policy, and the place of one of its `targetRefs`.
+type Attachment = (usize, usize);
 
 pub struct Attachments<K> {
     /// Oldest first.
     policies: Vec<PolicyVerdict<K>>,
-    /// The places of policies, and of their references.
-    by_target: HashMap<Key, Vec<(usize, usize)>>,
+    by_target: HashMap<ObjectKey, Vec<Attachment>>,
+    strict: bool,
 }
 
 impl<K: Policy> Attachments<K> {
     /// `check` may refuse what a file would take.
-    pub fn new(objects: &Objects<K>, check: impl Fn(&K::Part) -> Result<(), String>) -> Self {
+    pub fn new(
+        objects: &KubeObjects<K>,
+        settings: &ClusterSettings,
+        check: impl Fn(&K::Spec) -> Result<(), String>,
+    ) -> Self {
         let mut objects: Vec<_> = objects.values().collect();
-        objects.sort_by_cached_key(|object| object.seniority());
+        objects.sort_by_cached_key(|object| object.creation_order());
         let mut by_target = HashMap::<_, Vec<_>>::new();
-        let judge = |(at, object): (usize, &Arc<Object<K>>)| {
+        let judge = |(at, object): (usize, &Arc<KubeObject<K>>)| {
             let PolicySpec { target_refs, fields } = object.body.spec();
             for (reference, target) in target_refs.iter().enumerate() {
-                by_target
-                    .entry((object.namespace.clone(), target.name.clone()))
-                    .or_default()
-                    .push((at, reference));
+                let key = (object.namespace.clone(), target.name.clone());
+                by_target.entry(key).or_default().push((at, reference));
             }
-            let read = K::Part::from_fields(fields).and_then(|(part, notes)| check(&part).map(|()| notes));
-            let (invalid, targets) = (read.as_ref().err().cloned(), vec![None; target_refs.len()]);
-            PolicyVerdict { object: object.clone(), invalid, targets, notes: read.unwrap_or_default() }
+            let read = K::Spec::from_fields(fields);
+            let findings = read.and_then(|(spec, warnings)| check(&spec).map(|()| warnings));
+            PolicyVerdict {
+                object: object.clone(),
+                targets: vec![None; target_refs.len()],
+                notes: findings.clone().unwrap_or_default(),
+                findings,
+                plain_routes: Vec::new(),
+            }
         };
-        Self { policies: objects.into_iter().enumerate().map(judge).collect(), by_target }
+        let policies = objects.into_iter().enumerate().map(judge).collect();
+        Self { policies, by_target, strict: settings.strict }
     }
 
-    /// `section` is one of the target's `sections`. A policy for one that it lacks bears on them all.
-    pub fn effect<T: Kind>(
+    /// `section` is one of the target's `sections`. A policy for a section that the target lacks bears on them all.
+    pub fn effective<T: KubeKind>(
         &mut self,
-        target: &Object<T>,
+        target: &KubeObject<T>,
         section: Option<&str>,
         sections: &[&str],
-    ) -> Effect {
-        let mut effect = Effect::default();
-        let Some(references) =
-            (!self.by_target.is_empty()).then(|| self.by_target.get(&target.key())).flatten()
-        else {
-            return effect;
-        };
-        // That of the whole target, and that of the section.
-        let mut winners: [Option<Arc<Object<K>>>; 2] = [None, None];
-        for &(at, reference) in references {
-            let policy = &mut self.policies[at];
+    ) -> EffectivePolicy<K> {
+        let mut effective =
+            EffectivePolicy { spec: None, fields: Fields::new(), closed: None, winners: [None; 2] };
+        for (at, reference) in self.by_target.get(&target.key()).cloned().unwrap_or_default() {
+            let policy = &self.policies[at];
             let PolicySpec { target_refs, fields } = policy.object.body.spec();
             let named = target_refs[reference].section_name.as_deref();
-            let winner = &mut winners[usize::from(named.is_some())];
-            let mut guards = K::Part::guards(fields).peekable();
-            let (verdict, loses_guards) = match (named, &policy.invalid, &*winner) {
+            let winner = &mut effective.winners[usize::from(named.is_some())];
+            let older =
+                winner.filter(|(older, _)| *older != at).map(|(older, _)| &self.policies[older].object);
+            let mut lost_guards: Vec<_> =
+                fields.iter().filter(|(key, value)| K::Spec::is_guard(key, value)).collect();
+            let fault = match (named, &policy.findings, older) {
                 (Some(name), ..) if !sections.contains(&name) => {
-                    let why = format!("the {} {} has no section `{name}`", T::KIND, target.name);
-                    (Err(("TargetNotFound", why)), guards.peek().is_some())
+                    ("TargetNotFound", format!("the {} {} has no section `{name}`", T::KIND, target.name))
                 }
                 (Some(_), ..) if named != section => continue,
-                (_, Some(why), _) => (Err(("Invalid", why.clone())), guards.peek().is_some()),
-                (.., Some(older)) if older.uid != policy.object.uid || older.name != policy.object.name => (
-                    Err(("Conflicted", format!("the older policy {} has this target", older.name))),
-                    guards.any(|(key, value)| older.body.spec().fields.get(key) != Some(value)),
-                ),
+                (_, Err(why), _) => ("Invalid", why.clone()),
+                (.., Some(older)) => {
+                    lost_guards.retain(|(key, value)| older.body.spec().fields.get(*key) != Some(value));
+                    ("Conflicted", format!("the older policy {} has this target", older.name))
+                }
                 _ => {
-                    *winner = Some(policy.object.clone());
-                    effect.sources.push(at);
-                    (Ok(()), false)
+                    *winner = Some((at, reference));
+                    self.policies[at].targets[reference].get_or_insert(Ok(()));
+                    continue;
                 }
             };
-            if loses_guards {
-                effect.closed = Some(format!(
-                    "it is closed, because the guards of the {} {} can't be applied",
-                    K::KIND,
-                    policy.object.name
-                ));
+            if lost_guards.is_empty() {
+                self.policies[at].targets[reference] = Some(Err(fault));
+            } else {
+                self.refuse(&mut effective, (at, reference), fault);
             }
-            let closing =
-                if loses_guards { "; the target is closed, because its guards would be lost" } else { "" };
-            policy.targets[reference] = Some(verdict.map_err(|(reason, why)| (reason, why + closing)));
         }
-        let fields = winners.iter().flatten().flat_map(|policy| policy.body.spec().fields.clone());
-        effect.fields.extend(fields.filter(|(_, value)| !value.is_null()));
-        effect
+
+        if let Some(demand) = target.policy_demand.as_ref().filter(|_| effective.winners == [None; 2]) {
+            let why = format!("it is closed until a {} for it is accepted, because {demand}", K::KIND);
+            effective.closed = Some(("PolicyRequired", why));
+        }
+        for winner @ (at, _) in effective.winners.into_iter().flatten() {
+            let PolicyVerdict { object, findings, .. } = &self.policies[at];
+            let fields = object.body.spec().fields.clone();
+            effective.fields.extend(fields.into_iter().filter(|(_, value)| !value.is_null()));
+            if let Some(warning) = findings.iter().flatten().next().filter(|_| self.strict) {
+                let fault = strict_fault(warning);
+                self.refuse(&mut effective, winner, fault);
+            }
+        }
+        match (!effective.fields.is_empty()).then(|| K::Spec::from_fields(&effective.fields)) {
+            Some(Ok((spec, _))) => effective.spec = Some(spec),
+            Some(Err(why)) => {
+                let why = format!("it is closed, because its policies don't go together: {why}");
+                effective.closed = Some(("UnsupportedValue", why));
+            }
+            None => {}
+        }
+        effective
     }
 
-    /// Reads what the policies of an effect say together. `None` if that is nothing, or if it closes the target.
-    pub fn read(&mut self, effect: &mut Effect) -> Option<K::Part> {
-        let read = (!effect.fields.is_empty()).then(|| K::Part::from_fields(&effect.fields))?;
-        read.map(|(part, _)| part)
-            .map_err(|why| effect.closed = Some(format!("its policies don't go together: {why}")))
-            .ok()
-    }
-
-    /// Has the status of the effect's policies that set `field` say why it has none.
-    pub fn note(&mut self, effect: &Effect, field: &str, why: &str) {
+    /// Has the policy that sets `field` say why that has no effect. Going without a guard closes the target, as any
+    /// warning does under `--strict`.
+    pub fn ignore(&mut self, effective: &mut EffectivePolicy<K>, field: &str, why: &str) {
+        let Some(source @ (at, _)) = self.source(effective, field) else { return };
         let note = format!("`{field}` is ignored: {why}");
-        for &at in &effect.sources {
-            let policy = &mut self.policies[at];
-            if policy.object.body.spec().fields.contains_key(field) && !policy.notes.contains(&note) {
-                policy.notes.push(note.clone());
-            }
+        if effective.fields.get(field).is_some_and(|value| K::Spec::is_guard(field, value)) {
+            self.refuse(effective, source, ("Invalid", note));
+        } else if self.strict {
+            self.refuse(effective, source, strict_fault(&note));
+        } else if !self.policies[at].notes.contains(&note) {
+            self.policies[at].notes.push(note);
         }
     }
 
-    pub fn finish(mut self, exists: impl Fn(&Key) -> bool) -> Vec<PolicyVerdict<K>> {
+    /// Records that `field` adds a rule to `route`, so that its policy is told if that rule is closed.
+    pub fn record_plain_route(&mut self, effective: &EffectivePolicy<K>, field: &str, route: ObjectId) {
+        if let Some((at, _)) = self.source(effective, field) {
+            self.policies[at].plain_routes.push(route);
+        }
+    }
+
+    pub fn finish(mut self, exists: impl Fn(&ObjectKey) -> bool) -> Vec<PolicyVerdict<K>> {
         for (key, references) in self.by_target.iter().filter(|(key, _)| !exists(key)) {
             for &(at, reference) in references {
                 self.policies[at].targets[reference] =
@@ -157,5 +168,25 @@ impl<K: Policy> Attachments<K> {
             }
         }
         self.policies
+    }
+
+    /// The policy whose value for `field` counts.
+    fn source(&self, effective: &EffectivePolicy<K>, field: &str) -> Option<Attachment> {
+        let mut winners = effective.winners.into_iter().flatten();
+        winners.rfind(|(at, _)| self.policies[*at].object.body.spec().fields.contains_key(field))
+    }
+
+    /// Doesn't accept the policy, and closes its target.
+    fn refuse(
+        &mut self,
+        effective: &mut EffectivePolicy<K>,
+        (at, reference): Attachment,
+        (reason, why): StatusFault,
+    ) {
+        let policy = &mut self.policies[at];
+        let closing =
+            format!("it is closed, because the {} {} can't be applied", K::KIND, policy.object.name);
+        effective.closed.get_or_insert((if reason == STRICT { STRICT } else { "UnsupportedValue" }, closing));
+        policy.targets[reference] = Some(Err((reason, format!("{why}; the target is closed"))));
     }
 }

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::fault::Fault;
-use crate::dataplane::listen::BindError;
+use super::fault::StatusFault;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
+use crate::net::BindError;
 use crate::source::ClusterSettings;
 
-pub struct Ports<'a> {
+pub struct SharedPorts<'a> {
     pub settings: &'a ClusterSettings,
     can_listen: &'a dyn Fn(ListenAddr) -> Result<(), BindError>,
-    ingresses: BTreeMap<u16, Result<usize, Fault>>,
+    ingresses: BTreeMap<u16, Result<usize, StatusFault>>,
 }
 
-impl<'a> Ports<'a> {
+impl<'a> SharedPorts<'a> {
     pub fn new(
         settings: &'a ClusterSettings,
         can_listen: &'a dyn Fn(ListenAddr) -> Result<(), BindError>,
@@ -23,7 +23,7 @@ impl<'a> Ports<'a> {
     }
 
     /// The place in the model of the port's ingress, which is made by the first call.
-    pub fn ingress(&mut self, port: u16, model: &mut Declared) -> Result<usize, Fault> {
+    pub fn ingress(&mut self, port: u16, model: &mut Declared) -> Result<usize, StatusFault> {
         if let Some(known) = self.ingresses.get(&port) {
             return known.clone();
         }

@@ -4,55 +4,52 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::backends::{Backends, unresolved};
-use super::fault::Fault;
+use super::backends::{ServiceBackends, unresolved};
+use super::fault::{STRICT, StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, ListenerVerdict};
 use super::policies::Attachments;
 use crate::model::hostname::NamePattern;
-use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, ObjectId, RouteBuilder, Scope};
+use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, Role, RouteBuilder};
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::cluster::Snapshot;
+use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::Object;
-use crate::source::kubernetes::objects::{ParentRef, RoutePolicy, TlsRoute};
+use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{BackendRef, ParentRef, RoutePolicy, TlsRoute};
 
 pub struct RouteVerdict {
-    pub object: Arc<Object<TlsRoute>>,
-    /// Only those that are our Gateways.
+    pub object: Arc<KubeObject<TlsRoute>>,
+    /// The parents that are our Gateways.
     pub parents: Vec<ParentVerdict>,
-    /// Those that another installation with our controller's name serves.
+    /// The parents that another installation with our controller's name serves.
     pub foreign_parents: Vec<ParentRef>,
-    pub unresolved: Option<Fault>,
+    pub unresolved: Option<StatusFault>,
 }
 
 pub struct ParentVerdict {
     pub reference: ParentRef,
-    pub refused: Option<Fault>,
-    /// Each with its ingress.
+    pub refused: Option<StatusFault>,
+    /// The names that it serves there, each with the place of its ingress.
     pub names: Vec<(usize, NamePattern)>,
-    /// Says of each name that goes elsewhere who has it.
-    pub lost: Vec<String>,
+    /// Says of each name that it doesn't serve why not.
+    pub lost: Vec<StatusFault>,
 }
 
 /// Two routes can come to one name on a listener. Then the one that wrote the name itself wins, and
 /// after it the longest wildcard: this is the length of that, if it was narrowed to the listener's.
 type Narrowed = Option<Reverse<usize>>;
 
-pub fn identity(route: &Object<TlsRoute>) -> ObjectId {
-    ObjectId::new(Kind::GatewayRoute, Scope::of_namespace(&route.namespace), &route.name)
-}
-
 pub fn lower(
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     settings: &ClusterSettings,
     gateways: &mut [GatewayVerdict],
     policies: &mut Attachments<RoutePolicy>,
-    backends: &mut Backends<'_>,
+    backends: &mut ServiceBackends<'_>,
     model: &mut Declared,
 ) -> Vec<RouteVerdict> {
     let mut objects: Vec<_> = cluster.tls_routes.values().collect();
-    objects.sort_by_cached_key(|route| route.seniority());
-    let (mut verdicts, mut routes) = (Vec::new(), Vec::new());
+    objects.sort_by_cached_key(|route| route.creation_order());
+    let mut verdicts = Vec::new();
+    let mut routes = Vec::new();
     for object in objects {
         let mut verdict = RouteVerdict {
             object: object.clone(),
@@ -62,15 +59,14 @@ pub fn lower(
         };
         let names = attach_all(&mut verdict, cluster, settings, gateways, model);
         if !verdict.parents.is_empty() {
-            let (destinations, action) = action(&mut verdict, policies, backends);
+            let (destinations, action) = action(&mut verdict, settings, policies, backends);
             for ((narrowed, ingress, listener), names) in names {
                 let section = listener
                     .and_then(|(gateway, listener)| gateways[gateway].listeners[listener].section.as_ref());
-                let route = RouteBuilder::new(identity(object), &model.ingresses, ingress).within(section);
-                routes.push((
-                    narrowed,
-                    route.tls(Match::of_names(names), destinations.clone(), &action).finish(),
-                ));
+                let route = RouteBuilder::new(object.id(Kind::GatewayRoute), &model.ingresses, ingress)
+                    .within(section);
+                let route = route.tls(Match::of_names(names), destinations.clone(), &action);
+                routes.push((narrowed, route.finish()));
             }
         }
         verdicts.push(verdict);
@@ -86,17 +82,18 @@ type Names = BTreeMap<(Narrowed, usize, Option<(usize, usize)>), Vec<NamePattern
 
 fn attach_all(
     verdict: &mut RouteVerdict,
-    cluster: &Snapshot,
+    cluster: &ClusterSnapshot,
     settings: &ClusterSettings,
     gateways: &mut [GatewayVerdict],
     model: &Declared,
 ) -> Names {
-    let Object { namespace, body: TlsRoute { spec }, .. } = &*verdict.object;
+    let KubeObject { namespace, body: TlsRoute { spec }, .. } = &*verdict.object;
     let mut hostnames: Vec<_> =
         spec.hostnames.iter().filter_map(|name| NamePattern::parse(name).ok()).collect();
     // Before version 1 a route could have none, and then took its listeners'.
     hostnames.extend(spec.hostnames.is_empty().then_some(NamePattern::Any));
-    let (mut names, mut attached) = (Names::new(), BTreeSet::new());
+    let mut names = Names::new();
+    let mut attached = BTreeSet::new();
     for reference in
         spec.parent_refs.iter().filter(|parent| parent.group == GATEWAY_GROUP && parent.kind == "Gateway")
     {
@@ -118,7 +115,8 @@ fn attach_all(
             ParentVerdict { reference: reference.clone(), refused, names: Vec::new(), lost: Vec::new() };
         let mut fenced = Vec::new();
         for at in listeners.into_iter().flatten() {
-            let (listener, is_new) = (&mut gateways[gateway].listeners[at], attached.insert((gateway, at)));
+            let listener = &mut gateways[gateway].listeners[at];
+            let is_new = attached.insert((gateway, at));
             listener.attached_routes += usize::from(is_new);
             let Some(ingress) = listener.ingress else { continue };
             for (name, narrowed) in hostnames.iter().filter_map(|name| intersect(name, &listener.hostname)) {
@@ -140,9 +138,9 @@ fn attach_all(
             ));
         }
         fenced.retain(|name| !parent.names.contains(name));
-        parent
-            .lost
-            .extend(fenced.iter().map(|(_, name)| format!("{name} belongs to a more specific listener")));
+        for (_, name) in fenced {
+            parent.lost.push(("HostnameConflict", format!("{name} belongs to a more specific listener")));
+        }
         verdict.parents.push(parent);
     }
     names
@@ -150,28 +148,42 @@ fn attach_all(
 
 fn action(
     verdict: &mut RouteVerdict,
+    settings: &ClusterSettings,
     policies: &mut Attachments<RoutePolicy>,
-    backends: &mut Backends<'_>,
+    backends: &mut ServiceBackends<'_>,
 ) -> (Vec<Destination>, ActionSpec) {
     let route = &*verdict.object;
-    let destinations;
-    (destinations, verdict.unresolved) = self::destinations(route, backends);
-    let sections: Vec<_> =
-        route.body.spec.rules.first().and_then(|rule| rule.name.as_deref()).into_iter().collect();
-    let mut effect = policies.effect(route, sections.first().copied(), &sections);
-    let mut action = policies.read(&mut effect).unwrap_or_default();
+    let mut destinations = destinations(route, backends, &mut verdict.unresolved);
+    let section = route.body.spec.rules.first().and_then(|rule| rule.name.as_deref());
+    let mut effective = policies.effective(route, section, section.as_slice());
+    let mut action = effective.spec.take().unwrap_or_default();
     // `httpPort` is a port of the Pods, which a ReferenceGrant for their Service doesn't cover.
-    if destinations.iter().any(|to| to.backend.id.scope().namespace() != route.namespace) {
+    let is_foreign = |to: &Destination| to.backend.id.scope().namespace() != route.namespace;
+    if destinations.iter().any(|to| to.role != Role::Drained && is_foreign(to)) {
         action.http_port = None;
-        policies.note(&effect, "httpPort", "a backend is in another namespace");
+        policies.ignore(&mut effective, "httpPort", "a backend is in another namespace");
     }
-    if let Some(why) = effect.closed {
-        action.guards = Guards::closed().shared();
+    policies.record_plain_route(&effective, "httpPort", route.id(Kind::GatewayRoute));
+
+    let warning = verdict.unresolved.as_ref().filter(|_| settings.strict);
+    if let Some(fault) = effective.closed.or(warning.map(|(_, why)| strict_fault(why))) {
+        match fault {
+            (STRICT, _) => drain_all(&mut destinations),
+            _ => action.guards = Guards::closed().shared(),
+        }
         for parent in &mut verdict.parents {
-            parent.refused.get_or_insert(("UnsupportedValue", why.clone()));
+            parent.refused.get_or_insert(fault.clone());
         }
     }
     (destinations, action)
+}
+
+/// Closes a rule for `--strict`. Closed guards would make a side door of every other route to its Services, and so
+/// one object's warning would close the others.
+pub fn drain_all(destinations: &mut [Destination]) {
+    for destination in destinations {
+        destination.role = Role::Drained;
+    }
 }
 
 /// The listeners that take the route, or the furthest that it got.
@@ -180,8 +192,8 @@ fn attach(
     namespace: &str,
     hostnames: &[NamePattern],
     gateway: &GatewayVerdict,
-    cluster: &Snapshot,
-) -> Result<Vec<usize>, Fault> {
+    cluster: &ClusterSnapshot,
+) -> Result<Vec<usize>, StatusFault> {
     let mut listeners: Vec<_> = gateway.listeners.iter().enumerate().collect();
     let mut narrow = |keep: &dyn Fn(&ListenerVerdict) -> bool, reason, message: &str| {
         listeners.retain(|(_, listener)| keep(listener));
@@ -218,15 +230,20 @@ fn intersect(route: &NamePattern, listener: &NamePattern) -> Option<(NamePattern
     is_within(listener, route).then(|| (listener.clone(), Some(Reverse(route.to_string().len()))))
 }
 
-fn destinations(route: &Object<TlsRoute>, backends: &mut Backends<'_>) -> (Vec<Destination>, Option<Fault>) {
-    let (mut destinations, mut first_fault) = (Vec::new(), None);
-    for reference in route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs) {
+fn destinations(
+    route: &KubeObject<TlsRoute>,
+    backends: &mut ServiceBackends<'_>,
+    first_fault: &mut Option<StatusFault>,
+) -> Vec<Destination> {
+    let destination = |reference: &BackendRef| {
         let backend = backends.resolve(reference, &route.namespace).unwrap_or_else(|fault| {
             first_fault.get_or_insert(fault);
             unresolved(&route.namespace, &reference.name)
         });
-        destinations.push(Destination::new(backend, None, reference.weight.unwrap_or(1)));
-    }
-    destinations.retain(|destination| destination.weight > 0);
-    (destinations, first_fault)
+        let weight = reference.weight.unwrap_or(1);
+        // A backend of weight 0 still answers for the route's names, so it stays under the route's guards.
+        let role = if weight == 0 { Role::Drained } else { Role::Primary };
+        Destination { role, ..Destination::new(backend, None, weight) }
+    };
+    route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs).map(destination).collect()
 }

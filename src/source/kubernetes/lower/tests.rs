@@ -4,19 +4,20 @@ use std::io;
 
 use serde_json::{Value, json};
 
-use super::{Fault, Verdicts, lower};
-use crate::dataplane::listen::BindError;
+use super::{StatusFault, Verdicts, lower};
 use crate::model::address::{HostPort, ListenAddr};
-use crate::model::{Declared, Owner};
-use crate::source::kubernetes::cluster::Snapshot;
+use crate::model::{Condition, Declared, Guards, Owner, Role, Rule};
+use crate::net::BindError;
+use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::{Object, Objects};
-use crate::source::kubernetes::objects::Kind;
+use crate::source::kubernetes::object::{KubeObject, KubeObjects};
+use crate::source::kubernetes::objects::{KubeKind, TlsRoute};
 use crate::source::{ClusterSettings, DEFAULT_CONTROLLER as CONTROLLER};
 
 /// Another program listens here.
 const TAKEN_PORT: u16 = 445;
 const OK: &str = "ok";
+const REQUIRES_POLICY: &str = "snigate.io/requires-policy";
 
 #[test]
 fn a_listener_is_served_only_as_tls_passthrough_on_a_free_port() {
@@ -190,9 +191,9 @@ fn a_broken_backend_keeps_its_share_and_has_no_endpoints() {
     let cases = [
         (json!({}), OK, vec![(1, 1), (1, 1)]),
         (json!({"weight": 3}), OK, vec![(1, 1), (3, 1)]),
-        (json!({"weight": 0}), OK, vec![(1, 1)]),
+        (json!({"weight": 0}), OK, vec![(1, 1), (0, 1)]),
         (json!({"name": "gone", "weight": 3}), "BackendNotFound", vec![(1, 1), (3, 0)]),
-        (json!({"name": "gone", "weight": 0}), "BackendNotFound", vec![(1, 1)]),
+        (json!({"name": "gone", "weight": 0}), "BackendNotFound", vec![(1, 1), (0, 0)]),
         (json!({"port": 444}), "BackendNotFound", vec![(1, 1), (1, 0)]),
         (json!({"port": 53}), "BackendNotFound", vec![(1, 1), (1, 0)]),
         (json!({"kind": "Bucket"}), "InvalidKind", vec![(1, 1), (1, 0)]),
@@ -328,15 +329,230 @@ fn a_domain_with_a_mistake_still_holds_its_host() {
     }
 }
 
-/// Lowers `objects` beside our GatewayClass and the namespaces `infra` and `apps`.
+#[test]
+fn an_object_that_may_require_a_policy_is_closed_until_one_is_accepted() {
+    let cases = [
+        ("annotations", REQUIRES_POLICY, "true", true),
+        ("annotations", REQUIRES_POLICY, "false", false),
+        ("annotations", REQUIRES_POLICY, "False", true),
+        ("annotations", REQUIRES_POLICY, "no", true),
+        ("annotations", REQUIRES_POLICY, "", true),
+        ("annotations", "snigate.io/require-policy", "true", true),
+        ("annotations", "snigate.io/requiresPolicy", "false", true),
+        ("annotations", "snigate.dev/requires-policy", "true", true),
+        ("annotations", "requires-policy", "true", true),
+        ("labels", REQUIRES_POLICY, "true", true),
+        ("annotations", "example.com/requires-policy", "true", false),
+        ("labels", "snigate.io/class", "snigate", false),
+    ];
+    for (place, key, value, is_required) in cases {
+        let marked = |object| with(object, json!({"metadata": {place: {key: value}}}));
+        let route = tls_route("apps/shop", "shop.test");
+        let targets = [
+            ([open_edge(), marked(route.clone())], "RoutePolicy", "apps/shop"),
+            ([marked(open_edge()), route], "ListenerPolicy", "infra/edge"),
+        ];
+        for (objects, kind, target) in targets {
+            let is_closed =
+                |policies: &[Value]| is_closed(&lowered(&[&objects, policies].concat()).0.routes[0].rules[0]);
+            assert_eq!(is_closed(&[]), is_required, "{kind} {key}: {value}");
+            assert_eq!(
+                is_closed(&[policy(kind, target, json!({"idleTimeout": "soon"}))]),
+                is_required,
+                "{kind} {key}"
+            );
+            assert!(!is_closed(&[policy(kind, target, json!({"idleTimeout": "1m"}))]), "{kind} {key}");
+        }
+    }
+}
+
+#[test]
+fn each_listener_of_a_gateway_that_requires_a_policy_needs_one() {
+    let gateway = edge(&[listener(json!({"name": "a"})), listener(json!({"name": "b", "port": 444}))]);
+    let gateway = with(gateway, json!({"metadata": {"annotations": {REQUIRES_POLICY: "true"}}}));
+    let only_a = json!({"targetRefs": [{"name": "edge", "sectionName": "a"}]});
+    let (mut model, mut verdicts) = lowered(&[
+        gateway,
+        policy("ListenerPolicy", "infra/edge", only_a),
+        tls_route("apps/shop", "shop.test"),
+    ]);
+    assert_eq!([0, 1].map(|at| is_closed(&model.routes[at].rules[0])), [false, true]);
+    verdicts.settle(&model.take_as_written());
+    let parent = &verdicts.routes[0].parents[0];
+    assert_eq!(reason(&parent.refused), OK);
+    assert_eq!(parent.lost[0].0, "ListenerClosed");
+}
+
+#[test]
+fn only_the_annotation_that_is_read_makes_a_route_another() {
+    let read = |annotations| {
+        let route =
+            with(tls_route("apps/shop", "shop.test"), json!({"metadata": {"annotations": annotations}}));
+        of_kind::<TlsRoute>(&[route]).into_values().next().unwrap()
+    };
+    assert!(read(json!({})).is_equivalent(&read(json!({"example.com/owner": "me"}))));
+    assert!(!read(json!({})).is_equivalent(&read(json!({REQUIRES_POLICY: "true"}))));
+}
+
+#[test]
+fn a_setting_that_guards_something_is_never_just_ignored() {
+    let peers = |network| json!({"acceptProxyProtocol": [network]});
+    let own = gateway("system/edge", &[listener(json!({"hostname": "own.test"}))]);
+    // The policy of the gateway's own namespace, that of `infra`, and whether that closes the listener in `infra`.
+    let cases = [
+        (json!({}), peers("10.0.0.0/8"), true),
+        (peers("0.0.0.0/0"), peers("10.0.0.0/8"), true),
+        (peers("10.0.0.0/8"), peers("10.0.0.0/8"), false),
+        (json!({}), json!({"nonTls": {"deploymentConfig": "web", "allow": ["10.0.0.0/8"]}}), true),
+        (json!({}), json!({"nonTls": {"deploymentConfig": "web"}}), false),
+        (json!({}), json!({"postgres": true}), false),
+        (json!({}), json!({"allow": null}), true),
+    ];
+    for (of_own, of_infra, expected) in cases {
+        let (model, _) = lowered(&[
+            open_edge(),
+            younger(own.clone()),
+            policy("ListenerPolicy", "system/edge", of_own),
+            policy("ListenerPolicy", "infra/edge", of_infra.clone()),
+            tls_route("apps/shop", "shop.test"),
+        ]);
+        assert_eq!(is_closed(&model.routes[0].rules[0]), expected, "{of_infra}");
+    }
+}
+
+#[test]
+fn guards_for_other_protocols_hold_or_close_the_way() {
+    let non_tls = |guards| json!({"nonTls": with(json!({"deploymentConfig": "ssh"}), guards)});
+    let office = || json!({"allow": ["10.0.0.0/8"]});
+    // The guards of the port's first Gateway and of its second, and whether the office and an outsider get in.
+    let cases = [
+        (office(), office(), [true, false]),
+        (office(), json!({}), [true, false]),
+        (json!({}), office(), [false; 2]),
+    ];
+    for (first, second, expected) in cases {
+        let (model, _) = lowered(&[
+            gateway("system/a", &[listener(json!({"hostname": "a.test"}))]),
+            gateway("system/b", &[listener(json!({"hostname": "b.test"}))]),
+            policy("ListenerPolicy", "system/a", non_tls(first)),
+            policy("ListenerPolicy", "system/b", non_tls(second)),
+            service("system/ssh"),
+        ]);
+        let rule = &model.routes[0].rules[0];
+        assert_eq!(rule.condition, Condition::OtherProtocol);
+        assert_eq!(["10.0.0.1", "192.0.2.1"].map(|client| admits(rule, client)), expected);
+    }
+}
+
+#[test]
+fn a_backend_is_never_dialled_without_the_clients_address_that_its_policy_asks_for() {
+    let cases = [
+        (json!({"proxyProtocol": "v2"}), OK),
+        (json!({"proxyProtocol": "v2", "quic": true}), "BackendNotFound"),
+        (json!({"proxyProtocol": "v2", "quic": true, "quicWithoutProxyProtocol": true}), OK),
+        (json!({"transparent": true}), "BackendNotFound"),
+        (json!({"connectTimeout": "soon"}), OK),
+    ];
+    for (fields, expected) in cases {
+        let policy = policy("BackendPolicy", "apps/web", fields.clone());
+        let (_, verdicts) =
+            lowered(&[open_edge(), service("apps/web"), tls_route("apps/shop", "shop.test"), policy]);
+        assert_eq!(reason(&verdicts.routes[0].unresolved), expected, "{fields}");
+    }
+}
+
+#[test]
+fn an_ingress_is_guarded_by_its_annotations_and_closed_by_a_slip_in_one() {
+    // Whether the office and an outsider get in.
+    let cases = [
+        ("nginx.ingress.kubernetes.io/whitelist-source-range", "10.0.0.0/8, ::1", [true, false]),
+        ("nginx.ingress.kubernetes.io/denylist-source-range", "10.0.0.1", [false, true]),
+        ("nginx.ingress.kubernetes.io/limit-connections", "5", [true; 2]),
+        ("nginx.ingress.kubernetes.io/proxy-body-size", "1m", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-connections", "many", [false; 2]),
+        ("nginx.ingress.kubernetes.io/allowlist-source-range", "", [false; 2]),
+        ("nginx.ingress.kubernetes.io/whitelist-sourcerange", "10.0.0.0/8", [false; 2]),
+        ("ingress.kubernetes.io/whitelist-source-range", "10.0.0.0/8", [false; 2]),
+        (REQUIRES_POLICY, "true", [false; 2]),
+    ];
+    for (key, value, expected) in cases {
+        let (model, _) = lowered_with(&[ingress(json!({key: value})), service("apps/web")], with_ingresses());
+        let rule = &model.routes[0].rules[0];
+        assert_eq!(["10.0.0.1", "192.0.2.1"].map(|client| admits(rule, client)), expected, "{key}: {value}");
+        let limit = rule.action.guards.as_ref().and_then(|guards| guards.max_connections_per_client);
+        assert_eq!(limit, (value == "5").then_some(5));
+    }
+}
+
+#[test]
+fn strict_refuses_and_closes_each_object_that_has_a_warning() {
+    let route = || tls_route("apps/shop", "shop.test");
+    let to_infra = route_to(json!([{"name": "web", "namespace": "infra", "port": 443}]));
+    let from = json!({"group": GATEWAY_GROUP, "kind": "TLSRoute", "namespace": "apps"});
+    let grant = object("ReferenceGrant", "infra/grant", json!({"from": [from], "to": [{"kind": "Service"}]}));
+    let cases = [
+        ("Ingress", vec![ingress(json!({"nginx.ingress.kubernetes.io/proxy-body-size": "1m"}))]),
+        ("TLSRoute", vec![route_to(json!([{"name": "web", "port": 443}, {"name": "gone", "port": 443}]))]),
+        ("RoutePolicy", vec![to_infra, grant, policy("RoutePolicy", "apps/shop", json!({"httpPort": 80}))]),
+        ("ListenerPolicy", vec![route(), policy("ListenerPolicy", "infra/edge", json!({"postgres": true}))]),
+        (
+            "BackendPolicy",
+            vec![route(), policy("BackendPolicy", "apps/web", json!({"healthCheck": {"interval": "1ms"}}))],
+        ),
+    ];
+    for (kind, objects) in cases {
+        let standing =
+            [open_edge(), service("apps/web"), slice("apps/web"), service("infra/web"), slice("infra/web")];
+        for strict in [false, true] {
+            let settings = ClusterSettings { strict, ..with_ingresses() };
+            let (model, verdicts) = lowered_with(&[&standing[..], &objects].concat(), settings);
+            let rule = &model.routes[0].rules[0];
+            let mut open = rule.action.destinations().iter().filter(|to| to.role != Role::Drained);
+            let is_served = !is_closed(rule) && open.any(|to| !model.endpoints.of(&to.backend.id).is_empty());
+            assert_eq!(is_served, !strict, "{kind}");
+            let notices = verdicts.notices();
+            let mut own =
+                notices.iter().filter(|notice| notice.about.kind.as_deref() == Some(kind)).peekable();
+            assert!(own.peek().is_some(), "{kind}");
+            assert_eq!(own.any(|notice| notice.reason == "Strict"), strict, "{kind}");
+        }
+    }
+}
+
+fn is_closed(rule: &Rule) -> bool {
+    rule.action.effective_guards().is_some_and(|guards| *guards == Guards::closed())
+}
+
+fn admits(rule: &Rule, client: &str) -> bool {
+    rule.action.effective_guards().is_none_or(|guards| guards.admits(client.parse().unwrap()))
+}
+
+/// The gateway's own namespace is `system`.
+fn settings() -> ClusterSettings {
+    ClusterSettings {
+        controller: CONTROLLER.to_owned(),
+        namespace: "system".to_owned(),
+        ..ClusterSettings::default()
+    }
+}
+
+fn with_ingresses() -> ClusterSettings {
+    ClusterSettings { ingresses: Some(("nginx".to_owned(), 443)), ..settings() }
+}
+
 fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
+    lowered_with(objects, settings())
+}
+
+/// Lowers `objects` beside our GatewayClass and the namespaces `infra` and `apps`.
+fn lowered_with(objects: &[Value], settings: ClusterSettings) -> (Declared, Verdicts) {
     let standing = [
         object("GatewayClass", "/snigate", json!({"controllerName": CONTROLLER})),
         object("Namespace", "/infra", json!({})),
         with(object("Namespace", "/apps", json!({})), json!({"metadata": {"labels": {"tier": "gold"}}})),
     ];
     let all = [&standing, objects].concat();
-    let cluster = Snapshot {
+    let cluster = ClusterSnapshot {
         classes: of_kind(&all),
         gateways: of_kind(&all),
         tls_routes: of_kind(&all),
@@ -346,31 +562,29 @@ fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
         namespaces: of_kind(&all),
         routes: of_kind(&all),
         domains: of_kind(&all),
-        ..Snapshot::default()
+        ingresses: of_kind(&all),
+        listener_policies: of_kind(&all),
+        route_policies: of_kind(&all),
+        backend_policies: of_kind(&all),
     };
     let can_listen = |addr: ListenAddr| match addr.port() {
         TAKEN_PORT => Err(BindError { addr, cause: io::ErrorKind::AddrInUse.into() }),
         _ => Ok(()),
     };
     let mut model = Declared::default();
-    let verdicts = lower(
-        &cluster,
-        &ClusterSettings { controller: CONTROLLER.to_owned(), ..ClusterSettings::default() },
-        &mut model,
-        &can_listen,
-    );
+    let verdicts = lower(&cluster, &settings, &mut model, &can_listen);
     (model, verdicts)
 }
 
-fn of_kind<K: Kind>(all: &[Value]) -> Objects<K> {
+fn of_kind<K: KubeKind>(all: &[Value]) -> KubeObjects<K> {
     all.iter()
         .filter(|object| object["kind"] == K::KIND)
-        .map(|object| Object::read(serde_json::from_value(object.clone()).unwrap(), K::VERSIONS[0]))
+        .map(|object| KubeObject::read(serde_json::from_value(object.clone()).unwrap(), K::VERSIONS[0]))
         .map(|object| (object.key(), object))
         .collect()
 }
 
-fn reason(fault: &Option<Fault>) -> &'static str {
+fn reason(fault: &Option<StatusFault>) -> &'static str {
     fault.as_ref().map_or(OK, |(reason, _)| reason)
 }
 
@@ -390,7 +604,7 @@ fn shares(model: &Declared) -> Vec<(u32, usize)> {
     destinations.map(|share| (share.weight, model.endpoints.of(&share.backend.id).len())).collect()
 }
 
-/// That of the first Domain.
+/// The owner of the first Domain.
 fn owner(model: &Declared) -> String {
     match &model.domains[0].owner {
         Owner::Absent(_) => "absent".to_owned(),
@@ -459,12 +673,26 @@ fn route_to(backends: Value) -> Value {
     with(tls_route("apps/shop", "shop.test"), json!({"spec": {"rules": [{"backendRefs": backends}]}}))
 }
 
+/// `apps/shop`, to the Service `web`.
+fn ingress(annotations: Value) -> Value {
+    let annotations = with(json!({"nginx.ingress.kubernetes.io/ssl-passthrough": "true"}), annotations);
+    let backend = json!({"service": {"name": "web", "port": {"number": 443}}});
+    let spec =
+        json!({"ingressClassName": "nginx", "defaultBackend": backend, "rules": [{"host": "shop.test"}]});
+    with(object("Ingress", "apps/shop", spec), json!({"metadata": {"annotations": annotations}}))
+}
+
+/// It has the name of its target.
+fn policy(kind: &str, target: &str, fields: Value) -> Value {
+    object(kind, target, with(json!({"targetRefs": [{"name": target.split_once('/').unwrap().1}]}), fields))
+}
+
 fn service(name: &str) -> Value {
     let ports = json!([{"name": "metrics", "port": 9}, {"name": "https", "port": 443}, {"name": "dns", "port": 53, "protocol": "UDP"}]);
     object("Service", name, json!({"ports": ports}))
 }
 
-/// That of the Service with the same name.
+/// The slice of the Service with the same name.
 fn slice(name: &str) -> Value {
     let fields = json!({
         "metadata": {"labels": {"kubernetes.io/service-name": name.split_once('/').unwrap().1}},

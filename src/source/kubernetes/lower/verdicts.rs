@@ -5,37 +5,42 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use super::addresses::Published;
+use super::addresses::PublishedAddresses;
 use super::backends::ServicePort;
 use super::domains::DomainVerdict;
-use super::fault::Fault;
+use super::fault::StatusFault;
 use super::gateways::GatewayVerdict;
-use super::ingresses::{self, IngressVerdict};
-use super::policies::{Policy, PolicyVerdict};
-use super::routes::{self, RouteVerdict};
+use super::ingresses::IngressVerdict;
+use super::policies::PolicyVerdict;
+use super::routes::RouteVerdict;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
-use crate::model::{ObjectId, Routing};
-use crate::source::kubernetes::crds::Route;
-use crate::source::kubernetes::object::{Key, Object};
-use crate::source::kubernetes::objects::{BackendPolicy, GatewayClass, Kind, ListenerPolicy, RoutePolicy};
+use crate::model::{ClosedWay, Condition, Guards, Kind, ObjectId, Routing};
+use crate::source::kubernetes::crds::KubeRoute;
+use crate::source::kubernetes::object::{KubeObject, ObjectKey};
+use crate::source::kubernetes::objects::{
+    BackendPolicy, GatewayClass, KubeKind, ListenerPolicy, Policy, RoutePolicy,
+};
+
+/// The reason of a route that would lead round another's guards.
+const SIDE_DOOR: &str = "SideDoor";
 
 #[derive(Default)]
 pub struct Verdicts {
-    pub classes: Vec<(Arc<Object<GatewayClass>>, Option<Fault>)>,
+    pub classes: Vec<(Arc<KubeObject<GatewayClass>>, Option<StatusFault>)>,
     pub gateways: Vec<GatewayVerdict>,
     pub routes: Vec<RouteVerdict>,
     pub ingresses: Vec<IngressVerdict>,
     pub domains: Vec<DomainVerdict>,
-    /// Those that no Domain names.
-    pub unclaimed_routes: Vec<Arc<Object<Route>>>,
+    /// The Routes that no Domain names.
+    pub unclaimed_routes: Vec<Arc<KubeObject<KubeRoute>>>,
     pub listener_policies: Vec<PolicyVerdict<ListenerPolicy>>,
     pub route_policies: Vec<PolicyVerdict<RoutePolicy>>,
     pub backend_policies: Vec<PolicyVerdict<BackendPolicy>>,
     /// The ports of Services that some route leads to.
-    pub services: HashMap<Key, Vec<ServicePort>>,
-    pub published: Published,
+    pub services: HashMap<ObjectKey, Vec<ServicePort>>,
+    pub published: PublishedAddresses,
 }
 
 /// Something about an object that only a person can fix.
@@ -46,7 +51,7 @@ pub struct Notice {
 }
 
 impl Notice {
-    pub fn new<K: Kind>(object: &Object<K>, (reason, message): Fault) -> Self {
+    pub fn new<K: KubeKind>(object: &KubeObject<K>, (reason, message): StatusFault) -> Self {
         let about = ObjectReference {
             api_version: Some(K::resource(object.version).api_version),
             kind: Some(K::KIND.to_owned()),
@@ -60,38 +65,30 @@ impl Notice {
 }
 
 impl Verdicts {
-    /// Finds the names that other routes have won, which is known only once Domains have been granted theirs.
+    /// Adds what is known only from the whole routing: which names other routes have won, and which ways are closed.
     pub fn settle(&mut self, routing: &Routing) {
-        let mut winners = foldhash::HashMap::<(usize, &NamePattern), &ObjectId>::default();
-        for route in routing.routes.iter().rev() {
-            winners.extend(route.names().map(|name| ((route.ingress, name), &route.id)));
-        }
-        let take_lost = |names: &mut Vec<(usize, NamePattern)>, own: ObjectId| {
-            let mut lost = Vec::new();
-            names.retain(|(ingress, name)| {
-                let winner = winners.get(&(*ingress, name)).filter(|winner| ***winner != own);
-                lost.extend(winner.map(|winner| format!("{name} goes to the {} {winner}", winner.kind())));
-                winner.is_none()
-            });
-            lost
-        };
+        let losses = Losses::new(routing);
         for RouteVerdict { object, parents, .. } in &mut self.routes {
             for parent in parents {
-                parent.lost.extend(take_lost(&mut parent.names, routes::identity(object)));
-                if parent.names.is_empty() && !parent.lost.is_empty() {
-                    parent
-                        .refused
-                        .get_or_insert(("HostnameConflict", std::mem::take(&mut parent.lost).join("; ")));
+                parent.lost.extend(losses.take_from(&mut parent.names, &object.id(Kind::GatewayRoute)));
+                let side_door = parent.lost.iter().find(|(reason, _)| *reason == SIDE_DOOR);
+                if let Some(&(reason, _)) =
+                    side_door.or(parent.lost.first().filter(|_| parent.names.is_empty()))
+                {
+                    let causes: Vec<_> = parent.lost.drain(..).map(|(_, why)| why).collect();
+                    parent.refused.get_or_insert((reason, causes.join("; ")));
                 }
             }
         }
         for IngressVerdict { object, names, faults } in &mut self.ingresses {
-            faults.extend(
-                take_lost(names, ingresses::identity(object))
-                    .into_iter()
-                    .map(|why| ("HostnameConflict", why)),
-            );
+            faults.extend(losses.take_from(names, &object.id(Kind::Ingress)));
         }
+        for DomainVerdict { route, route_closed, .. } in &mut self.domains {
+            let closed = route.as_ref().and_then(|route| losses.closed.get(&route.id(Kind::Route))?.first());
+            *route_closed = closed.map(|(.., fault)| fault.clone());
+        }
+        note_closed_plain_ways(&mut self.route_policies, routing);
+        note_closed_plain_ways(&mut self.listener_policies, routing);
     }
 
     pub fn notices(&self) -> Vec<Notice> {
@@ -105,14 +102,16 @@ impl Verdicts {
             notices.extend(faults.map(|fault| Notice::new(object, fault)));
         }
         for RouteVerdict { object, parents, unresolved, .. } in &self.routes {
-            let lost =
-                parents.iter().flat_map(|parent| &parent.lost).map(|why| ("HostnameConflict", why.clone()));
-            let faults =
-                parents.iter().flat_map(|parent| &parent.refused).chain(unresolved).cloned().chain(lost);
-            notices.extend(faults.map(|fault| Notice::new(object, fault)));
+            let faults = parents.iter().flat_map(|parent| parent.refused.iter().chain(&parent.lost));
+            notices.extend(faults.chain(unresolved).map(|fault| Notice::new(object, fault.clone())));
         }
         for IngressVerdict { object, faults, .. } in &self.ingresses {
             notices.extend(faults.iter().map(|fault| Notice::new(object, fault.clone())));
+        }
+        for DomainVerdict { route, route_closed, .. } in &self.domains {
+            notices.extend(
+                route.as_ref().zip(route_closed.clone()).map(|(route, fault)| Notice::new(route, fault)),
+            );
         }
         notices.extend(of_policies(&self.listener_policies));
         notices.extend(of_policies(&self.route_policies));
@@ -124,12 +123,73 @@ impl Verdicts {
         let warning = |Notice { about, message, .. }| {
             let [kind, namespace, name] =
                 [about.kind, about.namespace, about.name].map(Option::unwrap_or_default);
+            // `Shown` cuts a long text, and the ways out come last.
+            let clauses: Vec<_> = message.split("; ").map(|clause| Shown(clause).to_string()).collect();
             Diagnostic::warning(
-                format!("the {kind} {namespace}/{name}: {}", Shown(&message)),
+                format!("the {kind} {namespace}/{name}: {}", clauses.join("; ")),
                 format!("see `kubectl describe --namespace {namespace} {kind} {name}`"),
             )
         };
         self.notices().into_iter().map(warning).collect()
+    }
+}
+
+/// What keeps the routes of a routing from serving their names.
+struct Losses<'a> {
+    /// The route that has each name on each ingress.
+    winners: foldhash::HashMap<(usize, &'a NamePattern), &'a ObjectId>,
+    /// For each route, the names that it has on an ingress and refuses to every client.
+    closed: foldhash::HashMap<&'a ObjectId, Vec<(usize, &'a NamePattern, StatusFault)>>,
+}
+
+impl<'a> Losses<'a> {
+    fn new(routing: &'a Routing) -> Self {
+        let mut losses = Self { winners: Default::default(), closed: Default::default() };
+        for ClosedWay { route, ingress, condition, why, .. } in &routing.closed {
+            let Condition::Hello(matches) = condition else { continue };
+            let names = matches.iter().flat_map(|each| &each.names);
+            let closed = names.map(|name| (*ingress, name, (SIDE_DOOR, format!("it is closed: {why}"))));
+            losses.closed.entry(route).or_default().extend(closed);
+        }
+        for route in routing.routes.iter().rev() {
+            losses.winners.extend(route.names().map(|name| ((route.ingress, name), &route.id)));
+            let section = route.rules.first().and_then(|rule| rule.action.section.as_ref());
+            if let Some(listener) = section.filter(|section| *section.guards == Guards::closed()) {
+                let why = format!("the listener {} is closed; see its Gateway's status", listener.id);
+                let closed = route.names().map(|name| (route.ingress, name, ("ListenerClosed", why.clone())));
+                losses.closed.entry(&route.id).or_default().extend(closed);
+            }
+        }
+        losses
+    }
+
+    /// Takes out the names that `route` doesn't serve, and says why.
+    fn take_from(&self, names: &mut Vec<(usize, NamePattern)>, route: &ObjectId) -> Vec<StatusFault> {
+        let mut faults = Vec::new();
+        names.retain(|(ingress, name)| {
+            let winner = self.winners.get(&(*ingress, name)).filter(|winner| **winner != route);
+            let conflict =
+                winner.map(|id| ("HostnameConflict", format!("{name} goes to the {} {id}", id.kind())));
+            let mut closed = self.closed.get(route).into_iter().flatten();
+            let closed = closed.find(|(at, closed, _)| at == ingress && *closed == name);
+            let Some(fault) = conflict.or(closed.map(|(.., fault)| fault.clone())) else { return true };
+            if !faults.contains(&fault) {
+                faults.push(fault);
+            }
+            false
+        });
+        faults
+    }
+}
+
+/// Tells the policies whose `httpPort` or `nonTls` was left out.
+fn note_closed_plain_ways<K>(policies: &mut [PolicyVerdict<K>], routing: &Routing) {
+    let plain: Vec<_> =
+        routing.closed.iter().filter(|way| !matches!(way.condition, Condition::Hello(_))).collect();
+    for PolicyVerdict { plain_routes, notes, .. } in policies {
+        let closed = plain.iter().filter(|way| plain_routes.contains(&way.route));
+        notes.extend(closed.map(|way| format!("a way in is closed: {}", way.why)));
+        notes.dedup();
     }
 }
 

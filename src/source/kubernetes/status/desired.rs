@@ -5,19 +5,21 @@ use serde_json::{Value, json};
 
 use crate::domain::{Condition, Phase, Report, Status, TlsStatus};
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::crds;
-use crate::source::kubernetes::crds::{Domain, DomainStatus};
+use crate::source::kubernetes::crds::{DomainStatus, KubeDomain, KubeRoute};
 use crate::source::kubernetes::lower::{
-    DomainVerdict, Fault, GatewayVerdict, ListenerVerdict, Policy, PolicyVerdict, Published, RouteVerdict,
+    DomainVerdict, GatewayVerdict, ListenerVerdict, PolicyVerdict, PublishedAddresses, RouteVerdict,
+    StatusFault,
 };
 use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::Object;
-use crate::source::kubernetes::objects::{Gateway, GatewayClass, Ingress, Kind, TargetRef, TlsRoute};
+use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{
+    GatewayClass, KubeGateway, KubeIngress, KubeKind, Policy, TargetRef, TlsRoute,
+};
 
-/// In the order of their names, as Gateway API asks.
+/// The features are in the order of their names, as Gateway API asks.
 const FEATURES: [&str; 3] = ["Gateway", "ReferenceGrant", "TLSRoute"];
 
-pub fn class(object: &Object<GatewayClass>, fault: &Option<Fault>) -> Option<Value> {
+pub fn class(object: &KubeObject<GatewayClass>, fault: &Option<StatusFault>) -> Option<Value> {
     let conditions = merged(object, &object.status, vec![condition("Accepted", fault)]);
     changed(
         &object.status,
@@ -25,7 +27,11 @@ pub fn class(object: &Object<GatewayClass>, fault: &Option<Fault>) -> Option<Val
     )
 }
 
-pub fn gateway(object: &Object<Gateway>, verdict: &GatewayVerdict, published: &Published) -> Option<Value> {
+pub fn gateway(
+    object: &KubeObject<KubeGateway>,
+    verdict: &GatewayVerdict,
+    published: &PublishedAddresses,
+) -> Option<Value> {
     let bad: Vec<_> = verdict
         .listeners
         .iter()
@@ -60,7 +66,7 @@ pub fn gateway(object: &Object<Gateway>, verdict: &GatewayVerdict, published: &P
     changed(&object.status, json!({"conditions": conditions, "listeners": listeners, "addresses": addresses}))
 }
 
-fn listener(gateway: &Object<Gateway>, verdict: &ListenerVerdict) -> Value {
+fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Value {
     let before = list(&gateway.status["listeners"])
         .iter()
         .find(|listener| listener["name"] == verdict.spec.name)
@@ -89,9 +95,9 @@ fn listener(gateway: &Object<Gateway>, verdict: &ListenerVerdict) -> Value {
     })
 }
 
-pub fn route(object: &Object<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Option<Value> {
+pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Option<Value> {
     let entries = verdict.parents.iter().map(|parent| {
-        let accepted = noted(condition("Accepted", &parent.refused), &parent.lost);
+        let accepted = noted(condition("Accepted", &parent.refused), parent.lost.iter().map(|(_, why)| why));
         (json!(parent.reference), vec![accepted, condition("ResolvedRefs", &verdict.unresolved)])
     });
     let is_foreign =
@@ -101,7 +107,7 @@ pub fn route(object: &Object<TlsRoute>, verdict: &RouteVerdict, controller: &str
 
 /// Each target stands as its own ancestor.
 pub fn policy<K: Policy>(
-    object: &Object<K>,
+    object: &KubeObject<K>,
     verdict: &PolicyVerdict<K>,
     settings: &ClusterSettings,
 ) -> Option<Value> {
@@ -124,7 +130,7 @@ pub fn policy<K: Policy>(
 
 /// A status that is a list of entries, one for each reference and controller. Others' stay as and where they are.
 fn with_entries<K>(
-    object: &Object<K>,
+    object: &KubeObject<K>,
     [list_key, reference_key]: [&str; 2],
     controller: &str,
     entries: impl Iterator<Item = (Value, Vec<Condition>)>,
@@ -150,7 +156,11 @@ fn with_entries<K>(
     (all != before).then(|| json!({list_key: all}))
 }
 
-pub fn ingress(object: &Object<Ingress>, is_served: bool, published: &Published) -> Option<Value> {
+pub fn ingress(
+    object: &KubeObject<KubeIngress>,
+    is_served: bool,
+    published: &PublishedAddresses,
+) -> Option<Value> {
     let addresses = published.addresses.iter().filter(|_| published.pending.is_none());
     let entries: Vec<_> = addresses
         .map(|address| json!({if address.r#type == "Hostname" { "hostname" } else { "ip" }: address.value}))
@@ -163,20 +173,25 @@ pub fn ingress(object: &Object<Ingress>, is_served: bool, published: &Published)
     }
 }
 
-/// A Route is served through its Domain, so `claim` is that one's condition. `None` means that it has no Domain.
-pub fn workload_route(object: &Object<crds::Route>, claim: Option<&Condition>) -> Option<Value> {
+/// A Route is served through its Domain, so `claim` is that Domain's condition, with why the Route is closed all the
+/// same. `None` means that the Route has no Domain.
+pub fn workload_route(
+    object: &KubeObject<KubeRoute>,
+    claim: Option<(&Condition, &Option<StatusFault>)>,
+) -> Option<Value> {
     let accepted = match claim {
-        Some(claim) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
+        Some((_, closed @ Some(_))) => condition("Accepted", closed),
+        Some((claim, None)) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
         None => condition("Accepted", &Some(("NoDomain", "no Domain names it in its routeRef".to_owned()))),
     };
     changed(&object.status, json!({"conditions": merged(object, &object.status, vec![accepted])}))
 }
 
 /// The Domain's owners with its Route among them, so that deleting that deletes the Domain.
-pub fn owners(object: &Object<Domain>, verdict: &DomainVerdict) -> Option<Value> {
-    let route_kinds = [(crds::Route::GROUP, crds::Route::KIND), (TlsRoute::GROUP, TlsRoute::KIND)];
+pub fn owners(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict) -> Option<Value> {
+    let route_kinds = [(KubeRoute::GROUP, KubeRoute::KIND), (TlsRoute::GROUP, TlsRoute::KIND)];
     let mut owners = object.owners.clone();
-    // One to a Route of the right name that is gone stays: that is the cascade under way.
+    // A reference to a deleted Route of the right name stays, since the garbage collector is about to follow it.
     owners.retain(|owner| {
         object.unreadable.is_some()
             || owner.name == object.body.spec.contract.route_ref.name
@@ -192,7 +207,11 @@ pub fn owners(object: &Object<Domain>, verdict: &DomainVerdict) -> Option<Value>
     (owners != object.owners).then(|| json!(owners))
 }
 
-pub fn domain(object: &Object<Domain>, verdict: &DomainVerdict, report: Option<&Report>) -> Option<Value> {
+pub fn domain(
+    object: &KubeObject<KubeDomain>,
+    verdict: &DomainVerdict,
+    report: Option<&Report>,
+) -> Option<Value> {
     let mut status = match &verdict.invalid {
         Some(why) => {
             let conditions = ["DomainClaimReady", "CertificateReady", "Ready"]
@@ -226,21 +245,21 @@ pub fn domain(object: &Object<Domain>, verdict: &DomainVerdict, report: Option<&
     ["conditions", "contract"].iter().any(|key| wanted[key] != object.status[key]).then_some(wanted)
 }
 
-fn condition(kind: &str, fault: &Option<Fault>) -> Condition {
+fn condition(kind: &str, fault: &Option<StatusFault>) -> Condition {
     let (reason, message) = fault.as_ref().map_or((kind, ""), |(reason, message)| (reason, message));
     Condition::new(kind, fault.is_none(), reason, message, Timestamp::now())
 }
 
 /// A true condition can still have something to say.
-fn noted(mut condition: Condition, notes: &[String]) -> Condition {
+fn noted<'a>(mut condition: Condition, notes: impl IntoIterator<Item = &'a String>) -> Condition {
     if condition.message.is_empty() {
-        condition.message = notes.join("; ");
+        condition.message = Vec::from_iter(notes.into_iter().cloned()).join("; ");
     }
     condition
 }
 
 /// Gives conditions the object's generation, and their earlier times.
-fn stamp<K>(object: &Object<K>, before: &Value, conditions: &mut [Condition]) {
+fn stamp<K>(object: &KubeObject<K>, before: &Value, conditions: &mut [Condition]) {
     let before: Vec<Condition> = list(&before["conditions"])
         .iter()
         .filter_map(|old| serde::Deserialize::deserialize(old).ok())
@@ -251,8 +270,8 @@ fn stamp<K>(object: &Object<K>, before: &Value, conditions: &mut [Condition]) {
     }
 }
 
-/// Ours in place of those of the same type in `before`, with other people's left alone.
-fn merged<K>(object: &Object<K>, before: &Value, mut ours: Vec<Condition>) -> Value {
+/// Puts our conditions in place of those of the same type in `before`, with other people's left alone.
+fn merged<K>(object: &KubeObject<K>, before: &Value, mut ours: Vec<Condition>) -> Value {
     stamp(object, before, &mut ours);
     let mut all = list(&before["conditions"]).to_vec();
     for condition in ours {

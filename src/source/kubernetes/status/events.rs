@@ -21,15 +21,16 @@ const DEADLINE: Duration = Duration::from_secs(2);
 const LIFETIME: i64 = 3600;
 
 #[derive(Default)]
-pub struct Events {
-    /// The names of those that have been written, and still hold.
+pub struct EventWriter {
+    /// The names of the Events that have been written, and still hold.
     written: HashSet<String>,
 }
 
-impl Events {
+impl EventWriter {
     /// Says whether any are left for another pass.
     pub async fn send(&mut self, link: &Link, notices: Vec<Notice>) -> bool {
-        let (earlier, mut unsent) = (std::mem::take(&mut self.written), Vec::new());
+        let earlier = std::mem::take(&mut self.written);
+        let mut unsent = Vec::new();
         let now = k8s_openapi::jiff::Timestamp::now();
         for notice in notices {
             // Every replica makes the same name, so a new leader repeats nothing.
