@@ -181,6 +181,7 @@ view! {
 
 view! {
     /// The settings of a backend that `explain` and `/status` show with each destination.
+    #[derive(Default)]
     BackendFlags(backend => &Backend) {
         transparent: bool = backend.transparent,
         quic: bool = backend.quic,

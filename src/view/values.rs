@@ -88,7 +88,11 @@ pub fn abridged<T: From<String>>(items: impl ExactSizeIterator<Item = T>, most: 
 }
 
 /// A view for people: without the fields that aren't set, and with long lists cut.
-pub fn set_fields(view: &impl Serialize) -> Map<String, Value> {
+pub fn set_fields<T: Serialize + Default + PartialEq>(view: &T) -> Map<String, Value> {
+    // Most rules set nothing, and `/status` asks for each of them.
+    if *view == T::default() {
+        return Map::new();
+    }
     let Value::Object(mut fields) = json!(view) else { return Map::new() };
     fields.retain(|field, value| match value {
         Value::Array(items) => {

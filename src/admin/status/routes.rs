@@ -40,7 +40,22 @@ struct RuleRow {
     refuse: bool,
     guards: Map<String, Value>,
     http_port: Option<u16>,
-    destinations: Vec<Map<String, Value>>,
+    destinations: Vec<DestinationRow>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct DestinationRow {
+    deployment_config: Arc<str>,
+    weight: u32,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    drain: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    standby: bool,
+    #[serde(flatten)]
+    flags: Map<String, Value>,
+    /// Taken since the rule's destinations or weights last changed.
+    connections: u64,
 }
 
 pub struct FoundRoute<'a> {
@@ -85,7 +100,12 @@ impl<'a> FoundRoute<'a> {
                 refuse: view.refuse,
                 guards: set_fields(&view.guards),
                 http_port: view.http_port,
-                destinations: view.destinations.iter().zip(&actions[at].backends).map(destination).collect(),
+                destinations: view
+                    .destinations
+                    .into_iter()
+                    .zip(&actions[at].backends)
+                    .map(destination)
+                    .collect(),
             }
         };
         let bytes =
@@ -103,12 +123,17 @@ impl<'a> FoundRoute<'a> {
     }
 }
 
-/// `connections` counts those taken since the rule's destinations or weights last changed.
-fn destination((view, compiled): (&DestinationView, &WeightedBackend)) -> Map<String, Value> {
-    let mut fields = set_fields(view);
-    fields.append(&mut set_fields(&BackendFlags::new(&compiled.pool.spec.backend)));
-    fields.insert("connections".to_owned(), compiled.taken.load(Relaxed).into());
-    fields
+fn destination((view, compiled): (DestinationView, &WeightedBackend)) -> DestinationRow {
+    let DestinationView { deployment_config, weight, drain, standby, .. } = view;
+    let flags = set_fields(&BackendFlags::new(&compiled.pool.spec.backend));
+    DestinationRow {
+        deployment_config,
+        weight,
+        drain,
+        standby,
+        flags,
+        connections: compiled.taken.load(Relaxed),
+    }
 }
 
 fn traffic(stats: &RouteStats) -> Option<u64> {
