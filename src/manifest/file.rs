@@ -190,7 +190,7 @@ impl FileReader<'_> {
                 }
             }
             if is_like_ours {
-                self.salvage(manifest);
+                self.salvage(manifest, true);
             }
             return None;
         };
@@ -215,8 +215,8 @@ impl FileReader<'_> {
             }
             read = self.read_spec(manifest, kind, metadata);
         }
-        if kind.has_parent() && manifest.field.follows_error() {
-            self.salvage(manifest);
+        if manifest.field.follows_error() {
+            self.salvage(manifest, kind.has_parent());
         }
         read
     }
@@ -238,14 +238,18 @@ impl FileReader<'_> {
 
     fn skip_kind(&mut self, manifest: Map<'_>, field: Field<'_>, kind: String) -> Option<()> {
         // To skip a misnamed ingress would leave its routes to the built-in one, and a misnamed route its names to a wildcard.
-        let has_our_version = text_at(manifest.field, "apiVersion") == Some(LOWOPS);
+        let version = text_at(manifest.field, "apiVersion").unwrap_or_default();
         let has_key = |key| manifest.map_at("spec").is_some_and(|spec| spec.written(key).is_some());
-        let has_our_fields = GUARDS.keys().chain(["listen"]).any(has_key);
-        let has_names = names_in(manifest).is_some_and(|names| !names.is_empty());
-        if has_our_version && (has_our_fields || has_names) {
+        let has_our_fields =
+            GUARDS.keys().chain(["listen"]).any(has_key) || has_readable_names(manifest).is_some();
+        if version == LOWOPS && has_our_fields {
             let help = "its fields are ours, so write `TlsRoute`, `PublicIngress` or `PrivateIngress`";
-            self.salvage(manifest);
+            self.salvage(manifest, true);
             return field.refuse(format!("unknown kind `{}`", Shown(&kind)), help);
+        }
+        if version.starts_with("snigate.io/") {
+            let help = "apply a policy to the cluster; in a file, write its fields in a rule's `action`, an ingress or a DeploymentConfig";
+            return field.refuse(format!("a file can't hold a `{}`", Shown(&kind)), help);
         }
         let message = format!("manifests of kind `{}` are skipped", Shown(&kind));
         if self.noted_kinds.insert(kind) {
@@ -255,10 +259,12 @@ impl FileReader<'_> {
     }
 
     /// Keeps the names of a manifest that has errors. They stay closed while `--on-error skip` leaves its file out.
-    fn salvage(&mut self, manifest: Map<'_>) {
-        match (&mut self.file.salvaged_names, names_in(manifest)) {
-            (Some(all), Some(names)) => all.extend(names),
-            (all, _) => *all = None,
+    fn salvage(&mut self, manifest: Map<'_>, must_have_names: bool) {
+        match &mut self.file.salvaged_names {
+            Some(names) if !must_have_names || has_readable_names(manifest).is_some() => {
+                find_names(manifest.field, names)
+            }
+            names => *names = None,
         }
     }
 }
@@ -297,31 +303,42 @@ fn text_at<'a>(field: Field<'a>, key: &str) -> Option<&'a str> {
     field.as_map()?.get(key)?.as_str()
 }
 
-/// The names of a TlsRoute, a Route or a Domain. `None` unless all of them can be read. Nothing is reported.
-fn names_in(manifest: Map<'_>) -> Option<Vec<NamePattern>> {
+/// Whether a TlsRoute, a Route or a Domain has names wherever it should, and all of them can be read. Nothing is reported.
+fn has_readable_names(manifest: Map<'_>) -> Option<()> {
     let spec = manifest.map_at("spec")?;
+    let are_names = |map, key| items(map, key)?.try_for_each(|item| pattern(item).map(drop));
     if let Some(contract) = spec.map_at("contract") {
-        return patterns(contract, "host");
+        return are_names(contract, "host");
     }
-    let mut names = Vec::new();
     for rule in items(spec, "rules")? {
         for condition in items(rule.as_map()?, "matches")? {
             let condition = condition.as_map()?;
-            match condition.written("sniHost") {
-                Some(_) => names.extend(patterns(condition, "sniHost")?),
-                // The unknown key may be a misspelt `sniHost`.
-                None if MATCH.unknown_fields(condition).next().is_some() => return None,
-                None => names.extend(condition.written("noSni").map(|_| NamePattern::NoSni)),
+            // An unknown key may be a misspelt `sniHost`.
+            if condition.written("sniHost").is_some() || MATCH.unknown_fields(condition).next().is_some() {
+                are_names(condition, "sniHost")?;
             }
         }
     }
-    Some(names)
+    Some(())
+}
+
+/// Adds the names under every key that may be meant to hold some, wherever a slip has put it.
+fn find_names(field: Field<'_>, names: &mut Vec<NamePattern>) {
+    for child in field.items().flat_map(Field::children) {
+        match child.key {
+            "noSni" => names.push(NamePattern::NoSni),
+            key if ["sniHost", "host"].contains(&key) || MATCH.meant_by(key) == Some("sniHost") => {
+                names.extend(child.items().filter_map(pattern))
+            }
+            _ => find_names(child, names),
+        }
+    }
 }
 
 fn items<'a>(map: Map<'a>, key: &str) -> Option<impl Iterator<Item = Field<'a>>> {
     map.written(key).filter(|list| list.items().next().is_some()).map(Field::items)
 }
 
-fn patterns(map: Map<'_>, key: &str) -> Option<Vec<NamePattern>> {
-    items(map, key)?.map(|item| NamePattern::parse(item.as_str()?.trim()).ok()).collect()
+fn pattern(item: Field<'_>) -> Option<NamePattern> {
+    NamePattern::parse(item.as_str()?.trim()).ok()
 }

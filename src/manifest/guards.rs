@@ -5,9 +5,8 @@ use ipnet::IpNet;
 use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Integer, List, Text};
-use super::table::{Key, Slot, Table, fields};
+use super::table::{Slot, Table, fields};
 use crate::model::network::parse_network;
-use crate::model::text::{fold, near_miss};
 use crate::model::{Guards, Networks};
 
 const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";
@@ -45,7 +44,7 @@ pub fn read(map: Map<'_>) -> Guards {
         Some(_) => Some(read_networks(slot.items())),
         None => map
             .fields()
-            .find(|field| is_misnamed(field.key, slot.key))
+            .find(|field| field.key != slot.key.name && GUARDS.meant_by(field.key) == Some(slot.key.name))
             .map(|field| Networks::new(networks_in(field))),
     };
     Guards {
@@ -58,20 +57,14 @@ pub fn read(map: Map<'_>) -> Guards {
 }
 
 pub fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {
-    Networks::new(items.filter_map(|item| item.parse("a network", parse_network)).collect())
+    // A network with host bits is an error. It is kept, so that the refusal can say which name is still open.
+    let read =
+        |item: Field<'_>| item.parse("a network", parse_network).or_else(|| item.as_str()?.parse().ok());
+    Networks::new(items.filter_map(read).collect())
 }
 
 /// The items of a field that are networks. Nothing is reported.
 pub fn networks_in(field: Field<'_>) -> Vec<IpNet> {
-    let texts = field.items().filter_map(Field::as_str);
+    let texts = field.items().filter_map(Field::as_str).flat_map(|text| text.split([',', ' ']));
     texts.filter_map(|text| text.parse().ok().or_else(|| parse_network(text).ok())).collect()
-}
-
-/// Whether `written` is a slip for `key`, or another proxy's word for it.
-fn is_misnamed(written: &str, key: Key) -> bool {
-    let word = fold(written);
-    let is_synonym = key.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word));
-    written != key.name
-        && !written.starts_with("x-")
-        && (is_synonym || near_miss(written, [key.name]).is_some())
 }

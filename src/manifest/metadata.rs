@@ -184,7 +184,8 @@ impl Metadata {
 
 pub fn looks_like_parent(key: &str) -> bool {
     let word = fold(key);
-    !key.starts_with("x-") && PARENT_WORDS.iter().any(|parent| word.contains(parent))
+    !key.starts_with("x-")
+        && (PARENT_WORDS.iter().any(|parent| word.contains(parent)) || near_miss(key, PARENT_WORDS).is_some())
 }
 
 /// The keys of `metadata` that snigate doesn't read.

@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::field::{Field, Map};
-use crate::model::text::near_miss;
+use crate::model::text::{fold, near_miss};
 
 /// Declares static [`Table`]s, and for each a struct with a [`Slot`] for each of its entries.
 ///
@@ -144,6 +144,15 @@ impl Table {
     pub fn near_miss(&self, key: &str) -> Option<&'static str> {
         // `{allow:10.0.0.1}` is all one key.
         near_miss(key, self.keys()).or_else(|| near_miss(key.split_once(':')?.0, self.keys()))
+    }
+
+    /// The field that `key` is, or is a slip for, or is another proxy's word for.
+    pub fn meant_by(&self, key: &str) -> Option<&'static str> {
+        let word = fold(key);
+        let has_synonym =
+            |entry: &&Entry| entry.key.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word));
+        let meant = self.all_entries().find(has_synonym).map(|entry| entry.key.name);
+        meant.or_else(|| near_miss(key, self.keys())).filter(|_| !key.starts_with("x-"))
     }
 
     /// The first field that is `wanted`, in this table or else in one below it.

@@ -36,7 +36,7 @@ pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
 
 /// Checks `map` and all maps below it. `root` is the table of the whole manifest.
 pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
-    for field in table.unknown_fields(map).filter(|_| !table.is_open) {
+    for field in table.unknown_fields(map) {
         let key = field.key;
         if ACCESS_CONTROLS.contains(&key) {
             field.at_key().error(
@@ -45,14 +45,14 @@ pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
                     "write `allow` to restrict clients by address, or `x-{key}` if the backend enforces it"
                 ),
             );
-        } else {
+        } else if !table.is_open {
             field.unknown(|| advice(key, table, root));
         }
     }
     for field in map.fields().filter(|field| table.ignores.contains(&field.key)) {
         refuse_stray_guards(field.children(), root);
     }
-    for entry in table.entries {
+    for entry in table.all_entries() {
         let Some((below, field)) = entry.shape.table().zip(map.written(entry.key.name)) else { continue };
         for item in field.items().filter_map(Field::as_map) {
             refuse_unknown(item, below, root);
@@ -62,9 +62,15 @@ pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
 
 /// Finds a guard that a slip of indentation has put where any key is allowed.
 fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Table) {
-    for field in fields.filter(|field| !field.key.starts_with("x-")) {
-        let is_guard = match near_miss(field.key, GUARDS.keys()) {
-            Some("allow" | "deny") => !networks_in(field).is_empty(),
+    for field in fields {
+        let is_guard = match GUARDS.meant_by(field.key) {
+            // A platform may have its own use for a word such as `cidrs`.
+            Some(guard @ ("allow" | "deny")) => {
+                (fold(field.key).contains(guard)
+                    || field.key.ends_with("list")
+                    || near_miss(field.key, [guard]).is_some())
+                    && !networks_in(field).is_empty()
+            }
             Some(limit) => limit == field.key && matches!(field.value(), Value::Integer(_)),
             None => false,
         };

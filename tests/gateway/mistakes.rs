@@ -70,12 +70,16 @@ fn a_route_stays_with_the_guarded_ingress_of_its_own_file() {
 }
 
 #[test]
-fn an_ingress_of_an_unknown_kind_is_not_skipped() {
+fn a_guard_in_an_unknown_kind_is_not_skipped() {
     let misnamed = Manifest::new("InternalGateway", "office").spec("allow", OFFICE);
     Folder::with(yaml![misnamed, site("wiki", "wiki.test", "10.0.0.5")])
         .check()
         .exits(1)
         .says("unknown kind");
+
+    let policy =
+        json!({"apiVersion": "snigate.io/v1alpha1", "kind": "RoutePolicy", "spec": {"allow": [OFFICE]}});
+    Folder::with(policy.to_string()).check().exits(1).says("a file can't hold a `RoutePolicy`");
 }
 
 #[test]
@@ -118,6 +122,7 @@ fn another_programs_values_are_never_shown() {
         "password: !!int hunter2\n".to_owned(),
         "hunter2\n".to_owned(),
         "- hunter2\n".to_owned(),
+        "password: hunter2\ncontent: |\n  apiVersion: lowops.manifests.v1\n  kind: TlsRoute\n".to_owned(),
         "{apiVersion: route.openshift.io/v1, kind: Route, key: hunter2}\n".to_owned(),
         format!("{secret}{ours}"),
         json!({"kind": "List", "items": [secret, ours]}).to_string(),
@@ -239,6 +244,12 @@ fn the_names_of_a_skipped_file_stay_closed() {
         (ADMIN_FILE, admin().replace("name: admin", "nam: admin")),
         (ADMIN_FILE, admin().replace("Config: web", "Config: missing")),
         (ADMIN_FILE, admin().replace("admin.test}", "admin.test, alpm: h2}")),
+        (ADMIN_FILE, admin().replace("sniHost: admin.test", "sniHost: db.test, sniHosts: [admin.test]")),
+        (ADMIN_FILE, admin().replace("TlsRoute", "DeploymentConfig")),
+        (
+            ADMIN_FILE,
+            admin().replace("admin.test", "db.test") + "      more: {matches: {sniHost: admin.test}}\n",
+        ),
         (ADMIN_FILE, exact.replace("allow", "alow")),
         ("config/admin.ymal", admin()),
     ] {

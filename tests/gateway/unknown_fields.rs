@@ -117,12 +117,14 @@ fn a_guard_is_an_error_where_nothing_is_read() {
         labelled("allow: 10.0.0.0/8"),
         labelled("labels: {deny: [10.0.0.0/8]}"),
         labelled("maxConnections: 5"),
+        labelled("whitelist: 10.0.0.0/8, 10.1.0.0/16"),
         yaml![route().spec("target", guard.clone()), web()],
         yaml![route(), web(), public().spec("scaling", guard)],
     ] {
         fails_once(manifests).says("guards nothing here");
     }
     assert_clean(labelled("labels: {allow: \"true\"}"));
+    fails_once(labelled("iapPermissions: [someone]")).says("can't be enforced");
     fails_once(labelled("enviroment: staging")).says("did you mean `environment`?");
 }
 
@@ -181,6 +183,7 @@ fn a_label_that_names_an_ingress_is_no_parent() {
     for label in [
         "ingress: office",
         "parent: office",
+        "ingres: office",
         "ingressClassName: office",
         "labels: {ingress: office}",
         "annotations: {kubernetes.io/ingress.class: office}",

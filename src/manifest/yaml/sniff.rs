@@ -13,7 +13,10 @@ pub fn is_ours(text: &str) -> bool {
         values_of("apiVersion", text).partition(|version| is_ours(version));
 
     let kinds = || INGRESS_KINDS.into_iter().chain(["TlsRoute", "DeploymentConfig"]);
-    others.is_empty()
+    // Another program's file may hold one of our manifests as a value, but starts with a key of its own.
+    let first = text.lines().flat_map(words).find(|word| !word.starts_with('-')).unwrap_or_default();
+    near_miss(first, ["apiVersion", "kind", "metadata", "spec"]).is_some()
+        && others.is_empty()
         && (!ours.is_empty() || values_of("kind", text).any(|kind| near_miss(kind, kinds()).is_some()))
 }
 
@@ -40,15 +43,19 @@ pub fn encoding(bytes: &[u8]) -> &'static encoding_rs::Encoding {
 
 /// The word after each `key`, or after a slip for it, outside comments.
 fn values_of<'a>(key: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
-    text.lines().filter_map(|line| line.split('#').next()).flat_map(move |line| {
-        let words =
-            line.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c)).filter(|word| !word.is_empty());
-        let pairs = words.clone().zip(words.skip(1));
+    text.lines().flat_map(move |line| {
+        let pairs = words(line).zip(words(line).skip(1));
         let is_key = move |word: &str| {
             (word.len().abs_diff(key.len()) <= 2 || !word.is_ascii()) && near_miss(word, [key]).is_some()
         };
         pairs.filter(move |(word, _)| is_key(word)).map(|(_, value)| value)
     })
+}
+
+/// Those before any comment.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    let code = line.split('#').next().unwrap_or_default();
+    code.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c)).filter(|word| !word.is_empty())
 }
 
 #[cfg(test)]

@@ -84,11 +84,11 @@ fn has_our_ending(name: &OsStr) -> bool {
 /// As in `a.ymal`, `a.yam`, `a,yaml` or Notepad's `a.yaml.txt`. Copies such as `a.yaml~` and `a.yaml.bak` are not.
 pub fn has_misspelt_ending(name: &OsStr) -> bool {
     let lowered = name.to_string_lossy().to_lowercase();
-    let trimmed = lowered.trim_end_matches([' ', '.']);
+    let trimmed = lowered.trim_end_matches([' ', '.', ',']);
     let stem = trimmed.strip_suffix(".txt").unwrap_or(trimmed);
-    let Some((_, ending)) = stem.rsplit_once(['.', ',', '_', '-', ' ']) else { return false };
+    let Some((_, ending)) = stem.rsplit_once(['.', ',']) else { return false };
     !has_our_ending(name)
-        && ending.bytes().all(|byte| byte.is_ascii_alphabetic())
+        && (ending.bytes().all(|byte| byte.is_ascii_alphabetic()) || ending == "yam1")
         && !OTHER_FORMATS.contains(&ending)
         && ENDINGS.iter().any(|known| {
             // Every three-letter markup language is one letter from `yml`.
