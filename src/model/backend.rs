@@ -77,6 +77,7 @@ pub struct Backend {
     pub id: ObjectId,
     /// What logs, metrics and `/status` call the backend.
     pub label: Arc<str>,
+    /// For endpoints without a port. That of a Service is its `targetPort`, or 0 where that is a name.
     pub default_port: u16,
     pub connect_timeout: Duration,
     pub balance: Balance,

@@ -36,10 +36,6 @@ impl ClientSet {
         Some(if is_ipv6 { IpAddr::V6(number.into()) } else { IpAddr::V4((number as u32).into()) })
     }
 
-    pub fn is_within(&self, other: &Self) -> bool {
-        self.first_outside(other).is_none()
-    }
-
     fn of(networks: &Networks) -> Self {
         let point = |ip| match ip {
             IpAddr::V4(ip) => (false, ip.to_bits().into()),

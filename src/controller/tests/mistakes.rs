@@ -286,7 +286,7 @@ fn spoil_field(manifest: &mut Value, is_moved: bool, rng: &mut StdRng) {
             || (map == "/spec" && manifest["kind"] != "TlsRoute")
     };
     let is_elsewhere = |map: &&String| {
-        !map.starts_with(&format!("{from}/{key}")) && !(takes_guards(from) && takes_guards(map))
+        !(map.starts_with(&format!("{from}/{key}")) || (takes_guards(from) && takes_guards(map)))
     };
     let targets: Vec<_> =
         pointers.iter().filter(is_elsewhere).filter(|map| !keys(map).contains(&key)).collect();

@@ -35,9 +35,6 @@ pub struct KubeDomain {
     pub status: StoredStatus,
 }
 
-// TEMP: for `webhook`.
-pub use KubeDomain as Domain;
-
 impl KubeDomain {
     pub fn is_enforced(&self) -> bool {
         self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))

@@ -16,9 +16,6 @@ use crate::model::{Kind, ObjectId, Scope};
 pub type ObjectKey = (String, String);
 pub type KubeObjects<K> = BTreeMap<ObjectKey, Arc<KubeObject<K>>>;
 
-// TEMP: for `webhook`.
-pub use KubeObject as Object;
-
 pub struct KubeObject<K> {
     pub namespace: String,
     pub name: String,

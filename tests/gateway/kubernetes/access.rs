@@ -79,6 +79,23 @@ fn each_open_way_to_a_guarded_service_is_closed_and_told_until_the_backend_check
 }
 
 #[test]
+fn two_ports_of_a_service_with_one_target_port_are_one_server() {
+    for (target_port, is_side_door) in [(443, true), (8443, false)] {
+        let ports = json!([{"name": "https", "port": 443}, {"name": "other", "port": 444, "targetPort": target_port}]);
+        let mut open = tls_route("default/open", "open.test", "web");
+        open["spec"]["rules"][0]["backendRefs"][0]["port"] = 444.into();
+        let web = object("Service", "default/web", json!({"ports": ports}));
+        let admin = tls_route("default/admin", "admin.test", "web");
+        let check = Site::start(&[web, admin, office_only("RoutePolicy", "admin"), open], &[]).check();
+        assert_eq!(
+            check.stderr.contains("in a BackendPolicy for `default/web:443`"),
+            is_side_door,
+            "{check}"
+        );
+    }
+}
+
+#[test]
 fn a_backend_of_weight_zero_stays_under_its_routes_guards() {
     let mut admin = tls_route("default/admin", "admin.test", "shop");
     admin["spec"]["rules"][0]["backendRefs"][0]["weight"] = 0.into();

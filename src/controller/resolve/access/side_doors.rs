@@ -9,7 +9,8 @@ use foldhash::{HashMap, HashSet};
 use super::ways::{Listing, PoolId, Server, Ways, has_guards, pool_id, servers};
 use crate::model::hostname::NamePattern;
 use crate::model::{
-    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Reason, Route, Routing,
+    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Kind, Reason, Route,
+    Routing,
 };
 use crate::route::{Choice, RulesByHost};
 
@@ -167,15 +168,20 @@ impl<'a> SideDoor<'a> {
             ways.rule(self.guarded).number
         );
 
-        let backend = &self.destination.backend.id;
-        let checks_client = format!("`checksClient: true` on `{backend}` if it judges clients itself");
+        let id = &self.destination.backend.id;
+        let backend = if id.kind() == Kind::Service {
+            format!("in a BackendPolicy for `{id}`")
+        } else {
+            format!("on `{id}`")
+        };
+        let checks_client = format!("`checksClient: true` {backend} if it judges clients itself");
         let is_at_http_port =
             self.destination.http_port.is_some_and(|port| server.ends_with(&format!(":{port}")));
         let port =
             if is_at_http_port { "another backend port by `httpPort`" } else { "another backend port" };
         let help = match rule.condition {
             Condition::Hello(_) if !takes_name => format!(
-                "serve `{name}` at {port}; or set `checksHost: true` on `{backend}` if it refuses a request whose Host isn't its SNI, or {checks_client}"
+                "serve `{name}` at {port}; or set `checksHost: true` {backend} if it refuses a request whose Host isn't its SNI, or {checks_client}"
             ),
             _ => format!(
                 "serve `{name}` at {port}, give both ways the same guards, or set {checks_client}; `checksHost` can't close this way"

@@ -21,13 +21,16 @@ pub struct Ways<'a> {
     pub routing: &'a Routing,
     indexes: Vec<Index>,
     /// Many rules have the same guards, and an ingress's lists may be long.
-    audiences: RefCell<HashMap<(Entrance<'a>, Option<&'a Guards>), Rc<Audience>>>,
+    audiences: RefCell<HashMap<Gate<'a>, Rc<Audience>>>,
     /// Whom each entrance refuses: in all, and leaving blocklists aside.
     refusals: RefCell<HashMap<Entrance<'a>, [Rc<ClientSet>; 2]>>,
 }
 
 /// What a client passes before a rule: the place of an ingress, and the guards of a section.
 type Entrance<'a> = (usize, Option<&'a Guards>);
+
+/// An entrance, and the guards of a rule behind it.
+type Gate<'a> = (Entrance<'a>, Option<&'a Guards>);
 
 /// The clients of a rule.
 pub struct Audience {
@@ -188,10 +191,12 @@ pub fn pool_id(to: &Destination) -> PoolId<'_> {
 pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<Server> {
     let id = &to.backend.id;
     if id.kind() == Kind::Service {
+        // Several ports of a Service may lead to one port of its Pods, and `httpPort` is such a port too.
         let service = id.full_name().rsplit_once(':').map(|(service, _)| service);
-        let http = service.zip(to.http_port).map(|(service, port)| format!("{service}:{port}"));
-        let names = http.into_iter().chain([id.full_name().to_string()]);
-        return names.map(|name| format!("the Service {name}").into()).collect();
+        let ports = to.http_port.into_iter().chain([to.backend.default_port]).filter(|port| *port != 0);
+        let of_pods =
+            ports.filter_map(|port| Some(format!("the target port {port} of the Service {}", service?)));
+        return of_pods.chain([format!("the Service {id}")]).map(Server::from).collect();
     }
     let mut servers = Vec::new();
     for target in to.targets(&endpoints.of(id)) {

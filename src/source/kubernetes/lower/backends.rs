@@ -121,9 +121,16 @@ impl<'a> ServiceBackends<'a> {
         if let Some((_, why)) = effective.closed {
             return Err(("BackendNotFound", format!("the Service {namespace}/{name} can't be used: {why}")));
         }
-        let backend = Arc::new(match effective.spec {
-            Some(written) => Backend { id: id.clone(), label: id.full_name().clone(), ..written },
-            None => Backend::new(id.clone()),
+        let target_port = if port.target_port.is_null() {
+            port.port
+        } else {
+            port.target_port.as_u64().and_then(|number| number.try_into().ok())
+        };
+        let backend = Arc::new(Backend {
+            id: id.clone(),
+            label: id.full_name().clone(),
+            default_port: target_port.unwrap_or(0),
+            ..effective.spec.unwrap_or_else(|| Backend::new(id.clone()))
         });
         let prefers_ipv6 = spec.ip_families.first().is_some_and(|family| family == "IPv6");
         let port = ServicePort { backend: id.clone(), name: port.name.clone(), prefers_ipv6 };

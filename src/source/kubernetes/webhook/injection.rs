@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::pki::IdentityPattern;
-use crate::source::kubernetes::crds::Domain;
-use crate::source::kubernetes::object::Object;
+use crate::source::kubernetes::crds::KubeDomain;
+use crate::source::kubernetes::object::KubeObject;
 
 pub const DOMAIN_LABEL: &str = "snigate.io/domain";
 const FORWARD_PORT: &str = "snigate.io/forward-port";
@@ -17,7 +17,12 @@ const CONTAINER: &str = "snigate-sidecar";
 const USER: u32 = 65532;
 
 /// The JSON Patch that gives the Pod its sidecar, or why the Pod is refused.
-pub fn patch(pod: &Value, name: &str, domain: Option<&Object<Domain>>, image: &str) -> Result<Value, String> {
+pub fn patch(
+    pod: &Value,
+    name: &str,
+    domain: Option<&KubeObject<KubeDomain>>,
+    image: &str,
+) -> Result<Value, String> {
     let domain = domain.ok_or_else(|| {
         format!("the label {DOMAIN_LABEL} names `{name}`, and this namespace has no such Domain")
     })?;
