@@ -1,35 +1,34 @@
 //! `/connections`, `/drained`, and the cut of the control socket, which all select by the same filters.
 
 use std::cmp::Reverse;
-use std::convert::Infallible;
 
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::http::Response;
-use super::query::{BadRequest, Query, json};
+use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
 use crate::dataplane::Filter;
 use crate::model::address::HostPort;
 use crate::model::hostname::NamePattern;
 use crate::model::network::parse_network;
+use crate::model::text::Shown;
+use crate::view::view;
 
 const FILTERS: [&str; 4] = ["client", "route", "sni", "endpoint"];
 const DEFAULT_PAGE_SIZE: usize = 100;
 pub const MAX_PAGE_SIZE: usize = 1000;
 
-/// How far an endpoint's drain has come.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct DrainProgress {
-    /// It is draining, and has no connection.
-    pub drained: bool,
-    /// The DeploymentConfigs that may still give it new connections.
-    pub not_draining_in: Vec<String>,
-    pub connections: u32,
+view! {
+    /// How far an endpoint's drain has come.
+    DrainProgress(open_in => Vec<String>, connections => u32) {
+        /// It is draining, and has no connection.
+        drained: bool = open_in.is_empty() && connections == 0,
+        /// The DeploymentConfigs that may still give it new connections.
+        not_draining_in: Vec<String> = open_in,
+        connections: u32 = connections,
+    }
 }
 
-pub fn list(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+pub fn list(gateway: &Gateway, query: &Query) -> QueryResult {
     query.refuse_all_but(&[&FILTERS[..], &["top", "limit", "after"]].concat())?;
     let filter = filter(gateway, query)?;
     let limit = query.number("limit")?.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE);
@@ -52,45 +51,40 @@ pub fn list(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
     };
     // An empty list may only mean that the new process has them by now.
     if page["total"] == 0 {
-        BadRequest::unless_settled(gateway)?;
+        Rejection::unless_settled(gateway)?;
     }
     json(&page)
 }
 
-pub fn cut(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+pub fn cut(gateway: &Gateway, query: &Query) -> QueryResult {
     query.refuse_all_but(&FILTERS)?;
-    let filter =
-        Some(filter(gateway, query)?).filter(|filter| !filter.is_empty()).ok_or(BadRequest::NoFilter)?;
-    BadRequest::unless_settled(gateway)?;
+    let filter = filter(gateway, query)?;
+    if filter.is_empty() {
+        return Err(Rejection::bad("a cut wants at least one filter"));
+    }
+    Rejection::unless_settled(gateway)?;
     let cut = gateway.dataplane.cut(&filter);
     let [client, route, sni, endpoint] = FILTERS.map(|key| query.text(key));
     tracing::info!(connections = cut, client, route, sni, endpoint, "cut on request");
-    BadRequest::unless_settled(gateway)?;
+    Rejection::unless_settled(gateway)?;
     json(&json!({"cut": cut}))
 }
 
-pub fn drained(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+pub fn drained(gateway: &Gateway, query: &Query) -> QueryResult {
     query.refuse_all_but(&["endpoint"])?;
     let wanted = query.filter("endpoint", str::parse::<HostPort>)?;
-    let wanted = wanted.ok_or_else(|| BadRequest::Value("endpoint", "it is missing".to_owned()))?;
+    let wanted = wanted.ok_or_else(|| Rejection::wrong("endpoint", "it is missing"))?;
     let found = gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"))?;
     // An endpoint's own count includes the connects that are under way, which `/connections` leaves out.
     let in_use = gateway.upstreams.endpoints_in_use();
-    let connections = in_use
-        .iter()
-        .filter(|endpoint| found.filter.matches(endpoint))
-        .map(|endpoint| endpoint.connections())
-        .sum();
-    BadRequest::unless_settled(gateway)?;
-    json(&DrainProgress {
-        drained: found.open_in.is_empty() && connections == 0,
-        not_draining_in: found.open_in.iter().map(ToString::to_string).collect(),
-        connections,
-    })
+    let its_own = in_use.iter().filter(|endpoint| found.filter.matches(endpoint));
+    let connections = its_own.map(|endpoint| endpoint.connections()).sum();
+    Rejection::unless_settled(gateway)?;
+    json(&DrainProgress::new(found.open_in.iter().map(ToString::to_string).collect(), connections))
 }
 
-fn filter(gateway: &Gateway, query: &Query) -> Result<Filter, BadRequest> {
-    let route = query.filter("route", |name| Ok::<_, Infallible>(name.to_owned()))?;
+fn filter(gateway: &Gateway, query: &Query) -> QueryResult<Filter> {
+    let route = query.filter("route", str::parse::<String>)?;
     if route.as_ref().is_some_and(|name| !gateway.knows_route(name)) {
         return Err(unknown(gateway, query, "route"));
     }
@@ -105,9 +99,10 @@ fn filter(gateway: &Gateway, query: &Query) -> Result<Filter, BadRequest> {
 }
 
 /// The error for a filter that names nothing that the gateway knows.
-fn unknown(gateway: &Gateway, query: &Query, key: &'static str) -> BadRequest {
+fn unknown(gateway: &Gateway, query: &Query, key: &str) -> Rejection {
     if gateway.config.get().generation == 0 {
-        return BadRequest::Unavailable("the gateway is starting");
+        return Rejection::for_now("the gateway is starting");
     }
-    BadRequest::NoSuch(key, query.text(key).unwrap_or_default().to_owned())
+    let name = Shown(query.text(key).unwrap_or_default());
+    Rejection::bad(format!("the gateway knows no {key} `{name}`; `snigate status` lists those that it has"))
 }

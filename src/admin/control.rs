@@ -1,6 +1,5 @@
 //! `--control`: the one door by which a command changes a running gateway. Only its owner may open it.
 
-use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
@@ -12,11 +11,10 @@ use tempfile::TempDir;
 use tokio::net::UnixListener;
 
 use super::connections;
-use super::http::{self, Request, Response};
-use super::query::{BadRequest, Query};
+use super::http::{self, HttpRequest, HttpResponse};
+use super::query::{Query, Rejection};
 use crate::controller::Gateway;
 use crate::net::Acceptor;
-use crate::sys::task::blocking;
 
 /// Short, because the whole path of a Unix socket has about 100 bytes.
 const DRAFT: &str = "s";
@@ -40,10 +38,8 @@ impl ControlSocket {
             return Err(io::Error::other("another process listens there"));
         }
         let parent = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-        let folder = tempfile::Builder::new()
-            .prefix(".")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(parent)?;
+        let private = Permissions::from_mode(0o700);
+        let folder = tempfile::Builder::new().prefix(".").permissions(private).tempdir_in(parent)?;
         let draft = folder.path().join(DRAFT);
         let listener = UnixListener::bind(&draft)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
@@ -73,21 +69,17 @@ async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
         let gateway = gateway.clone();
         http::exchange(stream, move |request| {
             let gateway = gateway.clone();
-            async {
-                let Ok(response) = blocking(move || Ok::<_, Infallible>(answer(&gateway, &request))).await;
-                response
-            }
+            let answered = tokio::task::spawn_blocking(move || answer(&gateway, &request));
+            async { answered.await.unwrap_or_else(|_| http::internal_error()) }
         })
     };
     let acceptor = Acceptor::new("control", http::MAX_CONNECTIONS);
     acceptor.run(|| listener.accept(), std::future::pending::<()>(), handle).await;
 }
 
-fn answer(gateway: &Gateway, request: &Request) -> Response {
-    match (&request.method, request.uri.path()) {
-        (&Method::POST, "/cut") => {
-            connections::cut(gateway, &Query::of(request)).unwrap_or_else(BadRequest::response)
-        }
-        _ => http::text(StatusCode::NOT_FOUND, "not found; try POST /cut\n"),
+fn answer(gateway: &Gateway, request: &HttpRequest) -> HttpResponse {
+    if request.method != Method::POST || request.uri.path() != "/cut" {
+        return http::text(StatusCode::NOT_FOUND, "not found; try POST /cut\n");
     }
+    connections::cut(gateway, &Query::of(request)).unwrap_or_else(Rejection::response)
 }

@@ -1,12 +1,9 @@
 //! `/explain` and `/host`: what becomes of a hello, and of a host's clients, by the table being served.
 
-use std::net::IpAddr;
-
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::http::Response;
-use super::query::{BadRequest, Query, json};
+use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
 use crate::model::hostname::Hostname;
 use crate::route::Table;
@@ -23,25 +20,24 @@ pub struct Live<T> {
     pub stale: bool,
 }
 
-fn live(gateway: &Gateway, answer: impl Serialize) -> Result<Response, BadRequest> {
+fn live(gateway: &Gateway, answer: impl Serialize) -> QueryResult {
     let config = gateway.config.get();
     json(&Live { answer, generation: config.generation, stale: !config.errors.is_empty() })
 }
 
-pub fn hello(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
+pub fn hello(gateway: &Gateway, query: &Query) -> QueryResult {
     let table = gateway.dataplane.table();
-    let hello = HelloQuery::new(
-        choose_ingress(&table.routing, query.text("ingress"))?,
-        query.text("host").map(Hostname::parse).transpose()?,
-        query.text("alpn").unwrap_or_default(),
-        query.text("client").map(str::parse::<IpAddr>).transpose()?,
-    )
-    .over_quic(query.switch("quic")?);
+    let ingress = choose_ingress(&table.routing, query.text("ingress")).map_err(Rejection::bad)?;
+    let name = query.text("host").map(hostname).transpose()?;
+    let alpn = query.text("alpn").unwrap_or_default();
+    let client = query.text("client").map(str::parse).transpose();
+    let client = client.map_err(|_| Rejection::bad("`client` is not an IP address"))?;
+    let hello = HelloQuery { client, ..HelloQuery::new(ingress, name, alpn, query.switch("quic")?) };
     live(gateway, Explanation::live(&table, &gateway.upstreams.endpoints(), &hello))
 }
 
-pub fn host(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
-    let host = Hostname::parse(query.text("name").unwrap_or_default())?;
+pub fn host(gateway: &Gateway, query: &Query) -> QueryResult {
+    let host = hostname(query.text("name").unwrap_or_default())?;
     let table = gateway.dataplane.table();
     let endpoints = gateway.upstreams.endpoints();
     let routes: Vec<_> =
@@ -59,15 +55,18 @@ pub fn host(gateway: &Gateway, query: &Query) -> Result<Response, BadRequest> {
         }
     });
     let served = routes.iter().any(Explanation::is_served);
-    live(
-        gateway,
-        json!({"host": host, "served": served, "routes": routes, "domains": domains, "failures": failures}),
-    )
+    let report =
+        json!({"host": host, "served": served, "routes": routes, "domains": domains, "failures": failures});
+    live(gateway, report)
+}
+
+fn hostname(text: &str) -> QueryResult<Hostname> {
+    Hostname::parse(text).map_err(|error| Rejection::bad(format!("that is not a host name: {error}")))
 }
 
 /// A hello for each way that the host can take, on each ingress that has it. If none has, one that misses.
 fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
-    let ask = |ingress, alpn: &str| HelloQuery::new(ingress, Some(host.clone()), alpn, None);
+    let ask = |ingress, alpn: &str| HelloQuery::new(ingress, Some(host.clone()), alpn, false);
     let mut hellos = Vec::new();
     for (ingress, index) in table.indexes.iter().enumerate() {
         let ids = index.alpn_ids(Some(host));

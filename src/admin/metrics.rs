@@ -23,41 +23,40 @@ pub fn render(gateway: &Gateway) -> String {
         record_offload(gateway);
         record_quic(gateway);
         record_cluster(gateway);
-        describe_gauge!("snigate_connection_limit", "How many connections the limit on open files allows.");
-        gauge!("snigate_connection_limit").set(gateway.dataplane.occupancy().1 as f64);
+        let (_, limit) = gateway.dataplane.occupancy();
+        set("snigate_connection_limit", "How many connections the limit on open files allows.", limit as f64);
         record_endpoints(gateway);
         record_endpoint_connections(gateway);
         record_domains(&gateway.domains.reports());
     })
 }
 
+/// Describes a gauge that has no labels, and sets it.
+fn set(name: &'static str, help: &'static str, value: f64) {
+    describe_gauge!(name, help);
+    gauge!(name).set(value);
+}
+
 fn record_offload(gateway: &Gateway) {
     let Some((used, limit)) = gateway.dataplane.offload().map(|offload| offload.occupancy()) else { return };
-    describe_counter!(
-        "snigate_offload_total",
-        "Connections that the kernel took over, and why it didn't take others."
-    );
+    let name = "snigate_offload_total";
+    describe_counter!(name, "Connections that the kernel took over, and why it didn't take others.");
     for (result, count) in OffloadResult::ALL.into_iter().zip(&gateway.stats.offload) {
-        counter!("snigate_offload_total", "result" => result.as_str()).increment(count.load(Relaxed));
+        counter!(name, "result" => result.as_str()).increment(count.load(Relaxed));
     }
-    describe_gauge!("snigate_offload_flows", "Places in use in the kernel's table of flows.");
-    gauge!("snigate_offload_flows").set(used as f64);
-    describe_gauge!("snigate_offload_flow_limit", "Places in the kernel's table of flows.");
-    gauge!("snigate_offload_flow_limit").set(limit as f64);
+    set("snigate_offload_flows", "Places in use in the kernel's table of flows.", used as f64);
+    set("snigate_offload_flow_limit", "Places in the kernel's table of flows.", limit as f64);
 }
 
 fn record_quic(gateway: &Gateway) {
-    if !gateway.dataplane.table().ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic))
-    {
+    let table = gateway.dataplane.table();
+    if !table.ingresses.iter().any(|ingress| ingress.settings.takes(ListenProtocol::Quic)) {
         return;
     }
-    describe_counter!(
-        "snigate_quic_dropped_datagrams_total",
-        "QUIC datagrams that went no further, by reason."
-    );
+    let name = "snigate_quic_dropped_datagrams_total";
+    describe_counter!(name, "QUIC datagrams that went no further, by reason.");
     for (reason, count) in Dropped::ALL.into_iter().zip(&gateway.stats.quic.dropped) {
-        counter!("snigate_quic_dropped_datagrams_total", "reason" => reason.as_str())
-            .increment(count.load(Relaxed));
+        counter!(name, "reason" => reason.as_str()).increment(count.load(Relaxed));
     }
     describe_counter!("snigate_quic_rebindings_total", "QUIC sessions that went on from another address.");
     counter!("snigate_quic_rebindings_total").increment(gateway.stats.quic.rebindings.load(Relaxed));
@@ -65,13 +64,9 @@ fn record_quic(gateway: &Gateway) {
 
 fn record_cluster(gateway: &Gateway) {
     let Some(view) = gateway.cluster.get().map(|cluster| cluster.view()) else { return };
-    describe_gauge!(
-        "snigate_cluster_view_age_seconds",
-        "Since the view of the cluster was last known to be current."
-    );
-    gauge!("snigate_cluster_view_age_seconds").set(view.age_seconds as f64);
-    describe_gauge!("snigate_leader", "Whether this replica has the Lease.");
-    gauge!("snigate_leader").set(u8::from(view.is_leader));
+    let help = "Since the view of the cluster was last known to be current.";
+    set("snigate_cluster_view_age_seconds", help, view.age_seconds as f64);
+    set("snigate_leader", "Whether this replica has the Lease.", view.is_leader.into());
 }
 
 fn record_domains(domains: &[Report]) {
@@ -80,14 +75,11 @@ fn record_domains(domains: &[Report]) {
         gauge!("snigate_domains", "phase" => format!("{phase:?}"))
             .set(domains.iter().filter(|domain| domain.status.phase == phase).count() as f64);
     }
-    describe_gauge!(
-        "snigate_certificate_expiry_timestamp_seconds",
-        "When a Domain's stored certificate expires."
-    );
-    for (name, expiry) in
-        domains.iter().filter_map(|domain| Some((&domain.metadata, domain.status.expires_at?)))
-    {
-        gauge!("snigate_certificate_expiry_timestamp_seconds", "namespace" => name.namespace().to_owned(), "domain" => name.name().to_owned())
+    let name = "snigate_certificate_expiry_timestamp_seconds";
+    describe_gauge!(name, "When a Domain's stored certificate expires.");
+    for Report { metadata, status, .. } in domains {
+        let Some(expiry) = status.expires_at else { continue };
+        gauge!(name, "namespace" => metadata.namespace().to_owned(), "domain" => metadata.name().to_owned())
             .set(expiry.as_second() as f64);
     }
 }
@@ -103,13 +95,8 @@ fn record_endpoints(gateway: &Gateway) {
         let mut states = Vec::new();
         let mut seen = HashSet::new();
         for members in backend.iter().map(|pool| pool.members.load()) {
-            states.extend(
-                members
-                    .list
-                    .iter()
-                    .filter(|member| seen.insert(member.endpoint.addr))
-                    .map(|member| member.state()),
-            );
+            let unseen = members.list.iter().filter(|member| seen.insert(member.endpoint.addr));
+            states.extend(unseen.map(|member| member.state()));
         }
         for state in State::ALL {
             gauge!("snigate_endpoints", "deployment_config" => label(&backend[0].spec.backend.label), "state" => state.as_str())
@@ -123,10 +110,8 @@ fn record_endpoint_connections(gateway: &Gateway) {
     let series = |endpoint: &Endpoint| gauge!("snigate_endpoint_active_connections", "deployment_config" => label(&endpoint.backend.name), "endpoint" => endpoint.addr.to_string());
     let pools = gateway.upstreams.pools();
     if pools.iter().map(|pool| pool.members.load().list.len()).sum::<usize>() <= LISTED_WHILE_IDLE {
-        for pool in &pools {
-            for member in &pool.members.load().list {
-                series(&member.endpoint).set(0);
-            }
+        for members in pools.iter().map(|pool| pool.members.load()) {
+            members.list.iter().for_each(|member| series(&member.endpoint).set(0));
         }
     }
     for endpoint in gateway.upstreams.endpoints_in_use() {

@@ -7,15 +7,18 @@ use std::time::{Duration, Instant};
 use hyper::StatusCode;
 use serde::de::DeserializeOwned;
 
-use super::failure::Failure;
-use super::flags::DEFAULT_ADMIN;
+use super::output::{CommandError, CommandResult};
 use crate::model::address::ListenAddr;
 use crate::model::text::Shown;
 
+pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 pub const PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// The gateway sends a handful of headers.
 const MAX_HEADERS: usize = 64;
+
+/// The keys and values of a query.
+pub type Pairs = [(&'static str, String)];
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct AdminFlag {
@@ -63,31 +66,31 @@ impl AdminFlag {
     }
 
     /// The JSON at `path`.
-    pub fn get<T: DeserializeOwned>(self, path: &str, query: &[(&str, String)]) -> Result<T, Failure> {
-        retry(PATIENCE, AskError::is_for_now, |_| self.get_within(PATIENCE, path, query))
+    pub fn get<T: DeserializeOwned>(self, path: &str, query: &Pairs) -> CommandResult<T> {
+        retry(PATIENCE, AskError::is_for_now, |_| self.ask(path, query, PATIENCE))
             .map_err(|error| self.failure(path, error))
     }
 
-    /// `patience` is for connecting, and for each read.
-    pub fn get_within<T: DeserializeOwned>(
+    /// Asks once. `within` is the time for connecting, and for each read.
+    pub fn ask<T: DeserializeOwned>(
         self,
-        patience: Duration,
         path: &str,
-        query: &[(&str, String)],
+        query: &Pairs,
+        within: Duration,
     ) -> Result<T, AskError> {
-        let stream = TcpStream::connect_timeout(&self.address(), patience)?;
-        stream.set_read_timeout(Some(patience))?;
+        let stream = TcpStream::connect_timeout(&self.address(), within)?;
+        stream.set_read_timeout(Some(within))?;
         exchange(stream, "GET", &self.address().to_string(), path, query)
     }
 
-    pub fn failure(self, path: &str, error: AskError) -> Failure {
+    pub fn failure(self, path: &str, error: AskError) -> CommandError {
         let help = match error {
             AskError::Refused(StatusCode::BAD_REQUEST, _) => "correct the arguments",
             AskError::Refused(StatusCode::NOT_FOUND, _) => "upgrade the gateway to this version",
             _ => "check that the gateway is running, and give its `--admin` address",
         };
         let what = if path == "/drained" { "drain's progress" } else { path.trim_start_matches('/') };
-        Failure::new(format!("can't get the {what} from {}: {error}", self.address()), help)
+        CommandError::new(format!("can't get the {what} from {}: {error}", self.address()), help)
     }
 }
 
@@ -97,7 +100,7 @@ pub fn exchange<T: DeserializeOwned>(
     method: &str,
     host: &str,
     path: &str,
-    query: &[(&str, String)],
+    query: &Pairs,
 ) -> Result<T, AskError> {
     let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
     stream.write_all(format!("{method} {path}?{query} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes())?;

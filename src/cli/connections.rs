@@ -5,10 +5,9 @@ use std::os::unix::net::UnixStream;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::admin_client::{AdminFlag, AskError, PATIENCE, exchange, retry};
-use super::failure::{Failure, print};
+use super::admin_client::{AdminFlag, AskError, PATIENCE, Pairs, exchange, retry};
 use super::flags::ControlFlag;
-use super::table::{SHOWN_ROWS, list, table, time};
+use super::output::{CommandError, CommandResult, SHOWN_ROWS, list, print, table};
 use crate::admin::MAX_PAGE_SIZE;
 use crate::model::address::HostPort;
 use crate::model::hostname::NamePattern;
@@ -58,26 +57,22 @@ pub fn as_typed<T, E>(parse: fn(&str) -> Result<T, E>) -> impl Fn(&str) -> Resul
     move |text| parse(text).map(|_| text.to_owned())
 }
 
-pub fn run(flags: ConnectionsFlags) -> Result<(), Failure> {
-    let filters = [
-        ("client", &flags.client),
-        ("route", &flags.route),
-        ("sni", &flags.sni),
-        ("endpoint", &flags.endpoint),
-    ];
+pub fn run(flags: ConnectionsFlags) -> CommandResult {
+    let ConnectionsFlags { client, route, sni, endpoint, .. } = &flags;
+    let filters = [("client", client), ("route", route), ("sni", sni), ("endpoint", endpoint)];
     let query: Vec<_> = filters.into_iter().filter_map(|(key, value)| Some((key, value.clone()?))).collect();
     let answer = if flags.cut { cut(&flags, &query)? } else { fetch(&flags, &query)? };
     print(match (flags.json, flags.cut, flags.top) {
         (true, ..) => format!("{answer:#}\n"),
         (_, true, _) => format!("connections cut: {}\n", answer["cut"]),
         (.., true) => by_client(&answer),
-        _ => one_by_one(answer),
+        _ => one_by_one(&answer),
     });
     Ok(())
 }
 
 /// A screenful, or for `--json` every page.
-fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Failure> {
+fn fetch(flags: &ConnectionsFlags, filters: &Pairs) -> CommandResult<Value> {
     let key = if flags.top { "clients" } else { "connections" };
     let page = |after: &Value| {
         let mut query = filters.to_vec();
@@ -87,7 +82,7 @@ fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, 
         let page: Value = flags.admin.get("/connections", &query)?;
         let rows =
             page[key].as_array().ok_or_else(|| flags.admin.failure("/connections", AskError::Foreign))?;
-        Ok::<_, Failure>((rows.clone(), page))
+        Ok::<_, CommandError>((rows.clone(), page))
     };
     let (mut rows, mut answer) = page(&Value::Null)?;
     while flags.json && answer["next"].is_u64() {
@@ -99,9 +94,10 @@ fn fetch(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, 
     Ok(answer)
 }
 
-fn cut(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Failure> {
+fn cut(flags: &ConnectionsFlags, filters: &Pairs) -> CommandResult<Value> {
     let help = "give the path that the gateway has as `--control`, and run this as its user or as root";
-    let path = flags.control.path().ok_or_else(|| Failure::new("`--cut` needs the control socket", help))?;
+    let path =
+        flags.control.path().ok_or_else(|| CommandError::new("`--cut` needs the control socket", help))?;
     let ask = |_| {
         let stream = UnixStream::connect(&path)?;
         stream.set_read_timeout(Some(PATIENCE))?;
@@ -109,26 +105,18 @@ fn cut(flags: &ConnectionsFlags, filters: &[(&str, String)]) -> Result<Value, Fa
     };
     retry(PATIENCE, AskError::is_for_now, ask).map_err(|error| {
         let is_filter = matches!(error, AskError::Refused(StatusCode::BAD_REQUEST, _));
-        Failure::new(
-            format!("can't cut through {path:?}: {error}"),
-            if is_filter { "correct the filters" } else { help },
-        )
+        let help = if is_filter { "correct the filters" } else { help };
+        CommandError::new(format!("can't cut through {path:?}: {error}"), help)
     })
 }
 
 fn by_client(answer: &Value) -> String {
-    let rows = table(
-        &[("CLIENT", "/client"), ("OPEN", "/connections")],
-        list(&answer["clients"]),
-        answer["clientCount"].as_u64(),
-    );
+    let columns = [("CLIENT", "/client"), ("OPEN", "/connections")];
+    let rows = table(&columns, list(&answer["clients"]), answer["clientCount"].as_u64());
     format!("open connections: {}; clients: {}\n{rows}", answer["total"], answer["clientCount"])
 }
 
-fn one_by_one(mut answer: Value) -> String {
-    for row in answer["connections"].as_array_mut().into_iter().flatten().filter(|row| row.is_object()) {
-        row["time"] = time(&row["time"]).into();
-    }
+fn one_by_one(answer: &Value) -> String {
     let columns = [
         ("SINCE", "/time"),
         ("CLIENT", "/client"),
@@ -139,9 +127,6 @@ fn one_by_one(mut answer: Value) -> String {
         ("BYTES IN", "/bytesIn"),
         ("BYTES OUT", "/bytesOut"),
     ];
-    format!(
-        "open connections: {}\n{}",
-        answer["total"],
-        table(&columns, list(&answer["connections"]), answer["total"].as_u64())
-    )
+    let rows = table(&columns, list(&answer["connections"]), answer["total"].as_u64());
+    format!("open connections: {}\n{rows}", answer["total"])
 }

@@ -5,17 +5,15 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::admin_client::{AdminFlag, AskError};
-use super::failure::{Failure, print, report};
+use super::admin_client::AskError;
 use super::flags::RunFlags;
-use super::table::aligned;
+use super::output::{CommandError, CommandResult, OrCant, aligned, print, report};
 use crate::admin::ServedConfig;
 use crate::controller::{History, Ledger, LoadFlags, Resolved, Settings, resolve};
 use crate::domain::store::Record;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::Hostname;
 use crate::model::text::{Shown, counted};
-
 use crate::source::files::{OnError, Reader};
 use crate::view::{Diff, Loaded, View};
 
@@ -55,7 +53,7 @@ struct DiffReport<'a> {
     diff: &'a Diff<'a>,
 }
 
-pub fn run(DiffFlags { against, fail_on_widening, json, run: mut flags }: DiffFlags) -> Result<(), Failure> {
+pub fn run(DiffFlags { against, fail_on_widening, json, run: mut flags }: DiffFlags) -> CommandResult {
     let path = flags.config.take().unwrap_or("config".into());
     let before = match against {
         Some(against) => of_files(&against, &flags)?,
@@ -66,21 +64,17 @@ pub fn run(DiffFlags { against, fail_on_widening, json, run: mut flags }: DiffFl
     let after = view(&resolved);
     let diff = Diff::new(&before.view, &after).with_widenings();
     let widenings = diff.widening_count();
+    let against = &before.name;
     if json {
-        let report = DiffReport {
-            against: &before.name,
-            changed: !diff.is_empty(),
-            widens: widenings > 0,
-            diff: &diff,
-        };
-        print(serde_json::to_string_pretty(&report).map_err(Failure::system("write JSON"))? + "\n");
+        let report = DiffReport { against, changed: !diff.is_empty(), widens: widenings > 0, diff: &diff };
+        print(serde_json::to_string_pretty(&report).or_cant("write JSON")? + "\n");
     } else {
-        print(format_args!("against {}: {}", Shown(&before.name), in_words(&diff)));
+        print(format_args!("against {}: {}", Shown(against), in_words(&diff)));
     }
     if fail_on_widening && widenings > 0 {
         let message =
             format!("the files are valid, but access is widened by {}", counted(widenings, "change"));
-        return Err(Failure::new(message, "if that is meant, leave out `--fail-on-widening`"));
+        return Err(CommandError::new(message, "if that is meant, leave out `--fail-on-widening`"));
     }
     Ok(())
 }
@@ -103,30 +97,25 @@ fn in_words(diff: &Diff<'_>) -> String {
     format!("{}\n{}{gap}{reasons}", diff.tally(), aligned(&rows))
 }
 
-fn of_files(path: &Path, flags: &RunFlags) -> Result<Baseline, Failure> {
+fn of_files(path: &Path, flags: &RunFlags) -> CommandResult<Baseline> {
     let settings = flags.load_settings();
     let mut ledger = Ledger::new(Some(flags.domains.state.folder().into()));
     let resolved =
         load(path, &Settings { strict: false, ..settings.clone() }, ledger.read(), &History::default())?;
-    Ok(Baseline {
-        name: path.display().to_string(),
-        view: view(&resolved),
-        settings,
-        record: resolved.record,
-        history: resolved.history,
-    })
+    let name = path.display().to_string();
+    Ok(Baseline { name, view: view(&resolved), settings, record: resolved.record, history: resolved.history })
 }
 
-fn of_gateway(mut flags: RunFlags) -> Result<Baseline, Failure> {
-    let admin = AdminFlag { admin: flags.gateway()? };
+fn of_gateway(mut flags: RunFlags) -> CommandResult<Baseline> {
+    let admin = flags.gateway()?;
     let ServedConfig { generation, flags: its, record, view }: ServedConfig = admin.get("/config", &[])?;
     let name = format!("the gateway at {}", admin.address());
     if generation == 0 {
-        return Err(Failure::new(format!("{name} serves nothing yet"), "wait until it is ready"));
+        return Err(CommandError::new(format!("{name} serves nothing yet"), "wait until it is ready"));
     }
     if its.kubernetes {
         let message = format!("{name} takes its configuration from Kubernetes, so files can't stand for it");
-        return Err(Failure::new(message, "compare files with `--against PATH`"));
+        return Err(CommandError::new(message, "compare files with `--against PATH`"));
     }
     warn_of_overridden(&flags, &its);
     let foreign = || admin.failure("/config", AskError::Foreign);
@@ -147,14 +136,12 @@ fn of_gateway(mut flags: RunFlags) -> Result<Baseline, Failure> {
 
 fn warn_of_overridden(flags: &RunFlags, its: &LoadFlags) {
     let given = flags.load_flags();
+    let domain = &given.platform_domain;
     for (flag, differs) in [
         ("--listen", !flags.listen.is_empty() && given.listen != its.listen),
         ("--scope", !given.scope.is_empty() && given.scope != its.scope),
         ("--route", !given.route.is_empty() && given.route != its.route),
-        (
-            "--platform-domain",
-            given.platform_domain.is_some() && given.platform_domain != its.platform_domain,
-        ),
+        ("--platform-domain", domain.is_some() && *domain != its.platform_domain),
     ] {
         if differs {
             let message = format!("`{flag}` is ignored, because a reload goes by the gateway's own");
@@ -168,11 +155,11 @@ fn parsed<T: FromStr>(texts: &[String]) -> Option<Vec<T>> {
 }
 
 /// No file is skipped, since a diff without it would say that its names vanish.
-fn load(path: &Path, settings: &Settings, record: &Record, served: &History) -> Result<Resolved, Failure> {
+fn load(path: &Path, settings: &Settings, record: &Record, served: &History) -> CommandResult<Resolved> {
     let settings = Settings { on_error: OnError::Refuse, ..settings.clone() };
     let files = Reader::new(path, settings.manifests.clone(), settings.on_error).read();
     resolve(Some(&files), |_| Ok(()), record, served, &settings)
-        .map_err(|refusal| Failure(refusal.into_causes(settings.strict)))
+        .map_err(|refusal| CommandError(refusal.into_causes(settings.strict)))
 }
 
 fn view(Resolved { history, endpoints, domains, .. }: &Resolved) -> View {

@@ -1,11 +1,12 @@
 //! The flags that bear on Domains and the state folder.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use instant_acme::LetsEncrypt;
 
-use super::failure::Failure;
+use super::output::{CommandError, CommandResult};
 use crate::domain::Settings;
 use crate::domain::issuer::{AcmeSettings, Binding, Proxy};
 use crate::domain::store::StateFolder;
@@ -98,17 +99,19 @@ impl DomainFlags {
         }
     }
 
-    pub fn settings(&self) -> Result<Settings, Failure> {
-        let roots = self.acme_ca.as_deref().map(read_roots).transpose()?;
+    pub fn settings(&self) -> CommandResult<Settings> {
+        let help = "give `--acme-ca` a file of certificates in PEM";
+        let roots = self.acme_ca.as_ref().map(|path| read(path, Certificate::roots, help)).transpose()?;
         self.warn_of_idle_flags();
         let Some(directory) = self.acme_directory.clone() else { return Ok(self.offline_settings()) };
+        let help = "give `--acme-eab-hmac-file` a file with the CA's HMAC key and nothing else";
         let binding = self.acme_eab_kid.clone().zip(self.acme_eab_hmac_file.as_deref());
         let acme = AcmeSettings {
             proxy: proxy_for(&directory)?,
             directory,
             roots,
             email: self.acme_email.clone(),
-            binding: binding.map(|(kid, path)| read_binding(kid, path)).transpose()?,
+            binding: binding.map(|(kid, path)| read(path, |key| Binding::new(kid, key), help)).transpose()?,
             profile: self.acme_profile.clone(),
         };
         Ok(Settings { acme: Some(acme), ..self.offline_settings() })
@@ -116,6 +119,7 @@ impl DomainFlags {
 
     fn warn_of_idle_flags(&self) {
         let acme = ("--acme-directory", self.acme_directory.is_some());
+        let platform = ("--platform-domain", self.platform_domain.is_some());
         for (flag, is_given, (needed, has_it)) in [
             ("--acme-listen", ACME_LISTEN.parse().ok() != Some(self.acme_listen), acme),
             ("--acme-ca", self.acme_ca.is_some(), acme),
@@ -123,11 +127,7 @@ impl DomainFlags {
             ("--acme-eab-kid", self.acme_eab_kid.is_some(), acme),
             ("--acme-eab-hmac-file", self.acme_eab_hmac_file.is_some(), acme),
             ("--acme-profile", self.acme_profile.is_some(), acme),
-            (
-                "--platform-cert",
-                self.platform_cert.is_some(),
-                ("--platform-domain", self.platform_domain.is_some()),
-            ),
+            ("--platform-cert", self.platform_cert.is_some(), platform),
         ] {
             if is_given && !has_it {
                 tracing::warn!("`{flag}` has no effect without `{needed}`");
@@ -141,48 +141,34 @@ impl StateFlags {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         // systemd may list several state folders.
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
-        let xdg = || {
-            variable("XDG_STATE_HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(Path::new(&variable("HOME")?).join(".local/state")))
-        };
-        StateFolder::new(
-            self.state_dir.clone().or_else(from_systemd).or_else(|| Some(xdg()?.join("snigate"))),
-            self.key_group,
-        )
+        let home = || Some(Path::new(&variable("HOME")?).join(".local/state"));
+        let xdg = || Some(variable("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("snigate"));
+        StateFolder::new(self.state_dir.clone().or_else(from_systemd).or_else(xdg), self.key_group)
     }
 }
 
-fn read_roots(path: &Path) -> Result<rustls::RootCertStore, Failure> {
-    let unusable = |why: &dyn std::error::Error| {
-        Failure::new(
-            format!("can't use {}: {why}", path.display()),
-            "give `--acme-ca` a file of certificates in PEM",
-        )
-    };
-    let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
-    Certificate::roots(&pem).map_err(|error| unusable(&error))
+/// Reads the file that a flag names.
+fn read<T, E: Display>(
+    path: &Path,
+    parse: impl FnOnce(&[u8]) -> Result<T, E>,
+    help: &str,
+) -> CommandResult<T> {
+    let unusable =
+        |why: &dyn Display| CommandError::new(format!("can't use {}: {why}", path.display()), help);
+    parse(&std::fs::read(path).map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))
 }
 
-fn read_binding(kid: String, path: &Path) -> Result<Binding, Failure> {
-    let unusable = |why: &dyn std::error::Error| {
-        Failure::new(
-            format!("can't use {}: {why}", path.display()),
-            "give `--acme-eab-hmac-file` a file with the CA's HMAC key and nothing else",
-        )
-    };
-    let file = std::fs::read(path).map_err(|error| unusable(&error))?;
-    Binding::new(kid, &file).map_err(|error| unusable(&error))
-}
-
-fn proxy_for(directory: &str) -> Result<Option<Proxy>, Failure> {
+fn proxy_for(directory: &str) -> CommandResult<Option<Proxy>> {
     let variable = |name: &str| {
         let values = [name, &name.to_lowercase()].map(std::env::var_os).into_iter().flatten();
         values.map(|value| value.to_string_lossy().trim().to_owned()).find(|value| !value.is_empty())
     };
     let (Some(url), Ok(directory)) = (variable("HTTPS_PROXY"), directory.parse()) else { return Ok(None) };
     Proxy::new(url, variable("NO_PROXY").unwrap_or_default(), &directory).map_err(|error| {
-        Failure::new(error.to_string(), "write `http://HOST:PORT`, or name the ACME server in `NO_PROXY`")
+        CommandError::new(
+            error.to_string(),
+            "write `http://HOST:PORT`, or name the ACME server in `NO_PROXY`",
+        )
     })
 }
 
@@ -190,38 +176,27 @@ fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::hostname:
     Hostname::parse(text.strip_prefix("*.").unwrap_or(text))
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("write an https:// URL, `letsencrypt` or `letsencrypt-staging`")]
-struct NotHttps;
-
-fn parse_directory(text: &str) -> Result<String, NotHttps> {
+fn parse_directory(text: &str) -> Result<String, &'static str> {
     let text = match text {
         "letsencrypt" => LetsEncrypt::Production.url(),
         "letsencrypt-staging" => LetsEncrypt::Staging.url(),
         url => url,
     };
     let is_https = text.parse::<hyper::Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https"));
-    is_https.then(|| text.to_owned()).ok_or(NotHttps)
+    is_https.then(|| text.to_owned()).ok_or("write an https:// URL, `letsencrypt` or `letsencrypt-staging`")
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("there is no such group in /etc/group; give its number")]
-struct UnknownGroup;
-
-fn parse_group(text: &str) -> Result<u32, UnknownGroup> {
+fn parse_group(text: &str) -> Result<u32, &'static str> {
     // The file is read directly, since a static binary can't use the C library's lookup.
     let groups = std::fs::read_to_string("/etc/group").unwrap_or_default();
     let named = groups.lines().find_map(|line| line.strip_prefix(text)?.strip_prefix(':')?.split(':').nth(1));
-    named.unwrap_or(text).parse().map_err(|_| UnknownGroup)
+    named.unwrap_or(text).parse().map_err(|_| "there is no such group in /etc/group; give its number")
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("use lower-case letters, digits, `.`, `-` and `_`")]
-struct InvalidTrustDomain;
-
-fn parse_trust_domain(text: &str) -> Result<String, InvalidTrustDomain> {
+fn parse_trust_domain(text: &str) -> Result<String, &'static str> {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-_".contains(&byte);
-    (!text.is_empty() && text.bytes().all(allowed)).then(|| text.to_owned()).ok_or(InvalidTrustDomain)
+    let is_valid = !text.is_empty() && text.bytes().all(allowed);
+    is_valid.then(|| text.to_owned()).ok_or("use lower-case letters, digits, `.`, `-` and `_`")
 }
 
 #[cfg(test)]

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::admin_client::{AdminFlag, AskError};
-use super::failure::{Failure, print};
+use super::admin_client::AskError;
 use super::flags::RunFlags;
+use super::output::{CommandError, CommandResult, print};
 use crate::admin::Live;
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
@@ -49,26 +49,15 @@ pub struct ExplainFlags {
     run: RunFlags,
 }
 
-/// An explanation, where it is from, and both as JSON.
-struct SourcedExplanation {
-    explanation: Explanation,
-    source: String,
-    json: Value,
+pub fn run(flags: ExplainFlags) -> CommandResult {
+    let (explanation, source, json) = if flags.live { ask(&flags)? } else { read(&flags)? };
+    print(if flags.json { format!("{json:#}\n") } else { format!("{explanation}source        {source}\n") });
+    if explanation.is_served() { Ok(()) } else { Err(CommandError::default()) }
 }
 
-pub fn run(flags: ExplainFlags) -> Result<(), Failure> {
-    let SourcedExplanation { explanation, source, json } =
-        if flags.live { ask(&flags)? } else { read(&flags)? };
-    if flags.json {
-        print(format_args!("{json:#}\n"));
-    } else {
-        print(format_args!("{explanation}source        {source}\n"));
-    }
-    if explanation.is_served() { Ok(()) } else { Err(Failure::default()) }
-}
-
-fn ask(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
-    let admin = AdminFlag { admin: flags.run.gateway()? };
+/// Gives the gateway's explanation, where it is from, and both as JSON.
+fn ask(flags: &ExplainFlags) -> CommandResult<(Explanation, String, Value)> {
+    let admin = flags.run.gateway()?;
     let query = [
         ("host", flags.host.as_ref().map(Hostname::to_string).unwrap_or_default()),
         ("alpn", flags.alpn.join(",")),
@@ -81,16 +70,17 @@ fn ask(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
         serde_json::from_value(json.clone()).map_err(|_| admin.failure("/explain", AskError::Foreign))?;
     let mut source = format!("the gateway at {}, generation {generation}", admin.address());
     source.extend(stale.then_some("; its files have changes that it refused"));
-    Ok(SourcedExplanation { explanation: answer, source, json })
+    Ok((answer, source, json))
 }
 
-fn read(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
-    let resolved = flags.run.load_offline(flags.run.strict).map_err(|refusal| Failure(refusal.0))?;
+/// As [`ask`], from the files.
+fn read(flags: &ExplainFlags) -> CommandResult<(Explanation, String, Value)> {
+    let resolved = flags.run.load_offline(flags.run.strict).map_err(|refusal| CommandError(refusal.0))?;
     let routing = &resolved.history.routing;
     let ingress = choose_ingress(routing, flags.ingress.as_deref())
-        .map_err(|error| Failure::new(error.to_string(), "choose one with `--ingress NAME`"))?;
-    let query = HelloQuery::new(ingress, flags.host.clone(), &flags.alpn.join(","), flags.client)
-        .over_quic(flags.quic);
+        .map_err(|error| CommandError::new(error.to_string(), "choose one with `--ingress NAME`"))?;
+    let query = HelloQuery::new(ingress, flags.host.clone(), &flags.alpn.join(","), flags.quic);
+    let query = HelloQuery { client: flags.client, ..query };
     let explanation = Explanation::new(routing, &resolved.endpoints, &Index::build(routing)[ingress], &query);
 
     let files: Vec<_> = resolved.history.versions.keys().map(|path| path.to_string_lossy()).collect();
@@ -100,5 +90,5 @@ fn read(flags: &ExplainFlags) -> Result<SourcedExplanation, Failure> {
     let read = if shown.is_empty() { "no file".to_owned() } else { shown.join(", ") };
     let mut json = json!(explanation);
     json["files"] = json!(files);
-    Ok(SourcedExplanation { explanation, source: format!("{read} (--live asks the running gateway)"), json })
+    Ok((explanation, format!("{read} (--live asks the running gateway)"), json))
 }

@@ -1,6 +1,6 @@
 //! The flags of `run`, which `check`, `explain` and `diff` accept too.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -10,21 +10,21 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
 
+use super::admin_client::{AdminFlag, DEFAULT_ADMIN};
 use super::domain_flags::DomainFlags;
-use super::failure::Failure;
-use super::kubernetes_flags::KubernetesFlags;
+use super::output::{CommandError, CommandResult};
 use crate::controller::{History, Ledger, LoadFlags, Refusal, Resolved, Settings, preview_cluster, resolve};
-use crate::dataplane::offload::OffloadSettings;
 use crate::manifest::{Options, RouteFlag, ScopeFilter};
 use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
-use crate::model::duration;
 use crate::model::hostname::Hostname;
 use crate::model::network::parse_network;
+use crate::model::{ObjectName, duration};
 use crate::source::files::{OnError, Reader};
+use crate::source::{ClusterSettings, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings};
+use crate::sys;
 use crate::telemetry::log;
 
 const DEFAULT_LISTEN: ListenAddr = ListenAddr::Every(8443);
-pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 
 #[derive(clap::Parser)]
 pub struct RunFlags {
@@ -105,14 +105,8 @@ pub struct RunFlags {
     pub offload: Vec<String>,
 
     /// How many connections --offload has room for; more are relayed
-    #[arg(
-        long,
-        env = "SNIGATE_OFFLOAD_FLOWS",
-        value_name = "N",
-        default_value = "65536",
-        requires = "offload"
-    )]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 23))]
+    #[arg(long, env = "SNIGATE_OFFLOAD_FLOWS", value_name = "N", default_value = "65536")]
+    #[arg(requires = "offload", value_parser = clap::value_parser!(u32).range(1..=1 << 23))]
     pub offload_flows: u32,
 
     #[command(flatten)]
@@ -157,18 +151,12 @@ impl RunFlags {
     /// The configuration as `run` would serve it, read once and without changing anything.
     pub fn load_offline(&self, strict: bool) -> Result<Resolved, Refusal> {
         let settings = Settings { strict, ..self.load_settings() };
+        let files = self.reader().map(|mut reader| reader.read());
         if let Some(cluster) = self.kubernetes.settings() {
-            let files = self.reader().filter(|_| self.config.is_some()).map(|mut reader| reader.read());
             return preview_cluster(cluster, files.as_ref(), &settings);
         }
         let mut ledger = Ledger::new(Some(Arc::new(self.domains.state.folder())));
-        resolve(
-            self.reader().map(|mut reader| reader.read()).as_ref(),
-            |_| Ok(()),
-            ledger.read(),
-            &History::default(),
-            &settings,
-        )
+        resolve(files.as_ref(), |_| Ok(()), ledger.read(), &History::default(), &settings)
     }
 
     pub fn load_settings(&self) -> Settings {
@@ -197,20 +185,17 @@ impl RunFlags {
         }
     }
 
-    pub fn offload_settings(&self) -> Option<OffloadSettings> {
-        let settings = OffloadSettings { interfaces: self.offload.clone(), flows: self.offload_flows };
-        (!self.offload.is_empty()).then_some(settings)
-    }
-
     /// For the commands that take these flags and ask a gateway.
-    pub fn gateway(&self) -> Result<ListenAddr, Failure> {
+    pub fn gateway(&self) -> CommandResult<AdminFlag> {
         let help = "give the gateway's admin address";
-        self.admin.0.ok_or_else(|| Failure::new("no gateway can be asked with `--admin off`", help))
+        let admin = self.admin.0.map(|admin| AdminFlag { admin });
+        admin.ok_or_else(|| CommandError::new("no gateway can be asked with `--admin off`", help))
     }
 
-    /// `None` where `--route` stands in for the files.
+    /// `None` where `--route` or a cluster stands in for the files.
     pub fn reader(&self) -> Option<Reader> {
-        let path = self.config.as_deref().or(self.route.is_empty().then_some("config".as_ref()))?;
+        let has_default = self.route.is_empty() && self.kubernetes.settings().is_none();
+        let path = self.config.as_deref().or(has_default.then_some("config".as_ref()))?;
         Some(Reader::new(path, self.load_settings().manifests, self.on_error))
     }
 }
@@ -231,5 +216,86 @@ impl FromStr for AdminAddr {
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
         (text != "off").then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct KubernetesFlags {
+    /// Take the configuration from the API server, and from files only with --config
+    #[arg(long, env = "SNIGATE_KUBERNETES", value_parser = BoolishValueParser::new(), conflicts_with = "on_certificate")]
+    kubernetes: bool,
+
+    /// Serve the GatewayClasses that have this controllerName
+    #[arg(long, env = "SNIGATE_CONTROLLER_NAME", value_name = "NAME", default_value = DEFAULT_CONTROLLER)]
+    controller_name: String,
+
+    /// Serve only this one of them, and only the Domains that are labelled for it (repeatable)
+    #[arg(long, env = "SNIGATE_GATEWAY_CLASS", value_name = "NAME", value_delimiter = ',', value_parser = Hostname::parse, requires = "kubernetes")]
+    gateway_class: Vec<Hostname>,
+
+    /// Whether to serve Domains
+    #[arg(id = "domains_mode", long = "domains")]
+    #[arg(env = "SNIGATE_DOMAINS", value_name = "MODE", default_value = "auto")]
+    domains: DomainsMode,
+
+    /// Serve the Ingresses of this class that have ingress-nginx's ssl-passthrough annotation
+    #[arg(long, env = "SNIGATE_INGRESS_CLASS", value_name = "NAME", requires = "kubernetes")]
+    ingress_class: Option<String>,
+
+    /// The port for those Ingresses
+    #[arg(long, env = "SNIGATE_INGRESS_PORT", value_name = "PORT", default_value = "443", value_parser = clap::value_parser!(u16).range(1..))]
+    ingress_port: u16,
+
+    /// Admit Pods here, and give the sidecar to those labelled with a Domain
+    #[arg(long, env = "SNIGATE_WEBHOOK_LISTEN", value_name = "ADDR", requires = "kubernetes")]
+    webhook_listen: Option<ListenAddr>,
+
+    /// The name of the webhook's Service, and of its MutatingWebhookConfiguration
+    #[arg(long, env = "SNIGATE_WEBHOOK_NAME", value_name = "NAME", default_value = "snigate-webhook")]
+    webhook_name: String,
+
+    /// The image of injected sidecars
+    #[arg(long, env = "SNIGATE_SIDECAR_IMAGE", value_name = "IMAGE", default_value = concat!("snigate:", env!("CARGO_PKG_VERSION")))]
+    sidecar_image: String,
+
+    /// Bind Gateways' ports here [default: every address]
+    #[arg(long, env = "SNIGATE_GATEWAY_ADDRESS", value_name = "IP")]
+    gateway_address: Option<IpAddr>,
+
+    /// The namespace of the Lease and the gateway's own Secrets [default: that of the credentials]
+    #[arg(long, env = "SNIGATE_GATEWAY_NAMESPACE", value_name = "NAME")]
+    gateway_namespace: Option<String>,
+
+    /// An IP address or host name for Gateways' status (repeatable)
+    #[arg(long, env = "SNIGATE_PUBLISH_ADDRESS", value_name = "ADDRESS", value_delimiter = ',', value_parser = Hostname::parse)]
+    publish_address: Vec<Hostname>,
+
+    /// A Service whose addresses go into Gateways' status
+    #[arg(long, env = "SNIGATE_PUBLISH_SERVICE", value_name = "NAMESPACE/NAME")]
+    publish_service: Option<ObjectName>,
+}
+
+impl KubernetesFlags {
+    /// `None` without `--kubernetes`. The caller sets `challenges` and `strict`, which other flags give.
+    pub fn settings(&self) -> Option<ClusterSettings> {
+        self.kubernetes.then(|| ClusterSettings {
+            bind: self.gateway_address,
+            controller: self.controller_name.clone(),
+            classes: self.gateway_class.iter().map(ToString::to_string).collect(),
+            domains: self.domains,
+            namespace: self.gateway_namespace.clone().unwrap_or_default(),
+            ingresses: self.ingress_class.clone().map(|class| (class, self.ingress_port)),
+            webhook: self.webhook_listen.map(|listen| WebhookSettings {
+                listen,
+                name: self.webhook_name.clone(),
+                image: self.sidecar_image.clone(),
+            }),
+            challenges: None,
+            strict: false,
+            can_dial_transparently: sys::check_transparency().is_ok(),
+            publish_addresses: self.publish_address.iter().map(ToString::to_string).collect(),
+            publish_service: self.publish_service.clone(),
+        })
     }
 }

@@ -7,22 +7,23 @@ mod demo;
 mod diff;
 mod domain_flags;
 mod explain;
-mod failure;
 mod flags;
-mod help;
 mod identity;
-mod kubernetes_flags;
+mod output;
 mod run;
 mod sidecar;
 mod status;
-mod table;
 mod wait;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use self::failure::{Failure, print, report};
+use self::output::{CommandError, CommandResult, print, report};
+
+/// The flags that decide which configuration is loaded.
+const LOADING: [&str; 5] = ["config", "route", "scope", "listen", "strict"];
+const THE_REST: &str = "Other flags of `run`, accepted so that one set of arguments serves both";
 
 /// A TLS passthrough gateway: routes by SNI and ALPN, splices the bytes, never decrypts.
 #[derive(Parser)]
@@ -68,41 +69,36 @@ enum Command {
 /// Runs the `snigate` command with this process's arguments.
 pub fn main() -> ExitCode {
     crate::sys::survive_file_size_limit();
-    let result = match parse_arguments() {
-        Command::Run(flags) => run::run(flags),
-        Command::Check(flags) => check::run(flags),
-        Command::Explain(flags) => explain::run(flags),
-        Command::Diff(flags) => diff::run(flags),
-        Command::Demo(flags) => demo::run(flags),
-        Command::Status(flags) => status::run(flags),
-        Command::Wait(flags) => wait::run(flags),
-        Command::Connections(flags) => connections::run(flags),
-        Command::Sidecar(flags) => sidecar::run(flags),
-        Command::Identity(flags) => identity::run(flags),
-        Command::Schema => {
-            print(format!("{:#}\n", crate::manifest::json_schema()));
-            Ok(())
-        }
+    let Err(CommandError(diagnostics)) = execute(parse_arguments()) else { return ExitCode::SUCCESS };
+    report(&diagnostics);
+    ExitCode::FAILURE
+}
+
+fn execute(command: Command) -> CommandResult {
+    match command {
+        Command::Run(flags) => run::run(flags)?,
+        Command::Check(flags) => check::run(flags)?,
+        Command::Explain(flags) => explain::run(flags)?,
+        Command::Diff(flags) => diff::run(flags)?,
+        Command::Demo(flags) => demo::run(flags)?,
+        Command::Status(flags) => status::run(flags)?,
+        Command::Wait(flags) => wait::run(flags)?,
+        Command::Connections(flags) => connections::run(flags)?,
+        Command::Sidecar(flags) => sidecar::run(flags)?,
+        Command::Identity(flags) => identity::run(flags)?,
+        Command::Schema => print(format!("{:#}\n", crate::manifest::json_schema())),
         #[cfg(feature = "kubernetes")]
         Command::Crds { policies } => {
             use crate::source::kubernetes::{definitions, policy_definitions};
             print(if policies { policy_definitions() } else { definitions() });
-            Ok(())
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "snigate", &mut script);
             print(String::from_utf8_lossy(&script));
-            Ok(())
-        }
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Failure(diagnostics)) => {
-            report(&diagnostics);
-            ExitCode::FAILURE
         }
     }
+    Ok(())
 }
 
 /// A variable that is empty counts as unset, which is how Compose and Helm write an option that isn't used.
@@ -110,9 +106,23 @@ fn parse_arguments() -> Command {
     let is_empty =
         |variable: &std::ffi::OsStr| std::env::var_os(variable).is_some_and(|value| value.is_empty());
     let mut parser = Command::command().mut_subcommands(|command| {
-        help::arranged(command)
+        arrange_help(command)
             .mut_args(|flag| if flag.get_env().is_some_and(is_empty) { flag.env(None) } else { flag })
     });
     Command::from_arg_matches(&parser.get_matches_mut())
         .unwrap_or_else(|error| error.format(&mut parser).exit())
+}
+
+/// Puts first, in a command's help, the flags that matter to it.
+fn arrange_help(command: clap::Command) -> clap::Command {
+    let own: &[&str] = match command.get_name() {
+        "check" => &["on_error"],
+        "explain" => &["host", "alpn", "ingress", "client", "live", "admin", "json"],
+        "diff" => &["config", "against", "admin", "json"],
+        _ => return command,
+    };
+    command.mut_args(|flag| match own.iter().chain(&LOADING).position(|id| flag.get_id() == id) {
+        Some(place) => flag.display_order(place),
+        None => flag.help_heading(THE_REST),
+    })
 }

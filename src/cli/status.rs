@@ -4,8 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::admin_client::{AdminFlag, AskError};
-use super::failure::{Failure, print};
-use super::table::{SHOWN_ROWS, cell, list, table, time};
+use super::output::{CommandError, CommandResult, SHOWN_ROWS, cell, list, print, table, time};
 use crate::model::hostname::Hostname;
 use crate::model::text::Shown;
 use crate::view::Explanation;
@@ -31,7 +30,7 @@ pub struct StatusFlags {
     json: bool,
 }
 
-pub fn run(flags: StatusFlags) -> Result<(), Failure> {
+pub fn run(flags: StatusFlags) -> CommandResult {
     if let Some(host) = &flags.host {
         return show_host(host, &flags);
     }
@@ -40,36 +39,27 @@ pub fn run(flags: StatusFlags) -> Result<(), Failure> {
     if !status["config"].is_object() {
         return Err(flags.admin.failure("/status", AskError::Foreign));
     }
-    if flags.json {
-        print(format_args!("{status:#}\n"));
-    } else {
-        print(summary(&status));
-    }
+    print(if flags.json { format!("{status:#}\n") } else { summary(&status) });
     Ok(())
 }
 
-fn show_host(host: &Hostname, flags: &StatusFlags) -> Result<(), Failure> {
+fn show_host(host: &Hostname, flags: &StatusFlags) -> CommandResult {
     let report: Value = flags.admin.get("/host", &[("name", host.to_string())])?;
     let routes = Vec::<Explanation>::deserialize(&report["routes"])
         .map_err(|_| flags.admin.failure("/host", AskError::Foreign))?;
-    if flags.json {
-        print(format_args!("{report:#}\n"));
-    } else {
-        print(host_summary(host, &routes, &report));
-    }
-    if report["served"] == true { Ok(()) } else { Err(Failure::default()) }
+    print(if flags.json { format!("{report:#}\n") } else { host_summary(host, &routes, &report) });
+    if report["served"] == true { Ok(()) } else { Err(CommandError::default()) }
 }
 
 fn host_summary(host: &Hostname, routes: &[Explanation], report: &Value) -> String {
     let mut reasons: Vec<_> = routes.iter().filter_map(Explanation::why_not).collect();
     reasons.dedup();
-    let mut text = match (report["served"] == true, reasons.join("; ")) {
-        (true, reasons) if reasons.is_empty() => format!("{host} is served\n"),
-        (true, reasons) => format!("{host} is served, but not for every hello: {}\n", Shown(&reasons)),
-        (false, reasons) if reasons.is_empty() => {
-            format!("{host} is not served: the gateway has no ingress\n")
-        }
-        (false, reasons) => format!("{host} is not served: {}\n", Shown(&reasons)),
+    let why = reasons.join("; ");
+    let mut text = match (report["served"] == true, why.is_empty()) {
+        (true, true) => format!("{host} is served\n"),
+        (true, false) => format!("{host} is served, but not for every hello: {}\n", Shown(&why)),
+        (false, true) => format!("{host} is not served: the gateway has no ingress\n"),
+        (false, false) => format!("{host} is not served: {}\n", Shown(&why)),
     };
     if report["stale"] == true {
         text += "STALE: the files have changes that the gateway refused; `snigate status` says why\n";
@@ -86,12 +76,8 @@ fn host_summary(host: &Hostname, routes: &[Explanation], report: &Value) -> Stri
         ("ERROR", "/error"),
     ];
     let failures = list(&report["failures"]);
-    let mut shown: Vec<_> = failures.iter().take(SHOWN_ROWS).cloned().collect();
-    for failure in shown.iter_mut().filter(|failure| failure.is_object()) {
-        failure["time"] = time(&failure["time"]).into();
-    }
-    text += &table(&columns, &shown, Some(failures.len() as u64));
-    text.extend(shown.is_empty().then_some("\nnone of the gateway's latest failures is for this host\n"));
+    text += &table(&columns, &failures[..failures.len().min(SHOWN_ROWS)], Some(failures.len() as u64));
+    text.extend(failures.is_empty().then_some("\nnone of the gateway's latest failures is for this host\n"));
     text
 }
 
@@ -102,11 +88,8 @@ fn cluster_summary(view: &Value) -> String {
     };
     let state = if view["stale"] == true { "STALE, last current" } else { "current" };
     let error = view["error"].as_str().map(|error| format!("  {}\n", Shown(error))).unwrap_or_default();
-    format!(
-        "cluster: {state} {} s ago; {leader} has the Lease {}\n{error}",
-        view["ageSeconds"],
-        cell(&view["lease"])
-    )
+    let lease = cell(&view["lease"]);
+    format!("cluster: {state} {} s ago; {leader} has the Lease {lease}\n{error}", view["ageSeconds"])
 }
 
 fn summary(status: &Value) -> String {
@@ -127,11 +110,9 @@ fn summary(status: &Value) -> String {
         text += &format!("\nSTALE since {}:\n", time(&config["failedAt"]));
         text.extend(error.lines().map(|line| format!("  {}\n", Shown(line))));
     }
-    text.extend(
-        status["upgradeError"]
-            .as_str()
-            .map(|error| format!("warning: the latest upgrade failed: {}\n", Shown(error))),
-    );
+    if let Some(error) = status["upgradeError"].as_str() {
+        text += &format!("warning: the latest upgrade failed: {}\n", Shown(error));
+    }
     text.extend(list(&config["warnings"]).iter().map(|warning| format!("warning: {}\n", cell(warning))));
     let columns = [
         ("INGRESS", "/name"),

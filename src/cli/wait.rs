@@ -7,9 +7,9 @@ use hyper::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::admin_client::{AdminFlag, AskError, retry};
+use super::admin_client::{AdminFlag, AskError, Pairs, retry};
 use super::connections::as_typed;
-use super::failure::{Failure, print, report};
+use super::output::{CommandError, CommandResult, print, report};
 use crate::admin::{DrainProgress, Verdict};
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::model::address::HostPort;
@@ -18,6 +18,7 @@ use crate::model::text::{Shown, counted};
 
 /// Each look walks all of the gateway's endpoints.
 const DRAIN_POLL: Duration = Duration::from_millis(200);
+const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
 
 #[derive(clap::Args)]
 pub struct WaitFlags {
@@ -37,19 +38,18 @@ pub struct WaitFlags {
     json: bool,
 }
 
-pub fn run(flags: WaitFlags) -> Result<(), Failure> {
-    let started = Instant::now();
-    let verdict: Verdict = flags.ask(started, "/wait", &[])?;
+pub fn run(flags: WaitFlags) -> CommandResult {
+    let timeout = if flags.timeout.is_zero() { FOR_EVER } else { flags.timeout.min(FOR_EVER) };
+    let deadline = Instant::now() + timeout;
+    let verdict: Verdict = flags.ask(deadline, "/wait", &[])?;
     if !flags.json && verdict.live {
         let Verdict { generation, version, pid, .. } = &verdict;
         print(format_args!("live: generation {generation}, in snigate {} with pid {pid}\n", Shown(version)));
     }
     let mut answer = json!(verdict);
     let mut result = judge(&verdict);
-    if let (Ok(()), Some(endpoint)) = (&result, &flags.drained) {
-        result = flags.until_drained(started, endpoint);
-    }
-    if flags.drained.is_some() {
+    if let Some(endpoint) = &flags.drained {
+        result = result.and_then(|()| flags.until_drained(deadline, endpoint));
         answer["drained"] = result.is_ok().into();
     }
     if flags.json {
@@ -59,7 +59,7 @@ pub fn run(flags: WaitFlags) -> Result<(), Failure> {
 }
 
 /// Prints the load's warnings and errors, and fails unless the gateway serves what was deployed.
-fn judge(verdict: &Verdict) -> Result<(), Failure> {
+fn judge(verdict: &Verdict) -> CommandResult {
     let mut stderr = std::io::stderr();
     for warning in &verdict.warnings {
         let _ = writeln!(stderr, "warning: {}", Shown(warning));
@@ -85,15 +85,14 @@ fn judge(verdict: &Verdict) -> Result<(), Failure> {
         let message = format!("the files are not all live; generation {} is served", verdict.generation);
         causes.push(Diagnostic::error(message, "fix the errors above"));
     }
-    if causes.is_empty() { Ok(()) } else { Err(Failure(causes)) }
+    if causes.is_empty() { Ok(()) } else { Err(CommandError(causes)) }
 }
 
 impl WaitFlags {
-    fn until_drained(&self, started: Instant, endpoint: &str) -> Result<(), Failure> {
+    fn until_drained(&self, deadline: Instant, endpoint: &str) -> CommandResult {
         let mut has_told = false;
         loop {
-            let progress: DrainProgress =
-                self.ask(started, "/drained", &[("endpoint", endpoint.to_owned())])?;
+            let progress: DrainProgress = self.ask(deadline, "/drained", &[("endpoint", endpoint.into())])?;
             if progress.drained {
                 if !self.json {
                     print(format_args!("drained: {endpoint}\n"));
@@ -110,8 +109,8 @@ impl WaitFlags {
                     "list it under `drain` in every DeploymentConfig that has it",
                 ),
             };
-            if self.time_left(started) <= DRAIN_POLL {
-                return Err(Failure::new(message, help));
+            if deadline - Instant::now() <= DRAIN_POLL {
+                return Err(CommandError::new(message, help));
             }
             if !std::mem::replace(&mut has_told, true) {
                 report(&[Diagnostic::new(Severity::Note, format!("waiting: {message}"), help)]);
@@ -121,27 +120,15 @@ impl WaitFlags {
     }
 
     /// Asks again while the gateway is starting, or is between two processes.
-    fn ask<T: DeserializeOwned>(
-        &self,
-        started: Instant,
-        path: &str,
-        query: &[(&str, String)],
-    ) -> Result<T, Failure> {
+    fn ask<T: DeserializeOwned>(&self, deadline: Instant, path: &str, query: &Pairs) -> CommandResult<T> {
         let will_pass = |error: &AskError| error.is_for_now() || matches!(error, AskError::Io(_));
-        let asked =
-            retry(self.time_left(started), will_pass, |left| self.admin.get_within(left, path, query));
+        let asked = retry(deadline - Instant::now(), will_pass, |left| self.admin.ask(path, query, left));
         asked.map_err(|error| match error {
-            AskError::Io(_) | AskError::Refused(StatusCode::SERVICE_UNAVAILABLE, _) => Failure::new(
+            AskError::Io(_) | AskError::Refused(StatusCode::SERVICE_UNAVAILABLE, _) => CommandError::new(
                 format!("no verdict from {} within {}: {error}", self.admin.address(), duration::format(self.timeout)),
                 "check that the gateway is running at this `--admin` address, and that no file is still being written",
             ),
             _ => self.admin.failure(path, error),
         })
-    }
-
-    fn time_left(&self, started: Instant) -> Duration {
-        let timeout =
-            if self.timeout.is_zero() { Duration::from_secs(u32::MAX.into()) } else { self.timeout };
-        timeout.saturating_sub(started.elapsed())
     }
 }

@@ -25,6 +25,7 @@ type Evictables = Arc<Mutex<BTreeMap<u64, AbortHandle>>>;
 /// stalled clients can't keep others out. If none is, the newcomer is closed.
 ///
 /// The runtime must have one thread, so that no connection runs while it is admitted or evicted.
+#[derive(Default)]
 pub struct Acceptor {
     /// For the log.
     server: &'static str,
@@ -52,15 +53,7 @@ impl Drop for Evictable {
 
 impl Acceptor {
     pub fn new(server: &'static str, limit: usize) -> Self {
-        Self {
-            server,
-            limit,
-            tasks: JoinSet::new(),
-            evictables: Arc::default(),
-            next_id: 0,
-            peak: 0,
-            next_trim: None,
-        }
+        Self { server, limit, ..Self::default() }
     }
 
     /// Gives free memory back once half of the connections have gone. That locks the heap, so it is not for
@@ -70,16 +63,12 @@ impl Acceptor {
     }
 
     /// Runs `handle` on each connection from `accept`, until `stop`. Gives those still open; dropping them closes them.
-    pub async fn run<S, A, F>(
+    pub async fn run<S, A: Future<Output = io::Result<S>>, F: Future<Output = ()> + Send + 'static>(
         mut self,
         accept: impl Fn() -> A,
         stop: impl Future,
         handle: impl Fn(S, Evictable) -> F,
-    ) -> JoinSet<()>
-    where
-        A: Future<Output = io::Result<S>>,
-        F: Future<Output = ()> + Send + 'static,
-    {
+    ) -> JoinSet<()> {
         let mut stop = std::pin::pin!(async { drop(stop.await) });
         loop {
             let accepted = tokio::select! {

@@ -38,35 +38,20 @@ pub async fn close_after_alert(mut client: TcpStream) {
     let _ = tokio::time::timeout(ALERT_TIMEOUT, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {
-    fn tcp(&self) -> &TcpStream;
-}
-
-impl Stream for TcpStream {
-    fn tcp(&self) -> &TcpStream {
-        self
-    }
-}
-
-impl Stream for TlsStream<TcpStream> {
-    fn tcp(&self) -> &TcpStream {
-        self.get_ref().0
-    }
-}
-
 /// One end of the connection, which both directions and the idle clock share. Tokio's halves would
 /// hide the socket, and a copy of it costs a descriptor.
 struct Side<S> {
     stream: Mutex<S>,
+    tcp: fn(&S) -> &TcpStream,
     /// A write has failed, and taken the error that a read would have given.
     broken: AtomicBool,
 }
 
-impl<S: Stream> Side<S> {
+impl<S> Side<S> {
     /// Dropping the side resets its connection, unless it has been released.
-    fn new(stream: S) -> io::Result<Self> {
-        SockRef::from(stream.tcp()).set_linger(Some(Duration::ZERO))?;
-        Ok(Self { stream: Mutex::new(stream), broken: false.into() })
+    fn new(stream: S, tcp: fn(&S) -> &TcpStream) -> io::Result<Self> {
+        SockRef::from(tcp(&stream)).set_linger(Some(Duration::ZERO))?;
+        Ok(Self { stream: Mutex::new(stream), tcp, broken: false.into() })
     }
 
     fn release(&self) {
@@ -74,7 +59,7 @@ impl<S: Stream> Side<S> {
     }
 
     fn with_socket<T>(&self, action: impl FnOnce(&Socket) -> T) -> T {
-        action(&SockRef::from(locked(&self.stream).tcp()))
+        action(&SockRef::from((self.tcp)(&locked(&self.stream))))
     }
 
     /// Waits until the peer has acknowledged everything, or is gone.
@@ -90,32 +75,29 @@ impl<S: Stream> Side<S> {
     }
 }
 
-impl<S: Stream> AsyncRead for &Side<S> {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+impl<S: AsyncRead + Unpin> AsyncRead for &Side<S> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         Pin::new(&mut *locked(&self.stream)).poll_read(context, buffer)
     }
 }
 
-impl<S: Stream> AsyncWrite for &Side<S> {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for &Side<S> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut *locked(&self.stream)).poll_write(context, bytes)
     }
 
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut *locked(&self.stream)).poll_flush(context)
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut *locked(&self.stream)).poll_shutdown(context)
     }
 }
 
 pub async fn relay(client: TlsStream<TcpStream>, workload: TcpStream, idle_timeout: Duration) {
-    let (Ok(client), Ok(workload)) = (Side::new(client), Side::new(workload)) else { return };
+    let Ok(client) = Side::new(client, |tls| tls.get_ref().0) else { return };
+    let Ok(workload) = Side::new(workload, |tcp| tcp) else { return };
     let clock = Mutex::new(IdleClock::new(idle_timeout, Instant::now()));
     let both = async {
         let ended = tokio::try_join!(pump(&client, &workload, &clock), pump(&workload, &client, &clock));
@@ -142,8 +124,8 @@ struct Aborted;
 
 /// Copies one direction, and says whether the sink has taken everything.
 async fn pump(
-    mut source: &Side<impl Stream>,
-    mut sink: &Side<impl Stream>,
+    mut source: &Side<impl AsyncRead + Unpin>,
+    mut sink: &Side<impl AsyncWrite + Unpin>,
     clock: &Mutex<IdleClock>,
 ) -> Result<bool, Aborted> {
     let mut buffer = Vec::with_capacity(BUFFER_SIZE);

@@ -2,18 +2,16 @@
 
 mod credentials;
 mod forward;
-mod identities;
-mod proxied;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
-use rustls::ServerConfig;
-use tokio::io::AsyncWriteExt;
+use ipnet::IpNet;
+use rustls::{ProtocolVersion, ServerConfig, ServerConnection};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
@@ -21,50 +19,61 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 pub use self::credentials::Credentials;
-use self::proxied::HeaderError;
-use crate::model::Networks;
-use crate::model::address::unmapped;
+use crate::model::address::{Host, HostPort, Target, unmapped};
+use crate::model::duration;
+use crate::model::network::parse_network;
 use crate::net::{Acceptor, Evictable};
-use crate::pki::tls;
-use crate::protocol::proxy::Addresses;
+use crate::pki::{Certificate, tls};
+use crate::protocol::proxy::{self, Addresses, IdentityTooLong, Session};
 use crate::sys;
-use crate::sys::task::{Task, within};
+use crate::sys::task::within;
 use crate::telemetry::log::throttled;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// For the standard streams, the runtime, the listener, the certificate's files, and a client that waits for room.
 const SPARE_DESCRIPTORS: usize = 24;
+/// Enough for a usual PROXY header in one look.
+const PEEK_SIZE: usize = 512;
 
-#[derive(Default)]
+#[derive(Default, clap::Args)]
 pub struct Sidecar {
-    /// The workload's host and port.
+    /// The plain-text workload
+    #[arg(long, env = "SNIGATE_FORWARD", value_name = "ADDR", value_parser = parse_forward)]
     pub forward: String,
-    /// Zero turns the timeout off.
-    pub idle_timeout: Duration,
-    /// The peers that begin each connection with a PROXY header.
-    pub proxies: Networks,
+
+    #[command(flatten)]
+    pub credentials: Credentials,
+
+    /// Peers that begin each connection with a PROXY header, such as a gateway with `proxyProtocol` (repeatable)
+    #[arg(long, env = "SNIGATE_ACCEPT_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
+    pub accept_proxy_protocol: Vec<IpNet>,
+
+    /// Give the workload the client's address and identity in a PROXY v2 header
+    #[arg(long, env = "SNIGATE_SEND_PROXY_PROTOCOL", value_parser = clap::builder::BoolishValueParser::new())]
     pub send_proxy_protocol: bool,
-    /// The limit on open files may lower this.
+
+    /// How many connections may be open at once [default: what the limit on open files allows]
+    #[arg(long, env = "SNIGATE_MAX_CONNECTIONS", value_name = "N")]
     pub max_connections: Option<NonZeroUsize>,
+
+    /// Reset a connection on which no byte has moved for this long; `0s` is never
+    #[arg(long, env = "SNIGATE_IDLE_TIMEOUT", value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
+    pub idle_timeout: Duration,
 }
 
 impl Sidecar {
     /// Accepts until `stop`, and gives the connections still open. Dropping them resets them.
-    pub async fn serve(
-        self,
-        listener: TcpListener,
-        credentials: Credentials,
-        stop: impl Future,
-    ) -> JoinSet<()> {
+    pub async fn serve(self, listener: TcpListener, stop: impl Future) -> JoinSet<()> {
         let acceptor = Acceptor::new("sidecar", self.connection_limit()).trimming_the_heap();
         let sidecar = Arc::new(self);
-        let config = Arc::new(ArcSwapOption::empty());
-        let _reloading = Task::from(credentials.watch(config.clone()));
-        let handle = |(client, peer), evictable| {
-            sidecar.clone().handle(client, unmapped(peer), config.load_full(), evictable)
-        };
-        acceptor.run(|| listener.accept(), stop, handle).await
+        let handle = |(client, peer), evictable| sidecar.clone().handle(client, unmapped(peer), evictable);
+        tokio::select! {
+            // The certificate is loaded before the first connection is accepted.
+            biased;
+            never = sidecar.credentials.watch() => match never {},
+            open = acceptor.run(|| listener.accept(), stop, handle) => open,
+        }
     }
 
     fn connection_limit(&self) -> usize {
@@ -72,34 +81,22 @@ impl Sidecar {
         let possible = (files.saturating_sub(SPARE_DESCRIPTORS) / 2).max(1);
         let wanted = self.max_connections.map_or(possible, NonZeroUsize::get);
         if wanted > possible {
-            tracing::warn!(
-                files,
-                possible,
-                "the limit on open files allows fewer than `--max-connections`; raise `ulimit -n`"
-            );
+            let why = "the limit on open files allows fewer than `--max-connections`; raise `ulimit -n`";
+            tracing::warn!(files, possible, "{why}");
         }
         wanted.min(possible)
     }
 
-    async fn handle(
-        self: Arc<Self>,
-        client: TcpStream,
-        peer: SocketAddr,
-        config: Option<Arc<ServerConfig>>,
-        evictable: Evictable,
-    ) {
+    async fn handle(self: Arc<Self>, client: TcpStream, peer: SocketAddr, evictable: Evictable) {
         // Until there is a certificate, connections are closed at once.
-        let Some(config) = config else { return };
+        let Some(config) = self.credentials.loaded.load_full() else { return };
         forward::tune(&client);
         let Some((client, addresses)) = self.handshake(client, peer, config).await else { return };
         drop(evictable);
-        let header = match self.send_proxy_protocol.then(|| proxied::header(addresses, client.get_ref().1)) {
-            Some(Ok(header)) => header,
-            Some(Err(error)) => {
-                throttled!(warn, client = %addresses.client, %error, "client refused");
-                return;
-            }
-            None => Vec::new(),
+        let header = self.send_proxy_protocol.then(|| proxy_header(addresses, client.get_ref().1));
+        let header = match header.transpose() {
+            Ok(header) => header.unwrap_or_default(),
+            Err(error) => return throttled!(warn, client = %addresses.client, %error, "client refused"),
         };
         match within(CONNECT_DEADLINE, self.connect(header)).await {
             Ok(workload) => forward::relay(client, workload, self.idle_timeout).await,
@@ -114,15 +111,15 @@ impl Sidecar {
         config: Arc<ServerConfig>,
     ) -> Option<(TlsStream<TcpStream>, Addresses)> {
         let deadline = Instant::now() + HANDSHAKE_DEADLINE;
-        let addresses =
-            match timeout_at(deadline, proxied::addresses(&mut client, peer, &self.proxies)).await.ok()? {
-                Ok(addresses) => addresses,
-                Err(HeaderError::Gone(_)) => return None,
-                Err(error) => {
-                    throttled!(warn, %peer, %error, "connection refused");
-                    return None;
-                }
-            };
+        let is_proxy = self.accept_proxy_protocol.iter().any(|proxies| proxies.contains(&peer.ip()));
+        let addresses = match timeout_at(deadline, addresses(&mut client, peer, is_proxy)).await.ok()? {
+            Ok(addresses) => addresses,
+            Err(HeaderError::Gone(_)) => return None,
+            Err(error) => {
+                throttled!(warn, %peer, %error, "connection refused");
+                return None;
+            }
+        };
         match timeout_at(deadline, TlsAcceptor::from(config).accept(client).into_fallible()).await.ok()? {
             Ok(client) => Some((client, addresses)),
             Err((error, client)) => {
@@ -143,4 +140,74 @@ impl Sidecar {
         workload.write_all(&header).await?;
         Ok(workload)
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum HeaderError {
+    #[error(transparent)]
+    Gone(#[from] io::Error),
+    #[error(
+        "this peer sent a PROXY header; if it is your gateway, add `--accept-proxy-protocol {0}`, or take `proxyProtocol` off the DeploymentConfig"
+    )]
+    Unexpected(IpAddr),
+    #[error(
+        "this peer is in `--accept-proxy-protocol`, and sent no PROXY header; set `proxyProtocol` on the DeploymentConfig, or take the peer out of that flag"
+    )]
+    Missing,
+    #[error("the PROXY header is malformed")]
+    Malformed,
+}
+
+/// Who the client is, and what it connected to. This takes a proxy's header off the stream, and not a byte more.
+async fn addresses(
+    stream: &mut TcpStream,
+    peer: SocketAddr,
+    is_proxy: bool,
+) -> Result<Addresses, HeaderError> {
+    let own = Addresses { client: peer, server: unmapped(stream.local_addr()?) };
+    let mut received = Vec::new();
+    loop {
+        let taken = received.len();
+        received.resize(taken + PEEK_SIZE, 0);
+        match stream.peek(&mut received[taken..]).await? {
+            0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+            len => received.truncate(taken + len),
+        }
+        let is_header = proxy::is_header(&received) == Some(true);
+        if !is_proxy {
+            return if is_header { Err(HeaderError::Unexpected(peer.ip())) } else { Ok(own) };
+        }
+        let unreadable = if is_header { HeaderError::Malformed } else { HeaderError::Missing };
+        let header = proxy::read(&received).map_err(|_| unreadable)?;
+        let end = header.map_or(received.len(), |(_, len)| len);
+        stream.read_exact(received.get_mut(taken..end).ok_or(HeaderError::Malformed)?).await?;
+        if let Some((addresses, _)) = header {
+            return Ok(addresses.unwrap_or(own));
+        }
+    }
+}
+
+/// What the workload is told of a client that has finished its handshake.
+fn proxy_header(addresses: Addresses, tls: &ServerConnection) -> Result<Vec<u8>, IdentityTooLong> {
+    // An admitted certificate has one URI. That is what `--allow` has judged, and not its common name.
+    let leaf = tls.peer_certificates().and_then(|chain| Certificate::from_der(chain.first()?).ok());
+    let is_tls13 = tls.protocol_version() == Some(ProtocolVersion::TLSv1_3);
+    let session = Session {
+        name: tls.server_name(),
+        alpn: tls.alpn_protocol(),
+        version: if is_tls13 { "TLSv1.3" } else { "TLSv1.2" },
+        identity: leaf.as_ref().and_then(|leaf| leaf.uris.first()).map(String::as_str),
+    };
+    proxy::session_header(addresses, &session)
+}
+
+fn parse_forward(text: &str) -> Result<String, Box<dyn std::error::Error + Send + Sync>> {
+    let loopback = if text.starts_with(':') && !text.starts_with("::") { "127.0.0.1" } else { "" };
+    let HostPort { host, port } = format!("{loopback}{text}").parse()?;
+    let port = port.ok_or("add the port, as in 127.0.0.1:8080")?;
+    Ok(match host {
+        // The C library reads an interface's name, but no brackets.
+        Host::Scoped(_) => format!("{host}:{port}"),
+        _ => Target { host, port }.to_string(),
+    })
 }

@@ -3,18 +3,18 @@
 //! only those that it shows.
 
 mod diff;
-mod endpoint;
 mod explain;
 mod objects;
-mod shares;
 mod values;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::diff::{Diff, Summary};
-pub use self::endpoint::EndpointView;
 pub use self::explain::{Explanation, HelloQuery, choose_ingress};
-pub use self::objects::{ActionView, BackendFlags, DestinationView, IngressView, written};
+pub(crate) use self::objects::view;
+pub use self::objects::{
+    ActionView, BackendFlags, DestinationView, EndpointView, IngressView, listed_names, written,
+};
 use self::objects::{BackendView, DomainView, RouteView};
 pub use self::values::{LazyList, abridged, set_fields};
 use crate::model::{Backend, Claim, Domain, Endpoints, Routing};

@@ -6,16 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use jiff::Timestamp;
 
-use super::shares::shares;
-use super::values::{NameList, Spelt, spelt, word};
+use super::values::{Spelt, sorted, spelt, word};
 use crate::model::address::{HostPort, ListenAddr, Target};
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
     Access, Action, ActionTarget, Backend, Claim, ClosedWay, Condition, Destination, Domain, Endpoints,
     Guards, HealthCheck, Ingress, ListenProtocol, Match, Networks, Role, Route, Routing, Rule, duration,
 };
+use crate::upstream::{Allowlist, Endpoint, Failure, Pool, State};
+
+const UNRESOLVED: &str = "unresolved";
 
 /// Makes a struct and its `new` from one table, which has the arguments, and each field's type and value.
 macro_rules! view {
@@ -24,7 +26,7 @@ macro_rules! view {
         { $($(#[$attribute:meta])* $field:ident: $type:ty = $value:expr,)* }
     ) => {
         $(#[$doc])*
-        #[derive(Clone, PartialEq, Serialize, Deserialize)]
+        #[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
         #[serde(rename_all = "camelCase")]
         pub struct $name {
             $($(#[$attribute])* pub $field: $type,)*
@@ -37,6 +39,7 @@ macro_rules! view {
         }
     };
 }
+pub(crate) use view;
 
 view! {
     IngressView(
@@ -62,7 +65,7 @@ view! {
         quic: bool = ingress.takes(ListenProtocol::Quic),
         quic_idle_timeout: Option<String> =
             ingress.takes(ListenProtocol::Quic).then(|| duration::format(*quic_idle_timeout)),
-        fences: NameList = NameList::sorted(fences),
+        fences: Vec<NamePattern> = sorted(fences),
         exact_names_only: bool = *exact_names_only,
         closed: Vec<ClosedView> = closed,
     }
@@ -89,7 +92,10 @@ view! {
             Condition::Request(_) => "http",
             Condition::OtherProtocol => "tcp",
         }.to_owned(),
-        hosts: NameList = NameList::sorted(matches_of(condition).iter().flat_map(|each| &each.names)),
+        hosts: Vec<NamePattern> = match condition {
+            Condition::Hello(all) | Condition::Request(all) => sorted(all.iter().flat_map(|each| &each.names)),
+            Condition::OtherProtocol => Vec::new(),
+        },
         why: String = why.cause.clone(),
     }
 }
@@ -118,7 +124,7 @@ view! {
 
 view! {
     MatchView(Match { names, alpn } => &Match) {
-        names: NameList = NameList(names.clone()),
+        names: Vec<NamePattern> = names.clone(),
         alpn: Vec<Arc<str>> = alpn.clone(),
     }
 }
@@ -237,14 +243,33 @@ view! {
     }
 }
 
-impl IngressView {
-    pub fn at(routing: &Routing, at: usize) -> Self {
-        let closed = routing.closed.iter().filter(|way| way.ingress == at);
-        Self::new(&routing.ingresses[at], closed.map(ClosedView::new).collect())
+view! {
+    /// Only a running gateway has this view.
+    EndpointView(
+        backend => &Arc<str>,
+        address => String,
+        state => &str,
+        connections => u32,
+        failure => Option<Failure>,
+        latest => Option<Failure>,
+    ) {
+        deployment_config: Arc<str> = backend.clone(),
+        address: String = address,
+        state: String = state.to_owned(),
+        active_connections: u32 = connections,
+        /// What is wrong with the endpoint now.
+        error: Option<String> = failure.as_ref().map(|failure| failure.error.clone()),
+        error_at: Option<Timestamp> = failure.map(|failure| failure.at),
+        /// The latest error, which stays once the endpoint has recovered.
+        last_error: Option<String> = latest.as_ref().map(|failure| failure.error.clone()),
+        last_error_at: Option<Timestamp> = latest.map(|failure| failure.at),
     }
+}
 
+impl IngressView {
     pub fn all(routing: &Routing) -> impl Iterator<Item = Self> {
-        (0..routing.ingresses.len()).map(|at| Self::at(routing, at))
+        let closed = |at| routing.closed.iter().filter(move |way| way.ingress == at).map(ClosedView::new);
+        routing.ingresses.iter().zip(0..).map(move |(ingress, at)| Self::new(ingress, closed(at).collect()))
     }
 }
 
@@ -252,7 +277,7 @@ impl RuleView {
     /// Each name that it lists, with the ALPN ids of its match. `None` is what isn't TLS.
     pub fn traffic(&self) -> impl Iterator<Item = (Option<&NamePattern>, &[Arc<str>])> {
         let named =
-            self.matches.iter().flat_map(|each| each.names.0.iter().map(|name| (Some(name), &each.alpn[..])));
+            self.matches.iter().flat_map(|each| each.names.iter().map(|name| (Some(name), &each.alpn[..])));
         named.chain(self.non_tls.then_some((None, &[][..])))
     }
 }
@@ -260,12 +285,6 @@ impl RuleView {
 impl ActionView {
     pub fn of_rule(route: &Route, at: usize, endpoints: &Endpoints) -> Self {
         Self::new(&route.rules[at].action, route.http_rule(at).map(|at| &route.rules[at].action), endpoints)
-    }
-}
-
-impl MatchView {
-    pub fn to_model(&self) -> Match {
-        Match { names: self.names.0.clone(), alpn: self.alpn.clone() }
     }
 }
 
@@ -287,10 +306,9 @@ impl DomainView {
     pub fn all<'a>(domains: impl IntoIterator<Item = &'a (Domain, Claim)>, routing: &Routing) -> Vec<Self> {
         let access: BTreeMap<_, _> =
             routing.hosts.iter().map(|policy| (&policy.domain, &policy.access)).collect();
-        domains
-            .into_iter()
-            .map(|each| Self::new(each, access.get(&each.0.name).copied(), &routing.routes))
-            .collect()
+        let view =
+            |each: &(Domain, Claim)| Self::new(each, access.get(&each.0.name).copied(), &routing.routes);
+        domains.into_iter().map(view).collect()
     }
 }
 
@@ -299,17 +317,79 @@ pub fn written(rules: &[Rule]) -> impl Iterator<Item = usize> {
     (0..rules.len()).filter(|at| !matches!(rules[*at].condition, Condition::Request(_)))
 }
 
+/// Each name that the rule lists for hellos, with its match.
+pub fn listed_names(rule: &Rule) -> impl Iterator<Item = (&Match, &NamePattern)> {
+    rule.hello_matches().iter().flat_map(|each| each.names.iter().map(move |name| (each, name)))
+}
+
 pub fn networks(networks: &[Spelt<IpNet>]) -> Networks {
     Networks::new(networks.iter().map(|network| network.0).collect())
 }
 
-fn matches_of(condition: &Condition) -> &[Match] {
-    match condition {
-        Condition::Hello(matches) | Condition::Request(matches) => matches,
-        Condition::OtherProtocol => &[],
+fn as_written(HostPort { host, port }: &HostPort) -> String {
+    port.map_or_else(|| host.to_string(), |port| Target { host: host.clone(), port }.to_string())
+}
+
+impl EndpointView {
+    /// The pool's addresses and then its unresolved names, each with whether `allowlist` admits it.
+    pub fn of_pool(pool: &Pool, allowlist: Option<&Allowlist>) -> Vec<(Self, bool)> {
+        let members = pool.members.load();
+        let resolved = members.list.iter().map(|member| {
+            let view = Self::of_address(&member.endpoint, member.state().as_str(), member.failure());
+            (view, allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr)))
+        });
+        let unresolved = members.unresolved.iter().map(|name| {
+            let backend = &pool.spec.backend.label;
+            let failure = name.failure();
+            let mut view =
+                Self::new(backend, name.target.to_string(), UNRESOLVED, 0, failure.clone(), failure);
+            view.error.get_or_insert_with(|| "the first lookup is under way".to_owned());
+            (view, allowlist.is_none())
+        });
+        resolved.chain(unresolved).collect()
+    }
+
+    pub fn of_address(endpoint: &Endpoint, state: &str, failure: Option<Failure>) -> Self {
+        let latest = failure.clone().or_else(|| endpoint.last_failure());
+        let address = endpoint.addr.to_string();
+        Self::new(&endpoint.backend.name, address, state, endpoint.connections(), failure, latest)
+    }
+
+    pub fn is(&self, state: State) -> bool {
+        self.state == state.as_str()
+    }
+
+    /// Whether it would be dialled, if only as a last resort.
+    pub fn is_in_service(&self) -> bool {
+        !self.is(State::Draining) && self.state != UNRESOLVED
     }
 }
 
-fn as_written(HostPort { host, port }: &HostPort) -> String {
-    port.map_or_else(|| host.to_string(), |port| Target { host: host.clone(), port }.to_string())
+/// The share of each destination, from 0 to 1, while every endpoint works.
+fn shares(destinations: &[Destination], endpoints: &Endpoints) -> Vec<f64> {
+    let rank = |destination: &Destination| {
+        let drained = draining(destination, endpoints).len();
+        let takes_some = destination.role != Role::Drained
+            && (drained == 0 || drained < endpoints.of(&destination.backend.id).len());
+        (destination.weight, takes_some.then_some(destination.role == Role::Standby))
+    };
+    among_first(&destinations.iter().map(rank).collect::<Vec<_>>())
+}
+
+/// Takes each destination's weight and rank. Those of the lowest rank share by weight, and the others get nothing.
+pub fn among_first<Rank: Ord + Copy>(ranked: &[(u32, Option<Rank>)]) -> Vec<f64> {
+    let first = ranked.iter().filter_map(|(_, rank)| *rank).min();
+    let is_first = |rank: Option<Rank>| rank.is_some() && rank == first;
+    let weights = ranked.iter().map(|&(weight, rank)| if is_first(rank) { weight.into() } else { 0.0 });
+    let total: f64 = weights.clone().sum();
+    weights.map(|weight| weight / total.max(1.0)).collect()
+}
+
+/// The endpoints that `drain` names as they are written.
+pub fn draining(destination: &Destination, endpoints: &Endpoints) -> Vec<Target> {
+    let written = endpoints.of(&destination.backend.id);
+    let all = written.iter().zip(destination.targets(&written));
+    all.filter(|(endpoint, target)| destination.backend.drains(endpoint, None, target.port))
+        .map(|(_, target)| target)
+        .collect()
 }

@@ -7,7 +7,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use crate::model::hostname::{NameError, NamePattern};
+use crate::model::hostname::NamePattern;
 
 /// A list of networks may have thousands.
 const ITEMS_IN_A_FIELD: usize = 20;
@@ -32,33 +32,23 @@ pub fn spelt<T: Copy>(items: &[T]) -> Vec<Spelt<T>> {
     items.iter().copied().map(Spelt).collect()
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Vec<String>", into = "Vec<String>")]
-pub struct NameList(pub Vec<NamePattern>);
-
-impl NameList {
-    pub fn sorted<'a>(names: impl IntoIterator<Item = &'a NamePattern>) -> Self {
-        let mut names: Vec<_> = names.into_iter().cloned().collect();
-        names.sort_by_cached_key(ToString::to_string);
-        Self(names)
+impl Serialize for NamePattern {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 
-impl From<NameList> for Vec<String> {
-    fn from(names: NameList) -> Self {
-        strings(names.0)
+impl<'de> Deserialize<'de> for NamePattern {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        if name.starts_with('(') { Ok(Self::NoSni) } else { Self::parse(&name).map_err(D::Error::custom) }
     }
 }
 
-impl TryFrom<Vec<String>> for NameList {
-    type Error = NameError;
-
-    fn try_from(names: Vec<String>) -> Result<Self, NameError> {
-        let parse = |name: &String| {
-            if name.starts_with('(') { Ok(NamePattern::NoSni) } else { NamePattern::parse(name) }
-        };
-        names.iter().map(parse).collect::<Result<_, _>>().map(Self)
-    }
+pub fn sorted<'a>(names: impl IntoIterator<Item = &'a NamePattern>) -> Vec<NamePattern> {
+    let mut names: Vec<_> = names.into_iter().cloned().collect();
+    names.sort_by_cached_key(ToString::to_string);
+    names
 }
 
 /// Serialises as the list that the function gives, and holds only one item at a time.
@@ -79,6 +69,10 @@ pub fn word(choice: &impl Debug) -> String {
     let mut word = format!("{choice:?}");
     word[..1].make_ascii_lowercase();
     word
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{}%", (share * 1000.0).round() / 10.0)
 }
 
 /// The first `most` of the items, and then how many more there are.

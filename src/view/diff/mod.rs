@@ -1,45 +1,43 @@
-//! What changes from one view to another, as connections would meet it. No I/O.
+//! What changes from one view to another, as connections would meet it, in full or as a summary. No I/O.
 
-mod landing;
 mod names;
-mod reach;
 mod settings;
-mod summary;
 #[cfg(test)]
 mod tests;
 mod widening;
 
+use std::fmt;
+
+use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
-use self::landing::IndexedView;
-use self::names::{Move, NameChange, follow_names};
+use self::names::{IndexedView, Move, NameChange, Sides, follow_names};
 use self::settings::{SettingChange, Subject, of_objects, of_rules};
-pub use self::summary::Summary;
-use super::View;
-use crate::model::text::counted;
+use crate::model::hostname::NamePattern;
+use crate::model::text::{Shown, counted};
+use crate::model::{Destination, ObjectId, Route};
+use crate::view::objects::{DomainView, IngressView, RouteView};
+use crate::view::values::abridged;
+use crate::view::{Loaded, View};
 
 #[derive(Serialize)]
 pub struct Diff<'a> {
     names: Vec<NameChange<'a>>,
     settings: Vec<SettingChange<'a>>,
     #[serde(skip)]
-    sides: [IndexedView<'a>; 2],
+    sides: Sides<'a>,
 }
 
 impl<'a> Diff<'a> {
     pub fn new(before: &'a View, after: &'a View) -> Self {
         let views = [before, after];
         let sides = views.map(IndexedView::new);
-        let (names, rules) = follow_names(&sides[0], &sides[1]);
+        let (names, rules) = follow_names(&sides);
         let settings = [
-            of_objects(
-                views.map(|view| &view.ingresses),
-                |each| &each.name,
-                |name| Subject::Ingress { name },
-            ),
+            of_objects(views.map(|view| &view.ingresses), |each| &each.name, Subject::Ingress),
             rules.into_iter().flat_map(of_rules).collect(),
-            of_objects(views.map(|view| &view.backends), |each| &each.name, |name| Subject::Backend { name }),
-            of_objects(views.map(|view| &view.domains), |each| &each.name, |name| Subject::Domain { name }),
+            of_objects(views.map(|view| &view.backends), |each| &each.name, Subject::Backend),
+            of_objects(views.map(|view| &view.domains), |each| &each.name, Subject::Domain),
         ];
         Self { names, settings: settings.into_iter().flatten().collect(), sides }
     }
@@ -78,8 +76,107 @@ impl<'a> Diff<'a> {
             (self.settings.len(), "setting", "changed"),
         ];
         let some = counts.into_iter().filter(|(count, ..)| *count > 0);
-        some.map(|(count, noun, verb)| format!("{} {verb}", counted(count, noun)))
-            .collect::<Vec<_>>()
-            .join(", ")
+        let parts: Vec<_> =
+            some.map(|(count, noun, verb)| format!("{} {verb}", counted(count, noun))).collect();
+        parts.join(", ")
     }
+}
+
+/// With more names or backends than this to compare, a summary only counts.
+const MOST_COMPARED: usize = 10_000;
+const CHANGES_SHOWN: usize = 5;
+
+/// A reload's changes in one bounded line. Only what changed gets a view, so a large table is never copied.
+#[derive(Debug, PartialEq)]
+pub struct Summary(String);
+
+impl Summary {
+    /// `None` if no connection would meet a difference.
+    pub fn new(before: Loaded<'_>, after: Loaded<'_>) -> Option<Self> {
+        let routes = changed_routes(before, after);
+        let backends = changed_backends(before, after, &routes);
+        let ids: HashSet<_> = routes.iter().map(|route| &route.id).collect();
+        let names = || routes.iter().flat_map(|route| route.names());
+        if names().count().max(backends.len()) > MOST_COMPARED {
+            let routes = counted(ids.len(), "route");
+            return Some(Self(format!("{routes} and {} differ", counted(backends.len(), "backend"))));
+        }
+        // A name may come from, or fall to, any route that has a pattern as wide.
+        let covering: HashSet<_> = names().flat_map(NamePattern::with_wider).collect();
+        let is_wanted = |route: &&Route| {
+            !ids.is_empty() && (ids.contains(&route.id) || route.names().any(|name| covering.contains(name)))
+        };
+        let has_same_domains = before.domains == after.domains && before.routing.hosts == after.routing.hosts;
+        let [before, after] = [before, after].map(|loaded @ Loaded { routing, endpoints, domains }| {
+            let routes = routing.routes.iter().filter(is_wanted);
+            let domains = domains.iter().filter(|(domain, _)| {
+                !has_same_domains || covering.contains(&NamePattern::Exact(domain.host.clone()))
+            });
+            View {
+                ingresses: IngressView::all(routing).collect(),
+                routes: routes.map(|route| RouteView::new(route, routing, endpoints)).collect(),
+                backends: loaded.backend_views(|backend| backends.contains(&backend.id)).collect(),
+                domains: DomainView::all(domains, routing),
+            }
+        });
+        Self::of(&Diff::new(&before, &after))
+    }
+
+    fn of(diff: &Diff<'_>) -> Option<Self> {
+        let in_words = |([change, what, before, after], _): ([String; 4], _)| {
+            let values: Vec<_> = [before, after].into_iter().filter(|value| !value.is_empty()).collect();
+            Shown(&format!("{what} {change} ({})", values.join(" -> "))).to_string()
+        };
+        let first = abridged(diff.rows().map(in_words), CHANGES_SHOWN);
+        (!diff.is_empty()).then(|| Self(format!("{}: {}", diff.tally(), first.join("; "))))
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The routes of each side that the other doesn't have just so.
+fn changed_routes<'a>(before: Loaded<'a>, after: Loaded<'a>) -> Vec<&'a Route> {
+    let is_same = |old: &Route, new: &Route| {
+        // Where some endpoints are drained, a change of the others can change the rule's shares.
+        let mut draining = destinations(new).filter(|to| !to.backend.drain.is_empty());
+        (std::ptr::eq(old, new) || (&old.id, &old.label, &old.rules) == (&new.id, &new.label, &new.rules))
+            && before.routing.ingresses[old.ingress].id == after.routing.ingresses[new.ingress].id
+            && draining.all(|to| before.endpoints.of(&to.backend.id) == after.endpoints.of(&to.backend.id))
+    };
+    // Routes keep their order, so one edit leaves most of them in a common start and a common end.
+    let mut old = &before.routing.routes[..];
+    let mut new = &after.routing.routes[..];
+    let start = old.iter().zip(new).take_while(|(old, new)| is_same(old, new)).count();
+    let ends = old[start..].iter().rev().zip(new[start..].iter().rev());
+    let end = ends.take_while(|(old, new)| is_same(old, new)).count();
+    old = &old[start..old.len() - end];
+    new = &new[start..new.len() - end];
+
+    let key = |loaded: Loaded<'a>, route: &'a Route| (&loaded.routing.ingresses[route.ingress].id, &route.id);
+    let mut unmatched: HashMap<_, _> =
+        old.iter().enumerate().map(|(at, route)| (key(before, route), at)).collect();
+    let mut is_kept = vec![false; old.len()];
+    let mut come = Vec::new();
+    for route in new {
+        match unmatched.remove(&key(after, route)).filter(|at| is_same(&old[*at], route)) {
+            Some(at) => is_kept[at] = true,
+            None => come.push(route),
+        }
+    }
+    old.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept).map(|(route, _)| route).chain(come).collect()
+}
+
+/// The backends of the changed routes, which is where any new setting shows, and the backends whose endpoints differ.
+fn changed_backends<'a>(before: Loaded, after: Loaded<'a>, routes: &[&'a Route]) -> HashSet<&'a ObjectId> {
+    let of_routes = routes.iter().flat_map(|route| destinations(route)).map(|to| &to.backend.id);
+    let used = after.routing.destinations().map(|to| &to.backend.id);
+    of_routes.chain(used.filter(|id| before.endpoints.of(id) != after.endpoints.of(id))).collect()
+}
+
+fn destinations(route: &Route) -> impl Iterator<Item = &Destination> {
+    route.rules.iter().flat_map(|rule| rule.action.destinations())
 }

@@ -7,12 +7,10 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::landing::Landing;
-use super::names::RulePair;
+use super::names::{Landing, RulePair};
 use crate::model::text::Shown;
 use crate::view::objects::DestinationView;
-use crate::view::shares::percent;
-use crate::view::values::abridged;
+use crate::view::values::{abridged, percent};
 
 /// How many items of a list a table's cell has.
 const ITEMS_SHOWN: usize = 10;
@@ -23,7 +21,6 @@ const HEADLINES: [&str; 9] =
     ["listen", "allow", "endpoints", "host", "route", "hosts", "protocol", "obstacle", "why"];
 
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
 pub struct SettingChange<'a> {
     #[serde(flatten)]
     pub subject: Subject<'a>,
@@ -36,29 +33,13 @@ pub struct SettingChange<'a> {
 }
 
 #[derive(Clone, Serialize)]
-#[serde(tag = "kind", rename_all = "camelCase")]
+#[serde(tag = "kind", content = "name", rename_all = "camelCase")]
 pub enum Subject<'a> {
-    Ingress {
-        name: &'a str,
-    },
-    Backend {
-        name: &'a str,
-    },
-    Domain {
-        name: &'a str,
-    },
-    Rule {
-        /// The name of its route.
-        name: &'a str,
-        rule: usize,
-        /// The names for which the change holds.
-        hosts: Rc<BTreeSet<String>>,
-        /// The rule that had the traffic before, if that is another.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        from: Option<String>,
-        #[serde(skip)]
-        landings: [Landing<'a>; 2],
-    },
+    Ingress(&'a str),
+    Backend(&'a str),
+    Domain(&'a str),
+    #[serde(untagged)]
+    Rule(Rc<RulePair<'a>>),
 }
 
 #[derive(Serialize)]
@@ -87,15 +68,9 @@ pub fn of_objects<'a, T: PartialEq + Serialize>(
 }
 
 /// What is different for the traffic that went to one rule and now goes to the other.
-pub fn of_rules(RulePair { before, after, hosts }: RulePair<'_>) -> Vec<SettingChange<'_>> {
-    let has_moved = before.key() != after.key();
-    let subject = Subject::Rule {
-        name: &after.route.name,
-        rule: after.rule.number,
-        hosts: hosts.into(),
-        from: has_moved.then(|| format!("{}#{}", before.route.name, before.rule.number)),
-        landings: [before, after],
-    };
+pub fn of_rules(pair: RulePair<'_>) -> Vec<SettingChange<'_>> {
+    let [before, after] = pair.landings;
+    let has_moved = pair.from.is_some();
     let fields = |Landing { ingress, rule, .. }: Landing<'_>| {
         let mut fields = json!(rule.action);
         if before.ingress.name != after.ingress.name {
@@ -105,7 +80,7 @@ pub fn of_rules(RulePair { before, after, hosts }: RulePair<'_>) -> Vec<SettingC
         fields["destinations"] = json!((!has_moved).then(|| by_label(&rule.action.destinations)));
         fields
     };
-    compare(&subject, None, &fields(before), &fields(after))
+    compare(&Subject::Rule(pair.into()), None, &fields(before), &fields(after))
 }
 
 fn by_label(destinations: &[DestinationView]) -> Map<String, Value> {
@@ -123,7 +98,7 @@ fn by_label(destinations: &[DestinationView]) -> Map<String, Value> {
 }
 
 fn compare<'a>(
-    subject: &Subject<'a>,
+    of: &Subject<'a>,
     field: Option<&str>,
     before: &Value,
     after: &Value,
@@ -136,15 +111,10 @@ fn compare<'a>(
         {
             let of_key = |key: &String| {
                 let inner = field.map_or_else(|| key.clone(), |outer| format!("{outer}.{key}"));
-                compare(subject, Some(&inner), &before[key], &after[key])
+                compare(of, Some(&inner), &before[key], &after[key])
             };
-            return old
-                .keys()
-                .chain(new.keys())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .flat_map(of_key)
-                .collect();
+            let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+            return keys.into_iter().flat_map(of_key).collect();
         }
         (Value::Array(old), Value::Array(new)) => match (not_among(old, new), not_among(new, old)) {
             (removed, added) if removed.is_empty() && added.is_empty() => return Vec::new(),
@@ -152,7 +122,7 @@ fn compare<'a>(
         },
         _ => Values::Whole { before: before.clone(), after: after.clone() },
     };
-    vec![SettingChange { subject: subject.clone(), field: field.map(str::to_owned), values, widening: None }]
+    vec![SettingChange { subject: of.clone(), field: field.map(str::to_owned), values, widening: None }]
 }
 
 fn not_among(items: &[Value], others: &[Value]) -> Vec<Value> {
@@ -164,10 +134,11 @@ impl SettingChange<'_> {
     pub fn row(&self) -> [String; 4] {
         let field = self.field.as_ref().map(|field| format!(": {field}")).unwrap_or_default();
         let what = match &self.subject {
-            Subject::Ingress { name } => format!("ingress {name}{field}"),
-            Subject::Backend { name } => format!("backend {name}{field}"),
-            Subject::Domain { name } => format!("domain {name}{field}"),
-            Subject::Rule { name, rule, hosts, from, .. } => {
+            Subject::Ingress(name) => format!("ingress {name}{field}"),
+            Subject::Backend(name) => format!("backend {name}{field}"),
+            Subject::Domain(name) => format!("domain {name}{field}"),
+            Subject::Rule(pair) => {
+                let RulePair { name, rule, hosts, from, .. } = &**pair;
                 let from = from.as_ref().map(|from| format!(" (from {from})")).unwrap_or_default();
                 let hosts = abridged(hosts.iter().cloned(), HOSTS_SHOWN).join(", ");
                 format!("rule {name}#{rule}{from}{field} for {hosts}")
@@ -192,19 +163,15 @@ fn cell(value: &Value) -> String {
         Value::String(text) => Shown(text).to_string(),
         Value::Array(items) if items.is_empty() => "none".to_owned(),
         Value::Array(items) => list(items),
-        Value::Object(fields) => match value["share"].as_f64() {
-            Some(share) => {
-                let roles = ["drain", "standby"].into_iter().filter(|role| value[role] == true);
-                roles.fold(format!("{} (weight {})", percent(share), value["weight"]), |text, role| {
-                    text + ", " + role
-                })
-            }
-            None => {
-                let known = HEADLINES.into_iter().filter_map(|key| fields.get_key_value(key));
-                let set = known.filter(|(_, value)| !value.is_null());
-                set.map(|(key, value)| format!("{key} {}", cell(value))).collect::<Vec<_>>().join("; ")
-            }
-        },
+        Value::Object(_) if let Some(share) = value["share"].as_f64() => {
+            let roles = ["drain", "standby"].into_iter().filter(|role| value[role] == true);
+            let weighted = format!("{} (weight {})", percent(share), value["weight"]);
+            roles.fold(weighted, |text, role| text + ", " + role)
+        }
+        Value::Object(_) => {
+            let set = HEADLINES.into_iter().filter(|key| !value[key].is_null());
+            set.map(|key| format!("{key} {}", cell(&value[key]))).collect::<Vec<_>>().join("; ")
+        }
         other => other.to_string(),
     }
 }

@@ -8,8 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use super::Diff;
-use super::summary::Summary;
+use super::{Diff, Summary};
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
     ActionTarget, Condition, Endpoints, Guards, Kind, Match, Networks, ObjectId, Routing, Section,
@@ -68,11 +67,8 @@ fn a_hello_that_lands_elsewhere_is_covered_by_a_change_and_a_summary_agrees() {
             let hello =
                 Hello { name: Hostname::parse(&name.replace('*', "zz")).ok(), alpn: AlpnList::from_ids(ids) };
             for (routing, said) in [(before, &change["before"]), (after, &change["after"])] {
-                assert_eq!(
-                    json!([said["route"], said["rule"]]),
-                    place(routing, &hello),
-                    "seed {seed}: {change}"
-                );
+                let said = json!([said["route"], said["rule"]]);
+                assert_eq!(said, place(routing, &hello), "seed {seed}: {change}");
             }
         }
         let named: BTreeSet<_> = changes.iter().map(|change| change["name"].as_str().unwrap()).collect();
@@ -84,11 +80,8 @@ fn a_hello_that_lands_elsewhere_is_covered_by_a_change_and_a_summary_agrees() {
             if place(before, &hello) != place(after, &hello) {
                 moved += 1;
                 let exact = NamePattern::Exact(name);
-                let mut covering = exact.with_wider();
-                assert!(
-                    covering.any(|pattern| named.contains(&*pattern.to_string())),
-                    "seed {seed}: {hello:?}"
-                );
+                let is_named = exact.with_wider().any(|pattern| named.contains(&*pattern.to_string()));
+                assert!(is_named, "seed {seed}: {hello:?}");
             }
         }
     }
@@ -128,13 +121,8 @@ fn a_hello_that_a_rule_refused_and_another_admits_is_marked() {
             let hello = Hello { alpn: AlpnList::from_ids(ids), name: Some(random_name(rng)) };
             let admitted = pair.each_ref().map(|routing| {
                 let Choice { route, rule } = Index::build(routing)[0].lookup(&hello).ok()?;
-                Some(
-                    routing.routes[route].rules[rule]
-                        .action
-                        .guards
-                        .as_ref()
-                        .is_none_or(|own| own.admits(outsider)),
-                )
+                let guards = &routing.routes[route].rules[rule].action.guards;
+                Some(guards.as_ref().is_none_or(|own| own.admits(outsider)))
             });
             if admitted == [Some(false), Some(true)] {
                 widened += 1;

@@ -1,26 +1,23 @@
 //! Finds the changes that let in a client who was kept out, and says how. Limits don't count.
 
+use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ptr;
+use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::landing::{IndexedView, Landing, traffic_name};
-use super::names::{NameChange, follow};
-use super::reach::{Exit, Reach};
+use super::names::{IndexedView, Landing, NameChange, Sides, Traffic, follow, traffic_name};
 use super::settings::{SettingChange, Subject};
-use crate::model::address::ListenAddr;
+use crate::model::address::{HostPort, ListenAddr, Target};
 use crate::model::hostname::NamePattern;
 use crate::model::{ClientSet, Guards};
-use crate::view::objects::{DestinationView, DomainView, GuardsView, IngressView, networks};
+use crate::view::objects::{BackendView, DestinationView, DomainView, GuardsView, IngressView, networks};
 use crate::view::values::Spelt;
 
 const NO_MTLS: &str = "clients without a certificate get in";
 
-pub fn mark<'a>(
-    sides: &[IndexedView<'a>; 2],
-    names: &mut [NameChange<'a>],
-    settings: &mut [SettingChange<'a>],
-) {
+pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut [SettingChange<'a>]) {
     let judge = Judge { sides, before: Reach::new(&sides[0]), after: Reach::new(&sides[1]) };
     let doors = judge.doors_of_backends(settings);
     let domains = sides[0].view.domains.iter().filter(|domain| domain.mtls && judge.loses_mtls(domain));
@@ -30,18 +27,18 @@ pub fn mark<'a>(
     }
     for SettingChange { subject, field, widening, .. } in settings {
         *widening = match (&*subject, field.as_deref().unwrap_or_default()) {
-            (Subject::Ingress { name }, field) => judge.ingress(name, field),
-            (Subject::Rule { landings: [old, new], .. }, field) => judge.rule(old, new, field),
-            (Subject::Backend { name }, "endpoints" | "defaultPort") => doors.get(name).cloned(),
-            (Subject::Backend { name }, field) => judge.backend(name, field),
-            (Subject::Domain { .. }, "tlsStrategy" | "renewBefore" | "obstacle") => None,
-            (Subject::Domain { name }, _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
+            (Subject::Ingress(name), field) => judge.ingress(name, field),
+            (Subject::Rule(pair), field) => judge.rule(&pair.landings, field),
+            (Subject::Backend(name), "endpoints" | "defaultPort") => doors.get(name).cloned(),
+            (Subject::Backend(name), field) => judge.backend(name, field),
+            (Subject::Domain(_), "tlsStrategy" | "renewBefore" | "obstacle") => None,
+            (Subject::Domain(name), _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
         };
     }
 }
 
 struct Judge<'a, 'b> {
-    sides: &'b [IndexedView<'a>; 2],
+    sides: &'b Sides<'a>,
     before: Reach<'a>,
     after: Reach<'a>,
 }
@@ -82,14 +79,14 @@ impl<'a> Judge<'a, '_> {
         if field != "fences" {
             return ingress_field([old?, new?], field);
         }
-        old?.fences.0.iter().find_map(|fence| {
-            let ways = follow(Some(fence), name, &self.sides[0], &self.sides[1]);
+        old?.fences.iter().find_map(|fence| {
+            let ways = follow(Some(fence), name, self.sides);
             let mut opened = ways.into_iter().filter(|way| way.before.is_none());
             opened.find_map(|way| Some(format!("{fence} was closed, and falls to {}", way.after?.wildcard?)))
         })
     }
 
-    fn rule(&self, old: &Landing<'a>, new: &Landing<'a>, field: &str) -> Option<String> {
+    fn rule(&self, [old, new]: &[Landing<'a>; 2], field: &str) -> Option<String> {
         let clients = self.after.clients(new);
         let mut doors = self.side_doors(Some(old), new);
         let action = &old.rule.action;
@@ -112,8 +109,8 @@ impl<'a> Judge<'a, '_> {
 
     fn loses_mtls(&self, domain: &DomainView) -> bool {
         let host = NamePattern::Exact(domain.host.clone());
-        let [before, after] = self.sides;
-        let mut ways = after.ingresses.keys().flat_map(|ingress| follow(Some(&host), ingress, before, after));
+        let mut ways =
+            self.sides[1].ingresses.keys().flat_map(|ingress| follow(Some(&host), ingress, self.sides));
         ways.any(|way| {
             way.before.is_none_or(|old| old.has_mtls) && way.after.is_some_and(|new| !new.has_mtls)
         })
@@ -121,13 +118,11 @@ impl<'a> Judge<'a, '_> {
 
     /// The side doors that backends open by getting other endpoints.
     fn doors_of_backends(&self, settings: &[SettingChange<'a>]) -> HashMap<&'a str, String> {
-        let changed: HashSet<_> = settings
-            .iter()
-            .filter_map(|change| match change.subject {
-                Subject::Backend { name } if change.field.is_some() => Some(name),
-                _ => None,
-            })
-            .collect();
+        let backend = |change: &SettingChange<'a>| match change.subject {
+            Subject::Backend(name) if change.field.is_some() => Some(name),
+            _ => None,
+        };
+        let changed: HashSet<_> = settings.iter().filter_map(backend).collect();
         let has_changed = |to: &DestinationView| changed.contains(&*to.deployment_config);
         let landings = self.sides[1].landings(|rule| rule.action.destinations.iter().any(has_changed));
         let doors =
@@ -169,10 +164,8 @@ impl<'a> Judge<'a, '_> {
 
 fn ingress_field([old, new]: [&IngressView; 2], field: &str) -> Option<String> {
     let peers = |ingress: &IngressView| {
-        ClientSet::admitted_by([&Guards {
-            allow: Some(networks(&ingress.accept_proxy_protocol)),
-            ..Guards::default()
-        }])
+        let allow = Some(networks(&ingress.accept_proxy_protocol));
+        ClientSet::admitted_by([&Guards { allow, ..Guards::default() }])
     };
     let clients = || ClientSet::admitted_by([&new.guards.address_filter()]);
     match field {
@@ -214,4 +207,103 @@ fn new_address(old: &[Spelt<ListenAddr>], new: &[Spelt<ListenAddr>]) -> Option<S
         !ip.is_loopback() && !old.iter().flat_map(ips).any(covers)
     };
     new.iter().find(|addr| ips(addr).iter().any(is_new)).map(|addr| format!("clients get in at {}", addr.0))
+}
+
+/// A name, and the clients whom it lets through to some endpoint.
+type Entrance<'a> = (Traffic<'a>, Rc<ClientSet>);
+
+/// Which clients reach each name and each endpoint of a view.
+#[derive(Default)]
+struct Reach<'a> {
+    backends: HashMap<&'a str, &'a BackendView>,
+    /// Where each name lands, on every ingress that lists it and for every ALPN id.
+    landings: HashMap<Traffic<'a>, Vec<Landing<'a>>>,
+    /// For each endpoint, one name for each set of clients.
+    entrances: HashMap<String, Vec<Entrance<'a>>>,
+    /// Keyed by the guards of an ingress and of a rule. Thousands of names may share a list of thousands of networks.
+    known: RefCell<HashMap<[*const GuardsView; 2], Rc<ClientSet>>>,
+}
+
+/// One way from a rule to an endpoint.
+struct Exit<'a> {
+    destination: &'a DestinationView,
+    is_http: bool,
+    endpoint: String,
+}
+
+impl<'a> Reach<'a> {
+    fn new(side: &IndexedView<'a>) -> Self {
+        let backends = side.view.backends.iter().map(|backend| (&*backend.name, backend)).collect();
+        let mut reach = Self { backends, ..Self::default() };
+        // A name that leads to one backend from several ingresses has the clients of all of them.
+        let mut clients_of = HashMap::<_, Rc<ClientSet>>::default();
+        let mut in_order = Vec::new();
+        for landing in side.landings(|_| true) {
+            reach.landings.entry(landing.traffic).or_default().push(landing);
+            let clients = reach.clients(&landing);
+            for (to, port, _) in ports(&landing) {
+                let key = (&*to.deployment_config, port, landing.traffic);
+                let all = clients_of.entry(key).or_insert(clients.clone());
+                if *all != clients {
+                    *all = all.union(&clients).into();
+                }
+                in_order.push(key);
+            }
+        }
+        let mut seen = HashMap::<_, Vec<_>>::default();
+        for key @ (backend, port, name) in in_order {
+            let clients = &clients_of[&key];
+            let sets = seen.entry((backend, port)).or_default();
+            if !sets.contains(clients) {
+                sets.push(clients.clone());
+                for endpoint in reach.endpoints(backend, port) {
+                    reach.entrances.entry(endpoint).or_default().push((name, clients.clone()));
+                }
+            }
+        }
+        reach
+    }
+
+    /// The clients whom the ingress and the rule admit.
+    fn clients(&self, Landing { ingress, rule, .. }: &Landing<'_>) -> Rc<ClientSet> {
+        let own =
+            Some(&rule.action.guards).filter(|guards| guards.allow.is_some() || !guards.deny.is_empty());
+        let guards = [&ingress.guards, own.unwrap_or(&ingress.guards)];
+        let admitted = || ClientSet::admitted_by(&guards.map(GuardsView::address_filter)).into();
+        self.known.borrow_mut().entry(guards.map(ptr::from_ref)).or_insert_with(admitted).clone()
+    }
+
+    fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {
+        self.entrances.get(endpoint).map_or(&[], Vec::as_slice)
+    }
+
+    /// Where the rule sends new connections, given this view's backends.
+    fn exits(&self, landing: &Landing<'a>) -> impl Iterator<Item = Exit<'a>> {
+        ports(landing).filter(|(to, ..)| !to.drain).flat_map(|(destination, port, is_http)| {
+            let endpoints = self.endpoints(&destination.deployment_config, port).into_iter();
+            endpoints.map(move |endpoint| Exit { destination, is_http, endpoint })
+        })
+    }
+
+    /// A backend's endpoints, each spelt in the one way in which endpoints compare.
+    fn endpoints(&self, backend: &str, port: Option<u16>) -> Vec<String> {
+        let Some(backend) = self.backends.get(backend) else { return Vec::new() };
+        let spell = |written: HostPort| {
+            let port = port.or(written.port).unwrap_or(backend.default_port);
+            Target { host: written.host, port }.to_string().replace(".:", ":")
+        };
+        backend.endpoints.iter().filter_map(|text| text.parse().ok()).map(spell).collect()
+    }
+}
+
+/// Each destination with the port that replaces its endpoints', and whether that is for plain HTTP. Plain HTTP counts
+/// as a way to the TLS port too, since one server mostly has both.
+fn ports<'a>(
+    landing: &Landing<'a>,
+) -> impl Iterator<Item = (&'a DestinationView, Option<u16>, bool)> + use<'a> {
+    let action = &landing.rule.action;
+    action.destinations.iter().flat_map(|to| {
+        let http = action.http_port.map(|port| [(to, to.port, true), (to, Some(port), true)]);
+        [(to, to.port, false)].into_iter().chain(http.into_iter().flatten())
+    })
 }

@@ -1,7 +1,5 @@
 //! Says which route a hello takes, or why it takes none.
 
-mod destinations;
-mod nearest;
 mod text;
 
 use std::net::IpAddr;
@@ -10,17 +8,20 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use self::destinations::{ExplainedDestination, add_states, obstacle};
-use self::nearest::{NearMiss, nearest};
-use super::objects::{ActionView, ClosedView, GuardsView};
+use super::objects::{
+    ActionView, BackendFlags, ClosedView, DestinationView, EndpointView, GuardsView, among_first, draining,
+    listed_names, view,
+};
 use super::values::{set_fields, strings};
-use crate::model::hostname::Hostname;
+use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::text::Shown;
 use crate::model::{
-    Access, ClosedWay, Condition, Endpoints, Ingress, Kind, ListenProtocol, Routing, Rule, duration,
+    Access, ClosedWay, Condition, Destination, Endpoints, Ingress, Kind, ListenProtocol, Match, Routing,
+    Rule, duration,
 };
 use crate::protocol::{AlpnList, Hello};
-use crate::route::{Choice, Index, Table, UnknownIngress};
-use crate::upstream::DialError;
+use crate::route::{Choice, Index, Routed, Table};
+use crate::upstream::{DialError, State};
 
 /// A hello, and where it comes from.
 pub struct HelloQuery {
@@ -33,18 +34,12 @@ pub struct HelloQuery {
 
 impl HelloQuery {
     /// Commas or spaces separate the ids in `alpn`.
-    pub fn new(ingress: usize, name: Option<Hostname>, alpn: &str, client: Option<IpAddr>) -> Self {
-        let ids = alpn.split(',').flat_map(str::split_whitespace).map(str::as_bytes);
-        let hello = Hello { name, alpn: AlpnList::from_ids(ids) };
-        Self { ingress, hello, client: client.map(|ip| ip.to_canonical()), is_quic: false }
-    }
-
-    /// QUIC has no hello without an ALPN id, so one that names none is taken for HTTP/3.
-    pub fn over_quic(mut self, is_quic: bool) -> Self {
-        if is_quic && self.hello.alpn.ids().next().is_none() {
-            self.hello.alpn = AlpnList::from_ids([&b"h3"[..]]);
-        }
-        Self { is_quic, ..self }
+    pub fn new(ingress: usize, name: Option<Hostname>, alpn: &str, is_quic: bool) -> Self {
+        let mut ids: Vec<_> = alpn.split(',').flat_map(str::split_whitespace).collect();
+        // QUIC has no hello without an ALPN id, so one that names none is taken for HTTP/3.
+        ids.extend((is_quic && ids.is_empty()).then_some("h3"));
+        let hello = Hello { name, alpn: AlpnList::from_ids(ids.into_iter().map(str::as_bytes)) };
+        Self { ingress, hello, client: None, is_quic }
     }
 }
 
@@ -79,6 +74,38 @@ pub struct Explanation {
     closed: Vec<ClosedView>,
 }
 
+view! {
+    ExplainedDestination(view => DestinationView, to => &Destination, endpoints => &Endpoints) {
+        #[serde(flatten)]
+        view: DestinationView = view,
+        #[serde(flatten)]
+        flags: BackendFlags = BackendFlags::new(&to.backend),
+        endpoints: Vec<String> = strings(to.targets(&endpoints.of(&to.backend.id))),
+        draining: Vec<String> = strings(draining(to, endpoints)),
+        /// Only a running gateway knows the share now, and the states.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        share_now: Option<f64> = None,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        states: Option<Vec<ExplainedEndpoint>> = None,
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ExplainedEndpoint {
+    /// Its `error` is the latest one, even if the endpoint has recovered.
+    #[serde(flatten)]
+    view: EndpointView,
+    /// False if mTLS is enforced for the host, and the endpoint wasn't seen to demand a certificate.
+    admitted: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct NearMiss {
+    route: Arc<str>,
+    rule: usize,
+    reason: String,
+}
+
 /// Each set of guards has the fields that are set, with long lists cut.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -104,6 +131,7 @@ enum HttpAnswer {
     Pass { route: Arc<str>, rule: usize, port: u16 },
 }
 
+const NEAREST_SHOWN: usize = 5;
 const INGRESS_REFUSES: &str = "the ingress doesn't allow this address";
 const RULE_REFUSES: &str = "the rule doesn't allow this address";
 
@@ -121,14 +149,15 @@ impl Explanation {
             way.ingress == query.ingress
                 && (way.condition == Condition::OtherProtocol || choice.is_some_and(is_chosen))
         };
-        let is_refused = query.client.is_some_and(|client| !ingress.guards.admits(client));
+        let client = query.client.map(|ip| ip.to_canonical());
+        let is_refused = client.is_some_and(|client| !ingress.guards.admits(client));
         let mut explanation = Self {
             ingress: ingress.label.clone(),
             listen: strings(ingress.addresses(protocol)),
             sni: hello.name.as_ref().map(Hostname::to_string),
             alpn: hello.alpn.ids().map(|id| String::from_utf8_lossy(id).into()).collect(),
             quic: query.is_quic,
-            client: query.client,
+            client,
             refusal: is_refused.then(|| INGRESS_REFUSES.to_owned()),
             closed: routing.closed.iter().filter(is_its_own).map(ClosedView::new).collect(),
             ..Self::default()
@@ -162,9 +191,7 @@ impl Explanation {
             add_states(&mut explanation.destinations, &routed);
             match obstacle(&explanation.destinations) {
                 Some(error @ DialError::NotEnforcing) => explanation.deny_host(error.reason()),
-                Some(DialError::Unreachable) => {
-                    explanation.obstacle = Some("no endpoint is healthy".to_owned())
-                }
+                Some(DialError::Unreachable) => explanation.obstacle = Some("no endpoint is healthy".into()),
                 other => explanation.obstacle = other.map(|error| error.to_string()),
             }
         }
@@ -186,9 +213,12 @@ impl Explanation {
         let rule = rule_at(routing, choice);
         let action = ActionView::new(&rule.action, None, endpoints);
         let destinations = action.destinations.into_iter().zip(rule.action.destinations());
+        let is_offered = |ids: &[Arc<str>]| ids.is_empty() || ids.iter().any(|id| hello.alpn.offers(id));
+        let holding = listed_names(rule)
+            .find(|(each, name)| is_offered(&each.alpn) && name.matches(hello.name.as_ref()));
         self.route = Some(route.label.clone());
         self.rule = Some(rule.number);
-        self.matched = holding_match(rule, hello);
+        self.matched = holding.map(|(each, name)| each.describe(name));
         self.idle_timeout = Some(action.idle_timeout);
         self.destinations =
             destinations.map(|(view, to)| ExplainedDestination::new(view, to, endpoints)).collect();
@@ -264,6 +294,13 @@ fn http(routing: &Routing, index: &Index, host: Option<&Hostname>) -> HttpAnswer
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("no one ingress is named `{}`; there are: {}", Shown(.wanted), Shown(&.known.join(", ")))]
+pub struct UnknownIngress {
+    wanted: String,
+    known: Vec<String>,
+}
+
 /// Finds an ingress by its full name, else by its own name. With no name: the sole one, else `default`.
 pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, UnknownIngress> {
     if name.is_none() && routing.ingresses.len() == 1 {
@@ -274,28 +311,121 @@ pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, Un
         (0..routing.ingresses.len()).filter(|at| name_of(&routing.ingresses[*at]) == wanted).collect()
     };
     let by_own_name = find(|each| each.id.name().rsplit('/').next().unwrap_or_default());
+    let labels = routing.ingresses.iter().map(|each| &each.label);
     match (&find(|each| &each.label)[..], &by_own_name[..]) {
         (&[at], _) | (&[], &[at]) => Ok(at),
-        _ => Err(UnknownIngress {
-            wanted: wanted.to_owned(),
-            known: routing.ingresses.iter().map(|each| each.label.clone()).collect(),
-        }),
+        _ => Err(UnknownIngress { wanted: wanted.to_owned(), known: strings(labels) }),
     }
 }
 
-fn holding_match(rule: &Rule, hello: &Hello) -> Option<String> {
-    let is_offered = |ids: &[Arc<str>]| ids.is_empty() || ids.iter().any(|id| hello.alpn.offers(id));
-    rule.hello_matches().iter().filter(|condition| is_offered(&condition.alpn)).find_map(|condition| {
-        let pattern = condition.names.iter().find(|pattern| pattern.matches(hello.name.as_ref()))?;
-        Some(condition.describe(pattern))
-    })
+impl ExplainedDestination {
+    /// The endpoints that would be dialled, were no mTLS enforced.
+    fn in_service(&self) -> impl Iterator<Item = &ExplainedEndpoint> {
+        self.states.iter().flatten().filter(|endpoint| !self.view.drain && endpoint.view.is_in_service())
+    }
+
+    /// Whether its endpoints are only a last resort. `None` if it has none to dial.
+    fn is_down(&self) -> Option<bool> {
+        let admitted = self.in_service().filter(|endpoint| endpoint.admitted);
+        admitted.map(|endpoint| !endpoint.view.is(State::Healthy)).min()
+    }
+
+    fn is_drained(&self) -> bool {
+        let states = self.states.as_deref().unwrap_or_default();
+        self.view.drain
+            || (!states.is_empty() && states.iter().all(|endpoint| endpoint.view.is(State::Draining)))
+    }
+}
+
+fn add_states(destinations: &mut [ExplainedDestination], routed: &Routed) {
+    let explain = |(view, admitted): (EndpointView, bool)| {
+        let view = EndpointView { error: view.last_error.clone(), error_at: view.last_error_at, ..view };
+        ExplainedEndpoint { view, admitted }
+    };
+    for (destination, compiled) in destinations.iter_mut().zip(&routed.action.backends) {
+        let states = EndpointView::of_pool(&compiled.pool, routed.allowlist.as_deref());
+        destination.states = Some(states.into_iter().map(explain).collect());
+    }
+    // A backend without endpoints keeps its share, and refuses it.
+    let refused: f64 = destinations.iter().filter(|to| to.endpoints.is_empty()).map(|to| to.view.share).sum();
+    let ranks = destinations.iter().map(|to| (to.view.weight, to.is_down().zip(Some(to.view.standby))));
+    let shares = among_first(&ranks.collect::<Vec<_>>());
+    for (destination, share) in destinations.iter_mut().zip(shares) {
+        destination.share_now = Some(share * (1.0 - refused));
+    }
+}
+
+/// What a connection can expect if no destination has an endpoint that works and may have it.
+fn obstacle(destinations: &[ExplainedDestination]) -> Option<DialError> {
+    let drawn = destinations.iter().filter(|to| to.share_now.is_some_and(|share| share > 0.0));
+    match drawn.filter_map(ExplainedDestination::is_down).min() {
+        Some(is_down) => is_down.then_some(DialError::Unreachable),
+        None if !destinations.is_empty() && destinations.iter().all(ExplainedDestination::is_drained) => {
+            Some(DialError::Drained)
+        }
+        None if destinations.iter().flat_map(ExplainedDestination::in_service).any(|to| !to.admitted) => {
+            Some(DialError::NotEnforcing)
+        }
+        None => Some(DialError::NoEndpoint),
+    }
+}
+
+/// The rules that come closest to a hello that no rule takes.
+fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
+    let mut misses = Vec::new();
+    for route in &routing.routes {
+        for rule in &route.rules {
+            let names = listed_names(rule).map(|(each, name)| (distance(name, hello), each, name));
+            let closest = names.min_by_key(|(distance, ..)| *distance);
+            let counted = closest.filter(|(distance, ..)| route.ingress == ingress || *distance == 0);
+            misses.extend(counted.map(|(distance, each, name)| (distance, route, rule.number, each, name)));
+        }
+    }
+    misses.sort_by_key(|(distance, ..)| *distance);
+    let shown = misses.into_iter().take(NEAREST_SHOWN).map(|(_, route, rule, condition, pattern)| {
+        let its_ingress = Shown(&routing.ingresses[route.ingress].label);
+        let reason = match route.ingress == ingress {
+            true => reason(condition, pattern, hello),
+            false => format!("it has this name, but is served on ingress {its_ingress}"),
+        };
+        NearMiss { route: route.label.clone(), rule, reason }
+    });
+    shown.collect()
+}
+
+/// Roughly how many letters would have to change for the pattern to cover the name.
+fn distance(pattern: &NamePattern, hello: &Hello) -> usize {
+    match (pattern, &hello.name) {
+        _ if pattern.matches(hello.name.as_ref()) => 0,
+        (NamePattern::Exact(exact), Some(name)) => strsim::levenshtein(exact.as_str(), name.as_str()),
+        (NamePattern::Below(parent), Some(name)) => {
+            let above = name.parents().next().unwrap_or_default();
+            let as_apex = 1 + strsim::levenshtein(parent.as_str(), name.as_str());
+            as_apex.min(strsim::levenshtein(parent.as_str(), above))
+        }
+        _ => usize::MAX,
+    }
+}
+
+fn reason(condition: &Match, pattern: &NamePattern, hello: &Hello) -> String {
+    match (pattern, &hello.name) {
+        _ if pattern.matches(hello.name.as_ref()) => {
+            let ids = condition.alpn.join(" or ");
+            format!("{pattern} matches, but the client must offer ALPN {}", Shown(&ids))
+        }
+        (NamePattern::Below(parent), Some(name)) if parent == name => {
+            format!("{pattern} covers the names below {parent}, not {parent} itself")
+        }
+        (NamePattern::NoSni, _) => "it takes only hellos without a name".to_owned(),
+        (_, None) => format!("it wants the name {pattern}, and the hello has none"),
+        (_, Some(_)) => format!("it wants the name {pattern}"),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::hostname::NamePattern;
-    use crate::model::{ActionSpec, ActionTarget, Match, ObjectId, RouteBuilder};
+    use crate::model::{ActionSpec, ActionTarget, ObjectId, RouteBuilder};
 
     /// Files can't come to this, since their side doors are errors. A cluster's are closed.
     #[test]
@@ -308,7 +438,7 @@ mod tests {
         route.rules[0].action.target = ActionTarget::Refuse;
         let routing = Routing { ingresses, routes: vec![route], ..Routing::default() };
 
-        let query = HelloQuery::new(0, None, "", None);
+        let query = HelloQuery::new(0, None, "", false);
         let explanation =
             Explanation::new(&routing, &Endpoints::default(), &Index::build(&routing)[0], &query);
         assert_eq!(explanation.why_not(), Some("the rule refuses every client"));

@@ -4,24 +4,21 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::destinations::{ExplainedDestination, ExplainedEndpoint};
-use super::nearest::NearMiss;
-use super::{Explanation, GuardsByOwner, HttpAnswer, INGRESS_REFUSES, RULE_REFUSES};
+use super::{
+    ExplainedDestination, ExplainedEndpoint, Explanation, GuardsByOwner, HttpAnswer, INGRESS_REFUSES,
+    NearMiss, RULE_REFUSES,
+};
 use crate::model::text::Shown;
 use crate::view::objects::ClosedView;
-use crate::view::shares::percent;
-use crate::view::values::set_fields;
+use crate::view::values::{percent, set_fields};
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.sni.as_deref().unwrap_or("no SNI");
-        let alpn = if self.alpn.is_empty() {
-            "no ALPN".to_owned()
-        } else {
-            format!("ALPN {}", self.alpn.join(", "))
-        };
+        let ids = format!("ALPN {}", self.alpn.join(", "));
+        let alpn = if self.alpn.is_empty() { "no ALPN" } else { &ids };
         let transport = if self.quic { ", over QUIC" } else { "" };
-        writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(&alpn))?;
+        writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(alpn))?;
         writeln!(f, "ingress       {}", Shown(&self.ingress))?;
         self.listen.iter().try_for_each(|addr| writeln!(f, "  listener    {}", Shown(addr)))?;
         self.write_route(f)?;
@@ -34,17 +31,12 @@ impl fmt::Display for Explanation {
             }
             None => {}
         }
-        self.non_tls
-            .iter()
-            .try_for_each(|backend| writeln!(f, "not TLS       goes to {}", Shown(backend)))?;
+        if let Some(backend) = &self.non_tls {
+            writeln!(f, "not TLS       goes to {}", Shown(backend))?;
+        }
         self.closed.iter().try_for_each(|ClosedView { route, rule, protocol, why, .. }| {
-            writeln!(
-                f,
-                "closed        {} by rule {rule} of {}: {}",
-                Shown(protocol),
-                Shown(route),
-                Shown(why)
-            )
+            let [protocol, route, why] = [&**protocol, route, why].map(Shown);
+            writeln!(f, "closed        {protocol} by rule {rule} of {route}: {why}")
         })
     }
 }
@@ -112,11 +104,9 @@ impl fmt::Display for ExplainedDestination {
         write!(f, "{share} {} ({})", Shown(&self.view.deployment_config), Shown(&self.endpoints.join(", ")))?;
         let roles = [self.view.drain.then_some("drained"), self.view.standby.then_some("standby")];
         let flags = set_fields(&self.flags);
-        roles
-            .into_iter()
-            .flatten()
-            .chain(flags.keys().map(String::as_str))
-            .try_for_each(|word| write!(f, ", {word}"))?;
+        for word in roles.into_iter().flatten().chain(flags.keys().map(String::as_str)) {
+            write!(f, ", {word}")?;
+        }
         if !self.draining.is_empty() {
             write!(f, "; draining {}", Shown(&self.draining.join(", ")))?;
         }
