@@ -31,6 +31,10 @@ pub enum CertificateError {
     Key(#[from] KeyError),
     #[error("the certificate at line {0} is marked as not trusted for TLS; take it out")]
     Distrusted(usize),
+    #[error(
+        "it holds a revocation list, which is never checked; take the list out, and for `--client-ca` take revoked clients out of `--allow`"
+    )]
+    RevocationList,
     #[error("certificate {number} can't be a root: {cause}")]
     UnusableRoot { number: usize, cause: rustls::Error },
 }
@@ -116,7 +120,7 @@ impl Certificate {
             return Err(CertificateError::Distrusted(line));
         }
         if bundle.has_revocation_list {
-            tracing::warn!("a CA file holds a revocation list, which is not used: revoked certificates pass");
+            return Err(CertificateError::RevocationList);
         }
         let mut roots = rustls::RootCertStore::empty();
         for (root, number) in bundle.certificates.into_iter().zip(1..) {

@@ -135,6 +135,22 @@ fn every_root_in_a_client_ca_counts() {
 }
 
 #[test]
+fn a_client_ca_with_a_revocation_list_is_refused() {
+    let Files { leaf, key, root } = Files::generate();
+    let folder = pair(leaf, key);
+    let workload = plain_workload();
+    // The list is never read, so its label is enough.
+    folder.write("ca.crt", format!("{root}{}", root.replace("CERTIFICATE", "X509 CRL")));
+    let ca = folder.path("ca.crt");
+    let sidecar =
+        Sidecar::start(&folder.path(""), &workload, &["--client-ca", ca.to_str().unwrap(), "--allow", "*"]);
+    wait_until("the cause", || sidecar.process.stderr().contains("take the list out"));
+    let log = sidecar.process.stderr();
+    assert!(log.contains("take revoked clients out of `--allow`"), "{log}");
+    assert!(!log.contains("certificate loaded"), "{log}");
+}
+
+#[test]
 fn the_built_in_ca_and_a_request_load_from_an_editors_files() {
     let (authority, key) = (tls::Authority::generate(), tls::new_key());
     let folder = Folder::with(Domain::new("api", HOST).at(free_address()));
