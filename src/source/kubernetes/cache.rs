@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use kube::api::DynamicObject;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client};
 use tokio::sync::watch;
+use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
 
+use super::names::object_key;
 use super::object::{KubeObject, KubeObjects, ObjectKey};
 use super::objects::{ChangeImpact, KubeKind};
-use super::presence::{KindPresence, ListOutcome, is_refusal};
 use crate::model::text::with_causes;
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
@@ -24,6 +25,10 @@ const ABSENT_RETRY: Duration = Duration::from_secs(10);
 const LIST_DEADLINE: Duration = Duration::from_secs(15);
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
 const WATCH_SECONDS: u32 = 60;
+
+type Watched = Event<DynamicObject>;
+/// The objects of a list that is under way.
+type Listing<K> = Option<KubeObjects<K>>;
 
 /// Where caches say that they have changed.
 #[derive(Default)]
@@ -43,15 +48,11 @@ pub struct Cache<K> {
     trouble: Mutex<Option<WatchTrouble>>,
 }
 
+#[derive(Clone)]
 struct WatchTrouble {
     why: String,
     /// A watch that is taken up again says nothing, so its trouble is over once it isn't repeated.
     until: Option<Instant>,
-}
-
-enum WatchFailure {
-    Watcher(Box<watcher::Error>),
-    Deadline,
 }
 
 impl<K: KubeKind> Cache<K> {
@@ -68,22 +69,16 @@ impl<K: KubeKind> Cache<K> {
     }
 
     pub fn filtered(&self, wanted: impl Fn(&KubeObject<K>) -> bool) -> Vec<Arc<KubeObject<K>>> {
-        locked(&self.objects)
-            .iter()
-            .flat_map(KubeObjects::values)
-            .filter(|object| wanted(object))
-            .cloned()
-            .collect()
+        let objects = locked(&self.objects);
+        objects.iter().flat_map(KubeObjects::values).filter(|object| wanted(object)).cloned().collect()
     }
 
     /// Why the copy may not be current.
     pub fn trouble(&self) -> Option<String> {
-        match &*locked(&self.trouble) {
-            Some(WatchTrouble { why, until }) if until.is_none_or(|until| Instant::now() < until) => {
-                Some(why.clone())
-            }
-            _ => (!self.is_synced()).then(|| format!("{} haven't been listed yet", K::PLURAL)),
-        }
+        let trouble = locked(&self.trouble).clone();
+        let lasting = trouble.filter(|trouble| trouble.until.is_none_or(|until| Instant::now() < until));
+        let unlisted = || (!self.is_synced()).then(|| format!("{} haven't been listed yet", K::PLURAL));
+        lasting.map(|trouble| trouble.why).or_else(unlisted)
     }
 
     /// While the server is away, and through a new list, the last whole copy stands.
@@ -101,7 +96,8 @@ impl<K: KubeKind> Cache<K> {
             let mut listing = Some(KubeObjects::new());
             loop {
                 let patience = if listing.is_some() { LIST_DEADLINE } else { Duration::MAX };
-                let failure = match tokio::time::timeout(patience, events.next()).await {
+                // `None` stands for the deadline.
+                let error = match tokio::time::timeout(patience, events.next()).await {
                     Ok(Some(Ok(event))) => {
                         if !matches!(event, Event::Init) {
                             presence = presence.after(ListOutcome::Listed);
@@ -109,13 +105,15 @@ impl<K: KubeKind> Cache<K> {
                         self.take(event, version, &mut listing, changes);
                         continue;
                     }
-                    Ok(Some(Err(error))) => WatchFailure::Watcher(error.into()),
-                    _ => WatchFailure::Deadline,
+                    Ok(Some(Err(error))) => Some(error),
+                    _ => None,
                 };
-                if failure.is_not_found() && at + 1 < K::VERSIONS.len() {
+                let is_unserved = error.as_ref().is_some_and(is_not_found);
+                if is_unserved && at + 1 < K::VERSIONS.len() {
                     break;
                 }
-                let answer = if failure.is_refusal() { judge_refusal().await } else { ListOutcome::Failed };
+                let help = error.as_ref().is_some_and(is_refusal).then_some(help);
+                let answer = if help.is_some() { judge_refusal().await } else { ListOutcome::Failed };
                 presence = presence.after(answer);
                 let pause = match (presence, answer) {
                     (KindPresence::Absent, ListOutcome::Refused) => self.go_without(changes),
@@ -123,28 +121,22 @@ impl<K: KubeKind> Cache<K> {
                     (KindPresence::Unknown { .. }, _) => {
                         // If the kind counted as empty until its CRD came, no new table may be built on that.
                         *locked(&self.objects) = None;
-                        self.report(&failure, help, true)
+                        self.report(error.as_ref(), help, true)
                     }
-                    _ => self.report(&failure, help, listing.is_some()),
+                    _ => self.report(error.as_ref(), help, listing.is_some()),
                 };
                 tokio::time::sleep(pause).await;
-                if failure.is_not_found() {
+                if is_unserved {
                     break;
                 }
-                if matches!(failure, WatchFailure::Deadline) {
+                if error.is_none() {
                     events.set(watch::<K>(client, version));
                 }
             }
         }
     }
 
-    fn take(
-        &self,
-        event: Event<DynamicObject>,
-        version: &'static str,
-        listing: &mut Option<KubeObjects<K>>,
-        changes: &Changes,
-    ) {
+    fn take(&self, event: Watched, version: &'static str, listing: &mut Listing<K>, changes: &Changes) {
         let read = |object| KubeObject::<K>::read(object, version);
         let (old, new) = match event {
             Event::Init => return *listing = Some(KubeObjects::new()),
@@ -169,9 +161,8 @@ impl<K: KubeKind> Cache<K> {
                 changes.any.send_replace(());
             }
             ChangeImpact::Endpoints if !is_same => changes.services.send_modify(|services| {
-                let of =
-                    |slice: &Arc<KubeObject<K>>| Some((slice.namespace.clone(), slice.service()?.to_owned()));
-                services.extend(old.iter().chain(&new).filter_map(of));
+                let slices = old.iter().chain(&new);
+                services.extend(slices.filter_map(|it| Some(object_key(&it.namespace, it.service()?))));
             }),
             ChangeImpact::Endpoints | ChangeImpact::Nothing => {}
         }
@@ -195,8 +186,11 @@ impl<K: KubeKind> Cache<K> {
     }
 
     /// Gives the time until the next try.
-    fn report(&self, failure: &WatchFailure, help: &str, is_listing: bool) -> Duration {
-        let help = failure.is_refusal().then_some(help);
+    fn report(&self, error: Option<&watcher::Error>, help: Option<&str>, is_listing: bool) -> Duration {
+        let failure = match error {
+            Some(error) => with_causes(error),
+            None => format!("the API server didn't answer a list within {LIST_DEADLINE:?}"),
+        };
         throttled!(warn, kind = K::KIND, error = %failure, help, "can't watch the API server; the last table serves on");
         let help = help.map(|help| format!("; {help}")).unwrap_or_default();
         let until = (!is_listing).then(|| Instant::now() + 3 * RETRY);
@@ -209,39 +203,106 @@ impl<K: KubeKind> Cache<K> {
 fn watch<K: KubeKind>(
     client: &Client,
     version: &str,
-) -> impl futures_util::Stream<Item = watcher::Result<Event<DynamicObject>>> + use<K> {
-    let selector = |selector: &str| (!selector.is_empty()).then(|| selector.to_owned());
-    let config = watcher::Config {
-        label_selector: selector(K::LABELS),
-        field_selector: selector(K::FIELDS),
-        ..Default::default()
-    };
-    watcher::watcher(Api::all_with(client.clone(), &K::resource(version)), config.timeout(WATCH_SECONDS))
+) -> impl Stream<Item = watcher::Result<Watched>> + use<K> {
+    let mut config = watcher::Config::default().timeout(WATCH_SECONDS);
+    config.label_selector = K::LABELS.map(str::to_owned);
+    config.field_selector = K::FIELDS.map(str::to_owned);
+    watcher::watcher(Api::all_with(client.clone(), &K::resource(version)), config)
 }
 
-impl WatchFailure {
-    fn is_refusal(&self) -> bool {
-        matches!(self, Self::Watcher(error) if is_refusal(error))
+/// The server doesn't serve this version, or no longer does.
+fn is_not_found(error: &watcher::Error) -> bool {
+    match error {
+        InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchError(status) => status.code == 404,
+        _ => false,
     }
+}
 
-    /// The server doesn't serve this version, or no longer does.
-    fn is_not_found(&self) -> bool {
-        use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
-        let Self::Watcher(error) = self else { return false };
-        match &**error {
-            InitialListFailed(kube::Error::Api(status))
-            | WatchStartFailed(kube::Error::Api(status))
-            | WatchError(status) => status.code == 404,
-            _ => false,
+/// How many refusals in a row make an optional kind absent. A server that has just started takes a moment to show its CRDs.
+const ABSENT_AFTER: u8 = 3;
+
+/// Whether a list was answered as it is when the kind's CRD, or the right to read it, is missing.
+pub fn is_refusal(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if matches!(status.code, 403 | 404))
+}
+
+/// Whether the cluster has a kind for us. Only `Absent` lets a kind count as empty without a list.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KindPresence {
+    Unknown { refusals: u8 },
+    Absent,
+    Present,
+}
+
+/// What came of asking for a kind's objects.
+#[derive(Clone, Copy, Debug)]
+pub enum ListOutcome {
+    /// A list, or a part of one.
+    Listed,
+    /// A 403 or a 404 for an optional kind, from a working server that has no CRD for it.
+    Refused,
+    /// A 403 or a 404 for a kind whose CRD the server has. The kind may have objects.
+    Denied,
+    /// Any other error. A server that is starting refuses everything for a moment.
+    Failed,
+}
+
+impl KindPresence {
+    pub const UNKNOWN: Self = Self::Unknown { refusals: 0 };
+
+    pub fn after(self, answer: ListOutcome) -> Self {
+        match (self, answer) {
+            (_, ListOutcome::Listed) | (Self::Present, _) => Self::Present,
+            (_, ListOutcome::Denied) => Self::UNKNOWN,
+            (Self::Absent, _) => Self::Absent,
+            (Self::Unknown { .. }, ListOutcome::Failed) => Self::UNKNOWN,
+            (Self::Unknown { refusals }, ListOutcome::Refused) if refusals + 1 < ABSENT_AFTER => {
+                Self::Unknown { refusals: refusals + 1 }
+            }
+            (Self::Unknown { .. }, ListOutcome::Refused) => Self::Absent,
         }
     }
 }
 
-impl std::fmt::Display for WatchFailure {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Watcher(error) => f.write_str(&with_causes(&**error)),
-            Self::Deadline => write!(f, "the API server didn't answer a list within {LIST_DEADLINE:?}"),
+#[cfg(test)]
+mod tests {
+    use super::KindPresence::{Absent, Present, Unknown};
+    use super::ListOutcome::{Denied, Failed, Listed, Refused};
+    use super::*;
+    use kube::core::Status;
+
+    #[test]
+    fn only_refusals_in_a_row_make_a_kind_absent() {
+        let cases: &[(&[ListOutcome], KindPresence)] = &[
+            (&[Refused, Refused], Unknown { refusals: 2 }),
+            (&[Refused, Refused, Refused], Absent),
+            (&[Failed, Failed, Refused], Unknown { refusals: 1 }),
+            (&[Failed; 10], Unknown { refusals: 0 }),
+            (&[Refused, Refused, Failed, Refused, Refused], Unknown { refusals: 2 }),
+            (&[Refused, Failed, Refused, Refused, Refused], Absent),
+            (&[Refused, Refused, Refused, Failed], Absent),
+            (&[Refused, Refused, Refused, Listed], Present),
+            (&[Denied; 10], Unknown { refusals: 0 }),
+            (&[Refused, Refused, Refused, Denied], Unknown { refusals: 0 }),
+            (&[Listed, Denied], Present),
+            (&[Refused, Refused, Listed, Refused], Present),
+            (&[Listed, Refused, Refused, Refused, Failed], Present),
+        ];
+        for (answers, expected) in cases {
+            let presence = answers.iter().copied().fold(KindPresence::UNKNOWN, KindPresence::after);
+            assert_eq!(presence, *expected, "{answers:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_list_answered_403_or_404_is_a_refusal() {
+        let answer = |code| kube::Error::Api(Status::failure("", "").with_code(code).boxed());
+        for code in [401, 403, 404, 410, 429, 500] {
+            let expected = [403, 404].contains(&code);
+            assert_eq!(is_refusal(&watcher::Error::InitialListFailed(answer(code))), expected, "{code}");
+            assert!(!is_refusal(&watcher::Error::WatchStartFailed(answer(code))), "{code}");
         }
     }
 }

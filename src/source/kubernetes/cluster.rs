@@ -1,23 +1,84 @@
-//! The caches of all the kinds that snigate reads, and whether they are current.
+//! The link to the API server: a thread of its own, which keeps the caches of all the kinds that snigate reads current.
 
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client};
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle};
 
-use super::cache::{Cache, Changes};
+use super::cache::{Cache, Changes, ListOutcome};
 use super::crds::{KubeDomain, KubeRoute};
+use super::lease::Lease;
 use super::object::KubeObjects;
 use super::objects::{
     BackendPolicy, EndpointSlice, ForeignSecret, GatewayClass, KubeGateway, KubeIngress, KubeKind,
     ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret, Service, TlsRoute,
 };
-use super::presence::ListOutcome;
 use crate::model::text::with_causes;
 use crate::source::{ClusterSettings, DomainsMode};
 use crate::sys::task::{locked, within};
+
+#[derive(Clone)]
+pub struct Link {
+    pub client: Client,
+    pub runtime: Handle,
+    pub cluster: Arc<Cluster>,
+    pub lease: Arc<Lease>,
+    pub settings: Arc<ClusterSettings>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("can't find Kubernetes credentials: {}", with_causes(.0))]
+    Credentials(Box<kube::Error>),
+    #[error("can't start the work on Kubernetes: {0}")]
+    Thread(#[from] io::Error),
+    #[error("`--webhook-listen` can't go with `--domains off`")]
+    WebhookWithoutDomains,
+    #[error("{0}; this is `--webhook-listen`")]
+    Webhook(#[from] crate::net::BindError),
+    #[error("can't read the cluster: {0}")]
+    Unlisted(String),
+}
+
+impl ConnectError {
+    pub fn help(&self) -> &'static str {
+        match self {
+            Self::Credentials(_) | Self::Thread(_) => "run in a pod, or set KUBECONFIG",
+            Self::WebhookWithoutDomains => "write `--domains on`, since the sidecar needs its Domain",
+            Self::Webhook(_) => "choose another address",
+            Self::Unlisted(_) => "check that the credentials may list what the gateway lists",
+        }
+    }
+}
+
+impl Link {
+    /// Finds the credentials and starts watching. The server needn't be up yet.
+    pub async fn connect(mut settings: ClusterSettings) -> Result<Self, ConnectError> {
+        match (&settings.webhook, settings.domains) {
+            (Some(_), DomainsMode::Off) => return Err(ConnectError::WebhookWithoutDomains),
+            (Some(_), _) => settings.domains = DomainsMode::On,
+            (None, _) => {}
+        }
+        let runtime = Builder::new_current_thread().enable_all().thread_name("kubernetes").build()?;
+        let handle = runtime.handle().clone();
+        let thread = std::thread::Builder::new().name("kubernetes".to_owned());
+        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        let client = handle.spawn(Client::try_default()).await.map_err(io::Error::other)?;
+        let client = client.map_err(|error| ConnectError::Credentials(error.into()))?;
+        if settings.namespace.is_empty() {
+            settings.namespace = client.default_namespace().to_owned();
+        }
+        let lease = Arc::new(Lease::new(client.clone(), &settings));
+        let link =
+            Self { client, runtime: handle, cluster: Arc::default(), lease, settings: settings.into() };
+        let Self { client, cluster, settings, .. } = link.clone();
+        link.runtime.spawn(async move { cluster.watch(&client, &settings).await });
+        Ok(link)
+    }
+}
 
 /// A server that takes longer over one small question isn't known to work.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
@@ -51,17 +112,13 @@ macro_rules! cluster {
         }
 
         impl Cluster {
-            pub fn watch(self: &Arc<Self>, client: &Client, settings: &ClusterSettings, runtime: &Handle) {
-                let cluster = self.clone();
-                let client = client.clone();
-                let settings = settings.clone();
-                runtime.spawn(async move {
-                    tokio::join!(
-                        $(cluster.follow(&cluster.$field, Purpose::$purpose, &client, &settings),)+
-                        $(cluster.follow(&cluster.$other, Purpose::Domains, &client, &settings),)+
-                        cluster.keep_heartbeat(&client),
-                    );
-                });
+            /// Keeps every cache current, for ever.
+            async fn watch(&self, client: &Client, settings: &ClusterSettings) {
+                tokio::join!(
+                    $(self.follow(&self.$field, Purpose::$purpose, client, settings),)+
+                    $(self.follow(&self.$other, Purpose::Domains, client, settings),)+
+                    self.keep_heartbeat(client),
+                );
             }
 
             fn has_gateway_kinds(&self) -> bool {
@@ -116,19 +173,14 @@ impl Cluster {
         client: &Client,
         settings: &ClusterSettings,
     ) {
-        let is_optional = match (purpose, settings.domains) {
-            (Purpose::Ingresses, _) if settings.ingresses.is_none() => {
-                return cache.replace(KubeObjects::new(), &self.changes);
-            }
-            (Purpose::Domains, DomainsMode::Off) => return cache.replace(KubeObjects::new(), &self.changes),
-            (Purpose::Policies, _) | (Purpose::Domains, DomainsMode::Auto) => true,
-            _ => false,
-        };
-        let help = match purpose {
-            Purpose::Domains => {
-                "Domains may enforce mTLS, so install their CRDs and RBAC, or pass `--domains off`"
-            }
-            _ => "install this kind's CRD, and snigate's RBAC for it",
+        let mode = (purpose == Purpose::Domains).then_some(settings.domains);
+        if mode == Some(DomainsMode::Off) || (purpose == Purpose::Ingresses && settings.ingresses.is_none()) {
+            return cache.replace(KubeObjects::new(), &self.changes);
+        }
+        let is_optional = purpose == Purpose::Policies || mode == Some(DomainsMode::Auto);
+        let help = match mode {
+            Some(_) => "Domains may enforce mTLS, so install their CRDs and RBAC, or pass `--domains off`",
+            None => "install this kind's CRD, and snigate's RBAC for it",
         };
         // A policy or a Domain may hold a guard, so only the lack of its CRD excuses it. The server checks rights first,
         // and so a 403 doesn't tell whether there is one.
@@ -165,22 +217,21 @@ impl Cluster {
     }
 }
 
-async fn probe(client: &Client) -> std::io::Result<()> {
+async fn probe(client: &Client) -> io::Result<()> {
     let namespaces = Api::<DynamicObject>::all_with(client.clone(), &Namespace::resource("v1"));
-    let list = async {
-        namespaces
-            .list(&ListParams::default().limit(1))
-            .await
-            .map_err(|error| std::io::Error::other(with_causes(&error)))
-    };
+    let params = ListParams::default().limit(1);
+    let list = async { namespaces.list(&params).await.map_err(api_error) };
     within(PROBE_DEADLINE, list).await.map(drop)
+}
+
+pub fn api_error(error: kube::Error) -> io::Error {
+    io::Error::other(with_causes(&error))
 }
 
 /// Whether the server has the kind's CRD, in any version. Discovery needs no right.
 async fn is_defined<K: KubeKind>(client: &Client) -> kube::Result<bool> {
     let groups = client.list_api_groups().await?.groups;
-    for version in groups.into_iter().filter(|group| group.name == K::GROUP).flat_map(|group| group.versions)
-    {
+    for version in groups.into_iter().filter(|it| it.name == K::GROUP).flat_map(|it| it.versions) {
         let served = client.list_api_group_resources(&version.group_version).await?;
         if served.resources.iter().any(|resource| resource.name == K::PLURAL) {
             return Ok(true);

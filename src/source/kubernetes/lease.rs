@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::coordination::v1 as api;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::PostParams;
 use kube::{Api, Client};
-use tokio::sync::watch;
 
 use crate::model::text::with_causes;
+use crate::source::{ClusterSettings, DEFAULT_CONTROLLER};
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
@@ -21,6 +21,7 @@ const RENEWAL: Duration = Duration::from_secs(2);
 
 pub struct Lease {
     api: Api<api::Lease>,
+    /// The installation's name, which is also the start of that of its records.
     pub name: String,
     identity: String,
     /// The other replica that held the Lease when it was last read.
@@ -31,13 +32,19 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(client: Client, namespace: &str, name: String) -> Self {
-        let identity =
-            format!("{}_{:08x}", std::env::var("HOSTNAME").unwrap_or_default(), rand::random::<u32>());
+    pub fn new(client: Client, settings: &ClusterSettings) -> Self {
+        let ClusterSettings { controller, classes, namespace, .. } = settings;
+        let plain_controller = controller.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let host = std::env::var("HOSTNAME").unwrap_or_default();
         Self {
             api: Api::namespaced(client, namespace),
-            name,
-            identity,
+            // The chart makes the same name.
+            name: match classes.iter().min() {
+                Some(class) => format!("snigate-{class}"),
+                None if controller == DEFAULT_CONTROLLER => "snigate".to_owned(),
+                None => format!("snigate-{plain_controller}"),
+            },
+            identity: format!("{host}_{:08x}", rand::random::<u32>()),
             holder: Mutex::default(),
             held_until: Mutex::default(),
             resigned: false.into(),
@@ -52,8 +59,8 @@ impl Lease {
         if self.is_held() { Some(self.identity.clone()) } else { locked(&self.holder).clone() }
     }
 
-    /// Signals `elected` each time that this replica becomes the holder.
-    pub async fn contend(&self, elected: &watch::Sender<()>) {
+    /// Calls `elected` each time that this replica becomes the holder.
+    pub async fn contend(&self, elected: impl Fn()) {
         // The version last seen, and since when.
         let mut seen = (None, Instant::now());
         loop {
@@ -73,7 +80,7 @@ impl Lease {
             drop(resigned);
             if self.is_held() && !was_held {
                 tracing::info!(identity = self.identity, "this replica now writes status and certificates");
-                elected.send_replace(());
+                elected();
             }
             tokio::time::sleep(RENEWAL).await;
         }
@@ -94,10 +101,8 @@ impl Lease {
     async fn take(&self, seen: &mut (Option<String>, Instant)) -> kube::Result<bool> {
         let existing = self.api.get_opt(&self.name).await?;
         let is_new = existing.is_none();
-        let mut lease = existing.unwrap_or(api::Lease {
-            metadata: ObjectMeta { name: Some(self.name.clone()), ..Default::default() },
-            spec: None,
-        });
+        let mut lease = existing.unwrap_or_default();
+        lease.metadata.name = Some(self.name.clone());
         if seen.0 != lease.metadata.resource_version {
             *seen = (lease.metadata.resource_version.clone(), Instant::now());
         }
@@ -115,11 +120,10 @@ impl Lease {
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
         let params = PostParams::default();
-        if is_new {
-            self.api.create(&params, &lease).await
-        } else {
-            self.api.replace(&self.name, &params, &lease).await
-        }
-        .map(|_| true)
+        match is_new {
+            true => self.api.create(&params, &lease).await?,
+            false => self.api.replace(&self.name, &params, &lease).await?,
+        };
+        Ok(true)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use k8s_openapi::ByteString;
-use kube::api::ApiResource;
+use kube::api::{ApiResource, GroupVersionKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,6 +14,7 @@ use super::names::{GATEWAY_GROUP, POLICY_GROUP};
 use crate::manifest::ingress::IngressSpec;
 use crate::manifest::policy::{Fields, PolicyPart};
 use crate::model::{ActionSpec, Backend};
+pub(super) use kinds;
 
 /// What is read of a kind's objects, apart from their metadata.
 pub trait KubeKind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
@@ -26,19 +27,14 @@ pub trait KubeKind: DeserializeOwned + Default + PartialEq + Send + Sync + 'stat
     const KEEPS_STATUS: bool = false;
     const KEEPS_ANNOTATIONS: bool = false;
     const MAY_DEMAND_POLICY: bool = false;
-    const LABELS: &str = "";
-    const FIELDS: &str = "";
+    const LABELS: Option<&str> = None;
+    const FIELDS: Option<&str> = None;
 
     fn resource(version: &str) -> ApiResource {
-        let api_version =
-            if Self::GROUP.is_empty() { version.to_owned() } else { format!("{}/{version}", Self::GROUP) };
-        ApiResource {
-            group: Self::GROUP.into(),
-            version: version.into(),
-            api_version,
-            kind: Self::KIND.into(),
-            plural: Self::PLURAL.into(),
-        }
+        ApiResource::from_gvk_with_plural(
+            &GroupVersionKind::gvk(Self::GROUP, version, Self::KIND),
+            Self::PLURAL,
+        )
     }
 }
 
@@ -68,6 +64,8 @@ lenient! {
 
     struct KubeGateway { spec: GatewaySpec }
     struct GatewaySpec { gateway_class_name: String, listeners: Vec<ListenerSpec>, addresses: Vec<GatewayAddress>, infrastructure: Infrastructure }
+    #[derive(Serialize)]
+    struct GatewayAddress { r#type: String, value: String }
     struct Infrastructure { parameters_ref: Option<Value> }
     struct ListenerSpec { name: String, hostname: Option<String>, port: u16, protocol: String, tls: ListenerTls, allowed_routes: AllowedRoutes }
     struct ListenerTls { mode: String }
@@ -79,6 +77,16 @@ lenient! {
 
     struct TlsRoute { spec: TlsRouteSpec }
     struct TlsRouteSpec { parent_refs: Vec<ParentRef>, hostnames: Vec<String>, rules: Vec<RouteRule> }
+    /// Written back into a route's status just as it was read.
+    #[derive(Serialize)]
+    struct ParentRef {
+        group: String,
+        kind: String,
+        name: String,
+        #[serde(skip_serializing_if = "Option::is_none")] namespace: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")] section_name: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")] port: Option<u16>,
+    }
     struct RouteRule { name: Option<String>, backend_refs: Vec<BackendRef> }
     struct BackendRef { group: String, kind: Option<String>, name: String, namespace: Option<String>, port: Option<u16>, weight: Option<u32> }
 
@@ -128,34 +136,10 @@ lenient! {
     struct ForeignData { #[serde(rename = "tls.crt")] chain: ByteString }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GatewayAddress {
-    pub r#type: String,
-    pub value: String,
-}
-
-/// Written back into a route's status just as it was read.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ParentRef {
-    pub group: String,
-    pub kind: String,
-    pub name: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub namespace: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub section_name: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub port: Option<u16>,
-}
-
 impl GatewayAddress {
     pub fn new(value: &str) -> Self {
-        Self {
-            r#type: if value.parse::<IpAddr>().is_ok() { "IPAddress" } else { "Hostname" }.to_owned(),
-            value: value.to_owned(),
-        }
+        let kind = if value.parse::<IpAddr>().is_ok() { "IPAddress" } else { "Hostname" };
+        Self { r#type: kind.to_owned(), value: value.to_owned() }
     }
 }
 
@@ -194,8 +178,6 @@ macro_rules! kinds {
     )+};
 }
 
-pub(super) use kinds;
-
 kinds! {
     GatewayClass: GATEWAY_GROUP, "GatewayClass", "gatewayclasses", KEEPS_STATUS: bool = true;
     KubeGateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true, MAY_DEMAND_POLICY: bool = true;
@@ -210,9 +192,9 @@ kinds! {
     RoutePolicy: POLICY_GROUP, "RoutePolicy", "routepolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     BackendPolicy: POLICY_GROUP, "BackendPolicy", "backendpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     Namespace: "", "Namespace", "namespaces";
-    Secret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: &str = "app.kubernetes.io/managed-by=snigate";
-    ForeignSecret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: &str = "app.kubernetes.io/managed-by!=snigate",
-        FIELDS: &str = "type=kubernetes.io/tls";
+    Secret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: Option<&str> = Some("app.kubernetes.io/managed-by=snigate");
+    ForeignSecret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: Option<&str> = Some("app.kubernetes.io/managed-by!=snigate"),
+        FIELDS: Option<&str> = Some("type=kubernetes.io/tls");
 }
 
 /// A kind that holds the fields of one part of a manifest.

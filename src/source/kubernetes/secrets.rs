@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use kube::api::PostParams;
+use kube::{Api, ResourceExt};
 
-use super::link::Link;
+use super::cluster::{Link, api_error};
+use super::names::object_key;
 use super::object::ObjectKey;
 use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
-use crate::model::text::with_causes;
+use crate::model::ObjectName;
 use crate::pki::Fingerprint;
 
 /// Marks the Secrets that are ours to change.
@@ -29,17 +30,14 @@ pub struct Secrets(pub Link);
 
 impl Secrets {
     fn key(&self, slot: &StoreKey) -> ObjectKey {
-        let own = |name: String| (self.0.settings.namespace.clone(), name);
+        let own = |name: &str| object_key(&self.0.settings.namespace, name);
+        let beside = |of: &ObjectName, suffix| object_key(of.namespace(), &format!("{}-{suffix}", of.name()));
         match slot {
-            StoreKey::Authority => own("snigate-ca".to_owned()),
-            StoreKey::Account(directory) => own(format!("snigate-acme-{directory}")),
-            StoreKey::Platform => own("snigate-platform".to_owned()),
-            StoreKey::Certificate(domain) => {
-                (domain.namespace().to_owned(), format!("{}-tls", domain.name()))
-            }
-            StoreKey::Identity(domain) => {
-                (domain.namespace().to_owned(), format!("{}-identity", domain.name()))
-            }
+            StoreKey::Authority => own("snigate-ca"),
+            StoreKey::Account(directory) => own(&format!("snigate-acme-{directory}")),
+            StoreKey::Platform => own("snigate-platform"),
+            StoreKey::Certificate(domain) => beside(domain, "tls"),
+            StoreKey::Identity(domain) => beside(domain, "identity"),
         }
     }
 
@@ -70,13 +68,10 @@ impl Secrets {
     async fn fetch(&self, (namespace, name): &ObjectKey) -> io::Result<Secret> {
         let api = Api::<Secret>::namespaced(self.0.client.clone(), namespace);
         let mut secret = api.get_opt(name).await.map_err(api_error)?.unwrap_or_default();
-        let labels = secret.metadata.labels.get_or_insert_default();
-        if labels.insert(LABEL.0.to_owned(), LABEL.1.to_owned()).as_deref() != Some(LABEL.1)
-            && secret.metadata.uid.is_some()
-        {
-            return Err(io::Error::other(format!(
-                "the Secret {namespace}/{name} wasn't made by snigate, and is left alone; remove or rename it"
-            )));
+        let maker = secret.labels_mut().insert(LABEL.0.to_owned(), LABEL.1.to_owned());
+        if maker.as_deref() != Some(LABEL.1) && secret.metadata.uid.is_some() {
+            let why = "wasn't made by snigate, and is left alone; remove or rename it";
+            return Err(io::Error::other(format!("the Secret {namespace}/{name} {why}")));
         }
         secret.metadata.name = Some(name.clone());
         Ok(secret)
@@ -93,11 +88,11 @@ impl Secrets {
                 if !self.0.lease.is_held() {
                     return Err(io::Error::other("another replica has the Lease"));
                 }
-                match if secret.metadata.uid.is_some() {
-                    api.replace(&key.1, &params, &secret).await
-                } else {
-                    api.create(&params, &secret).await
-                } {
+                let written = match secret.metadata.uid {
+                    Some(_) => api.replace(&key.1, &params, &secret).await,
+                    None => api.create(&params, &secret).await,
+                };
+                match written {
                     Err(kube::Error::Api(status)) if status.code == 409 => {}
                     written => return written.map_err(api_error),
                 }
@@ -162,12 +157,10 @@ impl Store for Secrets {
             if *slot == StoreKey::Authority && !old.is_empty() {
                 return Err(io::ErrorKind::AlreadyExists.into());
             }
-            let data = secret.data.insert(
-                files.iter().map(|(name, content)| (name.clone(), ByteString(content.clone()))).collect(),
-            );
+            let files = files.iter().map(|(name, content)| (name.clone(), ByteString(content.clone())));
+            let data = secret.data.insert(files.collect());
             if let StoreKey::Certificate(domain) | StoreKey::Identity(domain) = slot {
-                let owner =
-                    self.0.cluster.domains.get(&(domain.namespace().to_owned(), domain.name().to_owned()));
+                let owner = self.0.cluster.domains.get(&object_key(domain.namespace(), domain.name()));
                 secret.metadata.owner_references =
                     Some(vec![owner.ok_or_else(|| io::Error::other("the Domain is gone"))?.as_owner()]);
                 secret.type_ = Some("kubernetes.io/tls".to_owned());
@@ -214,8 +207,4 @@ impl Store for Secrets {
 
 fn challenge_name(token: &str) -> String {
     format!("{CHALLENGE_PREFIX}{}", Fingerprint::of(token.as_bytes()).as_str())
-}
-
-fn api_error(error: kube::Error) -> io::Error {
-    io::Error::other(with_causes(&error))
 }

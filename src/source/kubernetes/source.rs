@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::link::{ConnectError, Link};
+use super::cluster::{ConnectError, Link};
 use super::lower::{self, Verdicts, lower};
 use super::object::ObjectKey;
 use super::secrets::Secrets;
@@ -77,17 +77,14 @@ impl Kubernetes {
     /// Calls `changed` now, and whenever what the cluster declares may have changed. Also contends for the Lease.
     pub fn follow(&self, domains: Arc<Domains>, changed: impl Fn(ClusterChange) + Send + Sync + 'static) {
         let Link { runtime, lease, cluster, .. } = self.link.clone();
-        let (elected, mut on_elected) = watch::channel(());
-        runtime.spawn(async move { lease.contend(&elected).await });
-        runtime.spawn(status::keep_current(self.link.clone(), self.verdicts.subscribe(), domains));
         let link = self.link.clone();
-        runtime.spawn(async move {
-            while on_elected.changed().await.is_ok() {
-                link.cluster.changes.any.send_replace(());
-                let secrets = Secrets(link.clone());
-                tokio::task::spawn_blocking(move || secrets.clear_challenges());
-            }
-        });
+        let elected = move || {
+            link.cluster.changes.any.send_replace(());
+            let secrets = Secrets(link.clone());
+            tokio::task::spawn_blocking(move || secrets.clear_challenges());
+        };
+        runtime.spawn(async move { lease.contend(elected).await });
+        runtime.spawn(status::keep_current(self.link.clone(), self.verdicts.subscribe(), domains));
         runtime.spawn(async move {
             let mut wanted = cluster.changes.wanted.subscribe();
             let mut services = cluster.changes.services.subscribe();
@@ -133,8 +130,7 @@ impl Kubernetes {
         });
         let mut endpoints = None;
         for (key, ports) in changed.iter().filter_map(|key| verdicts.services.get_key_value(key)) {
-            let slices =
-                cluster.slices.filtered(|slice| slice.namespace == key.0 && slice.service() == Some(&key.1));
+            let slices = cluster.slices.filtered(|it| it.namespace == key.0 && it.service() == Some(&key.1));
             for port in ports {
                 let now = lower::endpoints(port, slices.iter().map(|slice| &slice.body));
                 if now != served.of(&port.backend) {

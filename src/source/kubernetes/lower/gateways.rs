@@ -3,15 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::addresses::PublishedAddresses;
+use serde_json::Value;
+
 use super::fault::StatusFault;
-use super::ports::SharedPorts;
+use super::lowering::Lowering;
+use super::policies::oldest_first;
 use crate::model::hostname::NamePattern;
 use crate::model::{Declared, Section};
+use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::GATEWAY_GROUP;
+use crate::source::kubernetes::names::{GATEWAY_GROUP, object_key};
 use crate::source::kubernetes::object::{KubeObject, ObjectKey};
-use crate::source::kubernetes::objects::{GatewayAddress, GatewayClass, KubeGateway, ListenerSpec};
+use crate::source::kubernetes::objects::{GatewayClass, KubeGateway, ListenerSpec};
+
+/// A GatewayClass of ours, and why it isn't accepted.
+pub type ClassVerdict = (Arc<KubeObject<GatewayClass>>, Option<StatusFault>);
+/// The Gateway that has each port and hostname.
+type Holders = HashMap<(u16, NamePattern), ObjectKey>;
 
 pub struct GatewayVerdict {
     pub object: Arc<KubeObject<KubeGateway>>,
@@ -40,13 +48,16 @@ pub struct ListenerVerdict {
 impl GatewayVerdict {
     pub fn admits(&self, listener: &ListenerSpec, namespace: &str, cluster: &ClusterSnapshot) -> bool {
         let allowed = &listener.allowed_routes.namespaces;
-        match (allowed.from.as_str(), &allowed.selector) {
-            ("All", _) => true,
-            ("Selector", Some(selector)) => cluster
-                .namespaces
-                .get(&(String::new(), namespace.to_owned()))
-                .is_some_and(|found| selector.matches(&found.labels)),
-            ("Selector", None) => false,
+        match allowed.from.as_str() {
+            "All" => true,
+            "Selector" => {
+                let found = cluster.namespaces.get(&object_key("", namespace));
+                allowed
+                    .selector
+                    .as_ref()
+                    .zip(found)
+                    .is_some_and(|(selector, found)| selector.matches(&found.labels))
+            }
             _ => namespace == self.object.namespace,
         }
     }
@@ -55,139 +66,107 @@ impl GatewayVerdict {
 impl ListenerVerdict {
     /// Listener isolation: whether `names` are this listener's, and not a more specific one's on its port.
     pub fn owns(&self, names: &NamePattern, model: &Declared) -> bool {
-        let fences = self.ingress.map(|at| &model.ingresses[at].fences);
-        names
-            .with_wider()
-            .take_while(|wider| *wider != self.hostname)
-            .all(|wider| fences.is_none_or(|fences| !fences.contains(&wider)))
+        let is_fenced = |wider| self.ingress.is_some_and(|at| model.ingresses[at].fences.contains(&wider));
+        !names.with_wider().take_while(|wider| *wider != self.hostname).any(is_fenced)
     }
-}
 
-/// Gives the Gateways oldest first. The older keeps a hostname and port that two ask for.
-pub fn lower(
-    cluster: &ClusterSnapshot,
-    classes: &[(Arc<KubeObject<GatewayClass>>, Option<StatusFault>)],
-    published: &PublishedAddresses,
-    ports: &mut SharedPorts<'_>,
-    model: &mut Declared,
-) -> Vec<GatewayVerdict> {
-    let class_of = |gateway: &KubeObject<KubeGateway>| {
-        classes.iter().find(|(class, _)| class.name == gateway.body.spec.gateway_class_name)
-    };
-    let mut gateways: Vec<_> =
-        cluster.gateways.values().filter_map(|gateway| Some((gateway, &class_of(gateway)?.1))).collect();
-    gateways.sort_by_cached_key(|(gateway, _)| gateway.creation_order());
-    let mut listeners = ListenerClaims { ports, published, model, holders: HashMap::new() };
-    let judge = |(object, class_fault): (&Arc<KubeObject<KubeGateway>>, &Option<StatusFault>)| {
-        let spec = &object.body.spec;
-        let is_unsupported =
-            |address: &&GatewayAddress| !["IPAddress", "Hostname"].contains(&address.r#type.as_str());
-        let refused = match spec.addresses.iter().find(is_unsupported) {
-            _ if class_fault.is_some() => {
-                Some(("InvalidParameters", "its GatewayClass is not accepted".to_owned()))
-            }
-            _ if spec.infrastructure.parameters_ref.is_some() => {
-                Some(("InvalidParameters", "snigate takes no parameters".to_owned()))
-            }
-            Some(address) => {
-                Some(("UnsupportedAddress", format!("the address type {} is not supported", address.r#type)))
-            }
-            None => None,
-        };
-        let is_foreign =
-            |address: &&GatewayAddress| !address.value.is_empty() && !published.addresses.contains(address);
-        let address_fault = spec.addresses.iter().find(is_foreign).map(|address| {
-            ("AddressNotUsable", format!("{} is not an address of this gateway", address.value))
-        });
-        let serve = refused.is_none() && address_fault.is_none();
-        let listeners =
-            spec.listeners.iter().map(|listener| listeners.judge(object, listener, serve)).collect();
-        GatewayVerdict { object: object.clone(), refused, address_fault, listeners }
-    };
-    gateways.into_iter().map(judge).collect()
-}
-
-struct ListenerClaims<'a, 'b> {
-    ports: &'a mut SharedPorts<'b>,
-    published: &'a PublishedAddresses,
-    model: &'a mut Declared,
-    holders: HashMap<(u16, NamePattern), ObjectKey>,
-}
-
-impl ListenerClaims<'_, '_> {
-    fn judge(
-        &mut self,
-        gateway: &KubeObject<KubeGateway>,
-        spec: &ListenerSpec,
-        serve: bool,
-    ) -> ListenerVerdict {
+    fn new(spec: &ListenerSpec) -> Self {
         let hostname = spec.hostname.as_deref().map_or(Ok(NamePattern::Any), NamePattern::parse);
-        let unsupported = match (spec.protocol.as_str(), spec.tls.mode.as_str(), &hostname) {
-            ("TLS", "Passthrough", Ok(_)) => None,
-            ("TLS", "Passthrough", Err(error)) => {
-                Some(("UnsupportedValue", format!("the hostname is not valid: {error}")))
-            }
-            ("TLS", ..) => Some((
-                "UnsupportedValue",
-                "snigate never decrypts, so only the mode Passthrough is supported".to_owned(),
-            )),
-            _ => Some(("UnsupportedProtocol", "only the protocol TLS is supported".to_owned())),
+        let refused = if spec.protocol != "TLS" {
+            Some(("UnsupportedProtocol", "only the protocol TLS is supported".to_owned()))
+        } else if spec.tls.mode != "Passthrough" {
+            let why = "snigate never decrypts, so only the mode Passthrough is supported";
+            Some(("UnsupportedValue", why.to_owned()))
+        } else {
+            let error = hostname.as_ref().err();
+            error.map(|error| ("UnsupportedValue", format!("the hostname is not valid: {error}")))
         };
         let kinds = &spec.allowed_routes.kinds;
-        let ours = kinds
-            .iter()
-            .filter(|kind| {
-                kind.kind == "TLSRoute" && kind.group.as_deref().is_none_or(|group| group == GATEWAY_GROUP)
-            })
-            .count();
-        let mut verdict = ListenerVerdict {
+        let in_group = kinds.iter().filter(|kind| kind.group.as_deref().is_none_or(|it| it == GATEWAY_GROUP));
+        let ours = in_group.filter(|kind| kind.kind == "TLSRoute").count();
+        Self {
             spec: spec.clone(),
             hostname: hostname.unwrap_or(NamePattern::Any),
-            takes_tls_routes: unsupported.is_none() && (kinds.is_empty() || ours > 0),
-            names_other_kinds: kinds.len() > if unsupported.is_none() { ours } else { 0 },
-            refused: unsupported,
+            takes_tls_routes: refused.is_none() && (kinds.is_empty() || ours > 0),
+            names_other_kinds: kinds.len() > if refused.is_none() { ours } else { 0 },
+            refused,
             conflicted: false,
             ingress: None,
             attached_routes: 0,
             section: None,
             unreachable: None,
-        };
-        if verdict.refused.is_some() || !serve {
-            return verdict;
         }
-        let claim = (spec.port, verdict.hostname.clone());
+    }
+
+    /// Takes the listener's hostname and port for `gateway`, or says why it can't.
+    fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders, gateway: ObjectKey) {
+        let port = self.spec.port;
+        let claim = (port, self.hostname.clone());
         // A Gateway may not carve names out of a wildcard that another namespace's has.
-        let wider = verdict.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
-        let foreign = wider
-            .filter_map(|wider| self.holders.get(&(spec.port, wider)))
-            .find(|(namespace, _)| *namespace != gateway.namespace);
-        if let Some((namespace, name)) = self.holders.get(&claim).or(foreign) {
-            verdict.refused = Some((
-                "HostnameConflict",
-                format!("the older Gateway {namespace}/{name} has this hostname on port {}", spec.port),
-            ));
-            verdict.conflicted = true;
-            return verdict;
+        let wider = self.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
+        let foreign = wider.filter_map(|wider| holders.get(&(port, wider))).find(|it| it.0 != gateway.0);
+        if let Some((namespace, name)) = holders.get(&claim).or(foreign) {
+            let why = format!("the older Gateway {namespace}/{name} has this hostname on port {port}");
+            self.refused = Some(("HostnameConflict", why));
+            self.conflicted = true;
+            return;
         }
-        match self.ports.ingress(spec.port, self.model) {
+        match pass.ingress(port) {
             Ok(at) => {
-                self.holders.insert(claim, gateway.key());
-                self.model.ingresses[at]
-                    .fences
-                    .extend(Some(verdict.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any));
-                verdict.ingress = Some(at);
-                verdict.unreachable = self.published.lacks(spec.port);
+                holders.insert(claim, gateway);
+                let fence = Some(self.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any);
+                pass.model.ingresses[at].fences.extend(fence);
+                self.ingress = Some(at);
+                self.unreachable = pass.published.lacks(port);
             }
-            Err(why) => verdict.refused = Some(why),
+            Err(why) => self.refused = Some(why),
         }
-        verdict
     }
 }
 
-pub fn all_listeners(
-    gateways: &[GatewayVerdict],
-) -> impl Iterator<Item = (&GatewayVerdict, &ListenerVerdict)> {
-    gateways.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
+pub fn classes(cluster: &ClusterSnapshot, settings: &ClusterSettings) -> Vec<ClassVerdict> {
+    let ours = cluster.classes.values().filter(|class| {
+        class.body.spec.controller_name == settings.controller
+            && (settings.classes.is_empty() || settings.classes.contains(&class.name))
+    });
+    ours.map(|class| (class.clone(), refuse_parameters(&class.body.spec.parameters_ref))).collect()
+}
+
+/// Gives the Gateways oldest first. The older keeps a hostname and port that two ask for.
+pub fn lower(pass: &mut Lowering<'_>, classes: &[ClassVerdict]) -> Vec<GatewayVerdict> {
+    let objects = oldest_first(&pass.cluster.gateways);
+    let mut holders = Holders::new();
+    let judge = |object: &Arc<KubeObject<KubeGateway>>| {
+        let spec = &object.body.spec;
+        let (_, class_fault) = classes.iter().find(|(class, _)| class.name == spec.gateway_class_name)?;
+        let mut types = spec.addresses.iter().map(|address| address.r#type.as_str());
+        let unsupported = types.find(|kind| !["IPAddress", "Hostname"].contains(kind));
+        let refused = match class_fault {
+            Some(_) => Some(("InvalidParameters", "its GatewayClass is not accepted".to_owned())),
+            None => refuse_parameters(&spec.infrastructure.parameters_ref).or(unsupported
+                .map(|kind| ("UnsupportedAddress", format!("the address type {kind} is not supported")))),
+        };
+        let mut named = spec.addresses.iter().filter(|address| !address.value.is_empty());
+        let foreign = named.find(|address| !pass.published.addresses.contains(address)).map(|it| &it.value);
+        let address_fault =
+            foreign.map(|value| ("AddressNotUsable", format!("{value} is not an address of this gateway")));
+        let mut listeners: Vec<_> = spec.listeners.iter().map(ListenerVerdict::new).collect();
+        if refused.is_none() && address_fault.is_none() {
+            for listener in listeners.iter_mut().filter(|listener| listener.refused.is_none()) {
+                listener.claim(pass, &mut holders, object.key());
+            }
+        }
+        Some(GatewayVerdict { object: object.clone(), refused, address_fault, listeners })
+    };
+    objects.into_iter().filter_map(judge).collect()
+}
+
+fn refuse_parameters(reference: &Option<Value>) -> Option<StatusFault> {
+    reference.is_some().then(|| ("InvalidParameters", "snigate takes no parameters".to_owned()))
+}
+
+pub fn all_listeners(of: &[GatewayVerdict]) -> impl Iterator<Item = (&GatewayVerdict, &ListenerVerdict)> {
+    of.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
 }
 
 /// The listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, so that a fault there

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::backends::{ServiceBackends, unresolved};
 use super::fault::{StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, closest};
-use super::ports::SharedPorts;
+use super::lowering::Lowering;
+use super::policies::oldest_first;
 use super::routes::drain_all;
 use crate::model::hostname::NamePattern;
 use crate::model::network::parse_network;
 use crate::model::text::near_miss;
-use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, Networks, RouteBuilder, Section};
-use crate::source::kubernetes::cluster::ClusterSnapshot;
+use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Networks, RouteBuilder};
 use crate::source::kubernetes::object::KubeObject;
 use crate::source::kubernetes::objects::{IngressRule, KubeIngress};
 
@@ -44,29 +44,21 @@ pub struct IngressVerdict {
 }
 
 /// Ingresses come after the TLSRoutes, oldest first. The earlier keeps a host that two name.
-pub fn lower(
-    cluster: &ClusterSnapshot,
-    gateways: &[GatewayVerdict],
-    ports: &mut SharedPorts<'_>,
-    backends: &mut ServiceBackends<'_>,
-    model: &mut Declared,
-) -> Vec<IngressVerdict> {
-    let Some((class, port)) = &ports.settings.ingresses else { return Vec::new() };
-    let ingress = ports.ingress(*port, model);
+pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<IngressVerdict> {
+    let Some((class, port)) = &pass.settings.ingresses else { return Vec::new() };
+    let ingress = pass.ingress(*port);
+    let objects = oldest_first(&pass.cluster.ingresses);
     let is_ours = |object: &&Arc<KubeObject<KubeIngress>>| {
         object.body.spec.ingress_class_name.as_ref().or(object.annotations.get("kubernetes.io/ingress.class"))
             == Some(class)
     };
-    let mut objects: Vec<_> = cluster.ingresses.values().filter(is_ours).collect();
-    objects.sort_by_cached_key(|object| object.creation_order());
+
     let judge = |object: &Arc<KubeObject<KubeIngress>>| {
         let mut verdict = IngressVerdict { object: object.clone(), names: Vec::new(), faults: Vec::new() };
         let passthrough = object.annotations.get(&format!("{PREFIX}ssl-passthrough"));
         match (&ingress, passthrough.map(String::as_str)) {
             // These are the words that Go's parser, and so ingress-nginx, takes for true.
-            (Ok(at), Some("true" | "True" | "TRUE" | "t" | "T" | "1")) => {
-                verdict.serve(*at, ports.settings.strict, cluster, gateways, backends, model)
-            }
+            (Ok(at), Some("true" | "True" | "TRUE" | "t" | "T" | "1")) => verdict.serve(pass, *at, gateways),
             (Ok(_), _) => verdict.faults.push((
                 "NotPassthrough",
                 format!("snigate never decrypts, so it serves only Ingresses with {PREFIX}ssl-passthrough"),
@@ -75,21 +67,13 @@ pub fn lower(
         }
         verdict
     };
-    objects.into_iter().map(judge).collect()
+    objects.into_iter().filter(is_ours).map(judge).collect()
 }
 
 impl IngressVerdict {
-    fn serve(
-        &mut self,
-        at: usize,
-        strict: bool,
-        cluster: &ClusterSnapshot,
-        gateways: &[GatewayVerdict],
-        backends: &mut ServiceBackends<'_>,
-        model: &mut Declared,
-    ) {
+    fn serve(&mut self, pass: &mut Lowering<'_>, at: usize, gateways: &[GatewayVerdict]) {
         let object = self.object.clone();
-        let port = model.ingresses[at].listeners[0].addr.port();
+        let port = pass.model.ingresses[at].listeners[0].addr.port();
         let guards = self.guards().unwrap_or_else(|why| {
             self.faults.push(("Closed", format!("every client is refused: {why}")));
             Guards::closed()
@@ -100,16 +84,27 @@ impl IngressVerdict {
         }
         let mut hosts = Vec::new();
         for rule in &object.body.spec.rules {
-            let host = NamePattern::parse(&rule.host)
-                .map_err(|_| "a rule without a host can't be routed".to_owned());
-            match host
-                .and_then(|host| Ok((section(&host, port, &object.namespace, cluster, gateways)?, host)))
+            let Ok(host) = NamePattern::parse(&rule.host) else {
+                self.faults.push(("HostRefused", "a rule without a host can't be routed".to_owned()));
+                continue;
+            };
+            // A host within a listener's hostname is under that listener's rules, as a TLSRoute's would be.
+            let closest = closest(gateways, port, &host);
+            if let Some((gateway, listener)) = closest
+                && listener.hostname != NamePattern::Any
+                && !gateway.admits(&listener.spec, &object.namespace, pass.cluster)
             {
-                Ok((section, host)) => hosts.push((section, host, vec![self.destination(rule, backends)])),
-                Err(why) => self.faults.push(("HostRefused", why)),
+                let KubeObject { namespace, name, .. } = &*gateway.object;
+                let owner =
+                    format!("a listener of the Gateway {namespace}/{name}, which allows no routes from here");
+                self.faults.push(("HostRefused", format!("{host} belongs to {owner}")));
+                continue;
             }
+            let section = closest.and_then(|(_, listener)| listener.section.as_ref());
+            hosts.push((section, host, vec![self.destination(rule, &mut pass.backends)]));
         }
-        let refusal = self.faults.first().filter(|_| strict).map(|(_, warning)| strict_fault(warning));
+        let refusal = self.faults.first().filter(|_| pass.settings.strict).map(|(_, why)| strict_fault(why));
+        let model = &mut *pass.model;
         for (section, host, mut destinations) in hosts {
             if refusal.is_some() {
                 drain_all(&mut destinations);
@@ -126,10 +121,9 @@ impl IngressVerdict {
         let KubeObject { namespace, body: KubeIngress { spec }, .. } = &*self.object;
         let root = rule.http.paths.iter().find(|path| ["/", ""].contains(&path.path.as_str()));
         if rule.http.paths.len() > usize::from(root.is_some()) {
-            self.faults.push((
-                "Ignored",
-                format!("the paths of {} other than / are ignored, since no request is seen", rule.host),
-            ));
+            let why =
+                format!("the paths of {} other than / are ignored, since no request is seen", rule.host);
+            self.faults.push(("Ignored", why));
         }
         let written = root.map(|path| &path.backend).or(spec.default_backend.as_ref());
         let backend = match written.and_then(|to| to.service.as_ref()) {
@@ -185,28 +179,5 @@ impl IngressVerdict {
                 .push(("Ignored", format!("these annotations have no effect: {}", ignored.join(", "))));
         }
         Ok(guards)
-    }
-}
-
-/// A host within a listener's hostname is under that listener's rules, as a TLSRoute's would be.
-fn section<'a>(
-    host: &NamePattern,
-    port: u16,
-    namespace: &str,
-    cluster: &ClusterSnapshot,
-    gateways: &'a [GatewayVerdict],
-) -> Result<Option<&'a Arc<Section>>, String> {
-    let closest = closest(gateways, port, host);
-    match closest {
-        Some((gateway, listener))
-            if listener.hostname != NamePattern::Any
-                && !gateway.admits(&listener.spec, namespace, cluster) =>
-        {
-            let KubeObject { namespace, name, .. } = &*gateway.object;
-            Err(format!(
-                "{host} belongs to a listener of the Gateway {namespace}/{name}, which allows no routes from here"
-            ))
-        }
-        _ => Ok(closest.and_then(|(_, listener)| listener.section.as_ref())),
     }
 }

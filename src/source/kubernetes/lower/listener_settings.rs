@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::backends::ServiceBackends;
 use super::gateways::GatewayVerdict;
-use super::policies::{Attachments, EffectivePolicy};
-use super::ports::SharedPorts;
+use super::lowering::Lowering;
+use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
 use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
 use crate::manifest::policy::PolicyPart;
 use crate::model::{
@@ -28,29 +27,22 @@ const PORT_FIELDS: [&str; 8] = [
     "nonTls",
 ];
 
-pub fn apply(
-    gateways: &mut [GatewayVerdict],
-    policies: &mut Attachments<ListenerPolicy>,
-    ports: &SharedPorts<'_>,
-    backends: &mut ServiceBackends<'_>,
-    model: &mut Declared,
-) {
-    let own_namespace = &ports.settings.namespace;
+pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<PolicyVerdict<ListenerPolicy>> {
+    let mut policies = Attachments::new(&pass.cluster.listener_policies, pass.settings, |_| Ok(()));
+    let own_namespace = &pass.settings.namespace;
     // Those that may set up ports go first, so that the others' values are compared with what the ports get.
     let mut gateways: Vec<_> = gateways.iter_mut().collect();
     gateways.sort_by_key(|gateway| gateway.object.namespace != *own_namespace);
     let mut decided = HashMap::<(usize, &str), Value>::new();
     for GatewayVerdict { object, listeners, .. } in gateways {
-        let names: Vec<_> =
-            object.body.spec.listeners.iter().map(|listener| listener.name.as_str()).collect();
+        let names: Vec<_> = object.body.spec.listeners.iter().map(|spec| spec.name.as_str()).collect();
         for listener in listeners {
             let mut effective = policies.effective(object, Some(&listener.spec.name), &names);
             let mut non_tls = None;
             for field in PORT_FIELDS {
                 // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
-                let (Some(at), Some(spec), Some(value)) =
-                    (ports.opened(listener.spec.port), &effective.spec, effective.fields.get(field))
-                else {
+                let Some(&Ok(at)) = pass.ports.get(&listener.spec.port) else { break };
+                let Some((spec, value)) = effective.spec.as_ref().zip(effective.fields.get(field)) else {
                     continue;
                 };
                 let applied = match decided.get(&(at, field)) {
@@ -60,16 +52,16 @@ pub fn apply(
                     )),
                     Some(_) => {
                         if field == "nonTls" && IngressSpec::is_guard(field, value) {
-                            close_non_tls(at, model);
+                            close_non_tls(at, pass.model);
                         }
                         Err(format!("an earlier listener has set it for the port {}", listener.spec.port))
                     }
                     None => {
                         decided.insert((at, field), value.clone());
                         match spec.non_tls.as_ref().filter(|_| field == "nonTls") {
-                            Some(written) => non_tls_destination(written, own_namespace, backends)
+                            Some(written) => non_tls_destination(pass, written)
                                 .map(|to| non_tls = Some((at, to, written.action.clone()))),
-                            None => set(field, spec, at, ports, model),
+                            None => set(pass, at, field, spec),
                         }
                     }
                 };
@@ -80,6 +72,7 @@ pub fn apply(
             let id = ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name);
             listener.section = section(id, &effective);
             if let Some((at, to, action)) = non_tls {
+                let model = &mut *pass.model;
                 let route = RouteBuilder::of_ingress(&model.ingresses, at).within(listener.section.as_ref());
                 let route = route.other_protocol(vec![to], &action).finish();
                 policies.record_plain_route(&effective, "nonTls", route.id.clone());
@@ -92,6 +85,7 @@ pub fn apply(
                 effective.closed.map(|(_, why)| ("Invalid", why)).or(listener.unreachable.take());
         }
     }
+    policies.finish(&pass.cluster.gateways)
 }
 
 fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<Arc<Section>> {
@@ -104,14 +98,8 @@ fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<
 }
 
 /// Gives the ingress at the place `at` one of the `PORT_FIELDS`, other than `nonTls`.
-fn set(
-    field: &str,
-    spec: &IngressSpec,
-    at: usize,
-    ports: &SharedPorts<'_>,
-    model: &mut Declared,
-) -> Result<(), String> {
-    let ingress = &mut model.ingresses[at];
+fn set(pass: &mut Lowering<'_>, at: usize, field: &str, spec: &IngressSpec) -> Result<(), String> {
+    let ingress = &mut pass.model.ingresses[at];
     match field {
         "acceptProxyProtocol" => ingress.proxy_peers = spec.settings.proxy_peers.clone(),
         "postgres" => ingress.postgres = spec.settings.postgres,
@@ -122,8 +110,8 @@ fn set(
         "onNoMatch" => ingress.on_no_match = spec.settings.on_no_match,
         "httpListen" => {
             for listener in &spec.listeners {
-                let addr = ports.free(listener.value.addr, model)?;
-                model.ingresses[at].listeners.push(Listener { addr, ..listener.value });
+                let addr = pass.free(listener.value.addr)?;
+                pass.model.ingresses[at].listeners.push(Listener { addr, ..listener.value });
             }
         }
         _ => return Err("a port has no such setting".to_owned()),
@@ -132,15 +120,12 @@ fn set(
 }
 
 /// Here `deploymentConfig` is a Service of the policy's namespace, and `port` one of that Service's.
-fn non_tls_destination(
-    NonTlsSpec { destination, .. }: &NonTlsSpec,
-    namespace: &str,
-    backends: &mut ServiceBackends<'_>,
-) -> Result<Destination, String> {
-    let wanted = destination.port.as_ref().map(|port| port.value);
-    let backend = backends.service(namespace, &destination.deployment.value, |ports| {
-        ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
-    });
+fn non_tls_destination(pass: &mut Lowering<'_>, written: &NonTlsSpec) -> Result<Destination, String> {
+    let wanted = written.destination.port.as_ref().map(|port| port.value);
+    let backend =
+        pass.backends.service(&pass.settings.namespace, &written.destination.deployment.value, |ports| {
+            ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
+        });
     Ok(Destination::new(backend.map_err(|(_, why)| why)?, None, 1))
 }
 

@@ -2,36 +2,31 @@
 //!
 //! All Gateways share the replica's ports: each port becomes one ingress.
 
-mod addresses;
 mod backends;
 mod domains;
 mod fault;
 mod gateways;
 mod ingresses;
 mod listener_settings;
+mod lowering;
 mod policies;
-mod ports;
 mod routes;
 #[cfg(test)]
 mod tests;
 mod verdicts;
 
-use std::sync::Arc;
-
-pub use self::addresses::PublishedAddresses;
 use self::backends::ServiceBackends;
 pub use self::backends::endpoints;
 pub use self::domains::DomainVerdict;
 pub use self::fault::StatusFault;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict};
+use self::lowering::Lowering;
+pub use self::lowering::PublishedAddresses;
 use self::policies::Attachments;
 pub use self::policies::PolicyVerdict;
-use self::ports::SharedPorts;
 pub use self::routes::RouteVerdict;
 pub use self::verdicts::{Notice, Verdicts};
 use super::cluster::ClusterSnapshot;
-use super::object::KubeObject;
-use super::objects::GatewayClass;
 use crate::model::Declared;
 use crate::model::address::ListenAddr;
 use crate::net::BindError;
@@ -44,41 +39,28 @@ pub fn lower(
     model: &mut Declared,
     can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
 ) -> Verdicts {
-    let ours = cluster.classes.values().filter(|class| {
-        class.body.spec.controller_name == settings.controller
-            && (settings.classes.is_empty() || settings.classes.contains(&class.name))
-    });
-    let judge = |class: &Arc<KubeObject<GatewayClass>>| {
-        let has_parameters = class.body.spec.parameters_ref.is_some();
-        (
-            class.clone(),
-            has_parameters.then(|| ("InvalidParameters", "snigate takes no parameters".to_owned())),
-        )
-    };
-    let classes: Vec<_> = ours.map(judge).collect();
+    let backends = ServiceBackends::new(cluster, settings);
     let published = PublishedAddresses::new(cluster, settings);
-    let mut backends = ServiceBackends::new(cluster, settings);
-    let mut ports = SharedPorts::new(settings, can_listen);
-
-    let mut gateways = gateways::lower(cluster, &classes, &published, &mut ports, model);
-    let mut listener_policies = Attachments::new(&cluster.listener_policies, settings, |_| Ok(()));
-    listener_settings::apply(&mut gateways, &mut listener_policies, &ports, &mut backends, model);
+    let mut pass = Lowering { cluster, settings, model, backends, published, can_listen, ports: [].into() };
+    let classes = gateways::classes(cluster, settings);
+    let mut gateways = gateways::lower(&mut pass, &classes);
+    let listener_policies = listener_settings::apply(&mut pass, &mut gateways);
     let mut route_policies = Attachments::new(&cluster.route_policies, settings, |_| Ok(()));
-    let routes = routes::lower(cluster, settings, &mut gateways, &mut route_policies, &mut backends, model);
-    let ingresses = ingresses::lower(cluster, &gateways, &mut ports, &mut backends, model);
-    let (domains, unclaimed_routes) = domains::lower(cluster, settings, &gateways, &mut backends, model);
-    model.endpoints.extend(backends.endpoints);
+    let routes = routes::lower(&mut pass, &mut gateways, &mut route_policies);
+    let ingresses = ingresses::lower(&mut pass, &gateways);
+    let domains = domains::lower(&mut pass, &gateways);
+    pass.model.endpoints.extend(pass.backends.endpoints);
     Verdicts {
         classes,
         gateways,
         routes,
         ingresses,
         domains,
-        unclaimed_routes,
-        listener_policies: listener_policies.finish(|key| cluster.gateways.contains_key(key)),
-        route_policies: route_policies.finish(|key| cluster.tls_routes.contains_key(key)),
-        backend_policies: backends.policies.finish(|key| cluster.services.contains_key(key)),
-        services: backends.used,
-        published,
+        unclaimed_routes: domains::unclaimed(cluster, settings),
+        listener_policies,
+        route_policies: route_policies.finish(&cluster.tls_routes),
+        backend_policies: pass.backends.policies.finish(&cluster.services),
+        services: pass.backends.used,
+        published: pass.published,
     }
 }

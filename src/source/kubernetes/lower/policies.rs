@@ -7,6 +7,7 @@ use super::fault::{STRICT, StatusFault, strict_fault};
 use crate::manifest::policy::{Fields, PolicyPart};
 use crate::model::ObjectId;
 use crate::source::ClusterSettings;
+use crate::source::kubernetes::names::object_key;
 use crate::source::kubernetes::object::{KubeObject, KubeObjects, ObjectKey};
 use crate::source::kubernetes::objects::{KubeKind, Policy, PolicySpec};
 
@@ -51,14 +52,14 @@ impl<K: Policy> Attachments<K> {
         settings: &ClusterSettings,
         check: impl Fn(&K::Spec) -> Result<(), String>,
     ) -> Self {
-        let mut objects: Vec<_> = objects.values().collect();
-        objects.sort_by_cached_key(|object| object.creation_order());
         let mut by_target = HashMap::<_, Vec<_>>::new();
         let judge = |(at, object): (usize, &Arc<KubeObject<K>>)| {
             let PolicySpec { target_refs, fields } = object.body.spec();
             for (reference, target) in target_refs.iter().enumerate() {
-                let key = (object.namespace.clone(), target.name.clone());
-                by_target.entry(key).or_default().push((at, reference));
+                by_target
+                    .entry(object_key(&object.namespace, &target.name))
+                    .or_default()
+                    .push((at, reference));
             }
             let read = K::Spec::from_fields(fields);
             let findings = read.and_then(|(spec, warnings)| check(&spec).map(|()| warnings));
@@ -70,7 +71,7 @@ impl<K: Policy> Attachments<K> {
                 plain_routes: Vec::new(),
             }
         };
-        let policies = objects.into_iter().enumerate().map(judge).collect();
+        let policies = oldest_first(objects).into_iter().enumerate().map(judge).collect();
         Self { policies, by_target, strict: settings.strict }
     }
 
@@ -160,11 +161,11 @@ impl<K: Policy> Attachments<K> {
         }
     }
 
-    pub fn finish(mut self, exists: impl Fn(&ObjectKey) -> bool) -> Vec<PolicyVerdict<K>> {
-        for (key, references) in self.by_target.iter().filter(|(key, _)| !exists(key)) {
+    pub fn finish<T>(mut self, targets: &KubeObjects<T>) -> Vec<PolicyVerdict<K>> {
+        for (key, references) in self.by_target.iter().filter(|(key, _)| !targets.contains_key(*key)) {
+            let why = format!("this namespace has no target named {}", key.1);
             for &(at, reference) in references {
-                self.policies[at].targets[reference] =
-                    Some(Err(("TargetNotFound", format!("this namespace has no target named {}", key.1))));
+                self.policies[at].targets[reference] = Some(Err(("TargetNotFound", why.clone())));
             }
         }
         self.policies
@@ -177,16 +178,18 @@ impl<K: Policy> Attachments<K> {
     }
 
     /// Doesn't accept the policy, and closes its target.
-    fn refuse(
-        &mut self,
-        effective: &mut EffectivePolicy<K>,
-        (at, reference): Attachment,
-        (reason, why): StatusFault,
-    ) {
+    fn refuse(&mut self, effective: &mut EffectivePolicy<K>, source: Attachment, (reason, why): StatusFault) {
+        let (at, reference) = source;
         let policy = &mut self.policies[at];
         let closing =
             format!("it is closed, because the {} {} can't be applied", K::KIND, policy.object.name);
         effective.closed.get_or_insert((if reason == STRICT { STRICT } else { "UnsupportedValue" }, closing));
         policy.targets[reference] = Some(Err((reason, format!("{why}; the target is closed"))));
     }
+}
+
+pub fn oldest_first<K: KubeKind>(objects: &KubeObjects<K>) -> Vec<&Arc<KubeObject<K>>> {
+    let mut objects: Vec<_> = objects.values().collect();
+    objects.sort_by_cached_key(|object| object.creation_order());
+    objects
 }

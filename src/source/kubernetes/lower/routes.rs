@@ -4,17 +4,17 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::backends::{ServiceBackends, unresolved};
+use super::backends::unresolved;
 use super::fault::{STRICT, StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, ListenerVerdict};
-use super::policies::Attachments;
+use super::lowering::Lowering;
+use super::policies::{Attachments, oldest_first};
 use crate::model::hostname::NamePattern;
-use crate::model::{ActionSpec, Declared, Destination, Guards, Kind, Match, Role, RouteBuilder};
-use crate::source::ClusterSettings;
+use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Role, RouteBuilder};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::GATEWAY_GROUP;
+use crate::source::kubernetes::names::{GATEWAY_GROUP, object_key};
 use crate::source::kubernetes::object::KubeObject;
-use crate::source::kubernetes::objects::{BackendRef, ParentRef, RoutePolicy, TlsRoute};
+use crate::source::kubernetes::objects::{ParentRef, RoutePolicy, TlsRoute};
 
 pub struct RouteVerdict {
     pub object: Arc<KubeObject<TlsRoute>>,
@@ -39,33 +39,27 @@ pub struct ParentVerdict {
 type Narrowed = Option<Reverse<usize>>;
 
 pub fn lower(
-    cluster: &ClusterSnapshot,
-    settings: &ClusterSettings,
+    pass: &mut Lowering<'_>,
     gateways: &mut [GatewayVerdict],
     policies: &mut Attachments<RoutePolicy>,
-    backends: &mut ServiceBackends<'_>,
-    model: &mut Declared,
 ) -> Vec<RouteVerdict> {
-    let mut objects: Vec<_> = cluster.tls_routes.values().collect();
-    objects.sort_by_cached_key(|route| route.creation_order());
     let mut verdicts = Vec::new();
     let mut routes = Vec::new();
-    for object in objects {
+    for object in oldest_first(&pass.cluster.tls_routes) {
         let mut verdict = RouteVerdict {
             object: object.clone(),
             parents: Vec::new(),
             foreign_parents: Vec::new(),
             unresolved: None,
         };
-        let names = attach_all(&mut verdict, cluster, settings, gateways, model);
+        let names = attach_all(pass, &mut verdict, gateways);
         if !verdict.parents.is_empty() {
-            let (destinations, action) = action(&mut verdict, settings, policies, backends);
+            let (destinations, action) = action(pass, &mut verdict, policies);
             for ((narrowed, ingress, listener), names) in names {
-                let section = listener
-                    .and_then(|(gateway, listener)| gateways[gateway].listeners[listener].section.as_ref());
-                let route = RouteBuilder::new(object.id(Kind::GatewayRoute), &model.ingresses, ingress)
-                    .within(section);
-                let route = route.tls(Match::of_names(names), destinations.clone(), &action);
+                let section =
+                    listener.and_then(|(gateway, at)| gateways[gateway].listeners[at].section.as_ref());
+                let route = RouteBuilder::new(object.id(Kind::GatewayRoute), &pass.model.ingresses, ingress);
+                let route = route.within(section).tls(Match::of_names(names), destinations.clone(), &action);
                 routes.push((narrowed, route.finish()));
             }
         }
@@ -73,20 +67,15 @@ pub fn lower(
     }
     // The sort is stable, so ties still go to the oldest.
     routes.sort_by_key(|(narrowed, _)| *narrowed);
-    model.routes.extend(routes.into_iter().map(|(_, route)| route));
+    pass.model.routes.extend(routes.into_iter().map(|(_, route)| route));
     verdicts
 }
 
 /// A route's names by their ingress, and by their Gateway and listener where that has settings of its own.
 type Names = BTreeMap<(Narrowed, usize, Option<(usize, usize)>), Vec<NamePattern>>;
 
-fn attach_all(
-    verdict: &mut RouteVerdict,
-    cluster: &ClusterSnapshot,
-    settings: &ClusterSettings,
-    gateways: &mut [GatewayVerdict],
-    model: &Declared,
-) -> Names {
+fn attach_all(pass: &Lowering<'_>, verdict: &mut RouteVerdict, gateways: &mut [GatewayVerdict]) -> Names {
+    let cluster = pass.cluster;
     let KubeObject { namespace, body: TlsRoute { spec }, .. } = &*verdict.object;
     let mut hostnames: Vec<_> =
         spec.hostnames.iter().filter_map(|name| NamePattern::parse(name).ok()).collect();
@@ -94,17 +83,12 @@ fn attach_all(
     hostnames.extend(spec.hostnames.is_empty().then_some(NamePattern::Any));
     let mut names = Names::new();
     let mut attached = BTreeSet::new();
-    for reference in
-        spec.parent_refs.iter().filter(|parent| parent.group == GATEWAY_GROUP && parent.kind == "Gateway")
-    {
-        let wanted = (reference.namespace.as_ref().unwrap_or(namespace), &reference.name);
-        let Some(gateway) =
-            gateways.iter().position(|gateway| (&gateway.object.namespace, &gateway.object.name) == wanted)
-        else {
-            let class = cluster.gateways.get(&(wanted.0.clone(), wanted.1.clone())).and_then(|gateway| {
-                cluster.classes.get(&(String::new(), gateway.body.spec.gateway_class_name.clone()))
-            });
-            if class.is_some_and(|class| class.body.spec.controller_name == settings.controller) {
+    for reference in spec.parent_refs.iter().filter(|to| to.group == GATEWAY_GROUP && to.kind == "Gateway") {
+        let wanted = object_key(reference.namespace.as_ref().unwrap_or(namespace), &reference.name);
+        let Some(object) = cluster.gateways.get(&wanted) else { continue };
+        let Some(gateway) = gateways.iter().position(|gateway| Arc::ptr_eq(&gateway.object, object)) else {
+            let class = cluster.classes.get(&object_key("", &object.body.spec.gateway_class_name));
+            if class.is_some_and(|class| class.body.spec.controller_name == pass.settings.controller) {
                 verdict.foreign_parents.push(reference.clone());
             }
             continue;
@@ -120,7 +104,7 @@ fn attach_all(
             listener.attached_routes += usize::from(is_new);
             let Some(ingress) = listener.ingress else { continue };
             for (name, narrowed) in hostnames.iter().filter_map(|name| intersect(name, &listener.hostname)) {
-                if !listener.owns(&name, model) {
+                if !listener.owns(&name, pass.model) {
                     fenced.push((ingress, name));
                     continue;
                 }
@@ -132,10 +116,8 @@ fn attach_all(
             }
         }
         if parent.names.is_empty() && fenced.is_empty() {
-            parent.refused.get_or_insert((
-                "NotAllowedByListeners",
-                "its listeners are not served; see the Gateway's status".to_owned(),
-            ));
+            let why = "its listeners are not served; see the Gateway's status";
+            parent.refused.get_or_insert(("NotAllowedByListeners", why.to_owned()));
         }
         fenced.retain(|name| !parent.names.contains(name));
         for (_, name) in fenced {
@@ -147,13 +129,23 @@ fn attach_all(
 }
 
 fn action(
+    pass: &mut Lowering<'_>,
     verdict: &mut RouteVerdict,
-    settings: &ClusterSettings,
     policies: &mut Attachments<RoutePolicy>,
-    backends: &mut ServiceBackends<'_>,
 ) -> (Vec<Destination>, ActionSpec) {
     let route = &*verdict.object;
-    let mut destinations = destinations(route, backends, &mut verdict.unresolved);
+    let mut destinations = Vec::new();
+    for reference in route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs) {
+        let backend = pass.backends.resolve(reference, &route.namespace).unwrap_or_else(|fault| {
+            verdict.unresolved.get_or_insert(fault);
+            unresolved(&route.namespace, &reference.name)
+        });
+        let weight = reference.weight.unwrap_or(1);
+        // A backend of weight 0 still answers for the route's names, so it stays under the route's guards.
+        let role = if weight == 0 { Role::Drained } else { Role::Primary };
+        destinations.push(Destination { role, ..Destination::new(backend, None, weight) });
+    }
+
     let section = route.body.spec.rules.first().and_then(|rule| rule.name.as_deref());
     let mut effective = policies.effective(route, section, section.as_slice());
     let mut action = effective.spec.take().unwrap_or_default();
@@ -165,7 +157,7 @@ fn action(
     }
     policies.record_plain_route(&effective, "httpPort", route.id(Kind::GatewayRoute));
 
-    let warning = verdict.unresolved.as_ref().filter(|_| settings.strict);
+    let warning = verdict.unresolved.as_ref().filter(|_| pass.settings.strict);
     if let Some(fault) = effective.closed.or(warning.map(|(_, why)| strict_fault(why))) {
         match fault {
             (STRICT, _) => drain_all(&mut destinations),
@@ -195,29 +187,24 @@ fn attach(
     cluster: &ClusterSnapshot,
 ) -> Result<Vec<usize>, StatusFault> {
     let mut listeners: Vec<_> = gateway.listeners.iter().enumerate().collect();
-    let mut narrow = |keep: &dyn Fn(&ListenerVerdict) -> bool, reason, message: &str| {
-        listeners.retain(|(_, listener)| keep(listener));
-        if listeners.is_empty() { Err((reason, message.to_owned())) } else { Ok(()) }
-    };
-    narrow(
-        &|listener| {
-            parent.section_name.as_ref().is_none_or(|name| *name == listener.spec.name)
-                && parent.port.is_none_or(|port| port == listener.spec.port)
-        },
-        "NoMatchingParent",
-        "the Gateway has no listener with this sectionName and port",
-    )?;
-    narrow(
-        &|listener| listener.takes_tls_routes && gateway.admits(&listener.spec, namespace, cluster),
-        "NotAllowedByListeners",
-        "no listener in TLS Passthrough mode allows TLSRoutes from this namespace",
-    )?;
-    narrow(
-        &|listener| hostnames.iter().any(|name| intersect(name, &listener.hostname).is_some()),
-        "NoMatchingListenerHostname",
-        "none of the route's hostnames matches a listener's",
-    )?;
-    Ok(listeners.into_iter().map(|(at, _)| at).collect())
+    listeners.retain(|(_, ListenerVerdict { spec, .. })| {
+        parent.section_name.as_ref().is_none_or(|name| *name == spec.name)
+            && parent.port.is_none_or(|port| port == spec.port)
+    });
+    let mut fault = ("NoMatchingParent", "the Gateway has no listener with this sectionName and port");
+    if !listeners.is_empty() {
+        listeners.retain(|(_, it)| it.takes_tls_routes && gateway.admits(&it.spec, namespace, cluster));
+        fault = (
+            "NotAllowedByListeners",
+            "no listener in TLS Passthrough mode allows TLSRoutes from this namespace",
+        );
+    }
+    if !listeners.is_empty() {
+        listeners.retain(|(_, it)| hostnames.iter().any(|name| intersect(name, &it.hostname).is_some()));
+        fault = ("NoMatchingListenerHostname", "none of the route's hostnames matches a listener's");
+    }
+    let places: Vec<_> = listeners.into_iter().map(|(at, _)| at).collect();
+    if places.is_empty() { Err((fault.0, fault.1.to_owned())) } else { Ok(places) }
 }
 
 /// The names that both cover.
@@ -228,22 +215,4 @@ fn intersect(route: &NamePattern, listener: &NamePattern) -> Option<(NamePattern
         return Some((route.clone(), None));
     }
     is_within(listener, route).then(|| (listener.clone(), Some(Reverse(route.to_string().len()))))
-}
-
-fn destinations(
-    route: &KubeObject<TlsRoute>,
-    backends: &mut ServiceBackends<'_>,
-    first_fault: &mut Option<StatusFault>,
-) -> Vec<Destination> {
-    let destination = |reference: &BackendRef| {
-        let backend = backends.resolve(reference, &route.namespace).unwrap_or_else(|fault| {
-            first_fault.get_or_insert(fault);
-            unresolved(&route.namespace, &reference.name)
-        });
-        let weight = reference.weight.unwrap_or(1);
-        // A backend of weight 0 still answers for the route's names, so it stays under the route's guards.
-        let role = if weight == 0 { Role::Drained } else { Role::Primary };
-        Destination { role, ..Destination::new(backend, None, weight) }
-    };
-    route.body.spec.rules.iter().flat_map(|rule| &rule.backend_refs).map(destination).collect()
 }

@@ -105,11 +105,8 @@ fn a_listener_admits_routes_by_namespace_and_kind() {
             let gateway = edge(&[listener(json!({"allowedRoutes": allowed}))]);
             let (model, verdicts) = lowered(&[gateway, tls_route(name, "shop.test")]);
             let expected = if is_admitted { (OK, 1) } else { ("NotAllowedByListeners", 0) };
-            assert_eq!(
-                (reason(&verdicts.routes[0].parents[0].refused), model.routes.len()),
-                expected,
-                "{name} {allowed}"
-            );
+            let verdict = reason(&verdicts.routes[0].parents[0].refused);
+            assert_eq!((verdict, model.routes.len()), expected, "{name} {allowed}");
             assert_eq!(verdicts.gateways[0].listeners[0].attached_routes, expected.1, "{name} {allowed}");
         }
     }
@@ -138,11 +135,16 @@ fn a_route_attaches_by_section_port_and_hostname() {
     ];
     for (fields, hostname, expected, names) in cases {
         let mut route = tls_route("apps/shop", hostname);
-        merge(&mut route["spec"]["parentRefs"][0], fields.clone());
+        let parent = &mut route["spec"]["parentRefs"][0];
+        *parent = with(parent.take(), fields.clone());
         let (model, verdicts) = lowered(&[gateway.clone(), route]);
         let verdict = verdicts.routes[0].parents.first().map(|parent| reason(&parent.refused));
         assert_eq!(verdict, expected, "{fields} {hostname}");
-        assert_eq!(served_names(&model), names, "{fields} {hostname}");
+        let served = model.routes.iter().flat_map(|route| {
+            let port = port(&model, route.ingress);
+            route.rules[0].hello_matches()[0].names.iter().map(move |name| format!("{port} {name}"))
+        });
+        assert_eq!(served.collect::<Vec<_>>(), names, "{fields} {hostname}");
     }
 }
 
@@ -213,6 +215,7 @@ fn a_broken_backend_keeps_its_share_and_has_no_endpoints() {
 #[test]
 fn endpoints_are_the_ready_addresses_at_the_port_of_the_same_name() {
     let endpoint = |address, ready: Option<bool>| json!({"endpoints": [{"addresses": [address], "conditions": {"ready": ready}}]});
+    let elsewhere = |metadata: Value| with(endpoint("10.0.0.2", None), json!({"metadata": metadata}));
     // How a second slice differs from the first, and what it adds. An address in both counts once.
     let cases = [
         (json!({}), None),
@@ -226,19 +229,12 @@ fn endpoints_are_the_ready_addresses_at_the_port_of_the_same_name() {
         (json!({"ports": [{"name": "other", "port": 443}]}), None),
         (json!({"ports": [{"name": "https", "port": 9443, "protocol": "UDP"}]}), None),
         (json!({"ports": [{"name": "https"}]}), None),
-        (with(endpoint("10.0.0.2", None), json!({"metadata": {"namespace": "infra"}})), None),
-        (
-            with(
-                endpoint("10.0.0.2", None),
-                json!({"metadata": {"labels": {"kubernetes.io/service-name": "other"}}}),
-            ),
-            None,
-        ),
+        (elsewhere(json!({"namespace": "infra"})), None),
+        (elsewhere(json!({"labels": {"kubernetes.io/service-name": "other"}})), None),
     ];
     for (fields, added) in cases {
         let second = with(with(slice("apps/web"), json!({"metadata": {"name": "second"}})), fields.clone());
-        let route = tls_route("apps/shop", "shop.test");
-        let (model, _) = lowered(&[open_edge(), service("apps/web"), slice("apps/web"), second, route]);
+        let (model, _) = lowered(&[open_edge(), service("apps/web"), slice("apps/web"), second, shop()]);
         let backend = &model.routes[0].rules[0].action.destinations()[0].backend;
         let expected = ["10.0.0.1:8443"].into_iter().chain(added).map(|text| text.parse().unwrap());
         assert_eq!(model.endpoints.of(&backend.id).to_vec(), expected.collect::<Vec<HostPort>>(), "{fields}");
@@ -247,19 +243,18 @@ fn endpoints_are_the_ready_addresses_at_the_port_of_the_same_name() {
 
 #[test]
 fn a_domain_is_owned_by_its_route_or_else_its_tls_route() {
-    let tls = || tls_route("apps/shop", "shop.test");
-    let unattached = with(tls(), json!({"spec": {"parentRefs": []}}));
+    let unattached = with(shop(), json!({"spec": {"parentRefs": []}}));
     // The objects beside it, its owner, and the kind that its ownerReference names.
     let cases = [
         (vec![], "absent", None),
         (vec![route(json!({}))], "Route to web:443", Some("Route")),
-        (vec![route(json!({})), tls()], "Route to web:443", Some("Route")),
-        (vec![route(json!({"enabled": false})), tls()], "absent", Some("Route")),
+        (vec![route(json!({})), shop()], "Route to web:443", Some("Route")),
+        (vec![route(json!({"enabled": false})), shop()], "absent", Some("Route")),
         (vec![route(json!({"host": "other.test"}))], "unusable", Some("Route")),
         (vec![route(json!({"path": "/api"}))], "unusable", Some("Route")),
         (vec![route(json!({"serviceUnitRef": {"name": "gone"}}))], "unusable", Some("Route")),
         (vec![route(json!({"serviceUnitRef": 7}))], "unusable", Some("Route")),
-        (vec![tls()], "TLSRoute shop", Some("TLSRoute")),
+        (vec![shop()], "TLSRoute shop", Some("TLSRoute")),
         (vec![unattached], "absent", Some("TLSRoute")),
         (vec![tls_route("apps/renamed", "shop.test")], "absent", None),
         (vec![tls_route("infra/shop", "shop.test")], "absent", None),
@@ -268,11 +263,8 @@ fn a_domain_is_owned_by_its_route_or_else_its_tls_route() {
         let (model, verdicts) =
             lowered(&[&[open_edge(), service("apps/web"), domain(json!({}))][..], &others].concat());
         assert_eq!(owner(&model), expected, "{others:?}");
-        assert_eq!(
-            verdicts.domains[0].owner.as_ref().map(|owner| owner.kind.as_str()),
-            reference,
-            "{others:?}"
-        );
+        let kind = verdicts.domains[0].owner.as_ref().map(|owner| owner.kind.as_str());
+        assert_eq!(kind, reference, "{others:?}");
     }
 }
 
@@ -280,15 +272,11 @@ fn a_domain_is_owned_by_its_route_or_else_its_tls_route() {
 fn a_domain_is_served_by_the_listeners_that_admit_it() {
     let closed = json!({"allowedRoutes": {"namespaces": {"from": "Same"}}});
     let closer = with(closed.clone(), json!({"hostname": "shop.test"}));
+    let unrelated = json!({"port": 444, "hostname": "*.example"});
     // The listeners of `edge` and of a newer Gateway, whether the host was granted before, and the ports.
     let cases = [
         (vec![json!({}), json!({"port": 444})], None, false, vec![443, 444]),
-        (
-            vec![json!({"hostname": "*.test"}), json!({"port": 444, "hostname": "*.example"})],
-            None,
-            false,
-            vec![443],
-        ),
+        (vec![json!({"hostname": "*.test"}), unrelated], None, false, vec![443]),
         (vec![closed], None, false, vec![]),
         (vec![json!({}), closer.clone()], None, true, vec![]),
         (vec![json!({})], Some(closer.clone()), false, vec![]),
@@ -300,9 +288,7 @@ fn a_domain_is_served_by_the_listeners_that_admit_it() {
         let domain = if on_record { granted(domain(json!({}))) } else { domain(json!({})) };
         let (model, _) = lowered(&[edge(&own), newer.clone(), service("apps/web"), route(json!({})), domain]);
         let ports: Vec<_> = match &model.domains[0].owner {
-            Owner::Route { ingresses, .. } => {
-                ingresses.iter().map(|(at, _)| model.ingresses[*at].listeners[0].addr.port()).collect()
-            }
+            Owner::Route { ingresses, .. } => ingresses.iter().map(|(at, _)| port(&model, *at)).collect(),
             _ => Vec::new(),
         };
         assert_eq!((ports, model.domains[0].on_record), (expected, on_record), "{own:?} {newer}");
@@ -321,7 +307,7 @@ fn a_domain_with_a_mistake_still_holds_its_host() {
         (granted(domain(json!({"mtls": "yes"}))), "can't be read", true),
     ];
     for (object, cause, is_enforced) in cases {
-        let (model, verdicts) = lowered(&[open_edge(), tls_route("apps/shop", "shop.test"), object.clone()]);
+        let (model, verdicts) = lowered(&[open_edge(), shop(), object.clone()]);
         assert!(verdicts.domains[0].invalid.as_ref().is_some_and(|why| why.contains(cause)), "{object}");
         let domain = &model.domains[0].domain;
         assert_eq!((domain.host.as_str(), domain.mtls), ("shop.test", is_enforced), "{object}");
@@ -347,20 +333,16 @@ fn an_object_that_may_require_a_policy_is_closed_until_one_is_accepted() {
     ];
     for (place, key, value, is_required) in cases {
         let marked = |object| with(object, json!({"metadata": {place: {key: value}}}));
-        let route = tls_route("apps/shop", "shop.test");
         let targets = [
-            ([open_edge(), marked(route.clone())], "RoutePolicy", "apps/shop"),
-            ([marked(open_edge()), route], "ListenerPolicy", "infra/edge"),
+            ([open_edge(), marked(shop())], "RoutePolicy", "apps/shop"),
+            ([marked(open_edge()), shop()], "ListenerPolicy", "infra/edge"),
         ];
         for (objects, kind, target) in targets {
             let is_closed =
                 |policies: &[Value]| is_closed(&lowered(&[&objects, policies].concat()).0.routes[0].rules[0]);
             assert_eq!(is_closed(&[]), is_required, "{kind} {key}: {value}");
-            assert_eq!(
-                is_closed(&[policy(kind, target, json!({"idleTimeout": "soon"}))]),
-                is_required,
-                "{kind} {key}"
-            );
+            let invalid = policy(kind, target, json!({"idleTimeout": "soon"}));
+            assert_eq!(is_closed(&[invalid]), is_required, "{kind} {key}");
             assert!(!is_closed(&[policy(kind, target, json!({"idleTimeout": "1m"}))]), "{kind} {key}");
         }
     }
@@ -371,11 +353,8 @@ fn each_listener_of_a_gateway_that_requires_a_policy_needs_one() {
     let gateway = edge(&[listener(json!({"name": "a"})), listener(json!({"name": "b", "port": 444}))]);
     let gateway = with(gateway, json!({"metadata": {"annotations": {REQUIRES_POLICY: "true"}}}));
     let only_a = json!({"targetRefs": [{"name": "edge", "sectionName": "a"}]});
-    let (mut model, mut verdicts) = lowered(&[
-        gateway,
-        policy("ListenerPolicy", "infra/edge", only_a),
-        tls_route("apps/shop", "shop.test"),
-    ]);
+    let policy = policy("ListenerPolicy", "infra/edge", only_a);
+    let (mut model, mut verdicts) = lowered(&[gateway, policy, shop()]);
     assert_eq!([0, 1].map(|at| is_closed(&model.routes[at].rules[0])), [false, true]);
     verdicts.settle(&model.take_as_written());
     let parent = &verdicts.routes[0].parents[0];
@@ -386,8 +365,7 @@ fn each_listener_of_a_gateway_that_requires_a_policy_needs_one() {
 #[test]
 fn only_the_annotation_that_is_read_makes_a_route_another() {
     let read = |annotations| {
-        let route =
-            with(tls_route("apps/shop", "shop.test"), json!({"metadata": {"annotations": annotations}}));
+        let route = with(shop(), json!({"metadata": {"annotations": annotations}}));
         of_kind::<TlsRoute>(&[route]).into_values().next().unwrap()
     };
     assert!(read(json!({})).is_equivalent(&read(json!({"example.com/owner": "me"}))));
@@ -414,7 +392,7 @@ fn a_setting_that_guards_something_is_never_just_ignored() {
             younger(own.clone()),
             policy("ListenerPolicy", "system/edge", of_own),
             policy("ListenerPolicy", "infra/edge", of_infra.clone()),
-            tls_route("apps/shop", "shop.test"),
+            shop(),
         ]);
         assert_eq!(is_closed(&model.routes[0].rules[0]), expected, "{of_infra}");
     }
@@ -455,8 +433,7 @@ fn a_backend_is_never_dialled_without_the_clients_address_that_its_policy_asks_f
     ];
     for (fields, expected) in cases {
         let policy = policy("BackendPolicy", "apps/web", fields.clone());
-        let (_, verdicts) =
-            lowered(&[open_edge(), service("apps/web"), tls_route("apps/shop", "shop.test"), policy]);
+        let (_, verdicts) = lowered(&[open_edge(), service("apps/web"), shop(), policy]);
         assert_eq!(reason(&verdicts.routes[0].unresolved), expected, "{fields}");
     }
 }
@@ -486,7 +463,7 @@ fn an_ingress_is_guarded_by_its_annotations_and_closed_by_a_slip_in_one() {
 
 #[test]
 fn strict_refuses_and_closes_each_object_that_has_a_warning() {
-    let route = || tls_route("apps/shop", "shop.test");
+    let too_often = json!({"healthCheck": {"interval": "1ms"}});
     let to_infra = route_to(json!([{"name": "web", "namespace": "infra", "port": 443}]));
     let from = json!({"group": GATEWAY_GROUP, "kind": "TLSRoute", "namespace": "apps"});
     let grant = object("ReferenceGrant", "infra/grant", json!({"from": [from], "to": [{"kind": "Service"}]}));
@@ -494,11 +471,8 @@ fn strict_refuses_and_closes_each_object_that_has_a_warning() {
         ("Ingress", vec![ingress(json!({"nginx.ingress.kubernetes.io/proxy-body-size": "1m"}))]),
         ("TLSRoute", vec![route_to(json!([{"name": "web", "port": 443}, {"name": "gone", "port": 443}]))]),
         ("RoutePolicy", vec![to_infra, grant, policy("RoutePolicy", "apps/shop", json!({"httpPort": 80}))]),
-        ("ListenerPolicy", vec![route(), policy("ListenerPolicy", "infra/edge", json!({"postgres": true}))]),
-        (
-            "BackendPolicy",
-            vec![route(), policy("BackendPolicy", "apps/web", json!({"healthCheck": {"interval": "1ms"}}))],
-        ),
+        ("ListenerPolicy", vec![shop(), policy("ListenerPolicy", "infra/edge", json!({"postgres": true}))]),
+        ("BackendPolicy", vec![shop(), policy("BackendPolicy", "apps/web", too_often)]),
     ];
     for (kind, objects) in cases {
         let standing =
@@ -527,25 +501,17 @@ fn admits(rule: &Rule, client: &str) -> bool {
     rule.action.effective_guards().is_none_or(|guards| guards.admits(client.parse().unwrap()))
 }
 
-/// The gateway's own namespace is `system`.
-fn settings() -> ClusterSettings {
-    ClusterSettings {
-        controller: CONTROLLER.to_owned(),
-        namespace: "system".to_owned(),
-        ..ClusterSettings::default()
-    }
-}
-
 fn with_ingresses() -> ClusterSettings {
-    ClusterSettings { ingresses: Some(("nginx".to_owned(), 443)), ..settings() }
+    ClusterSettings { ingresses: Some(("nginx".to_owned(), 443)), ..ClusterSettings::default() }
 }
 
 fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
-    lowered_with(objects, settings())
+    lowered_with(objects, ClusterSettings::default())
 }
 
-/// Lowers `objects` beside our GatewayClass and the namespaces `infra` and `apps`.
+/// Lowers `objects` beside our GatewayClass and the namespaces `infra` and `apps`. The gateway's own is `system`.
 fn lowered_with(objects: &[Value], settings: ClusterSettings) -> (Declared, Verdicts) {
+    let settings = ClusterSettings { controller: CONTROLLER.into(), namespace: "system".into(), ..settings };
     let standing = [
         object("GatewayClass", "/snigate", json!({"controllerName": CONTROLLER})),
         object("Namespace", "/infra", json!({})),
@@ -588,14 +554,8 @@ fn reason(fault: &Option<StatusFault>) -> &'static str {
     fault.as_ref().map_or(OK, |(reason, _)| reason)
 }
 
-/// Each as `PORT NAME`.
-fn served_names(model: &Declared) -> Vec<String> {
-    let mut served = Vec::new();
-    for route in &model.routes {
-        let port = model.ingresses[route.ingress].listeners[0].addr.port();
-        served.extend(route.rules[0].hello_matches()[0].names.iter().map(|name| format!("{port} {name}")));
-    }
-    served
+fn port(model: &Declared, ingress: usize) -> u16 {
+    model.ingresses[ingress].listeners[0].addr.port()
 }
 
 /// The weight and the number of endpoints of each of the first route's destinations.
@@ -615,19 +575,11 @@ fn owner(model: &Declared) -> String {
 }
 
 /// Maps are merged, and anything else is replaced.
-fn merge(base: &mut Value, change: Value) {
-    match change {
-        Value::Object(fields) if base.is_object() => {
-            for (key, value) in fields {
-                merge(&mut base[key], value);
-            }
-        }
-        other => *base = other,
-    }
-}
-
 fn with(mut base: Value, change: Value) -> Value {
-    merge(&mut base, change);
+    let Some(fields) = change.as_object().filter(|_| base.is_object()) else { return change };
+    for (key, value) in fields {
+        base[key] = with(base[key].take(), value.clone());
+    }
     base
 }
 
@@ -643,11 +595,8 @@ fn younger(object: Value) -> Value {
 }
 
 fn listener(fields: Value) -> Value {
-    let allowed = json!({"namespaces": {"from": "All"}});
-    with(
-        json!({"name": "tls", "port": 443, "protocol": "TLS", "tls": {"mode": "Passthrough"}, "allowedRoutes": allowed}),
-        fields,
-    )
+    let passthrough = json!({"name": "tls", "port": 443, "protocol": "TLS", "tls": {"mode": "Passthrough"}});
+    with(with(passthrough, json!({"allowedRoutes": {"namespaces": {"from": "All"}}})), fields)
 }
 
 fn gateway(name: &str, listeners: &[Value]) -> Value {
@@ -669,8 +618,12 @@ fn tls_route(name: &str, hostname: &str) -> Value {
     object("TLSRoute", name, json!({"parentRefs": [parent], "hostnames": [hostname], "rules": [rule]}))
 }
 
+fn shop() -> Value {
+    tls_route("apps/shop", "shop.test")
+}
+
 fn route_to(backends: Value) -> Value {
-    with(tls_route("apps/shop", "shop.test"), json!({"spec": {"rules": [{"backendRefs": backends}]}}))
+    with(shop(), json!({"spec": {"rules": [{"backendRefs": backends}]}}))
 }
 
 /// `apps/shop`, to the Service `web`.

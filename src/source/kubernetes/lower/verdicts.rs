@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use super::addresses::PublishedAddresses;
 use super::backends::ServicePort;
 use super::domains::DomainVerdict;
 use super::fault::StatusFault;
-use super::gateways::GatewayVerdict;
+use super::gateways::{ClassVerdict, GatewayVerdict};
 use super::ingresses::IngressVerdict;
+use super::lowering::PublishedAddresses;
 use super::policies::PolicyVerdict;
 use super::routes::RouteVerdict;
 use crate::manifest::diagnostic::Diagnostic;
@@ -19,16 +19,14 @@ use crate::model::text::Shown;
 use crate::model::{ClosedWay, Condition, Guards, Kind, ObjectId, Routing};
 use crate::source::kubernetes::crds::KubeRoute;
 use crate::source::kubernetes::object::{KubeObject, ObjectKey};
-use crate::source::kubernetes::objects::{
-    BackendPolicy, GatewayClass, KubeKind, ListenerPolicy, Policy, RoutePolicy,
-};
+use crate::source::kubernetes::objects::{BackendPolicy, KubeKind, ListenerPolicy, Policy, RoutePolicy};
 
 /// The reason of a route that would lead round another's guards.
 const SIDE_DOOR: &str = "SideDoor";
 
 #[derive(Default)]
 pub struct Verdicts {
-    pub classes: Vec<(Arc<KubeObject<GatewayClass>>, Option<StatusFault>)>,
+    pub classes: Vec<ClassVerdict>,
     pub gateways: Vec<GatewayVerdict>,
     pub routes: Vec<RouteVerdict>,
     pub ingresses: Vec<IngressVerdict>,
@@ -72,9 +70,8 @@ impl Verdicts {
             for parent in parents {
                 parent.lost.extend(losses.take_from(&mut parent.names, &object.id(Kind::GatewayRoute)));
                 let side_door = parent.lost.iter().find(|(reason, _)| *reason == SIDE_DOOR);
-                if let Some(&(reason, _)) =
-                    side_door.or(parent.lost.first().filter(|_| parent.names.is_empty()))
-                {
+                let refusal = side_door.or(parent.lost.first().filter(|_| parent.names.is_empty()));
+                if let Some(&(reason, _)) = refusal {
                     let causes: Vec<_> = parent.lost.drain(..).map(|(_, why)| why).collect();
                     parent.refused.get_or_insert((reason, causes.join("; ")));
                 }
@@ -109,9 +106,7 @@ impl Verdicts {
             notices.extend(faults.iter().map(|fault| Notice::new(object, fault.clone())));
         }
         for DomainVerdict { route, route_closed, .. } in &self.domains {
-            notices.extend(
-                route.as_ref().zip(route_closed.clone()).map(|(route, fault)| Notice::new(route, fault)),
-            );
+            notices.extend(route.iter().zip(route_closed.clone()).map(|(to, fault)| Notice::new(to, fault)));
         }
         notices.extend(of_policies(&self.listener_policies));
         notices.extend(of_policies(&self.route_policies));
@@ -197,8 +192,7 @@ fn of_policies<K: Policy>(policies: &[PolicyVerdict<K>]) -> impl Iterator<Item =
     let ours = policies.iter().filter(|policy| policy.targets.iter().any(Option::is_some));
     ours.flat_map(|PolicyVerdict { object, targets, notes, .. }| {
         let faults = targets.iter().flatten().filter_map(|verdict| verdict.clone().err());
-        faults
-            .chain(notes.iter().map(|note| ("Ignored", note.clone())))
-            .map(|fault| Notice::new(object, fault))
+        let ignored = notes.iter().map(|note| ("Ignored", note.clone()));
+        faults.chain(ignored).map(|fault| Notice::new(object, fault))
     })
 }

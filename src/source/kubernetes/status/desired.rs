@@ -1,6 +1,7 @@
-//! The status that each object should have. Each function gives `None` if it has that already.
+//! The status that each object should have.
 
 use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::domain::{Condition, Phase, Report, Status, TlsStatus};
@@ -19,83 +20,69 @@ use crate::source::kubernetes::objects::{
 /// The features are in the order of their names, as Gateway API asks.
 const FEATURES: [&str; 3] = ["Gateway", "ReferenceGrant", "TLSRoute"];
 
-pub fn class(object: &KubeObject<GatewayClass>, fault: &Option<StatusFault>) -> Option<Value> {
+pub enum ObjectUpdate {
+    Status(Value),
+    /// For a built-in kind, which would lose its annotations and labels if its status were replaced.
+    StatusPatch(Value),
+    Owners(Value),
+}
+
+/// `None` if the object is as it should be.
+pub type Update = Option<ObjectUpdate>;
+
+pub fn class(object: &KubeObject<GatewayClass>, fault: &Option<StatusFault>) -> Update {
     let conditions = merged(object, &object.status, vec![condition("Accepted", fault)]);
-    changed(
-        &object.status,
-        json!({"conditions": conditions, "supportedFeatures": FEATURES.map(|name| json!({"name": name}))}),
-    )
+    let features = FEATURES.map(|name| json!({"name": name}));
+    changed(&object.status, json!({"conditions": conditions, "supportedFeatures": features}))
 }
 
 pub fn gateway(
     object: &KubeObject<KubeGateway>,
     verdict: &GatewayVerdict,
-    published: &PublishedAddresses,
-) -> Option<Value> {
-    let bad: Vec<_> = verdict
-        .listeners
-        .iter()
-        .filter(|listener| listener.refused.is_some())
-        .map(|listener| listener.spec.name.as_str())
-        .collect();
+    at: &PublishedAddresses,
+) -> Update {
+    let bad = verdict.listeners.iter().filter(|listener| listener.refused.is_some());
+    let bad: Vec<_> = bad.map(|listener| listener.spec.name.as_str()).collect();
     let some_bad = (!bad.is_empty())
         .then(|| ("ListenersNotValid", format!("these listeners are not accepted: {}", bad.join(", "))));
     let refused =
         verdict.refused.clone().or(some_bad.clone().filter(|_| bad.len() == verdict.listeners.len()));
     let accepted = match (&refused, some_bad) {
-        (None, Some((reason, message))) => {
-            Condition::new("Accepted", true, reason, &message, Timestamp::now())
-        }
+        (None, Some((reason, why))) => Condition::new("Accepted", true, reason, &why, Timestamp::now()),
         _ => condition("Accepted", &refused),
     };
     let unprogrammed = refused.map(|(_, message)| ("Invalid", message)).or(verdict.address_fault.clone());
-    let unprogrammed = unprogrammed.or(published.pending.clone());
+    let unprogrammed = unprogrammed.or(at.pending.clone());
     let served = verdict.listeners.iter().filter(|listener| listener.ingress.is_some());
-    let unreachable = served
-        .map(|listener| listener.unreachable.clone())
-        .collect::<Option<Vec<_>>>()
-        .and_then(|mut all| all.pop());
+    let unreachable: Option<Vec<_>> = served.map(|listener| listener.unreachable.clone()).collect();
+    let addresses = Some(&at.addresses).filter(|addresses| !addresses.is_empty() && unprogrammed.is_none());
+    let programmed = condition("Programmed", &unprogrammed.or(unreachable.and_then(|mut all| all.pop())));
+    let conditions = merged(object, &object.status, vec![accepted, programmed]);
     let listeners: Vec<_> = verdict.listeners.iter().map(|verdict| listener(object, verdict)).collect();
-    let addresses =
-        Some(&published.addresses).filter(|addresses| !addresses.is_empty() && unprogrammed.is_none());
-    let conditions = merged(
-        object,
-        &object.status,
-        vec![accepted, condition("Programmed", &unprogrammed.or(unreachable))],
-    );
     changed(&object.status, json!({"conditions": conditions, "listeners": listeners, "addresses": addresses}))
 }
 
 fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Value {
-    let before = list(&gateway.status["listeners"])
-        .iter()
-        .find(|listener| listener["name"] == verdict.spec.name)
-        .unwrap_or_default();
+    let before = list(&gateway.status["listeners"]).iter().find(|old| old["name"] == verdict.spec.name);
     let why = verdict.refused.as_ref().map_or("its Gateway is not served", |(_, message)| message);
     let conflict = if verdict.conflicted { ("HostnameConflict", why) } else { ("NoConflicts", "") };
+    let unserved = verdict.ingress.is_none().then(|| ("Invalid", why.to_owned()));
+    let other_kinds = ("InvalidRouteKinds", "only TLSRoute is supported".to_owned());
     let conditions = vec![
         condition("Accepted", &verdict.refused),
-        condition(
-            "Programmed",
-            &verdict.ingress.is_none().then(|| ("Invalid", why.to_owned())).or(verdict.unreachable.clone()),
-        ),
-        condition(
-            "ResolvedRefs",
-            &verdict
-                .names_other_kinds
-                .then(|| ("InvalidRouteKinds", "only TLSRoute is supported".to_owned())),
-        ),
+        condition("Programmed", &unserved.or(verdict.unreachable.clone())),
+        condition("ResolvedRefs", &verdict.names_other_kinds.then_some(other_kinds)),
         Condition::new("Conflicted", verdict.conflicted, conflict.0, conflict.1, Timestamp::now()),
     ];
     json!({
         "name": verdict.spec.name,
         "attachedRoutes": verdict.attached_routes,
         "supportedKinds": Vec::from_iter(verdict.takes_tls_routes.then(|| json!({"group": GATEWAY_GROUP, "kind": TlsRoute::KIND}))),
-        "conditions": merged(gateway, before, conditions),
+        "conditions": merged(gateway, before.unwrap_or_default(), conditions),
     })
 }
 
-pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Option<Value> {
+pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Update {
     let entries = verdict.parents.iter().map(|parent| {
         let accepted = noted(condition("Accepted", &parent.refused), parent.lost.iter().map(|(_, why)| why));
         (json!(parent.reference), vec![accepted, condition("ResolvedRefs", &verdict.unresolved)])
@@ -109,11 +96,14 @@ pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: 
 pub fn policy<K: Policy>(
     object: &KubeObject<K>,
     verdict: &PolicyVerdict<K>,
-    settings: &ClusterSettings,
-) -> Option<Value> {
+    ours: &ClusterSettings,
+) -> Update {
     let reference = |TargetRef { group, kind, name, section_name }: &TargetRef| {
-        let whole = json!({"group": group, "kind": kind, "namespace": object.namespace, "name": name});
-        changed(&whole, json!({"sectionName": section_name})).unwrap_or(whole)
+        let mut whole = json!({"group": group, "kind": kind, "namespace": object.namespace, "name": name});
+        if let Some(section) = section_name {
+            whole["sectionName"] = json!(section);
+        }
+        whole
     };
     let targets = || object.body.spec().target_refs.iter().map(reference);
     let entries = targets().zip(&verdict.targets).filter_map(|(target, result)| {
@@ -121,11 +111,11 @@ pub fn policy<K: Policy>(
     });
     // An installation of another class may serve the target, under our controller's name.
     let is_foreign = |old: &Value| {
-        !settings.classes.is_empty()
+        !ours.classes.is_empty()
             && old["conditions"][0]["reason"] != "TargetNotFound"
             && targets().any(|target| target == old["ancestorRef"])
     };
-    with_entries(object, ["ancestors", "ancestorRef"], &settings.controller, entries, is_foreign)
+    with_entries(object, ["ancestors", "ancestorRef"], &ours.controller, entries, is_foreign)
 }
 
 /// A status that is a list of entries, one for each reference and controller. Others' stay as and where they are.
@@ -135,7 +125,7 @@ fn with_entries<K>(
     controller: &str,
     entries: impl Iterator<Item = (Value, Vec<Condition>)>,
     is_foreign: impl Fn(&Value) -> bool,
-) -> Option<Value> {
+) -> Update {
     let before = list(&object.status[list_key]);
     let mut all = before.to_vec();
     let mut current = Vec::new();
@@ -153,65 +143,49 @@ fn with_entries<K>(
     all.retain(|entry| {
         entry["controllerName"] != controller || current.contains(&entry[reference_key]) || is_foreign(entry)
     });
-    (all != before).then(|| json!({list_key: all}))
+    (all != before).then(|| ObjectUpdate::Status(json!({list_key: all})))
 }
 
-pub fn ingress(
-    object: &KubeObject<KubeIngress>,
-    is_served: bool,
-    published: &PublishedAddresses,
-) -> Option<Value> {
+pub fn ingress(object: &KubeObject<KubeIngress>, is_served: bool, published: &PublishedAddresses) -> Update {
     let addresses = published.addresses.iter().filter(|_| published.pending.is_none());
     let entries: Vec<_> = addresses
         .map(|address| json!({if address.r#type == "Hostname" { "hostname" } else { "ip" }: address.value}))
         .collect();
     let has_ours = list(&object.status["loadBalancer"]["ingress"]) == entries;
-    match (is_served, has_ours) {
-        (true, false) => Some(json!({"loadBalancer": {"ingress": entries}})),
-        (false, true) if !entries.is_empty() => Some(json!({"loadBalancer": {"ingress": null}})),
-        _ => None,
-    }
+    let is_due = if is_served { !has_ours } else { has_ours && !entries.is_empty() };
+    is_due.then(|| {
+        ObjectUpdate::StatusPatch(json!({"loadBalancer": {"ingress": is_served.then_some(entries)}}))
+    })
 }
 
-/// A Route is served through its Domain, so `claim` is that Domain's condition, with why the Route is closed all the
-/// same. `None` means that the Route has no Domain.
-pub fn workload_route(
-    object: &KubeObject<KubeRoute>,
-    claim: Option<(&Condition, &Option<StatusFault>)>,
-) -> Option<Value> {
+/// A Route is served through its Domain, so `claim` is that Domain's condition and verdict, if it has a Domain.
+pub fn workload_route(object: &KubeObject<KubeRoute>, claim: Option<(&Condition, &DomainVerdict)>) -> Update {
     let accepted = match claim {
-        Some((_, closed @ Some(_))) => condition("Accepted", closed),
-        Some((claim, None)) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
+        Some((_, domain)) if domain.route_closed.is_some() => condition("Accepted", &domain.route_closed),
+        Some((claim, _)) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
         None => condition("Accepted", &Some(("NoDomain", "no Domain names it in its routeRef".to_owned()))),
     };
     changed(&object.status, json!({"conditions": merged(object, &object.status, vec![accepted])}))
 }
 
 /// The Domain's owners with its Route among them, so that deleting that deletes the Domain.
-pub fn owners(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict) -> Option<Value> {
+pub fn owners(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict) -> Update {
     let route_kinds = [(KubeRoute::GROUP, KubeRoute::KIND), (TlsRoute::GROUP, TlsRoute::KIND)];
     let mut owners = object.owners.clone();
     // A reference to a deleted Route of the right name stays, since the garbage collector is about to follow it.
     owners.retain(|owner| {
-        object.unreadable.is_some()
-            || owner.name == object.body.spec.contract.route_ref.name
-            || !route_kinds
-                .iter()
-                .any(|(group, kind)| *kind == owner.kind && owner.api_version.starts_with(group))
+        let is_route = route_kinds
+            .iter()
+            .any(|(group, kind)| *kind == owner.kind && owner.api_version.starts_with(group));
+        object.unreadable.is_some() || owner.name == object.body.spec.contract.route_ref.name || !is_route
     });
-    if verdict.outlives_tls_route {
-        owners.retain(|owner| owner.kind != TlsRoute::KIND);
-    }
+    owners.retain(|owner| !verdict.outlives_tls_route || owner.kind != TlsRoute::KIND);
     let missing = verdict.owner.clone().filter(|route| owners.iter().all(|owner| owner.uid != route.uid));
     owners.extend(missing);
-    (owners != object.owners).then(|| json!(owners))
+    (owners != object.owners).then(|| ObjectUpdate::Owners(json!(owners)))
 }
 
-pub fn domain(
-    object: &KubeObject<KubeDomain>,
-    verdict: &DomainVerdict,
-    report: Option<&Report>,
-) -> Option<Value> {
+pub fn domain(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict, report: Option<&Report>) -> Update {
     let mut status = match &verdict.invalid {
         Some(why) => {
             let conditions = ["DomainClaimReady", "CertificateReady", "Ready"]
@@ -229,20 +203,17 @@ pub fn domain(
         None => report?.status.clone(),
     };
     // A replica that has just started knows less than the status does.
-    let is_looking = status
-        .conditions
-        .iter()
-        .any(|condition| ["Accepted", "Probing"].contains(&condition.reason.as_str()));
-    if is_looking
-        && object.status["contract"]["conditions"][0]["observedGeneration"] == json!(object.generation)
-    {
+    let is_looking = status.conditions.iter().any(|it| ["Accepted", "Probing"].contains(&it.reason.as_str()));
+    let observed = &object.status["contract"]["conditions"][0]["observedGeneration"];
+    if is_looking && *observed == json!(object.generation) {
         return None;
     }
     stamp(object, &object.status, &mut status.conditions);
     let mut wanted = json!(DomainStatus { status: &status, contract: &status });
     wanted["conditions"] = merged(object, &object.status, status.conditions);
     // Another definition of Domain may prune all else.
-    ["conditions", "contract"].iter().any(|key| wanted[key] != object.status[key]).then_some(wanted)
+    let differs = ["conditions", "contract"].iter().any(|key| wanted[key] != object.status[key]);
+    differs.then_some(ObjectUpdate::Status(wanted))
 }
 
 fn condition(kind: &str, fault: &Option<StatusFault>) -> Condition {
@@ -260,10 +231,8 @@ fn noted<'a>(mut condition: Condition, notes: impl IntoIterator<Item = &'a Strin
 
 /// Gives conditions the object's generation, and their earlier times.
 fn stamp<K>(object: &KubeObject<K>, before: &Value, conditions: &mut [Condition]) {
-    let before: Vec<Condition> = list(&before["conditions"])
-        .iter()
-        .filter_map(|old| serde::Deserialize::deserialize(old).ok())
-        .collect();
+    let before = list(&before["conditions"]).iter();
+    let before: Vec<_> = before.filter_map(|old| Condition::deserialize(old).ok()).collect();
     Condition::keep_times(conditions, &before);
     for condition in conditions {
         condition.observed_generation = object.generation;
@@ -284,11 +253,11 @@ fn merged<K>(object: &KubeObject<K>, before: &Value, mut ours: Vec<Condition>) -
 }
 
 /// `status` with these fields set, or removed where they are null.
-fn changed(status: &Value, fields: Value) -> Option<Value> {
+fn changed(status: &Value, fields: Value) -> Update {
     let mut wanted = status.as_object().cloned().unwrap_or_default();
     wanted.extend(fields.as_object().cloned().unwrap_or_default());
     wanted.retain(|_, value| !value.is_null());
-    Some(Value::Object(wanted)).filter(|wanted| wanted != status)
+    Some(Value::Object(wanted)).filter(|wanted| wanted != status).map(ObjectUpdate::Status)
 }
 
 fn list(value: &Value) -> &[Value] {

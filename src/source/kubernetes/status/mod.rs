@@ -1,26 +1,29 @@
-//! Writes the status that objects should have, where it differs, while this replica holds the Lease.
+//! Writes the status and the Events that objects should have, while this replica holds the Lease.
 
 mod desired;
-mod events;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::{Event, EventSource};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DynamicObject, ObjectMeta, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use self::events::EventWriter;
+use self::desired::{ObjectUpdate, Update};
 use super::cache::Cache;
-use super::link::Link;
-use super::lower::{DomainVerdict, Notice, PolicyVerdict, Verdicts};
+use super::cluster::Link;
+use super::lower::{Notice, PolicyVerdict, Verdicts};
+use super::names::object_key;
 use super::object::{KubeObject, ObjectKey};
 use super::objects::{KubeKind, Policy};
 use crate::domain::{Domains, Phase, Report};
 use crate::model::text::with_causes;
+use crate::pki::Fingerprint;
 use crate::telemetry::log::throttled;
 
 const GATHERING: Duration = Duration::from_millis(200);
@@ -31,6 +34,11 @@ const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const WRITES_AT_ONCE: usize = 8;
 /// A pass stops here and starts again from the top, so that a flood of routes holds up nothing else.
 const WRITES_PER_PASS: usize = 500;
+/// Status comes first, so a flood of faults is told of slowly.
+const EVENTS_PER_PASS: usize = 25;
+const EVENT_DEADLINE: Duration = Duration::from_secs(2);
+/// The API server forgets an Event after this many seconds, so one that still holds is written again.
+const EVENT_LIFETIME: i64 = 3600;
 
 type ReportsByName = HashMap<ObjectKey, Report>;
 
@@ -42,39 +50,29 @@ struct ObjectWrite {
     change: ObjectUpdate,
 }
 
-enum ObjectUpdate {
-    Status(Value),
-    /// For a built-in kind, which would lose its annotations and labels if its status were replaced.
-    StatusPatch(Value),
-    Owners(Value),
-}
-
 pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts>>, domains: Arc<Domains>) {
     let mut objects = link.cluster.changes.any.subscribe();
     let mut statuses = domains.changes();
     // The version of each object that was written to. Until the cache has a newer one, it is left alone.
     let mut written: HashMap<String, Value> = HashMap::new();
-    let mut events = EventWriter::default();
+    let mut events = HashSet::new();
     loop {
         let current = verdicts.borrow_and_update().clone();
         objects.mark_unchanged();
         statuses.mark_unchanged();
-        let by_name =
-            |report: Report| ((report.metadata.namespace().into(), report.metadata.name().into()), report);
+        let by_name = |it: Report| (object_key(it.metadata.namespace(), it.metadata.name()), it);
         let reports: ReportsByName = domains.reports().into_iter().map(by_name).collect();
         let mut writes = if link.lease.is_held() { plan(&link, &current, &reports) } else { Vec::new() };
         let earlier = std::mem::take(&mut written);
         let waiting = writes.extract_if(.., |write| earlier.get(&write.uid) == Some(&write.metadata));
         written.extend(waiting.map(|write| (write.uid, write.metadata)));
         writes.truncate(WRITES_PER_PASS);
-        let results: Vec<_> = futures_util::stream::iter(writes)
-            .map(|write| send(&link, write))
-            .buffer_unordered(WRITES_AT_ONCE)
-            .collect()
-            .await;
+        let sending = futures_util::stream::iter(writes).map(|write| send(&link, write));
+        let results: Vec<_> = sending.buffer_unordered(WRITES_AT_ONCE).collect().await;
         let failed = results.iter().any(Option::is_none);
         written.extend(results.into_iter().flatten());
-        let has_more = link.lease.is_held() && events.send(&link, notices(&current, &reports)).await;
+        let has_more =
+            link.lease.is_held() && send_events(&link, notices(&current, &reports), &mut events).await;
         tokio::select! {
             _ = verdicts.changed() => {}
             _ = objects.changed() => {}
@@ -87,81 +85,58 @@ pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts
 }
 
 fn plan(link: &Link, verdicts: &Verdicts, reports: &ReportsByName) -> Vec<ObjectWrite> {
-    let cluster = &link.cluster;
+    let Link { cluster, settings, .. } = link;
+    let published = &verdicts.published;
     let mut writes = Vec::new();
     for (object, fault) in &verdicts.classes {
-        writes.extend(write(&cluster.classes, object, |now| {
-            desired::class(now, fault).map(ObjectUpdate::Status)
-        }));
+        writes.extend(write(&cluster.classes, object, |now| desired::class(now, fault)));
     }
-    for verdict in &verdicts.gateways {
-        writes.extend(write(&cluster.gateways, &verdict.object, |now| {
-            desired::gateway(now, verdict, &verdicts.published).map(ObjectUpdate::Status)
-        }));
+    for it in &verdicts.gateways {
+        writes.extend(write(&cluster.gateways, &it.object, |now| desired::gateway(now, it, published)));
     }
+    let mut claims: HashMap<_, _> =
+        verdicts.unclaimed_routes.iter().map(|it| (&it.uid, (it, None))).collect();
     for verdict in &verdicts.domains {
-        let report = report_on(verdict, reports);
+        let report = reports.get(&verdict.object.key());
         writes.extend(write(&cluster.domains, &verdict.object, |now| {
-            desired::domain(now, verdict, report)
-                .map(ObjectUpdate::Status)
-                .or_else(|| desired::owners(now, verdict).map(ObjectUpdate::Owners))
+            desired::domain(now, verdict, report).or_else(|| desired::owners(now, verdict))
         }));
+        let mut conditions = report.into_iter().flat_map(|report| &report.status.conditions);
+        let claim = conditions.find(|condition| condition.r#type == "DomainClaimReady");
+        // Of several Domains that name one Route, one that has its host speaks for it.
+        if let Some((route, claim)) = verdict.route.as_ref().zip(claim)
+            && (claim.status == "True" || !claims.contains_key(&route.uid))
+        {
+            claims.insert(&route.uid, (route, Some((claim, verdict))));
+        }
     }
     writes.extend(of_policies(link, &cluster.listener_policies, &verdicts.listener_policies));
     writes.extend(of_policies(link, &cluster.route_policies, &verdicts.route_policies));
     writes.extend(of_policies(link, &cluster.backend_policies, &verdicts.backend_policies));
     for verdict in &verdicts.ingresses {
         writes.extend(write(&cluster.ingresses, &verdict.object, |now| {
-            desired::ingress(now, !verdict.names.is_empty(), &verdicts.published)
-                .map(ObjectUpdate::StatusPatch)
+            desired::ingress(now, !verdict.names.is_empty(), published)
         }));
     }
     for verdict in &verdicts.routes {
         writes.extend(write(&cluster.tls_routes, &verdict.object, |now| {
-            desired::route(now, verdict, &link.settings.controller).map(ObjectUpdate::Status)
+            desired::route(now, verdict, &settings.controller)
         }));
     }
-    writes.extend(of_routes(link, verdicts, reports));
+    for (route, claim) in claims.into_values() {
+        writes.extend(write(&cluster.routes, route, |now| desired::workload_route(now, claim)));
+    }
     writes
 }
 
-fn of_routes(link: &Link, verdicts: &Verdicts, reports: &ReportsByName) -> Vec<ObjectWrite> {
-    let mut claims: HashMap<_, _> =
-        verdicts.unclaimed_routes.iter().map(|route| (&route.uid, (route, None))).collect();
-    for verdict in &verdicts.domains {
-        let conditions = report_on(verdict, reports).map_or(&[][..], |report| &report.status.conditions);
-        let claim = conditions.iter().find(|condition| condition.r#type == "DomainClaimReady");
-        // Of several Domains that name one Route, one that has its host speaks for it.
-        if let Some((route, claim)) = verdict.route.as_ref().zip(claim)
-            && (claim.status == "True" || !claims.contains_key(&route.uid))
-        {
-            claims.insert(&route.uid, (route, Some((claim, &verdict.route_closed))));
-        }
-    }
-    let writes = claims.into_values().filter_map(|(route, claim)| {
-        write(&link.cluster.routes, route, |now| {
-            desired::workload_route(now, claim).map(ObjectUpdate::Status)
-        })
-    });
-    writes.collect()
-}
-
 fn of_policies<K: Policy>(link: &Link, cache: &Cache<K>, verdicts: &[PolicyVerdict<K>]) -> Vec<ObjectWrite> {
-    let of = |verdict: &PolicyVerdict<K>| {
-        write(cache, &verdict.object, |now| {
-            desired::policy(now, verdict, &link.settings).map(ObjectUpdate::Status)
-        })
-    };
+    let of = |it: &PolicyVerdict<K>| write(cache, &it.object, |now| desired::policy(now, it, &link.settings));
     verdicts.iter().filter_map(of).collect()
-}
-
-fn report_on<'a>(verdict: &DomainVerdict, reports: &'a ReportsByName) -> Option<&'a Report> {
-    reports.get(&verdict.object.key())
 }
 
 fn notices(verdicts: &Verdicts, reports: &ReportsByName) -> Vec<Notice> {
     let of_domains = verdicts.domains.iter().filter_map(|verdict| {
-        let failed = report_on(verdict, reports).filter(|report| report.status.phase == Phase::Failed);
+        let failed = reports.get(&verdict.object.key()).filter(|report| report.status.phase == Phase::Failed);
         let why = verdict.invalid.as_ref().or(failed.map(|report| &report.status.message))?;
         Some(Notice::new(&verdict.object, ("Failed", why.clone())))
     });
@@ -172,30 +147,26 @@ fn notices(verdicts: &Verdicts, reports: &ReportsByName) -> Vec<Notice> {
 fn write<K: KubeKind>(
     cache: &Cache<K>,
     judged: &KubeObject<K>,
-    change: impl FnOnce(&KubeObject<K>) -> Option<ObjectUpdate>,
+    change: impl FnOnce(&KubeObject<K>) -> Update,
 ) -> Option<ObjectWrite> {
-    let now = cache
-        .get(&judged.key())
-        .filter(|now| (&now.uid, now.generation) == (&judged.uid, judged.generation))?;
-    let change = change(&now)?;
+    let now = cache.get(&judged.key())?;
+    let is_as_judged = now.uid == judged.uid && now.generation == judged.generation;
+    let change = is_as_judged.then(|| change(&now))??;
     let metadata =
         json!({"name": now.name, "namespace": now.namespace, "resourceVersion": now.resource_version});
     Some(ObjectWrite { resource: K::resource(now.version), uid: now.uid.clone(), metadata, change })
 }
 
 /// Gives what was written to, unless it has to be tried again.
-async fn send(
-    link: &Link,
-    ObjectWrite { resource, uid, mut metadata, change }: ObjectWrite,
-) -> Option<(String, Value)> {
+async fn send(link: &Link, write: ObjectWrite) -> Option<(String, Value)> {
+    let ObjectWrite { resource, uid, mut metadata, change } = write;
     let version = metadata.clone();
     let namespace = version["namespace"].as_str().unwrap_or_default();
     let name = version["name"].as_str().unwrap_or_default();
     let client = Some(link.client.clone()).filter(|_| link.lease.is_held())?;
-    let api: Api<DynamicObject> = if namespace.is_empty() {
-        Api::all_with(client, &resource)
-    } else {
-        Api::namespaced_with(client, namespace, &resource)
+    let api: Api<DynamicObject> = match namespace {
+        "" => Api::all_with(client, &resource),
+        _ => Api::namespaced_with(client, namespace, &resource),
     };
     let request = async {
         match change {
@@ -225,4 +196,45 @@ async fn send(
         Ok(_) => {}
     }
     Some((uid, version))
+}
+
+/// Writes a warning Event for each notice, once. `written` holds the names of the Events that have been written, and
+/// still hold. Says whether any are left for another pass.
+async fn send_events(link: &Link, notices: Vec<Notice>, written: &mut HashSet<String>) -> bool {
+    let earlier = std::mem::take(written);
+    let mut unsent = Vec::new();
+    let now = k8s_openapi::jiff::Timestamp::now();
+    for notice in notices {
+        // Every replica makes the same name, so a new leader repeats nothing.
+        let essence =
+            format!("{:?} {} {}", notice.about.uid, notice.message, now.as_second() / EVENT_LIFETIME);
+        let name = format!("snigate.{}", &Fingerprint::of(essence.as_bytes()).as_str()[..32]);
+        if earlier.contains(&name) { _ = written.insert(name) } else { unsent.push((name, notice)) }
+    }
+    let has_more = unsent.len() > EVENTS_PER_PASS;
+    for (name, Notice { about, reason, message }) in unsent.into_iter().take(EVENTS_PER_PASS) {
+        let api = Api::namespaced(link.client.clone(), about.namespace.as_deref().unwrap_or_default());
+        let event = Event {
+            metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() },
+            involved_object: about,
+            type_: Some("Warning".to_owned()),
+            reason: Some(reason.to_owned()),
+            message: Some(message),
+            source: Some(EventSource { component: Some(link.lease.name.clone()), host: None }),
+            first_timestamp: Some(Time(now)),
+            last_timestamp: Some(Time(now)),
+            count: Some(1),
+            ..Default::default()
+        };
+        match tokio::time::timeout(EVENT_DEADLINE, api.create(&PostParams::default(), &event)).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
+            Ok(Err(error @ kube::Error::Api(_))) => {
+                throttled!(warn, error = with_causes(&error), "can't write an Event")
+            }
+            _ => return true,
+        }
+        written.insert(name);
+    }
+    has_more
 }
