@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cluster_settings::ClusterSettings;
-use super::cluster_view::{ClusterChange, ClusterView};
+use super::{ClusterChange, ClusterSettings, ClusterView};
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::manifest::diagnostic::Diagnostic;

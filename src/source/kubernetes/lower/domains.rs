@@ -7,7 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::fault::StatusFault;
-use super::gateways::{GatewayVerdict, ListenerVerdict, all_listeners, closest};
+use super::gateways::{GatewayVerdict, ListenerVerdict, closest};
 use super::lowering::Lowering;
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
@@ -108,6 +108,7 @@ fn read(object: &KubeObject<KubeDomain>) -> Result<Domain, String> {
     let invalid = |field: &str, why: &dyn Display| format!("its `{field}` is not valid: {why}");
     let contract = &object.body.spec.contract;
     let renew_before = contract.renew_before.as_deref().filter(|text| !text.is_empty()).map(duration::parse);
+    let renew_before = renew_before.transpose().map_err(|why| invalid("renewBefore", &why));
     Ok(Domain {
         host: parse_fqdn(&contract.host).map_err(|why| invalid("host", &why))?,
         name: ObjectName::new(&object.namespace, &object.name).map_err(|why| invalid("name", &why))?,
@@ -116,10 +117,7 @@ fn read(object: &KubeObject<KubeDomain>) -> Result<Domain, String> {
             "custom" => Strategy::Custom,
             _ => return Err("its `tlsStrategy` must be `platform` or `custom`".to_owned()),
         },
-        renew_before: renew_before
-            .transpose()
-            .map_err(|why| invalid("renewBefore", &why))?
-            .filter(|window| !window.is_zero()),
+        renew_before: renew_before?.filter(|window| !window.is_zero()),
         mtls: is_enforced(object),
     })
 }
@@ -147,26 +145,24 @@ fn claimed_host(object: &KubeObject<KubeDomain>) -> &str {
 /// The ingresses of the listeners whose hostname and namespaces admit the Domain, each with its closest one's settings.
 fn ingresses(pass: &Lowering<'_>, domain: &Domain, on_record: bool, gateways: &[GatewayVerdict]) -> Sections {
     let host = NamePattern::Exact(domain.host.clone());
-    let admitting = all_listeners(gateways).filter(|(gateway, listener)| {
-        // Another Gateway's more specific listener can't take away a host that has been granted.
-        let closer: Vec<_> = host.with_wider().take_while(|wider| *wider != listener.hostname).collect();
-        let is_closer =
-            |own: &ListenerVerdict| own.ingress == listener.ingress && closer.contains(&own.hostname);
-        let isolated = if on_record {
-            !gateway.listeners.iter().any(is_closer)
-        } else {
-            listener.owns(&host, pass.model)
-        };
-        listener.hostname.matches(Some(&domain.host))
-            && isolated
-            && gateway.admits(&listener.spec, domain.name.namespace(), pass.cluster)
-    });
-    let mut closest_last: Vec<_> = admitting.map(|(_, listener)| listener).collect();
+    let mut closest_last = Vec::new();
+    for GatewayVerdict { listeners, .. } in gateways {
+        closest_last.extend(listeners.iter().filter(|listener| {
+            // Another Gateway's more specific listener can't take away a host that has been granted.
+            let mut closer = host.with_wider().take_while(|wider| *wider != listener.hostname);
+            let is_own =
+                |wider| listeners.iter().any(|it| it.ingress == listener.ingress && it.hostname == wider);
+            let isolated = if on_record { !closer.any(is_own) } else { listener.owns(&host, pass.model) };
+            listener.hostname.matches(Some(&domain.host))
+                && isolated
+                && listener.admits(domain.name.namespace(), pass.cluster)
+        }));
+    }
     closest_last.sort_by_key(|listener| listener.hostname.with_wider().count());
     let section = |listener: &ListenerVerdict| {
         let unserved =
-            closest(gateways, listener.spec.port, &host).filter(|(_, closest)| closest.ingress.is_none());
-        unserved.and_then(|(_, closest)| closest.section.clone()).or(listener.section.clone())
+            closest(gateways, listener.spec.port, &host).filter(|closest| closest.ingress.is_none());
+        unserved.and_then(|closest| closest.section.clone()).or(listener.section.clone())
     };
     closest_last.iter().filter_map(|listener| Some((listener.ingress?, section(listener)))).collect()
 }
@@ -179,8 +175,8 @@ fn workload(pass: &mut Lowering<'_>, domain: &Domain, route: &KubeObject<KubeRou
     };
     let enabled = written.enabled != Some(false);
     let tls_enabled = written.tls_enabled != Some(false);
-    let contract =
-        RouteContract { host, enabled, tls_enabled, path: written.path.clone().unwrap_or_default() };
+    let path = written.path.clone().unwrap_or_default();
+    let contract = RouteContract { host, enabled, tls_enabled, path };
     if let Some(objection) = contract.objection(&route.name, &domain.host) {
         return objection;
     }

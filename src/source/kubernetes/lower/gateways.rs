@@ -1,4 +1,4 @@
-//! Gateways and their listeners.
+//! Gateways and their listeners, with what ListenerPolicies set for those.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,14 +7,30 @@ use serde_json::Value;
 
 use super::fault::StatusFault;
 use super::lowering::Lowering;
-use super::policies::oldest_first;
+use super::policies::{Attachments, EffectivePolicy, PolicyVerdict, oldest_first};
+use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
+use crate::manifest::policy::PolicyPart;
 use crate::model::hostname::NamePattern;
-use crate::model::{Declared, Section};
+use crate::model::{
+    Condition, Declared, Destination, Guards, Kind, Listener, ObjectId, RouteBuilder, Scope, Section,
+};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::names::{GATEWAY_GROUP, object_key};
 use crate::source::kubernetes::object::{KubeObject, ObjectKey};
-use crate::source::kubernetes::objects::{GatewayClass, KubeGateway, ListenerSpec};
+use crate::source::kubernetes::objects::{GatewayClass, KubeGateway, ListenerPolicy, ListenerSpec};
+
+/// These bear on every listener of a port, whoever owns it.
+const PORT_FIELDS: [&str; 8] = [
+    "acceptProxyProtocol",
+    "postgres",
+    "helloTimeout",
+    "quic",
+    "quicIdleTimeout",
+    "onNoMatch",
+    "httpListen",
+    "nonTls",
+];
 
 /// A GatewayClass of ours, and why it isn't accepted.
 pub type ClassVerdict = (Arc<KubeObject<GatewayClass>>, Option<StatusFault>);
@@ -30,6 +46,7 @@ pub struct GatewayVerdict {
 }
 
 pub struct ListenerVerdict {
+    pub gateway: ObjectKey,
     pub spec: ListenerSpec,
     pub hostname: NamePattern,
     pub refused: Option<StatusFault>,
@@ -45,32 +62,25 @@ pub struct ListenerVerdict {
     pub unreachable: Option<StatusFault>,
 }
 
-impl GatewayVerdict {
-    pub fn admits(&self, listener: &ListenerSpec, namespace: &str, cluster: &ClusterSnapshot) -> bool {
-        let allowed = &listener.allowed_routes.namespaces;
-        match allowed.from.as_str() {
-            "All" => true,
-            "Selector" => {
-                let found = cluster.namespaces.get(&object_key("", namespace));
-                allowed
-                    .selector
-                    .as_ref()
-                    .zip(found)
-                    .is_some_and(|(selector, found)| selector.matches(&found.labels))
-            }
-            _ => namespace == self.object.namespace,
+impl ListenerVerdict {
+    pub fn admits(&self, namespace: &str, cluster: &ClusterSnapshot) -> bool {
+        let allowed = &self.spec.allowed_routes.namespaces;
+        let labels = || cluster.namespaces.get(&object_key("", namespace)).map(|found| &found.labels);
+        match (allowed.from.as_str(), &allowed.selector) {
+            ("All", _) => true,
+            ("Selector", Some(selector)) => labels().is_some_and(|labels| selector.matches(labels)),
+            ("Selector", None) => false,
+            _ => namespace == self.gateway.0,
         }
     }
-}
 
-impl ListenerVerdict {
     /// Listener isolation: whether `names` are this listener's, and not a more specific one's on its port.
     pub fn owns(&self, names: &NamePattern, model: &Declared) -> bool {
         let is_fenced = |wider| self.ingress.is_some_and(|at| model.ingresses[at].fences.contains(&wider));
         !names.with_wider().take_while(|wider| *wider != self.hostname).any(is_fenced)
     }
 
-    fn new(spec: &ListenerSpec) -> Self {
+    fn new(gateway: ObjectKey, spec: &ListenerSpec) -> Self {
         let hostname = spec.hostname.as_deref().map_or(Ok(NamePattern::Any), NamePattern::parse);
         let refused = if spec.protocol != "TLS" {
             Some(("UnsupportedProtocol", "only the protocol TLS is supported".to_owned()))
@@ -85,6 +95,7 @@ impl ListenerVerdict {
         let in_group = kinds.iter().filter(|kind| kind.group.as_deref().is_none_or(|it| it == GATEWAY_GROUP));
         let ours = in_group.filter(|kind| kind.kind == "TLSRoute").count();
         Self {
+            gateway,
             spec: spec.clone(),
             hostname: hostname.unwrap_or(NamePattern::Any),
             takes_tls_routes: refused.is_none() && (kinds.is_empty() || ours > 0),
@@ -98,13 +109,13 @@ impl ListenerVerdict {
         }
     }
 
-    /// Takes the listener's hostname and port for `gateway`, or says why it can't.
-    fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders, gateway: ObjectKey) {
+    /// Takes the listener's hostname and port for its Gateway, or says why it can't.
+    fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders) {
         let port = self.spec.port;
         let claim = (port, self.hostname.clone());
         // A Gateway may not carve names out of a wildcard that another namespace's has.
         let wider = self.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
-        let foreign = wider.filter_map(|wider| holders.get(&(port, wider))).find(|it| it.0 != gateway.0);
+        let foreign = wider.filter_map(|wider| holders.get(&(port, wider))).find(|it| it.0 != self.gateway.0);
         if let Some((namespace, name)) = holders.get(&claim).or(foreign) {
             let why = format!("the older Gateway {namespace}/{name} has this hostname on port {port}");
             self.refused = Some(("HostnameConflict", why));
@@ -113,7 +124,7 @@ impl ListenerVerdict {
         }
         match pass.ingress(port) {
             Ok(at) => {
-                holders.insert(claim, gateway);
+                holders.insert(claim, self.gateway.clone());
                 let fence = Some(self.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any);
                 pass.model.ingresses[at].fences.extend(fence);
                 self.ingress = Some(at);
@@ -150,10 +161,11 @@ pub fn lower(pass: &mut Lowering<'_>, classes: &[ClassVerdict]) -> Vec<GatewayVe
         let foreign = named.find(|address| !pass.published.addresses.contains(address)).map(|it| &it.value);
         let address_fault =
             foreign.map(|value| ("AddressNotUsable", format!("{value} is not an address of this gateway")));
-        let mut listeners: Vec<_> = spec.listeners.iter().map(ListenerVerdict::new).collect();
+        let listeners = spec.listeners.iter().map(|spec| ListenerVerdict::new(object.key(), spec));
+        let mut listeners: Vec<_> = listeners.collect();
         if refused.is_none() && address_fault.is_none() {
             for listener in listeners.iter_mut().filter(|listener| listener.refused.is_none()) {
-                listener.claim(pass, &mut holders, object.key());
+                listener.claim(pass, &mut holders);
             }
         }
         Some(GatewayVerdict { object: object.clone(), refused, address_fault, listeners })
@@ -165,21 +177,124 @@ fn refuse_parameters(reference: &Option<Value>) -> Option<StatusFault> {
     reference.is_some().then(|| ("InvalidParameters", "snigate takes no parameters".to_owned()))
 }
 
-pub fn all_listeners(of: &[GatewayVerdict]) -> impl Iterator<Item = (&GatewayVerdict, &ListenerVerdict)> {
-    of.iter().flat_map(|gateway| gateway.listeners.iter().map(move |listener| (gateway, listener)))
-}
-
 /// The listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, so that a fault there
 /// takes no guard away.
-pub fn closest<'a>(
-    gateways: &'a [GatewayVerdict],
-    port: u16,
-    host: &NamePattern,
-) -> Option<(&'a GatewayVerdict, &'a ListenerVerdict)> {
+pub fn closest<'a>(all: &'a [GatewayVerdict], port: u16, host: &NamePattern) -> Option<&'a ListenerVerdict> {
     host.with_wider().find_map(|wider| {
-        let fitting = all_listeners(gateways).filter(|(_, listener)| {
-            listener.spec.port == port && listener.refused.is_none() && listener.hostname == wider
-        });
-        fitting.min_by_key(|(_, listener)| listener.ingress.is_none())
+        let listeners = all.iter().flat_map(|gateway| &gateway.listeners);
+        let fitting =
+            listeners.filter(|it| it.spec.port == port && it.refused.is_none() && it.hostname == wider);
+        fitting.min_by_key(|listener| listener.ingress.is_none())
     })
+}
+
+/// Applies ListenerPolicies: their guards to a listener's routes, and what acts before the name is known to its port.
+pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<PolicyVerdict<ListenerPolicy>> {
+    let mut policies = Attachments::new(&pass.cluster.listener_policies, pass.settings, |_| Ok(()));
+    let own_namespace = &pass.settings.namespace;
+    // Those that may set up ports go first, so that the others' values are compared with what the ports get.
+    let mut gateways: Vec<_> = gateways.iter_mut().collect();
+    gateways.sort_by_key(|gateway| gateway.object.namespace != *own_namespace);
+    let mut decided = HashMap::<(usize, &str), Value>::new();
+    for GatewayVerdict { object, listeners, .. } in gateways {
+        let names: Vec<_> = object.body.spec.listeners.iter().map(|spec| spec.name.as_str()).collect();
+        for listener in listeners {
+            let mut effective = policies.effective(object, Some(&listener.spec.name), &names);
+            let mut non_tls = None;
+            for field in PORT_FIELDS {
+                // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
+                let Some(&Ok(at)) = pass.ports.get(&listener.spec.port) else { break };
+                let Some((spec, value)) = effective.spec.as_ref().zip(effective.fields.get(field)) else {
+                    continue;
+                };
+                let applied = match decided.get(&(at, field)) {
+                    Some(earlier) if earlier == value => Ok(()),
+                    _ if object.namespace != *own_namespace => Err(format!(
+                        "Gateways share ports, so it counts only from the namespace {own_namespace}"
+                    )),
+                    Some(_) => {
+                        if field == "nonTls" && IngressSpec::is_guard(field, value) {
+                            close_non_tls(at, pass.model);
+                        }
+                        Err(format!("an earlier listener has set it for the port {}", listener.spec.port))
+                    }
+                    None => {
+                        decided.insert((at, field), value.clone());
+                        match spec.non_tls.as_ref().filter(|_| field == "nonTls") {
+                            Some(written) => non_tls_destination(pass, written)
+                                .map(|to| non_tls = Some((at, to, written.action.clone()))),
+                            None => set(pass, at, field, spec),
+                        }
+                    }
+                };
+                applied.unwrap_or_else(|why| policies.ignore(&mut effective, field, &why));
+            }
+
+            let name = format!("{}/{}", object.name, listener.spec.name);
+            let id = ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name);
+            listener.section = section(id, &effective);
+            if let Some((at, to, action)) = non_tls {
+                let model = &mut *pass.model;
+                let route = RouteBuilder::of_ingress(&model.ingresses, at).within(listener.section.as_ref());
+                let route = route.other_protocol(vec![to], &action).finish();
+                policies.record_plain_route(&effective, "nonTls", route.id.clone());
+                model.routes.push(route);
+                model.ingresses[at].after_silence =
+                    effective.spec.and_then(|spec| spec.settings.after_silence);
+            }
+            // Gateway API's reason for a listener that isn't programmed is `Invalid`, whatever the cause.
+            listener.unreachable =
+                effective.closed.map(|(_, why)| ("Invalid", why)).or(listener.unreachable.take());
+        }
+    }
+    policies.finish(&pass.cluster.gateways)
+}
+
+fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<Arc<Section>> {
+    if effective.closed.is_some() {
+        return Some(Section { id, guards: Guards::closed().into(), idle_timeout: None }.into());
+    }
+    let settings = &effective.spec.as_ref()?.settings;
+    let idle_timeout = effective.fields.contains_key("idleTimeout").then_some(settings.idle_timeout);
+    Some(Section { id, guards: settings.guards.clone().into(), idle_timeout }.into())
+}
+
+/// Gives the ingress at the place `at` one of the `PORT_FIELDS`, other than `nonTls`.
+fn set(pass: &mut Lowering<'_>, at: usize, field: &str, spec: &IngressSpec) -> Result<(), String> {
+    let ingress = &mut pass.model.ingresses[at];
+    match field {
+        "acceptProxyProtocol" => ingress.proxy_peers = spec.settings.proxy_peers.clone(),
+        "postgres" => ingress.postgres = spec.settings.postgres,
+        "helloTimeout" => ingress.hello_timeout = spec.settings.hello_timeout,
+        "quic" if spec.quic => ingress.add_quic(),
+        "quic" => {}
+        "quicIdleTimeout" => ingress.quic_idle_timeout = spec.settings.quic_idle_timeout,
+        "onNoMatch" => ingress.on_no_match = spec.settings.on_no_match,
+        "httpListen" => {
+            for listener in &spec.listeners {
+                let addr = pass.free(listener.value.addr)?;
+                pass.model.ingresses[at].listeners.push(Listener { addr, ..listener.value });
+            }
+        }
+        _ => return Err("a port has no such setting".to_owned()),
+    }
+    Ok(())
+}
+
+/// Here `deploymentConfig` is a Service of the policy's namespace, and `port` one of that Service's.
+fn non_tls_destination(pass: &mut Lowering<'_>, written: &NonTlsSpec) -> Result<Destination, String> {
+    let to = &written.destination;
+    let wanted = to.port.as_ref().map(|port| port.value);
+    let backend = pass.backends.service(&pass.settings.namespace, &to.deployment.value, |ports| {
+        ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
+    });
+    Ok(Destination::new(backend.map_err(|(_, why)| why)?, None, 1))
+}
+
+/// The `nonTls` that a port got first would let in the clients whom a later one keeps out.
+fn close_non_tls(at: usize, model: &mut Declared) {
+    let rules = model.routes.iter_mut().filter(|it| it.ingress == at).flat_map(|route| &mut route.rules);
+    for rule in rules.filter(|rule| rule.condition == Condition::OtherProtocol) {
+        rule.action.guards = Guards::closed().shared();
+    }
 }

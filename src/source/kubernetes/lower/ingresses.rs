@@ -48,12 +48,9 @@ pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<Ingres
     let Some((class, port)) = &pass.settings.ingresses else { return Vec::new() };
     let ingress = pass.ingress(*port);
     let objects = oldest_first(&pass.cluster.ingresses);
-    let is_ours = |object: &&Arc<KubeObject<KubeIngress>>| {
-        object.body.spec.ingress_class_name.as_ref().or(object.annotations.get("kubernetes.io/ingress.class"))
-            == Some(class)
-    };
-
     let judge = |object: &Arc<KubeObject<KubeIngress>>| {
+        let annotated = object.annotations.get("kubernetes.io/ingress.class");
+        object.body.spec.ingress_class_name.as_ref().or(annotated).filter(|named| *named == class)?;
         let mut verdict = IngressVerdict { object: object.clone(), names: Vec::new(), faults: Vec::new() };
         let passthrough = object.annotations.get(&format!("{PREFIX}ssl-passthrough"));
         match (&ingress, passthrough.map(String::as_str)) {
@@ -65,9 +62,9 @@ pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<Ingres
             )),
             (Err(fault), _) => verdict.faults.push(fault.clone()),
         }
-        verdict
+        Some(verdict)
     };
-    objects.into_iter().filter(is_ours).map(judge).collect()
+    objects.into_iter().filter_map(judge).collect()
 }
 
 impl IngressVerdict {
@@ -90,17 +87,14 @@ impl IngressVerdict {
             };
             // A host within a listener's hostname is under that listener's rules, as a TLSRoute's would be.
             let closest = closest(gateways, port, &host);
-            if let Some((gateway, listener)) = closest
-                && listener.hostname != NamePattern::Any
-                && !gateway.admits(&listener.spec, &object.namespace, pass.cluster)
-            {
-                let KubeObject { namespace, name, .. } = &*gateway.object;
-                let owner =
-                    format!("a listener of the Gateway {namespace}/{name}, which allows no routes from here");
-                self.faults.push(("HostRefused", format!("{host} belongs to {owner}")));
+            let owner = closest.filter(|listener| listener.hostname != NamePattern::Any);
+            if let Some(owner) = owner.filter(|owner| !owner.admits(&object.namespace, pass.cluster)) {
+                let (namespace, name) = &owner.gateway;
+                let why = format!("{host} belongs to a listener of the Gateway {namespace}/{name}");
+                self.faults.push(("HostRefused", format!("{why}, which allows no routes from here")));
                 continue;
             }
-            let section = closest.and_then(|(_, listener)| listener.section.as_ref());
+            let section = closest.and_then(|listener| listener.section.as_ref());
             hosts.push((section, host, vec![self.destination(rule, &mut pass.backends)]));
         }
         let refusal = self.faults.first().filter(|_| pass.settings.strict).map(|(_, why)| strict_fault(why));
@@ -134,10 +128,8 @@ impl IngressVerdict {
             }),
             None => Err(("BackendNotFound", format!("{} has no Service for the path /", rule.host))),
         };
-        let backend = backend
-            .map_err(|fault| self.faults.push(fault))
-            .unwrap_or_else(|()| unresolved(namespace, &rule.host));
-        Destination::new(backend, None, 1)
+        self.faults.extend(backend.as_ref().err().cloned());
+        Destination::new(backend.unwrap_or_else(|_| unresolved(namespace, &rule.host)), None, 1)
     }
 
     fn guards(&mut self) -> Result<Guards, String> {

@@ -187,32 +187,27 @@ fn attach(
     cluster: &ClusterSnapshot,
 ) -> Result<Vec<usize>, StatusFault> {
     let mut listeners: Vec<_> = gateway.listeners.iter().enumerate().collect();
-    listeners.retain(|(_, ListenerVerdict { spec, .. })| {
-        parent.section_name.as_ref().is_none_or(|name| *name == spec.name)
-            && parent.port.is_none_or(|port| port == spec.port)
-    });
-    let mut fault = ("NoMatchingParent", "the Gateway has no listener with this sectionName and port");
-    if !listeners.is_empty() {
-        listeners.retain(|(_, it)| it.takes_tls_routes && gateway.admits(&it.spec, namespace, cluster));
-        fault = (
-            "NotAllowedByListeners",
-            "no listener in TLS Passthrough mode allows TLSRoutes from this namespace",
-        );
-    }
-    if !listeners.is_empty() {
-        listeners.retain(|(_, it)| hostnames.iter().any(|name| intersect(name, &it.hostname).is_some()));
-        fault = ("NoMatchingListenerHostname", "none of the route's hostnames matches a listener's");
-    }
-    let places: Vec<_> = listeners.into_iter().map(|(at, _)| at).collect();
-    if places.is_empty() { Err((fault.0, fault.1.to_owned())) } else { Ok(places) }
+    let mut narrow = |keep: &dyn Fn(&ListenerVerdict) -> bool, reason, message: &str| {
+        listeners.retain(|(_, listener)| keep(listener));
+        if listeners.is_empty() { Err((reason, message.to_owned())) } else { Ok(()) }
+    };
+    let is_named = |listener: &ListenerVerdict| {
+        parent.section_name.as_ref().is_none_or(|name| *name == listener.spec.name)
+            && parent.port.is_none_or(|port| port == listener.spec.port)
+    };
+    narrow(&is_named, "NoMatchingParent", "the Gateway has no listener with this sectionName and port")?;
+    let why = "no listener in TLS Passthrough mode allows TLSRoutes from this namespace";
+    narrow(&|it| it.takes_tls_routes && it.admits(namespace, cluster), "NotAllowedByListeners", why)?;
+    let matches = |it: &ListenerVerdict| hostnames.iter().any(|name| intersect(name, &it.hostname).is_some());
+    narrow(&matches, "NoMatchingListenerHostname", "none of the route's hostnames matches a listener's")?;
+    Ok(listeners.into_iter().map(|(at, _)| at).collect())
 }
 
 /// The names that both cover.
 fn intersect(route: &NamePattern, listener: &NamePattern) -> Option<(NamePattern, Narrowed)> {
-    let is_within =
-        |narrow: &NamePattern, wide: &NamePattern| narrow.with_wider().any(|wider| wider == *wide);
-    if is_within(route, listener) {
+    if route.with_wider().any(|wider| wider == *listener) {
         return Some((route.clone(), None));
     }
-    is_within(listener, route).then(|| (listener.clone(), Some(Reverse(route.to_string().len()))))
+    let is_wider = listener.with_wider().any(|wider| wider == *route);
+    is_wider.then(|| (listener.clone(), Some(Reverse(route.to_string().len()))))
 }

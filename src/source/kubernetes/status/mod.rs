@@ -149,9 +149,9 @@ fn write<K: KubeKind>(
     judged: &KubeObject<K>,
     change: impl FnOnce(&KubeObject<K>) -> Update,
 ) -> Option<ObjectWrite> {
-    let now = cache.get(&judged.key())?;
-    let is_as_judged = now.uid == judged.uid && now.generation == judged.generation;
-    let change = is_as_judged.then(|| change(&now))??;
+    let is_same = |now: &Arc<KubeObject<K>>| now.uid == judged.uid && now.generation == judged.generation;
+    let now = cache.get(&judged.key()).filter(is_same)?;
+    let change = change(&now)?;
     let metadata =
         json!({"name": now.name, "namespace": now.namespace, "resourceVersion": now.resource_version});
     Some(ObjectWrite { resource: K::resource(now.version), uid: now.uid.clone(), metadata, change })

@@ -125,14 +125,13 @@ fn judge(request: &Value, link: &Link, image: &str) -> Result<Option<Value>, Str
 async fn keep_signed(link: Link, name: String, current: watch::Sender<SignedConfig>) {
     let secrets = Secrets(link.clone());
     let host = format!("{name}.{}.svc", link.settings.namespace);
+    let sign = || builtin::open(&secrets)?.map(|ca| server_config(&ca, &host, LIFETIME)).transpose();
     let mut signed = None;
     loop {
         let period = Timestamp::now().as_second() / RENEWAL.as_secs() as i64;
         let wanted = Some((secrets.stamp(&StoreKey::Authority), period));
         if signed != wanted {
-            let authority: Fallible<_> = builtin::open(&secrets).map_err(Into::into);
-            match authority.and_then(|found| found.map(|ca| server_config(&ca, &host, LIFETIME)).transpose())
-            {
+            match sign() {
                 Ok(None) => {}
                 Ok(Some(config)) => {
                     current.send_replace(Some(Arc::new(config)));

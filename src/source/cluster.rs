@@ -1,14 +1,16 @@
-//! What the command line says about Kubernetes.
+//! What passes between the Kubernetes source and the rest of the program, in every build.
 
 use std::net::IpAddr;
+
+use serde::Serialize;
 
 use crate::model::ObjectName;
 use crate::model::address::ListenAddr;
 
 pub const DEFAULT_CONTROLLER: &str = "snigate.io/gateway";
 
+/// What the command line says about Kubernetes.
 #[derive(Clone, Default)]
-#[cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "the flags exist in every build"))]
 pub struct ClusterSettings {
     pub controller: String,
     /// The GatewayClasses to serve. With none, it is all those of the controller.
@@ -43,10 +45,31 @@ pub enum DomainsMode {
 }
 
 #[derive(Clone)]
-#[cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "the flags exist in every build"))]
 pub struct WebhookSettings {
     pub listen: ListenAddr,
     /// The name of the webhook's Service, and of its MutatingWebhookConfiguration.
     pub name: String,
     pub image: String,
+}
+
+/// How far this replica's knowledge of the cluster can be trusted.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterView {
+    /// The time since every kind was last known to be current, or else since the start.
+    pub age_seconds: u64,
+    pub stale: bool,
+    /// Why the view isn't current.
+    pub error: Option<String>,
+    pub lease: String,
+    /// The replica that writes status and certificates, as last seen.
+    pub leader: Option<String>,
+    pub is_leader: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum ClusterChange {
+    Routing,
+    /// Only EndpointSlices have changed.
+    Endpoints,
 }
