@@ -6,14 +6,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
 use kube::api::DynamicObject;
+use kube::runtime::watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client};
 use tokio::sync::watch;
-use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
 
-use super::names::object_key;
-use super::object::{KubeObject, KubeObjects, ObjectKey};
-use super::objects::{ChangeImpact, KubeKind};
+use super::objects::{ChangeImpact, KubeKind, KubeObject, KubeObjects, ObjectKey, object_key};
 use crate::model::text::with_causes;
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;

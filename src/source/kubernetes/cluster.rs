@@ -9,12 +9,11 @@ use kube::{Api, Client};
 use tokio::runtime::{Builder, Handle};
 
 use super::cache::{Cache, Changes, ListOutcome};
-use super::crds::{KubeDomain, KubeRoute};
 use super::lease::Lease;
-use super::object::KubeObjects;
 use super::objects::{
-    BackendPolicy, EndpointSlice, ForeignSecret, GatewayClass, KubeGateway, KubeIngress, KubeKind,
-    ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret, Service, TlsRoute,
+    BackendPolicy, EndpointSlice, ForeignSecret, GatewayClass, KubeDomain, KubeGateway, KubeIngress,
+    KubeKind, KubeObjects, KubeRoute, ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret,
+    Service, TlsRoute,
 };
 use crate::model::text::with_causes;
 use crate::source::{ClusterSettings, DomainsMode};

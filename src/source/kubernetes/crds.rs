@@ -1,98 +1,17 @@
-//! `Route` and `Domain` as custom resources, and the definitions of those and of the policies.
-//!
-//! A `spec` has the schema of the manifest of the same kind. A test holds these types to its fields.
-//!
-//! Objects are read leniently, since a cluster may have other definitions of them that validate less.
+//! The definitions of Route, Domain and the policies as custom resources.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::names::{GATEWAY_GROUP, NETWORKS_GROUP};
-use super::objects::{BackendPolicy, KubeKind, ListenerPolicy, Policy, RoutePolicy, kinds};
+use super::objects::{
+    BackendPolicy, GATEWAY_GROUP, KubeDomain, KubeKind, KubeRoute, ListenerPolicy, Policy, RoutePolicy,
+};
 use crate::domain::Status;
 use crate::manifest::domain::{DOMAIN_SPEC, ROUTE_SPEC};
 use crate::manifest::policy::PolicyPart;
 use crate::manifest::table::Dialect;
-
-kinds! {
-    KubeRoute: NETWORKS_GROUP, "Route", "routes", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
-    KubeDomain: NETWORKS_GROUP, "Domain", "domains", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct KubeRoute {
-    pub spec: ContractSpec<KubeRouteContract>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct KubeDomain {
-    pub spec: ContractSpec<KubeDomainContract>,
-    /// The one part of a Domain's status that bears on routing.
-    pub status: StoredStatus,
-}
-
-impl KubeDomain {
-    pub fn is_enforced(&self) -> bool {
-        self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct StoredStatus {
-    pub contract: StoredContract,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct StoredContract {
-    pub claimed_host: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(JsonSchema))]
-pub struct ContractSpec<T> {
-    pub contract: T,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(JsonSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct KubeRouteContract {
-    pub host: String,
-    pub service_unit_ref: LocalRef,
-    pub enabled: Option<bool>,
-    pub tls_enabled: Option<bool>,
-    pub path: Option<String>,
-    pub runtime: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(JsonSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct KubeDomainContract {
-    pub host: String,
-    pub route_ref: LocalRef,
-    pub tls_strategy: String,
-    pub mtls: Option<Mtls>,
-    pub renew_before: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(JsonSchema))]
-pub struct LocalRef {
-    pub name: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(JsonSchema))]
-pub struct Mtls {
-    pub enforced: Option<bool>,
-}
 
 #[derive(Serialize, JsonSchema)]
 pub struct DomainStatus<'a> {
@@ -109,10 +28,7 @@ pub fn policy_definitions() -> String {
         policy::<RoutePolicy>(GATEWAY_GROUP, "TLSRoute"),
         policy::<BackendPolicy>("", "Service"),
     ];
-    format!(
-        "# Printed by `snigate crds --policies`.\n{}",
-        documents.map(|it| crate::manifest::to_yaml(&it)).join("---\n")
-    )
+    printed("snigate crds --policies", &documents)
 }
 
 fn policy<K: Policy>(group: &str, target: &str) -> Value {
@@ -130,51 +46,41 @@ fn policy<K: Policy>(group: &str, target: &str) -> Value {
     });
     // The server would drop a misspelt guard, and leave its target open. This way the gateway sees it.
     spec["x-kubernetes-preserve-unknown-fields"] = true.into();
-    let column = |name, path| json!({"name": name, "type": "string", "jsonPath": path});
-    let mut definition = definition::<K>(
-        spec,
-        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
-        json!([
-            column("Target", ".spec.targetRefs[0].name"),
-            column("Status", ".status.ancestors[0].conditions[0].reason"),
-            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
-        ]),
-    );
+    let target = column("Target", "string", ".spec.targetRefs[0].name");
+    let status = column("Status", "string", ".status.ancestors[0].conditions[0].reason");
+    let mut definition = definition::<K>(spec, None, vec![target, status]);
     definition["metadata"]["labels"] = json!({"gateway.networking.k8s.io/policy": "Direct"});
     definition
 }
 
 /// The definitions of Route and Domain, as YAML.
 pub fn definitions() -> String {
-    let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
     let host = column("Host", "string", ".spec.contract.host");
-    let age = column("Age", "date", ".metadata.creationTimestamp");
-    let route = definition::<KubeRoute>(
-        ROUTE_SPEC.schema(Dialect::Crd),
-        json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
-        json!([host, column("Service", "string", ".spec.contract.serviceUnitRef.name"), age]),
-    );
+    let service = column("Service", "string", ".spec.contract.serviceUnitRef.name");
+    let route = definition::<KubeRoute>(ROUTE_SPEC.schema(Dialect::Crd), None, vec![host.clone(), service]);
+    let phase = column("Phase", "string", ".status.phase");
+    let expires = column("Expires", "string", ".status.expiresAt");
     let mut message = column("Message", "string", ".status.message");
     message["priority"] = 1.into();
-    let domain = definition::<KubeDomain>(
-        DOMAIN_SPEC.schema(Dialect::Crd),
-        schema::<DomainStatus<'_>>(),
-        json!([
-            host,
-            column("Phase", "string", ".status.phase"),
-            column("Expires", "string", ".status.expiresAt"),
-            message,
-            age
-        ]),
-    );
-    let documents = [route, domain].map(|definition| crate::manifest::to_yaml(&definition));
-    format!("# Printed by `snigate crds`.\n{}", documents.join("---\n"))
+    let status = Some(schema::<DomainStatus<'_>>());
+    let columns = vec![host, phase, expires, message];
+    let domain = definition::<KubeDomain>(DOMAIN_SPEC.schema(Dialect::Crd), status, columns);
+    printed("snigate crds", &[route, domain])
+}
+
+fn printed(command: &str, definitions: &[Value]) -> String {
+    let documents: Vec<_> = definitions.iter().map(crate::manifest::to_yaml).collect();
+    format!("# Printed by `{command}`.\n{}", documents.join("---\n"))
+}
+
+fn column(name: &str, kind: &str, path: &str) -> Value {
+    json!({"name": name, "type": kind, "jsonPath": path})
 }
 
 fn schema<T: JsonSchema>() -> Value {
-    let settings = SchemaSettings::openapi3()
-        .with(|settings| settings.inline_subschemas = true)
-        .with(|settings| settings.meta_schema = None);
+    let mut settings = SchemaSettings::openapi3();
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
     let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
     strip(&mut schema);
     schema
@@ -188,7 +94,10 @@ fn strip(schema: &mut Value) {
     }
 }
 
-fn definition<K: KubeKind>(spec: Value, status: Value, columns: Value) -> Value {
+/// A `status` without a schema may hold anything.
+fn definition<K: KubeKind>(spec: Value, status: Option<Value>, mut columns: Vec<Value>) -> Value {
+    let status = status.unwrap_or(json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
+    columns.push(column("Age", "date", ".metadata.creationTimestamp"));
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -212,6 +121,7 @@ fn definition<K: KubeKind>(spec: Value, status: Value, columns: Value) -> Value 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::source::kubernetes::objects::{ContractSpec, KubeDomainContract, KubeRouteContract};
 
     /// Each field's name and type, and which are required.
     fn outline(schema: &Value) -> Value {
@@ -222,25 +132,17 @@ mod tests {
 
     #[test]
     fn the_types_have_the_fields_of_the_manifests() {
-        assert_eq!(
-            outline(&schema::<ContractSpec<KubeRouteContract>>()),
-            outline(&ROUTE_SPEC.schema(Dialect::Crd))
-        );
-        assert_eq!(
-            outline(&schema::<ContractSpec<KubeDomainContract>>()),
-            outline(&DOMAIN_SPEC.schema(Dialect::Crd))
-        );
+        let route = schema::<ContractSpec<KubeRouteContract>>();
+        assert_eq!(outline(&route), outline(&ROUTE_SPEC.schema(Dialect::Crd)));
+        let domain = schema::<ContractSpec<KubeDomainContract>>();
+        assert_eq!(outline(&domain), outline(&DOMAIN_SPEC.schema(Dialect::Crd)));
     }
 
     #[test]
     fn the_shipped_definitions_are_the_generated_ones() {
-        assert!(
-            definitions() == include_str!("../../../deploy/kubernetes/crds.yaml"),
-            "run `snigate crds` into that file"
-        );
-        assert!(
-            policy_definitions() == include_str!("../../../deploy/helm/snigate/crds/policies.yaml"),
-            "run `snigate crds --policies` into that file"
-        );
+        let shipped = include_str!("../../../deploy/kubernetes/crds.yaml");
+        assert!(definitions() == shipped, "run `snigate crds` into that file");
+        let shipped = include_str!("../../../deploy/helm/snigate/crds/policies.yaml");
+        assert!(policy_definitions() == shipped, "run `snigate crds --policies` into that file");
     }
 }

@@ -1,20 +1,36 @@
-//! The parts of other people's kinds that snigate reads. Absent fields take their defaults, so that
+//! The cluster's objects, and the parts of each kind that snigate reads. Absent fields take their defaults, so that
 //! no object fails to parse for what we don't need.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::ByteString;
-use kube::api::{ApiResource, GroupVersionKind};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ObjectMeta};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::names::{GATEWAY_GROUP, POLICY_GROUP};
 use crate::manifest::ingress::IngressSpec;
 use crate::manifest::policy::{Fields, PolicyPart};
-use crate::model::{ActionSpec, Backend};
-pub(super) use kinds;
+use crate::model::text::{Shown, near_miss};
+use crate::model::{ActionSpec, Backend, Kind, ObjectId, Scope};
+
+pub const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";
+const NETWORKS_GROUP: &str = "networks.blanketops.dev";
+const POLICY_GROUP: &str = "snigate.io";
+/// Gives a Domain to the installation that serves this GatewayClass.
+pub const CLASS_LABEL: &str = "snigate.io/class";
+/// The annotation by which an object stays closed until it has a policy.
+const REQUIRES_POLICY: &str = "snigate.io/requires-policy";
+
+/// A namespace, which is empty for a kind of the cluster, and a name.
+pub type ObjectKey = (String, String);
+pub type KubeObjects<K> = BTreeMap<ObjectKey, Arc<KubeObject<K>>>;
+/// Why a condition of an object's status is false: the condition's reason, and a message.
+pub type StatusFault = (&'static str, String);
 
 /// What is read of a kind's objects, apart from their metadata.
 pub trait KubeKind: DeserializeOwned + Default + PartialEq + Send + Sync + 'static {
@@ -128,12 +144,67 @@ lenient! {
     struct PolicySpec { target_refs: Vec<TargetRef>, #[serde(flatten)] fields: Fields }
     struct TargetRef { group: String, kind: String, name: String, section_name: Option<String> }
 
+    /// A cluster may have other definitions of Route and Domain, which validate less.
+    struct KubeRoute { spec: ContractSpec<KubeRouteContract> }
+    struct KubeDomain { spec: ContractSpec<KubeDomainContract>, status: StoredStatus }
+    /// The one part of a Domain's status that bears on routing.
+    struct StoredStatus { contract: StoredContract }
+    struct StoredContract { claimed_host: String }
+
     /// Only a namespace's labels matter.
     struct Namespace {}
     struct Secret { data: BTreeMap<String, ByteString> }
     /// A TLS Secret that another program made. Its private key is never kept.
     struct ForeignSecret { data: ForeignData }
     struct ForeignData { #[serde(rename = "tls.crt")] chain: ByteString }
+}
+
+/// A `spec` has the schema of the manifest of the same kind. A test holds these types to its fields.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct ContractSpec<T> {
+    pub contract: T,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct KubeRouteContract {
+    pub host: String,
+    pub service_unit_ref: LocalRef,
+    pub enabled: Option<bool>,
+    pub tls_enabled: Option<bool>,
+    pub path: Option<String>,
+    pub runtime: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct KubeDomainContract {
+    pub host: String,
+    pub route_ref: LocalRef,
+    pub tls_strategy: String,
+    pub mtls: Option<Mtls>,
+    pub renew_before: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct LocalRef {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Mtls {
+    pub enforced: Option<bool>,
+}
+
+impl KubeDomain {
+    pub fn is_enforced(&self) -> bool {
+        self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
+    }
 }
 
 impl GatewayAddress {
@@ -191,6 +262,8 @@ kinds! {
     ListenerPolicy: POLICY_GROUP, "ListenerPolicy", "listenerpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     RoutePolicy: POLICY_GROUP, "RoutePolicy", "routepolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     BackendPolicy: POLICY_GROUP, "BackendPolicy", "backendpolicies", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    KubeRoute: NETWORKS_GROUP, "Route", "routes", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
+    KubeDomain: NETWORKS_GROUP, "Domain", "domains", VERSIONS: &[&str] = &["v1alpha1"], KEEPS_STATUS: bool = true;
     Namespace: "", "Namespace", "namespaces";
     Secret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: Option<&str> = Some("app.kubernetes.io/managed-by=snigate");
     ForeignSecret: "", "Secret", "secrets", IMPACT: ChangeImpact = ChangeImpact::Nothing, LABELS: Option<&str> = Some("app.kubernetes.io/managed-by!=snigate"),
@@ -217,3 +290,110 @@ macro_rules! policies {
 }
 
 policies!(ListenerPolicy: IngressSpec, RoutePolicy: ActionSpec, BackendPolicy: Backend);
+
+/// One object of the cluster, as it is kept.
+pub struct KubeObject<K> {
+    pub namespace: String,
+    pub name: String,
+    /// The API version that the server serves it in.
+    pub version: &'static str,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: Option<i64>,
+    pub created: Option<Timestamp>,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// Why it stays closed without a policy.
+    pub policy_demand: Option<String>,
+    pub owners: Vec<OwnerReference>,
+    pub body: K,
+    /// Why the body is only a default.
+    pub unreadable: Option<String>,
+    pub status: Value,
+}
+
+impl<K: KubeKind> KubeObject<K> {
+    pub fn read(DynamicObject { metadata, mut data, .. }: DynamicObject, version: &'static str) -> Arc<Self> {
+        let body = K::deserialize(&data).map_err(|error| error.to_string());
+        Arc::new(Self {
+            policy_demand: K::MAY_DEMAND_POLICY.then(|| policy_demand(&metadata)).flatten(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            version,
+            annotations: metadata.annotations.filter(|_| K::KEEPS_ANNOTATIONS).unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            resource_version: metadata.resource_version.unwrap_or_default(),
+            generation: metadata.generation,
+            created: metadata.creation_timestamp.and_then(|at| Timestamp::from_second(at.0.as_second()).ok()),
+            labels: metadata.labels.unwrap_or_default(),
+            owners: metadata.owner_references.unwrap_or_default(),
+            unreadable: body.as_ref().err().cloned(),
+            body: body.unwrap_or_default(),
+            status: data.get_mut("status").filter(|_| K::KEEPS_STATUS).map(Value::take).unwrap_or_default(),
+        })
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        (self.namespace.clone(), self.name.clone())
+    }
+
+    /// What the model knows the object by.
+    pub fn id(&self, kind: Kind) -> ObjectId {
+        ObjectId::new(kind, Scope::of_namespace(&self.namespace), &self.name)
+    }
+
+    /// The Service that an EndpointSlice belongs to.
+    pub fn service(&self) -> Option<&str> {
+        self.labels.get("kubernetes.io/service-name").map(String::as_str)
+    }
+
+    pub fn as_owner(&self) -> OwnerReference {
+        OwnerReference {
+            api_version: K::resource(self.version).api_version,
+            kind: K::KIND.to_owned(),
+            name: self.name.clone(),
+            uid: self.uid.clone(),
+            ..Default::default()
+        }
+    }
+
+    /// Whether the two would be served alike.
+    pub fn is_equivalent(&self, other: &Self) -> bool {
+        (&self.uid, self.generation, &self.labels, &self.annotations, &self.body)
+            == (&other.uid, other.generation, &other.labels, &other.annotations, &other.body)
+            && self.policy_demand == other.policy_demand
+    }
+}
+
+pub fn object_key(namespace: &str, name: &str) -> ObjectKey {
+    (namespace.to_owned(), name.to_owned())
+}
+
+/// Those of one second go by name, as Gateway API breaks ties.
+pub fn oldest_first<K>(objects: &KubeObjects<K>) -> Vec<&Arc<KubeObject<K>>> {
+    let mut objects: Vec<_> = objects.values().collect();
+    objects.sort_by_cached_key(|object| (object.created, format!("{}/{}", object.namespace, object.name)));
+    objects
+}
+
+/// Why the object needs a policy, if it does. A slip in the name or the value counts as `"true"`, and so does a label.
+fn policy_demand(metadata: &ObjectMeta) -> Option<String> {
+    let annotations = metadata.annotations.iter().flatten().map(|entry| ("annotation", entry));
+    let labels = metadata.labels.iter().flatten().map(|entry| ("label", entry));
+    annotations.chain(labels).find_map(|(place, (key, value))| match (place, key.as_str(), value.as_str()) {
+        ("annotation", REQUIRES_POLICY, "false") => None,
+        ("annotation", REQUIRES_POLICY, "true") => Some(format!("it has the annotation {REQUIRES_POLICY}")),
+        _ if resembles(key) => {
+            let written = format!("its {place} `{key}: {}`", Shown(value));
+            Some(format!("{written} is taken for the annotation `{REQUIRES_POLICY}: \"true\"`"))
+        }
+        _ => None,
+    })
+}
+
+/// The same name under another program's prefix is that program's.
+fn resembles(key: &str) -> bool {
+    let (prefix, name) = key.rsplit_once('/').unwrap_or(("snigate", key));
+    let is_ours = prefix.split('.').any(|label| near_miss(label, ["snigate"]).is_some());
+    near_miss(key, [REQUIRES_POLICY]).is_some() || (is_ours && near_miss(name, ["requires-policy"]).is_some())
+}

@@ -10,8 +10,7 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 
 use super::cluster::{Link, api_error};
-use super::names::object_key;
-use super::object::ObjectKey;
+use super::objects::{ObjectKey, object_key};
 use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
 use crate::model::ObjectName;

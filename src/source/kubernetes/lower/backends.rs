@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::fault::StatusFault;
 use super::policies::Attachments;
 use crate::model::address::{Host, HostPort};
 use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::ObjectKey;
-use crate::source::kubernetes::objects::{BackendPolicy, BackendRef, EndpointSlice, GrantSpec, NamedPort};
+use crate::source::kubernetes::objects::{
+    BackendPolicy, BackendRef, EndpointSlice, GATEWAY_GROUP, GrantFrom, GrantSpec, GrantTo, NamedPort,
+    ObjectKey, StatusFault, object_key,
+};
 
 pub struct ServiceBackends<'a> {
     cluster: &'a ClusterSnapshot,
@@ -35,11 +35,9 @@ pub struct ServicePort {
 
 impl<'a> ServiceBackends<'a> {
     pub fn new(cluster: &'a ClusterSnapshot, settings: &ClusterSettings) -> Self {
-        let check = |written: &Backend| match written.transparent {
-            true if !settings.can_dial_transparently => {
-                Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned())
-            }
-            _ => Ok(()),
+        let check = |written: &Backend| match written.transparent && !settings.can_dial_transparently {
+            true => Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned()),
+            false => Ok(()),
         };
         let mut backends = Self {
             cluster,
@@ -66,25 +64,18 @@ impl<'a> ServiceBackends<'a> {
         let namespace = reference.namespace.as_deref().unwrap_or(from);
         let name = &reference.name;
         if !reference.group.is_empty() || reference.kind.as_deref().is_some_and(|kind| kind != "Service") {
-            return Err((
-                "InvalidKind",
-                format!("{name} is not a Service, the only kind of backend that is supported"),
-            ));
+            let why = format!("{name} is not a Service, the only kind of backend that is supported");
+            return Err(("InvalidKind", why));
         }
-        let permits = |grant: &&GrantSpec| {
-            grant.from.iter().any(|source| {
-                source.group == GATEWAY_GROUP && source.kind == "TLSRoute" && source.namespace == from
-            }) && grant.to.iter().any(|target| {
-                target.group.is_empty()
-                    && target.kind == "Service"
-                    && target.name.as_ref().is_none_or(|only| only == name)
-            })
-        };
+        let is_from =
+            |it: &GrantFrom| it.group == GATEWAY_GROUP && it.kind == "TLSRoute" && it.namespace == from;
+        let is_to =
+            |to: &GrantTo| to.group.is_empty() && to.kind == "Service" && to.name.iter().all(|it| it == name);
+        let permits = |grant: &&GrantSpec| grant.from.iter().any(is_from) && grant.to.iter().any(is_to);
         if namespace != from && !self.grants.get(namespace).into_iter().flatten().any(permits) {
-            return Err((
-                "RefNotPermitted",
-                format!("no ReferenceGrant in {namespace} lets TLSRoutes in {from} use the Service {name}"),
-            ));
+            let why =
+                format!("no ReferenceGrant in {namespace} lets TLSRoutes in {from} use the Service {name}");
+            return Err(("RefNotPermitted", why));
         }
         self.service(namespace, name, |ports| ports.into_iter().find(|port| port.port == reference.port))
     }
@@ -96,21 +87,18 @@ impl<'a> ServiceBackends<'a> {
         name: &str,
         choose: impl FnOnce(Vec<&'a NamedPort>) -> Option<&'a NamedPort>,
     ) -> Result<Arc<Backend>, StatusFault> {
-        let service = self.cluster.services.get(&(namespace.to_owned(), name.to_owned()));
+        let service = self.cluster.services.get(&object_key(namespace, name));
         let service =
             service.ok_or_else(|| ("BackendNotFound", format!("there is no Service {namespace}/{name}")))?;
+        let unusable = |why: &str| ("BackendNotFound", format!("the Service {namespace}/{name} {why}"));
         let spec = &service.body.spec;
         // An ExternalName could name anything that the gateway can reach, in any namespace.
         if spec.r#type == "ExternalName" {
-            return Err((
-                "InvalidKind",
-                format!("{namespace}/{name} is an ExternalName Service, which is not supported"),
-            ));
+            let why = format!("{namespace}/{name} is an ExternalName Service, which is not supported");
+            return Err(("InvalidKind", why));
         }
         let port = choose(spec.ports.iter().filter(|port| port.is_tcp()).collect());
-        let port = port.ok_or_else(|| {
-            ("BackendNotFound", format!("the Service {namespace}/{name} has no such TCP port"))
-        })?;
+        let port = port.ok_or_else(|| unusable("has no such TCP port"))?;
         let with_port = format!("{name}:{}", port.port.unwrap_or_default());
         let id = ObjectId::new(Kind::Service, Scope::of_namespace(namespace), &with_port);
         if let Some(backend) = self.made.get(&id) {
@@ -119,7 +107,7 @@ impl<'a> ServiceBackends<'a> {
         let names: Vec<_> = spec.ports.iter().map(|port| port.name.as_str()).collect();
         let effective = self.policies.effective(service, Some(&port.name), &names);
         if let Some((_, why)) = effective.closed {
-            return Err(("BackendNotFound", format!("the Service {namespace}/{name} can't be used: {why}")));
+            return Err(unusable(&format!("can't be used: {why}")));
         }
         let target_port = if port.target_port.is_null() {
             port.port

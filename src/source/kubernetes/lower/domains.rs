@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::fault::StatusFault;
 use super::gateways::{GatewayVerdict, ListenerVerdict, closest};
 use super::lowering::Lowering;
 use crate::model::hostname::{Hostname, NamePattern};
@@ -16,9 +15,9 @@ use crate::model::{
 };
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::crds::{KubeDomain, KubeRoute};
-use crate::source::kubernetes::names::{CLASS_LABEL, object_key};
-use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{
+    CLASS_LABEL, KubeDomain, KubeObject, KubeRoute, StatusFault, object_key,
+};
 
 /// The places of ingresses in the model, each with the settings of a listener.
 type Sections = BTreeMap<usize, Option<Arc<Section>>>;

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::fault::StatusFault;
 use super::lowering::Lowering;
-use super::policies::{Attachments, EffectivePolicy, PolicyVerdict, oldest_first};
+use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
 use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
 use crate::manifest::policy::PolicyPart;
 use crate::model::hostname::NamePattern;
@@ -16,9 +15,10 @@ use crate::model::{
 };
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::{GATEWAY_GROUP, object_key};
-use crate::source::kubernetes::object::{KubeObject, ObjectKey};
-use crate::source::kubernetes::objects::{GatewayClass, KubeGateway, ListenerPolicy, ListenerSpec};
+use crate::source::kubernetes::objects::{
+    GATEWAY_GROUP, GatewayClass, KubeGateway, KubeObject, ListenerPolicy, ListenerSpec, ObjectKey,
+    StatusFault, object_key, oldest_first,
+};
 
 /// These bear on every listener of a port, whoever owns it.
 const PORT_FIELDS: [&str; 8] = [

@@ -4,17 +4,15 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use super::backends::{ServiceBackends, unresolved};
-use super::fault::{StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, closest};
 use super::lowering::Lowering;
-use super::policies::oldest_first;
+use super::policies::strict_fault;
 use super::routes::drain_all;
 use crate::model::hostname::NamePattern;
 use crate::model::network::parse_network;
 use crate::model::text::near_miss;
 use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Networks, RouteBuilder};
-use crate::source::kubernetes::object::KubeObject;
-use crate::source::kubernetes::objects::{IngressRule, KubeIngress};
+use crate::source::kubernetes::objects::{IngressRule, KubeIngress, KubeObject, StatusFault, oldest_first};
 
 const PREFIX: &str = "nginx.ingress.kubernetes.io/";
 const ALLOW: [&str; 2] = ["whitelist-source-range", "allowlist-source-range"];

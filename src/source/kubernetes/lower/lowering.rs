@@ -4,15 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::backends::ServiceBackends;
-use super::fault::StatusFault;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
 use crate::net::BindError;
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::object_key;
-use crate::source::kubernetes::object::KubeObject;
-use crate::source::kubernetes::objects::{GatewayAddress, Service};
+use crate::source::kubernetes::objects::{GatewayAddress, KubeObject, Service, StatusFault, object_key};
 
 pub struct Lowering<'a> {
     pub cluster: &'a ClusterSnapshot,

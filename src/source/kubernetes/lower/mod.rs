@@ -4,7 +4,6 @@
 
 mod backends;
 mod domains;
-mod fault;
 mod gateways;
 mod ingresses;
 mod lowering;
@@ -21,7 +20,6 @@ use k8s_openapi::api::core::v1::ObjectReference;
 pub use self::backends::endpoints;
 use self::backends::{ServiceBackends, ServicePort};
 pub use self::domains::DomainVerdict;
-pub use self::fault::StatusFault;
 use self::gateways::ClassVerdict;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict};
 use self::ingresses::IngressVerdict;
@@ -31,9 +29,10 @@ use self::policies::Attachments;
 pub use self::policies::PolicyVerdict;
 pub use self::routes::RouteVerdict;
 use super::cluster::ClusterSnapshot;
-use super::crds::KubeRoute;
-use super::object::{KubeObject, ObjectKey};
-use super::objects::{BackendPolicy, KubeKind, ListenerPolicy, Policy, RoutePolicy};
+use super::objects::{
+    BackendPolicy, KubeKind, KubeObject, KubeRoute, ListenerPolicy, ObjectKey, Policy, RoutePolicy,
+    StatusFault,
+};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::address::ListenAddr;
 use crate::model::hostname::NamePattern;

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::fault::{STRICT, StatusFault, strict_fault};
 use crate::manifest::policy::{Fields, PolicyPart};
 use crate::model::ObjectId;
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::names::object_key;
-use crate::source::kubernetes::object::{KubeObject, KubeObjects, ObjectKey};
-use crate::source::kubernetes::objects::{KubeKind, Policy, PolicySpec};
+use crate::source::kubernetes::objects::{
+    KubeKind, KubeObject, KubeObjects, ObjectKey, Policy, PolicySpec, StatusFault, object_key, oldest_first,
+};
+
+/// The reason of an object that only `--strict` refuses.
+pub const STRICT: &str = "Strict";
 
 pub struct PolicyVerdict<K> {
     pub object: Arc<KubeObject<K>>,
@@ -188,8 +190,6 @@ impl<K: Policy> Attachments<K> {
     }
 }
 
-pub fn oldest_first<K: KubeKind>(objects: &KubeObjects<K>) -> Vec<&Arc<KubeObject<K>>> {
-    let mut objects: Vec<_> = objects.values().collect();
-    objects.sort_by_cached_key(|object| object.creation_order());
-    objects
+pub fn strict_fault(warning: &str) -> StatusFault {
+    (STRICT, format!("`--strict` refuses it for a warning: {warning}"))
 }

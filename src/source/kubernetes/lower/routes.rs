@@ -5,16 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::backends::unresolved;
-use super::fault::{STRICT, StatusFault, strict_fault};
 use super::gateways::{GatewayVerdict, ListenerVerdict};
 use super::lowering::Lowering;
-use super::policies::{Attachments, oldest_first};
+use super::policies::{Attachments, STRICT, strict_fault};
 use crate::model::hostname::NamePattern;
 use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Role, RouteBuilder};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::{GATEWAY_GROUP, object_key};
-use crate::source::kubernetes::object::KubeObject;
-use crate::source::kubernetes::objects::{ParentRef, RoutePolicy, TlsRoute};
+use crate::source::kubernetes::objects::{
+    GATEWAY_GROUP, KubeObject, ParentRef, RoutePolicy, StatusFault, TlsRoute, object_key, oldest_first,
+};
 
 pub struct RouteVerdict {
     pub object: Arc<KubeObject<TlsRoute>>,

@@ -4,14 +4,14 @@ use std::io;
 
 use serde_json::{Value, json};
 
-use super::{StatusFault, Verdicts, lower};
+use super::{Verdicts, lower};
 use crate::model::address::{HostPort, ListenAddr};
 use crate::model::{Condition, Declared, Guards, Owner, Role, Rule};
 use crate::net::BindError;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
-use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::{KubeObject, KubeObjects};
-use crate::source::kubernetes::objects::{KubeKind, TlsRoute};
+use crate::source::kubernetes::objects::{
+    GATEWAY_GROUP, KubeKind, KubeObject, KubeObjects, StatusFault, TlsRoute,
+};
 use crate::source::{ClusterSettings, DEFAULT_CONTROLLER as CONTROLLER};
 
 /// Another program listens here.

@@ -6,15 +6,13 @@ use serde_json::{Value, json};
 
 use crate::domain::{Condition, Phase, Report, Status, TlsStatus};
 use crate::source::ClusterSettings;
-use crate::source::kubernetes::crds::{DomainStatus, KubeDomain, KubeRoute};
+use crate::source::kubernetes::crds::DomainStatus;
 use crate::source::kubernetes::lower::{
     DomainVerdict, GatewayVerdict, ListenerVerdict, PolicyVerdict, PublishedAddresses, RouteVerdict,
-    StatusFault,
 };
-use crate::source::kubernetes::names::GATEWAY_GROUP;
-use crate::source::kubernetes::object::KubeObject;
 use crate::source::kubernetes::objects::{
-    GatewayClass, KubeGateway, KubeIngress, KubeKind, Policy, TargetRef, TlsRoute,
+    GATEWAY_GROUP, GatewayClass, KubeDomain, KubeGateway, KubeIngress, KubeKind, KubeObject, KubeRoute,
+    Policy, StatusFault, TargetRef, TlsRoute,
 };
 
 /// The features are in the order of their names, as Gateway API asks.

@@ -1,10 +1,9 @@
 //! Decides on one Pod. No I/O.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::pki::IdentityPattern;
-use crate::source::kubernetes::crds::KubeDomain;
-use crate::source::kubernetes::object::KubeObject;
+use crate::source::kubernetes::objects::{KubeDomain, KubeObject};
 
 pub const DOMAIN_LABEL: &str = "snigate.io/domain";
 const FORWARD_PORT: &str = "snigate.io/forward-port";
@@ -57,26 +56,16 @@ pub fn patch(
 
 /// The port that the sidecar listens on, and its arguments.
 fn arguments(annotations: &Value, is_enforced: bool) -> Result<(u16, Vec<String>), String> {
-    let mut ours = annotations
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(key, _)| key)
-        .filter(|key| key.starts_with("snigate.io/"));
+    let keys = annotations.as_object().into_iter().flat_map(Map::keys);
+    let mut ours = keys.filter(|key| key.starts_with("snigate.io/"));
     if let Some(key) = ours.find(|key| ![FORWARD_PORT, LISTEN_PORT, ALLOW, ALPN].contains(&key.as_str())) {
-        return Err(format!(
-            "the annotation {key} is unknown; there are {FORWARD_PORT}, {LISTEN_PORT}, {ALLOW} and {ALPN}"
-        ));
+        let known = format!("{FORWARD_PORT}, {LISTEN_PORT}, {ALLOW} and {ALPN}");
+        return Err(format!("the annotation {key} is unknown; there are {known}"));
     }
     let port = |key: &str| {
-        let parse = |text: &str| {
-            text.trim()
-                .parse()
-                .ok()
-                .filter(|port| *port > 0)
-                .ok_or(format!("{key} is `{text}`, which is no port"))
-        };
-        annotations[key].as_str().map(parse).transpose()
+        let Some(text) = annotations[key].as_str() else { return Ok(None) };
+        let port = text.trim().parse().ok().filter(|port| *port > 0);
+        port.map(Some).ok_or(format!("{key} is `{text}`, which is no port"))
     };
     let list = |key: &str| {
         annotations[key].as_str().unwrap_or_default().split([',', ' ', '\n']).filter(|item| !item.is_empty())
@@ -96,20 +85,16 @@ fn arguments(annotations: &Value, is_enforced: bool) -> Result<(u16, Vec<String>
         "--cert-dir=/tls".to_owned(),
     ];
     args.extend(list(ALPN).map(|id| format!("--alpn={id}")));
-    match (is_enforced, list(ALLOW).next()) {
-        (true, None) => {
-            return Err(format!(
+    if is_enforced != list(ALLOW).next().is_some() {
+        return Err(if is_enforced {
+            format!(
                 "its Domain enforces mTLS, and it allows nobody; list SPIFFE ids in the annotation {ALLOW}"
-            ));
-        }
-        (false, Some(_)) => {
-            return Err(format!(
-                "{ALLOW} would keep nobody out, because its Domain doesn't have `mtls.enforced`"
-            ));
-        }
-        (true, Some(_)) => args.push("--client-ca=/identity/ca.crt".to_owned()),
-        (false, None) => {}
+            )
+        } else {
+            format!("{ALLOW} would keep nobody out, because its Domain doesn't have `mtls.enforced`")
+        });
     }
+    args.extend(is_enforced.then(|| "--client-ca=/identity/ca.crt".to_owned()));
     for id in list(ALLOW) {
         id.parse::<IdentityPattern>().map_err(|why| format!("{ALLOW} has `{id}`: {why}"))?;
         args.push(format!("--allow={id}"));

@@ -25,9 +25,9 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use self::injection::{self, DOMAIN_LABEL};
+use self::injection::DOMAIN_LABEL;
 use super::cluster::Link;
-use super::names::object_key;
+use super::objects::object_key;
 use super::secrets::Secrets;
 use crate::domain::issuer::builtin;
 use crate::domain::store::{Store, StoreKey};
