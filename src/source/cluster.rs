@@ -6,8 +6,12 @@ use serde::Serialize;
 
 use crate::model::ObjectName;
 use crate::model::address::ListenAddr;
+use crate::net::BindError;
 
 pub const DEFAULT_CONTROLLER: &str = "snigate.io/gateway";
+
+/// Says why an address can't be had.
+pub type CanListen<'a> = &'a dyn Fn(ListenAddr) -> Result<(), BindError>;
 
 /// What the command line says about Kubernetes.
 #[derive(Clone, Default)]

@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{ClusterChange, ClusterSettings, ClusterView};
+use super::cluster::{CanListen, ClusterChange, ClusterSettings, ClusterView};
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::address::ListenAddr;
 use crate::model::{Declared, Endpoints, Routing};
-use crate::net::BindError;
 
 #[derive(Clone)]
 pub enum Kubernetes {}
@@ -64,11 +62,7 @@ impl Kubernetes {
         match *self {}
     }
 
-    pub fn declare(
-        &self,
-        _: &mut Declared,
-        _: &dyn Fn(ListenAddr) -> Result<(), BindError>,
-    ) -> Option<Verdicts> {
+    pub fn declare(&self, _: &mut Declared, _: CanListen<'_>) -> Option<Verdicts> {
         match *self {}
     }
 

@@ -27,10 +27,8 @@ use self::objects::ObjectKey;
 use self::secrets::Secrets;
 use crate::domain::Domains;
 use crate::domain::store::Store;
-use crate::model::address::ListenAddr;
 use crate::model::{Declared, Endpoints};
-use crate::net::BindError;
-use crate::source::{ClusterChange, ClusterSettings, ClusterView};
+use crate::source::cluster::{CanListen, ClusterChange, ClusterSettings, ClusterView};
 
 /// Changes to routing that come within this are served together.
 const GATHERING: Duration = Duration::from_millis(50);
@@ -120,11 +118,7 @@ impl Kubernetes {
     }
 
     /// Adds the cluster's objects to what the files declare. `None` until every kind has been listed.
-    pub fn declare(
-        &self,
-        declared: &mut Declared,
-        can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
-    ) -> Option<Verdicts> {
+    pub fn declare(&self, declared: &mut Declared, can_listen: CanListen<'_>) -> Option<Verdicts> {
         Some(lower(&self.link.cluster.snapshot()?, &self.link.settings, declared, can_listen))
     }
 

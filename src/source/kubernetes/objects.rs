@@ -201,12 +201,6 @@ pub struct Mtls {
     pub enforced: Option<bool>,
 }
 
-impl KubeDomain {
-    pub fn is_enforced(&self) -> bool {
-        self.spec.contract.mtls.as_ref().is_some_and(|mtls| mtls.enforced == Some(true))
-    }
-}
-
 impl GatewayAddress {
     pub fn new(value: &str) -> Self {
         let kind = if value.parse::<IpAddr>().is_ok() { "IPAddress" } else { "Hostname" };
@@ -362,6 +356,13 @@ impl<K: KubeKind> KubeObject<K> {
         (&self.uid, self.generation, &self.labels, &self.annotations, &self.body)
             == (&other.uid, other.generation, &other.labels, &other.annotations, &other.body)
             && self.policy_demand == other.policy_demand
+    }
+}
+
+impl KubeObject<KubeDomain> {
+    /// A Domain that can't be read counts as enforced.
+    pub fn is_enforced(&self) -> bool {
+        self.unreadable.is_some() || self.body.spec.contract.mtls == Some(Mtls { enforced: Some(true) })
     }
 }
 

@@ -28,8 +28,6 @@ pub struct DomainVerdict {
     pub route: Option<Arc<KubeObject<KubeRoute>>>,
     /// Why its Route serves nobody, though the Domain has its host.
     pub route_closed: Option<StatusFault>,
-    /// A TLSRoute serves its host without a Domain. If renaming it deleted an enforced Domain, the host would open.
-    pub outlives_tls_route: bool,
     /// What is wrong with its own spec.
     pub invalid: Option<String>,
 }
@@ -66,15 +64,13 @@ pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<Domain
             };
             pass.model.domains.push(DeclaredDomain { domain, owner, created: object.created, on_record });
         }
-        let outlives_tls_route = is_enforced(object);
-        let tls_owner = tls_route.filter(|_| !outlives_tls_route).map(|route| route.as_owner());
-
+        // A TLSRoute serves its host without a Domain. If renaming it deleted an enforced Domain, the host would open.
+        let tls_owner = tls_route.filter(|_| !object.is_enforced()).map(|route| route.as_owner());
         verdicts.push(DomainVerdict {
             object: object.clone(),
             owner: route.map(|route| route.as_owner()).or(tls_owner),
             route: route.cloned(),
             route_closed: None,
-            outlives_tls_route,
             invalid,
         });
     }
@@ -117,7 +113,7 @@ fn read(object: &KubeObject<KubeDomain>) -> Result<Domain, String> {
             _ => return Err("its `tlsStrategy` must be `platform` or `custom`".to_owned()),
         },
         renew_before: renew_before?.filter(|window| !window.is_zero()),
-        mtls: is_enforced(object),
+        mtls: object.is_enforced(),
     })
 }
 
@@ -126,12 +122,7 @@ fn placeholder(object: &KubeObject<KubeDomain>) -> Option<Domain> {
     let name = ObjectName::new(&object.namespace, &object.name).ok()?;
     let hosts = [object.body.spec.contract.host.as_str(), claimed_host(object)];
     let host = hosts.into_iter().find_map(|host| Hostname::parse(host).ok())?;
-    Some(Domain::placeholder(name, host, is_enforced(object)))
-}
-
-/// A Domain that can't be read counts as enforced.
-fn is_enforced(object: &KubeObject<KubeDomain>) -> bool {
-    object.unreadable.is_some() || object.body.is_enforced()
+    Some(Domain::placeholder(name, host, object.is_enforced()))
 }
 
 fn claimed_host(object: &KubeObject<KubeDomain>) -> &str {

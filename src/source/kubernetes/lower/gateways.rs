@@ -50,7 +50,6 @@ pub struct ListenerVerdict {
     pub spec: ListenerSpec,
     pub hostname: NamePattern,
     pub refused: Option<StatusFault>,
-    pub conflicted: bool,
     pub takes_tls_routes: bool,
     pub names_other_kinds: bool,
     /// Its place in the model, if it is served.
@@ -101,7 +100,6 @@ impl ListenerVerdict {
             takes_tls_routes: refused.is_none() && (kinds.is_empty() || ours > 0),
             names_other_kinds: kinds.len() > if refused.is_none() { ours } else { 0 },
             refused,
-            conflicted: false,
             ingress: None,
             attached_routes: 0,
             section: None,
@@ -110,7 +108,7 @@ impl ListenerVerdict {
     }
 
     /// Takes the listener's hostname and port for its Gateway, or says why it can't.
-    fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders) {
+    fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders) -> Result<(), StatusFault> {
         let port = self.spec.port;
         let claim = (port, self.hostname.clone());
         // A Gateway may not carve names out of a wildcard that another namespace's has.
@@ -118,20 +116,15 @@ impl ListenerVerdict {
         let foreign = wider.filter_map(|wider| holders.get(&(port, wider))).find(|it| it.0 != self.gateway.0);
         if let Some((namespace, name)) = holders.get(&claim).or(foreign) {
             let why = format!("the older Gateway {namespace}/{name} has this hostname on port {port}");
-            self.refused = Some(("HostnameConflict", why));
-            self.conflicted = true;
-            return;
+            return Err(("HostnameConflict", why));
         }
-        match pass.ingress(port) {
-            Ok(at) => {
-                holders.insert(claim, self.gateway.clone());
-                let fence = Some(self.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any);
-                pass.model.ingresses[at].fences.extend(fence);
-                self.ingress = Some(at);
-                self.unreachable = pass.published.lacks(port);
-            }
-            Err(why) => self.refused = Some(why),
-        }
+        let at = pass.ingress(port)?;
+        holders.insert(claim, self.gateway.clone());
+        let fence = Some(self.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any);
+        pass.model.ingresses[at].fences.extend(fence);
+        self.ingress = Some(at);
+        self.unreachable = pass.published.lacks(port);
+        Ok(())
     }
 }
 
@@ -165,7 +158,7 @@ pub fn lower(pass: &mut Lowering<'_>, classes: &[ClassVerdict]) -> Vec<GatewayVe
         let mut listeners: Vec<_> = listeners.collect();
         if refused.is_none() && address_fault.is_none() {
             for listener in listeners.iter_mut().filter(|listener| listener.refused.is_none()) {
-                listener.claim(pass, &mut holders);
+                listener.refused = listener.claim(pass, &mut holders).err();
             }
         }
         Some(GatewayVerdict { object: object.clone(), refused, address_fault, listeners })

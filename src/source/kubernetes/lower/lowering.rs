@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::backends::ServiceBackends;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
-use crate::net::BindError;
-use crate::source::ClusterSettings;
+use crate::source::cluster::{CanListen, ClusterSettings};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{GatewayAddress, KubeObject, Service, StatusFault, object_key};
 
@@ -17,7 +16,7 @@ pub struct Lowering<'a> {
     pub model: &'a mut Declared,
     pub backends: ServiceBackends<'a>,
     pub published: PublishedAddresses,
-    pub can_listen: &'a dyn Fn(ListenAddr) -> Result<(), BindError>,
+    pub can_listen: CanListen<'a>,
     /// For each port that has been asked for, the place of its ingress in the model.
     pub ports: BTreeMap<u16, Result<usize, StatusFault>>,
 }

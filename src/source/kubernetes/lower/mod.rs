@@ -34,22 +34,20 @@ use super::objects::{
     StatusFault,
 };
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::address::ListenAddr;
 use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
 use crate::model::{ClosedWay, Condition, Declared, Guards, Kind, ObjectId, Routing};
-use crate::net::BindError;
-use crate::source::ClusterSettings;
+use crate::source::cluster::{CanListen, ClusterSettings};
 
 /// The reason of a route that would lead round another's guards.
 const SIDE_DOOR: &str = "SideDoor";
 
-/// Adds to `model`, which may hold what files say. `can_listen` says why an address can't be had.
+/// Adds to `model`, which may hold what files say.
 pub fn lower(
     cluster: &ClusterSnapshot,
     settings: &ClusterSettings,
     model: &mut Declared,
-    can_listen: &dyn Fn(ListenAddr) -> Result<(), BindError>,
+    can_listen: CanListen<'_>,
 ) -> Verdicts {
     let backends = ServiceBackends::new(cluster, settings);
     let published = PublishedAddresses::new(cluster, settings);

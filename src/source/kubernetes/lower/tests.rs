@@ -31,8 +31,7 @@ fn a_listener_is_served_only_as_tls_passthrough_on_a_free_port() {
         (json!({"port": TAKEN_PORT}), "PortUnavailable", false),
     ];
     for (fields, expected, is_served) in cases {
-        let (model, verdicts) =
-            lowered(&[edge(&[listener(fields.clone()), listener(json!({"port": 8443}))])]);
+        let (model, verdicts) = lowered(&[edge(&[fields.clone(), json!({"port": 8443})])]);
         let listeners = &verdicts.gateways[0].listeners;
         assert_eq!([0, 1].map(|at| reason(&listeners[at].refused)), [expected, OK], "{fields}");
         let ports: Vec<_> = model.ingresses.iter().map(|ingress| ingress.listeners[0].addr.port()).collect();
@@ -69,11 +68,12 @@ fn the_older_gateway_keeps_a_hostname_and_port() {
         (None, "apps/a", Some("a.test"), 443, false),
     ];
     for case @ (held, name, hostname, port, is_conflicted) in cases {
-        let newer = gateway(name, &[listener(json!({"hostname": hostname, "port": port}))]);
-        let (model, verdicts) = lowered(&[edge(&[listener(json!({"hostname": held}))]), younger(newer)]);
+        let newer = gateway(name, &[json!({"hostname": hostname, "port": port})]);
+        let (model, verdicts) = lowered(&[edge(&[json!({"hostname": held})]), younger(newer)]);
         let [older, newer] = [0, 1].map(|at| &verdicts.gateways[at].listeners[0]);
-        assert_eq!((older.conflicted, older.ingress), (false, Some(0)), "{case:?}");
-        assert_eq!((newer.conflicted, newer.ingress.is_none()), (is_conflicted, is_conflicted), "{case:?}");
+        assert_eq!((reason(&older.refused), older.ingress), (OK, Some(0)), "{case:?}");
+        let expected = if is_conflicted { ("HostnameConflict", true) } else { (OK, false) };
+        assert_eq!((reason(&newer.refused), newer.ingress.is_none()), expected, "{case:?}");
         assert_eq!(model.ingresses.len(), if port == 443 { 1 } else { 2 }, "{case:?}");
     }
 }
@@ -102,7 +102,7 @@ fn a_listener_admits_routes_by_namespace_and_kind() {
     ];
     for (allowed, admitted) in cases {
         for (name, is_admitted) in ["infra/shop", "apps/shop"].into_iter().zip(admitted) {
-            let gateway = edge(&[listener(json!({"allowedRoutes": allowed}))]);
+            let gateway = edge(&[json!({"allowedRoutes": allowed})]);
             let (model, verdicts) = lowered(&[gateway, tls_route(name, "shop.test")]);
             let expected = if is_admitted { (OK, 1) } else { ("NotAllowedByListeners", 0) };
             let verdict = reason(&verdicts.routes[0].parents[0].refused);
@@ -115,9 +115,9 @@ fn a_listener_admits_routes_by_namespace_and_kind() {
 #[test]
 fn a_route_attaches_by_section_port_and_hostname() {
     let gateway = edge(&[
-        listener(json!({"name": "all"})),
-        listener(json!({"name": "shop", "hostname": "*.shop.test"})),
-        listener(json!({"name": "gold", "hostname": "*.gold.test", "port": 444})),
+        json!({"name": "all"}),
+        json!({"name": "shop", "hostname": "*.shop.test"}),
+        json!({"name": "gold", "hostname": "*.gold.test", "port": 444}),
     ]);
     let cases: [(Value, &str, Option<&str>, &[&str]); 11] = [
         (json!({}), "a.test", Some(OK), &["443 a.test"]),
@@ -151,7 +151,7 @@ fn a_route_attaches_by_section_port_and_hostname() {
 #[test]
 fn of_routes_that_come_to_one_name_the_most_specific_and_then_the_oldest_is_first() {
     let (model, _) = lowered(&[
-        edge(&[listener(json!({"hostname": "x.shop.test"}))]),
+        edge(&[json!({"hostname": "x.shop.test"})]),
         tls_route("apps/a-widest", "*.test"),
         tls_route("apps/b-wide", "*.shop.test"),
         younger(tls_route("apps/c-young", "x.shop.test")),
@@ -283,8 +283,7 @@ fn a_domain_is_served_by_the_listeners_that_admit_it() {
         (vec![json!({})], Some(closer), true, vec![443]),
     ];
     for (own, newer, on_record, expected) in cases {
-        let own: Vec<_> = own.into_iter().map(listener).collect();
-        let newer = younger(gateway("infra/newer", &Vec::from_iter(newer.map(listener))));
+        let newer = younger(gateway("infra/newer", newer.as_slice()));
         let domain = if on_record { granted(domain(json!({}))) } else { domain(json!({})) };
         let (model, _) = lowered(&[edge(&own), newer.clone(), service("apps/web"), route(json!({})), domain]);
         let ports: Vec<_> = match &model.domains[0].owner {
@@ -350,7 +349,7 @@ fn an_object_that_may_require_a_policy_is_closed_until_one_is_accepted() {
 
 #[test]
 fn each_listener_of_a_gateway_that_requires_a_policy_needs_one() {
-    let gateway = edge(&[listener(json!({"name": "a"})), listener(json!({"name": "b", "port": 444}))]);
+    let gateway = edge(&[json!({"name": "a"}), json!({"name": "b", "port": 444})]);
     let gateway = with(gateway, json!({"metadata": {"annotations": {REQUIRES_POLICY: "true"}}}));
     let only_a = json!({"targetRefs": [{"name": "edge", "sectionName": "a"}]});
     let policy = policy("ListenerPolicy", "infra/edge", only_a);
@@ -375,7 +374,7 @@ fn only_the_annotation_that_is_read_makes_a_route_another() {
 #[test]
 fn a_setting_that_guards_something_is_never_just_ignored() {
     let peers = |network| json!({"acceptProxyProtocol": [network]});
-    let own = gateway("system/edge", &[listener(json!({"hostname": "own.test"}))]);
+    let own = gateway("system/edge", &[json!({"hostname": "own.test"})]);
     // The policy of the gateway's own namespace, that of `infra`, and whether that closes the listener in `infra`.
     let cases = [
         (json!({}), peers("10.0.0.0/8"), true),
@@ -410,8 +409,8 @@ fn guards_for_other_protocols_hold_or_close_the_way() {
     ];
     for (first, second, expected) in cases {
         let (model, _) = lowered(&[
-            gateway("system/a", &[listener(json!({"hostname": "a.test"}))]),
-            gateway("system/b", &[listener(json!({"hostname": "b.test"}))]),
+            gateway("system/a", &[json!({"hostname": "a.test"})]),
+            gateway("system/b", &[json!({"hostname": "b.test"})]),
             policy("ListenerPolicy", "system/a", non_tls(first)),
             policy("ListenerPolicy", "system/b", non_tls(second)),
             service("system/ssh"),
@@ -594,12 +593,11 @@ fn younger(object: Value) -> Value {
     with(object, json!({"metadata": {"creationTimestamp": "2025-06-01T00:00:00Z"}}))
 }
 
-fn listener(fields: Value) -> Value {
-    let passthrough = json!({"name": "tls", "port": 443, "protocol": "TLS", "tls": {"mode": "Passthrough"}});
-    with(with(passthrough, json!({"allowedRoutes": {"namespaces": {"from": "All"}}})), fields)
-}
-
+/// Each of `listeners` says how that listener differs from the usual one.
 fn gateway(name: &str, listeners: &[Value]) -> Value {
+    let mut usual = json!({"name": "tls", "port": 443, "protocol": "TLS", "tls": {"mode": "Passthrough"}});
+    usual["allowedRoutes"] = json!({"namespaces": {"from": "All"}});
+    let listeners: Value = listeners.iter().map(|fields| with(usual.clone(), fields.clone())).collect();
     object("Gateway", name, json!({"gatewayClassName": "snigate", "listeners": listeners}))
 }
 
@@ -608,7 +606,7 @@ fn edge(listeners: &[Value]) -> Value {
 }
 
 fn open_edge() -> Value {
-    edge(&[listener(json!({}))])
+    edge(&[json!({})])
 }
 
 /// On `infra/edge`, to the Service `web`.

@@ -37,7 +37,7 @@ pub fn class(object: &KubeObject<GatewayClass>, fault: &Option<StatusFault>) -> 
 pub fn gateway(
     object: &KubeObject<KubeGateway>,
     verdict: &GatewayVerdict,
-    at: &PublishedAddresses,
+    published: &PublishedAddresses,
 ) -> Update {
     let bad = verdict.listeners.iter().filter(|listener| listener.refused.is_some());
     let bad: Vec<_> = bad.map(|listener| listener.spec.name.as_str()).collect();
@@ -50,10 +50,10 @@ pub fn gateway(
         _ => condition("Accepted", &refused),
     };
     let unprogrammed = refused.map(|(_, message)| ("Invalid", message)).or(verdict.address_fault.clone());
-    let unprogrammed = unprogrammed.or(at.pending.clone());
+    let unprogrammed = unprogrammed.or(published.pending.clone());
     let served = verdict.listeners.iter().filter(|listener| listener.ingress.is_some());
     let unreachable: Option<Vec<_>> = served.map(|listener| listener.unreachable.clone()).collect();
-    let addresses = Some(&at.addresses).filter(|addresses| !addresses.is_empty() && unprogrammed.is_none());
+    let addresses = Some(&published.addresses).filter(|all| !all.is_empty() && unprogrammed.is_none());
     let programmed = condition("Programmed", &unprogrammed.or(unreachable.and_then(|mut all| all.pop())));
     let conditions = merged(object, &object.status, vec![accepted, programmed]);
     let listeners: Vec<_> = verdict.listeners.iter().map(|verdict| listener(object, verdict)).collect();
@@ -63,14 +63,15 @@ pub fn gateway(
 fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Value {
     let before = list(&gateway.status["listeners"]).iter().find(|old| old["name"] == verdict.spec.name);
     let why = verdict.refused.as_ref().map_or("its Gateway is not served", |(_, message)| message);
-    let conflict = if verdict.conflicted { ("HostnameConflict", why) } else { ("NoConflicts", "") };
+    let conflicted = matches!(verdict.refused, Some(("HostnameConflict", _)));
+    let conflict = if conflicted { ("HostnameConflict", why) } else { ("NoConflicts", "") };
     let unserved = verdict.ingress.is_none().then(|| ("Invalid", why.to_owned()));
     let other_kinds = ("InvalidRouteKinds", "only TLSRoute is supported".to_owned());
     let conditions = vec![
         condition("Accepted", &verdict.refused),
         condition("Programmed", &unserved.or(verdict.unreachable.clone())),
         condition("ResolvedRefs", &verdict.names_other_kinds.then_some(other_kinds)),
-        Condition::new("Conflicted", verdict.conflicted, conflict.0, conflict.1, Timestamp::now()),
+        Condition::new("Conflicted", conflicted, conflict.0, conflict.1, Timestamp::now()),
     ];
     json!({
         "name": verdict.spec.name,
@@ -94,7 +95,7 @@ pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: 
 pub fn policy<K: Policy>(
     object: &KubeObject<K>,
     verdict: &PolicyVerdict<K>,
-    ours: &ClusterSettings,
+    settings: &ClusterSettings,
 ) -> Update {
     let reference = |TargetRef { group, kind, name, section_name }: &TargetRef| {
         let mut whole = json!({"group": group, "kind": kind, "namespace": object.namespace, "name": name});
@@ -109,11 +110,11 @@ pub fn policy<K: Policy>(
     });
     // An installation of another class may serve the target, under our controller's name.
     let is_foreign = |old: &Value| {
-        !ours.classes.is_empty()
+        !settings.classes.is_empty()
             && old["conditions"][0]["reason"] != "TargetNotFound"
             && targets().any(|target| target == old["ancestorRef"])
     };
-    with_entries(object, ["ancestors", "ancestorRef"], &ours.controller, entries, is_foreign)
+    with_entries(object, ["ancestors", "ancestorRef"], &settings.controller, entries, is_foreign)
 }
 
 /// A status that is a list of entries, one for each reference and controller. Others' stay as and where they are.
@@ -177,7 +178,7 @@ pub fn owners(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict) -> Updat
             .any(|(group, kind)| *kind == owner.kind && owner.api_version.starts_with(group));
         object.unreadable.is_some() || owner.name == object.body.spec.contract.route_ref.name || !is_route
     });
-    owners.retain(|owner| !verdict.outlives_tls_route || owner.kind != TlsRoute::KIND);
+    owners.retain(|owner| !verdict.object.is_enforced() || owner.kind != TlsRoute::KIND);
     let missing = verdict.owner.clone().filter(|route| owners.iter().all(|owner| owner.uid != route.uid));
     owners.extend(missing);
     (owners != object.owners).then(|| ObjectUpdate::Owners(json!(owners)))

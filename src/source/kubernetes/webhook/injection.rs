@@ -28,7 +28,7 @@ pub fn patch(
     if let Some(why) = &domain.unreadable {
         return Err(format!("the Domain `{name}` can't be read: {why}"));
     }
-    let is_enforced = domain.body.is_enforced();
+    let is_enforced = domain.is_enforced();
     let (listen, args) = arguments(&pod["metadata"]["annotations"], is_enforced)?;
     let secrets = [("snigate-tls", "tls"), ("snigate-identity", "identity")];
     let secrets = &secrets[..1 + usize::from(is_enforced)];
