@@ -7,5 +7,5 @@ pub mod files;
 pub mod kubernetes;
 
 pub use cluster::{
-    ClusterChange, ClusterSettings, ClusterView, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings,
+    CanListen, ClusterChange, ClusterSettings, ClusterView, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings,
 };

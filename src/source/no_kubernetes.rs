@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cluster::{CanListen, ClusterChange, ClusterSettings, ClusterView};
+use super::{CanListen, ClusterChange, ClusterSettings, ClusterView};
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::manifest::diagnostic::Diagnostic;

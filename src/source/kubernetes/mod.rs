@@ -28,7 +28,7 @@ use self::secrets::Secrets;
 use crate::domain::Domains;
 use crate::domain::store::Store;
 use crate::model::{Declared, Endpoints};
-use crate::source::cluster::{CanListen, ClusterChange, ClusterSettings, ClusterView};
+use crate::source::{CanListen, ClusterChange, ClusterSettings, ClusterView};
 
 /// Changes to routing that come within this are served together.
 const GATHERING: Duration = Duration::from_millis(50);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::backends::ServiceBackends;
 use crate::model::address::ListenAddr;
 use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
-use crate::source::cluster::{CanListen, ClusterSettings};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{GatewayAddress, KubeObject, Service, StatusFault, object_key};
+use crate::source::{CanListen, ClusterSettings};
 
 pub struct Lowering<'a> {
     pub cluster: &'a ClusterSnapshot,

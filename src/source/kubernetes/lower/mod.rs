@@ -37,7 +37,7 @@ use crate::manifest::diagnostic::Diagnostic;
 use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
 use crate::model::{ClosedWay, Condition, Declared, Guards, Kind, ObjectId, Routing};
-use crate::source::cluster::{CanListen, ClusterSettings};
+use crate::source::{CanListen, ClusterSettings};
 
 /// The reason of a route that would lead round another's guards.
 const SIDE_DOOR: &str = "SideDoor";
