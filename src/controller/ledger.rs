@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
+use super::resolve::Refusal;
 use crate::domain::store::{Record, StateFolder, Store, StoredRecord};
-use crate::manifest::diagnostic::Diagnostic;
 use crate::telemetry::log::throttled;
 
+#[derive(Default)]
 pub struct Ledger {
     /// `None` in a cluster, where each Domain's status is its record.
     folder: Option<Arc<StateFolder>>,
@@ -16,18 +17,12 @@ pub struct Ledger {
     stored: StoredRecord,
     /// Set by the first Domain. Until then nothing is written, since the folder may be another gateway's.
     is_ours: bool,
-    is_unsaved: bool,
+    pub(super) is_unsaved: bool,
 }
 
 impl Ledger {
     pub fn new(folder: Option<Arc<StateFolder>>) -> Self {
-        Self {
-            folder,
-            record: Record::default(),
-            stored: StoredRecord::default(),
-            is_ours: false,
-            is_unsaved: false,
-        }
+        Self { folder, ..Self::default() }
     }
 
     /// The record, read from the folder unless this process has the newer one.
@@ -35,10 +30,9 @@ impl Ledger {
         let Some(folder) = self.folder.as_ref().filter(|_| !(self.is_ours && self.record.is_whole())) else {
             return &self.record;
         };
-        let read = folder
-            .record()
-            .and_then(|stored| Ok((Record::from_stored(&stored).map_err(io::Error::other)?, stored)));
-        match read {
+        let parse =
+            |stored: StoredRecord| Ok((Record::from_stored(&stored).map_err(io::Error::other)?, stored));
+        match folder.record().and_then(parse) {
             Ok((record, stored)) => {
                 let seen = std::mem::replace(&mut self.record, record);
                 if self.is_ours {
@@ -53,7 +47,7 @@ impl Ledger {
 
     /// Takes the record of a configuration that is about to be served. `has_domains` says whether its files declare
     /// any. It fails, and changes nothing, if an enforced host would be served without being on record.
-    pub(super) fn commit(&mut self, record: Record, has_domains: bool) -> Result<(), Box<Diagnostic>> {
+    pub(super) fn commit(&mut self, record: Record, has_domains: bool) -> Result<(), Refusal> {
         let is_ours = self.is_ours || has_domains;
         let saved = match &record.unreadable {
             _ if !is_ours => Ok(true),
@@ -68,11 +62,7 @@ impl Ledger {
             };
             if let Some((host, ..)) = enforced(&record).difference(&enforced(&stored)).next() {
                 let message = format!("{host} enforces mTLS, and that can't be recorded: {error}");
-                return Err(Diagnostic::error(
-                    message,
-                    "repair the state folder, or give another `--state-dir`",
-                )
-                .into());
+                return Err(Refusal::new(message, "repair the state folder, or give another `--state-dir`"));
             }
             tracing::warn!(%error, "can't record which Domain has which host");
         }
@@ -80,10 +70,6 @@ impl Ledger {
         self.record = record;
         self.is_ours = is_ours;
         Ok(())
-    }
-
-    pub(super) fn is_unsaved(&self) -> bool {
-        self.is_unsaved
     }
 
     /// Tries again what couldn't be saved.

@@ -1,91 +1,320 @@
-//! The life of one reload: sources, resolve, compile, apply. It is served whole or not at all.
+//! The controller's thread. It waits for news from the sources, and takes each reload through resolve, compile and
+//! apply. A reload is served whole or not at all.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::io;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
 
 use super::gateway::Gateway;
 use super::ledger::Ledger;
-use super::resolve::{History, Refusal, Resolved, Settings, resolve};
-use super::served::Served;
+use super::resolve::{History, Refusal, Resolved, Settings, resolve, still_open};
+use super::status::Served;
+use crate::dataplane::handover::ServedFiles;
 use crate::dataplane::{Plan, Retired};
+use crate::domain::store::Record;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::{Declared, Endpoints, Routing};
 use crate::route::Table;
-use crate::source::files::Snapshot;
+use crate::source::files::{Follower, News, Reader, Snapshot};
 use crate::source::kubernetes::{Kubernetes, Verdicts};
+use crate::source::{ClusterChange, ClusterSettings};
 use crate::sys;
+use crate::sys::task::locked;
 use crate::telemetry::Stats;
 use crate::upstream::Upstreams;
 
-pub struct Controller {
-    pub gateway: Arc<Gateway>,
-    pub settings: Settings,
+/// How soon a record that couldn't be saved is tried again.
+const SAVE_RETRY: Duration = Duration::from_secs(1);
+/// How soon the cluster's configuration is tried again, if a port or all of it was refused.
+const CLUSTER_RETRY: Duration = Duration::from_secs(10);
+
+pub struct Sources {
+    pub files: Option<Reader>,
+    /// What an upgrade's old process was serving.
+    pub inherited: ServedFiles,
     pub cluster: Option<Kubernetes>,
     pub ledger: Ledger,
-    pub history: History,
-    /// A port that a Gateway wants couldn't be had.
-    pub lacks_port: Cell<bool>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("the first configuration is refused")]
+    Refused(Vec<Diagnostic>),
+    #[error(transparent)]
+    Thread(#[from] io::Error),
+}
+
+pub struct Handle(Arc<Mutex<ServedFiles>>);
+
+impl Handle {
+    pub fn served_files(&self) -> ServedFiles {
+        locked(&self.0).clone()
+    }
+}
+
+enum Event {
+    Files(News),
+    Cluster(ClusterChange),
+}
+
+/// Returns once the first configuration is served, and follows the sources from then on.
+pub async fn start(
+    gateway: Arc<Gateway>,
+    sources: Sources,
+    settings: Settings,
+) -> Result<Handle, StartError> {
+    let Sources { mut files, inherited, cluster, ledger } = sources;
+    if let Some(cluster) = &cluster {
+        let _ = gateway.cluster.set(cluster.clone());
+        cluster.synced().await;
+    }
+    let (send, events) = mpsc::channel();
+    let served_files = Arc::<Mutex<_>>::default();
+    let mut controller = Controller {
+        gateway: gateway.clone(),
+        settings,
+        ledger,
+        history: History::default(),
+        file_errors: Vec::new(),
+        retry_at: None,
+        served_files: served_files.clone(),
+    };
+    let (started, start) = oneshot::channel();
+    let tell = send.clone();
+    std::thread::Builder::new().name("reload".to_owned()).spawn(move || {
+        if let Some(reader) = files.as_mut().filter(|_| !inherited.is_empty()) {
+            controller.inherit(&reader.inherit(inherited));
+        }
+        let follow = |reader| Follower::spawn(reader, move |news| drop(tell.send(Event::Files(news))));
+        let mut snapshot = None;
+        let first = files.map(follow).transpose().map_err(StartError::from).and_then(|files| {
+            snapshot = controller.serve_first(&events, files.is_some())?;
+            Ok(files)
+        });
+        let is_serving = first.is_ok();
+        if started.send(first).is_ok() && is_serving {
+            controller.run(&events, snapshot);
+        }
+    })?;
+    gateway.follow_files(start.await.map_err(io::Error::other)??);
+    if let Some(cluster) = cluster {
+        cluster.follow(gateway.domains.clone(), move |change| drop(send.send(Event::Cluster(change))));
+    }
+    Ok(Handle(served_files))
+}
+
+/// What a reload would serve from the cluster as it is, for `check` and `explain`. What would be said in objects'
+/// status is among its warnings. Ports and privileges are taken to be there.
+pub fn preview_cluster(
+    cluster: ClusterSettings,
+    files: Option<&Snapshot>,
+    settings: &Settings,
+) -> Result<Resolved, Refusal> {
+    let cluster = ClusterSettings { can_dial_transparently: true, strict: settings.strict, ..cluster };
+    let cluster =
+        Kubernetes::read_once(cluster).map_err(|error| Diagnostic::error(error.to_string(), error.help()))?;
+    let mut verdicts = None;
+    let declare = |declared: &mut Declared| {
+        verdicts = cluster.declare(declared, &|_| Ok(()));
+        Ok(())
+    };
+    let mut resolved = resolve(files, declare, &Record::default(), &History::default(), settings)?;
+    if let Some(verdicts) = &mut verdicts {
+        verdicts.settle(&resolved.history.routing);
+        resolved.diagnostics.extend(verdicts.warnings());
+    }
+    Ok(resolved)
+}
+
+struct Controller {
+    gateway: Arc<Gateway>,
+    settings: Settings,
+    ledger: Ledger,
+    history: History,
+    /// Why the latest files aren't the ones being served.
+    file_errors: Vec<Diagnostic>,
+    /// When to reload the cluster without its having changed.
+    retry_at: Option<Instant>,
+    served_files: Arc<Mutex<ServedFiles>>,
 }
 
 /// A reload that is being served.
-pub struct Applied {
-    pub routes: usize,
+struct Applied {
     /// False if it left the table, the endpoints and the Domains as they were.
-    pub has_changed: bool,
-    pub diagnostics: Vec<Diagnostic>,
-    pub skipped: Vec<Diagnostic>,
+    has_changed: bool,
+    diagnostics: Vec<Diagnostic>,
+    skipped: Vec<Diagnostic>,
     /// Freeing a large table takes a while, so it can wait until the reload has been told of.
-    pub retired: Option<Retired>,
-    pub replaced: Arc<Served>,
+    retired: Option<Retired>,
+    replaced: Arc<Served>,
 }
 
 impl Controller {
-    pub fn reload(&mut self, files: Option<&Snapshot>) -> Result<Applied, Refusal> {
-        let gateway = self.gateway.clone();
-        let Gateway { dataplane, upstreams, stats, .. } = &*gateway;
+    /// Judges the first load as a reload of what the old process was serving.
+    fn inherit(&mut self, files: &Snapshot) {
+        let settings = Settings { strict: false, ..self.settings.clone() };
+        if let Ok(resolved) = resolve(Some(files), |_| Ok(()), self.ledger.read(), &self.history, &settings) {
+            self.history = History { load: 0, ..resolved.history };
+        }
+    }
 
-        let (mut resolved, verdicts) = self.resolve(files)?;
+    /// Gives the files that it has served.
+    fn serve_first(
+        &mut self,
+        events: &Receiver<Event>,
+        has_files: bool,
+    ) -> Result<Option<Snapshot>, StartError> {
+        let mut files = None;
+        while has_files && files.is_none() {
+            match events.recv().map_err(io::Error::other)? {
+                Event::Files(News::Changed(snapshot)) => files = Some(snapshot),
+                Event::Files(News::Stalled(reason)) => self.gateway.config.stalled(*reason),
+                Event::Files(News::CaughtUp(_)) | Event::Cluster(_) => {}
+            }
+        }
+        let applied = self.reload(files.as_ref()).map_err(|why| why.into_causes(self.settings.strict));
+        self.announce(applied.map_err(StartError::Refused)?);
+        Ok(files)
+    }
+
+    /// `files` is the last snapshot that was served.
+    fn run(&mut self, events: &Receiver<Event>, mut files: Option<Snapshot>) {
+        loop {
+            let save_in = self.ledger.is_unsaved.then_some(SAVE_RETRY);
+            let retry_in = self.retry_at.map(|at| at.saturating_duration_since(Instant::now()));
+            let timeout = save_in.into_iter().chain(retry_in).min().unwrap_or(Duration::MAX);
+            let first = match events.recv_timeout(timeout) {
+                Err(RecvTimeoutError::Disconnected) => return,
+                first => first.ok(),
+            };
+            // Only the latest news of the files matters: a snapshot, or why there is none.
+            let mut news: Option<Result<Snapshot, Box<Diagnostic>>> = None;
+            let mut cluster_is_due = self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
+            let mut waiters = Vec::new();
+            for event in first.into_iter().chain(events.try_iter()) {
+                match event {
+                    Event::Files(News::CaughtUp(more)) => waiters.extend(more),
+                    Event::Files(News::Changed(mut latest)) => {
+                        latest.is_forced |= matches!(&news, Some(Ok(earlier)) if earlier.is_forced);
+                        news = Some(Ok(latest));
+                    }
+                    Event::Files(News::Stalled(reason)) => news = Some(Err(reason)),
+                    Event::Cluster(ClusterChange::Routing) => cluster_is_due = true,
+                    Event::Cluster(ClusterChange::Endpoints) => {}
+                }
+            }
+            self.reload_endpoints();
+            let is_reloading = news.is_some() || cluster_is_due;
+            match news {
+                Some(Ok(snapshot)) => self.on_files(snapshot, &mut files),
+                Some(Err(reason)) => {
+                    self.file_errors = vec![Diagnostic::clone(&reason)];
+                    self.gateway.config.stalled(*reason);
+                }
+                None => {}
+            }
+            if cluster_is_due {
+                self.on_cluster(files.as_ref());
+            }
+            self.ledger.save();
+            for waiter in waiters {
+                let _ = waiter.send(());
+            }
+            // This walks every route, so nobody waits for it.
+            if is_reloading {
+                self.gateway.remember_served();
+            }
+        }
+    }
+
+    fn on_files(&mut self, snapshot: Snapshot, served: &mut Option<Snapshot>) {
+        match self.reload(Some(&snapshot)) {
+            Ok(mut applied) => {
+                applied.skipped = self.after_still_open(&snapshot, applied.skipped);
+                *served = Some(snapshot);
+                self.file_errors.clear();
+                self.announce(applied);
+            }
+            Err(refusal) => {
+                self.file_errors =
+                    self.after_still_open(&snapshot, refusal.into_causes(self.settings.strict));
+                self.gateway.config.refused(self.file_errors.clone());
+            }
+        }
+        sys::return_free_memory();
+    }
+
+    /// The cluster's changes are served with the last good files, which stay marked as stale if they are.
+    fn on_cluster(&mut self, files: Option<&Snapshot>) {
+        match self.reload(files) {
+            Ok(mut applied) => {
+                if !self.file_errors.is_empty() {
+                    applied.skipped = self.file_errors.clone();
+                }
+                if applied.has_changed || self.gateway.config.get().errors != applied.skipped {
+                    self.announce(applied);
+                }
+            }
+            Err(refusal) => {
+                self.gateway.config.refused(refusal.into_causes(self.settings.strict));
+                self.retry_at = Some(Instant::now() + CLUSTER_RETRY);
+            }
+        }
+    }
+
+    /// Serves what EndpointSlices say now, and leaves all else as it is.
+    fn reload_endpoints(&self) {
+        let Gateway { upstreams, config, cluster, .. } = &*self.gateway;
+        let Served { routing, endpoints, domains } = &*config.served();
+        if let Some(endpoints) = cluster.get().and_then(|cluster| cluster.new_endpoints(endpoints)) {
+            let endpoints = Arc::new(endpoints);
+            upstreams.set_endpoints(endpoints.clone());
+            config.serve_endpoints(Served { routing: routing.clone(), endpoints, domains: domains.clone() });
+        }
+    }
+
+    fn reload(&mut self, files: Option<&Snapshot>) -> Result<Applied, Refusal> {
+        let gateway = self.gateway.clone();
+        let Gateway { dataplane, upstreams, stats, cluster, .. } = &*gateway;
+
+        let lacks_port = Cell::new(false);
+        let (mut resolved, verdicts) = self.resolve(files, &lacks_port)?;
         require_privileges(&resolved.history.routing)?;
         // Binding and recording are the last steps that can fail, so they come before anything changes.
         let listeners = dataplane.bind(&resolved.history.routing.ingresses)?;
         // A host is on record as enforced before it is served, so that no crash can forget it.
         let has_domains = resolved.history.versions.values().any(|version| !version.file.domains.is_empty());
-        self.ledger.commit(std::mem::take(&mut resolved.record), has_domains).map_err(|error| *error)?;
+        self.ledger.commit(std::mem::take(&mut resolved.record), has_domains)?;
         let compiled = compile(&mut resolved, &dataplane.table(), upstreams, stats, dataplane.workers());
         let applied = self.apply(resolved, compiled, listeners);
 
-        if let (Some(cluster), Some(mut verdicts)) = (&self.cluster, verdicts) {
+        if let (Some(cluster), Some(mut verdicts)) = (cluster.get(), verdicts) {
             verdicts.settle(&self.history.routing);
             cluster.publish(verdicts);
         }
+        self.retry_at = lacks_port.get().then(|| Instant::now() + CLUSTER_RETRY);
         Ok(applied)
     }
 
-    /// Serves what EndpointSlices say now, and leaves all else as it is. Gives what that replaced, if anything did.
-    pub fn reload_endpoints(&mut self) -> Option<Arc<Served>> {
-        let Gateway { upstreams, config, .. } = &*self.gateway;
-        let served = config.served();
-        let endpoints = Arc::new(self.cluster.as_ref()?.new_endpoints(&served.endpoints)?);
-        upstreams.set_endpoints(endpoints.clone());
-        Some(config.serve(Served {
-            routing: served.routing.clone(),
-            endpoints,
-            domains: served.domains.clone(),
-        }))
-    }
-
-    fn resolve(&mut self, files: Option<&Snapshot>) -> Result<(Resolved, Option<Verdicts>), Refusal> {
+    fn resolve(
+        &mut self,
+        files: Option<&Snapshot>,
+        lacks_port: &Cell<bool>,
+    ) -> Result<(Resolved, Option<Verdicts>), Refusal> {
+        let Gateway { dataplane, cluster, .. } = &*self.gateway;
         let mut verdicts = None;
         let add_cluster = |declared: &mut Declared| {
-            let Some(cluster) = &self.cluster else { return Ok(()) };
+            let Some(cluster) = cluster.get() else { return Ok(()) };
             if !declared.domains.is_empty() {
                 return Err(domains_in_files(files));
             }
             // A port that can't be had fails its listeners alone, and not the whole table.
-            self.lacks_port.set(false);
-            let can_listen =
-                |addr| self.gateway.dataplane.can_listen(addr).inspect_err(|_| self.lacks_port.set(true));
-            let unlisted = || Diagnostic::error("the cluster hasn't been read whole", "check the API server");
+            let can_listen = |addr| dataplane.can_listen(addr).inspect_err(|_| lacks_port.set(true));
+            let unlisted = || Refusal::new("the cluster hasn't been read whole", "check the API server");
             verdicts = Some(cluster.declare(declared, &can_listen).ok_or_else(unlisted)?);
             Ok(())
         };
@@ -107,32 +336,44 @@ impl Controller {
         self.gateway.domains.assign(&domains, |domain| table.workload(domain));
         let replaced = config.serve(Served { routing: table.routing.clone(), endpoints, domains });
         self.history = history;
-        Applied { routes: table.routing.routes.len(), has_changed, diagnostics, skipped, retired, replaced }
+        Applied { has_changed, diagnostics, skipped, retired, replaced }
+    }
+
+    /// Puts first which names stay open because of `errors`.
+    fn after_still_open(&self, files: &Snapshot, mut errors: Vec<Diagnostic>) -> Vec<Diagnostic> {
+        if !errors.is_empty() {
+            errors.splice(..0, still_open(files, &self.history, &self.settings.manifests));
+        }
+        errors
+    }
+
+    fn announce(&self, Applied { diagnostics, skipped, retired, replaced, .. }: Applied) {
+        let served = self.history.versions.iter().map(|(path, file)| (path.clone(), file.bytes.clone()));
+        *locked(&self.served_files) = served.collect();
+        self.gateway.config.loaded(diagnostics, skipped);
+        self.gateway.config.log_changes(replaced);
+        drop(retired);
+        self.gateway.stats.prune();
     }
 }
 
 fn require_privileges(routing: &Routing) -> Result<(), Refusal> {
-    let Some(destination) = routing.destinations().find(|destination| destination.backend.transparent) else {
-        return Ok(());
-    };
+    let Some(to) = routing.destinations().find(|to| to.backend.transparent) else { return Ok(()) };
     sys::check_transparency().map_err(|error| {
+        let id = &to.backend.id;
         let message = format!(
-            "`{}` is `transparent`, and this process may not dial from a client's address: {error}",
-            destination.backend.id
+            "`{id}` is `transparent`, and this process may not dial from a client's address: {error}"
         );
-        Diagnostic::error(message, "that needs Linux and the capability CAP_NET_ADMIN").into()
+        Refusal::new(message, "that needs Linux and the capability CAP_NET_ADMIN")
     })
 }
 
 fn domains_in_files(files: Option<&Snapshot>) -> Refusal {
-    let domains =
-        files.iter().flat_map(|snapshot| snapshot.files.values()).flat_map(|version| &version.file.domains);
-    let error = Diagnostic::error(
-        "with `--kubernetes`, Domains are custom resources",
-        "apply this manifest to the cluster instead",
-    );
-    let errors: Vec<_> =
-        domains.map(|domain| error.clone().at(domain.metadata.name.place.locate())).collect();
+    let versions = files.iter().flat_map(|snapshot| snapshot.files.values());
+    let domains = versions.flat_map(|version| &version.file.domains);
+    let help = "apply this manifest to the cluster instead";
+    let error = Diagnostic::error("with `--kubernetes`, Domains are custom resources", help);
+    let errors = Vec::from_iter(domains.map(|domain| error.clone().at(domain.metadata.name.place.locate())));
     Refusal(if errors.is_empty() { vec![error] } else { errors })
 }
 

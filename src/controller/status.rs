@@ -1,18 +1,52 @@
-//! Tells how each reload went: in the log, the metrics and `/status`.
+//! Publishes what is being served, and how each reload went: in the log, the metrics and `/status`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use super::served::Served;
+use crate::domain::store::{Record, StoredRecord};
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
+use crate::model::{Claim, Domain, Endpoints, Routing};
 use crate::telemetry::Stats;
-use crate::view::Summary;
+use crate::view::{Loaded, Summary};
 
 /// `snigate check` shows them all; a log has to stay readable.
 const LOGGED_DIAGNOSTICS: usize = 20;
+
+/// The routing and the endpoints are the very ones that the table and the pools hold.
+#[derive(Default)]
+pub struct Served {
+    pub routing: Arc<Routing>,
+    pub endpoints: Arc<Endpoints>,
+    pub domains: Vec<(Domain, Claim)>,
+}
+
+impl Served {
+    pub fn loaded(&self) -> Loaded<'_> {
+        Loaded { routing: &self.routing, endpoints: &self.endpoints, domains: &self.domains }
+    }
+
+    /// Which Domain has which host, which the next load goes by.
+    pub fn record(&self) -> StoredRecord {
+        Record::default().succeeded_by(&self.domains, |_| 0).to_stored()
+    }
+}
+
+/// The flags of `run` that bear on what files come to, as they are written. With these and [`Served`], another
+/// process can preview a reload.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LoadFlags {
+    pub listen: Vec<String>,
+    pub scope: Vec<String>,
+    pub route: Vec<String>,
+    pub platform_domain: Option<String>,
+    pub strict: bool,
+    pub kubernetes: bool,
+}
 
 #[derive(Clone, Default)]
 pub struct ConfigStatus {
@@ -32,10 +66,9 @@ impl ConfigStatus {
 
     pub fn error_text(&self) -> Option<String> {
         let mut errors: Vec<String> = self.errors.iter().take(Self::SHOWN).map(ToString::to_string).collect();
-        errors.extend(
-            (self.errors.len() > Self::SHOWN)
-                .then(|| format!("and {} more\n", self.errors.len() - Self::SHOWN)),
-        );
+        if self.errors.len() > Self::SHOWN {
+            errors.push(format!("and {} more\n", self.errors.len() - Self::SHOWN));
+        }
         (!errors.is_empty()).then(|| errors.join("\n"))
     }
 }
@@ -77,20 +110,18 @@ impl Published {
     }
 
     /// It counts as a reload, after which the warnings and errors are what they were.
-    pub(super) fn endpoints_changed(&self, replaced: Arc<Served>) {
-        let before = self.get();
-        let status = ConfigStatus {
-            generation: before.generation + 1,
-            loaded_at: Some(Timestamp::now()),
-            ..ConfigStatus::clone(&before)
-        };
+    pub(super) fn serve_endpoints(&self, served: Served) {
+        let replaced = self.serve(served);
+        let mut status = ConfigStatus::clone(&self.get());
+        status.generation += 1;
+        status.loaded_at = Some(Timestamp::now());
         self.status.store(status.into());
         self.stats.reloads_ok.fetch_add(1, Relaxed);
         self.log_changes(replaced);
     }
 
     /// `errors` are those of the files that were left out, or kept as they were.
-    pub(super) fn loaded(&self, routes: usize, mut diagnostics: Vec<Diagnostic>, errors: Vec<Diagnostic>) {
+    pub(super) fn loaded(&self, mut diagnostics: Vec<Diagnostic>, errors: Vec<Diagnostic>) {
         let generation = self.get().generation + 1;
         log(&diagnostics);
         if !errors.is_empty() {
@@ -100,13 +131,11 @@ impl Published {
                 "the files with errors were skipped; their last good versions, if any, serve on"
             );
         }
-        tracing::info!(generation, routes, "configuration loaded");
+        tracing::info!(generation, routes = self.served().routing.routes.len(), "configuration loaded");
         diagnostics.retain(|found| found.severity == Severity::Warning);
         let loaded_at = Some(Timestamp::now());
-        self.publish(
-            ConfigStatus { generation, warnings: diagnostics, loaded_at, ..ConfigStatus::default() },
-            errors,
-        );
+        let status = ConfigStatus { generation, warnings: diagnostics, loaded_at, ..ConfigStatus::default() };
+        self.publish(status, errors);
         self.stats.reloads_ok.fetch_add((generation > 1).into(), Relaxed);
     }
 
@@ -130,11 +159,8 @@ impl Published {
 
     fn publish(&self, status: ConfigStatus, errors: Vec<Diagnostic>) {
         let is_stale = !errors.is_empty();
-        self.status.store(Arc::new(ConfigStatus {
-            failed_at: is_stale.then(Timestamp::now),
-            errors,
-            ..status
-        }));
+        let failed_at = is_stale.then(Timestamp::now);
+        self.status.store(Arc::new(ConfigStatus { failed_at, errors, ..status }));
         self.stats.stale.store(is_stale, Relaxed);
     }
 }

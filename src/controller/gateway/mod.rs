@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use jiff::Timestamp;
 
 use self::inventory::{FoundEndpoint, Inventory};
-use super::served::LoadFlags;
-use super::status::Published;
+use super::status::{LoadFlags, Published};
 use crate::dataplane::{Dataplane, Filter};
 use crate::domain::Domains;
 use crate::model::address::HostPort;

@@ -1,11 +1,15 @@
 //! Decides which Domain has which host, and what each Domain means for its host's traffic.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::Path;
 
+use super::history::{Gap, Gaps, History};
+use crate::domain::store::{Record, Recorded};
 use crate::model::hostname::{Hostname, NamePattern};
+use crate::model::text::Shown;
 use crate::model::{
-    Access, Claim, Condition, Declared, DeclaredDomain, Domain, HostPolicy, Ingress, Match, ObjectId, Owner,
-    Reason, Route, Routing, Rule, Strategy,
+    Access, Claim, Condition, Declared, DeclaredDomain, Domain, HostPolicy, Ingress, Match, ObjectId,
+    ObjectName, Owner, Reason, Route, Routing, Rule, Strategy,
 };
 use crate::route::RulesByHost;
 
@@ -33,9 +37,7 @@ pub fn grant(
     record_is_whole: bool,
 ) -> (Routing, Vec<(Domain, Claim)>) {
     let Declared { ingresses, mut routes, mut domains, .. } = declared;
-    domains.sort_by(|a, b| {
-        (!a.on_record, a.created, &a.domain.name).cmp(&(!b.on_record, b.created, &b.domain.name))
-    });
+    domains.sort_by_cached_key(|found| (!found.on_record, found.created, found.domain.name.clone()));
     let rules = RulesByHost::new(&routes, domains.iter().map(|declared| &declared.domain.host));
     let declared_routes = DeclaredRoutes { routes: &routes, rules };
 
@@ -71,23 +73,60 @@ pub fn grant(
 
     let mut all: Vec<_> =
         mapped.flat_map(|decision| declared_routes.routes_for(decision.declared, &ingresses)).collect();
-    let claims = decisions
-        .into_iter()
-        .map(|decision| (decision.declared.domain.clone(), decision.into_claim()))
-        .collect();
+    let claims = decisions.into_iter().map(Decision::into_claim).collect();
     // The Domains' routes go first, so that they win any tie.
     all.append(&mut routes);
     (Routing { ingresses, routes: all, hosts, closed: Vec::new() }, claims)
 }
 
+/// Not knowing is not "none": a Domain stays in force while a skipped file may be where it is.
+///
+/// Marks the Domains that are on record, and adds a placeholder for each one that is missing and may only be skipped.
+/// Gives the load in which each of those was last seen.
+pub fn restore_domains(
+    domains: &mut Vec<DeclaredDomain>,
+    record: &Record,
+    gaps: &Gaps,
+    served: &History,
+) -> HashMap<ObjectName, u64> {
+    for declared in domains.iter_mut() {
+        declared.on_record |= record.has_granted(&declared.domain);
+    }
+    pass_claims_to_renamed(domains, record);
+    let mut present: HashSet<_> = domains.iter().map(|declared| declared.domain.name.clone()).collect();
+    let mut last_seen = HashMap::new();
+    // A process without Domains leaves the stored record alone, but it has seen that they are gone.
+    let may_be_in_force = served.load == 0 || served.has_domains;
+    for (name, host, recorded) in record.iter().filter(|_| may_be_in_force) {
+        if present.contains(name) {
+            continue;
+        }
+        let Some((path, _)) = gaps.iter().find(|(_, gap)| may_declare(gap, name, host, recorded)) else {
+            continue;
+        };
+        let domain = Domain::placeholder(name.clone(), host.clone(), recorded.enforced);
+        domains.push(skipped_domain(domain, "it is on record, and may be", path, recorded.granted));
+        present.insert(name.clone());
+        last_seen.insert(name.clone(), recorded.seen_in);
+    }
+    for (path, file) in gaps.iter().filter_map(|(path, gap)| Some((path, &gap.content.as_ref()?.file))) {
+        for new in file.domains.iter().filter(|domain| domain.mtls && present.insert(domain.name.clone())) {
+            let domain = Domain::placeholder(new.name.clone(), new.host.clone(), true);
+            domains.push(skipped_domain(domain, "it is", path, false));
+        }
+    }
+    last_seen
+}
+
 impl Decision<'_> {
-    fn into_claim(self) -> Claim {
+    fn into_claim(self) -> (Domain, Claim) {
         let keeps_host = self.has_host;
-        match self.verdict {
+        let claim = match self.verdict {
             Ok(tls_enabled) => Claim::Mapped { tls_enabled },
             Err(Obstacle::OwnerAbsent(why)) => Claim::Waiting { why, keeps_host },
             Err(Obstacle::OwnerUnusable(why) | Obstacle::Taken(why)) => Claim::Refused { why, keeps_host },
-        }
+        };
+        (self.declared.domain.clone(), claim)
     }
 }
 
@@ -118,10 +157,8 @@ impl DeclaredRoutes<'_> {
             && host.parents().next() != Some(parent.as_str())
         {
             let cause = format!("{host} is not one label under the platform's *.{parent}");
-            return Err(Obstacle::OwnerUnusable(Reason::new(
-                cause,
-                "change it, or use `tlsStrategy: custom`",
-            )));
+            let help = "change it, or use `tlsStrategy: custom`";
+            return Err(Obstacle::OwnerUnusable(Reason::new(cause, help)));
         }
         let takes_host = |(pattern, route): &(&NamePattern, &Route)| match is_foreign(route, declared) {
             false => ingresses.contains(&route.ingress) && matches!(pattern, NamePattern::Exact(_)),
@@ -129,13 +166,9 @@ impl DeclaredRoutes<'_> {
             // In a cluster a grant holds on every port, so it needs the host to be free on every port.
             true => ingresses.contains(&route.ingress) || declared.created.is_some(),
         };
-        match self.rivals(declared).find(takes_host) {
-            Some((pattern, route)) => {
-                let cause = format!("{host} is taken by `{pattern}` of the route `{}`", route.id);
-                Err(Obstacle::Taken(Reason::new(cause, "remove it there")))
-            }
-            None => Ok(tls_enabled),
-        }
+        let Some((pattern, route)) = self.rivals(declared).find(takes_host) else { return Ok(tls_enabled) };
+        let cause = format!("{host} is taken by `{pattern}` of the route `{}`", route.id);
+        Err(Obstacle::Taken(Reason::new(cause, "remove it there")))
     }
 
     /// `holder` is the Domain that has the host. `None` if this one has no bearing on the host's traffic.
@@ -203,9 +236,8 @@ impl DeclaredRoutes<'_> {
     /// of its listener, and the most specific one counts.
     fn parts_of(&self, id: &ObjectId, host: &Hostname) -> impl Iterator<Item = usize> {
         let mut by_ingress = BTreeMap::new();
-        for part in
-            self.rules.matching(host).map(|(_, choice)| choice.route).filter(|at| self.routes[*at].id == *id)
-        {
+        let parts = self.rules.matching(host).map(|(_, choice)| choice.route);
+        for part in parts.filter(|at| self.routes[*at].id == *id) {
             by_ingress.entry(self.routes[part].ingress).or_insert(part);
         }
         by_ingress.into_values()
@@ -214,19 +246,12 @@ impl DeclaredRoutes<'_> {
     /// The rules of a route that match the host, for this host alone.
     fn narrowed_to(&self, host: &Hostname, part: usize) -> Route {
         let route = &self.routes[part];
-        let choices =
-            self.rules.matching(host).map(|(_, choice)| choice).filter(|choice| choice.route == part);
-        let matching: BTreeSet<_> = choices.map(|choice| choice.rule).collect();
-        let narrow = |matches: &[Match]| {
-            let holding = matches
-                .iter()
-                .filter(|condition| condition.names.iter().any(|name| name.matches(Some(host))));
-            let exact = |condition: &Match| Match {
-                names: vec![NamePattern::Exact(host.clone())],
-                alpn: condition.alpn.clone(),
-            };
-            holding.map(exact).collect()
-        };
+        let choices = self.rules.matching(host).filter(|(_, choice)| choice.route == part);
+        let matching: BTreeSet<_> = choices.map(|(_, choice)| choice.rule).collect();
+        let holds = |found: &&Match| found.names.iter().any(|name| name.matches(Some(host)));
+        let exact =
+            |found: &Match| Match { names: vec![NamePattern::Exact(host.clone())], alpn: found.alpn.clone() };
+        let narrow = |matches: &[Match]| matches.iter().filter(holds).map(exact).collect();
         let narrowed = |rule: &Rule| {
             let condition = match &rule.condition {
                 Condition::Hello(matches) => Condition::Hello(narrow(matches)),
@@ -255,4 +280,32 @@ fn is_foreign(route: &Route, declared: &DeclaredDomain) -> bool {
 /// Once granted, a host stays against other namespaces' routes if it is enforced, or in a cluster.
 fn outranks_foreign_routes(declared: &DeclaredDomain) -> bool {
     declared.on_record && (declared.domain.mtls || declared.created.is_some())
+}
+
+fn skipped_domain(domain: Domain, subject: &str, path: &Path, on_record: bool) -> DeclaredDomain {
+    let cause = format!("{subject} in {}, which is skipped", Shown(&path.to_string_lossy()));
+    let owner = Owner::Absent(Reason::new(cause, "fix or remove that file"));
+    DeclaredDomain { domain, owner, created: None, on_record }
+}
+
+/// An enforced Domain that takes the place of one in its namespace has that one's claim, so a new name opens no host.
+fn pass_claims_to_renamed(domains: &mut [DeclaredDomain], record: &Record) {
+    let declared: HashSet<_> =
+        domains.iter().map(|declared| (&declared.domain.name, &declared.domain.host)).collect();
+    let enforced = record.iter().filter(|(.., was)| was.granted && was.enforced);
+    let left = enforced.filter(|(name, host, _)| !declared.contains(&(*name, *host)));
+    let left: HashMap<_, _> = left.map(|(name, host, _)| (host, name.namespace())).collect();
+    for DeclaredDomain { domain, on_record, .. } in domains {
+        *on_record |= domain.mtls && left.get(&domain.host) == Some(&domain.name.namespace());
+    }
+}
+
+/// A file that was broken in the same way while the Domain was elsewhere, and doesn't mention its host, is not where it
+/// has gone. So one tenant's lasting mistake doesn't keep others from removing their Domains.
+fn may_declare(gap: &Gap, name: &ObjectName, host: &Hostname, recorded: &Recorded) -> bool {
+    let Some(file) = gap.content.as_ref().map(|version| &version.file) else { return true };
+    let is_damaged = file.has_errors() || file.is_partly_unread();
+    file.domains.iter().any(|domain| domain.name == *name || domain.host == *host)
+        || (is_damaged && gap.since > recorded.seen_in)
+        || file.unread.iter().any(|document| document.text().to_ascii_lowercase().contains(host.as_str()))
 }

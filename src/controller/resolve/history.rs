@@ -10,7 +10,6 @@ use foldhash::HashMap;
 use super::access::narrowed_names;
 use super::link::link;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::manifest::metadata::Metadata;
 use crate::manifest::tls_route::DestinationSpec;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
@@ -35,16 +34,21 @@ pub struct History {
 pub type Gaps = BTreeMap<Arc<Path>, Gap>;
 
 pub struct Gap {
-    /// What is on disk, with its digest, unless it couldn't be read.
-    pub content: Option<(u64, Arc<ManifestFile>)>,
+    /// What is on disk, unless it couldn't be read.
+    pub content: Option<Version>,
     /// The load that first skipped this content.
     pub since: u64,
 }
 
 impl Gap {
-    pub fn digest(&self) -> Option<u64> {
-        self.content.as_ref().map(|(digest, _)| *digest)
+    pub fn holds(&self, version: Option<&Version>) -> bool {
+        self.content.as_ref().zip(version).is_some_and(|(held, version)| held.digest == version.digest)
     }
+}
+
+/// Whether `versions` has this very content at `path`.
+pub fn is_among(versions: &Versions, path: &Path, version: &Version) -> bool {
+    versions.get(path).is_some_and(|other| other.digest == version.digest)
 }
 
 const NAMES_SHOWN: usize = 5;
@@ -61,10 +65,8 @@ pub fn refuse_accidents(snapshot: &Snapshot, found: &mut Versions, served: &Vers
             errors.push(Diagnostic::error("this file held manifests and is now empty", help).in_file(path));
         } else if !snapshot.is_forced && has_lost_a_guard_with_its_end(old, new) {
             let help = "save it whole; if the end is meant to go, send the gateway SIGHUP";
-            errors.push(
-                Diagnostic::error("this file has been cut short, and the lost end held a guard", help)
-                    .in_file(path),
-            );
+            let message = "this file has been cut short, and the lost end held a guard";
+            errors.push(Diagnostic::error(message, help).in_file(path));
         }
         !is_emptied
     });
@@ -82,12 +84,9 @@ pub fn refuse_accidents(snapshot: &Snapshot, found: &mut Versions, served: &Vers
 
 /// To put before the errors of files that weren't loaded, if they would have kept a name from more clients.
 pub fn still_open(snapshot: &Snapshot, served: &History, options: &Options) -> Option<Diagnostic> {
-    let is_served =
-        |path, version: &Version| served.versions.get(path).is_some_and(|old| old.digest == version.digest);
-    let mut unserved = snapshot.files.iter().filter(|(path, version)| !is_served(*path, version));
-    if !unserved.any(|(_, version)| {
-        guards(&version.file).next().is_some() || parents(&version.file).any(|parent| parent.is_some())
-    }) {
+    let may_narrow = |file| guards(file).next().is_some() || parents(file).any(|parent| parent.is_some());
+    let mut on_disk = snapshot.files.iter();
+    if !on_disk.any(|(path, new)| !is_among(&served.versions, path, new) && may_narrow(&*new.file)) {
         return None;
     }
     let files: Vec<_> = snapshot.files.values().map(|version| &*version.file).collect();
@@ -127,10 +126,7 @@ fn guarded_matches(file: &ManifestFile) -> impl Iterator<Item = &[Match]> {
 
 /// The ingress that each TlsRoute names.
 fn parents(file: &ManifestFile) -> impl Iterator<Item = Option<&str>> {
-    fn parent(metadata: &Metadata) -> Option<&str> {
-        metadata.parent.as_ref().map(|(_, name)| name.value.as_str())
-    }
-    file.routes.iter().map(|route| parent(&route.metadata))
+    file.routes.iter().map(|route| route.metadata.parent.as_ref().map(|(_, name)| name.value.as_str()))
 }
 
 /// Whoever sets a weight to 0 means to stop its traffic, and 0 means 100.
@@ -146,15 +142,13 @@ fn weights_set_to_zero(found: &Versions, served: &Versions) -> Vec<Diagnostic> {
         return Vec::new();
     }
     for (key, to) in changed_destinations(served, found) {
-        zeros
-            .entry(key)
-            .and_modify(|(_, had)| *had.get_or_insert(0) += usize::from(to.zero_weight.is_some()));
+        let is_zero = usize::from(to.zero_weight.is_some());
+        zeros.entry(key).and_modify(|(_, had)| *had.get_or_insert(0) += is_zero);
     }
     let error = |((.., backend), (places, had)): (DestinationKey<'_>, (Vec<&Place>, Option<usize>))| {
-        let message = format!(
-            "a weight of 0 means 100, so this change would not stop the traffic to `{}`",
-            Shown(backend)
-        );
+        let name = Shown(backend);
+        let message =
+            format!("a weight of 0 means 100, so this change would not stop the traffic to `{name}`");
         let help = "to send it no new connection, write `drain: true`; for a full share, write 100";
         Some(Diagnostic::error(message, help).at(places.get(had?)?.locate()))
     };
@@ -169,9 +163,7 @@ fn changed_destinations<'a>(
     files: &'a Versions,
     other: &'a Versions,
 ) -> impl Iterator<Item = (DestinationKey<'a>, &'a DestinationSpec)> {
-    let changed = files
-        .iter()
-        .filter(|(path, version)| other.get(*path).is_none_or(|other| other.digest != version.digest));
+    let changed = files.iter().filter(|(path, version)| !is_among(other, path, version));
     let routes = changed.flat_map(|(_, version)| &version.file.routes);
     let rules = routes.flat_map(|route| route.rules.iter().map(|rule| (&route.metadata.id, rule)));
     rules.flat_map(|(route, rule)| {

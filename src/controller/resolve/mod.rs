@@ -6,7 +6,6 @@ mod files;
 mod history;
 mod link;
 mod lookalikes;
-mod skipping;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -45,6 +44,10 @@ impl<E: Into<Diagnostic>> From<E> for Refusal {
 }
 
 impl Refusal {
+    pub(super) fn new(message: impl Into<String>, help: &str) -> Self {
+        Diagnostic::error(message, help).into()
+    }
+
     /// The errors, after the warnings if `--strict` has made errors of those.
     pub fn into_causes(mut self, strict: bool) -> Vec<Diagnostic> {
         self.0.retain(|found| found.is_error() || (strict && found.severity == Severity::Warning));
@@ -69,9 +72,17 @@ pub fn resolve(
     cluster(&mut declared)?;
     let is_more_than_files = declared.routes.len() > routes_in_files || !declared.domains.is_empty();
 
+    if let (Some(why), false, 0) = (&record.unreadable, gaps.is_empty(), served.load) {
+        let message = format!(
+            "a file is skipped, and the record of the hosts that must stay closed can't be read: {why}"
+        );
+        return Err(Refusal::new(
+            message,
+            "fix that file, restore the record, or give another `--state-dir`",
+        ));
+    }
     let load = served.load + 1;
-    let missing =
-        skipping::restore_domains(&mut declared.domains, record, &gaps, served).map_err(|error| *error)?;
+    let missing = claims::restore_domains(&mut declared.domains, record, &gaps, served);
     let endpoints = std::mem::take(&mut declared.endpoints);
     let (mut routing, domains) =
         claims::grant(declared, settings.platform_domain.as_ref(), record.is_whole());
@@ -84,26 +95,18 @@ pub fn resolve(
     let unmapped = warn_of_unmapped(&domains, &versions);
 
     // A Domain that is in no file is in the cluster, or skipped, and one bad object blocks no others there.
-    let in_files = diagnostics.iter().chain(unmapped.iter().filter(|found| found.location.is_some()));
-    let fails_strict =
-        settings.strict && in_files.into_iter().any(|found| found.severity == Severity::Warning);
+    let mut in_files = diagnostics.iter().chain(unmapped.iter().filter(|found| found.location.is_some()));
+    let fails_strict = settings.strict && in_files.any(|found| found.severity == Severity::Warning);
     diagnostics.extend(unmapped);
     if fails_strict {
-        diagnostics.push(Diagnostic::error(
-            "`--strict` refuses a configuration with warnings",
-            "fix them, or leave the flag out",
-        ));
+        let message = "`--strict` refuses a configuration with warnings";
+        diagnostics.push(Diagnostic::error(message, "fix them, or leave the flag out"));
         return Err(Refusal([diagnostics, skipped].concat()));
     }
+    let has_domains = !domains.is_empty();
     Ok(Resolved {
         record: record.succeeded_by(&domains, |name| missing.get(name).copied().unwrap_or(load)),
-        history: History {
-            load,
-            routing: Arc::new(routing),
-            versions,
-            gaps,
-            has_domains: !domains.is_empty(),
-        },
+        history: History { load, routing: Arc::new(routing), versions, gaps, has_domains },
         endpoints: Arc::new(endpoints),
         domains,
         diagnostics,

@@ -1,7 +1,5 @@
 //! The manifests of one kind, by scope and name.
 
-use std::collections::hash_map::Entry;
-
 use foldhash::{HashMap, HashMapExt};
 
 use super::report::Report;
@@ -13,8 +11,8 @@ use crate::model::{Scope, ScopeRef};
 
 pub struct Directory<'a, T> {
     kind: &'static str,
-    entries: Vec<(&'a Metadata, T)>,
-    by_name: HashMap<(ScopeRef<'a>, &'a str), usize>,
+    in_order: Vec<&'a Metadata>,
+    by_name: HashMap<(ScopeRef<'a>, &'a str), (&'a Metadata, T)>,
 }
 
 impl<'a, T: Copy> Directory<'a, T> {
@@ -24,34 +22,32 @@ impl<'a, T: Copy> Directory<'a, T> {
         report: &mut Report<'_>,
     ) -> Self {
         let manifests: Vec<_> = manifests.collect();
-        let count = manifests.len();
-        let mut directory =
-            Self { kind, entries: Vec::with_capacity(count), by_name: HashMap::with_capacity(count) };
+        let mut in_order = Vec::new();
+        let mut by_name = HashMap::with_capacity(manifests.len());
         for (metadata, value) in manifests {
-            match directory.by_name.entry((metadata.id.scope().values(), &metadata.name.value)) {
-                Entry::Vacant(slot) => {
-                    slot.insert(directory.entries.len());
-                    directory.entries.push((metadata, value));
-                }
-                Entry::Occupied(first) => {
-                    report.push(duplicate(kind, metadata, directory.entries[*first.get()].0))
-                }
+            let key = (metadata.id.scope().values(), metadata.name.value.as_str());
+            let (first, _) = *by_name.entry(key).or_insert((metadata, value));
+            if std::ptr::eq(first, metadata) {
+                in_order.push(metadata);
+            } else {
+                report.push(duplicate(kind, metadata, first));
             }
         }
-        directory
+        Self { kind, in_order, by_name }
     }
 
     /// Those of this name in the narrowest scope that encloses `from`. Several are a tie.
     pub fn narrowest(&self, from: &Scope, name: &str) -> Vec<(&'a Metadata, T)> {
         let mut tiers = (0..=from.key_count()).rev().map(|keys| {
             let found = from.enclosing(keys).filter_map(|scope| self.by_name.get(&(scope, name)).copied());
-            found.map(|at| self.entries[at]).collect::<Vec<_>>()
+            found.collect::<Vec<_>>()
         });
         tiers.find(|tier| !tier.is_empty()).unwrap_or_default()
     }
 
     pub fn resolve(&self, from: &Scope, reference: &Placed<String>, report: &mut Report<'_>) -> Option<T> {
-        let (kind, name) = (self.kind, reference.value.as_str());
+        let kind = self.kind;
+        let name = reference.value.as_str();
         let error = match self.narrowest(from, name)[..] {
             [(_, value)] => return Some(value),
             [] if report.may_be_unread(name) => return None,
@@ -60,10 +56,8 @@ impl<'a, T: Copy> Directory<'a, T> {
                 let help = help.unwrap_or_else(|| {
                     format!("declare a {kind} with this name, in this scope or one that encloses it")
                 });
-                Diagnostic {
-                    missing: Some(name.to_owned()),
-                    ..Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help)
-                }
+                let error = Diagnostic::error(format!("there is no {kind} named `{}`", Shown(name)), help);
+                Diagnostic { missing: Some(name.to_owned()), ..error }
             }
             [(first, _), (second, _), ..] => Diagnostic::error(
                 format!("`{}` is ambiguous: {kind} `{}` or `{}`", Shown(name), &first.id, &second.id),
@@ -76,11 +70,10 @@ impl<'a, T: Copy> Directory<'a, T> {
     }
 
     fn nearest(&self, name: &str) -> Option<String> {
-        let all = || self.entries.iter().map(|(metadata, _)| *metadata);
-        if let Some(elsewhere) = all().find(|metadata| metadata.name.value == name) {
+        if let Some(elsewhere) = self.in_order.iter().find(|metadata| metadata.name.value == name) {
             return Some(format!("`{}` is in a scope that doesn't enclose this manifest's", &elsewhere.id));
         }
-        let meant = near_miss(name, all().map(|metadata| metadata.name.value.as_str()))?;
+        let meant = near_miss(name, self.in_order.iter().map(|metadata| metadata.name.value.as_str()))?;
         Some(format!("did you mean `{}`?", Shown(meant)))
     }
 }

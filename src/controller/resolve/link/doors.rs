@@ -63,11 +63,8 @@ fn refuse_shadowed_guards(
                 listing.name,
                 ways.rule(taker).number
             );
-            let error = Diagnostic::error(
-                message,
-                "the first rule that holds wins, so move the guarded rule above the other",
-            );
-            Diagnostic { location: locate(way), related: locate(taker), ..error }
+            let help = "the first rule that holds wins, so move the guarded rule above the other";
+            Diagnostic { location: locate(way), related: locate(taker), ..Diagnostic::error(message, help) }
         });
     }
 }
@@ -92,9 +89,8 @@ impl<'a> RulePlaces<'a> {
                 places.rules.insert((&route.metadata.id, 0), (&route.workload.place, None));
             }
             for ingress in &file.ingresses {
-                let place =
-                    ingress.spec.non_tls.as_ref().map(|non_tls| &non_tls.destination.deployment.place);
-                places.non_tls.extend(place.map(|place| (&ingress.metadata.id, place)));
+                let written = ingress.spec.non_tls.as_ref().map(|non_tls| &non_tls.destination);
+                places.non_tls.extend(written.map(|to| (&ingress.metadata.id, &to.deployment.place)));
             }
         }
         places

@@ -5,16 +5,18 @@ use std::collections::HashMap;
 use super::backends::Backends;
 use super::directory::Directory;
 use super::report::Report;
-use crate::manifest::diagnostic::{Diagnostic, Severity};
+use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::ingress::IngressManifest;
 use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::address::ListenAddr;
 use crate::model::text::Shown;
-use crate::model::{Ingress, Kind, ObjectId, Route, RouteBuilder};
+use crate::model::{Ingress, Kind, ListenProtocol, ObjectId, Route, RouteBuilder};
 
 const DEFAULT: &str = "default";
+const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
+pub const QUIC_ALPN: &str = "h3";
 
 /// An address, the ingress that listens on it, and where that is written.
 type Listen<'a> = (ListenAddr, &'a ObjectId, Option<&'a Place>);
@@ -29,10 +31,8 @@ pub struct Ingresses<'a> {
 
 impl<'a> Ingresses<'a> {
     pub fn new(files: &[&'a ManifestFile], options: &Options, report: &mut Report<'_>) -> Self {
-        let mut declared: Vec<_> = files
-            .iter()
-            .flat_map(|&file| file.ingresses.iter().map(move |ingress| (ingress, file)))
-            .collect();
+        let with_file = |&file: &&'a ManifestFile| file.ingresses.iter().map(move |ingress| (ingress, file));
+        let mut declared: Vec<_> = files.iter().flat_map(with_file).collect();
         declared.sort_by_key(|(ingress, _)| &ingress.metadata.id);
         let mut directory = |name, kind| {
             let all = declared.iter().map(|(ingress, _)| &ingress.metadata).zip(0..);
@@ -43,10 +43,8 @@ impl<'a> Ingresses<'a> {
 
         let mut settings: Vec<_> = declared.iter().map(|(ingress, _)| with_listeners(ingress)).collect();
         if declared.is_empty() {
-            settings.push(Ingress::public(
-                ObjectId::unscoped(Kind::PublicIngress, DEFAULT),
-                options.listen.clone(),
-            ));
+            let id = ObjectId::unscoped(Kind::PublicIngress, DEFAULT);
+            settings.push(Ingress::public(id, options.listen.clone()));
         }
         let ingresses = Self { settings, declared, public, private };
         ingresses.refuse_overlaps(report);
@@ -54,38 +52,34 @@ impl<'a> Ingresses<'a> {
         ingresses
     }
 
-    pub fn extra_alpn(&self, ingress: usize) -> &[String] {
-        self.declared.get(ingress).map_or(&[], |(ingress, _)| &ingress.spec.extra_alpn)
+    /// The ALPN ids that the routes of an ingress may match.
+    pub fn allowed_alpn(&self, ingress: usize) -> Vec<&str> {
+        let quic = self.settings[ingress].takes(ListenProtocol::Quic).then_some(QUIC_ALPN);
+        let extra = self.declared.get(ingress).into_iter().flat_map(|(found, _)| &found.spec.extra_alpn);
+        STANDARD_ALPN.into_iter().chain(quic).chain(extra.map(String::as_str)).collect()
     }
 
     /// The place of the ingress that serves `child`. A named one is always declared, and never the built-in one.
     pub fn parent_of(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
-        let Some((exposure, name)) = &child.parent else {
-            return self.default_for(child, report);
-        };
+        let Some((exposure, name)) = &child.parent else { return self.default_for(child, report) };
         let (wanted, other, other_key) = match exposure {
             Exposure::Public => (&self.public, &self.private, "private-ingress"),
             Exposure::Private => (&self.private, &self.public, "public-ingress"),
         };
         let is_among =
             |kind: &Directory<'_, usize>| !kind.narrowest(child.id.scope(), &name.value).is_empty();
-        let error = if is_among(other) && !is_among(wanted) {
-            Diagnostic::error(
-                format!("`{}` is not a {exposure}", Shown(&name.value)),
-                format!("did you mean `{other_key}`?"),
-            )
+        if is_among(other) && !is_among(wanted) {
+            let message = format!("`{}` is not a {exposure}", Shown(&name.value));
+            report.error(&name.place, message, format!("did you mean `{other_key}`?"));
         } else if self.declared.is_empty() && name.value == DEFAULT && !report.may_be_unread(DEFAULT) {
-            Diagnostic::error(
-                format!("there is no {exposure} named `default`"),
-                format!(
-                    "put its file back, or declare it; for the built-in ingress, which admits everyone, remove `{}`",
-                    exposure.parent_key()
-                ),
-            )
+            let help = format!(
+                "put its file back, or declare it; for the built-in ingress, which admits everyone, remove `{}`",
+                exposure.parent_key()
+            );
+            report.error(&name.place, format!("there is no {exposure} named `default`"), help);
         } else {
             return wanted.resolve(child.id.scope(), name, report);
-        };
-        report.push(error.at(name.place.locate()));
+        }
         None
     }
 
@@ -101,52 +95,36 @@ impl<'a> Ingresses<'a> {
         if self.declared.get(ingress).is_some_and(|(_, home)| std::ptr::eq(*home, file)) {
             return;
         }
-        let parent = &self.settings[ingress];
+        let Ingress { id: parent, guards, .. } = &self.settings[ingress];
         let mut neighbours = file.ingresses.iter().map(|neighbour| &neighbour.spec.settings);
-        let (cause, help) = if parent.guards.is_restricted() {
-            let key = parent_key(&parent.id);
+        let (cause, help) = if guards.is_restricted() {
+            let key = parent_key(parent);
             let help = match route.name.place.locate().excerpt {
                 Some(_) => format!("add `{key}` to its `metadata`, or move it into that ingress's file"),
                 None => format!("write a TlsRoute with `{key}` in its `metadata`, in place of `--route`"),
             };
-            (format!("without the file of `{}` it would be served to every client", parent.id), help)
-        } else if let Some(guarded) = neighbours.find(|neighbour| neighbour.guards.is_restricted()) {
-            let help = format!(
-                "add `{}` or `{}` to its `metadata`",
-                parent_key(&guarded.id),
-                parent_key(&parent.id)
-            );
-            (
-                format!("it would be served on `{}`, and not on `{}` of its own file", parent.id, guarded.id),
-                help,
-            )
+            (format!("without the file of `{parent}` it would be served to every client"), help)
+        } else if let Some(Ingress { id, .. }) = neighbours.find(|other| other.guards.is_restricted()) {
+            let help = format!("add `{}` or `{}` to its `metadata`", parent_key(id), parent_key(parent));
+            (format!("it would be served on `{parent}`, and not on `{id}` of its own file"), help)
         } else if file.has_other_ingress && self.declared.is_empty() {
-            let help = "give it the scope of that ingress, or declare an ingress in this scope".to_owned();
-            (
-                "it would be served to every client, since `--scope` leaves out the ingress of its own file"
-                    .to_owned(),
-                help,
-            )
+            let cause =
+                "it would be served to every client, since `--scope` leaves out the ingress of its own file";
+            let help = "give it the scope of that ingress, or declare an ingress in this scope";
+            (cause.to_owned(), help.to_owned())
         } else {
             return;
         };
-        report.push_with(Severity::Error, || {
-            Diagnostic::error(format!("`{}` names no ingress, so {cause}", route.id), help)
-                .at(route.name.place.locate())
-        });
+        report.error(&route.name.place, format!("`{}` names no ingress, so {cause}", route.id), help);
     }
 
     /// The rules that ingresses have themselves.
     pub fn own_routes(&self, backends: &mut Backends<'a>, report: &mut Report<'_>) -> Vec<Route> {
         let route = |(at, (declared, _)): (usize, &(&'a IngressManifest, _))| {
             let non_tls = declared.spec.non_tls.as_ref()?;
-            let destination =
-                backends.destination(declared.metadata.id.scope(), &non_tls.destination, report)?;
-            Some(
-                RouteBuilder::of_ingress(&self.settings, at)
-                    .other_protocol(vec![destination], &non_tls.action)
-                    .finish(),
-            )
+            let to = backends.destination(declared.metadata.id.scope(), &non_tls.destination, report)?;
+            let builder = RouteBuilder::of_ingress(&self.settings, at);
+            Some(builder.other_protocol(vec![to], &non_tls.action).finish())
         };
         self.declared.iter().enumerate().filter_map(route).collect()
     }
@@ -164,11 +142,8 @@ impl<'a> Ingresses<'a> {
             [] => "none of the ingresses in its scope is named `default`",
             _ => "several ingresses are named `default`",
         };
-        let error = Diagnostic::error(
-            format!("`{}` names no ingress, and {cause}", &child.id),
-            "add `public-ingress: NAME` or `private-ingress: NAME` to its `metadata`",
-        );
-        report.push(error.at(child.name.place.locate()));
+        let help = "add `public-ingress: NAME` or `private-ingress: NAME` to its `metadata`";
+        report.error(&child.name.place, format!("`{}` names no ingress, and {cause}", child.id), help);
         None
     }
 
@@ -205,17 +180,14 @@ impl<'a> Ingresses<'a> {
             // A full name has the scope's values before the last slash.
             let named = by_name.get(value.as_str()).or_else(|| by_name.get(value.rsplit_once('/')?.1));
             let Some(ingress) = named else { continue };
-            report.push_with(Severity::Error, || {
-                let message =
-                    format!("`{}` is only a label, and puts nothing on the ingress `{ingress}`", key.value);
-                let owner = if *on == Kind::DeploymentConfig { "the route's " } else { "" };
-                let help = format!(
-                    "write `{}` directly under {owner}`metadata`; if it is meant as a label, write `x-{}`",
-                    parent_key(ingress),
-                    key.value
-                );
-                Diagnostic::error(message, help).at(key.place.locate())
-            });
+            let label = &key.value;
+            let message = format!("`{label}` is only a label, and puts nothing on the ingress `{ingress}`");
+            let owner = if *on == Kind::DeploymentConfig { "the route's " } else { "" };
+            let help = format!(
+                "write `{}` directly under {owner}`metadata`; if it is meant as a label, write `x-{label}`",
+                parent_key(ingress)
+            );
+            report.error(&key.place, message, help);
         }
     }
 }

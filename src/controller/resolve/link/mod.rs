@@ -21,7 +21,8 @@ use crate::model::Declared;
 /// The result is whole only if neither the files nor the diagnostics given back hold an error.
 pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagnostic>) {
     let files = &files.iter().copied().chain(options.routes.as_deref()).collect::<Vec<_>>();
-    let report = &mut Report::new(files);
+    let mut whole = Report::new(files);
+    let report = &mut whole;
     if files.iter().all(|file| file.routes.is_empty() && file.domains.is_empty() && !file.has_errors()) {
         let help = "add a TlsRoute; until then every connection is refused";
         report.push(Diagnostic::warning("the configuration has no routes", help));
@@ -37,8 +38,8 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagno
     let mut declared = Declared { ingresses: ingresses.settings, routes, domains, endpoints };
 
     // With a rule or a guard missing, what is said of who can reach a name would mislead.
-    if !report.has_errors() && !files.iter().any(|file| file.has_errors()) {
+    if report.findings.errors() == 0 && !files.iter().any(|file| file.has_errors()) {
         doors::refuse_bypassed_guards(&mut declared, files, report);
     }
-    (declared, report.finish())
+    (declared, whole.findings.finish(None))
 }

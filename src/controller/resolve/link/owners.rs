@@ -10,13 +10,11 @@ use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::domain::{DomainManifest, RouteManifest};
 use crate::manifest::metadata::Metadata;
-
 use crate::model::text::Shown;
 use crate::model::{self, DeclaredDomain, ObjectName, Owner, Reason};
 
 pub fn lower(
     files: &[&ManifestFile],
-
     ingresses: &Ingresses<'_>,
     backends: &mut Backends<'_>,
     report: &mut Report<'_>,
@@ -79,29 +77,24 @@ fn workload(
         refuse_unused_parent(&route.metadata, &domain.metadata, report);
     }
     let child = if domain.metadata.parent.is_some() { &domain.metadata } else { &route.metadata };
-    let failures = &mut Report::without_searches();
+    let mut failures = Report::without_searches();
     // A named parent that is missing is an error, or its host would be left to a wildcard on another ingress.
-    let ingress = if child.parent.is_some() {
-        ingresses.parent_of(child, report)
-    } else {
-        ingresses.parent_of(child, failures)
+    let ingress = match child.parent {
+        Some(_) => ingresses.parent_of(child, report),
+        None => ingresses.parent_of(child, &mut failures),
     };
-    let destination = backends.workload(route.metadata.id.scope(), &route.workload, failures);
+    let destination = backends.workload(route.metadata.id.scope(), &route.workload, &mut failures);
     let Some((ingress, destination)) = ingress.zip(destination) else {
         let (causes, helps): (Vec<_>, Vec<_>) =
-            failures.finish().into_iter().map(|failure| (failure.message, failure.help)).unzip();
+            failures.findings.finish(None).into_iter().map(|failure| (failure.message, failure.help)).unzip();
         return Owner::Unusable(Reason::new(causes.join(", and "), helps.join(", and ")));
     };
     if child.parent.is_none() {
         ingresses.check_implied_parent(&route.metadata, file, ingress, report);
     }
     let id = route.metadata.id.clone();
-    Owner::Route {
-        id,
-        ingresses: vec![(ingress, None)],
-        destination,
-        tls_enabled: route.contract.tls_enabled,
-    }
+    let tls_enabled = route.contract.tls_enabled;
+    Owner::Route { id, ingresses: vec![(ingress, None)], destination, tls_enabled }
 }
 
 /// A Domain and its owner may each name a parent, and only one counts: a TlsRoute's, or else the Domain's.
@@ -112,11 +105,8 @@ fn refuse_unused_parent(unused: &Metadata, used: &Metadata, report: &mut Report<
     }
     report.push_with(Severity::Error, || {
         let kind = used.id.kind();
-        let message = format!(
-            "`{}` has no effect: the {kind} `{}` chooses the ingress",
-            exposure.parent_key(),
-            used.id
-        );
+        let key = exposure.parent_key();
+        let message = format!("`{key}` has no effect: the {kind} `{}` chooses the ingress", used.id);
         let help = format!("name the ingress on the {kind}, and remove it here");
         Diagnostic::error(message, help).at(name.place.locate()).against(used.name.place.locate())
     });
@@ -128,18 +118,13 @@ fn warn_of_unowning_routes(
     report: &mut Report<'_>,
 ) {
     let owners: HashSet<_> = domains.values().map(|domain| wanted(domain)).collect();
-    for (name, (route, _)) in routes {
-        if owners.contains(&(name.namespace(), name.name())) || report.may_be_unread(name.name()) {
-            continue;
+    for (full_name, (route, _)) in routes {
+        let name = full_name.name();
+        if !owners.contains(&(full_name.namespace(), name)) && !report.may_be_unread(name) {
+            let message = format!("the Route {full_name} serves nothing, because no Domain names it");
+            let help = format!("add a Domain with `routeRef: {{name: {name}}}`, or write a TlsRoute instead");
+            report.warn(&route.metadata.name.place, message, help);
         }
-        report.push_with(Severity::Warning, || {
-            let message = format!("the Route {name} serves nothing, because no Domain names it");
-            let help = format!(
-                "add a Domain with `routeRef: {{name: {}}}`, or write a TlsRoute instead",
-                name.name()
-            );
-            Diagnostic::warning(message, help).at(route.metadata.name.place.locate())
-        });
     }
 }
 
@@ -154,10 +139,10 @@ fn unique<'a, T: Copy>(
     for manifest in manifests {
         let (name, metadata) = identify(manifest);
         if let Some(first) = found.insert(name, manifest) {
-            let error =
-                Diagnostic::error(format!("duplicate {kind} `{name}`"), "rename or remove one of them");
-            report
-                .push(error.at(metadata.name.place.locate()).against(identify(first).1.name.place.locate()));
+            let help = "rename or remove one of them";
+            let error = Diagnostic::error(format!("duplicate {kind} `{name}`"), help);
+            let first = &identify(first).1.name.place;
+            report.push(error.at(metadata.name.place.locate()).against(first.locate()));
         }
     }
     found

@@ -3,7 +3,7 @@
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::limits::MAX_FINDINGS;
-use crate::manifest::yaml::Document;
+use crate::manifest::yaml::{Document, Place};
 
 /// Looking for what a reference meant reads every name, so only the first few failures get it.
 const MAX_SEARCHES: usize = 100;
@@ -11,7 +11,7 @@ const MAX_SEARCHES: usize = 100;
 const MAX_SCANNED_BYTES: usize = 1 << 30;
 
 pub struct Report<'a> {
-    findings: Findings,
+    pub findings: Findings,
     unread: Vec<&'a Document>,
     searches_left: usize,
     scans_left: usize,
@@ -37,12 +37,12 @@ impl<'a> Report<'a> {
         self.findings.push_with(severity, make);
     }
 
-    pub fn has_errors(&self) -> bool {
-        self.findings.errors() > 0
+    pub fn error(&mut self, place: &Place, message: impl Into<String>, help: impl Into<String>) {
+        self.push_with(Severity::Error, || Diagnostic::error(message, help).at(place.locate()));
     }
 
-    pub fn finish(&mut self) -> Vec<Diagnostic> {
-        std::mem::replace(&mut self.findings, Findings::up_to(MAX_FINDINGS)).finish(None)
+    pub fn warn(&mut self, place: &Place, message: impl Into<String>, help: impl Into<String>) {
+        self.push_with(Severity::Warning, || Diagnostic::warning(message, help).at(place.locate()));
     }
 
     pub fn may_search(&mut self) -> bool {

@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::backends::Backends;
 use super::directory::duplicate;
-use super::ingresses::Ingresses;
+use super::ingresses::{Ingresses, QUIC_ALPN};
 use super::report::Report;
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
@@ -17,8 +17,8 @@ use crate::model::hostname::NamePattern;
 use crate::model::text::Shown;
 use crate::model::{Destination, ListenProtocol, Role, Route, RouteBuilder};
 
-const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
-const QUIC_ALPN: &str = "h3";
+/// The route that has each name and ALPN id on each ingress.
+type Matches<'a> = HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRouteManifest, &'a Place)>;
 
 /// Gives them in the order of their full names, which is the order that breaks ties.
 pub fn lower<'a>(
@@ -41,6 +41,7 @@ pub fn lower<'a>(
         is_same
     });
 
+    let allowed_alpn: Vec<_> = (0..ingresses.settings.len()).map(|at| ingresses.allowed_alpn(at)).collect();
     let mut matches = Matches::with_capacity(routes.len());
     let mut lowered = Vec::with_capacity(routes.len());
     for (route, file) in routes {
@@ -54,24 +55,21 @@ pub fn lower<'a>(
             ingresses.check_implied_parent(&route.metadata, file, at, report);
         }
 
-        let takes_quic = ingresses.settings[at].takes(ListenProtocol::Quic);
         // These take each name with each id, which only the ingress's short list keeps in bounds.
-        if !check_alpn(route, ingresses.extra_alpn(at), takes_quic, report) {
+        if !check_alpn(route, &allowed_alpn[at], report) {
             continue;
         }
         warn_of_shadowed_rules(route, report);
-        matches.add(route, at, report);
+        refuse_clashes(route, at, &mut matches, report);
 
+        let ingress = &ingresses.settings[at];
         let mut builder = RouteBuilder::new(id.clone(), &ingresses.settings, at);
         for (number, (rule, destinations)) in route.rules.iter().zip(destinations).enumerate() {
-            if let Some(place) =
-                rule.http_place.as_ref().filter(|_| !ingresses.settings[at].takes(ListenProtocol::Http))
-            {
+            if let Some(place) = rule.http_place.as_ref().filter(|_| !ingress.takes(ListenProtocol::Http)) {
                 let message = "`httpPort` has no effect, because the route's ingress takes no plain HTTP";
-                let help = "add `httpListen: [\":80\"]` to the ingress";
-                report.push_with(Severity::Warning, || Diagnostic::warning(message, help).at(place.locate()));
+                report.warn(place, message, "add `httpListen: [\":80\"]` to the ingress");
             }
-            if takes_quic {
+            if ingress.takes(ListenProtocol::Quic) {
                 warn_of_partial_quic(route, number, &destinations, report);
             }
             builder = builder.tls(rule.lowered.clone(), destinations, &rule.action);
@@ -88,28 +86,15 @@ fn guard_count(route: &TlsRouteManifest) -> usize {
 }
 
 /// Says whether the ingress allows all of the route's ALPN ids.
-fn check_alpn(
-    route: &TlsRouteManifest,
-    extra_alpn: &[String],
-    takes_quic: bool,
-    report: &mut Report<'_>,
-) -> bool {
-    let allowed = || {
-        STANDARD_ALPN
-            .into_iter()
-            .chain(takes_quic.then_some(QUIC_ALPN))
-            .chain(extra_alpn.iter().map(String::as_str))
-    };
+fn check_alpn(route: &TlsRouteManifest, allowed: &[&str], report: &mut Report<'_>) -> bool {
     let ids = route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.alpn);
     let mut all_allowed = true;
-    for Placed { value: id, place } in ids.filter(|id| allowed().all(|allowed| allowed != &*id.value)) {
+    for Placed { value: id, place } in ids.filter(|id| !allowed.contains(&&*id.value)) {
         report.push_with(Severity::Error, || {
+            let hint = suggestion(id, allowed.iter().copied());
             let help = match &**id {
                 QUIC_ALPN => "HTTP/3 needs `quic: true` on the ingress".to_owned(),
-                _ => format!(
-                    "{} (for another id, add it to the ingress's `extraAlpn`)",
-                    suggestion(id, allowed())
-                ),
+                _ => format!("{hint} (for another id, add it to the ingress's `extraAlpn`)"),
             };
             Diagnostic::error(format!("the ALPN id `{}` is not allowed", Shown(id)), help).at(place.locate())
         });
@@ -125,44 +110,35 @@ fn warn_of_partial_quic(
     report: &mut Report<'_>,
 ) {
     let drawn = || destinations.iter().filter(|to| to.weight > 0 && to.role != Role::Drained);
-    let Some(lacking) = drawn().find(|to| !to.backend.quic).filter(|_| drawn().any(|to| to.backend.quic))
-    else {
-        return;
-    };
-    report.push_with(Severity::Warning, || {
+    if let Some(lacking) = drawn().find(|to| !to.backend.quic).filter(|_| drawn().any(|to| to.backend.quic)) {
         let name = &lacking.backend.id;
-        let message = format!("only some destinations of rule {rule} take QUIC: a client that draws `{name}` is refused, and falls back to TCP");
-        Diagnostic::warning(message, format!("add `quic: true` to `{name}` once its endpoints take QUIC"))
-            .at(route.metadata.name.place.locate())
-    });
+        let message = format!(
+            "only some destinations of rule {rule} take QUIC: a client that draws `{name}` is refused, and falls back to TCP"
+        );
+        let help = format!("add `quic: true` to `{name}` once its endpoints take QUIC");
+        report.warn(&route.metadata.name.place, message, help);
+    }
 }
 
-/// The route that has each name and ALPN id on each ingress.
-struct Matches<'a>(HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRouteManifest, &'a Place)>);
-
-impl<'a> Matches<'a> {
-    pub fn with_capacity(routes: usize) -> Self {
-        Self(HashMap::with_capacity(routes))
-    }
-
-    pub fn add(&mut self, route: &'a TlsRouteManifest, ingress: usize, report: &mut Report<'_>) {
-        for (name, alpn) in route.rules.iter().flat_map(conditions) {
-            let (owner, place) = *self.0.entry((ingress, &name.value, alpn)).or_insert((route, &name.place));
-            if !std::ptr::eq(owner, route) {
-                let alpn = alpn.map(|id| format!(" with ALPN `{}`", Shown(id))).unwrap_or_default();
-                let first = &owner.metadata.id;
-                let second = &route.metadata.id;
-                let error = Diagnostic::error(
-                    format!("the routes `{first}` and `{second}` both match `{}`{alpn}", name.value),
-                    "remove it from one of them; to split its traffic, give one rule several destinations",
-                );
-                let (blamed, other) = if guard_count(route) > guard_count(owner) {
-                    (place, &name.place)
-                } else {
-                    (&name.place, place)
-                };
-                report.push(error.at(blamed.locate()).against(other.locate()));
-            }
+fn refuse_clashes<'a>(
+    route: &'a TlsRouteManifest,
+    at: usize,
+    taken: &mut Matches<'a>,
+    report: &mut Report<'_>,
+) {
+    for (name, alpn) in route.rules.iter().flat_map(conditions) {
+        let (owner, place) = *taken.entry((at, &name.value, alpn)).or_insert((route, &name.place));
+        if !std::ptr::eq(owner, route) {
+            let alpn = alpn.map(|id| format!(" with ALPN `{}`", Shown(id))).unwrap_or_default();
+            let first = &owner.metadata.id;
+            let second = &route.metadata.id;
+            let error = Diagnostic::error(
+                format!("the routes `{first}` and `{second}` both match `{}`{alpn}", name.value),
+                "remove it from one of them; to split its traffic, give one rule several destinations",
+            );
+            let has_more_guards = guard_count(route) > guard_count(owner);
+            let (blamed, other) = if has_more_guards { (place, &name.place) } else { (&name.place, place) };
+            report.push(error.at(blamed.locate()).against(other.locate()));
         }
     }
 }
@@ -178,11 +154,9 @@ fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>) {
             wider.find_map(|condition| earlier.get(&condition).copied())
         });
         if let Some([shadow, ..]) = shadows.collect::<Option<Vec<_>>>().as_deref() {
+            let id = &route.metadata.id;
             let warning = Diagnostic::warning(
-                format!(
-                    "rule {at} of `{}` can never win: earlier rules take all that it matches",
-                    &route.metadata.id
-                ),
+                format!("rule {at} of `{id}` can never win: earlier rules take all that it matches"),
                 "the first rule that holds wins, so move it above the wider one, or remove it",
             );
             report.push(warning.at(rule.place.locate()).against(shadow.locate()));
