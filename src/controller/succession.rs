@@ -123,9 +123,8 @@ impl Predecessor {
             match self.channel.receive()? {
                 (Message::State(state), _) => break *state,
                 (Message::Connections(connections), sockets) => {
-                    arrivals
-                        .connections
-                        .extend(Arrival::of(connections, sockets, |saved| saved.socket_count())?);
+                    let more = Arrival::of(connections, sockets, |saved| saved.socket_count())?;
+                    arrivals.connections.extend(more);
                 }
                 (Message::Sessions(sessions), sockets) => {
                     arrivals.sessions.extend(Arrival::of(sessions, sockets, |saved| saved.socket_count())?);

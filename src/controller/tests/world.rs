@@ -52,20 +52,22 @@ impl Object {
         };
         match kind {
             Kind::Route | Kind::Domain => {
-                (object.name, object.host) = (NAMES[..2].choose(rng).unwrap(), HOSTS.choose(rng).unwrap());
+                object.name = NAMES[..2].choose(rng).unwrap();
+                object.host = HOSTS.choose(rng).unwrap();
                 object.refers_to = NAMES[..2].choose(rng).unwrap();
             }
-            Kind::PublicIngress => (object.name, object.scope, object.file) = ("default", ("", ""), 0),
-            Kind::PrivateIngress => (object.name, object.scope, object.file) = ("office", ("", ""), 0),
+            Kind::PublicIngress => return Self { name: "default", scope: ("", ""), file: 0, ..object },
+            Kind::PrivateIngress => return Self { name: "office", scope: ("", ""), file: 0, ..object },
             _ => {}
         }
         object
     }
 
     pub fn id(&self) -> ObjectId {
+        let (environment, namespace) = self.scope;
         ObjectId::new(
             self.kind,
-            Scope::new([None, None, Some(self.scope.0), None, Some(self.scope.1)]),
+            Scope::new([None, None, Some(environment), None, Some(namespace)]),
             self.name,
         )
     }
@@ -98,15 +100,11 @@ impl Object {
             }}),
             _ => json!({"listen": format!("127.0.0.1:{}", self.number)}),
         };
-        let api_version = if spec["contract"].is_null() {
-            "lowops.manifests.v1"
-        } else {
-            "networks.blanketops.dev/v1alpha1"
-        };
-        format!(
-            "---\n{}\n",
-            json!({"apiVersion": api_version, "kind": kind.to_string(), "metadata": metadata, "spec": spec})
-        )
+        let lacks_contract = spec["contract"].is_null();
+        let version = if lacks_contract { "lowops.manifests.v1" } else { "networks.blanketops.dev/v1alpha1" };
+        let manifest =
+            json!({"apiVersion": version, "kind": kind.to_string(), "metadata": metadata, "spec": spec});
+        format!("---\n{manifest}\n")
     }
 }
 
@@ -147,7 +145,8 @@ impl World {
             PrivateIngress,
         ];
         let new = Object::random(*kinds.choose(rng).unwrap(), rng);
-        let (edit, at) = (rng.random_range(0..14), rng.random_range(0..self.objects.len().max(1)));
+        let edit = rng.random_range(0..14);
+        let at = rng.random_range(0..self.objects.len().max(1));
         let Some(object) = self.objects.get_mut(at).filter(|_| edit > 3) else {
             return self.objects.push(new);
         };
@@ -159,12 +158,16 @@ impl World {
             7 => object.is_on = !object.is_on,
             8 => object.file = other.file,
             9 => {
-                (object.host, object.refers_to, object.names_office) =
-                    (other.host, other.refers_to, other.names_office)
+                object.host = other.host;
+                object.refers_to = other.refers_to;
+                object.names_office = other.names_office;
             }
             10 => object.number = other.number,
             11 => self.damage[object.file] = *[Damage::Appended, Damage::Garbled].choose(rng).unwrap(),
-            12 => (object.file, self.damage[other.file]) = (other.file, Damage::Garbled),
+            12 => {
+                object.file = other.file;
+                self.damage[other.file] = Damage::Garbled;
+            }
             _ => self.damage = Default::default(),
         }
     }

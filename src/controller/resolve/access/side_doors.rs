@@ -18,17 +18,16 @@ use crate::route::{Choice, RulesByHost};
 #[derive(Clone)]
 pub struct SideDoor<'a> {
     pub open: Choice,
-    pub guarded: Choice,
-    name: &'a NamePattern,
-    destination: &'a Destination,
+    pub guarded: GuardedName<'a>,
     server: Server,
     /// The lowest address that it lets in.
     client: IpAddr,
 }
 
 /// A name that is kept from some clients, at one of its destinations.
-struct GuardedName<'a> {
-    way: Choice,
+#[derive(Clone)]
+pub struct GuardedName<'a> {
+    pub way: Choice,
     name: &'a NamePattern,
     destination: &'a Destination,
     welcome: Rc<ClientSet>,
@@ -44,12 +43,11 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     let mut pools = HashSet::default();
     let mut seen = HashSet::default();
     let mut by_server = HashMap::<Server, Vec<&GuardedName<'_>>>::default();
-    for name in
-        names.iter().filter(|name| pools.insert((pool_id(name.destination), Rc::as_ptr(&name.welcome))))
-    {
+    let key = |name: &GuardedName<'a>| (pool_id(name.destination), Rc::as_ptr(&name.welcome));
+    for name in names.iter().filter(|name| pools.insert(key(name))) {
+        let checks_host = name.destination.backend.checks_host;
         for server in servers.of(name.destination).iter() {
-            if seen.insert((server.clone(), Rc::as_ptr(&name.welcome), name.destination.backend.checks_host))
-            {
+            if seen.insert((server.clone(), Rc::as_ptr(&name.welcome), checks_host)) {
                 by_server.entry(server.clone()).or_default().push(name);
             }
         }
@@ -61,12 +59,10 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
         let is_tls = matches!(ways.rule(open).condition, Condition::Hello(_));
         let audience = ways.audience(open);
         let door_at = |server: &Server| {
-            let mut names = by_server
-                .get(server)?
-                .iter()
-                .take_while(|name| !(is_tls && name.destination.backend.checks_host));
-            names.find_map(|name| {
-                Some(SideDoor::new(open, name, server.clone(), audience.first_outside(&name.welcome)?))
+            let names = by_server.get(server)?.iter().copied();
+            names.take_while(|name| !(is_tls && name.destination.backend.checks_host)).find_map(|name| {
+                let client = audience.first_outside(&name.welcome)?;
+                Some(SideDoor { open, guarded: name.clone(), server: server.clone(), client })
             })
         };
         let door = ways.open_destinations(open).find_map(|to| {
@@ -85,9 +81,8 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
     let mut winners = HashMap::<Listing<'_>, Vec<Choice>>::default();
     let mut listings = Vec::new();
     for way in ways.all() {
-        for listing in
-            ways.listings(way).filter(|listing| ways.taker(ways.ingress(way), *listing) == Some(way))
-        {
+        let ingress = ways.ingress(way);
+        for listing in ways.listings(way).filter(|listing| ways.taker(ingress, *listing) == Some(way)) {
             winners.entry(listing).or_default().push(way);
             listings.push((way, listing));
         }
@@ -131,25 +126,18 @@ fn by_the_name_itself<'a>(
 ) -> Vec<SideDoor<'a>> {
     let mut doors = Vec::new();
     for name in names.iter().filter(|name| name.destination.backend.checks_host) {
-        for open in ways.takers(name.name) {
-            let Some(client) = ways.audience(open).first_outside(&name.welcome).filter(|_| open != name.way)
-            else {
-                continue;
-            };
+        for open in ways.takers(name.name).into_iter().filter(|open| *open != name.way) {
+            let Some(client) = ways.audience(open).first_outside(&name.welcome) else { continue };
             let server = ways.open_destinations(open).find_map(|to| servers.shared(to, name.destination));
-            doors.extend(server.map(|server| SideDoor::new(open, name, server, client)));
+            doors.extend(server.map(|server| SideDoor { open, guarded: name.clone(), server, client }));
         }
     }
     doors
 }
 
 impl<'a> SideDoor<'a> {
-    fn new(open: Choice, name: &GuardedName<'a>, server: Server, client: IpAddr) -> Self {
-        Self { open, guarded: name.way, name: name.name, destination: name.destination, server, client }
-    }
-
     pub fn reason(&self, ways: &Ways<'_>) -> Reason {
-        let Self { name, server, .. } = self;
+        let Self { guarded: GuardedName { name, destination, .. }, server, .. } = self;
         let open = &ways.routing.routes[self.open.route];
         let rule = ways.rule(self.open);
         let ingress = &ways.routing.ingresses[open.ingress].id;
@@ -158,30 +146,25 @@ impl<'a> SideDoor<'a> {
             Condition::Request(_) => format!("the `httpPort` of rule {} of `{}`", rule.number, open.id),
             Condition::OtherProtocol => format!("the `nonTls` of `{ingress}`"),
         };
-        let guarded = &ways.routing.routes[self.guarded.route].id;
+        let guarded = &ways.routing.routes[self.guarded.way.route].id;
         let takes_name = ways.takers(name).contains(&self.open);
         let how = if takes_name { "takes that name too, and leads" } else { "leads" };
         // An `allow` of 0.0.0.0/0 is easily taken to mean everyone.
         let client = if self.client.is_ipv6() { "an IPv6 client" } else { "a client" };
         let cause = format!(
             "{client} who is kept from `{name}` (rule {} of `{guarded}`) can still reach it: {way} {how} to the same endpoint, {server}",
-            ways.rule(self.guarded).number
+            ways.rule(self.guarded.way).number
         );
 
-        let id = &self.destination.backend.id;
-        let backend = if id.kind() == Kind::Service {
-            format!("in a BackendPolicy for `{id}`")
-        } else {
-            format!("on `{id}`")
-        };
-        let checks_client = format!("`checksClient: true` {backend} if it judges clients itself");
-        let is_at_http_port =
-            self.destination.http_port.is_some_and(|port| server.ends_with(&format!(":{port}")));
+        let id = &destination.backend.id;
+        let on = if id.kind() == Kind::Service { "in a BackendPolicy for" } else { "on" };
+        let checks_client = format!("`checksClient: true` {on} `{id}` if it judges clients itself");
+        let is_at_http_port = destination.http_port.is_some_and(|port| server.ends_with(&format!(":{port}")));
         let port =
             if is_at_http_port { "another backend port by `httpPort`" } else { "another backend port" };
         let help = match rule.condition {
             Condition::Hello(_) if !takes_name => format!(
-                "serve `{name}` at {port}; or set `checksHost: true` {backend} if it refuses a request whose Host isn't its SNI, or {checks_client}"
+                "serve `{name}` at {port}; or set `checksHost: true` {on} `{id}` if it refuses a request whose Host isn't its SNI, or {checks_client}"
             ),
             _ => format!(
                 "serve `{name}` at {port}, give both ways the same guards, or set {checks_client}; `checksHost` can't close this way"
@@ -269,13 +252,8 @@ fn close(routing: &mut Routing, ways: Vec<(Choice, Reason)>) {
         let Route { id, ingress, rules, .. } = &mut routing.routes[way.route];
         let rule = &mut rules[way.rule];
         let condition = rule.condition.clone();
-        routing.closed.push(ClosedWay {
-            route: id.clone(),
-            ingress: *ingress,
-            rule: rule.number,
-            condition,
-            why,
-        });
+        let closed = ClosedWay { route: id.clone(), ingress: *ingress, rule: rule.number, condition, why };
+        routing.closed.push(closed);
         match rule.condition {
             Condition::Hello(_) => rule.action.target = ActionTarget::Refuse,
             Condition::Request(_) => drop(rules.remove(way.rule)),

@@ -72,12 +72,8 @@ pub fn has_guards(routing: &Routing) -> bool {
 
 impl<'a> Ways<'a> {
     pub fn new(routing: &'a Routing) -> Self {
-        Self {
-            routing,
-            indexes: Index::build(routing),
-            audiences: RefCell::default(),
-            refusals: RefCell::default(),
-        }
+        let indexes = Index::build(routing);
+        Self { routing, indexes, audiences: RefCell::default(), refusals: RefCell::default() }
     }
 
     pub fn all(&self) -> impl Iterator<Item = Choice> + use<'a> {
@@ -112,9 +108,8 @@ impl<'a> Ways<'a> {
             let ids = index.alpn_ids(name.example().as_ref());
             takers.extend(self.lookup(ingress, name, None));
             for (at, first) in ids.iter().enumerate() {
-                takers.extend(
-                    ids.iter().skip(at).filter_map(|second| self.lookup(ingress, name, [first, second])),
-                );
+                let pairs = ids.iter().skip(at).map(|second| [first, second]);
+                takers.extend(pairs.filter_map(|pair| self.lookup(ingress, name, pair)));
             }
         }
         takers
@@ -158,11 +153,8 @@ impl<'a> Ways<'a> {
             let by_rule = ClientSet::admitted_by(action.guards.as_deref());
             Rc::new(Audience { welcome: by_rule.without(&unwelcome).into(), by_rule, refused_before })
         };
-        self.audiences
-            .borrow_mut()
-            .entry((entrance, action.guards.as_deref()))
-            .or_insert_with(audience)
-            .clone()
+        let gate = (entrance, action.guards.as_deref());
+        self.audiences.borrow_mut().entry(gate).or_insert_with(audience).clone()
     }
 
     fn lookup<'i>(
@@ -255,12 +247,12 @@ pub fn narrowed_names(served: &Routing, wanted: &Routing) -> BTreeSet<String> {
                 unchanged[wanted.ingress(*way)] == Some(served.ingress(taker))
                     && wanted.rule(*way).action.guards == served.rule(taker).action.guards
             };
+            if ways.iter().any(is_alike) {
+                return false;
+            }
             let admitted = ways.iter().map(|way| wanted.audience(*way).admitted());
-            !ways.iter().any(is_alike)
-                && served
-                    .audience(taker)
-                    .first_outside(&admitted.fold(ClientSet::default(), |all, some| all.union(&some)))
-                    .is_some()
+            let admitted = admitted.fold(ClientSet::default(), |all, some| all.union(&some));
+            served.audience(taker).first_outside(&admitted).is_some()
         };
         ingresses.iter().filter_map(|ingress| served.taker(*ingress, *listing)).any(is_narrowed)
     });

@@ -10,6 +10,7 @@ use super::report::Report;
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
+use crate::manifest::metadata::Metadata;
 use crate::manifest::tls_route::{DestinationSpec, RuleSpec};
 use crate::manifest::yaml::Place;
 use crate::model::address::{Host, HostPort, ListenAddr};
@@ -83,10 +84,8 @@ impl<'a> Backends<'a> {
         if ports.last().is_none_or(|(last, _)| *last != port) {
             ports.push((port, &written.deployment.place));
         }
-        Some(Destination {
-            role: written.role,
-            ..Destination::new(deployment.backend.clone(), port, written.weight)
-        })
+        let destination = Destination::new(deployment.backend.clone(), port, written.weight);
+        Some(Destination { role: written.role, ..destination })
     }
 
     /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.
@@ -150,11 +149,8 @@ impl<'a> Backends<'a> {
     }
 }
 
-fn check_port(
-    Placed { value: port, place }: &Placed<u16>,
-    deployment: &DeploymentConfig,
-    report: &mut Report<'_>,
-) {
+fn check_port(written: &Placed<u16>, deployment: &DeploymentConfig, report: &mut Report<'_>) {
+    let Placed { value: port, place } = written;
     if deployment.ports.is_empty() || deployment.ports.contains(port) {
         return;
     }
@@ -166,17 +162,12 @@ fn check_port(
     });
 }
 
-fn check_endpoints(
-    BackendUse { deployment, ports }: &BackendUse<'_>,
-    listeners: &[ListenAddr],
-    report: &mut Report<'_>,
-) {
+fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut Report<'_>) {
+    let BackendUse { deployment, ports } = used;
+    let Metadata { id, name, .. } = &deployment.metadata;
     if deployment.lacks_address {
-        let message =
-            format!("`{}` has no `endpoints`, and its name is not a DNS name", deployment.metadata.id);
-        report.push(
-            Diagnostic::error(message, "add `spec.endpoints`").at(deployment.metadata.name.place.locate()),
-        );
+        let message = format!("`{id}` has no `endpoints`, and its name is not a DNS name");
+        report.error(&name.place, message, "add `spec.endpoints`");
     }
     let is_dialled = |entry: &HostPort| {
         let written = deployment.endpoints.iter().filter(|endpoint| endpoint.may_be(&entry.host));
@@ -186,12 +177,8 @@ fn check_endpoints(
         })
     };
     if !deployment.backend.drain.iter().all(is_dialled) {
-        let message =
-            format!("an entry in the `drain` of `{}` has a port that no rule dials", deployment.metadata.id);
-        report.push(
-            Diagnostic::error(message, "correct the port, or leave it out to drain every port")
-                .at(deployment.metadata.name.place.locate()),
-        );
+        let message = format!("an entry in the `drain` of `{id}` has a port that no rule dials");
+        report.error(&name.place, message, "correct the port, or leave it out to drain every port");
     }
     for &(port, reference) in ports {
         let destination = Destination::new(deployment.backend.clone(), port, 0);

@@ -32,7 +32,7 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
             report.push_with(Severity::Error, || {
                 let reason = door.reason(&ways);
                 let error = Diagnostic::error(reason.cause, reason.help);
-                Diagnostic { location: locate(door.open), related: locate(door.guarded), ..error }
+                Diagnostic { location: locate(door.open), related: locate(door.guarded.way), ..error }
             });
         }
     }
