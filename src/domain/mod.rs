@@ -10,12 +10,11 @@ mod observe;
 mod probe;
 mod reconcile;
 mod registry;
-mod settings;
 mod status;
 pub mod store;
 
+pub use observe::DomainSettings as Settings;
 pub use registry::Domains;
-pub use settings::DomainSettings as Settings;
 #[cfg(feature = "kubernetes")]
 pub use status::{Condition, Status, TlsStatus};
 pub use status::{DomainReport as Report, Phase};

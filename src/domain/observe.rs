@@ -1,57 +1,28 @@
 //! Reads a Domain's stored certificates, and works out how each would be replaced.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use super::issuer::builtin::{self, CaError};
-use super::issuer::{Acme, CertificateOrigin, IssueJob, Issuer, LastTry, Orders, identifier};
+use super::issuer::{Acme, AcmeSettings, CertificateOrigin, IssueJob, Issuer, LastTry, Orders, identifier};
 use super::reconcile::{Blocker, CertificateKind, CertificateState, Issued};
-use super::settings::DomainSettings;
-use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Store, StoreKey};
+use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Slot, Store, StoreKey};
 use crate::model::hostname::Hostname;
 use crate::model::{Domain, Strategy};
-use crate::pki::{Certificate, CertificateError, RequestError, SigningRequest, Subject, spiffe_id};
+use crate::pki::{Certificate, SigningRequest, Subject, spiffe_id};
 use crate::sys::task::locked;
 
-/// Why what is stored can't be used.
-#[derive(Debug, thiserror::Error)]
-enum StateError {
-    #[error(transparent)]
-    Store(#[from] io::Error),
-    #[error(transparent)]
-    Ca(#[from] CaError),
-    #[error(
-        "the certificate or key in {place} is damaged: {damage}; restore it, or remove {} to get a new one",
-        CERTIFICATE
-    )]
-    Damaged { place: String, damage: SlotDamage },
-    #[error("the {} in {place} is not signed: {why}; fix or remove it", REQUEST)]
-    RequestRefused { place: String, why: RequestError },
-    #[error("the {} of {place} is damaged; remove it", Annotation::Attempts.name())]
-    DamagedAttempts { place: String },
-}
-
-#[derive(Debug, thiserror::Error)]
-enum SlotDamage {
-    #[error("{name}: {0}", name = CERTIFICATE)]
-    Certificate(CertificateError),
-    #[error("{name}: {0}", name = ORIGIN)]
-    CertificateOrigin(serde_json::Error),
-    #[error("{} is missing", KEY)]
-    MissingKey,
-    #[error(transparent)]
-    Key(CertificateError),
-}
-
-#[derive(Debug, thiserror::Error)]
-enum PlatformCertError {
-    #[error("can't use `--platform-cert` {place}: {why}")]
-    Read { place: String, why: io::Error },
-    #[error("can't use `--platform-cert` {place}: {why}")]
-    Invalid { place: String, why: CertificateError },
-    #[error("the certificate in {place} doesn't cover {host}")]
-    WrongName { place: String, host: Hostname },
+/// What the command line says about Domains.
+#[derive(Clone, Default)]
+pub struct DomainSettings {
+    /// What `platform` hosts are one label under.
+    pub platform_domain: Option<Hostname>,
+    pub platform_cert: Option<PathBuf>,
+    pub builtin_ca: bool,
+    pub acme: Option<AcmeSettings>,
+    pub trust_domain: String,
+    pub on_certificate: Option<PathBuf>,
 }
 
 pub struct Observer {
@@ -68,40 +39,31 @@ impl Observer {
         Self { settings, store, acme, authority: Mutex::default() }
     }
 
-    pub fn slot(&self, domain: &Domain, kind: CertificateKind) -> StoreKey {
-        match (kind, domain.strategy) {
+    pub fn slot(&self, domain: &Domain, kind: CertificateKind) -> Slot {
+        let key = match (kind, domain.strategy) {
             (CertificateKind::Identity, _) => StoreKey::Identity(domain.name.clone()),
             (CertificateKind::Certificate, Strategy::Custom) => StoreKey::Certificate(domain.name.clone()),
             (CertificateKind::Certificate, Strategy::Platform) => StoreKey::Platform,
-        }
+        };
+        Slot { store: self.store.clone(), key }
     }
 
     /// Gives the certificate's state and, unless issuance is blocked, the job that would replace it.
     pub fn observe(&self, domain: &Domain, kind: CertificateKind) -> (CertificateState, Option<IssueJob>) {
         let own = StoreKey::Certificate(domain.name.clone());
-        if let Some(chain) =
-            self.store.foreign_certificate(&own).filter(|_| kind == CertificateKind::Certificate)
-        {
-            return (observe_foreign(domain, &chain, self.store.place(&own)), None);
-        }
+        let foreign = self.store.foreign_certificate(&own).filter(|_| kind == CertificateKind::Certificate);
         let slot = self.slot(domain, kind);
-        let mut state = CertificateState { place: self.store.place(&slot), ..CertificateState::default() };
-        let job = match (&slot, &self.settings.platform_cert) {
-            (StoreKey::Platform, Some(path)) if self.settings.platform_domain.is_some() => {
-                Err(observe_file(domain, path, &mut state))
+        let mut state = CertificateState { place: slot.place(), ..CertificateState::default() };
+        let job = match (foreign, &slot.key, &self.settings.platform_cert) {
+            (Some(chain), ..) => {
+                state.place = self.store.place(&own);
+                Err(observe_foreign(&domain.host, &chain, &mut state))
             }
-            _ => self.issuer(domain, &slot).and_then(|issuer| {
-                match self.observe_store(domain, slot, issuer, &mut state) {
-                    Ok(Some(job)) => Ok(job),
-                    Ok(None) => {
-                        Err(Blocker::External("waiting for the process that issues certificates".to_owned()))
-                    }
-                    Err(error @ StateError::Ca(CaError::NotYetValid { .. })) => {
-                        Err(Blocker::EarlyAuthority(error.to_string()))
-                    }
-                    Err(error) => Err(Blocker::Broken(error.to_string())),
-                }
-            }),
+            (_, StoreKey::Platform, Some(path)) if self.settings.platform_domain.is_some() => {
+                state.place = path.display().to_string();
+                Err(observe_file(&domain.host, path, &mut state))
+            }
+            _ => self.observe_store(domain, slot, &mut state),
         };
         state.blocker = job.as_ref().err().cloned();
         (state, job.ok())
@@ -129,17 +91,20 @@ impl Observer {
         }
     }
 
-    /// Fills in `state`. There is no job if another process is the store's writer.
+    /// Fills in `state`, as far as the store can be read.
     fn observe_store(
         &self,
         domain: &Domain,
-        slot: StoreKey,
-        issuer: Issuer,
+        slot: Slot,
         state: &mut CertificateState,
-    ) -> Result<Option<IssueJob>, StateError> {
-        let files = self.store.read(&slot)?;
-        let stored = read_certificate(&files)
-            .map_err(|damage| StateError::Damaged { place: state.place.clone(), damage })?;
+    ) -> Result<IssueJob, Blocker> {
+        let issuer = self.issuer(domain, &slot.key)?;
+        let place = &state.place;
+        let files = self.store.read(&slot.key)?;
+        let stored = read_certificate(&files).map_err(|damage| {
+            let advice = format!("restore it, or remove {CERTIFICATE} to get a new one");
+            Blocker::Broken(format!("the certificate or key in {place} is damaged: {damage}; {advice}"))
+        })?;
         // With its key damaged the CA can't issue, but what it has issued stays good.
         let issuer_id = match &issuer {
             Issuer::Builtin(_) => {
@@ -150,10 +115,10 @@ impl Observer {
                 }
                 authority.map(|known| known.map(|authority| authority.fingerprint.as_str().to_owned()))
             }
-            Issuer::Acme(acme, _) => Ok(Some(acme.directory().to_owned())),
+            Issuer::Acme(acme, _) => Ok(Some(acme.settings.directory.clone())),
         };
         let mut predecessors = Vec::new();
-        if let Some((certificate, Some(origin))) = stored {
+        if let Some((certificate, origin)) = stored {
             predecessors = [vec![certificate.fingerprint.clone()], origin.predecessors.clone()].concat();
             let same_name = match &issuer {
                 Issuer::Builtin(Subject::Identity(id)) => certificate.uris.contains(id),
@@ -166,40 +131,41 @@ impl Observer {
         }
         issuer_id?;
 
-        let refused = |why| StateError::RequestRefused { place: state.place.clone(), why };
-        let request = files.get(REQUEST).filter(|_| matches!(slot, StoreKey::Certificate(_)));
+        let refused =
+            |why| Blocker::Broken(format!("the {REQUEST} in {place} is not signed: {why}; fix or remove it"));
+        let request = files.get(REQUEST).filter(|_| matches!(slot.key, StoreKey::Certificate(_)));
         let request =
             request.map(|pem| SigningRequest::from_pem(pem, &domain.host)).transpose().map_err(refused)?;
-        state.new_key_requested = request
-            .as_ref()
-            .zip(state.current.as_ref())
-            .is_some_and(|(request, current)| request.key_fingerprint() != current.certificate.public_key);
+        if let (Some(request), Some(current)) = (&request, &state.current) {
+            state.new_key_requested = request.key_fingerprint() != current.certificate.public_key;
+        }
         if let Issuer::Acme(acme, host) = &issuer
-            && let Some(note) = self.store.annotation(&slot, Annotation::Attempts)?
+            && let Some(note) = slot.note(Annotation::Attempts)?
         {
-            let unreadable = |_| StateError::DamagedAttempts { place: state.place.clone() };
+            let name = Annotation::Attempts.name();
+            let unreadable = |_| Blocker::Broken(format!("the {name} of {place} is damaged; remove it"));
             let orders: Orders = serde_json::from_slice(&note).map_err(unreadable)?;
-            let last_try = self.store.annotation(&slot, Annotation::LastTry)?;
+            let last_try = slot.note(Annotation::LastTry)?;
             let last_try = last_try
                 .and_then(|note| serde_json::from_slice::<LastTry>(&note).ok())
                 .filter(|last_try| last_try.retry_at == orders.attempts.retry_at);
             state.tried_at = last_try.as_ref().map(|last_try| last_try.at);
             let is_unchanged = orders.subject == IssueJob::order_subject(acme, host, request.as_ref())
-                && last_try.is_none_or(|last_try| last_try.settings == *acme.settings_digest());
+                && last_try.is_none_or(|last_try| last_try.settings == acme.settings_digest);
             state.attempts = is_unchanged.then_some(orders.attempts);
         }
         if !self.store.is_writer()? {
-            return Ok(None);
+            return Err(Blocker::External("waiting for the process that issues certificates".to_owned()));
         }
         let is_from_acme = state.current.is_some() && !state.is_builtin;
-        Ok(Some(IssueJob {
+        Ok(IssueJob {
             replaces: files.get(CERTIFICATE).filter(|_| is_from_acme).and_then(|chain| identifier(chain)),
             slot,
             issuer,
             request,
             predecessors,
             failures: state.attempts.as_ref().map_or(0, |attempts| attempts.failures),
-        }))
+        })
     }
 
     fn authority(&self) -> Result<Option<Certificate>, CaError> {
@@ -213,65 +179,62 @@ impl Observer {
     }
 }
 
-/// A certificate without an origin isn't ours, and gets replaced.
-fn read_certificate(files: &Files) -> Result<Option<(Certificate, Option<CertificateOrigin>)>, SlotDamage> {
+impl From<io::Error> for Blocker {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+impl From<CaError> for Blocker {
+    fn from(error: CaError) -> Self {
+        match error {
+            CaError::NotYetValid { .. } => Self::EarlyAuthority(error.to_string()),
+            _ => Self::Broken(error.to_string()),
+        }
+    }
+}
+
+/// A certificate without an origin isn't ours, and gets replaced. The error says what is damaged.
+fn read_certificate(files: &Files) -> Result<Option<(Certificate, CertificateOrigin)>, String> {
     let Some(chain) = files.get(CERTIFICATE) else { return Ok(None) };
-    let certificate = Certificate::from_pem(chain).map_err(SlotDamage::Certificate)?;
-    let origin: Option<CertificateOrigin> = files
-        .get(ORIGIN)
-        .map(|json| serde_json::from_slice(json))
-        .transpose()
-        .map_err(SlotDamage::CertificateOrigin)?;
-    let key_is_ours =
-        !files.contains_key(REQUEST) && origin.as_ref().is_some_and(|origin| !origin.from_request);
-    if key_is_ours {
-        Certificate::with_key(chain, files.get(KEY).ok_or(SlotDamage::MissingKey)?)
-            .map_err(SlotDamage::Key)?;
+    let certificate = Certificate::from_pem(chain).map_err(|why| format!("{CERTIFICATE}: {why}"))?;
+    let Some(json) = files.get(ORIGIN) else { return Ok(None) };
+    let origin: CertificateOrigin = serde_json::from_slice(json).map_err(|why| format!("{ORIGIN}: {why}"))?;
+    if !files.contains_key(REQUEST) && !origin.from_request {
+        let key = files.get(KEY).ok_or_else(|| format!("{KEY} is missing"))?;
+        Certificate::with_key(chain, key).map_err(|why| why.to_string())?;
     }
     Ok(Some((certificate, origin)))
 }
 
 /// Reads a certificate that another program, such as cert-manager, keeps in the Domain's slot.
-fn observe_foreign(domain: &Domain, chain: &[u8], place: String) -> CertificateState {
+fn observe_foreign(host: &Hostname, chain: &[u8], state: &mut CertificateState) -> Blocker {
+    let place = &state.place;
     let foreign = format!("in {place}, which snigate didn't make");
-    let mut current = None;
-    let blocker = match Certificate::from_pem(chain) {
+    match Certificate::from_pem(chain) {
         _ if chain.is_empty() => Blocker::External(format!("waiting for whoever made {place} to fill it")),
         Err(why) => Blocker::Broken(format!("can't use the {CERTIFICATE} {foreign}: {why}")),
-        Ok(certificate) if !certificate.covers(&domain.host) => {
-            Blocker::Broken(format!("the certificate {foreign}, doesn't cover {}", domain.host))
+        Ok(certificate) if certificate.covers(host) => {
+            adopt(certificate, "whoever made it has to renew it", state)
         }
-        Ok(certificate) => {
-            current = Some(issued_elsewhere(certificate));
-            Blocker::External("whoever made it has to renew it".to_owned())
-        }
-    };
-    CertificateState { place, current, blocker: Some(blocker), ..CertificateState::default() }
-}
-
-fn issued_elsewhere(certificate: Certificate) -> Issued {
-    Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() }
-}
-
-/// Reads `--platform-cert`. Somebody else renews that file, so issuance is always blocked.
-fn observe_file(domain: &Domain, path: &Path, state: &mut CertificateState) -> Blocker {
-    state.place = path.display().to_string();
-    match read_platform_cert(path, &domain.host) {
-        Ok(certificate) => {
-            state.current = Some(issued_elsewhere(certificate));
-            Blocker::External("replace that file with a renewed one".to_owned())
-        }
-        Err(error) => Blocker::Broken(error.to_string()),
+        Ok(_) => Blocker::Broken(format!("the certificate {foreign}, doesn't cover {host}")),
     }
 }
 
-fn read_platform_cert(path: &Path, host: &Hostname) -> Result<Certificate, PlatformCertError> {
-    let place = || path.display().to_string();
-    let pem = std::fs::read(path).map_err(|why| PlatformCertError::Read { place: place(), why })?;
-    let certificate =
-        Certificate::from_pem(&pem).map_err(|why| PlatformCertError::Invalid { place: place(), why })?;
-    if !certificate.covers(host) {
-        return Err(PlatformCertError::WrongName { place: place(), host: host.clone() });
+/// Reads `--platform-cert`.
+fn observe_file(host: &Hostname, path: &Path, state: &mut CertificateState) -> Blocker {
+    let place = &state.place;
+    match std::fs::read(path).and_then(|pem| Certificate::from_pem(&pem).map_err(io::Error::other)) {
+        Err(why) => Blocker::Broken(format!("can't use `--platform-cert` {place}: {why}")),
+        Ok(certificate) if certificate.covers(host) => {
+            adopt(certificate, "replace that file with a renewed one", state)
+        }
+        Ok(_) => Blocker::Broken(format!("the certificate in {place} doesn't cover {host}")),
     }
-    Ok(certificate)
+}
+
+/// Takes a certificate that somebody else renews as the current one. Our own issuance is then blocked.
+fn adopt(certificate: Certificate, advice: &str, state: &mut CertificateState) -> Blocker {
+    state.current = Some(Issued { issued_at: certificate.not_before, certificate, predecessors: Vec::new() });
+    Blocker::External(advice.to_owned())
 }

@@ -18,6 +18,10 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider { kx_groups, ..crypto::ring::default_provider() })
 }
 
+pub fn client() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()
+}
+
 pub fn server() -> Result<ConfigBuilder<ServerConfig, WantsVerifier>, rustls::Error> {
     ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()
 }
@@ -37,10 +41,8 @@ pub fn cause(error: &std::io::Error) -> Option<&Error> {
 pub fn unverifying_client(
     shown: Arc<OnceLock<CertificateDer<'static>>>,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
-    let provider = provider();
-    let verifier = Arc::new(AnyCertificate { algorithms: provider.signature_verification_algorithms, shown });
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    Ok(builder.dangerous().with_custom_certificate_verifier(verifier))
+    let verifier = AnyCertificate { algorithms: provider().signature_verification_algorithms, shown };
+    Ok(client()?.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
 /// Accepts any certificate whose key the server shows that it holds.

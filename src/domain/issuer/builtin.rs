@@ -5,7 +5,7 @@ use std::io;
 use jiff::Timestamp;
 
 use crate::domain::store::{CA_CERTIFICATE, CA_KEY, Files, Store, StoreKey};
-use crate::pki::{Authority, AuthorityError, Certificate};
+use crate::pki::{Authority, Certificate};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CaError {
@@ -14,7 +14,7 @@ pub enum CaError {
     #[error(
         "the CA in {place} is damaged: {damage}; restore it, or remove it whole for a new one that no client trusts yet"
     )]
-    Damaged { place: String, damage: CaDamage },
+    Damaged { place: String, damage: String },
     #[error(
         "the CA in {place} is not valid before {not_before}, so clients refuse all that it signs; set this machine's clock, or if the CA was made while the date was ahead, remove it whole for a new one that no client trusts yet"
     )]
@@ -25,22 +25,16 @@ pub enum CaError {
     Store(io::Error),
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum CaDamage {
-    #[error("{0} is missing")]
-    Missing(&'static str),
-    #[error(transparent)]
-    Unusable(AuthorityError),
-}
-
 /// `None` if the store has no CA yet.
 pub fn open(store: &dyn Store) -> Result<Option<Authority>, CaError> {
     let files = store.read(&StoreKey::Authority).map_err(CaError::Read)?;
     let opened = match (files.get(CA_CERTIFICATE), files.get(CA_KEY)) {
         (None, None) => return Ok(None),
-        (Some(certificate), Some(key)) => Authority::from_pem(certificate, key).map_err(CaDamage::Unusable),
-        (Some(_), None) => Err(CaDamage::Missing(CA_KEY)),
-        (None, Some(_)) => Err(CaDamage::Missing(CA_CERTIFICATE)),
+        (Some(certificate), Some(key)) => {
+            Authority::from_pem(certificate, key).map_err(|why| why.to_string())
+        }
+        (Some(_), None) => Err(format!("{CA_KEY} is missing")),
+        (None, Some(_)) => Err(format!("{CA_CERTIFICATE} is missing")),
     };
     opened.map(Some).map_err(|damage| CaError::Damaged { place: store.place(&StoreKey::Authority), damage })
 }
@@ -60,10 +54,8 @@ pub fn open_or_create(store: &dyn Store) -> Result<Authority, CaError> {
     }
     let written = create(store);
     if written.is_ok() {
-        tracing::warn!(
-            place = store.place(&StoreKey::Authority),
-            "made a new CA; clients must trust its {CA_CERTIFICATE}"
-        );
+        let place = store.place(&StoreKey::Authority);
+        tracing::warn!(place, "made a new CA; clients must trust its {CA_CERTIFICATE}");
     }
     // If another process stored a CA first, that one is used.
     open(store)?

@@ -9,8 +9,7 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 use x509_parser::extensions::ParsedExtension;
 
-use super::acme_client::AcmeClient;
-use super::acme_settings::AcmeSettings;
+use super::acme_client::{AcmeClient, AcmeSettings};
 use crate::domain::reconcile::RenewalAdvice;
 use crate::model::text::{Shown, with_causes};
 use crate::telemetry::log::throttled;
@@ -74,11 +73,8 @@ async fn ask(
         Some(server) => server,
         None => {
             let client = AcmeClient::new(settings).map_err(|error| Error::Other(error.into()))?;
-            KnownDirectory {
-                directory: client.get(&settings.directory).await?,
-                client,
-                read_at: Instant::now(),
-            }
+            let directory = client.get(&settings.directory).await?;
+            KnownDirectory { client, directory, read_at: Instant::now() }
         }
     };
     let KnownDirectory { client, directory, .. } = known.insert(server);

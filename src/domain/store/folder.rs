@@ -8,9 +8,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use super::access::FileAccess;
+use super::disk::{CURRENT, FileAccess, create_folders, detach, draft, write_atomically};
 use super::record::StoredRecord;
-use super::versioned::{CURRENT, create_folders, detach, draft, write_atomically};
 use super::{
     ACCOUNT, ACCOUNT_BINDING, Annotation, CA_CERTIFICATE, CA_KEY, CERTIFICATE, Files, KEY, ORIGIN, REQUEST,
     Store, StoreKey,
@@ -73,10 +72,9 @@ impl StateFolder {
 
     /// The root, if it is in a format that this version knows.
     fn checked_root(&self) -> io::Result<&Path> {
-        let root = self
-            .root
-            .as_deref()
-            .ok_or_else(|| io::Error::other("there is no state folder; give `--state-dir`"))?;
+        let Some(root) = &self.root else {
+            return Err(io::Error::other("there is no state folder; give `--state-dir`"));
+        };
         match read(&root.join("VERSION"), MAX_FILE_BYTES)? {
             Some(version) if version.trim_ascii() != FORMAT.as_bytes() => {
                 let cause = "it names a format that this version doesn't know; use the version that wrote it, or another `--state-dir`";
@@ -199,10 +197,9 @@ impl Store for StateFolder {
     fn stamp(&self, slot: &StoreKey) -> u64 {
         let folder = self.folder(slot);
         let mut stamp = DefaultHasher::new();
-        let names: &[&str] = if *slot == StoreKey::Authority {
-            &[CA_CERTIFICATE, CA_KEY]
-        } else {
-            &["", CERTIFICATE, REQUEST]
+        let names: &[&str] = match slot {
+            StoreKey::Authority => &[CA_CERTIFICATE, CA_KEY],
+            _ => &["", CERTIFICATE, REQUEST],
         };
         for metadata in names.iter().map(|name| fs::metadata(folder.join(name)).ok()) {
             metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())).hash(&mut stamp);
@@ -290,10 +287,8 @@ impl Store for StateFolder {
     }
 
     fn retire(&self) {
-        if let WriterLock::Held(file) = std::mem::replace(
-            &mut *self.lock.write().unwrap_or_else(PoisonError::into_inner),
-            WriterLock::Retired,
-        ) {
+        let mut lock = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        if let WriterLock::Held(file) = std::mem::replace(&mut *lock, WriterLock::Retired) {
             let _ = file.unlock();
         }
     }
@@ -334,10 +329,8 @@ fn read_json<T: serde::de::DeserializeOwned + Default>(path: &Path) -> io::Resul
 /// The folders in `parent`, without links to any.
 fn subfolders(parent: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path())
-        .collect()
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path()).collect()
 }
 
 fn named(path: &Path, error: io::Error) -> io::Error {
