@@ -95,7 +95,7 @@ fn record_endpoints(gateway: &Gateway) {
         let mut states = Vec::new();
         let mut seen = HashSet::new();
         for members in backend.iter().map(|pool| pool.members.load()) {
-            let unseen = members.list.iter().filter(|member| seen.insert(member.endpoint.addr));
+            let unseen = members.list.iter().filter(|member| seen.insert(member.endpoint.addr.clone()));
             states.extend(unseen.map(|member| member.state()));
         }
         for state in State::ALL {

@@ -173,7 +173,7 @@ view! {
         guards: Map<String, Value> = set_fields(&view.guards),
         http_port: Option<u16> = view.http_port,
         destinations: Vec<DestinationRow> =
-            view.destinations.iter().zip(&compiled.backends).map(DestinationRow::new).collect(),
+            view.destinations.iter().zip(compiled.target.backends()).map(DestinationRow::new).collect(),
     }
 }
 
@@ -269,9 +269,9 @@ impl Search {
         let sni = record.sni.as_ref().map(Hostname::as_str);
         let names =
             [sni, record.route.as_deref(), record.deployment_config.as_deref(), Some(&record.ingress)];
-        let addresses = [Some(record.client), record.endpoint];
         names.into_iter().flatten().any(|name| self.is_in(name))
-            || addresses.into_iter().flatten().any(|address| self.is_in(&address.to_string()))
+            || self.is_in(&record.client.to_string())
+            || record.endpoint.as_ref().is_some_and(|endpoint| self.is_in(&endpoint.to_string()))
             || (self.host.is_some() && record.sni == self.host)
     }
 }

@@ -14,7 +14,7 @@ mod route;
 #[cfg(test)]
 mod tests;
 
-pub use limits::{ConnectionCount, IngressScope as Scope, Limits, Process};
+pub use limits::{ConnectionCount, IngressScope, Limits, Process};
 pub use pending_hellos::{Eviction, PendingHellos, Ticket};
 pub use permit::Permit;
 pub use refusal::Refusal;

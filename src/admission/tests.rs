@@ -3,7 +3,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::limits::IngressScope;
 use super::*;
 use crate::model::{Guards, Ingress, Kind, ObjectId};
 

@@ -15,7 +15,6 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a new process waits for first DNS answers that it couldn't inherit. The rest of `START_TIMEOUT` is for its load.
 const WARM_UP: Duration = Duration::from_secs(40);
-const WARM_UP_POLL: Duration = Duration::from_millis(20);
 
 /// The old process's side. After an error it serves on.
 pub fn hand_over(gateway: &Gateway, mut successor: Successor) -> io::Result<()> {
@@ -90,10 +89,7 @@ impl Predecessor {
     /// Returns when this process accepts, and has any connections. After an error it has touched none.
     pub fn take_over(&mut self, gateway: &Gateway) -> io::Result<()> {
         let Gateway { dataplane, upstreams, stats, .. } = gateway;
-        let started = Instant::now();
-        while upstreams.is_resolving() && started.elapsed() < WARM_UP {
-            std::thread::sleep(WARM_UP_POLL);
-        }
+        upstreams.wait_for_first_lookups(WARM_UP);
         let (arrivals, state) = self.receive(gateway)?;
         stats.restore(&state.stats);
         stats.upgrades_ok.fetch_add(1, Relaxed);

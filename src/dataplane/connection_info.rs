@@ -171,6 +171,7 @@ impl ConnectionInfo {
         let started = Timestamp::now().as_millisecond() - age.as_millis() as i64;
         let failed = self.dials.failures().last().filter(|_| self.endpoint.is_none());
         let backend = self.endpoint.as_ref().map(|endpoint| &endpoint.backend.name);
+        let address = self.endpoint.as_ref().map(|endpoint| &endpoint.addr);
         Record {
             time: Timestamp::from_millisecond(started).unwrap_or_default(),
             id: self.id,
@@ -182,7 +183,7 @@ impl ConnectionInfo {
             route: self.route.as_ref().map(|(stats, _)| stats.route.clone()),
             rule: self.route.as_ref().map(|(_, rule)| *rule),
             deployment_config: backend.or(failed.map(|failed| &failed.deployment_config)).cloned(),
-            endpoint: self.endpoint.as_ref().map(|endpoint| endpoint.addr).or_else(|| failed?.endpoint),
+            endpoint: address.or_else(|| failed?.endpoint.as_ref()).cloned(),
             outcome: None,
             reason: None,
             ended_by: None,

@@ -1,9 +1,9 @@
 //! What became of a connection's attempts to reach an endpoint.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::model::address::Address;
 use crate::telemetry::{DialFailure, Record};
 
 #[derive(Default)]
@@ -26,7 +26,8 @@ impl DialHistory {
         self.is_failing = false;
     }
 
-    pub fn note_failure(&mut self, backend: &Arc<str>, endpoint: Option<SocketAddr>, error: impl ToString) {
+    pub fn note_failure(&mut self, backend: &Arc<str>, endpoint: Option<&Address>, error: impl ToString) {
+        let endpoint = endpoint.cloned();
         let failure =
             DialFailure { deployment_config: backend.clone(), endpoint, error: error.to_string().into() };
         self.failures.get_or_insert_default().push(failure);

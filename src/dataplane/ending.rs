@@ -39,8 +39,10 @@ impl From<HelloError> for Ending {
 
 impl From<DialError> for Ending {
     fn from(error: DialError) -> Self {
-        let outcome =
-            if matches!(error, DialError::NotEnforcing) { Outcome::Denied } else { Outcome::ConnectFailed };
+        let outcome = match error {
+            DialError::Refused | DialError::NotEnforcing => Outcome::Denied,
+            DialError::NoEndpoint | DialError::Drained | DialError::Unreachable => Outcome::ConnectFailed,
+        };
         Self::refused(outcome, error.reason())
     }
 }

@@ -1,12 +1,12 @@
 //! Picks out open connections, to list or to cut them.
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
 use super::connection_info::ConnectionInfo;
+use crate::model::address::Address;
 use crate::model::hostname::NamePattern;
 use crate::upstream::Endpoint;
 
@@ -22,11 +22,11 @@ pub struct Filter {
 
 /// Endpoints, each by its backend's name and its address.
 #[derive(Clone)]
-pub struct EndpointFilter(pub HashSet<(Arc<str>, SocketAddr)>);
+pub struct EndpointFilter(pub HashSet<(Arc<str>, Address)>);
 
 impl EndpointFilter {
     pub fn matches(&self, endpoint: &Endpoint) -> bool {
-        self.0.contains(&(endpoint.backend.name.clone(), endpoint.addr))
+        self.0.contains(&(endpoint.backend.name.clone(), endpoint.addr.clone()))
     }
 }
 

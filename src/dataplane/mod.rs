@@ -15,6 +15,7 @@ mod running;
 mod shared;
 pub mod tcp;
 mod token;
+mod woken;
 mod worker;
 
 pub use filter::{EndpointFilter, Filter};

@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 use super::capacity::Capacity;
 use super::offload::Offload;
 use super::quic::switchboard::Switchboard;
-use crate::admission::{ConnectionCount, Process, Scope};
+use crate::admission::{ConnectionCount, IngressScope, Process};
 use crate::model::address::ListenAddr;
 use crate::route::{Ingress, Table};
 use crate::sys::backlog::Backlog;
@@ -47,10 +47,10 @@ impl Shared {
 }
 
 /// An ingress as admission sees it.
-pub fn scope(ingress: &Ingress) -> Scope<'_> {
-    Scope { settings: &ingress.settings, limits: &ingress.limits }
+pub fn scope(ingress: &Ingress) -> IngressScope<'_> {
+    IngressScope { settings: &ingress.settings, limits: &ingress.limits }
 }
 
-pub fn scopes(table: &Table) -> impl Iterator<Item = Scope<'_>> {
+pub fn scopes(table: &Table) -> impl Iterator<Item = IngressScope<'_>> {
     table.ingresses.iter().map(|ingress| scope(ingress))
 }

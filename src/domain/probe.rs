@@ -77,7 +77,7 @@ impl Probe<'_> {
             .with_client_cert_resolver(asked.clone());
         config.alpn_protocols = self.alpn.iter().map(|id| id.as_bytes().into()).collect();
         let open = async {
-            let mut stream = connect(self.target.addr, self.target.proxy, Some(self.host)).await?;
+            let mut stream = connect(&self.target.addr, self.target.proxy, Some(self.host)).await?;
             if self.preamble {
                 ask_for_tls(&mut stream).await?;
             }

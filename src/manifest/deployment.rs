@@ -135,6 +135,9 @@ impl DeploymentConfig {
             |entry: &HostPort| endpoints.iter().any(|endpoint| may_name(entry, &endpoint.value, &ports));
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
+        if endpoints.iter().any(|endpoint| !endpoint.value.host.has_ports()) {
+            refuse_what_needs_ip(&spec, &backend);
+        }
         let lacks_address = !is_listed && endpoints.is_empty();
         Self { backend: backend.into(), ports, lacks_address, ..Self::new(metadata, endpoints) }
     }
@@ -174,6 +177,22 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         );
     }
     backend
+}
+
+/// For a backend with a Unix socket among its endpoints.
+fn refuse_what_needs_ip(spec: &BackendFields<'_>, backend: &Backend) {
+    let has_check_port = backend.health_check.as_ref().is_some_and(|check| check.port.is_some());
+    for (what, field) in [
+        ("`transparent`", spec.transparent.field().filter(|_| backend.transparent)),
+        ("`quic`", spec.quic.field().filter(|_| backend.quic)),
+        ("a check's `port`", spec.health_check.field().filter(|_| has_check_port)),
+    ] {
+        let Some(field) = field else { continue };
+        field.error(
+            format!("{what} can't apply to a Unix socket"),
+            "remove it, or list only IP addresses and names",
+        );
+    }
 }
 
 fn read_endpoint(field: Field<'_>) -> Option<HostPort> {

@@ -3,9 +3,15 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::model::hostname::{Hostname, NameError};
-use crate::model::text::Shown;
+use crate::model::text::{Shown, is_invisible};
+
+/// What `sun_path` holds, less its closing NUL.
+const MAX_UNIX_PATH: usize = 107;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AddressError {
@@ -24,11 +30,15 @@ pub enum AddressError {
     NotListenable,
     #[error("it is a URL; write a host and a port alone, as in `shop.internal:8443`")]
     Url,
+    #[error(
+        "write `unix:` and an absolute path of at most {MAX_UNIX_PATH} bytes, without `..`, `$` or a port, as in `unix:/run/shop.sock`"
+    )]
+    UnixPath,
     #[error(transparent)]
     Name(#[from] NameError),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ListenAddr {
     /// `:PORT`: every address, IPv4 and IPv6.
     Every(u16),
@@ -108,6 +118,19 @@ pub enum Host {
     /// As it is looked up: with a trailing dot, search domains don't apply.
     Name(Box<str>),
     Scoped(Box<ScopedIp>),
+    /// It has no ports.
+    Unix(UnixPath),
+}
+
+impl Host {
+    pub fn has_ports(&self) -> bool {
+        !matches!(self, Self::Unix(_))
+    }
+
+    /// Whether its addresses come from DNS or from the machine, and may change.
+    pub fn is_looked_up(&self) -> bool {
+        matches!(self, Self::Name(_) | Self::Scoped(_))
+    }
 }
 
 impl fmt::Display for Host {
@@ -116,6 +139,7 @@ impl fmt::Display for Host {
             Self::Ip(ip) => ip.fmt(f),
             Self::Name(name) => name.fmt(f),
             Self::Scoped(scoped) => write!(f, "{}%{}", scoped.ip, scoped.zone),
+            Self::Unix(path) => path.fmt(f),
         }
     }
 }
@@ -139,6 +163,36 @@ impl ScopedIp {
     }
 }
 
+/// The absolute path of a Unix socket, written as `unix:/path`. It has no `.` or doubled slash, so that spellings compare.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct UnixPath(Arc<str>);
+
+impl UnixPath {
+    /// `None` if `text` is of another kind, as `unix:443` is: a host called `unix`.
+    fn parse(text: &str) -> Option<Result<Self, AddressError>> {
+        let written = text.strip_prefix("unix:").filter(|rest| parse_port(rest).is_err())?;
+        let parts: Vec<_> = written.split('/').filter(|part| !["", "."].contains(part)).collect();
+        let path = format!("/{}", parts.join("/"));
+        let is_valid = written.starts_with('/')
+            && (2..=MAX_UNIX_PATH).contains(&path.len())
+            && !parts.contains(&"..")
+            && !path.contains(['$', ':'])
+            // Logs and pages show the path as it is.
+            && !path.contains(is_invisible);
+        Some(if is_valid { Ok(Self(path.into())) } else { Err(AddressError::UnixPath) })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for UnixPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "unix:{}", self.0)
+    }
+}
+
 /// An endpoint as written: a host, with or without a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostPort {
@@ -149,7 +203,7 @@ pub struct HostPort {
 impl HostPort {
     /// Whether this is `host`, or a name that could resolve to it.
     pub fn may_be(&self, host: &Host) -> bool {
-        self.host == *host || (matches!(host, Host::Ip(_)) && !matches!(self.host, Host::Ip(_)))
+        self.host == *host || (matches!(host, Host::Ip(_)) && self.host.is_looked_up())
     }
 }
 
@@ -157,6 +211,9 @@ impl FromStr for HostPort {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
+        if let Some(path) = UnixPath::parse(text) {
+            return Ok(Self { host: Host::Unix(path?), port: None });
+        }
         if text.contains('/') {
             return Err(AddressError::Url);
         }
@@ -187,11 +244,26 @@ impl FromStr for HostPort {
     }
 }
 
-/// A host with the port to dial it at.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A host with the port to dial it at, which is 0 for a host that has no ports.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub host: Host,
     pub port: u16,
+}
+
+impl Target {
+    pub fn new(host: Host, port: u16) -> Self {
+        Self { port: if host.has_ports() { port } else { 0 }, host }
+    }
+
+    /// `None` if the host has to be looked up.
+    pub fn address(&self) -> Option<Address> {
+        match &self.host {
+            Host::Ip(ip) => Some(Address::Ip((ip.to_canonical(), self.port).into())),
+            Host::Unix(path) => Some(Address::Unix(path.clone())),
+            Host::Name(_) | Host::Scoped(_) => None,
+        }
+    }
 }
 
 impl fmt::Display for Target {
@@ -200,7 +272,82 @@ impl fmt::Display for Target {
             Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
             Host::Name(name) => write!(f, "{name}:{}", self.port),
             Host::Scoped(_) => write!(f, "[{}]:{}", self.host, self.port),
+            Host::Unix(path) => path.fmt(f),
         }
+    }
+}
+
+/// Where an endpoint is dialled. `upstream::connect` opens a socket to each kind.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Address {
+    Ip(SocketAddr),
+    Unix(UnixPath),
+}
+
+impl Address {
+    /// Only an endpoint that has such an address can be offloaded, dialled transparently, or sent QUIC.
+    pub fn as_ip(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Ip(addr) => Some(*addr),
+            Self::Unix(_) => None,
+        }
+    }
+
+    /// The host and the port that this address is written with.
+    pub fn target(&self) -> Target {
+        match self {
+            Self::Ip(addr) => Target::new(Host::Ip(addr.ip()), addr.port()),
+            Self::Unix(path) => Target::new(Host::Unix(path.clone()), 0),
+        }
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.as_ip().is_some_and(|addr| addr.is_ipv4())
+    }
+
+    /// Whether a transparent dial from `source` can reach this address.
+    pub fn can_be_dialled_from(&self, source: IpAddr) -> bool {
+        self.as_ip().is_some_and(|addr| addr.is_ipv4() == source.is_ipv4())
+    }
+
+    /// The same machine at `port`, if one is given. `None` if this kind of address has no ports.
+    pub fn at_port(&self, port: Option<u16>) -> Option<Self> {
+        let Some(port) = port else { return Some(self.clone()) };
+        let mut addr = self.as_ip()?;
+        addr.set_port(port);
+        Some(Self::Ip(addr))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(addr) => addr.fmt(f),
+            Self::Unix(path) => path.fmt(f),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        match UnixPath::parse(text) {
+            Some(path) => path.map(Self::Unix),
+            None => text.parse().map(Self::Ip).map_err(|_| AddressError::Ip(text.to_owned())),
+        }
+    }
+}
+
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 
@@ -269,6 +416,38 @@ mod tests {
             reached(":1", "127.0.0.9:1") && reached(":1", "[::1]:1") && reached("127.0.0.1:1", "0.0.0.0:1")
         );
         assert!(!reached("127.0.0.1:1", "127.0.0.2:1") && !reached(":1", "127.0.0.1:2"));
+    }
+
+    #[test]
+    fn an_address_is_serialised_as_it_is_shown() {
+        for text in ["10.0.0.5:8443", "[fe80::1%2]:443", "unix:/run/shop.sock"] {
+            let address: Address = serde_json::from_value(text.into()).unwrap();
+            assert_eq!(address.to_string(), text);
+            assert_eq!(serde_json::to_value(address).unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn a_unix_path_is_absolute_and_has_one_spelling() {
+        let target = |text: &str, port| text.parse().map(|HostPort { host, .. }| Target::new(host, port));
+        assert_eq!(target("unix:///run/./a.sock", 80), target("unix:/run/a.sock", 443));
+        assert_eq!(target("unix:443", 1).unwrap().host, Host::Name("unix".into()));
+        let longest = format!("unix:/{}", "a".repeat(MAX_UNIX_PATH - 1));
+        assert_eq!(target(&longest, 1).unwrap().to_string(), longest);
+        for text in [
+            "unix:",
+            "unix:/",
+            "unix:a.sock",
+            "unix:@a",
+            "unix:/a/../b",
+            "unix:/$sni",
+            "unix:/a:80",
+            "unix:/a\nb",
+            "unix:/a\0",
+            &(longest + "a"),
+        ] {
+            assert_eq!(target(text, 1), Err(AddressError::UnixPath), "{text:?}");
+        }
     }
 
     #[test]

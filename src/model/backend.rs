@@ -37,9 +37,11 @@ impl Destination {
 
     /// Where it dials, given its backend's endpoints.
     pub fn targets(&self, endpoints: &[HostPort]) -> impl Iterator<Item = Target> {
-        endpoints.iter().map(|endpoint| Target {
-            host: endpoint.host.clone(),
-            port: self.port.or(endpoint.port).unwrap_or(self.backend.default_port),
+        endpoints.iter().map(|endpoint| {
+            Target::new(
+                endpoint.host.clone(),
+                self.port.or(endpoint.port).unwrap_or(self.backend.default_port),
+            )
         })
     }
 }

@@ -3,7 +3,7 @@
 use crate::model::hostname::Hostname;
 
 /// What routing needs to know of a ClientHello.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hello {
     pub name: Option<Hostname>,
     pub alpn: AlpnList,

@@ -8,14 +8,14 @@ use foldhash::HashMap;
 use crate::admission::{RouteLimits, RuleScope};
 use crate::model::{Condition, ObjectId, Route, Routing, Rule};
 use crate::telemetry::{RouteStats, Stats};
-use crate::upstream::{Pools, WeightedBackend};
+use crate::upstream::{DialTarget, Pools, WeightedBackend};
 
 /// A connection may hold this without holding the table.
 pub struct Action {
     pub route: Arc<RouteStats>,
     pub scope: RuleScope,
     pub idle_timeout: Duration,
-    pub backends: Box<[WeightedBackend]>,
+    pub target: DialTarget,
     /// Whether its rule passes plain HTTP on. Such a rule has the number of the one before it.
     pub is_http: bool,
 }
@@ -70,18 +70,12 @@ impl Actions {
                     counts_clients,
                     outer: outer(rule),
                 };
-                let backends = pools.backends(rule.action.destinations());
+                let target = pools.target(&rule.action.target);
                 if let Some(old) = old.and_then(|old| old.get(at)) {
-                    WeightedBackend::carry_over(&old.backends, &backends);
+                    WeightedBackend::carry_over(old.target.backends(), target.backends());
                 }
                 let idle_timeout = rule.action.idle_timeout;
-                Arc::new(Action {
-                    route: stats.clone(),
-                    scope,
-                    idle_timeout,
-                    backends,
-                    is_http: is_http(rule),
-                })
+                Arc::new(Action { route: stats.clone(), scope, idle_timeout, target, is_http: is_http(rule) })
             };
             route.rules.iter().enumerate().map(action).collect()
         };
@@ -129,7 +123,7 @@ fn are_current(
             && action.route.route == route.label
             && *action.route.ingress == *ingress
             && action.scope.outer.as_ref().map(Arc::as_ptr) == outer(rule).as_ref().map(Arc::as_ptr)
-            && pools.would_give(rule.action.destinations(), &action.backends)
+            && pools.would_give(&rule.action.target, &action.target)
     };
     actions.len() == route.rules.len() && actions.iter().zip(&route.rules).all(is_current)
 }

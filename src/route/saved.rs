@@ -1,7 +1,6 @@
 //! What a table has learnt while it served, as that passes to the next process in an upgrade.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,13 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::action::Action;
 use super::table::Table;
+use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::upstream::Workload;
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedTable {
     /// The endpoints that may have each enforced host.
-    verdicts: HashMap<Hostname, Vec<SocketAddr>>,
+    verdicts: HashMap<Hostname, Vec<Address>>,
     /// How many connections each destination of a rule has taken.
     taken: Vec<(SavedRule, Vec<u64>)>,
 }
@@ -31,8 +31,9 @@ struct SavedRule {
 impl Table {
     pub fn save(&self) -> SavedTable {
         let enforced = self.hosts.workloads().filter_map(Workload::enforced);
-        let taken =
-            |action: &Action| action.backends.iter().map(|backend| backend.taken.load(Relaxed)).collect();
+        let taken = |action: &Action| {
+            action.target.backends().iter().map(|backend| backend.taken.load(Relaxed)).collect()
+        };
         SavedTable {
             verdicts: enforced
                 .filter_map(|(host, allowlist)| Some((host.clone(), allowlist.proven()?)))
@@ -51,7 +52,7 @@ impl Table {
         let taken: HashMap<_, _> = taken.into_iter().collect();
         for action in self.used_actions() {
             for (backend, count) in
-                action.backends.iter().zip(taken.get(&SavedRule::of(action)).into_iter().flatten())
+                action.target.backends().iter().zip(taken.get(&SavedRule::of(action)).into_iter().flatten())
             {
                 backend.taken.fetch_add(*count, Relaxed);
             }
@@ -67,8 +68,11 @@ impl Table {
 
 impl SavedRule {
     fn of(action: &Action) -> Self {
-        let weights =
-            action.backends.iter().map(|backend| (backend.pool.spec.backend.label.clone(), backend.weight));
+        let weights = action
+            .target
+            .backends()
+            .iter()
+            .map(|backend| (backend.pool.spec.backend.label.clone(), backend.weight));
         Self { route: action.route.route.clone(), rule: action.scope.rule, weights: weights.collect() }
     }
 }

@@ -50,7 +50,7 @@ impl Table {
         let ingresses = routing.ingresses.iter().map(|settings| self.next_ingress(settings, stats, workers));
         let actions = self.actions.succeeded_by(&self.routing, &routing, pools, stats);
         let pools_of = |Choice { route, rule }| {
-            let backends = actions.by_route[route][rule].backends.iter();
+            let backends = actions.by_route[route][rule].target.backends().iter();
             backends
                 .filter(|weighted| weighted.role != Role::Drained)
                 .map(|weighted| weighted.pool.clone())

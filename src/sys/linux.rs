@@ -1,4 +1,4 @@
-//! The tuned implementations.
+//! Calls on sockets, pipes and files.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -12,21 +12,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use mio::Interest;
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-/// `SO_REUSEPORT` spreads connections over its sockets.
-pub const REUSEPORT_BALANCES: bool = true;
-/// `EPIPE` from a send says that the peer's FIN came before its reset.
-pub const EPIPE_FOLLOWS_FIN: bool = true;
-/// Urgent bytes are reported, so a short read otherwise means that the socket is empty.
-pub const SHORT_READ_DRAINS: bool = true;
-pub const CLOSE_RECEIVED_ON_EXEC: rustix::net::RecvFlags = rustix::net::RecvFlags::CMSG_CLOEXEC;
-pub const READ_INTEREST: Interest = Interest::READABLE.add(Interest::PRIORITY);
-
-/// Not in the libc crate for every target; the same on all of Linux.
+/// The libc crate lacks these two for some targets. They are the same on all of Linux.
 const F_SETSIG: libc::c_int = 10;
 const IP_LOCAL_PORT_RANGE: libc::c_int = 51;
 /// What `statfs` calls NFS, CIFS and SMB2. These refuse any lease that their server hasn't delegated.
@@ -85,7 +75,7 @@ pub fn limit_unsent(socket: &Socket, bytes: u32) {
     let _ = set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes);
 }
 
-/// The shortest that the kernel has seen on this connection.
+/// The shortest round trip that the kernel has seen on this connection.
 pub fn least_round_trip(socket: &Socket) -> Option<Duration> {
     tcp_info(socket)
         .filter(|info| info.tcpi_snd_mss > 0)
@@ -152,11 +142,15 @@ pub fn splice(from: impl AsFd, to: impl AsFd, len: usize) -> io::Result<usize> {
     Ok(rustix::pipe::splice(from, None, to, None, len, SpliceFlags::MOVE | SpliceFlags::NONBLOCK)?)
 }
 
-/// Bytes in the send queue that the peer hasn't acknowledged.
+/// Bytes in the send queue that the peer hasn't acknowledged. A Unix socket has none: what it sends is at once its
+/// peer's, though the kernel counts it here until it has been read.
 pub fn unacknowledged(socket: &Socket) -> Option<usize> {
     let mut queued: libc::c_int = 0;
     // SAFETY: this request, which is also SIOCOUTQ, writes one int, and `queued` is one.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    if queued > 0 && socket.domain().is_ok_and(|domain| domain == Domain::UNIX) {
+        return Some(0);
+    }
     usize::try_from(queued).ok().filter(|_| result == 0)
 }
 
@@ -170,20 +164,21 @@ pub fn since_last_send(socket: &Socket) -> Option<Duration> {
 }
 
 pub(super) fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
-    // SAFETY: `tcp_info` is plain integers, for which zero is valid.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let mut len = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `info`.
-    let result = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            (&raw mut info).cast(),
-            &raw mut len,
-        )
-    };
-    (result == 0).then_some(info)
+    // SAFETY: `tcp_info` is plain integers.
+    unsafe { get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }.ok()
+}
+
+/// # Safety
+///
+/// Any bytes must be a valid `T`.
+pub(super) unsafe fn get_option<T>(socket: &Socket, level: libc::c_int, name: libc::c_int) -> io::Result<T> {
+    let mut len = size_of::<T>() as libc::socklen_t;
+    // SAFETY: zeroes are a valid `T`, as is whatever the kernel writes, which is `len` bytes at most.
+    unsafe {
+        let mut value: T = std::mem::zeroed();
+        let result = libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &raw mut len);
+        if result == 0 { Ok(value) } else { Err(io::Error::last_os_error()) }
+    }
 }
 
 /// The scope id that the zone of an IPv6 address stands for: a number, or an interface's name.

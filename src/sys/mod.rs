@@ -10,6 +10,7 @@ pub mod flow;
 mod linux;
 #[cfg(feature = "offload")]
 pub mod offload;
+pub mod own_socket;
 pub mod pid_file;
 pub mod systemd;
 pub mod task;
@@ -51,7 +52,7 @@ pub fn adopt(fd: RawFd) -> std::io::Result<OwnedFd> {
 }
 
 /// Has the command's program, and no other child, start with these descriptors open.
-pub fn bequeath(command: &mut std::process::Command, fds: Vec<RawFd>) {
+pub fn pass_descriptors(command: &mut std::process::Command, fds: Vec<RawFd>) {
     let keep_open = move || {
         // SAFETY: it only clears a flag, in the child's own table.
         let failed = fds.iter().any(|&fd| unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } != 0);

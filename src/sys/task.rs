@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use tokio::sync::Notify;
 use tokio::task::{JoinError, JoinHandle};
 
 /// Fails with `TimedOut` unless `work` ends in time.
@@ -11,18 +12,20 @@ pub async fn within<T>(timeout: Duration, work: impl Future<Output = io::Result<
     tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
 }
 
-/// A background task that ends with its owner.
-pub struct Task(JoinHandle<()>);
-
-impl Task {
-    pub async fn finished(&mut self) {
-        let _ = (&mut self.0).await;
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.0.is_finished()
+/// Waits until `is_done`. Whoever makes that true has to call `notify_waiters` on `changes` afterwards.
+pub async fn notified_until(changes: &Notify, is_done: impl Fn() -> bool) {
+    loop {
+        // This hears of every change from its creation on, so none is missed between the test and the wait.
+        let change = changes.notified();
+        if is_done() {
+            return;
+        }
+        change.await;
     }
 }
+
+/// A background task that ends with its owner.
+pub struct Task(JoinHandle<()>);
 
 impl From<JoinHandle<()>> for Task {
     fn from(handle: JoinHandle<()>) -> Self {

@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::outcome::{Outcome, Party};
+use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::protocol::{AlpnList, Protocol};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     /// When the connection was accepted.
@@ -27,7 +28,7 @@ pub struct Record {
     pub rule: Option<usize>,
     /// If no endpoint took the connection, this and `endpoint` name the last that was tried.
     pub deployment_config: Option<Arc<str>>,
-    pub endpoint: Option<SocketAddr>,
+    pub endpoint: Option<Address>,
     /// `None` while it is open.
     pub outcome: Option<Outcome>,
     /// Why the gateway refused it.
@@ -42,7 +43,7 @@ pub struct Record {
     /// The last of `failures`, unless a later attempt worked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<DialFailure>,
     /// Whether the kernel forwards it.
     pub offloaded: bool,
@@ -52,10 +53,10 @@ pub struct Record {
 }
 
 /// An endpoint that was tried in vain, or a backend that had none to try.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DialFailure {
     pub deployment_config: Arc<str>,
-    pub endpoint: Option<SocketAddr>,
+    pub endpoint: Option<Address>,
     pub error: Arc<str>,
 }

@@ -1,6 +1,5 @@
 //! What the endpoints of one pool share.
 
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
@@ -11,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::budget::{Budget, share_of};
 use crate::model::Backend;
+use crate::model::address::Address;
 use crate::protocol::Hello;
 use crate::sys;
 use crate::sys::task::locked;
@@ -55,7 +55,7 @@ pub struct BackendState {
     pub background: Arc<Background>,
     usual_connect_micros: AtomicU32,
     /// A hello, and the endpoint that answered it. The gateway's own hellos copy its name and ALPN ids.
-    answered: Mutex<Option<Box<(Hello, SocketAddr)>>>,
+    answered: Mutex<Option<Box<(Hello, Address)>>>,
     wants_answered: AtomicBool,
 }
 
@@ -89,9 +89,9 @@ impl BackendState {
         }
     }
 
-    pub fn note_answered(&self, hello: &Hello, by: SocketAddr) {
+    pub fn note_answered(&self, hello: &Hello, by: &Address) {
         if self.wants_answered.load(Relaxed) && self.wants_answered.swap(false, Relaxed) {
-            *locked(&self.answered) = Some(Box::new((hello.clone(), by)));
+            *locked(&self.answered) = Some(Box::new((hello.clone(), by.clone())));
         }
     }
 
@@ -102,7 +102,7 @@ impl BackendState {
     }
 
     /// A hello that an endpoint has answered. The next call gives a newer one, if there is any by then.
-    pub fn answered_hello(&self) -> Option<(Hello, SocketAddr)> {
+    pub fn answered_hello(&self) -> Option<(Hello, Address)> {
         self.wants_answered.store(true, Relaxed);
         locked(&self.answered).as_deref().cloned()
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
@@ -15,11 +15,12 @@ use tokio::sync::watch;
 use super::backend::{BackendState, Background};
 use super::dns::{self, DnsAnswer, NameUpdate, Resolver};
 use super::endpoint::{Endpoint, Failure};
+use super::failover::DialTarget;
 use super::health::{Check, CheckConfig};
 use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
-use crate::model::address::{Host, ListenAddr, unmapped};
-use crate::model::{Backend, Destination, Endpoints, Kind, ObjectId, Routing};
+use crate::model::address::{Address, Host, ListenAddr, Target, unmapped};
+use crate::model::{ActionTarget, Backend, Destination, Endpoints, Kind, ObjectId, Routing};
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
@@ -52,8 +53,8 @@ struct Discovery {
     written: Arc<Endpoints>,
     pools: HashMap<PoolKey, Arc<Pool>>,
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
-    endpoints: HashMap<(ObjectId, SocketAddr), Weak<Endpoint>>,
-    checks: HashMap<(ObjectId, SocketAddr), Weak<Check>>,
+    endpoints: HashMap<(ObjectId, Address), Weak<Endpoint>>,
+    checks: HashMap<(ObjectId, Address), Weak<Check>>,
     /// It runs only while there are names, so that a configuration of plain addresses pays nothing.
     resolver: Option<Arc<Resolver>>,
     names: HashMap<Host, FollowedName>,
@@ -61,6 +62,8 @@ struct Discovery {
     inherited: InheritedAnswers,
     /// The pools that are gathering answers, and are about to be filled.
     gathering: HashSet<PoolKey>,
+    /// Notified whenever a pool has been filled.
+    filled: Arc<Condvar>,
 }
 
 /// A host whose addresses are looked up.
@@ -78,7 +81,8 @@ struct FollowedName {
 pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
 
 impl Pools {
-    pub fn backends(&self, destinations: &[Destination]) -> Box<[WeightedBackend]> {
+    pub fn target(&self, target: &ActionTarget) -> DialTarget {
+        let ActionTarget::Destinations(destinations) = target else { return DialTarget::Refuse };
         let weighted = |destination: &Destination| {
             Some(WeightedBackend {
                 pool: self.0.get(&key(destination))?.clone(),
@@ -87,16 +91,20 @@ impl Pools {
                 taken: 0.into(),
             })
         };
-        destinations.iter().filter_map(weighted).collect()
+        DialTarget::Pools(destinations.iter().filter_map(weighted).collect())
     }
 
-    /// Whether [`Self::backends`] would give these very pools and weights.
-    pub fn would_give(&self, destinations: &[Destination], backends: &[WeightedBackend]) -> bool {
+    /// Whether [`Self::target`] would give these very pools and weights.
+    pub fn would_give(&self, target: &ActionTarget, compiled: &DialTarget) -> bool {
+        let (ActionTarget::Destinations(destinations), DialTarget::Pools(backends)) = (target, compiled)
+        else {
+            return matches!((target, compiled), (ActionTarget::Refuse, DialTarget::Refuse));
+        };
         let is_same = |(wanted, had): (&Destination, &WeightedBackend)| {
             (wanted.weight, wanted.role) == (had.weight, had.role)
                 && self.0.get(&key(wanted)).is_some_and(|pool| Arc::ptr_eq(pool, &had.pool))
         };
-        destinations.len() == backends.len() && destinations.iter().zip(backends).all(is_same)
+        destinations.len() == backends.len() && destinations.iter().zip(&**backends).all(is_same)
     }
 }
 
@@ -116,6 +124,7 @@ impl Upstreams {
             names: HashMap::new(),
             inherited: HashMap::new(),
             gathering: HashSet::new(),
+            filled: Arc::default(),
         };
         Self { state: Arc::new(Mutex::new(state)) }
     }
@@ -133,9 +142,13 @@ impl Upstreams {
         locked(&self.state).endpoints.values().filter_map(Weak::upgrade).filter(is_in_use).collect()
     }
 
-    /// Whether some name's first lookup is still under way.
-    pub fn is_resolving(&self) -> bool {
-        locked(&self.state).pools.values().any(|pool| pool.members.load().resolving)
+    /// Blocks until every name's first lookup has ended, or for `timeout`. Lookups must run on another thread.
+    pub fn wait_for_first_lookups(&self, timeout: Duration) {
+        let state = locked(&self.state);
+        let filled = state.filled.clone();
+        let is_resolving =
+            |state: &mut Discovery| state.pools.values().any(|pool| pool.members.load().resolving);
+        drop(filled.wait_timeout_while(state, timeout, is_resolving));
     }
 
     pub fn answers(&self) -> InheritedAnswers {
@@ -152,7 +165,7 @@ impl Upstreams {
     }
 
     /// The endpoint of a connection that another process has made. `pool` is any of its backend, if that is still served.
-    pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: SocketAddr) -> Arc<Endpoint> {
+    pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: &Address) -> Arc<Endpoint> {
         let state = &mut *locked(&self.state);
         match pool {
             Some(pool) => state.endpoint(&pool.state, addr),
@@ -214,7 +227,7 @@ impl Upstreams {
         let mut names_by_tenant = HashMap::<_, usize>::new();
         for ((backend, ..), pool) in &state.pools {
             let written = state.written.of(backend);
-            for endpoint in written.iter().filter(|endpoint| !matches!(endpoint.host, Host::Ip(_))) {
+            for endpoint in written.iter().filter(|endpoint| endpoint.host.is_looked_up()) {
                 let known = state.names.entry(endpoint.host.clone()).or_insert_with_key(|host| {
                     let start =
                         || Arc::new(Resolver::start(state.nameservers.clone(), &state.background.runtime));
@@ -243,6 +256,7 @@ impl Upstreams {
         for pool in stale {
             state.fill(pool);
         }
+        state.filled.notify_all();
         state.prune();
     }
 
@@ -293,6 +307,7 @@ async fn fill_after(pause: Duration, state: Weak<Mutex<Discovery>>, key: PoolKey
     state.gathering.remove(&key);
     if let Some(pool) = state.pools.get(&key).cloned() {
         state.fill(&pool);
+        state.filled.notify_all();
         state.prune();
     }
 }
@@ -308,81 +323,77 @@ impl Discovery {
     }
 
     fn fill(&mut self, pool: &Pool) {
-        let backend = &pool.spec.backend.id;
-        let written = self.written.of(backend);
+        let backend = &pool.spec.backend;
+        let written = self.written.of(&backend.id);
         let mut members = Members { written: written.clone(), ..Members::default() };
         let mut seen = HashSet::new();
         let mut drained = HashSet::new();
         for (origin, target) in pool.spec.targets(&written).enumerate() {
-            let addresses = match (&target.host, self.names.get(&target.host)) {
-                (Host::Ip(ip), _) => vec![SocketAddr::new(*ip, 0)],
-                (_, Some(FollowedName { answer: Some(DnsAnswer { addresses, .. }), .. }))
-                    if !addresses.is_empty() =>
-                {
-                    addresses.clone()
+            let addresses = self.addresses_of(&target);
+            for tls_addr in &addresses {
+                if backend.drains(&written[origin], tls_addr.as_ip().map(|addr| addr.ip()), target.port) {
+                    drained.insert(tls_addr.clone());
                 }
-                (_, name) => {
-                    members.resolving |= name.is_none_or(|name| name.answer.is_none());
-                    let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
-                    members.unresolved.push(Unresolved { target, failure });
-                    continue;
-                }
-            };
-            for mut addr in addresses.into_iter().map(unmapped) {
-                addr.set_port(target.port);
-                let tls_addr = addr;
-                if pool.spec.backend.drains(&written[origin], Some(addr.ip()), target.port) {
-                    drained.insert(SocketAddr::new(addr.ip(), target.port));
-                }
-                addr.set_port(pool.spec.http_port.unwrap_or(target.port));
-                if self.listeners.iter().any(|listener| listener.is_reached_by(addr)) {
-                    let deployment_config = backend;
+                let Some(addr) = tls_addr.at_port(pool.spec.http_port) else { continue };
+                if addr.as_ip().is_some_and(|addr| self.listeners.iter().any(|own| own.is_reached_by(addr))) {
+                    let deployment_config = &backend.id;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
-                } else if seen.insert(tls_addr) {
-                    let endpoint = self.endpoint(&pool.state, addr);
-                    let checked = if addr == tls_addr {
-                        endpoint.clone()
-                    } else {
-                        self.endpoint(&pool.state, tls_addr)
-                    };
-                    let check = self.check(&pool.spec.backend, &checked);
-                    members.list.push(Member::new(pool, endpoint, check, origin, target.port));
+                } else if seen.insert(tls_addr.clone()) {
+                    let endpoint = self.endpoint(&pool.state, &addr);
+                    let check = self.check(&pool.state, tls_addr);
+                    members.list.push(Member::new(pool, endpoint, check, origin, tls_addr.clone()));
                 }
+            }
+            if addresses.is_empty() {
+                let name = self.names.get(&target.host);
+                members.resolving |= name.is_none_or(|name| name.answer.is_none());
+                let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
+                members.unresolved.push(Unresolved { target, failure });
             }
         }
         // Several endpoints may lead to one address, and to drain any of them drains it.
         for member in &mut members.list {
-            member.is_draining = drained.contains(&member.tls_addr());
+            member.is_draining = drained.contains(&member.tls_addr);
         }
-        pool.members.store(Arc::new(members));
+        pool.fill(members);
+    }
+
+    /// Empty for a name that has no address at present.
+    fn addresses_of(&self, target: &Target) -> Vec<Address> {
+        if let Some(address) = target.address() {
+            return vec![address];
+        }
+        let answer = self.names.get(&target.host).and_then(|name| name.answer.as_ref());
+        let found = answer.iter().flat_map(|answer| &answer.addresses);
+        found.filter_map(|&addr| Address::Ip(unmapped(addr)).at_port(Some(target.port))).collect()
     }
 
     /// A check whose settings change starts from the verdict of the one before.
-    fn check(&mut self, backend: &Backend, endpoint: &Arc<Endpoint>) -> Option<Arc<Check>> {
+    fn check(&mut self, state: &Arc<BackendState>, addr: &Address) -> Option<Arc<Check>> {
+        let backend = &state.settings;
         let config = CheckConfig {
             backend: backend.id.clone(),
             check: backend.health_check.clone()?,
             proxy: backend.proxy_protocol,
         };
-        let slot = self.checks.entry((backend.id.clone(), endpoint.addr)).or_default();
+        let endpoint = self.endpoint(state, addr);
+        let slot = self.checks.entry((backend.id.clone(), addr.clone())).or_default();
         let check = match slot.upgrade() {
             Some(check) if check.config == config => check,
-            old => Arc::new(Check::start(
-                endpoint.clone(),
-                config,
-                old.is_none_or(|old| old.is_healthy()),
-                &self.background,
-            )),
+            old => {
+                let is_healthy = old.is_none_or(|old| old.is_healthy());
+                Arc::new(Check::start(endpoint, config, is_healthy, &self.background))
+            }
         };
         *slot = Arc::downgrade(&check);
         Some(check)
     }
 
-    fn endpoint(&mut self, state: &Arc<BackendState>, addr: SocketAddr) -> Arc<Endpoint> {
+    fn endpoint(&mut self, state: &Arc<BackendState>, addr: &Address) -> Arc<Endpoint> {
         let backend = &state.settings.id;
-        let slot = self.endpoints.entry((backend.clone(), addr)).or_default();
+        let slot = self.endpoints.entry((backend.clone(), addr.clone())).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let endpoint = Arc::new(Endpoint::new(addr, self.stats.backend(backend), state.clone()));
+            let endpoint = Arc::new(Endpoint::new(addr.clone(), self.stats.backend(backend), state.clone()));
             *slot = Arc::downgrade(&endpoint);
             endpoint
         })

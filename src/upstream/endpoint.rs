@@ -1,24 +1,23 @@
 //! One address of a backend, and what its failures have shown.
 
 use std::io;
-use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::backend::BackendState;
-use crate::model::address::source_for;
+use crate::model::address::{Address, source_for};
 use crate::protocol::Hello;
 use crate::sys;
 use crate::sys::task::locked;
 use crate::telemetry::BackendStats;
 
 pub struct Endpoint {
-    pub addr: SocketAddr,
+    pub addr: Address,
     pub backend: Arc<BackendStats>,
     connections: AtomicU32,
     /// How many pools have the endpoint. A connection may hold it long after the last one has let go.
@@ -47,26 +46,25 @@ impl FailureHistory {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Rest {
-    failure: Failure,
+#[derive(Clone)]
+pub(super) struct Rest {
+    pub failure: Failure,
     /// The endpoint accepts connections and then closes them, so a connect proves nothing.
-    needs_answer: bool,
+    pub needs_answer: bool,
 }
 
 /// The latest error of an endpoint or of its check.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 pub struct Failure {
     pub error: String,
     pub at: Timestamp,
 }
 
-/// What an endpoint's failures have shown, as that passes to the next process in an upgrade.
-#[derive(Serialize, Deserialize)]
-pub(super) struct SavedFailures {
-    rest: Option<Box<Rest>>,
-    suspect: Option<Box<Hello>>,
-    past_failure: Option<Box<Failure>>,
+/// What an endpoint's failures have shown, for the next process in an upgrade.
+pub(super) struct Failures {
+    pub rest: Option<Box<Rest>>,
+    pub suspect: Option<Box<Hello>>,
+    pub past_failure: Option<Box<Failure>>,
 }
 
 impl Failure {
@@ -76,7 +74,7 @@ impl Failure {
 }
 
 impl Endpoint {
-    pub fn new(addr: SocketAddr, stats: Arc<BackendStats>, backend: Arc<BackendState>) -> Self {
+    pub fn new(addr: Address, stats: Arc<BackendStats>, backend: Arc<BackendState>) -> Self {
         Self {
             addr,
             backend: stats,
@@ -120,8 +118,8 @@ impl Endpoint {
     /// Whether the error is our own shortage. Running out of source ports reads like having no
     /// address of the endpoint's family, so the two are told apart.
     pub fn is_blameless_for(&self, error: &io::Error) -> bool {
-        sys::is_shortage(error)
-            || (error.kind() == io::ErrorKind::AddrNotAvailable && source_for(self.addr).is_ok())
+        let has_route = || self.addr.as_ip().is_some_and(|addr| source_for(addr).is_ok());
+        sys::is_shortage(error) || (error.kind() == io::ErrorKind::AddrNotAvailable && has_route())
     }
 
     /// Ends a rest that a failed connect began.
@@ -200,18 +198,15 @@ impl Endpoint {
     }
 
     /// `None` if it has never rested.
-    pub(super) fn save(&self) -> Option<SavedFailures> {
+    pub(super) fn save(&self) -> Option<Failures> {
         let FailureHistory { rest, suspect, past_failure, .. } = &*locked(&self.history);
-        let saved = || SavedFailures {
-            rest: rest.clone(),
-            suspect: suspect.clone(),
-            past_failure: past_failure.clone(),
-        };
+        let saved =
+            || Failures { rest: rest.clone(), suspect: suspect.clone(), past_failure: past_failure.clone() };
         (rest.is_some() || past_failure.is_some()).then(saved)
     }
 
     /// Gives the hello that it is suspected of not answering.
-    pub(super) fn restore(&self, saved: SavedFailures) -> Option<Box<Hello>> {
+    pub(super) fn restore(&self, saved: Failures) -> Option<Box<Hello>> {
         self.change(|history| {
             history.rest = saved.rest;
             history.past_failure = saved.past_failure;

@@ -2,17 +2,18 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use super::allowlist::Allowlist;
-use super::backend::BackendState;
 use super::endpoint::Endpoint;
-use super::pool::{EndpointState, Member, Pool};
+use super::pool::{Member, Pool};
 use super::recheck;
 use super::selection::{MAX_ATTEMPTS, Selection, WeightedBackend};
-use crate::model::{Balance, Role};
+use crate::model::{Backend, Balance, Role};
 use crate::protocol::Hello;
 
 /// All of a connection's attempts together get this many times `connectTimeout`.
@@ -30,6 +31,7 @@ pub enum DialError {
     Drained,
     Unreachable,
     NotEnforcing,
+    Refused,
 }
 
 impl DialError {
@@ -41,22 +43,33 @@ impl DialError {
                 "mTLS is enforced, and no endpoint has been seen to demand a client certificate"
             }
             Self::Unreachable => "no endpoint could be reached",
+            Self::Refused => "the rule refuses every client",
         }
     }
 }
 
-/// Where a connection may go. Every call on one [`Failover`] must get the same candidates.
-#[derive(Clone, Copy)]
-pub struct Candidates<'a> {
-    pub backends: &'a [WeightedBackend],
-    pub allowlist: Option<&'a Allowlist>,
-    pub client: IpAddr,
+/// Where an action leads. A dial, over TCP or QUIC, knows it only through a [`Failover`].
+pub enum DialTarget {
+    Pools(Arc<[WeightedBackend]>),
+    Refuse,
+}
+
+impl DialTarget {
+    /// The destinations that the configuration declares.
+    pub fn backends(&self) -> &[WeightedBackend] {
+        match self {
+            Self::Pools(backends) => backends,
+            Self::Refuse => &[],
+        }
+    }
 }
 
 pub enum NextDial {
     Try(Arc<Endpoint>),
-    /// A first DNS answer or a first probe is still to come, so ask again soon.
-    Wait,
+    /// A first DNS answer or a first probe is still to come. Ask again when [`Failover::wake_with`] wakes, or at `until`.
+    Wait {
+        until: Instant,
+    },
     GiveUp(DialError),
 }
 
@@ -65,48 +78,64 @@ pub struct Failover {
     started: Instant,
     give_up_at: Instant,
     hello_retries: u8,
+    /// Ends when what [`NextDial::Wait`] was for has come.
+    wait: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
 impl Failover {
-    /// Draws the first destination.
-    pub fn new(backends: &[WeightedBackend], now: Instant) -> Result<Self, DialError> {
-        let selection = Selection::new(backends).ok_or_else(|| why_none(backends))?;
-        let pool = &selection.destination(backends).pool;
+    /// Draws the first destination. An endpoint that `allowlist` doesn't admit is never tried.
+    pub fn new(
+        target: &DialTarget,
+        allowlist: Option<Arc<Allowlist>>,
+        client: IpAddr,
+        now: Instant,
+    ) -> Result<Self, DialError> {
+        let DialTarget::Pools(backends) = target else { return Err(DialError::Refused) };
+        let selection = Selection::new(backends, allowlist, client).ok_or_else(|| why_none(backends))?;
+        let pool = &selection.destination().pool;
         if pool.is_broken() {
             return Err(DialError::NoEndpoint);
         }
-        Ok(Self {
-            selection,
-            started: now,
-            hello_retries: 0,
-            give_up_at: now + pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL,
-        })
+        let give_up_at = now + pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
+        Ok(Self { selection, started: now, give_up_at, hello_retries: 0, wait: None })
     }
 
-    pub fn next(&mut self, candidates: Candidates<'_>, now: Instant) -> NextDial {
-        let Candidates { backends, allowlist, client } = candidates;
-        let give_up = NextDial::GiveUp(match allowlist {
-            _ if self.selection.failures() > 0 => DialError::Unreachable,
+    pub fn next(&mut self, now: Instant) -> NextDial {
+        let failures = self.selection.failures();
+        let give_up = NextDial::GiveUp(match self.selection.allowlist {
+            _ if failures > 0 => DialError::Unreachable,
             Some(_) => DialError::NotEnforcing,
             None => DialError::NoEndpoint,
         });
-        if now >= self.give_up_at || self.selection.failures() >= MAX_ATTEMPTS {
+        if now >= self.give_up_at || failures >= MAX_ATTEMPTS {
             return give_up;
         }
-        let pool = &self.selection.destination(backends).pool;
-        let members = pool.members.load();
-        let unknown_yet =
-            (members.resolving && members.list.is_empty()) || allowlist.is_some_and(Allowlist::is_undecided);
-        if unknown_yet && now < self.started + pool.spec.backend.connect_timeout {
-            return NextDial::Wait;
+        let until = self.give_up_at.min(self.started + self.settings().connect_timeout);
+        self.wait = match &self.selection.allowlist {
+            _ if now >= until => None,
+            _ if self.pool().awaits_lookup() => Some(Box::pin(self.pool().clone().looked_up())),
+            Some(allowlist) if allowlist.is_undecided() => Some(Box::pin(allowlist.clone().decided())),
+            _ => None,
+        };
+        if self.wait.is_some() {
+            return NextDial::Wait { until };
         }
-        match self.selection.next(backends, client, allowlist).or_else(|| self.selection.take_back(allowlist))
-        {
+        match self.selection.next().or_else(|| self.selection.take_back()) {
             Some(endpoint) => NextDial::Try(endpoint),
-            None if self.selection.failures() == 0 && why_none(backends) == DialError::Drained => {
+            None if failures == 0 && why_none(&self.selection.backends) == DialError::Drained => {
                 NextDial::GiveUp(DialError::Drained)
             }
             None => give_up,
+        }
+    }
+
+    /// After [`NextDial::Wait`], has `waker` woken when the wait is over, which may be at once. Otherwise it does nothing.
+    pub fn wake_with(&mut self, waker: impl FnOnce() -> Waker) {
+        let Some(wait) = &mut self.wait else { return };
+        let waker = waker();
+        if wait.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+            self.wait = None;
+            waker.wake();
         }
     }
 
@@ -120,36 +149,32 @@ impl Failover {
     }
 
     /// Another endpoint of the same destination, to race those in `racing`, which have not answered yet.
-    pub fn next_racer(&self, candidates: Candidates<'_>, racing: &[&Arc<Endpoint>]) -> Option<Arc<Endpoint>> {
-        let Candidates { backends, allowlist, client } = candidates;
-        let pool = &self.selection.destination(backends).pool;
+    pub fn next_racer(&self, racing: &[&Arc<Endpoint>]) -> Option<Arc<Endpoint>> {
         let latest = racing.last()?;
-        let members = pool.members.load();
+        let members = self.pool().members.load();
         let leader = members.list.iter().find(|member| Arc::ptr_eq(&member.endpoint, latest))?;
         let may_race = |member: &Member| {
             // An endpoint that is known to be bad must not win against one that is only slow.
-            (member.state() == EndpointState::Healthy || leader.state() != EndpointState::Healthy)
+            (member.is_healthy() || !leader.is_healthy())
                 // A race must not move a client whose place is fixed.
-                && (pool.spec.backend.balance != Balance::SourceHash || member.origin == leader.origin)
+                && (self.settings().balance != Balance::SourceHash || member.origin == leader.origin)
                 && !racing.iter().any(|racer| Arc::ptr_eq(racer, &member.endpoint))
         };
         // Where one address family is broken, all its addresses are.
         let is_of_other_family = |member: &Member| member.endpoint.addr.is_ipv4() != latest.addr.is_ipv4();
-        let pick =
-            |wanted: &dyn Fn(&Member) -> bool| self.selection.pick_here(backends, client, allowlist, wanted);
-        let racer =
-            pick(&|member| may_race(member) && is_of_other_family(member)).or_else(|| pick(&may_race));
+        let racer = self.selection.pick_here(|member| may_race(member) && is_of_other_family(member));
+        let racer = racer.or_else(|| self.selection.pick_here(may_race));
         racer.filter(|_| self.selection.failures() + racing.len() < MAX_ATTEMPTS)
     }
 
     /// The pool of the latest endpoint, or of the first destination drawn.
-    pub fn pool<'a>(&self, backends: &'a [WeightedBackend]) -> &'a Pool {
-        &self.selection.destination(backends).pool
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.selection.destination().pool
     }
 
-    /// What the endpoints of [`Self::pool`] share.
-    pub fn backend<'a>(&self, backends: &'a [WeightedBackend]) -> &'a BackendState {
-        &self.pool(backends).state
+    /// How the endpoints of [`Self::pool`] are dialled.
+    pub fn settings(&self) -> &Backend {
+        &self.pool().spec.backend
     }
 
     /// The endpoint rests until a connect succeeds, and this connection doesn't try it again.
@@ -183,15 +208,8 @@ impl Failover {
     }
 
     /// The endpoint accepted, and then closed without a byte. The fault may be the hello's, so it doesn't rest yet.
-    pub fn note_unanswered(
-        &mut self,
-        backends: &[WeightedBackend],
-        endpoint: &Arc<Endpoint>,
-        hello: &Hello,
-        was_reset: bool,
-    ) {
-        let is_alone =
-            backends.len() == 1 && self.selection.destination(backends).pool.members.load().list.len() == 1;
+    pub fn note_unanswered(&mut self, endpoint: &Arc<Endpoint>, hello: &Hello, was_reset: bool) {
+        let is_alone = self.selection.backends.len() == 1 && self.pool().members.load().list.len() == 1;
         let in_a_row = endpoint.note_unanswered();
         if !is_alone || (was_reset && in_a_row >= UNANSWERED_WHEN_ALONE) {
             recheck::start(endpoint, Some(hello));
@@ -200,32 +218,29 @@ impl Failover {
     }
 
     /// Whether an unanswered hello goes to another endpoint, which [`Self::next`] then gives.
-    pub fn retry_hello(&mut self, candidates: Candidates<'_>, now: Instant) -> bool {
-        let Candidates { backends, allowlist, client } = candidates;
-        let settings = &self.backend(backends).settings;
-        let has_other = || self.selection.pick_here(backends, client, allowlist, |_| true).is_some();
-        if !settings.retry_hello
+    pub fn retry_hello(&mut self, now: Instant) -> bool {
+        if !self.settings().retry_hello
             || self.hello_retries == MAX_HELLO_RETRIES
             || self.selection.failures() >= MAX_ATTEMPTS
-            || !has_other()
+            || self.selection.pick_here(|_| true).is_none()
         {
             return false;
         }
         self.hello_retries += 1;
-        self.give_up_at = now + settings.connect_timeout * TIMEOUTS_IN_ALL;
+        self.give_up_at = now + self.settings().connect_timeout * TIMEOUTS_IN_ALL;
         self.selection.confine();
         true
     }
 
-    /// Counts the connection for the destination that took it, once.
-    pub fn note_connected(&self, backends: &[WeightedBackend], endpoint: &Endpoint, took: Duration) {
+    pub fn note_connected(&self, endpoint: &Endpoint, took: Duration) {
         endpoint.note_connected();
-        self.backend(backends).note_connect(took);
-        self.note_taken(backends);
+        self.pool().state.note_connect(took);
+        self.note_taken();
     }
 
-    pub fn note_taken(&self, backends: &[WeightedBackend]) {
-        self.selection.destination(backends).taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
+    /// Counts the connection for the destination that took it, once.
+    pub fn note_taken(&self) {
+        self.selection.destination().taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
     }
 }
 

@@ -102,7 +102,7 @@ async fn run(
         }
         passed = error.is_none();
         // Another port says nothing of the one that clients failed at.
-        if passed && config.check.port.is_none_or(|port| port == endpoint.addr.port()) {
+        if passed && endpoint.addr.at_port(config.check.port).as_ref() == Some(&endpoint.addr) {
             endpoint.note_connected();
         }
         *locked(&verdict.last_error) = error.as_ref().map(Failure::now);
@@ -126,11 +126,15 @@ async fn run(
 
 async fn check(endpoint: &Endpoint, config: &CheckConfig) -> io::Result<()> {
     let name = config.check.server_name.as_ref();
-    let mut addr = endpoint.addr;
-    addr.set_port(config.check.port.unwrap_or(addr.port()));
-    let stream = probe::connect(addr, config.proxy, name).await?;
-    let host =
-        || name.map_or_else(|| SocketAddr::new(addr.ip(), addr.port()).to_string(), ToString::to_string);
+    let no_ports = || io::Error::other("the check has a `port`, and this endpoint has no ports");
+    let address = endpoint.addr.at_port(config.check.port).ok_or_else(no_ports)?;
+    let stream = probe::connect(&address, config.proxy, name).await?;
+    let host = || match (name, address.as_ip()) {
+        (Some(name), _) => name.to_string(),
+        // A Host has no zone.
+        (None, Some(addr)) => SocketAddr::new(addr.ip(), addr.port()).to_string(),
+        (None, None) => "localhost".to_owned(),
+    };
     match config.check.protocol {
         CheckProtocol::Tcp => Ok(()),
         CheckProtocol::Tls => check_tls(stream, name).await,

@@ -4,6 +4,7 @@
 mod allowlist;
 mod backend;
 pub mod budget;
+pub mod connect;
 mod discovery;
 mod dns;
 mod endpoint;
@@ -23,7 +24,7 @@ pub use allowlist::Allowlist;
 pub use backend::RacePermit;
 pub use discovery::{InheritedAnswers, Pools, Upstreams};
 pub use endpoint::{Endpoint, EndpointGuard, Failure};
-pub use failover::{Candidates, DialError, Failover, NextDial};
+pub use failover::{DialError, DialTarget, Failover, NextDial};
 pub use pool::{EndpointState as State, Pool};
 pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;

@@ -1,18 +1,19 @@
 //! The endpoints of one backend at one port, and the balancing among them. They change without a new table.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
+use tokio::sync::Notify;
 
 use super::backend::{BackendState, Background};
 use super::endpoint::{Endpoint, Failure};
 use super::health::Check;
-use crate::model::address::{HostPort, Target};
+use crate::model::address::{Address, HostPort, Target};
 use crate::model::{Balance, Destination};
-use crate::sys::task::locked;
+use crate::sys::task::{locked, notified_until};
 
 pub struct Pool {
     /// The destination's weight and role mean nothing here: rules that differ in those share the pool.
@@ -20,6 +21,7 @@ pub struct Pool {
     pub members: ArcSwap<Members>,
     pub turn: AtomicUsize,
     pub state: Arc<BackendState>,
+    filled: Notify,
 }
 
 #[derive(Default)]
@@ -51,9 +53,9 @@ pub struct Member {
     pub check: Option<Arc<Check>>,
     /// The endpoint's place in [`Members::written`]. The addresses of one name share it.
     pub origin: usize,
-    /// The endpoint's own port, unless the pool is for plain HTTP. `sourceHash` goes by it, so that a client has
+    /// The endpoint's own address, unless the pool is for plain HTTP. `sourceHash` goes by it, so that a client has
     /// one machine for both.
-    pub tls_port: u16,
+    pub tls_addr: Address,
     pub is_draining: bool,
 }
 
@@ -87,20 +89,20 @@ impl Member {
         endpoint: Arc<Endpoint>,
         check: Option<Arc<Check>>,
         origin: usize,
-        tls_port: u16,
+        tls_addr: Address,
     ) -> Self {
         endpoint.join(&pool.state);
-        Self { endpoint, check, origin, tls_port, is_draining: false }
-    }
-
-    pub(super) fn tls_addr(&self) -> SocketAddr {
-        SocketAddr::new(self.endpoint.addr.ip(), self.tls_port)
+        Self { endpoint, check, origin, tls_addr, is_draining: false }
     }
 
     /// The error behind its state, or that of a check which has yet to fail often enough.
     pub fn failure(&self) -> Option<Failure> {
         let of_check = self.check.as_ref().and_then(|check| check.last_error());
         of_check.into_iter().chain(self.endpoint.failure()).max_by_key(|failure| failure.at)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.state() == EndpointState::Healthy
     }
 
     pub fn state(&self) -> EndpointState {
@@ -123,7 +125,23 @@ impl Pool {
     /// A pool without members. Round robin goes on from `turn`.
     pub fn new(spec: Destination, turn: usize, background: &Arc<Background>) -> Self {
         let state = Arc::new(BackendState::new(spec.backend.clone(), background.clone()));
-        Self { spec, members: ArcSwap::default(), turn: turn.into(), state }
+        Self { spec, members: ArcSwap::default(), turn: turn.into(), state, filled: Notify::new() }
+    }
+
+    pub(super) fn fill(&self, members: Members) {
+        self.members.store(Arc::new(members));
+        self.filled.notify_waiters();
+    }
+
+    /// Whether the pool has no endpoint yet, and a name's first lookup may still give it one.
+    pub(super) fn awaits_lookup(&self) -> bool {
+        let members = self.members.load();
+        members.resolving && members.list.is_empty()
+    }
+
+    /// Ends once [`Self::awaits_lookup`] is false.
+    pub(super) async fn looked_up(self: Arc<Self>) {
+        notified_until(&self.filled, || !self.awaits_lookup()).await;
     }
 
     /// A backend without endpoints keeps its share of connections, and refuses them.
@@ -141,7 +159,7 @@ impl Pool {
     /// Whether the member can take this client at all, even as a last resort.
     pub fn may_dial(&self, member: &Member, client: IpAddr) -> bool {
         !member.is_draining
-            && (!self.spec.backend.transparent || member.endpoint.addr.is_ipv4() == client.is_ipv4())
+            && (!self.spec.backend.transparent || member.endpoint.addr.can_be_dialled_from(client))
     }
 
     pub fn pick(
@@ -163,7 +181,7 @@ impl Pool {
             _ if count <= 1 => candidates().next(),
             Balance::RoundRobin => from(turn()).next(),
             Balance::LeastConnections => from(turn()).min_by_key(|member| member.endpoint.connections()),
-            Balance::SourceHash => candidates().max_by_key(|member| affinity(client, member.tls_addr())),
+            Balance::SourceHash => candidates().max_by_key(|member| affinity(client, &member.tls_addr)),
         }
         .map(|member| member.endpoint.clone())
     }
@@ -171,16 +189,20 @@ impl Pool {
 
 /// Rendezvous hashing: losing an endpoint moves only its own clients. The function is fixed, so
 /// that replicas and later versions agree.
-fn affinity(client: IpAddr, endpoint: SocketAddr) -> u64 {
+fn affinity(client: IpAddr, endpoint: &Address) -> u64 {
     let halves = |ip: IpAddr| match ip {
         IpAddr::V4(ip) => [0, ip.to_bits().into()],
         IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
     };
-    let words = halves(client).into_iter().chain(halves(endpoint.ip())).chain([endpoint.port().into()]);
-    words.fold(0, |state, word| {
+    let mix = |state: u64, word: u64| {
         let product = u128::from((state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15)) * 0xd134_2543_de82_ef95;
         (product >> 64) as u64 ^ product as u64
-    })
+    };
+    let client = halves(client).into_iter().fold(0, mix);
+    match endpoint.as_ip() {
+        Some(addr) => halves(addr.ip()).into_iter().chain([addr.port().into()]).fold(client, mix),
+        None => endpoint.to_string().bytes().map(u64::from).fold(client, mix),
+    }
 }
 
 #[cfg(test)]
@@ -193,7 +215,7 @@ mod tests {
         for client in 0..4000u32 {
             let client = IpAddr::V4((0x0a00_0000 + client).into());
             counts[(0..4)
-                .max_by_key(|&at| affinity(client, ([127, 0, 0, 1], 9000 + at as u16).into()))
+                .max_by_key(|&at| affinity(client, &Address::Ip(([127, 0, 0, 1], 9000 + at as u16).into())))
                 .unwrap()] += 1;
         }
         assert!(counts.iter().all(|count| (900..1100).contains(count)), "{counts:?}");

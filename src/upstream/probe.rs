@@ -1,7 +1,7 @@
 //! Connections that the gateway makes to an endpoint for itself.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
@@ -10,22 +10,34 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::connect::{self, ConnectOptions};
 use crate::model::ProxyVersion;
+use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::protocol::postgres;
 use crate::protocol::proxy::{self, Addresses};
 
+/// Stands for both ends where an endpoint has no IP address. As a server's name, it makes a hello without SNI.
+pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 443);
+
 /// Connects, and sends the PROXY header that the backend expects.
+///
+/// Tokio's `TcpStream` only reads, writes and shuts down, so it serves for a stream socket of any family.
 pub async fn connect(
-    addr: SocketAddr,
+    address: &Address,
     proxy: Option<ProxyVersion>,
     name: Option<&Hostname>,
 ) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(addr).await?;
-    stream.set_nodelay(true)?;
+    let mut stream =
+        TcpStream::from_std(connect::start(address, ConnectOptions::default(), |_, _| ())?.into())?;
+    stream.writable().await?;
+    stream.take_error()?.map_or(Ok(()), Err)?;
     if let Some(version) = proxy {
         // Real addresses are understood by every reader; some refuse `UNKNOWN` and `LOCAL`.
-        let addresses = Addresses { client: stream.local_addr()?, server: addr };
+        let addresses = match address.as_ip() {
+            Some(server) => Addresses { client: stream.local_addr()?, server },
+            None => Addresses { client: LOOPBACK, server: LOOPBACK },
+        };
         stream.write_all(&proxy::header(version, Some(addresses), name)).await?;
     }
     Ok(stream)
@@ -52,7 +64,7 @@ pub async fn handshake(
 ) -> io::Result<TlsStream<TcpStream>> {
     let name = match name {
         Some(name) => ServerName::try_from(name.to_string()).map_err(io::Error::other)?,
-        None => stream.peer_addr()?.ip().into(),
+        None => LOOPBACK.ip().into(),
     };
     TlsConnector::from(config).connect(name, stream).await
 }

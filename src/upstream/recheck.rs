@@ -1,7 +1,6 @@
 //! Tries an endpoint in the background, for as long as it rests or is suspect, so that no client has to.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::backend::BackendState;
 use super::endpoint::Endpoint;
 use super::probe;
+use crate::model::address::Address;
 use crate::model::text::Shown;
 use crate::pki::tls;
 use crate::protocol::Hello;
@@ -64,7 +64,7 @@ async fn try_once(endpoint: &Endpoint) {
     let was_resting = endpoint.is_resting();
     let result = match suspect {
         Some(hello) => try_hellos(endpoint, &backend, hello).await.map(|()| endpoint.note_answered()),
-        None => connect(endpoint.addr, &backend, None).await.map(|_| endpoint.note_connected()),
+        None => connect(&endpoint.addr, &backend, None).await.map(|_| endpoint.note_connected()),
     };
     match &result {
         Err(RecheckError::Connect(error)) if !endpoint.is_blameless_for(error) => {
@@ -92,18 +92,18 @@ async fn try_hellos(
     backend: &BackendState,
     unanswered: Hello,
 ) -> Result<(), RecheckError> {
-    let error = match try_hello(endpoint.addr, backend, &unanswered).await {
+    let error = match try_hello(&endpoint.addr, backend, &unanswered).await {
         Err(error @ RecheckError::Hello(_)) => error,
         settled => return settled,
     };
-    let mut stream = connect(endpoint.addr, backend, Some(&unanswered)).await?;
+    let mut stream = connect(&endpoint.addr, backend, Some(&unanswered)).await?;
     if let Ok(Ok(0) | Err(_)) = tokio::time::timeout(backend.race_delay(), stream.read(&mut [0])).await {
         return Err(error);
     }
     drop(stream);
     match backend.answered_hello().filter(|(_, by)| *by != endpoint.addr) {
-        Some((hello, by)) => match try_hello(endpoint.addr, backend, &hello).await {
-            Err(RecheckError::Hello(_)) if try_hello(by, backend, &hello).await.is_err() => Ok(()),
+        Some((hello, by)) => match try_hello(&endpoint.addr, backend, &hello).await {
+            Err(RecheckError::Hello(_)) if try_hello(&by, backend, &hello).await.is_err() => Ok(()),
             result => result,
         },
         None => Ok(()),
@@ -111,7 +111,7 @@ async fn try_hellos(
 }
 
 /// Sends a hello like this one, without PostgreSQL's preamble and then with it. One answer is enough.
-async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Result<(), RecheckError> {
+async fn try_hello(addr: &Address, backend: &BackendState, like: &Hello) -> Result<(), RecheckError> {
     let mut first_error = None;
     for is_postgres in [false, true] {
         let mut stream = connect(addr, backend, Some(like)).await?;
@@ -119,7 +119,7 @@ async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Re
             if is_postgres {
                 probe::ask_for_tls(&mut stream).await?;
             }
-            stream.write_all(&own_hello(like, addr)?).await?;
+            stream.write_all(&own_hello(like)?).await?;
             match stream.read(&mut [0]).await? {
                 0 => Err(io::Error::other("it closed the connection")),
                 _ => Ok(()),
@@ -134,7 +134,7 @@ async fn try_hello(addr: SocketAddr, backend: &BackendState, like: &Hello) -> Re
 }
 
 async fn connect(
-    addr: SocketAddr,
+    addr: &Address,
     backend: &BackendState,
     hello: Option<&Hello>,
 ) -> Result<tokio::net::TcpStream, RecheckError> {
@@ -149,12 +149,13 @@ async fn connect(
 }
 
 /// A hello with the name and the ALPN ids of `like`. A name that rustls won't send is left out.
-fn own_hello(like: &Hello, addr: SocketAddr) -> io::Result<Vec<u8>> {
+fn own_hello(like: &Hello) -> io::Result<Vec<u8>> {
     let mut config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
     config.alpn_protocols = like.alpn.ids().map(Vec::from).collect();
     let name = like.name.as_ref().and_then(|name| name.to_string().try_into().ok());
-    let mut client = rustls::ClientConnection::new(config.into(), name.unwrap_or(addr.ip().into()))
-        .map_err(io::Error::other)?;
+    let mut client =
+        rustls::ClientConnection::new(config.into(), name.unwrap_or(probe::LOOPBACK.ip().into()))
+            .map_err(io::Error::other)?;
     let mut bytes = Vec::new();
     client.write_tls(&mut bytes).map(|_| bytes)
 }

@@ -1,15 +1,18 @@
 //! What is known of the endpoints' health, as it passes to the next process in an upgrade.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Upstreams;
-use super::endpoint::{Endpoint, Failure, SavedFailures};
+use super::endpoint::{Endpoint, Failure, Failures, Rest};
 use super::pool::{Member, Pool};
 use super::recheck;
+use crate::model::address::Address;
+use crate::model::hostname::Hostname;
+use crate::protocol::{AlpnList, Hello};
 
 /// The health of the endpoints that have a check, or have ever rested.
 #[derive(Serialize, Deserialize)]
@@ -18,7 +21,7 @@ pub struct SavedHealth(Vec<SavedEndpoint>);
 #[derive(Serialize, Deserialize)]
 struct SavedEndpoint {
     backend: Arc<str>,
-    addr: SocketAddr,
+    addr: Address,
     failures: Option<SavedFailures>,
     check: Option<SavedCheck>,
 }
@@ -26,7 +29,65 @@ struct SavedEndpoint {
 #[derive(Serialize, Deserialize)]
 struct SavedCheck {
     is_healthy: bool,
-    last_error: Option<Failure>,
+    last_error: Option<SavedFailure>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedFailures {
+    rest: Option<SavedRest>,
+    suspect: Option<SavedHello>,
+    past_failure: Option<SavedFailure>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedRest {
+    failure: SavedFailure,
+    needs_answer: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedHello {
+    name: Option<Hostname>,
+    alpn: AlpnList,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedFailure {
+    error: String,
+    at: Timestamp,
+}
+
+impl SavedFailure {
+    fn of(Failure { error, at }: Failure) -> Self {
+        Self { error, at }
+    }
+
+    fn restore(self) -> Failure {
+        Failure { error: self.error, at: self.at }
+    }
+}
+
+impl SavedFailures {
+    fn of(Failures { rest, suspect, past_failure }: Failures) -> Self {
+        Self {
+            rest: rest.map(|rest| SavedRest {
+                failure: SavedFailure::of(rest.failure),
+                needs_answer: rest.needs_answer,
+            }),
+            suspect: suspect.map(|hello| SavedHello { name: hello.name, alpn: hello.alpn }),
+            past_failure: past_failure.map(|failure| SavedFailure::of(*failure)),
+        }
+    }
+
+    fn restore(self) -> Failures {
+        Failures {
+            rest: self
+                .rest
+                .map(|rest| Rest { failure: rest.failure.restore(), needs_answer: rest.needs_answer }.into()),
+            suspect: self.suspect.map(|SavedHello { name, alpn }| Hello { name, alpn }.into()),
+            past_failure: self.past_failure.map(|failure| failure.restore().into()),
+        }
+    }
 }
 
 /// Finds the endpoints of connections that another process has made.
@@ -39,14 +100,15 @@ impl Upstreams {
     pub fn save(&self) -> SavedHealth {
         let mut saved = Vec::new();
         self.for_each_member(|Member { endpoint, check, .. }| {
-            let failures = endpoint.save();
-            let check = check
-                .as_ref()
-                .map(|check| SavedCheck { is_healthy: check.is_healthy(), last_error: check.last_error() });
+            let failures = endpoint.save().map(SavedFailures::of);
+            let check = check.as_ref().map(|check| SavedCheck {
+                is_healthy: check.is_healthy(),
+                last_error: check.last_error().map(SavedFailure::of),
+            });
             if failures.is_some() || check.is_some() {
                 saved.push(SavedEndpoint {
                     backend: endpoint.backend.name.clone(),
-                    addr: endpoint.addr,
+                    addr: endpoint.addr.clone(),
                     failures,
                     check,
                 });
@@ -57,13 +119,15 @@ impl Upstreams {
 
     pub fn restore(&self, SavedHealth(saved): SavedHealth) {
         let mut saved: HashMap<_, _> =
-            saved.into_iter().map(|saved| ((saved.backend.clone(), saved.addr), saved)).collect();
+            saved.into_iter().map(|saved| ((saved.backend.clone(), saved.addr.clone()), saved)).collect();
         self.for_each_member(|Member { endpoint, check, .. }| {
-            let Some(saved) = saved.remove(&(endpoint.backend.name.clone(), endpoint.addr)) else { return };
+            let Some(saved) = saved.remove(&(endpoint.backend.name.clone(), endpoint.addr.clone())) else {
+                return;
+            };
             if let Some((check, saved)) = check.as_ref().zip(saved.check) {
-                check.restore(saved.is_healthy, saved.last_error);
+                check.restore(saved.is_healthy, saved.last_error.map(SavedFailure::restore));
             }
-            let suspect = saved.failures.and_then(|failures| endpoint.restore(failures));
+            let suspect = saved.failures.and_then(|failures| endpoint.restore(failures.restore()));
             if endpoint.is_resting() {
                 recheck::start(endpoint, suspect.as_deref());
             }
@@ -84,7 +148,7 @@ impl Upstreams {
 
 impl EndpointsByLabel<'_> {
     /// An endpoint that is no longer served is made, and shows as removed.
-    pub fn get(&self, backend: &str, addr: SocketAddr) -> Arc<Endpoint> {
+    pub fn get(&self, backend: &str, addr: &Address) -> Arc<Endpoint> {
         self.upstreams.endpoint_in(self.pools.get(backend).map(Arc::as_ref), backend, addr)
     }
 }

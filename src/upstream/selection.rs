@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::allowlist::Allowlist;
 use super::endpoint::Endpoint;
-use super::pool::{EndpointState, Member, Pool};
+use super::pool::{Member, Pool};
 use crate::model::Role;
 
 /// After this many failures a destination gives way to the others, so that a large dead one can't
@@ -47,6 +47,10 @@ impl WeightedBackend {
 /// Draws a destination by weight, stays with it until none of its healthy endpoints is left or
 /// several have failed, and draws again. Standbys come next, and endpoints that are down or resting last of all.
 pub struct Selection {
+    pub backends: Arc<[WeightedBackend]>,
+    /// An endpoint that this doesn't admit is never tried.
+    pub allowlist: Option<Arc<Allowlist>>,
+    client: IpAddr,
     drawn: usize,
     current: usize,
     /// No other destination is tried any more.
@@ -59,15 +63,28 @@ pub struct Selection {
 
 impl Selection {
     /// `None` if there is no destination that takes connections.
-    pub fn new(backends: &[WeightedBackend]) -> Option<Self> {
+    pub fn new(
+        backends: &Arc<[WeightedBackend]>,
+        allowlist: Option<Arc<Allowlist>>,
+        client: IpAddr,
+    ) -> Option<Self> {
         let of_role = |role| draw(backends, |at| backends[at].role == role);
         let drawn = of_role(Role::Primary).or_else(|| of_role(Role::Standby))?;
-        Some(Self { drawn, current: drawn, is_confined: false, failed: Vec::new(), set_aside: Vec::new() })
+        Some(Self {
+            backends: backends.clone(),
+            allowlist,
+            client,
+            drawn,
+            current: drawn,
+            is_confined: false,
+            failed: Vec::new(),
+            set_aside: Vec::new(),
+        })
     }
 
     /// The destination of the latest endpoint, or the first one drawn.
-    pub fn destination<'a>(&self, backends: &'a [WeightedBackend]) -> &'a WeightedBackend {
-        &backends[self.current]
+    pub fn destination(&self) -> &WeightedBackend {
+        &self.backends[self.current]
     }
 
     pub fn exclude(&mut self, endpoint: Arc<Endpoint>) {
@@ -80,12 +97,10 @@ impl Selection {
     }
 
     /// An endpoint that was set aside, for when no other is left.
-    pub fn take_back(&mut self, allowlist: Option<&Allowlist>) -> Option<Arc<Endpoint>> {
+    pub fn take_back(&mut self) -> Option<Arc<Endpoint>> {
         loop {
             let (destination, endpoint) = &self.failed[self.set_aside.pop()?];
-            if (!self.is_confined || *destination == self.current)
-                && allowlist.is_none_or(|allowlist| allowlist.admits(endpoint.addr))
-            {
+            if (!self.is_confined || *destination == self.current) && self.admits(endpoint) {
                 self.current = *destination;
                 return Some(endpoint.clone());
             }
@@ -96,71 +111,54 @@ impl Selection {
         self.failed.len()
     }
 
-    /// An endpoint that `allowlist` doesn't admit is never tried.
-    pub fn next(
-        &mut self,
-        backends: &[WeightedBackend],
-        client: IpAddr,
-        allowlist: Option<&Allowlist>,
-    ) -> Option<Arc<Endpoint>> {
+    pub fn next(&mut self) -> Option<Arc<Endpoint>> {
         if self.is_confined {
-            let pick = |healthy_only: bool| {
-                self.pick_here(backends, client, allowlist, |member| {
-                    !healthy_only || member.state() == EndpointState::Healthy
-                })
-            };
-            return pick(true).or_else(|| pick(false));
+            return self.pick_here(Member::is_healthy).or_else(|| self.pick_here(|_| true));
         }
         // Primaries that only seem healthy must leave the standbys some attempts.
         let mut tiers = TIERS;
         if self.failed.len() >= MAX_ATTEMPTS - FAILURES_PER_DESTINATION {
             tiers.swap(0, 1);
         }
-        for (role, healthy_only) in tiers {
-            let first = if healthy_only { self.current } else { self.drawn };
-            let eligible = |member: &Member| {
-                (!healthy_only || member.state() == EndpointState::Healthy)
-                    && self.is_untried(member, allowlist)
-            };
-            let pick =
-                |at: usize| Some((at, backends[at].pool.pick(client, !self.failed.is_empty(), eligible)?));
-            let has_eligible = |at: usize| {
-                let WeightedBackend { pool, role: its_role, .. } = &backends[at];
-                let can_take = |member: &Member| pool.may_dial(member, client) && eligible(member);
-                *its_role == role && pool.members.load().list.iter().any(can_take)
-            };
-            let picked = Some(first)
-                .filter(|&at| backends[at].role == role && !self.gives_way(at))
-                .and_then(pick)
-                .or_else(|| pick(draw(backends, |at| !self.gives_way(at) && has_eligible(at))?))
-                .or_else(|| pick(draw(backends, |at| self.gives_way(at) && has_eligible(at))?));
-            if let Some((at, endpoint)) = picked {
-                self.current = at;
-                return Some(endpoint);
-            }
-        }
-        None
+        let (at, endpoint) =
+            tiers.into_iter().find_map(|(role, healthy_only)| self.pick_in_tier(role, healthy_only))?;
+        self.current = at;
+        Some(endpoint)
     }
 
     /// An endpoint of the current destination that hasn't failed this connection, and is `wanted`.
-    pub fn pick_here(
-        &self,
-        backends: &[WeightedBackend],
-        client: IpAddr,
-        allowlist: Option<&Allowlist>,
-        wanted: impl Fn(&Member) -> bool,
-    ) -> Option<Arc<Endpoint>> {
-        self.destination(backends)
-            .pool
-            .pick(client, true, |member| wanted(member) && self.is_untried(member, allowlist))
+    pub fn pick_here(&self, wanted: impl Fn(&Member) -> bool) -> Option<Arc<Endpoint>> {
+        self.destination().pool.pick(self.client, true, |member| wanted(member) && self.is_untried(member))
     }
 
     pub fn confine(&mut self) {
         self.is_confined = true;
     }
 
-    fn is_untried(&self, member: &Member, allowlist: Option<&Allowlist>) -> bool {
-        allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr))
+    /// Gives an endpoint, and the index of its destination.
+    fn pick_in_tier(&self, role: Role, healthy_only: bool) -> Option<(usize, Arc<Endpoint>)> {
+        let backends = &*self.backends;
+        let eligible = |member: &Member| (!healthy_only || member.is_healthy()) && self.is_untried(member);
+        let pick =
+            |at: usize| Some((at, backends[at].pool.pick(self.client, !self.failed.is_empty(), eligible)?));
+        let has_eligible = |at: usize| {
+            let pool = &backends[at].pool;
+            let can_take = |member: &Member| pool.may_dial(member, self.client) && eligible(member);
+            backends[at].role == role && pool.members.load().list.iter().any(can_take)
+        };
+        Some(if healthy_only { self.current } else { self.drawn })
+            .filter(|&at| backends[at].role == role && !self.gives_way(at))
+            .and_then(pick)
+            .or_else(|| pick(draw(backends, |at| !self.gives_way(at) && has_eligible(at))?))
+            .or_else(|| pick(draw(backends, |at| self.gives_way(at) && has_eligible(at))?))
+    }
+
+    fn admits(&self, endpoint: &Endpoint) -> bool {
+        self.allowlist.as_ref().is_none_or(|allowlist| allowlist.admits(&endpoint.addr))
+    }
+
+    fn is_untried(&self, member: &Member) -> bool {
+        self.admits(&member.endpoint)
             && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
     }
 

@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Runtime;
@@ -12,10 +15,12 @@ use super::endpoint::Endpoint;
 use super::pool::{Member, Members};
 use super::selection::MAX_ATTEMPTS;
 use super::*;
-use crate::model::address::{Host, HostPort};
+use crate::model::address::{Address, Host, HostPort};
 use crate::model::{Backend, Balance, Destination, Kind, ObjectId};
 use crate::protocol::Hello;
 use crate::telemetry::Stats;
+
+type Backends = Arc<[WeightedBackend]>;
 
 /// Nothing drives it, so no recheck runs.
 static RUNTIME: LazyLock<Runtime> =
@@ -37,28 +42,31 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
     let spec = Destination::new(Arc::new(backend), None, 1);
     let pool = Pool::new(spec, 0, &Arc::new(Background::new(RUNTIME.handle().clone())));
     let member = |port| {
-        let endpoint = Arc::new(Endpoint::new((LOCALHOST, port).into(), stats.clone(), pool.state.clone()));
-        Member::new(&pool, endpoint, None, usize::from(port / 2), port)
+        let address = Address::Ip((LOCALHOST, port).into());
+        let endpoint = Arc::new(Endpoint::new(address.clone(), stats.clone(), pool.state.clone()));
+        Member::new(&pool, endpoint, None, usize::from(port / 2), address)
     };
-    pool.members.store(Arc::new(Members {
+    pool.fill(Members {
         written: [HostPort { host: Host::Name("a.test".into()), port: None }].into(),
         resolving: ports.is_empty(),
         list: ports.map(member).collect(),
         ..Members::default()
-    }));
+    });
     WeightedBackend { pool: Arc::new(pool), weight: 1, role: crate::model::Role::Primary, taken: 0.into() }
 }
 
-fn anyone(backends: &[WeightedBackend]) -> Candidates<'_> {
-    Candidates { backends, allowlist: None, client: LOCALHOST.into() }
+fn failover(backends: &Backends) -> Failover {
+    Failover::new(&DialTarget::Pools(backends.clone()), None, LOCALHOST.into(), Instant::now()).unwrap()
 }
 
-fn first_try(backends: &[WeightedBackend]) -> (Failover, Arc<Endpoint>) {
-    let mut failover = Failover::new(backends, Instant::now()).unwrap();
-    let NextDial::Try(endpoint) = failover.next(anyone(backends), Instant::now()) else {
-        panic!("no endpoint")
-    };
+fn first_try(backends: &Backends) -> (Failover, Arc<Endpoint>) {
+    let mut failover = failover(backends);
+    let NextDial::Try(endpoint) = failover.next(Instant::now()) else { panic!("no endpoint") };
     (failover, endpoint)
+}
+
+fn port(endpoint: &Endpoint) -> u16 {
+    endpoint.addr.as_ip().unwrap().port()
 }
 
 fn refused() -> std::io::Error {
@@ -66,21 +74,21 @@ fn refused() -> std::io::Error {
 }
 
 /// The ports that a connection tries, if all but `live` refuse at once, and how it ends.
-fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialError>) {
+fn dial(backends: &Backends, live: u16) -> (Vec<u16>, Result<(), DialError>) {
     let now = Instant::now();
-    let mut failover = Failover::new(backends, now).unwrap();
+    let mut failover = failover(backends);
     let mut tried = Vec::new();
     loop {
-        match failover.next(Candidates { backends, allowlist: None, client: LOCALHOST.into() }, now) {
+        match failover.next(now) {
             NextDial::Try(endpoint) => {
-                tried.push(endpoint.addr.port());
-                if endpoint.addr.port() == live {
+                tried.push(port(&endpoint));
+                if port(&endpoint) == live {
                     return (tried, Ok(()));
                 }
                 // An error of our own leaves the endpoint as it is.
                 failover.note_failure(&endpoint, &std::io::Error::from_raw_os_error(libc::EMFILE));
             }
-            NextDial::Wait => panic!("there is nothing to wait for"),
+            NextDial::Wait { .. } => panic!("there is nothing to wait for"),
             NextDial::GiveUp(error) => return (tried, Err(error)),
         }
     }
@@ -90,8 +98,8 @@ fn dial(backends: &[WeightedBackend], live: u16) -> (Vec<u16>, Result<(), DialEr
 fn each_endpoint_is_tried_once_up_to_a_bound() {
     let many_destinations = (1..3001).map(|port| destination(port..port + 1)).collect();
     for (backends, attempts) in [
-        (vec![destination(1..4), destination(4..6)], 5),
-        (vec![destination(1..3001)], MAX_ATTEMPTS),
+        (Backends::from([destination(1..4), destination(4..6)]), 5),
+        (Backends::from([destination(1..3001)]), MAX_ATTEMPTS),
         (many_destinations, MAX_ATTEMPTS),
     ] {
         let (tried, result) = dial(&backends, 0);
@@ -103,9 +111,9 @@ fn each_endpoint_is_tried_once_up_to_a_bound() {
 #[test]
 fn the_one_live_endpoint_is_found() {
     for backends in [
-        vec![destination(1..21)],
+        Backends::from([destination(1..21)]),
         (1..21).map(|port| destination(port..port + 1)).collect(),
-        vec![destination(100..400), destination(400..700), destination(20..21)],
+        Backends::from([destination(100..400), destination(400..700), destination(20..21)]),
     ] {
         for _ in 0..20 {
             assert_eq!(dial(&backends, 20).1, Ok(()));
@@ -114,15 +122,21 @@ fn the_one_live_endpoint_is_found() {
 }
 
 #[test]
+fn a_refusal_dials_nothing() {
+    let failover = Failover::new(&DialTarget::Refuse, None, LOCALHOST.into(), Instant::now());
+    assert_eq!(failover.err(), Some(DialError::Refused));
+}
+
+#[test]
 fn a_resting_endpoint_comes_last() {
-    let backends = [destination(1..4)];
+    let backends = Backends::from([destination(1..4)]);
     backends[0].pool.members.load().list[0].endpoint.note_connect_failure(&refused());
     assert_eq!(dial(&backends, 0).0[2], 1);
 }
 
 #[test]
 fn waits_and_attempts_end_in_time() {
-    let undecided = Allowlist::default();
+    let undecided = Arc::new(Allowlist::default());
     let start = Instant::now();
     for (ports, allowlist, after, expected) in [
         (0..0, None, TIMEOUT / 2, "wait".to_owned()),
@@ -132,36 +146,85 @@ fn waits_and_attempts_end_in_time() {
         (1..2, None, TIMEOUT * 2, "try".to_owned()),
         (1..2, None, TIMEOUT * 3, DialError::NoEndpoint.to_string()),
     ] {
-        let backends = &[destination(ports)];
-        let candidates = Candidates { backends, allowlist, client: LOCALHOST.into() };
-        let next = match Failover::new(backends, start).unwrap().next(candidates, start + after) {
+        let failover = Failover::new(
+            &DialTarget::Pools([destination(ports)].into()),
+            allowlist.cloned(),
+            LOCALHOST.into(),
+            start,
+        );
+        let next = match failover.unwrap().next(start + after) {
             NextDial::Try(..) => "try".to_owned(),
-            NextDial::Wait => "wait".to_owned(),
+            NextDial::Wait { .. } => "wait".to_owned(),
             NextDial::GiveUp(error) => error.to_string(),
         };
         assert_eq!(next, expected, "after {after:?}");
     }
 }
 
+#[derive(Default)]
+struct WakeCount(AtomicUsize);
+
+impl Wake for WakeCount {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+#[test]
+fn a_waiting_dial_is_woken_by_its_answer_and_by_its_probe() {
+    // The answer may come between the dial's question and its wait.
+    for is_early in [false, true] {
+        let backends: Backends = [destination(0..0)].into();
+        let allowlist = Arc::new(Allowlist::default());
+        let answered = destination(1..2).pool.members.swap(Arc::default());
+        let answered = Arc::into_inner(answered).unwrap();
+        let address = answered.list[0].endpoint.addr.clone();
+        let now = Instant::now();
+        let mut failover = Failover::new(
+            &DialTarget::Pools(backends.clone()),
+            Some(allowlist.clone()),
+            LOCALHOST.into(),
+            now,
+        )
+        .unwrap();
+        let events: [Box<dyn FnOnce()>; 2] =
+            [Box::new(|| backends[0].pool.fill(answered)), Box::new(|| allowlist.admit(vec![address]))];
+        for event in events {
+            assert!(matches!(failover.next(now), NextDial::Wait { until } if until == now + TIMEOUT));
+            let wakes = Arc::new(WakeCount::default());
+            if is_early {
+                event();
+                failover.wake_with(|| wakes.clone().into());
+            } else {
+                failover.wake_with(|| wakes.clone().into());
+                assert_eq!(wakes.0.load(Relaxed), 0);
+                event();
+            }
+            assert_eq!(wakes.0.load(Relaxed), 1);
+        }
+        assert!(matches!(failover.next(now), NextDial::Try(_)));
+    }
+}
+
 /// The ports that come to be raced when none answers.
-fn race(backends: &[WeightedBackend]) -> HashSet<u16> {
+fn race(backends: &Backends) -> HashSet<u16> {
     let (failover, first) = first_try(backends);
     let mut racing = vec![first];
-    while let Some(racer) = failover.next_racer(anyone(backends), &Vec::from_iter(&racing)) {
+    while let Some(racer) = failover.next_racer(&Vec::from_iter(&racing)) {
         racing.push(racer);
     }
-    racing.iter().map(|racer| racer.addr.port()).collect()
+    racing.iter().map(|racer| port(racer)).collect()
 }
 
 #[test]
 fn a_race_stays_among_the_healthy_of_one_destination_and_with_source_hash_of_one_name() {
-    let raced = race(&[destination(2..6), destination(12..16)]);
+    let raced = race(&[destination(2..6), destination(12..16)].into());
     assert!([2, 12].iter().any(|&first| raced == HashSet::from_iter(first..first + 4)), "{raced:?}");
 
-    let raced = race(&[destination_with(2..8, |backend| backend.balance = Balance::SourceHash)]);
+    let raced = race(&[destination_with(2..8, |backend| backend.balance = Balance::SourceHash)].into());
     assert!([2, 4, 6].iter().any(|&first| raced == HashSet::from([first, first + 1])), "{raced:?}");
 
-    let backends = [destination(2..5)];
+    let backends = Backends::from([destination(2..5)]);
     let members = backends[0].pool.members.load();
     members.list[0].endpoint.note_connect_failure(&refused());
     assert_eq!(race(&backends), HashSet::from([3, 4]));
@@ -186,23 +249,21 @@ fn the_race_waits_three_times_the_usual_connect() {
 fn an_unanswered_hello_goes_to_two_others_of_its_destination_and_rests_none() {
     let turned_off = destination_with(1..9, |backend| backend.retry_hello = false);
     for (backends, reached) in [
-        (vec![destination(1..9), destination(11..19)], 3),
-        (vec![destination(1..3), destination(11..13)], 2),
-        (vec![destination(1..2), destination(11..12)], 1),
-        (vec![turned_off], 1),
+        (Backends::from([destination(1..9), destination(11..19)]), 3),
+        (Backends::from([destination(1..3), destination(11..13)]), 2),
+        (Backends::from([destination(1..2), destination(11..12)]), 1),
+        (Backends::from([turned_off]), 1),
     ] {
         let (mut failover, mut endpoint) = first_try(&backends);
         let mut ports = HashSet::new();
         loop {
-            ports.insert(endpoint.addr.port());
-            failover.note_unanswered(&backends, &endpoint, &Hello::default(), true);
+            ports.insert(port(&endpoint));
+            failover.note_unanswered(&endpoint, &Hello::default(), true);
             assert!(!endpoint.is_resting());
-            if !failover.retry_hello(anyone(&backends), Instant::now()) {
+            if !failover.retry_hello(Instant::now()) {
                 break;
             }
-            let NextDial::Try(next) = failover.next(anyone(&backends), Instant::now()) else {
-                panic!("none")
-            };
+            let NextDial::Try(next) = failover.next(Instant::now()) else { panic!("none") };
             endpoint = next;
         }
         assert_eq!(ports.len(), reached);
@@ -212,14 +273,14 @@ fn an_unanswered_hello_goes_to_two_others_of_its_destination_and_rests_none() {
 
 #[test]
 fn a_rest_ends_with_a_connect_unless_it_began_with_an_unanswered_hello() {
-    let backends = [destination(1..3)];
+    let backends = Backends::from([destination(1..3)]);
     let (mut failover, endpoint) = first_try(&backends);
     failover.note_failure(&endpoint, &refused());
     assert!(endpoint.is_resting() && endpoint.failure().is_some());
     endpoint.note_connected();
     assert!(!endpoint.is_resting() && endpoint.failure().is_none());
 
-    failover.note_unanswered(&backends, &endpoint, &Hello::default(), true);
+    failover.note_unanswered(&endpoint, &Hello::default(), true);
     endpoint.note_own_hello_failure("closed");
     endpoint.note_connected();
     assert!(endpoint.is_resting());

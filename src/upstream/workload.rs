@@ -1,10 +1,10 @@
 //! What stands behind a Domain's host, as the reconciler sees it.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::allowlist::Allowlist;
 use super::pool::Pool;
+use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::model::{ObjectId, ProxyVersion};
 
@@ -27,7 +27,7 @@ pub struct ClientOffer {
 /// An address to probe.
 #[derive(Clone, PartialEq, Hash)]
 pub struct ProbeTarget {
-    pub addr: SocketAddr,
+    pub addr: Address,
     pub backend: ObjectId,
     pub proxy: Option<ProxyVersion>,
     pub offer: ClientOffer,
@@ -59,7 +59,7 @@ impl Workload {
         for (pool, offer) in &self.pools {
             for member in pool.members.load().list.iter().filter(|member| !member.is_draining) {
                 targets.push(ProbeTarget {
-                    addr: member.endpoint.addr,
+                    addr: member.endpoint.addr.clone(),
                     backend: pool.spec.backend.id.clone(),
                     offer: offer.clone(),
                     proxy: pool.spec.backend.proxy_protocol,
@@ -68,8 +68,10 @@ impl Workload {
             }
         }
         // Where several rules lead to an endpoint, the one that lets in the most kinds of client counts.
-        targets.sort_by_key(|target| (target.addr, !target.offer.postgres, !target.offer.alpn.is_empty()));
-        targets.dedup_by_key(|target| target.addr);
+        targets.sort_by_key(|target| {
+            (target.addr.clone(), !target.offer.postgres, !target.offer.alpn.is_empty())
+        });
+        targets.dedup_by(|a, b| a.addr == b.addr);
         targets
     }
 
@@ -83,7 +85,7 @@ impl Workload {
     }
 
     /// Lets the host's traffic go to these endpoints and no others, if mTLS is enforced.
-    pub fn admit(&self, proven: Vec<SocketAddr>) {
+    pub fn admit(&self, proven: Vec<Address>) {
         if let Some(allowlist) = &self.allowlist {
             allowlist.admit(proven);
         }

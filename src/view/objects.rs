@@ -336,7 +336,7 @@ impl EndpointView {
         let members = pool.members.load();
         let resolved = members.list.iter().map(|member| {
             let view = Self::of_address(&member.endpoint, member.state().as_str(), member.failure());
-            (view, allowlist.is_none_or(|allowlist| allowlist.admits(member.endpoint.addr)))
+            (view, allowlist.is_none_or(|allowlist| allowlist.admits(&member.endpoint.addr)))
         });
         let unresolved = members.unresolved.iter().map(|name| {
             let backend = &pool.spec.backend.label;

@@ -1,5 +1,7 @@
 //! Balancing, DNS, resting and health checks.
 
+mod unix_sockets;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

@@ -245,14 +245,14 @@ fn one_tenants_dead_endpoints_hold_up_neither_clients_nor_anothers_checks() {
 }
 
 #[test]
-fn mistakes_in_the_newer_settings_are_warnings() {
+fn a_short_interval_warns_and_a_wrong_retry_hello_is_an_error() {
     let deployment = || Manifest::deployment("shop", ["127.0.0.1:1"]);
-    for (deployment, warning) in [
-        (deployment().spec("healthCheck", json!({"interval": "1ms"})), "counts as 50ms"),
-        (deployment().spec("retryHello", "sometimes"), "is not true or false, so it is ignored"),
-        (deployment().spec("retryhello", false), "did you mean `retryHello`?"),
+    for (deployment, code, message) in [
+        (deployment().spec("healthCheck", json!({"interval": "1ms"})), 0, "counts as 50ms"),
+        (deployment().spec("retryHello", "sometimes"), 1, "is not true or false"),
+        (deployment().spec("retryhello", false), 1, "did you mean `retryHello`?"),
     ] {
-        Folder::with(shop(deployment)).check().exits(0).says(warning);
+        Folder::with(shop(deployment)).check().exits(code).says(message);
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::harness::*;
+use crate::quic::wire;
 
 const HOST: &str = "shop.test";
 
@@ -70,6 +71,32 @@ fn a_slow_nameserver_is_waited_for_and_the_next_is_not_asked() {
     let gateway = asking(&[slow.address, quick.address], "", "").start(shop_at("shop.internal"));
     assert_eq!(addresses(&gateway), "127.0.0.2");
     assert_eq!(quick.queries(), 0);
+}
+
+#[test]
+fn a_client_that_waits_for_a_first_lookup_goes_on_when_it_ends() {
+    let dns = Nameserver::start();
+    dns.set("*", Entry::Silence);
+    let address = free_address();
+    let _tcp = Backend::named_at(address, "shop");
+    let udp = wire::Udp::at(address);
+    // Without a wake-up, each dial would sleep for all of this timeout.
+    let deployment =
+        wire::deployment("shop", [format!("shop.internal.:{}", address.port())]).spec("connectTimeout", "1h");
+    let manifests =
+        yaml![wire::ingress(), Manifest::route("shop", [Rule::host(HOST).to("shop")]), deployment];
+    let gateway = asking(&[dns.address], "", "timeout:2 attempts:5").start(manifests);
+
+    let client = gateway.open(Hello::to(HOST).bytes());
+    let initial = wire::initial(b"first id", HOST);
+    let quic_client = wire::Udp::client(1, gateway.address);
+    quic_client.send(&initial);
+    wait_for("both dials", 2, || {
+        gateway.json("/connections?route=shop")["connections"].as_array().unwrap().len()
+    });
+    dns.set("*", Entry::Addresses(vec![address.ip()]));
+    assert_eq!(client.greeting().unwrap(), "shop");
+    udp.expect(&initial);
 }
 
 #[test]

@@ -2,11 +2,10 @@
 //! "no connections" would be a dangerous answer to a typing error.
 
 use std::collections::{BTreeSet, HashSet};
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::dataplane::EndpointFilter;
-use crate::model::address::{Host, HostPort};
+use crate::model::address::{Address, Host, HostPort, Target};
 use crate::model::{Destination, Role, Routing};
 use crate::upstream::Upstreams;
 
@@ -35,7 +34,7 @@ struct Dialled {
     host: Host,
     port: u16,
     /// `None` for a name without an address.
-    addr: Option<SocketAddr>,
+    addr: Option<Address>,
     /// Differs from `port` under a destination's own `port`, and from that of `addr` for plain HTTP.
     tls_port: u16,
 }
@@ -71,11 +70,12 @@ impl Inventory {
             .collect();
         let is_wanted = |dialled: &Dialled| {
             dialled.is_endpoint(wanted)
-                || dialled.addr.is_some_and(|addr| names(wanted, &Host::Ip(addr.ip()), addr.port()))
+                || dialled.resolved().is_some_and(|Target { host, port }| names(wanted, &host, port))
                 || dialled.tls_addr().is_some_and(|addr| servers.contains(&addr))
         };
         let found: Vec<_> = self.endpoints.iter().filter(|dialled| is_wanted(dialled)).collect();
-        let addresses = found.iter().filter_map(|dialled| Some((dialled.backend.clone(), dialled.addr?)));
+        let addresses =
+            found.iter().filter_map(|dialled| Some((dialled.backend.clone(), dialled.addr.clone()?)));
         let open = present.iter().filter(|(dialled, is_open)| *is_open && is_wanted(dialled));
         (!found.is_empty()).then(|| FoundEndpoint {
             filter: EndpointFilter(addresses.collect()),
@@ -85,14 +85,18 @@ impl Inventory {
 }
 
 impl Dialled {
-    fn tls_addr(&self) -> Option<SocketAddr> {
-        self.addr.map(|addr| SocketAddr::new(addr.ip(), self.tls_port))
+    fn resolved(&self) -> Option<Target> {
+        self.addr.as_ref().map(Address::target)
+    }
+
+    fn tls_addr(&self) -> Option<Target> {
+        self.resolved().map(|resolved| Target::new(resolved.host, self.tls_port))
     }
 
     /// Whether `wanted` names its endpoint as an entry of `drain` would: as written or as resolved.
     fn is_endpoint(&self, wanted: &HostPort) -> bool {
         let is_at = |host: &Host| names(wanted, host, self.port) || names(wanted, host, self.tls_port);
-        is_at(&self.host) || self.addr.is_some_and(|addr| is_at(&Host::Ip(addr.ip())))
+        is_at(&self.host) || self.resolved().is_some_and(|resolved| is_at(&resolved.host))
     }
 }
 
@@ -118,8 +122,11 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
         };
         let members = pool.members.load();
         for member in &members.list {
-            let dialled =
-                dialled(&members.written[member.origin], Some(member.endpoint.addr), member.tls_port);
+            let dialled = dialled(
+                &members.written[member.origin],
+                Some(member.endpoint.addr.clone()),
+                member.tls_addr.target().port,
+            );
             all.push((dialled, is_open && !member.is_draining));
         }
         for name in &members.unresolved {
@@ -130,13 +137,10 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
     }
     // After an upgrade, a connection may hold an endpoint that no pool of this process ever had.
     for endpoint in upstreams.endpoints_in_use().iter().filter(|endpoint| endpoint.is_removed()) {
-        let addr = endpoint.addr;
+        let addr = Some(endpoint.addr.clone());
         let backend = endpoint.backend.name.clone();
-        let host = Host::Ip(addr.ip());
-        all.push((
-            Dialled { backend, host, port: addr.port(), addr: Some(addr), tls_port: addr.port() },
-            false,
-        ));
+        let Target { host, port } = endpoint.addr.target();
+        all.push((Dialled { backend, host, port, addr, tls_port: port }, false));
     }
     all
 }

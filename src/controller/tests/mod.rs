@@ -16,7 +16,7 @@ use super::reload::{Compiled, compile};
 use super::resolve::{History, Refusal, Settings, resolve};
 use crate::domain::store::Record;
 use crate::manifest::Options;
-use crate::model::address::ListenAddr;
+use crate::model::address::{Address, ListenAddr};
 use crate::model::hostname::Hostname;
 use crate::model::{Claim, Domain, Kind, ObjectId};
 use crate::protocol::{AlpnList, Hello};
@@ -104,7 +104,12 @@ impl Served {
     fn probe(&self) {
         for workload in self.domains.iter().filter_map(|(domain, _)| self.table.workload(&domain.name)) {
             workload.admit(
-                workload.endpoints().iter().map(|target| target.addr).filter(demands_certificate).collect(),
+                workload
+                    .endpoints()
+                    .into_iter()
+                    .map(|target| target.addr)
+                    .filter(|addr| demands_certificate(&addr.as_ip().unwrap()))
+                    .collect(),
             );
         }
     }
@@ -120,10 +125,12 @@ impl Served {
                 else {
                     continue;
                 };
-                let members = routed.action.backends[0].pool.members.load();
-                let endpoints: Vec<_> = members.list.iter().map(|member| member.endpoint.addr).collect();
-                let is_admitted =
-                    |addr: &SocketAddr| routed.allowlist.as_ref().is_none_or(|list| list.admits(*addr));
+                let members = routed.action.target.backends()[0].pool.members.load();
+                let endpoints: Vec<_> =
+                    members.list.iter().map(|member| member.endpoint.addr.as_ip().unwrap()).collect();
+                let is_admitted = |addr: &SocketAddr| {
+                    routed.allowlist.as_ref().is_none_or(|list| list.admits(&Address::Ip(*addr)))
+                };
                 answers.push(Answer {
                     ingress: ingress.id.clone(),
                     host,

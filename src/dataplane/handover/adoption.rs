@@ -89,7 +89,7 @@ impl<'a> Adoption<'a> {
     }
 
     pub fn session_info(&mut self, Arrival { saved, at, .. }: &Arrival<SavedSession>) -> ConnectionInfo {
-        let record = &saved.record;
+        let record = &Record::from(saved.record.clone());
         let mut info = ConnectionInfo::resume(record, self.ingress(&record.ingress), *at);
         if saved.is_confirmed() {
             info.resume_permit(self.shared.process(), false);
@@ -103,7 +103,7 @@ impl<'a> Adoption<'a> {
             let scope = self.routes.get(route).copied().filter(|_| has_permit);
             info.resume_route(self.stats.route_labelled(&record.ingress, route), rule, scope);
         }
-        if let Some((backend, addr)) = record.deployment_config.as_deref().zip(record.endpoint) {
+        if let Some((backend, addr)) = record.deployment_config.as_deref().zip(record.endpoint.as_ref()) {
             info.endpoint = Some(EndpointGuard::new(self.endpoints.get(backend, addr)));
         }
     }

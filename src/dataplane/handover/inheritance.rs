@@ -38,6 +38,9 @@ impl Inheritance {
                 .collect()
         };
         let ready = numbers(READY_VARIABLE).pop_first();
+        if ready.is_some() {
+            sys::own_socket::note_predecessor();
+        }
         let fds =
             if ready.is_some() { numbers(SOCKETS_VARIABLE) } else { sd_notify::listen_fds()?.collect() };
         let adopt = |fd| {

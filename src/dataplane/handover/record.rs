@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::protocol::{AlpnList, Protocol};
 use crate::telemetry::{DialFailure, Outcome, Party, Record};
@@ -24,7 +25,7 @@ pub struct SavedRecord {
     pub route: Option<Arc<str>>,
     pub rule: Option<usize>,
     pub deployment_config: Option<Arc<str>>,
-    pub endpoint: Option<SocketAddr>,
+    pub endpoint: Option<Address>,
     pub outcome: Option<Outcome>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Cow<'static, str>>,
@@ -45,7 +46,7 @@ pub struct SavedRecord {
 #[serde(rename_all = "camelCase")]
 struct SavedDialFailure {
     deployment_config: Arc<str>,
-    endpoint: Option<SocketAddr>,
+    endpoint: Option<Address>,
     error: Arc<str>,
 }
 

@@ -63,7 +63,10 @@ impl Successor {
         let files = (!files.is_empty()).then(|| write_files(files)).transpose()?;
         let files_fd = files.as_ref().map(AsRawFd::as_raw_fd);
         command.env(FILES_VARIABLE, files_fd.map(|fd| fd.to_string()).unwrap_or_default());
-        sys::bequeath(&mut command, fds.into_iter().chain([theirs.as_raw_fd()]).chain(files_fd).collect());
+        sys::pass_descriptors(
+            &mut command,
+            fds.into_iter().chain([theirs.as_raw_fd()]).chain(files_fd).collect(),
+        );
         Ok(Self { child: command.spawn()?, channel })
     }
 

@@ -8,6 +8,7 @@ use mio::Registry;
 use crate::dataplane::connection_log::ConnectionLog;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::shared::Shared;
+use crate::dataplane::woken::WokenDials;
 use crate::protocol::quic::CloseCode;
 use crate::telemetry::{Dropped, Outcome};
 
@@ -15,6 +16,7 @@ pub struct Context<'a> {
     pub shared: &'a Shared,
     pub registry: &'a Registry,
     pub log: &'a mut ConnectionLog,
+    pub woken: &'a WokenDials,
     pub now: Instant,
 }
 

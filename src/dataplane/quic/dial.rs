@@ -3,6 +3,7 @@
 //! The client's address may be forged, so nothing that happens here makes an endpoint rest.
 
 use std::io;
+use std::net::IpAddr;
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
@@ -15,23 +16,19 @@ use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::log::throttled;
 use crate::telemetry::{ConnectResult, Outcome};
-use crate::upstream::{Candidates, DialError, EndpointGuard, Failover, NextDial};
-
-/// How soon to look again for a first DNS answer.
-const PAUSE: Duration = Duration::from_millis(20);
+use crate::upstream::{DialError, EndpointGuard, Failover, NextDial};
 
 pub struct QuicDial {
-    routed: Routed,
-    failover: Failover,
+    pub failover: Failover,
     /// The endpoint that has the flight, and since when.
     attempt: Option<(EndpointGuard, Instant)>,
     pub deadline: Instant,
 }
 
 impl QuicDial {
-    pub fn new(routed: Routed, now: Instant) -> SessionStep<Box<Self>> {
-        let failover = or_refuse(Failover::new(&routed.action.backends, now))?;
-        Continue(Box::new(Self { routed, failover, attempt: None, deadline: now }))
+    pub fn new(routed: Routed, client: IpAddr, now: Instant) -> SessionStep<Box<Self>> {
+        let failover = or_refuse(Failover::new(&routed.action.target, routed.allowlist, client, now))?;
+        Continue(Box::new(Self { failover, attempt: None, deadline: now }))
     }
 
     /// The endpoint that has the flight.
@@ -49,22 +46,20 @@ impl QuicDial {
     ) -> SessionStep {
         loop {
             self.demand_quic()?;
-            let backends = &self.routed.action.backends;
-            let candidates = Candidates { backends, allowlist: None, client: info.client.ip() };
-            let endpoint = match self.failover.next(candidates, cx.now) {
+            let endpoint = match self.failover.next(cx.now) {
                 NextDial::Try(endpoint) => EndpointGuard::new(endpoint),
-                NextDial::Wait => {
-                    self.deadline = cx.now + PAUSE;
+                NextDial::Wait { until } => {
+                    self.deadline = until;
                     return Continue(());
                 }
                 NextDial::GiveUp(error) => return Break(SessionEnd::refusal(error)),
             };
             self.demand_quic()?;
             info.dials.note_attempt();
-            let settings = &self.failover.backend(backends).settings;
+            let settings = self.failover.settings();
             let deadline = self.failover.give_up_at().min(cx.now + settings.connect_timeout);
             let connected =
-                BackendSocket::connect(endpoint.addr, settings.transparent.then(|| info.client.ip()));
+                BackendSocket::connect(&endpoint.addr, settings.transparent.then(|| info.client.ip()));
             self.attempt = Some((endpoint, cx.now));
             let error = match connected {
                 Err(error) if sys::is_shortage(&error) => {
@@ -113,7 +108,7 @@ impl QuicDial {
             _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
-        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
+        info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect over QUIC");
         self.failover.pass_over(&endpoint);
     }
@@ -122,14 +117,14 @@ impl QuicDial {
         if let Some((endpoint, started)) = self.attempt {
             info.dials.note_connected(now - self.failover.started());
             endpoint.backend.add_connect(ConnectResult::Ok, now - started);
-            self.failover.note_taken(&self.routed.action.backends);
+            self.failover.note_taken();
             info.endpoint = Some(endpoint);
         }
     }
 
     /// Refuses a client whose destination takes only TCP. Sending it to another would change the destinations' shares.
     fn demand_quic(&self) -> SessionStep {
-        if self.failover.backend(&self.routed.action.backends).settings.quic {
+        if self.failover.settings().quic {
             return Continue(());
         }
         refuse(Outcome::ConnectFailed, "the destination drawn doesn't have `quic: true`")

@@ -21,17 +21,17 @@ use super::sessions::Sessions;
 use super::sockets::{BackendSocket, PathSockets};
 use super::state::{SessionPhase, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::handover::SavedRecord;
 use crate::model::address::ListenAddr;
 use crate::model::hostname::Hostname;
 use crate::protocol::quic::{ConnectionId, CryptoStream, InitialKeys, Version};
 use crate::protocol::{AlpnList, Hello};
 use crate::sys::udp::OwnedDatagram;
-use crate::telemetry::Record;
 
 /// Each path's socket to the backend is sent with it.
 #[derive(Serialize, Deserialize)]
 pub struct SavedSession {
-    pub record: Record,
+    pub record: SavedRecord,
     paths: Vec<SavedPath>,
     keys: SavedKeys,
     ids: Vec<Vec<u8>>,
@@ -103,11 +103,11 @@ impl Sessions {
             let mut record = info.record(now);
             if let Some(endpoint) = state.dial().and_then(|dial| dial.endpoint()) {
                 record.deployment_config = Some(endpoint.backend.name.clone());
-                record.endpoint = Some(endpoint.addr);
+                record.endpoint = Some(endpoint.addr.clone());
             }
             let is_transparent = state.paths[0].sockets.is_transparent();
             let port = |sockets: &PathSockets| sockets.port.socket.as_raw_fd();
-            Some((SavedSession::new(record, state, is_transparent, port, now), sockets))
+            Some((SavedSession::new(record.into(), state, is_transparent, port, now), sockets))
         })
     }
 
@@ -148,7 +148,7 @@ impl SavedSession {
     }
 
     pub(super) fn new<D, S>(
-        record: Record,
+        record: SavedRecord,
         state: &SessionState<D, S>,
         is_transparent: bool,
         port: impl Fn(&S) -> RawFd,

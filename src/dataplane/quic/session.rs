@@ -49,7 +49,7 @@ impl QuicSession {
             }
             HelloProgress::Route(hello) => {
                 let routed = routing::route(&hello, self.state.paths[0].tuple.server, &mut self.info, cx)?;
-                handshake.start_dial(hello, QuicDial::new(routed, cx.now)?);
+                handshake.start_dial(hello, QuicDial::new(routed, self.info.client.ip(), cx.now)?);
                 if let Some((dial, held, sockets)) = self.state.dialing() {
                     dial.try_next(held, sockets, &mut self.info, cx)?;
                 }
@@ -107,7 +107,7 @@ impl QuicSession {
         extra: &Arc<()>,
         cx: &Context<'_>,
     ) -> bool {
-        let Some(endpoint) = self.info.endpoint.as_ref().map(|endpoint| endpoint.addr) else { return false };
+        let Some(endpoint) = &self.info.endpoint else { return false };
         if !self.state.is_confirmed()
             || tuple.server != self.state.paths[0].tuple.server
             || !routing::admits_move(tuple.client.ip(), tuple.server, &self.info, cx)
@@ -120,7 +120,7 @@ impl QuicSession {
             return false;
         }
         let source = self.state.paths[0].sockets.is_transparent().then(|| tuple.client.ip());
-        let Ok(backend) = BackendSocket::connect(endpoint, source) else { return false };
+        let Ok(backend) = BackendSocket::connect(&endpoint.addr, source) else { return false };
         let extra = self.needs_extra().then(|| extra.clone());
         let sockets = PathSockets { port: port.clone(), backend: Some(backend), extra };
         self.state.paths.push(ClientPath::new(tuple, sockets, cx.now));
@@ -143,6 +143,16 @@ impl QuicSession {
             }
         }
         step
+    }
+
+    /// The lookup that the dial waited for has ended.
+    pub fn on_woken(&mut self, cx: &Context<'_>) -> SessionStep {
+        match self.state.dialing() {
+            Some((dial, held, sockets)) if dial.endpoint().is_none() => {
+                dial.try_next(held, sockets, &mut self.info, cx)
+            }
+            _ => Continue(()),
+        }
     }
 
     fn during_handshake(&mut self, at: usize, datagram: Datagram<'_>, cx: &Context<'_>) -> SessionStep {

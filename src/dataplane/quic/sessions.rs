@@ -18,6 +18,7 @@ use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::filter::Filter;
 use crate::dataplane::token::{EventTarget, SocketKey};
+use crate::dataplane::woken::WaitingDial;
 use crate::protocol::quic::{self, CloseCode};
 use crate::telemetry::Outcome;
 
@@ -64,6 +65,10 @@ impl Sessions {
             self.slots[at].timer = None;
             self.run(at, cx, QuicSession::on_deadline);
         }
+    }
+
+    pub fn on_woken(&mut self, at: usize, cx: &mut Context<'_>) {
+        self.run(at, cx, QuicSession::on_woken);
     }
 
     pub fn infos(&self) -> impl Iterator<Item = &ConnectionInfo> {
@@ -171,6 +176,9 @@ impl Sessions {
         }
         for digest in before.into_iter().filter(|digest| !listed.contains(digest)) {
             directory.remove(digest, handle);
+        }
+        if let Some(dial) = session.state.dial_mut() {
+            dial.failover.wake_with(|| cx.woken.waker(WaitingDial::Quic(at)));
         }
         let deadline = session.deadline();
         if let Some(armed) = timer.replace(deadline) {

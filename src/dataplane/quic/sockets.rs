@@ -1,13 +1,14 @@
 //! The sockets of one path. Each path has its own to the backend, so the backend sees a new address and validates it.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use socket2::Socket;
 
 use super::context::Context;
 use super::ports::Port;
+use crate::model::address::Address;
 use crate::sys;
 use crate::sys::udp::{self, Datagram, Recipient, SendReport};
 use crate::telemetry::Dropped;
@@ -34,7 +35,8 @@ pub struct BackendSocket {
 
 impl BackendSocket {
     /// Sends from `source`, if that is given.
-    pub fn connect(endpoint: SocketAddr, source: Option<IpAddr>) -> io::Result<Self> {
+    pub fn connect(endpoint: &Address, source: Option<IpAddr>) -> io::Result<Self> {
+        let endpoint = endpoint.as_ip().ok_or(io::ErrorKind::Unsupported)?;
         let socket = udp::open(endpoint)?;
         udp::tune(&socket, endpoint.is_ipv6())?;
         if let Some(source) = source {

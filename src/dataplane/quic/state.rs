@@ -75,6 +75,11 @@ impl<D, S> SessionState<D, S> {
         if let HandshakeStage::Dialing { dial, .. } = &self.handshake()?.stage { Some(dial) } else { None }
     }
 
+    pub fn dial_mut(&mut self) -> Option<&mut D> {
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
+        if let HandshakeStage::Dialing { dial, .. } = &mut handshake.stage { Some(dial) } else { None }
+    }
+
     /// The dial, with the datagrams that it sends and the sockets that it replaces.
     pub fn dialing(&mut self) -> Option<(&mut D, &HeldDatagrams, &mut S)> {
         let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };

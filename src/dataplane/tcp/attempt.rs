@@ -1,15 +1,16 @@
 //! One try at one endpoint: connect, say what must come before the client's bytes, and send the first of those.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use bytes::Bytes;
 use socket2::Socket;
 
 use super::relay::{Peer, Received};
 use crate::dataplane::offload::Offer;
+use crate::model::address::Address;
 use crate::protocol::postgres;
-use crate::sys;
+use crate::upstream::connect::{self, ConnectOptions};
 
 pub struct Attempt {
     pub peer: Peer,
@@ -29,36 +30,23 @@ enum AttemptStage {
 }
 
 impl Attempt {
-    /// Dials from `source`, if that is given. A client that `is_silent` waits for the endpoint to speak.
+    /// `offer` may prepare a TCP socket for the kernel to take over.
     pub fn start(
-        addr: SocketAddr,
-        source: Option<IpAddr>,
+        address: &Address,
+        options: ConnectOptions,
         header: Vec<u8>,
         ssl_request: bool,
-        is_silent: bool,
-        offer: impl FnOnce(&Socket) -> Option<Box<Offer>>,
+        offer: impl FnOnce(&Socket, SocketAddr) -> Option<Box<Offer>>,
     ) -> io::Result<Self> {
-        let socket = sys::tcp_socket(addr)?;
-        let offer = offer(&socket);
-        socket.set_tcp_nodelay(true)?;
-        sys::search_ports_in_order(&socket);
-        // With no data to carry it, the handshake's last packet would be held back.
-        if !is_silent {
-            sys::delay_acks(&socket)?;
-        }
-        if let Some(source) = source {
-            sys::bind_transparently(&socket, source)?;
-        }
-        match socket.connect(&addr.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Self {
-                peer: Peer::new(socket),
-                stage: if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight },
-                preamble_len: header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN,
-                header,
-                offer,
-            }),
-        }
+        let mut offered = None;
+        let socket = connect::start(address, options, |socket, addr| offered = offer(socket, addr))?;
+        Ok(Self {
+            peer: Peer::new(socket),
+            stage: if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight },
+            preamble_len: header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN,
+            header,
+            offer: offered,
+        })
     }
 
     /// Gives how much of the first flight the endpoint has taken, after which there is no way back.

@@ -1,6 +1,7 @@
 //! The life of one connection: read the hello, route, dial, relay.
 
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::task::Waker;
 use std::time::Instant;
 
 use socket2::Socket;
@@ -61,7 +62,8 @@ impl Connection {
                     };
                     match route(opening, preread.listener, client, info, cx.shared, cx.now)? {
                         Disposition::Dial(routed) => {
-                            TcpPhase::Dialing(or_end(Dial::new(routed, &mut preread.flight, cx.now))?)
+                            let dial = Dial::new(routed, &mut preread.flight, info.client.ip(), cx.now);
+                            TcpPhase::Dialing(or_end(dial)?)
                         }
                         Disposition::Reply(reply) => TcpPhase::Replying(reply),
                     }
@@ -76,7 +78,7 @@ impl Connection {
                         Dialed::Pending(next) => return Continue(next),
                         Dialed::Connected { backend, endpoint, sent, unsent, flow } => {
                             info.endpoint = Some(endpoint);
-                            let idle = IdleClock::new(dial.idle_timeout(), cx.now);
+                            let idle = IdleClock::new(dial.idle_timeout, cx.now);
                             TcpPhase::Linked(Link::start(client, backend, flow, unsent, sent, idle, cx.now))
                         }
                     }
@@ -100,6 +102,13 @@ impl Connection {
             TcpPhase::Replying(reply) => Some(reply.deadline),
             TcpPhase::Dialing(dial) => Some(dial.deadline()),
             TcpPhase::Linked(link) => link.deadline(),
+        }
+    }
+
+    /// If the dial waits for a DNS answer or a probe, has `waker` woken when that comes.
+    pub fn wake_with(&mut self, waker: impl FnOnce() -> Waker) {
+        if let TcpPhase::Dialing(dial) = &mut self.phase {
+            dial.failover.wake_with(waker);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Connects to the endpoints that [`Failover`] chooses, without blocking. A slow connect is raced by others.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,11 +20,10 @@ use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::ConnectResult;
 use crate::telemetry::log::throttled;
-use crate::upstream::{
-    Candidates, DialError, Endpoint, EndpointGuard, Failover, NextDial, RacePermit, probe,
-};
+use crate::upstream::connect::ConnectOptions;
+use crate::upstream::{DialError, Endpoint, EndpointGuard, Failover, NextDial, RacePermit, probe};
 
-/// How soon to look again for a first DNS answer, a first probe or a free descriptor.
+/// How soon to try again for a descriptor, since nothing says when one is free.
 const PAUSE: Duration = Duration::from_millis(20);
 /// One refusal is retried at once. After that the worker's other connections come first.
 const ATTEMPTS_PER_RUN: usize = 2;
@@ -45,8 +45,8 @@ pub enum Dialed {
 
 /// A dial lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
 pub struct Dial {
-    routed: Routed,
-    failover: Failover,
+    pub failover: Failover,
+    pub idle_timeout: Duration,
     first_flight: Bytes,
     /// The first flight is a hello and nothing else, so sending it twice repeats no request.
     is_only_hello: bool,
@@ -68,10 +68,15 @@ struct Racer {
 
 impl Dial {
     /// Takes the bytes of `flight`.
-    pub fn new(routed: Routed, flight: &mut FirstFlight, now: Instant) -> Result<Box<Self>, DialError> {
+    pub fn new(
+        routed: Routed,
+        flight: &mut FirstFlight,
+        client: IpAddr,
+        now: Instant,
+    ) -> Result<Box<Self>, DialError> {
         Ok(Box::new(Self {
-            failover: Failover::new(&routed.action.backends, now)?,
-            routed,
+            failover: Failover::new(&routed.action.target, routed.allowlist, client, now)?,
+            idle_timeout: routed.action.idle_timeout,
             is_only_hello: flight.is_only_hello(),
             first_flight: flight.take_bytes().into(),
             ssl_request: flight.ssl_requested(),
@@ -93,10 +98,6 @@ impl Dial {
 
     pub fn deadline(&self) -> Instant {
         self.racing.iter().map(|racer| racer.deadline).fold(self.next_at, Instant::min)
-    }
-
-    pub fn idle_timeout(&self) -> Duration {
-        self.routed.action.idle_timeout
     }
 
     pub fn advance(
@@ -144,7 +145,7 @@ impl Dial {
 
     pub fn note_answered(&self, info: &ConnectionInfo) {
         if let Some(endpoint) = &info.endpoint {
-            self.failover.backend(&self.routed.action.backends).note_answered(&info.hello, endpoint.addr);
+            self.failover.pool().state.note_answered(&info.hello, &endpoint.addr);
             endpoint.note_answered();
         }
     }
@@ -162,16 +163,9 @@ impl Dial {
             true => "it reset the connection before its first byte",
             false => "it closed the connection before its first byte",
         };
-        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
-        self.failover.note_unanswered(
-            &self.routed.action.backends,
-            endpoint,
-            &info.hello,
-            backend.is_broken(),
-        );
-        self.is_only_hello
-            && client_is_waiting
-            && self.failover.retry_hello(candidates(&self.routed, info), now)
+        info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
+        self.failover.note_unanswered(endpoint, &info.hello, backend.is_broken());
+        self.is_only_hello && client_is_waiting && self.failover.retry_hello(now)
     }
 
     /// Drops the attempts that have failed, and gives the one that has taken the first flight.
@@ -216,15 +210,17 @@ impl Dial {
         info: &mut ConnectionInfo,
         now: Instant,
     ) -> Result<Option<Arc<Endpoint>>, DialError> {
-        self.next_at = now + PAUSE;
-        match self.failover.next(candidates(&self.routed, info), now) {
+        match self.failover.next(now) {
             NextDial::Try(endpoint) => Ok(Some(endpoint)),
-            NextDial::Wait => Ok(None),
+            NextDial::Wait { until } => {
+                self.next_at = until;
+                Ok(None)
+            }
             NextDial::GiveUp(error) => {
                 if info.dials.attempts == 0 {
-                    let pool = self.failover.pool(&self.routed.action.backends);
+                    let pool = self.failover.pool();
                     let cause = pool.lookup_error().unwrap_or_else(|| error.to_string());
-                    info.dials.note_failure(pool.spec.backend.id.label(), None, cause);
+                    info.dials.note_failure(&pool.spec.backend.label, None, cause);
                 }
                 Err(error)
             }
@@ -233,10 +229,10 @@ impl Dial {
 
     /// Chooses the next endpoint to race. Without a spare descriptor it takes the place of the oldest attempt.
     fn next_racer(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
-        let backend = self.failover.backend(&self.routed.action.backends);
+        let backend = &self.failover.pool().state;
         self.next_at = now + backend.race_delay();
         let racing: Vec<&Arc<Endpoint>> = self.racing.iter().map(|racer| &*racer.endpoint).collect();
-        let endpoint = self.failover.next_racer(candidates(&self.routed, info), &racing)?;
+        let endpoint = self.failover.next_racer(&racing)?;
         match backend.race_permit().filter(|_| racing.len() < MAX_RACING) {
             Some(permit) => self.permits.push(permit),
             None => {
@@ -256,16 +252,16 @@ impl Dial {
         offload: Option<&Arc<Offload>>,
         now: Instant,
     ) -> bool {
-        let backend = self.failover.backend(&self.routed.action.backends);
+        let backend = &self.failover.pool().state;
         let endpoint = EndpointGuard::new(endpoint);
         let header = |version| proxy::header(version, addresses(client, info), info.hello.name.as_ref());
         let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
         let started = Instant::now();
         let source = backend.settings.transparent.then(|| info.client.ip());
         let is_silent = self.first_flight.is_empty();
-        let offer =
-            |socket: &_| Some(Offer::new(offload?, client.socket(), socket, endpoint.addr, is_silent));
-        match Attempt::start(endpoint.addr, source, header, self.ssl_request, is_silent, offer) {
+        let options = ConnectOptions { source, speaks_first: !is_silent };
+        let offer = |socket: &_, addr| Some(Offer::new(offload?, client.socket(), socket, addr, is_silent));
+        match Attempt::start(&endpoint.addr, options, header, self.ssl_request, offer) {
             Ok(attempt) => {
                 let deadline = self.failover.give_up_at().min(started + backend.settings.connect_timeout);
                 self.next_at = started + backend.race_delay();
@@ -295,7 +291,7 @@ impl Dial {
         let took = now - started;
         info.dials.note_connected(now - self.failover.started());
         endpoint.backend.add_connect(ConnectResult::Ok, took);
-        self.failover.note_connected(&self.routed.action.backends, &endpoint, took);
+        self.failover.note_connected(&endpoint, took);
         self.permits.clear();
         let unsent =
             if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
@@ -307,7 +303,7 @@ impl Dial {
         let Racer { endpoint, .. } = self.racing.remove(0);
         info.dials.note_failure(
             &endpoint.backend.name,
-            Some(endpoint.addr),
+            Some(&endpoint.addr),
             "no answer yet, so another was tried",
         );
         endpoint.backend.add_connect(ConnectResult::Timeout, Duration::ZERO);
@@ -329,25 +325,17 @@ impl Dial {
             _ => ConnectResult::Error,
         };
         endpoint.backend.add_connect(result, Duration::ZERO);
-        info.dials.note_failure(&endpoint.backend.name, Some(endpoint.addr), error);
+        info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
-        let is_transparent = self.failover.backend(&self.routed.action.backends).settings.transparent;
+        let is_transparent = self.failover.settings().transparent;
         if was_accepted && info.protocol == Protocol::Tls {
-            self.failover.note_unanswered(&self.routed.action.backends, endpoint, &info.hello, true);
+            self.failover.note_unanswered(endpoint, &info.hello, true);
         } else if was_accepted || is_transparent {
             // There may be no route back to this one client.
             self.failover.note_doubtful_failure(endpoint);
         } else {
             self.failover.note_failure(endpoint, error);
         }
-    }
-}
-
-fn candidates<'a>(routed: &'a Routed, info: &ConnectionInfo) -> Candidates<'a> {
-    Candidates {
-        backends: &routed.action.backends,
-        allowlist: routed.allowlist.as_deref(),
-        client: info.client.ip(),
     }
 }
 

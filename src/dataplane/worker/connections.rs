@@ -19,6 +19,7 @@ use crate::dataplane::shared::{Shared, scope, scopes};
 use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
 use crate::dataplane::tcp::{Cause, Connection, Next, TcpContext};
 use crate::dataplane::token::EventTarget;
+use crate::dataplane::woken::{WaitingDial, WokenDials};
 use crate::dataplane::{listen, quic};
 use crate::model::ListenProtocol;
 use crate::protocol::Protocol;
@@ -36,6 +37,7 @@ pub struct Connections {
     turns: VecDeque<(usize, u64)>,
     pending: PendingHellos,
     pub log: ConnectionLog,
+    pub woken: WokenDials,
 }
 
 struct ConnectionSlot {
@@ -59,6 +61,7 @@ impl Connections {
             log: ConnectionLog::new(shared.access_log.as_ref(), worker, shared.wakers.len()),
             scratch: Scratch::new(shared.capacity.pipes_per_worker),
             pending: PendingHellos::new(worker, shared.capacity.hello_memory_per_worker),
+            woken: WokenDials::new(worker, shared.clone()),
             shared,
             slots: Slab::new(),
             watcher: SocketWatcher::default(),
@@ -114,7 +117,7 @@ impl Connections {
 
     /// What the worker's QUIC sessions run with.
     pub fn lend<'a>(&'a mut self, Wakeup { registry, now }: Wakeup<'a>) -> quic::Context<'a> {
-        quic::Context { shared: &self.shared, registry, log: &mut self.log, now }
+        quic::Context { shared: &self.shared, registry, log: &mut self.log, woken: &self.woken, now }
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Connection> {
@@ -169,6 +172,12 @@ impl Connections {
         {
             peer.mark(ready);
             self.run(key.slot, Cause::Event, wakeup);
+        }
+    }
+
+    pub fn on_woken(&mut self, at: usize, wakeup: Wakeup<'_>) {
+        if self.slots.contains(at) {
+            self.run(at, Cause::Event, wakeup);
         }
     }
 
@@ -239,6 +248,7 @@ impl Connections {
             connection.cut();
             return Break(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
         }
+        connection.wake_with(|| self.woken.waker(WaitingDial::Tcp(at)));
         if next == Next::Yield && !std::mem::replace(awaits_turn, true) {
             self.turns.push_back((at, connection.info.id));
         }

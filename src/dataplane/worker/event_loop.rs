@@ -15,6 +15,7 @@ use crate::dataplane::quic::{self, Dispatcher};
 use crate::dataplane::shared::Shared;
 use crate::dataplane::tcp::relay::Readiness;
 use crate::dataplane::token::EventTarget;
+use crate::dataplane::woken::WaitingDial;
 use crate::sys;
 use crate::telemetry::{Outcome, Record};
 
@@ -119,6 +120,14 @@ impl Worker {
             self.quic.read_mail(&mut self.connections.lend(wakeup));
             // Another worker wakes this one when it has the connection that must make room.
             self.connections.evict(now);
+            while let Some(dial) = self.connections.woken.pop() {
+                match dial {
+                    WaitingDial::Tcp(at) => self.connections.on_woken(at, wakeup),
+                    WaitingDial::Quic(at) => {
+                        self.quic.sessions.on_woken(at, &mut self.connections.lend(wakeup))
+                    }
+                }
+            }
             while let Ok(job) = self.mail.try_recv() {
                 job(self);
             }

@@ -93,7 +93,7 @@ impl DomainContext {
             });
         }
         let mut results = probes.join_all().await;
-        results.sort_by_key(|(addr, _)| *addr);
+        results.sort_by(|(a, _), (b, _)| a.cmp(b));
         Probes { at, results }
     }
 

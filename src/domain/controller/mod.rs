@@ -316,7 +316,7 @@ impl DomainController {
                     let proven = probes.results.iter().filter(|(_, result)| {
                         result.as_ref().is_ok_and(|handshake| handshake.demands_identity())
                     });
-                    workload.admit(proven.map(|(addr, _)| *addr).collect());
+                    workload.admit(proven.map(|(addr, _)| addr.clone()).collect());
                 }
                 self.probes = Some(probes);
             }

@@ -1,12 +1,12 @@
 //! What the reconciler is told of the world.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::model::address::Address;
 use crate::model::text::Shown;
 use crate::pki::{Certificate, Fingerprint};
 
@@ -94,7 +94,7 @@ pub struct Attempts {
 #[derive(Clone, Debug)]
 pub struct Probes {
     pub at: Timestamp,
-    pub results: Vec<(SocketAddr, Result<ProbeHandshake, ProbeError>)>,
+    pub results: Vec<(Address, Result<ProbeHandshake, ProbeError>)>,
 }
 
 /// Why an endpoint completed no handshake. The text may come from the endpoint, so it is escaped.

@@ -44,7 +44,7 @@ fn observed(at: i64, served: &[i64]) -> Observed {
     };
     let result = |from: &i64| {
         (
-            ([127, 0, 0, 1], 1).into(),
+            "127.0.0.1:1".parse().unwrap(),
             Ok(ProbeHandshake { certificate: certificate(*from), clients: ClientCheck::NeverAsks }),
         )
     };

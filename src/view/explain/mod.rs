@@ -342,7 +342,7 @@ fn add_states(destinations: &mut [ExplainedDestination], routed: &Routed) {
         let view = EndpointView { error: view.last_error.clone(), error_at: view.last_error_at, ..view };
         ExplainedEndpoint { view, admitted }
     };
-    for (destination, compiled) in destinations.iter_mut().zip(&routed.action.backends) {
+    for (destination, compiled) in destinations.iter_mut().zip(routed.action.target.backends()) {
         let states = EndpointView::of_pool(&compiled.pool, routed.allowlist.as_deref());
         destination.states = Some(states.into_iter().map(explain).collect());
     }

@@ -186,7 +186,16 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,
                 Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),
-                Host::Name(_) | Host::Scoped(_) => continue,
+                Host::Unix(_) if port.is_some() => {
+                    let message = format!(
+                        "the endpoint `{target}` has no ports, so `port` and `httpPort` can't apply to it"
+                    );
+                    let error =
+                        Diagnostic::error(message, "remove that field, or give the backend an IP address");
+                    report.push(error.at(reference.locate()).against(place.locate()));
+                    continue;
+                }
+                Host::Name(_) | Host::Scoped(_) | Host::Unix(_) => continue,
             };
             let addr = SocketAddr::new(ip, target.port);
             if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {
