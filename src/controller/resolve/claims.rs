@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
-use super::history::{Gap, Gaps, History};
+use super::files::{Gap, Gaps, History};
 use crate::domain::store::{Record, Recorded};
 use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::text::Shown;

@@ -3,15 +3,13 @@
 mod access;
 mod claims;
 mod files;
-mod history;
 mod link;
 mod lookalikes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use self::files::Settings;
-pub use self::history::{History, still_open};
+pub use self::files::{History, Settings, still_open};
 use self::link::RulePlaces;
 use crate::domain::store::Record;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};

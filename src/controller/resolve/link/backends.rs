@@ -5,8 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::directory::Directory;
-use super::report::Report;
+use super::directory::{Directory, Report};
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
@@ -142,7 +141,7 @@ impl<'a> Backends<'a> {
                 ports.len()
             );
             let error = Diagnostic::error(message, "use fewer ports, or split it among several gateways");
-            report.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
+            report.findings.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
             total -= used.added_endpoints();
         }
         false
@@ -154,7 +153,7 @@ fn check_port(written: &Placed<u16>, deployment: &DeploymentConfig, report: &mut
     if deployment.ports.is_empty() || deployment.ports.contains(port) {
         return;
     }
-    report.push_with(Severity::Error, || {
+    report.findings.push_with(Severity::Error, || {
         let ports: Vec<_> = deployment.ports.iter().take(PORTS_SHOWN).map(u16::to_string).collect();
         let message = format!("port {port} is not among the `ports` of `{}`", deployment.metadata.id);
         let error = Diagnostic::error(message, format!("use one of {}, or add it there", ports.join(", ")));
@@ -199,7 +198,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
             };
             let addr = SocketAddr::new(ip, target.port);
             if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {
-                report.push_with(Severity::Error, || {
+                report.findings.push_with(Severity::Error, || {
                     let message = format!(
                         "the endpoint `{target}` is the gateway's own listener `{listener}`, so connections would loop"
                     );

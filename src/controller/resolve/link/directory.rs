@@ -1,14 +1,58 @@
-//! The manifests of one kind, by scope and name.
+//! Finds the manifest that a reference names, and reports what is wrong, with a bound on the work of saying it well.
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::report::Report;
-use crate::manifest::diagnostic::Diagnostic;
+use crate::manifest::ManifestFile;
+use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::field::Placed;
+use crate::manifest::limits::MAX_FINDINGS;
 use crate::manifest::metadata::Metadata;
+use crate::manifest::yaml::{Document, Place};
 use crate::model::text::{Shown, near_miss};
 use crate::model::{Scope, ScopeRef};
 
+/// Looking for what a reference meant reads every name, so only the first few failures get it.
+const MAX_SEARCHES: usize = 100;
+/// Bounds the looking for a missing name in the documents that couldn't be read.
+const MAX_SCANNED_BYTES: usize = 1 << 30;
+
+/// What linking finds.
+pub struct Report<'a> {
+    pub findings: Findings,
+    unread: Vec<&'a Document>,
+    searches_left: usize,
+    scans_left: usize,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(files: &[&'a ManifestFile]) -> Self {
+        let unread = files.iter().flat_map(|file| &file.unread).map(|document| &**document).collect();
+        Self { unread, searches_left: MAX_SEARCHES, ..Self::without_searches() }
+    }
+
+    pub fn without_searches() -> Self {
+        let findings = Findings::up_to(MAX_FINDINGS);
+        Self { findings, unread: Vec::new(), searches_left: 0, scans_left: MAX_SCANNED_BYTES }
+    }
+
+    pub fn error(&mut self, place: &Place, message: impl Into<String>, help: impl Into<String>) {
+        self.findings.push_with(Severity::Error, || Diagnostic::error(message, help).at(place.locate()));
+    }
+
+    pub fn warn(&mut self, place: &Place, message: impl Into<String>, help: impl Into<String>) {
+        self.findings.push_with(Severity::Warning, || Diagnostic::warning(message, help).at(place.locate()));
+    }
+
+    /// Whether a document that has its own error may be where `name` is written.
+    pub fn may_be_unread(&mut self, name: &str) -> bool {
+        self.unread.iter().take(MAX_SEARCHES).any(|document| {
+            self.scans_left = self.scans_left.saturating_sub(document.text().len());
+            self.scans_left == 0 || document.text().contains(name)
+        })
+    }
+}
+
+/// The manifests of one kind, by scope and name.
 pub struct Directory<'a, T> {
     kind: &'static str,
     in_order: Vec<&'a Metadata>,
@@ -30,7 +74,7 @@ impl<'a, T: Copy> Directory<'a, T> {
             if std::ptr::eq(first, metadata) {
                 in_order.push(metadata);
             } else {
-                report.push(duplicate(kind, metadata, first));
+                report.findings.push(duplicate(kind, metadata, first));
             }
         }
         Self { kind, in_order, by_name }
@@ -52,7 +96,8 @@ impl<'a, T: Copy> Directory<'a, T> {
             [(_, value)] => return Some(value),
             [] if report.may_be_unread(name) => return None,
             [] => {
-                let help = report.may_search().then(|| self.nearest(name)).flatten();
+                report.searches_left = report.searches_left.saturating_sub(1);
+                let help = (report.searches_left > 0).then(|| self.nearest(name)).flatten();
                 let help = help.unwrap_or_else(|| {
                     format!("declare a {kind} with this name, in this scope or one that encloses it")
                 });
@@ -65,7 +110,7 @@ impl<'a, T: Copy> Directory<'a, T> {
             )
             .against(first.name.place.locate()),
         };
-        report.push(error.at(reference.place.locate()));
+        report.findings.push(error.at(reference.place.locate()));
         None
     }
 

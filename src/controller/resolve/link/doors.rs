@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use foldhash::HashMap;
 
-use super::report::Report;
+use super::directory::Report;
 use crate::controller::resolve::access::{Ways, has_guards, side_doors};
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
@@ -29,7 +29,7 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
         doors.dedup_by_key(|door| (door.open.route, ways.rule(door.open).number));
         for door in doors {
             // The open way comes first, so that it is the one to be left out where files are skipped.
-            report.push_with(Severity::Error, || {
+            report.findings.push_with(Severity::Error, || {
                 let reason = door.reason(&ways);
                 let error = Diagnostic::error(reason.cause, reason.help);
                 Diagnostic { location: locate(door.open), related: locate(door.guarded.way), ..error }
@@ -55,7 +55,7 @@ fn refuse_shadowed_guards(
         };
         let wider_taker = |listing| Some((listing, ways.taker(ways.ingress(way), listing).filter(is_wider)?));
         let Some((listing, taker)) = ways.listings(way).find_map(wider_taker) else { continue };
-        report.push_with(Severity::Error, || {
+        report.findings.push_with(Severity::Error, || {
             let message = format!(
                 "rule {} of `{}` guards `{}`, but rule {} always takes that name, and admits more clients",
                 ways.rule(way).number,

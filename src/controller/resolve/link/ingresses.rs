@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use super::backends::Backends;
-use super::directory::Directory;
-use super::report::Report;
+use super::directory::{Directory, Report};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::ingress::IngressManifest;
 use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
@@ -160,7 +159,7 @@ impl<'a> Ingresses<'a> {
                     continue;
                 };
                 let name = &ingress.id;
-                report.push(Diagnostic {
+                report.findings.push(Diagnostic {
                     location: place.map(Place::locate),
                     related: other_place.map(Place::locate),
                     ..Diagnostic::error(

@@ -6,14 +6,12 @@ mod directory;
 mod doors;
 mod ingresses;
 mod owners;
-mod report;
 mod routes;
 
 use self::backends::Backends;
-use self::directory::Directory;
+use self::directory::{Directory, Report};
 pub use self::doors::RulePlaces;
 use self::ingresses::Ingresses;
-use self::report::Report;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::Declared;
@@ -25,7 +23,7 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagno
     let report = &mut whole;
     if files.iter().all(|file| file.routes.is_empty() && file.domains.is_empty() && !file.has_errors()) {
         let help = "add a TlsRoute; until then every connection is refused";
-        report.push(Diagnostic::warning("the configuration has no routes", help));
+        report.findings.push(Diagnostic::warning("the configuration has no routes", help));
     }
 
     let deployments = files.iter().flat_map(|file| &file.deployments).map(|found| (&found.metadata, found));

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::backends::Backends;
+use super::directory::Report;
 use super::ingresses::Ingresses;
-use super::report::Report;
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::domain::{DomainManifest, RouteManifest};
@@ -103,7 +103,7 @@ fn refuse_unused_parent(unused: &Metadata, used: &Metadata, report: &mut Report<
     if used.parent.as_ref().is_some_and(|(kind, other)| kind == exposure && other.value == name.value) {
         return;
     }
-    report.push_with(Severity::Error, || {
+    report.findings.push_with(Severity::Error, || {
         let kind = used.id.kind();
         let key = exposure.parent_key();
         let message = format!("`{key}` has no effect: the {kind} `{}` chooses the ingress", used.id);
@@ -142,7 +142,7 @@ fn unique<'a, T: Copy>(
             let help = "rename or remove one of them";
             let error = Diagnostic::error(format!("duplicate {kind} `{name}`"), help);
             let first = &identify(first).1.name.place;
-            report.push(error.at(metadata.name.place.locate()).against(first.locate()));
+            report.findings.push(error.at(metadata.name.place.locate()).against(first.locate()));
         }
     }
     found

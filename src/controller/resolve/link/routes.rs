@@ -5,9 +5,8 @@ use std::cmp::Reverse;
 use foldhash::{HashMap, HashMapExt};
 
 use super::backends::Backends;
-use super::directory::duplicate;
+use super::directory::{Report, duplicate};
 use super::ingresses::{Ingresses, QUIC_ALPN};
-use super::report::Report;
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
@@ -36,7 +35,7 @@ pub fn lower<'a>(
     routes.dedup_by(|(second, _), (first, _)| {
         let is_same = first.metadata.id == second.metadata.id;
         if is_same {
-            report.push(duplicate("TlsRoute", &second.metadata, &first.metadata));
+            report.findings.push(duplicate("TlsRoute", &second.metadata, &first.metadata));
         }
         is_same
     });
@@ -90,7 +89,7 @@ fn check_alpn(route: &TlsRouteManifest, allowed: &[&str], report: &mut Report<'_
     let ids = route.rules.iter().flat_map(|rule| &rule.matches).flat_map(|condition| &condition.alpn);
     let mut all_allowed = true;
     for Placed { value: id, place } in ids.filter(|id| !allowed.contains(&&*id.value)) {
-        report.push_with(Severity::Error, || {
+        report.findings.push_with(Severity::Error, || {
             let hint = suggestion(id, allowed.iter().copied());
             let help = match &**id {
                 QUIC_ALPN => "HTTP/3 needs `quic: true` on the ingress".to_owned(),
@@ -138,7 +137,7 @@ fn refuse_clashes<'a>(
             );
             let has_more_guards = guard_count(route) > guard_count(owner);
             let (blamed, other) = if has_more_guards { (place, &name.place) } else { (&name.place, place) };
-            report.push(error.at(blamed.locate()).against(other.locate()));
+            report.findings.push(error.at(blamed.locate()).against(other.locate()));
         }
     }
 }
@@ -159,7 +158,7 @@ fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>) {
                 format!("rule {at} of `{id}` can never win: earlier rules take all that it matches"),
                 "the first rule that holds wins, so move it above the wider one, or remove it",
             );
-            report.push(warning.at(rule.place.locate()).against(shadow.locate()));
+            report.findings.push(warning.at(rule.place.locate()).against(shadow.locate()));
         }
         for (name, alpn) in conditions(rule) {
             earlier.entry((name.value.clone(), alpn)).or_insert(&name.place);
