@@ -191,7 +191,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
                     );
                     let error =
                         Diagnostic::error(message, "remove that field, or give the backend an IP address");
-                    report.push(error.at(reference.locate()).against(place.locate()));
+                    report.findings.push(error.at(reference.locate()).against(place.locate()));
                     continue;
                 }
                 Host::Name(_) | Host::Scoped(_) | Host::Unix(_) => continue,
