@@ -1,5 +1,6 @@
 //! What is known of a connection, whatever its transport.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::dial_history::DialHistory;
 use super::shared::{scope, scopes};
 use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope};
+use crate::model::address::Address;
 use crate::protocol::proxy::Addresses;
 use crate::protocol::{Hello, Protocol};
 use crate::route::{Action, Ingress, Table};
-use crate::telemetry::{Outcome, Record, RouteStats};
-use crate::upstream::EndpointGuard;
+use crate::telemetry::{ConnectResult, DialFailure, Outcome, Record, RouteStats};
+use crate::upstream::{Endpoint, EndpointGuard};
 
 pub struct ConnectionInfo {
     pub id: u64,
@@ -216,6 +217,63 @@ impl Drop for ConnectionInfo {
         self.ingress.stats.active.fetch_sub(1, Relaxed);
         if let Some((stats, _)) = &self.route {
             stats.used().active.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// What became of a connection's attempts to reach an endpoint.
+#[derive(Default)]
+pub struct DialHistory {
+    pub attempts: u8,
+    pub connect_ms: u32,
+    /// No connect has worked since the last failure.
+    is_failing: bool,
+    #[allow(clippy::box_collection, reason = "most connections have none, and pay for one pointer")]
+    failures: Option<Box<Vec<DialFailure>>>,
+}
+
+impl DialHistory {
+    pub fn note_attempt(&mut self) {
+        self.attempts = self.attempts.saturating_add(1);
+    }
+
+    pub fn note_connected(&mut self, took: Duration) {
+        self.connect_ms = took.as_millis().try_into().unwrap_or(u32::MAX);
+        self.is_failing = false;
+    }
+
+    pub fn note_failure(&mut self, backend: &Arc<str>, endpoint: Option<&Address>, error: impl ToString) {
+        let endpoint = endpoint.cloned();
+        let failure =
+            DialFailure { deployment_config: backend.clone(), endpoint, error: error.to_string().into() };
+        self.failures.get_or_insert_default().push(failure);
+        self.is_failing = true;
+    }
+
+    /// Also counts the connect as a failed one of the endpoint's backend.
+    pub fn note_failed_connect(&mut self, endpoint: &Endpoint, error: &io::Error) {
+        let is_late = error.kind() == io::ErrorKind::TimedOut;
+        let result = if is_late { ConnectResult::Timeout } else { ConnectResult::Error };
+        endpoint.backend.add_connect(result, Duration::ZERO);
+        self.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
+    }
+
+    pub fn failures(&self) -> &[DialFailure] {
+        self.failures.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn standing_error(&self) -> Option<Arc<str>> {
+        self.failures().last().filter(|_| self.is_failing).map(|failure| failure.error.clone())
+    }
+}
+
+impl From<&Record> for DialHistory {
+    fn from(record: &Record) -> Self {
+        Self {
+            attempts: record.attempts,
+            connect_ms: record.connect_ms.unwrap_or(0),
+            is_failing: record.error.is_some(),
+            failures: (!record.failures.is_empty()).then(|| record.failures.clone().into()),
         }
     }
 }

@@ -6,10 +6,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use socket2::Socket;
 
 use crate::model::address::{ListenAddr, unmapped};
-pub use crate::net::bind::{BindError, at};
 
 /// A listening socket, and the address that it was bound for.
-pub struct Listener {
+pub struct ListeningSocket {
     pub addr: ListenAddr,
     pub socket: Socket,
 }
@@ -29,7 +28,7 @@ pub fn local_addr(socket: &Socket) -> Option<SocketAddr> {
     socket.local_addr().ok()?.as_socket().map(unmapped)
 }
 
-/// Whether [`bind`] for `wanted` gives a socket with this address, as [`address_of`] reads it.
+/// Whether binding for `wanted` gives a socket with this address, as [`address_of`] reads it.
 pub fn is_socket_for(socket: ListenAddr, wanted: ListenAddr) -> bool {
     let lacks_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_err();
     let ipv4_only = ListenAddr::One((Ipv4Addr::UNSPECIFIED, wanted.port()).into());

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::listen::{self, Listener};
-use super::quic::{Port, Ports};
-use super::worker::Workers;
+use super::listen::{self, ListeningSocket};
+use super::quic::{UdpListener, UdpListeners};
+use super::worker::{Worker, Workers};
 use crate::model::address::ListenAddr;
 use crate::net::bind::{BindError, bind};
 use crate::sys;
@@ -19,10 +19,9 @@ use crate::sys;
 pub const GRACE: Duration = Duration::from_millis(1200);
 
 /// The sockets of one address: one for each worker, over which the kernel spreads connections.
-#[derive(Clone)]
 struct SocketGroup {
     addr: ListenAddr,
-    sockets: Vec<Arc<Listener>>,
+    sockets: Vec<Arc<ListeningSocket>>,
     retired: Option<Instant>,
     /// Whether a client is accepted before it has sent anything.
     is_eager: bool,
@@ -31,14 +30,14 @@ struct SocketGroup {
 pub struct Listeners {
     workers: Arc<Workers>,
     groups: Vec<SocketGroup>,
-    pub ports: Ports,
+    pub ports: UdpListeners,
     /// The workers don't have `groups` as they are now.
     changed: bool,
     closed: bool,
     /// The process before this one still does the accepting.
     is_held: bool,
     /// Kept open until the hand-over, since QUIC sessions of the old process may answer from them.
-    inherited_ports: Vec<Arc<Port>>,
+    inherited_ports: Vec<Arc<UdpListener>>,
 }
 
 /// A change whose sockets are bound. Dropping it undoes that.
@@ -47,7 +46,7 @@ pub struct Plan {
     /// The addresses where a silent client has to be noticed at once.
     eager: Vec<ListenAddr>,
     added: Vec<SocketGroup>,
-    ports: Vec<Arc<Port>>,
+    ports: Vec<Arc<UdpListener>>,
 }
 
 impl Listeners {
@@ -56,7 +55,7 @@ impl Listeners {
     pub fn new(
         workers: Arc<Workers>,
         inherited: Vec<(ListenAddr, Socket)>,
-        ports: Ports,
+        ports: UdpListeners,
         is_held: bool,
     ) -> Self {
         let mut groups: Vec<SocketGroup> = Vec::new();
@@ -64,7 +63,7 @@ impl Listeners {
             if let Err(error) = tune(&socket) {
                 tracing::warn!(address = %addr, %error, "can't set the options of an inherited socket");
             }
-            let listener = Arc::new(Listener { addr, socket });
+            let listener = Arc::new(ListeningSocket { addr, socket });
             match groups.iter_mut().find(|group| group.addr == addr) {
                 Some(group) => group.sockets.push(listener),
                 None => {
@@ -166,15 +165,16 @@ impl Listeners {
         if self.is_held {
             return;
         }
-        self.workers.read_ports(&self.ports.open());
+        let ports = self.ports.open();
+        self.workers.ask(move |worker| worker.quic.listen(&ports, worker.poll.registry()));
         let workers = self.workers.len();
-        self.workers.listen(|worker| {
-            let of_group = |group: &SocketGroup| {
-                let mine = group.sockets.iter().skip(worker % group.sockets.len()).step_by(workers);
-                mine.cloned().collect::<Vec<_>>()
-            };
-            self.groups.iter().flat_map(of_group).collect()
-        });
+        self.workers.ask_each((0..workers).map(|number| {
+            let groups = self.groups.iter().map(|group| &group.sockets);
+            let share =
+                groups.flat_map(|sockets| sockets.iter().skip(number % sockets.len()).step_by(workers));
+            let share = share.cloned().collect();
+            move |worker: &mut Worker| worker.listen(share)
+        }));
     }
 
     fn bind(&self, addr: ListenAddr) -> io::Result<SocketGroup> {
@@ -195,12 +195,8 @@ impl Listeners {
             sockets[0].set_reuse_port(true)?;
             sockets.push(bind(addr, true, tune)?);
         }
-        Ok(SocketGroup {
-            addr,
-            sockets: sockets.into_iter().map(|socket| Arc::new(Listener { addr, socket })).collect(),
-            retired: None,
-            is_eager: false,
-        })
+        let sockets = sockets.into_iter().map(|socket| Arc::new(ListeningSocket { addr, socket })).collect();
+        Ok(SocketGroup { addr, sockets, retired: None, is_eager: false })
     }
 }
 

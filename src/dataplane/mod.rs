@@ -1,9 +1,6 @@
 //! What carries traffic: the listeners, the workers, and the connections on them.
 
-mod capacity;
 mod connection_info;
-mod connection_log;
-mod dial_history;
 mod ending;
 mod filter;
 pub mod handover;
@@ -19,7 +16,7 @@ mod woken;
 mod worker;
 
 pub use filter::{EndpointFilter, Filter};
+pub use handover::Frozen;
 pub use listeners::Plan;
 pub use running::{Dataplane, Retired, Settings};
 pub use shared::Challenges;
-pub use worker::Frozen;

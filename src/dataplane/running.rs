@@ -12,16 +12,13 @@ use arc_swap::ArcSwap;
 use socket2::Socket;
 use tokio::runtime::Handle;
 
-use super::capacity::Capacity;
 use super::filter::Filter;
-use super::handover::saved::SavedFlow;
-use super::handover::{Adoption, Arrivals, Channel, SavedRecord};
 use super::listeners::{GRACE, Listeners, Plan};
 use super::offload::Offload;
-use super::quic::Ports;
-use super::quic::switchboard::Switchboard;
-use super::shared::{Challenges, Shared};
-use super::worker::{self, Frozen, Workers};
+use super::quic::UdpListeners;
+use super::quic::shared::QuicShared;
+use super::shared::{Capacity, Challenges, Shared};
+use super::worker::{self, Workers};
 use crate::model::address::ListenAddr;
 use crate::model::{Ingress, ListenProtocol};
 use crate::net::bind::{BindError, bind};
@@ -29,8 +26,7 @@ use crate::route::Table;
 use crate::sys;
 use crate::sys::task::locked;
 use crate::telemetry::access_log::AccessLog;
-use crate::telemetry::{QuicStats, Record, Stats};
-use crate::upstream::Upstreams;
+use crate::telemetry::{Outcome, QuicStats, Record, Refusals};
 
 /// How often a drain looks whether it is over.
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -53,9 +49,9 @@ pub struct Settings {
 }
 
 pub struct Dataplane {
-    shared: Arc<Shared>,
-    workers: Arc<Workers>,
-    listeners: Arc<Mutex<Listeners>>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) workers: Arc<Workers>,
+    pub(super) listeners: Arc<Mutex<Listeners>>,
     runtime: Handle,
 }
 
@@ -88,17 +84,12 @@ impl Dataplane {
             access_log: settings.access_log,
             challenges: settings.challenges,
             offload: settings.offload,
-            quic: Switchboard::new(settings.workers.get(), settings.quic_stats),
+            quic: QuicShared::new(settings.workers.get(), settings.quic_stats),
         });
         let workers = Arc::new(Workers::spawn(pollers, shared.clone())?);
-        let ports = Ports::new(workers.len(), settings.inherited_ports);
-        let listeners = Arc::new(Mutex::new(Listeners::new(
-            workers.clone(),
-            settings.inherited,
-            ports,
-            settings.is_held,
-        )));
-        Ok(Self { shared, workers, listeners, runtime })
+        let ports = UdpListeners::new(workers.len(), settings.inherited_ports);
+        let listeners = Listeners::new(workers.clone(), settings.inherited, ports, settings.is_held);
+        Ok(Self { shared, workers, listeners: Arc::new(Mutex::new(listeners)), runtime })
     }
 
     pub fn table(&self) -> Arc<Table> {
@@ -178,32 +169,48 @@ impl Dataplane {
     /// Brings the counters up to date with what the kernel has forwarded.
     pub fn count_offloaded(&self) {
         if self.offload().is_some() {
-            self.workers.count_offloaded();
+            self.workers.ask(|worker| worker.connections.count_offloaded());
         }
-    }
-
-    /// Takes in what the old process's programs last saw of the offloaded connections with these ids.
-    pub fn catch_up(&self, flows: Vec<(u64, SavedFlow)>) {
-        self.workers.catch_up(flows.into_iter().collect());
     }
 
     /// How many open connections match, and those of them with the lowest ids above `after`.
     pub fn connections(&self, filter: &Filter, after: u64, limit: usize) -> (usize, Vec<Record>) {
-        self.workers.connections(filter, after, limit)
+        let filter = filter.clone();
+        let lists = self.workers.ask(move |worker| worker.list(&filter, after, limit));
+        let total = lists.iter().map(|(total, _)| total).sum();
+        let mut records: Vec<_> = lists.into_iter().flat_map(|(_, records)| records).collect();
+        records.sort_by_key(|record| record.id);
+        records.truncate(limit);
+        (total, records)
     }
 
     pub fn count_by_client(&self, filter: &Filter) -> HashMap<IpAddr, usize> {
-        self.workers.count_by_client(filter)
+        let filter = filter.clone();
+        let clients: Vec<Vec<_>> =
+            self.workers.ask(move |worker| worker.matching(&filter).map(|info| info.client.ip()).collect());
+        let mut counts = HashMap::new();
+        for client in clients.concat() {
+            *counts.entry(client).or_default() += 1;
+        }
+        counts
     }
 
     /// Resets the connections that match, and says how many there were.
     pub fn cut(&self, filter: &Filter) -> usize {
-        self.workers.cut(filter)
+        let filter = filter.clone();
+        self.workers.ask(move |worker| worker.cut(&filter, Outcome::Cut)).into_iter().sum()
     }
 
     /// The latest refused connections, newest first.
     pub fn refused(&self) -> Vec<Record> {
-        self.workers.refused()
+        let mut records = self.workers.ask(|worker| worker.connections.log.refused.newest_first()).concat();
+        records.reverse();
+        records.sort_by_key(|record| record.time.as_millisecond() + record.duration_ms as i64);
+        let mut merged = Refusals::default();
+        for record in records {
+            merged.push(record);
+        }
+        merged.newest_first()
     }
 
     /// Calls `pass_on` with every listening socket, while no reload can change them.
@@ -211,42 +218,6 @@ impl Dataplane {
         let listeners = locked(&self.listeners);
         let ports = listeners.ports.open();
         pass_on(listeners.sockets().chain(ports.iter().map(|port| &port.socket)).collect())
-    }
-
-    /// Sends every connection down `channel`, and has `conclude` decide their fate while the workers stand still.
-    /// It fails unless the next process has taken over. No reload changes the listeners meanwhile.
-    pub fn hand_over(
-        &self,
-        channel: &mut Channel,
-        conclude: impl FnOnce(&mut Channel, Frozen) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut listeners = locked(&self.listeners);
-        let frozen = self.workers.freeze(channel)?;
-        conclude(channel, frozen).map(|()| listeners.forget())
-    }
-
-    /// Takes up the connections of the process before this one, with its list of refusals and its last id.
-    pub fn adopt(
-        &self,
-        Arrivals { connections, sessions }: Arrivals,
-        refused: Vec<SavedRecord>,
-        last_id: u64,
-        stats: &Stats,
-        upstreams: &Upstreams,
-    ) {
-        let table = self.table();
-        let mut adoption = Adoption::new(&self.shared, &table, stats, upstreams.by_label());
-        let with_info = |arrival| {
-            let info = adoption.info(&arrival);
-            (arrival, info)
-        };
-        self.workers.adopt(connections.into_iter().map(with_info), last_id, refused);
-        let with_info = |arrival| {
-            let info = adoption.session_info(&arrival);
-            (arrival, info)
-        };
-        let ports = locked(&self.listeners).ports.open();
-        self.workers.adopt_sessions(sessions.into_iter().map(with_info), &ports);
     }
 
     pub fn start_accepting(&self) {
@@ -272,10 +243,13 @@ impl Dataplane {
 
     /// Resets what is left, since an exit would send FINs and make cut streams look whole.
     pub fn stop(&self) {
-        let cut = self.workers.stop();
+        let cut = self.workers.ask(|worker| {
+            worker.listen(Vec::new());
+            worker.cut_all()
+        });
         if let Some(log) = &self.shared.access_log {
             log.wait_until_written();
         }
-        tracing::info!(connections_cut = cut, "stopped");
+        tracing::info!(connections_cut = cut.iter().sum::<usize>(), "stopped");
     }
 }

@@ -3,26 +3,28 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::hello::{Hello, HelloError};
+use super::hello::Hello;
+use super::hello::HelloError::{self, BadProxyHeader, Malformed};
 use super::http::{HeadReader, Request};
 use super::other::OtherProtocol;
-use super::postgres;
+use super::postgres::{self, EncryptionRequest, REQUEST_LEN};
 use super::proxy::{self, Addresses};
 use super::records::HelloReader;
 
 /// Reads a first flight that arrives in any number of pieces.
 pub struct FirstFlight {
-    pub(super) stage: FlightStage,
-    pub(super) after_header: FlightStage,
+    stage: FlightStage,
+    after_header: FlightStage,
     /// The bytes of the current stage, and any after them.
-    pub(super) received: Vec<u8>,
-    pub(super) reader: HelloReader,
-    pub(super) head: HeadReader,
-    pub(super) ssl_requested: bool,
+    received: Vec<u8>,
+    reader: HelloReader,
+    head: HeadReader,
+    /// Whether the client began with an SSLRequest, which the backend then needs too.
+    pub ssl_requested: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum FlightStage {
+enum FlightStage {
     ProxyHeader,
     Preamble { gss_declined: bool },
     Hello,
@@ -53,10 +55,8 @@ pub enum Part {
 
 impl FirstFlight {
     pub fn new(needs_proxy_header: bool, takes_postgres: bool) -> Self {
-        Self::with(
-            needs_proxy_header,
-            if takes_postgres { FlightStage::Preamble { gss_declined: false } } else { FlightStage::Hello },
-        )
+        let preamble = FlightStage::Preamble { gss_declined: false };
+        Self::with(needs_proxy_header, if takes_postgres { preamble } else { FlightStage::Hello })
     }
 
     /// For a plain HTTP request.
@@ -70,7 +70,7 @@ impl FirstFlight {
         Self { received: bytes.to_vec(), ssl_requested, ..Self::with(false, stage) }
     }
 
-    pub(super) fn with(needs_proxy_header: bool, after_header: FlightStage) -> Self {
+    fn with(needs_proxy_header: bool, after_header: FlightStage) -> Self {
         Self {
             stage: if needs_proxy_header { FlightStage::ProxyHeader } else { after_header },
             after_header,
@@ -108,17 +108,17 @@ impl FirstFlight {
             FlightStage::Preamble { gss_declined } if postgres::starts_request(&self.received) => {
                 match postgres::read(&self.received)? {
                     None => return Ok(None),
-                    Some(postgres::EncryptionRequest::Gss) if gss_declined => {
+                    Some(EncryptionRequest::Gss) if gss_declined => {
                         return Err(HelloError::PlainPostgres);
                     }
-                    Some(postgres::EncryptionRequest::Gss) => (
+                    Some(EncryptionRequest::Gss) => (
                         Part::Answer(postgres::NO),
-                        postgres::REQUEST_LEN,
+                        REQUEST_LEN,
                         FlightStage::Preamble { gss_declined: true },
                     ),
-                    Some(postgres::EncryptionRequest::Ssl) => {
+                    Some(EncryptionRequest::Ssl) => {
                         self.ssl_requested = true;
-                        (Part::Answer(postgres::YES), postgres::REQUEST_LEN, FlightStage::Hello)
+                        (Part::Answer(postgres::YES), REQUEST_LEN, FlightStage::Hello)
                     }
                 }
             }
@@ -137,22 +137,15 @@ impl FirstFlight {
         match self.stage {
             _ if self.received.is_empty() => None,
             FlightStage::ProxyHeader => {
-                Some(HelloError::BadProxyHeader("the peer closed in the middle of its PROXY header"))
+                Some(BadProxyHeader("the peer closed in the middle of its PROXY header"))
             }
-            FlightStage::Head => {
-                Some(HelloError::Malformed("the client closed in the middle of its request"))
-            }
-            _ => Some(HelloError::Malformed("the client closed in the middle of its hello")),
+            FlightStage::Head => Some(Malformed("the client closed in the middle of its request")),
+            _ => Some(Malformed("the client closed in the middle of its hello")),
         }
     }
 
-    /// Whether the client began with an SSLRequest, which the backend then needs too.
-    pub fn ssl_requested(&self) -> bool {
-        self.ssl_requested
-    }
-
     pub fn is_only_hello(&self) -> bool {
-        self.reader.is_only_hello()
+        self.reader.is_only_hello
     }
 
     /// The hello's bytes, and any that followed.
@@ -178,5 +171,54 @@ impl FirstFlight {
     /// Whether this is a flight for a TLS port, whose client has not been answered as PostgreSQL's.
     pub fn may_be_another_protocol(&self) -> bool {
         self.stage == self.after_header && self.stage != FlightStage::Head
+    }
+}
+
+/// A first flight as it passes to the next process in an upgrade, where the readers start again from its bytes.
+#[derive(Serialize, Deserialize)]
+pub struct SavedFlight {
+    stage: SavedStage,
+    after_header: SavedStage,
+    #[serde(with = "crate::model::base64")]
+    received: Vec<u8>,
+    ssl_requested: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+enum SavedStage {
+    ProxyHeader,
+    Preamble { gss_declined: bool },
+    Hello,
+    Head,
+}
+
+impl SavedFlight {
+    pub fn awaits_proxy_header(&self) -> bool {
+        matches!(self.stage, SavedStage::ProxyHeader)
+    }
+}
+
+impl FirstFlight {
+    pub fn save(&self) -> SavedFlight {
+        let [stage, after_header] = [self.stage, self.after_header].map(|stage| match stage {
+            FlightStage::ProxyHeader => SavedStage::ProxyHeader,
+            FlightStage::Preamble { gss_declined } => SavedStage::Preamble { gss_declined },
+            FlightStage::Hello => SavedStage::Hello,
+            FlightStage::Head => SavedStage::Head,
+        });
+        let received = self.received.clone();
+        SavedFlight { stage, after_header, received, ssl_requested: self.ssl_requested }
+    }
+}
+
+impl From<SavedFlight> for FirstFlight {
+    fn from(SavedFlight { stage, after_header, received, ssl_requested }: SavedFlight) -> Self {
+        let [stage, after_header] = [stage, after_header].map(|stage| match stage {
+            SavedStage::ProxyHeader => FlightStage::ProxyHeader,
+            SavedStage::Preamble { gss_declined } => FlightStage::Preamble { gss_declined },
+            SavedStage::Hello => FlightStage::Hello,
+            SavedStage::Head => FlightStage::Head,
+        });
+        Self { stage, received, ssl_requested, ..Self::with(false, after_header) }
     }
 }

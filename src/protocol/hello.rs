@@ -1,5 +1,11 @@
 //! What is read from a ClientHello, and the ways in which one is refused.
 
+use tls_parser::{
+    SNIType, TlsExtension, TlsExtensionType, parse_tls_extension_alpn_content,
+    parse_tls_extension_sni_content, parse_tls_extension_unknown, parse_tls_handshake_client_hello,
+};
+
+use self::HelloError::Malformed;
 use crate::model::hostname::Hostname;
 
 /// What routing needs to know of a ClientHello.
@@ -36,7 +42,7 @@ impl HelloError {
 
 /// The ALPN ids that a client offers, each behind its length as on the wire.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AlpnList(pub(super) Box<[u8]>);
+pub struct AlpnList(Box<[u8]>);
 
 impl AlpnList {
     /// Leaves out ids that the wire can't carry.
@@ -99,5 +105,65 @@ pub enum Alert {
 impl Alert {
     pub fn record(self) -> [u8; 7] {
         [21, 3, 3, 0, 2, 2, self as u8]
+    }
+}
+
+/// Finds SNI and ALPN in the body of a ClientHello, and says whether it offers early data.
+///
+/// Only tls-parser's low-level functions are used: its extension list stops silently at an
+/// extension it dislikes, which would hide a later SNI.
+pub fn parse_body(body: &[u8]) -> Result<(Hello, bool), HelloError> {
+    let Ok(([], contents)) = parse_tls_handshake_client_hello(body) else {
+        return Err(Malformed("the hello's lengths don't add up"));
+    };
+    let mut extensions = contents.ext.unwrap_or_default();
+    let mut name = None;
+    let mut alpn = None;
+    let mut has_early_data = false;
+    while !extensions.is_empty() {
+        let Ok((rest, TlsExtension::Unknown(kind, content))) = parse_tls_extension_unknown(extensions) else {
+            return Err(Malformed("an extension runs past the end of the hello"));
+        };
+        let repeated = match kind {
+            TlsExtensionType::ServerName => name.replace(server_name(content)?).is_some(),
+            TlsExtensionType::ApplicationLayerProtocolNegotiation => {
+                alpn.replace(alpn_list(content)?).is_some()
+            }
+            _ => false,
+        };
+        has_early_data |= kind == TlsExtensionType::EarlyData;
+        if repeated {
+            return Err(Malformed("the SNI or ALPN extension appears twice"));
+        }
+        extensions = rest;
+    }
+    Ok((Hello { name, alpn: alpn.unwrap_or_default() }, has_early_data))
+}
+
+// The content parsers drop a cut tail without a word, so both callers count the bytes.
+
+fn server_name(content: &[u8]) -> Result<Hostname, HelloError> {
+    let Ok((_, TlsExtension::SNI(names))) = parse_tls_extension_sni_content(content) else {
+        return Err(Malformed("the SNI extension is broken"));
+    };
+    match names[..] {
+        // The list's length, the name's type and the name's length come before it.
+        [(SNIType::HostName, name)] if content.len() == 5 + name.len() => {
+            Hostname::from_wire(name).map_err(|_| Malformed("the server name is not a valid name"))
+        }
+        _ => Err(Malformed("the SNI extension doesn't hold exactly one host name")),
+    }
+}
+
+fn alpn_list(content: &[u8]) -> Result<AlpnList, HelloError> {
+    match parse_tls_extension_alpn_content(content) {
+        Ok((_, TlsExtension::ALPN(ids)))
+            if !ids.is_empty()
+                && ids.iter().all(|id| !id.is_empty())
+                && content.len() == 2 + ids.iter().map(|id| 1 + id.len()).sum::<usize>() =>
+        {
+            Ok(AlpnList(content[2..].into()))
+        }
+        _ => Err(Malformed("the ALPN extension is broken")),
     }
 }

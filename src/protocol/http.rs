@@ -84,11 +84,8 @@ impl Request {
                     uri.scheme_str() == Some("http")
                         && uri.authority().and_then(HostAndPort::of).as_ref() == Some(&origin)
                 };
-                let uri = target
-                    .parse()
-                    .ok()
-                    .filter(has_origin)
-                    .ok_or(BadRequest("the request's target disagrees with its Host"))?;
+                let uri = target.parse().ok().filter(has_origin);
+                let uri = uri.ok_or(BadRequest("the request's target disagrees with its Host"))?;
                 uri.path().to_owned() + &uri.query().map(|query| format!("?{query}")).unwrap_or_default()
             }
         };
@@ -115,10 +112,9 @@ impl Request {
 
 /// The response to a head that is refused.
 pub fn refusal(error: HelloError) -> Vec<u8> {
-    let status = if error == HeadTooLarge {
-        StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE
-    } else {
-        StatusCode::BAD_REQUEST
+    let status = match error {
+        HeadTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+        _ => StatusCode::BAD_REQUEST,
     };
     response(status, "", &format!("{}\n", error.reason()), true)
 }

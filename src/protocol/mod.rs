@@ -3,18 +3,15 @@
 mod first_flight;
 mod hello;
 pub mod http;
-mod message;
 mod other;
 pub mod postgres;
 pub mod proxy;
 pub mod quic;
 mod records;
-mod saved;
 #[cfg(test)]
 mod tests;
 
-pub use first_flight::{FirstFlight, Part, Protocol};
+pub use first_flight::{FirstFlight, Part, Protocol, SavedFlight};
 pub use hello::{Alert, AlpnList, Hello, HelloError};
 pub use other::OtherProtocol;
 pub use records::HelloReader;
-pub use saved::SavedFlight;

@@ -3,8 +3,7 @@
 use bytes::BytesMut;
 use tls_parser::{MAX_RECORD_LEN, parse_tls_raw_record};
 
-use super::hello::{Hello, HelloError};
-use super::message;
+use super::hello::{Hello, HelloError, parse_body};
 
 /// Far above any real hello (post-quantum ones are 2 KiB), and what Go and rustls accept.
 const MAX_MESSAGE: usize = 64 * 1024;
@@ -23,7 +22,8 @@ pub struct HelloReader {
     /// How much of the input is whole records, whose content is in `joined`.
     consumed: usize,
     joined: BytesMut,
-    is_only_hello: bool,
+    /// Whether the hello that was read offers no early data, and had no byte after it.
+    pub(super) is_only_hello: bool,
 }
 
 impl HelloReader {
@@ -31,15 +31,11 @@ impl HelloReader {
     pub fn read(&mut self, received: &[u8]) -> Result<Option<Hello>, HelloError> {
         loop {
             let rest = received.get(self.consumed..).unwrap_or_default();
-            let Some(record_len) = self.record_len(rest)? else {
-                return Ok(None);
-            };
+            let Some(record_len) = self.record_len(rest)? else { return Ok(None) };
             let content = &rest[RECORD_HEADER..rest.len().min(record_len)];
             let message_len = message_len(self.joined.iter().chain(content).copied())?;
-            let Ok((_, record)) = parse_tls_raw_record(rest) else {
-                return Ok(None);
-            };
-            let body = |bytes: &[u8]| Some(message::parse(bytes.get(MESSAGE_HEADER..message_len?)?));
+            let Ok((_, record)) = parse_tls_raw_record(rest) else { return Ok(None) };
+            let body = |bytes: &[u8]| Some(parse_body(bytes.get(MESSAGE_HEADER..message_len?)?));
             let ends_here =
                 rest.len() == record_len && message_len == Some(self.joined.len() + record.data.len());
             let mut finish = |(hello, has_early_data): (Hello, bool)| {
@@ -60,11 +56,6 @@ impl HelloReader {
         }
     }
 
-    /// Whether the hello that was read offers no early data, and had no byte after it.
-    pub fn is_only_hello(&self) -> bool {
-        self.is_only_hello
-    }
-
     /// The memory that this reader holds.
     pub fn held(&self) -> usize {
         self.joined.capacity()
@@ -79,9 +70,7 @@ impl HelloReader {
                 _ => HelloError::Malformed("another kind of record interrupts the hello"),
             });
         }
-        let [_, _, _, high, low, ..] = *record else {
-            return Ok(None);
-        };
+        let [_, _, _, high, low, ..] = *record else { return Ok(None) };
         let len = u16::from_be_bytes([high, low]);
         if len == 0 || len > MAX_RECORD_LEN {
             return Err(HelloError::Malformed("a record is empty or longer than TLS allows"));

@@ -48,10 +48,7 @@ fn assert_folder_reads_as_indexed(folder: &Path) {
         let ids = entry["alpn"].as_array().unwrap().iter().map(|id| id.as_str().unwrap());
         let ids: Vec<Vec<u8>> = ids
             .map(|id| match id.strip_prefix("hex:") {
-                Some(hex) => (0..hex.len())
-                    .step_by(2)
-                    .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
-                    .collect(),
+                Some(hex) => data_encoding::HEXLOWER.decode(hex.as_bytes()).unwrap(),
                 None => id.into(),
             })
             .collect();

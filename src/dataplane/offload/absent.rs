@@ -2,7 +2,7 @@
 
 use socket2::Socket;
 
-use super::settings::{OffloadError, OffloadSettings};
+use super::{OffloadError, OffloadSettings};
 use crate::sys::flow::{SharedFlow, Tuple};
 
 pub enum Kernel {}

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::kernel::Kernel;
-use super::settings::{OffloadError, OffloadSettings};
+use super::{OffloadError, OffloadSettings};
 use crate::sys::flow::SharedFlow;
 use crate::sys::task::locked;
 use crate::telemetry::{OffloadResult, Stats};
@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const SWEEP: Duration = Duration::from_millis(250);
 
 pub struct Offload {
-    pub(super) kernel: Kernel,
+    pub(crate) kernel: Kernel,
     slots: Mutex<Slots>,
     has_retired: Notify,
     stats: Arc<Stats>,
@@ -66,7 +66,7 @@ impl Offload {
         self.kernel.detach();
     }
 
-    pub(super) fn count(&self, result: OffloadResult) {
+    pub fn count(&self, result: OffloadResult) {
         self.stats.offload[result as usize].fetch_add(1, Relaxed);
     }
 

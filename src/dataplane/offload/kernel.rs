@@ -1,19 +1,26 @@
-//! Loads the BPF programs, and reaches their maps.
+//! Loads the BPF programs, attaches them, and reaches their maps.
 
+use std::collections::HashMap;
 use std::error::Error;
-use std::sync::{Arc, Mutex};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
 
-use aya::maps::{HashMap, Map, MapData, SkStorage};
+use aya::maps::{self, Map, MapData, SkStorage};
+use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
+use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use aya::{Btf, Ebpf, EbpfLoader};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use rustix::thread::CapabilitySet;
 use socket2::Socket;
 
-use super::hooks::Hooks;
-use super::settings::{OffloadError, OffloadSettings};
+use super::{OffloadError, OffloadSettings};
+use crate::model::text::Shown;
 use crate::sys::flow::{SharedFlow, Tuple};
-use crate::sys::offload::{self, FlowTable};
+use crate::sys::offload::{self, FlowTable, Interface};
 use crate::sys::task::locked;
+use crate::telemetry::log::throttled;
 
 const BPF_NOEXIST: u64 = 1;
 /// As bits, by the option's kind.
@@ -21,10 +28,14 @@ const SACK_PERMITTED: u32 = 1 << 4;
 const TIMESTAMPS: u32 = 1 << 8;
 /// What timestamps take of each segment.
 const TIMESTAMPS_LEN: u32 = 12;
+const EVERY_INTERFACE: &str = "all";
+/// Egress is first, since a flow can be switched only once its sockets' packets are seen.
+const PROGRAMS: [(&str, TcAttachType); 2] =
+    [("snigate_egress", TcAttachType::Egress), ("snigate_ingress", TcAttachType::Ingress)];
 
 pub struct Kernel {
     table: FlowTable,
-    tuples: Mutex<HashMap<MapData, Tuple, u32>>,
+    tuples: Mutex<maps::HashMap<MapData, Tuple, u32>>,
     withheld: Mutex<SkStorage<MapData, u32>>,
     pub(super) hooks: Arc<Hooks>,
 }
@@ -37,7 +48,7 @@ impl Kernel {
             help: "it needs a kernel with CONFIG_DEBUG_INFO_BTF, and /sys mounted",
         })?;
         let kernel = Self::open(settings, &types).map_err(|error| refused("load its programs", &*error))?;
-        kernel.hooks.start(refused)?;
+        kernel.hooks.start()?;
         Ok(kernel)
     }
 
@@ -47,14 +58,19 @@ impl Kernel {
             .map_max_entries("flows", settings.flows)
             .map_max_entries("tuples", 2 * settings.flows)
             .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/offload.o")))?;
-        Hooks::load(&mut object)?;
+        for (name, _) in PROGRAMS {
+            program(&mut object, name)?.load()?;
+        }
         let mut take = |name| object.take_map(name).ok_or("a map is missing");
         let Map::Array(flows) = take("flows")? else { return Err("the flows are no array".into()) };
         Ok(Self {
             table: FlowTable::map(flows.fd(), settings.flows as usize)?,
             tuples: Mutex::new(take("tuples")?.try_into()?),
             withheld: Mutex::new(take("withheld")?.try_into()?),
-            hooks: Hooks::new(object, settings.interfaces.clone()),
+            hooks: Arc::new(Hooks {
+                wanted: settings.interfaces.clone(),
+                attached: Mutex::new(Some(Attached { object, links: HashMap::new() })),
+            }),
         })
     }
 
@@ -88,8 +104,83 @@ impl Kernel {
 
     /// When this returns, the programs see no more packets.
     pub fn detach(&self) {
-        self.hooks.stop();
+        locked(&self.hooks.attached).take();
     }
+}
+
+/// Keeps the programs attached to the interfaces that are wanted, as those come and go.
+///
+/// A TCX link ends with its descriptor, so nothing outlasts the process. Ours go last, after any other tc program.
+pub(super) struct Hooks {
+    wanted: Vec<String>,
+    /// `None` once they are stopped.
+    pub(super) attached: Mutex<Option<Attached>>,
+}
+
+pub(super) struct Attached {
+    pub object: Ebpf,
+    /// By the interface's index.
+    links: HashMap<i32, Vec<SchedClassifierLink>>,
+}
+
+impl Hooks {
+    fn start(self: &Arc<Self>) -> Result<(), OffloadError> {
+        let changes =
+            offload::interface_changes().map_err(|error| refused("watch the interfaces", &error))?;
+        let interfaces = offload::interfaces().map_err(|error| refused("list the interfaces", &error))?;
+        for name in self.wanted.iter().filter(|name| *name != EVERY_INTERFACE) {
+            let cause = match interfaces.iter().find(|interface| interface.name == *name) {
+                Some(interface) if interface.is_ethernet => continue,
+                Some(_) => format!("offload works only on Ethernet, which the interface {name:?} isn't"),
+                None => format!("there is no interface {name:?} to offload on"),
+            };
+            let help = "name one that `ip link` shows with `link/ether`, or say `all`";
+            return Err(OffloadError { cause, help });
+        }
+        if !interfaces.iter().any(|interface| self.wants(interface)) && !self.wanted.is_empty() {
+            tracing::warn!("there is no Ethernet interface yet, so nothing is offloaded");
+        }
+        if let Some((name, error)) = self.follow(&interfaces).pop() {
+            return Err(refused(&format!("attach to {name:?}"), &*error));
+        }
+        let hooks = Arc::downgrade(self);
+        let thread =
+            std::thread::Builder::new().name("interfaces".into()).spawn(move || watch(&changes, &hooks));
+        thread.map(drop).map_err(|error| refused("start a thread", &error))
+    }
+
+    fn wants(&self, interface: &Interface) -> bool {
+        interface.is_ethernet
+            && self.wanted.iter().any(|name| name == EVERY_INTERFACE || *name == interface.name)
+    }
+
+    /// Gives the interfaces that it couldn't attach to. One that is renamed keeps its links, for its flows' sake.
+    fn follow(&self, interfaces: &[Interface]) -> Vec<(String, Box<dyn Error>)> {
+        let mut attached = locked(&self.attached);
+        let mut failures = Vec::new();
+        let Some(Attached { object, links }) = &mut *attached else { return failures };
+        links.retain(|index, _| interfaces.iter().any(|interface| interface.index == *index));
+        for Interface { name, index, .. } in interfaces.iter().filter(|interface| self.wants(interface)) {
+            if links.contains_key(index) {
+                continue;
+            }
+            match attach(object, name) {
+                Ok(both) => {
+                    tracing::info!(interface = %Shown(name), "offloading");
+                    links.insert(*index, both);
+                }
+                Err(error) => failures.push((name.clone(), error)),
+            }
+        }
+        failures
+    }
+}
+
+pub(super) fn program<'a>(
+    object: &'a mut Ebpf,
+    name: &str,
+) -> Result<&'a mut SchedClassifier, Box<dyn Error>> {
+    Ok(object.program_mut(name).ok_or("a program is missing")?.try_into()?)
 }
 
 fn check_capabilities() -> Result<(), OffloadError> {
@@ -122,4 +213,33 @@ fn refused(doing: &str, error: &dyn Error) -> OffloadError {
 fn causes(error: &dyn Error) -> String {
     let chain = std::iter::successors(Some(error), |&error| error.source());
     chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+fn watch(changes: &OwnedFd, hooks: &Weak<Hooks>) {
+    // Messages that were lost to a full queue mean the same as any other.
+    let read = |flags| {
+        matches!(rustix::net::recv(changes, &mut [0; 1], flags), Ok(_) | Err(Errno::NOBUFS | Errno::INTR))
+    };
+    while read(RecvFlags::empty()) {
+        while read(RecvFlags::DONTWAIT) {}
+        let Some(hooks) = hooks.upgrade() else { return };
+        match offload::interfaces() {
+            Ok(interfaces) => {
+                for (name, error) in hooks.follow(&interfaces) {
+                    throttled!(warn, interface = %Shown(&name), %error, "can't offload on an interface");
+                }
+            }
+            Err(error) => throttled!(warn, %error, "can't list the interfaces"),
+        }
+    }
+}
+
+fn attach(object: &mut Ebpf, interface: &str) -> Result<Vec<SchedClassifierLink>, Box<dyn Error>> {
+    let link = |(name, direction)| {
+        let program = program(object, name)?;
+        let last = TcAttachOptions::TcxOrder(LinkOrder::last());
+        let id = program.attach_with_options(interface, direction, last)?;
+        Ok(program.take_link(id)?)
+    };
+    PROGRAMS.into_iter().map(link).collect()
 }

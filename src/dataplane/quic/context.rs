@@ -1,18 +1,16 @@
 //! What the worker lends a session while it runs, and how a session ends.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
 
 use mio::Registry;
 
-use crate::dataplane::connection_log::ConnectionLog;
-use crate::dataplane::ending::Ending;
+use crate::dataplane::ending::{ConnectionLog, Ending};
 use crate::dataplane::shared::Shared;
 use crate::dataplane::woken::WokenDials;
 use crate::protocol::quic::CloseCode;
 use crate::telemetry::{Dropped, Outcome};
 
-pub struct Context<'a> {
+pub struct QuicContext<'a> {
     pub shared: &'a Shared,
     pub registry: &'a Registry,
     pub log: &'a mut ConnectionLog,
@@ -20,7 +18,7 @@ pub struct Context<'a> {
     pub now: Instant,
 }
 
-impl Context<'_> {
+impl QuicContext<'_> {
     pub fn note_dropped(&self, reason: Dropped, count: usize) {
         self.shared.quic.stats.add_dropped(reason, count);
     }
@@ -33,22 +31,22 @@ pub struct SessionEnd {
     pub code: Option<CloseCode>,
 }
 
-impl SessionEnd {
-    pub fn refusal(ending: impl Into<Ending>) -> Self {
+/// An ending is a refusal, unless it is made [`SessionEnd::silent`].
+impl<E: Into<Ending>> From<E> for SessionEnd {
+    fn from(ending: E) -> Self {
         Self { ending: ending.into(), code: Some(CloseCode::ConnectionRefused) }
     }
+}
 
+impl SessionEnd {
     pub fn silent(ending: impl Into<Ending>) -> Self {
         Self { ending: ending.into(), code: None }
     }
 }
 
-pub type SessionStep<T = ()> = ControlFlow<SessionEnd, T>;
+/// An error ends the session.
+pub type SessionStep<T = ()> = Result<T, SessionEnd>;
 
 pub fn refuse<T>(outcome: Outcome, reason: &'static str) -> SessionStep<T> {
-    Break(SessionEnd::refusal(Ending::refused(outcome, reason)))
-}
-
-pub fn or_refuse<T>(result: Result<T, impl Into<Ending>>) -> SessionStep<T> {
-    result.map_or_else(|error| Break(SessionEnd::refusal(error)), Continue)
+    Err(SessionEnd::from(Ending::refused(outcome, reason)))
 }

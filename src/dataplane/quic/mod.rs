@@ -1,27 +1,22 @@
 //! QUIC sessions: a client's datagrams go to one endpoint, and that endpoint's come back.
 //!
-//! `state`, with `handshake` and `paths`, makes a session's decisions without I/O. `session` carries them out.
+//! `state`, with `handshake`, makes a session's decisions without I/O. `session` carries them out.
 
 mod context;
-mod demux;
-mod dial;
-mod directory;
 mod dispatch;
 mod handshake;
-mod paths;
 mod ports;
 mod routing;
 mod saved;
 mod session;
 mod sessions;
-mod sockets;
+pub(super) mod shared;
 mod state;
-pub(super) mod switchboard;
 #[cfg(test)]
 mod tests;
 
-pub use context::Context;
+pub use context::QuicContext;
 pub use dispatch::Dispatcher;
-pub use paths::MAX_PATHS;
-pub use ports::{Port, Ports};
+pub use ports::{UdpListener, UdpListeners};
 pub use saved::SavedSession;
+pub use state::MAX_PATHS;

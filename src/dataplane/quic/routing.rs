@@ -2,11 +2,10 @@
 //! against none.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::context::{Context, SessionEnd, SessionStep, or_refuse, refuse};
+use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
 use crate::admission::{Permit, RoutePermit};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
@@ -27,7 +26,7 @@ pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<Ingr
 }
 
 /// Judges a new client by its address alone.
-pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &Context<'_>) -> SessionStep {
+pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &QuicContext<'_>) -> SessionStep {
     if cx.shared.quic.is_draining.load(Relaxed) {
         return refuse(Outcome::Drained, "the gateway is stopping");
     }
@@ -36,38 +35,43 @@ pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &Cont
         let reason = "this peer has to send a PROXY header, which QUIC has no place for";
         return refuse(Outcome::BadProxyHeader, reason);
     }
-    or_refuse(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, cx.now))
+    Ok(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, cx.now)?)
 }
 
 pub fn route(
     hello: &Hello,
     server: SocketAddr,
     info: &mut ConnectionInfo,
-    cx: &Context<'_>,
+    cx: &QuicContext<'_>,
 ) -> SessionStep<Routed> {
     info.hello = Hello { name: hello.name.clone(), alpn: hello.alpn.clone().abridged() };
     let routed = find(&cx.shared.table.load(), hello, server, info)?;
     info.note_route(&routed.action);
-    or_refuse(RoutePermit::peek(&routed.action.scope, info.client.ip(), cx.now))?;
-    Continue(routed)
+    RoutePermit::peek(&routed.action.scope, info.client.ip(), cx.now)?;
+    Ok(routed)
 }
 
 /// Takes the permits for a client that has shown its address to be its own.
-pub fn admit(hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo, cx: &Context<'_>) -> SessionStep {
+pub fn admit(
+    hello: &Hello,
+    server: SocketAddr,
+    info: &mut ConnectionInfo,
+    cx: &QuicContext<'_>,
+) -> SessionStep {
     let table = cx.shared.table.load();
     let process = cx.shared.process();
     let routed = find(&table, hello, server, info)?;
-    or_refuse(info.admit(process, &table))?;
-    or_refuse(info.acquire_route(&routed.action, process, &table, cx.now))?;
+    info.admit(process, &table)?;
+    info.acquire_route(&routed.action, process, &table, cx.now)?;
     if process.is_over_limit() || scope(&info.ingress).is_over_limit() {
         // A worker that is woken closes the pending connections that have to make room.
         let _ = cx.shared.wakers[0].wake();
     }
-    Continue(())
+    Ok(())
 }
 
 /// Whether a session may go on from another address. Another port at the same IP address is the same client.
-pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx: &Context<'_>) -> bool {
+pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx: &QuicContext<'_>) -> bool {
     let table = cx.shared.table.load();
     let is_same = client == info.client.ip();
     let Some((at, ingress)) = ingress_at(&table, server) else { return is_same };
@@ -81,7 +85,7 @@ pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx
 fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo) -> SessionStep<Routed> {
     let ingress = ingress_at(table, server);
     if let Some((_, ingress)) = ingress {
-        or_refuse(scope(ingress).recheck(info.client.ip()))?;
+        scope(ingress).recheck(info.client.ip())?;
     }
     let (code, reason) = match ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, hello)) {
         // The probes that prove an endpoint to demand a certificate speak TCP.
@@ -91,11 +95,11 @@ fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionI
             }
             return refuse(Outcome::Denied, "mTLS is enforced, which needs TCP");
         }
-        Ok(routed) => return Continue(routed),
+        Ok(routed) => return Ok(routed),
         Err(Miss::Name) => (CloseCode::UnrecognizedName, "no rule matches this name"),
         Err(Miss::Alpn) => (CloseCode::NoApplicationProtocol, "the rules for this name want another ALPN id"),
     };
     let tells_why = info.ingress.settings.on_no_match == OnNoMatch::Alert;
     let code = if tells_why { code } else { CloseCode::ConnectionRefused };
-    Break(SessionEnd { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
+    Err(SessionEnd { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
 }

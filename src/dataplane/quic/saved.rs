@@ -2,7 +2,6 @@
 //! `sessions-1.json` records, and the live ones are converted to and from them.
 
 use std::net::SocketAddr;
-use std::ops::ControlFlow::Continue;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -11,15 +10,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
-use super::context::Context;
-use super::directory::FourTuple;
+use super::context::QuicContext;
 use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
-use super::paths::ClientPath;
-use super::ports::Port;
-use super::session::QuicSession;
+use super::ports::{FourTuple, UdpListener};
+use super::session::{BackendSocket, PathSockets, QuicSession};
 use super::sessions::Sessions;
-use super::sockets::{BackendSocket, PathSockets};
-use super::state::{SessionPhase, SessionState};
+use super::state::{ClientPath, SessionPhase, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::handover::SavedRecord;
 use crate::model::address::ListenAddr;
@@ -101,7 +97,7 @@ impl Sessions {
             let sockets = state.paths.iter().map(|path| Some(path.sockets.backend.as_ref()?.socket.as_fd()));
             let sockets = sockets.collect::<Option<_>>()?;
             let mut record = info.record(now);
-            if let Some(endpoint) = state.dial().and_then(|dial| dial.endpoint()) {
+            if let Some((endpoint, _)) = state.dial().and_then(|dial| dial.attempt.as_ref()) {
                 record.deployment_config = Some(endpoint.backend.name.clone());
                 record.endpoint = Some(endpoint.addr.clone());
             }
@@ -117,8 +113,8 @@ impl Sessions {
         saved: SavedSession,
         sockets: Vec<Socket>,
         info: ConnectionInfo,
-        ports: &[Arc<Port>],
-        cx: &mut Context<'_>,
+        ports: &[Arc<UdpListener>],
+        cx: &mut QuicContext<'_>,
     ) {
         let is_ipv4 = info.endpoint.as_ref().is_some_and(|endpoint| endpoint.addr.is_ipv4());
         let sockets = saved.paths.iter().zip(sockets).map_while(|(path, socket)| {
@@ -128,7 +124,7 @@ impl Sessions {
         });
         if let Some(state) = saved.restore(sockets, cx.now) {
             let at = self.insert(QuicSession { info, state });
-            self.run(at, cx, |_, _| Continue(()));
+            self.run(at, cx, |_, _| Ok(()));
         }
     }
 }
@@ -143,7 +139,7 @@ impl SavedSession {
     }
 
     /// The worker that the session's datagrams come to.
-    pub fn worker(&self, ports: &[Arc<Port>]) -> usize {
+    pub fn worker(&self, ports: &[Arc<UdpListener>]) -> usize {
         self.paths.first().and_then(|path| path.port(ports)).map_or(0, |port| port.worker)
     }
 
@@ -204,7 +200,7 @@ impl SavedSession {
 }
 
 impl SavedPath {
-    fn port<'a>(&self, ports: &'a [Arc<Port>]) -> Option<&'a Arc<Port>> {
+    fn port<'a>(&self, ports: &'a [Arc<UdpListener>]) -> Option<&'a Arc<UdpListener>> {
         let serving = ports.iter().filter(|port| port.addr.covers(ListenAddr::One(self.pair.server)));
         serving.max_by_key(|port| port.socket.as_raw_fd() == self.port)
     }

@@ -1,7 +1,6 @@
 //! A worker's sessions, with their timers, their entries in the directory, and the bounds on the unconfirmed.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -10,9 +9,9 @@ use mio::unix::SourceFd;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::context::{Context, SessionEnd, SessionStep, refuse};
-use super::directory::{Digest, LookupKey, SessionRef};
+use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
 use super::session::QuicSession;
+use super::shared::{Digest, LookupKey, SessionRef};
 use super::state::SessionPhase;
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
@@ -57,7 +56,7 @@ impl Sessions {
         self.timers.first().map(|(at, _)| *at)
     }
 
-    pub fn fire_timers(&mut self, cx: &mut Context<'_>) {
+    pub fn fire_timers(&mut self, cx: &mut QuicContext<'_>) {
         while let Some(&(due, at)) = self.timers.first()
             && due <= cx.now
         {
@@ -67,7 +66,7 @@ impl Sessions {
         }
     }
 
-    pub fn on_woken(&mut self, at: usize, cx: &mut Context<'_>) {
+    pub fn on_woken(&mut self, at: usize, cx: &mut QuicContext<'_>) {
         self.run(at, cx, QuicSession::on_woken);
     }
 
@@ -76,17 +75,17 @@ impl Sessions {
     }
 
     /// Ends the sessions that match, and says how many there were.
-    pub fn cut(&mut self, filter: &Filter, outcome: Outcome, cx: &mut Context<'_>) -> usize {
+    pub fn cut(&mut self, filter: &Filter, outcome: Outcome, cx: &mut QuicContext<'_>) -> usize {
         let matching = self.slots.iter().filter(|(_, slot)| filter.matches(&slot.session.info));
         let slots: Vec<usize> = matching.map(|(at, _)| at).collect();
         for &at in &slots {
-            self.finish(at, SessionEnd::refusal(outcome), cx);
+            self.finish(at, SessionEnd::from(outcome), cx);
         }
         slots.len()
     }
 
     /// Lets go of every session without ending it, since another process has it now.
-    pub fn release_all(&mut self, cx: &Context<'_>) {
+    pub fn release_all(&mut self, cx: &QuicContext<'_>) {
         for at in self.slots.iter().map(|(at, _)| at).collect::<Vec<_>>() {
             for backend in self.remove(at, cx).state.paths.into_iter().filter_map(|path| path.sockets.backend)
             {
@@ -121,30 +120,30 @@ impl Sessions {
     pub(super) fn run(
         &mut self,
         at: usize,
-        cx: &mut Context<'_>,
-        step: impl FnOnce(&mut QuicSession, &Context<'_>) -> SessionStep,
+        cx: &mut QuicContext<'_>,
+        step: impl FnOnce(&mut QuicSession, &QuicContext<'_>) -> SessionStep,
     ) {
         let Some(SessionSlot { session, .. }) = self.slots.get_mut(at) else { return };
         let step = match step(session, cx) {
-            Continue(()) if !std::mem::take(&mut session.state.is_changed) => return,
-            Continue(()) => self.sync(at, cx),
+            Ok(()) if !std::mem::take(&mut session.state.is_changed) => return,
+            Ok(()) => self.sync(at, cx),
             ended => ended,
         };
-        if let Break(end) = step {
+        if let Err(end) = step {
             self.finish(at, end, cx);
         }
         self.make_room(cx);
     }
 
     /// How this worker has lately refused the flight with this key.
-    pub(super) fn refusal(&self, key: LookupKey, cx: &Context<'_>) -> Option<CloseCode> {
+    pub(super) fn refusal(&self, key: LookupKey, cx: &QuicContext<'_>) -> Option<CloseCode> {
         let digest = cx.shared.quic.directory.digest(key);
         self.refusals
             .iter()
             .find_map(|&(other, code, until)| (other == digest && cx.now < until).then_some(code))
     }
 
-    fn make_room(&mut self, cx: &mut Context<'_>) {
+    fn make_room(&mut self, cx: &mut QuicContext<'_>) {
         let capacity = &cx.shared.capacity;
         while let Some(&(_, at)) = self.unconfirmed.first()
             && self.unconfirmed.len() > capacity.quic_unconfirmed_per_worker
@@ -165,7 +164,7 @@ impl Sessions {
     }
 
     /// Brings the poller, the directory, the timer and the bounds up to date with the session.
-    fn sync(&mut self, at: usize, cx: &Context<'_>) -> SessionStep {
+    fn sync(&mut self, at: usize, cx: &QuicContext<'_>) -> SessionStep {
         let handle = self.handle(at);
         let SessionSlot { session, timer, listed, memory } = &mut self.slots[at];
         let directory = &cx.shared.quic.directory;
@@ -203,14 +202,14 @@ impl Sessions {
                 }
             }
         }
-        Continue(())
+        Ok(())
     }
 
     fn handle(&self, at: usize) -> SessionRef {
         SessionRef { id: self.slots[at].session.info.id, slot: at as u32, worker: self.worker as u32 }
     }
 
-    fn remove(&mut self, at: usize, cx: &Context<'_>) -> QuicSession {
+    fn remove(&mut self, at: usize, cx: &QuicContext<'_>) -> QuicSession {
         let handle = self.handle(at);
         let SessionSlot { session, timer, listed, memory } = self.slots.remove(at);
         for digest in listed {
@@ -226,7 +225,7 @@ impl Sessions {
     }
 
     /// The one way in which a session ends.
-    fn finish(&mut self, at: usize, SessionEnd { ending, code }: SessionEnd, cx: &mut Context<'_>) {
+    fn finish(&mut self, at: usize, SessionEnd { ending, code }: SessionEnd, cx: &mut QuicContext<'_>) {
         let QuicSession { info, state } = self.remove(at, cx);
         // Once the backend has sent an Initial, the client would ignore ours, which has another id.
         if let Some((code, handshake)) = code.zip(state.handshake()).filter(|_| state.ids.is_empty()) {

@@ -1,15 +1,14 @@
 //! The decisions of one session, from the datagrams and the time that it is given. It does no I/O.
 
 use std::mem;
-use std::ops::ControlFlow::{Break, Continue};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallvec::{SmallVec, smallvec};
 
 use super::context::{SessionEnd, SessionStep};
-use super::directory::{FourTuple, LookupKey};
 use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
-use super::paths::{ClientPath, SessionTimeouts};
+use super::ports::FourTuple;
+use super::shared::LookupKey;
 use crate::dataplane::ending::Ending;
 use crate::protocol::quic::{
     ConnectionId, CryptoStream, Frames, Header, InitialKeys, LongHeader, PacketKind, has_packet, packets,
@@ -21,6 +20,9 @@ use crate::upstream::DialError;
 
 /// A session keeps the first id that the backend gave, and the latest two that the client has used.
 const MAX_IDS: usize = 3;
+pub const MAX_PATHS: usize = 4;
+/// RFC 9000 section 8: an address that may be forged is sent no more than this many times what came from it.
+const AMPLIFICATION: usize = 3;
 
 /// `D` is the dial and `S` a path's sockets. The state never uses them: it owns them, so that each is
 /// dropped with the stage or the path that it belongs to.
@@ -252,13 +254,12 @@ impl<D, S> SessionState<D, S> {
     pub fn on_deadline(&mut self, timeouts: SessionTimeouts, now: Instant) -> SessionStep {
         self.is_changed = true;
         if let Some(handshake) = self.handshake().filter(|_| now >= timeouts.accepted + timeouts.hello) {
-            let timed_out =
-                |reason| Break(SessionEnd::silent(Ending::refused(Outcome::HelloTimeout, reason)));
+            let timed_out = |reason| Err(SessionEnd::silent(Ending::refused(Outcome::HelloTimeout, reason)));
             match handshake.stage {
                 HandshakeStage::Reading { .. } | HandshakeStage::Rereading { .. } => {
                     return timed_out("the hello didn't come within helloTimeout");
                 }
-                HandshakeStage::Dialing { .. } => return Break(SessionEnd::refusal(DialError::Unreachable)),
+                HandshakeStage::Dialing { .. } => return Err(SessionEnd::from(DialError::Unreachable)),
                 HandshakeStage::Forwarding { .. } if !self.is_confirmed() => {
                     return timed_out("the client never answered the backend, so its address may be forged");
                 }
@@ -266,11 +267,11 @@ impl<D, S> SessionState<D, S> {
             }
         }
         if now >= self.idle_deadline(timeouts) {
-            return Break(SessionEnd::silent(Outcome::IdleTimeout));
+            return Err(SessionEnd::silent(Outcome::IdleTimeout));
         }
         let mut is_first = true;
         self.paths.retain(|path| mem::take(&mut is_first) || now < path.expiry(timeouts));
-        Continue(())
+        Ok(())
     }
 
     /// A session that waits for an endpoint isn't idle, so only the handshake's deadline ends it.
@@ -289,6 +290,62 @@ impl<D, S> SessionState<D, S> {
             self.ids.push(id);
             self.is_changed = true;
         }
+    }
+}
+
+/// An address that the client has sent from, and how much it may be sent. `S` is the path's sockets, which it owns and never uses.
+pub struct ClientPath<S> {
+    pub tuple: FourTuple,
+    /// When the client last sent on this path.
+    pub heard: Instant,
+    /// When the client or the backend last did.
+    pub active: Instant,
+    /// How many more bytes the client may be sent. `None` once its address is confirmed.
+    pub credit: Option<u32>,
+    /// Whether the backend has sent on this path.
+    pub is_answered: bool,
+    /// Whether the session began on this path.
+    pub is_origin: bool,
+    pub sockets: S,
+}
+
+#[derive(Clone, Copy)]
+pub struct SessionTimeouts {
+    pub accepted: Instant,
+    pub hello: Duration,
+    pub idle: Duration,
+}
+
+impl<S> ClientPath<S> {
+    pub fn new(tuple: FourTuple, sockets: S, now: Instant) -> Self {
+        let credit = Some(0);
+        Self { tuple, heard: now, active: now, credit, is_answered: false, is_origin: false, sockets }
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.credit.is_none()
+    }
+
+    pub fn on_client(&mut self, bytes: usize, now: Instant) {
+        self.heard = now;
+        self.active = now;
+        self.credit = self.credit.map(|credit| credit.saturating_add((AMPLIFICATION * bytes) as u32));
+    }
+
+    /// Says how many of the backend's datagrams, from the first on, the client may be sent.
+    pub fn on_backend(&mut self, datagrams: &[Datagram<'_>], now: Instant) -> usize {
+        self.active = now;
+        self.is_answered = true;
+        let Some(credit) = &mut self.credit else { return datagrams.len() };
+        let spend = |datagram: &Datagram<'_>| {
+            credit.checked_sub(datagram.bytes.len() as u32).map(|left| *credit = left)
+        };
+        datagrams.iter().map_while(spend).count()
+    }
+
+    /// A path that the backend has answered on lasts longer, as it may be where a quiet client now is.
+    pub fn expiry(&self, timeouts: SessionTimeouts) -> Instant {
+        self.active + if self.is_answered { timeouts.idle } else { timeouts.hello }
     }
 }
 

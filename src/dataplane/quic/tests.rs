@@ -6,10 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::SavedSession;
-use super::directory::FourTuple;
 use super::handshake::{HandshakeStage, HelloProgress};
-use super::paths::{ClientPath, SessionTimeouts};
-use super::state::{Disposition, SessionPhase, SessionState};
+use super::ports::FourTuple;
+use super::state::{ClientPath, Disposition, SessionPhase, SessionState, SessionTimeouts};
 use crate::protocol::HelloError;
 use crate::protocol::quic::{InitialKeys, Version, client_initial, packets};
 use crate::sys::udp::Datagram;
@@ -149,8 +148,8 @@ fn each_stage_meets_its_deadline_in_its_own_way() {
     let now = Instant::now();
     let outcome = |state: &mut Machine, after: u32| {
         assert_eq!(state.deadline(timeouts(now)), now + after * SECOND);
-        assert!(state.on_deadline(timeouts(now), now + (after - 1) * SECOND).is_continue());
-        let end = state.on_deadline(timeouts(now), now + after * SECOND).break_value()?;
+        assert!(state.on_deadline(timeouts(now), now + (after - 1) * SECOND).is_ok());
+        let end = state.on_deadline(timeouts(now), now + after * SECOND).err()?;
         Some((end.ending.outcome, end.code.is_some()))
     };
     assert_eq!(outcome(&mut reading(now), 10), Some((Outcome::HelloTimeout, false)));

@@ -1,42 +1,34 @@
 //! The life of one connection: read the hello, route, dial, relay.
 
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::io;
 use std::task::Waker;
 use std::time::Instant;
 
 use socket2::Socket;
 
-use super::dial::{Dial, Dialed};
-use super::link::{Forwarder, Link, LinkProgress};
-use super::offloading::Offloading;
+use super::context::{Cause, Next, TcpContext, TcpStep};
+use super::dial::{Dial, DialContext, Dialed};
+use super::link::{Forwarder, Link, LinkProgress, Offloading};
 use super::preread::Preread;
-use super::relay::{Peer, Readiness, Scratch};
-use super::reply::LocalReply;
-use super::routing::{Disposition, route};
-use super::turn::{Cause, Next};
+use super::relay::{Readiness, Relay, RelaySocket};
+use super::routing::{LocalReply, RouteDecision, route};
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::ending::{Ending, or_end};
+use crate::dataplane::ending::Ending;
+use crate::dataplane::handover::saved::{SavedConnection, SavedListener, SavedPhase, SavedPreread, SavedTcp};
+use crate::dataplane::listen;
 use crate::dataplane::shared::Shared;
 use crate::model::address::ListenAddr;
 use crate::net::idle::IdleClock;
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
-/// What a connection borrows from its worker while it runs.
-pub struct TcpContext<'a> {
-    pub shared: &'a Shared,
-    pub scratch: &'a mut Scratch,
-    pub cause: Cause,
-    pub now: Instant,
-}
-
 pub struct Connection {
     /// It is declared, and so dropped, before `phase`, for the same reason as [`Link::backend`].
-    pub client: Peer,
-    pub(super) phase: TcpPhase,
+    pub client: RelaySocket,
+    pub phase: TcpPhase,
     pub info: ConnectionInfo,
 }
 
-pub(super) enum TcpPhase {
+pub enum TcpPhase {
     Preread(Preread),
     Replying(LocalReply),
     Dialing(Box<Dial>),
@@ -45,46 +37,48 @@ pub(super) enum TcpPhase {
 
 impl Connection {
     pub fn new(socket: Socket, listener: ListenAddr, info: ConnectionInfo) -> Self {
-        let mut client = Peer::new(socket);
+        let mut client = RelaySocket::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
-        client.mark(Readiness { readable: true, ..Readiness::default() });
+        client.state.on_ready(Readiness { readable: true, ..Readiness::default() });
         Self { client, phase: TcpPhase::Preread(Preread::new(listener, &info)), info }
     }
 
-    /// Does all that can be done now, and breaks when the connection is over.
-    pub fn advance(&mut self, cx: &mut TcpContext<'_>) -> ControlFlow<Ending, Next> {
+    /// Does all that can be done now, and gives the ending when the connection is over.
+    pub fn advance(&mut self, shared: &Shared, cx: &mut TcpContext<'_>) -> TcpStep {
         let Self { client, phase, info } = self;
         loop {
             let next = match phase {
                 TcpPhase::Preread(preread) => {
-                    let Some(opening) = preread.read(client, info, &mut cx.scratch.buffer, cx.now)? else {
-                        return Continue(Next::Wait);
+                    let Some(opening) = preread.read(client, info, cx)? else {
+                        return Ok(Next::Wait);
                     };
-                    match route(opening, preread.listener, client, info, cx.shared, cx.now)? {
-                        Disposition::Dial(routed) => {
-                            let dial = Dial::new(routed, &mut preread.flight, info.client.ip(), cx.now);
-                            TcpPhase::Dialing(or_end(dial)?)
-                        }
-                        Disposition::Reply(reply) => TcpPhase::Replying(reply),
+                    match route(opening, preread.listener, client, info, shared, cx.now)? {
+                        RouteDecision::Dial(routed) => TcpPhase::Dialing(Dial::new(
+                            routed,
+                            &mut preread.flight,
+                            info.client.ip(),
+                            cx.now,
+                        )?),
+                        RouteDecision::Reply(reply) => TcpPhase::Replying(reply),
                     }
                 }
-                TcpPhase::Replying(reply) => return reply.advance(client, &mut cx.scratch.buffer, cx.now),
+                TcpPhase::Replying(reply) => return reply.advance(client, cx),
                 TcpPhase::Dialing(dial) => {
-                    match or_end(dial.advance(client, info, cx.shared.offload.as_ref(), cx.now))? {
-                        Dialed::Pending(_) if client.is_broken() => {
+                    let offload = shared.offload.as_ref();
+                    match dial.advance(&mut DialContext { client, info, offload, now: cx.now })? {
+                        Dialed::Pending(_) if client.state.is_broken() => {
                             dial.abandon();
-                            return Break(Ending::from(Outcome::Reset).by(Party::Client));
+                            return Err(Ending::from(Outcome::Reset).by(Party::Client));
                         }
-                        Dialed::Pending(next) => return Continue(next),
-                        Dialed::Connected { backend, endpoint, sent, unsent, flow } => {
-                            info.endpoint = Some(endpoint);
+                        Dialed::Pending(next) => return Ok(next),
+                        Dialed::Connected(connected) => {
                             let idle = IdleClock::new(dial.idle_timeout, cx.now);
-                            TcpPhase::Linked(Link::start(client, backend, flow, unsent, sent, idle, cx.now))
+                            TcpPhase::Linked(Link::start(client, connected, idle, cx.now))
                         }
                     }
                 }
-                TcpPhase::Linked(link) => match link.advance(client, info, cx.scratch, cx.cause, cx.now)? {
-                    LinkProgress::Pending(next) => return Continue(next),
+                TcpPhase::Linked(link) => match link.advance(client, info, cx)? {
+                    LinkProgress::Pending(next) => return Ok(next),
                     LinkProgress::DialAgain(dial) => TcpPhase::Dialing(dial),
                 },
             };
@@ -130,7 +124,7 @@ impl Connection {
     }
 
     /// The sockets that are open towards endpoints.
-    pub fn backends(&mut self) -> impl Iterator<Item = &mut Peer> {
+    pub fn backends(&mut self) -> impl Iterator<Item = &mut RelaySocket> {
         let (linked, racing) = match &mut self.phase {
             TcpPhase::Linked(link) => (Some(&mut link.backend), None),
             TcpPhase::Dialing(dial) => (None, Some(dial.peers())),
@@ -144,7 +138,7 @@ impl Connection {
     pub fn hello_memory(&self) -> Option<usize> {
         match &self.phase {
             TcpPhase::Preread(preread) => Some(preread.flight.held()),
-            TcpPhase::Replying(reply) => Some(reply.held()),
+            TcpPhase::Replying(reply) => Some(reply.unsent.len()),
             _ => None,
         }
     }
@@ -192,10 +186,93 @@ impl TcpPhase {
         }
     }
 
-    pub(super) fn offloading(&mut self) -> Option<&mut Offloading> {
+    pub fn offloading(&mut self) -> Option<&mut Offloading> {
         match self {
             Self::Linked(Link { forwarder: Forwarder::Kernel(offloading), .. }) => Some(offloading),
             _ => None,
         }
+    }
+}
+
+/// Converts a connection to and from its hand-over message.
+impl Connection {
+    /// Does no I/O on the sockets, so the connection can go on here if the upgrade fails.
+    pub fn save(&mut self, now: Instant) -> io::Result<SavedConnection> {
+        self.decide_offload(OffloadResult::Upgrade, now);
+        let step = match &mut self.phase {
+            TcpPhase::Preread(Preread { listener, flight, is_probe }) => {
+                let listener = match *listener {
+                    ListenAddr::Every(port) => SavedListener::Every(port),
+                    ListenAddr::One(addr) => SavedListener::One(addr),
+                };
+                SavedPhase::Preread(SavedPreread { listener, flight: flight.save(), is_probe: *is_probe })
+            }
+            TcpPhase::Dialing(dial) => SavedPhase::Dialing(SavedPreread {
+                // Without an address, the next process finds the ingress by its name.
+                listener: listen::local_addr(&self.client.socket)
+                    .map_or(SavedListener::Every(0), SavedListener::One),
+                flight: dial.first_flight(self.info.protocol).save(),
+                is_probe: false,
+            }),
+            TcpPhase::Replying(LocalReply { unsent, ending, .. }) => SavedPhase::Replying {
+                unsent: unsent.clone(),
+                outcome: ending.outcome,
+                reason: ending.reason.map(str::to_owned),
+            },
+            TcpPhase::Linked(Link { backend, forwarder: Forwarder::Relay(relay), .. }) => {
+                SavedPhase::Relaying { relay: relay.save(now)?, backend: backend.state.into() }
+            }
+            TcpPhase::Linked(Link { forwarder: Forwarder::Kernel(offloading), .. }) => {
+                SavedPhase::Offloaded(offloading.save(now).into())
+            }
+        };
+        Ok(SavedConnection {
+            record: self.info.record(now).into(),
+            server: self.info.server.as_deref().copied(),
+            tcp: SavedTcp { client: self.client.state.into(), step },
+        })
+    }
+
+    /// The sockets that go with [`Self::save`].
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        let backend = if let TcpPhase::Linked(link) = &self.phase { Some(&link.backend) } else { None };
+        std::iter::once(&self.client).chain(backend).map(|peer| &peer.socket)
+    }
+
+    /// `None` if `sockets` are too few, or the kernel has no room for the flow.
+    pub fn resume(
+        SavedTcp { client, step }: SavedTcp,
+        sockets: Vec<Socket>,
+        info: ConnectionInfo,
+        shared: &Shared,
+        saved_at: Instant,
+    ) -> Option<Self> {
+        let mut sockets = sockets.into_iter();
+        let client = RelaySocket::resume(sockets.next()?, client.into());
+        let phase = match step {
+            SavedPhase::Preread(saved) | SavedPhase::Dialing(saved) => {
+                let listener = match saved.listener {
+                    SavedListener::Every(port) => ListenAddr::Every(port),
+                    SavedListener::One(addr) => ListenAddr::One(addr),
+                };
+                TcpPhase::Preread(Preread { listener, flight: saved.flight.into(), is_probe: saved.is_probe })
+            }
+            SavedPhase::Replying { unsent, outcome, reason } => {
+                // Reasons are constants otherwise. These few are leaked once in a process's life.
+                let ending =
+                    Ending { outcome, by: Party::Gateway, reason: reason.map(|reason| &*reason.leak()) };
+                TcpPhase::Replying(LocalReply::new(unsent.into(), ending, Instant::now()))
+            }
+            SavedPhase::Relaying { relay, backend } => {
+                let backend = RelaySocket::resume(sockets.next()?, backend.into());
+                TcpPhase::Linked(Link::new(backend, Forwarder::Relay(Relay::resume(relay, saved_at))))
+            }
+            SavedPhase::Offloaded(saved) => {
+                let backend = RelaySocket::new(sockets.next()?);
+                let offloading = Offloading::resume(*saved, shared.offload.as_ref()?, saved_at)?;
+                TcpPhase::Linked(Link::new(backend, Forwarder::Kernel(offloading)))
+            }
+        };
+        Some(Self { client, phase, info })
     }
 }

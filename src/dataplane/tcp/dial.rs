@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use socket2::Socket;
 
-use super::attempt::Attempt;
-use super::relay::Peer;
-use super::turn::Next;
+use super::context::{Next, TcpStep};
+use super::relay::{Received, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::listen;
-use crate::dataplane::offload::{Flow, Offer, Offload};
+use crate::dataplane::offload::{Offer, Offload, OffloadedFlow};
 use crate::model::text::Shown;
 use crate::protocol::proxy::{self, Addresses};
-use crate::protocol::{FirstFlight, Protocol};
+use crate::protocol::{FirstFlight, Protocol, postgres};
 use crate::route::Routed;
 use crate::sys;
 use crate::telemetry::ConnectResult;
 use crate::telemetry::log::throttled;
-use crate::upstream::connect::ConnectOptions;
+use crate::upstream::connect::{self, ConnectOptions};
 use crate::upstream::{DialError, Endpoint, EndpointGuard, Failover, NextDial, RacePermit, probe};
 
 /// How soon to try again for a descriptor, since nothing says when one is free.
@@ -30,17 +30,26 @@ const ATTEMPTS_PER_RUN: usize = 2;
 /// A further connect takes the place of the oldest, which has had a second by then.
 const MAX_RACING: usize = 4;
 
+/// The connection that a dial runs for.
+pub struct DialContext<'a> {
+    pub client: &'a RelaySocket,
+    pub info: &'a mut ConnectionInfo,
+    pub offload: Option<&'a Arc<Offload>>,
+    pub now: Instant,
+}
+
 pub enum Dialed {
     Pending(Next),
-    /// `sent` bytes of the first flight went with the connect, and `unsent` is what is left of it.
-    Connected {
-        backend: Peer,
-        endpoint: EndpointGuard,
-        sent: usize,
-        unsent: Bytes,
-        /// Set if the kernel may take the connection over.
-        flow: Option<Flow>,
-    },
+    Connected(Connected),
+}
+
+pub struct Connected {
+    pub backend: RelaySocket,
+    /// This many bytes of the first flight went with the connect, and `unsent` is what is left of it.
+    pub sent: u64,
+    pub unsent: Bytes,
+    /// Set if the kernel may take the connection over.
+    pub flow: Option<OffloadedFlow>,
 }
 
 /// A dial lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
@@ -68,18 +77,13 @@ struct Racer {
 
 impl Dial {
     /// Takes the bytes of `flight`.
-    pub fn new(
-        routed: Routed,
-        flight: &mut FirstFlight,
-        client: IpAddr,
-        now: Instant,
-    ) -> Result<Box<Self>, DialError> {
+    pub fn new(routed: Routed, flight: &mut FirstFlight, client: IpAddr, now: Instant) -> TcpStep<Box<Self>> {
         Ok(Box::new(Self {
             failover: Failover::new(&routed.action.target, routed.allowlist, client, now)?,
             idle_timeout: routed.action.idle_timeout,
             is_only_hello: flight.is_only_hello(),
             first_flight: flight.take_bytes().into(),
-            ssl_request: flight.ssl_requested(),
+            ssl_request: flight.ssl_requested,
             racing: Vec::with_capacity(1),
             permits: Vec::new(),
             next_at: now,
@@ -92,7 +96,7 @@ impl Dial {
     }
 
     /// The sockets of the attempts under way.
-    pub fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {
+    pub fn peers(&mut self) -> impl Iterator<Item = &mut RelaySocket> {
         self.racing.iter_mut().map(|racer| &mut racer.attempt.peer)
     }
 
@@ -100,31 +104,21 @@ impl Dial {
         self.racing.iter().map(|racer| racer.deadline).fold(self.next_at, Instant::min)
     }
 
-    pub fn advance(
-        &mut self,
-        client: &Peer,
-        info: &mut ConnectionInfo,
-        offload: Option<&Arc<Offload>>,
-        now: Instant,
-    ) -> Result<Dialed, DialError> {
+    pub fn advance(&mut self, cx: &mut DialContext<'_>) -> Result<Dialed, DialError> {
         for attempts in 0.. {
-            if let Some(connected) = self.check_racers(info, now) {
+            if let Some(connected) = self.check_racers(cx) {
                 return Ok(connected);
             }
-            if !self.racing.is_empty() && now < self.next_at {
+            if !self.racing.is_empty() && cx.now < self.next_at {
                 break;
             }
             if attempts == ATTEMPTS_PER_RUN {
                 // The turn comes first, and this deadline only keeps the timer from firing in a loop.
-                self.next_at = now + PAUSE;
+                self.next_at = cx.now + PAUSE;
                 return Ok(Dialed::Pending(Next::Yield));
             }
-            let endpoint = if self.racing.is_empty() {
-                self.next_endpoint(info, now)?
-            } else {
-                self.next_racer(info, now)
-            };
-            if !endpoint.is_some_and(|endpoint| self.start(endpoint, client, info, offload, now)) {
+            let endpoint = if self.racing.is_empty() { self.next_endpoint(cx)? } else { self.next_racer(cx) };
+            if !endpoint.is_some_and(|endpoint| self.start(endpoint, cx)) {
                 break;
             }
         }
@@ -154,49 +148,45 @@ impl Dial {
     pub fn note_unanswered(
         &mut self,
         info: &mut ConnectionInfo,
-        backend: &Peer,
+        backend: &RelaySocket,
         client_is_waiting: bool,
         now: Instant,
     ) -> bool {
         let Some(endpoint) = &info.endpoint else { return false };
-        let error = match backend.is_broken() {
+        let error = match backend.state.is_broken() {
             true => "it reset the connection before its first byte",
             false => "it closed the connection before its first byte",
         };
         info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
-        self.failover.note_unanswered(endpoint, &info.hello, backend.is_broken());
+        self.failover.note_unanswered(endpoint, &info.hello, backend.state.is_broken());
         self.is_only_hello && client_is_waiting && self.failover.retry_hello(now)
     }
 
     /// Drops the attempts that have failed, and gives the one that has taken the first flight.
-    fn check_racers(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Dialed> {
+    fn check_racers(&mut self, cx: &mut DialContext<'_>) -> Option<Dialed> {
         let mut at = 0;
         while let Some(racer) = self.racing.get_mut(at) {
             let progress = racer.attempt.advance(&self.first_flight);
-            let is_late = now >= racer.deadline;
+            let is_late = cx.now >= racer.deadline;
             // Only the first to connect gets a byte, and PostgreSQL's preamble is one.
             if matches!(progress, Ok(Some(_))) || (progress.is_ok() && racer.attempt.awaits_answer()) {
                 let winner = self.racing.remove(at);
                 while !self.racing.is_empty() {
-                    self.overtake_oldest(info);
+                    self.overtake_oldest(cx.info);
                 }
                 at = 0;
                 self.next_at = winner.deadline;
                 self.racing.push(winner);
             }
             match progress {
-                Ok(Some(sent)) => return self.racing.pop().map(|winner| self.succeed(winner, sent, info)),
+                Ok(Some(sent)) => return self.racing.pop().map(|winner| self.succeed(winner, sent, cx.info)),
                 Ok(None) if !is_late => at += 1,
                 failed => {
                     let Racer { attempt, endpoint, .. } = self.racing.remove(at);
                     let error = failed.err().unwrap_or(io::ErrorKind::TimedOut.into());
-                    self.fail(
-                        &endpoint,
-                        attempt.awaits_answer() || probe::was_accepted(&error),
-                        &error,
-                        info,
-                    );
-                    self.next_at = now;
+                    let was_accepted = attempt.awaits_answer() || probe::was_accepted(&error);
+                    self.fail(&endpoint, was_accepted, &error, cx);
+                    self.next_at = cx.now;
                 }
             }
         }
@@ -205,22 +195,18 @@ impl Dial {
     }
 
     /// `None` if the dial has to wait first.
-    fn next_endpoint(
-        &mut self,
-        info: &mut ConnectionInfo,
-        now: Instant,
-    ) -> Result<Option<Arc<Endpoint>>, DialError> {
-        match self.failover.next(now) {
+    fn next_endpoint(&mut self, cx: &mut DialContext<'_>) -> Result<Option<Arc<Endpoint>>, DialError> {
+        match self.failover.next(cx.now) {
             NextDial::Try(endpoint) => Ok(Some(endpoint)),
             NextDial::Wait { until } => {
                 self.next_at = until;
                 Ok(None)
             }
             NextDial::GiveUp(error) => {
-                if info.dials.attempts == 0 {
+                if cx.info.dials.attempts == 0 {
                     let pool = self.failover.pool();
                     let cause = pool.lookup_error().unwrap_or_else(|| error.to_string());
-                    info.dials.note_failure(&pool.spec.backend.label, None, cause);
+                    cx.info.dials.note_failure(&pool.spec.backend.label, None, cause);
                 }
                 Err(error)
             }
@@ -228,15 +214,15 @@ impl Dial {
     }
 
     /// Chooses the next endpoint to race. Without a spare descriptor it takes the place of the oldest attempt.
-    fn next_racer(&mut self, info: &mut ConnectionInfo, now: Instant) -> Option<Arc<Endpoint>> {
+    fn next_racer(&mut self, cx: &mut DialContext<'_>) -> Option<Arc<Endpoint>> {
         let backend = &self.failover.pool().state;
-        self.next_at = now + backend.race_delay();
+        self.next_at = cx.now + backend.race_delay();
         let racing: Vec<&Arc<Endpoint>> = self.racing.iter().map(|racer| &*racer.endpoint).collect();
         let endpoint = self.failover.next_racer(&racing)?;
         match backend.race_permit().filter(|_| racing.len() < MAX_RACING) {
             Some(permit) => self.permits.push(permit),
             None => {
-                let oldest = self.overtake_oldest(info);
+                let oldest = self.overtake_oldest(cx.info);
                 self.failover.set_aside(&oldest);
             }
         }
@@ -244,49 +230,45 @@ impl Dial {
     }
 
     /// Starts a connect. False if that has to wait for a descriptor.
-    fn start(
-        &mut self,
-        endpoint: Arc<Endpoint>,
-        client: &Peer,
-        info: &mut ConnectionInfo,
-        offload: Option<&Arc<Offload>>,
-        now: Instant,
-    ) -> bool {
+    fn start(&mut self, endpoint: Arc<Endpoint>, cx: &mut DialContext<'_>) -> bool {
         let backend = &self.failover.pool().state;
         let endpoint = EndpointGuard::new(endpoint);
-        let header = |version| proxy::header(version, addresses(client, info), info.hello.name.as_ref());
+        // The socket knows what the client connected to, unless a proxy has said.
+        let server = || cx.info.server.as_deref().copied().or_else(|| listen::local_addr(&cx.client.socket));
+        let addresses = || server().map(|server| Addresses { client: cx.info.client, server });
+        let header = |version| proxy::header(version, addresses(), cx.info.hello.name.as_ref());
         let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
         let started = Instant::now();
-        let source = backend.settings.transparent.then(|| info.client.ip());
+        let source = backend.settings.transparent.then(|| cx.info.client.ip());
         let is_silent = self.first_flight.is_empty();
         let options = ConnectOptions { source, speaks_first: !is_silent };
-        let offer = |socket: &_, addr| Some(Offer::new(offload?, client.socket(), socket, addr, is_silent));
-        match Attempt::start(&endpoint.addr, options, header, self.ssl_request, offer) {
-            Ok(attempt) => {
+        let mut offer = None;
+        let make_offer = |socket: &_, addr| {
+            offer = cx.offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr, is_silent));
+        };
+        match connect::start(&endpoint.addr, options, make_offer) {
+            Ok(socket) => {
+                let attempt = Attempt::new(socket, header, self.ssl_request, offer);
                 let deadline = self.failover.give_up_at().min(started + backend.settings.connect_timeout);
                 self.next_at = started + backend.race_delay();
                 self.racing.push(Racer { attempt, endpoint, started, deadline });
             }
             Err(error) if sys::is_shortage(&error) => {
                 throttled!(warn, %error, "out of resources for a connection to a backend; waiting");
-                self.next_at = now + PAUSE;
+                self.next_at = cx.now + PAUSE;
                 return false;
             }
             Err(error) => {
-                self.fail(&endpoint, false, &error, info);
-                self.next_at = now;
+                self.fail(&endpoint, false, &error, cx);
+                self.next_at = cx.now;
             }
         }
-        info.dials.note_attempt();
+        cx.info.dials.note_attempt();
         true
     }
 
-    fn succeed(
-        &mut self,
-        Racer { attempt, endpoint, started, .. }: Racer,
-        sent: usize,
-        info: &mut ConnectionInfo,
-    ) -> Dialed {
+    fn succeed(&mut self, winner: Racer, sent: usize, info: &mut ConnectionInfo) -> Dialed {
+        let Racer { attempt, endpoint, started, .. } = winner;
         let now = Instant::now();
         let took = now - started;
         info.dials.note_connected(now - self.failover.started());
@@ -296,16 +278,14 @@ impl Dial {
         let unsent =
             if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
         let flow = attempt.offer.and_then(|offer| offer.conclude(unsent.is_empty()));
-        Dialed::Connected { backend: attempt.peer, endpoint, sent, unsent, flow }
+        info.endpoint = Some(endpoint);
+        Dialed::Connected(Connected { backend: attempt.peer, sent: sent as u64, unsent, flow })
     }
 
     fn overtake_oldest(&mut self, info: &mut ConnectionInfo) -> EndpointGuard {
         let Racer { endpoint, .. } = self.racing.remove(0);
-        info.dials.note_failure(
-            &endpoint.backend.name,
-            Some(&endpoint.addr),
-            "no answer yet, so another was tried",
-        );
+        let error = "no answer yet, so another was tried";
+        info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
         endpoint.backend.add_connect(ConnectResult::Timeout, Duration::ZERO);
         Failover::note_overtaken(&endpoint);
         endpoint
@@ -318,18 +298,13 @@ impl Dial {
         endpoint: &Arc<Endpoint>,
         was_accepted: bool,
         error: &io::Error,
-        info: &mut ConnectionInfo,
+        cx: &mut DialContext<'_>,
     ) {
-        let result = match error.kind() {
-            io::ErrorKind::TimedOut => ConnectResult::Timeout,
-            _ => ConnectResult::Error,
-        };
-        endpoint.backend.add_connect(result, Duration::ZERO);
-        info.dials.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
+        cx.info.dials.note_failed_connect(endpoint, error);
         throttled!(warn, deployment_config = %Shown(&endpoint.backend.name), endpoint = %endpoint.addr, %error, "can't connect");
         let is_transparent = self.failover.settings().transparent;
-        if was_accepted && info.protocol == Protocol::Tls {
-            self.failover.note_unanswered(endpoint, &info.hello, true);
+        if was_accepted && cx.info.protocol == Protocol::Tls {
+            self.failover.note_unanswered(endpoint, &cx.info.hello, true);
         } else if was_accepted || is_transparent {
             // There may be no route back to this one client.
             self.failover.note_doubtful_failure(endpoint);
@@ -339,8 +314,78 @@ impl Dial {
     }
 }
 
-/// The addresses for a PROXY header. The socket knows what the client connected to, unless a proxy has said.
-fn addresses(client: &Peer, info: &ConnectionInfo) -> Option<Addresses> {
-    let server = info.server.as_deref().copied().or_else(|| listen::local_addr(client.socket()))?;
-    Some(Addresses { client: info.client, server })
+/// One try at one endpoint: connect, say what must come before the client's bytes, and send the first of those.
+struct Attempt {
+    peer: RelaySocket,
+    stage: AttemptStage,
+    /// The PROXY header, if any, until it has been sent.
+    header: Vec<u8>,
+    /// How many bytes come before the first flight.
+    preamble_len: usize,
+    offer: Option<Box<Offer>>,
+}
+
+#[derive(PartialEq)]
+enum AttemptStage {
+    SslRequest,
+    SslAnswer,
+    FirstFlight,
+}
+
+impl Attempt {
+    fn new(socket: Socket, header: Vec<u8>, ssl_request: bool, offer: Option<Box<Offer>>) -> Self {
+        let stage = if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight };
+        let preamble_len = header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN;
+        Self { peer: RelaySocket::new(socket), stage, header, preamble_len, offer }
+    }
+
+    /// Gives how much of the first flight the endpoint has taken, after which there is no way back.
+    ///
+    /// A send is the cheapest way to learn how the connect went, and on a near backend it works at once.
+    fn advance(&mut self, first_flight: &Bytes) -> io::Result<Option<usize>> {
+        loop {
+            self.stage = match self.stage {
+                AttemptStage::SslRequest => match self.send(&postgres::SSL_REQUEST)? {
+                    None => return Ok(None),
+                    Some(postgres::REQUEST_LEN) => AttemptStage::SslAnswer,
+                    Some(_) => return Err(io::ErrorKind::WriteZero.into()),
+                },
+                AttemptStage::SslAnswer => {
+                    // A short read shows that nothing follows, so a later FIN is seen as an event before it is read.
+                    let mut answer = [0; 2];
+                    match self.peer.recv(&mut answer) {
+                        Received::Nothing => return Ok(None),
+                        Received::Bytes(len) if answer[..len] == *postgres::YES => AttemptStage::FirstFlight,
+                        _ => return Err(postgres::declined()),
+                    }
+                }
+                AttemptStage::FirstFlight => {
+                    if let Some(offer) = &mut self.offer {
+                        offer.arm(&self.peer.socket, self.preamble_len + first_flight.len());
+                    }
+                    return self.send(first_flight);
+                }
+            };
+        }
+    }
+
+    /// Whether the endpoint has taken PostgreSQL's SSLRequest, and has yet to agree.
+    fn awaits_answer(&self) -> bool {
+        self.stage == AttemptStage::SslAnswer
+    }
+
+    /// Sends the header and `bytes` in one packet, and gives how many of `bytes` went.
+    fn send(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        let sent = match self.header.is_empty() {
+            true => self.peer.send(bytes, false)?,
+            false => self.peer.send(&[&self.header, bytes].concat(), false)?,
+        };
+        // A send of nothing also blocks until the connect is done.
+        if sent == 0 && !self.peer.state.is_writable() {
+            return Ok(None);
+        }
+        // A new socket has room for far more than a header.
+        let header_len = std::mem::take(&mut self.header).len();
+        Ok(Some(sent.checked_sub(header_len).ok_or(io::ErrorKind::WriteZero)?))
+    }
 }

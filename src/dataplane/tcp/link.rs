@@ -1,23 +1,32 @@
 //! A connection that has its backend, and whose bytes the relay or the kernel forwards.
 
-use std::ops::ControlFlow::{self, Continue};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use rustix::time::{ClockId, clock_gettime};
 
-use super::dial::Dial;
-use super::offloading::Offloading;
-use super::relay::{Peer, Relay, Scratch};
-use super::turn::{Cause, Next};
+use super::context::{Cause, Next, TcpContext, TcpStep};
+use super::dial::{Connected, Dial};
+use super::relay::{Relay, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
-use crate::dataplane::offload::{Flow, Status};
-use crate::net::idle::IdleClock;
+use crate::dataplane::handover::saved::{SavedFlow, SavedOffloading};
+use crate::dataplane::offload::{Offload, OffloadStatus, OffloadedFlow};
+use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
 use crate::protocol::Protocol;
+use crate::telemetry::{OffloadResult, Outcome, Party};
+
+/// A switch wakes nobody, so the worker looks this often until there has been one.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// An endpoint that is silent for longer is left to the relay, whose sockets find dead peers themselves.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The old process's programs forward for a moment after an upgrade, and this process sees nothing of that.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Link {
     /// It is declared, and so dropped, before `forwarder`: an offloaded flow has to be there to correct the socket's last reset.
-    pub backend: Peer,
+    pub backend: RelaySocket,
     pub forwarder: Forwarder,
     /// Kept until the endpoint's first byte, so that a hello which the endpoint closes on can go to another.
     pub dial: Option<Box<Dial>>,
@@ -34,64 +43,58 @@ pub enum LinkProgress {
 }
 
 impl Link {
-    pub fn new(backend: Peer, forwarder: Forwarder) -> Self {
+    pub fn new(backend: RelaySocket, forwarder: Forwarder) -> Self {
         Self { backend, forwarder, dial: None }
     }
 
-    /// The backend has had `sent` bytes of the first flight, and gets `unsent` next. With a `flow`, the kernel may take over.
-    pub fn start(
-        client: &Peer,
-        backend: Peer,
-        flow: Option<Flow>,
-        unsent: Bytes,
-        sent: usize,
-        idle: IdleClock,
-        now: Instant,
-    ) -> Self {
-        let sent = sent as u64;
-        let forwarder = match flow {
-            Some(flow) => Forwarder::Kernel(Offloading::new(flow, [client, &backend], sent, idle, now)),
-            None => Forwarder::Relay(Relay::new(unsent, sent, idle, now)),
+    pub fn start(client: &RelaySocket, connected: Connected, idle: IdleClock, now: Instant) -> Self {
+        let Connected { backend, sent, unsent, flow } = connected;
+        let Some(flow) = flow else {
+            return Self::new(backend, Forwarder::Relay(Relay::new(unsent, sent, idle, now)));
         };
-        Self::new(backend, forwarder)
+        // After a switch, a FIN from either socket would be wrong, even if the process is killed.
+        client.reset_on_close();
+        backend.reset_on_close();
+        let wait = Wait::Answer { until: now + ANSWER_TIMEOUT };
+        Self::new(backend, Forwarder::Kernel(Offloading::new(flow, sent, idle, wait, now)))
     }
 
     pub fn advance(
         &mut self,
-        client: &mut Peer,
+        client: &mut RelaySocket,
         info: &mut ConnectionInfo,
-        scratch: &mut Scratch,
-        cause: Cause,
-        now: Instant,
-    ) -> ControlFlow<Ending, LinkProgress> {
+        cx: &mut TcpContext<'_>,
+    ) -> TcpStep<LinkProgress> {
         let Self { backend, forwarder, dial } = self;
         match forwarder {
             Forwarder::Relay(relay) => {
                 // Only a hello is ever sent twice.
                 dial.take_if(|_| info.protocol != Protocol::Tls);
                 // After a client's FIN, to close is the right answer.
-                if let Some(mut dial) = dial.take_if(|_| backend.has_only_its_end() && !client.is_closing()) {
+                let is_unexpected_end = || backend.has_only_its_end() && !client.state.is_closing();
+                if let Some(mut dial) = dial.take_if(|_| is_unexpected_end()) {
                     let client_is_waiting =
-                        dial.has_all_of(relay.taken_from_client()) && !client.is_readable();
-                    if relay.is_unanswered() && dial.note_unanswered(info, backend, client_is_waiting, now) {
+                        dial.has_all_of(relay.taken_from_client()) && !client.state.is_readable();
+                    if relay.is_unanswered() && dial.note_unanswered(info, backend, client_is_waiting, cx.now)
+                    {
                         info.endpoint = None;
-                        return Continue(LinkProgress::DialAgain(dial));
+                        return Ok(LinkProgress::DialAgain(dial));
                     }
                 }
-                let next = relay.run(client, backend, scratch, cause, now);
+                let next = relay.run(client, backend, cx);
                 info.count_bytes(relay.delivered());
                 if let Some(dial) = dial.take_if(|_| relay.delivered()[1] > 0) {
                     dial.note_answered(info);
                 }
-                next.map_break(|outcome| Ending::from(outcome).by(relay.ended_by(outcome)))
-                    .map_continue(LinkProgress::Pending)
+                next.map(LinkProgress::Pending)
             }
             Forwarder::Kernel(offloading) => {
-                let progress = offloading.advance(client, backend, now);
-                self.follow_offload(client, info, now);
+                let progress = offloading.advance(client, backend, cx.now);
+                self.follow_offload(client, info, cx.now);
+                let mut event = TcpContext { scratch: cx.scratch, cause: Cause::Event, now: cx.now };
                 match self.forwarder {
-                    Forwarder::Kernel(_) => progress.map_continue(|()| LinkProgress::Pending(Next::Wait)),
-                    Forwarder::Relay(_) => self.advance(client, info, scratch, Cause::Event, now),
+                    Forwarder::Kernel(_) => progress.map(|()| LinkProgress::Pending(Next::Wait)),
+                    Forwarder::Relay(_) => self.advance(client, info, &mut event),
                 }
             }
         }
@@ -105,14 +108,177 @@ impl Link {
     }
 
     /// Counts a flow that has been switched, and gives one that has been declined to the relay.
-    pub fn follow_offload(&mut self, client: &Peer, info: &mut ConnectionInfo, now: Instant) {
+    pub fn follow_offload(&mut self, client: &RelaySocket, info: &mut ConnectionInfo, now: Instant) {
         if let Forwarder::Kernel(offloading) = &self.forwarder
-            && let Status::Declined(reason) = offloading.count(info)
+            && let OffloadStatus::Declined(reason) = offloading.count(info)
         {
             self.forwarder = Forwarder::Relay(offloading.give_up(reason, [client, &self.backend], now));
         }
         if let Some(dial) = self.dial.take_if(|_| info.is_offloaded) {
             dial.note_answered(info);
         }
+    }
+}
+
+/// A connection that the kernel may take over, or has. The worker moves none of its bytes, and only keeps its clocks.
+pub struct Offloading {
+    pub flow: OffloadedFlow,
+    /// The bytes that the endpoint had before the switch.
+    sent: u64,
+    idle: IdleClock,
+    moved: KernelTime,
+    /// The client's, and the backend's.
+    keepalives: [Keepalive; 2],
+    looked_at: Instant,
+    wait: Wait,
+}
+
+#[derive(Clone, Copy)]
+enum Wait {
+    Answer { until: Instant },
+    CatchUp { until: Instant },
+    Nothing,
+}
+
+/// A time that the programs write.
+#[derive(Clone, Copy)]
+struct KernelTime(u64);
+
+/// Keepalive for one end, which a socket that sees no packets can't do.
+#[derive(Clone, Copy)]
+struct Keepalive {
+    heard: KernelTime,
+    probe_at: Instant,
+    unanswered: u32,
+}
+
+impl Offloading {
+    fn new(flow: OffloadedFlow, sent: u64, idle: IdleClock, wait: Wait, now: Instant) -> Self {
+        let keepalive = Keepalive { heard: KernelTime(0), probe_at: now + KEEPALIVE_AFTER, unanswered: 0 };
+        Self { flow, sent, idle, moved: KernelTime(0), keepalives: [keepalive; 2], looked_at: now, wait }
+    }
+
+    /// Declines the flow if the relay has work to do on it. Gives the ending when a switched flow is over.
+    fn advance(&mut self, client: &mut RelaySocket, backend: &mut RelaySocket, now: Instant) -> TcpStep<()> {
+        if let Wait::Answer { until } = self.wait
+            && self.flow.status() == OffloadStatus::Undecided
+        {
+            if client.has_input() {
+                self.flow.decline(OffloadResult::EarlyData);
+            } else if backend.has_only_its_end() || now >= until || self.idle.has_expired(now, || None) {
+                self.flow.decline(OffloadResult::Unanswered);
+            } else if backend.has_input() {
+                self.flow.decline(OffloadResult::Unseen);
+            }
+        }
+        if self.flow.status() != OffloadStatus::Switched {
+            self.looked_at = now;
+            return Ok(());
+        }
+        if matches!(self.wait, Wait::CatchUp { until } if now < until) {
+            return Ok(());
+        }
+        // The programs reset a socket to say that its flow has ended. Anything else that breaks one ends the flow.
+        let peers = [(Party::Client, &*client), (Party::Backend, &*backend)];
+        let broken = peers.into_iter().find(|(_, peer)| peer.state.is_broken());
+        if let Some((outcome, by)) = self.flow.end().or(broken.map(|(party, _)| (Outcome::Reset, party))) {
+            return Err(Ending::from(outcome).by(by));
+        }
+        self.wait = Wait::Nothing;
+        self.read_clocks(now);
+        if self.idle.has_expired(now, || None) {
+            return Err(Outcome::IdleTimeout.into());
+        }
+        for (keepalive, (party, peer)) in self.keepalives.iter_mut().zip(peers) {
+            if now >= keepalive.probe_at {
+                if keepalive.unanswered == KEEPALIVE_PROBES {
+                    return Err(Ending::from(Outcome::Reset).by(party));
+                }
+                self.flow.offload.kernel.probe(&peer.socket);
+                keepalive.probe_at = now + KEEPALIVE_INTERVAL;
+                keepalive.unanswered += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn deadline(&self) -> Instant {
+        let look = match self.wait {
+            Wait::CatchUp { until } => return until,
+            Wait::Answer { .. } => self.looked_at + LOOK_EVERY,
+            Wait::Nothing => self.keepalives[0].probe_at.min(self.keepalives[1].probe_at),
+        };
+        self.idle.deadline().map_or(look, |idle| idle.min(look))
+    }
+
+    /// Counts a flow that has been switched, and its bytes.
+    pub fn count(&self, info: &mut ConnectionInfo) -> OffloadStatus {
+        let status = self.flow.status();
+        let is_switched = status == OffloadStatus::Switched;
+        let [from_client, to_client] = if is_switched { self.flow.bytes() } else { [0; 2] };
+        info.count_bytes([self.sent + from_client, to_client]);
+        if is_switched && !std::mem::replace(&mut info.is_offloaded, true) {
+            self.flow.offload.count(OffloadResult::Offloaded);
+        }
+        status
+    }
+
+    /// Gives the relay that takes the place of a declined flow.
+    fn give_up(&self, reason: OffloadResult, peers: [&RelaySocket; 2], now: Instant) -> Relay {
+        self.flow.offload.count(reason);
+        for peer in peers {
+            let _ = peer.socket.set_linger(None);
+        }
+        let (idle_timeout, idle_for) = self.idle.reading(now);
+        Relay::new(Bytes::new(), self.sent, IdleClock::resume(idle_timeout, idle_for, now), now)
+    }
+
+    /// The flow must have been switched.
+    pub fn save(&mut self, now: Instant) -> SavedOffloading {
+        self.read_clocks(now);
+        let (idle_timeout, idle_for) = self.idle.reading(now);
+        SavedOffloading { flow: self.flow.save(), sent: self.sent, idle_timeout, idle_for }
+    }
+
+    pub fn resume(saved: SavedOffloading, offload: &Arc<Offload>, saved_at: Instant) -> Option<Self> {
+        let idle = IdleClock::resume(saved.idle_timeout, saved.idle_for, saved_at);
+        let wait = Wait::CatchUp { until: Instant::now() + CATCH_UP_TIMEOUT };
+        Some(Self::new(OffloadedFlow::resume(offload, &saved.flow)?, saved.sent, idle, wait, saved_at))
+    }
+
+    /// Takes in what the old process's programs have seen since [`Self::save`].
+    pub fn catch_up(&mut self, saved: &SavedFlow, now: Instant) {
+        if self.flow.catch_up(saved) {
+            self.idle.touch(now);
+            // While this process's numbers were old, it may have let a true end pass for a stray one.
+            let probe_now = |at| Keepalive { heard: KernelTime(at), probe_at: now, unanswered: 0 };
+            self.keepalives = self.flow.heard_at().map(probe_now);
+        }
+        self.wait = Wait::Nothing;
+    }
+
+    fn read_clocks(&mut self, now: Instant) {
+        let since = std::mem::replace(&mut self.looked_at, now);
+        if let Some(at) = self.moved.follow(self.flow.moved_at(), since, now) {
+            self.idle.touch(at);
+        }
+        for (keepalive, heard_at) in self.keepalives.iter_mut().zip(self.flow.heard_at()) {
+            if let Some(at) = keepalive.heard.follow(heard_at, since, now) {
+                keepalive.probe_at = at + KEEPALIVE_AFTER;
+                keepalive.unanswered = 0;
+            }
+        }
+    }
+}
+
+impl KernelTime {
+    /// When the time was written, if it has changed. That was after the last look, whatever a time namespace makes of it.
+    fn follow(&mut self, nanoseconds: u64, last_look: Instant, now: Instant) -> Option<Instant> {
+        if std::mem::replace(&mut self.0, nanoseconds) == nanoseconds {
+            return None;
+        }
+        let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let at = Instant::now().checked_sub(uptime.saturating_sub(Duration::from_nanos(nanoseconds)));
+        Some(at.map_or(last_look, |at| at.max(last_look)).min(now))
     }
 }

@@ -1,11 +1,11 @@
 //! The wait for a whole hello, or for whatever else the ingress takes, under one deadline.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
 
-use super::relay::{Peer, Received};
+use super::context::{TcpContext, TcpStep};
+use super::relay::{Received, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::ending::{Ending, or_end};
+use crate::dataplane::ending::Ending;
 use crate::model::address::ListenAddr;
 use crate::protocol::http::Request;
 use crate::protocol::{FirstFlight, Hello, HelloError, OtherProtocol, Part, Protocol};
@@ -39,45 +39,42 @@ impl Preread {
     /// Gives the opening once it is whole.
     pub fn read(
         &mut self,
-        client: &mut Peer,
+        client: &mut RelaySocket,
         info: &mut ConnectionInfo,
-        buffer: &mut [u8],
-        now: Instant,
-    ) -> ControlFlow<Ending, Option<Opening>> {
+        cx: &mut TcpContext<'_>,
+    ) -> TcpStep<Option<Opening>> {
         loop {
             if self.is_probe && !self.flight.is_silent() {
                 self.is_probe = false;
-                or_end(info.identify(None, now))?;
+                info.identify(None, cx.now)?;
             }
             match self.flight.next_part() {
-                Ok(Some(Part::Hello(hello))) => return Continue(Some(Opening::Tls(hello))),
-                Ok(Some(Part::Request(request))) => return Continue(Some(Opening::Http(request))),
-                Ok(Some(Part::Other(other))) => return Continue(Some(Opening::Other(other))),
+                Ok(Some(Part::Hello(hello))) => return Ok(Some(Opening::Tls(hello))),
+                Ok(Some(Part::Request(request))) => return Ok(Some(Opening::Http(request))),
+                Ok(Some(Part::Other(other))) => return Ok(Some(Opening::Other(other))),
                 Ok(Some(Part::ProxyHeader(None))) => self.is_probe = true,
-                Ok(Some(Part::ProxyHeader(addresses))) => or_end(info.identify(addresses, now))?,
+                Ok(Some(Part::ProxyHeader(addresses))) => info.identify(addresses, cx.now)?,
                 // A failure to send shows in the next read.
                 Ok(Some(Part::Answer(answer))) => drop(client.send(answer, false)),
-                Ok(None) => match client.recv(buffer) {
-                    Received::Bytes(len) => self.flight.push(&buffer[..len]),
-                    Received::Nothing if now < self.deadline(info) => return Continue(None),
+                Ok(None) => match client.recv(&mut cx.scratch.buffer) {
+                    Received::Bytes(len) => self.flight.push(&cx.scratch.buffer[..len]),
+                    Received::Nothing if cx.now < self.deadline(info) => return Ok(None),
                     Received::Nothing if self.silence_ends(info).is_some() => {
-                        return Continue(Some(Opening::Other(OtherProtocol::Silent)));
+                        return Ok(Some(Opening::Other(OtherProtocol::Silent)));
                     }
-                    _ if self.flight.is_undetected() => return Break(HelloError::NotTls.into()),
+                    _ if self.flight.is_undetected() => return Err(HelloError::NotTls.into()),
                     Received::Nothing => {
-                        return Break(Ending::refused(
-                            Outcome::HelloTimeout,
-                            "no whole hello came within helloTimeout",
-                        ));
+                        let reason = "no whole hello came within helloTimeout";
+                        return Err(Ending::refused(Outcome::HelloTimeout, reason));
                     }
                     Received::Fin | Received::Reset => {
                         let ending = self.flight.cut_short().map_or(Outcome::NoHello.into(), Ending::from);
-                        return Break(ending.by(Party::Client));
+                        return Err(ending.by(Party::Client));
                     }
                 },
                 // The client has no name yet, so no guard could judge it.
-                Err(error @ HelloError::BadProxyHeader(_)) => return Break(error.into()),
-                Err(error) => return Continue(Some(Opening::Invalid(error))),
+                Err(error @ HelloError::BadProxyHeader(_)) => return Err(error.into()),
+                Err(error) => return Ok(Some(Opening::Invalid(error))),
             }
         }
     }
@@ -87,7 +84,7 @@ impl Preread {
     }
 
     /// Reads what has come, to see whether a proxy's connection that is refused at its accept is only a probe.
-    pub fn look_for_probe(&mut self, client: &mut Peer, buffer: &mut [u8]) {
+    pub fn look_for_probe(&mut self, client: &mut RelaySocket, buffer: &mut [u8]) {
         if let Received::Bytes(len) = client.recv(buffer) {
             self.flight.push(&buffer[..len]);
             self.is_probe =

@@ -1,17 +1,17 @@
-//! Decides what becomes of a connection, from what it began with.
+//! Decides what becomes of a connection, from what it began with, and gives the answers that need no backend.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use bytes::{Buf, Bytes};
 use hyper::StatusCode;
 
+use super::context::{Next, TcpContext, TcpStep};
 use super::preread::Opening;
-use super::relay::Peer;
-use super::reply::LocalReply;
+use super::relay::{Received, RelaySocket};
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::ending::{Ending, or_end};
+use crate::dataplane::ending::Ending;
 use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope};
 use crate::model::address::ListenAddr;
@@ -21,7 +21,11 @@ use crate::protocol::{Alert, Hello, HelloError, OtherProtocol, Protocol, postgre
 use crate::route::{HttpRoute, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 
-pub enum Disposition {
+/// To close with a request's body unread would send a reset, which can overtake the response. So the client gets this
+/// long to close first.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub enum RouteDecision {
     Dial(Routed),
     Reply(LocalReply),
 }
@@ -29,23 +33,23 @@ pub enum Disposition {
 pub fn route(
     opening: Opening,
     listener: ListenAddr,
-    client: &mut Peer,
+    client: &mut RelaySocket,
     info: &mut ConnectionInfo,
     shared: &Shared,
     now: Instant,
-) -> ControlFlow<Ending, Disposition> {
+) -> TcpStep<RouteDecision> {
     let table = shared.table.load();
     // A reload since the accept may have moved the ingress, or given its address to another.
     let ingress = table
-        .ingress_of(listener, || listen::local_addr(client.socket()))
+        .ingress_of(listener, || listen::local_addr(&client.socket))
         .or_else(|| table.ingress_named(&info.ingress.settings.id));
     if let Some((_, ingress)) = ingress.filter(|(_, ingress)| !Arc::ptr_eq(ingress, &info.ingress)) {
-        or_end(scope(ingress).recheck(info.client.ip()))?;
+        scope(ingress).recheck(info.client.ip())?;
     }
     let mut router = Router { table: &table, ingress: ingress.map(|(at, _)| at), client, info, shared, now };
     match opening {
         Opening::Tls(hello) => router.hello(hello),
-        Opening::Http(request) => Continue(router.request(&request, listener.port())),
+        Opening::Http(request) => Ok(router.request(&request, listener.port())),
         Opening::Other(protocol) => router.other_protocol(protocol),
         Opening::Invalid(error) => router.refuse(error),
     }
@@ -55,30 +59,30 @@ struct Router<'a> {
     table: &'a Table,
     /// The place of the connection's ingress in the table, unless the ingress has been removed.
     ingress: Option<usize>,
-    client: &'a mut Peer,
+    client: &'a mut RelaySocket,
     info: &'a mut ConnectionInfo,
     shared: &'a Shared,
     now: Instant,
 }
 
 impl Router<'_> {
-    fn hello(&mut self, hello: Hello) -> ControlFlow<Ending, Disposition> {
+    fn hello(&mut self, hello: Hello) -> TcpStep<RouteDecision> {
         let routed = self.ingress.map_or(Err(Miss::Name), |at| self.table.route(at, &hello));
         self.info.protocol = Protocol::Tls;
         self.info.hello = Hello { alpn: hello.alpn.abridged(), ..hello };
         let (alert, reason) = match routed {
-            Ok(routed) => return or_end(self.admit(&routed).map(|()| Disposition::Dial(routed))),
+            Ok(routed) => return Ok(self.admit(&routed).map(|()| RouteDecision::Dial(routed))?),
             Err(Miss::Name) => (Alert::UnrecognizedName, "no rule matches this name"),
             Err(Miss::Alpn) => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),
         };
         if self.info.ingress.settings.on_no_match == OnNoMatch::Alert {
             let _ = self.client.send(&alert.record(), true);
         }
-        Break(Ending::refused(Outcome::NoRoute, reason))
+        Err(Ending::refused(Outcome::NoRoute, reason))
     }
 
     /// `port` is the listener's.
-    fn request(&mut self, request: &Request, port: u16) -> Disposition {
+    fn request(&mut self, request: &Request, port: u16) -> RouteDecision {
         self.info.hello.name.clone_from(&request.name);
         let challenge = self.shared.challenges.as_ref().zip(request.challenge());
         if let Some(answer) = challenge.and_then(|(challenges, token)| (challenges.answer)(token)) {
@@ -90,15 +94,12 @@ impl Router<'_> {
         };
         let (HttpRoute::Pass(routed) | HttpRoute::Redirect(routed)) = &route;
         if let Err(refusal) = self.admit(routed) {
-            let status = if refusal.outcome() == Outcome::Denied {
-                StatusCode::FORBIDDEN
-            } else {
-                StatusCode::TOO_MANY_REQUESTS
-            };
+            let is_denied = refusal.outcome() == Outcome::Denied;
+            let status = if is_denied { StatusCode::FORBIDDEN } else { StatusCode::TOO_MANY_REQUESTS };
             return self.reply(request.answer(status, &format!("{status}\n")), refusal.into());
         }
         if let HttpRoute::Pass(routed) = route {
-            return Disposition::Dial(routed);
+            return RouteDecision::Dial(routed);
         }
         // A balancer may map the public ports to others, so ours count only for a client that has used them.
         let mut tls = self.info.ingress.settings.addresses(ListenProtocol::Tls);
@@ -106,31 +107,63 @@ impl Router<'_> {
         self.reply(request.redirect(tls.map(|addr| addr.port())), Outcome::Closed.into())
     }
 
-    fn other_protocol(&mut self, protocol: OtherProtocol) -> ControlFlow<Ending, Disposition> {
+    fn other_protocol(&mut self, protocol: OtherProtocol) -> TcpStep<RouteDecision> {
         let Some(routed) = self.ingress.and_then(|at| self.table.route_other_protocol(at)) else {
             return self.refuse(protocol.refusal());
         };
         self.info.protocol = Protocol::Tcp;
-        or_end(self.admit(&routed).map(|()| Disposition::Dial(routed)))
+        Ok(self.admit(&routed).map(|()| RouteDecision::Dial(routed))?)
     }
 
     /// Tells the client why, where its protocol has a way to.
-    fn refuse(&mut self, error: HelloError) -> ControlFlow<Ending, Disposition> {
+    fn refuse(&mut self, error: HelloError) -> TcpStep<RouteDecision> {
         match error {
             HelloError::BadRequest(_) | HelloError::HeadTooLarge => {
-                return Continue(self.reply(http::refusal(error), error.into()));
+                return Ok(self.reply(http::refusal(error), error.into()));
             }
             HelloError::PlainPostgres => _ = self.client.send(&postgres::tls_required(), true),
             _ => {}
         }
-        Break(error.into())
+        Err(error.into())
     }
 
     fn admit(&mut self, routed: &Routed) -> Result<(), Refusal> {
         self.info.take_route(&routed.action, self.shared.process(), self.table, self.now)
     }
 
-    fn reply(&self, response: Vec<u8>, ending: Ending) -> Disposition {
-        Disposition::Reply(LocalReply::new(response, ending, self.now))
+    fn reply(&self, response: Vec<u8>, ending: Ending) -> RouteDecision {
+        RouteDecision::Reply(LocalReply::new(response, ending, self.now))
+    }
+}
+
+/// An HTTP response of the gateway's own, and the close after it.
+pub struct LocalReply {
+    pub unsent: Bytes,
+    /// How the connection is recorded, whatever the client does from here on.
+    pub ending: Ending,
+    pub deadline: Instant,
+}
+
+impl LocalReply {
+    pub fn new(response: Vec<u8>, ending: Ending, now: Instant) -> Self {
+        Self { unsent: response.into(), ending, deadline: now + LINGER }
+    }
+
+    pub fn advance(&mut self, client: &mut RelaySocket, cx: &mut TcpContext<'_>) -> TcpStep {
+        if !self.unsent.is_empty() {
+            let Ok(sent) = client.send(&self.unsent, true) else { return Err(self.ending) };
+            self.unsent.advance(sent);
+        }
+        if self.unsent.is_empty() {
+            self.unsent = Bytes::new();
+            client.shut();
+        }
+        match client.recv(&mut cx.scratch.buffer) {
+            _ if cx.now >= self.deadline => Err(self.ending),
+            Received::Bytes(_) => Ok(Next::Yield),
+            Received::Nothing => Ok(Next::Wait),
+            Received::Fin if !self.unsent.is_empty() => Ok(Next::Wait),
+            Received::Fin | Received::Reset => Err(self.ending),
+        }
     }
 }

@@ -11,7 +11,7 @@ use mio::{Interest, Registry};
 use slab::Slab;
 use socket2::Socket;
 
-use crate::dataplane::listen::Listener;
+use crate::dataplane::listen::ListeningSocket;
 use crate::dataplane::token::EventTarget;
 use crate::model::address::{ListenAddr, unmapped};
 use crate::sys;
@@ -30,7 +30,7 @@ pub struct Accepted {
 
 #[derive(Default)]
 pub struct Acceptor {
-    listeners: Slab<Arc<Listener>>,
+    listeners: Slab<Arc<ListeningSocket>>,
     /// The slots of listeners that may have connections queued.
     ready: Vec<usize>,
     paused_until: Option<Instant>,
@@ -40,7 +40,7 @@ impl Acceptor {
     /// Connections still queued on a socket that is given up are accepted first.
     pub fn replace(
         &mut self,
-        wanted: Vec<Arc<Listener>>,
+        wanted: Vec<Arc<ListeningSocket>>,
         registry: &Registry,
         mut each: impl FnMut(Accepted),
     ) {
@@ -99,7 +99,7 @@ impl Acceptor {
 }
 
 /// Accepts up to `most` connections, and says whether more may be queued.
-fn accept(listener: &Listener, most: usize, each: &mut impl FnMut(Accepted)) -> io::Result<bool> {
+fn accept(listener: &ListeningSocket, most: usize, each: &mut impl FnMut(Accepted)) -> io::Result<bool> {
     // A connection that comes after this count brings an event of its own.
     let queued = sys::accept_queue_len(&listener.socket).unwrap_or(usize::MAX);
     for _ in 0..queued.min(most) {

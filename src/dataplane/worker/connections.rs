@@ -1,33 +1,35 @@
 //! A worker's connections, with their timers and their turns.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use mio::Registry;
+use mio::unix::SourceFd;
+use mio::{Poll, Registry};
 use slab::Slab;
 
 use super::accept::Accepted;
-use super::watcher::{SocketWatcher, socket_of};
 use crate::admission::{Eviction, PendingHellos, Refusal, Ticket};
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::connection_log::ConnectionLog;
-use crate::dataplane::ending::Ending;
+use crate::dataplane::ending::{ConnectionLog, Ending};
 use crate::dataplane::filter::Filter;
+use crate::dataplane::handover::saved::SavedFlow;
+use crate::dataplane::listen;
+use crate::dataplane::quic::QuicContext;
 use crate::dataplane::shared::{Shared, scope, scopes};
-use crate::dataplane::tcp::relay::{Peer, Readiness, Scratch};
-use crate::dataplane::tcp::{Cause, Connection, Next, TcpContext};
-use crate::dataplane::token::EventTarget;
+use crate::dataplane::tcp::relay::{Readiness, RelaySocket};
+use crate::dataplane::tcp::{Cause, Connection, Next, Scratch, TcpContext};
+use crate::dataplane::token::{EventTarget, SocketKey};
 use crate::dataplane::woken::{WaitingDial, WokenDials};
-use crate::dataplane::{listen, quic};
 use crate::model::ListenProtocol;
 use crate::protocol::Protocol;
 use crate::sys::task::ticks;
 use crate::telemetry::Outcome;
 
 pub struct Connections {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     scratch: Scratch,
     slots: Slab<ConnectionSlot>,
     watcher: SocketWatcher,
@@ -55,6 +57,12 @@ pub struct Wakeup<'a> {
     pub now: Instant,
 }
 
+impl<'a> Wakeup<'a> {
+    pub fn now(poll: &'a Poll) -> Self {
+        Self { registry: poll.registry(), now: Instant::now() }
+    }
+}
+
 impl Connections {
     pub fn new(worker: usize, shared: Arc<Shared>) -> Self {
         Self {
@@ -79,14 +87,10 @@ impl Connections {
     pub fn admit(&mut self, Accepted { socket, peer, listener }: Accepted, wakeup: Wakeup<'_>) {
         let table = self.shared.table.load();
         let Some((_, ingress)) = table.ingress_of(listener, || listen::local_addr(&socket)) else {
-            return match self
-                .shared
-                .challenges
-                .as_ref()
-                .filter(|challenges| challenges.addr.overlaps(listener))
-            {
+            let challenges = self.shared.challenges.as_ref();
+            return match challenges.filter(|challenges| challenges.addr.overlaps(listener)) {
                 Some(challenges) => challenges.server.push(socket.into()),
-                None => Peer::new(socket).reset_on_close(),
+                None => RelaySocket::new(socket).reset_on_close(),
             };
         };
         let protocol = match ingress.settings.protocol_at(listener) {
@@ -116,8 +120,8 @@ impl Connections {
     }
 
     /// What the worker's QUIC sessions run with.
-    pub fn lend<'a>(&'a mut self, Wakeup { registry, now }: Wakeup<'a>) -> quic::Context<'a> {
-        quic::Context { shared: &self.shared, registry, log: &mut self.log, woken: &self.woken, now }
+    pub fn lend<'a>(&'a mut self, Wakeup { registry, now }: Wakeup<'a>) -> QuicContext<'a> {
+        QuicContext { shared: &self.shared, registry, log: &mut self.log, woken: &self.woken, now }
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Connection> {
@@ -130,18 +134,19 @@ impl Connections {
         }
     }
 
-    /// Runs the connections that `change` says it has changed.
-    pub fn update(&mut self, wakeup: Wakeup<'_>, mut change: impl FnMut(&mut Connection) -> bool) {
-        let slots = self.slots.iter_mut();
-        let changed: Vec<usize> =
-            slots.filter_map(|(at, slot)| change(&mut slot.connection).then_some(at)).collect();
+    /// Takes in what the old process's programs last saw of the offloaded connections with these ids.
+    pub fn catch_up(&mut self, flows: &HashMap<u64, SavedFlow>, wakeup: Wakeup<'_>) {
+        let mut changed = Vec::new();
+        for (at, ConnectionSlot { connection, .. }) in &mut self.slots {
+            let Some(flow) = flows.get(&connection.info.id) else { continue };
+            if let Some(offloading) = connection.phase.offloading() {
+                offloading.catch_up(flow, wakeup.now);
+            }
+            changed.push(at);
+        }
         for at in changed {
             self.run(at, Cause::Event, wakeup);
         }
-    }
-
-    pub fn shared(&self) -> &Shared {
-        &self.shared
     }
 
     /// Lets go of every connection without ending it, since another process has it now.
@@ -170,7 +175,7 @@ impl Connections {
             && let Some(slot) = self.slots.get_mut(key.slot)
             && let Some(peer) = socket_of(&mut slot.connection, target)
         {
-            peer.mark(ready);
+            peer.state.on_ready(ready);
             self.run(key.slot, Cause::Event, wakeup);
         }
     }
@@ -206,7 +211,8 @@ impl Connections {
 
     /// Resets the connections that match, and says how many there were.
     pub fn cut(&mut self, filter: &Filter, outcome: Outcome) -> usize {
-        let slots: Vec<usize> = self.matching(filter).map(|(at, _)| at).collect();
+        let matching = self.slots.iter().filter(|(_, slot)| filter.matches(&slot.connection.info));
+        let slots: Vec<usize> = matching.map(|(at, _)| at).collect();
         for &at in &slots {
             self.slots[at].connection.cut();
             self.finish(at, outcome.into(), Instant::now());
@@ -217,21 +223,14 @@ impl Connections {
 
     /// Gives back what only traffic needs.
     pub fn rest(&mut self) {
-        self.scratch.close_spare_pipes();
+        self.scratch.pipes.close_spares();
         if self.slots.is_empty() && self.slots.capacity() > 0 {
             self.slots = Slab::new();
         }
     }
 
-    fn matching(&self, filter: &Filter) -> impl Iterator<Item = (usize, &ConnectionInfo)> {
-        self.slots
-            .iter()
-            .map(|(at, slot)| (at, &slot.connection.info))
-            .filter(|(_, info)| filter.matches(info))
-    }
-
     fn run(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) {
-        if let Break(ending) = self.advance(at, cause, wakeup) {
+        if let Err(ending) = self.advance(at, cause, wakeup) {
             self.finish(at, ending, wakeup.now);
         }
         while let Some(oldest) = self.pending.next_over_memory() {
@@ -240,13 +239,13 @@ impl Connections {
     }
 
     /// Advances a connection, and arranges for the event, the turn or the deadline that it needs next.
-    fn advance(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) -> ControlFlow<Ending> {
+    fn advance(&mut self, at: usize, cause: Cause, wakeup: Wakeup<'_>) -> Result<(), Ending> {
         let ConnectionSlot { connection, timer, awaits_turn, .. } = &mut self.slots[at];
-        let mut cx = TcpContext { shared: &self.shared, scratch: &mut self.scratch, cause, now: wakeup.now };
-        let next = connection.advance(&mut cx)?;
+        let mut cx = TcpContext { scratch: &mut self.scratch, cause, now: wakeup.now };
+        let next = connection.advance(&self.shared, &mut cx)?;
         if self.watcher.update(connection, at, wakeup.registry).is_err() {
             connection.cut();
-            return Break(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
+            return Err(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
         }
         connection.wake_with(|| self.woken.waker(WaitingDial::Tcp(at)));
         if next == Next::Yield && !std::mem::replace(awaits_turn, true) {
@@ -262,7 +261,7 @@ impl Connections {
         }
         let held = connection.hello_memory();
         self.account_hello(at, held);
-        Continue(())
+        Ok(())
     }
 
     fn account_hello(&mut self, at: usize, held: Option<usize>) {
@@ -294,6 +293,46 @@ impl Connections {
         let ending = connection.settle(ending);
         self.log.note(&connection.info, ending, now);
         connection.finish(ending.outcome);
+    }
+}
+
+/// Puts connections' sockets on the poller, each under a token of its own.
+#[derive(Default)]
+struct SocketWatcher {
+    last_serial: u32,
+}
+
+impl SocketWatcher {
+    /// Has the poller report what the connection's sockets now need. Closing a socket takes it off the poller.
+    fn update(&mut self, connection: &mut Connection, slot: usize, registry: &Registry) -> io::Result<()> {
+        let mut watch = |peer: &mut RelaySocket, target: fn(SocketKey) -> EventTarget| {
+            let token = |serial| target(SocketKey::new(serial, slot)).into();
+            let interest = peer.state.watch();
+            let fd = &mut SourceFd(&peer.socket.as_raw_fd());
+            match peer.watched.replace(interest) {
+                Some(before) if before == interest => Ok(()),
+                Some(_) => registry.reregister(fd, token(peer.serial), interest),
+                None => {
+                    self.last_serial = self.last_serial.wrapping_add(1);
+                    peer.serial = self.last_serial;
+                    registry.register(fd, token(peer.serial), interest)
+                }
+            }
+        };
+        watch(&mut connection.client, EventTarget::Client)?;
+        connection.backends().try_for_each(|backend| watch(backend, EventTarget::Backend))
+    }
+}
+
+/// The connection's socket that an event is about. `None` if that socket has been closed.
+fn socket_of(connection: &mut Connection, target: EventTarget) -> Option<&mut RelaySocket> {
+    let has = |peer: &RelaySocket, key: SocketKey| {
+        peer.watched.is_some() && SocketKey::new(peer.serial, key.slot) == key
+    };
+    match target {
+        EventTarget::Client(key) => Some(&mut connection.client).filter(|peer| has(peer, key)),
+        EventTarget::Backend(key) => connection.backends().find(|peer| has(peer, key)),
+        _ => None,
     }
 }
 

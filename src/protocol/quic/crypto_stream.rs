@@ -1,14 +1,20 @@
-//! Joins CRYPTO frames, which come in any order and may overlap, until they hold the hello.
+//! Reads the frames of Initial packets, and joins the CRYPTO ones, which come in any order and may overlap, into the hello.
 
 use std::ops::Range;
 
-use super::frames::Frames;
-use crate::protocol::hello::{Hello, HelloError};
-use crate::protocol::message;
+use super::packet::Cursor;
+use crate::protocol::hello::HelloError::{self, Malformed};
+use crate::protocol::hello::{Hello, parse_body};
 use crate::protocol::records::{MAX_RECORDS, MESSAGE_HEADER, message_len};
 
 /// Chromium cuts its hello into some twenty frames.
 const MAX_RANGES: usize = 256;
+const PADDING: u64 = 0x00;
+const PING: u64 = 0x01;
+const ACK: u64 = 0x02;
+const ACK_WITH_ECN: u64 = 0x03;
+const CRYPTO: u64 = 0x06;
+pub(super) const CONNECTION_CLOSE: u64 = 0x1c;
 
 #[derive(Default)]
 pub struct CryptoStream {
@@ -41,7 +47,7 @@ impl CryptoStream {
         let joined = self.ranges.first().filter(|first| first.start == 0);
         let joined = joined.and_then(|first| self.bytes.get(first.clone())).unwrap_or_default();
         let body = message_len(joined.iter().copied())?.and_then(|len| joined.get(MESSAGE_HEADER..len));
-        body.map(|body| Ok(message::parse(body)?.0)).transpose()
+        body.map(|body| Ok(parse_body(body)?.0)).transpose()
     }
 
     pub fn memory(&self) -> usize {
@@ -64,18 +70,54 @@ impl CryptoStream {
             let start = old.start.max(new.start);
             let end = old.end.min(new.end);
             if self.bytes[start..end] != data[start - new.start..end - new.start] {
-                return Err(HelloError::Malformed(
-                    "two frames give different bytes for one part of the hello",
-                ));
+                return Err(Malformed("two frames give different bytes for one part of the hello"));
             }
             merged = merged.start.min(old.start)..merged.end.max(old.end);
         }
         if touched.is_empty() && self.ranges.len() == MAX_RANGES {
-            return Err(HelloError::Malformed("the hello comes in over 256 separate parts"));
+            return Err(Malformed("the hello comes in over 256 separate parts"));
         }
         self.bytes.resize(self.bytes.len().max(new.end), 0);
         self.bytes[new].copy_from_slice(data);
         self.ranges.splice(touched, [merged]);
         Ok(())
     }
+}
+
+/// The decrypted payloads of a datagram's Initials.
+pub struct Frames(pub(super) Vec<Vec<u8>>);
+
+impl Frames {
+    /// The CRYPTO frames, each with its offset.
+    pub fn crypto(&self) -> Result<Vec<(u64, &[u8])>, HelloError> {
+        let mut found = Vec::new();
+        for payload in &self.0 {
+            let mut rest = Cursor(payload);
+            while !rest.0.is_empty() {
+                read_frame(&mut rest, &mut found)
+                    .ok_or(Malformed("an Initial holds a frame that is cut short or not allowed"))?;
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// RFC 9000 section 17.2.2 allows an Initial these frames alone.
+fn read_frame<'a>(rest: &mut Cursor<'a>, crypto: &mut Vec<(u64, &'a [u8])>) -> Option<()> {
+    let skip = |rest: &mut Cursor<'_>, varints: u64| (0..varints).try_for_each(|_| rest.varint().map(drop));
+    match rest.varint()? {
+        PADDING | PING => {}
+        kind @ (ACK | ACK_WITH_ECN) => {
+            skip(rest, 2)?;
+            let ranges = rest.varint()?;
+            skip(rest, 1 + 2 * ranges + if kind == ACK_WITH_ECN { 3 } else { 0 })?;
+        }
+        CRYPTO => crypto.push((rest.varint()?, rest.counted()?)),
+        CONNECTION_CLOSE => {
+            skip(rest, 2)?;
+            let _phrase = rest.counted()?;
+        }
+        _ => return None,
+    }
+    Some(())
 }

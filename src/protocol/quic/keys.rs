@@ -2,9 +2,8 @@
 
 use rustls::{Side, quic};
 
-use super::frames::Frames;
-use super::id::ConnectionId;
-use super::packet::{LONG_FORM, LongHeader, PacketKind, Version, packets};
+use super::crypto_stream::Frames;
+use super::packet::{ConnectionId, LONG_FORM, LongHeader, PacketKind, Version, packets};
 
 /// The sample that protects a header begins this far behind the start of the packet number.
 const MAX_NUMBER_LEN: usize = 4;

@@ -2,18 +2,12 @@
 
 mod crypto_stream;
 mod flight;
-mod frames;
-mod id;
 mod keys;
 mod packet;
-mod reply;
 #[cfg(test)]
 mod tests;
 
-pub use crypto_stream::CryptoStream;
-pub use flight::{client_initial, read_flight};
-pub use frames::Frames;
-pub use id::ConnectionId;
+pub use crypto_stream::{CryptoStream, Frames};
+pub use flight::{CloseCode, client_initial, close, read_flight, version_negotiation};
 pub use keys::InitialKeys;
-pub use packet::{Header, LongHeader, MIN_INITIAL, PacketKind, Version, has_packet, packets};
-pub use reply::{CloseCode, close, version_negotiation};
+pub use packet::{ConnectionId, Header, LongHeader, MIN_INITIAL, PacketKind, Version, has_packet, packets};

@@ -1,7 +1,5 @@
 //! The unprotected part of a packet's header: RFC 9000 section 17, and RFC 9369 for version 2.
 
-use super::id::ConnectionId;
-
 /// A client pads a datagram that holds an Initial to this size, so that answering it amplifies nothing.
 pub const MIN_INITIAL: usize = 1200;
 pub(super) const LONG_FORM: u8 = 0x80;
@@ -131,5 +129,29 @@ impl<'a> Cursor<'a> {
     fn id(&mut self) -> Option<&'a [u8]> {
         let len = self.byte()?;
         self.take(len.into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ConnectionId {
+    len: u8,
+    bytes: [u8; Self::MAX],
+}
+
+impl ConnectionId {
+    pub const MAX: usize = 20;
+
+    pub fn new(id: &[u8]) -> Option<Self> {
+        let mut bytes = [0; Self::MAX];
+        bytes.get_mut(..id.len())?.copy_from_slice(id);
+        Some(Self { len: id.len() as u8, bytes })
+    }
+}
+
+impl std::ops::Deref for ConnectionId {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
     }
 }

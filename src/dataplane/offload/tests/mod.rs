@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use self::wire::{ACK, ETHERNET, FIN, RST, SYN, Segment, TcpOption, too_big};
-use super::{Flow, Offload, OffloadSettings, hooks};
+use super::{Offload, OffloadSettings, OffloadedFlow, kernel};
 use crate::dataplane::handover::saved::{SavedAddresses, SavedFlow, SavedSide, SavedStream, SavedTerms};
 use crate::sys::task::locked;
 
@@ -26,8 +26,7 @@ enum Fate {
 
 /// A switched flow, and which of its sides sends.
 struct Case {
-    offload: Arc<Offload>,
-    flow: Flow,
+    flow: OffloadedFlow,
     sender: usize,
     near: SavedSide,
     far: SavedSide,
@@ -46,15 +45,8 @@ fn for_each_case(check: impl Fn(&mut Case)) {
         let sender = rng.random_range(0..2);
         let sides = [(); 2].map(|()| random_side(&mut rng, is_v6));
         let saved = SavedFlow { sides, first_to_close: None, first_to_break: None, has_ended: false };
-        let flow = Flow::resume(&offload, &saved).unwrap();
-        check(&mut Case {
-            offload: offload.clone(),
-            flow,
-            sender,
-            near: sides[sender],
-            far: sides[1 - sender],
-            rng,
-        });
+        let flow = OffloadedFlow::resume(&offload, &saved).unwrap();
+        check(&mut Case { flow, sender, near: sides[sender], far: sides[1 - sender], rng });
     }
 }
 
@@ -74,11 +66,8 @@ fn random_side(rng: &mut StdRng, is_v6: bool) -> SavedSide {
     };
     // Some streams are about to pass 4 GiB.
     let sent = (rng.random_range(1..4) << 32) - rng.random_range(0..2000);
-    SavedSide {
-        ends,
-        terms,
-        stream: SavedStream { window: 100_000, sent, acked: sent - 5000, ..SavedStream::default() },
-    }
+    let stream = SavedStream { window: 100_000, sent, acked: sent - 5000, ..SavedStream::default() };
+    SavedSide { ends, terms, stream }
 }
 
 impl Case {
@@ -86,8 +75,8 @@ impl Case {
         let mut out = vec![0; frame.len()];
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..TestRunOptions::new() };
-        let mut attached = locked(&self.offload.kernel.hooks.attached);
-        let program = hooks::program(&mut attached.as_mut().unwrap().object, "snigate_ingress").unwrap();
+        let mut attached = locked(&self.flow.offload.kernel.hooks.attached);
+        let program = kernel::program(&mut attached.as_mut().unwrap().object, "snigate_ingress").unwrap();
         match program.test_run(options).unwrap().return_value as i32 {
             -1 if out == frame => Fate::Passed,
             2 => Fate::Dropped,
@@ -171,11 +160,8 @@ fn a_segment_is_rewritten_whatever_its_options_and_is_counted_once() {
     for_each_case(|case| {
         let segment = case.segment();
         for _ in 0..2 {
-            assert_eq!(
-                case.run(&segment.frame()),
-                Fate::Sent(case.translated(&segment).frame()),
-                "{segment:?}"
-            );
+            let expected = Fate::Sent(case.translated(&segment).frame());
+            assert_eq!(case.run(&segment.frame()), expected, "{segment:?}");
             assert_eq!(case.counted(), segment.data.len() as u64);
         }
     });

@@ -1,23 +1,34 @@
 //! One direction of a connection: copied through the shared buffer, or spliced once it is bulk.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use socket2::Socket;
 
-use super::buffers::Buffers;
 use super::closing::{Direction, Sink, SourceEnd};
-use super::pace::Pace;
-use super::peer::Peer;
-use super::pipes::Pipe;
-use super::scratch::Scratch;
+use super::peer::RelaySocket;
 use super::state::Received;
 use crate::dataplane::handover::saved::{SavedDirection, SavedEnd};
-use crate::dataplane::tcp::turn::Cause;
+use crate::dataplane::tcp::context::{BUFFER_SIZE, Cause, Pipe, Scratch, TcpContext};
+use crate::sys;
+use crate::sys::task::ticks;
 
 /// Far more than socket buffers hold, so a source that is only blocked gets free. A source that
 /// streams on and never reads is then left to the idle clock, at no cost.
 const MAX_DISCARDED: u32 = 32 << 20;
+/// Below this, copying is cheaper than a pipe.
+const WORTH_SPLICING: usize = BUFFER_SIZE / 4;
+/// A bulk flow has the odd small read, and going back to copying for it would cost more.
+const PATIENCE: u8 = 3;
+/// A transfer outruns its sender for moments. After a longer pause, what comes next is a new message.
+const LONGEST_PAUSE_MILLIS: u32 = 10;
+/// Far more than the buffers of a peer that doesn't read can take.
+const PROVEN_AFTER: u64 = 4 << 20;
+/// A source that needs more than this is far away, and the kernel knows best.
+const MOST_WINDOW: u32 = 2 << 20;
+/// A window must let one flow reach 10 Gbit/s.
+const BYTES_PER_MICROSECOND: u32 = 1250;
 
 /// What has been read and the sink hasn't taken. Nothing more is read until it is gone.
 enum Unsent {
@@ -28,7 +39,7 @@ enum Unsent {
 
 pub struct RelayFlow {
     held: Unsent,
-    end: Option<SourceEnd>,
+    pub end: Option<SourceEnd>,
     pace: Pace,
     buffers: Buffers,
     /// Bytes thrown away because the sink was broken.
@@ -65,7 +76,7 @@ impl RelayFlow {
         Ok(SavedDirection { held, end, lost: self.lost, delivered: self.delivered })
     }
 
-    pub fn direction(&self, sink: &Peer) -> Direction {
+    pub fn direction(&self, sink: &RelaySocket) -> Direction {
         let sink = match self.lost {
             1.. => Sink::Truncated,
             0 if sink.state.is_broken() => Sink::Broken,
@@ -84,49 +95,38 @@ impl RelayFlow {
         self.delivered + u64::from(self.lost) + held as u64
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.end.is_some()
-    }
-
     pub fn is_bulk(&self) -> bool {
         self.pace.is_bulk()
     }
 
     /// Whether it could go on without a further event.
-    pub fn has_work(&self, source: &Peer, sink: &Peer) -> bool {
+    pub fn has_work(&self, source: &RelaySocket, sink: &RelaySocket) -> bool {
         self.can_read(source) || (self.is_holding() && (sink.state.is_writable() || sink.state.is_broken()))
     }
 
     /// Moves up to a quantum. A bulk flow moves only in its turn.
-    pub fn pump(
-        &mut self,
-        source: &mut Peer,
-        sink: &mut Peer,
-        scratch: &mut Scratch,
-        cause: Cause,
-        now: Instant,
-    ) {
-        self.observe_pace(source, now);
+    pub fn pump(&mut self, source: &mut RelaySocket, sink: &mut RelaySocket, cx: &mut TcpContext<'_>) {
+        self.observe_pace(source, cx.now);
         let mut moved = 0;
-        while cause == Cause::Turn || !self.is_bulk() {
+        while cx.cause == Cause::Turn || !self.is_bulk() {
             if self.is_bulk() {
-                self.buffers.fit(source.socket(), sink.socket(), self.delivered);
+                self.buffers.fit(&source.socket, &sink.socket, self.delivered);
             }
-            self.send_held(sink, scratch);
-            if !self.can_read(source) || moved >= scratch.quantum(now) {
+            self.send_held(sink, cx.scratch);
+            if !self.can_read(source) || moved >= cx.scratch.quantum(cx.now) {
                 break;
             }
-            let spliced = (self.is_bulk() && source.state.can_splice() && !sink.state.is_broken())
-                .then(|| self.splice(source, scratch, now));
-            moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut scratch.buffer));
+            let spliced = (self.is_bulk() && !source.state.has_urgent && !sink.state.is_broken())
+                .then(|| self.splice(source, cx));
+            moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut cx.scratch.buffer));
         }
         if self.is_holding() && !sink.state.is_writable() {
             source.state.on_backlog();
         }
-        self.observe_pace(source, now);
+        self.observe_pace(source, cx.now);
     }
 
-    fn observe_pace(&mut self, source: &Peer, now: Instant) {
+    fn observe_pace(&mut self, source: &RelaySocket, now: Instant) {
         self.pace.observe(self.is_holding() || source.state.is_readable(), now);
     }
 
@@ -134,11 +134,11 @@ impl RelayFlow {
         !matches!(self.held, Unsent::Nothing)
     }
 
-    fn can_read(&self, source: &Peer) -> bool {
+    fn can_read(&self, source: &RelaySocket) -> bool {
         self.end.is_none() && !self.is_holding() && source.state.is_readable() && self.lost < MAX_DISCARDED
     }
 
-    fn send_held(&mut self, sink: &mut Peer, scratch: &mut Scratch) {
+    fn send_held(&mut self, sink: &mut RelaySocket, scratch: &mut Scratch) {
         let (sent, left) = match &mut self.held {
             Unsent::Nothing => return,
             Unsent::Bytes(bytes) => {
@@ -164,20 +164,20 @@ impl RelayFlow {
     }
 
     /// `None` where this round has to be copied.
-    fn splice(&mut self, source: &mut Peer, scratch: &mut Scratch, now: Instant) -> Option<usize> {
-        let pipe = scratch.pipes.take(now)?;
-        let filled = source.splice_to(&pipe.write, scratch.quantum(now));
+    fn splice(&mut self, source: &mut RelaySocket, cx: &mut TcpContext<'_>) -> Option<usize> {
+        let pipe = cx.scratch.pipes.take(cx.now)?;
+        let filled = source.splice_to(&pipe.write, cx.scratch.quantum(cx.now));
         match filled {
             Some(len @ 1..) => {
                 self.pace.on_splice(len);
                 self.held = Unsent::Pipe(pipe, len);
             }
-            _ => scratch.pipes.put_back(pipe),
+            _ => cx.scratch.pipes.put_back(pipe),
         }
         filled
     }
 
-    fn copy(&mut self, source: &mut Peer, sink: &mut Peer, buffer: &mut [u8]) -> usize {
+    fn copy(&mut self, source: &mut RelaySocket, sink: &mut RelaySocket, buffer: &mut [u8]) -> usize {
         let len = match source.recv(buffer) {
             Received::Bytes(len) => len,
             Received::Nothing => return 0,
@@ -187,11 +187,8 @@ impl RelayFlow {
         self.pace.on_copy(len);
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
-        let sent = if sink.state.is_broken() {
-            0
-        } else {
-            sink.send(&buffer[..len], source.state.is_closing()).unwrap_or(0)
-        };
+        let more = source.state.is_closing();
+        let sent = if sink.state.is_broken() { 0 } else { sink.send(&buffer[..len], more).unwrap_or(0) };
         self.delivered += sent as u64;
         if sent < len {
             self.held = Unsent::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
@@ -203,5 +200,132 @@ impl RelayFlow {
         self.end = Some(end);
         self.pace = Pace::Small;
         0
+    }
+}
+
+/// Whether a direction is bulk, which is spliced and waits for its turn.
+///
+/// `patience` is how many more small reads end that. A paused flow has had nothing to move `since` that time in [`millis`].
+#[derive(Clone, Copy)]
+enum Pace {
+    Small,
+    Bulk { patience: u8 },
+    Paused { patience: u8, since: u32 },
+}
+
+impl Pace {
+    fn is_bulk(self) -> bool {
+        !matches!(self, Self::Small)
+    }
+
+    fn on_copy(&mut self, len: usize) {
+        *self = if len == BUFFER_SIZE { Self::Bulk { patience: PATIENCE } } else { Self::Small };
+    }
+
+    fn on_splice(&mut self, len: usize) {
+        *self = match *self {
+            _ if len >= WORTH_SPLICING => Self::Bulk { patience: PATIENCE },
+            Self::Bulk { patience: left @ 2.. } => Self::Bulk { patience: left - 1 },
+            _ => Self::Small,
+        };
+    }
+
+    /// Follows the pauses of a bulk flow. It `is_busy` while it has bytes to read or to send.
+    fn observe(&mut self, is_busy: bool, now: Instant) {
+        *self = match *self {
+            Self::Paused { since, .. } if millis(now).wrapping_sub(since) > LONGEST_PAUSE_MILLIS => {
+                Self::Small
+            }
+            Self::Paused { patience, .. } if is_busy => Self::Bulk { patience },
+            Self::Bulk { patience } if !is_busy => Self::Paused { patience, since: millis(now) },
+            unchanged => unchanged,
+        };
+    }
+}
+
+/// Bounds the kernel memory that a bulk flow pins when its reader stalls.
+///
+/// The kernel grows a receive buffer by how fast it is read, to many megabytes for a relay that splices. If the sink then
+/// stops, all of that fills up. Small buffers cost wake-ups, so a flow gets larger ones once its reader has shown that it reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Buffers {
+    /// The flow has never been bulk, and saves the system calls.
+    Untouched,
+    Tight,
+    Roomy,
+}
+
+impl Buffers {
+    /// For a bulk flow whose sink has taken `delivered` bytes.
+    fn fit(&mut self, source: &Socket, sink: &Socket, delivered: u64) {
+        let (wanted, least_window, unsent) = match delivered {
+            ..PROVEN_AFTER => (Self::Tight, 384 << 10, 256 << 10),
+            _ => (Self::Roomy, 1280 << 10, 1 << 20),
+        };
+        if std::mem::replace(self, wanted) != wanted {
+            sys::limit_unsent(sink, unsent);
+            let window = |round_trip| window_for(round_trip, least_window, sys::largest_window());
+            sys::fix_window(source, sys::least_round_trip(source).and_then(window));
+        }
+    }
+}
+
+/// A clock small enough to cost a connection no memory. Where it wraps, a flow waits for one turn too many.
+fn millis(now: Instant) -> u32 {
+    (ticks(now) / 1000) as u32
+}
+
+/// `None` where a window of at most `allowed` would slow the flow down.
+fn window_for(round_trip: Duration, least: u32, allowed: u32) -> Option<u32> {
+    let needed = u32::try_from(round_trip.as_micros()).ok()?.checked_mul(BYTES_PER_MICROSECOND)?;
+    (needed <= allowed.min(MOST_WINDOW) && allowed >= least / 2).then(|| needed.max(least).min(allowed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    fn bulk() -> Pace {
+        let mut pace = Pace::Small;
+        pace.on_copy(BUFFER_SIZE);
+        pace
+    }
+
+    #[test]
+    fn small_reads_in_a_row_end_bulk() {
+        let mut pace = bulk();
+        let is_bulk = [50, 50, WORTH_SPLICING, 50, 50, 50].map(|len| {
+            pace.on_splice(len);
+            pace.is_bulk()
+        });
+        assert_eq!(is_bulk, [true, true, true, true, true, false]);
+    }
+
+    #[test]
+    fn a_pause_ends_bulk_and_a_slow_reader_does_not() {
+        let start = Instant::now() + Duration::from_secs(3600);
+        for (was_busy, millis, is_bulk) in [(false, 2, true), (false, 50, false), (true, 5000, true)] {
+            let mut pace = bulk();
+            pace.observe(was_busy, start);
+            pace.observe(true, start + Duration::from_millis(millis));
+            assert_eq!(pace.is_bulk(), is_bulk, "{was_busy} {millis}");
+        }
+    }
+
+    #[test]
+    fn a_window_is_fixed_only_where_it_slows_nothing() {
+        for (micros, allowed, window) in [
+            (20, 4 << 20, Some(400_000)),
+            (20, 212_992, Some(212_992)),
+            (20, 100_000, None),
+            (1000, 4 << 20, Some(1_250_000)),
+            (1000, 212_992, None),
+            (30_000, u32::MAX, None),
+            (u64::MAX, u32::MAX, None),
+        ] {
+            let round_trip = Duration::from_micros(micros);
+            assert_eq!(window_for(round_trip, 400_000, allowed), window, "{micros} {allowed}");
+        }
     }
 }

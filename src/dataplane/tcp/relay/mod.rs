@@ -3,31 +3,27 @@
 //! [`Relay`] is a state machine: it is told which sockets are ready and what time it is, and it
 //! knows nothing of what drives it.
 
-mod buffers;
 mod closing;
 mod flow;
-mod pace;
 mod peer;
-mod pipes;
-mod scratch;
 mod state;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use self::closing::{Closing, ClosingStep, RelaySide};
 use self::flow::RelayFlow;
-pub use self::peer::Peer;
-pub use self::scratch::Scratch;
-pub use self::state::{Readiness, Received, Watch};
-use super::turn::{Cause, Next};
+pub use self::peer::RelaySocket;
+pub use self::state::{Readiness, Received};
+use super::context::{Cause, Next, TcpContext, TcpStep};
+use crate::dataplane::ending::Ending;
 use crate::dataplane::handover::saved::SavedRelay;
-use crate::net::idle::IdleClock;
+use crate::net::idle::{IdleClock, KEEPALIVE};
+use crate::sys;
 use crate::telemetry::{Outcome, Party};
 
 /// A connection that ends sooner saves the system calls that turn keepalive on.
@@ -98,10 +94,8 @@ impl Relay {
 
     /// When the relay has to run without an event. That time may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
-        [self.idle.deadline(), self.keepalive_at, self.flush.map(|flush| flush.next_look)]
-            .into_iter()
-            .flatten()
-            .min()
+        let next_look = self.flush.map(|flush| flush.next_look);
+        [self.idle.deadline(), self.keepalive_at, next_look].into_iter().flatten().min()
     }
 
     /// All the bytes that have been read from the client, delivered or not.
@@ -114,85 +108,57 @@ impl Relay {
         self.outbound.taken() == 0
     }
 
-    /// Whose doing it was that [`Self::run`] broke with `outcome`.
-    pub fn ended_by(&self, outcome: Outcome) -> Party {
-        match outcome {
-            Outcome::Closed => self.first_to_close,
-            Outcome::Reset => self.first_to_break,
-            _ => None,
-        }
-        .unwrap_or(Party::Gateway)
-    }
-
-    /// Does what `cause` calls for, and breaks when closing the sockets is all that is left.
+    /// Does what the cause calls for, and gives the ending when closing the sockets is all that is left.
     pub fn run(
         &mut self,
-        client: &mut Peer,
-        backend: &mut Peer,
-        scratch: &mut Scratch,
-        cause: Cause,
-        now: Instant,
-    ) -> ControlFlow<Outcome, Next> {
-        match cause {
-            Cause::Deadline => self.on_deadline(client, backend, now),
-            cause => self.pump(client, backend, scratch, cause, now),
+        client: &mut RelaySocket,
+        backend: &mut RelaySocket,
+        cx: &mut TcpContext<'_>,
+    ) -> TcpStep {
+        if cx.cause == Cause::Deadline {
+            return self.on_deadline(client, backend, cx.now);
         }
-    }
-
-    fn pump(
-        &mut self,
-        client: &mut Peer,
-        backend: &mut Peer,
-        scratch: &mut Scratch,
-        cause: Cause,
-        now: Instant,
-    ) -> ControlFlow<Outcome, Next> {
         let before = self.delivered();
-        self.inbound.pump(client, backend, scratch, cause, now);
-        self.outbound.pump(backend, client, scratch, cause, now);
+        self.inbound.pump(client, backend, cx);
+        self.outbound.pump(backend, client, cx);
         if self.delivered() != before {
-            self.idle.touch(now);
+            self.idle.touch(cx.now);
             // The small acknowledgements of a running transfer must not shrink its own turns.
             if !self.inbound.is_bulk() && !self.outbound.is_bulk() {
-                scratch.note_small_flow(now);
+                cx.scratch.last_small_flow = Some(cx.now);
             }
         }
-        self.conclude(client, backend, now)?;
+        self.conclude(client, backend, cx.now)?;
         // Both are asked last, since one flow can find a peer broken and so give the other work.
         let has_work = self.inbound.has_work(client, backend) || self.outbound.has_work(backend, client);
-        Continue(if has_work { Next::Yield } else { Next::Wait })
+        Ok(if has_work { Next::Yield } else { Next::Wait })
     }
 
-    fn on_deadline(
-        &mut self,
-        client: &mut Peer,
-        backend: &mut Peer,
-        now: Instant,
-    ) -> ControlFlow<Outcome, Next> {
+    fn on_deadline(&mut self, client: &mut RelaySocket, backend: &mut RelaySocket, now: Instant) -> TcpStep {
         if self.keepalive_at.take_if(|at| *at <= now).is_some() {
-            client.start_keepalive();
-            backend.start_keepalive();
+            let _ = client.socket.set_tcp_keepalive(&KEEPALIVE);
+            let _ = backend.socket.set_tcp_keepalive(&KEEPALIVE);
         }
         self.conclude(client, backend, now)?;
         let since_last_send =
-            || [client.since_last_send(), backend.since_last_send()].into_iter().flatten().min();
+            || [&client.socket, &backend.socket].into_iter().filter_map(sys::since_last_send).min();
         if self.idle.has_expired(now, since_last_send) {
             client.reset_on_close();
             backend.reset_on_close();
-            return Break(Outcome::IdleTimeout);
+            return Err(Outcome::IdleTimeout.into());
         }
-        Continue(Next::Wait)
+        Ok(Next::Wait)
     }
 
     /// Carries out what the rules of [`closing`] decide.
-    fn conclude(&mut self, client: &mut Peer, backend: &mut Peer, now: Instant) -> ControlFlow<Outcome> {
+    fn conclude(&mut self, client: &mut RelaySocket, backend: &mut RelaySocket, now: Instant) -> TcpStep<()> {
         for (party, peer, flow) in
             [(Party::Client, &*client, &self.inbound), (Party::Backend, backend, &self.outbound)]
         {
-            if peer.is_closing() || flow.has_ended() {
+            if peer.state.is_closing() || flow.end.is_some() {
                 self.first_to_close.get_or_insert(party);
             }
-            if peer.is_broken() {
+            if peer.state.is_broken() {
                 self.first_to_break.get_or_insert(party);
             }
         }
@@ -206,20 +172,21 @@ impl Relay {
         if fin_to_client {
             client.shut();
         }
+        let end = |outcome, by: Option<Party>| Err(Ending::from(outcome).by(by.unwrap_or(Party::Gateway)));
         match next {
             Closing::NotYet => {}
             Closing::Flush => _ = self.keep_flushing(now),
-            Closing::Close => return Break(Outcome::Closed),
-            Closing::Abandon => return Break(Outcome::Reset),
+            Closing::Close => return end(Outcome::Closed, self.first_to_close),
+            Closing::Abandon => return end(Outcome::Reset, self.first_to_break),
             Closing::Reset(side) => {
                 let survivor = if side == RelaySide::Client { client } else { backend };
                 if closing::may_reset(survivor.is_flushed(), now - self.keep_flushing(now).since) {
                     survivor.reset_on_close();
-                    return Break(Outcome::Reset);
+                    return end(Outcome::Reset, self.first_to_break);
                 }
             }
         }
-        Continue(())
+        Ok(())
     }
 
     fn keep_flushing(&mut self, now: Instant) -> Flush {

@@ -5,22 +5,23 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use mio::Interest;
+use rustix::io::ioctl_fionread;
 use socket2::Socket;
 
-use super::state::{Readiness, Received, SocketState, Watch};
-use crate::net::idle::KEEPALIVE;
+use super::state::{Received, SocketState};
 use crate::sys;
 
-pub struct Peer {
-    socket: Socket,
-    pub(super) state: SocketState,
+pub struct RelaySocket {
+    pub socket: Socket,
+    pub state: SocketState,
     /// What the poller has been asked to report. `None` until the socket is registered.
-    pub watched: Option<Watch>,
+    pub watched: Option<Interest>,
     /// Given at registration, to tell this socket's events from those of earlier ones.
     pub serial: u32,
 }
 
-impl Peer {
+impl RelaySocket {
     pub fn new(socket: Socket) -> Self {
         Self::resume(socket, SocketState::default())
     }
@@ -29,51 +30,17 @@ impl Peer {
         Self { socket, state, watched: None, serial: 0 }
     }
 
-    pub fn state(&self) -> SocketState {
-        self.state
-    }
-
-    pub fn socket(&self) -> &Socket {
-        &self.socket
-    }
-
-    pub fn mark(&mut self, ready: Readiness) {
-        self.state.on_ready(ready);
-    }
-
-    /// The events that the socket needs now.
-    pub fn watch(&self) -> Watch {
-        self.state.watch()
-    }
-
-    pub fn is_readable(&self) -> bool {
-        self.state.is_readable()
-    }
-
-    pub fn is_writable(&self) -> bool {
-        self.state.is_writable()
-    }
-
-    /// Whether a FIN or a reset has come.
-    pub fn is_closing(&self) -> bool {
-        self.state.is_closing()
-    }
-
-    pub fn is_broken(&self) -> bool {
-        self.state.is_broken()
-    }
-
     /// Whether its FIN or its reset is all that is left to read. Unlike a read, this leaves the socket's error in place.
     pub fn has_only_its_end(&self) -> bool {
-        self.is_closing() && rustix::io::ioctl_fionread(&self.socket).is_ok_and(|queued| queued == 0)
+        self.state.is_closing() && ioctl_fionread(&self.socket).is_ok_and(|queued| queued == 0)
     }
 
     /// Whether it has bytes or an end to read. An event may be about bytes that have been read since.
     pub fn has_input(&mut self) -> bool {
-        if self.is_readable() && !self.is_closing() && rustix::io::ioctl_fionread(&self.socket) == Ok(0) {
+        if self.state.is_readable() && !self.state.is_closing() && ioctl_fionread(&self.socket) == Ok(0) {
             self.state.on_drained();
         }
-        self.is_readable()
+        self.state.is_readable()
     }
 
     pub fn recv(&mut self, buffer: &mut [u8]) -> Received {
@@ -136,15 +103,7 @@ impl Peer {
 
     /// Whether the peer has all that was sent to it, or never will. `None` where a sandbox doesn't tell.
     pub(super) fn is_flushed(&self) -> Option<bool> {
-        if self.state.is_broken() {
-            Some(true)
-        } else {
-            sys::unacknowledged(&self.socket).map(|queued| queued == 0)
-        }
-    }
-
-    pub(super) fn since_last_send(&self) -> Option<Duration> {
-        sys::since_last_send(&self.socket)
+        if self.state.is_broken() { Some(true) } else { Some(sys::unacknowledged(&self.socket)? == 0) }
     }
 
     /// Sends a FIN, once. If that fails the socket is broken, which the poller reports.
@@ -152,10 +111,6 @@ impl Peer {
         if self.state.shut() {
             let _ = self.socket.shutdown(Shutdown::Write);
         }
-    }
-
-    pub(super) fn start_keepalive(&self) {
-        let _ = self.socket.set_tcp_keepalive(&KEEPALIVE);
     }
 
     pub fn reset_on_close(&self) {
@@ -170,8 +125,6 @@ impl Peer {
 
 /// False where `splice` itself was refused, as under some sandboxes.
 fn is_connection_error(error: &io::Error) -> bool {
-    !matches!(
-        error.raw_os_error(),
-        Some(libc::EAGAIN | libc::EINVAL | libc::ENOSYS | libc::EPERM | libc::ENOMEM)
-    )
+    let refusals = [libc::EAGAIN, libc::EINVAL, libc::ENOSYS, libc::EPERM, libc::ENOMEM];
+    error.raw_os_error().is_none_or(|code| !refusals.contains(&code))
 }

@@ -2,7 +2,12 @@
 
 use std::io::ErrorKind;
 
+use mio::Interest;
+
 use crate::dataplane::handover::saved::{SavedCondition, SavedSocket, SavedWriteHalf};
+
+/// Priority events report urgent bytes, which stall `splice`.
+const READS: Interest = Interest::READABLE.add(Interest::PRIORITY);
 
 /// What the poller has said of a socket.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,14 +18,6 @@ pub struct Readiness {
     pub closing: bool,
     pub error: bool,
     pub urgent: bool,
-}
-
-/// The events that a socket needs.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Watch {
-    Reads,
-    Writes,
-    Both,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +33,8 @@ pub struct SocketState {
     input: ReadState,
     output: WriteState,
     condition: SocketCondition,
-    reads: Reads,
+    /// An urgent byte stalls `splice` and cuts a read short, so the socket is copied until it is empty.
+    pub has_urgent: bool,
     /// Whether the write half is closed.
     is_shut: bool,
 }
@@ -72,26 +70,16 @@ enum SocketCondition {
     ErrorTaken,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Reads {
-    #[default]
-    Plain,
-    /// An urgent byte stalls `splice` and cuts a read short, so the socket is copied until it is empty.
-    Urgent,
-}
-
 impl SocketState {
     pub fn on_ready(&mut self, ready: Readiness) {
-        if self.input == ReadState::Empty && (ready.readable || ready.closing || ready.error || ready.urgent)
-        {
+        let has_input = ready.readable || ready.closing || ready.error || ready.urgent;
+        if self.input == ReadState::Empty && has_input {
             self.input = ReadState::Ready;
         }
         if self.output == WriteState::Blocked && (ready.writable || ready.error) {
             self.output = WriteState::Unblocked;
         }
-        if ready.urgent {
-            self.reads = Reads::Urgent;
-        }
+        self.has_urgent |= ready.urgent;
         if ready.error {
             self.worsen(SocketCondition::Broken);
         } else if ready.closing {
@@ -106,7 +94,7 @@ impl SocketState {
             Ok(0) => Received::Fin,
             Ok(len) => {
                 // Urgent bytes and ends are reported as events, so any other short read has emptied the socket.
-                if len < capacity && !self.is_closing() && self.reads == Reads::Plain {
+                if len < capacity && !self.is_closing() && !self.has_urgent {
                     self.on_drained();
                 }
                 Received::Bytes(len)
@@ -124,7 +112,7 @@ impl SocketState {
 
     pub fn on_drained(&mut self) {
         self.input = ReadState::Empty;
-        self.reads = Reads::Plain;
+        self.has_urgent = false;
     }
 
     /// Stops read events until what is queued has been read.
@@ -151,11 +139,12 @@ impl SocketState {
         !std::mem::replace(&mut self.is_shut, true)
     }
 
-    pub fn watch(self) -> Watch {
+    /// The events that the socket needs.
+    pub fn watch(self) -> Interest {
         match (self.input, self.output) {
-            (ReadState::Backlogged, _) => Watch::Writes,
-            (_, WriteState::NeverBlocked) => Watch::Reads,
-            (_, WriteState::Blocked | WriteState::Unblocked) => Watch::Both,
+            (ReadState::Backlogged, _) => Interest::WRITABLE,
+            (_, WriteState::NeverBlocked) => READS,
+            (_, WriteState::Blocked | WriteState::Unblocked) => READS | Interest::WRITABLE,
         }
     }
 
@@ -167,16 +156,13 @@ impl SocketState {
         self.output != WriteState::Blocked
     }
 
+    /// Whether a FIN or a reset has come.
     pub fn is_closing(self) -> bool {
         self.condition >= SocketCondition::Closing
     }
 
     pub fn is_broken(self) -> bool {
         self.condition >= SocketCondition::Broken
-    }
-
-    pub fn can_splice(self) -> bool {
-        self.reads == Reads::Plain
     }
 
     fn worsen(&mut self, condition: SocketCondition) {
@@ -192,10 +178,8 @@ impl From<SocketState> for SavedSocket {
             SocketCondition::Broken => SavedCondition::Broken,
             SocketCondition::ErrorTaken => SavedCondition::ErrorTaken,
         };
-        Self {
-            condition,
-            write_half: if state.is_shut { SavedWriteHalf::Shut } else { SavedWriteHalf::Open },
-        }
+        let write_half = if state.is_shut { SavedWriteHalf::Shut } else { SavedWriteHalf::Open };
+        Self { condition, write_half }
     }
 }
 
@@ -263,13 +247,13 @@ mod tests {
     #[test]
     fn what_is_watched_and_when_a_send_is_tried() {
         let table: [(&[Happening], _, _); 7] = [
-            (&[], Watch::Reads, true),
-            (&[BLOCKED], Watch::Both, false),
-            (&[BLOCKED, WRITABLE], Watch::Both, true),
-            (&[BLOCKED, ERROR], Watch::Both, true),
-            (&[BACKLOG], Watch::Reads, true),
-            (&[READABLE, BACKLOG, READABLE], Watch::Writes, true),
-            (&[READABLE, BACKLOG, DRAINED], Watch::Reads, true),
+            (&[], READS, true),
+            (&[BLOCKED], READS | Interest::WRITABLE, false),
+            (&[BLOCKED, WRITABLE], READS | Interest::WRITABLE, true),
+            (&[BLOCKED, ERROR], READS | Interest::WRITABLE, true),
+            (&[BACKLOG], READS, true),
+            (&[READABLE, BACKLOG, READABLE], Interest::WRITABLE, true),
+            (&[READABLE, BACKLOG, DRAINED], READS, true),
         ];
         for (row, (events, watch, writable)) in table.into_iter().enumerate() {
             assert_eq!((after(events).watch(), after(events).is_writable()), (watch, writable), "row {row}");

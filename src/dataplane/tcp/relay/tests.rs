@@ -3,13 +3,13 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use super::scratch::BUFFER_SIZE;
 use super::*;
+use crate::dataplane::tcp::context::{BUFFER_SIZE, Scratch};
 
 struct RelayFixture {
     relay: Relay,
     /// The relay's sockets to the client and the backend, and their far ends.
-    peers: [Peer; 2],
+    peers: [RelaySocket; 2],
     ends: [UnixStream; 2],
     scratch: Scratch,
     now: Instant,
@@ -27,7 +27,7 @@ impl RelayFixture {
             for socket in [&near, &far] {
                 socket.set_send_buffer_size(4 * BUFFER_SIZE).unwrap();
             }
-            (Peer::new(near), UnixStream::from(far))
+            (RelaySocket::new(near), UnixStream::from(far))
         });
         let now = Instant::now() + Duration::from_secs(3600);
         let mut fixture = Self {
@@ -46,13 +46,14 @@ impl RelayFixture {
     /// Sends `len` bytes and pumps once. Gives how many bytes reached the other end.
     fn send(&mut self, from: usize, len: usize, cause: Cause) -> (usize, Next) {
         self.ends[from].write_all(&vec![0; len]).unwrap();
-        self.peers[from].mark(Readiness { readable: true, ..Readiness::default() });
+        self.peers[from].state.on_ready(Readiness { readable: true, ..Readiness::default() });
         let [client, backend] = &mut self.peers;
         let before = self.relay.delivered()[from];
-        let next = self.relay.pump(client, backend, &mut self.scratch, cause, self.now);
+        let mut cx = TcpContext { scratch: &mut self.scratch, cause, now: self.now };
+        let next = self.relay.run(client, backend, &mut cx);
         let moved = (self.relay.delivered()[from] - before) as usize;
         self.ends[1 - from].read_exact(&mut vec![0; moved]).unwrap();
-        (moved, next.continue_value().unwrap())
+        (moved, next.unwrap())
     }
 }
 

@@ -1,26 +1,80 @@
-//! Finds a datagram's session, whichever worker has it.
+//! What the workers share of QUIC: the directory, and a way to pass a datagram to the worker that has its session.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
 
+use super::ports::{FourTuple, UdpListener};
 use crate::protocol::quic::ConnectionId;
 use crate::sys::task::locked;
+use crate::sys::udp::{Datagram, OwnedDatagram};
+use crate::telemetry::QuicStats;
 
+/// A worker's inbox holds as much as a socket's queue does.
+const MAX_INBOX_BYTES: usize = 4 << 20;
 const SHARDS: usize = 64;
 /// One datagram causes work for no more sessions than this.
 const MAX_FOUND: usize = 8;
 
-/// A client's address, and the one of ours that it sends to.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct FourTuple {
-    pub client: SocketAddr,
-    pub server: SocketAddr,
+#[derive(Default)]
+pub struct QuicShared {
+    pub directory: SessionDirectory,
+    pub stats: Arc<QuicStats>,
+    /// Whether any ingress takes QUIC.
+    pub is_on: AtomicBool,
+    pub is_draining: AtomicBool,
+    inboxes: Vec<Mutex<Inbox>>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    datagrams: Vec<OwnedInbound>,
+    bytes: usize,
+}
+
+/// A client's datagram, with where it came in.
+#[derive(Clone, Copy)]
+pub struct Inbound<'a> {
+    pub port: &'a Arc<UdpListener>,
+    pub tuple: FourTuple,
+    pub datagram: Datagram<'a>,
+}
+
+/// An [`Inbound`] that outlives its batch.
+pub struct OwnedInbound {
+    port: Arc<UdpListener>,
+    tuple: FourTuple,
+    datagram: OwnedDatagram,
+}
+
+impl OwnedInbound {
+    pub fn inbound(&self) -> Inbound<'_> {
+        Inbound { port: &self.port, tuple: self.tuple, datagram: self.datagram.as_datagram() }
+    }
+}
+
+impl QuicShared {
+    pub fn new(workers: usize, stats: Arc<QuicStats>) -> Self {
+        let inboxes = (0..workers).map(|_| Mutex::default()).collect();
+        Self { stats, inboxes, ..Self::default() }
+    }
+
+    /// Says whether the worker has to be woken, or `None` if it has too much waiting.
+    pub fn post(&self, worker: usize, Inbound { port, tuple, datagram }: Inbound<'_>) -> Option<bool> {
+        let mut inbox = locked(&self.inboxes[worker]);
+        inbox.bytes = Some(inbox.bytes + size_of::<OwnedInbound>() + datagram.bytes.len())
+            .filter(|bytes| *bytes <= MAX_INBOX_BYTES)?;
+        inbox.datagrams.push(OwnedInbound { port: port.clone(), tuple, datagram: datagram.into() });
+        Some(inbox.datagrams.len() == 1)
+    }
+
+    pub fn collect(&self, worker: usize) -> Vec<OwnedInbound> {
+        std::mem::take(&mut *locked(&self.inboxes[worker])).datagrams
+    }
 }
 
 #[derive(Clone, Copy, Hash)]
@@ -50,6 +104,7 @@ pub type Owners = SmallVec<[SessionRef; MAX_FOUND]>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest(u64);
 
+/// Finds a datagram's session, whichever worker has it.
 pub struct SessionDirectory {
     shards: [Mutex<BTreeSet<(Digest, SessionRef)>>; SHARDS],
     hasher: RandomState,
@@ -57,15 +112,14 @@ pub struct SessionDirectory {
     id_lengths: AtomicU32,
 }
 
-impl SessionDirectory {
-    pub fn new() -> Self {
-        Self {
-            shards: std::array::from_fn(|_| Mutex::default()),
-            hasher: RandomState::new(),
-            id_lengths: 0.into(),
-        }
+impl Default for SessionDirectory {
+    fn default() -> Self {
+        let shards = std::array::from_fn(|_| Mutex::default());
+        Self { shards, hasher: RandomState::new(), id_lengths: 0.into() }
     }
+}
 
+impl SessionDirectory {
     pub fn digest(&self, key: LookupKey) -> Digest {
         Digest(self.hasher.hash_one(key))
     }
