@@ -1,16 +1,21 @@
-//! Counts each client's open connections.
+//! What is known of each client: its open connections, and how fast it connects.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 use std::num::NonZeroU64;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use crate::sys::task::locked;
 
 /// There are enough shards that two workers seldom want the same lock.
 const SHARDS: usize = 64;
+
+/// The table holds 131,072 clients in 2 MiB. An entry matters for a second at most, and no gateway accepts more in one.
+const SETS: usize = 1 << 14;
+const WAYS: usize = 8;
+const SECOND_NANOS: u64 = 1_000_000_000;
 
 /// What counts as one client.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,7 +33,7 @@ impl From<IpAddr> for Client {
     }
 }
 
-/// Holds only clients that have an open connection.
+/// Counts each client's open connections, and holds only clients that have one.
 pub struct ClientCounts {
     shards: [Mutex<HashMap<Client, usize>>; SHARDS],
     hasher: RandomState,
@@ -69,5 +74,51 @@ impl ClientCounts {
 
     fn shard(&self, client: Client) -> &Mutex<HashMap<Client, usize>> {
         &self.shards[self.hasher.hash_one(client) as usize % SHARDS]
+    }
+}
+
+/// The table is made by the first connection that has a rate to keep to.
+pub static RATES: LazyLock<Rates> = LazyLock::new(Rates::new);
+
+/// How fast each client connects, in a table of fixed size that the whole process shares.
+pub struct Rates {
+    sets: Box<[Mutex<[RateEntry; WAYS]>]>,
+    /// The hash is keyed, so that nobody can choose addresses that push one client out.
+    hasher: RandomState,
+}
+
+/// Whether a connection is counted against its client's rate, or only asked about.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tally {
+    Count,
+    Peek,
+}
+
+#[derive(Clone, Copy, Default)]
+struct RateEntry {
+    key: u64,
+    /// When the client will have its whole burst again, in nanoseconds. From then on the entry says nothing.
+    refilled_at: u64,
+}
+
+impl Rates {
+    pub fn new() -> Self {
+        Self { sets: (0..SETS).map(|_| Mutex::default()).collect(), hasher: RandomState::new() }
+    }
+
+    /// Whether one more connection keeps within `rate`. This is the generic cell rate algorithm.
+    pub fn admits(&self, client: impl Hash, rate: u32, now_micros: u64, tally: Tally) -> bool {
+        let key = self.hasher.hash_one(client);
+        let now = now_micros * 1000;
+        let mut set = locked(&self.sets[key as usize % SETS]);
+        // A new client replaces the entry that is refilled first, so a client that is held back stays longest.
+        let at = (0..WAYS).min_by_key(|&at| (set[at].key != key, set[at].refilled_at)).unwrap_or_default();
+        let owed_until = if set[at].key == key { set[at].refilled_at.max(now) } else { now };
+        let refilled_at = owed_until + SECOND_NANOS / u64::from(rate.max(1));
+        let is_within = refilled_at <= now + SECOND_NANOS;
+        if is_within && tally == Tally::Count {
+            set[at] = RateEntry { key, refilled_at };
+        }
+        is_within
     }
 }

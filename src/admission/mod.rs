@@ -6,16 +6,11 @@
 
 mod clients;
 mod limits;
-mod pending_hellos;
 mod permit;
-mod rates;
 mod refusal;
-mod route;
 #[cfg(test)]
 mod tests;
 
-pub use limits::{ConnectionCount, IngressScope, Limits, Process};
-pub use pending_hellos::{Eviction, PendingHellos, Ticket};
-pub use permit::Permit;
+pub use limits::{ConnectionCount, Eviction, IngressScope, Limits, PendingHellos, Process, Ticket};
+pub use permit::{Permit, RouteLimits, RoutePermit, RuleScope};
 pub use refusal::Refusal;
-pub use route::{RouteLimits, RoutePermit, RuleScope};

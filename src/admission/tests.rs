@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::clients::{Rates, Tally};
 use super::*;
 use crate::model::{Guards, Ingress, Kind, ObjectId};
 
@@ -16,11 +17,9 @@ struct TestIngress {
 
 impl TestIngress {
     fn new(process_limit: usize, max_connections: Option<usize>, per_client: Option<usize>) -> Self {
-        let public = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
-        let settings = Ingress {
-            guards: Guards { max_connections, max_connections_per_client: per_client, ..Guards::default() },
-            ..public
-        };
+        let mut settings = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
+        settings.guards =
+            Guards { max_connections, max_connections_per_client: per_client, ..Guards::default() };
         Self { settings, limits: Arc::new(Limits::new(2)), open: 0.into(), process_limit }
     }
 
@@ -33,13 +32,8 @@ impl TestIngress {
     }
 
     fn acquire(&self, client: Option<&str>) -> Result<Permit, Refusal> {
-        Permit::acquire(
-            self.process(),
-            self.scope(),
-            once(self.scope()),
-            client.map(|ip| ip.parse().unwrap()),
-            Instant::now(),
-        )
+        let client = client.map(|ip| ip.parse().unwrap());
+        Permit::acquire(self.process(), self.scope(), once(self.scope()), client, Instant::now())
     }
 
     fn counts_nothing(&self) -> bool {
@@ -122,18 +116,18 @@ fn the_oldest_hello_goes_when_their_memory_is_used_up() {
 
 #[test]
 fn a_rate_allows_one_seconds_worth_at_once_and_then_its_pace() {
-    let rates = rates::Rates::new();
-    let admitted = |tries, now| (0..tries).filter(|_| rates.try_add("client", 10, now)).count();
+    let rates = Rates::new();
+    let admitted = |tries, now| (0..tries).filter(|_| rates.admits("client", 10, now, Tally::Count)).count();
     assert_eq!([0, 99_999, 100_000, 600_000, 60_000_000].map(|now| admitted(50, now)), [10, 0, 1, 5, 10]);
-    assert!(rates.try_add("another", 10, 60_000_000));
+    assert!(rates.admits("another", 10, 60_000_000, Tally::Count));
 }
 
 #[test]
 fn a_million_clients_neither_free_one_that_is_held_back_nor_are_refused() {
-    let rates = rates::Rates::new();
-    while rates.try_add(0, 10, 0) {}
-    assert!((1..=1_000_000).all(|client| rates.try_add(client, 10, 1)));
-    assert!(!rates.try_add(0, 10, 2));
+    let rates = Rates::new();
+    while rates.admits(0, 10, 0, Tally::Count) {}
+    assert!((1..=1_000_000).all(|client| rates.admits(client, 10, 1, Tally::Count)));
+    assert!(!rates.admits(0, 10, 2, Tally::Count));
 }
 
 #[test]

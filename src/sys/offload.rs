@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use socket2::Socket;
 
 use super::flow::SharedFlow;
-use super::linux::{set_option, tcp_info};
+use super::{set_option, tcp_info};
 
 /// The BPF array of flows, mapped into this process.
 pub struct FlowTable(NonNull<[SharedFlow]>);
@@ -66,16 +66,13 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
     unsafe {
         while let Some(entry) = next.as_ref() {
             next = entry.ifa_next;
-            let link = entry.ifa_addr.as_ref().map(|address| {
-                (i32::from(address.sa_family) == libc::AF_PACKET)
-                    .then(|| *entry.ifa_addr.cast::<libc::sockaddr_ll>())
-            });
             // An interface without a hardware address, such as a tunnel, is listed without any.
-            if !matches!(link, Some(None)) {
+            if entry.ifa_addr.as_ref().is_none_or(|address| i32::from(address.sa_family) == libc::AF_PACKET) {
+                let link = entry.ifa_addr.cast::<libc::sockaddr_ll>().as_ref();
                 found.push(Interface {
                     name: CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(),
-                    index: link.flatten().map_or(0, |link| link.sll_ifindex),
-                    is_ethernet: link.flatten().is_some_and(|link| link.sll_hatype == libc::ARPHRD_ETHER),
+                    index: link.map_or(0, |link| link.sll_ifindex),
+                    is_ethernet: link.is_some_and(|link| link.sll_hatype == libc::ARPHRD_ETHER),
                 });
             }
         }

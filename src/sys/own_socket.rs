@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use socket2::Socket;
 
-use super::linux::get_option;
+use super::get_option;
 
 static PREDECESSOR: OnceLock<u32> = OnceLock::new();
 

@@ -20,4 +20,4 @@ macro_rules! label_enum {
         }
     };
 }
-pub(super) use label_enum;
+pub(crate) use label_enum;

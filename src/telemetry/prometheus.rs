@@ -19,13 +19,13 @@ impl Stats {
     pub fn render(&self, more: impl FnOnce()) -> String {
         self.prune();
         let recorder = PrometheusBuilder::new().build_recorder();
-        metrics::with_local_recorder(&recorder, || {
+        let histogram = metrics::with_local_recorder(&recorder, || {
             self.record_configuration();
             self.record_connections();
-            self.record_connects();
             more();
+            self.record_connects()
         });
-        recorder.handle().render() + &self.connect_histogram() + &super::process::render()
+        recorder.handle().render() + &histogram + &process_metrics()
     }
 
     fn record_configuration(&self) {
@@ -76,28 +76,20 @@ impl Stats {
         }
     }
 
-    fn record_connects(&self) {
+    /// Gives the histogram as text, because the recorder takes only single samples, and these are in buckets already.
+    fn record_connects(&self) -> String {
+        const NAME: &str = "snigate_upstream_connect_seconds";
         describe_counter!(
             "snigate_upstream_connects_total",
             "Attempts to connect to an endpoint, by result."
         );
-        for backend in self.backends.collect(|backend| backend.counts().is_some()) {
-            for (result, count) in ConnectResult::NAMES
-                .into_iter()
-                .zip(backend.counts().into_iter().flat_map(|counts| &counts.results))
-            {
-                counter!("snigate_upstream_connects_total", "deployment_config" => label(&backend.name), "result" => result)
-                    .increment(count.load(Relaxed));
-            }
-        }
-    }
-
-    /// This histogram is written here because the recorder takes only single samples, and these are in buckets already.
-    fn connect_histogram(&self) -> String {
-        const NAME: &str = "snigate_upstream_connect_seconds";
         let mut by_name = BTreeMap::new();
         for backend in self.backends.collect(|backend| backend.counts().is_some()) {
             let Some(counts) = backend.counts() else { continue };
+            for (result, count) in ConnectResult::NAMES.into_iter().zip(&counts.results) {
+                counter!("snigate_upstream_connects_total", "deployment_config" => label(&backend.name), "result" => result)
+                    .increment(count.load(Relaxed));
+            }
             let (buckets, micros) =
                 by_name.entry(backend.name.clone()).or_insert(([0; CONNECT_BUCKETS.len() + 1], 0));
             for (sum, count) in buckets.iter_mut().zip(&counts.buckets) {
@@ -105,23 +97,18 @@ impl Stats {
             }
             *micros += counts.total_micros.load(Relaxed);
         }
+        let seconds = |micros: u64| micros as f64 / 1e6;
         let mut text = format!("# HELP {NAME} Time taken by successful connects.\n# TYPE {NAME} histogram\n");
         for (name, (buckets, micros)) in by_name {
             let labels = format!("deployment_config=\"{}\"", sanitize_label_value(&label(&name)));
-            let bounds = CONNECT_BUCKETS
-                .iter()
-                .map(|micros| (*micros as f64 / 1e6).to_string())
-                .chain(["+Inf".to_owned()]);
+            let bounds = CONNECT_BUCKETS.map(|micros| seconds(micros).to_string());
             let mut total = 0;
-            for (bound, count) in bounds.zip(buckets) {
+            for (bound, count) in bounds.iter().map(String::as_str).chain(["+Inf"]).zip(buckets) {
                 total += count;
                 let _ = writeln!(text, "{NAME}_bucket{{{labels},le=\"{bound}\"}} {total}");
             }
-            let _ = writeln!(
-                text,
-                "{NAME}_sum{{{labels}}} {}\n{NAME}_count{{{labels}}} {total}",
-                micros as f64 / 1e6
-            );
+            let _ = writeln!(text, "{NAME}_sum{{{labels}}} {}", seconds(micros));
+            let _ = writeln!(text, "{NAME}_count{{{labels}}} {total}");
         }
         text
     }
@@ -132,19 +119,36 @@ pub fn label(text: &str) -> String {
     text.replace('\\', "\\\\")
 }
 
+/// The `process_*` metrics that Prometheus's own clients have. They are written here because the recorder has no counter of fractions.
+fn process_metrics() -> String {
+    let found = metrics_process::collector::collect();
+    let lines = |name: &str, kind: &str, help: &str, value: f64| {
+        format!("# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}\n")
+    };
+    let cpu = |seconds| lines("cpu_seconds_total", "counter", "User and system CPU time.", seconds);
+    let gauges = [
+        ("open_fds", "Open descriptors.", found.open_fds),
+        ("max_fds", "The limit on open descriptors.", found.max_fds),
+        ("resident_memory_bytes", "Resident memory.", found.resident_memory_bytes),
+        ("virtual_memory_bytes", "Virtual memory.", found.virtual_memory_bytes),
+        ("start_time_seconds", "When the process started, in Unix time.", found.start_time_seconds),
+        ("threads", "Threads.", found.threads),
+    ];
+    let gauges = gauges.map(|(name, help, value)| Some(lines(name, "gauge", help, value? as f64)));
+    found.cpu_seconds_total.map(cpu).into_iter().chain(gauges.into_iter().flatten()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::ObjectId;
+    use crate::model::{Kind, ObjectId};
 
     #[test]
     fn names_stay_text_and_unused_routes_add_no_series() {
         let stats = Stats::default();
-        let ingress = ObjectId::unscoped(crate::model::Kind::TlsRoute, "in");
-        let _unused = stats.route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "unused"));
-        stats
-            .route(&ingress, &ObjectId::unscoped(crate::model::Kind::TlsRoute, "a\\\"b\n"))
-            .add_outcome(Outcome::Reset);
+        let id = |name: &str| ObjectId::unscoped(Kind::TlsRoute, name);
+        let _unused = stats.route(&id("in"), &id("unused"));
+        stats.route(&id("in"), &id("a\\\"b\n")).add_outcome(Outcome::Reset);
         let text = stats.render(|| ());
         assert!(text.contains(r#"route="a\\\"b\n",outcome="reset"} 1"#), "{text}");
         assert!(!text.contains("unused"));

@@ -1,6 +1,7 @@
-//! One connection, as the access log, `/connections` and `/status` show it.
+//! Connections, as the access log, `/connections` and `/status` show them.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use super::outcome::{Outcome, Party};
 use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::protocol::{AlpnList, Protocol};
+
+const KEPT_REFUSALS: usize = 50;
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,4 +62,30 @@ pub struct DialFailure {
     pub deployment_config: Arc<str>,
     pub endpoint: Option<Address>,
     pub error: Arc<str>,
+}
+
+/// The latest refused connections, oldest first, kept so that a flood of one kind doesn't push out the others.
+#[derive(Default)]
+pub struct Refusals(VecDeque<Record>);
+
+impl Refusals {
+    /// When full, drops the oldest record of the commonest outcome, preferring one with the new record's name.
+    pub fn push(&mut self, new: Record) {
+        if self.0.len() == KEPT_REFUSALS {
+            let kind = |record: &Record| record.outcome.map_or(0, |outcome| outcome as usize);
+            let mut counts = [0; Outcome::ALL.len()];
+            for record in self.0.iter().chain([&new]) {
+                counts[kind(record)] += 1;
+            }
+            let most = counts.iter().max().copied();
+            let is_common = |record: &Record| Some(counts[kind(record)]) == most;
+            let repeated = self.0.iter().position(|record| is_common(record) && record.sni == new.sni);
+            self.0.remove(repeated.or_else(|| self.0.iter().position(is_common)).unwrap_or(0));
+        }
+        self.0.push_back(new);
+    }
+
+    pub fn newest_first(&self) -> Vec<Record> {
+        self.0.iter().rev().cloned().collect()
+    }
 }

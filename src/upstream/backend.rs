@@ -36,13 +36,12 @@ pub struct Background {
 
 impl Background {
     pub fn new(runtime: Handle) -> Self {
-        let racers = Arc::new(Semaphore::new(share_of(sys::raise_file_limit())));
         Self {
             runtime,
             passing: Budget::new(CHECKS_PER_SECOND),
             failing: Budget::new(CHECKS_PER_SECOND),
             lookups: Budget::new(LOOKUPS_PER_SECOND),
-            racers,
+            racers: Arc::new(Semaphore::new(share_of(sys::raise_file_limit()))),
         }
     }
 }

@@ -152,15 +152,12 @@ async fn take(slots: &Arc<Semaphore>) -> OwnedSemaphorePermit {
 
 #[cfg(test)]
 mod tests {
-    use tokio::sync::mpsc;
+    use tokio::sync::mpsc::{self, UnboundedReceiver};
 
     use super::*;
 
     /// Has a thousand jobs wait, which end only when the test drops their slots.
-    async fn flood(
-        budget: &Arc<Budget>,
-        owner: fn(u32) -> (u32, u32),
-    ) -> mpsc::UnboundedReceiver<BudgetSlot> {
+    async fn flood(budget: &Arc<Budget>, owner: fn(u32) -> (u32, u32)) -> UnboundedReceiver<BudgetSlot> {
         let (send, held) = mpsc::unbounded_channel();
         for (tenant, backend) in (0..1000).map(owner) {
             let budget = budget.clone();

@@ -22,20 +22,13 @@ pub fn start(
     options: ConnectOptions,
     before_tcp: impl FnOnce(&Socket, SocketAddr),
 ) -> io::Result<Socket> {
-    match address {
-        Address::Ip(addr) => start_tcp(*addr, options, before_tcp),
-        Address::Unix(_) if options.source.is_some() => Err(io::ErrorKind::Unsupported.into()),
-        Address::Unix(path) => connect_unix(path),
-    }
-}
-
-fn start_tcp(
-    addr: SocketAddr,
-    options: ConnectOptions,
-    prepare: impl FnOnce(&Socket, SocketAddr),
-) -> io::Result<Socket> {
+    let addr = match address {
+        Address::Ip(addr) => *addr,
+        Address::Unix(_) if options.source.is_some() => return Err(io::ErrorKind::Unsupported.into()),
+        Address::Unix(path) => return connect_unix(path),
+    };
     let socket = sys::tcp_socket(addr)?;
-    prepare(&socket, addr);
+    before_tcp(&socket, addr);
     socket.set_tcp_nodelay(true)?;
     sys::search_ports_in_order(&socket);
     if options.speaks_first {
@@ -56,10 +49,8 @@ fn connect_unix(path: &UnixPath) -> io::Result<Socket> {
     socket.connect(&SockAddr::unix(path.as_str())?)?;
     // Whoever can write to the socket's folder can link it to the control socket at any time, so no test of the path would do.
     if sys::own_socket::is_connected_to_gateway(&socket)? {
-        return Err(io::Error::new(
-            io::ErrorKind::PermissionDenied,
-            "it is the gateway's own control socket",
-        ));
+        let reason = "it is the gateway's own control socket";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, reason));
     }
     Ok(socket)
 }

@@ -26,17 +26,17 @@ pub struct Endpoint {
     is_resting: AtomicBool,
     /// How many hellos in a row it has closed on.
     unanswered: AtomicU32,
-    history: Mutex<FailureHistory>,
+    pub(super) history: Mutex<FailureHistory>,
 }
 
-struct FailureHistory {
+pub(super) struct FailureHistory {
     backend: Arc<BackendState>,
-    rest: Option<Box<Rest>>,
+    pub rest: Option<Box<Rest>>,
     /// A client's hello that the endpoint closed on. Until it answers one, the gateway tries hellos of its own there.
-    suspect: Option<Box<Hello>>,
+    pub suspect: Option<Box<Hello>>,
     has_recheck: bool,
     /// The cause of the last rest, once that is over.
-    past_failure: Option<Box<Failure>>,
+    pub past_failure: Option<Box<Failure>>,
 }
 
 impl FailureHistory {
@@ -46,7 +46,6 @@ impl FailureHistory {
     }
 }
 
-#[derive(Clone)]
 pub(super) struct Rest {
     pub failure: Failure,
     /// The endpoint accepts connections and then closes them, so a connect proves nothing.
@@ -60,13 +59,6 @@ pub struct Failure {
     pub at: Timestamp,
 }
 
-/// What an endpoint's failures have shown, for the next process in an upgrade.
-pub(super) struct Failures {
-    pub rest: Option<Box<Rest>>,
-    pub suspect: Option<Box<Hello>>,
-    pub past_failure: Option<Box<Failure>>,
-}
-
 impl Failure {
     pub fn now(error: impl ToString) -> Self {
         Self { error: error.to_string(), at: Timestamp::now() }
@@ -75,6 +67,8 @@ impl Failure {
 
 impl Endpoint {
     pub fn new(addr: Address, stats: Arc<BackendStats>, backend: Arc<BackendState>) -> Self {
+        let history =
+            FailureHistory { backend, rest: None, suspect: None, has_recheck: false, past_failure: None };
         Self {
             addr,
             backend: stats,
@@ -82,13 +76,7 @@ impl Endpoint {
             pools: 0.into(),
             is_resting: false.into(),
             unanswered: 0.into(),
-            history: Mutex::new(FailureHistory {
-                backend,
-                rest: None,
-                suspect: None,
-                has_recheck: false,
-                past_failure: None,
-            }),
+            history: history.into(),
         }
     }
 
@@ -197,24 +185,8 @@ impl Endpoint {
         })
     }
 
-    /// `None` if it has never rested.
-    pub(super) fn save(&self) -> Option<Failures> {
-        let FailureHistory { rest, suspect, past_failure, .. } = &*locked(&self.history);
-        let saved =
-            || Failures { rest: rest.clone(), suspect: suspect.clone(), past_failure: past_failure.clone() };
-        (rest.is_some() || past_failure.is_some()).then(saved)
-    }
-
-    /// Gives the hello that it is suspected of not answering.
-    pub(super) fn restore(&self, saved: Failures) -> Option<Box<Hello>> {
-        self.change(|history| {
-            history.rest = saved.rest;
-            history.past_failure = saved.past_failure;
-        });
-        saved.suspect
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut FailureHistory) -> T) -> T {
+    /// Changes the history, and keeps its mirror in step.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut FailureHistory) -> T) -> T {
         let history = &mut *locked(&self.history);
         if let Some(rest) = &history.rest {
             history.past_failure = Some(rest.failure.clone().into());

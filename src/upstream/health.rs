@@ -7,17 +7,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper::Request;
+use hyper::client::conn::http1;
+use hyper::header::{CONNECTION, HOST, USER_AGENT};
+use hyper_util::rt::TokioIo;
 use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::MissedTickBehavior;
 use tokio_rustls::client::TlsStream;
 
 use super::backend::Background;
 use super::endpoint::{Endpoint, Failure};
-use super::{http_check, probe};
+use super::probe;
 use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
+use crate::model::text::{Shown, with_causes};
 use crate::model::{CheckProtocol, HealthCheck, ObjectId, ProxyVersion};
 use crate::pki::tls;
 use crate::sys::task::{Task, locked, within};
@@ -27,6 +33,8 @@ use crate::telemetry::log::throttled;
 const SPREAD: Duration = Duration::from_secs(1);
 /// What a TLS handshake costs, in plain connects.
 const HANDSHAKE_COST: u32 = 5;
+/// Bounds what an endpoint can make a check hold.
+const MAX_HEAD_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, PartialEq)]
 pub struct CheckConfig {
@@ -113,13 +121,10 @@ async fn run(
         streak = 0;
         verdict.healthy.store(passed, Relaxed);
         let deployment_config = Shown(&endpoint.backend.name);
+        let endpoint = &endpoint.addr;
         match error {
-            Some(error) => {
-                throttled!(warn, %deployment_config, endpoint = %endpoint.addr, %error, "endpoint is unhealthy")
-            }
-            None => {
-                throttled!(info, %deployment_config, endpoint = %endpoint.addr, "endpoint is healthy again");
-            }
+            Some(error) => throttled!(warn, %deployment_config, %endpoint, %error, "endpoint is unhealthy"),
+            None => throttled!(info, %deployment_config, %endpoint, "endpoint is healthy again"),
         }
     }
 }
@@ -138,10 +143,8 @@ async fn check(endpoint: &Endpoint, config: &CheckConfig) -> io::Result<()> {
     match config.check.protocol {
         CheckProtocol::Tcp => Ok(()),
         CheckProtocol::Tls => check_tls(stream, name).await,
-        CheckProtocol::Http => http_check::get(stream, &host(), &config.check.path).await,
-        CheckProtocol::Https => {
-            http_check::get(handshake(stream, name).await?, &host(), &config.check.path).await
-        }
+        CheckProtocol::Http => check_http(stream, &host(), &config.check.path).await,
+        CheckProtocol::Https => check_http(handshake(stream, name).await?, &host(), &config.check.path).await,
     }
 }
 
@@ -155,14 +158,30 @@ async fn check_tls(stream: TcpStream, name: Option<&Hostname>) -> io::Result<()>
     match handshake(stream, name).await {
         Ok(mut stream) => stream.shutdown().await.or(Ok(())),
         // The endpoint speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
-        Err(error)
-            if matches!(
-                tls::cause(&error),
-                Some(AlertReceived(_) | PeerIncompatible(_) | InvalidCertificate(_))
-            ) =>
-        {
-            Ok(())
-        }
-        Err(error) => Err(error),
+        Err(error) => match tls::cause(&error) {
+            Some(AlertReceived(_) | PeerIncompatible(_) | InvalidCertificate(_)) => Ok(()),
+            _ => Err(error),
+        },
+    }
+}
+
+/// Passes for a status from 200 to 399. The body isn't read.
+async fn check_http(stream: impl AsyncRead + AsyncWrite + Unpin, host: &str, path: &str) -> io::Result<()> {
+    let request = Request::get(path)
+        .header(HOST, host)
+        .header(USER_AGENT, concat!("snigate/", env!("CARGO_PKG_VERSION")))
+        .header(CONNECTION, "close")
+        .body(Empty::<Bytes>::new())
+        .map_err(io::Error::other)?;
+    let failed = |error: hyper::Error| {
+        io::Error::other(format!("GET {path} got no HTTP answer: {}", with_causes(&error)))
+    };
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(MAX_HEAD_BYTES).title_case_headers(true);
+    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
+    let status = async { sender.send_request(request).await.map(|response| response.status()) };
+    match tokio::join!(status, connection).0.map_err(failed)? {
+        status if status.is_success() || status.is_redirection() => Ok(()),
+        status => Err(io::Error::other(format!("GET {path} answered {status}"))),
     }
 }

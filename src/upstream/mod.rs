@@ -1,7 +1,6 @@
 //! Backends at run time. Discovery finds endpoints, checks and failures tell their health, and
 //! selection chooses the one to dial, for as long as failover goes on.
 
-mod allowlist;
 mod backend;
 pub mod budget;
 pub mod connect;
@@ -10,7 +9,6 @@ mod dns;
 mod endpoint;
 mod failover;
 mod health;
-mod http_check;
 mod pool;
 pub mod probe;
 mod recheck;
@@ -20,7 +18,6 @@ mod selection;
 mod tests;
 mod workload;
 
-pub use allowlist::Allowlist;
 pub use backend::RacePermit;
 pub use discovery::{InheritedAnswers, Pools, Upstreams};
 pub use endpoint::{Endpoint, EndpointGuard, Failure};
@@ -28,4 +25,4 @@ pub use failover::{DialError, DialTarget, Failover, NextDial};
 pub use pool::{EndpointState as State, Pool};
 pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;
-pub use workload::{ClientOffer as Manner, ProbeTarget, Workload};
+pub use workload::{Allowlist, ClientOffer as Manner, ProbeTarget, Workload};

@@ -14,6 +14,7 @@ use super::health::Check;
 use crate::model::address::{Address, HostPort, Target};
 use crate::model::{Balance, Destination};
 use crate::sys::task::{locked, notified_until};
+use crate::telemetry::label_enum;
 
 pub struct Pool {
     /// The destination's weight and role mean nothing here: rules that differ in those share the pool.
@@ -59,27 +60,15 @@ pub struct Member {
     pub is_draining: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EndpointState {
-    Healthy,
-    /// Its active check fails.
-    Unhealthy,
-    /// The last connect to it failed, or it doesn't answer hellos.
-    Resting,
-    /// Its backend's `drain` names it.
-    Draining,
-}
-
-impl EndpointState {
-    pub const ALL: [Self; 4] = [Self::Healthy, Self::Unhealthy, Self::Resting, Self::Draining];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Healthy => "healthy",
-            Self::Unhealthy => "unhealthy",
-            Self::Resting => "resting",
-            Self::Draining => "draining",
-        }
+label_enum! {
+    pub enum EndpointState {
+        Healthy = "healthy",
+        /// Its active check fails.
+        Unhealthy = "unhealthy",
+        /// The last connect to it failed, or it doesn't answer hellos.
+        Resting = "resting",
+        /// Its backend's `drain` names it.
+        Draining = "draining",
     }
 }
 
@@ -214,9 +203,8 @@ mod tests {
         let mut counts = [0; 4];
         for client in 0..4000u32 {
             let client = IpAddr::V4((0x0a00_0000 + client).into());
-            counts[(0..4)
-                .max_by_key(|&at| affinity(client, &Address::Ip(([127, 0, 0, 1], 9000 + at as u16).into())))
-                .unwrap()] += 1;
+            let endpoint = |at: usize| Address::Ip(([127, 0, 0, 1], 9000 + at as u16).into());
+            counts[(0..4).max_by_key(|&at| affinity(client, &endpoint(at))).unwrap()] += 1;
         }
         assert!(counts.iter().all(|count| (900..1100).contains(count)), "{counts:?}");
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use super::backend::BackendState;
 use super::endpoint::Endpoint;
@@ -73,14 +74,14 @@ async fn try_once(endpoint: &Endpoint) {
         Err(error @ RecheckError::Hello(_)) => endpoint.note_own_hello_failure(error),
         _ => {}
     }
+    let is_resting = endpoint.is_resting();
     let deployment_config = Shown(&endpoint.backend.name);
-    match (was_resting, endpoint.is_resting(), result) {
+    let endpoint = &endpoint.addr;
+    match (was_resting, is_resting, result) {
         (false, true, Err(error)) => {
-            throttled!(warn, %deployment_config, endpoint = %endpoint.addr, %error, "endpoint is resting")
+            throttled!(warn, %deployment_config, %endpoint, %error, "endpoint is resting")
         }
-        (true, false, _) => {
-            throttled!(info, %deployment_config, endpoint = %endpoint.addr, "endpoint is back")
-        }
+        (true, false, _) => throttled!(info, %deployment_config, %endpoint, "endpoint is back"),
         _ => {}
     }
 }
@@ -137,7 +138,7 @@ async fn connect(
     addr: &Address,
     backend: &BackendState,
     hello: Option<&Hello>,
-) -> Result<tokio::net::TcpStream, RecheckError> {
+) -> Result<TcpStream, RecheckError> {
     let name = hello.and_then(|hello| hello.name.as_ref());
     let connect = probe::connect(addr, backend.settings.proxy_protocol, name);
     within(backend.settings.connect_timeout, connect).await.map_err(|error| {
@@ -153,9 +154,8 @@ fn own_hello(like: &Hello) -> io::Result<Vec<u8>> {
     let mut config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
     config.alpn_protocols = like.alpn.ids().map(Vec::from).collect();
     let name = like.name.as_ref().and_then(|name| name.to_string().try_into().ok());
-    let mut client =
-        rustls::ClientConnection::new(config.into(), name.unwrap_or(probe::LOOPBACK.ip().into()))
-            .map_err(io::Error::other)?;
+    let name = name.unwrap_or(probe::LOOPBACK.ip().into());
+    let mut client = rustls::ClientConnection::new(config.into(), name).map_err(io::Error::other)?;
     let mut bytes = Vec::new();
     client.write_tls(&mut bytes).map(|_| bytes)
 }

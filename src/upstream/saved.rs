@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Upstreams;
-use super::endpoint::{Endpoint, Failure, Failures, Rest};
+use super::endpoint::{Endpoint, Failure, FailureHistory, Rest};
 use super::pool::{Member, Pool};
 use super::recheck;
 use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::protocol::{AlpnList, Hello};
+use crate::sys::task::locked;
 
 /// The health of the endpoints that have a check, or have ever rested.
 #[derive(Serialize, Deserialize)]
@@ -68,25 +69,27 @@ impl SavedFailure {
 }
 
 impl SavedFailures {
-    fn of(Failures { rest, suspect, past_failure }: Failures) -> Self {
-        Self {
-            rest: rest.map(|rest| SavedRest {
-                failure: SavedFailure::of(rest.failure),
+    /// `None` if the endpoint has never rested.
+    fn of(endpoint: &Endpoint) -> Option<Self> {
+        let FailureHistory { rest, suspect, past_failure, .. } = &*locked(&endpoint.history);
+        (rest.is_some() || past_failure.is_some()).then(|| Self {
+            rest: rest.as_ref().map(|rest| SavedRest {
+                failure: SavedFailure::of(rest.failure.clone()),
                 needs_answer: rest.needs_answer,
             }),
-            suspect: suspect.map(|hello| SavedHello { name: hello.name, alpn: hello.alpn }),
-            past_failure: past_failure.map(|failure| SavedFailure::of(*failure)),
-        }
+            suspect: suspect.clone().map(|hello| SavedHello { name: hello.name, alpn: hello.alpn }),
+            past_failure: past_failure.as_deref().cloned().map(SavedFailure::of),
+        })
     }
 
-    fn restore(self) -> Failures {
-        Failures {
-            rest: self
-                .rest
-                .map(|rest| Rest { failure: rest.failure.restore(), needs_answer: rest.needs_answer }.into()),
-            suspect: self.suspect.map(|SavedHello { name, alpn }| Hello { name, alpn }.into()),
-            past_failure: self.past_failure.map(|failure| failure.restore().into()),
-        }
+    /// Gives the hello that the endpoint is suspected of not answering.
+    fn restore(self, endpoint: &Endpoint) -> Option<Hello> {
+        let rest = |SavedRest { failure, needs_answer }| Rest { failure: failure.restore(), needs_answer };
+        endpoint.change(|history| {
+            history.rest = self.rest.map(rest).map(Box::new);
+            history.past_failure = self.past_failure.map(|failure| failure.restore().into());
+        });
+        self.suspect.map(|SavedHello { name, alpn }| Hello { name, alpn })
     }
 }
 
@@ -100,7 +103,7 @@ impl Upstreams {
     pub fn save(&self) -> SavedHealth {
         let mut saved = Vec::new();
         self.for_each_member(|Member { endpoint, check, .. }| {
-            let failures = endpoint.save().map(SavedFailures::of);
+            let failures = SavedFailures::of(endpoint);
             let check = check.as_ref().map(|check| SavedCheck {
                 is_healthy: check.is_healthy(),
                 last_error: check.last_error().map(SavedFailure::of),
@@ -127,9 +130,9 @@ impl Upstreams {
             if let Some((check, saved)) = check.as_ref().zip(saved.check) {
                 check.restore(saved.is_healthy, saved.last_error.map(SavedFailure::restore));
             }
-            let suspect = saved.failures.and_then(|failures| endpoint.restore(failures.restore()));
+            let suspect = saved.failures.and_then(|failures| failures.restore(endpoint));
             if endpoint.is_resting() {
-                recheck::start(endpoint, suspect.as_deref());
+                recheck::start(endpoint, suspect.as_ref());
             }
         });
     }

@@ -12,8 +12,8 @@ use tokio::runtime::Runtime;
 
 use super::backend::Background;
 use super::endpoint::Endpoint;
+use super::failover::MAX_ATTEMPTS;
 use super::pool::{Member, Members};
-use super::selection::MAX_ATTEMPTS;
 use super::*;
 use crate::model::address::{Address, Host, HostPort};
 use crate::model::{Backend, Balance, Destination, Kind, ObjectId};
@@ -55,12 +55,12 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
     WeightedBackend { pool: Arc::new(pool), weight: 1, role: crate::model::Role::Primary, taken: 0.into() }
 }
 
-fn failover(backends: &Backends) -> Failover {
-    Failover::new(&DialTarget::Pools(backends.clone()), None, LOCALHOST.into(), Instant::now()).unwrap()
+fn failover(backends: &Backends, allowlist: Option<&Arc<Allowlist>>, now: Instant) -> Failover {
+    Failover::new(&DialTarget::Pools(backends.clone()), allowlist.cloned(), LOCALHOST.into(), now).unwrap()
 }
 
 fn first_try(backends: &Backends) -> (Failover, Arc<Endpoint>) {
-    let mut failover = failover(backends);
+    let mut failover = failover(backends, None, Instant::now());
     let NextDial::Try(endpoint) = failover.next(Instant::now()) else { panic!("no endpoint") };
     (failover, endpoint)
 }
@@ -76,7 +76,7 @@ fn refused() -> std::io::Error {
 /// The ports that a connection tries, if all but `live` refuse at once, and how it ends.
 fn dial(backends: &Backends, live: u16) -> (Vec<u16>, Result<(), DialError>) {
     let now = Instant::now();
-    let mut failover = failover(backends);
+    let mut failover = failover(backends, None, now);
     let mut tried = Vec::new();
     loop {
         match failover.next(now) {
@@ -146,13 +146,7 @@ fn waits_and_attempts_end_in_time() {
         (1..2, None, TIMEOUT * 2, "try".to_owned()),
         (1..2, None, TIMEOUT * 3, DialError::NoEndpoint.to_string()),
     ] {
-        let failover = Failover::new(
-            &DialTarget::Pools([destination(ports)].into()),
-            allowlist.cloned(),
-            LOCALHOST.into(),
-            start,
-        );
-        let next = match failover.unwrap().next(start + after) {
+        let next = match failover(&[destination(ports)].into(), allowlist, start).next(start + after) {
             NextDial::Try(..) => "try".to_owned(),
             NextDial::Wait { .. } => "wait".to_owned(),
             NextDial::GiveUp(error) => error.to_string(),
@@ -180,13 +174,7 @@ fn a_waiting_dial_is_woken_by_its_answer_and_by_its_probe() {
         let answered = Arc::into_inner(answered).unwrap();
         let address = answered.list[0].endpoint.addr.clone();
         let now = Instant::now();
-        let mut failover = Failover::new(
-            &DialTarget::Pools(backends.clone()),
-            Some(allowlist.clone()),
-            LOCALHOST.into(),
-            now,
-        )
-        .unwrap();
+        let mut failover = failover(&backends, Some(&allowlist), now);
         let events: [Box<dyn FnOnce()>; 2] =
             [Box::new(|| backends[0].pool.fill(answered)), Box::new(|| allowlist.admit(vec![address]))];
         for event in events {

@@ -10,8 +10,7 @@ use hickory_proto::serialize::binary::BinDecodable;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
-use super::error::NameserverFault;
-use super::resolv_conf::ResolvConf;
+use super::system::ResolvConf;
 use crate::model::address::any_like;
 
 /// The largest datagram that is asked for with `options edns0`, as in glibc.
@@ -19,13 +18,30 @@ const EDNS_PAYLOAD: u16 = 1200;
 /// Some servers send more than they were offered.
 const LARGEST_DATAGRAM: usize = 8192;
 
-/// What a nameserver said of one family's addresses.
-pub enum FamilyReply {
+/// What a nameserver said of a name's addresses.
+pub enum DnsReply {
     Addresses(Vec<IpAddr>, Duration),
     NoSuchName,
     NoAddress,
     /// The name is an alias of a name that has no address.
     EmptyAlias,
+}
+
+/// How one nameserver failed. None of these says anything about the name.
+#[derive(Debug, thiserror::Error)]
+pub enum NameserverFault {
+    #[error("no answer within {} s", .0.as_secs())]
+    Timeout(Duration),
+    #[error("it answered {}", mnemonic(*.0))]
+    Code(ResponseCode),
+    #[error("it neither knows the name nor looks names up")]
+    NoRecursion,
+    #[error("its answer is malformed")]
+    Malformed,
+    #[error("over TCP: {0}")]
+    Tcp(io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
 /// Gives the outcomes for IPv4 and for IPv6.
@@ -34,20 +50,20 @@ pub async fn exchange(
     name: &Name,
     conf: &ResolvConf,
     timeout: Duration,
-) -> [Result<FamilyReply, NameserverFault>; 2] {
+) -> [Result<DnsReply, NameserverFault>; 2] {
     let mut questions = [RecordType::A, RecordType::AAAA].map(|family| DnsQuestion::new(name, family, conf));
     if conf.options.no_aaaa {
-        questions[1].outcome = Some(Ok(FamilyReply::NoAddress));
+        questions[1].outcome = Some(Ok(DnsReply::NoAddress));
     }
     let mut use_tcp = conf.options.use_vc;
     let mut fault = loop {
         let talk = async { talk(DnsSocket::open(server, use_tcp).await?, &mut questions, conf).await };
         match tokio::time::timeout(timeout, talk).await {
-            Ok(Ok(ExchangeEnd::Truncated)) => use_tcp = true,
+            Ok(Ok(true)) => use_tcp = true,
             Ok(Err(error)) => {
                 break Some(if use_tcp { NameserverFault::Tcp(error) } else { NameserverFault::Io(error) });
             }
-            Ok(Ok(ExchangeEnd::Answered)) | Err(_) => break None,
+            Ok(Ok(false)) | Err(_) => break None,
         }
     };
     questions.map(|question| {
@@ -55,16 +71,8 @@ pub async fn exchange(
     })
 }
 
-enum ExchangeEnd {
-    Answered,
-    Truncated,
-}
-
-async fn talk(
-    mut socket: DnsSocket,
-    questions: &mut [DnsQuestion],
-    conf: &ResolvConf,
-) -> io::Result<ExchangeEnd> {
+/// Asks the open questions, and says whether it stopped at a truncated answer.
+async fn talk(mut socket: DnsSocket, questions: &mut [DnsQuestion], conf: &ResolvConf) -> io::Result<bool> {
     let is_serial = conf.options.single_request || conf.options.single_request_reopen;
     for batch in questions.chunks_mut(if is_serial { 1 } else { 2 }) {
         for question in batch.iter().filter(|question| question.is_open()) {
@@ -81,19 +89,19 @@ async fn talk(
             };
             for question in batch.iter_mut().filter(is_for) {
                 if metadata.truncation && matches!(socket, DnsSocket::Udp(_)) {
-                    return Ok(ExchangeEnd::Truncated);
+                    return Ok(true);
                 }
                 question.outcome = question.read(&bytes);
             }
         }
     }
-    Ok(ExchangeEnd::Answered)
+    Ok(false)
 }
 
 struct DnsQuestion {
     message: Message,
     family: RecordType,
-    outcome: Option<Result<FamilyReply, NameserverFault>>,
+    outcome: Option<Result<DnsReply, NameserverFault>>,
 }
 
 impl DnsQuestion {
@@ -114,7 +122,7 @@ impl DnsQuestion {
     }
 
     /// `None` for the answer to some other question.
-    fn read(&self, bytes: &[u8]) -> Option<Result<FamilyReply, NameserverFault>> {
+    fn read(&self, bytes: &[u8]) -> Option<Result<DnsReply, NameserverFault>> {
         let Ok(response) = Message::from_vec(bytes) else { return Some(Err(NameserverFault::Malformed)) };
         let metadata = response.metadata;
         let answers = &response.answers;
@@ -129,10 +137,10 @@ impl DnsQuestion {
         let ttl = answers.iter().map(|record| Duration::from_secs(record.ttl.into())).min();
         Some(match (metadata.response_code, ttl) {
             (code, _) if is_error => Err(NameserverFault::Code(code)),
-            (ResponseCode::NXDomain, _) => Ok(FamilyReply::NoSuchName),
-            (_, Some(_)) if addresses.is_empty() => Ok(FamilyReply::EmptyAlias),
-            (_, Some(ttl)) => Ok(FamilyReply::Addresses(addresses, ttl)),
-            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(FamilyReply::NoAddress),
+            (ResponseCode::NXDomain, _) => Ok(DnsReply::NoSuchName),
+            (_, Some(_)) if addresses.is_empty() => Ok(DnsReply::EmptyAlias),
+            (_, Some(ttl)) => Ok(DnsReply::Addresses(addresses, ttl)),
+            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(DnsReply::NoAddress),
             (_, None) => Err(NameserverFault::NoRecursion),
         })
     }
@@ -176,4 +184,9 @@ impl DnsSocket {
         };
         Ok(message)
     }
+}
+
+/// The word that `dig` and nameservers' logs use.
+fn mnemonic(code: ResponseCode) -> String {
+    format!("{code:?}").to_uppercase()
 }

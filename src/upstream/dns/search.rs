@@ -1,14 +1,14 @@
 //! One lookup in DNS: each search domain in turn, and for each of them each nameserver in turn.
 
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::Name;
 
-use super::error::{LookupError, NameserverFault};
-use super::exchange::{FamilyReply, exchange};
-use super::resolv_conf::ResolvConf;
+use super::exchange::{DnsReply, NameserverFault, exchange};
+use super::system::ResolvConf;
 use crate::upstream::budget::BudgetTicket;
 
 pub struct FoundName {
@@ -26,6 +26,29 @@ pub struct LookupFailure {
     pub is_denial: bool,
 }
 
+/// Why a lookup gave no address.
+#[derive(Debug, thiserror::Error)]
+pub enum LookupError {
+    #[error("no such name (tried {})", .0.join(", "))]
+    NoSuchName(Vec<String>),
+    #[error("{0} exists, but has no address")]
+    NoAddress(String),
+    #[error("nameserver {server}, asked for {name}: {fault}")]
+    Nameserver { server: SocketAddr, name: String, fault: NameserverFault },
+    #[error("no nameserver was asked, because of the resolver option `attempts:0`")]
+    NoAttempts,
+    #[error("can't find the network interface `{0}`: {1}")]
+    Interface(Box<str>, io::Error),
+}
+
+impl LookupError {
+    /// The error code that a nameserver answered with, if one did.
+    fn code(&self) -> Option<ResponseCode> {
+        let Self::Nameserver { fault: NameserverFault::Code(code), .. } = self else { return None };
+        Some(*code)
+    }
+}
+
 /// After a failure the search goes on to later domains, as glibc's does. It never goes beyond `previous`, the full name
 /// of the answer in use, unless that name is denied: an outage must not move traffic.
 pub async fn search(
@@ -39,7 +62,7 @@ pub async fn search(
     let mut empty = None;
     let mut skips_domains = false;
     let mut is_previous_denied = false;
-    for SearchName { full_name, is_searched } in candidates(name, conf) {
+    for (full_name, is_searched) in candidates(name, conf) {
         let is_previous = previous == Some(full_name.as_str());
         if is_searched && skips_domains {
             if is_previous {
@@ -50,18 +73,19 @@ pub async fn search(
         // A domain may make a name too long to exist.
         let Ok(wire_name) = Name::from_labels(full_name.split('.').map(str::as_bytes)) else { continue };
         match ask(&full_name, &wire_name, conf, ticket).await {
-            Ok(NameOutcome::Found(found)) => return Ok(found),
-            Ok(NameOutcome::NoSuchName) => tried.push(full_name),
-            Ok(NameOutcome::NoAddress) => empty = empty.or(Some(full_name)),
-            Ok(NameOutcome::EmptyAlias) => {
+            Ok((DnsReply::Addresses(addresses, ttl), other_family)) => {
+                return Ok(FoundName { full_name, addresses, ttl, other_family });
+            }
+            Ok((DnsReply::NoSuchName, _)) => tried.push(full_name),
+            Ok((DnsReply::NoAddress, _)) => empty = empty.or(Some(full_name)),
+            Ok((DnsReply::EmptyAlias, _)) => {
                 empty = Some(full_name);
                 is_previous_denied |= is_previous;
                 break;
             }
             Err(error) if is_previous => return Err(LookupFailure { error, is_denial: false }),
             Err(error) => {
-                let is_servfail =
-                    matches!(error.fault(), Some(NameserverFault::Code(ResponseCode::ServFail)));
+                let is_servfail = error.code() == Some(ResponseCode::ServFail);
                 skips_domains |= is_searched && !is_servfail;
                 failure = failure.or(Some(error));
             }
@@ -74,22 +98,15 @@ pub async fn search(
     })
 }
 
-struct SearchName {
-    full_name: String,
-    /// Whether its domain comes from the search list.
-    is_searched: bool,
-}
-
-fn candidates(name: &str, conf: &ResolvConf) -> Vec<SearchName> {
-    let as_is = |name: &str| SearchName { full_name: name.to_owned(), is_searched: false };
+/// The full names to try, each with whether its domain comes from the search list.
+fn candidates(name: &str, conf: &ResolvConf) -> Vec<(String, bool)> {
+    let as_is = |name: &str| (name.to_owned(), false);
     if let Some(absolute) = name.strip_suffix('.') {
         return vec![as_is(absolute)];
     }
-    let within = |domain: &String| SearchName {
-        full_name: if domain.is_empty() { name.to_owned() } else { format!("{name}.{domain}") },
-        is_searched: true,
-    };
-    let mut candidates: Vec<_> = conf.search.iter().map(within).collect();
+    let within =
+        |domain: &String| if domain.is_empty() { name.to_owned() } else { format!("{name}.{domain}") };
+    let mut candidates: Vec<_> = conf.search.iter().map(|domain| (within(domain), true)).collect();
     let dots = name.matches('.').count();
     let is_barred = conf.options.no_tld_query && dots == 0 && !candidates.is_empty();
     if dots >= conf.options.ndots as usize {
@@ -100,20 +117,14 @@ fn candidates(name: &str, conf: &ResolvConf) -> Vec<SearchName> {
     candidates
 }
 
-enum NameOutcome {
-    Found(FoundName),
-    NoSuchName,
-    NoAddress,
-    EmptyAlias,
-}
-
 /// The first nameserver that has a verdict is believed. The next is asked only once the one before has failed.
+/// Addresses of one family come with the error of the other, if it had one.
 async fn ask(
     full_name: &str,
     wire_name: &Name,
     conf: &ResolvConf,
     ticket: &mut BudgetTicket<'_>,
-) -> Result<NameOutcome, LookupError> {
+) -> Result<(DnsReply, Option<LookupError>), LookupError> {
     let count = conf.nameservers.len();
     let first = if conf.options.rotate { rand::random_range(0..count) } else { 0 };
     let mut failure = LookupError::NoAttempts;
@@ -121,36 +132,24 @@ async fn ask(
     for (place, &server) in servers.take(count * conf.options.attempts as usize) {
         ticket.wait().await;
         let blame = |fault| LookupError::Nameserver { server, name: full_name.to_owned(), fault };
-        let found = |addresses, ttl, other_family| {
-            Ok(NameOutcome::Found(FoundName {
-                full_name: full_name.to_owned(),
-                addresses,
-                ttl,
-                other_family,
-            }))
-        };
         let fault = match exchange(server, wire_name, conf, conf.timeout(place)).await {
-            [Ok(FamilyReply::Addresses(v4, v4_ttl)), Ok(FamilyReply::Addresses(v6, v6_ttl))] => {
-                return found([v4, v6].concat(), v4_ttl.min(v6_ttl), None);
+            [Ok(DnsReply::Addresses(v4, v4_ttl)), Ok(DnsReply::Addresses(v6, v6_ttl))] => {
+                return Ok((DnsReply::Addresses([v4, v6].concat(), v4_ttl.min(v6_ttl)), None));
             }
-            [Ok(FamilyReply::Addresses(addresses, ttl)), other]
-            | [other, Ok(FamilyReply::Addresses(addresses, ttl))] => {
-                return found(addresses, ttl, other.err().map(blame));
+            [Ok(found @ DnsReply::Addresses(..)), other] | [other, Ok(found @ DnsReply::Addresses(..))] => {
+                return Ok((found, other.err().map(blame)));
             }
             // NXDOMAIN for IPv4 covers both families. Some servers give it wrongly for IPv6 alone.
-            [Ok(FamilyReply::NoSuchName), _] => return Ok(NameOutcome::NoSuchName),
+            [Ok(DnsReply::NoSuchName), _] => return Ok((DnsReply::NoSuchName, None)),
             [Err(fault), _] | [_, Err(fault)] => fault,
-            [Ok(FamilyReply::EmptyAlias), _] => return Ok(NameOutcome::EmptyAlias),
-            [Ok(FamilyReply::NoAddress), _] => return Ok(NameOutcome::NoAddress),
+            [Ok(empty), _] => return Ok((empty, None)),
         };
         if matches!(fault, NameserverFault::Timeout(_)) {
             // A dead nameserver must not keep the descriptor from other lookups for all its timeouts.
             ticket.release();
         }
         // A server that answered has more to tell than one that didn't.
-        if matches!(fault, NameserverFault::Code(_))
-            || !matches!(failure.fault(), Some(NameserverFault::Code(_)))
-        {
+        if matches!(fault, NameserverFault::Code(_)) || failure.code().is_none() {
             failure = blame(fault);
         }
     }

@@ -1,4 +1,4 @@
-//! `recvmmsg` with GRO, and `sendmsg` with GSO.
+//! Datagrams in batches, with their ECN bits and the address that they were sent to: `recvmmsg` with GRO, and `sendmsg` with GSO.
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -8,15 +8,67 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int, cmsghdr};
 use smallvec::SmallVec;
 use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
 
-use super::datagram::{Arrived, Datagram, Recipient};
-use crate::sys::linux::set_option;
+use crate::sys::set_option;
 
+/// The most that the kernel takes in one call with GSO, which cuts a run into datagrams as late as it can.
+const MAX_RUN: usize = 64;
+const MAX_RUN_BYTES: usize = 65_000;
 const MESSAGES: usize = 32;
 /// No datagram is longer, and neither are those that GRO joins. Only the pages that are written to take memory.
 const MESSAGE_BYTES: usize = 64 * 1024;
 const UDP_SEGMENT: c_int = 103;
 const UDP_GRO: c_int = 104;
 const ECN_BITS: u8 = 3;
+
+#[derive(Clone, Copy)]
+pub struct Datagram<'a> {
+    pub bytes: &'a [u8],
+    /// The two bits of explicit congestion notification.
+    pub ecn: u8,
+}
+
+pub struct OwnedDatagram {
+    pub bytes: Box<[u8]>,
+    pub ecn: u8,
+}
+
+impl From<Datagram<'_>> for OwnedDatagram {
+    fn from(Datagram { bytes, ecn }: Datagram<'_>) -> Self {
+        Self { bytes: bytes.into(), ecn }
+    }
+}
+
+impl OwnedDatagram {
+    pub fn as_datagram(&self) -> Datagram<'_> {
+        Datagram { bytes: &self.bytes, ecn: self.ecn }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Recipient {
+    /// The peer that the socket is connected to.
+    Connected { is_ipv4: bool },
+    /// Datagrams leave from `local`, which a socket with a wildcard address would otherwise choose itself.
+    At { remote: SocketAddr, local: IpAddr, is_ipv6_socket: bool },
+}
+
+/// Datagrams that came together from one sender.
+#[derive(Clone, Copy)]
+pub struct Arrived<'a> {
+    pub remote: Option<SocketAddr>,
+    /// The address that they were sent to, on a socket that has asked for it.
+    pub local: Option<IpAddr>,
+    bytes: &'a [u8],
+    /// The size of each datagram but the last.
+    size: usize,
+    ecn: u8,
+}
+
+impl<'a> Arrived<'a> {
+    pub fn datagrams(self) -> impl Iterator<Item = Datagram<'a>> {
+        self.bytes.chunks(self.size.max(1)).map(move |bytes| Datagram { bytes, ecn: self.ecn })
+    }
+}
 
 pub fn open(family: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(family), Type::DGRAM.nonblocking(), None)
@@ -185,8 +237,54 @@ fn address(name: &libc::sockaddr_in6) -> Option<SocketAddr> {
     }
 }
 
+#[derive(Default)]
+pub struct SendReport {
+    pub bytes: usize,
+    pub dropped: usize,
+    /// Whether the peer has said that nothing listens at its port.
+    pub was_refused: bool,
+    pub error: Option<io::Error>,
+}
+
+/// Sends what the socket takes at once, and drops the rest.
+pub fn send(socket: &Socket, peer: Recipient, mut datagrams: &[Datagram<'_>]) -> SendReport {
+    let mut sent = SendReport::default();
+    while let Some(run) = datagrams.split_off(..run_len(datagrams)).filter(|run| !run.is_empty()) {
+        let Err(error) = send_run(socket, peer, run, &mut sent) else { continue };
+        // A route may refuse a run yet take its datagrams one by one, and that can change at any time.
+        if run.len() > 1 && error.kind() != io::ErrorKind::WouldBlock {
+            sent.dropped +=
+                run.chunks(1).filter(|one| send_run(socket, peer, one, &mut sent).is_err()).count();
+        } else {
+            sent.dropped += run.len();
+        }
+        sent.error = Some(error);
+    }
+    sent
+}
+
+fn send_run(socket: &Socket, peer: Recipient, run: &[Datagram<'_>], sent: &mut SendReport) -> io::Result<()> {
+    let result = send_message(socket, peer, run);
+    sent.was_refused |= result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
+    result.map(|bytes| sent.bytes += bytes)
+}
+
+/// How many of the first datagrams can go together: those of one size and marking, and a shorter one after them.
+fn run_len(datagrams: &[Datagram<'_>]) -> usize {
+    let Some((first, rest)) = datagrams.split_first() else { return 0 };
+    let size = first.bytes.len();
+    let mut len = 1;
+    for next in rest.iter().take((MAX_RUN_BYTES / size.max(1)).clamp(1, MAX_RUN) - 1) {
+        len += usize::from(next.ecn == first.ecn && (1..=size).contains(&next.bytes.len()));
+        if next.ecn != first.ecn || next.bytes.len() != size || size == 0 {
+            break;
+        }
+    }
+    len
+}
+
 /// `run` is datagrams of one size and marking, of which the last may be shorter.
-pub fn send(socket: &Socket, peer: Recipient, run: &[Datagram<'_>]) -> io::Result<usize> {
+fn send_message(socket: &Socket, peer: Recipient, run: &[Datagram<'_>]) -> io::Result<usize> {
     let first = run.first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut control = Control::EMPTY;
     let mapped = |ip| match ip {
@@ -220,4 +318,23 @@ pub fn send(socket: &Socket, peer: Recipient, run: &[Datagram<'_>]) -> io::Resul
         run.iter().map(|datagram| IoSlice::new(datagram.bytes)).collect();
     let message = MsgHdr::new().with_buffers(&slices).with_control(&control.bytes[..control.len]);
     socket.sendmsg(&if let Some(name) = &name { message.with_addr(name) } else { message }, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_ends_at_another_size_or_marking_and_at_the_limits() {
+        let zeros = [0; 1500];
+        let len = |datagrams: &[(usize, u8)]| {
+            let datagram = |&(len, ecn): &(usize, u8)| Datagram { bytes: &zeros[..len], ecn };
+            run_len(&Vec::from_iter(datagrams.iter().map(datagram)))
+        };
+        assert_eq!(len(&[(100, 0), (100, 0), (50, 0), (50, 0)]), 3);
+        assert_eq!(len(&[(100, 0), (101, 0)]), 1);
+        assert_eq!(len(&[(100, 2), (100, 2), (100, 3), (100, 2)]), 2);
+        assert_eq!((len(&[(100, 0), (0, 0)]), len(&[(0, 0), (0, 0), (0, 0)])), (1, 1));
+        assert_eq!((len(&[(100, 0); 70]), len(&[(1500, 0); 70])), (64, 43));
+    }
 }
