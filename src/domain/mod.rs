@@ -2,10 +2,9 @@
 //!
 //! Each Domain has a [`controller`] of its own, off the workers. It looks, asks [`reconcile`] what follows, and does it.
 
-mod clock;
 mod controller;
-mod delivery;
 pub mod issuer;
+mod jobs;
 mod observe;
 mod probe;
 mod reconcile;

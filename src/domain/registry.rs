@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::controller::{Assignment, DomainContext, DomainController};
+use super::controller::{Assignment, DomainController};
+use super::jobs::DomainContext;
 use super::observe::{DomainSettings, Observer};
 use super::reconcile::reconcile;
 use super::status::{DomainReport, Status};
@@ -90,8 +91,8 @@ impl Domains {
     }
 
     fn start_controller(&self, assignment: Assignment, runtime: &Handle) -> DomainEntry {
-        let (publish, status) =
-            watch::channel(reconcile(&assignment.domain, &assignment.claim, None, Timestamp::now()).status);
+        let (first, _) = reconcile(&assignment.domain, &assignment.claim, None, Timestamp::now());
+        let (publish, status) = watch::channel(first);
         let (assignment, told) = watch::channel(assignment);
         let controller = DomainController::new(self.context.clone(), told, publish);
         let _controller = runtime.spawn(controller.run()).into();

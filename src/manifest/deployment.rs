@@ -132,7 +132,7 @@ impl DeploymentConfig {
         };
         let ports = spec.ports.value().unwrap_or_default();
         let is_endpoint =
-            |entry: &HostPort| endpoints.iter().any(|endpoint| may_name(entry, &endpoint.value, &ports));
+            |entry: &HostPort| endpoints.iter().any(|endpoint| endpoint.value.may_be(&entry.host));
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         if endpoints.iter().any(|endpoint| !endpoint.value.host.has_ports()) {
@@ -197,13 +197,6 @@ fn refuse_what_needs_ip(spec: &BackendFields<'_>, backend: &Backend) {
 
 fn read_endpoint(field: Field<'_>) -> Option<HostPort> {
     field.parse("an endpoint", str::parse)
-}
-
-/// Where neither the endpoint nor `ports` gives a port, a destination may give any.
-fn may_name(entry: &HostPort, endpoint: &HostPort, ports: &[u16]) -> bool {
-    let has_port =
-        |port| ports.contains(&port) || endpoint.port.map_or(ports.is_empty(), |written| written == port);
-    endpoint.may_be(&entry.host) && entry.port.is_none_or(has_port)
 }
 
 fn read_path(field: Field<'_>) -> Option<Box<str>> {

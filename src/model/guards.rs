@@ -5,25 +5,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use serde::Serialize;
+
 
 /// A list may have thousands, and is shown to people.
 const NETWORKS_SHOWN: usize = 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+
 pub struct Guards {
     /// `None` admits everyone.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<Networks>,
-    #[serde(skip_serializing_if = "Networks::is_empty")]
     pub deny: Networks,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections_per_client: Option<usize>,
     /// New connections a second.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_rate_per_client: Option<u32>,
 }
 
@@ -129,12 +124,6 @@ impl Networks {
 impl fmt::Display for Networks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.abridged().join(", "))
-    }
-}
-
-impl Serialize for Networks {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.abridged())
     }
 }
 

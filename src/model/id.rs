@@ -1,6 +1,6 @@
 //! What tells one object from every other, and the name that people know it by.
 
-use std::borrow::Borrow;
+
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
@@ -115,11 +115,6 @@ impl ObjectId {
         &self.0.full_name
     }
 
-    // TEMP: use the `label` of the Route, Ingress or Backend, or else `full_name`.
-    pub fn label(&self) -> &Arc<str> {
-        &self.0.full_name
-    }
-
     /// `label` followed by the kind and the scope, for objects whose labels read alike.
     pub fn spelt_out(&self, label: &str) -> Arc<str> {
         let is_plain = |value: &str| value.chars().all(|c| c.is_alphanumeric() || "-_./:".contains(c));
@@ -160,24 +155,6 @@ impl Eq for ObjectId {}
 impl Hash for ObjectId {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.0.hash);
-    }
-}
-
-/// An id that equals any other with its label. It hashes as the id does, without reading the label.
-#[derive(Clone, Copy)]
-pub struct ByLabel<T>(pub T);
-
-impl<T: Borrow<ObjectId>> PartialEq for ByLabel<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.borrow().label() == other.0.borrow().label()
-    }
-}
-
-impl<T: Borrow<ObjectId>> Eq for ByLabel<T> {}
-
-impl<T: Borrow<ObjectId>> Hash for ByLabel<T> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.borrow().hash(state);
     }
 }
 

@@ -25,7 +25,6 @@ pub struct Ingress {
     /// Peers that must send a PROXY header, and are believed.
     pub proxy_peers: Networks,
     pub postgres: bool,
-    pub quic: bool, // TEMP: use `takes(ListenProtocol::Quic)`
     pub quic_idle_timeout: Duration,
     /// Names that no less specific route may take, even where no route has them: those of a Gateway's listeners, and
     /// those of a skipped file.
@@ -66,7 +65,7 @@ impl Ingress {
             proxy_peers: Networks::default(),
             after_silence: None,
             postgres: false,
-            quic: false,
+            
             quic_idle_timeout: Duration::from_secs(120),
             fences: HashSet::new(),
             exact_names_only: false,
@@ -78,7 +77,7 @@ impl Ingress {
         let quic =
             self.addresses(ListenProtocol::Tls).map(|addr| Listener { addr, protocol: ListenProtocol::Quic });
         self.listeners.extend(quic.collect::<Vec<_>>());
-        self.quic = true;
+        
     }
 
     pub fn takes(&self, protocol: ListenProtocol) -> bool {

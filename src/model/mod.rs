@@ -26,7 +26,7 @@ pub use self::clients::ClientSet;
 pub use self::config::{Access, ClosedWay, Declared, HostPolicy, Routing};
 pub use self::domain::{Claim, DeclaredDomain, Domain, Owner, Reason, RouteContract, Strategy};
 pub use self::guards::{Guards, Networks};
-pub use self::id::{ByLabel, DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
+pub use self::id::{ DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
 pub use self::names::{ObjectName, parse_fqdn};
 #[cfg(feature = "kubernetes")]

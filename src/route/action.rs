@@ -60,7 +60,7 @@ impl Actions {
                 return old.clone();
             }
             let limits = limits.entry(route.id.clone()).or_default().clone();
-            let stats = stats.route(&series(&ingress.id, &ingress.label), &series(&route.id, &route.label));
+            let stats = stats.route([&ingress.label, &route.label], Some([&ingress.id, &route.id]));
             let counts_clients = counts_clients(route);
             let action = |(at, rule): (usize, &Rule)| {
                 let scope = RuleScope {
@@ -140,7 +140,3 @@ fn is_http(rule: &Rule) -> bool {
     matches!(rule.condition, Condition::Request(_))
 }
 
-// TEMP: until `Stats` takes labels.
-pub(super) fn series(id: &ObjectId, label: &str) -> ObjectId {
-    if **id.full_name() == *label { id.clone() } else { ObjectId::unscoped(id.kind(), label) }
-}

@@ -156,11 +156,11 @@ impl Index {
     }
 
     /// Call it after the last [`Self::insert`].
-    pub fn fence(&mut self, pattern: &NamePattern) {
+    fn fence(&mut self, pattern: &NamePattern) {
         self.insert(pattern, &[], FENCE);
     }
 
-    pub fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
+    fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
         let bucket = match pattern {
             NamePattern::Exact(name) => self.exact.entry(name.clone()).or_default(),
             NamePattern::Below(parent) => self.below.entry(parent.clone()).or_default(),

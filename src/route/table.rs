@@ -133,7 +133,7 @@ impl Table {
         };
         Arc::new(Ingress {
             settings: settings.clone(),
-            stats: stats.ingress(&super::action::series(&settings.id, &settings.label)),
+            stats: stats.ingress(&settings.label, Some(&settings.id)),
             limits,
         })
     }

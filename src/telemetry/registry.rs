@@ -1,26 +1,24 @@
 //! Counters by their label. They outlive the table that uses them, and so carry over a reload.
 
-use std::collections::hash_map::Entry;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::model::{ByLabel, Kind, ObjectId};
+use crate::model::ObjectId;
 use crate::sys::task::locked;
 
 /// A removed route's last counts stay long enough to be scraped, and to go on if it comes back.
 const KEPT_AFTER_REMOVAL: Duration = Duration::from_secs(3600);
 
 /// Each value belongs to `N` objects, such as an ingress and a route.
-pub struct Registry<const N: usize, V>(Mutex<HashMap<Labels<N>, Slot<N, V>>>);
+pub struct Registry<const N: usize, V>(Mutex<HashMap<[Arc<str>; N], Series<N, V>>>);
 
-/// Two series can't have the same labels, so ids are compared by those alone.
-type Labels<const N: usize> = [ByLabel<ObjectId>; N];
-
-struct Slot<const N: usize, V> {
-    owners: [ObjectId; N],
-    value: Arc<V>,
+struct Series<const N: usize, V> {
+    /// `None` for what another process has counted, of whose objects only the labels are known.
+    owners: Option<[ObjectId; N]>,
+ value: Arc<V>,
     unused_since: Option<Instant>,
 }
 
@@ -32,24 +30,17 @@ impl<const N: usize, V> Default for Registry<N, V> {
 
 impl<const N: usize, V> Registry<N, V> {
     /// An object that has the label of a removed one starts from zero, in that one's place.
-    pub fn get(&self, owners: [ObjectId; N], create: impl FnOnce() -> V) -> Arc<V> {
-        let mut slots = locked(&self.0);
-        let slot = match slots.entry(owners.clone().map(ByLabel)) {
-            Entry::Occupied(known) if known.get().owners == owners => known.into_mut(),
-            entry => {
-                entry.insert_entry(Slot { owners, value: Arc::new(create()), unused_since: None }).into_mut()
-            }
-        };
-        slot.unused_since = None;
-        slot.value.clone()
-    }
-
-    /// For what another process has counted, of whose objects only the labels are known.
-    pub fn labelled(&self, labels: [&str; N], create: impl FnOnce() -> V) -> Arc<V> {
-        let owners = labels.map(|label| ObjectId::unscoped(Kind::TlsRoute, label));
-        let mut slots = locked(&self.0);
-        let slot = slots.entry(owners.clone().map(ByLabel));
-        slot.or_insert_with(|| Slot { owners, value: Arc::new(create()), unused_since: None }).value.clone()
+    pub fn get(&self, labels: [&Arc<str>; N], owners: Option<[&ObjectId; N]>, create: impl FnOnce() -> V) -> Arc<V> {
+        let labels = labels.map(Arc::clone);
+        let owners = owners.map(|ids| ids.map(ObjectId::clone));
+        let mut all = locked(&self.0);
+        if let Some(known) = all.get_mut(&labels).filter(|known| owners.is_none() || known.owners == owners) {
+            known.unused_since = None;
+            return known.value.clone();
+        }
+        let value = Arc::new(create());
+        all.insert(labels, Series { owners, value: value.clone(), unused_since: None });
+        value
     }
 
     pub fn collect(&self, wanted: impl Fn(&V) -> bool) -> Vec<Arc<V>> {
@@ -69,17 +60,19 @@ impl<const N: usize, V> Registry<N, V> {
 #[cfg(test)]
 mod tests {
     use super::*;
+use crate::model::Kind;
 
-    fn route(name: &str) -> [ObjectId; 1] {
-        [ObjectId::unscoped(Kind::TlsRoute, name)]
+    fn get(registry: &Registry<1, u32>, kind: Kind, name: &str, count: u32) -> Arc<u32> {
+        registry.get([&name.into()], Some([&ObjectId::unscoped(kind, name)]), || count)
     }
 
     #[test]
     fn keeps_what_is_held_and_for_a_while_what_has_counts() {
-        let (registry, now) = (Registry::default(), Instant::now());
-        let held = registry.get(route("held"), || 0);
-        registry.get(route("counted"), || 7);
-        registry.get(route("blank"), || 0);
+        let registry = Registry::default();
+let now = Instant::now();
+        let held = get(&registry, Kind::TlsRoute, "held", 0);
+        get(&registry, Kind::TlsRoute, "counted", 7);
+        get(&registry, Kind::TlsRoute, "blank", 0);
         registry.prune(now, |count| *count > 0);
         assert_eq!(registry.collect(|_| true).len(), 2);
         registry.prune(now + KEPT_AFTER_REMOVAL, |count| *count > 0);
@@ -89,9 +82,9 @@ mod tests {
     #[test]
     fn a_label_that_passes_to_another_object_starts_from_zero() {
         let registry = Registry::default();
-        registry.get(route("api"), || 7);
-        assert_eq!(*registry.get(route("api"), || 0), 7);
-        assert_eq!(*registry.get([ObjectId::unscoped(Kind::Route, "api")], || 0), 0);
+        get(&registry, Kind::TlsRoute, "api", 7);
+        assert_eq!(*get(&registry, Kind::TlsRoute, "api", 0), 7);
+        assert_eq!(*get(&registry, Kind::Route, "api", 0), 0);
         assert_eq!(registry.collect(|_| true).len(), 1);
     }
 }

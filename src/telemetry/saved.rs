@@ -78,14 +78,14 @@ impl Stats {
 
     pub fn restore(&self, saved: &SavedStats) {
         for route in &saved.routes {
-            let stats = self.route_labelled(&route.ingress, &route.route);
+            let stats = self.route([&route.ingress, &route.route], None);
             for &(outcome, count) in &route.outcomes {
                 stats.used().outcomes[outcome as usize].fetch_add(count, Relaxed);
             }
             add(&stats.used().bytes, &route.bytes);
         }
         for backend in &saved.backends {
-            let stats = self.backend_labelled(&backend.name);
+            let stats = self.backend(&backend.name, None);
             add(&stats.used().results, &backend.results);
             add(&stats.used().buckets, &backend.buckets);
             stats.used().total_micros.fetch_add(backend.total_micros, Relaxed);

@@ -9,7 +9,7 @@ use super::offload::OffloadResult;
 use super::outcome::Outcome;
 use super::quic::QuicStats;
 use super::registry::Registry;
-use crate::model::{Kind, ObjectId};
+use crate::model::ObjectId;
 
 /// From a neighbour on loopback to the default `connectTimeout`, in microseconds.
 pub const CONNECT_BUCKETS: [u64; 12] =
@@ -32,40 +32,21 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn ingress(&self, id: &ObjectId) -> Arc<IngressStats> {
-        self.ingresses.get([id.clone()], || IngressStats {
-            name: id.label().clone(),
-            active: AtomicUsize::new(0),
-            unrouted: self.route(id, &ObjectId::unscoped(Kind::TlsRoute, "")),
-        })
+    /// Each of these takes labels, and the objects that have them unless another process has sent the labels alone.
+    pub fn ingress(&self, label: &Arc<str>, id: Option<&ObjectId>) -> Arc<IngressStats> {
+        let unrouted = || self.route([label, &"".into()], id.map(|id| [id, id]));
+        let create = || IngressStats { name: label.clone(), active: 0.into(), unrouted: unrouted() };
+        self.ingresses.get([label], id.map(|id| [id]), create)
     }
 
-    pub fn route(&self, ingress: &ObjectId, route: &ObjectId) -> Arc<RouteStats> {
-        let create = || RouteStats {
-            ingress: ingress.label().clone(),
-            route: route.label().clone(),
-            counts: OnceLock::new(),
-        };
-        self.routes.get([ingress.clone(), route.clone()], create)
+    /// For an ingress and a route.
+    pub fn route(&self, labels: [&Arc<str>; 2], ids: Option<[&ObjectId; 2]>) -> Arc<RouteStats> {
+        let create = || RouteStats { ingress: labels[0].clone(), route: labels[1].clone(), counts: OnceLock::new() };
+        self.routes.get(labels, ids, create)
     }
 
-    pub fn backend(&self, id: &ObjectId) -> Arc<BackendStats> {
-        self.backends.get([id.clone()], || BackendStats { name: id.label().clone(), counts: OnceLock::new() })
-    }
-
-    pub fn ingress_labelled(&self, name: &str) -> Arc<IngressStats> {
-        let create =
-            || IngressStats { name: name.into(), active: 0.into(), unrouted: self.route_labelled(name, "") };
-        self.ingresses.labelled([name], create)
-    }
-
-    pub fn route_labelled(&self, ingress: &str, route: &str) -> Arc<RouteStats> {
-        let create = || RouteStats { ingress: ingress.into(), route: route.into(), counts: OnceLock::new() };
-        self.routes.labelled([ingress, route], create)
-    }
-
-    pub fn backend_labelled(&self, name: &str) -> Arc<BackendStats> {
-        self.backends.labelled([name], || BackendStats { name: name.into(), counts: OnceLock::new() })
+    pub fn backend(&self, label: &Arc<str>, id: Option<&ObjectId>) -> Arc<BackendStats> {
+        self.backends.get([label], id.map(|id| [id]), || BackendStats { name: label.clone(), counts: OnceLock::new() })
     }
 
     pub fn prune(&self) {

@@ -53,7 +53,7 @@ struct Discovery {
     written: Arc<Endpoints>,
     pools: HashMap<PoolKey, Arc<Pool>>,
     /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
-    endpoints: HashMap<(ObjectId, Address), Weak<Endpoint>>,
+    endpoints: HashMap<(ObjectId, Arc<str>, Address), Weak<Endpoint>>,
     checks: HashMap<(ObjectId, Address), Weak<Check>>,
     /// It runs only while there are names, so that a configuration of plain addresses pays nothing.
     resolver: Option<Arc<Resolver>>,
@@ -390,10 +390,11 @@ impl Discovery {
     }
 
     fn endpoint(&mut self, state: &Arc<BackendState>, addr: &Address) -> Arc<Endpoint> {
-        let backend = &state.settings.id;
-        let slot = self.endpoints.entry((backend.clone(), addr.clone())).or_default();
+        // A backend whose label changes counts under the new one, so it needs new endpoints.
+let Backend { id, label, .. } = &*state.settings;
+let slot = self.endpoints.entry((id.clone(), label.clone(), addr.clone())).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let endpoint = Arc::new(Endpoint::new(addr.clone(), self.stats.backend(backend), state.clone()));
+            let endpoint = Arc::new(Endpoint::new(addr.clone(), self.stats.backend(label, Some(id)), state.clone()));
             *slot = Arc::downgrade(&endpoint);
             endpoint
         })

@@ -45,7 +45,7 @@ view! {
     IngressView(
         ingress @ Ingress {
             id, label, listeners: _, hello_timeout, after_silence, idle_timeout, on_no_match, guards, proxy_peers,
-            postgres, quic_idle_timeout, fences, exact_names_only, ..
+            postgres, quic_idle_timeout, fences, exact_names_only,
         } => &Ingress,
         closed => Vec<ClosedView>,
     ) {

@@ -140,12 +140,18 @@ fn a_wrong_value_is_an_error_in_every_field() {
         (with_ingress("nonTls", json!({"deploymentConfig": "ssh"})), "no DeploymentConfig named `ssh`"),
         (with_ingress("quic", json!("perhaps")), "true or false"),
         (with_backend("drain", json!(true)), "names no endpoint"),
-        (with_backend("drain", json!("127.0.0.1:9002")), "names no endpoint"),
+        (with_backend("drain", json!("127.0.0.1:9002")), "a port that no rule dials"),
         (with_backend("transparent", json!("perhaps")), "true or false"),
         (with_backend("checksHost", json!("perhaps")), "true or false"),
     ] {
         fails_once(manifests).says(cause);
     }
+}
+
+#[test]
+fn an_endpoint_can_be_drained_at_a_destinations_own_port() {
+    let route = Manifest::route("shop", [Rule::host("shop.test").at_port("web", 9002)]);
+    assert_clean(yaml![route, web().spec("drain", "127.0.0.1:9002")]);
 }
 
 #[test]

@@ -80,7 +80,7 @@ impl IssueJob {
     }
 
     /// A failed ACME order is no error here: it is recorded in the store, with its back-off.
-    pub async fn run(self, _: Arc<dyn super::store::Store>) -> Result<(), IssueError> {
+    pub async fn run(self) -> Result<(), IssueError> {
         if self.request.is_none() {
             self.slot.change(|store, _| store.check_key_access()).await.map_err(IssueError::KeyAccess)?;
         }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 pub use self::observed::{
-    Attempts, Blocker, CertificateKind, CertificateState, ClientCheck, Issued, Observed, ProbeError,
-    ProbeHandshake, Probes, RenewalAdvice,
+    Attempts, Blocker, CertificateKind, CertificateState, ClientCheck, Issued, Observed, ProbeHandshake,
+    Probes, RenewalAdvice,
 };
 use super::status::{Condition, Phase, Reference, Status, TlsStatus};
 use crate::model::text::Shown;
@@ -35,16 +35,34 @@ pub enum DomainAction {
     Probe,
 }
 
-#[derive(Debug)]
-pub struct Reconciled {
-    pub status: Status,
+/// What the checks of one pass have found to do, and to warn of.
+#[derive(Default)]
+pub struct Schedule {
+    now: Timestamp,
     pub actions: Vec<DomainAction>,
     /// When to decide again even if no change is observed.
     pub requeue_at: Option<Timestamp>,
+    warnings: Vec<String>,
+}
+
+impl Schedule {
+    /// Takes the action if its time has come, and otherwise comes back then.
+    fn at(&mut self, time: Timestamp, action: Option<DomainAction>) {
+        if time <= self.now {
+            self.actions.extend(action);
+        } else {
+            self.requeue_at = Some(self.requeue_at.map_or(time, |again| again.min(time)));
+        }
+    }
 }
 
 /// `observed` is `None` for a Domain that isn't mapped.
-pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, now: Timestamp) -> Reconciled {
+pub fn reconcile(
+    domain: &Domain,
+    claim: &Claim,
+    observed: Option<&Observed>,
+    now: Timestamp,
+) -> (Status, Schedule) {
     let mut schedule = Schedule { now, ..Schedule::default() };
     let (Claim::Mapped { tls_enabled }, Some(observed)) = (claim, observed) else {
         let assessment = match claim {
@@ -54,8 +72,7 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
                 Assessment::new(Phase::Pending, "Accepted", "work on it is about to start")
             }
         };
-        let status = status(domain, claim, Err(&assessment), &assessment, None, now);
-        return Reconciled { status, actions: Vec::new(), requeue_at: None };
+        return (status(domain, claim, Err(&assessment), &assessment, None, now), schedule);
     };
     let window = domain.renew_before.filter(|_| domain.strategy == Strategy::Custom);
     let mut assess = |state, kind, window| reconcile_certificate(state, kind, window, &mut schedule);
@@ -82,16 +99,12 @@ pub fn reconcile(domain: &Domain, claim: &Claim, observed: Option<&Observed>, no
     if let (Ok(_), Some(Err(Assessment { phase, message: why, .. }))) = (&certificate, identity) {
         overall = Assessment::new(phase, "IdentityNotReady", format!("its identity: {why}"));
     }
-    for warning in schedule.warnings {
+    for warning in &schedule.warnings {
         overall.message += &format!("; {warning}");
     }
     let stored = observed.certificate.current.as_ref().filter(|_| *tls_enabled);
     let expires_at = stored.map(|issued| issued.certificate.not_after);
-    Reconciled {
-        status: status(domain, claim, certificate.as_ref().map(drop), &overall, expires_at, now),
-        actions: schedule.actions,
-        requeue_at: schedule.requeue_at,
-    }
+    (status(domain, claim, certificate.as_ref().map(drop), &overall, expires_at, now), schedule)
 }
 
 fn status(
@@ -131,26 +144,6 @@ fn status(
         ],
         expires_at,
         claimed_host: claim.has_host().then(|| domain.host.to_string()),
-    }
-}
-
-/// What the checks of one pass have found to do, and to warn of.
-#[derive(Default)]
-struct Schedule {
-    now: Timestamp,
-    actions: Vec<DomainAction>,
-    requeue_at: Option<Timestamp>,
-    warnings: Vec<String>,
-}
-
-impl Schedule {
-    /// Takes the action if its time has come, and otherwise comes back then.
-    fn at(&mut self, time: Timestamp, action: Option<DomainAction>) {
-        if time <= self.now {
-            self.actions.extend(action);
-        } else {
-            self.requeue_at = Some(self.requeue_at.map_or(time, |again| again.min(time)));
-        }
     }
 }
 

@@ -1,13 +1,9 @@
 //! What the reconciler is told of the world.
 
-use std::io;
-use std::sync::Arc;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::address::Address;
-use crate::model::text::Shown;
 use crate::pki::{Certificate, Fingerprint};
 
 /// Which of a Domain's two certificates is meant.
@@ -94,18 +90,8 @@ pub struct Attempts {
 #[derive(Clone, Debug)]
 pub struct Probes {
     pub at: Timestamp,
-    pub results: Vec<(Address, Result<ProbeHandshake, ProbeError>)>,
-}
-
-/// Why an endpoint completed no handshake. The text may come from the endpoint, so it is escaped.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}", Shown(&self.0.to_string()))]
-pub struct ProbeError(Arc<io::Error>);
-
-impl From<io::Error> for ProbeError {
-    fn from(error: io::Error) -> Self {
-        Self(Arc::new(error))
-    }
+    /// Each endpoint's handshake, or why it completed none. That text may be the endpoint's, so it is escaped.
+    pub results: Vec<(Address, Result<ProbeHandshake, String>)>,
 }
 
 #[derive(Clone, Debug)]

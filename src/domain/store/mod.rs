@@ -67,14 +67,6 @@ pub struct Slot {
     pub key: StoreKey,
 }
 
-impl std::ops::Deref for Slot {
-    type Target = StoreKey;
-
-    fn deref(&self) -> &StoreKey {
-        &self.key
-    }
-}
-
 impl Slot {
     pub fn place(&self) -> String {
         self.store.place(&self.key)

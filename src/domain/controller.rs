@@ -1,20 +1,15 @@
 //! One Domain's control loop: observe, [`reconcile`], publish the status, and start the actions.
 
-mod jobs;
-
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-pub use self::jobs::DomainContext;
-use self::jobs::ProbeRound;
-use super::clock::Clock;
-use super::delivery::{self, DeliveryError};
-use super::issuer::{IssueError, IssueJob, Issuer};
+use super::issuer::{IssueJob, Issuer};
+use super::jobs::{DomainContext, ProbeRound};
 use super::reconcile::{
     Attempts, CertificateKind, CertificateState, DomainAction, Observed, Probes, RenewalAdvice, reconcile,
 };
@@ -31,6 +26,8 @@ const LOCAL_RETRY: std::ops::Range<Duration> = Duration::from_secs(1)..Duration:
 const BLOCKED_POLL: Duration = Duration::from_secs(5);
 /// Sleeps are measured by a clock that ignores the date, so a change of date shows within this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+/// A smaller change of date is left to add up, since the two clocks aren't read at one moment.
+const SMALLEST_JUMP: SignedDuration = SignedDuration::from_secs(1);
 
 /// A controller's input. Sending it again makes the controller reconcile.
 #[derive(Clone)]
@@ -40,16 +37,9 @@ pub struct Assignment {
     pub workload: Option<Arc<Workload>>,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum JobError {
-    #[error(transparent)]
-    Issue(#[from] IssueError),
-    #[error(transparent)]
-    Delivery(#[from] DeliveryError),
-}
-
 enum JobOutcome {
-    Job(DomainAction, Result<(), JobError>),
+    /// An issuance or a delivery, and why it failed if it did.
+    Job(DomainAction, Option<String>),
     Probes(ProbeRound, Probes),
     Advice(Fingerprint, RenewalAdvice),
 }
@@ -134,9 +124,9 @@ impl DomainController {
         }
 
         let now = Timestamp::now();
-        let decision = reconcile(&domain, &claim, observed.as_ref(), now);
-        self.publish(&domain, decision.status);
-        for action in decision.actions {
+        let (status, schedule) = reconcile(&domain, &claim, observed.as_ref(), now);
+        self.publish(&domain, status);
+        for action in schedule.actions {
             if let (Some(observed), false) = (&observed, self.running.contains_key(&action)) {
                 let task = self.start(action, domain.clone(), observed, &mut jobs);
                 self.running.extend(task.map(|task| (action, task)));
@@ -145,7 +135,7 @@ impl DomainController {
 
         let is_stuck = observed.as_ref().is_some_and(Observed::has_broken_certificate);
         let longest = if is_stuck { BLOCKED_POLL } else { LONGEST_SLEEP };
-        decision.requeue_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
+        schedule.requeue_at.map_or(longest, |at| at.duration_since(now).unsigned_abs().min(longest))
     }
 
     /// Moves every timer with a date that has been set, so that each still waits as long as it was to.
@@ -203,7 +193,8 @@ impl DomainController {
             DomainAction::Issue(kind) => {
                 let job = jobs.remove(&kind)?;
                 self.tasks.spawn(async move {
-                    JobOutcome::Job(action, context.issue(&domain, job).await.map_err(JobError::from))
+                    let result = context.issue(&domain, job).await;
+                    JobOutcome::Job(action, result.err().map(|error| error.to_string()))
                 })
             }
             DomainAction::AskRenewal => {
@@ -217,7 +208,7 @@ impl DomainController {
                 let certificate = observed.state(kind)?.current.as_ref()?.certificate.clone();
                 self.tasks.spawn(async move {
                     let result = context.deliver(&domain, kind, certificate).await;
-                    JobOutcome::Job(action, result.map_err(JobError::from))
+                    JobOutcome::Job(action, result.err().map(|error| error.to_string()))
                 })
             }
         })
@@ -248,10 +239,8 @@ impl DomainController {
             let unasked = RenewalAdvice { renew_at: None, ask_at: Timestamp::MIN };
             state.advice = Some(known.map_or(unasked, |(_, advice)| *advice));
         }
-        let observer = &self.context.observer;
-        if job.is_some()
-            && delivery::is_due(observer, domain, &observer.slot(domain, kind), &issued.certificate)
-        {
+        let slot = self.context.observer.slot(domain, kind);
+        if job.is_some() && self.context.awaits_delivery(domain, &slot, &issued.certificate) {
             state.undelivered = Some(self.failures.get(&DomainAction::Deliver(kind)).cloned());
         }
         if kind == CertificateKind::Certificate {
@@ -291,15 +280,13 @@ impl DomainController {
                 advice.renew_at = advice.renew_at.or(earlier.and_then(|(_, earlier)| earlier.renew_at));
                 self.advice = Some((about, advice));
             }
-            JobOutcome::Job(action, result) => {
+            JobOutcome::Job(action, error) => {
                 self.running.remove(&action);
                 let earlier = self.failures.remove(&action).map_or(0, |attempts| attempts.failures);
-                if let Err(error) = result {
+                if error.is_some() {
                     let pause = (LOCAL_RETRY.start * (1 << earlier.min(8))).min(LOCAL_RETRY.end);
                     let retry_at = Timestamp::now() + pause;
-                    let attempts =
-                        Attempts { failures: earlier + 1, retry_at, error: Some(error.to_string()) };
-                    self.failures.insert(action, attempts);
+                    self.failures.insert(action, Attempts { failures: earlier + 1, retry_at, error });
                 }
             }
             JobOutcome::Probes(targets, mut probes) => {
@@ -341,5 +328,29 @@ impl DomainController {
         }
         self.status.send_replace(status);
         self.context.changes.send_replace(());
+    }
+}
+
+/// Notices when the date is set, so that timers which are kept as dates can move with it.
+struct Clock {
+    date: Timestamp,
+    instant: Instant,
+}
+
+impl Clock {
+    fn new() -> Self {
+        Self { date: Timestamp::now(), instant: Instant::now() }
+    }
+
+    /// How far the date has moved, beyond the time that has passed, since the last jump.
+    fn jump(&mut self) -> Option<SignedDuration> {
+        let now = Self::new();
+        let passed = SignedDuration::try_from(now.instant - self.instant).ok()?;
+        let jump = now.date.duration_since(self.date) - passed;
+        if jump.abs() < SMALLEST_JUMP {
+            return None;
+        }
+        *self = now;
+        Some(jump)
     }
 }
