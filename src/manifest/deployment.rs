@@ -37,7 +37,7 @@ const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
 fields! {
     pub static SPEC = Table { ignores: PLATFORM_FIELDS, ..Table::new("deploymentConfig") };
     struct BackendFields {
-        /// IP addresses or DNS names, with or without a port. Default: the manifest's name.
+        /// IP addresses or DNS names, with or without a port, or unix:/path. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
             "server", "servers", "backend", "backends", "upstream", "upstreams", "targets", "host", "hosts",
             "address", "addresses", "members", "ip", "ips", "url", "urls", "proxyPass"
