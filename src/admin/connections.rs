@@ -8,8 +8,8 @@ use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
 use crate::dataplane::Filter;
 use crate::model::address::HostPort;
+use crate::model::guards::parse_network;
 use crate::model::hostname::NamePattern;
-use crate::model::network::parse_network;
 use crate::model::text::Shown;
 use crate::view::view;
 

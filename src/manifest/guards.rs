@@ -6,7 +6,7 @@ use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Integer, List, Text};
 use super::table::{Slot, Table, fields};
-use crate::model::network::parse_network;
+use crate::model::guards::parse_network;
 use crate::model::{Guards, Networks};
 
 const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";

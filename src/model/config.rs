@@ -2,11 +2,10 @@
 
 use super::address::ListenAddr;
 use super::backend::{Destination, Endpoints};
-use super::domain::{DeclaredDomain, Reason};
+use super::domain::{DeclaredDomain, ObjectName, Reason};
 use super::hostname::Hostname;
 use super::id::ObjectId;
 use super::ingress::Ingress;
-use super::names::ObjectName;
 use super::route::{Condition, Route};
 
 /// What the sources say, with references followed and defaults filled in. No table can be compiled from it,

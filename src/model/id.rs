@@ -1,6 +1,5 @@
 //! What tells one object from every other, and the name that people know it by.
 
-
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};

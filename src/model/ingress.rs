@@ -65,7 +65,7 @@ impl Ingress {
             proxy_peers: Networks::default(),
             after_silence: None,
             postgres: false,
-            
+
             quic_idle_timeout: Duration::from_secs(120),
             fences: HashSet::new(),
             exact_names_only: false,
@@ -77,7 +77,6 @@ impl Ingress {
         let quic =
             self.addresses(ListenProtocol::Tls).map(|addr| Listener { addr, protocol: ListenProtocol::Quic });
         self.listeners.extend(quic.collect::<Vec<_>>());
-        
     }
 
     pub fn takes(&self, protocol: ListenProtocol) -> bool {

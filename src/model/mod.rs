@@ -5,16 +5,13 @@ pub mod address;
 mod backend;
 pub mod base64;
 mod builder;
-mod clients;
 mod config;
 mod domain;
 pub mod duration;
-mod guards;
+pub mod guards;
 pub mod hostname;
 mod id;
 mod ingress;
-mod names;
-pub mod network;
 mod route;
 pub mod text;
 
@@ -22,13 +19,13 @@ pub use self::backend::{
     Backend, Balance, CheckProtocol, Destination, Endpoints, HealthCheck, ProxyVersion, Role,
 };
 pub use self::builder::{ActionSpec, RouteBuilder};
-pub use self::clients::ClientSet;
 pub use self::config::{Access, ClosedWay, Declared, HostPolicy, Routing};
-pub use self::domain::{Claim, DeclaredDomain, Domain, Owner, Reason, RouteContract, Strategy};
-pub use self::guards::{Guards, Networks};
-pub use self::id::{ DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
+pub use self::domain::{
+    Claim, DeclaredDomain, Domain, ObjectName, Owner, Reason, RouteContract, Strategy, parse_fqdn,
+};
+pub use self::guards::{ClientSet, Guards, Networks};
+pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
-pub use self::names::{ObjectName, parse_fqdn};
 #[cfg(feature = "kubernetes")]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};

@@ -1,6 +1,5 @@
 //! The compiled table, and the choice of a route and a rule for a hello.
 
-mod action;
 mod hosts;
 mod index;
 mod saved;
@@ -8,7 +7,6 @@ mod table;
 #[cfg(test)]
 pub mod tests;
 
-pub use action::Action;
 pub use index::{Choice, Index, Miss, RulesByHost};
 pub use saved::SavedTable;
-pub use table::{HttpRoute, Ingress, Routed, Table};
+pub use table::{Action, HttpRoute, Ingress, Routed, Table};

@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::action::Action;
-use super::table::Table;
+use super::table::{Action, Table};
 use crate::model::address::Address;
 use crate::model::hostname::Hostname;
 use crate::upstream::Workload;

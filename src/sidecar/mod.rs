@@ -21,7 +21,7 @@ use tokio_rustls::server::TlsStream;
 pub use self::credentials::Credentials;
 use crate::model::address::{Host, HostPort, Target, unmapped};
 use crate::model::duration;
-use crate::model::network::parse_network;
+use crate::model::guards::parse_network;
 use crate::net::{Acceptor, Evictable};
 use crate::pki::{Certificate, tls};
 use crate::protocol::proxy::{self, Addresses, IdentityTooLong, Session};

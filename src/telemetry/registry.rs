@@ -1,6 +1,5 @@
 //! Counters by their label. They outlive the table that uses them, and so carry over a reload.
 
-
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,7 @@ pub struct Registry<const N: usize, V>(Mutex<HashMap<[Arc<str>; N], Series<N, V>
 struct Series<const N: usize, V> {
     /// `None` for what another process has counted, of whose objects only the labels are known.
     owners: Option<[ObjectId; N]>,
- value: Arc<V>,
+    value: Arc<V>,
     unused_since: Option<Instant>,
 }
 
@@ -30,7 +29,12 @@ impl<const N: usize, V> Default for Registry<N, V> {
 
 impl<const N: usize, V> Registry<N, V> {
     /// An object that has the label of a removed one starts from zero, in that one's place.
-    pub fn get(&self, labels: [&Arc<str>; N], owners: Option<[&ObjectId; N]>, create: impl FnOnce() -> V) -> Arc<V> {
+    pub fn get(
+        &self,
+        labels: [&Arc<str>; N],
+        owners: Option<[&ObjectId; N]>,
+        create: impl FnOnce() -> V,
+    ) -> Arc<V> {
         let labels = labels.map(Arc::clone);
         let owners = owners.map(|ids| ids.map(ObjectId::clone));
         let mut all = locked(&self.0);
@@ -60,7 +64,7 @@ impl<const N: usize, V> Registry<N, V> {
 #[cfg(test)]
 mod tests {
     use super::*;
-use crate::model::Kind;
+    use crate::model::Kind;
 
     fn get(registry: &Registry<1, u32>, kind: Kind, name: &str, count: u32) -> Arc<u32> {
         registry.get([&name.into()], Some([&ObjectId::unscoped(kind, name)]), || count)
@@ -69,7 +73,7 @@ use crate::model::Kind;
     #[test]
     fn keeps_what_is_held_and_for_a_while_what_has_counts() {
         let registry = Registry::default();
-let now = Instant::now();
+        let now = Instant::now();
         let held = get(&registry, Kind::TlsRoute, "held", 0);
         get(&registry, Kind::TlsRoute, "counted", 7);
         get(&registry, Kind::TlsRoute, "blank", 0);

@@ -41,12 +41,14 @@ impl Stats {
 
     /// For an ingress and a route.
     pub fn route(&self, labels: [&Arc<str>; 2], ids: Option<[&ObjectId; 2]>) -> Arc<RouteStats> {
-        let create = || RouteStats { ingress: labels[0].clone(), route: labels[1].clone(), counts: OnceLock::new() };
+        let create =
+            || RouteStats { ingress: labels[0].clone(), route: labels[1].clone(), counts: OnceLock::new() };
         self.routes.get(labels, ids, create)
     }
 
     pub fn backend(&self, label: &Arc<str>, id: Option<&ObjectId>) -> Arc<BackendStats> {
-        self.backends.get([label], id.map(|id| [id]), || BackendStats { name: label.clone(), counts: OnceLock::new() })
+        self.backends
+            .get([label], id.map(|id| [id]), || BackendStats { name: label.clone(), counts: OnceLock::new() })
     }
 
     pub fn prune(&self) {

@@ -391,10 +391,11 @@ impl Discovery {
 
     fn endpoint(&mut self, state: &Arc<BackendState>, addr: &Address) -> Arc<Endpoint> {
         // A backend whose label changes counts under the new one, so it needs new endpoints.
-let Backend { id, label, .. } = &*state.settings;
-let slot = self.endpoints.entry((id.clone(), label.clone(), addr.clone())).or_default();
+        let Backend { id, label, .. } = &*state.settings;
+        let slot = self.endpoints.entry((id.clone(), label.clone(), addr.clone())).or_default();
         slot.upgrade().unwrap_or_else(|| {
-            let endpoint = Arc::new(Endpoint::new(addr.clone(), self.stats.backend(label, Some(id)), state.clone()));
+            let endpoint =
+                Arc::new(Endpoint::new(addr.clone(), self.stats.backend(label, Some(id)), state.clone()));
             *slot = Arc::downgrade(&endpoint);
             endpoint
         })

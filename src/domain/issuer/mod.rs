@@ -252,7 +252,7 @@ pub struct Orders {
     pub attempts: Attempts,
 }
 
-/// The last ACME order of one slot. It is a file of its own, so that the first release can still read [`Orders`].
+/// The last ACME order of one slot.  State format 1 has it in a file of its own, beside [`Orders`].
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LastTry {

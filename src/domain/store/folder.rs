@@ -20,7 +20,7 @@ use crate::telemetry::log::throttled;
 const FORMAT: &str = "1";
 /// Which Domain has each host.
 const CLAIMS: &str = "claims.json";
-/// Which Domains enforce mTLS. It is a file of its own, so that the first release can still read the claims.
+/// Which Domains enforce mTLS.  A folder that 0.1 wrote lacks this file.
 const ENFORCEMENT: &str = "enforced.json";
 /// A workload may write to its folder, so reads are bounded, at far more than any chain.
 const MAX_FILE_BYTES: u64 = 1 << 20;

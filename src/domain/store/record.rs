@@ -25,7 +25,7 @@ pub struct Recorded {
 /// The record as its two files have it.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredRecord {
-    /// The Domain that each host is granted to. The first release knows only these.
+    /// The Domain that each host is granted to.
     pub claims: BTreeMap<String, String>,
     /// The host of each Domain, and whether it enforces mTLS.
     pub enforcement: BTreeMap<String, StoredEnforcement>,
@@ -49,7 +49,7 @@ impl ClaimRecord {
             entries.insert(key(name, host)?, Recorded { granted: false, enforced, seen_in: 0 });
         }
         for (host, name) in &stored.claims {
-            // A claim that the first release recorded may be an enforced one.
+            // A claim without a mark, as 0.1 wrote them all, may be an enforced one.
             let unknown = Recorded { granted: true, enforced: true, seen_in: 0 };
             entries.entry(key(name, host)?).or_insert(unknown).granted = true;
         }
