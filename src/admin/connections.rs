@@ -7,10 +7,7 @@ use serde_json::json;
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
 use crate::dataplane::Filter;
-use crate::model::address::HostPort;
-use crate::model::guards::parse_network;
-use crate::model::hostname::NamePattern;
-use crate::model::text::Shown;
+use crate::model::{HostPort, NamePattern, Shown, parse_network};
 use crate::view::view;
 
 const FILTERS: [&str; 4] = ["client", "route", "sni", "endpoint"];

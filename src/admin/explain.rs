@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 use crate::route::Table;
 use crate::telemetry::{Outcome, Record};
 use crate::view::{Explanation, HelloQuery, choose_ingress};

@@ -6,11 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
 use crate::controller::Gateway;
-use crate::domain::{Phase, Report};
-use crate::model::ListenProtocol;
-use crate::model::address::Host;
+use crate::domain::{DomainReport, Phase};
+use crate::model::{Host, ListenProtocol};
 use crate::telemetry::{Dropped, OffloadResult, label};
-use crate::upstream::{Endpoint, Pool, State};
+use crate::upstream::{Endpoint, EndpointState, Pool};
 
 /// Beyond this many backends, only those with a check, a DNS name or traffic get a series.
 const ALWAYS_LISTED: usize = 100;
@@ -69,7 +68,7 @@ fn record_cluster(gateway: &Gateway) {
     set("snigate_leader", "Whether this replica has the Lease.", view.is_leader.into());
 }
 
-fn record_domains(domains: &[Report]) {
+fn record_domains(domains: &[DomainReport]) {
     describe_gauge!("snigate_domains", "Domains, by phase.");
     for phase in Phase::ALL.into_iter().filter(|_| !domains.is_empty()) {
         gauge!("snigate_domains", "phase" => format!("{phase:?}"))
@@ -77,7 +76,7 @@ fn record_domains(domains: &[Report]) {
     }
     let name = "snigate_certificate_expiry_timestamp_seconds";
     describe_gauge!(name, "When a Domain's stored certificate expires.");
-    for Report { metadata, status, .. } in domains {
+    for DomainReport { metadata, status, .. } in domains {
         let Some(expiry) = status.expires_at else { continue };
         gauge!(name, "namespace" => metadata.namespace().to_owned(), "domain" => metadata.name().to_owned())
             .set(expiry.as_second() as f64);
@@ -98,7 +97,7 @@ fn record_endpoints(gateway: &Gateway) {
             let unseen = members.list.iter().filter(|member| seen.insert(member.endpoint.addr.clone()));
             states.extend(unseen.map(|member| member.state()));
         }
-        for state in State::ALL {
+        for state in EndpointState::ALL {
             gauge!("snigate_endpoints", "deployment_config" => label(&backend[0].spec.backend.label), "state" => state.as_str())
                 .increment(states.iter().filter(|found| **found == state).count() as f64);
         }

@@ -21,8 +21,7 @@ pub use self::explain::Live;
 use self::http::{HttpRequest, HttpResponse, respond, text};
 use self::query::{Query, Rejection};
 use crate::controller::Gateway;
-use crate::model::address::{Host, HostPort};
-use crate::model::hostname::Hostname;
+use crate::model::{Host, HostPort, Hostname};
 use crate::protocol::http::CHALLENGE_PATH;
 
 /// These take any Host, since probes and scrapers send whatever name they were given.

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::http::{self, HttpRequest, HttpResponse};
 use crate::controller::Gateway;
-use crate::model::text::Shown;
+use crate::model::Shown;
 
 pub type QueryResult<T = HttpResponse> = Result<T, Rejection>;
 

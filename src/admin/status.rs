@@ -12,12 +12,11 @@ use serde_json::{Map, Value, json};
 
 use super::query::{Query, QueryResult, json};
 use crate::controller::{ConfigStatus, Gateway};
-use crate::domain::{Phase, Report};
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Endpoints, Route};
-use crate::route::{Action, Table};
+use crate::domain::{DomainReport, Phase};
+use crate::model::{Endpoints, Hostname, NamePattern, Route};
+use crate::route::{CompiledAction, Table};
 use crate::telemetry::{Outcome, Record, RouteStats};
-use crate::upstream::{State, WeightedBackend};
+use crate::upstream::{EndpointState, WeightedBackend};
 use crate::view::{
     ActionView, BackendFlags, DestinationView, EndpointView, IngressView, LazyList, listed_names, set_fields,
     view, written,
@@ -33,7 +32,7 @@ struct StatusAnswer<Routes> {
     head: Value,
     routes: Routes,
     endpoints: Vec<EndpointView>,
-    domains: Vec<Report>,
+    domains: Vec<DomainReport>,
 }
 
 pub fn answer(gateway: &Gateway, query: &Query) -> QueryResult {
@@ -64,15 +63,16 @@ pub fn answer(gateway: &Gateway, query: &Query) -> QueryResult {
     });
     let endpoints_found = page(query, "endpointOffset", &mut endpoints, |endpoint| {
         let is_exact = search.is(&endpoint.deployment_config) || search.is(&endpoint.address);
-        (!is_exact, endpoint.is(State::Healthy), Reverse(endpoint.active_connections))
+        (!is_exact, endpoint.is(EndpointState::Healthy), Reverse(endpoint.active_connections))
     })?;
 
     let mut domains = gateway.domains.reports();
     let domain_count = domains.len();
     domains.retain(|domain| search.is_in(domain.host.as_str()) || search.is_in(&domain.metadata.to_string()));
-    let domains_found = page(query, "domainOffset", &mut domains, |Report { host, status, .. }| {
-        (!search.is(host.as_str()), status.phase != Phase::Failed, status.domain_ready, status.expires_at)
-    })?;
+    let domains_found =
+        page(query, "domainOffset", &mut domains, |DomainReport { host, status, .. }| {
+            (!search.is(host.as_str()), status.phase != Phase::Failed, status.domain_ready, status.expires_at)
+        })?;
 
     let mut refused = gateway.dataplane.refused();
     refused.retain(|record| !wants_related || search.finds_connection(record));
@@ -165,7 +165,7 @@ view! {
 }
 
 view! {
-    RuleRow(count => usize, names => Vec<String>, view => ActionView, compiled => &Action) {
+    RuleRow(count => usize, names => Vec<String>, view => ActionView, compiled => &CompiledAction) {
         /// How many matches there are, before any are left out.
         match_count: usize = count.max(1),
         matches: Vec<String> = if count == 0 { vec!["what is not TLS".to_owned()] } else { names },
@@ -194,7 +194,7 @@ view! {
 
 pub struct FoundRoute<'a> {
     route: &'a Route,
-    actions: &'a [Arc<Action>],
+    actions: &'a [Arc<CompiledAction>],
     stats: &'a RouteStats,
 }
 

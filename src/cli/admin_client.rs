@@ -8,8 +8,7 @@ use hyper::StatusCode;
 use serde::de::DeserializeOwned;
 
 use super::output::{CommandError, CommandResult};
-use crate::model::address::ListenAddr;
-use crate::model::text::Shown;
+use crate::model::{ListenAddr, Shown};
 
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9901";
 pub const PATIENCE: Duration = Duration::from_secs(10);

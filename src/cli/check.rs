@@ -2,15 +2,15 @@
 
 use super::flags::RunFlags;
 use super::output::{CommandError, CommandResult, print, report};
-use crate::controller::Refusal;
+use crate::controller::LoadRefusal;
 use crate::manifest::diagnostic::Severity;
-use crate::model::text::counted;
+use crate::model::counted;
 
 pub fn run(flags: RunFlags) -> CommandResult {
     let (routing, diagnostics) = match flags.load_offline(false) {
         // What `run` would skip is still wrong.
         Ok(resolved) => (resolved.history.routing, [resolved.diagnostics, resolved.skipped].concat()),
-        Err(Refusal(diagnostics)) => (Default::default(), diagnostics),
+        Err(LoadRefusal(diagnostics)) => (Default::default(), diagnostics),
     };
     report(&diagnostics);
     let count = |severity| {

@@ -9,9 +9,7 @@ use super::admin_client::{AdminFlag, AskError, PATIENCE, Pairs, exchange, retry}
 use super::flags::ControlFlag;
 use super::output::{CommandError, CommandResult, SHOWN_ROWS, list, print, table};
 use crate::admin::MAX_PAGE_SIZE;
-use crate::model::address::HostPort;
-use crate::model::guards::parse_network;
-use crate::model::hostname::NamePattern;
+use crate::model::{HostPort, NamePattern, parse_network};
 
 /// The filters read no environment variables, so that only the command line decides what `--cut` resets.
 #[derive(clap::Args)]

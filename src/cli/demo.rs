@@ -25,7 +25,7 @@ use super::run;
 use crate::admin::http;
 use crate::domain::issuer::builtin;
 use crate::domain::store::{CERTIFICATE, StateFolder};
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::net::{Acceptor, bind, tls};
 use crate::sidecar::{Credentials, Sidecar};
 

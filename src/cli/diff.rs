@@ -9,11 +9,10 @@ use super::admin_client::AskError;
 use super::flags::RunFlags;
 use super::output::{CommandError, CommandResult, OrCant, aligned, print, report};
 use crate::admin::ServedConfig;
-use crate::controller::{History, Ledger, LoadFlags, Resolved, Settings, resolve};
-use crate::domain::store::Record;
+use crate::controller::{History, Ledger, LoadFlags, LoadSettings, Resolved, resolve};
+use crate::domain::store::ClaimRecord;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::hostname::Hostname;
-use crate::model::text::{Shown, counted};
+use crate::model::{Hostname, Shown, counted};
 use crate::source::files::{OnError, Reader};
 use crate::view::{Diff, Loaded, View};
 
@@ -39,8 +38,8 @@ pub struct DiffFlags {
 struct Baseline {
     name: String,
     view: View,
-    settings: Settings,
-    record: Record,
+    settings: LoadSettings,
+    record: ClaimRecord,
     history: History,
 }
 
@@ -101,7 +100,7 @@ fn of_files(path: &Path, flags: &RunFlags) -> CommandResult<Baseline> {
     let settings = flags.load_settings();
     let mut ledger = Ledger::new(Some(flags.domains.state.folder().into()));
     let resolved =
-        load(path, &Settings { strict: false, ..settings.clone() }, ledger.read(), &History::default())?;
+        load(path, &LoadSettings { strict: false, ..settings.clone() }, ledger.read(), &History::default())?;
     let name = path.display().to_string();
     Ok(Baseline { name, view: view(&resolved), settings, record: resolved.record, history: resolved.history })
 }
@@ -128,8 +127,8 @@ fn of_gateway(mut flags: RunFlags) -> CommandResult<Baseline> {
     Ok(Baseline {
         name: format!("{name}, generation {generation}"),
         view,
-        settings: Settings { platform_domain, ..flags.load_settings() },
-        record: Record::from_stored(&record).map_err(|_| foreign())?,
+        settings: LoadSettings { platform_domain, ..flags.load_settings() },
+        record: ClaimRecord::from_stored(&record).map_err(|_| foreign())?,
         history: History::default(),
     })
 }
@@ -155,8 +154,13 @@ fn parsed<T: FromStr>(texts: &[String]) -> Option<Vec<T>> {
 }
 
 /// No file is skipped, since a diff without it would say that its names vanish.
-fn load(path: &Path, settings: &Settings, record: &Record, served: &History) -> CommandResult<Resolved> {
-    let settings = Settings { on_error: OnError::Refuse, ..settings.clone() };
+fn load(
+    path: &Path,
+    settings: &LoadSettings,
+    record: &ClaimRecord,
+    served: &History,
+) -> CommandResult<Resolved> {
+    let settings = LoadSettings { on_error: OnError::Refuse, ..settings.clone() };
     let files = Reader::new(path, settings.manifests.clone(), settings.on_error).read();
     resolve(Some(&files), |_| Ok(()), record, served, &settings)
         .map_err(|refusal| CommandError(refusal.into_causes(settings.strict)))

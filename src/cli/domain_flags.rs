@@ -7,11 +7,10 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use instant_acme::LetsEncrypt;
 
 use super::output::{CommandError, CommandResult};
-use crate::domain::Settings;
+use crate::domain::DomainSettings;
 use crate::domain::issuer::{AcmeSettings, Binding, Proxy};
 use crate::domain::store::StateFolder;
-use crate::model::address::ListenAddr;
-use crate::model::hostname::Hostname;
+use crate::model::{Hostname, ListenAddr};
 use crate::pki::Certificate;
 
 const ACME_LISTEN: &str = ":80";
@@ -88,8 +87,8 @@ impl DomainFlags {
     }
 
     /// Enough to settle which Domain has which host.
-    pub fn offline_settings(&self) -> Settings {
-        Settings {
+    pub fn offline_settings(&self) -> DomainSettings {
+        DomainSettings {
             platform_domain: self.platform_domain.clone(),
             platform_cert: self.platform_cert.clone(),
             builtin_ca: self.builtin_ca,
@@ -99,7 +98,7 @@ impl DomainFlags {
         }
     }
 
-    pub fn settings(&self) -> CommandResult<Settings> {
+    pub fn settings(&self) -> CommandResult<DomainSettings> {
         let help = "give `--acme-ca` a file of certificates in PEM";
         let roots = self.acme_ca.as_ref().map(|path| read(path, Certificate::roots, help)).transpose()?;
         self.warn_of_idle_flags();
@@ -114,7 +113,7 @@ impl DomainFlags {
             binding: binding.map(|(kid, path)| read(path, |key| Binding::new(kid, key), help)).transpose()?,
             profile: self.acme_profile.clone(),
         };
-        Ok(Settings { acme: Some(acme), ..self.offline_settings() })
+        Ok(DomainSettings { acme: Some(acme), ..self.offline_settings() })
     }
 
     fn warn_of_idle_flags(&self) {
@@ -172,7 +171,7 @@ fn proxy_for(directory: &str) -> CommandResult<Option<Proxy>> {
     })
 }
 
-fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::hostname::NameError> {
+fn parse_platform_domain(text: &str) -> Result<Hostname, crate::model::NameError> {
     Hostname::parse(text.strip_prefix("*.").unwrap_or(text))
 }
 

@@ -8,8 +8,7 @@ use super::admin_client::AskError;
 use super::flags::RunFlags;
 use super::output::{CommandError, CommandResult, print};
 use crate::admin::Live;
-use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
+use crate::model::{Hostname, Shown};
 use crate::route::Index;
 use crate::view::{Explanation, HelloQuery, abridged, choose_ingress};
 

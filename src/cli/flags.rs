@@ -13,12 +13,11 @@ use ipnet::IpNet;
 use super::admin_client::{AdminFlag, DEFAULT_ADMIN};
 use super::domain_flags::DomainFlags;
 use super::output::{CommandError, CommandResult};
-use crate::controller::{History, Ledger, LoadFlags, Refusal, Resolved, Settings, preview_cluster, resolve};
+use crate::controller::{
+    History, Ledger, LoadFlags, LoadRefusal, LoadSettings, Resolved, preview_cluster, resolve,
+};
 use crate::manifest::{Options, RouteFlag, ScopeFilter};
-use crate::model::address::{AddressError, Host, HostPort, ListenAddr};
-use crate::model::guards::parse_network;
-use crate::model::hostname::Hostname;
-use crate::model::{ObjectName, duration};
+use crate::model::{AddressError, Host, HostPort, Hostname, ListenAddr, ObjectName, duration, parse_network};
 use crate::source::files::{OnError, Reader};
 use crate::source::{ClusterSettings, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings};
 use crate::sys;
@@ -149,8 +148,8 @@ pub struct LogFlags {
 
 impl RunFlags {
     /// The configuration as `run` would serve it, read once and without changing anything.
-    pub fn load_offline(&self, strict: bool) -> Result<Resolved, Refusal> {
-        let settings = Settings { strict, ..self.load_settings() };
+    pub fn load_offline(&self, strict: bool) -> Result<Resolved, LoadRefusal> {
+        let settings = LoadSettings { strict, ..self.load_settings() };
         let files = self.reader().map(|mut reader| reader.read());
         if let Some(cluster) = self.kubernetes.settings() {
             return preview_cluster(cluster, files.as_ref(), &settings);
@@ -159,9 +158,9 @@ impl RunFlags {
         resolve(files.as_ref(), |_| Ok(()), ledger.read(), &History::default(), &settings)
     }
 
-    pub fn load_settings(&self) -> Settings {
+    pub fn load_settings(&self) -> LoadSettings {
         let listen = if self.listen.is_empty() { vec![DEFAULT_LISTEN] } else { self.listen.clone() };
-        Settings {
+        LoadSettings {
             manifests: Options {
                 listen,
                 scope: self.scope.clone(),

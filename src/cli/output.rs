@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::text::Shown;
+use crate::model::Shown;
 
 /// A screenful of rows; `--json` has every row.
 pub const SHOWN_ROWS: usize = 30;

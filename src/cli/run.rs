@@ -18,12 +18,10 @@ use crate::admin::{self, ControlSocket};
 use crate::controller::{self, Gateway, Ledger, Predecessor, Sources, StartError, UpgradeState};
 use crate::dataplane::handover::{self, Inheritance, Successor};
 use crate::dataplane::offload::{Offload, OffloadError, OffloadSettings};
-use crate::dataplane::{Challenges, Dataplane, Settings};
+use crate::dataplane::{Challenges, Dataplane, DataplaneSettings};
 use crate::domain::Domains;
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::Networks;
-use crate::model::address::ListenAddr;
-use crate::model::hostname::Hostname;
+use crate::model::{Hostname, ListenAddr, Networks};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::Kubernetes;
 use crate::sys::pid_file::PidFile;
@@ -219,7 +217,7 @@ fn start_gateway(
         Offload::start(&settings, stats.clone(), &Handle::current())
             .map_err(|OffloadError { cause, help }| CommandError::new(cause, help))
     };
-    let settings = Settings {
+    let settings = DataplaneSettings {
         workers: flags.workers.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN),
         splice: !flags.no_splice,
         access_log: flags.access_log.as_ref().map(open_log).transpose()?,

@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::flags::LogFlags;
 use super::output::CommandResult;
 use super::run::{Signals, block_on};
-use crate::model::address::ListenAddr;
-use crate::model::duration;
+use crate::model::{ListenAddr, duration};
 use crate::net::bind;
 use crate::sidecar::Sidecar;
 

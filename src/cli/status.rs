@@ -5,8 +5,7 @@ use serde_json::Value;
 
 use super::admin_client::{AdminFlag, AskError};
 use super::output::{CommandError, CommandResult, SHOWN_ROWS, cell, list, print, table, time};
-use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
+use crate::model::{Hostname, Shown};
 use crate::view::Explanation;
 
 const DOMAIN_COLUMNS: [(&str, &str); 4] = [

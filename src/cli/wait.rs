@@ -12,9 +12,7 @@ use super::connections::as_typed;
 use super::output::{CommandError, CommandResult, print, report};
 use crate::admin::{DrainProgress, Verdict};
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::model::address::HostPort;
-use crate::model::duration;
-use crate::model::text::{Shown, counted};
+use crate::model::{HostPort, Shown, counted, duration};
 
 /// Each look walks all of the gateway's endpoints.
 const DRAIN_POLL: Duration = Duration::from_millis(200);

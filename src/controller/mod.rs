@@ -12,6 +12,6 @@ mod tests;
 pub use gateway::{Gateway, UpgradeState};
 pub use ledger::Ledger;
 pub use reload::{Handle, Sources, StartError, preview_cluster, start};
-pub use resolve::{History, Refusal, Resolved, Settings, resolve};
+pub use resolve::{History, LoadRefusal, LoadSettings, Resolved, resolve};
 pub use status::{ConfigStatus, LoadFlags};
 pub use succession::{Predecessor, hand_over};

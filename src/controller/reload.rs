@@ -11,11 +11,11 @@ use tokio::sync::oneshot;
 
 use super::gateway::Gateway;
 use super::ledger::Ledger;
-use super::resolve::{History, Refusal, Resolved, Settings, resolve, still_open};
+use super::resolve::{History, LoadRefusal, LoadSettings, Resolved, resolve, still_open};
 use super::status::Served;
 use crate::dataplane::handover::ServedFiles;
 use crate::dataplane::{Plan, Retired};
-use crate::domain::store::Record;
+use crate::domain::store::ClaimRecord;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::{Declared, Endpoints, Routing};
 use crate::route::Table;
@@ -56,7 +56,7 @@ impl Handle {
     }
 }
 
-enum Event {
+enum SourceEvent {
     Files(News),
     Cluster(ClusterChange),
 }
@@ -65,7 +65,7 @@ enum Event {
 pub async fn start(
     gateway: Arc<Gateway>,
     sources: Sources,
-    settings: Settings,
+    settings: LoadSettings,
 ) -> Result<Handle, StartError> {
     let Sources { mut files, inherited, cluster, ledger } = sources;
     if let Some(cluster) = &cluster {
@@ -89,7 +89,7 @@ pub async fn start(
         if let Some(reader) = files.as_mut().filter(|_| !inherited.is_empty()) {
             controller.inherit(&reader.inherit(inherited));
         }
-        let follow = |reader| Follower::spawn(reader, move |news| drop(tell.send(Event::Files(news))));
+        let follow = |reader| Follower::spawn(reader, move |news| drop(tell.send(SourceEvent::Files(news))));
         let mut snapshot = None;
         let first = files.map(follow).transpose().map_err(StartError::from).and_then(|files| {
             snapshot = controller.serve_first(&events, files.is_some())?;
@@ -102,7 +102,7 @@ pub async fn start(
     })?;
     gateway.follow_files(start.await.map_err(io::Error::other)??);
     if let Some(cluster) = cluster {
-        cluster.follow(gateway.domains.clone(), move |change| drop(send.send(Event::Cluster(change))));
+        cluster.follow(gateway.domains.clone(), move |change| drop(send.send(SourceEvent::Cluster(change))));
     }
     Ok(Handle(served_files))
 }
@@ -112,8 +112,8 @@ pub async fn start(
 pub fn preview_cluster(
     cluster: ClusterSettings,
     files: Option<&Snapshot>,
-    settings: &Settings,
-) -> Result<Resolved, Refusal> {
+    settings: &LoadSettings,
+) -> Result<Resolved, LoadRefusal> {
     let cluster = ClusterSettings { can_dial_transparently: true, strict: settings.strict, ..cluster };
     let cluster =
         Kubernetes::read_once(cluster).map_err(|error| Diagnostic::error(error.to_string(), error.help()))?;
@@ -122,7 +122,7 @@ pub fn preview_cluster(
         verdicts = cluster.declare(declared, &|_| Ok(()));
         Ok(())
     };
-    let mut resolved = resolve(files, declare, &Record::default(), &History::default(), settings)?;
+    let mut resolved = resolve(files, declare, &ClaimRecord::default(), &History::default(), settings)?;
     if let Some(verdicts) = &mut verdicts {
         verdicts.settle(&resolved.history.routing);
         resolved.diagnostics.extend(verdicts.warnings());
@@ -132,7 +132,7 @@ pub fn preview_cluster(
 
 struct Controller {
     gateway: Arc<Gateway>,
-    settings: Settings,
+    settings: LoadSettings,
     ledger: Ledger,
     history: History,
     /// Why the latest files aren't the ones being served.
@@ -156,7 +156,7 @@ struct Applied {
 impl Controller {
     /// Judges the first load as a reload of what the old process was serving.
     fn inherit(&mut self, files: &Snapshot) {
-        let settings = Settings { strict: false, ..self.settings.clone() };
+        let settings = LoadSettings { strict: false, ..self.settings.clone() };
         if let Ok(resolved) = resolve(Some(files), |_| Ok(()), self.ledger.read(), &self.history, &settings) {
             self.history = History { load: 0, ..resolved.history };
         }
@@ -165,15 +165,15 @@ impl Controller {
     /// Gives the files that it has served.
     fn serve_first(
         &mut self,
-        events: &Receiver<Event>,
+        events: &Receiver<SourceEvent>,
         has_files: bool,
     ) -> Result<Option<Snapshot>, StartError> {
         let mut files = None;
         while has_files && files.is_none() {
             match events.recv().map_err(io::Error::other)? {
-                Event::Files(News::Changed(snapshot)) => files = Some(snapshot),
-                Event::Files(News::Stalled(reason)) => self.gateway.config.stalled(*reason),
-                Event::Files(News::CaughtUp(_)) | Event::Cluster(_) => {}
+                SourceEvent::Files(News::Changed(snapshot)) => files = Some(snapshot),
+                SourceEvent::Files(News::Stalled(reason)) => self.gateway.config.stalled(*reason),
+                SourceEvent::Files(News::CaughtUp(_)) | SourceEvent::Cluster(_) => {}
             }
         }
         let applied = self.reload(files.as_ref()).map_err(|why| why.into_causes(self.settings.strict));
@@ -182,7 +182,7 @@ impl Controller {
     }
 
     /// `files` is the last snapshot that was served.
-    fn run(&mut self, events: &Receiver<Event>, mut files: Option<Snapshot>) {
+    fn run(&mut self, events: &Receiver<SourceEvent>, mut files: Option<Snapshot>) {
         loop {
             let save_in = self.ledger.is_unsaved.then_some(SAVE_RETRY);
             let retry_in = self.retry_at.map(|at| at.saturating_duration_since(Instant::now()));
@@ -197,14 +197,14 @@ impl Controller {
             let mut waiters = Vec::new();
             for event in first.into_iter().chain(events.try_iter()) {
                 match event {
-                    Event::Files(News::CaughtUp(more)) => waiters.extend(more),
-                    Event::Files(News::Changed(mut latest)) => {
+                    SourceEvent::Files(News::CaughtUp(more)) => waiters.extend(more),
+                    SourceEvent::Files(News::Changed(mut latest)) => {
                         latest.is_forced |= matches!(&news, Some(Ok(earlier)) if earlier.is_forced);
                         news = Some(Ok(latest));
                     }
-                    Event::Files(News::Stalled(reason)) => news = Some(Err(reason)),
-                    Event::Cluster(ClusterChange::Routing) => cluster_is_due = true,
-                    Event::Cluster(ClusterChange::Endpoints) => {}
+                    SourceEvent::Files(News::Stalled(reason)) => news = Some(Err(reason)),
+                    SourceEvent::Cluster(ClusterChange::Routing) => cluster_is_due = true,
+                    SourceEvent::Cluster(ClusterChange::Endpoints) => {}
                 }
             }
             self.reload_endpoints();
@@ -277,7 +277,7 @@ impl Controller {
         }
     }
 
-    fn reload(&mut self, files: Option<&Snapshot>) -> Result<Applied, Refusal> {
+    fn reload(&mut self, files: Option<&Snapshot>) -> Result<Applied, LoadRefusal> {
         let gateway = self.gateway.clone();
         let Gateway { dataplane, upstreams, stats, cluster, .. } = &*gateway;
 
@@ -304,7 +304,7 @@ impl Controller {
         &mut self,
         files: Option<&Snapshot>,
         lacks_port: &Cell<bool>,
-    ) -> Result<(Resolved, Option<Verdicts>), Refusal> {
+    ) -> Result<(Resolved, Option<Verdicts>), LoadRefusal> {
         let Gateway { dataplane, cluster, .. } = &*self.gateway;
         let mut verdicts = None;
         let add_cluster = |declared: &mut Declared| {
@@ -314,7 +314,7 @@ impl Controller {
             }
             // A port that can't be had fails its listeners alone, and not the whole table.
             let can_listen = |addr| dataplane.can_listen(addr).inspect_err(|_| lacks_port.set(true));
-            let unlisted = || Refusal::new("the cluster hasn't been read whole", "check the API server");
+            let unlisted = || LoadRefusal::new("the cluster hasn't been read whole", "check the API server");
             verdicts = Some(cluster.declare(declared, &can_listen).ok_or_else(unlisted)?);
             Ok(())
         };
@@ -357,24 +357,24 @@ impl Controller {
     }
 }
 
-fn require_privileges(routing: &Routing) -> Result<(), Refusal> {
+fn require_privileges(routing: &Routing) -> Result<(), LoadRefusal> {
     let Some(to) = routing.destinations().find(|to| to.backend.transparent) else { return Ok(()) };
     sys::check_transparency().map_err(|error| {
         let id = &to.backend.id;
         let message = format!(
             "`{id}` is `transparent`, and this process may not dial from a client's address: {error}"
         );
-        Refusal::new(message, "that needs Linux and the capability CAP_NET_ADMIN")
+        LoadRefusal::new(message, "that needs Linux and the capability CAP_NET_ADMIN")
     })
 }
 
-fn domains_in_files(files: Option<&Snapshot>) -> Refusal {
+fn domains_in_files(files: Option<&Snapshot>) -> LoadRefusal {
     let versions = files.iter().flat_map(|snapshot| snapshot.files.values());
     let domains = versions.flat_map(|version| &version.file.domains);
     let help = "apply this manifest to the cluster instead";
     let error = Diagnostic::error("with `--kubernetes`, Domains are custom resources", help);
     let errors = Vec::from_iter(domains.map(|domain| error.clone().at(domain.metadata.name.place.locate())));
-    Refusal(if errors.is_empty() { vec![error] } else { errors })
+    LoadRefusal(if errors.is_empty() { vec![error] } else { errors })
 }
 
 /// The least that has to change.

@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::domain::store::{Record, StoredRecord};
+use crate::domain::store::{ClaimRecord, StoredRecord};
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
 use crate::model::{Claim, Domain, Endpoints, Routing};
 use crate::telemetry::Stats;
@@ -31,7 +31,7 @@ impl Served {
 
     /// Which Domain has which host, which the next load goes by.
     pub fn record(&self) -> StoredRecord {
-        Record::default().succeeded_by(&self.domains, |_| 0).to_stored()
+        ClaimRecord::default().succeeded_by(&self.domains, |_| 0).to_stored()
     }
 }
 

@@ -10,10 +10,10 @@ use jiff::Timestamp;
 
 use super::shared::{scope, scopes};
 use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope};
-use crate::model::address::Address;
+use crate::model::Address;
 use crate::protocol::proxy::Addresses;
 use crate::protocol::{Hello, Protocol};
-use crate::route::{Action, Ingress, Table};
+use crate::route::{CompiledAction, CompiledIngress, Table};
 use crate::telemetry::{ConnectResult, DialFailure, Outcome, Record, RouteStats};
 use crate::upstream::{Endpoint, EndpointGuard};
 
@@ -24,7 +24,7 @@ pub struct ConnectionInfo {
     pub client: SocketAddr,
     /// What the client connected to, if a PROXY header said.
     pub server: Option<Box<SocketAddr>>,
-    pub ingress: Arc<Ingress>,
+    pub ingress: Arc<CompiledIngress>,
     pub protocol: Protocol,
     pub hello: Hello,
     pub endpoint: Option<EndpointGuard>,
@@ -44,7 +44,7 @@ impl ConnectionInfo {
     pub fn new(
         id: u64,
         peer: SocketAddr,
-        ingress: Arc<Ingress>,
+        ingress: Arc<CompiledIngress>,
         protocol: Protocol,
         accepted: Instant,
     ) -> Self {
@@ -69,7 +69,7 @@ impl ConnectionInfo {
     }
 
     /// Goes on from what another process knew at `saved_at`. It has no permit, route or endpoint yet.
-    pub fn resume(record: &Record, ingress: Arc<Ingress>, saved_at: Instant) -> Self {
+    pub fn resume(record: &Record, ingress: Arc<CompiledIngress>, saved_at: Instant) -> Self {
         let accepted = saved_at.checked_sub(Duration::from_millis(record.duration_ms)).unwrap_or(saved_at);
         let mut info = Self::new(record.id, record.client, ingress, record.protocol, accepted);
         info.hello = Hello { name: record.sni.clone(), alpn: record.alpn.clone() };
@@ -118,7 +118,7 @@ impl ConnectionInfo {
     /// A client that the rule refuses still counts as its route's.
     pub fn take_route(
         &mut self,
-        action: &Action,
+        action: &CompiledAction,
         process: Process<'_>,
         table: &Table,
         now: Instant,
@@ -132,14 +132,14 @@ impl ConnectionInfo {
     }
 
     /// Counts the connection as the route's, though against none of its limits.
-    pub fn note_route(&mut self, action: &Action) {
+    pub fn note_route(&mut self, action: &CompiledAction) {
         action.route.used().active.fetch_add(1, Relaxed);
         self.route = Some((action.route.clone(), action.scope.rule));
     }
 
     pub fn acquire_route(
         &mut self,
-        action: &Action,
+        action: &CompiledAction,
         process: Process<'_>,
         table: &Table,
         now: Instant,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::protocol::HelloError;
 use crate::telemetry::access_log::{AccessLog, Batch};
 use crate::telemetry::log::throttled;

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::connection_info::ConnectionInfo;
-use crate::model::address::Address;
-use crate::model::hostname::NamePattern;
+use crate::model::{Address, NamePattern};
 use crate::upstream::Endpoint;
 
 /// A connection must meet every condition that is set.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use socket2::Socket;
 
-use crate::model::address::{ListenAddr, unmapped};
+use crate::model::{ListenAddr, unmapped};
 
 /// A listening socket, and the address that it was bound for.
 pub struct ListeningSocket {

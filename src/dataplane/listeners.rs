@@ -10,7 +10,7 @@ use socket2::Socket;
 use super::listen::{self, ListeningSocket};
 use super::quic::{UdpListener, UdpListeners};
 use super::worker::{Worker, Workers};
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::net::bind::{BindError, bind};
 use crate::sys;
 

@@ -18,5 +18,5 @@ mod worker;
 pub use filter::{EndpointFilter, Filter};
 pub use handover::Frozen;
 pub use listeners::Plan;
-pub use running::{Dataplane, Retired, Settings};
+pub use running::{Dataplane, DataplaneSettings, Retired};
 pub use shared::Challenges;

@@ -19,8 +19,7 @@ use super::quic::UdpListeners;
 use super::quic::shared::QuicShared;
 use super::shared::{Capacity, Challenges, Shared};
 use super::worker::{self, Workers};
-use crate::model::address::ListenAddr;
-use crate::model::{Ingress, ListenProtocol};
+use crate::model::{Ingress, ListenAddr, ListenProtocol};
 use crate::net::bind::{BindError, bind};
 use crate::route::Table;
 use crate::sys;
@@ -33,7 +32,7 @@ const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// A worker holds a table for microseconds. Waiting it out keeps the freeing off its thread.
 const LONGEST_BORROW: Duration = Duration::from_millis(100);
 
-pub struct Settings {
+pub struct DataplaneSettings {
     pub workers: NonZeroUsize,
     pub splice: bool,
     pub access_log: Option<AccessLog>,
@@ -69,7 +68,7 @@ impl Drop for Retired {
 
 impl Dataplane {
     /// Starts the workers, with nothing to serve yet. Background work runs on `runtime`.
-    pub fn start(settings: Settings, runtime: Handle) -> io::Result<Self> {
+    pub fn start(settings: DataplaneSettings, runtime: Handle) -> io::Result<Self> {
         // A static binary opens /dev/urandom for its first draw, which would panic once descriptors have run out.
         let _: u8 = rand::random();
         let capacity = Capacity::new(sys::raise_file_limit(), settings.workers.get(), settings.splice);

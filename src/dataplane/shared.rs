@@ -8,8 +8,8 @@ use arc_swap::ArcSwap;
 use super::offload::Offload;
 use super::quic::shared::QuicShared;
 use crate::admission::{ConnectionCount, IngressScope, Process};
-use crate::model::address::ListenAddr;
-use crate::route::{Ingress, Table};
+use crate::model::ListenAddr;
+use crate::route::{CompiledIngress, Table};
 use crate::sys::backlog::Backlog;
 use crate::telemetry::access_log::AccessLog;
 use crate::upstream::budget::{SHARES, share_of};
@@ -58,7 +58,7 @@ impl Shared {
 }
 
 /// An ingress as admission sees it.
-pub fn scope(ingress: &Ingress) -> IngressScope<'_> {
+pub fn scope(ingress: &CompiledIngress) -> IngressScope<'_> {
     IngressScope { settings: &ingress.settings, limits: &ingress.limits }
 }
 

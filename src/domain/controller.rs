@@ -13,9 +13,8 @@ use super::jobs::{DomainContext, ProbeRound};
 use super::reconcile::{
     Attempts, CertificateKind, CertificateState, DomainAction, Observed, Probes, RenewalAdvice, reconcile,
 };
-use super::status::{Condition, Phase, Status};
-use crate::model::text::Shown;
-use crate::model::{Claim, Domain};
+use super::status::{Phase, Status, StatusCondition};
+use crate::model::{Claim, Domain, Shown};
 use crate::pki::Fingerprint;
 use crate::telemetry::log::throttled;
 use crate::upstream::{ProbeTarget, Workload};
@@ -312,7 +311,7 @@ impl DomainController {
 
     fn publish(&self, domain: &Domain, mut status: Status) {
         let before = self.status.borrow().clone();
-        Condition::keep_times(&mut status.conditions, &before.conditions);
+        StatusCondition::keep_times(&mut status.conditions, &before.conditions);
         if status == before {
             return;
         }

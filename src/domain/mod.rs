@@ -12,8 +12,8 @@ mod registry;
 mod status;
 pub mod store;
 
-pub use observe::DomainSettings as Settings;
+pub use observe::DomainSettings;
 pub use registry::Domains;
+pub use status::{DomainReport, Phase};
 #[cfg(feature = "kubernetes")]
-pub use status::{Condition, Status, TlsStatus};
-pub use status::{DomainReport as Report, Phase};
+pub use status::{Status, StatusCondition, TlsStatus};

@@ -8,8 +8,7 @@ use super::issuer::builtin::{self, CaError};
 use super::issuer::{Acme, AcmeSettings, CertificateOrigin, IssueJob, Issuer, LastTry, Orders, identifier};
 use super::reconcile::{Blocker, CertificateKind, CertificateState, Issued};
 use super::store::{Annotation, CERTIFICATE, Files, KEY, ORIGIN, REQUEST, Slot, Store, StoreKey};
-use crate::model::hostname::Hostname;
-use crate::model::{Domain, Strategy};
+use crate::model::{Domain, Hostname, Strategy};
 use crate::pki::{Certificate, SigningRequest, Subject, spiffe_id};
 use crate::sys::task::locked;
 

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 
 use super::reconcile::{ClientCheck, ProbeHandshake};
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 use crate::pki::Certificate;
 use crate::pki::tls;
 use crate::sys;

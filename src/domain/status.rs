@@ -3,8 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::ObjectName;
-use crate::model::hostname::Hostname;
+use crate::model::{Hostname, ObjectName};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
@@ -43,7 +42,7 @@ pub struct Status {
     pub certificate_ref: Option<Reference>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain_mapping_ref: Option<Reference>,
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<StatusCondition>,
     /// snigate's own: when the stored certificate expires.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "kubernetes", schemars(with = "Option<String>"))]
@@ -63,7 +62,7 @@ pub struct Reference {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-pub struct Condition {
+pub struct StatusCondition {
     pub r#type: String,
     /// `True` or `False`.
     pub status: String,
@@ -75,7 +74,7 @@ pub struct Condition {
     pub observed_generation: Option<i64>,
 }
 
-impl Condition {
+impl StatusCondition {
     pub fn new(kind: &str, holds: bool, reason: &str, message: &str, now: Timestamp) -> Self {
         Self {
             r#type: kind.to_owned(),

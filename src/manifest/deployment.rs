@@ -8,12 +8,12 @@ use hyper::http::uri::PathAndQuery;
 use super::field::{Field, Map, Placed};
 use super::metadata::{Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, NonEmpty};
-use super::shape::{Boolean, Choice, Integer, List, Object, Port, PortLabels, PositiveDuration, Text};
-use super::table::{Table, fields};
+use super::shape::{Boolean, Integer, List, Object, OneOf, Port, PortLabels, PositiveDuration, Text};
+use super::table::{FieldTable, fields};
 use super::yaml::Place;
-use crate::model::address::HostPort;
-use crate::model::hostname::Hostname;
-use crate::model::{Backend, Balance, CheckProtocol, HealthCheck, ObjectId, ProxyVersion};
+use crate::model::{
+    Backend, Balance, CheckProtocol, HealthCheck, HostPort, Hostname, ObjectId, ProxyVersion,
+};
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
 
@@ -35,7 +35,7 @@ const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
 
 fields! {
-    pub static SPEC = Table { ignores: PLATFORM_FIELDS, ..Table::new("deploymentConfig") };
+    pub static SPEC = FieldTable { ignores: PLATFORM_FIELDS, ..FieldTable::new("deploymentConfig") };
     struct BackendFields {
         /// IP addresses or DNS names, with or without a port, or unix:/path. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
@@ -45,7 +45,7 @@ fields! {
         /// Port to label. The first is the default.
         ports "ports": PortLabels.synonyms(&["targetPort", "containerPort"]),
         /// How an endpoint is picked. Default: roundRobin.
-        balance "balance": Choice<Balance>(&BALANCES).synonyms(&[
+        balance "balance": OneOf<Balance>(&BALANCES).synonyms(&[
             "algorithm", "lbPolicy", "loadBalancing", "loadBalancer", "balancing", "strategy", "leastConn",
             "ipHash", "sticky", "sessionAffinity"
         ]),
@@ -53,7 +53,7 @@ fields! {
         connect_timeout "connectTimeout": PositiveDuration
             .synonyms(&["timeout", "timeoutConnect", "dialTimeout", "connectionTimeout", "proxyConnectTimeout"]),
         /// Sends the client's address first. Default: none.
-        proxy_protocol "proxyProtocol": Choice<Option<ProxyVersion>>(&PROXY_VERSIONS)
+        proxy_protocol "proxyProtocol": OneOf<Option<ProxyVersion>>(&PROXY_VERSIONS)
             .synonyms(&["sendProxy", "sendProxyV2", "sendProxyProtocol", "proxyProtocolVersion"]),
         /// An active check of each endpoint. {} takes the defaults.
         health_check "healthCheck": Object(&HEALTH_CHECK)
@@ -74,10 +74,10 @@ fields! {
         checks_client "checksClient": Boolean,
     }
 
-    static HEALTH_CHECK = Table::new("healthCheck");
+    static HEALTH_CHECK = FieldTable::new("healthCheck");
     struct HealthCheckFields {
         /// Default: tcp.
-        protocol "protocol": Choice<CheckProtocol>(&CHECK_PROTOCOLS),
+        protocol "protocol": OneOf<CheckProtocol>(&CHECK_PROTOCOLS),
         /// Default: the endpoint's.
         port "port": Port,
         /// What an http or https check asks for. Default: /.

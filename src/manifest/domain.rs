@@ -5,23 +5,22 @@ use std::time::Duration;
 
 use super::field::{Map, Placed};
 use super::metadata::Metadata;
-use super::shape::{Boolean, Choice, Fqdn, Name, Object, PositiveDuration, Text, Unused};
-use super::table::{Entry, Key, Slot, Table, fields};
-use crate::model::hostname::Hostname;
-use crate::model::{DEFAULT_NAMESPACE, ObjectName, RouteContract, Strategy};
+use super::shape::{Boolean, Fqdn, Name, Object, OneOf, PositiveDuration, Text, Unused};
+use super::table::{Entry, FieldSlot, FieldTable, Key, fields};
+use crate::model::{DEFAULT_NAMESPACE, Hostname, ObjectName, RouteContract, Strategy};
 
 pub(super) const CONTRACT_HELP: &str = "the fields go under `spec.contract`";
 const HOST_HELP: &str = "add it, as in `host: api.example.com`";
 const STRATEGIES: [(&str, Strategy); 2] = [("platform", Strategy::Platform), ("custom", Strategy::Custom)];
 
 const CONTRACT: Key = Key::new("contract").required(CONTRACT_HELP);
-pub static DOMAIN_SPEC: Table =
-    Table { entries: &[Entry::new(CONTRACT, &Object(&DOMAIN))], ..Table::new("domainSpec") };
-pub static ROUTE_SPEC: Table =
-    Table { entries: &[Entry::new(CONTRACT, &Object(&ROUTE))], ..Table::new("routeSpec") };
+pub static DOMAIN_SPEC: FieldTable =
+    FieldTable { entries: &[Entry::new(CONTRACT, &Object(&DOMAIN))], ..FieldTable::new("domainSpec") };
+pub static ROUTE_SPEC: FieldTable =
+    FieldTable { entries: &[Entry::new(CONTRACT, &Object(&ROUTE))], ..FieldTable::new("routeSpec") };
 
 fields! {
-    static DOMAIN = Table::new("domain");
+    static DOMAIN = FieldTable::new("domain");
     struct DomainFields {
         /// The fully qualified name that gets a certificate and a mapping.
         host "host": Fqdn.required(HOST_HELP),
@@ -29,20 +28,20 @@ fields! {
         route "routeRef": Object(&REFERENCE)
             .required("name the Route that owns this Domain, as in `routeRef: {name: api}`"),
         /// Whether it shares the platform's wildcard certificate, or gets its own.
-        strategy "tlsStrategy": Choice<Strategy>(&STRATEGIES)
+        strategy "tlsStrategy": OneOf<Strategy>(&STRATEGIES)
             .required("add `tlsStrategy: platform` or `tlsStrategy: custom`"),
         mtls "mtls": Object(&MTLS),
         /// How long before expiry a custom certificate is renewed, such as 720h.
         renew_before "renewBefore": PositiveDuration,
     }
 
-    static MTLS = Table::new("mtls");
+    static MTLS = FieldTable::new("mtls");
     struct MtlsFields {
         /// Traffic goes only to endpoints that demand a client certificate.
         enforced "enforced": Boolean.not_null(),
     }
 
-    static ROUTE = Table::new("route");
+    static ROUTE = FieldTable::new("route");
     struct RouteFields {
         /// The host that the Route exposes.
         host "host": Fqdn.required(HOST_HELP),
@@ -60,7 +59,7 @@ fields! {
         _runtime "runtime": Unused,
     }
 
-    static REFERENCE = Table::new("reference");
+    static REFERENCE = FieldTable::new("reference");
     struct ReferenceFields {
         name "name": Name.required("add it, as in `{name: api}`"),
     }
@@ -122,7 +121,7 @@ impl RouteManifest {
     }
 }
 
-fn reference(slot: &Slot<'_, Object>) -> Option<Placed<String>> {
+fn reference(slot: &FieldSlot<'_, Object>) -> Option<Placed<String>> {
     ReferenceFields::read(slot.map()?).name.placed()
 }
 

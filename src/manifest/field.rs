@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::diagnostic::{Diagnostic, Findings, Severity};
 use super::yaml::{Document, Node, Pair, Place, Value};
-use crate::model::text::{Shown, near_miss};
+use crate::model::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
 pub struct Field<'a> {

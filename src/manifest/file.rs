@@ -17,10 +17,7 @@ use super::metadata::{Envelope, Metadata, ParentLabel, ScopeFilter};
 use super::tls_route::{MATCH, TlsRouteManifest};
 use super::unknown::refuse_unknown_in_manifest;
 use super::yaml::{self, Document, NodeBudget, Value};
-use crate::model::Kind;
-use crate::model::address::ListenAddr;
-use crate::model::hostname::NamePattern;
-use crate::model::text::Shown;
+use crate::model::{Kind, ListenAddr, NamePattern, Shown};
 
 /// What the command line says about reading manifests.
 #[derive(Clone, Default)]

@@ -5,14 +5,13 @@ use ipnet::IpNet;
 use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Integer, List, Text};
-use super::table::{Slot, Table, fields};
-use crate::model::guards::parse_network;
-use crate::model::{Guards, Networks};
+use super::table::{FieldSlot, FieldTable, fields};
+use crate::model::{Guards, Networks, parse_network};
 
 const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";
 
 fields! {
-    pub static GUARDS = Table::new("guards");
+    pub static GUARDS = FieldTable::new("guards");
     struct GuardFields {
         /// Client IPs or CIDRs to admit.
         allow "allow": List(&Text, NonEmpty(ALLOW_HELP)).not_null().synonyms(&[
@@ -40,7 +39,7 @@ fields! {
 pub fn read(map: Map<'_>) -> Guards {
     let fields = GuardFields::read(map);
     // A misnamed guard refuses the load. Reading it lets that refusal say which name is still open.
-    let networks = |slot: &Slot<'_, List>| match slot.field() {
+    let networks = |slot: &FieldSlot<'_, List>| match slot.field() {
         Some(_) => Some(read_networks(slot.items())),
         None => map
             .fields()

@@ -7,17 +7,18 @@ use super::guards::{self, GUARDS, read_networks};
 use super::limits::MAX_EXTRA_ALPN;
 use super::metadata::{Metadata, PLATFORM_FIELDS};
 use super::shape::Length::{Any, AtMost, NonEmpty};
-use super::shape::{Boolean, Choice, Duration, List, Name, Object, Port, PositiveDuration, Text};
-use super::table::{Table, fields};
+use super::shape::{Boolean, Duration, List, Name, Object, OneOf, Port, PositiveDuration, Text};
+use super::table::{FieldTable, fields};
 use super::tls_route::DestinationSpec;
 use super::yaml::Value;
-use crate::model::address::ListenAddr;
-use crate::model::{ActionSpec, Ingress, Kind, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch};
+use crate::model::{
+    ActionSpec, Ingress, Kind, ListenAddr, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch,
+};
 
 const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
 
 fields! {
-    pub static SPEC = Table { includes: &[&GUARDS], ignores: PLATFORM_FIELDS, ..Table::new("ingress") };
+    pub static SPEC = FieldTable { includes: &[&GUARDS], ignores: PLATFORM_FIELDS, ..FieldTable::new("ingress") };
     struct IngressFields {
         /// Addresses such as ":8443". Default: --listen.
         listen "listen": List(&Text, NonEmpty(LISTEN_HELP)).not_null()
@@ -32,7 +33,7 @@ fields! {
         extra_alpn "extraAlpn": List(&Text, AtMost(MAX_EXTRA_ALPN, "list only those that routes match"))
             .synonyms(&["alpnProtocols"]),
         /// What a hello that no route takes gets. Default: alert.
-        on_no_match "onNoMatch": Choice<OnNoMatch>(&[("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)]),
+        on_no_match "onNoMatch": OneOf<OnNoMatch>(&[("alert", OnNoMatch::Alert), ("close", OnNoMatch::Close)]),
         /// Peers that must send a PROXY header.
         proxy_peers "acceptProxyProtocol": List(&Text, Any).synonyms(&[
             "proxyProtocol", "acceptProxy", "useProxyProtocol", "trustedIPs", "trustedProxies", "setRealIPFrom"
@@ -49,7 +50,7 @@ fields! {
         quic_idle_timeout "quicIdleTimeout": PositiveDuration.synonyms(&["udpTimeout", "udpIdleTimeout"]),
     }
 
-    static NON_TLS = Table { includes: &[&GUARDS], ..Table::new("nonTls") };
+    static NON_TLS = FieldTable { includes: &[&GUARDS], ..FieldTable::new("nonTls") };
     struct NonTlsFields {
         /// The backend's name.
         deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes what isn't TLS"),

@@ -4,10 +4,9 @@ use serde_json::{Map, Value, json};
 
 use super::metadata::{ENVELOPE, PLATFORM_FIELDS};
 use super::shape::{Object, Unused};
-use super::table::{Dialect, Entry, Key, Table};
+use super::table::{Dialect, Entry, FieldTable, Key};
 use super::{deployment, domain, ingress, tls_route};
-use crate::model::Kind;
-use crate::model::text::near_miss;
+use crate::model::{Kind, near_miss};
 
 pub const LOWOPS: &str = "lowops.manifests.v1";
 const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
@@ -28,19 +27,20 @@ const SPEC: Key = Key::new("spec");
 const RULES_SPEC: Key = SPEC.required("add `spec` with a list of `rules`");
 const CONTRACT_SPEC: Key = SPEC.required(domain::CONTRACT_HELP);
 
-static TLS_ROUTE: Table = manifest(&[Entry::new(RULES_SPEC, &Object(&tls_route::SPEC))], &["target"]);
-static DEPLOYMENT: Table = manifest(&[Entry::new(SPEC, &Object(&deployment::SPEC))], PLATFORM_FIELDS);
-static INGRESS: Table = manifest(&[Entry::new(SPEC, &Object(&ingress::SPEC))], PLATFORM_FIELDS);
-static ROUTE: Table = manifest(&[Entry::new(CONTRACT_SPEC, &Object(&domain::ROUTE_SPEC))], &["status"]);
-static DOMAIN: Table = manifest(&[Entry::new(CONTRACT_SPEC, &Object(&domain::DOMAIN_SPEC))], &["status"]);
+static TLS_ROUTE: FieldTable = manifest(&[Entry::new(RULES_SPEC, &Object(&tls_route::SPEC))], &["target"]);
+static DEPLOYMENT: FieldTable = manifest(&[Entry::new(SPEC, &Object(&deployment::SPEC))], PLATFORM_FIELDS);
+static INGRESS: FieldTable = manifest(&[Entry::new(SPEC, &Object(&ingress::SPEC))], PLATFORM_FIELDS);
+static ROUTE: FieldTable = manifest(&[Entry::new(CONTRACT_SPEC, &Object(&domain::ROUTE_SPEC))], &["status"]);
+static DOMAIN: FieldTable =
+    manifest(&[Entry::new(CONTRACT_SPEC, &Object(&domain::DOMAIN_SPEC))], &["status"]);
 /// The keys that every kind has, for judging a manifest that names no kind.
-pub static ANY_MANIFEST: Table = manifest(&[Entry::new(SPEC, &Unused)], &[]);
+pub static ANY_MANIFEST: FieldTable = manifest(&[Entry::new(SPEC, &Unused)], &[]);
 
 pub struct KindInfo {
     pub kind: Kind,
     pub name: &'static str,
     /// The fields at the top of its manifests. The table's one entry of its own is `spec`.
-    pub table: &'static Table,
+    pub table: &'static FieldTable,
 }
 
 impl KindInfo {
@@ -87,9 +87,9 @@ pub fn json_schema() -> Value {
     })
 }
 
-const fn manifest(spec: &'static [Entry; 1], ignores: &'static [&'static str]) -> Table {
-    static INCLUDES: [&Table; 1] = [&ENVELOPE];
-    Table { entries: spec, includes: &INCLUDES, ignores, ..Table::new("manifest") }
+const fn manifest(spec: &'static [Entry; 1], ignores: &'static [&'static str]) -> FieldTable {
+    static INCLUDES: [&FieldTable; 1] = [&ENVELOPE];
+    FieldTable { entries: spec, includes: &INCLUDES, ignores, ..FieldTable::new("manifest") }
 }
 
 /// Applies a kind's fields to the manifests of that kind, so that those of other kinds pass.
@@ -99,7 +99,7 @@ fn condition(kind: &KindInfo) -> Value {
     json!({"if": {"properties": {"kind": {"const": kind.name}}, "required": ["kind"]}, "then": manifest})
 }
 
-fn define_children(table: &Table, definitions: &mut Map<String, Value>) {
+fn define_children(table: &FieldTable, definitions: &mut Map<String, Value>) {
     for child in table.all_entries().filter_map(|entry| entry.shape.table()) {
         let schema = child.schema(Dialect::File);
         let earlier = definitions.insert(child.name.to_owned(), schema.clone());
@@ -112,7 +112,7 @@ fn define_children(table: &Table, definitions: &mut Map<String, Value>) {
 mod tests {
     use super::*;
 
-    fn keys(table: &Table) -> Vec<&'static str> {
+    fn keys(table: &FieldTable) -> Vec<&'static str> {
         let below = table.all_entries().filter_map(|entry| entry.shape.table()).flat_map(keys);
         table.keys().chain(below).collect()
     }

@@ -5,10 +5,9 @@ use std::str::FromStr;
 
 use super::field::{Field, Map, Placed, suggestion};
 use super::shape::{Name, Object, Text};
-use super::table::{Entry, Key, Table, fields};
+use super::table::{Entry, FieldTable, Key, fields};
 use super::yaml::Value;
-use crate::model::text::{Shown, fold, near_miss};
-use crate::model::{Kind, ObjectId, Scope};
+use crate::model::{Kind, ObjectId, Scope, Shown, fold, near_miss};
 
 /// A DeploymentConfig or an ingress may share its manifest with a platform, whose fields these are.
 pub const PLATFORM_FIELDS: &[&str] =
@@ -20,7 +19,7 @@ const PARENT_WORDS: [&str; 5] = ["ingress", "parent", "gateway", "listener", "en
 const NAME_HELP: &str = "add it, as in `metadata: {name: shop}`";
 
 fields! {
-    pub static ENVELOPE = Table::new("envelope");
+    pub static ENVELOPE = FieldTable::new("envelope");
     struct Envelope {
         api_version "apiVersion": Text.required("add the kind's own"),
         kind "kind": Name
@@ -28,12 +27,12 @@ fields! {
         metadata "metadata": Object(&METADATA).required(NAME_HELP),
     }
 
-    static METADATA = Table { is_open: true, includes: &[&SCOPE, &PARENT], ..Table::new("metadata") };
+    static METADATA = FieldTable { is_open: true, includes: &[&SCOPE, &PARENT], ..FieldTable::new("metadata") };
     struct MetadataFields {
         name "name": Name.required(NAME_HELP),
     }
 
-    pub static PARENT = Table::new("parent");
+    pub static PARENT = FieldTable::new("parent");
     struct ParentFields {
         /// The PublicIngress that serves this route.
         public "public-ingress": Name.not_null(),
@@ -42,7 +41,7 @@ fields! {
     }
 }
 
-static SCOPE: Table = Table { entries: &SCOPE_ENTRIES, ..Table::new("scope") };
+static SCOPE: FieldTable = FieldTable { entries: &SCOPE_ENTRIES, ..FieldTable::new("scope") };
 
 static SCOPE_ENTRIES: [Entry; Scope::KEYS.len()] = {
     let entry = Entry { key: Key::new(""), doc: "Part of the manifest's scope.", shape: &Name };

@@ -11,13 +11,11 @@ use super::field::{Field, Map, suggestion};
 use super::guards::GUARDS;
 use super::ingress::{self, IngressSpec};
 use super::limits::MAX_FINDINGS;
-use super::table::{Dialect, Table};
+use super::table::{Dialect, FieldTable};
 use super::tls_route::{self, read_action};
 use super::unknown::refuse_unknown;
 use super::yaml::{Document, Node};
-use crate::model::address::Host;
-use crate::model::text::Shown;
-use crate::model::{ActionSpec, Backend, Kind, ObjectId};
+use crate::model::{ActionSpec, Backend, Host, Kind, ObjectId, Shown};
 
 pub type Fields = serde_json::Map<String, Value>;
 
@@ -31,7 +29,7 @@ const NON_TLS_TARGET: [&str; 3] = ["deploymentConfig", "port", "afterSilence"];
 
 /// What the fields of one kind of policy come to. Any id in it is a placeholder for the target's.
 pub trait PolicyPart: Sized {
-    fn table() -> &'static Table;
+    fn table() -> &'static FieldTable;
 
     fn from_map(map: Map<'_>) -> Self;
 
@@ -90,7 +88,7 @@ fn is_known<T: PolicyPart>(key: &str) -> bool {
 }
 
 impl PolicyPart for IngressSpec {
-    fn table() -> &'static Table {
+    fn table() -> &'static FieldTable {
         &ingress::SPEC
     }
 
@@ -100,7 +98,7 @@ impl PolicyPart for IngressSpec {
 }
 
 impl PolicyPart for ActionSpec {
-    fn table() -> &'static Table {
+    fn table() -> &'static FieldTable {
         &tls_route::ACTION
     }
 
@@ -110,7 +108,7 @@ impl PolicyPart for ActionSpec {
 }
 
 impl PolicyPart for Backend {
-    fn table() -> &'static Table {
+    fn table() -> &'static FieldTable {
         &deployment::SPEC
     }
 

@@ -9,9 +9,7 @@ use super::file::ManifestFile;
 use super::metadata::Metadata;
 use super::tls_route::{DestinationSpec, MatchSpec, RuleSpec, TlsRouteManifest};
 use super::yaml::{Document, Place};
-use crate::model::address::HostPort;
-use crate::model::hostname::NamePattern;
-use crate::model::{Kind, ObjectId};
+use crate::model::{HostPort, Kind, NamePattern, ObjectId};
 
 #[derive(Clone, Debug)]
 pub struct RouteFlag {

@@ -10,12 +10,9 @@ use serde_json::json;
 
 use super::field::{Field, Map, Placed, suggestion};
 use super::table::Dialect::{self, Crd, File};
-use super::table::{Shape, Slot, Table};
+use super::table::{FieldSlot, FieldTable, Shape};
 use super::yaml::Value;
-use crate::model::address::parse_port;
-use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
-use crate::model::{duration, parse_fqdn};
+use crate::model::{Hostname, Shown, duration, parse_fqdn, parse_port};
 
 type Schema = serde_json::Value;
 
@@ -39,7 +36,7 @@ impl<T> Shape for Scalar<T> {
     }
 }
 
-impl<T> Slot<'_, Scalar<T>> {
+impl<T> FieldSlot<'_, Scalar<T>> {
     pub fn value(&self) -> Option<T> {
         self.field().and_then(self.shape.read)
     }
@@ -187,22 +184,22 @@ impl Integer {
     }
 }
 
-impl Slot<'_, Integer> {
+impl FieldSlot<'_, Integer> {
     pub fn value(&self) -> Option<u32> {
         self.shape.read(self.field()?)
     }
 }
 
 /// One of these words, each with what it stands for.
-pub struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
+pub struct OneOf<T: 'static>(pub &'static [(&'static str, T)]);
 
-impl<T: Sync> Shape for Choice<T> {
+impl<T: Sync> Shape for OneOf<T> {
     fn schema(&self, _: Dialect) -> Schema {
         json!({"type": "string", "enum": self.0.iter().map(|(word, _)| word).collect::<Vec<_>>()})
     }
 }
 
-impl<T: Copy> Slot<'_, Choice<T>> {
+impl<T: Copy> FieldSlot<'_, OneOf<T>> {
     pub fn value(&self) -> Option<T> {
         let field = self.field()?;
         let text = field.text()?;
@@ -215,7 +212,7 @@ impl<T: Copy> Slot<'_, Choice<T>> {
 }
 
 /// A map with the fields of a table.
-pub struct Object(pub &'static Table);
+pub struct Object(pub &'static FieldTable);
 
 impl Shape for Object {
     fn schema(&self, dialect: Dialect) -> Schema {
@@ -225,12 +222,12 @@ impl Shape for Object {
         }
     }
 
-    fn table(&self) -> Option<&'static Table> {
+    fn table(&self) -> Option<&'static FieldTable> {
         Some(self.0)
     }
 }
 
-impl<'a> Slot<'a, Object> {
+impl<'a> FieldSlot<'a, Object> {
     pub fn map(&self) -> Option<Map<'a>> {
         self.field()?.map()
     }
@@ -259,7 +256,7 @@ impl Shape for List {
         if dialect == File { json!({"anyOf": [list, item]}) } else { list }
     }
 
-    fn table(&self) -> Option<&'static Table> {
+    fn table(&self) -> Option<&'static FieldTable> {
         self.0.table()
     }
 
@@ -268,7 +265,7 @@ impl Shape for List {
     }
 }
 
-impl<'a> Slot<'a, List> {
+impl<'a> FieldSlot<'a, List> {
     /// The items, of which there are none if the list is left out. A wrong length is reported.
     pub fn items(&self) -> impl Iterator<Item = Field<'a>> + use<'a> {
         let field = self.field();

@@ -1,14 +1,14 @@
 //! The one description of a manifest's fields.
 //!
-//! A [`Table`] lists the fields of one map. The reader's known keys, near misses and hints, the JSON
+//! A [`FieldTable`] lists the fields of one map. The reader's known keys, near misses and hints, the JSON
 //! Schema and the CRDs all come from it. To add a field, add an entry to a [`fields!`] block and use it.
 
 use serde_json::{Value, json};
 
 use super::field::{Field, Map};
-use crate::model::text::{fold, near_miss};
+use crate::model::{fold, near_miss};
 
-/// Declares static [`Table`]s, and for each a struct with a [`Slot`] for each of its entries.
+/// Declares static [`FieldTable`]s, and for each a struct with a [`FieldSlot`] for each of its entries.
 ///
 /// An entry is `rust_name "key": Shape(arguments)`, then any methods of [`Key`]. Its doc comment is its
 /// description in the schemas. An entry that nothing reads doesn't compile, unless its name starts
@@ -24,7 +24,7 @@ macro_rules! fields {
             )*
         }
     )*) => {$(
-        $vis static $table: $crate::manifest::table::Table = $crate::manifest::table::Table {
+        $vis static $table: $crate::manifest::table::FieldTable = $crate::manifest::table::FieldTable {
             entries: &[$($crate::manifest::table::Entry {
                 key: $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
                 doc: concat!($($doc),*),
@@ -35,14 +35,14 @@ macro_rules! fields {
 
         #[deny(dead_code)]
         $vis struct $fields<'a> {
-            $(pub $name: $crate::manifest::table::Slot<'a, $shape$(<$value>)?>,)*
+            $(pub $name: $crate::manifest::table::FieldSlot<'a, $shape$(<$value>)?>,)*
         }
 
         impl<'a> $fields<'a> {
             /// Finds the fields in `map`.
             $vis fn read(map: $crate::manifest::field::Map<'a>) -> Self {
                 Self {
-                    $($name: $crate::manifest::table::Slot {
+                    $($name: $crate::manifest::table::FieldSlot {
                         map,
                         key: $crate::manifest::table::Key::new($key)$(.$method($($setting),*))*,
                         shape: const { $shape$(($($argument),*))? },
@@ -55,12 +55,12 @@ macro_rules! fields {
 pub(super) use fields;
 
 /// The fields of one map.
-pub struct Table {
+pub struct FieldTable {
     /// Its name among the JSON Schema's definitions.
     pub name: &'static str,
     pub entries: &'static [Entry],
     /// Tables whose fields stand in the same map, and are read by themselves.
-    pub includes: &'static [&'static Table],
+    pub includes: &'static [&'static FieldTable],
     /// Keys that are allowed, and never read.
     pub ignores: &'static [&'static str],
     /// Whether any key is allowed. Otherwise one that the table doesn't list is an error, unless it starts with `x-`.
@@ -92,7 +92,7 @@ enum KeyPresence {
 }
 
 /// A field of one manifest, which may not be written there.
-pub struct Slot<'a, S> {
+pub struct FieldSlot<'a, S> {
     pub(super) map: Map<'a>,
     pub(super) key: Key,
     pub(super) shape: S,
@@ -103,7 +103,7 @@ pub trait Shape: Sync {
     fn schema(&self, dialect: Dialect) -> Value;
 
     /// The table of the value, or of its items.
-    fn table(&self) -> Option<&'static Table> {
+    fn table(&self) -> Option<&'static FieldTable> {
         None
     }
 
@@ -121,7 +121,7 @@ pub enum Dialect {
     Crd,
 }
 
-impl Table {
+impl FieldTable {
     pub const fn new(name: &'static str) -> Self {
         Self { name, entries: &[], includes: &[], ignores: &[], is_open: false, non_empty: false }
     }
@@ -257,7 +257,7 @@ impl Key {
     }
 }
 
-impl<'a, S> Slot<'a, S> {
+impl<'a, S> FieldSlot<'a, S> {
     pub fn field(&self) -> Option<Field<'a>> {
         self.key.field(self.map)
     }

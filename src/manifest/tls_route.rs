@@ -8,10 +8,9 @@ use super::guards::{self, GUARDS};
 use super::metadata::Metadata;
 use super::shape::Length::NonEmpty;
 use super::shape::{Boolean, Duration, Integer, List, Name, Object, Port, Text};
-use super::table::{Slot, Table, fields};
+use super::table::{FieldSlot, FieldTable, fields};
 use super::yaml::Place;
-use crate::model::hostname::NamePattern;
-use crate::model::{ActionSpec, Match, Role};
+use crate::model::{ActionSpec, Match, NamePattern, Role};
 
 const DEFAULT_WEIGHT: u32 = 100;
 
@@ -21,7 +20,7 @@ const ACTION_HELP: &str = "add a destination, as in `action: {destinations: [{de
 const CONDITION_HELP: &str = "list at least one value, or remove the condition";
 
 fields! {
-    pub static SPEC = Table { ignores: &["target"], ..Table::new("tlsRoute") };
+    pub static SPEC = FieldTable { ignores: &["target"], ..FieldTable::new("tlsRoute") };
     struct TlsRouteFields {
         /// Free text, which the page shows.
         description "description": Text,
@@ -29,14 +28,14 @@ fields! {
         rules "rules": List(&Object(&RULE), NonEmpty(RULES_HELP)).required(RULES_HELP),
     }
 
-    static RULE = Table::new("rule");
+    static RULE = FieldTable::new("rule");
     struct RuleFields {
         /// The rule holds if any match does.
         matches "matches": List(&Object(&MATCH), NonEmpty(MATCHES_HELP)).required(MATCHES_HELP),
         action "action": Object(&ACTION).required(ACTION_HELP),
     }
 
-    pub static MATCH = Table { non_empty: true, ..Table::new("match") };
+    pub static MATCH = FieldTable { non_empty: true, ..FieldTable::new("match") };
     struct MatchFields {
         /// Names, "*.example.com" or "*".
         sni_host "sniHost": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
@@ -47,7 +46,7 @@ fields! {
         alpn "alpn": List(&Text, NonEmpty(CONDITION_HELP)).not_null(),
     }
 
-    pub static ACTION = Table { includes: &[&GUARDS], ..Table::new("action") };
+    pub static ACTION = FieldTable { includes: &[&GUARDS], ..FieldTable::new("action") };
     struct ActionFields {
         /// One is drawn by weight.
         destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
@@ -57,7 +56,7 @@ fields! {
         http_port "httpPort": Port,
     }
 
-    static DESTINATION = Table::new("destination");
+    static DESTINATION = FieldTable::new("destination");
     struct DestinationFields {
         /// The backend's name.
         deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes the connections"),
@@ -192,7 +191,7 @@ fn read_match(field: Field<'_>) -> Option<MatchSpec> {
 }
 
 /// The values of a condition: none where it isn't written, and `None` where it is wrong.
-fn condition<T>(slot: &Slot<'_, List>, read: impl Fn(Field<'_>) -> Option<T>) -> Option<Vec<Placed<T>>> {
+fn condition<T>(slot: &FieldSlot<'_, List>, read: impl Fn(Field<'_>) -> Option<T>) -> Option<Vec<Placed<T>>> {
     let Some(field) = slot.field() else { return Some(Vec::new()) };
     let values: Vec<_> = slot.items().filter_map(|item| item.read_placed(&read)).collect();
     (!values.is_empty() && values.len() == field.items().count()).then_some(values)

@@ -5,9 +5,9 @@ use super::field::{Field, Map, suggestion};
 use super::guards::{GUARDS, networks_in};
 use super::kinds::{KINDS, KindInfo};
 use super::metadata::{PARENT, PARENT_HELP, labels, looks_like_parent};
-use super::table::{Key, Table};
+use super::table::{FieldTable, Key};
 use super::yaml::Value;
-use crate::model::text::{Shown, fold, near_miss};
+use crate::model::{Shown, fold, near_miss};
 
 /// Platform fields that restrict access, which somebody might think that snigate enforces.
 const ACCESS_CONTROLS: [&str; 2] = ["iapPermissions", "authorizedProjects"];
@@ -16,7 +16,7 @@ const KEYS_LISTED: usize = 6;
 
 pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
     refuse_unknown(manifest, kind.table, kind.table);
-    let spec = kind.table.entries.iter().filter_map(|entry| entry.shape.table()).flat_map(Table::keys);
+    let spec = kind.table.entries.iter().filter_map(|entry| entry.shape.table()).flat_map(FieldTable::keys);
     for label in manifest.map_at("metadata").into_iter().flat_map(labels) {
         // A label's value is text, so a list or a map there is one of our fields gone astray.
         let is_meant = |key: &&str| {
@@ -35,7 +35,7 @@ pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
 }
 
 /// Checks `map` and all maps below it. `root` is the table of the whole manifest.
-pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
+pub fn refuse_unknown(map: Map<'_>, table: &FieldTable, root: &FieldTable) {
     for field in table.unknown_fields(map) {
         let key = field.key;
         if ACCESS_CONTROLS.contains(&key) {
@@ -61,7 +61,7 @@ pub fn refuse_unknown(map: Map<'_>, table: &Table, root: &Table) {
 }
 
 /// Finds a guard that a slip of indentation has put where any key is allowed.
-fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Table) {
+fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable) {
     for field in fields {
         let is_guard = match GUARDS.meant_by(field.key) {
             // A platform may have its own use for a word such as `cidrs`.
@@ -82,7 +82,7 @@ fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Table
 }
 
 /// What to write in place of an unknown key of `table`'s map. It names only fields that some table has.
-fn advice(key: &str, table: &Table, root: &Table) -> String {
+fn advice(key: &str, table: &FieldTable, root: &FieldTable) -> String {
     let word = fold(key);
     let is_same = |other: &str| other.eq_ignore_ascii_case(&word);
     let is_synonym = |key: &Key| key.synonyms.iter().copied().any(is_same);

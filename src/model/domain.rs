@@ -9,11 +9,10 @@ use jiff::Timestamp;
 
 use super::backend::Destination;
 use super::builder::{ActionSpec, RouteBuilder};
-use super::hostname::{Hostname, NamePattern};
+use super::hostname::{Hostname, NameError, NamePattern};
 use super::id::ObjectId;
 use super::ingress::Ingress;
 use super::route::{Match, Route, Section};
-use crate::model::hostname::{Hostname, NameError};
 
 /// What a Domain asks for.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,20 +1,24 @@
 //! Plain values: ids, names, addresses and durations, and a configuration as [declared](Declared) and as
 //! [resolved](Routing).
 
-pub mod address;
+mod address;
 mod backend;
 pub mod base64;
 mod builder;
 mod config;
 mod domain;
 pub mod duration;
-pub mod guards;
-pub mod hostname;
+mod guards;
+mod hostname;
 mod id;
 mod ingress;
 mod route;
-pub mod text;
+mod text;
 
+pub use self::address::{
+    Address, AddressError, Host, HostPort, ListenAddr, ScopedIp, Target, UnixPath, any_like, parse_port,
+    source_for, unmapped,
+};
 pub use self::backend::{
     Backend, Balance, CheckProtocol, Destination, Endpoints, HealthCheck, ProxyVersion, Role,
 };
@@ -23,9 +27,11 @@ pub use self::config::{Access, ClosedWay, Declared, HostPolicy, Routing};
 pub use self::domain::{
     Claim, DeclaredDomain, Domain, ObjectName, Owner, Reason, RouteContract, Strategy, parse_fqdn,
 };
-pub use self::guards::{ClientSet, Guards, Networks};
+pub use self::guards::{ClientSet, Guards, Networks, parse_network};
+pub use self::hostname::{Hostname, NameError, NamePattern};
 pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
 #[cfg(feature = "kubernetes")]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};
+pub use self::text::{Shown, counted, fold, is_invisible, near_miss, with_causes};

@@ -7,7 +7,7 @@ use socket2::Socket;
 use tokio::net::TcpListener;
 
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::sys;
 
 /// The kernel lowers this to its own limit, `net.core.somaxconn`.

@@ -11,8 +11,7 @@ use x509_parser::prelude::FromDer;
 use x509_parser::public_key::PublicKey;
 
 use super::pem::{Bundle, KeyError, PemError, PrivateKey};
-use crate::model::hostname::Hostname;
-use crate::model::text::Shown;
+use crate::model::{Hostname, Shown};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CertificateError {

@@ -13,7 +13,7 @@ use x509_parser::x509::SubjectPublicKeyInfo;
 use yasna::models::ObjectIdentifier;
 
 use super::tls;
-use crate::model::text::Shown;
+use crate::model::Shown;
 
 const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";

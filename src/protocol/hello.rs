@@ -6,7 +6,7 @@ use tls_parser::{
 };
 
 use self::HelloError::Malformed;
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 
 /// What routing needs to know of a ClientHello.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

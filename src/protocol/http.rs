@@ -6,7 +6,7 @@ use hyper::StatusCode;
 use hyper::http::uri::{Authority, Uri};
 
 use super::hello::HelloError::{self, BadRequest, HeadTooLarge};
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 
 /// The same limit as for a TLS hello.
 const MAX_HEAD: usize = 64 * 1024;

@@ -5,9 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader, SslInfo, Tlv};
 
 use super::hello::HelloError;
-use crate::model::ProxyVersion;
-use crate::model::address::unmapped;
-use crate::model::hostname::Hostname;
+use crate::model::{Hostname, ProxyVersion, unmapped};
 
 const V1_START: &[u8] = b"PROXY ";
 const V1_MAX_LEN: usize = 107;

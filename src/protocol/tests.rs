@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use super::*;
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 
 fn prefixed(width: usize, content: &[u8]) -> Vec<u8> {
     [&content.len().to_be_bytes()[8 - width..], content].concat()

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use super::index::{Choice, RulesByHost};
-use crate::model::hostname::Hostname;
-use crate::model::{Access, HostPolicy, ObjectId, ObjectName, Routing};
-use crate::upstream::{Allowlist, Manner, Pool, Workload};
+use crate::model::{Access, HostPolicy, Hostname, ObjectId, ObjectName, Routing};
+use crate::upstream::{Allowlist, ClientOffer, Pool, Workload};
 
 static NO_ENDPOINT: LazyLock<Arc<Allowlist>> = LazyLock::new(|| Arc::new(Allowlist::closed()));
 
@@ -47,7 +46,7 @@ impl Hosts {
                 let own =
                     rules.matching(host).filter(|(_, choice)| routing.routes[choice.route].id == *owner);
                 let pools = own.flat_map(|(_, choice)| {
-                    pools_of(choice).into_iter().zip(std::iter::repeat(manner(routing, choice, host)))
+                    pools_of(choice).into_iter().zip(std::iter::repeat(client_offer(routing, choice, host)))
                 });
                 let pools = pools.collect();
                 hosts
@@ -80,7 +79,7 @@ impl Hosts {
     }
 }
 
-fn manner(routing: &Routing, Choice { route, rule }: Choice, host: &Hostname) -> Manner {
+fn client_offer(routing: &Routing, Choice { route, rule }: Choice, host: &Hostname) -> ClientOffer {
     let route = &routing.routes[route];
     // To search a sole match's names, which may be thousands, for each of its Domains would take quadratic time.
     let matches = route.rules[rule].hello_matches();
@@ -88,5 +87,5 @@ fn manner(routing: &Routing, Choice { route, rule }: Choice, host: &Hostname) ->
         .iter()
         .filter(|each| matches.len() == 1 || each.names.iter().any(|name| name.matches(Some(host))));
     let alpn = holding.map(|each| &each.alpn[..]).min_by_key(|ids| !ids.is_empty()).unwrap_or_default();
-    Manner { postgres: routing.ingresses[route.ingress].postgres, alpn: alpn.into() }
+    ClientOffer { postgres: routing.ingresses[route.ingress].postgres, alpn: alpn.into() }
 }

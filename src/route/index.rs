@@ -6,8 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{Condition, Route, Routing};
+use crate::model::{Condition, Hostname, NamePattern, Route, Routing};
 use crate::protocol::{AlpnList, Hello};
 
 /// Places in [`Routing::routes`] and in that route's rules.
@@ -39,9 +38,9 @@ pub struct Index {
 }
 
 /// The matches that share a name pattern: at most one for each ALPN id, and one for none.
-type Bucket = SmallVec<[Entry; 1]>;
+type Bucket = SmallVec<[BucketEntry; 1]>;
 
-struct Entry {
+struct BucketEntry {
     alpn: Option<Arc<str>>,
     choice: Choice,
 }
@@ -70,13 +69,13 @@ impl Index {
             }
             index
                 .before_wildcards
-                .extend(ingress.exact_names_only.then_some(Entry { alpn: None, choice: FENCE }));
+                .extend(ingress.exact_names_only.then_some(BucketEntry { alpn: None, choice: FENCE }));
         }
         indexes
     }
 
     pub fn lookup(&self, hello: &Hello) -> Result<Choice, Miss> {
-        let holds = |entry: &&Entry| entry.alpn.as_ref().is_none_or(|id| hello.alpn.offers(id));
+        let holds = |entry: &&BucketEntry| entry.alpn.as_ref().is_none_or(|id| hello.alpn.offers(id));
         let mut miss = Miss::Name;
         let mut buckets = self.buckets(hello.name.as_ref());
         while let Some(bucket) = buckets.next() {
@@ -170,7 +169,7 @@ impl Index {
         for alpn in alpn.iter().cloned().map(Some).chain(alpn.is_empty().then_some(None)) {
             // Routes and rules come in order, so a repeated condition can never win.
             if bucket.iter().all(|entry| entry.alpn != alpn) {
-                bucket.push(Entry { alpn, choice });
+                bucket.push(BucketEntry { alpn, choice });
             }
         }
     }

@@ -9,4 +9,4 @@ pub mod tests;
 
 pub use index::{Choice, Index, Miss, RulesByHost};
 pub use saved::SavedTable;
-pub use table::{Action, HttpRoute, Ingress, Routed, Table};
+pub use table::{CompiledAction, CompiledIngress, HttpRoute, Routed, Table};

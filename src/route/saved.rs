@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::table::{Action, Table};
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
+use super::table::{CompiledAction, Table};
+use crate::model::{Address, Hostname};
 use crate::upstream::Workload;
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +29,7 @@ struct SavedRule {
 impl Table {
     pub fn save(&self) -> SavedTable {
         let enforced = self.hosts.workloads().filter_map(Workload::enforced);
-        let taken = |action: &Action| {
+        let taken = |action: &CompiledAction| {
             action.target.backends().iter().map(|backend| backend.taken.load(Relaxed)).collect()
         };
         SavedTable {
@@ -58,7 +57,7 @@ impl Table {
         }
     }
 
-    fn used_actions(&self) -> impl Iterator<Item = &Action> {
+    fn used_actions(&self) -> impl Iterator<Item = &CompiledAction> {
         let actions = self.actions.by_route.iter().flat_map(|rules| rules.iter());
         // The plain HTTP of a rule has that rule's number, so its counts couldn't be told from those of its TLS.
         actions.map(Arc::as_ref).filter(|action| !action.is_http && action.route.counts().is_some())
@@ -66,7 +65,7 @@ impl Table {
 }
 
 impl SavedRule {
-    fn of(action: &Action) -> Self {
+    fn of(action: &CompiledAction) -> Self {
         let weights = action
             .target
             .backends()

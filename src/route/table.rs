@@ -9,9 +9,7 @@ use foldhash::HashMap;
 use super::hosts::Hosts;
 use super::index::{Choice, Index, Miss};
 use crate::admission::{Limits, RouteLimits, RuleScope};
-use crate::model::address::ListenAddr;
-use crate::model::hostname::Hostname;
-use crate::model::{self, Condition, ObjectId, ObjectName, Role, Route, Routing, Rule};
+use crate::model::{self, Condition, Hostname, ListenAddr, ObjectId, ObjectName, Role, Route, Routing, Rule};
 use crate::protocol::Hello;
 use crate::telemetry::{IngressStats, RouteStats, Stats};
 use crate::upstream::{Allowlist, DialTarget, Pools, WeightedBackend, Workload};
@@ -20,7 +18,7 @@ use crate::upstream::{Allowlist, DialTarget, Pools, WeightedBackend, Workload};
 pub struct Table {
     pub routing: Arc<Routing>,
     /// These three follow the order of `routing`.
-    pub ingresses: Vec<Arc<Ingress>>,
+    pub ingresses: Vec<Arc<CompiledIngress>>,
     pub indexes: Vec<Index>,
     pub actions: Actions,
     pub(super) hosts: Hosts,
@@ -28,7 +26,7 @@ pub struct Table {
 
 /// Where a hello may go.
 pub struct Routed {
-    pub action: Arc<Action>,
+    pub action: Arc<CompiledAction>,
     /// If mTLS is enforced for its host, the only endpoints that may have it.
     pub allowlist: Option<Arc<Allowlist>>,
 }
@@ -40,7 +38,7 @@ pub enum HttpRoute {
 }
 
 /// An ingress apart from its routes, which a connection may hold without holding the table.
-pub struct Ingress {
+pub struct CompiledIngress {
     pub settings: model::Ingress,
     pub stats: Arc<IngressStats>,
     pub limits: Arc<Limits>,
@@ -101,13 +99,13 @@ impl Table {
         &self,
         listener: ListenAddr,
         local_addr: impl FnOnce() -> Option<SocketAddr>,
-    ) -> Option<(usize, &Arc<Ingress>)> {
+    ) -> Option<(usize, &Arc<CompiledIngress>)> {
         let covering =
             |addr| self.find_ingress(|ingress| ingress.tcp_addresses().any(|listen| listen.covers(addr)));
         covering(listener).or_else(|| covering(ListenAddr::One(local_addr()?)))
     }
 
-    pub fn ingress_named(&self, id: &ObjectId) -> Option<(usize, &Arc<Ingress>)> {
+    pub fn ingress_named(&self, id: &ObjectId) -> Option<(usize, &Arc<CompiledIngress>)> {
         self.find_ingress(|ingress| ingress.id == *id)
     }
 
@@ -122,18 +120,21 @@ impl Table {
         ingresses.any(|(ingress, index)| ingress.settings.guards.allow.is_none() && index.names(host))
     }
 
-    fn find_ingress(&self, wanted: impl Fn(&model::Ingress) -> bool) -> Option<(usize, &Arc<Ingress>)> {
+    fn find_ingress(
+        &self,
+        wanted: impl Fn(&model::Ingress) -> bool,
+    ) -> Option<(usize, &Arc<CompiledIngress>)> {
         self.ingresses.iter().enumerate().find(|(_, ingress)| wanted(&ingress.settings))
     }
 
-    fn next_ingress(&self, settings: &model::Ingress, stats: &Stats, workers: usize) -> Arc<Ingress> {
+    fn next_ingress(&self, settings: &model::Ingress, stats: &Stats, workers: usize) -> Arc<CompiledIngress> {
         let limits = match self.ingress_named(&settings.id) {
             // Connections hold their ingress, and a copy for each reload would pin its pages in memory.
             Some((_, old)) if old.settings == *settings => return old.clone(),
             Some((_, old)) => old.limits.clone(),
             None => Arc::new(Limits::new(workers)),
         };
-        Arc::new(Ingress {
+        Arc::new(CompiledIngress {
             settings: settings.clone(),
             stats: stats.ingress(&settings.label, Some(&settings.id)),
             limits,
@@ -142,7 +143,7 @@ impl Table {
 }
 
 /// What a rule does with a connection. A connection may hold this without holding the table.
-pub struct Action {
+pub struct CompiledAction {
     pub route: Arc<RouteStats>,
     pub scope: RuleScope,
     pub idle_timeout: Duration,
@@ -154,7 +155,7 @@ pub struct Action {
 #[derive(Default)]
 pub struct Actions {
     /// In the order of the routing's routes, and of their rules.
-    pub by_route: Vec<Arc<[Arc<Action>]>>,
+    pub by_route: Vec<Arc<[Arc<CompiledAction>]>>,
     /// Of routes with open connections, which still count if the route moves, or is removed and comes back.
     in_use: HashMap<ObjectId, Arc<RouteLimits>>,
     sections: HashMap<ObjectId, Arc<RuleScope>>,
@@ -206,7 +207,13 @@ impl Actions {
                     WeightedBackend::carry_over(old.target.backends(), target.backends());
                 }
                 let idle_timeout = rule.action.idle_timeout;
-                Arc::new(Action { route: stats.clone(), scope, idle_timeout, target, is_http: is_http(rule) })
+                Arc::new(CompiledAction {
+                    route: stats.clone(),
+                    scope,
+                    idle_timeout,
+                    target,
+                    is_http: is_http(rule),
+                })
             };
             route.rules.iter().enumerate().map(action).collect()
         };
@@ -240,13 +247,13 @@ impl Actions {
 }
 
 fn are_current(
-    actions: &[Arc<Action>],
+    actions: &[Arc<CompiledAction>],
     route: &Route,
     ingress: &str,
     pools: &Pools,
     outer: impl Fn(&Rule) -> Option<Arc<RuleScope>>,
 ) -> bool {
-    let is_current = |(action, rule): (&Arc<Action>, &Rule)| {
+    let is_current = |(action, rule): (&Arc<CompiledAction>, &Rule)| {
         action.scope.rule == rule.number
             && action.is_http == is_http(rule)
             && action.idle_timeout == rule.action.idle_timeout

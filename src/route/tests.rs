@@ -7,8 +7,9 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::index::{Choice, Index, Miss};
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::{ActionSpec, Ingress, Kind, Match, ObjectId, Route, RouteBuilder, Routing};
+use crate::model::{
+    ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, ObjectId, Route, RouteBuilder, Routing,
+};
 use crate::protocol::{AlpnList, Hello};
 
 pub const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];

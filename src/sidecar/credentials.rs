@@ -16,7 +16,7 @@ use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
 };
 
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::pki::{self, Certificate, IdentityPattern, tls};
 use crate::telemetry::log::throttled;
 

@@ -19,9 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 pub use self::credentials::Credentials;
-use crate::model::address::{Host, HostPort, Target, unmapped};
-use crate::model::duration;
-use crate::model::guards::parse_network;
+use crate::model::{Host, HostPort, Target, duration, parse_network, unmapped};
 use crate::net::{Acceptor, Evictable};
 use crate::pki::{Certificate, tls};
 use crate::protocol::proxy::{self, Addresses, IdentityTooLong, Session};

@@ -4,8 +4,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use crate::model::ObjectName;
-use crate::model::address::ListenAddr;
+use crate::model::{ListenAddr, ObjectName};
 use crate::net::BindError;
 
 pub const DEFAULT_CONTROLLER: &str = "snigate.io/gateway";

@@ -141,14 +141,13 @@ fn process_metrics() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Kind, ObjectId};
 
     #[test]
     fn names_stay_text_and_unused_routes_add_no_series() {
         let stats = Stats::default();
-        let id = |name: &str| ObjectId::unscoped(Kind::TlsRoute, name);
-        let _unused = stats.route(&id("in"), &id("unused"));
-        stats.route(&id("in"), &id("a\\\"b\n")).add_outcome(Outcome::Reset);
+        let route = |label: &str| stats.route([&"in".into(), &label.into()], None);
+        let _unused = route("unused");
+        route("a\\\"b\n").add_outcome(Outcome::Reset);
         let text = stats.render(|| ());
         assert!(text.contains(r#"route="a\\\"b\n",outcome="reset"} 1"#), "{text}");
         assert!(!text.contains("unused"));

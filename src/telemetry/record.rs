@@ -9,8 +9,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::outcome::{Outcome, Party};
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
+use crate::model::{Address, Hostname};
 use crate::protocol::{AlpnList, Protocol};
 
 const KEPT_REFUSALS: usize = 50;

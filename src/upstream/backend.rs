@@ -9,8 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::budget::{Budget, share_of};
-use crate::model::Backend;
-use crate::model::address::Address;
+use crate::model::{Address, Backend};
 use crate::protocol::Hello;
 use crate::sys;
 use crate::sys::task::locked;

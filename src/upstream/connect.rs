@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::model::address::{Address, UnixPath};
+use crate::model::{Address, UnixPath};
 use crate::sys;
 
 #[derive(Clone, Copy, Default)]

@@ -19,8 +19,10 @@ use super::failover::DialTarget;
 use super::health::{Check, CheckConfig};
 use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
-use crate::model::address::{Address, Host, ListenAddr, Target, unmapped};
-use crate::model::{ActionTarget, Backend, Destination, Endpoints, Kind, ObjectId, Routing};
+use crate::model::{
+    ActionTarget, Address, Backend, Destination, Endpoints, Host, Kind, ListenAddr, ObjectId, Routing,
+    Target, unmapped,
+};
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;

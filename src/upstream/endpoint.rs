@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::backend::BackendState;
-use crate::model::address::{Address, source_for};
+use crate::model::{Address, source_for};
 use crate::protocol::Hello;
 use crate::sys;
 use crate::sys::task::locked;

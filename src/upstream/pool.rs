@@ -11,8 +11,7 @@ use tokio::sync::Notify;
 use super::backend::{BackendState, Background};
 use super::endpoint::{Endpoint, Failure};
 use super::health::Check;
-use crate::model::address::{Address, HostPort, Target};
-use crate::model::{Balance, Destination};
+use crate::model::{Address, Balance, Destination, HostPort, Target};
 use crate::sys::task::{locked, notified_until};
 use crate::telemetry::label_enum;
 

@@ -11,9 +11,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::connect::{self, ConnectOptions};
-use crate::model::ProxyVersion;
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
+use crate::model::{Address, Hostname, ProxyVersion};
 use crate::protocol::postgres;
 use crate::protocol::proxy::{self, Addresses};
 

@@ -10,8 +10,7 @@ use super::discovery::Upstreams;
 use super::endpoint::{Endpoint, Failure, FailureHistory, Rest};
 use super::pool::{Member, Pool};
 use super::recheck;
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
+use crate::model::{Address, Hostname};
 use crate::protocol::{AlpnList, Hello};
 use crate::sys::task::locked;
 

@@ -15,8 +15,7 @@ use super::endpoint::Endpoint;
 use super::failover::MAX_ATTEMPTS;
 use super::pool::{Member, Members};
 use super::*;
-use crate::model::address::{Address, Host, HostPort};
-use crate::model::{Backend, Balance, Destination, Kind, ObjectId};
+use crate::model::{Address, Backend, Balance, Destination, Host, HostPort, Kind, ObjectId};
 use crate::protocol::Hello;
 use crate::telemetry::Stats;
 
@@ -38,7 +37,7 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
     let mut backend =
         Backend { connect_timeout: TIMEOUT, ..Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, "a")) };
     change(&mut backend);
-    let stats = Stats::default().backend(&backend.id);
+    let stats = Stats::default().backend(&backend.label, None);
     let spec = Destination::new(Arc::new(backend), None, 1);
     let pool = Pool::new(spec, 0, &Arc::new(Background::new(RUNTIME.handle().clone())));
     let member = |port| {

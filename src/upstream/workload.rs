@@ -6,9 +6,7 @@ use arc_swap::ArcSwapOption;
 use tokio::sync::Notify;
 
 use super::pool::Pool;
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
-use crate::model::{ObjectId, ProxyVersion};
+use crate::model::{Address, Hostname, ObjectId, ProxyVersion};
 use crate::sys::task::notified_until;
 
 pub struct Workload {

@@ -9,13 +9,12 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 
 use super::values::{Spelt, sorted, spelt, word};
-use crate::model::address::{HostPort, ListenAddr, Target};
-use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
     Access, Action, ActionTarget, Backend, Claim, ClosedWay, Condition, Destination, Domain, Endpoints,
-    Guards, HealthCheck, Ingress, ListenProtocol, Match, Networks, Role, Route, Routing, Rule, duration,
+    Guards, HealthCheck, HostPort, Hostname, Ingress, ListenAddr, ListenProtocol, Match, NamePattern,
+    Networks, Role, Route, Routing, Rule, Target, duration,
 };
-use crate::upstream::{Allowlist, Endpoint, Failure, Pool, State};
+use crate::upstream::{Allowlist, Endpoint, EndpointState, Failure, Pool};
 
 const UNRESOLVED: &str = "unresolved";
 
@@ -355,13 +354,13 @@ impl EndpointView {
         Self::new(&endpoint.backend.name, address, state, endpoint.connections(), failure, latest)
     }
 
-    pub fn is(&self, state: State) -> bool {
+    pub fn is(&self, state: EndpointState) -> bool {
         self.state == state.as_str()
     }
 
     /// Whether it would be dialled, if only as a last resort.
     pub fn is_in_service(&self) -> bool {
-        !self.is(State::Draining) && self.state != UNRESOLVED
+        !self.is(EndpointState::Draining) && self.state != UNRESOLVED
     }
 }
 

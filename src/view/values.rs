@@ -7,7 +7,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use crate::model::hostname::NamePattern;
+use crate::model::NamePattern;
 
 /// A list of networks may have thousands.
 const ITEMS_IN_A_FIELD: usize = 20;

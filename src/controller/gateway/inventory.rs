@@ -5,8 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use crate::dataplane::EndpointFilter;
-use crate::model::address::{Address, Host, HostPort, Target};
-use crate::model::{Destination, Role, Routing};
+use crate::model::{Address, Destination, Host, HostPort, Role, Routing, Target};
 use crate::upstream::Upstreams;
 
 /// At least this many removed routes, and as many endpoints, are remembered. Pods come and go without end.

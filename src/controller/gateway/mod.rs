@@ -12,7 +12,7 @@ use self::inventory::{FoundEndpoint, Inventory};
 use super::status::{LoadFlags, Published};
 use crate::dataplane::{Dataplane, Filter};
 use crate::domain::Domains;
-use crate::model::address::HostPort;
+use crate::model::HostPort;
 use crate::source::files::ReloadHandle;
 use crate::source::kubernetes::Kubernetes;
 use crate::sys::task::locked;

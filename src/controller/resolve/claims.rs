@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use super::files::{Gap, Gaps, History};
-use crate::domain::store::{Record, Recorded};
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::text::Shown;
+use crate::domain::store::{ClaimRecord, Recorded};
 use crate::model::{
-    Access, Claim, Condition, Declared, DeclaredDomain, Domain, HostPolicy, Ingress, Match, ObjectId,
-    ObjectName, Owner, Reason, Route, Routing, Rule, Strategy,
+    Access, Claim, Condition, Declared, DeclaredDomain, Domain, HostPolicy, Hostname, Ingress, Match,
+    NamePattern, ObjectId, ObjectName, Owner, Reason, Route, Routing, Rule, Shown, Strategy,
 };
 use crate::route::RulesByHost;
 
@@ -85,7 +83,7 @@ pub fn grant(
 /// Gives the load in which each of those was last seen.
 pub fn restore_domains(
     domains: &mut Vec<DeclaredDomain>,
-    record: &Record,
+    record: &ClaimRecord,
     gaps: &Gaps,
     served: &History,
 ) -> HashMap<ObjectName, u64> {
@@ -289,7 +287,7 @@ fn skipped_domain(domain: Domain, subject: &str, path: &Path, on_record: bool) -
 }
 
 /// An enforced Domain that takes the place of one in its namespace has that one's claim, so a new name opens no host.
-fn pass_claims_to_renamed(domains: &mut [DeclaredDomain], record: &Record) {
+fn pass_claims_to_renamed(domains: &mut [DeclaredDomain], record: &ClaimRecord) {
     let declared: HashSet<_> =
         domains.iter().map(|declared| (&declared.domain.name, &declared.domain.host)).collect();
     let enforced = record.iter().filter(|(.., was)| was.granted && was.enforced);

@@ -13,16 +13,14 @@ use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::tls_route::DestinationSpec;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::text::{Shown, counted};
-use crate::model::{Declared, Guards, Match, ObjectId, Routing};
-use crate::source::files::{OnError, Snapshot, Version, Versions};
+use crate::model::{Declared, Guards, Hostname, Match, NamePattern, ObjectId, Routing, Shown, counted};
+use crate::source::files::{FileVersion, OnError, Snapshot, Versions};
 
 const NAMES_SHOWN: usize = 5;
 
 /// What the command line says about loading.
 #[derive(Clone)]
-pub struct Settings {
+pub struct LoadSettings {
     pub manifests: Options,
     pub on_error: OnError,
     pub strict: bool,
@@ -48,13 +46,13 @@ pub type Gaps = BTreeMap<Arc<Path>, Gap>;
 
 pub struct Gap {
     /// What is on disk, unless it couldn't be read.
-    pub content: Option<Version>,
+    pub content: Option<FileVersion>,
     /// The load that first skipped this content.
     pub since: u64,
 }
 
 impl Gap {
-    fn holds(&self, version: Option<&Version>) -> bool {
+    fn holds(&self, version: Option<&FileVersion>) -> bool {
         self.content.as_ref().zip(version).is_some_and(|(held, version)| held.digest == version.digest)
     }
 }
@@ -69,7 +67,11 @@ pub struct Chosen {
 }
 
 /// On an error, gives all that was found.
-pub fn choose(snapshot: &Snapshot, served: &History, settings: &Settings) -> Result<Chosen, Vec<Diagnostic>> {
+pub fn choose(
+    snapshot: &Snapshot,
+    served: &History,
+    settings: &LoadSettings,
+) -> Result<Chosen, Vec<Diagnostic>> {
     let mut found = snapshot.files.clone();
     let errors = [snapshot.errors.clone(), refuse_accidents(snapshot, &mut found, &served.versions)].concat();
     let may_skip =
@@ -250,7 +252,7 @@ fn gaps(snapshot: &Snapshot, chosen: &Versions, unread: &[Diagnostic], served: &
     let held_back = snapshot.files.iter().filter(|(path, version)| !is_among(chosen, path, version));
     let held_back = held_back.map(|(path, version)| (path, Some(version.clone())));
     let unread = unread.iter().filter_map(Diagnostic::path).map(|path| (path, None));
-    let gap = |(path, content): (&Arc<Path>, Option<Version>)| {
+    let gap = |(path, content): (&Arc<Path>, Option<FileVersion>)| {
         // What can't be read may have changed without our knowing, so it is always new.
         let known = served.gaps.get(path).filter(|known| known.holds(content.as_ref()));
         (path.clone(), Gap { content, since: known.map_or(served.load + 1, |known| known.since) })
@@ -264,7 +266,7 @@ fn sort(diagnostics: &mut Vec<Diagnostic>) {
 }
 
 /// Whether `versions` has this very content at `path`.
-fn is_among(versions: &Versions, path: &Path, version: &Version) -> bool {
+fn is_among(versions: &Versions, path: &Path, version: &FileVersion) -> bool {
     versions.get(path).is_some_and(|other| other.digest == version.digest)
 }
 
@@ -297,7 +299,7 @@ fn refuse_accidents(snapshot: &Snapshot, found: &mut Versions, served: &Versions
     errors
 }
 
-fn has_lost_a_guard_with_its_end(old: &Version, new: &Version) -> bool {
+fn has_lost_a_guard_with_its_end(old: &FileVersion, new: &FileVersion) -> bool {
     let enforced = |file: &ManifestFile| file.domains.iter().filter(|domain| domain.mtls).count();
     old.bytes.starts_with(&new.bytes)
         && !new.file.has_errors()

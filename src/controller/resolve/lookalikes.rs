@@ -6,8 +6,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashMapExt};
 
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::model::text::Shown;
-use crate::model::{ActionTarget, Backend, ObjectId, Routing};
+use crate::model::{ActionTarget, Backend, ObjectId, Routing, Shown};
 
 const NOTES_SHOWN: usize = 10;
 

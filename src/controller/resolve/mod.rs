@@ -9,9 +9,9 @@ mod lookalikes;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use self::files::{History, Settings, still_open};
+pub use self::files::{History, LoadSettings, still_open};
 use self::link::RulePlaces;
-use crate::domain::store::Record;
+use crate::domain::store::ClaimRecord;
 use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::limits::MAX_FINDINGS;
 use crate::model::{Claim, ClosedWay, Declared, Domain, Endpoints, Routing};
@@ -24,7 +24,7 @@ pub struct Resolved {
     pub endpoints: Arc<Endpoints>,
     /// In the order of their names.
     pub domains: Vec<(Domain, Claim)>,
-    pub record: Record,
+    pub record: ClaimRecord,
     /// Warnings and notes.
     pub diagnostics: Vec<Diagnostic>,
     /// The errors of the files that were left out, or kept as they were, so that the others could load.
@@ -33,15 +33,15 @@ pub struct Resolved {
 
 /// Why a configuration can't be served: at least one error, with all else that was found.
 #[derive(Debug)]
-pub struct Refusal(pub Vec<Diagnostic>);
+pub struct LoadRefusal(pub Vec<Diagnostic>);
 
-impl<E: Into<Diagnostic>> From<E> for Refusal {
+impl<E: Into<Diagnostic>> From<E> for LoadRefusal {
     fn from(error: E) -> Self {
         Self(vec![error.into()])
     }
 }
 
-impl Refusal {
+impl LoadRefusal {
     pub(super) fn new(message: impl Into<String>, help: &str) -> Self {
         Diagnostic::error(message, help).into()
     }
@@ -56,15 +56,15 @@ impl Refusal {
 /// `cluster` adds what Kubernetes declares to what the files do.
 pub fn resolve(
     files: Option<&Snapshot>,
-    cluster: impl FnOnce(&mut Declared) -> Result<(), Refusal>,
-    record: &Record,
+    cluster: impl FnOnce(&mut Declared) -> Result<(), LoadRefusal>,
+    record: &ClaimRecord,
     served: &History,
-    settings: &Settings,
-) -> Result<Resolved, Refusal> {
+    settings: &LoadSettings,
+) -> Result<Resolved, LoadRefusal> {
     let only_flags = settings.manifests.routes.as_ref().map(|flags| Snapshot::empty(flags.path.clone()));
     let files = files.or(only_flags.as_ref());
     let chosen =
-        files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(Refusal)?;
+        files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(LoadRefusal)?;
     let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped } = chosen.unwrap_or_default();
     let routes_in_files = declared.routes.len();
     cluster(&mut declared)?;
@@ -74,7 +74,7 @@ pub fn resolve(
         let message = format!(
             "a file is skipped, and the record of the hosts that must stay closed can't be read: {why}"
         );
-        return Err(Refusal::new(
+        return Err(LoadRefusal::new(
             message,
             "fix that file, restore the record, or give another `--state-dir`",
         ));
@@ -99,7 +99,7 @@ pub fn resolve(
     if fails_strict {
         let message = "`--strict` refuses a configuration with warnings";
         diagnostics.push(Diagnostic::error(message, "fix them, or leave the flag out"));
-        return Err(Refusal([diagnostics, skipped].concat()));
+        return Err(LoadRefusal([diagnostics, skipped].concat()));
     }
     let has_domains = !domains.is_empty();
     Ok(Resolved {

@@ -11,9 +11,8 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use super::{Served, seeds};
-use crate::domain::store::Record;
-use crate::model::hostname::Hostname;
-use crate::model::{Condition, ListenProtocol};
+use crate::domain::store::ClaimRecord;
+use crate::model::{Condition, Hostname, ListenProtocol};
 use crate::protocol::{AlpnList, Hello};
 use crate::route::Choice;
 use crate::source::files::OnError;
@@ -341,7 +340,7 @@ fn make(mistake: Mistake, mut folder: Folder, guarded: &BTreeSet<String>, root: 
 async fn no_ordinary_mistake_lets_in_a_client_who_was_kept_out() {
     let root = tempfile::tempdir().unwrap();
     let start = |on_error| {
-        let mut served = Served::start(root.path(), on_error, &Record::default());
+        let mut served = Served::start(root.path(), on_error, &ClaimRecord::default());
         served.reload().map(|_| served)
     };
     // By mistake: how many loads were refused, and how many went live.

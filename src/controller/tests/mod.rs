@@ -13,12 +13,10 @@ use rand::{RngExt, SeedableRng};
 
 use self::world::{HOSTS, Object, World};
 use super::reload::{Compiled, compile};
-use super::resolve::{History, Refusal, Settings, resolve};
-use crate::domain::store::Record;
+use super::resolve::{History, LoadRefusal, LoadSettings, resolve};
+use crate::domain::store::ClaimRecord;
 use crate::manifest::Options;
-use crate::model::address::{Address, ListenAddr};
-use crate::model::hostname::Hostname;
-use crate::model::{Claim, Domain, Kind, ObjectId};
+use crate::model::{Address, Claim, Domain, Hostname, Kind, ListenAddr, ObjectId};
 use crate::protocol::{AlpnList, Hello};
 use crate::route::Table;
 use crate::source::files::{OnError, Reader};
@@ -27,10 +25,10 @@ use crate::upstream::Upstreams;
 
 /// A gateway's state, changed by the steps that [`super::reload`] takes.
 struct Served {
-    settings: Settings,
+    settings: LoadSettings,
     reader: Reader,
     history: History,
-    record: Record,
+    record: ClaimRecord,
     stats: Arc<Stats>,
     upstreams: Upstreams,
     table: Table,
@@ -60,14 +58,14 @@ fn demands_certificate(endpoint: &SocketAddr) -> bool {
 
 impl Served {
     /// A process that has only the folder and the stored record.
-    fn start(folder: &Path, on_error: OnError, record: &Record) -> Self {
+    fn start(folder: &Path, on_error: OnError, record: &ClaimRecord) -> Self {
         let manifests = Options { listen: vec![ListenAddr::Every(443)], ..Options::default() };
         let stats = Arc::new(Stats::default());
         Self {
             reader: Reader::new(folder, manifests.clone(), on_error),
-            settings: Settings { manifests, on_error, strict: false, platform_domain: None },
+            settings: LoadSettings { manifests, on_error, strict: false, platform_domain: None },
             history: History::default(),
-            record: Record::from_stored(&record.to_stored()).unwrap(),
+            record: ClaimRecord::from_stored(&record.to_stored()).unwrap(),
             upstreams: Upstreams::new(stats.clone(), Vec::new(), tokio::runtime::Handle::current()),
             stats,
             table: Table::default(),
@@ -77,7 +75,7 @@ impl Served {
     }
 
     /// Says whether a table was compiled.
-    fn reload(&mut self) -> Result<bool, Refusal> {
+    fn reload(&mut self) -> Result<bool, LoadRefusal> {
         let files = self.reader.read();
         let mut resolved = resolve(Some(&files), |_| Ok(()), &self.record, &self.history, &self.settings)?;
         let compiled = compile(&mut resolved, &self.table, &self.upstreams, &self.stats, 1);
@@ -175,7 +173,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
     let folder = tempfile::tempdir().unwrap();
     let mut world = World::new(rng);
     let mut contents = HashMap::new();
-    let mut served = Served::start(folder.path(), on_error, &Record::default());
+    let mut served = Served::start(folder.path(), on_error, &ClaimRecord::default());
     // The enforced Domains that have been granted their host, and have been in the folder ever since.
     let mut protected: BTreeSet<(String, String)> = BTreeSet::new();
     let mut last_good = world.clone();
@@ -296,7 +294,7 @@ async fn an_endpoint_change_parses_one_file_and_compiles_no_table() {
         let save = |host: &str, port| {
             std::fs::write(folder.path().join(format!("{host}.yaml")), manifests(host, port)).unwrap()
         };
-        let mut served = Served::start(folder.path(), on_error, &Record::default());
+        let mut served = Served::start(folder.path(), on_error, &ClaimRecord::default());
         save(HOSTS[0], 1);
         save(HOSTS[1], 2);
         assert!(served.reload().unwrap());

@@ -11,8 +11,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::address::Address;
-use crate::model::hostname::Hostname;
+use crate::model::{Address, Hostname};
 use crate::protocol::{AlpnList, Protocol, SavedFlight};
 use crate::telemetry::{DialFailure, Outcome, Party, Record};
 

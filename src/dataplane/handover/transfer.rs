@@ -18,7 +18,7 @@ use crate::dataplane::shared::Shared;
 use crate::dataplane::tcp::Connection;
 use crate::dataplane::worker::{Wakeup, Worker};
 use crate::model::{self, Kind, ObjectId};
-use crate::route::{Ingress, Table};
+use crate::route::{CompiledIngress, Table};
 use crate::sys::task::locked;
 use crate::telemetry::{Record, Stats};
 use crate::upstream::{EndpointGuard, EndpointsByLabel, Upstreams};
@@ -232,7 +232,7 @@ struct Adoption<'a> {
     shared: &'a Shared,
     stats: &'a Stats,
     endpoints: EndpointsByLabel<'a>,
-    ingresses: HashMap<Arc<str>, Arc<Ingress>>,
+    ingresses: HashMap<Arc<str>, Arc<CompiledIngress>>,
     routes: HashMap<&'a str, &'a RuleScope>,
 }
 
@@ -271,7 +271,7 @@ impl<'a> Adoption<'a> {
     fn place(&mut self, info: &mut ConnectionInfo, record: &Record, has_permit: bool) {
         if let Some((route, rule)) = record.route.as_deref().zip(record.rule) {
             let scope = self.routes.get(route).copied().filter(|_| has_permit);
-            info.resume_route(self.stats.route_labelled(&record.ingress, route), rule, scope);
+            info.resume_route(self.stats.route([&record.ingress, &route.into()], None), rule, scope);
         }
         if let Some((backend, addr)) = record.deployment_config.as_deref().zip(record.endpoint.as_ref()) {
             info.endpoint = Some(EndpointGuard::new(self.endpoints.get(backend, addr)));
@@ -279,12 +279,12 @@ impl<'a> Adoption<'a> {
     }
 
     /// A connection outlives its ingress, so an ingress that is gone gets a stand-in, which has no address and no route.
-    fn ingress(&mut self, label: &Arc<str>) -> Arc<Ingress> {
+    fn ingress(&mut self, label: &Arc<str>) -> Arc<CompiledIngress> {
         let stand_in = || {
             let id = ObjectId::unscoped(Kind::PublicIngress, label);
-            let stats = self.stats.ingress_labelled(label);
+            let stats = self.stats.ingress(label, None);
             let limits = Arc::new(Limits::new(self.shared.wakers.len()));
-            Arc::new(Ingress { settings: model::Ingress::public(id, Vec::new()), stats, limits })
+            Arc::new(CompiledIngress { settings: model::Ingress::public(id, Vec::new()), stats, limits })
         };
         self.ingresses.entry(label.clone()).or_insert_with(stand_in).clone()
     }

@@ -20,7 +20,7 @@ use socket2::{Socket, Type};
 
 use super::format::{Channel, FORMAT, Message};
 use crate::dataplane::listen;
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::net::bind::{BindError, bind};
 use crate::sys;
 

@@ -10,7 +10,7 @@ use socket2::Socket;
 use super::engine::Offload;
 use crate::dataplane::handover::saved::{SavedAddresses, SavedFlow, SavedSide, SavedStream, SavedTerms};
 use crate::dataplane::listen::local_addr;
-use crate::model::address::unmapped;
+use crate::model::unmapped;
 use crate::sys::flow::{SharedFlow, SharedSide, Tuple};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 

@@ -16,7 +16,7 @@ use rustix::thread::CapabilitySet;
 use socket2::Socket;
 
 use super::{OffloadError, OffloadSettings};
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::sys::flow::{SharedFlow, Tuple};
 use crate::sys::offload::{self, FlowTable, Interface};
 use crate::sys::task::locked;

@@ -3,7 +3,7 @@
 use std::mem;
 
 use self::HandshakeStage::{Dialing, Forwarding, Reading, Rereading};
-use crate::protocol::quic::{ConnectionId, CryptoStream, PacketKind, Version, has_packet};
+use crate::protocol::quic::{ConnectionId, CryptoStream, PacketKind, QuicVersion, has_packet};
 use crate::protocol::{Hello, HelloError};
 use crate::sys::udp::{Datagram, OwnedDatagram};
 
@@ -14,7 +14,7 @@ const MAX_RETRY_IDS: usize = 8;
 
 /// `D` is the dial, which the handshake owns and never uses.
 pub struct QuicHandshake<D> {
-    pub version: Version,
+    pub version: QuicVersion,
     /// The id that the client wants in the packets that it is sent.
     pub client_id: ConnectionId,
     /// The hello's bytes stay after it has been routed, since any that are sent again have to be the same.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use socket2::Socket;
 
 use crate::dataplane::listen;
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::net::bind::{self, BindError};
 use crate::sys::udp::{self, Datagram, Recipient, SendReport};
 

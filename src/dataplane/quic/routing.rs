@@ -10,23 +10,27 @@ use crate::admission::{Permit, RoutePermit};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::shared::{scope, scopes};
-use crate::model::address::ListenAddr;
-use crate::model::{ListenProtocol, OnNoMatch};
+use crate::model::{ListenAddr, ListenProtocol, OnNoMatch};
 use crate::protocol::Hello;
 use crate::protocol::quic::CloseCode;
-use crate::route::{Ingress, Miss, Routed, Table};
+use crate::route::{CompiledIngress, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 
 /// The ingress that takes QUIC at this address, with its place in the table.
-pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<Ingress>)> {
-    let takes = |ingress: &Ingress| {
+pub fn ingress_at(table: &Table, server: SocketAddr) -> Option<(usize, &Arc<CompiledIngress>)> {
+    let takes = |ingress: &CompiledIngress| {
         ingress.settings.addresses(ListenProtocol::Quic).any(|addr| addr.covers(ListenAddr::One(server)))
     };
     table.ingresses.iter().enumerate().find(|(_, ingress)| takes(ingress))
 }
 
 /// Judges a new client by its address alone.
-pub fn judge_address(ingress: &Ingress, client: IpAddr, table: &Table, cx: &QuicContext<'_>) -> SessionStep {
+pub fn judge_address(
+    ingress: &CompiledIngress,
+    client: IpAddr,
+    table: &Table,
+    cx: &QuicContext<'_>,
+) -> SessionStep {
     if cx.shared.quic.is_draining.load(Relaxed) {
         return refuse(Outcome::Drained, "the gateway is stopping");
     }

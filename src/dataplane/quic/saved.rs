@@ -18,9 +18,8 @@ use super::sessions::Sessions;
 use super::state::{ClientPath, SessionPhase, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::handover::SavedRecord;
-use crate::model::address::ListenAddr;
-use crate::model::hostname::Hostname;
-use crate::protocol::quic::{ConnectionId, CryptoStream, InitialKeys, Version};
+use crate::model::{Hostname, ListenAddr};
+use crate::protocol::quic::{ConnectionId, CryptoStream, InitialKeys, QuicVersion};
 use crate::protocol::{AlpnList, Hello};
 use crate::sys::udp::OwnedDatagram;
 
@@ -217,8 +216,8 @@ impl SavedHandshake {
         let (bytes, ranges) = handshake.stream.as_parts();
         Self {
             version: match handshake.version {
-                Version::V1 => SavedVersion::V1,
-                Version::V2 => SavedVersion::V2,
+                QuicVersion::V1 => SavedVersion::V1,
+                QuicVersion::V2 => SavedVersion::V2,
             },
             client_id: handshake.client_id.to_vec(),
             stream: SavedCrypto { bytes: bytes.to_vec(), ranges: ranges.to_vec() },
@@ -236,8 +235,8 @@ impl SavedHandshake {
         let held = self.held.iter().cloned().map(|(bytes, ecn)| OwnedDatagram { bytes, ecn });
         Some(QuicHandshake {
             version: match self.version {
-                SavedVersion::V1 => Version::V1,
-                SavedVersion::V2 => Version::V2,
+                SavedVersion::V1 => QuicVersion::V1,
+                SavedVersion::V2 => QuicVersion::V2,
             },
             client_id: ConnectionId::new(&self.client_id)?,
             stream: CryptoStream::from_parts(&self.stream.bytes, &self.stream.ranges)?,

@@ -13,10 +13,9 @@ use super::handshake::HelloProgress;
 use super::ports::UdpListener;
 use super::routing;
 use super::shared::Inbound;
-use super::state::{ClientPath, Disposition, MAX_PATHS, SessionPhase, SessionState, SessionTimeouts};
+use super::state::{ClientPath, DatagramFate, MAX_PATHS, SessionPhase, SessionState, SessionTimeouts};
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::model::address::Address;
-use crate::model::text::Shown;
+use crate::model::{Address, Shown};
 use crate::protocol::quic::Frames;
 use crate::sys;
 use crate::sys::udp::{self, Datagram, Recipient, SendReport};
@@ -175,9 +174,9 @@ impl QuicSession {
         }
         let is_connected = self.state.paths[at].sockets.backend.is_some();
         match self.state.on_client_datagram(datagram, is_connected)? {
-            Disposition::Hold => {}
-            Disposition::Drop(reason) => cx.note_dropped(reason, 1),
-            Disposition::Forward => {
+            DatagramFate::Hold => {}
+            DatagramFate::Drop(reason) => cx.note_dropped(reason, 1),
+            DatagramFate::Forward => {
                 if self.state.paths[at].sockets.send_to_backend(&[datagram], cx).was_refused {
                     return self.on_backend_error(&io::ErrorKind::ConnectionRefused.into(), cx);
                 }

@@ -46,7 +46,7 @@ pub enum SessionPhase<D> {
 
 /// What becomes of a client's datagram during the handshake.
 #[derive(Debug, PartialEq)]
-pub enum Disposition {
+pub enum DatagramFate {
     Forward,
     Hold,
     Drop(Dropped),
@@ -186,13 +186,13 @@ impl<D, S> SessionState<D, S> {
         &mut self,
         datagram: Datagram<'_>,
         is_connected: bool,
-    ) -> Result<Disposition, HelloError> {
-        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return Ok(Disposition::Forward) };
+    ) -> Result<DatagramFate, HelloError> {
+        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return Ok(DatagramFate::Forward) };
         self.is_changed = true;
         let is_past_initials = is_past_initials(datagram.bytes);
         // An unconfirmed client that got further could finish its handshake without counting against a limit.
         if is_past_initials && !self.paths[0].is_confirmed() {
-            return Ok(Disposition::Drop(Dropped::UnknownId));
+            return Ok(DatagramFate::Drop(Dropped::UnknownId));
         }
         let is_held = match &mut handshake.stage {
             HandshakeStage::Reading { held } | HandshakeStage::Rereading { held, .. } => {
@@ -204,17 +204,17 @@ impl<D, S> SessionState<D, S> {
             }
             HandshakeStage::Dialing { held, .. } if is_connected => {
                 held.push(datagram);
-                return Ok(Disposition::Forward);
+                return Ok(DatagramFate::Forward);
             }
             HandshakeStage::Dialing { held, .. } => held.push(datagram),
             HandshakeStage::Forwarding { .. } => {
                 if is_past_initials {
                     self.phase = SessionPhase::Established;
                 }
-                return Ok(Disposition::Forward);
+                return Ok(DatagramFate::Forward);
             }
         };
-        Ok(if is_held { Disposition::Hold } else { Disposition::Drop(Dropped::Overflow) })
+        Ok(if is_held { DatagramFate::Hold } else { DatagramFate::Drop(Dropped::Overflow) })
     }
 
     /// Learns the backend's ids from its handshake. Gives the dial, if this is the answer that ends it.

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::SavedSession;
 use super::handshake::{HandshakeStage, HelloProgress};
 use super::ports::FourTuple;
-use super::state::{ClientPath, Disposition, SessionPhase, SessionState, SessionTimeouts};
+use super::state::{ClientPath, DatagramFate, SessionPhase, SessionState, SessionTimeouts};
 use crate::protocol::HelloError;
-use crate::protocol::quic::{InitialKeys, Version, client_initial, packets};
+use crate::protocol::quic::{InitialKeys, QuicVersion, client_initial, packets};
 use crate::sys::udp::Datagram;
 use crate::telemetry::{Dropped, Outcome};
 
@@ -25,7 +25,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn initial(id: &[u8], offset: u8, data: &[u8]) -> Vec<u8> {
     let frame = [&[6, offset][..], &(0x4000 | data.len() as u16).to_be_bytes(), data].concat();
-    client_initial(Version::V1, id, 0, &frame).unwrap()
+    client_initial(QuicVersion::V1, id, 0, &frame).unwrap()
 }
 
 fn long(first: u8, destination: &[u8], source: &[u8]) -> Vec<u8> {
@@ -45,7 +45,7 @@ fn timeouts(accepted: Instant) -> SessionTimeouts {
     SessionTimeouts { accepted, hello: 10 * SECOND, idle: 120 * SECOND }
 }
 
-fn send_initial(state: &mut Machine, bytes: &[u8]) -> Result<(Disposition, HelloProgress), HelloError> {
+fn send_initial(state: &mut Machine, bytes: &[u8]) -> Result<(DatagramFate, HelloProgress), HelloError> {
     let frames = state.decrypt(&packets(bytes).next().unwrap(), bytes).unwrap();
     assert!(state.add_frames(&frames)?);
     let disposition = state.on_client_datagram(datagram(bytes), true)?;
@@ -57,14 +57,14 @@ fn reading(now: Instant) -> Machine {
     let bytes = initial(FIRST_ID, 0, &HELLO[..20]);
     let header = packets(&bytes).next().unwrap();
     let mut state = Machine::new(path(1, now), &header, InitialKeys::new(header.destination));
-    assert!(matches!(send_initial(&mut state, &bytes), Ok((Disposition::Hold, HelloProgress::Unchanged))));
+    assert!(matches!(send_initial(&mut state, &bytes), Ok((DatagramFate::Hold, HelloProgress::Unchanged))));
     state
 }
 
 fn dialing(now: Instant) -> Machine {
     let mut state = reading(now);
     let progress = send_initial(&mut state, &initial(FIRST_ID, 20, &HELLO[20..]));
-    let Ok((Disposition::Hold, HelloProgress::Route(hello))) = progress else { panic!("no hello") };
+    let Ok((DatagramFate::Hold, HelloProgress::Route(hello))) = progress else { panic!("no hello") };
     let SessionPhase::Handshaking(handshake) = &mut state.phase else { panic!("no handshake") };
     handshake.start_dial(hello, Box::new(()));
     state
@@ -96,12 +96,12 @@ fn stage<S>(state: &SessionState<(), S>) -> &'static str {
 fn a_dial_keeps_what_fits_for_the_next_endpoint() {
     let mut state = dialing(Instant::now());
     let again = initial(FIRST_ID, 0, &HELLO[..20]);
-    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(Disposition::Forward));
+    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(DatagramFate::Forward));
     assert_eq!(state.dialing().unwrap().1.datagrams().len(), 3);
     let waiting: Vec<_> = (0..128).map(|_| state.on_client_datagram(datagram(&again), false)).collect();
-    assert_eq!(waiting[0], Ok(Disposition::Hold));
-    assert_eq!(waiting[127], Ok(Disposition::Drop(Dropped::Overflow)));
-    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(Disposition::Forward));
+    assert_eq!(waiting[0], Ok(DatagramFate::Hold));
+    assert_eq!(waiting[127], Ok(DatagramFate::Drop(Dropped::Overflow)));
+    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(DatagramFate::Forward));
     assert!(state.on_backend_datagrams(&[]).is_none() && state.dial().is_some());
 
     let mut state = reading(Instant::now());
@@ -114,12 +114,12 @@ fn only_a_client_that_has_heard_the_backend_gets_past_the_initials() {
     let now = Instant::now();
     let mut state = answered(HANDSHAKE, FIRST_ID, now);
     assert!(state.confirmed_by(&initial(FIRST_ID, 0, b"")).is_none() && state.confirmed_by(SHORT).is_none());
-    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(Disposition::Drop(Dropped::UnknownId)));
+    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(DatagramFate::Drop(Dropped::UnknownId)));
     assert!(state.confirmed_by(&long(HANDSHAKE, FIRST_ID, b"a client")).is_some());
 
     let mut state = confirmed(now);
     assert!(state.confirmed_by(SHORT).is_none(), "permits are taken once");
-    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(Disposition::Forward));
+    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(DatagramFate::Forward));
     assert_eq!(stage(&state), "established");
 }
 
@@ -128,7 +128,7 @@ fn after_a_retry_datagrams_wait_until_the_hello_is_the_same() {
     let retried = || {
         let mut state = answered(RETRY, b"retry id", Instant::now());
         let progress = send_initial(&mut state, &initial(b"retry id", 0, &HELLO[..20]));
-        assert!(matches!(progress, Ok((Disposition::Hold, HelloProgress::Unchanged))));
+        assert!(matches!(progress, Ok((DatagramFate::Hold, HelloProgress::Unchanged))));
         assert_eq!(stage(&state), "rereading");
         state
     };

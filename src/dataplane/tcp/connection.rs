@@ -17,7 +17,7 @@ use crate::dataplane::ending::Ending;
 use crate::dataplane::handover::saved::{SavedConnection, SavedListener, SavedPhase, SavedPreread, SavedTcp};
 use crate::dataplane::listen;
 use crate::dataplane::shared::Shared;
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::net::idle::IdleClock;
 use crate::telemetry::{OffloadResult, Outcome, Party};
 

@@ -13,7 +13,7 @@ use super::relay::{Received, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::listen;
 use crate::dataplane::offload::{Offer, Offload, OffloadedFlow};
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::protocol::proxy::{self, Addresses};
 use crate::protocol::{FirstFlight, Protocol, postgres};
 use crate::route::Routed;

@@ -6,7 +6,7 @@ use super::context::{TcpContext, TcpStep};
 use super::relay::{Received, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
-use crate::model::address::ListenAddr;
+use crate::model::ListenAddr;
 use crate::protocol::http::Request;
 use crate::protocol::{FirstFlight, Hello, HelloError, OtherProtocol, Part, Protocol};
 use crate::telemetry::{Outcome, Party};

@@ -13,7 +13,7 @@ use socket2::Socket;
 
 use crate::dataplane::listen::ListeningSocket;
 use crate::dataplane::token::EventTarget;
-use crate::model::address::{ListenAddr, unmapped};
+use crate::model::{ListenAddr, unmapped};
 use crate::sys;
 use crate::telemetry::log::throttled;
 
@@ -29,14 +29,14 @@ pub struct Accepted {
 }
 
 #[derive(Default)]
-pub struct Acceptor {
+pub struct WorkerAcceptor {
     listeners: Slab<Arc<ListeningSocket>>,
     /// The slots of listeners that may have connections queued.
     ready: Vec<usize>,
     paused_until: Option<Instant>,
 }
 
-impl Acceptor {
+impl WorkerAcceptor {
     /// Connections still queued on a socket that is given up are accepted first.
     pub fn replace(
         &mut self,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use mio::event::Event;
 use mio::{Events, Poll, Waker};
 
-use self::accept::Acceptor;
+use self::accept::WorkerAcceptor;
 use self::connections::Connections;
 pub use self::connections::Wakeup;
 use crate::dataplane::connection_info::ConnectionInfo;
@@ -53,8 +53,9 @@ impl Workers {
             thread.spawn(move || {
                 let connections = Connections::new(number, shared);
                 let quic = Dispatcher::new(number);
-                runtime
-                    .block_on(Worker { poll, mail, acceptor: Acceptor::default(), connections, quic }.run());
+                runtime.block_on(
+                    Worker { poll, mail, acceptor: WorkerAcceptor::default(), connections, quic }.run(),
+                );
             })?;
             Ok(mailbox)
         };
@@ -100,7 +101,7 @@ type WorkerJob = Box<dyn FnOnce(&mut Worker) + Send>;
 pub struct Worker {
     pub poll: Poll,
     mail: mpsc::Receiver<WorkerJob>,
-    pub acceptor: Acceptor,
+    pub acceptor: WorkerAcceptor,
     pub connections: Connections,
     pub quic: Dispatcher,
 }

@@ -17,8 +17,7 @@ use super::acme_client::{AcmeAnswer, AcmeClient, AcmeSettings};
 use super::renewal_info::RenewalInfo;
 use crate::domain::reconcile::RenewalAdvice;
 use crate::domain::store::{ACCOUNT, ACCOUNT_BINDING, Annotation, Files, Slot, Store, StoreKey};
-use crate::model::hostname::Hostname;
-use crate::model::text::{Shown, with_causes};
+use crate::model::{Hostname, Shown, with_causes};
 use crate::pki::{Fingerprint, SigningRequest};
 
 const ORDERS_AT_ONCE: usize = 4;

@@ -21,7 +21,7 @@ pub use self::acme_client::{AcmeSettings, Binding, Proxy};
 pub use self::renewal_info::identifier;
 use super::reconcile::Attempts;
 use super::store::{Annotation, CA_CERTIFICATE, CERTIFICATE, Files, KEY, ORIGIN, Slot};
-use crate::model::hostname::Hostname;
+use crate::model::Hostname;
 use crate::pki::{AuthorityError, Certificate, CertificateError, Fingerprint, SigningRequest, Subject, tls};
 use crate::sys::task::blocking;
 

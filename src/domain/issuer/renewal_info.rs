@@ -11,7 +11,7 @@ use x509_parser::extensions::ParsedExtension;
 
 use super::acme_client::{AcmeClient, AcmeSettings};
 use crate::domain::reconcile::RenewalAdvice;
-use crate::model::text::{Shown, with_causes};
+use crate::model::{Shown, with_causes};
 use crate::telemetry::log::throttled;
 
 const HOUR: Duration = Duration::from_secs(3600);

@@ -12,9 +12,8 @@ pub use self::observed::{
     Attempts, Blocker, CertificateKind, CertificateState, ClientCheck, Issued, Observed, ProbeHandshake,
     Probes, RenewalAdvice,
 };
-use super::status::{Condition, Phase, Reference, Status, TlsStatus};
-use crate::model::text::Shown;
-use crate::model::{Claim, Domain, Strategy};
+use super::status::{Phase, Reference, Status, StatusCondition, TlsStatus};
+use crate::model::{Claim, Domain, Shown, Strategy};
 
 /// However wide the window, renewal waits for the lifetime divided by this, so that it can't loop.
 const MIN_AGE_DIVISOR: u32 = 20;
@@ -119,8 +118,8 @@ fn status(
     let mapped = matches!(claim, Claim::Mapped { .. });
     let reference = |name: String| Reference { name, namespace: domain.name.namespace().to_owned() };
     let condition = |kind, outcome: Result<(&str, &str), &Assessment>| match outcome {
-        Ok((reason, message)) => Condition::new(kind, true, reason, message, now),
-        Err(Assessment { reason, message, .. }) => Condition::new(kind, false, reason, message, now),
+        Ok((reason, message)) => StatusCondition::new(kind, true, reason, message, now),
+        Err(Assessment { reason, message, .. }) => StatusCondition::new(kind, false, reason, message, now),
     };
     let mapping = if mapped { Ok(("Mapped", "the host is mapped to the workload")) } else { Err(overall) };
     Status {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::address::Address;
+use crate::model::Address;
 use crate::pki::{Certificate, Fingerprint};
 
 /// Which of a Domain's two certificates is meant.

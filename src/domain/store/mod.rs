@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use self::disk::write_atomically;
 pub use self::folder::StateFolder;
-pub use self::record::{ClaimRecord as Record, Recorded, StoredRecord};
+pub use self::record::{ClaimRecord, Recorded, StoredRecord};
 use crate::model::ObjectName;
 use crate::sys::task::blocking;
 

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::hostname::Hostname;
-use crate::model::{Claim, Domain, ObjectName};
+use crate::model::{Claim, Domain, Hostname, ObjectName};
 
 #[derive(Clone, Debug, Default)]
 pub struct ClaimRecord {

@@ -1,6 +1,6 @@
 //! What text seems to declare, judged by its words alone, since it may be too broken to parse.
 
-use crate::model::text::near_miss;
+use crate::model::near_miss;
 
 /// How each of our `apiVersion`s has one word.
 const API_WORDS: [&str; 3] = ["lowops", "blanketops", "snigate"];

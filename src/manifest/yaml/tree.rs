@@ -10,7 +10,7 @@ use super::document::{Document, OTHER_BREAKS, Place};
 use super::outline::{self, NodeBudget};
 use crate::manifest::diagnostic::{Diagnostic, Findings, Location, Severity};
 use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
-use crate::model::text::Shown;
+use crate::model::Shown;
 
 /// Up to here, comparing each key with those before it is cheaper than hashing.
 const SMALL_MAP: usize = 16;

@@ -4,7 +4,7 @@ use rustls::Side;
 
 use super::crypto_stream::{CONNECTION_CLOSE, CryptoStream};
 use super::keys::{InitialKeys, two_byte_varint};
-use super::packet::{ConnectionId, MIN_INITIAL, PacketKind, Version, packets};
+use super::packet::{ConnectionId, MIN_INITIAL, PacketKind, QuicVersion, packets};
 use crate::protocol::hello::{Hello, HelloError};
 
 /// The hello of the connection that the first readable Initial opens. `None` if it isn't whole.
@@ -27,7 +27,7 @@ pub fn read_flight<'a>(datagrams: impl IntoIterator<Item = &'a [u8]>) -> Result<
 }
 
 /// A client's datagram with one Initial of these frames, padded to the least size.
-pub fn client_initial(version: Version, id: &[u8], number: u8, frames: &[u8]) -> Option<Vec<u8>> {
+pub fn client_initial(version: QuicVersion, id: &[u8], number: u8, frames: &[u8]) -> Option<Vec<u8>> {
     let id = ConnectionId::new(id)?;
     let mut frames = frames.to_vec();
     frames.resize(frames.len().clamp(MIN_INITIAL - 20, 16_000), 0);
@@ -43,7 +43,12 @@ pub enum CloseCode {
 }
 
 /// An Initial that ends the connection of the client whose own id is `client`. It is far smaller than what it answers.
-pub fn close(version: Version, keys: &InitialKeys, client: ConnectionId, code: CloseCode) -> Option<Vec<u8>> {
+pub fn close(
+    version: QuicVersion,
+    keys: &InitialKeys,
+    client: ConnectionId,
+    code: CloseCode,
+) -> Option<Vec<u8>> {
     let [high, low] = two_byte_varint(code as u16);
     // The zeros say that no frame is blamed, and no phrase follows.
     let frame = [CONNECTION_CLOSE as u8, high, low, 0, 0];
@@ -57,6 +62,6 @@ pub fn version_negotiation(destination: &[u8], source: &[u8]) -> Vec<u8> {
         packet.push(id.len() as u8);
         packet.extend(id);
     }
-    packet.extend(Version::ALL.into_iter().flat_map(|version| (version as u32).to_be_bytes()));
+    packet.extend(QuicVersion::ALL.into_iter().flat_map(|version| (version as u32).to_be_bytes()));
     packet
 }

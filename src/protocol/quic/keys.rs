@@ -3,7 +3,7 @@
 use rustls::{Side, quic};
 
 use super::crypto_stream::Frames;
-use super::packet::{ConnectionId, LONG_FORM, LongHeader, PacketKind, Version, packets};
+use super::packet::{ConnectionId, LONG_FORM, LongHeader, PacketKind, QuicVersion, packets};
 
 /// The sample that protects a header begins this far behind the start of the packet number.
 const MAX_NUMBER_LEN: usize = 4;
@@ -61,7 +61,7 @@ impl InitialKeys {
     pub(super) fn seal(
         &self,
         side: Side,
-        version: Version,
+        version: QuicVersion,
         ids: [ConnectionId; 2],
         number: u8,
         frames: &[u8],
@@ -94,11 +94,11 @@ pub(super) fn two_byte_varint(value: u16) -> [u8; 2] {
     (0x4000 | value).to_be_bytes()
 }
 
-fn derive(version: Version, id: ConnectionId, side: Side) -> Option<quic::Keys> {
+fn derive(version: QuicVersion, id: ConnectionId, side: Side) -> Option<quic::Keys> {
     let suite = rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13()?.quic_suite()?;
     let version = match version {
-        Version::V1 => quic::Version::V1,
-        Version::V2 => quic::Version::V2,
+        QuicVersion::V1 => quic::Version::V1,
+        QuicVersion::V2 => quic::Version::V2,
     };
     Some(suite.keys(&id, side, version))
 }

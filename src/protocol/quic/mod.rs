@@ -10,4 +10,6 @@ mod tests;
 pub use crypto_stream::{CryptoStream, Frames};
 pub use flight::{CloseCode, client_initial, close, read_flight, version_negotiation};
 pub use keys::InitialKeys;
-pub use packet::{ConnectionId, Header, LongHeader, MIN_INITIAL, PacketKind, Version, has_packet, packets};
+pub use packet::{
+    ConnectionId, Header, LongHeader, MIN_INITIAL, PacketKind, QuicVersion, has_packet, packets,
+};

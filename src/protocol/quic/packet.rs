@@ -6,7 +6,7 @@ pub(super) const LONG_FORM: u8 = 0x80;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Version {
+pub enum QuicVersion {
     V1 = 1,
     V2 = 0x6b33_43cf,
 }
@@ -19,7 +19,7 @@ pub enum PacketKind {
     Retry,
 }
 
-impl Version {
+impl QuicVersion {
     pub const ALL: [Self; 2] = [Self::V1, Self::V2];
 
     /// The kinds of packet, in the order of the two type bits of the first byte.
@@ -45,7 +45,7 @@ pub enum Header<'a> {
 
 #[derive(Clone, Copy)]
 pub struct LongHeader<'a> {
-    pub version: Version,
+    pub version: QuicVersion,
     pub kind: PacketKind,
     pub destination: ConnectionId,
     pub source: ConnectionId,
@@ -69,7 +69,7 @@ impl<'a> Header<'a> {
         let number = u32::from_be_bytes(rest.take(4)?.try_into().ok()?);
         let destination = rest.id()?;
         let source = rest.id()?;
-        let Some(version) = Version::ALL.into_iter().find(|version| *version as u32 == number) else {
+        let Some(version) = QuicVersion::ALL.into_iter().find(|version| *version as u32 == number) else {
             return (number != 0).then_some(Self::OtherVersion { destination, source });
         };
         let kind = version.kinds()[usize::from(first >> 4 & 3)];

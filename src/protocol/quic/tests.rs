@@ -15,7 +15,7 @@ fn crypto(offset: usize, data: &[u8]) -> Vec<u8> {
         .concat()
 }
 
-fn read(version: Version, payloads: &[Vec<u8>]) -> Result<Option<crate::protocol::Hello>, HelloError> {
+fn read(version: QuicVersion, payloads: &[Vec<u8>]) -> Result<Option<crate::protocol::Hello>, HelloError> {
     let seal = |(number, frames): (u8, &Vec<u8>)| client_initial(version, ID, number, frames).unwrap();
     read_flight((0..).zip(payloads).map(seal).collect::<Vec<_>>().iter().map(Vec::as_slice))
 }
@@ -48,7 +48,7 @@ fn any_cuts_order_repeats_and_overlaps_give_the_hello_that_tcp_gives() {
     assert!(hello.as_ref().is_some_and(|hello| hello.name.is_some()));
     for seed in 0..300 {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let version = Version::ALL[seed as usize % 2];
+        let version = QuicVersion::ALL[seed as usize % 2];
         let mut parts = scatter(rng);
         assert_eq!(read(version, &payloads(&parts, rng)), Ok(hello.clone()), "seed {seed}");
 
@@ -68,19 +68,19 @@ fn any_cuts_order_repeats_and_overlaps_give_the_hello_that_tcp_gives() {
 #[test]
 fn bytes_ranges_and_kinds_of_frame_are_bounded() {
     let islands = (0..257).flat_map(|at| crypto(2 * at + 10, b"a")).collect();
-    assert!(matches!(read(Version::V1, &[islands]), Err(HelloError::Malformed(_))));
-    assert_eq!(read(Version::V1, &[crypto(1 << 20, b"a")]), Err(HelloError::TooLarge));
-    assert_eq!(read(Version::V1, &[crypto(0, &[1, 1, 0, 1])]), Err(HelloError::TooLarge));
+    assert!(matches!(read(QuicVersion::V1, &[islands]), Err(HelloError::Malformed(_))));
+    assert_eq!(read(QuicVersion::V1, &[crypto(1 << 20, b"a")]), Err(HelloError::TooLarge));
+    assert_eq!(read(QuicVersion::V1, &[crypto(0, &[1, 1, 0, 1])]), Err(HelloError::TooLarge));
     let stream_frame = vec![8, 0, 1];
     let endless_ack = [&[2, 0, 0][..], &[0xff; 8]].concat();
     for frames in [stream_frame, endless_ack] {
-        assert!(matches!(read(Version::V1, &[frames]), Err(HelloError::Malformed(_))));
+        assert!(matches!(read(QuicVersion::V1, &[frames]), Err(HelloError::Malformed(_))));
     }
 }
 
 #[test]
 fn only_a_whole_initial_of_full_size_opens_and_a_tail_is_ignored() {
-    let datagram = client_initial(Version::V1, ID, 0, &crypto(0, MESSAGE)).unwrap();
+    let datagram = client_initial(QuicVersion::V1, ID, 0, &crypto(0, MESSAGE)).unwrap();
     assert!(matches!(read_flight([&[&datagram[..], &[0; 50]].concat()[..]]), Ok(Some(_))));
     for at in (0..datagram.len()).step_by(7) {
         let mut damaged = datagram.clone();
@@ -91,7 +91,7 @@ fn only_a_whole_initial_of_full_size_opens_and_a_tail_is_ignored() {
 
 #[test]
 fn an_initial_under_other_keys_spoils_its_whole_datagram() {
-    let [own, other] = [ID, b"87654321"].map(|id| client_initial(Version::V1, id, 0, &[1]).unwrap());
+    let [own, other] = [ID, b"87654321"].map(|id| client_initial(QuicVersion::V1, id, 0, &[1]).unwrap());
     let mut keys = InitialKeys::new(ConnectionId::new(ID).unwrap());
     assert!(keys.open(&own).is_some() && keys.open(&[own, other].concat()).is_none());
 }

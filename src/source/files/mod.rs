@@ -6,4 +6,4 @@ mod reader;
 mod watcher;
 
 pub use follower::{Follower, News, ReloadHandle};
-pub use reader::{OnError, Reader, Snapshot, Version, Versions};
+pub use reader::{FileVersion, OnError, Reader, Snapshot, Versions};

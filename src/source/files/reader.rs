@@ -15,11 +15,11 @@ use crate::manifest::limits::{Excess, MAX_FILE_BYTES, MAX_FINDINGS, MAX_MANIFEST
 use crate::manifest::{self, ManifestFile, Options};
 
 type Fallible<T> = Result<T, Box<Diagnostic>>;
-pub type Versions = BTreeMap<Arc<Path>, Version>;
+pub type Versions = BTreeMap<Arc<Path>, FileVersion>;
 
 /// One content of one file.
 #[derive(Clone)]
-pub struct Version {
+pub struct FileVersion {
     pub file: Arc<ManifestFile>,
     pub digest: u64,
     /// For the process that may replace this one.
@@ -81,7 +81,7 @@ struct Content {
     stamp: Option<Stamp>,
     digest: u64,
     bytes: Arc<[u8]>,
-    parsed: Option<Version>,
+    parsed: Option<FileVersion>,
 }
 
 impl Reader {
@@ -172,7 +172,7 @@ impl Reader {
         snapshot
     }
 
-    fn parse_one(&self, path: &Arc<Path>, content: &Content, room: usize, findings: Findings) -> Version {
+    fn parse_one(&self, path: &Arc<Path>, content: &Content, room: usize, findings: Findings) -> FileVersion {
         let mut file =
             ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room, findings);
         if *path != self.root && path.file_name().is_some_and(has_misspelt_ending) {
@@ -183,7 +183,12 @@ impl Reader {
         let is_partly_unread = file.is_partly_unread() || file.count > room;
         let has_ingress =
             !file.ingresses.is_empty() || (is_partly_unread && manifest::mentions_ingress(&content.bytes));
-        Version { file: Arc::new(file), digest: content.digest, bytes: content.bytes.clone(), has_ingress }
+        FileVersion {
+            file: Arc::new(file),
+            digest: content.digest,
+            bytes: content.bytes.clone(),
+            has_ingress,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::objects::{ChangeImpact, KubeKind, KubeObject, KubeObjects, ObjectKey, object_key};
-use crate::model::text::with_causes;
+use crate::model::with_causes;
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;
 
@@ -26,7 +26,7 @@ const WATCH_SECONDS: u32 = 60;
 
 type Watched = Event<DynamicObject>;
 /// The objects of a list that is under way.
-type Listing<K> = Option<KubeObjects<K>>;
+type ListProgress<K> = Option<KubeObjects<K>>;
 
 /// Where caches say that they have changed.
 #[derive(Default)]
@@ -134,7 +134,7 @@ impl<K: KubeKind> Cache<K> {
         }
     }
 
-    fn take(&self, event: Watched, version: &'static str, listing: &mut Listing<K>, changes: &Changes) {
+    fn take(&self, event: Watched, version: &'static str, listing: &mut ListProgress<K>, changes: &Changes) {
         let read = |object| KubeObject::<K>::read(object, version);
         let (old, new) = match event {
             Event::Init => return *listing = Some(KubeObjects::new()),

@@ -15,12 +15,12 @@ use super::objects::{
     KubeKind, KubeObjects, KubeRoute, ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret,
     Service, TlsRoute,
 };
-use crate::model::text::with_causes;
+use crate::model::with_causes;
 use crate::source::{ClusterSettings, DomainsMode};
 use crate::sys::task::{locked, within};
 
 #[derive(Clone)]
-pub struct Link {
+pub struct ClusterLink {
     pub client: Client,
     pub runtime: Handle,
     pub cluster: Arc<Cluster>,
@@ -53,7 +53,7 @@ impl ConnectError {
     }
 }
 
-impl Link {
+impl ClusterLink {
     /// Finds the credentials and starts watching. The server needn't be up yet.
     pub async fn connect(mut settings: ClusterSettings) -> Result<Self, ConnectError> {
         match (&settings.webhook, settings.domains) {

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::PostParams;
 use kube::{Api, Client};
 
-use crate::model::text::with_causes;
+use crate::model::with_causes;
 use crate::source::{ClusterSettings, DEFAULT_CONTROLLER};
 use crate::sys::task::locked;
 use crate::telemetry::log::throttled;

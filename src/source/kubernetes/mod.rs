@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use self::cluster::{ConnectError, Link};
+use self::cluster::{ClusterLink, ConnectError};
 pub use self::crds::{definitions, policy_definitions};
 pub use self::lower::Verdicts;
 use self::lower::lower;
@@ -39,14 +39,14 @@ const READ_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Kubernetes {
-    link: Link,
+    link: ClusterLink,
     verdicts: watch::Sender<Arc<Verdicts>>,
     started: Instant,
 }
 
 impl Kubernetes {
     pub async fn connect(settings: ClusterSettings) -> Result<Self, ConnectError> {
-        let link = Link::connect(settings).await?;
+        let link = ClusterLink::connect(settings).await?;
         webhook::start(&link)?;
         Ok(Self { link, verdicts: watch::Sender::default(), started: Instant::now() })
     }
@@ -73,7 +73,7 @@ impl Kubernetes {
     }
 
     pub fn view(&self) -> ClusterView {
-        let Link { cluster, lease, .. } = &self.link;
+        let ClusterLink { cluster, lease, .. } = &self.link;
         let (current_at, error) = cluster.freshness();
         let age = current_at.unwrap_or(self.started).elapsed();
         ClusterView {
@@ -88,7 +88,7 @@ impl Kubernetes {
 
     /// Calls `changed` now, and whenever what the cluster declares may have changed. Also contends for the Lease.
     pub fn follow(&self, domains: Arc<Domains>, changed: impl Fn(ClusterChange) + Send + Sync + 'static) {
-        let Link { runtime, lease, cluster, .. } = self.link.clone();
+        let ClusterLink { runtime, lease, cluster, .. } = self.link.clone();
         let link = self.link.clone();
         let elected = move || {
             link.cluster.changes.any.send_replace(());

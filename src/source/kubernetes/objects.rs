@@ -15,8 +15,7 @@ use serde_json::Value;
 
 use crate::manifest::ingress::IngressSpec;
 use crate::manifest::policy::{Fields, PolicyPart};
-use crate::model::text::{Shown, near_miss};
-use crate::model::{ActionSpec, Backend, Kind, ObjectId, Scope};
+use crate::model::{ActionSpec, Backend, Kind, ObjectId, Scope, Shown, near_miss};
 
 pub const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";
 const NETWORKS_GROUP: &str = "networks.blanketops.dev";

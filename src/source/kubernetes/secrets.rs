@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 
-use super::cluster::{Link, api_error};
+use super::cluster::{ClusterLink, api_error};
 use super::objects::{ObjectKey, object_key};
 use crate::domain::issuer::is_forgotten;
 use crate::domain::store::{Annotation, Files, KEY, REQUEST, Store, StoreKey};
@@ -25,7 +25,7 @@ const REPLICA_LAG: Duration = Duration::from_secs(1);
 /// Several orders may be changing the records at once.
 const CONFLICT_RETRIES: usize = 20;
 
-pub struct Secrets(pub Link);
+pub struct Secrets(pub ClusterLink);
 
 impl Secrets {
     fn key(&self, slot: &StoreKey) -> ObjectKey {

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
 use super::system::ResolvConf;
-use crate::model::address::any_like;
+use crate::model::any_like;
 
 /// The largest datagram that is asked for with `options edns0`, as in glibc.
 const EDNS_PAYLOAD: u16 = 1200;

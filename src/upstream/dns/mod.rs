@@ -18,8 +18,7 @@ use tokio::sync::watch;
 
 use self::search::{LookupError, LookupFailure, search};
 use self::system::SystemFiles;
-use crate::model::ObjectId;
-use crate::model::address::{Host, ScopedIp};
+use crate::model::{Host, ObjectId, ScopedIp};
 use crate::sys;
 use crate::sys::task::Task;
 use crate::telemetry::log::throttled;

@@ -12,10 +12,8 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use self::names::{IndexedView, Move, NameChange, Sides, follow_names};
-use self::settings::{SettingChange, Subject, of_objects, of_rules};
-use crate::model::hostname::NamePattern;
-use crate::model::text::{Shown, counted};
-use crate::model::{Destination, ObjectId, Route};
+use self::settings::{ChangeSubject, SettingChange, of_objects, of_rules};
+use crate::model::{Destination, NamePattern, ObjectId, Route, Shown, counted};
 use crate::view::objects::{DomainView, IngressView, RouteView};
 use crate::view::values::abridged;
 use crate::view::{Loaded, View};
@@ -34,10 +32,10 @@ impl<'a> Diff<'a> {
         let sides = views.map(IndexedView::new);
         let (names, rules) = follow_names(&sides);
         let settings = [
-            of_objects(views.map(|view| &view.ingresses), |each| &each.name, Subject::Ingress),
+            of_objects(views.map(|view| &view.ingresses), |each| &each.name, ChangeSubject::Ingress),
             rules.into_iter().flat_map(of_rules).collect(),
-            of_objects(views.map(|view| &view.backends), |each| &each.name, Subject::Backend),
-            of_objects(views.map(|view| &view.domains), |each| &each.name, Subject::Domain),
+            of_objects(views.map(|view| &view.backends), |each| &each.name, ChangeSubject::Backend),
+            of_objects(views.map(|view| &view.domains), |each| &each.name, ChangeSubject::Domain),
         ];
         Self { names, settings: settings.into_iter().flatten().collect(), sides }
     }

@@ -8,9 +8,9 @@ use foldhash::{HashMap, HashSet};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::text::Shown;
-use crate::model::{ActionSpec, Ingress, Kind, Match, ObjectId, RouteBuilder, Routing};
+use crate::model::{
+    ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, ObjectId, RouteBuilder, Routing, Shown,
+};
 use crate::protocol::{AlpnList, Hello};
 use crate::route::Index;
 use crate::view::View;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::names::{Landing, RulePair};
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::view::objects::DestinationView;
 use crate::view::values::{abridged, percent};
 
@@ -23,7 +23,7 @@ const HEADLINES: [&str; 9] =
 #[derive(Serialize)]
 pub struct SettingChange<'a> {
     #[serde(flatten)]
-    pub subject: Subject<'a>,
+    pub subject: ChangeSubject<'a>,
     /// `None` where the whole object comes or goes.
     pub field: Option<String>,
     #[serde(flatten)]
@@ -34,7 +34,7 @@ pub struct SettingChange<'a> {
 
 #[derive(Clone, Serialize)]
 #[serde(tag = "kind", content = "name", rename_all = "camelCase")]
-pub enum Subject<'a> {
+pub enum ChangeSubject<'a> {
     Ingress(&'a str),
     Backend(&'a str),
     Domain(&'a str),
@@ -53,7 +53,7 @@ enum Values {
 pub fn of_objects<'a, T: PartialEq + Serialize>(
     sides: [&'a Vec<T>; 2],
     name: fn(&T) -> &str,
-    subject: fn(&'a str) -> Subject<'a>,
+    subject: fn(&'a str) -> ChangeSubject<'a>,
 ) -> Vec<SettingChange<'a>> {
     let mut pairs = HashMap::<_, [Option<&T>; 2]>::default();
     for (side, objects) in sides.into_iter().enumerate() {
@@ -80,7 +80,7 @@ pub fn of_rules(pair: RulePair<'_>) -> Vec<SettingChange<'_>> {
         fields["destinations"] = json!((!has_moved).then(|| by_label(&rule.action.destinations)));
         fields
     };
-    compare(&Subject::Rule(pair.into()), None, &fields(before), &fields(after))
+    compare(&ChangeSubject::Rule(pair.into()), None, &fields(before), &fields(after))
 }
 
 fn by_label(destinations: &[DestinationView]) -> Map<String, Value> {
@@ -98,7 +98,7 @@ fn by_label(destinations: &[DestinationView]) -> Map<String, Value> {
 }
 
 fn compare<'a>(
-    of: &Subject<'a>,
+    of: &ChangeSubject<'a>,
     field: Option<&str>,
     before: &Value,
     after: &Value,
@@ -134,10 +134,10 @@ impl SettingChange<'_> {
     pub fn row(&self) -> [String; 4] {
         let field = self.field.as_ref().map(|field| format!(": {field}")).unwrap_or_default();
         let what = match &self.subject {
-            Subject::Ingress(name) => format!("ingress {name}{field}"),
-            Subject::Backend(name) => format!("backend {name}{field}"),
-            Subject::Domain(name) => format!("domain {name}{field}"),
-            Subject::Rule(pair) => {
+            ChangeSubject::Ingress(name) => format!("ingress {name}{field}"),
+            ChangeSubject::Backend(name) => format!("backend {name}{field}"),
+            ChangeSubject::Domain(name) => format!("domain {name}{field}"),
+            ChangeSubject::Rule(pair) => {
                 let RulePair { name, rule, hosts, from, .. } = &**pair;
                 let from = from.as_ref().map(|from| format!(" (from {from})")).unwrap_or_default();
                 let hosts = abridged(hosts.iter().cloned(), HOSTS_SHOWN).join(", ");

@@ -9,9 +9,9 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use super::{Diff, Summary};
-use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
-    ActionTarget, Condition, Endpoints, Guards, Kind, Match, Networks, ObjectId, Routing, Section,
+    ActionTarget, Condition, Endpoints, Guards, Hostname, Kind, Match, NamePattern, Networks, ObjectId,
+    Routing, Section,
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::tests::{IDS, random_model, random_name};

@@ -8,10 +8,8 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 
 use super::names::{IndexedView, Landing, NameChange, Sides, Traffic, follow, traffic_name};
-use super::settings::{SettingChange, Subject};
-use crate::model::address::{HostPort, ListenAddr, Target};
-use crate::model::hostname::NamePattern;
-use crate::model::{ClientSet, Guards};
+use super::settings::{ChangeSubject, SettingChange};
+use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Target};
 use crate::view::objects::{BackendView, DestinationView, DomainView, GuardsView, IngressView, networks};
 use crate::view::values::Spelt;
 
@@ -27,12 +25,12 @@ pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut 
     }
     for SettingChange { subject, field, widening, .. } in settings {
         *widening = match (&*subject, field.as_deref().unwrap_or_default()) {
-            (Subject::Ingress(name), field) => judge.ingress(name, field),
-            (Subject::Rule(pair), field) => judge.rule(&pair.landings, field),
-            (Subject::Backend(name), "endpoints" | "defaultPort") => doors.get(name).cloned(),
-            (Subject::Backend(name), field) => judge.backend(name, field),
-            (Subject::Domain(_), "tlsStrategy" | "renewBefore" | "obstacle") => None,
-            (Subject::Domain(name), _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
+            (ChangeSubject::Ingress(name), field) => judge.ingress(name, field),
+            (ChangeSubject::Rule(pair), field) => judge.rule(&pair.landings, field),
+            (ChangeSubject::Backend(name), "endpoints" | "defaultPort") => doors.get(name).cloned(),
+            (ChangeSubject::Backend(name), field) => judge.backend(name, field),
+            (ChangeSubject::Domain(_), "tlsStrategy" | "renewBefore" | "obstacle") => None,
+            (ChangeSubject::Domain(name), _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
         };
     }
 }
@@ -119,7 +117,7 @@ impl<'a> Judge<'a, '_> {
     /// The side doors that backends open by getting other endpoints.
     fn doors_of_backends(&self, settings: &[SettingChange<'a>]) -> HashMap<&'a str, String> {
         let backend = |change: &SettingChange<'a>| match change.subject {
-            Subject::Backend(name) if change.field.is_some() => Some(name),
+            ChangeSubject::Backend(name) if change.field.is_some() => Some(name),
             _ => None,
         };
         let changed: HashSet<_> = settings.iter().filter_map(backend).collect();

@@ -13,15 +13,13 @@ use super::objects::{
     listed_names, view,
 };
 use super::values::{set_fields, strings};
-use crate::model::hostname::{Hostname, NamePattern};
-use crate::model::text::Shown;
 use crate::model::{
-    Access, ClosedWay, Condition, Destination, Endpoints, Ingress, Kind, ListenProtocol, Match, Routing,
-    Rule, duration,
+    Access, ClosedWay, Condition, Destination, Endpoints, Hostname, Ingress, Kind, ListenProtocol, Match,
+    NamePattern, Routing, Rule, Shown, duration,
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Choice, Index, Routed, Table};
-use crate::upstream::{DialError, State};
+use crate::upstream::{DialError, EndpointState};
 
 /// A hello, and where it comes from.
 pub struct HelloQuery {
@@ -327,13 +325,13 @@ impl ExplainedDestination {
     /// Whether its endpoints are only a last resort. `None` if it has none to dial.
     fn is_down(&self) -> Option<bool> {
         let admitted = self.in_service().filter(|endpoint| endpoint.admitted);
-        admitted.map(|endpoint| !endpoint.view.is(State::Healthy)).min()
+        admitted.map(|endpoint| !endpoint.view.is(EndpointState::Healthy)).min()
     }
 
     fn is_drained(&self) -> bool {
         let states = self.states.as_deref().unwrap_or_default();
         self.view.drain
-            || (!states.is_empty() && states.iter().all(|endpoint| endpoint.view.is(State::Draining)))
+            || (!states.is_empty() && states.iter().all(|endpoint| endpoint.view.is(EndpointState::Draining)))
     }
 }
 

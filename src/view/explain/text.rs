@@ -8,7 +8,7 @@ use super::{
     ExplainedDestination, ExplainedEndpoint, Explanation, GuardsByOwner, HttpAnswer, INGRESS_REFUSES,
     NearMiss, RULE_REFUSES,
 };
-use crate::model::text::Shown;
+use crate::model::Shown;
 use crate::view::objects::ClosedView;
 use crate::view::values::{percent, set_fields};
 

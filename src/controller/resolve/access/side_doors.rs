@@ -6,11 +6,10 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ways::{Listing, PoolId, Server, Ways, has_guards, pool_id, servers};
-use crate::model::hostname::NamePattern;
+use super::ways::{ListedName, PoolId, ServerKey, Ways, has_guards, pool_id, servers};
 use crate::model::{
-    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Kind, Reason, Route,
-    Routing,
+    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Kind, NamePattern, Reason,
+    Route, Routing,
 };
 use crate::route::{Choice, RulesByHost};
 
@@ -19,7 +18,7 @@ use crate::route::{Choice, RulesByHost};
 pub struct SideDoor<'a> {
     pub open: Choice,
     pub guarded: GuardedName<'a>,
-    server: Server,
+    server: ServerKey,
     /// The lowest address that it lets in.
     client: IpAddr,
 }
@@ -42,7 +41,7 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     // Names that share a pool and their clients are judged as one, and so are such ways. That keeps the work linear.
     let mut pools = HashSet::default();
     let mut seen = HashSet::default();
-    let mut by_server = HashMap::<Server, Vec<&GuardedName<'_>>>::default();
+    let mut by_server = HashMap::<ServerKey, Vec<&GuardedName<'_>>>::default();
     let key = |name: &GuardedName<'a>| (pool_id(name.destination), Rc::as_ptr(&name.welcome));
     for name in names.iter().filter(|name| pools.insert(key(name))) {
         let checks_host = name.destination.backend.checks_host;
@@ -58,7 +57,7 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     for open in ways.all().filter(|way| !by_server.is_empty() && ways.is_live(*way)) {
         let is_tls = matches!(ways.rule(open).condition, Condition::Hello(_));
         let audience = ways.audience(open);
-        let door_at = |server: &Server| {
+        let door_at = |server: &ServerKey| {
             let names = by_server.get(server)?.iter().copied();
             names.take_while(|name| !(is_tls && name.destination.backend.checks_host)).find_map(|name| {
                 let client = audience.first_outside(&name.welcome)?;
@@ -78,7 +77,7 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
 
 /// Leaves out those whose backend judges clients itself.
 fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<GuardedName<'a>> {
-    let mut winners = HashMap::<Listing<'_>, Vec<Choice>>::default();
+    let mut winners = HashMap::<ListedName<'_>, Vec<Choice>>::default();
     let mut listings = Vec::new();
     for way in ways.all() {
         let ingress = ways.ingress(way);
@@ -100,7 +99,7 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
                 continue;
             }
             // A name that several ingresses lead to the same server has the clients of them all.
-            let offers = [Some(listing), listing.alpn.map(|_| Listing { alpn: None, ..listing })];
+            let offers = [Some(listing), listing.alpn.map(|_| ListedName { alpn: None, ..listing })];
             let twins = offers.iter().flatten().filter_map(|offer| winners.get(offer)).flatten();
             let mut welcome = own.clone();
             for &twin in twins.filter(|twin| ways.ingress(**twin) != route.ingress) {
@@ -177,11 +176,11 @@ impl<'a> SideDoor<'a> {
 struct ServerCache<'a, 'e> {
     endpoints: &'e Endpoints,
     /// Each list is sorted.
-    by_pool: HashMap<PoolId<'a>, Rc<[Server]>>,
+    by_pool: HashMap<PoolId<'a>, Rc<[ServerKey]>>,
 }
 
 impl<'a> ServerCache<'a, '_> {
-    fn of(&mut self, to: &'a Destination) -> Rc<[Server]> {
+    fn of(&mut self, to: &'a Destination) -> Rc<[ServerKey]> {
         let list = || {
             let mut list = servers(to, self.endpoints);
             list.sort_unstable();
@@ -190,7 +189,7 @@ impl<'a> ServerCache<'a, '_> {
         self.by_pool.entry(pool_id(to)).or_insert_with(list).clone()
     }
 
-    fn shared(&mut self, a: &'a Destination, b: &'a Destination) -> Option<Server> {
+    fn shared(&mut self, a: &'a Destination, b: &'a Destination) -> Option<ServerKey> {
         let of_b = self.of(b);
         self.of(a).iter().find(|server| of_b.binary_search(server).is_ok()).cloned()
     }

@@ -8,11 +8,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::model::address::{Host, Target};
-use crate::model::hostname::NamePattern;
 use crate::model::{
-    ClientSet, Condition, Destination, Endpoints, Guards, Ingress, Kind, ListenProtocol, ObjectId, Role,
-    Routing, Rule,
+    ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress, Kind, ListenProtocol, NamePattern,
+    ObjectId, Role, Routing, Rule, Target,
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Choice, Index};
@@ -23,14 +21,14 @@ pub struct Ways<'a> {
     /// Many rules have the same guards, and an ingress's lists may be long.
     audiences: RefCell<HashMap<Gate<'a>, Rc<Audience>>>,
     /// Whom each entrance refuses: in all, and leaving blocklists aside.
-    refusals: RefCell<HashMap<Entrance<'a>, [Rc<ClientSet>; 2]>>,
+    refusals: RefCell<HashMap<OuterGuards<'a>, [Rc<ClientSet>; 2]>>,
 }
 
 /// What a client passes before a rule: the place of an ingress, and the guards of a section.
-type Entrance<'a> = (usize, Option<&'a Guards>);
+type OuterGuards<'a> = (usize, Option<&'a Guards>);
 
 /// An entrance, and the guards of a rule behind it.
-type Gate<'a> = (Entrance<'a>, Option<&'a Guards>);
+type Gate<'a> = (OuterGuards<'a>, Option<&'a Guards>);
 
 /// The clients of a rule.
 pub struct Audience {
@@ -58,7 +56,7 @@ impl Audience {
 
 /// A name that a rule lists, with one ALPN id or with any offer.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Listing<'a> {
+pub struct ListedName<'a> {
     pub name: &'a NamePattern,
     pub alpn: Option<&'a Arc<str>>,
 }
@@ -89,14 +87,14 @@ impl<'a> Ways<'a> {
         self.routing.routes[way.route].ingress
     }
 
-    pub fn listings(&self, way: Choice) -> impl Iterator<Item = Listing<'a>> + use<'a> {
+    pub fn listings(&self, way: Choice) -> impl Iterator<Item = ListedName<'a>> + use<'a> {
         let pairs = self.rule(way).hello_matches().iter().flat_map(|condition| condition.pairs());
-        pairs.map(|(name, alpn)| Listing { name, alpn })
+        pairs.map(|(name, alpn)| ListedName { name, alpn })
     }
 
     /// The rule that takes a listing on an ingress. A hello with no other id, and with no name that a narrower pattern
     /// has, meets the fewest rivals. So a rule that doesn't get this hello gets none by this listing.
-    pub fn taker(&self, ingress: usize, listing: Listing<'_>) -> Option<Choice> {
+    pub fn taker(&self, ingress: usize, listing: ListedName<'_>) -> Option<Choice> {
         self.lookup(ingress, listing.name, listing.alpn)
     }
 
@@ -169,7 +167,7 @@ impl<'a> Ways<'a> {
 }
 
 /// An endpoint in the form in which endpoints compare: a host and a port, or a Service and a port.
-pub type Server = Rc<str>;
+pub type ServerKey = Rc<str>;
 
 /// Tells one set of servers from another without listing it.
 pub type PoolId<'a> = (&'a ObjectId, Option<u16>, Option<u16>);
@@ -180,7 +178,7 @@ pub fn pool_id(to: &Destination) -> PoolId<'_> {
 
 /// The servers that a client can talk to by a destination. Plain HTTP counts as a way to the TLS port too, since one
 /// program usually serves the same names at both.
-pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<Server> {
+pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<ServerKey> {
     let id = &to.backend.id;
     if id.kind() == Kind::Service {
         // Several ports of a Service may lead to one port of its Pods, and `httpPort` is such a port too.
@@ -188,7 +186,7 @@ pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<Server> {
         let ports = to.http_port.into_iter().chain([to.backend.default_port]).filter(|port| *port != 0);
         let of_pods =
             ports.filter_map(|port| Some(format!("the target port {port} of the Service {}", service?)));
-        return of_pods.chain([format!("the Service {id}")]).map(Server::from).collect();
+        return of_pods.chain([format!("the Service {id}")]).map(ServerKey::from).collect();
     }
     let mut servers = Vec::new();
     for target in to.targets(&endpoints.of(id)) {
@@ -228,7 +226,7 @@ pub fn narrowed_names(served: &Routing, wanted: &Routing) -> BTreeSet<String> {
     let wanted = Ways::new(wanted);
 
     // For each listing: the rules that are to have it, and the ingresses being served that have it or are to have it.
-    let mut listings = HashMap::<Listing<'_>, (Vec<Choice>, Vec<usize>)>::default();
+    let mut listings = HashMap::<ListedName<'_>, (Vec<Choice>, Vec<usize>)>::default();
     for way in wanted.all() {
         for listing in wanted.listings(way) {
             let (ways, ingresses) = listings.entry(listing).or_default();

@@ -12,8 +12,7 @@ use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::manifest::tls_route::{DestinationSpec, RuleSpec};
 use crate::manifest::yaml::Place;
-use crate::model::address::{Host, HostPort, ListenAddr};
-use crate::model::{Destination, Endpoints, Ingress, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Host, HostPort, Ingress, ListenAddr, ObjectId, Scope};
 
 const PORTS_SHOWN: usize = 20;
 /// Each further port that a backend is dialled at has endpoints of its own, with their own health. So a small file

@@ -8,8 +8,7 @@ use crate::manifest::field::Placed;
 use crate::manifest::limits::MAX_FINDINGS;
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::{Document, Place};
-use crate::model::text::{Shown, near_miss};
-use crate::model::{Scope, ScopeRef};
+use crate::model::{Scope, ScopeRef, Shown, near_miss};
 
 /// Looking for what a reference meant reads every name, so only the first few failures get it.
 const MAX_SEARCHES: usize = 100;

@@ -9,9 +9,7 @@ use crate::manifest::ingress::IngressManifest;
 use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
-use crate::model::address::ListenAddr;
-use crate::model::text::Shown;
-use crate::model::{Ingress, Kind, ListenProtocol, ObjectId, Route, RouteBuilder};
+use crate::model::{Ingress, Kind, ListenAddr, ListenProtocol, ObjectId, Route, RouteBuilder, Shown};
 
 const DEFAULT: &str = "default";
 const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];

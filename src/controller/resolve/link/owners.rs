@@ -10,8 +10,7 @@ use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::domain::{DomainManifest, RouteManifest};
 use crate::manifest::metadata::Metadata;
-use crate::model::text::Shown;
-use crate::model::{self, DeclaredDomain, ObjectName, Owner, Reason};
+use crate::model::{self, DeclaredDomain, ObjectName, Owner, Reason, Shown};
 
 pub fn lower(
     files: &[&ManifestFile],

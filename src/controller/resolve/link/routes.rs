@@ -12,9 +12,7 @@ use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
 use crate::manifest::tls_route::{RuleSpec, TlsRouteManifest};
 use crate::manifest::yaml::Place;
-use crate::model::hostname::NamePattern;
-use crate::model::text::Shown;
-use crate::model::{Destination, ListenProtocol, Role, Route, RouteBuilder};
+use crate::model::{Destination, ListenProtocol, NamePattern, Role, Route, RouteBuilder, Shown};
 
 /// The route that has each name and ALPN id on each ingress.
 type Matches<'a> = HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRouteManifest, &'a Place)>;

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::policies::Attachments;
-use crate::model::address::{Host, HostPort};
-use crate::model::{Backend, Endpoints, Kind, ObjectId, Scope};
+use crate::model::{Backend, Endpoints, Host, HostPort, Kind, ObjectId, Scope};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{

@@ -8,10 +8,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::gateways::{GatewayVerdict, ListenerVerdict, closest};
 use super::lowering::Lowering;
-use crate::model::hostname::{Hostname, NamePattern};
 use crate::model::{
-    DeclaredDomain, Destination, Domain, Kind, ObjectName, Owner, Reason, RouteContract, Section, Strategy,
-    duration, parse_fqdn,
+    DeclaredDomain, Destination, Domain, Hostname, Kind, NamePattern, ObjectName, Owner, Reason,
+    RouteContract, Section, Strategy, duration, parse_fqdn,
 };
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;

@@ -9,9 +9,9 @@ use super::lowering::Lowering;
 use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
 use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
 use crate::manifest::policy::PolicyPart;
-use crate::model::hostname::NamePattern;
 use crate::model::{
-    Condition, Declared, Destination, Guards, Kind, Listener, ObjectId, RouteBuilder, Scope, Section,
+    Condition, Declared, Destination, Guards, Kind, Listener, NamePattern, ObjectId, RouteBuilder, Scope,
+    Section,
 };
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;

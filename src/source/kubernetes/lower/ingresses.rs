@@ -8,10 +8,10 @@ use super::gateways::{GatewayVerdict, closest};
 use super::lowering::Lowering;
 use super::policies::strict_fault;
 use super::routes::drain_all;
-use crate::model::guards::parse_network;
-use crate::model::hostname::NamePattern;
-use crate::model::text::near_miss;
-use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Networks, RouteBuilder};
+use crate::model::{
+    ActionSpec, Destination, Guards, Kind, Match, NamePattern, Networks, RouteBuilder, near_miss,
+    parse_network,
+};
 use crate::source::kubernetes::objects::{IngressRule, KubeIngress, KubeObject, StatusFault, oldest_first};
 
 const PREFIX: &str = "nginx.ingress.kubernetes.io/";

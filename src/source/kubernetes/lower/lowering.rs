@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::backends::ServiceBackends;
-use crate::model::address::ListenAddr;
-use crate::model::{Declared, Ingress, Kind, ObjectId, OnNoMatch};
+use crate::model::{Declared, Ingress, Kind, ListenAddr, ObjectId, OnNoMatch};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{GatewayAddress, KubeObject, Service, StatusFault, object_key};
 use crate::source::{CanListen, ClusterSettings};

@@ -34,9 +34,7 @@ use super::objects::{
     StatusFault,
 };
 use crate::manifest::diagnostic::Diagnostic;
-use crate::model::hostname::NamePattern;
-use crate::model::text::Shown;
-use crate::model::{ClosedWay, Condition, Declared, Guards, Kind, ObjectId, Routing};
+use crate::model::{ClosedWay, Condition, Declared, Guards, Kind, NamePattern, ObjectId, Routing, Shown};
 use crate::source::{CanListen, ClusterSettings};
 
 /// The reason of a route that would lead round another's guards.

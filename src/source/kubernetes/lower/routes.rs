@@ -8,8 +8,7 @@ use super::backends::unresolved;
 use super::gateways::{GatewayVerdict, ListenerVerdict};
 use super::lowering::Lowering;
 use super::policies::{Attachments, STRICT, strict_fault};
-use crate::model::hostname::NamePattern;
-use crate::model::{ActionSpec, Destination, Guards, Kind, Match, Role, RouteBuilder};
+use crate::model::{ActionSpec, Destination, Guards, Kind, Match, NamePattern, Role, RouteBuilder};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{
     GATEWAY_GROUP, KubeObject, ParentRef, RoutePolicy, StatusFault, TlsRoute, object_key, oldest_first,

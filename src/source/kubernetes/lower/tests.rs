@@ -5,8 +5,7 @@ use std::io;
 use serde_json::{Value, json};
 
 use super::{Verdicts, lower};
-use crate::model::address::{HostPort, ListenAddr};
-use crate::model::{Condition, Declared, Guards, Owner, Role, Rule};
+use crate::model::{Condition, Declared, Guards, HostPort, ListenAddr, Owner, Role, Rule};
 use crate::net::BindError;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::domain::{Condition, Phase, Report, Status, TlsStatus};
+use crate::domain::{DomainReport, Phase, Status, StatusCondition, TlsStatus};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::crds::DomainStatus;
 use crate::source::kubernetes::lower::{
@@ -46,7 +46,7 @@ pub fn gateway(
     let refused =
         verdict.refused.clone().or(some_bad.clone().filter(|_| bad.len() == verdict.listeners.len()));
     let accepted = match (&refused, some_bad) {
-        (None, Some((reason, why))) => Condition::new("Accepted", true, reason, &why, Timestamp::now()),
+        (None, Some((reason, why))) => StatusCondition::new("Accepted", true, reason, &why, Timestamp::now()),
         _ => condition("Accepted", &refused),
     };
     let unprogrammed = refused.map(|(_, message)| ("Invalid", message)).or(verdict.address_fault.clone());
@@ -71,7 +71,7 @@ fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Val
         condition("Accepted", &verdict.refused),
         condition("Programmed", &unserved.or(verdict.unreachable.clone())),
         condition("ResolvedRefs", &verdict.names_other_kinds.then_some(other_kinds)),
-        Condition::new("Conflicted", conflicted, conflict.0, conflict.1, Timestamp::now()),
+        StatusCondition::new("Conflicted", conflicted, conflict.0, conflict.1, Timestamp::now()),
     ];
     json!({
         "name": verdict.spec.name,
@@ -122,7 +122,7 @@ fn with_entries<K>(
     object: &KubeObject<K>,
     [list_key, reference_key]: [&str; 2],
     controller: &str,
-    entries: impl Iterator<Item = (Value, Vec<Condition>)>,
+    entries: impl Iterator<Item = (Value, Vec<StatusCondition>)>,
     is_foreign: impl Fn(&Value) -> bool,
 ) -> Update {
     let before = list(&object.status[list_key]);
@@ -158,10 +158,13 @@ pub fn ingress(object: &KubeObject<KubeIngress>, is_served: bool, published: &Pu
 }
 
 /// A Route is served through its Domain, so `claim` is that Domain's condition and verdict, if it has a Domain.
-pub fn workload_route(object: &KubeObject<KubeRoute>, claim: Option<(&Condition, &DomainVerdict)>) -> Update {
+pub fn workload_route(
+    object: &KubeObject<KubeRoute>,
+    claim: Option<(&StatusCondition, &DomainVerdict)>,
+) -> Update {
     let accepted = match claim {
         Some((_, domain)) if domain.route_closed.is_some() => condition("Accepted", &domain.route_closed),
-        Some((claim, _)) => Condition { r#type: "Accepted".to_owned(), ..claim.clone() },
+        Some((claim, _)) => StatusCondition { r#type: "Accepted".to_owned(), ..claim.clone() },
         None => condition("Accepted", &Some(("NoDomain", "no Domain names it in its routeRef".to_owned()))),
     };
     changed(&object.status, json!({"conditions": merged(object, &object.status, vec![accepted])}))
@@ -184,7 +187,11 @@ pub fn owners(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict) -> Updat
     (owners != object.owners).then(|| ObjectUpdate::Owners(json!(owners)))
 }
 
-pub fn domain(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict, report: Option<&Report>) -> Update {
+pub fn domain(
+    object: &KubeObject<KubeDomain>,
+    verdict: &DomainVerdict,
+    report: Option<&DomainReport>,
+) -> Update {
     let mut status = match &verdict.invalid {
         Some(why) => {
             let conditions = ["DomainClaimReady", "CertificateReady", "Ready"]
@@ -215,13 +222,13 @@ pub fn domain(object: &KubeObject<KubeDomain>, verdict: &DomainVerdict, report: 
     differs.then_some(ObjectUpdate::Status(wanted))
 }
 
-fn condition(kind: &str, fault: &Option<StatusFault>) -> Condition {
+fn condition(kind: &str, fault: &Option<StatusFault>) -> StatusCondition {
     let (reason, message) = fault.as_ref().map_or((kind, ""), |(reason, message)| (reason, message));
-    Condition::new(kind, fault.is_none(), reason, message, Timestamp::now())
+    StatusCondition::new(kind, fault.is_none(), reason, message, Timestamp::now())
 }
 
 /// A true condition can still have something to say.
-fn noted<'a>(mut condition: Condition, notes: impl IntoIterator<Item = &'a String>) -> Condition {
+fn noted<'a>(mut condition: StatusCondition, notes: impl IntoIterator<Item = &'a String>) -> StatusCondition {
     if condition.message.is_empty() {
         condition.message = Vec::from_iter(notes.into_iter().cloned()).join("; ");
     }
@@ -229,17 +236,17 @@ fn noted<'a>(mut condition: Condition, notes: impl IntoIterator<Item = &'a Strin
 }
 
 /// Gives conditions the object's generation, and their earlier times.
-fn stamp<K>(object: &KubeObject<K>, before: &Value, conditions: &mut [Condition]) {
+fn stamp<K>(object: &KubeObject<K>, before: &Value, conditions: &mut [StatusCondition]) {
     let before = list(&before["conditions"]).iter();
-    let before: Vec<_> = before.filter_map(|old| Condition::deserialize(old).ok()).collect();
-    Condition::keep_times(conditions, &before);
+    let before: Vec<_> = before.filter_map(|old| StatusCondition::deserialize(old).ok()).collect();
+    StatusCondition::keep_times(conditions, &before);
     for condition in conditions {
         condition.observed_generation = object.generation;
     }
 }
 
 /// Puts our conditions in place of those of the same type in `before`, with other people's left alone.
-fn merged<K>(object: &KubeObject<K>, before: &Value, mut ours: Vec<Condition>) -> Value {
+fn merged<K>(object: &KubeObject<K>, before: &Value, mut ours: Vec<StatusCondition>) -> Value {
     stamp(object, before, &mut ours);
     let mut all = list(&before["conditions"]).to_vec();
     for condition in ours {

@@ -16,11 +16,11 @@ use tokio::sync::watch;
 
 use self::desired::{ObjectUpdate, Update};
 use super::cache::Cache;
-use super::cluster::Link;
+use super::cluster::ClusterLink;
 use super::lower::{Notice, PolicyVerdict, Verdicts};
 use super::objects::{KubeKind, KubeObject, ObjectKey, Policy, object_key};
-use crate::domain::{Domains, Phase, Report};
-use crate::model::text::with_causes;
+use crate::domain::{DomainReport, Domains, Phase};
+use crate::model::with_causes;
 use crate::pki::Fingerprint;
 use crate::telemetry::log::throttled;
 
@@ -38,7 +38,7 @@ const EVENT_DEADLINE: Duration = Duration::from_secs(2);
 /// The API server forgets an Event after this many seconds, so one that still holds is written again.
 const EVENT_LIFETIME: i64 = 3600;
 
-type ReportsByName = HashMap<ObjectKey, Report>;
+type ReportsByName = HashMap<ObjectKey, DomainReport>;
 
 struct ObjectWrite {
     resource: ApiResource,
@@ -48,7 +48,11 @@ struct ObjectWrite {
     change: ObjectUpdate,
 }
 
-pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts>>, domains: Arc<Domains>) {
+pub async fn keep_current(
+    link: ClusterLink,
+    mut verdicts: watch::Receiver<Arc<Verdicts>>,
+    domains: Arc<Domains>,
+) {
     let mut objects = link.cluster.changes.any.subscribe();
     let mut statuses = domains.changes();
     // The version of each object that was written to. Until the cache has a newer one, it is left alone.
@@ -58,7 +62,7 @@ pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts
         let current = verdicts.borrow_and_update().clone();
         objects.mark_unchanged();
         statuses.mark_unchanged();
-        let by_name = |it: Report| (object_key(it.metadata.namespace(), it.metadata.name()), it);
+        let by_name = |it: DomainReport| (object_key(it.metadata.namespace(), it.metadata.name()), it);
         let reports: ReportsByName = domains.reports().into_iter().map(by_name).collect();
         let mut writes = if link.lease.is_held() { plan(&link, &current, &reports) } else { Vec::new() };
         let earlier = std::mem::take(&mut written);
@@ -82,8 +86,8 @@ pub async fn keep_current(link: Link, mut verdicts: watch::Receiver<Arc<Verdicts
     }
 }
 
-fn plan(link: &Link, verdicts: &Verdicts, reports: &ReportsByName) -> Vec<ObjectWrite> {
-    let Link { cluster, settings, .. } = link;
+fn plan(link: &ClusterLink, verdicts: &Verdicts, reports: &ReportsByName) -> Vec<ObjectWrite> {
+    let ClusterLink { cluster, settings, .. } = link;
     let published = &verdicts.published;
     let mut writes = Vec::new();
     for (object, fault) in &verdicts.classes {
@@ -127,7 +131,11 @@ fn plan(link: &Link, verdicts: &Verdicts, reports: &ReportsByName) -> Vec<Object
     writes
 }
 
-fn of_policies<K: Policy>(link: &Link, cache: &Cache<K>, verdicts: &[PolicyVerdict<K>]) -> Vec<ObjectWrite> {
+fn of_policies<K: Policy>(
+    link: &ClusterLink,
+    cache: &Cache<K>,
+    verdicts: &[PolicyVerdict<K>],
+) -> Vec<ObjectWrite> {
     let of = |it: &PolicyVerdict<K>| write(cache, &it.object, |now| desired::policy(now, it, &link.settings));
     verdicts.iter().filter_map(of).collect()
 }
@@ -156,7 +164,7 @@ fn write<K: KubeKind>(
 }
 
 /// Gives what was written to, unless it has to be tried again.
-async fn send(link: &Link, write: ObjectWrite) -> Option<(String, Value)> {
+async fn send(link: &ClusterLink, write: ObjectWrite) -> Option<(String, Value)> {
     let ObjectWrite { resource, uid, mut metadata, change } = write;
     let version = metadata.clone();
     let namespace = version["namespace"].as_str().unwrap_or_default();
@@ -198,7 +206,7 @@ async fn send(link: &Link, write: ObjectWrite) -> Option<(String, Value)> {
 
 /// Writes a warning Event for each notice, once. `written` holds the names of the Events that have been written, and
 /// still hold. Says whether any are left for another pass.
-async fn send_events(link: &Link, notices: Vec<Notice>, written: &mut HashSet<String>) -> bool {
+async fn send_events(link: &ClusterLink, notices: Vec<Notice>, written: &mut HashSet<String>) -> bool {
     let earlier = std::mem::take(written);
     let mut unsent = Vec::new();
     let now = k8s_openapi::jiff::Timestamp::now();

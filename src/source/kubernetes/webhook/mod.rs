@@ -26,12 +26,12 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use self::injection::DOMAIN_LABEL;
-use super::cluster::Link;
+use super::cluster::ClusterLink;
 use super::objects::object_key;
 use super::secrets::Secrets;
 use crate::domain::issuer::builtin;
 use crate::domain::store::{Store, StoreKey};
-use crate::model::text::with_causes;
+use crate::model::with_causes;
 use crate::net::tls::server_config;
 use crate::net::{Acceptor, BindError, bind};
 use crate::sys::task::blocking;
@@ -50,12 +50,12 @@ const POLL: Duration = Duration::from_millis(500);
 /// An upgrade of the chart may take the CA out of the configuration.
 const TRUST_POLL: Duration = Duration::from_secs(5);
 
-type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
+type WebhookResult<T> = Result<T, Box<dyn Error + Send + Sync>>;
 /// `None` until the first certificate is signed.
 type SignedConfig = Option<Arc<ServerConfig>>;
 
 /// Does nothing without `--webhook-listen`.
-pub fn start(link: &Link) -> Result<(), BindError> {
+pub fn start(link: &ClusterLink) -> Result<(), BindError> {
     let Some(settings) = &link.settings.webhook else { return Ok(()) };
     let _inside = link.runtime.enter();
     let listener = bind::listener(settings.listen)?;
@@ -67,7 +67,12 @@ pub fn start(link: &Link) -> Result<(), BindError> {
     Ok(())
 }
 
-async fn serve(listener: TcpListener, config: watch::Receiver<SignedConfig>, link: Link, image: Arc<str>) {
+async fn serve(
+    listener: TcpListener,
+    config: watch::Receiver<SignedConfig>,
+    link: ClusterLink,
+    image: Arc<str>,
+) {
     let handle = |(stream, _), evictable| {
         let mut config = config.clone();
         let link = link.clone();
@@ -87,7 +92,11 @@ async fn serve(listener: TcpListener, config: watch::Receiver<SignedConfig>, lin
     acceptor.run(|| listener.accept(), std::future::pending::<()>(), handle).await;
 }
 
-async fn answer(request: Request<Incoming>, link: &Link, image: &str) -> Fallible<Response<Full<Bytes>>> {
+async fn answer(
+    request: Request<Incoming>,
+    link: &ClusterLink,
+    image: &str,
+) -> WebhookResult<Response<Full<Bytes>>> {
     let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await?.to_bytes();
     let request = &serde_json::from_slice::<Value>(&body)?["request"];
     let mut response = match judge(request, link, image) {
@@ -103,7 +112,7 @@ async fn answer(request: Request<Incoming>, link: &Link, image: &str) -> Fallibl
     Ok(Response::builder().header(CONTENT_TYPE, "application/json").body(review.to_string().into())?)
 }
 
-fn judge(request: &Value, link: &Link, image: &str) -> Result<Option<Value>, String> {
+fn judge(request: &Value, link: &ClusterLink, image: &str) -> Result<Option<Value>, String> {
     let label = |pod: &str| request[pod]["metadata"]["labels"][DOMAIN_LABEL].as_str();
     let Some(name) = label("object").filter(|name| Some(*name) != label("oldObject")) else {
         return Ok(None);
@@ -122,7 +131,7 @@ fn judge(request: &Value, link: &Link, image: &str) -> Result<Option<Value>, Str
 }
 
 /// Each replica signs its certificate for itself, with the built-in CA.
-async fn keep_signed(link: Link, name: String, current: watch::Sender<SignedConfig>) {
+async fn keep_signed(link: ClusterLink, name: String, current: watch::Sender<SignedConfig>) {
     let secrets = Secrets(link.clone());
     let host = format!("{name}.{}.svc", link.settings.namespace);
     let sign = || builtin::open(&secrets)?.map(|ca| server_config(&ca, &host, LIFETIME)).transpose();
@@ -147,7 +156,7 @@ async fn keep_signed(link: Link, name: String, current: watch::Sender<SignedConf
 }
 
 /// The Lease's holder makes the CA, and names it in the MutatingWebhookConfiguration.
-async fn keep_trusted(link: Link, name: String) {
+async fn keep_trusted(link: ClusterLink, name: String) {
     loop {
         if !link.lease.is_held() {
             tokio::time::sleep(POLL).await;
@@ -162,7 +171,7 @@ async fn keep_trusted(link: Link, name: String) {
     }
 }
 
-async fn publish(link: &Link, name: &str) -> Fallible<()> {
+async fn publish(link: &ClusterLink, name: &str) -> WebhookResult<()> {
     let secrets = Secrets(link.clone());
     let bundle = Some(ByteString(blocking(move || builtin::open_or_create(&secrets)).await?.pem.into()));
     let api = Api::<MutatingWebhookConfiguration>::all(link.client.clone());
