@@ -8,4 +8,4 @@ resources:
 images:
   # Point this at the registry that you pushed the image to.
   - name: snigate
-    newTag: 0.2.0
+    newTag: 0.3.0

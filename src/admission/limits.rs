@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -77,22 +76,7 @@ impl IngressScope<'_> {
 }
 
 /// How many permits are out in the whole process.
-#[derive(Clone)]
-pub struct ConnectionCount(Arc<AtomicUsize>);
-
-impl From<usize> for ConnectionCount {
-    fn from(count: usize) -> Self {
-        Self(Arc::new(count.into()))
-    }
-}
-
-impl Deref for ConnectionCount {
-    type Target = AtomicUsize;
-
-    fn deref(&self) -> &AtomicUsize {
-        &self.0
-    }
-}
+pub type ConnectionCount = Arc<AtomicUsize>;
 
 /// The process's open connections, and how many its limit on open files allows.
 #[derive(Clone, Copy)]

@@ -20,7 +20,7 @@ impl TestIngress {
         let mut settings = Ingress::public(ObjectId::unscoped(Kind::TlsRoute, "edge"), Vec::new());
         settings.guards =
             Guards { max_connections, max_connections_per_client: per_client, ..Guards::default() };
-        Self { settings, limits: Arc::new(Limits::new(2)), open: 0.into(), process_limit }
+        Self { settings, limits: Arc::new(Limits::new(2)), open: Arc::default(), process_limit }
     }
 
     fn scope(&self) -> IngressScope<'_> {

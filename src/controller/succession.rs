@@ -128,7 +128,8 @@ impl Predecessor {
                 _ => return Err(out_of_turn()),
             }
         };
-        let offloaded = arrivals.connections.iter().filter(|arrival| arrival.saved.record.offloaded).count();
+        let offloaded =
+            arrivals.connections.iter().filter(|arrival| arrival.saved.record.0.offloaded).count();
         if offloaded > gateway.dataplane.offload().map_or(0, |offload| offload.occupancy().1) {
             return Err(io::Error::other(format!("there is no room for {offloaded} offloaded connections")));
         }

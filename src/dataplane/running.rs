@@ -78,7 +78,7 @@ impl Dataplane {
         let shared = Arc::new(Shared {
             table: ArcSwap::default(),
             capacity,
-            connections: 0.into(),
+            connections: Arc::default(),
             wakers,
             access_log: settings.access_log,
             challenges: settings.challenges,

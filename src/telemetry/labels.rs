@@ -1,4 +1,8 @@
-//! Enums whose variants are words in logs and metrics.
+//! The enums whose variants are words in logs and metrics: how a connection ended, and whether the kernel took it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::HelloError;
 
 /// Declares an enum from one list of variants and their words, which gives `ALL`, `as_str` and the JSON form.
 /// The words are released, so a variant may be renamed and its word may not.
@@ -21,3 +25,60 @@ macro_rules! label_enum {
     };
 }
 pub(crate) use label_enum;
+
+label_enum! {
+    pub enum Outcome {
+        Closed = "closed",
+        Reset = "reset",
+        IdleTimeout = "idle_timeout",
+        Drained = "drained",
+        NoRoute = "no_route",
+        ConnectFailed = "connect_failed",
+        NoHello = "no_hello",
+        NotTls = "not_tls",
+        BadHello = "bad_hello",
+        HelloTooLarge = "hello_too_large",
+        HelloTimeout = "hello_timeout",
+        BadProxyHeader = "bad_proxy_header",
+        Denied = "denied",
+        OverLimit = "over_limit",
+        Cut = "cut",
+    }
+}
+
+/// Who ended a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Party {
+    Client,
+    Backend,
+    Gateway,
+}
+
+impl From<HelloError> for Outcome {
+    fn from(error: HelloError) -> Self {
+        match error {
+            HelloError::NotTls | HelloError::PlainPostgres => Self::NotTls,
+            HelloError::BadProxyHeader(_) => Self::BadProxyHeader,
+            HelloError::TooLarge | HelloError::HeadTooLarge => Self::HelloTooLarge,
+            HelloError::Malformed(_) | HelloError::BadRequest(_) => Self::BadHello,
+        }
+    }
+}
+
+label_enum! {
+    /// Up to `Full`, the reasons are in the order of `enum state` in the BPF programs.
+    pub enum OffloadResult {
+        Offloaded = "offloaded",
+        Unseen = "unseen",
+        EarlyData = "early_data",
+        Unanswered = "unanswered",
+        Options = "options",
+        Mss = "mss",
+        Fragments = "fragments",
+        Route = "route",
+        Full = "full",
+        Family = "family",
+        Upgrade = "upgrade",
+    }
+}

@@ -11,7 +11,7 @@ use metrics::{counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use metrics_exporter_prometheus::formatting::sanitize_label_value;
 
-use super::outcome::Outcome;
+use super::labels::Outcome;
 use super::stats::{CONNECT_BUCKETS, ConnectResult, Stats};
 
 impl Stats {

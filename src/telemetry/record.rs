@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::outcome::{Outcome, Party};
+use super::labels::{Outcome, Party};
 use crate::model::{Address, Hostname};
 use crate::protocol::{AlpnList, Protocol};
 
@@ -54,8 +54,8 @@ pub struct Record {
     pub duration_ms: u64,
 }
 
-/// An endpoint that was tried in vain, or a backend that had none to try.
-#[derive(Clone, Serialize)]
+/// An endpoint that was tried in vain, or a backend that had none to try. A hand-over carries these keys too.
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DialFailure {
     pub deployment_config: Arc<str>,

@@ -6,10 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::offload::OffloadResult;
-use super::outcome::Outcome;
-use super::quic::Dropped;
-use super::stats::Stats;
+use super::labels::{OffloadResult, Outcome};
+use super::stats::{Dropped, Stats};
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedStats {

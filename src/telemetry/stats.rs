@@ -5,9 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::offload::OffloadResult;
-use super::outcome::Outcome;
-use super::quic::QuicStats;
+use super::labels::{OffloadResult, Outcome, label_enum};
 use super::registry::Registry;
 use crate::model::ObjectId;
 
@@ -140,5 +138,36 @@ impl BackendStats {
 
     pub fn counts(&self) -> Option<&BackendCounts> {
         self.counts.get().map(Box::as_ref)
+    }
+}
+
+label_enum! {
+    /// Why a datagram went no further.
+    pub enum Dropped {
+        /// The datagram belongs to no session: the client has migrated, or its session has ended.
+        UnknownId = "unknown_id",
+        Unreadable = "unreadable",
+        /// The datagram came from an address that a guard or a limit keeps out.
+        Refused = "refused",
+        /// The client's address is unconfirmed, and has had three times what it sent.
+        Amplification = "amplification",
+        SendFailed = "send_failed",
+        /// There was no room to hold the datagram, or to pass it to its session's worker.
+        Overflow = "overflow",
+    }
+}
+
+#[derive(Default)]
+pub struct QuicStats {
+    /// Indexed by [`Dropped`].
+    pub dropped: [AtomicU64; Dropped::ALL.len()],
+    pub rebindings: AtomicU64,
+}
+
+impl QuicStats {
+    pub fn add_dropped(&self, reason: Dropped, count: usize) {
+        if count > 0 {
+            self.dropped[reason as usize].fetch_add(count as u64, Relaxed);
+        }
     }
 }

@@ -34,7 +34,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: snigate
-          image: snigate:0.2.0
+          image: snigate:0.3.0
           args: [run, --shutdown-delay=10s]
           # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
           env:

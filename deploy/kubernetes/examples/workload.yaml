@@ -42,7 +42,7 @@ spec:
         - name: api
           image: api
         - name: sidecar
-          image: snigate:0.2.0
+          image: snigate:0.3.0
           args:
             - sidecar
             - --listen=:8443

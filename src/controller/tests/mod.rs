@@ -1,6 +1,5 @@
 //! The controller under random edits, without sockets.
 
-mod mistakes;
 mod world;
 
 use std::collections::{BTreeSet, HashMap};
@@ -45,10 +44,6 @@ struct Answer {
     endpoints: Vec<SocketAddr>,
     /// Those that it may be sent to.
     reachable: Vec<SocketAddr>,
-}
-
-fn seeds(by_default: u64) -> u64 {
-    std::env::var("SNIGATE_TEST_SEEDS").map_or(by_default, |seeds| seeds.parse().unwrap())
 }
 
 /// Stands in for a probe.
@@ -264,7 +259,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
 #[tokio::test]
 async fn no_sequence_of_edits_misroutes_a_hello_or_opens_an_enforced_host() {
     let mut tally = Tally::default();
-    for seed in 0..seeds(12) {
+    for seed in 0..std::env::var("SNIGATE_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap()) {
         play(seed, OnError::Refuse, &mut tally);
         play(seed, OnError::Skip, &mut tally);
     }

@@ -97,7 +97,7 @@ impl Dataplane {
                 let Worker { connections, poll, .. } = worker;
                 connections.log.number_after(last_id);
                 for record in refused.into_iter().rev() {
-                    connections.log.refused.push(record.into());
+                    connections.log.refused.push(record.0);
                 }
                 for (info, Arrival { saved, sockets, at }) in share {
                     if let Some(connection) =
@@ -154,7 +154,7 @@ impl Dataplane {
             let sent = sent?;
             frozen.connections += sent.connections;
             frozen.last_id = frozen.last_id.max(sent.last_id);
-            frozen.refused.extend(sent.refused.into_iter().map(SavedRecord::from));
+            frozen.refused.extend(sent.refused.into_iter().map(SavedRecord));
         }
         Ok(frozen)
     }
@@ -246,7 +246,7 @@ impl<'a> Adoption<'a> {
 
     fn info(&mut self, Arrival { saved, at, .. }: &Arrival) -> ConnectionInfo {
         let SavedConnection { record, server, tcp } = saved;
-        let record = &Record::from(record.clone());
+        let record = &record.0;
         let mut info = ConnectionInfo::resume(record, self.ingress(&record.ingress), *at);
         info.server = server.map(Box::new);
         let is_anonymous = matches!(&tcp.step, SavedPhase::Preread(saved) if saved.is_probe || saved.flight.awaits_proxy_header());
@@ -259,7 +259,7 @@ impl<'a> Adoption<'a> {
     }
 
     fn session_info(&mut self, Arrival { saved, at, .. }: &Arrival<SavedSession>) -> ConnectionInfo {
-        let record = &Record::from(saved.record.clone());
+        let record = &saved.record.0;
         let mut info = ConnectionInfo::resume(record, self.ingress(&record.ingress), *at);
         if saved.is_confirmed() {
             info.resume_permit(self.shared.process(), false);

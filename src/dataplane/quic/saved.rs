@@ -102,7 +102,7 @@ impl Sessions {
             }
             let is_transparent = state.paths[0].sockets.is_transparent();
             let port = |sockets: &PathSockets| sockets.port.socket.as_raw_fd();
-            Some((SavedSession::new(record.into(), state, is_transparent, port, now), sockets))
+            Some((SavedSession::new(SavedRecord(record), state, is_transparent, port, now), sockets))
         })
     }
 

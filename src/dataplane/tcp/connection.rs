@@ -14,7 +14,9 @@ use super::relay::{Readiness, Relay, RelaySocket};
 use super::routing::{LocalReply, RouteDecision, route};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
-use crate::dataplane::handover::saved::{SavedConnection, SavedListener, SavedPhase, SavedPreread, SavedTcp};
+use crate::dataplane::handover::saved::{
+    SavedConnection, SavedListener, SavedPhase, SavedPreread, SavedRecord, SavedTcp,
+};
 use crate::dataplane::listen;
 use crate::dataplane::shared::Shared;
 use crate::model::ListenAddr;
@@ -227,7 +229,7 @@ impl Connection {
             }
         };
         Ok(SavedConnection {
-            record: self.info.record(now).into(),
+            record: SavedRecord(self.info.record(now)),
             server: self.info.server.as_deref().copied(),
             tcp: SavedTcp { client: self.client.state.into(), step },
         })

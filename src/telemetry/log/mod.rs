@@ -1,17 +1,20 @@
 //! The gateway's own log, on standard error.
 
 pub mod panic;
-mod subscriber;
 #[cfg(test)]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 mod throttle;
 
 use std::io::{self, Write};
 
+use tracing::Subscriber;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::prelude::*;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use self::subscriber::subscriber;
-pub use self::subscriber::{Format, Level};
 pub use self::throttle::Throttle;
 pub(crate) use self::throttle::throttled;
 use super::sink::LineSink;
@@ -36,5 +39,38 @@ pub fn start(level: Level, format: Format) -> io::Result<LogGuard> {
     Ok(LogGuard(sink))
 }
 
-#[cfg(test)]
-mod tests;
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Level {
+    Error,
+    Warn,
+    Info,
+    /// Also what the libraries say
+    Debug,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn subscriber(
+    level: Level,
+    format: Format,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) -> impl Subscriber + Send + Sync {
+    // The libraries' messages aren't throttled, and ours say what matters.
+    let (ours, libraries) = match level {
+        Level::Error => (LevelFilter::ERROR, LevelFilter::OFF),
+        Level::Warn => (LevelFilter::WARN, LevelFilter::OFF),
+        Level::Info => (LevelFilter::INFO, LevelFilter::OFF),
+        Level::Debug => (LevelFilter::DEBUG, LevelFilter::DEBUG),
+    };
+    let filter = Targets::new().with_target("snigate", ours).with_default(libraries);
+    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+    let layer = match format {
+        Format::Text => layer.boxed(),
+        Format::Json => layer.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(layer).with(filter)
+}

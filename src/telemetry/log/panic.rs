@@ -11,8 +11,8 @@ use std::{io, process, thread};
 
 use tracing::field::display;
 
-use super::subscriber::{Format, Level, subscriber};
 use super::throttle::throttled;
+use super::{Format, Level, subscriber};
 use crate::telemetry::sink::LineSink;
 
 /// What any Rust program exits with when its main thread panics.

@@ -9,13 +9,9 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-
-use super::{Served, seeds};
-use crate::domain::store::ClaimRecord;
-use crate::model::{Condition, Hostname, ListenProtocol};
-use crate::protocol::{AlpnList, Hello};
-use crate::route::Choice;
-use crate::source::files::OnError;
+use snigate::internals::{
+    AlpnList, Choice, Condition, Hello, Hostname, ListenProtocol, Loader, OnError, Table, compile,
+};
 
 const PATTERNS: [&str; 7] =
     ["admin.test", "admin.test", "shop.test", "a.in.test", "*.in.test", "*.test", "*"];
@@ -134,15 +130,15 @@ struct Entry {
     server: usize,
 }
 
-fn server_of(served: &Served, way: Choice) -> Option<usize> {
-    let destination = served.table.routing.routes[way.route].rules[way.rule].action.destinations().first()?;
+fn server_of(table: &Table, way: Choice) -> Option<usize> {
+    let destination = table.routing.routes[way.route].rules[way.rule].action.destinations().first()?;
     Some(destination.backend.id.name()[1..].parse::<usize>().unwrap() % SERVERS)
 }
 
 /// Calls `each` with every rule that takes something, with its ingress and the pattern and name that it was asked for.
-fn for_each_way(served: &Served, mut each: impl FnMut(usize, Choice, Option<(&'static str, &'static str)>)) {
-    let routing = &served.table.routing;
-    for (at, index) in served.table.indexes.iter().enumerate() {
+fn for_each_way(table: &Table, mut each: impl FnMut(usize, Choice, Option<(&'static str, &'static str)>)) {
+    let routing = &table.routing;
+    for (at, index) in table.indexes.iter().enumerate() {
         index.other_protocol.into_iter().for_each(|way| each(at, way, None));
         for (pattern, name) in NAMES {
             let host = Hostname::parse(name).ok();
@@ -163,18 +159,17 @@ fn clients() -> impl Iterator<Item = IpAddr> {
     CLIENTS.into_iter().map(|client| client.parse().unwrap())
 }
 
-fn entries(served: &Served) -> Vec<Entry> {
+fn entries(table: &Table) -> Vec<Entry> {
     let mut entries = Vec::new();
-    for_each_way(served, |at, way, asked| {
-        let action = &served.table.actions.by_route[way.route][way.rule];
-        let is_tls =
-            matches!(served.table.routing.routes[way.route].rules[way.rule].condition, Condition::Hello(_));
+    for_each_way(table, |at, way, asked| {
+        let action = &table.actions.by_route[way.route][way.rule];
+        let is_tls = matches!(table.routing.routes[way.route].rules[way.rule].condition, Condition::Hello(_));
         let sni = asked.filter(|_| is_tls).map(|(_, name)| name);
         let admitted = clients().filter(|client| {
-            served.table.routing.ingresses[at].guards.admits(*client) && action.scope.admits(*client)
+            table.routing.ingresses[at].guards.admits(*client) && action.scope.admits(*client)
         });
         entries.extend(
-            admitted.filter_map(|client| Some(Entry { client, sni, server: server_of(served, way)? })),
+            admitted.filter_map(|client| Some(Entry { client, sni, server: server_of(table, way)? })),
         );
     });
     entries
@@ -187,10 +182,10 @@ fn is_possible(entries: &[Entry], (client, name, server): Visit) -> bool {
 
 /// The visits that guards forbid, and the routes that have those names. By the manual's words: a client is kept from a
 /// name if a rule that lists it refuses the client, and no other ingress lists it for that client and server.
-fn forbidden(served: &Served) -> (BTreeSet<Visit>, BTreeSet<String>) {
-    let routing = &served.table.routing;
+fn forbidden(table: &Table) -> (BTreeSet<Visit>, BTreeSet<String>) {
+    let routing = &table.routing;
     let mut verdicts = Vec::new();
-    for_each_way(served, |at, way, asked| {
+    for_each_way(table, |at, way, asked| {
         let route = &routing.routes[way.route];
         let rule = &route.rules[way.rule];
         let mut listed = rule.hello_matches().iter().flat_map(|condition| &condition.names);
@@ -202,7 +197,7 @@ fn forbidden(served: &Served) -> (BTreeSet<Visit>, BTreeSet<String>) {
         for client in clients() {
             let is_welcome = (of_ingress.allow.is_none() || of_ingress.admits(client))
                 && rule.action.guards.as_ref().is_none_or(|guards| guards.admits(client));
-            verdicts.push(((client, name, server_of(served, way).unwrap()), at, is_welcome, route.id.name()));
+            verdicts.push(((client, name, server_of(table, way).unwrap()), at, is_welcome, route.id.name()));
         }
     });
     let is_welcome_elsewhere = |visit, at| {
@@ -336,30 +331,29 @@ fn make(mistake: Mistake, mut folder: Folder, guarded: &BTreeSet<String>, root: 
     replace(&text(manifests));
 }
 
-#[tokio::test]
-async fn no_ordinary_mistake_lets_in_a_client_who_was_kept_out() {
+#[test]
+fn no_ordinary_mistake_lets_in_a_client_who_was_kept_out() {
     let root = tempfile::tempdir().unwrap();
     let start = |on_error| {
-        let mut served = Served::start(root.path(), on_error, &ClaimRecord::default());
-        served.reload().map(|_| served)
+        let mut loader = Loader::new(root.path(), on_error);
+        loader.reload().map(compile).map(|table| (loader, table))
     };
     // By mistake: how many loads were refused, and how many went live.
     let mut tally = BTreeMap::<_, [usize; 2]>::new();
-    for seed in 0..seeds(60) {
+    for seed in 0..std::env::var("SNIGATE_TEST_SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (folder, (kept, guarded)) = loop {
             let folder = random_folder(rng);
             save(&folder, root.path());
             if let Some(found) = start(OnError::Refuse)
-                .ok()
-                .map(|served| forbidden(&served))
+                .map(|(_, table)| forbidden(&table))
                 .filter(|(kept, _)| !kept.is_empty())
             {
                 break (folder, found);
             }
         };
-        let assert_closed = |served: &Served, what: &str| {
-            let entries = entries(served);
+        let assert_closed = |table: &Table, what: &str| {
+            let entries = entries(table);
             let files = || fs::read_dir(root.path()).unwrap().map(|file| file.unwrap().path());
             let listing = || {
                 files()
@@ -374,22 +368,23 @@ async fn no_ordinary_mistake_lets_in_a_client_who_was_kept_out() {
             save(&folder, root.path());
             let running =
                 [OnError::Refuse, OnError::Skip].map(|on_error| (on_error, start(on_error).unwrap()));
-            assert_closed(&running[0].1, "without a mistake");
+            assert_closed(&running[0].1.1, "without a mistake");
             make(mistake, folder.clone(), &guarded, root.path(), rng);
 
-            for (on_error, mut served) in running {
-                let reloaded = served.reload().map(|_| served);
-                let restarted = (mistake != Mistake::Truncation).then(|| start(on_error));
+            for (on_error, (mut loader, _)) in running {
+                let reloaded = loader.reload().map(compile);
+                let restarted =
+                    (mistake != Mistake::Truncation).then(|| start(on_error).map(|(_, table)| table));
                 if let (OnError::Refuse, Some(restarted)) = (on_error, &restarted) {
                     assert_eq!(
-                        reloaded.is_ok(),
-                        restarted.is_ok(),
+                        reloaded.is_some(),
+                        restarted.is_some(),
                         "seed {seed}, {mistake:?}: a start and a reload disagree"
                     );
                 }
                 for result in [reloaded].into_iter().chain(restarted) {
-                    tally.entry(mistake).or_default()[usize::from(result.is_ok())] += 1;
-                    result.iter().for_each(|served| assert_closed(served, &format!("{mistake:?}")));
+                    tally.entry(mistake).or_default()[usize::from(result.is_some())] += 1;
+                    result.iter().for_each(|table| assert_closed(table, &format!("{mistake:?}")));
                 }
             }
         }
