@@ -131,7 +131,8 @@ impl TlsRouteManifest {
 }
 
 fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
-    let fields = RuleFields::read(field.map()?);
+    let rule = field.map()?;
+    let fields = RuleFields::read(rule);
     let matches = fields.matches.items().filter_map(read_match).collect();
     let Some(map) = fields.action.map() else {
         return Some(RuleSpec::new(field.place(), matches, Vec::new()));
@@ -145,8 +146,11 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
             "add a destination, or take `drain` off one",
         );
     }
+    let mut spec = read_action(map);
+    // A guard beside `action` refuses the load. Reading it lets that refusal say which name is still open.
+    spec.guards = spec.guards.or_else(|| guards::read(rule).shared());
     Some(RuleSpec {
-        action: read_action(map),
+        action: spec,
         http_place: action.http_port.field().map(Field::place),
         ..RuleSpec::new(field.place(), matches, destinations)
     })
