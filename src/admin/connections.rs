@@ -74,7 +74,10 @@ pub fn drained(gateway: &Gateway, query: &Query) -> QueryResult {
     let found = gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"))?;
     // An endpoint's own count includes the connects that are under way, which `/connections` leaves out.
     let in_use = gateway.upstreams.endpoints_in_use();
-    let its_own = in_use.iter().filter(|endpoint| found.filter.matches(endpoint));
+    let its_own = in_use.iter().filter(|endpoint| {
+        let is_on_its_host = endpoint.addr.target().host == wanted.host;
+        found.filter.matches(endpoint) || (found.is_inherited && endpoint.is_removed() && is_on_its_host)
+    });
     let connections = its_own.map(|endpoint| endpoint.connections()).sum();
     Rejection::unless_settled(gateway)?;
     json(&DrainProgress::new(found.open_in.iter().map(ToString::to_string).collect(), connections))

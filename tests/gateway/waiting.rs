@@ -178,6 +178,37 @@ fn plain_http_and_other_protocols_hold_up_a_drain_at_their_own_ports() {
 }
 
 #[test]
+fn plain_http_holds_up_the_drain_of_an_endpoint_that_was_removed_before_an_upgrade() {
+    let tls = Backend::manual();
+    let http = Backend::manual();
+    let plain = free_address();
+    let endpoint = tls.address.to_string();
+    let with = |endpoint: &str| {
+        let ingress = Manifest::ingress("edge").spec("httpListen", [plain.to_string()]);
+        let rule = Rule::host(HOST).to("shop").action("httpPort", http.address.port());
+        yaml![ingress, Manifest::route("shop", [rule]), Manifest::deployment("shop", [endpoint])]
+    };
+    let mut service = Service::start(Gateway::options(), with(&endpoint));
+    let link = service.gateway.link(HOST, &tls);
+    let client = Peer::connect(plain);
+    let request = format!("GET / HTTP/1.1\r\nHost: {HOST}\r\n\r\n");
+    client.send(&request);
+    let server = http.accept();
+    server.expect(&request);
+
+    service.gateway.reload(with("192.0.2.1:1"));
+    service.upgrade();
+
+    let gateway = &service.gateway;
+    drained(gateway, &endpoint).exits(1).says("still has 2 connections");
+    drop(link);
+    wait_for("the TLS connection to end", json!(1), || gateway.json("/connections")["total"].take());
+    drained(gateway, &endpoint).exits(1).says("still has 1 connection");
+    drop((client, server));
+    gateway.ask(&["wait", "--drained", &endpoint]).exits(0);
+}
+
+#[test]
 fn a_quic_session_holds_up_a_drain() {
     let backend = Udp::backend();
     let endpoint = backend.address().to_string();

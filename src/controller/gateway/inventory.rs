@@ -23,6 +23,8 @@ pub struct FoundEndpoint {
     pub filter: EndpointFilter,
     /// The backends that may give it a new connection. It is draining if there is none.
     pub open_in: BTreeSet<Arc<str>>,
+    /// It was removed before an upgrade, which doesn't say what other ports were its own.
+    pub is_inherited: bool,
 }
 
 /// One address at which a backend dials one of its endpoints.
@@ -36,6 +38,7 @@ struct Dialled {
     addr: Option<Address>,
     /// Differs from `port` under a destination's own `port`, and from that of `addr` for plain HTTP.
     tls_port: u16,
+    is_in_pool: bool,
 }
 
 impl Inventory {
@@ -79,6 +82,7 @@ impl Inventory {
         (!found.is_empty()).then(|| FoundEndpoint {
             filter: EndpointFilter(addresses.collect()),
             open_in: open.map(|(dialled, _)| dialled.backend.clone()).collect(),
+            is_inherited: !found.iter().any(|dialled| dialled.is_in_pool),
         })
     }
 }
@@ -118,6 +122,7 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
             port: written.port.unwrap_or(backend.default_port),
             addr,
             tls_port,
+            is_in_pool: true,
         };
         let members = pool.members.load();
         for member in &members.list {
@@ -139,7 +144,7 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
         let addr = Some(endpoint.addr.clone());
         let backend = endpoint.backend.name.clone();
         let Target { host, port } = endpoint.addr.target();
-        all.push((Dialled { backend, host, port, addr, tls_port: port }, false));
+        all.push((Dialled { backend, host, port, addr, tls_port: port, is_in_pool: false }, false));
     }
     all
 }
