@@ -58,7 +58,8 @@ fn reload(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("reload");
     group.sample_size(10);
     for routes in [1_000, 10_000] {
-        let (text, model) = (manifests(routes), model(routes));
+        let text = manifests(routes);
+        let model = model(routes);
         group.bench_function(BenchmarkId::new("load", routes), |bencher| {
             bencher.iter(|| load(black_box(text.as_bytes())))
         });

@@ -17,9 +17,11 @@ pub struct Spent {
 /// `work` should start and end with nothing in flight, so that cost and count cover the same.
 pub fn measure<T>(proxy: Option<&Family>, work: impl FnOnce() -> Result<T>) -> Result<(T, Spent)> {
     let before = proxy.map(Family::cpu).transpose()?;
-    let (start, own) = (Instant::now(), usage::own_cpu());
+    let start = Instant::now();
+    let own = usage::own_cpu();
     let outcome = work()?;
-    let (wall, load) = (start.elapsed(), usage::own_cpu() - own);
+    let wall = start.elapsed();
+    let load = usage::own_cpu() - own;
     let after = proxy.map(Family::cpu).transpose()?;
     let proxy = after.zip(before).map(|(after, before)| after.since(&before));
     Ok((outcome, Spent { wall, load, proxy }))

@@ -51,10 +51,12 @@ struct Proxy {
 pub async fn compare(program: &Path, core: usize, rounds: usize, idle_sessions: usize) -> Result<()> {
     let backend = quic::serve((Ipv4Addr::LOCALHOST, 0).into(), 0)?;
     let start = || anyhow::Ok([Proxy::snigate(program, core, backend)?, Proxy::nginx(core, backend)?]);
-    let (proxies, out) = (start()?, &mut io::stdout());
+    let proxies = start()?;
+    let out = &mut io::stdout();
     writeln!(out, "{:30} {:>12} {:>12}  ratio [quartiles]", "", "snigate", "nginx")?;
     for workload in &WORKLOADS {
-        let (mut costs, mut order) = ([Vec::new(), Vec::new()], [0, 1]);
+        let mut costs = [Vec::new(), Vec::new()];
+        let mut order = [0, 1];
         for _ in 0..rounds {
             order.shuffle(&mut rand::rng());
             for at in order {
@@ -111,8 +113,11 @@ impl Proxy {
     }
 
     async fn turn(&self, &Workload { connections, bytes: [up, down], scale, .. }: &Workload) -> Result<f64> {
-        let (connections, family) = (self.connect(connections).await?, Family::of(self.process.id()));
-        let (before, end, mut tasks) = (family.cpu()?, Instant::now() + TURN, JoinSet::new());
+        let connections = self.connect(connections).await?;
+        let family = Family::of(self.process.id());
+        let before = family.cpu()?;
+        let end = Instant::now() + TURN;
+        let mut tasks = JoinSet::new();
         for connection in connections {
             tasks.spawn(async move {
                 let mut count = 0;

@@ -42,8 +42,9 @@ fn play_one(contenders: &mut [Contender], workload: Workload, rounds: usize, tur
             let Some(admin) = contender.offloading.filter(|_| workload != Workload::Idle) else {
                 return workload.run(contender, turn);
             };
-            let (before, mut sample, after) =
-                (gateway::offloaded(admin)?, workload.run(contender, turn)?, gateway::offloaded(admin)?);
+            let before = gateway::offloaded(admin)?;
+            let mut sample = workload.run(contender, turn)?;
+            let after = gateway::offloaded(admin)?;
             sample
                 .push((Figure::OFFLOADED, 100.0 * (after.0 - before.0) as f64 / (after.1 - before.1) as f64));
             Ok(sample)

@@ -98,7 +98,8 @@ impl Capture {
         [1, 2, 1].into_iter().try_for_each(|width| take(&mut rest, width).map(drop))?;
         let before_extensions = body[..body.len() - rest.len()].to_vec();
 
-        let (mut block, mut extensions) = (take(&mut rest, 2)?, Vec::new());
+        let mut block = take(&mut rest, 2)?;
+        let mut extensions = Vec::new();
         while let Some((kind, rest)) = block.split_first_chunk() {
             block = rest;
             extensions.push((u16::from_be_bytes(*kind), take(&mut block, 2)?.to_vec()));

@@ -13,7 +13,8 @@ fn each_connection_gets_one_object_and_text_stays_text() {
     let gateway =
         Gateway::options().args(&["--access-log", "log"]).start(site("shop", HOST, backend.address));
     let hello = Hello::to(HOST).alpn(&["h2", "a\nb"]).bytes();
-    let (client, server) = (gateway.open(&hello), backend.accept());
+    let client = gateway.open(&hello);
+    let server = backend.accept();
     server.expect(&hello);
     server.deliver(b"12345", &client);
     let address = client.stream.local_addr().unwrap();
@@ -101,7 +102,8 @@ fn probes_are_silent_and_a_flood_is_cut_short() {
 
 #[test]
 fn it_says_who_ended_a_connection_and_which_endpoints_were_tried() {
-    let (backend, dead) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let dead = free_address();
     let manifests = yaml![
         Manifest::route("shop", [Rule::host(HOST).to("shop"), Rule::host("dead.test").to("dead")]),
         Manifest::deployment("shop", [dead, backend.address]),

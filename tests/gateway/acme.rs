@@ -26,7 +26,8 @@ fn app() -> Domain {
 
 /// A gateway on which `domain` is Ready, and what serves it.
 fn ready(pebble: &Pebble, domain: &Domain) -> (Gateway, Sidecar, Backend) {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = ordering_from(pebble, pebble.challenges).start(domain.at(endpoint));
     let sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("app"), &workload, &[]);
     gateway.wait_for_domain("app", "Ready", "");
@@ -42,7 +43,9 @@ fn assert_served(gateway: &Gateway, pebble: &Pebble) {
 #[test]
 #[ignore = "needs pebble"]
 fn a_domain_goes_from_pending_to_ready_and_a_restart_orders_nothing() {
-    let (pebble, endpoint, workload) = (pebble(HOUR), free_address(), plain_workload());
+    let pebble = pebble(HOUR);
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = ordering_from(&pebble, pebble.challenges).start(app().alone().to_string());
     gateway.wait_for_domain("app", "Pending", "no Route");
     assert_eq!(pebble.orders(), 0);
@@ -76,10 +79,13 @@ fn renewal_comes_at_renew_before_and_fails_no_connection() {
     let pebble = pebble(60);
     let (gateway, _sidecar, _workload) = ready(&pebble, &app().with("renewBefore", "54s"));
     let expiry = || gateway.domain("app")["expiresAt"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
-    let (address, client) = (gateway.address, tls::verifying_client(&pebble.issuing_root, None));
+    let address = gateway.address;
+    let client = tls::verifying_client(&pebble.issuing_root, None);
     let connect = || tls::connect(address, HOST, &[], client.clone()).unwrap();
     let served = || connect().conn.peer_certificates().unwrap()[0].clone();
-    let (first, first_expiry, mut held) = (served(), expiry(), connect());
+    let first = served();
+    let first_expiry = expiry();
+    let mut held = connect();
     let config = client.clone();
     let traffic =
         Traffic::repeat(move || assert_eq!(tls::fetch(address, HOST, config.clone()).unwrap(), "hello"));
@@ -97,7 +103,9 @@ fn renewal_comes_at_renew_before_and_fails_no_connection() {
 #[test]
 #[ignore = "needs pebble"]
 fn an_unanswerable_challenge_fails_backs_off_across_a_restart_and_recovers() {
-    let (pebble, endpoint, workload) = (pebble(HOUR), free_address(), plain_workload());
+    let pebble = pebble(HOUR);
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = ordering_from(&pebble, free_address()).start(app().at(endpoint));
     let _sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("app"), &workload, &[]);
     let failed = gateway.wait_for_domain("app", "Failed", "port 80 reaches `--acme-listen`");
@@ -129,7 +137,9 @@ fn an_expired_certificate_fails_the_domain_until_it_is_renewed() {
 #[test]
 #[ignore = "needs pebble"]
 fn a_workload_that_keeps_an_expired_certificate_fails_the_domain() {
-    let (pebble, endpoint, workload) = (pebble(8), free_address(), plain_workload());
+    let pebble = pebble(8);
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway =
         ordering_from(&pebble, pebble.challenges).start(app().with("renewBefore", "5s").at(endpoint));
     gateway.wait_for_domain("app", "Provisioning", "have the workload serve");
@@ -220,7 +230,8 @@ fn the_challenge_listener_opens_only_for_acme_and_redirects_known_hosts() {
     let nowhere = format!("https://{}/dir", free_address());
     let gateway = options().args(&["--acme-directory", &nowhere]).start_in(without.kill());
     let ask = |host: &str, path: &str| {
-        let (mut stream, mut answer) = (Peer::connect(listen).stream, String::new());
+        let mut stream = Peer::connect(listen).stream;
+        let mut answer = String::new();
         write!(stream, "GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n").unwrap();
         stream.read_to_string(&mut answer).unwrap();
         answer
@@ -234,7 +245,8 @@ fn the_challenge_listener_opens_only_for_acme_and_redirects_known_hosts() {
 
 #[test]
 fn a_refusals_retry_after_is_honoured() {
-    let (authority, folder) = (tls::Authority::generate(), Folder::with(app().at(free_address())));
+    let authority = tls::Authority::generate();
+    let folder = Folder::with(app().at(free_address()));
     let problem = json!({"type": "urn:ietf:params:acme:error:rateLimited", "status": 429}).to_string();
     let head = "429 Too Many Requests\r\nRetry-After: 7200";
     let server = tls::backend_with_head(authority.server("127.0.0.1"), head, problem);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use data_encoding::BASE64URL_NOPAD;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -43,7 +43,8 @@ fn end_back_off(gateway: &Gateway, name: &str) {
 #[test]
 #[ignore = "needs pebble"]
 fn a_failure_at_any_step_leads_to_one_certificate() {
-    let (pebble, failing) = (pebble(), Arc::new(Mutex::new(None::<(&str, bool)>)));
+    let pebble = pebble();
+    let failing = Arc::new(Mutex::new(None::<(&str, bool)>));
     let fault = failing.clone();
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         let step = fault.lock().unwrap().take_if(|(path, _)| request.target().starts_with(*path));
@@ -86,7 +87,8 @@ fn a_failure_at_any_step_leads_to_one_certificate() {
 #[test]
 #[ignore = "needs pebble"]
 fn a_kill_while_the_ca_issues_loses_neither_the_order_nor_its_key() {
-    let (pebble, killed) = (pebble(), Arc::new(AtomicBool::new(false)));
+    let pebble = pebble();
+    let killed = Arc::new(AtomicBool::new(false));
     let is_killed = killed.clone();
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         let response = pass();
@@ -111,7 +113,8 @@ fn a_kill_while_the_ca_issues_loses_neither_the_order_nor_its_key() {
 #[test]
 #[ignore = "needs pebble"]
 fn a_certificate_that_cannot_be_stored_is_kept_until_it_can() {
-    let (pebble, folder) = (pebble(), Folder::with(manifests("app")));
+    let pebble = pebble();
+    let folder = Folder::with(manifests("app"));
     let stand_in = StandIn::start(&pebble, |_, pass| pass());
     folder.write("state/certificates/dev/app/..link/obstacle", "");
     let gateway = through(&stand_in, &pebble).start_in(folder);
@@ -127,7 +130,8 @@ fn a_certificate_that_cannot_be_stored_is_kept_until_it_can() {
 #[test]
 #[ignore = "needs pebble"]
 fn a_slow_ca_is_polled_and_then_picked_up_at_the_next_try() {
-    let (pebble, polls) = (pebble(), AtomicUsize::new(0));
+    let pebble = pebble();
+    let polls = AtomicUsize::new(0);
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         let response = pass();
         if !request.target().starts_with("/my-order") || response.json()["status"] != "valid" {
@@ -150,7 +154,8 @@ fn a_slow_ca_is_polled_and_then_picked_up_at_the_next_try() {
 #[test]
 #[ignore = "needs pebble"]
 fn a_closed_account_is_replaced_and_one_that_is_refused_a_name_is_kept() {
-    let (pebble, closed) = (pebble(), Arc::new(Mutex::new(Vec::<(Value, Message)>::new())));
+    let pebble = pebble();
+    let closed = Arc::new(Mutex::new(Vec::<(Value, Message)>::new()));
     let accounts = closed.clone();
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         let account = request.signed("protected")["kid"].clone();
@@ -183,7 +188,7 @@ fn a_closed_account_is_replaced_and_one_that_is_refused_a_name_is_kept() {
 #[test]
 #[ignore = "needs pebble"]
 fn an_external_account_binding_is_asked_for_and_new_settings_end_the_back_off() {
-    let key = BASE64_URL_SAFE_NO_PAD.encode([0xfb; 32]);
+    let key = BASE64URL_NOPAD.encode(&[0xfb; 32]);
     let config = json!({
         "externalAccountBindingRequired": true,
         "externalAccountMACKeys": {"customer": key, "other": key},
@@ -237,7 +242,8 @@ fn a_profile_is_ordered_if_the_ca_offers_it() {
 #[test]
 #[ignore = "needs pebble"]
 fn the_cas_window_brings_renewal_forward_and_the_order_names_what_it_replaces() {
-    let (pebble, asked) = (Pebble::start(HOUR / 3, free_address()), Arc::new(Mutex::new(Vec::new())));
+    let pebble = Pebble::start(HOUR / 3, free_address());
+    let asked = Arc::new(Mutex::new(Vec::new()));
     let ids = asked.clone();
     let stand_in = StandIn::start(&pebble, move |request, pass| {
         let replaces = request.signed("payload")["replaces"].clone();
@@ -265,16 +271,18 @@ fn the_cas_window_brings_renewal_forward_and_the_order_names_what_it_replaces() 
     let (chain, _) = tls::pair_in(&gateway.pair_folder("app"));
     let [leaf, issuer] = [0, 1].map(|at| x509_parser::parse_x509_certificate(&chain[at]).unwrap().1);
     let (key_id, serial) = asked[2].split_once('.').unwrap();
-    assert_eq!(BASE64_URL_SAFE_NO_PAD.decode(serial).unwrap(), leaf.raw_serial());
+    assert_eq!(BASE64URL_NOPAD.decode(serial.as_bytes()).unwrap(), leaf.raw_serial());
     let own_id = issuer.get_extension_unique(&x509_parser::oid_registry::OID_X509_EXT_SUBJECT_KEY_IDENTIFIER);
-    assert_eq!(BASE64_URL_SAFE_NO_PAD.decode(key_id).unwrap(), own_id.unwrap().unwrap().value[2..]);
+    assert_eq!(BASE64URL_NOPAD.decode(key_id.as_bytes()).unwrap(), own_id.unwrap().unwrap().value[2..]);
 }
 
 #[test]
 #[ignore = "needs pebble"]
 fn orders_go_through_https_proxy_unless_no_proxy_names_the_server() {
-    let (pebble, tunnels) = (pebble(), Arc::new(Mutex::new(Vec::new())));
-    let (api, heads) = (pebble.api, tunnels.clone());
+    let pebble = pebble();
+    let tunnels = Arc::new(Mutex::new(Vec::new()));
+    let api = pebble.api;
+    let heads = tunnels.clone();
     let proxy = Backend::scripted(move |client| {
         let lines = BufReader::new(&client.stream).lines().map_while(Result::ok);
         let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
@@ -293,7 +301,8 @@ fn orders_go_through_https_proxy_unless_no_proxy_names_the_server() {
         let options = Gateway::options().command(command).stateful().args(&pebble.flags());
         options.args(&["--acme-listen", &pebble.challenges.to_string()]).start(manifests("app"))
     };
-    let (working, dead) = (format!("http://me:p%40ss@{}", proxy.address), free_address().to_string());
+    let working = format!("http://me:p%40ss@{}", proxy.address);
+    let dead = free_address().to_string();
 
     wait_until_issued(&start(&[("https_proxy", &working), ("NO_PROXY", "other.test")]), "app");
     let heads = tunnels.lock().unwrap().clone();

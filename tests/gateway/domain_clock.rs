@@ -52,7 +52,9 @@ fn api() -> Domain {
 
 #[test]
 fn a_date_that_goes_back_puts_off_no_probe() {
-    let (date, endpoint, workload) = (Date::ahead_by(0), free_address(), plain_workload());
+    let date = Date::ahead_by(0);
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = date.options().builtin_ca().start(api().at(endpoint));
     gateway.wait_for_domain("api", "Provisioning", "no TLS handshake");
 
@@ -64,7 +66,8 @@ fn a_date_that_goes_back_puts_off_no_probe() {
 
 #[test]
 fn a_date_that_goes_back_puts_off_no_order() {
-    let (date, server) = (Date::ahead_by(DAY), Backend::manual());
+    let date = Date::ahead_by(DAY);
+    let server = Backend::manual();
     let options = || {
         let directory = format!("https://{}/dir", server.address);
         let options =
@@ -88,7 +91,9 @@ fn a_date_that_goes_back_puts_off_no_order() {
 
 #[test]
 fn a_certificate_from_the_future_is_replaced_and_not_ready_while_it_is_served() {
-    let (date, endpoint, workload) = (Date::ahead_by(DAY), free_address(), plain_workload());
+    let date = Date::ahead_by(DAY);
+    let endpoint = free_address();
+    let workload = plain_workload();
     let folder = Folder::with(api().at(endpoint));
     folder.snigate(&["identity", "dev/a", "--state-dir", "state", "--out", "a"]).exits(0);
     let gateway = date.options().builtin_ca().start_in(folder);

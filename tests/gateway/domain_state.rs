@@ -38,7 +38,8 @@ fn without_a_domain_there_is_no_state_and_no_thread() {
 
 #[test]
 fn a_request_is_signed_only_for_exactly_the_host() {
-    let (folder, key) = (Folder::with(manifests("api")), tls::new_key());
+    let folder = Folder::with(manifests("api"));
+    let key = tls::new_key();
     let request =
         |folder: &Folder, hosts| folder.replace(&format!("{PAIR}/tls.csr"), tls::request(hosts, &key));
     request(&folder, &[HOST, "bank.test"]);
@@ -55,7 +56,8 @@ fn a_request_is_signed_only_for_exactly_the_host() {
 
 #[test]
 fn a_key_that_the_workload_writes_over_the_gateways_is_kept() {
-    let (gateway, key) = (issued(Gateway::options()), tls::new_key());
+    let gateway = issued(Gateway::options());
+    let key = tls::new_key();
     let first = gateway.certificate("api");
     gateway.folder.write(&format!("{PAIR}/tls.key"), key.serialize_pem());
     gateway.folder.replace(&format!("{PAIR}/tls.csr"), tls::request(&[HOST], &key));
@@ -84,7 +86,9 @@ fn a_damaged_pair_is_reported_and_left_until_it_is_removed() {
 fn a_damaged_ca_is_never_replaced() {
     let gateway = issued(Gateway::options());
     let read = |name| fs::read_to_string(gateway.folder.path(name)).unwrap();
-    let (root, key, first) = (read("state/ca/ca.crt"), read("state/ca/ca.key"), gateway.certificate("api"));
+    let root = read("state/ca/ca.crt");
+    let key = read("state/ca/ca.key");
+    let first = gateway.certificate("api");
 
     gateway.folder.remove("state/ca/ca.key");
     gateway.reload(yaml![manifests("api"), manifests("new")]);
@@ -189,15 +193,18 @@ fn the_hook_runs_until_it_succeeds_and_not_again_after_a_restart() {
 
 #[test]
 fn an_upgrade_hands_over_the_lock_and_denies_no_enforced_connection() {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let api = Domain::new("api", HOST).enforced().at(endpoint);
     let mut gateway = Gateway::options().builtin_ca().args(&["--pid-file", "pid"]).start(&api);
-    let (main, root) = (Main(gateway.folder.path("pid")), gateway.builtin_root());
+    let main = Main(gateway.folder.path("pid"));
+    let root = gateway.builtin_root();
     let flags = ["--client-ca", root.to_str().unwrap(), "--allow", "*"];
     let _sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("api"), &workload, &flags);
     gateway.wait_for_domain("api", "Ready", "");
     let client = tls::verifying_client(&root, Some(&gateway.folder.path("state/identities/dev/api")));
-    let (first, address) = (gateway.certificate("api"), gateway.address);
+    let first = gateway.certificate("api");
+    let address = gateway.address;
     let mut held = tls::connect(address, HOST, &[], client.clone()).unwrap();
     let traffic =
         Traffic::repeat(move || assert_eq!(tls::fetch(address, HOST, client.clone()).unwrap(), "hello"));
@@ -217,7 +224,8 @@ fn an_upgrade_hands_over_the_lock_and_denies_no_enforced_connection() {
 fn a_start_with_a_key_group_shares_the_workloads_keys_that_are_stored() {
     let group = if rustix::process::geteuid().is_root() { 4242 } else { rustix::process::getegid().as_raw() };
     let gateway = issued(Gateway::options());
-    let (first, folder) = (gateway.certificate("api"), gateway.kill());
+    let first = gateway.certificate("api");
+    let folder = gateway.kill();
     folder.write("private", "");
     fs::set_permissions(folder.path("private"), fs::Permissions::from_mode(0o600)).unwrap();
     folder.link("state/certificates/dev/linked/tls.key", "../../../../private");

@@ -64,7 +64,8 @@ fn a_domain_that_is_wrong_on_its_face_is_refused() {
 
 #[test]
 fn a_ready_domain_shows_in_the_status_the_table_and_the_metrics() {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = Gateway::options().builtin_ca().start(api().at(endpoint));
     let _sidecar = Sidecar::start_at(endpoint, &gateway.pair_folder("api"), &workload, &[]);
 
@@ -101,7 +102,8 @@ fn without_an_issuer_a_domain_is_mapped_and_stays_pending() {
 
 #[test]
 fn platform_domains_share_the_wildcard() {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let platform = |name, host| Domain::new(name, host).with("tlsStrategy", "platform").at(endpoint);
     let manifests =
         yaml![platform("api", HOST), platform("web", "web.dev.test"), platform("deep", "a.b.dev.test")];
@@ -154,7 +156,8 @@ fn the_route_decides_whether_there_is_a_mapping() {
 
 #[test]
 fn a_tls_route_can_own_a_domain_whose_host_it_matches() {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let route = Manifest::route("api", [Rule::host("*.dev.test").to("api")]).meta("namespace", "dev");
     let stray = Domain::new("stray", "stray.test").with("routeRef", json!({"name": "api"}));
     let manifests = yaml![route, Manifest::deployment("api", [endpoint]), api().alone(), stray.alone()];
@@ -199,7 +202,8 @@ fn a_domain_cannot_take_another_routes_host() {
 
 #[test]
 fn an_enforced_host_admits_only_allowed_identities() {
-    let (endpoint, workload) = (free_address(), plain_workload());
+    let endpoint = free_address();
+    let workload = plain_workload();
     let gateway = Gateway::options().builtin_ca().start(api().enforced().at(endpoint));
     let root = gateway.builtin_root();
     let flags = ["--client-ca", root.to_str().unwrap(), "--allow", "spiffe://cluster.local/ns/dev/*"];
@@ -226,7 +230,9 @@ fn an_enforced_host_admits_only_allowed_identities() {
 
 #[test]
 fn an_enforced_host_is_denied_while_its_workload_would_serve_anyone() {
-    let (endpoint, workload, fallback) = (free_address(), plain_workload(), Backend::named("fallback"));
+    let endpoint = free_address();
+    let workload = plain_workload();
+    let fallback = Backend::named("fallback");
     let manifests = yaml![api().enforced().at(endpoint), site("fallback", "*", fallback.address)];
     let gateway = Gateway::options().builtin_ca().start(manifests);
     let open = Sidecar::start_at(endpoint, &gateway.pair_folder("api"), &workload, &[]);

@@ -76,7 +76,8 @@ fn a_slow_reader_of_a_full_queue_is_not_idle(path: RelayPath) {
     server.fin();
 
     // With offload the queue may be short, since the gateway holds none of it.
-    let (start, sip_len) = (Instant::now(), (unread.len() / 50).min(16 * KIB));
+    let start = Instant::now();
+    let sip_len = (unread.len() / 50).min(16 * KIB);
     while start.elapsed() < LONG * 2 {
         let sip = unread.split_off(..sip_len).expect("more to read");
         client.expect(sip);

@@ -31,7 +31,8 @@ fn listening_on(addresses: &[impl ToString], backend: &Backend) -> String {
 #[test]
 fn a_route_is_served_on_its_parent_alone() {
     let [public, private, bare] = [(); 3].map(|()| free_address());
-    let (outer, inner) = (Backend::named("outer"), Backend::named("inner"));
+    let outer = Backend::named("outer");
+    let inner = Backend::named("inner");
     let gateway = Gateway::start(yaml![
         Manifest::ingress("edge").listen([public]),
         Manifest::new("PrivateIngress", "office").listen([private]),
@@ -144,7 +145,8 @@ fn no_match_can_be_a_plain_close() {
 
 #[test]
 fn a_reload_adds_and_removes_listeners() {
-    let (kept, passing) = (free_address(), free_address());
+    let kept = free_address();
+    let passing = free_address();
     let backend = Backend::named("shop");
     let gateway = Gateway::start(listening_on(&[kept], &backend));
     let on_kept = Traffic::connections(kept, HOST);
@@ -194,7 +196,8 @@ fn a_listener_moves_between_overlapping_addresses() {
 /// Closing a listening socket resets its queue, even if another socket shares the port.
 #[test]
 fn connections_waiting_to_be_accepted_survive_a_reload() {
-    let (address, added) = (free_address(), free_address());
+    let address = free_address();
+    let added = free_address();
     let every = format!(":{}", address.port());
     let backend = Backend::named("shop");
     let gateway = Gateway::start(listening_on(&[address], &backend));
@@ -216,8 +219,10 @@ fn connections_waiting_to_be_accepted_survive_a_reload() {
 
 #[test]
 fn a_listener_that_cannot_bind_fails_the_whole_reload() {
-    let (first, second) = (free_address(), free_address());
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let first = free_address();
+    let second = free_address();
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let occupant = Backend::manual();
     let gateway = Gateway::start(listening_on(&[first], &old));
 

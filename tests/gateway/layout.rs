@@ -40,7 +40,9 @@ fn imports() -> BTreeMap<Module, Vec<(Module, bool)>> {
 
 /// `a::{b, c::{d, e}}` gives `a::b`, `a::c::d` and `a::c::e`.
 fn expand(tree: &str) -> Vec<String> {
-    let (mut prefixes, mut paths, mut word) = (vec![String::new()], Vec::new(), String::new());
+    let mut prefixes = vec![String::new()];
+    let mut paths = Vec::new();
+    let mut word = String::new();
     for c in tree.chars().chain([',']) {
         if !"{},".contains(c) {
             word.push(c);

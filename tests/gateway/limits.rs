@@ -149,7 +149,8 @@ fn unfinished_hellos_past_their_budget_lose_the_oldest() {
 
 #[test]
 fn a_first_flight_without_an_end() {
-    let (backend, endless) = (Backend::manual(), flood());
+    let backend = Backend::manual();
+    let endless = flood();
     let gateway = patient_gateway(&backend, Gateway::options());
     let largest_declared = [22, 3, 1, 0x40, 0, 1, 0xff, 0xff, 0xff];
     let tiny_records = records(&Hello::to(HOST).padded_to(64 * KIB).message(), 1);
@@ -162,7 +163,8 @@ fn a_first_flight_without_an_end() {
 
 /// Plays `scenario` with the admin address, and beside it with the challenge listener.
 fn on_each_http_listener(scenario: impl Fn(SocketAddr) + Sync) {
-    let (backend, challenges) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let challenges = free_address();
     let nowhere = format!("https://{}/dir", free_address());
     let flags = ["--acme-directory", &nowhere, "--acme-listen", &challenges.to_string()];
     let gateway = patient_gateway(&backend, Gateway::options().args(&flags));

@@ -24,7 +24,8 @@ pub fn binary_for_nobody(folder: &Folder) -> std::path::PathBuf {
 
 #[test]
 fn an_urgent_byte_in_a_hello_is_left_out_wherever_it_falls() {
-    let (backend, other) = (Backend::manual(), Backend::manual());
+    let backend = Backend::manual();
+    let other = Backend::manual();
     let gateway =
         Gateway::start(yaml![site("shop", HOST, backend.address), site("rest", "*", other.address)]);
     let hello = Hello::to(HOST).bytes();
@@ -65,7 +66,8 @@ fn past_a_limit_on_file_size_lines_are_dropped_and_counted() {
 
 #[test]
 fn the_access_log_and_the_service_manager_may_be_sockets_without_a_path() {
-    let (backend, address) = (Backend::named("shop"), free_address());
+    let backend = Backend::named("shop");
+    let address = free_address();
     let folder = Folder::with(site("shop", HOST, backend.address));
     let manager =
         UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(address.to_string()).unwrap()).unwrap();
@@ -87,7 +89,8 @@ fn the_access_log_and_the_service_manager_may_be_sockets_without_a_path() {
         .stdout(OwnedFd::from(stdout));
     let mut child = command.spawn().unwrap();
 
-    let (mut message, mut line) = ([0; 64], String::new());
+    let mut message = [0; 64];
+    let mut line = String::new();
     let heard = manager.recv(&mut message).map(|len| {
         Gateway::who_answers(address, &Hello::to(HOST)) + &String::from_utf8_lossy(&message[..len])
     });
@@ -100,7 +103,8 @@ fn the_access_log_and_the_service_manager_may_be_sockets_without_a_path() {
 #[test]
 #[ignore = "needs strace"]
 fn it_starts_and_reloads_where_every_lease_is_refused() {
-    let (first, second) = (Backend::named("first"), Backend::named("second"));
+    let first = Backend::named("first");
+    let second = Backend::named("second");
     let folder = Folder::with(site("shop", HOST, first.address));
     let mut strace = Command::new("strace");
     // `-D` leaves the gateway as the test's own child, and `-P` spares the calls on other descriptors.
@@ -115,7 +119,8 @@ fn it_starts_and_reloads_where_every_lease_is_refused() {
 #[test]
 #[ignore = "needs root"]
 fn files_of_another_owner_reload_after_writes_that_no_close_follows() {
-    let (first, second) = (Backend::named("first"), Backend::named("second"));
+    let first = Backend::named("first");
+    let second = Backend::named("second");
     let folder = Folder::with(site("shop", HOST, first.address));
     let gateway = Gateway::options().command(unprivileged(binary_for_nobody(&folder))).start_in(folder);
     let touch = || {

@@ -25,7 +25,8 @@ fn pages() -> Vec<PathBuf> {
 }
 
 pub fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
-    let (text, start) = (read(page), format!("{language}\n"));
+    let text = read(page);
+    let start = format!("{language}\n");
     text.split("```")
         .skip(1)
         .step_by(2)
@@ -82,7 +83,8 @@ fn its_nginx_and_haproxy_examples_are_valid() {
     if !is_isolated() {
         return;
     }
-    let (folder, example) = (Folder::empty(), |language| blocks("docs/migrating.md", language).concat());
+    let folder = Folder::empty();
+    let example = |language| blocks("docs/migrating.md", language).concat();
     let preamble = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; user root; pid pid; events {}";
     folder.write("nginx.conf", format!("{preamble}\n{}", example("nginx")));
     folder.write("haproxy.cfg", example("haproxy"));
@@ -96,7 +98,8 @@ fn the_walk_through_domains_works() {
     if !is_isolated() {
         return;
     }
-    let (mut reader, _workload) = (Reader::new(), plain_workload_at(([127, 0, 0, 1], 8080).into()));
+    let mut reader = Reader::new();
+    let _workload = plain_workload_at(([127, 0, 0, 1], 8080).into());
     reader.folder.write("config/domain.yaml", read("config/domain.yaml"));
     reader.follow(&read("docs/domains.md"));
     let origin =

@@ -30,10 +30,12 @@ fn local_probe() -> Vec<u8> {
 
 #[test]
 fn other_protocols_go_to_it_and_tls_goes_by_name() {
-    let (backend, shop) = (Backend::manual(), Backend::named("shop"));
+    let backend = Backend::manual();
+    let shop = Backend::named("shop");
     let manifests = yaml![edge(), ssh(&backend), site("shop", HOST, shop.address)];
     let gateway = Gateway::options().args(&["--access-log", "log"]).start(manifests);
-    let (client, server) = (gateway.open(BANNER), backend.accept());
+    let client = gateway.open(BANNER);
+    let server = backend.accept();
     server.expect(BANNER);
     client.deliver(&noise(MIB), &server);
     server.deliver(&noise(MIB), &client);
@@ -74,7 +76,8 @@ fn its_port_replaces_the_endpoints_own() {
 
 #[test]
 fn nothing_that_looks_like_tls_or_a_proxy_header_goes_there() {
-    let (backend, shop) = (Backend::manual(), Backend::named("shop"));
+    let backend = Backend::manual();
+    let shop = Backend::named("shop");
     let gateway =
         Gateway::options().workers(1).start(yaml![edge(), ssh(&backend), site("shop", HOST, shop.address)]);
     let mut flights = Vec::from_iter((20..=24).map(|kind| vec![kind, 3, 3, 0, 2, 2, 40]));
@@ -127,9 +130,11 @@ fn a_server_that_speaks_first_is_reached_after_the_silence() {
     for sends_header in [false, true] {
         let deployment = if sends_header { ssh(&backend).spec("proxyProtocol", "v1") } else { ssh(&backend) };
         let gateway = Gateway::start(yaml![edge_after("50ms"), deployment]);
-        let (client, server) = (Peer::connect(gateway.address), backend.accept());
+        let client = Peer::connect(gateway.address);
+        let server = backend.accept();
         if sends_header {
-            let (from, to) = (client.stream.local_addr().unwrap(), gateway.address);
+            let from = client.stream.local_addr().unwrap();
+            let to = gateway.address;
             server.expect(format!("PROXY TCP4 {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port()));
         }
         server.deliver(b"220 ready\r\n", &client);
@@ -175,7 +180,8 @@ fn behind_a_balancer_the_client_is_passed_on_and_a_probe_is_not() {
     }
 
     for first in [BANNER, ""] {
-        let (client, server) = (gateway.open(format!("{HEADER}{first}")), backend.accept());
+        let client = gateway.open(format!("{HEADER}{first}"));
+        let server = backend.accept();
         server.expect(format!("{HEADER}{first}"));
         server.deliver(b"SSH-2.0-server\r\n", &client);
     }

@@ -64,8 +64,8 @@ fn assert_refused(folder: &Folder, cause: &str) {
 #[test]
 fn a_chain_is_served_whole_however_it_was_put_together() {
     let Files { leaf, key, root } = Files::generate();
-    let (chain, remarks) =
-        (format!("{leaf}{root}"), "Bag Attributes\n    localKeyID: 01 00\nsubject=CN = a\n---\n");
+    let chain = format!("{leaf}{root}");
+    let remarks = "Bag Attributes\n    localKeyID: 01 00\nsubject=CN = a\n---\n";
     let parameters = "-----BEGIN EC PARAMETERS-----\nBggqhkjOPQMBBw==\n-----END EC PARAMETERS-----\n";
     let commented: String = Files::generate().root.lines().map(|line| format!("# {line}\n")).collect();
     let folders = [
@@ -121,7 +121,8 @@ fn a_pair_that_cannot_be_served_whole_gets_its_real_cause() {
 #[test]
 fn every_root_in_a_client_ca_counts() {
     let (Files { leaf, key, root }, clients) = (Files::generate(), tls::Authority::generate());
-    let (folder, workload) = (pair(leaf, key), plain_workload());
+    let folder = pair(leaf, key);
+    let workload = plain_workload();
     let (identity, identity_key) = clients.issue_identity_pem("spiffe://test/a");
     let identity = pair(identity, identity_key);
     folder.write("root.crt", &root);
@@ -152,7 +153,8 @@ fn a_client_ca_with_a_revocation_list_is_refused() {
 
 #[test]
 fn the_built_in_ca_and_a_request_load_from_an_editors_files() {
-    let (authority, key) = (tls::Authority::generate(), tls::new_key());
+    let authority = tls::Authority::generate();
+    let key = tls::new_key();
     let folder = Folder::with(Domain::new("api", HOST).at(free_address()));
     let both = utf16(&format!("{}{}", authority.key_pem(), authority.pem()));
     folder.write("state/ca/ca.crt", &both);
@@ -176,7 +178,8 @@ fn the_built_in_ca_and_a_request_load_from_an_editors_files() {
 fn a_platform_certificate_is_read_in_the_same_way() {
     let authority = tls::Authority::generate();
     let ((leaf, key), root) = (authority.issue_pem("*.dev.test"), authority.pem());
-    let (wildcard, workload) = (pair(utf16(&format!("{}{root}", leaf.trim_end())), key), plain_workload());
+    let wildcard = pair(utf16(&format!("{}{root}", leaf.trim_end())), key);
+    let workload = plain_workload();
     let sidecar = Sidecar::start(&wildcard.path(""), &workload, &[]);
     let domain = Domain::new("api", "api.dev.test").with("tlsStrategy", "platform").at(sidecar.address);
     let start = |file: &str| {
@@ -243,7 +246,8 @@ fn what_openssl_writes_loads_or_gets_its_real_cause() {
 fn a_root_that_openssl_has_marked_as_rejected_is_not_trusted() {
     let folder =
         made_by(&format!("{P256}; cert; openssl x509 -in tls.crt -addreject clientAuth -out ca.crt"));
-    let (ca, workload) = (folder.path("ca.crt"), plain_workload());
+    let ca = folder.path("ca.crt");
+    let workload = plain_workload();
     let sidecar =
         Sidecar::start(&folder.path(""), &workload, &["--client-ca", ca.to_str().unwrap(), "--allow", "*"]);
     wait_until("the cause", || sidecar.process.stderr().contains("marked as not trusted"));

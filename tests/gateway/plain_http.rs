@@ -219,7 +219,8 @@ fn a_client_that_stays_after_its_answer_is_let_go() {
 
 #[test]
 fn the_guards_of_the_rule_and_of_the_ingress_apply() {
-    let (backend, plain) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let plain = free_address();
     let limited = passing_to(backend.address.port()).action("maxConnections", 1);
     let office = Rule::host("office.test").at_port("shop", 2).action("allow", "127.0.8.0/24");
     let gateway = Gateway::start(yaml![edge(plain).spec("deny", "127.0.8.9"), routed([limited, office])]);
@@ -272,7 +273,8 @@ fn http_port_passes_every_byte_by_the_first_host() {
 #[test]
 fn a_request_is_never_sent_twice() {
     let [plain, secure, http] = [(); 3].map(|()| free_address());
-    let (endpoints, port) = ([secure, beside(secure)], http.port());
+    let endpoints = [secure, beside(secure)];
+    let port = http.port();
     let (seen, requests) = mpsc::channel();
     let _backends = endpoints.map(|endpoint| {
         let seen = seen.clone();
@@ -297,7 +299,8 @@ fn a_request_is_never_sent_twice() {
 
 #[test]
 fn the_proxy_protocol_works_in_both_directions() {
-    let (backend, plain) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let plain = free_address();
     let gateway = Gateway::start(yaml![
         edge(plain).spec("acceptProxyProtocol", "127.0.0.1"),
         Manifest::route("shop", [passing_to(backend.address.port()).action("deny", "192.0.2.9")]),
@@ -373,7 +376,8 @@ fn a_closed_http_port_does_not_rest_the_tls_endpoint() {
 
 #[test]
 fn a_backend_of_an_enforced_host_gets_no_plain_http() {
-    let (backend, plain) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let plain = free_address();
     let port = backend.address.port();
     let side_door = Rule::host("side.test").to("shop").action("httpPort", port);
     let gateway = Gateway::options().stateful().start(yaml![
@@ -444,7 +448,8 @@ fn answering_challenges(listen: SocketAddr) -> Options {
 
 #[test]
 fn acme_listen_and_http_listen_share_an_address_across_reloads() {
-    let (backend, plain) = (plain_workload(), free_address());
+    let backend = plain_workload();
+    let plain = free_address();
     let with = |ingress: Manifest| yaml![ingress, routed([passing_to(backend.address.port())])];
     for begins_shared in [true, false] {
         let ingress = |is_shared| if is_shared { edge(plain) } else { Manifest::ingress("edge") };
@@ -488,7 +493,8 @@ fn admin_and_acme_listen_take_an_optional_header_from_trusted_peers() {
 #[ignore = "needs pebble and lego"]
 fn a_backend_gets_its_own_certificate_through_http_port() {
     let [plain, secure, solver] = [(); 3].map(|()| free_address());
-    let (pebble, folder) = (Pebble::start(HOUR, plain), Folder::empty());
+    let pebble = Pebble::start(HOUR, plain);
+    let folder = Folder::empty();
     // The gateway answers challenges at the same address, and must pass on those that aren't its own.
     let options = Gateway::options().stateful().args(&pebble.flags());
     let gateway = options.args(&["--acme-listen", &plain.to_string()]).start(yaml![
@@ -515,7 +521,8 @@ fn a_backend_gets_its_own_certificate_through_http_port() {
 #[test]
 #[ignore = "needs pebble"]
 fn the_gateways_own_tokens_come_before_http_port_and_the_rules_guards() {
-    let (backend, plain) = (Backend::manual(), free_address());
+    let backend = Backend::manual();
+    let plain = free_address();
     let pebble = Pebble::start(HOUR, plain);
     let office = Rule::host("office.test").to("office").action("allow", "10.0.0.0/8");
     let options = Gateway::options().stateful().args(&pebble.flags());

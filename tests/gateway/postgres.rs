@@ -75,7 +75,8 @@ fn psql_reaches_a_real_server() {
         .map(|version| version.unwrap().path().join("bin"))
         .max()
         .unwrap();
-    let (folder, address) = (Folder::empty(), free_address());
+    let folder = Folder::empty();
+    let address = free_address();
     fs::set_permissions(folder.path(""), Permissions::from_mode(0o777)).unwrap();
     let in_folder = |program: &std::path::Path, args: &str| {
         let mut command = unprivileged(program);
@@ -93,7 +94,9 @@ fn psql_reaches_a_real_server() {
 
     let gateway = gateway_to(&[address]);
     let psql = |mode: &str| {
-        let (ip, port, ca) = (gateway.address.ip(), gateway.address.port(), folder.path("data/server.crt"));
+        let ip = gateway.address.ip();
+        let port = gateway.address.port();
+        let ca = folder.path("data/server.crt");
         let target = format!(
             "host={HOST} hostaddr={ip} port={port} user=tester dbname=postgres sslmode={mode} sslrootcert={}",
             ca.display()

@@ -36,7 +36,8 @@ fn serve(
         tls::server_builder(tls::provider()).with_no_client_auth().with_single_cert(chain, key).unwrap(),
     );
     Backend::scripted_at(address, move |peer| {
-        let (mut acceptor, mut stream) = (rustls::server::Acceptor::default(), &peer.stream);
+        let mut acceptor = rustls::server::Acceptor::default();
+        let mut stream = &peer.stream;
         let mut goes_on = preamble(&peer);
         while goes_on && acceptor.read_tls(&mut stream).is_ok_and(|len| len > 0) {
             if let Some(hello) = acceptor.accept().unwrap() {
@@ -62,7 +63,8 @@ fn a_probe_behind_a_postgres_ingress_speaks_with_and_without_the_preamble() {
         peer.stream.peek(&mut first).is_ok() && first != [0]
     };
     for preamble in [wants_preamble, wants_none] {
-        let (address, ingress) = (free_address(), Manifest::ingress("edge").spec("postgres", true));
+        let address = free_address();
+        let ingress = Manifest::ingress("edge").spec("postgres", true);
         let gateway = start(ingress, Rule::host(HOST), Domain::new("api", HOST), address);
         let _workload = serve(&gateway, address, preamble, |_| true);
         gateway.wait_for_domain("api", "Ready", "");
@@ -94,7 +96,8 @@ fn nginx_that_refuses_in_http_is_told_apart_from_one_that_serves_anybody() {
         let address = free_address();
         let gateway =
             start(Manifest::ingress("edge"), Rule::host(HOST), Domain::new("api", HOST).enforced(), address);
-        let (pair, folder) = (gateway.pair_folder("api"), gateway.folder.path(""));
+        let pair = gateway.pair_folder("api");
+        let folder = gateway.folder.path("");
         let pair = pair.display();
         let paths: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path .;"))
@@ -116,7 +119,8 @@ fn nginx_that_refuses_in_http_is_told_apart_from_one_that_serves_anybody() {
 
 #[test]
 fn a_workload_that_takes_no_proxy_header_is_given_the_sidecars_flag() {
-    let (address, workload) = (free_address(), plain_workload());
+    let address = free_address();
+    let workload = plain_workload();
     let route = Manifest::route("api", [Rule::host(HOST).to("api")]).meta("namespace", "dev");
     let deployment = Manifest::deployment("api", [address]).spec("proxyProtocol", "v2");
     let gateway =
@@ -127,7 +131,8 @@ fn a_workload_that_takes_no_proxy_header_is_given_the_sidecars_flag() {
 
 #[test]
 fn an_endpoint_that_demands_a_certificate_only_after_the_preamble_gets_no_traffic() {
-    let (address, ingress) = (free_address(), Manifest::ingress("edge").spec("postgres", true));
+    let address = free_address();
+    let ingress = Manifest::ingress("edge").spec("postgres", true);
     let gateway = start(ingress, Rule::host(HOST), Domain::new("api", HOST).enforced(), address);
     let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
         tls::Authority::generate().roots(),

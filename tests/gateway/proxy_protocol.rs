@@ -31,13 +31,14 @@ fn towards(endpoint: SocketAddr, version: &str) -> String {
 
 #[test]
 fn version_2_carries_the_unmapped_addresses_and_the_name() {
-    let (backend, port) = (Backend::manual(), free_address().port());
+    let backend = Backend::manual();
+    let port = free_address().port();
     let gateway = Gateway::start(yaml![
         Manifest::ingress("edge").listen([format!(":{port}")]),
         towards(backend.address, "v2")
     ]);
-    let (client, hello) =
-        (Peer::connect_from([127, 0, 0, 5], ([127, 0, 0, 6], port).into()), Hello::to("Shop.Test").bytes());
+    let client = Peer::connect_from([127, 0, 0, 5], ([127, 0, 0, 6], port).into());
+    let hello = Hello::to("Shop.Test").bytes();
     client.send(&hello);
 
     let ports = [client.stream.local_addr().unwrap().port(), port].map(u16::to_be_bytes).concat();
@@ -65,7 +66,8 @@ fn an_inbound_header_is_believed_however_it_is_split() {
         (v2(0, 0, &[]), None),
         (v2(0, 0x11, &[192, 0, 2, 1, 192, 0, 2, 2, 0, 1, 0, 2]), None),
     ] {
-        let (client, hello) = (Peer::connect(gateway.address), Hello::to(HOST).bytes());
+        let client = Peer::connect(gateway.address);
+        let hello = Hello::to(HOST).bytes();
         header.chunks(1).for_each(|byte| client.send(byte));
         client.send(&hello);
         let own = v1_line(client.stream.local_addr().unwrap(), gateway.address);
@@ -156,7 +158,9 @@ fn assert_address_crosses(start: Start, version: &str) {
         let _ = std::io::BufRead::read_line(&mut std::io::BufReader::new(&peer.stream), &mut line);
         peer.try_send(line);
     });
-    let (front, back, folders) = (free_address(), free_address(), [Folder::empty(), Folder::empty()]);
+    let front = free_address();
+    let back = free_address();
+    let folders = [Folder::empty(), Folder::empty()];
     let gateway = Gateway::start(yaml![trusting(), towards(back, version)]);
     let _front = Process::spawn(&mut start(&folders[0], front, gateway.address, false, version));
     let _back = Process::spawn(&mut start(&folders[1], back, backend.address, true, "v1"));

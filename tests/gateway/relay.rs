@@ -194,7 +194,8 @@ fn a_reset_found_by_a_write_is_not_forgotten(path: RelayPath) {
 /// Sends an urgent byte amid others, enough of them to keep a flow spliced, and returns what is to arrive. The relay
 /// leaves the urgent byte out, and the kernel forwards it.
 fn send_around_an_urgent_byte(sender: &Peer) -> Vec<u8> {
-    let (before, after) = (noise(16 * KIB), noise(KIB));
+    let before = noise(16 * KIB);
+    let after = noise(KIB);
     sender.send(&before);
     sender.socket().send_out_of_band(b"!").unwrap();
     sender.send(&after);

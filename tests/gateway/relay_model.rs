@@ -25,7 +25,8 @@ fn what_arrives_is_a_prefix_and_a_clean_end_means_all_of_it(path: RelayPath) {
     let backend = Backend::manual();
     // One worker, so that all connections share one buffer and one pool of pipes.
     let gateway = Gateway::options().workers(1).relay(path).start(site("shop", HOST, backend.address));
-    let (mut whole, mut cut_short) = (0, 0);
+    let mut whole = 0;
+    let mut cut_short = 0;
 
     for seed in 0..SEEDS {
         println!("seed {seed}");

@@ -60,7 +60,8 @@ fn an_established_connection_outlives_its_route() {
 
 #[test]
 fn one_bad_file_holds_back_the_whole_change_until_it_is_mended() {
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway = Gateway::start(site("shop", HOST, old.address));
     assert_eq!(gateway.metric(STALE, &[]), 0);
 
@@ -107,7 +108,8 @@ fn a_file_that_became_empty_is_refused_but_may_be_removed() {
 
 #[test]
 fn losing_the_last_manifest_is_refused() {
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway = Gateway::start(site("shop", HOST, old.address));
 
     gateway.expect_reload("error", |folder| folder.remove(Folder::MAIN));
@@ -119,7 +121,8 @@ fn losing_the_last_manifest_is_refused() {
 
 #[test]
 fn a_half_written_file_is_not_loaded_even_on_sighup() {
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway =
         Gateway::start(yaml![site("shop", HOST, old.address), site("blog", "blog.test", old.address),]);
     let assert_unchanged = || {
@@ -181,7 +184,8 @@ fn counters_and_turns_carry_over() {
 
 #[test]
 fn a_write_stays_unfinished_through_a_second_writer_and_a_rename() {
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway = Gateway::start(site("shop", HOST, old.address));
     let mut writer = File::create(gateway.folder.path(Folder::MAIN)).unwrap();
     writer.write_all(site("shop", HOST, new.address).as_bytes()).unwrap();

@@ -133,7 +133,8 @@ fn by_editing_the_target_of_a_symlink() {
 #[test]
 fn in_a_subfolder_made_after_the_start() {
     const BLOG: &str = "config/teams/blog/routes.yml";
-    let (old, new) = (Backend::named("old"), Backend::named("new"));
+    let old = Backend::named("old");
+    let new = Backend::named("new");
     let gateway = Gateway::start(site("shop", HOST, old.address));
 
     for (name, backend) in [("old", &old), ("new", &new)] {

@@ -32,7 +32,8 @@ fn as_daemon(program: &str) -> Command {
 
 impl Sshd {
     fn start() -> Self {
-        let (folder, address) = (Folder::empty(), free_address());
+        let folder = Folder::empty();
+        let address = free_address();
         let here = folder.path("");
         fs::set_permissions(&here, Permissions::from_mode(0o777)).unwrap();
         for key in ["host", "user"] {
@@ -79,10 +80,13 @@ fn the_example_loads_without_a_warning() {
 #[test]
 #[ignore = "needs ssh and sshd"]
 fn the_example_serves_ssh_public_names_an_office_name_and_port_80() {
-    let (sshd, authority, cloud_http) = (Sshd::start(), tls::Authority::generate(), plain_workload());
+    let sshd = Sshd::start();
+    let authority = tls::Authority::generate();
+    let cloud_http = plain_workload();
     let [www, cloud, wiki] = ["www", "cloud", "wiki"]
         .map(|name| tls::backend(authority.server(&format!("{name}.example.com")), name));
-    let (shared, plain) = (free_address(), free_address());
+    let shared = free_address();
+    let plain = free_address();
     let mut manifests = read(EXAMPLE).replace("8080", &cloud_http.address.port().to_string());
     for (written, free) in [
         (":443", shared),

@@ -18,7 +18,8 @@ fn unchecked(main: &[SocketAddr], spare: SocketAddr) -> String {
 
 #[test]
 fn a_standby_gets_nothing_while_one_primary_endpoint_works() {
-    let (main, spare) = (Backend::named("main"), Backend::manual());
+    let main = Backend::named("main");
+    let spare = Backend::manual();
     let gateway = Gateway::start(unchecked(&[free_address(), main.address, free_address()], spare.address));
 
     assert_only(&gateway, "main");
@@ -27,7 +28,8 @@ fn a_standby_gets_nothing_while_one_primary_endpoint_works() {
 
 #[test]
 fn another_primary_destination_comes_before_a_standby() {
-    let (other, spare) = (Backend::named("other"), Backend::manual());
+    let other = Backend::named("other");
+    let spare = Backend::manual();
     let rule = Rule::host(HOST).to("spare").marked("standby").to("dead").weighted("other", 1);
     let gateway = Gateway::start(yaml![
         Manifest::route("shop", [rule]),
@@ -42,7 +44,8 @@ fn another_primary_destination_comes_before_a_standby() {
 
 #[test]
 fn many_dead_endpoints_do_not_hide_a_working_primary() {
-    let (main, spare) = (Backend::named("main"), Backend::manual());
+    let main = Backend::named("main");
+    let spare = Backend::manual();
     let endpoints: Vec<_> = (0..20).map(|_| free_address()).chain([main.address]).collect();
     let gateway = Gateway::start(unchecked(&endpoints, spare.address));
 
@@ -52,7 +55,8 @@ fn many_dead_endpoints_do_not_hide_a_working_primary() {
 
 #[test]
 fn it_takes_over_at_once_and_gets_nothing_new_once_a_primary_is_back() {
-    let (address, spare) = (free_address(), Backend::named("spare"));
+    let address = free_address();
+    let spare = Backend::named("spare");
     let gateway = Gateway::start(unchecked(&[address], spare.address));
     let hello = Hello::to(HOST).bytes();
     let held = gateway.open(&hello);
@@ -112,7 +116,9 @@ fn standbys_share_among_themselves() {
 
 #[test]
 fn it_serves_while_the_primary_is_drained_or_has_no_address() {
-    let (main, spare, dns) = (Backend::manual(), Backend::named("spare"), Nameserver::start());
+    let main = Backend::manual();
+    let spare = Backend::named("spare");
+    let dns = Nameserver::start();
     let reserve = Manifest::deployment("spare", [spare.address]);
     let drained = Manifest::deployment("main", [main.address]).spec("drain", [main.address.to_string()]);
     let gateway = Gateway::options()

@@ -93,7 +93,8 @@ impl Launch {
 pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
     let find = || {
         namespace::join_proxies()?;
-        let (mut addresses, mut held) = ([SocketAddr::from((namespace::proxy_ip(), 0)); N], Vec::new());
+        let mut addresses = [SocketAddr::from((namespace::proxy_ip(), 0)); N];
+        let mut held = Vec::new();
         for address in &mut addresses {
             let listener = TcpListener::bind(*address)?;
             *address = listener.local_addr()?;

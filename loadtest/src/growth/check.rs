@@ -48,7 +48,8 @@ fn manifests(count: usize) -> String {
     // Nothing is dialled.
     let mut text = manifest("DeploymentConfig", "backend", "endpoints: ['127.0.0.1:9441']");
     for number in 0..count {
-        let (name, host) = (format!("d{number}"), format!("d{number}.load.test"));
+        let name = format!("d{number}");
+        let host = format!("d{number}.load.test");
         let domain = json!({
             "apiVersion": "networks.blanketops.dev/v1alpha1",
             "kind": "Domain",

@@ -29,7 +29,8 @@ const SETTLE: Duration = Duration::from_secs(12);
 
 pub fn issue_and_watch(bench: &Bench, count: usize, watch: Duration) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (config, state) = (folder.path().join("domains.json"), folder.path().join("state"));
+    let config = folder.path().join("domains.json");
+    let state = folder.path().join("state");
     let workload = start_workload(StoredPairs(state.join("certificates").join(NAMESPACE)))?;
     fs::write(&config, manifests(count, workload).to_string())?;
 
@@ -78,7 +79,8 @@ fn manifests(count: usize, workload: SocketAddr) -> Value {
         json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
     };
     let one = |number| {
-        let (name, host) = (format!("d{number}"), format!("d{number}.load.test"));
+        let name = format!("d{number}");
+        let host = format!("d{number}.load.test");
         let domain = json!({"host": host, "routeRef": {"name": name}, "tlsStrategy": "custom"});
         let route = json!({"host": host, "serviceUnitRef": {"name": name}});
         let networks = "networks.blanketops.dev/v1alpha1";

@@ -35,7 +35,8 @@ pub struct Plan {
 pub fn start_edit_and_rest(bench: &Bench, plan: &Plan, on_error: &str) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let config = folder.path().join("config");
-    let (first, second) = (start_backend(FIRST)?, start_backend(SECOND)?);
+    let first = start_backend(FIRST)?;
+    let second = start_backend(SECOND)?;
     let tenant = |number| Tenant { number, routes: plan.routes_per_file, edition: 0, endpoint: first };
     fs::create_dir(&config)?;
     for tenant in (0..plan.files).map(tenant) {
@@ -71,7 +72,8 @@ pub fn start_edit_and_rest(bench: &Bench, plan: &Plan, on_error: &str) -> Result
         }
         Ok(saved.elapsed())
     };
-    let (mut renamed, mut moved) = (Vec::new(), Vec::new());
+    let mut renamed = Vec::new();
+    let mut moved = Vec::new();
     for sample in 0..plan.samples {
         let mut tenant = Tenant { edition: sample + 1, ..tenant(sample * plan.files / plan.samples) };
         renamed.push(save(&tenant, FIRST)?);

@@ -35,7 +35,8 @@ struct Site {
 /// `peer` is one of [`PEERS`], or `None` for snigate. `serve` gets each connection to the backend.
 fn start(bench: &Bench, peer: Option<usize>, serve: fn(TcpStream)) -> Result<Site> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let (backend, folder) = (listener.local_addr()?, TempDir::with_prefix("snigate-loadtest-")?);
+    let backend = listener.local_addr()?;
+    let folder = TempDir::with_prefix("snigate-loadtest-")?;
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             serve(stream);
@@ -121,7 +122,8 @@ pub fn source_ports(bench: &Bench) -> Result<()> {
     let site = start(bench, None, |mut stream| {
         drop(stream.write_all(b"!").and_then(|()| io::copy(&mut stream, &mut io::sink())))
     })?;
-    let (family, step) = (Family::of(site.process.id()), PORTS.count() / 10);
+    let family = Family::of(site.process.id());
+    let step = PORTS.count() / 10;
     println!("CPU per connection as the source ports toward one endpoint fill up");
     for tenth in 0..9 {
         let before = family.cpu()?;

@@ -34,7 +34,8 @@ pub fn moving(bench: &Bench, connections: usize) -> Result<()> {
     hold(&mut load, connections)?;
     println!("upgrades with {connections} open connections");
     for _ in 0..UPGRADES {
-        let (old, started) = (main.0, Instant::now());
+        let old = main.0;
+        let started = Instant::now();
         let (took, slowest) = while_pinging(&mut load, || {
             kill_process(old, Signal::USR2)?;
             while fs::read_to_string(format!("/proc/{old}/status"))

@@ -18,7 +18,8 @@ fn through(
     thread::spawn(move || {
         let (mut client, _) = listener.accept()?;
         let mut server = TcpStream::connect(upstream)?;
-        let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
+        let mut from = client.try_clone()?;
+        let mut to = server.try_clone()?;
         thread::spawn(move || io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write)));
         tamper(&mut server, &mut client)?;
         client.shutdown(Shutdown::Write)

@@ -79,7 +79,8 @@ fn play(mut faults: Faults, duration: Duration, offload: bool) -> Result<()> {
     let fresh = Holdings::at_rest(faults.gateway.pid)?;
 
     traffic.set(Level::Full)?;
-    let (mut upgrades, mut streams_moved) = (0, 0);
+    let mut upgrades = 0;
+    let mut streams_moved = 0;
     // Leaves room in the first half for this cycle and for the warm-up.
     while upgrades == 0 || start.elapsed() + start.elapsed() * 2 / upgrades < duration / 2 {
         faults.cycle()?;

@@ -32,9 +32,10 @@ pub fn serve(near: Ipv4Addr) -> Result<()> {
 impl Client {
     /// Makes one connection, which exchanges checked bytes while `goes_on`, and books how it went.
     pub fn visit_by_quic(&self, seed: u64, goes_on: impl Fn() -> bool) {
-        let (route, start) =
-            ([Route::Fixed, Route::Moving, Route::Resolved][seed as usize % 3], Instant::now());
-        let (mut site, mut port) = (None, 0);
+        let route = [Route::Fixed, Route::Moving, Route::Resolved][seed as usize % 3];
+        let start = Instant::now();
+        let mut site = None;
+        let mut port = 0;
         let visit = async {
             let endpoint = quic::client(Ipv4Addr::UNSPECIFIED.into())?;
             port = endpoint.local_addr()?.port();

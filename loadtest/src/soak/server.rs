@@ -23,11 +23,13 @@ pub struct Server {
 impl Server {
     pub fn start(address: Ipv4Addr, site: Site, bulk: u64, ledger: &Ledger) -> Result<Self> {
         let listener = TcpListener::bind((address, site.port()))?;
-        let (accepting, ledger) = (listener.try_clone()?, ledger.clone());
+        let accepting = listener.try_clone()?;
+        let ledger = ledger.clone();
         let acceptor = thread::spawn(move || {
             let mut open: Vec<Weak<TcpStream>> = Vec::new();
             while let Ok((socket, _)) = accepting.accept() {
-                let (socket, ledger) = (Arc::new(socket), ledger.clone());
+                let socket = Arc::new(socket);
+                let ledger = ledger.clone();
                 open.retain(|socket| socket.strong_count() > 0);
                 open.push(Arc::downgrade(&socket));
                 // A failure before the hello is whole shows at the client, which gets no greeting.

@@ -67,7 +67,8 @@ pub struct Talk<'a> {
 impl Talk<'_> {
     /// A stream lasts while `goes_on`.
     pub fn as_client(&self, goes_on: impl Fn() -> bool) -> Result<()> {
-        let (mut out, mut back) = (self.cursor(Direction::ToBackend), self.cursor(Direction::ToClient));
+        let mut out = self.cursor(Direction::ToBackend);
+        let mut back = self.cursor(Direction::ToClient);
         match Kind::of(self.seed) {
             Kind::Short | Kind::LateHello | Kind::Stream => {
                 loop {
@@ -89,7 +90,8 @@ impl Talk<'_> {
     }
 
     pub fn as_backend(&self) -> Result<()> {
-        let (mut out, mut back) = (self.cursor(Direction::ToClient), self.cursor(Direction::ToBackend));
+        let mut out = self.cursor(Direction::ToClient);
+        let mut back = self.cursor(Direction::ToBackend);
         match Kind::of(self.seed) {
             Kind::Short | Kind::LateHello | Kind::Stream => loop {
                 match self.receive(&mut back, MESSAGE)? {
@@ -133,7 +135,8 @@ impl Talk<'_> {
     }
 
     fn send(&self, cursor: &mut Cursor, length: u64) -> Result<()> {
-        let (mut socket, end) = (self.socket, cursor.passed() + length);
+        let mut socket = self.socket;
+        let end = cursor.passed() + length;
         while cursor.passed() < end {
             let chunk = cursor.peek(end - cursor.passed());
             socket.write_all(chunk).with_context(|| format!("sending byte {}", cursor.passed()))?;

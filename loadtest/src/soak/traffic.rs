@@ -57,7 +57,8 @@ impl Traffic {
         let traffic = Self::default();
         for (kind, count, pause) in MIX {
             for _ in 0..count {
-                let (traffic, client) = (traffic.clone(), client.clone());
+                let traffic = traffic.clone();
+                let client = client.clone();
                 thread::spawn(move || {
                     loop {
                         thread::sleep(Duration::from_millis(rand::random_range(0..2 * pause)));
@@ -67,7 +68,8 @@ impl Traffic {
             }
         }
         for longest in QUIC_MIX {
-            let (traffic, client) = (traffic.clone(), client.clone());
+            let traffic = traffic.clone();
+            let client = client.clone();
             thread::spawn(move || {
                 loop {
                     thread::sleep(Duration::from_millis(rand::random_range(0..400)));

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
-use base64::Engine;
 use serde_json::{Value, json};
 
 use super::{Folder, Gateway, PATIENCE, wait_until};
@@ -100,7 +99,7 @@ impl Browser {
     /// The whole page, as a PNG.
     pub fn screenshot(&mut self) -> Vec<u8> {
         let shot = self.call("Page.captureScreenshot", json!({"captureBeyondViewport": true}));
-        base64::prelude::BASE64_STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()
+        data_encoding::BASE64.decode(shot["data"].as_str().unwrap().as_bytes()).unwrap()
     }
 
     fn send(&mut self, method: &str, params: Value) -> std::io::Result<()> {

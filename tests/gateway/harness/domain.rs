@@ -159,7 +159,8 @@ pub fn kill_in_mid_write(writer: &mut Process, folder: &Path, files: usize) {
     let entries = |folder: &Path| -> Vec<PathBuf> {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
     };
-    let (before, started) = (entries(folder), Instant::now());
+    let before = entries(folder);
+    let started = Instant::now();
     let is_begun = |path: &PathBuf| path.is_dir() && !before.contains(path) && entries(path).len() >= files;
     // A write takes about a millisecond, which `wait_until` would sleep through.
     while writer.is_running() {

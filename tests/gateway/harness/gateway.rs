@@ -216,7 +216,8 @@ impl Options {
 
     #[track_caller]
     pub fn start_in(self, folder: Folder) -> Gateway {
-        let (mut address, admin) = (free_address(), free_address());
+        let mut address = free_address();
+        let admin = free_address();
         if lab::is_open() {
             address.set_ip(lab::GATEWAY.into());
         }

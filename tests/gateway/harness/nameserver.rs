@@ -60,7 +60,8 @@ impl Nameserver {
 
     pub fn at(address: SocketAddr) -> Self {
         let server = Self { address, zone: Arc::new(Mutex::new(Zone { ttl: 1, ..Zone::default() })) };
-        let (socket, zone) = (Arc::new(UdpSocket::bind(address).unwrap()), Arc::downgrade(&server.zone));
+        let socket = Arc::new(UdpSocket::bind(address).unwrap());
+        let zone = Arc::downgrade(&server.zone);
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         thread::spawn(move || {
             let mut query = [0; LARGEST_DATAGRAM];
@@ -68,7 +69,8 @@ impl Nameserver {
                 let Ok((len, client)) = socket.recv_from(&mut query) else { continue };
                 let mut zone = zone.lock().unwrap();
                 let Some(reply) = zone.reply(&query[..len], LARGEST_DATAGRAM) else { continue };
-                let (socket, delay) = (socket.clone(), zone.delay);
+                let socket = socket.clone();
+                let delay = zone.delay;
                 let send = move || {
                     thread::sleep(delay);
                     let _ = socket.send_to(&reply, client);
@@ -76,7 +78,8 @@ impl Nameserver {
                 if delay.is_zero() { send() } else { drop(thread::spawn(send)) }
             }
         });
-        let (listener, zone) = (TcpListener::bind(address).unwrap(), Arc::downgrade(&server.zone));
+        let listener = TcpListener::bind(address).unwrap();
+        let zone = Arc::downgrade(&server.zone);
         thread::spawn(move || {
             while let (Ok((stream, _)), Some(zone)) = (listener.accept(), zone.upgrade()) {
                 thread::spawn(move || serve_stream(stream, &zone));
@@ -133,12 +136,15 @@ fn serve_stream(mut stream: TcpStream, zone: &Mutex<Zone>) -> io::Result<()> {
 
 impl Zone {
     fn reply(&mut self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
-        let (mut labels, mut at) = (Vec::new(), 12);
+        let mut labels = Vec::new();
+        let mut at = 12;
         while let len @ 1.. = usize::from(query[at]) {
             labels.push(String::from_utf8_lossy(&query[at + 1..][..len]).to_lowercase());
             at += 1 + len;
         }
-        let (name, family, mut records) = (labels.join("."), query[at + 2], Vec::new());
+        let name = labels.join(".");
+        let family = query[at + 2];
+        let mut records = Vec::new();
         let entry = if self.failing { Some(&Entry::Servfail) } else { self.entry(&name) };
         let code = self.resolve(entry, &[0xc0, 12], family, &mut records);
         self.asked.push(name);

@@ -34,7 +34,8 @@ impl Pebble {
     #[track_caller]
     pub fn start_with(lifetime: Duration, challenges: SocketAddr, fields: Value) -> Self {
         let [api, management, dns, dns_management, unused] = [(); 5].map(|()| free_address());
-        let (folder, authority) = (Folder::empty(), tls::Authority::generate());
+        let folder = Folder::empty();
+        let authority = tls::Authority::generate();
         let (certificate, key) = authority.issue_pem(&api.ip().to_string());
         folder.write("ca.crt", authority.pem());
         folder.write("tls.crt", certificate);

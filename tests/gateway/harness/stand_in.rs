@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use data_encoding::BASE64URL_NOPAD;
 use rustls::{ClientConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
@@ -47,7 +47,8 @@ impl Message {
 
     /// The `protected` or the `payload` of a signed request, or null.
     pub fn signed(&self, part: &str) -> Value {
-        let bytes = BASE64_URL_SAFE_NO_PAD.decode(self.json()[part].as_str().unwrap_or_default()).unwrap();
+        let bytes =
+            BASE64URL_NOPAD.decode(self.json()[part].as_str().unwrap_or_default().as_bytes()).unwrap();
         serde_json::from_slice(&bytes).unwrap_or_default()
     }
 
@@ -60,7 +61,9 @@ impl Message {
 
     /// Without a length, the body is empty unless `to_end`.
     fn read(stream: impl Read, to_end: bool) -> io::Result<Self> {
-        let (mut reader, mut head, mut body) = (BufReader::new(stream), Vec::new(), Vec::new());
+        let mut reader = BufReader::new(stream);
+        let mut head = Vec::new();
+        let mut body = Vec::new();
         let mut length = if to_end { u64::MAX } else { 0 };
         for line in (&mut reader).lines() {
             let line = line?;
@@ -76,7 +79,8 @@ impl Message {
     }
 
     fn write(&self, mut stream: impl Write) -> io::Result<()> {
-        let (head, length) = (self.head.join("\r\n"), self.body.len());
+        let head = self.head.join("\r\n");
+        let length = self.body.len();
         let head = format!("{head}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
         stream.write_all(&[head.as_bytes(), &self.body].concat())?;
         stream.flush()
@@ -96,11 +100,14 @@ impl StandIn {
         pebble: &Pebble,
         script: impl Fn(&Message, &dyn Fn() -> Message) -> Message + Send + Sync + 'static,
     ) -> Self {
-        let (authority, folder) = (tls::Authority::generate(), Folder::empty());
+        let authority = tls::Authority::generate();
+        let folder = Folder::empty();
         folder.write("ca.crt", authority.pem());
-        let (config, granted) = (Arc::new(authority.server("127.0.0.1")), Arc::new(Mutex::new(Vec::new())));
-        let (api, client, noted) =
-            (pebble.api, tls::verifying_client(&pebble.ca_file, None), granted.clone());
+        let config = Arc::new(authority.server("127.0.0.1"));
+        let granted = Arc::new(Mutex::new(Vec::new()));
+        let api = pebble.api;
+        let client = tls::verifying_client(&pebble.ca_file, None);
+        let noted = granted.clone();
         let server = Backend::scripted(move |peer| {
             let mut stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), peer.stream);
             let Ok(request) = Message::read(&mut stream, false) else { return };

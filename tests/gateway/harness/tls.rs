@@ -57,7 +57,8 @@ impl Authority {
 
     /// A client's certificate for a SPIFFE id, and its key, in PEM.
     pub fn issue_identity_pem(&self, id: &str) -> (String, String) {
-        let (mut params, key) = (CertificateParams::default(), new_key());
+        let mut params = CertificateParams::default();
+        let key = new_key();
         params.subject_alt_names.push(rcgen::SanType::URI(id.try_into().unwrap()));
         (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
@@ -159,7 +160,8 @@ pub fn backend_at(
     head: &'static str,
     body: impl Into<Vec<u8>>,
 ) -> Backend {
-    let (config, body) = (Arc::new(config), body.into());
+    let config = Arc::new(config);
+    let body = body.into();
     Backend::scripted_at(address, move |peer| {
         // Some clients are meant to fail, and the test judges from the client's side.
         let _ = serve(Arc::clone(&config), peer, head, &body);

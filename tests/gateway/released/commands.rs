@@ -63,7 +63,8 @@ fn every_invocation_keeps_its_exit_code_and_result() {
 
     for row in data::rows("invocations.txt", &variables) {
         let mut parts = row[1..].split(|word| word == "=>");
-        let (line, result) = (parts.next().unwrap(), parts.next());
+        let line = parts.next().unwrap();
+        let result = parts.next();
         let (settings, args) =
             line.split_at(line.iter().take_while(|word| word.starts_with("SNIGATE_")).count());
         let settings = settings.iter().map(|setting| setting.split_once('=').unwrap());

@@ -56,8 +56,8 @@ impl Leaf {
     pub fn of(pem: &str) -> Self {
         let der = CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         let (_, certificate) = x509_parser::parse_x509_certificate(&der).unwrap();
-        let (start, end) =
-            (certificate.validity.not_before.timestamp(), certificate.validity.not_after.timestamp());
+        let start = certificate.validity.not_before.timestamp();
+        let end = certificate.validity.not_after.timestamp();
         Self { fingerprint: sha256(&der), not_after: end, renewed_at: end - (end - start) / 3 }
     }
 
@@ -95,10 +95,13 @@ pub struct Acme {
 
 impl Acme {
     pub fn start() -> Self {
-        let (orders, accounts, address) = (Backend::manual(), Backend::manual(), free_address());
+        let orders = Backend::manual();
+        let accounts = Backend::manual();
+        let address = free_address();
         let url = |address| format!("https://{address}/dir");
         let body = json!({"newNonce": url(address), "newOrder": url(orders.address), "newAccount": url(accounts.address)});
-        let (authority, trust) = (tls::Authority::generate(), Folder::empty());
+        let authority = tls::Authority::generate();
+        let trust = Folder::empty();
         trust.write("ca.crt", authority.pem());
         let server = authority.server(&address.ip().to_string());
         let directory = tls::backend_at(address, server, "200 OK\r\nReplay-Nonce: nonce", body.to_string());

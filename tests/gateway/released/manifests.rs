@@ -82,7 +82,8 @@ impl Field {
 
     /// Checks the manifests with this field set to `value` in the first that has it.
     fn check_with(&self, value: Value) -> Output {
-        let (mut manifests, pointer) = (manifests(), format!("/{}", self.path.join("/")));
+        let mut manifests = manifests();
+        let pointer = format!("/{}", self.path.join("/"));
         let mut of_kind = manifests.iter_mut().filter(|manifest| manifest["kind"] == self.kind);
         *of_kind.find_map(|manifest| manifest.pointer_mut(&pointer)).expect(&pointer) = value;
         let folder = Folder::empty();
@@ -96,7 +97,8 @@ fn a_wrong_value_is_an_error_that_names_its_field() {
     let mut tolerated = Vec::new();
     for field in Field::all() {
         let Some(wrong) = field.wrong.clone() else { continue };
-        let (output, name) = (field.check_with(wrong), field.path.last().unwrap());
+        let output = field.check_with(wrong);
+        let name = field.path.last().unwrap();
         // Warnings don't count, since a field that is merely tolerated gets one.
         let mut errors = output.stderr.split("\n\n").filter(|block| block.trim_start().starts_with("error"));
         if output.code != Some(1) || !errors.any(|error| error.contains(name)) {

@@ -19,7 +19,9 @@ const PAIRS: [&str; 5] = [
 
 #[test]
 fn the_ca_pairs_claims_and_deliveries_are_kept() {
-    let (folder, released, workload) = (fixture::unpack(), fixture::unpack(), plain_workload());
+    let folder = fixture::unpack();
+    let released = fixture::unpack();
+    let workload = plain_workload();
     let [api, own, old, inner] = [(); 4].map(|()| free_address());
     let manifests = yaml![
         // It would win the host by its name, but for the record.

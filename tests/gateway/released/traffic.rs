@@ -24,7 +24,8 @@ fn sized(hello: Hello) -> Vec<u8> {
 
 #[track_caller]
 fn link(address: SocketAddr, hello: Hello, backend: &Backend) -> (Peer, Peer) {
-    let (client, hello) = (Peer::connect(address), sized(hello));
+    let client = Peer::connect(address);
+    let hello = sized(hello);
     client.send(&hello);
     let server = backend.accept();
     server.expect(hello);
@@ -46,7 +47,9 @@ fn be_refused(client: Peer, bytes: impl AsRef<[u8]>) {
 
 impl Scene {
     fn play() -> Self {
-        let (live, mute, nameserver) = (Backend::manual(), Backend::unresponsive(), Nameserver::start());
+        let live = Backend::manual();
+        let mute = Backend::unresponsive();
+        let nameserver = Nameserver::start();
         let [hasty, proxied, narrow, dead, sick] = [(); 5].map(|()| free_address());
         let ingresses = [("hasty", hasty), ("proxied", proxied), ("narrow", narrow)];
         let endpoints = [("live", live.address), ("mute", mute.0.address), ("dead", dead), ("sick", sick)];
@@ -122,7 +125,8 @@ fn metrics_count_what_they_did() {
 #[test]
 fn the_admin_address_and_status_answer_as_they_did() {
     let scene = Scene::play();
-    let (gateway, expected) = (&scene.gateway, data::value("admin.yaml", &scene.variables));
+    let gateway = &scene.gateway;
+    let expected = data::value("admin.yaml", &scene.variables);
     data::wait_until_holds("", &expected, || {
         expected.as_object().unwrap().keys().map(|path| (path, gateway.json(path))).collect::<Value>()
     });
