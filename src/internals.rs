@@ -65,7 +65,8 @@ pub fn load(content: &[u8]) -> (Option<Model>, String) {
 /// Compiles a table as a reload does, with pools that have no endpoints.
 pub fn compile(routing: impl Into<Arc<Model>>) -> Table {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime without drivers");
-    let (routing, stats) = (routing.into(), Arc::new(Stats::default()));
+    let routing = routing.into();
+    let stats = Arc::new(Stats::default());
     let pools = Upstreams::new(stats.clone(), Vec::new(), runtime.handle().clone())
         .pools_for(&routing, Arc::default());
     Table::default().succeeded_by(routing, &pools, &stats, 1)

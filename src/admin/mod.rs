@@ -24,7 +24,7 @@ use crate::controller::Gateway;
 use crate::model::{Host, HostPort, Hostname};
 use crate::protocol::http::CHALLENGE_PATH;
 
-/// These take any Host, since probes and scrapers send whatever name they were given.
+/// The paths that take any Host, since probes and scrapers send whatever name they were given.
 const MONITORING: [&str; 3] = ["/metrics", "/healthz", "/readyz"];
 const NOT_FOUND: &str = "not found; try /, /status, /connections, /metrics, /healthz or /readyz\n";
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";

@@ -54,7 +54,7 @@ pub struct ConfigStatus {
     pub generation: u64,
     /// Why what the source holds is not what is served.
     pub errors: Vec<Diagnostic>,
-    /// Those of the configuration being served.
+    /// The warnings of the configuration being served.
     pub warnings: Vec<Diagnostic>,
     pub loaded_at: Option<Timestamp>,
     pub failed_at: Option<Timestamp>,
@@ -109,7 +109,7 @@ impl Published {
         }
     }
 
-    /// It counts as a reload, after which the warnings and errors are what they were.
+    /// Records a change of endpoints alone. That counts as a reload, and keeps the warnings and errors.
     pub(super) fn serve_endpoints(&self, served: Served) {
         let replaced = self.serve(served);
         let mut status = ConfigStatus::clone(&self.get());

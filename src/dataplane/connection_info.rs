@@ -115,20 +115,13 @@ impl ConnectionInfo {
         permit.identify(scope(&self.ingress), self.client.ip(), now)
     }
 
-    /// A client that the rule refuses still counts as its route's.
-    pub fn take_route(
-        &mut self,
-        action: &CompiledAction,
-        process: Process<'_>,
-        table: &Table,
-        now: Instant,
-    ) -> Result<(), Refusal> {
-        if self.was_admitted && action.scope.admits(self.client.ip()) {
+    /// Takes the route past its limits, if the process before an upgrade had admitted this client and the rule does too.
+    pub fn readmit(&mut self, action: &CompiledAction) -> bool {
+        let is_admitted = self.was_admitted && action.scope.admits(self.client.ip());
+        if is_admitted {
             self.resume_route(action.route.clone(), action.scope.rule, Some(&action.scope));
-            return Ok(());
         }
-        self.note_route(action);
-        self.acquire_route(action, process, table, now)
+        is_admitted
     }
 
     /// Counts the connection as the route's, though against none of its limits.

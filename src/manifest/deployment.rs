@@ -135,7 +135,7 @@ impl DeploymentConfig {
             |entry: &HostPort| endpoints.iter().any(|endpoint| endpoint.value.may_be(&entry.host));
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
-        if endpoints.iter().any(|endpoint| !endpoint.value.host.has_ports()) {
+        if endpoints.iter().any(|endpoint| !endpoint.value.host.is_on_ip()) {
             refuse_what_needs_ip(&spec, &backend);
         }
         let lacks_address = !is_listed && endpoints.is_empty();

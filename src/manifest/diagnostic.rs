@@ -116,7 +116,7 @@ impl Findings {
         self.counts[Severity::Error as usize]
     }
 
-    /// Those that were kept, and one for the errors and for the warnings that weren't.
+    /// The findings that were kept, and a count each of the errors and the warnings past the limit.
     pub fn finish(mut self, path: Option<&Arc<Path>>) -> Vec<Diagnostic> {
         for (severity, noun) in [(Severity::Error, "more error"), (Severity::Warning, "more warning")] {
             if let count @ 1.. = self.counts[severity as usize].saturating_sub(self.most) {

@@ -22,7 +22,7 @@ pub type Fields = serde_json::Map<String, Value>;
 /// Where traffic comes from and goes is for the target to say. A TLSRoute can't match by ALPN.
 const WITHHELD: [&str; 5] = ["listen", "endpoints", "ports", "destinations", "extraAlpn"];
 
-/// These settle which address a client is judged by, at the gateway or at the backend.
+/// The fields that settle which address a client is judged by, at the gateway or at the backend.
 const CLIENT_ADDRESS: [&str; 3] = ["acceptProxyProtocol", "proxyProtocol", "transparent"];
 /// The fields of `nonTls` that guard nothing.
 const NON_TLS_TARGET: [&str; 3] = ["deploymentConfig", "port", "afterSilence"];

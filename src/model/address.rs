@@ -54,6 +54,12 @@ impl ListenAddr {
         }
     }
 
+    /// `None` for every address, of one family or both.
+    pub fn ip(self) -> Option<IpAddr> {
+        let Self::One(addr) = self else { return None };
+        Some(addr.ip()).filter(|ip| !ip.is_unspecified())
+    }
+
     /// Whether every connection to `other` is also one to this address.
     pub fn covers(self, other: Self) -> bool {
         self.port() == other.port()
@@ -123,8 +129,9 @@ pub enum Host {
 }
 
 impl Host {
-    pub fn has_ports(&self) -> bool {
-        !matches!(self, Self::Unix(_))
+    /// Whether it is reached over IP. Only such a host takes a rule's ports, QUIC or a transparent dial.
+    pub fn is_on_ip(&self) -> bool {
+        matches!(self, Self::Ip(_) | Self::Name(_) | Self::Scoped(_))
     }
 
     /// Whether its addresses come from DNS or from the machine, and may change.
@@ -253,7 +260,7 @@ pub struct Target {
 
 impl Target {
     pub fn new(host: Host, port: u16) -> Self {
-        Self { port: if host.has_ports() { port } else { 0 }, host }
+        Self { port: if host.is_on_ip() { port } else { 0 }, host }
     }
 
     /// `None` if the host has to be looked up.

@@ -50,18 +50,9 @@ impl Destination {
 ///
 /// A backend with none is broken: it keeps its share of connections, and refuses them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Endpoints(HashMap<ObjectId, Arc<[HostPort]>>);
+pub struct Endpoints(pub HashMap<ObjectId, Arc<[HostPort]>>);
 
 impl Endpoints {
-    pub fn insert(&mut self, backend: ObjectId, endpoints: Arc<[HostPort]>) {
-        self.0.insert(backend, endpoints);
-    }
-
-    #[cfg(feature = "kubernetes")]
-    pub fn extend(&mut self, other: Self) {
-        self.0.extend(other.0);
-    }
-
     pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
         self.0.get(backend).cloned().unwrap_or_default()
     }

@@ -6,10 +6,9 @@ use super::domain::{DeclaredDomain, ObjectName, Reason};
 use super::hostname::Hostname;
 use super::id::ObjectId;
 use super::ingress::Ingress;
-use super::route::{Condition, Route};
+use super::route::{Action, Condition, Route};
 
-/// What the sources say, with references followed and defaults filled in. No table can be compiled from it,
-/// because no Domain has had its effect yet.
+/// What the sources say, with references followed and defaults filled in. No Domain has had its effect yet.
 #[derive(Debug, Default)]
 pub struct Declared {
     pub ingresses: Vec<Ingress>,
@@ -34,7 +33,7 @@ impl Declared {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routing {
     pub ingresses: Vec<Ingress>,
-    /// Those of Domains first, and then the declared ones.
+    /// The Domains' routes first, and then the declared ones.
     pub routes: Vec<Route>,
     pub hosts: Vec<HostPolicy>,
     pub closed: Vec<ClosedWay>,
@@ -56,8 +55,12 @@ impl Routing {
         binding.min_by_key(|policy| matches!(policy.access, Access::Enforced { .. }))
     }
 
+    pub fn rule_actions(&self) -> impl Iterator<Item = &Action> {
+        self.routes.iter().flat_map(|route| &route.rules).map(|rule| &rule.action)
+    }
+
     pub fn destinations(&self) -> impl Iterator<Item = &Destination> {
-        self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.action.destinations())
+        self.rule_actions().flat_map(Action::destinations)
     }
 }
 

@@ -163,7 +163,7 @@ impl ClientSet {
         Self(vec![((false, 0), (false, u32::MAX.into())), ((true, 0), (true, u128::MAX))])
     }
 
-    /// Those whom the `allow` and `deny` of all these guards admit.
+    /// The clients whom the `allow` and `deny` of all these guards admit.
     pub fn admitted_by<'a>(guards: impl IntoIterator<Item = &'a Guards>) -> Self {
         guards.into_iter().fold(Self::everyone(), |clients, Guards { allow, deny, .. }| {
             let refused = allow.as_ref().map(|allow| Self::everyone().without(&Self::of(allow)));

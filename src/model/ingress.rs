@@ -51,13 +51,11 @@ pub enum ListenProtocol {
 impl Ingress {
     /// With every default, and a TLS listener at each address.
     pub fn public(id: ObjectId, listen: Vec<ListenAddr>) -> Self {
+        let listener = |addr| Listener { addr, protocol: ListenProtocol::Tls };
         Self {
             label: id.full_name().clone(),
             id,
-            listeners: listen
-                .into_iter()
-                .map(|addr| Listener { addr, protocol: ListenProtocol::Tls })
-                .collect(),
+            listeners: listen.into_iter().map(listener).collect(),
             hello_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(3600),
             on_no_match: OnNoMatch::Alert,
@@ -65,7 +63,6 @@ impl Ingress {
             proxy_peers: Networks::default(),
             after_silence: None,
             postgres: false,
-
             quic_idle_timeout: Duration::from_secs(120),
             fences: HashSet::new(),
             exact_names_only: false,
@@ -84,10 +81,16 @@ impl Ingress {
     }
 
     pub fn addresses(&self, protocol: ListenProtocol) -> impl Iterator<Item = ListenAddr> {
-        self.listeners
-            .iter()
-            .filter(move |listener| listener.protocol == protocol)
-            .map(|listener| listener.addr)
+        let listeners = self.listeners.iter().filter(move |listener| listener.protocol == protocol);
+        listeners.map(|listener| listener.addr)
+    }
+
+    /// Whether the clients of `other` can certainly connect to this ingress too, going by IP addresses alone.
+    pub fn is_reachable_from(&self, other: &Self) -> bool {
+        other.listeners.iter().map(|theirs| theirs.addr.ip()).all(|theirs| {
+            theirs.is_some_and(|ip| ip.is_loopback())
+                || self.listeners.iter().any(|own| own.addr.ip().is_none_or(|ip| Some(ip) == theirs))
+        })
     }
 
     pub fn tcp_addresses(&self) -> impl Iterator<Item = ListenAddr> {

@@ -51,10 +51,8 @@ impl Table {
         let actions = self.actions.succeeded_by(&self.routing, &routing, pools, stats);
         let pools_of = |Choice { route, rule }| {
             let backends = actions.by_route[route][rule].target.backends().iter();
-            backends
-                .filter(|weighted| weighted.role != Role::Drained)
-                .map(|weighted| weighted.pool.clone())
-                .collect()
+            let undrained = backends.filter(|weighted| weighted.role != Role::Drained);
+            undrained.map(|weighted| weighted.pool.clone()).collect()
         };
         Self {
             ingresses: ingresses.collect(),
@@ -175,12 +173,9 @@ impl Actions {
             served.routes.iter().map(|route| key(served, route)).zip(&self.by_route).collect();
         // A route on several ingresses has one count, whichever of them it had first.
         let mut limits = self.in_use.clone();
-        let firsts = served
-            .routes
-            .iter()
-            .zip(&self.by_route)
-            .filter_map(|(route, actions)| Some((route, actions.first()?)));
-        limits.extend(firsts.map(|(route, action)| (route.id.clone(), action.scope.limits.clone())));
+        for (route, actions) in served.routes.iter().zip(&self.by_route) {
+            limits.extend(actions.first().map(|action| (route.id.clone(), action.scope.limits.clone())));
+        }
         let sections = self.next_sections(routing);
         let outer = |rule: &Rule| rule.action.section.as_ref().map(|section| sections[&section.id].clone());
 
@@ -225,12 +220,7 @@ impl Actions {
     /// A listener keeps its counts, and its very scope while its guards stay.
     fn next_sections(&self, routing: &Routing) -> HashMap<ObjectId, Arc<RuleScope>> {
         let mut sections = HashMap::default();
-        for section in routing
-            .routes
-            .iter()
-            .flat_map(|route| &route.rules)
-            .filter_map(|rule| rule.action.section.as_ref())
-        {
+        for section in routing.rule_actions().filter_map(|action| action.section.as_ref()) {
             sections.entry(section.id.clone()).or_insert_with(|| match self.sections.get(&section.id) {
                 Some(old) if old.guards.as_ref() == Some(&section.guards) => old.clone(),
                 old => Arc::new(RuleScope {
@@ -267,11 +257,8 @@ fn are_current(
 }
 
 fn counts_clients(route: &Route) -> bool {
-    route
-        .rules
-        .iter()
-        .filter_map(|rule| rule.action.guards.as_ref())
-        .any(|guards| guards.max_connections_per_client.is_some())
+    let mut guards = route.rules.iter().filter_map(|rule| rule.action.guards.as_ref());
+    guards.any(|guards| guards.max_connections_per_client.is_some())
 }
 
 fn is_http(rule: &Rule) -> bool {

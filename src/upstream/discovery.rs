@@ -84,7 +84,6 @@ pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
 
 impl Pools {
     pub fn target(&self, target: &ActionTarget) -> DialTarget {
-        let ActionTarget::Destinations(destinations) = target else { return DialTarget::Refuse };
         let weighted = |destination: &Destination| {
             Some(WeightedBackend {
                 pool: self.0.get(&key(destination))?.clone(),
@@ -93,7 +92,10 @@ impl Pools {
                 taken: 0.into(),
             })
         };
-        DialTarget::Pools(destinations.iter().filter_map(weighted).collect())
+        match target {
+            ActionTarget::Destinations(all) => DialTarget::Pools(all.iter().filter_map(weighted).collect()),
+            ActionTarget::Refuse => DialTarget::Refuse,
+        }
     }
 
     /// Whether [`Self::target`] would give these very pools and weights.

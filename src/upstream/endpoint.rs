@@ -22,7 +22,7 @@ pub struct Endpoint {
     connections: AtomicU32,
     /// How many pools have the endpoint. A connection may hold it long after the last one has let go.
     pools: AtomicU32,
-    /// These two mirror `history`, so that a connection to an endpoint that works takes no lock.
+    /// This and `unanswered` mirror `history`, so that a connection to an endpoint that works takes no lock.
     is_resting: AtomicBool,
     /// How many hellos in a row it has closed on.
     unanswered: AtomicU32,

@@ -185,6 +185,27 @@ fn a_name_on_several_ingresses_has_the_clients_of_all_that_lead_to_its_server() 
 }
 
 #[test]
+fn a_name_that_is_open_at_another_address_stays_guarded_at_this_one() {
+    let with = |public: &str, other: &str| {
+        yaml![
+            Manifest::ingress("edge").listen([public]),
+            Manifest::ingress("vpn").listen([other]),
+            Manifest::route("sites", [admin(), rest()]).meta("public-ingress", "edge"),
+            route("tunnel", Rule::host("admin.test").to("web")).meta("public-ingress", "vpn"),
+            web()
+        ]
+    };
+    for public in [":7001", "0.0.0.0:7001", "203.0.113.1:7001"] {
+        for other in ["127.0.0.1:7002", "10.8.0.1:7002"] {
+            refused(with(public, other)).says("rule 1 of `sites` leads to the same endpoint");
+        }
+        loads(with(public, ":7002"));
+    }
+    loads(with("203.0.113.1:7001", "203.0.113.1:7002"));
+    loads(with("127.0.0.1:7001", "127.0.0.2:7002"));
+}
+
+#[test]
 fn the_route_of_a_domain_is_a_way_in() {
     let endpoint = "10.0.0.5:8443".parse().unwrap();
     refused(yaml![route("admin", admin()), web(), Domain::new("shop", "shop.test").at(endpoint)]);
@@ -219,6 +240,7 @@ fn a_refused_reload_first_says_which_name_is_still_open() {
     for manifests in [
         guarded.clone(),
         guarded.replace("allow:", "allowlist:"),
+        yaml![route("admin", Rule::host("admin.test").to("web").beside_action("allow", OFFICE)), web],
         yaml![Manifest::route("sites", [rest(), admin()]), web],
         yaml![route("admin", admin()), route("rest", Rule::host("*.test").to("missing")), web],
     ] {

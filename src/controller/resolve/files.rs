@@ -356,7 +356,7 @@ fn weights_set_to_zero(found: &Versions, served: &Versions) -> Vec<Diagnostic> {
 /// What a destination is known by from one load to the next: a route, a name and an ALPN id of its rule, and a backend.
 type DestinationKey<'a> = (&'a ObjectId, (&'a NamePattern, Option<&'a Arc<str>>), &'a str);
 
-/// Those of the files that differ from `other`'s, once for each of their keys.
+/// The destinations in the files that differ from `other`'s, once for each of their keys.
 fn changed_destinations<'a>(
     files: &'a Versions,
     other: &'a Versions,

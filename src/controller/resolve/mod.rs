@@ -1,4 +1,4 @@
-//! From what the sources hold to what is to be served. No I/O.
+//! From what the sources hold to what is to be served. It reads no file, and changes nothing.
 
 mod access;
 mod claims;
@@ -112,7 +112,7 @@ pub fn resolve(
     })
 }
 
-/// Those of a cluster are told of in their objects' status.
+/// A warning for each closed way that a file declares. A cluster's objects show theirs in their status.
 fn warn_of_closed_ways(routing: &Routing, files: &Versions) -> Vec<Diagnostic> {
     let files = files.values().filter(|_| !routing.closed.is_empty()).map(|version| &*version.file);
     let places = RulePlaces::new(&files.collect::<Vec<_>>());

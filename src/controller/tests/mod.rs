@@ -42,7 +42,7 @@ struct Answer {
     host: &'static str,
     route: ObjectId,
     endpoints: Vec<SocketAddr>,
-    /// Those that it may be sent to.
+    /// The endpoints that it may be sent to.
     reachable: Vec<SocketAddr>,
 }
 

@@ -143,7 +143,7 @@ impl HeldDatagrams {
         self.0.iter().map(OwnedDatagram::as_datagram).collect()
     }
 
-    /// It is true of a full store too, which may have turned early data away.
+    /// Whether a 0-RTT packet is held, or may have been turned away because the store was full.
     pub fn may_have_early_data(&self) -> bool {
         self.0.len() == MAX_HELD
             || self.bytes() > MAX_HELD_BYTES - usize::from(u16::MAX)

@@ -127,7 +127,12 @@ impl Router<'_> {
     }
 
     fn admit(&mut self, routed: &Routed) -> Result<(), Refusal> {
-        self.info.take_route(&routed.action, self.shared.process(), self.table, self.now)
+        if self.info.readmit(&routed.action) {
+            return Ok(());
+        }
+        // A client that the rule refuses still counts as its route's.
+        self.info.note_route(&routed.action);
+        self.info.acquire_route(&routed.action, self.shared.process(), self.table, self.now)
     }
 
     fn reply(&self, response: Vec<u8>, ending: Ending) -> RouteDecision {

@@ -52,7 +52,7 @@ fn values_of<'a>(key: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
     })
 }
 
-/// Those before any comment.
+/// The words of a line, up to its comment.
 fn words(line: &str) -> impl Iterator<Item = &str> {
     let code = line.split('#').next().unwrap_or_default();
     code.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c)).filter(|word| !word.is_empty())

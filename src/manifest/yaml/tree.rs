@@ -50,7 +50,7 @@ pub enum Value {
     Text(String),
     List(Vec<Node>),
     Map(Vec<Pair>),
-    /// Such as `!include`, which means nothing here.
+    /// A value with a tag such as `!include`, which means nothing here.
     Tagged,
 }
 

@@ -99,7 +99,7 @@ pub struct Follower {
     listing: Listing,
     digest: Option<u64>,
     is_caught_up: bool,
-    /// These are read again whatever their stamps say, since two writes can fall in one tick of the clock.
+    /// Files to read again whatever their stamps say, since two writes can fall in one tick of the clock.
     touched: Touched,
     missing_since: Option<Instant>,
     /// Since when writes have held up the next snapshot.

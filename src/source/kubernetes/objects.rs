@@ -369,7 +369,7 @@ pub fn object_key(namespace: &str, name: &str) -> ObjectKey {
     (namespace.to_owned(), name.to_owned())
 }
 
-/// Those of one second go by name, as Gateway API breaks ties.
+/// Objects that were created in the same second are ordered by name, as Gateway API says.
 pub fn oldest_first<K>(objects: &KubeObjects<K>) -> Vec<&Arc<KubeObject<K>>> {
     let mut objects: Vec<_> = objects.values().collect();
     objects.sort_by_cached_key(|object| (object.created, format!("{}/{}", object.namespace, object.name)));

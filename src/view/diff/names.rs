@@ -49,7 +49,7 @@ pub struct Landing<'a> {
     pub wildcard: Option<&'a NamePattern>,
     /// A Domain enforces mTLS for the host.
     pub has_mtls: bool,
-    /// That Domain has closed the host.
+    /// A Domain has closed the host.
     pub is_denied: bool,
 }
 

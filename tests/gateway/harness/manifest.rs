@@ -106,6 +106,12 @@ impl Rule {
         self
     }
 
+    /// Sets a field of the rule itself, one level above its action's.
+    pub fn beside_action(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0[field] = value.into();
+        self
+    }
+
     /// Sets `drain` or `standby` on the last destination.
     pub fn marked(mut self, field: &str) -> Self {
         self.0["action"]["destinations"].as_array_mut().unwrap().last_mut().unwrap()[field] = true.into();

@@ -30,6 +30,18 @@ pub struct GuardedName<'a> {
     name: &'a NamePattern,
     destination: &'a Destination,
     welcome: Rc<ClientSet>,
+    /// The other ingresses that serve it to everyone. Such an ingress may be private by its address alone, so it
+    /// counts only for clients who can reach it.
+    open_on: Vec<usize>,
+}
+
+impl GuardedName<'_> {
+    /// A client who is kept from this name, and whom `way` admits.
+    fn outsider(&self, ways: &Ways<'_>, way: Choice) -> Option<IpAddr> {
+        let all = &ways.routing.ingresses;
+        let is_open = self.open_on.iter().any(|at| all[*at].is_reachable_from(&all[ways.ingress(way)]));
+        ways.audience(way).first_outside(&self.welcome).filter(|_| !is_open)
+    }
 }
 
 /// At most one for each open way, in the order of the routes.
@@ -42,16 +54,15 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     let mut pools = HashSet::default();
     let mut seen = HashSet::default();
     let mut by_server = HashMap::<ServerKey, Vec<&GuardedName<'_>>>::default();
-    let key = |name: &GuardedName<'a>| (pool_id(name.destination), Rc::as_ptr(&name.welcome));
-    for name in names.iter().filter(|name| pools.insert(key(name))) {
-        let checks_host = name.destination.backend.checks_host;
+    let clients = |name: &GuardedName<'a>| (Rc::as_ptr(&name.welcome), name.open_on.clone());
+    for name in names.iter().filter(|name| pools.insert((pool_id(name.destination), clients(name)))) {
         for server in servers.of(name.destination).iter() {
-            if seen.insert((server.clone(), Rc::as_ptr(&name.welcome), checks_host)) {
+            if seen.insert((server.clone(), clients(name), name.destination.backend.checks_host)) {
                 by_server.entry(server.clone()).or_default().push(name);
             }
         }
     }
-    // Those whose backend checks the Host go last, where a search for a way over TLS stops.
+    // Names whose backend checks the Host go last, where a search for a way over TLS stops.
     by_server.values_mut().for_each(|names| names.sort_by_key(|name| name.destination.backend.checks_host));
     let mut verdicts = HashMap::default();
     for open in ways.all().filter(|way| !by_server.is_empty() && ways.is_live(*way)) {
@@ -60,7 +71,7 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
         let door_at = |server: &ServerKey| {
             let names = by_server.get(server)?.iter().copied();
             names.take_while(|name| !(is_tls && name.destination.backend.checks_host)).find_map(|name| {
-                let client = audience.first_outside(&name.welcome)?;
+                let client = name.outsider(ways, open)?;
                 Some(SideDoor { open, guarded: name.clone(), server: server.clone(), client })
             })
         };
@@ -75,7 +86,7 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     doors
 }
 
-/// Leaves out those whose backend judges clients itself.
+/// Each name that is kept from some client, once for each destination whose backend doesn't judge clients itself.
 fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<GuardedName<'a>> {
     let mut winners = HashMap::<ListedName<'_>, Vec<Choice>>::default();
     let mut listings = Vec::new();
@@ -102,16 +113,21 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
             let offers = [Some(listing), listing.alpn.map(|_| ListedName { alpn: None, ..listing })];
             let twins = offers.iter().flatten().filter_map(|offer| winners.get(offer)).flatten();
             let mut welcome = own.clone();
+            let mut open_on = Vec::new();
             for &twin in twins.filter(|twin| ways.ingress(**twin) != route.ingress) {
-                if ways.open_destinations(twin).any(|to| servers.shared(to, destination).is_some()) {
+                let is_alike =
+                    ways.open_destinations(twin).any(|to| servers.shared(to, destination).is_some());
+                if is_alike && *ways.audience(twin).welcome == everyone {
+                    open_on.push(ways.ingress(twin));
+                } else if is_alike {
                     let union = Rc::new(welcome.union(&ways.audience(twin).welcome));
                     welcome = unions.get(&union).cloned().unwrap_or(union);
                     unions.insert(welcome.clone());
                 }
             }
-            // The destination for plain HTTP stands for both ports.
+            // A destination for plain HTTP has the TLS port too, so it covers both of the name's ports.
             let destination = http.get(at).unwrap_or(destination);
-            names.push(GuardedName { way, name: listing.name, destination, welcome });
+            names.push(GuardedName { way, name: listing.name, destination, welcome, open_on });
         }
     }
     names
@@ -126,7 +142,7 @@ fn by_the_name_itself<'a>(
     let mut doors = Vec::new();
     for name in names.iter().filter(|name| name.destination.backend.checks_host) {
         for open in ways.takers(name.name).into_iter().filter(|open| *open != name.way) {
-            let Some(client) = ways.audience(open).first_outside(&name.welcome) else { continue };
+            let Some(client) = name.outsider(ways, open) else { continue };
             let server = ways.open_destinations(open).find_map(|to| servers.shared(to, name.destination));
             doors.extend(server.map(|server| SideDoor { open, guarded: name.clone(), server, client }));
         }

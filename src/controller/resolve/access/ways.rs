@@ -9,8 +9,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::model::{
-    ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress, Kind, ListenProtocol, NamePattern,
-    ObjectId, Role, Routing, Rule, Target,
+    Action, ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress, Kind, ListenProtocol,
+    NamePattern, ObjectId, Role, Routing, Rule, Target,
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Choice, Index};
@@ -35,7 +35,7 @@ pub struct Audience {
     by_rule: ClientSet,
     /// It is kept apart from `by_rule`, so that no rule has a copy of its ingress's blocklist.
     refused_before: Rc<ClientSet>,
-    /// Those whom its names aren't kept from. An ingress's or a section's `deny` without an `allow` is a blocklist
+    /// The clients that its names are meant for. An ingress's or a section's `deny` without an `allow` is a blocklist
     /// for that listener, and doesn't make the names behind it private.
     pub welcome: Rc<ClientSet>,
 }
@@ -63,9 +63,8 @@ pub struct ListedName<'a> {
 
 /// Whether any name is kept from any client.
 pub fn has_guards(routing: &Routing) -> bool {
-    let mut rules = routing.routes.iter().flat_map(|route| &route.rules);
     routing.ingresses.iter().any(|ingress| ingress.guards.allow.is_some())
-        || rules.any(|rule| rule.action.effective_guards().is_some_and(|guards| guards.is_restricted()))
+        || routing.rule_actions().filter_map(Action::effective_guards).any(|guards| guards.is_restricted())
 }
 
 impl<'a> Ways<'a> {
@@ -203,7 +202,7 @@ fn spellings(host: &Host) -> Vec<Host> {
     let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
     match host {
         Host::Ip(ip) if ip.is_unspecified() => vec![Host::Ip(loopback[usize::from(ip.is_ipv6())])],
-        // An interface has both a name and a number.
+        // The zone is dropped, since one interface can be written by its name or by its number.
         Host::Scoped(scoped) => vec![Host::Ip(scoped.ip.into())],
         Host::Name(name) => match name.trim_end_matches('.') {
             "localhost" => loopback.map(Host::Ip).into(),

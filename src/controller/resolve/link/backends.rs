@@ -184,7 +184,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
             let ip = match &target.host {
                 Host::Ip(ip) => *ip,
                 Host::Name(name) if &**name == "localhost" => Ipv4Addr::LOCALHOST.into(),
-                Host::Unix(_) if port.is_some() => {
+                host if !host.is_on_ip() && port.is_some() => {
                     let message = format!(
                         "the endpoint `{target}` has no ports, so `port` and `httpPort` can't apply to it"
                     );
@@ -193,7 +193,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
                     report.findings.push(error.at(reference.locate()).against(place.locate()));
                     continue;
                 }
-                Host::Name(_) | Host::Scoped(_) | Host::Unix(_) => continue,
+                _ => continue,
             };
             let addr = SocketAddr::new(ip, target.port);
             if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {

@@ -79,7 +79,7 @@ impl<'a, T: Copy> Directory<'a, T> {
         Self { kind, in_order, by_name }
     }
 
-    /// Those of this name in the narrowest scope that encloses `from`. Several are a tie.
+    /// The objects of this name in the narrowest scope that encloses `from`. Several are a tie.
     pub fn narrowest(&self, from: &Scope, name: &str) -> Vec<(&'a Metadata, T)> {
         let mut tiers = (0..=from.key_count()).rev().map(|keys| {
             let found = from.enclosing(keys).filter_map(|scope| self.by_name.get(&(scope, name)).copied());

@@ -127,7 +127,7 @@ fn warn_of_unowning_routes(
     }
 }
 
-/// These are known by namespace and name alone, whatever else their scope says.
+/// Refuses duplicates of a kind whose objects are known by namespace and name alone, whatever else their scope says.
 fn unique<'a, T: Copy>(
     kind: &str,
     manifests: impl Iterator<Item = T>,

@@ -52,7 +52,7 @@ pub fn lower<'a>(
             ingresses.check_implied_parent(&route.metadata, file, at, report);
         }
 
-        // These take each name with each id, which only the ingress's short list keeps in bounds.
+        // The checks below pair each name with each ALPN id, so the ids must be within the ingress's short list.
         if !check_alpn(route, &allowed_alpn[at], report) {
             continue;
         }

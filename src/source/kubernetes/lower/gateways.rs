@@ -20,7 +20,7 @@ use crate::source::kubernetes::objects::{
     StatusFault, object_key, oldest_first,
 };
 
-/// These bear on every listener of a port, whoever owns it.
+/// The policy fields that bear on every listener of a port, whoever owns it.
 const PORT_FIELDS: [&str; 8] = [
     "acceptProxyProtocol",
     "postgres",
@@ -185,7 +185,7 @@ pub fn closest<'a>(all: &'a [GatewayVerdict], port: u16, host: &NamePattern) -> 
 pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<PolicyVerdict<ListenerPolicy>> {
     let mut policies = Attachments::new(&pass.cluster.listener_policies, pass.settings, |_| Ok(()));
     let own_namespace = &pass.settings.namespace;
-    // Those that may set up ports go first, so that the others' values are compared with what the ports get.
+    // Gateways that may set up ports go first, so that the others' values are compared with what the ports get.
     let mut gateways: Vec<_> = gateways.iter_mut().collect();
     gateways.sort_by_key(|gateway| gateway.object.namespace != *own_namespace);
     let mut decided = HashMap::<(usize, &str), Value>::new();
