@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use snigate::internals::{AlpnList, Hello, Index, Kind, NamePattern, load};
+use snigate::internals::{AlpnList, Condition, Hello, Index, NamePattern, load};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (model, diagnostics) = load(bytes);
@@ -15,12 +15,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for route in &model.routes {
         assert!(!route.rules.is_empty());
         for rule in &route.rules {
-            // No hello may reach the route for what isn't TLS.
-            assert_eq!(rule.matches.is_empty(), route.id.kind() == Kind::NonTls);
-            assert!(!rule.destinations.is_empty());
-            assert!(rule.destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
+            assert_eq!(rule.hello_matches().is_empty(), !matches!(rule.condition, Condition::Hello(_)));
+            let destinations = rule.action.destinations();
+            assert!(!destinations.is_empty() || model.closed.iter().any(|closed| closed.route == route.id));
+            assert!(destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
         }
-        for condition in route.rules.iter().flat_map(|rule| rule.matches.iter()) {
+        for condition in route.rules.iter().flat_map(|rule| rule.hello_matches()) {
             for pattern in &condition.names {
                 let NamePattern::Exact(name) = pattern else { continue };
                 let alpn = AlpnList::from_ids(condition.alpn.iter().map(|id| id.as_bytes()));
