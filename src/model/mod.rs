@@ -31,7 +31,7 @@ pub use self::guards::{ClientSet, Guards, Networks, parse_network};
 pub use self::hostname::{Hostname, NameError, NamePattern};
 pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
-#[cfg(feature = "kubernetes")]
+#[cfg(any(test, feature = "kubernetes"))]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};
 pub use self::text::{Shown, counted, fold, is_invisible, near_miss, with_causes};
