@@ -38,7 +38,9 @@ type Folder = BTreeMap<String, Vec<Value>>;
 type Visit = (IpAddr, &'static str, usize);
 
 fn manifest(kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "lowops.manifests.v1", "kind": kind, "metadata": {"name": name, "labels": {"team": "a"}}, "spec": spec})
+    // Any key may stand in `labels` and `target`, so a misplaced field is hardest to see there.
+    let metadata = json!({"name": name, "labels": {"team": "a"}});
+    json!({"apiVersion": "lowops.manifests.v1", "kind": kind, "metadata": metadata, "target": {"cluster": "a"}, "spec": spec})
 }
 
 fn maybe_guarded(mut fields: Value, chance: f64, rng: &mut StdRng) -> Value {

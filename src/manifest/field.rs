@@ -179,6 +179,12 @@ impl<'a> Field<'a> {
         self.as_map().into_iter().flat_map(Map::fields)
     }
 
+    /// The fields at every depth of the value, except those with `x-` and what they hold. Nothing is reported.
+    pub fn descendants(self) -> Vec<Field<'a>> {
+        let children = self.items().flat_map(Field::children).filter(|child| !child.key.starts_with("x-"));
+        children.flat_map(|child| [child].into_iter().chain(child.descendants())).collect()
+    }
+
     /// Reports that the value has the wrong type.
     pub fn mismatch<T>(self, expected: &str, help: &str) -> Option<T> {
         let (found, help) = match self.value() {

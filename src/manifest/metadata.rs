@@ -133,7 +133,6 @@ impl FromStr for ScopeFilter {
 
 impl Metadata {
     pub fn read(map: Map<'_>, kind: Kind) -> Option<Self> {
-        refuse_nested(map);
         check_labels(map);
         let values = Scope::KEYS.map(|key| map.get(key).and_then(Field::text));
         let scope = Scope::new(values.each_ref().map(Option::as_deref));
@@ -151,8 +150,7 @@ impl Metadata {
 
     /// Adds those of `map`, which this was read from.
     pub fn find_parent_labels(&self, map: Map<'_>, found: &mut Vec<ParentLabel>) {
-        // A near miss of a parent is an error already.
-        for label in labels(map).filter(|label| PARENT.near_miss(label.key).is_none()) {
+        for label in labels(map) {
             self.find_parent_labels_in(label, None, found);
         }
     }
@@ -164,6 +162,10 @@ impl Metadata {
         under: Option<Field<'a>>,
         found: &mut Vec<ParentLabel>,
     ) {
+        // A parent's own key, or a near miss of it, is an error already.
+        if PARENT.near_miss(field.key).is_some() {
+            return;
+        }
         let label = if looks_like_parent(field.key) { Some(field) } else { under };
         for item in field.items() {
             for child in item.children() {
@@ -216,20 +218,6 @@ fn check_labels(metadata: Map<'_>) {
             let key = Shown(label.key);
             let help = format!("did you mean `{meant}`? If it is a label, write `x-{key}`");
             label.at_key().error(format!("`{key}` doesn't set the scope"), help);
-        }
-    }
-}
-
-/// Refuses a `spec` or a parent that is indented one level too deep, and so would pass for a label.
-fn refuse_nested(metadata: Map<'_>) {
-    for label in metadata.fields().filter(|label| label.as_map().is_some() && !label.key.starts_with("x-")) {
-        if label.key == "spec" {
-            label.unknown(|| "`spec` belongs beside `metadata`; check the indentation".to_owned());
-        }
-        for field in label.children() {
-            if let Some(meant) = near_miss(field.key, PARENT.keys()) {
-                field.unknown(|| format!("`{meant}` belongs directly under `metadata`, beside `name`"));
-            }
         }
     }
 }

@@ -17,14 +17,24 @@ const KEYS_LISTED: usize = 6;
 pub fn refuse_unknown_in_manifest(manifest: Map<'_>, kind: &KindInfo) {
     refuse_unknown(manifest, kind.table, kind.table);
     let spec = kind.table.entries.iter().filter_map(|entry| entry.shape.table()).flat_map(FieldTable::keys);
-    for label in manifest.map_at("metadata").into_iter().flat_map(labels) {
+    // An ingress loads without a `spec`, and so without the guards of one that is indented too far.
+    if manifest.get("spec").is_none() {
+        let is_ours = |field: Field<'_>| spec.clone().any(|key| key == field.key);
+        let nested = manifest.field.descendants().into_iter().filter(|field| field.key == "spec");
+        for field in nested.filter(|field| field.children().any(is_ours)) {
+            field.unknown(|| "`spec` belongs beside `metadata`; check the indentation".to_owned());
+        }
+    }
+    // A near miss of a parent is an error already.
+    let labels = manifest.map_at("metadata").into_iter().flat_map(labels);
+    for label in labels.filter(|label| PARENT.near_miss(label.key).is_none()) {
         // A label's value is text, so a list or a map there is one of our fields gone astray.
         let is_meant = |key: &&str| {
             *key == label.key || (label.is_collection() && near_miss(label.key, [*key]).is_some())
         };
         match spec.clone().find(is_meant).filter(|_| !kind.has_parent()) {
             Some(key) => label.unknown(|| format!("`{key}` belongs under `spec`; check the indentation")),
-            None => refuse_stray_guards([label].into_iter().chain(label.children()), kind.table),
+            None => refuse_strays([label].into_iter().chain(label.descendants()), kind.table),
         }
     }
     for key in PARENT.keys().filter(|_| !kind.has_parent()) {
@@ -50,7 +60,7 @@ pub fn refuse_unknown(map: Map<'_>, table: &FieldTable, root: &FieldTable) {
         }
     }
     for field in map.fields().filter(|field| table.ignores.contains(&field.key)) {
-        refuse_stray_guards(field.children(), root);
+        refuse_strays(field.children(), root);
     }
     for entry in table.all_entries() {
         let Some((below, field)) = entry.shape.table().zip(map.written(entry.key.name)) else { continue };
@@ -60,8 +70,8 @@ pub fn refuse_unknown(map: Map<'_>, table: &FieldTable, root: &FieldTable) {
     }
 }
 
-/// Finds a guard that a slip of indentation has put where any key is allowed.
-fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable) {
+/// Finds a guard or a parent that a slip of indentation has put where any key is allowed.
+fn refuse_strays<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable) {
     for field in fields {
         let is_guard = match GUARDS.meant_by(field.key) {
             // A platform may have its own use for a word such as `cidrs`.
@@ -77,6 +87,8 @@ fn refuse_stray_guards<'a>(fields: impl Iterator<Item = Field<'a>>, root: &Field
         if is_guard {
             let message = format!("`{}` guards nothing here", Shown(field.key));
             field.at_key().error(message, advice(field.key, root, root));
+        } else if let Some(meant) = PARENT.near_miss(field.key) {
+            field.unknown(|| format!("`{meant}` belongs directly under `metadata`, beside `name`"));
         }
     }
 }

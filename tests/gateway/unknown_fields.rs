@@ -116,6 +116,7 @@ fn a_guard_is_an_error_where_nothing_is_read() {
     for manifests in [
         labelled("allow: 10.0.0.0/8"),
         labelled("labels: {deny: [10.0.0.0/8]}"),
+        labelled("labels: {team: {deny: [10.0.0.0/8]}}"),
         labelled("maxConnections: 5"),
         labelled("whitelist: 10.0.0.0/8, 10.1.0.0/16"),
         yaml![route().spec("target", guard.clone()), web()],
@@ -126,6 +127,25 @@ fn a_guard_is_an_error_where_nothing_is_read() {
     assert_clean(labelled("labels: {allow: \"true\"}"));
     fails_once(labelled("iapPermissions: [someone]")).says("can't be enforced");
     fails_once(labelled("enviroment: staging")).says("did you mean `environment`?");
+}
+
+#[test]
+fn a_spec_or_a_parent_that_is_indented_too_far_is_an_error() {
+    let ingress = |rest: &str| {
+        format!(
+            "---\napiVersion: lowops.manifests.v1\nkind: PublicIngress\nmetadata:\n  name: edge\n{rest}\n"
+        )
+    };
+    for above in ["  ", "  labels:\n    ", "target:\n  ", "container:\n  env:\n    "] {
+        let spoilt = ingress(&format!("{above}spec: {{listen: [\"127.0.0.1:7443\"]}}"));
+        fails_once(yaml![route(), web(), spoilt]).says("`spec` belongs beside `metadata`");
+    }
+    assert_clean(yaml![route(), web(), ingress("container: {spec: {image: shop}}")]);
+
+    let under_target = route().spec("target", json!({"private-ingress": "office"}));
+    for manifests in [labelled("labels: {team: {private-ingress: office}}"), yaml![under_target, web()]] {
+        fails_once(manifests).says("belongs directly under `metadata`");
+    }
 }
 
 #[test]
