@@ -182,33 +182,44 @@ fn is_possible(entries: &[Entry], (client, name, server): Visit) -> bool {
     entries.iter().any(|entry| entry.client == client && entry.server == server && answers(entry))
 }
 
-/// The visits that guards forbid, and the routes that have those names. By the manual's words: a client is kept from a
-/// name if a rule that lists it refuses the client, and no other ingress lists it for that client and server.
+/// What a rule says of each client, if it lists `pattern`: the visit, and whether it is welcome.
+fn verdicts(table: &Table, way: Choice, (pattern, name): (&str, &'static str)) -> Vec<(Visit, bool)> {
+    let route = &table.routing.routes[way.route];
+    let rule = &route.rules[way.rule];
+    let mut listed = rule.hello_matches().iter().flat_map(|condition| &condition.names);
+    if !listed.any(|name| name.to_string() == pattern) {
+        return Vec::new();
+    }
+    let of_ingress = &table.routing.ingresses[route.ingress].guards;
+    let is_welcome = |client| {
+        (of_ingress.allow.is_none() || of_ingress.admits(client))
+            && rule.action.guards.as_ref().is_none_or(|guards| guards.admits(client))
+    };
+    clients().map(|client| ((client, name, server_of(table, way).unwrap()), is_welcome(client))).collect()
+}
+
+/// The visits that guards forbid, and the routes that have those names. A client is kept from a name if the rule that
+/// takes it lists it and refuses the client, and no rule of another ingress lists it for that client and server. That
+/// other rule counts even if it never wins, since moving it up only makes it do what it says.
 fn forbidden(table: &Table) -> (BTreeSet<Visit>, BTreeSet<String>) {
-    let routing = &table.routing;
-    let mut verdicts = Vec::new();
+    let routes = &table.routing.routes;
+    let mut granted = Vec::new();
+    for (route, written) in routes.iter().enumerate() {
+        for way in (0..written.rules.len()).map(|rule| Choice { route, rule }) {
+            let all = NAMES.into_iter().flat_map(|asked| verdicts(table, way, asked));
+            granted
+                .extend(all.filter(|(_, is_welcome)| *is_welcome).map(|(visit, _)| (visit, written.ingress)));
+        }
+    }
+    let mut kept = Vec::new();
     for_each_way(table, |at, way, asked| {
-        let route = &routing.routes[way.route];
-        let rule = &route.rules[way.rule];
-        let mut listed = rule.hello_matches().iter().flat_map(|condition| &condition.names);
-        let Some((_, name)) = asked.filter(|(pattern, _)| listed.any(|name| name.to_string() == *pattern))
-        else {
-            return;
-        };
-        let of_ingress = &routing.ingresses[at].guards;
-        for client in clients() {
-            let is_welcome = (of_ingress.allow.is_none() || of_ingress.admits(client))
-                && rule.action.guards.as_ref().is_none_or(|guards| guards.admits(client));
-            verdicts.push(((client, name, server_of(table, way).unwrap()), at, is_welcome, route.id.name()));
+        for (visit, is_welcome) in asked.into_iter().flat_map(|asked| verdicts(table, way, asked)) {
+            if !is_welcome && !granted.iter().any(|&(other, there)| other == visit && there != at) {
+                kept.push((visit, routes[way.route].id.name().to_owned()));
+            }
         }
     });
-    let is_welcome_elsewhere = |visit, at| {
-        verdicts.iter().any(|&(other, there, is_welcome, _)| other == visit && there != at && is_welcome)
-    };
-    let kept = verdicts
-        .iter()
-        .filter(|&&(visit, at, is_welcome, _)| !is_welcome && !is_welcome_elsewhere(visit, at));
-    kept.map(|(visit, .., route)| (*visit, route.to_string())).unzip()
+    kept.into_iter().unzip()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -229,6 +229,16 @@ fn a_guarded_rule_below_a_wider_one_is_an_error_whatever_its_backend() {
 }
 
 #[test]
+fn a_server_keeps_its_guarded_name_when_its_rule_never_wins_or_it_is_drained() {
+    let other = || Manifest::deployment("other", ["10.0.0.6"]);
+    let moved = || Rule::host("admin.test").to("other").action("allow", OFFICE);
+    let both = json!([{"deploymentConfig": "other"}, {"deploymentConfig": "web", "drain": true}]);
+    for rules in [vec![moved(), admin()], vec![moved().action("destinations", both)]] {
+        refused(yaml![Manifest::route("admin", rules), route("rest", rest()), web(), other()]);
+    }
+}
+
+#[test]
 fn a_refused_reload_first_says_which_name_is_still_open() {
     let backend = Backend::named("web");
     let web = Manifest::deployment("web", [backend.address]);

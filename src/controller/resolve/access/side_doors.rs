@@ -91,9 +91,11 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
     let mut winners = HashMap::<ListedName<'_>, Vec<Choice>>::default();
     let mut listings = Vec::new();
     for way in ways.all() {
-        let ingress = ways.ingress(way);
-        for listing in ways.listings(way).filter(|listing| ways.taker(ingress, *listing) == Some(way)) {
-            winners.entry(listing).or_default().push(way);
+        for listing in ways.listings(way) {
+            if ways.taker(ways.ingress(way), listing) == Some(way) {
+                winners.entry(listing).or_default().push(way);
+            }
+            // A rule that can never win still says which server has the name.
             listings.push((way, listing));
         }
     }
