@@ -37,7 +37,7 @@ pub struct Index {
     pub other_protocol: Option<Choice>,
 }
 
-/// The matches that share a name pattern: at most one for each ALPN id, and one for none.
+/// The matches that share a name pattern: at most one for each ALPN id, one for none, and perhaps a fence.
 type Bucket = SmallVec<[BucketEntry; 1]>;
 
 struct BucketEntry {
@@ -64,12 +64,9 @@ impl Index {
             }
         }
         for (index, ingress) in indexes.iter_mut().zip(&routing.ingresses) {
-            for pattern in &ingress.fences {
-                index.fence(pattern);
-            }
-            index
-                .before_wildcards
-                .extend(ingress.exact_names_only.then_some(BucketEntry { alpn: None, choice: FENCE }));
+            let fence = || BucketEntry { alpn: None, choice: FENCE };
+            ingress.fences.iter().for_each(|pattern| index.bucket(pattern).push(fence()));
+            index.before_wildcards.extend(ingress.exact_names_only.then(fence));
         }
         indexes
     }
@@ -92,10 +89,12 @@ impl Index {
                 return Ok(best.choice);
             }
             // The route is settled, but an earlier rule of it may hold by a less specific match.
-            let choices = bucket.iter().chain(buckets.flatten()).filter(holds).map(|entry| entry.choice);
-            let first =
-                choices.filter(|choice| choice.route == best.choice.route).min_by_key(|choice| choice.rule);
-            return Ok(first.unwrap_or(best.choice));
+            let wider = buckets.flatten().filter(holds).map(|entry| (entry.choice, true));
+            let choices = bucket.iter().filter(holds).map(|entry| (entry.choice, false)).chain(wider);
+            let own = choices.filter(|(choice, _)| choice.route == best.choice.route);
+            let (first, is_wider) = own.min_by_key(|(choice, _)| choice.rule).unwrap_or((best.choice, false));
+            let is_fenced = || bucket.iter().chain(&self.before_wildcards).any(|entry| entry.choice == FENCE);
+            return if is_wider && is_fenced() { Err(Miss::Name) } else { Ok(first) };
         }
         Err(miss)
     }
@@ -154,18 +153,17 @@ impl Index {
         }
     }
 
-    /// Call it after the last [`Self::insert`].
-    fn fence(&mut self, pattern: &NamePattern) {
-        self.insert(pattern, &[], FENCE);
-    }
-
-    fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
-        let bucket = match pattern {
+    fn bucket(&mut self, pattern: &NamePattern) -> &mut Bucket {
+        match pattern {
             NamePattern::Exact(name) => self.exact.entry(name.clone()).or_default(),
             NamePattern::Below(parent) => self.below.entry(parent.clone()).or_default(),
             NamePattern::NoSni => &mut self.no_sni,
             NamePattern::Any => &mut self.any,
-        };
+        }
+    }
+
+    fn insert(&mut self, pattern: &NamePattern, alpn: &[Arc<str>], choice: Choice) {
+        let bucket = self.bucket(pattern);
         for alpn in alpn.iter().cloned().map(Some).chain(alpn.is_empty().then_some(None)) {
             // Routes and rules come in order, so a repeated condition can never win.
             if bucket.iter().all(|entry| entry.alpn != alpn) {

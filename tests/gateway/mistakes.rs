@@ -263,6 +263,20 @@ fn the_names_of_a_skipped_file_stay_closed() {
 }
 
 #[test]
+fn a_skipped_name_is_not_left_to_a_wildcard_by_a_later_rule_that_lists_it() {
+    let backend = Backend::named("web");
+    let rules = ["*.test", "admin.test"].map(|host| Rule::host(host).to("web"));
+    let for_h2 = admin().replace("admin.test}", "admin.test, alpn: h2}");
+    for (text, other) in [(for_h2.replace("allow", "alow"), "web"), (for_h2 + "\t[", "nobody")] {
+        let web = Manifest::deployment("web", [backend.address]).spec("checksHost", true);
+        let folder = Folder::with(yaml![Manifest::route("sites", rules.clone()), web]);
+        folder.write(ADMIN_FILE, &text);
+        let gateway = Gateway::options().args(&SKIP).start_in(folder);
+        assert_eq!(["admin.test", "other.test"].map(|host| gateway.who_serves(host)), ["nobody", other]);
+    }
+}
+
+#[test]
 fn a_skipped_file_whose_names_cannot_be_read_leaves_only_exact_names() {
     let backend = Backend::named("web");
     for text in [
