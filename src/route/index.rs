@@ -89,12 +89,13 @@ impl Index {
                 return Ok(best.choice);
             }
             // The route is settled, but an earlier rule of it may hold by a less specific match.
-            let wider = buckets.flatten().filter(holds).map(|entry| (entry.choice, true));
-            let choices = bucket.iter().filter(holds).map(|entry| (entry.choice, false)).chain(wider);
-            let own = choices.filter(|(choice, _)| choice.route == best.choice.route);
-            let (first, is_wider) = own.min_by_key(|(choice, _)| choice.rule).unwrap_or((best.choice, false));
-            let is_fenced = || bucket.iter().chain(&self.before_wildcards).any(|entry| entry.choice == FENCE);
-            return if is_wider && is_fenced() { Err(Miss::Name) } else { Ok(first) };
+            let choices = bucket.iter().chain(buckets.flatten()).filter(holds).map(|entry| entry.choice);
+            let own = choices.filter(|choice| choice.route == best.choice.route);
+            let first = own.min_by_key(|choice| choice.rule).unwrap_or(best.choice);
+            // A fenced name is never left to such a match.
+            let is_fenced = bucket.iter().chain(&self.before_wildcards).any(|entry| entry.choice == FENCE);
+            let is_closed = is_fenced && bucket.iter().filter(holds).all(|entry| entry.choice != first);
+            return if is_closed { Err(Miss::Name) } else { Ok(first) };
         }
         Err(miss)
     }
