@@ -1,13 +1,17 @@
 //! The system calls of offload, beside those that aya makes.
 
 use std::ffi::CStr;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 use std::ptr::{self, NonNull};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
 use socket2::Socket;
 
 use super::flow::SharedFlow;
@@ -87,6 +91,19 @@ pub fn interface_changes() -> io::Result<OwnedFd> {
         rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     rustix::net::bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
     Ok(socket)
+}
+
+/// Gives a descriptor that keeps `files` open, and that at the process's end closes them after every other file.
+///
+/// An exit releases files in an order that follows their numbers. Those that wait in a socket's queue are let go only
+/// when that socket is released, and so come after all of the first round.
+pub fn close_last(files: [BorrowedFd<'_>; 2]) -> io::Result<OwnedFd> {
+    let (sender, keeper) = UnixDatagram::pair()?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    rustix::net::sendmsg(sender, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(keeper.into())
 }
 
 /// What a socket has agreed with its peer.

@@ -35,7 +35,7 @@ impl Kernel {
         match *self {}
     }
 
-    pub fn detach(&self) {
+    pub fn wait_for_programs(&self) {
         match *self {}
     }
 }

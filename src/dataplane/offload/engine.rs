@@ -56,14 +56,18 @@ impl Offload {
         (all - locked(&self.slots).free.len(), all)
     }
 
-    /// Leaves every flow to the programs of the next process.
-    pub fn detach(&self) {
-        // Interfaces are left one by one, which takes a while. Both sides of a flow have to pass together, since a
-        // program that sees only one of them can't match its acknowledgements to the other's bytes.
-        for side in self.kernel.flows().iter().flat_map(|flow| &flow.sides) {
-            side.is_listed.store(0, SeqCst);
+    /// Leaves every flow to the programs of the next process. When this returns, no program here changes any flow.
+    ///
+    /// The programs stay attached until the exit, since leaving takes tens of milliseconds for each interface.
+    pub fn stand_down(&self) {
+        let sides = self.kernel.flows().iter().flat_map(|flow| &flow.sides);
+        if sides.filter(|side| side.is_listed.swap(0, SeqCst) != 0).count() > 0 {
+            self.kernel.wait_for_programs();
         }
-        self.kernel.detach();
+    }
+
+    pub fn detach(&self) {
+        self.stand_down();
     }
 
     pub fn count(&self, result: OffloadResult) {

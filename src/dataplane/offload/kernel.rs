@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use aya::maps::{self, Map, MapData, SkStorage};
-use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
-use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
+use aya::programs::tc::TcAttachOptions;
+use aya::programs::{LinkOrder, MultiProgLink, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use aya::{Btf, Ebpf, EbpfLoader};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, MembarrierCommand, membarrier};
 use socket2::Socket;
 
 use super::{OffloadError, OffloadSettings};
@@ -28,6 +29,8 @@ const SACK_PERMITTED: u32 = 1 << 4;
 const TIMESTAMPS: u32 = 1 << 8;
 /// What timestamps take of each segment.
 const TIMESTAMPS_LEN: u32 = 12;
+/// A program runs for microseconds, unless its core is taken away.
+const LONGEST_RUN: Duration = Duration::from_millis(20);
 const EVERY_INTERFACE: &str = "all";
 /// Egress is first, since a flow can be switched only once its sockets' packets are seen.
 const PROGRAMS: [(&str, TcAttachType); 2] =
@@ -69,7 +72,7 @@ impl Kernel {
             withheld: Mutex::new(take("withheld")?.try_into()?),
             hooks: Arc::new(Hooks {
                 wanted: settings.interfaces.clone(),
-                attached: Mutex::new(Some(Attached { object, links: HashMap::new() })),
+                attached: Mutex::new(Attached { object, links: HashMap::new() }),
             }),
         })
     }
@@ -102,9 +105,12 @@ impl Kernel {
         offload::send_probe(socket);
     }
 
-    /// When this returns, the programs see no more packets.
-    pub fn detach(&self) {
-        locked(&self.hooks.attached).take();
+    /// Waits until the programs are done with every packet that they have begun on.
+    pub fn wait_for_programs(&self) {
+        // This barrier is a grace period of RCU, which a program's run can't outlast. Kernels with `nohz_full` refuse it.
+        if membarrier(MembarrierCommand::Global).is_err() {
+            std::thread::sleep(LONGEST_RUN);
+        }
     }
 }
 
@@ -113,14 +119,13 @@ impl Kernel {
 /// A TCX link ends with its descriptor, so nothing outlasts the process. Ours go last, after any other tc program.
 pub(super) struct Hooks {
     wanted: Vec<String>,
-    /// `None` once they are stopped.
-    pub(super) attached: Mutex<Option<Attached>>,
+    pub(super) attached: Mutex<Attached>,
 }
 
 pub(super) struct Attached {
     pub object: Ebpf,
-    /// By the interface's index.
-    links: HashMap<i32, Vec<SchedClassifierLink>>,
+    /// What keeps the links of each interface, by its index.
+    links: HashMap<i32, OwnedFd>,
 }
 
 impl Hooks {
@@ -158,7 +163,7 @@ impl Hooks {
     fn follow(&self, interfaces: &[Interface]) -> Vec<(String, Box<dyn Error>)> {
         let mut attached = locked(&self.attached);
         let mut failures = Vec::new();
-        let Some(Attached { object, links }) = &mut *attached else { return failures };
+        let Attached { object, links } = &mut *attached;
         links.retain(|index, _| interfaces.iter().any(|interface| interface.index == *index));
         for Interface { name, index, .. } in interfaces.iter().filter(|interface| self.wants(interface)) {
             if links.contains_key(index) {
@@ -234,12 +239,15 @@ fn watch(changes: &OwnedFd, hooks: &Weak<Hooks>) {
     }
 }
 
-fn attach(object: &mut Ebpf, interface: &str) -> Result<Vec<SchedClassifierLink>, Box<dyn Error>> {
-    let link = |(name, direction)| {
+/// Gives a descriptor that keeps both links. When the process is killed, they outlast its sockets, whose resets
+/// the programs have to bring up to date.
+fn attach(object: &mut Ebpf, interface: &str) -> Result<OwnedFd, Box<dyn Error>> {
+    let [egress, ingress] = PROGRAMS;
+    let mut link = |(name, direction)| -> Result<_, Box<dyn Error>> {
         let program = program(object, name)?;
         let last = TcAttachOptions::TcxOrder(LinkOrder::last());
         let id = program.attach_with_options(interface, direction, last)?;
         Ok(program.take_link(id)?)
     };
-    PROGRAMS.into_iter().map(link).collect()
+    Ok(offload::close_last([link(egress)?.fd()?, link(ingress)?.fd()?])?)
 }

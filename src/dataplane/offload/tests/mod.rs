@@ -76,7 +76,7 @@ impl Case {
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..TestRunOptions::new() };
         let mut attached = locked(&self.flow.offload.kernel.hooks.attached);
-        let program = kernel::program(&mut attached.as_mut().unwrap().object, "snigate_ingress").unwrap();
+        let program = kernel::program(&mut attached.object, "snigate_ingress").unwrap();
         match program.test_run(options).unwrap().return_value as i32 {
             -1 if out == frame => Fate::Passed,
             2 => Fate::Dropped,
