@@ -78,6 +78,8 @@ impl Link {
                     if relay.is_unanswered() && dial.note_unanswered(info, backend, client_is_waiting, cx.now)
                     {
                         info.endpoint = None;
+                        client.finish_on_close();
+                        backend.finish_on_close();
                         return Ok(LinkProgress::DialAgain(dial));
                     }
                 }
@@ -108,11 +110,11 @@ impl Link {
     }
 
     /// Counts a flow that has been switched, and gives one that has been declined to the relay.
-    pub fn follow_offload(&mut self, client: &RelaySocket, info: &mut ConnectionInfo, now: Instant) {
+    pub fn follow_offload(&mut self, _: &RelaySocket, info: &mut ConnectionInfo, now: Instant) {
         if let Forwarder::Kernel(offloading) = &self.forwarder
             && let OffloadStatus::Declined(reason) = offloading.count(info)
         {
-            self.forwarder = Forwarder::Relay(offloading.give_up(reason, [client, &self.backend], now));
+            self.forwarder = Forwarder::Relay(offloading.give_up(reason, now));
         }
         if let Some(dial) = self.dial.take_if(|_| info.is_offloaded) {
             dial.note_answered(info);
@@ -224,11 +226,8 @@ impl Offloading {
     }
 
     /// Gives the relay that takes the place of a declined flow.
-    fn give_up(&self, reason: OffloadResult, peers: [&RelaySocket; 2], now: Instant) -> Relay {
+    fn give_up(&self, reason: OffloadResult, now: Instant) -> Relay {
         self.flow.offload.count(reason);
-        for peer in peers {
-            let _ = peer.socket.set_linger(None);
-        }
         let (idle_timeout, idle_for) = self.idle.reading(now);
         Relay::new(Bytes::new(), self.sent, IdleClock::resume(idle_timeout, idle_for, now), now)
     }
@@ -246,9 +245,14 @@ impl Offloading {
         Some(Self::new(OffloadedFlow::resume(offload, &saved.flow)?, saved.sent, idle, wait, saved_at))
     }
 
-    /// Takes in what the old process's programs have seen since [`Self::save`].
-    pub fn catch_up(&mut self, saved: &SavedFlow, now: Instant) {
-        if self.flow.catch_up(saved) {
+    /// Whether the old process has yet to say how far the flow has got.
+    pub fn awaits_catch_up(&self) -> bool {
+        matches!(self.wait, Wait::CatchUp { .. })
+    }
+
+    /// Takes in what the old process's programs have seen since [`Self::save`], if that process has said.
+    pub fn catch_up(&mut self, saved: Option<&SavedFlow>, now: Instant) {
+        if saved.is_none_or(|saved| self.flow.catch_up(saved)) {
             self.idle.touch(now);
             // While this process's numbers were old, it may have let a true end pass for a stray one.
             let probe_now = |at| Keepalive { heard: KernelTime(at), probe_at: now, unanswered: 0 };

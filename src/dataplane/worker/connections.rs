@@ -26,7 +26,7 @@ use crate::dataplane::woken::{WaitingDial, WokenDials};
 use crate::model::ListenProtocol;
 use crate::protocol::Protocol;
 use crate::sys::task::ticks;
-use crate::telemetry::Outcome;
+use crate::telemetry::{OffloadResult, Outcome};
 
 pub struct Connections {
     pub shared: Arc<Shared>,
@@ -119,6 +119,37 @@ impl Connections {
         self.run(at, Cause::Event, wakeup);
     }
 
+    /// Takes up a connection from the process before this one, and gives its slot. Nothing is read or written until it is run.
+    #[allow(dead_code)]
+    pub fn hold(&mut self, connection: Connection, registry: &Registry) -> usize {
+        let at = self.insert(connection);
+        // A failure shows again when the connection is run.
+        let _ = self.watcher.update(&mut self.slots[at].connection, at, registry);
+        at
+    }
+
+    /// Readies the connections to be saved. In the hand-over's format, a relayed socket ends with a FIN when it is closed.
+    #[allow(dead_code)]
+    pub fn freeze(&mut self) {
+        let now = Instant::now();
+        for connection in self.all() {
+            connection.decide_offload(OffloadResult::Upgrade, now);
+            if connection.phase.offloading().is_none() {
+                connection.client.finish_on_close();
+                connection.backends().for_each(|backend| backend.finish_on_close());
+            }
+        }
+    }
+
+    /// Undoes [`Self::freeze`], after an upgrade that has failed.
+    #[allow(dead_code)]
+    pub fn thaw(&mut self) {
+        for connection in self.all().filter(|connection| connection.info.endpoint.is_some()) {
+            connection.client.reset_if_killed();
+            connection.backends().for_each(|backend| backend.reset_if_killed());
+        }
+    }
+
     /// What the worker's QUIC sessions run with.
     pub fn lend<'a>(&'a mut self, Wakeup { registry, now }: Wakeup<'a>) -> QuicContext<'a> {
         QuicContext { shared: &self.shared, registry, log: &mut self.log, woken: &self.woken, now }
@@ -138,11 +169,10 @@ impl Connections {
     pub fn catch_up(&mut self, flows: &HashMap<u64, SavedFlow>, wakeup: Wakeup<'_>) {
         let mut changed = Vec::new();
         for (at, ConnectionSlot { connection, .. }) in &mut self.slots {
-            let Some(flow) = flows.get(&connection.info.id) else { continue };
-            if let Some(offloading) = connection.phase.offloading() {
-                offloading.catch_up(flow, wakeup.now);
+            if let Some(offloading) = connection.phase.offloading().filter(|it| it.awaits_catch_up()) {
+                offloading.catch_up(flows.get(&connection.info.id), wakeup.now);
+                changed.push(at);
             }
-            changed.push(at);
         }
         for at in changed {
             self.run(at, Cause::Event, wakeup);
@@ -309,15 +339,17 @@ impl SocketWatcher {
             let token = |serial| target(SocketKey::new(serial, slot)).into();
             let interest = peer.state.watch();
             let fd = &mut SourceFd(&peer.socket.as_raw_fd());
-            match peer.watched.replace(interest) {
-                Some(before) if before == interest => Ok(()),
-                Some(_) => registry.reregister(fd, token(peer.serial), interest),
+            match peer.watched {
+                Some(before) if before == interest => {}
+                Some(_) => registry.reregister(fd, token(peer.serial), interest)?,
                 None => {
                     self.last_serial = self.last_serial.wrapping_add(1);
                     peer.serial = self.last_serial;
-                    registry.register(fd, token(peer.serial), interest)
+                    registry.register(fd, token(peer.serial), interest)?;
                 }
             }
+            peer.watched = Some(interest);
+            io::Result::Ok(())
         };
         watch(&mut connection.client, EventTarget::Client)?;
         connection.backends().try_for_each(|backend| watch(backend, EventTarget::Backend))

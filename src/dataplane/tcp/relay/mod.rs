@@ -115,6 +115,8 @@ impl Relay {
         backend: &mut RelaySocket,
         cx: &mut TcpContext<'_>,
     ) -> TcpStep {
+        client.reset_if_killed();
+        backend.reset_if_killed();
         if cx.cause == Cause::Deadline {
             return self.on_deadline(client, backend, cx.now);
         }
@@ -176,7 +178,11 @@ impl Relay {
         match next {
             Closing::NotYet => {}
             Closing::Flush => _ = self.keep_flushing(now),
-            Closing::Close => return end(Outcome::Closed, self.first_to_close),
+            Closing::Close => {
+                client.finish_on_close();
+                backend.finish_on_close();
+                return end(Outcome::Closed, self.first_to_close);
+            }
             Closing::Abandon => return end(Outcome::Reset, self.first_to_break),
             Closing::Reset(side) => {
                 let survivor = if side == RelaySide::Client { client } else { backend };

@@ -1,5 +1,6 @@
 //! One socket of a connection: makes the system calls, and tells its [`SocketState`] how they went.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -19,6 +20,8 @@ pub struct RelaySocket {
     pub watched: Option<Interest>,
     /// Given at registration, to tell this socket's events from those of earlier ones.
     pub serial: u32,
+    /// Whether this process has set the socket to be reset when it closes.
+    resets: Cell<bool>,
 }
 
 impl RelaySocket {
@@ -27,7 +30,7 @@ impl RelaySocket {
     }
 
     pub fn resume(socket: Socket, state: SocketState) -> Self {
-        Self { socket, state, watched: None, serial: 0 }
+        Self { socket, state, watched: None, serial: 0, resets: Cell::new(false) }
     }
 
     /// Whether its FIN or its reset is all that is left to read. Unlike a read, this leaves the socket's error in place.
@@ -109,12 +112,29 @@ impl RelaySocket {
     /// Sends a FIN, once. If that fails the socket is broken, which the poller reports.
     pub fn shut(&mut self) {
         if self.state.shut() {
+            self.finish_on_close();
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }
 
     pub fn reset_on_close(&self) {
-        let _ = self.socket.set_linger(Some(Duration::ZERO));
+        if !self.resets.replace(true) {
+            let _ = self.socket.set_linger(Some(Duration::ZERO));
+        }
+    }
+
+    /// Until the socket is sent its FIN, the death of the process resets it, so that a cut stream never looks whole.
+    pub fn reset_if_killed(&self) {
+        if !self.state.is_shut() {
+            self.reset_on_close();
+        }
+    }
+
+    /// Has a close send all that is queued, and then a FIN.
+    pub fn finish_on_close(&self) {
+        if self.resets.replace(false) {
+            let _ = self.socket.set_linger(None);
+        }
     }
 
     fn blocked(&mut self, sent: usize) -> usize {

@@ -152,6 +152,10 @@ impl SocketState {
         self.input != ReadState::Empty
     }
 
+    pub fn is_shut(self) -> bool {
+        self.is_shut
+    }
+
     pub fn is_writable(self) -> bool {
         self.output != WriteState::Blocked
     }
