@@ -45,7 +45,7 @@ items:
       endpoints: [192.0.2.1, "192.0.2.2:22"]
       drain: ["192.0.2.2:22"]
       transparent: true
-      healthCheck: {protocol: https, serverName: ssh.test, path: /readyz, port: 8443}
+      healthCheck: {protocol: https, serverName: ssh.test, path: /readyz, port: 8443, proxyProtocol: false, lastResort: true}
   - apiVersion: *version
     kind: TlsRoute
     metadata: {<<: *scope, private-ingress: default, namespace: dev}

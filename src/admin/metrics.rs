@@ -85,6 +85,10 @@ fn record_domains(domains: &[DomainReport]) {
 
 fn record_endpoints(gateway: &Gateway) {
     describe_gauge!("snigate_endpoints", "Endpoints, by state.");
+    describe_gauge!(
+        "snigate_untried_endpoints",
+        "Healthy endpoints that have no check and were never dialled."
+    );
     let pools = gateway.upstreams.pools();
     for backend in pools.chunk_by(|a, b| a.spec.backend.id == b.spec.backend.id) {
         if pools.len() > ALWAYS_LISTED && !backend.iter().any(|pool| is_observed(pool)) {
@@ -95,11 +99,14 @@ fn record_endpoints(gateway: &Gateway) {
         let mut seen = HashSet::new();
         for members in backend.iter().map(|pool| pool.members.load()) {
             let unseen = members.list.iter().filter(|member| seen.insert(member.endpoint.addr.clone()));
-            states.extend(unseen.map(|member| member.state()));
+            states.extend(unseen.map(|member| (member.state(), member.is_untried())));
         }
+        let name = label(&backend[0].spec.backend.label);
+        gauge!("snigate_untried_endpoints", "deployment_config" => name.clone())
+            .increment(states.iter().filter(|(_, is_untried)| *is_untried).count() as f64);
         for state in EndpointState::ALL {
-            gauge!("snigate_endpoints", "deployment_config" => label(&backend[0].spec.backend.label), "state" => state.as_str())
-                .increment(states.iter().filter(|found| **found == state).count() as f64);
+            gauge!("snigate_endpoints", "deployment_config" => name.clone(), "state" => state.as_str())
+                .increment(states.iter().filter(|(found, _)| *found == state).count() as f64);
         }
     }
 }

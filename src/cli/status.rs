@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::admin_client::{AdminFlag, AskError};
 use super::output::{CommandError, CommandResult, SHOWN_ROWS, cell, list, print, table, time};
 use crate::model::{Hostname, Shown};
-use crate::view::Explanation;
+use crate::view::{EndpointView, Explanation};
 
 const DOMAIN_COLUMNS: [(&str, &str); 4] = [
     ("HOST", "/host"),
@@ -91,6 +91,14 @@ fn cluster_summary(view: &Value) -> String {
     format!("cluster: {state} {} s ago; {leader} has the Lease {lease}\n{error}", view["ageSeconds"])
 }
 
+fn with_shown_state(endpoint: &Value) -> Value {
+    let mut row = endpoint.clone();
+    if let (Ok(view), Some(state)) = (EndpointView::deserialize(endpoint), row.get_mut("state")) {
+        *state = view.shown_state().into();
+    }
+    row
+}
+
 fn summary(status: &Value) -> String {
     let config = &status["config"];
     let mut text = format!(
@@ -138,7 +146,8 @@ fn summary(status: &Value) -> String {
         ("LAST ERROR", "/lastError"),
         ("AT", "/lastErrorAt"),
     ];
-    text += &table(&columns, list(&status["endpoints"]), status["endpointCount"].as_u64());
+    let endpoints: Vec<_> = list(&status["endpoints"]).iter().map(with_shown_state).collect();
+    text += &table(&columns, &endpoints, status["endpointCount"].as_u64());
     text += &table(&DOMAIN_COLUMNS, list(&status["domains"]), status["domainCount"].as_u64());
     text
 }

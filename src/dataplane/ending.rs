@@ -45,7 +45,9 @@ impl From<DialError> for Ending {
     fn from(error: DialError) -> Self {
         let outcome = match error {
             DialError::Refused | DialError::NotEnforcing => Outcome::Denied,
-            DialError::NoEndpoint | DialError::Drained | DialError::Unreachable => Outcome::ConnectFailed,
+            DialError::NoEndpoint | DialError::Drained | DialError::Unhealthy | DialError::Unreachable => {
+                Outcome::ConnectFailed
+            }
         };
         Self::refused(outcome, error.reason())
     }

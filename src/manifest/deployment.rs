@@ -1,8 +1,10 @@
 //! The `DeploymentConfig` manifest, which names a backend.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use hyper::http::uri::PathAndQuery;
 
 use super::field::{Field, Map, Placed};
@@ -12,7 +14,7 @@ use super::shape::{Boolean, Integer, List, Object, OneOf, Port, PortLabels, Posi
 use super::table::{FieldTable, fields};
 use super::yaml::Place;
 use crate::model::{
-    Backend, Balance, CheckProtocol, HealthCheck, HostPort, Hostname, ObjectId, ProxyVersion,
+    Backend, Balance, CheckProtocol, HealthCheck, Host, HostPort, Hostname, ObjectId, ProxyVersion,
 };
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
@@ -92,6 +94,10 @@ fields! {
         healthy_threshold "healthyThreshold": Integer(1, 1000).synonyms(&["rise"]),
         /// Default: 3.
         unhealthy_threshold "unhealthyThreshold": Integer(1, 1000).synonyms(&["fall", "maxFails"]),
+        /// false leaves the backend's PROXY header out of the check. Default: true.
+        proxy_protocol "proxyProtocol": Boolean.synonyms(&["checkSendProxy", "sendProxy"]),
+        /// Endpoints that fail the check get clients when no other is left. Default: false.
+        last_resort "lastResort": Boolean.synonyms(&["failOpen", "panicMode", "panicThreshold"]),
     }
 }
 
@@ -131,8 +137,13 @@ impl DeploymentConfig {
             metadata.name.value.parse().into_iter().map(|name| metadata.name.place.hold(name)).collect()
         };
         let ports = spec.ports.value().unwrap_or_default();
-        let is_endpoint =
-            |entry: &HostPort| endpoints.iter().any(|endpoint| endpoint.value.may_be(&entry.host));
+        let hosts = || endpoints.iter().map(|endpoint| &endpoint.value.host);
+        let written = LazyCell::new(|| hosts().collect::<HashSet<_>>());
+        // A name may resolve to any address.
+        let has_name = hosts().any(Host::is_looked_up);
+        let is_endpoint = move |entry: &HostPort| {
+            (has_name && matches!(entry.host, Host::Ip(_))) || written.contains(&entry.host)
+        };
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         if endpoints.iter().any(|endpoint| !endpoint.value.host.is_on_ip()) {
@@ -155,11 +166,12 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         Some(entry)
     };
     let defaults = Backend::new(id);
+    let proxy_protocol = spec.proxy_protocol.value().flatten();
     let backend = Backend {
         connect_timeout: spec.connect_timeout.value().unwrap_or(defaults.connect_timeout),
         balance: spec.balance.value().unwrap_or(defaults.balance),
-        proxy_protocol: spec.proxy_protocol.value().flatten(),
-        health_check: spec.health_check.map().map(read_health_check),
+        proxy_protocol,
+        health_check: spec.health_check.map().map(|check| read_health_check(check, proxy_protocol.is_some())),
         retry_hello: spec.retry_hello.value().unwrap_or(defaults.retry_hello),
         drain: spec.drain.items().filter_map(drained).collect(),
         transparent: spec.transparent.value().unwrap_or(defaults.transparent),
@@ -207,7 +219,8 @@ fn read_path(field: Field<'_>) -> Option<Box<str>> {
     }
 }
 
-fn read_health_check(map: Map<'_>) -> HealthCheck {
+/// `has_header` says whether the backend has a `proxyProtocol`.
+fn read_health_check(map: Map<'_>, has_header: bool) -> HealthCheck {
     let fields = HealthCheckFields::read(map);
     let protocol =
         if fields.protocol.field().is_some() { fields.protocol.value() } else { Some(CheckProtocol::Tcp) };
@@ -223,6 +236,13 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
     if let (true, Some(field)) = (interval < SHORTEST_INTERVAL, fields.interval.field()) {
         field.warn("an `interval` under 50ms counts as 50ms", "write `50ms` or more");
     }
+    let sends_header = fields.proxy_protocol.value();
+    if let (Some(true), false, Some(field)) = (sends_header, has_header, fields.proxy_protocol.field()) {
+        field.error(
+            "a check sends the backend's PROXY header, and this backend has none",
+            "add `proxyProtocol: v1` or `v2` beside `healthCheck`, or remove this field",
+        );
+    }
     HealthCheck {
         protocol: protocol.unwrap_or(CheckProtocol::Tcp),
         port: fields.port.value(),
@@ -232,5 +252,7 @@ fn read_health_check(map: Map<'_>) -> HealthCheck {
         timeout: fields.timeout.value().unwrap_or(Duration::from_secs(2)),
         healthy_threshold: fields.healthy_threshold.value().unwrap_or(2),
         unhealthy_threshold: fields.unhealthy_threshold.value().unwrap_or(3),
+        proxy_protocol: sends_header.unwrap_or(true),
+        last_resort: fields.last_resort.value().unwrap_or(false),
     }
 }

@@ -118,7 +118,7 @@ impl fmt::Display for ListenAddr {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Host {
     Ip(IpAddr),
     /// As it is looked up: with a trailing dot, search domains don't apply.
@@ -152,7 +152,7 @@ impl fmt::Display for Host {
 }
 
 /// A link-local address, as in `fe80::1%eth0`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ScopedIp {
     pub ip: Ipv6Addr,
     /// An interface's name or index. The interface need not exist yet.
@@ -201,17 +201,10 @@ impl fmt::Display for UnixPath {
 }
 
 /// An endpoint as written: a host, with or without a port.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostPort {
     pub host: Host,
     pub port: Option<u16>,
-}
-
-impl HostPort {
-    /// Whether this is `host`, or a name that could resolve to it.
-    pub fn may_be(&self, host: &Host) -> bool {
-        self.host == *host || (matches!(host, Host::Ip(_)) && self.host.is_looked_up())
-    }
 }
 
 impl FromStr for HostPort {

@@ -1,6 +1,7 @@
 //! Backends, and the rules' ways to them.
 
 use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -79,7 +80,7 @@ pub struct Backend {
     /// Whether a hello that an endpoint closes on is tried at others.
     pub retry_hello: bool,
     /// Endpoints that get no new connection, as written or as resolved.
-    pub drain: Vec<HostPort>,
+    pub drain: DrainList,
     /// Whether it is dialled from the client's own address.
     pub transparent: bool,
     /// Whether its endpoints take QUIC at the same port numbers.
@@ -101,7 +102,7 @@ impl Backend {
             proxy_protocol: None,
             health_check: None,
             retry_hello: true,
-            drain: Vec::new(),
+            drain: DrainList::default(),
             transparent: false,
             quic: false,
             checks_host: false,
@@ -111,11 +112,35 @@ impl Backend {
 
     /// Whether `drain` names the endpoint that is written as `written`, and is dialled at `port` of `resolved`.
     pub fn drains(&self, written: &HostPort, resolved: Option<IpAddr>, port: u16) -> bool {
-        self.drain.iter().any(|entry| {
-            let has_host =
-                entry.host == written.host || resolved.is_some_and(|ip| entry.host == Host::Ip(ip));
-            has_host && (entry.port.is_none_or(|drained| drained == port) || entry.port == written.port)
-        })
+        let has =
+            |host: &Host| [None, Some(port), written.port].into_iter().any(|port| self.drain.has(host, port));
+        has(&written.host) || resolved.is_some_and(|ip| has(&Host::Ip(ip)))
+    }
+}
+
+/// The entries of a `drain`. They are sorted, since each endpoint is looked for among them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DrainList(Box<[HostPort]>);
+
+impl DrainList {
+    fn has(&self, host: &Host, port: Option<u16>) -> bool {
+        self.binary_search_by(|entry| (&entry.host, entry.port).cmp(&(host, port))).is_ok()
+    }
+}
+
+impl FromIterator<HostPort> for DrainList {
+    fn from_iter<I: IntoIterator<Item = HostPort>>(entries: I) -> Self {
+        let mut entries = Box::<[_]>::from_iter(entries);
+        entries.sort_unstable();
+        Self(entries)
+    }
+}
+
+impl Deref for DrainList {
+    type Target = [HostPort];
+
+    fn deref(&self) -> &[HostPort] {
+        &self.0
     }
 }
 
@@ -152,4 +177,8 @@ pub struct HealthCheck {
     pub timeout: Duration,
     pub healthy_threshold: u32,
     pub unhealthy_threshold: u32,
+    /// Whether the check starts with the backend's PROXY header, if the backend has one.
+    pub proxy_protocol: bool,
+    /// Whether an endpoint that fails the check still gets clients when no other is left.
+    pub last_resort: bool,
 }

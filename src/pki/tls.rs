@@ -45,6 +45,57 @@ pub fn unverifying_client(
     Ok(client()?.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
+/// A client for health checks, which ask only whether a server answers. It reads neither the certificate nor the
+/// signature, so it takes certificates and keys that ring can't verify.
+pub fn checking_client() -> Result<ClientConfig, Error> {
+    Ok(client()?.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)).with_no_client_auth())
+}
+
+#[derive(Debug)]
+struct AnyServer;
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        use SignatureScheme::{ECDSA_NISTP521_SHA512, ECDSA_SHA1_Legacy, ED448, RSA_PKCS1_SHA1};
+        // RFC 8446's rsa_pss_pss schemes, for which rustls has no names.
+        let for_pss_keys = [0x0809, 0x080a, 0x080b].map(SignatureScheme::from);
+        let mut schemes = provider().signature_verification_algorithms.supported_schemes();
+        schemes.extend([ECDSA_NISTP521_SHA512, ED448]);
+        schemes.extend(for_pss_keys);
+        schemes.extend([RSA_PKCS1_SHA1, ECDSA_SHA1_Legacy]);
+        schemes
+    }
+}
+
 /// Accepts any certificate whose key the server shows that it holds.
 #[derive(Debug)]
 struct AnyCertificate {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::budget::{Budget, share_of};
 use crate::model::{Address, Backend};
@@ -30,6 +30,8 @@ pub struct Background {
     pub passing: Budget,
     pub failing: Budget,
     pub lookups: Budget,
+    /// Notified whenever a check gets its first verdict.
+    pub first_verdicts: Notify,
     racers: Arc<Semaphore>,
 }
 
@@ -40,6 +42,7 @@ impl Background {
             passing: Budget::new(CHECKS_PER_SECOND),
             failing: Budget::new(CHECKS_PER_SECOND),
             lookups: Budget::new(LOOKUPS_PER_SECOND),
+            first_verdicts: Notify::new(),
             racers: Arc::new(Semaphore::new(share_of(sys::raise_file_limit()))),
         }
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashMapExt};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::backend::{BackendState, Background};
 use super::dns::{self, DnsAnswer, NameUpdate, Resolver};
@@ -73,6 +73,8 @@ struct FollowedName {
     /// `None` until the first lookup ends.
     answer: Option<DnsAnswer>,
     failure: Arc<Mutex<Option<Failure>>>,
+    /// Notified when a connect to one of its addresses fails.
+    doubts: Arc<Notify>,
     users: Vec<Arc<Pool>>,
     /// The backend whose share of the budget the lookups use.
     owner: watch::Sender<ObjectId>,
@@ -279,14 +281,16 @@ impl Upstreams {
         let (owner, current_owner) = watch::channel(backend.clone());
         let failure = Arc::new(Mutex::new(None));
         let last_failure = failure.clone();
+        let doubts = Arc::new(Notify::new());
+        let doubted = doubts.clone();
         let refresh = background.runtime.clone().spawn(async move {
             let report = |update| match update {
                 NameUpdate::Answer(answer) => learn(&state, &host, answer),
                 NameUpdate::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
             };
-            dns::follow(&resolver, &host, first, &background.lookups, current_owner, report).await;
+            dns::follow(&resolver, &host, first, &background.lookups, current_owner, &doubted, report).await;
         });
-        FollowedName { answer, failure, users: Vec::new(), owner, _refresh: refresh.into() }
+        FollowedName { answer, failure, doubts, users: Vec::new(), owner, _refresh: refresh.into() }
     }
 }
 
@@ -344,6 +348,9 @@ impl Discovery {
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(tls_addr.clone()) {
                     let endpoint = self.endpoint(&pool.state, &addr);
+                    if let Some(name) = self.names.get(&target.host) {
+                        endpoint.set_name(&target.host, &name.doubts);
+                    }
                     let check = self.check(&pool.state, tls_addr);
                     members.list.push(Member::new(pool, endpoint, check, origin, tls_addr.clone()));
                 }
@@ -352,7 +359,8 @@ impl Discovery {
                 let name = self.names.get(&target.host);
                 members.resolving |= name.is_none_or(|name| name.answer.is_none());
                 let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
-                members.unresolved.push(Unresolved { target, failure });
+                let doubts = name.map(|name| name.doubts.clone()).unwrap_or_default();
+                members.unresolved.push(Unresolved { target, failure, doubts });
             }
         }
         // Several endpoints may lead to one address, and to drain any of them drains it.
@@ -372,22 +380,16 @@ impl Discovery {
         found.filter_map(|&addr| Address::Ip(unmapped(addr)).at_port(Some(target.port))).collect()
     }
 
-    /// A check whose settings change starts from the verdict of the one before.
     fn check(&mut self, state: &Arc<BackendState>, addr: &Address) -> Option<Arc<Check>> {
         let backend = &state.settings;
-        let config = CheckConfig {
-            backend: backend.id.clone(),
-            check: backend.health_check.clone()?,
-            proxy: backend.proxy_protocol,
-        };
+        let check = backend.health_check.clone()?;
+        let proxy = backend.proxy_protocol.filter(|_| check.proxy_protocol);
+        let config = CheckConfig { backend: backend.id.clone(), check, proxy };
         let endpoint = self.endpoint(state, addr);
         let slot = self.checks.entry((backend.id.clone(), addr.clone())).or_default();
         let check = match slot.upgrade() {
             Some(check) if check.config == config => check,
-            old => {
-                let is_healthy = old.is_none_or(|old| old.is_healthy());
-                Arc::new(Check::start(endpoint, config, is_healthy, &self.background))
-            }
+            old => Arc::new(Check::start(endpoint, config, old.as_deref(), &self.background)),
         };
         *slot = Arc::downgrade(&check);
         Some(check)

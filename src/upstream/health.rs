@@ -2,37 +2,29 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use http_body_util::Empty;
-use hyper::Request;
-use hyper::client::conn::http1;
-use hyper::header::{CONNECTION, HOST, USER_AGENT};
-use hyper_util::rt::TokioIo;
-use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible, PeerMisbehaved};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::MissedTickBehavior;
 use tokio_rustls::client::TlsStream;
 
 use super::backend::Background;
 use super::endpoint::{Endpoint, Failure};
-use super::probe;
-use crate::model::{CheckProtocol, HealthCheck, Hostname, ObjectId, ProxyVersion, Shown, with_causes};
+use super::{http_check, probe};
+use crate::model::{CheckProtocol, HealthCheck, Hostname, ObjectId, ProxyVersion, Shown};
 use crate::pki::tls;
 use crate::sys::task::{Task, locked, within};
 use crate::telemetry::log::throttled;
 
-/// The first checks are spread over this long, so that those of many endpoints don't come together.
+/// The second check comes up to this much early, so that the checks of many endpoints don't stay together.
 const SPREAD: Duration = Duration::from_secs(1);
 /// What a TLS handshake costs, in plain connects.
 const HANDSHAKE_COST: u32 = 5;
-/// Bounds what an endpoint can make a check hold.
-const MAX_HEAD_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, PartialEq)]
 pub struct CheckConfig {
@@ -41,89 +33,151 @@ pub struct CheckConfig {
     pub proxy: Option<ProxyVersion>,
 }
 
+impl CheckConfig {
+    /// What the endpoint is asked, without how often and how the answers count.
+    fn question(&self) -> impl PartialEq {
+        let HealthCheck { protocol, port, path, server_name, .. } = &self.check;
+        (protocol, port, path, server_name, self.proxy)
+    }
+}
+
 pub struct Check {
     pub config: CheckConfig,
-    verdict: Arc<CheckResult>,
+    pub started: Instant,
+    results: Arc<CheckResults>,
     _task: Task,
 }
 
-struct CheckResult {
-    healthy: AtomicBool,
-    last_error: Mutex<Option<Failure>>,
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Verdict {
+    #[default]
+    Unchecked,
+    Healthy,
+    Unhealthy,
+}
+
+struct CheckResults {
+    /// Mirrors the tally's verdict, so that a connection takes no lock.
+    verdict: AtomicU8,
+    tally: Mutex<Tally>,
+    background: Arc<Background>,
+}
+
+/// Turns results into a verdict.
+#[derive(Clone, Default)]
+struct Tally {
+    verdict: Verdict,
+    /// Whether the verdict comes from answers to this check's question. Until it does, one result decides.
+    is_settled: bool,
+    /// Results in a row that contradict the verdict.
+    streak: u32,
+    last_error: Option<Failure>,
 }
 
 impl Check {
+    /// A check that replaces `old` starts from its verdict, so that a reload by itself moves no client.
     pub fn start(
         endpoint: Arc<Endpoint>,
         config: CheckConfig,
-        healthy: bool,
+        old: Option<&Self>,
         background: &Arc<Background>,
     ) -> Self {
-        let verdict = Arc::new(CheckResult { healthy: healthy.into(), last_error: Mutex::default() });
-        let task =
-            background.runtime.spawn(run(endpoint, config.clone(), verdict.clone(), background.clone()));
-        Self { _task: task.into(), config, verdict }
+        let mut tally = old.map(|old| locked(&old.results.tally).clone()).unwrap_or_default();
+        tally.is_settled &= old.is_some_and(|old| old.config.question() == config.question());
+        let verdict = AtomicU8::new(tally.verdict as u8);
+        let results = Arc::new(CheckResults { verdict, tally: tally.into(), background: background.clone() });
+        let task = background.runtime.spawn(run(endpoint, config.clone(), results.clone()));
+        Self { _task: task.into(), config, started: Instant::now(), results }
     }
 
-    pub fn is_healthy(&self) -> bool {
-        self.verdict.healthy.load(Relaxed)
+    pub fn verdict(&self) -> Verdict {
+        [Verdict::Unchecked, Verdict::Healthy, Verdict::Unhealthy]
+            [usize::from(self.results.verdict.load(Relaxed))]
     }
 
     /// Takes the verdict of the process before this one, which has seen more results.
     pub(super) fn restore(&self, is_healthy: bool, last_error: Option<Failure>) {
-        self.verdict.healthy.store(is_healthy, Relaxed);
-        *locked(&self.verdict.last_error) = last_error;
+        self.results.change(|tally| {
+            let verdict = Verdict::of(is_healthy);
+            let streak = (tally.is_settled && tally.verdict != verdict).into();
+            *tally = Tally { verdict, is_settled: true, streak, last_error };
+        });
     }
 
     /// Why the latest check failed, if it did.
     pub fn last_error(&self) -> Option<Failure> {
-        locked(&self.verdict.last_error).clone()
+        locked(&self.results.tally).last_error.clone()
     }
 }
 
-async fn run(
-    endpoint: Arc<Endpoint>,
-    config: CheckConfig,
-    verdict: Arc<CheckResult>,
-    background: Arc<Background>,
-) {
-    tokio::time::sleep(config.check.interval.min(SPREAD).mul_f64(rand::random())).await;
-    let mut ticks = tokio::time::interval(config.check.interval);
+impl Verdict {
+    fn of(passed: bool) -> Self {
+        if passed { Self::Healthy } else { Self::Unhealthy }
+    }
+}
+
+impl CheckResults {
+    /// Gives the verdict before the change, and the one after it.
+    fn change(&self, change: impl FnOnce(&mut Tally)) -> (Verdict, Verdict) {
+        let tally = &mut *locked(&self.tally);
+        let before = tally.verdict;
+        change(tally);
+        self.verdict.store(tally.verdict as u8, Relaxed);
+        if before == Verdict::Unchecked {
+            self.background.first_verdicts.notify_waiters();
+        }
+        (before, tally.verdict)
+    }
+}
+
+impl Tally {
+    fn add(&mut self, error: Option<Failure>, check: &HealthCheck) {
+        let result = Verdict::of(error.is_none());
+        let threshold = if error.is_none() { check.healthy_threshold } else { check.unhealthy_threshold };
+        self.last_error = error;
+        self.streak += 1;
+        if !self.is_settled || result == self.verdict || self.streak >= threshold {
+            self.verdict = result;
+            self.is_settled = true;
+            self.streak = 0;
+        }
+    }
+}
+
+async fn run(endpoint: Arc<Endpoint>, config: CheckConfig, results: Arc<CheckResults>) {
+    let interval = config.check.interval;
+    let second = interval - SPREAD.min(interval / 2).mul_f64(rand::random());
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + second, interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    // Results in a row that contradict the verdict.
-    let mut streak = 0;
+    let is_tls = matches!(config.check.protocol, CheckProtocol::Tls | CheckProtocol::Https);
+    // Another port says nothing of the one that clients failed at.
+    let is_at_own_port = endpoint.addr.at_port(config.check.port).as_ref() == Some(&endpoint.addr);
     let mut passed = false;
-    let units = match config.check.protocol {
-        CheckProtocol::Tcp | CheckProtocol::Http => 1,
-        CheckProtocol::Tls | CheckProtocol::Https => HANDSHAKE_COST,
-    };
     loop {
-        ticks.tick().await;
-        let budget = if passed { &background.passing } else { &background.failing };
-        let slot = budget.acquire(&config.backend, units).await;
-        let error = within(config.check.timeout, check(&endpoint, &config)).await.err();
+        let budget = if passed { &results.background.passing } else { &results.background.failing };
+        let slot = budget.acquire(&config.backend, if is_tls { HANDSHAKE_COST } else { 1 }).await;
+        let error = check(&endpoint, &config).await.err();
         drop(slot);
-        if error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
-            continue;
+        if !error.as_ref().is_some_and(|error| endpoint.is_blameless_for(error)) {
+            passed = error.is_none();
+            if passed && is_at_own_port {
+                endpoint.note_check_passed(is_tls);
+            }
+            let change = results.change(|tally| tally.add(error.as_ref().map(Failure::now), &config.check));
+            log_change(&endpoint, change, error);
         }
-        passed = error.is_none();
-        // Another port says nothing of the one that clients failed at.
-        if passed && endpoint.addr.at_port(config.check.port).as_ref() == Some(&endpoint.addr) {
-            endpoint.note_connected();
-        }
-        *locked(&verdict.last_error) = error.as_ref().map(Failure::now);
-        streak = if passed == verdict.healthy.load(Relaxed) { 0 } else { streak + 1 };
-        if streak < if passed { config.check.healthy_threshold } else { config.check.unhealthy_threshold } {
-            continue;
-        }
-        streak = 0;
-        verdict.healthy.store(passed, Relaxed);
-        let deployment_config = Shown(&endpoint.backend.name);
-        let endpoint = &endpoint.addr;
-        match error {
-            Some(error) => throttled!(warn, %deployment_config, %endpoint, %error, "endpoint is unhealthy"),
-            None => throttled!(info, %deployment_config, %endpoint, "endpoint is healthy again"),
-        }
+        ticks.tick().await;
+    }
+}
+
+fn log_change(endpoint: &Endpoint, (before, after): (Verdict, Verdict), error: Option<io::Error>) {
+    let deployment_config = Shown(&endpoint.backend.name);
+    let endpoint = &endpoint.addr;
+    match error {
+        _ if before == after => {}
+        Some(error) => throttled!(warn, %deployment_config, %endpoint, %error, "endpoint is unhealthy"),
+        None if before == Verdict::Unchecked => {}
+        None => throttled!(info, %deployment_config, %endpoint, "endpoint is healthy again"),
     }
 }
 
@@ -131,24 +185,30 @@ async fn check(endpoint: &Endpoint, config: &CheckConfig) -> io::Result<()> {
     let name = config.check.server_name.as_ref();
     let no_ports = || io::Error::other("the check has a `port`, and this endpoint has no ports");
     let address = endpoint.addr.at_port(config.check.port).ok_or_else(no_ports)?;
-    let stream = probe::connect(&address, config.proxy, name).await?;
+    let started = Instant::now();
+    let connected = within(config.check.timeout, probe::connect(&address, config.proxy, name)).await;
+    // An unhealthy endpoint gets no client, so only its check can find that its name has moved.
+    let stream = connected.inspect_err(|_| endpoint.look_up_again())?;
     let host = || match (name, address.as_ip()) {
         (Some(name), _) => name.to_string(),
         // A Host has no zone.
         (None, Some(addr)) => SocketAddr::new(addr.ip(), addr.port()).to_string(),
         (None, None) => "localhost".to_owned(),
     };
-    match config.check.protocol {
-        CheckProtocol::Tcp => Ok(()),
-        CheckProtocol::Tls => check_tls(stream, name).await,
-        CheckProtocol::Http => check_http(stream, &host(), &config.check.path).await,
-        CheckProtocol::Https => check_http(handshake(stream, name).await?, &host(), &config.check.path).await,
-    }
+    let path = &config.check.path;
+    let exchange = async {
+        match config.check.protocol {
+            CheckProtocol::Tcp => Ok(()),
+            CheckProtocol::Tls => check_tls(stream, name).await,
+            CheckProtocol::Http => http_check::run(stream, &host(), path).await,
+            CheckProtocol::Https => http_check::run(handshake(stream, name).await?, &host(), path).await,
+        }
+    };
+    within(config.check.timeout.saturating_sub(started.elapsed()), exchange).await
 }
 
 async fn handshake(stream: TcpStream, name: Option<&Hostname>) -> io::Result<TlsStream<TcpStream>> {
-    let config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
-    probe::handshake(stream, name, Arc::new(config)).await
+    probe::handshake(stream, name, tls::checking_client().map_err(io::Error::other)?.into()).await
 }
 
 async fn check_tls(stream: TcpStream, name: Option<&Hostname>) -> io::Result<()> {
@@ -157,29 +217,10 @@ async fn check_tls(stream: TcpStream, name: Option<&Hostname>) -> io::Result<()>
         Ok(mut stream) => stream.shutdown().await.or(Ok(())),
         // The endpoint speaks TLS, though not with us: it may want a client certificate, or have an odd one itself.
         Err(error) => match tls::cause(&error) {
-            Some(AlertReceived(_) | PeerIncompatible(_) | InvalidCertificate(_)) => Ok(()),
+            Some(AlertReceived(_) | PeerIncompatible(_) | PeerMisbehaved(_) | InvalidCertificate(_)) => {
+                Ok(())
+            }
             _ => Err(error),
         },
-    }
-}
-
-/// Passes for a status from 200 to 399. The body isn't read.
-async fn check_http(stream: impl AsyncRead + AsyncWrite + Unpin, host: &str, path: &str) -> io::Result<()> {
-    let request = Request::get(path)
-        .header(HOST, host)
-        .header(USER_AGENT, concat!("snigate/", env!("CARGO_PKG_VERSION")))
-        .header(CONNECTION, "close")
-        .body(Empty::<Bytes>::new())
-        .map_err(io::Error::other)?;
-    let failed = |error: hyper::Error| {
-        io::Error::other(format!("GET {path} got no HTTP answer: {}", with_causes(&error)))
-    };
-    let mut builder = http1::Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES).title_case_headers(true);
-    let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
-    let status = async { sender.send_request(request).await.map(|response| response.status()) };
-    match tokio::join!(status, connection).0.map_err(failed)? {
-        status if status.is_success() || status.is_redirection() => Ok(()),
-        status => Err(io::Error::other(format!("GET {path} answered {status}"))),
     }
 }

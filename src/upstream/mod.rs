@@ -9,6 +9,7 @@ mod dns;
 mod endpoint;
 mod failover;
 mod health;
+mod http_check;
 mod pool;
 pub mod probe;
 mod recheck;
@@ -22,7 +23,8 @@ pub use backend::RacePermit;
 pub use discovery::{InheritedAnswers, Pools, Upstreams};
 pub use endpoint::{Endpoint, EndpointGuard, Failure};
 pub use failover::{DialError, DialTarget, Failover, NextDial};
-pub use pool::{EndpointState, Pool};
+#[allow(unused_imports)]
+pub use pool::{EndpointState, Member, Pool, Readiness};
 pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;
 pub use workload::{Allowlist, ClientOffer, ProbeTarget, Workload};

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use super::backend::{BackendState, Background};
 use super::endpoint::{Endpoint, Failure};
-use super::health::Check;
+use super::health::{Check, Verdict};
 use crate::model::{Address, Balance, Destination, HostPort, Target};
 use crate::sys::task::{locked, notified_until};
 use crate::telemetry::label_enum;
@@ -39,6 +39,8 @@ pub struct Unresolved {
     pub target: Target,
     /// Shared with the name's lookups, so that a failure needs no new [`Members`].
     pub(super) failure: Arc<Mutex<Option<Failure>>>,
+    /// Has the name looked up again.
+    pub(super) doubts: Arc<Notify>,
 }
 
 impl Unresolved {
@@ -62,13 +64,25 @@ pub struct Member {
 label_enum! {
     pub enum EndpointState {
         Healthy = "healthy",
+        /// Its active check has no result yet.
+        Unchecked = "unchecked",
         /// Its active check fails.
         Unhealthy = "unhealthy",
         /// The last connect to it failed, or it doesn't answer hellos.
         Resting = "resting",
+        /// Its latest hellos have had no answer. That may be their fault, so it keeps its share.
+        Failing = "failing",
         /// Its backend's `drain` names it.
         Draining = "draining",
     }
+}
+
+/// Which endpoints a client is given first. Among equals, a primary's come before a standby's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Readiness {
+    Ready,
+    Unchecked,
+    LastResort,
 }
 
 impl Member {
@@ -89,17 +103,33 @@ impl Member {
         of_check.into_iter().chain(self.endpoint.failure()).max_by_key(|failure| failure.at)
     }
 
-    pub fn is_healthy(&self) -> bool {
-        self.state() == EndpointState::Healthy
+    /// `None` if it gets no client.
+    pub fn readiness(&self) -> Option<Readiness> {
+        match self.check.as_ref().map(|check| (check.verdict(), check.config.check.last_resort)) {
+            _ if self.is_draining => None,
+            Some((Verdict::Unhealthy, is_last_resort)) => is_last_resort.then_some(Readiness::LastResort),
+            _ if self.endpoint.is_resting() => Some(Readiness::LastResort),
+            Some((Verdict::Unchecked, _)) => Some(Readiness::Unchecked),
+            _ => Some(Readiness::Ready),
+        }
     }
 
     pub fn state(&self) -> EndpointState {
-        match &self.check {
+        match self.check.as_ref().map(|check| check.verdict()) {
             _ if self.is_draining => EndpointState::Draining,
-            Some(check) if !check.is_healthy() => EndpointState::Unhealthy,
+            Some(Verdict::Unhealthy) => EndpointState::Unhealthy,
             _ if self.endpoint.is_resting() => EndpointState::Resting,
+            Some(Verdict::Unchecked) => EndpointState::Unchecked,
+            _ if self.endpoint.is_failing() => EndpointState::Failing,
             _ => EndpointState::Healthy,
         }
+    }
+
+    /// Whether it counts as healthy only because nothing is known of it.
+    pub fn is_untried(&self) -> bool {
+        self.check.is_none()
+            && !self.endpoint.was_dialled.load(Relaxed)
+            && self.state() == EndpointState::Healthy
     }
 }
 
@@ -144,9 +174,14 @@ impl Pool {
         members.unresolved.iter().find_map(failure)
     }
 
+    /// Has the names without an address looked up again, since a client wants one.
+    pub(super) fn look_up_unresolved(&self) {
+        self.members.load().unresolved.iter().for_each(|name| name.doubts.notify_one());
+    }
+
     /// Whether the member can take this client at all, even as a last resort.
     pub fn may_dial(&self, member: &Member, client: IpAddr) -> bool {
-        !member.is_draining
+        member.readiness().is_some()
             && (!self.spec.backend.transparent || member.endpoint.addr.can_be_dialled_from(client))
     }
 

@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::backend::BackendState;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Unanswered};
 use super::probe;
 use crate::model::{Address, Shown};
 use crate::pki::tls;
@@ -20,6 +20,8 @@ use crate::telemetry::log::throttled;
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(4);
 /// What trying a hello costs, in plain connects. It may take several connections, and makes a key for each.
 const HELLO_COST: u32 = 4;
+/// How often a failing endpoint is sent a hello of the gateway's own, so that it needs no client to be seen to work.
+const WATCH_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 enum RecheckError {
@@ -34,6 +36,26 @@ pub fn start(endpoint: &Arc<Endpoint>, unanswered: Option<&Hello>) {
     if let Some(backend) = endpoint.suspect(unanswered) {
         backend.background.runtime.spawn(run(endpoint.clone()));
     }
+}
+
+/// Shows the endpoint as failing until it answers a hello.
+pub fn watch(endpoint: &Arc<Endpoint>, unanswered: Unanswered) {
+    if !endpoint.is_failing() {
+        let deployment_config = Shown(&endpoint.backend.name);
+        let error = &unanswered.failure.error;
+        throttled!(warn, %deployment_config, endpoint = %endpoint.addr, %error, "endpoint is failing");
+    }
+    if !endpoint.note_failing(unanswered) {
+        return;
+    }
+    let endpoint = endpoint.clone();
+    endpoint.backend_state().background.runtime.spawn(async move {
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let Some(hello) = endpoint.watched_hello() else { return };
+            start(&endpoint, Some(&hello));
+        }
+    });
 }
 
 async fn run(endpoint: Arc<Endpoint>) {
@@ -63,7 +85,7 @@ async fn try_once(endpoint: &Endpoint) {
     }
     let was_resting = endpoint.is_resting();
     let result = match suspect {
-        Some(hello) => try_hellos(endpoint, &backend, hello).await.map(|()| endpoint.note_answered()),
+        Some(hello) => try_hellos(endpoint, &backend, hello).await,
         None => connect(&endpoint.addr, &backend, None).await.map(|_| endpoint.note_connected()),
     };
     match &result {
@@ -86,7 +108,7 @@ async fn try_once(endpoint: &Endpoint) {
 }
 
 /// A client chose `unanswered`'s name and protocol, and the endpoint may be right to close on those. So it fails only if it
-/// closes before it is sent anything, or on a hello that another endpoint of the backend answers.
+/// closes before it is sent anything, or on a hello that another endpoint of the backend answers. Anything else is noted here.
 async fn try_hellos(
     endpoint: &Endpoint,
     backend: &BackendState,
@@ -94,20 +116,22 @@ async fn try_hellos(
 ) -> Result<(), RecheckError> {
     let error = match try_hello(&endpoint.addr, backend, &unanswered).await {
         Err(error @ RecheckError::Hello(_)) => error,
-        settled => return settled,
+        settled => return settled.map(|()| endpoint.note_answered()),
     };
     let mut stream = connect(&endpoint.addr, backend, Some(&unanswered)).await?;
     if let Ok(Ok(0) | Err(_)) = tokio::time::timeout(backend.race_delay(), stream.read(&mut [0])).await {
         return Err(error);
     }
     drop(stream);
-    match backend.answered_hello().filter(|(_, by)| *by != endpoint.addr) {
-        Some((hello, by)) => match try_hello(&endpoint.addr, backend, &hello).await {
-            Err(RecheckError::Hello(_)) if try_hello(&by, backend, &hello).await.is_err() => Ok(()),
-            result => result,
-        },
-        None => Ok(()),
+    if let Some((hello, by)) = backend.answered_hello() {
+        match try_hello(&endpoint.addr, backend, &hello).await {
+            Err(RecheckError::Hello(_))
+                if by == endpoint.addr || try_hello(&by, backend, &hello).await.is_err() => {}
+            settled => return settled.map(|()| endpoint.note_answered()),
+        }
     }
+    endpoint.note_unproven();
+    Ok(())
 }
 
 /// Sends a hello like this one, without PostgreSQL's preamble and then with it. One answer is enough.
@@ -150,7 +174,7 @@ async fn connect(
 
 /// A hello with the name and the ALPN ids of `like`. A name that rustls won't send is left out.
 fn own_hello(like: &Hello) -> io::Result<Vec<u8>> {
-    let mut config = tls::unverifying_client(Arc::default()).map_err(io::Error::other)?.with_no_client_auth();
+    let mut config = tls::checking_client().map_err(io::Error::other)?;
     config.alpn_protocols = like.alpn.ids().map(Vec::from).collect();
     let name = like.name.as_ref().and_then(|name| name.to_string().try_into().ok());
     let name = name.unwrap_or(probe::LOOPBACK.ip().into());

@@ -2,19 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Upstreams;
-use super::endpoint::{Endpoint, Failure, FailureHistory, Rest};
+use super::endpoint::{Endpoint, Failure, FailureHistory, Rest, Unanswered};
+use super::health::Verdict;
 use super::pool::{Member, Pool};
 use super::recheck;
 use crate::model::{Address, Hostname};
 use crate::protocol::{AlpnList, Hello};
 use crate::sys::task::locked;
 
-/// The health of the endpoints that have a check, or have ever rested.
+/// The health of the endpoints that have had a check's result, or have been dialled.
 #[derive(Serialize, Deserialize)]
 pub struct SavedHealth(Vec<SavedEndpoint>);
 
@@ -24,6 +26,16 @@ struct SavedEndpoint {
     addr: Address,
     failures: Option<SavedFailures>,
     check: Option<SavedCheck>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_answered: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    failing: Option<SavedUnanswered>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedUnanswered {
+    failure: SavedFailure,
+    hello: SavedHello,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +79,18 @@ impl SavedFailure {
     }
 }
 
+impl SavedUnanswered {
+    fn of(Unanswered { failure, hello }: &Unanswered) -> Self {
+        let hello = SavedHello { name: hello.name.clone(), alpn: hello.alpn.clone() };
+        Self { failure: SavedFailure::of(failure.clone()), hello }
+    }
+
+    fn restore(self) -> Unanswered {
+        let SavedHello { name, alpn } = self.hello;
+        Unanswered { failure: self.failure.restore(), hello: Hello { name, alpn } }
+    }
+}
+
 impl SavedFailures {
     /// `None` if the endpoint has never rested.
     fn of(endpoint: &Endpoint) -> Option<Self> {
@@ -103,16 +127,19 @@ impl Upstreams {
         let mut saved = Vec::new();
         self.for_each_member(|Member { endpoint, check, .. }| {
             let failures = SavedFailures::of(endpoint);
-            let check = check.as_ref().map(|check| SavedCheck {
-                is_healthy: check.is_healthy(),
+            let decided = check.as_ref().filter(|check| check.verdict() != Verdict::Unchecked);
+            let check = decided.map(|check| SavedCheck {
+                is_healthy: check.verdict() == Verdict::Healthy,
                 last_error: check.last_error().map(SavedFailure::of),
             });
-            if failures.is_some() || check.is_some() {
+            if failures.is_some() || check.is_some() || endpoint.was_dialled.load(Relaxed) {
                 saved.push(SavedEndpoint {
                     backend: endpoint.backend.name.clone(),
                     addr: endpoint.addr.clone(),
                     failures,
                     check,
+                    has_answered: endpoint.has_answered.load(Relaxed),
+                    failing: locked(&endpoint.history).failing.as_deref().map(SavedUnanswered::of),
                 });
             }
         });
@@ -128,6 +155,11 @@ impl Upstreams {
             };
             if let Some((check, saved)) = check.as_ref().zip(saved.check) {
                 check.restore(saved.is_healthy, saved.last_error.map(SavedFailure::restore));
+            }
+            endpoint.was_dialled.store(true, Relaxed);
+            endpoint.has_answered.fetch_or(saved.has_answered, Relaxed);
+            if let Some(failing) = saved.failing {
+                recheck::watch(endpoint, failing.restore());
             }
             let suspect = saved.failures.and_then(|failures| failures.restore(endpoint));
             if endpoint.is_resting() {

@@ -199,6 +199,7 @@ view! {
     HealthCheckView(
         HealthCheck {
             protocol, port, path, server_name, interval, timeout, healthy_threshold, unhealthy_threshold,
+            proxy_protocol, last_resort,
         } => &HealthCheck,
     ) {
         protocol: String = word(protocol),
@@ -209,6 +210,8 @@ view! {
         timeout: String = duration::format(*timeout),
         healthy_threshold: u32 = *healthy_threshold,
         unhealthy_threshold: u32 = *unhealthy_threshold,
+        proxy_protocol: bool = *proxy_protocol,
+        last_resort: bool = *last_resort,
     }
 }
 
@@ -255,6 +258,12 @@ view! {
         deployment_config: Arc<str> = backend.clone(),
         address: String = address,
         state: String = state.to_owned(),
+        /// It counts as healthy, but has no check and was never dialled.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        untried: bool = false,
+        /// It is unhealthy, and still gets clients when no other is left.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        last_resort: bool = false,
         active_connections: u32 = connections,
         /// What is wrong with the endpoint now.
         error: Option<String> = failure.as_ref().map(|failure| failure.error.clone()),
@@ -334,7 +343,12 @@ impl EndpointView {
     pub fn of_pool(pool: &Pool, allowlist: Option<&Allowlist>) -> Vec<(Self, bool)> {
         let members = pool.members.load();
         let resolved = members.list.iter().map(|member| {
-            let view = Self::of_address(&member.endpoint, member.state().as_str(), member.failure());
+            let state = member.state();
+            let view = Self {
+                untried: member.is_untried(),
+                last_resort: state == EndpointState::Unhealthy && member.readiness().is_some(),
+                ..Self::of_address(&member.endpoint, state.as_str(), member.failure())
+            };
             (view, allowlist.is_none_or(|allowlist| allowlist.admits(&member.endpoint.addr)))
         });
         let unresolved = members.unresolved.iter().map(|name| {
@@ -358,18 +372,25 @@ impl EndpointView {
         self.state == state.as_str()
     }
 
+    /// The state as people are shown it.
+    pub fn shown_state(&self) -> &str {
+        if self.untried { "untried" } else { &self.state }
+    }
+
     /// Whether it would be dialled, if only as a last resort.
     pub fn is_in_service(&self) -> bool {
-        !self.is(EndpointState::Draining) && self.state != UNRESOLVED
+        !self.is(EndpointState::Draining)
+            && self.state != UNRESOLVED
+            && (!self.is(EndpointState::Unhealthy) || self.last_resort)
     }
 }
 
 /// The share of each destination, from 0 to 1, while every endpoint works.
 fn shares(destinations: &[Destination], endpoints: &Endpoints) -> Vec<f64> {
     let rank = |destination: &Destination| {
-        let drained = draining(destination, endpoints).len();
+        let written = endpoints.of(&destination.backend.id);
         let takes_some = destination.role != Role::Drained
-            && (drained == 0 || drained < endpoints.of(&destination.backend.id).len());
+            && (written.is_empty() || with_drain(destination, &written).any(|(_, is_drained)| !is_drained));
         (destination.weight, takes_some.then_some(destination.role == Role::Standby))
     };
     among_first(&destinations.iter().map(rank).collect::<Vec<_>>())
@@ -387,8 +408,16 @@ pub fn among_first<Rank: Ord + Copy>(ranked: &[(u32, Option<Rank>)]) -> Vec<f64>
 /// The endpoints that `drain` names as they are written.
 pub fn draining(destination: &Destination, endpoints: &Endpoints) -> Vec<Target> {
     let written = endpoints.of(&destination.backend.id);
-    let all = written.iter().zip(destination.targets(&written));
-    all.filter(|(endpoint, target)| destination.backend.drains(endpoint, None, target.port))
-        .map(|(_, target)| target)
+    with_drain(destination, &written)
+        .filter(|(_, is_drained)| *is_drained)
+        .map(|(target, _)| target)
         .collect()
+}
+
+/// Where the destination dials, each with whether `drain` names it as it is written.
+fn with_drain(destination: &Destination, written: &[HostPort]) -> impl Iterator<Item = (Target, bool)> {
+    written.iter().zip(destination.targets(written)).map(|(endpoint, target)| {
+        let is_drained = destination.backend.drains(endpoint, None, target.port);
+        (target, is_drained)
+    })
 }

@@ -137,7 +137,7 @@ fn a_tls_check_wants_tls_and_takes_any_certificate() {
     let secure = tls::backend(tls::Authority::generate().server("other.test"), "");
     let gateway = Gateway::start(checked(&[plain.address, secure.address], "tls"));
     wait_for("the verdict", json!("unhealthy"), || state(&gateway, plain.address));
-    assert_eq!(state(&gateway, secure.address), "healthy");
+    wait_for("the other verdict", json!("healthy"), || state(&gateway, secure.address));
 }
 
 #[test]

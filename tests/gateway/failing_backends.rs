@@ -1,5 +1,7 @@
 //! Endpoints that refuse, drop packets, or accept and close.
 
+mod unanswered;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -151,7 +153,7 @@ fn a_hello_that_endpoints_close_on_reaches_three_and_rests_none() {
     assert_eq!(poisoned.load(Relaxed), 3);
 
     wait_for("the gateway's own hellos", 3, || tried.load(Relaxed));
-    assert_eq!(gateway.metric("snigate_endpoints", &[("state", "healthy")]), 5);
+    gateway.wait_for_metric("snigate_endpoints", &[("state", "healthy")], 5);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Health checks over HTTP and HTTPS, and at another port.
 
+mod verdicts;
+
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::Command;
@@ -163,6 +165,68 @@ fn only_the_final_status_of_an_http_answer_counts() {
     }
 }
 
+/// HAProxy 2.6's `option httpchk` gives the same verdict on each.
+#[test]
+fn a_sloppy_head_passes_and_an_unfinished_one_does_not() {
+    let responder = Responder::start();
+    let address = responder.backend.address;
+    let gateway = Gateway::start(checked(address, json!({"protocol": "http", "timeout": "500ms"})));
+    for (bad, good) in [
+        ("HTTP/1.1 200 OK\r\nA: b\r\n", "HTTP/1.1 200 OK\r\nA: b\r\n c\r\n\r\n"),
+        ("http/1.1 200 OK\r\n\r\n", "HTTP/1.1 200 OK\r\nA: \x01\x7f\r\n\r\n"),
+        ("HTTP/1.1 101 x\r\n\r\n", "HTTP/1.1  200  OK\r\n\r\n"),
+        (&head(503), "HTTP/1.1\t200\tOK\r\n\r\n"),
+        (&head(503), "HTTP/2.0 200 OK\r\n\r\n"),
+        (&head(503), "HTTP/1.0 200 OK\n\n"),
+        (&head(503), "\r\nHTTP/1.1 200 OK\r\n\r\n"),
+        (&head(503), "HTTP/1.0 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"),
+    ] {
+        responder.set_answer(bad);
+        wait_for_state(&gateway, address, "unhealthy");
+        responder.set_answer(good);
+        wait_for_state(&gateway, address, "healthy");
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn https_takes_certificates_and_keys_that_ring_cannot_verify() {
+    let folder = Folder::empty();
+    let script = "
+        new() { name=$1; shift; openssl req -x509 -nodes -subj /CN=x -keyout $name.key -out $name.crt -newkey \"$@\"; }
+        new small rsa:1024
+        new critical rsa:2048 -addext 1.2.3.4=critical,DER:05:00
+        new p521 ec -pkeyopt ec_paramgen_curve:P-521
+        new pss rsa-pss
+        cp critical.key v1.key
+        openssl req -new -key v1.key -subj /CN=x | openssl x509 -req -signkey v1.key > v1.crt";
+    run(Command::new("sh").args(["-ec", script]).current_dir(folder.path(""))).exits(0);
+    let old = ["v1", "small", "critical"].map(|name| (name, "-tls1_2"));
+    let new = ["v1", "small", "critical", "p521", "pss"].map(|name| (name, "-tls1_3"));
+    let serve = |(name, version)| {
+        let address = free_address();
+        let arguments = format!(
+            "s_server -www -accept {address} -cert {name}.crt -key {name}.key -cipher ALL:@SECLEVEL=0 {version}"
+        );
+        (
+            address,
+            Process::spawn(Command::new("openssl").args(arguments.split(' ')).current_dir(folder.path(""))),
+        )
+    };
+    let servers: Vec<_> = old.into_iter().chain(new).map(serve).collect();
+
+    let deployment = Manifest::deployment("shop", servers.iter().map(|(address, _)| address));
+    let check = check(json!({"protocol": "https", "interval": "500ms"}));
+    let gateway = Gateway::start(shop(deployment.spec("healthCheck", check)));
+
+    for (address, _) in &servers {
+        wait_for("a pass", json!(["healthy", null]), || {
+            let shown = endpoint(&gateway, *address);
+            json!([shown["state"], shown["error"]])
+        });
+    }
+}
+
 #[test]
 fn https_verifies_no_certificate_but_wants_a_good_status() {
     let address = free_address();
@@ -205,6 +269,21 @@ fn a_check_at_another_port_has_the_proxy_header_and_leaves_the_endpoint_alone() 
 }
 
 #[test]
+fn a_check_can_do_without_the_proxy_header_that_clients_get() {
+    let backend = Backend::manual();
+    let responder = Responder::start();
+    let mut check = check_at(&responder);
+    check["proxyProtocol"] = false.into();
+    let deployment = Manifest::deployment("shop", [backend.address]).spec("proxyProtocol", "v1");
+    let gateway = Gateway::start(shop(deployment.spec("healthCheck", check)));
+
+    assert_eq!(responder.request()[0], "GET / HTTP/1.1");
+    wait_for_state(&gateway, backend.address, "healthy");
+    let _client = gateway.open(Hello::to(HOST).bytes());
+    backend.accept().expect("PROXY TCP4 ");
+}
+
+#[test]
 fn a_tcp_check_takes_a_port_too() {
     let backend = Backend::named_at(free_address(), "shop");
     let port = free_address();
@@ -234,7 +313,7 @@ fn a_pass_at_another_port_does_not_end_a_rest() {
 }
 
 #[test]
-fn a_path_or_port_that_cannot_be_used_is_reported() {
+fn a_field_that_cannot_be_used_is_reported() {
     let cases = [
         (json!({"protocol": "http", "path": "readyz"}), "path"),
         (json!({"protocol": "http", "path": "/a b"}), "path"),
@@ -243,6 +322,9 @@ fn a_path_or_port_that_cannot_be_used_is_reported() {
         (json!({"protocol": "tls", "path": "/readyz"}), "path"),
         (json!({"path": "/readyz"}), "path"),
         (json!({"port": 0}), "port"),
+        (json!({"proxyProtocol": true}), "this backend has none"),
+        (json!({"proxyProtocol": "v2"}), "true or false"),
+        (json!({"lastResort": "maybe"}), "true or false"),
         (json!({"port": 65536}), "port"),
     ];
     for (fields, word) in cases {
@@ -283,6 +365,7 @@ fn nginx_leaves_when_its_readyz_turns_to_500_and_comes_back() {
             main,
             Manifest::deployment("spare", [spare.address]),
         ]);
+        wait_for_state(&gateway, secure, "healthy");
         let fetch = || tls::fetch(gateway.address, HOST, tls::trusting_client());
         assert_eq!(fetch().unwrap(), "nginx");
 

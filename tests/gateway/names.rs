@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, SocketAddrV6};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 use crate::quic::wire;
@@ -158,21 +158,47 @@ fn an_outage_does_not_hand_a_name_to_a_later_search_domain() {
 }
 
 #[test]
-#[ignore = "outlasts the 30 s for which a denied name keeps its addresses"]
-fn a_long_outage_keeps_the_addresses_and_a_long_denial_drops_them() {
+fn an_outage_keeps_the_addresses_and_a_second_denial_drops_them() {
     let dns = Nameserver::start();
     dns.set("kept.internal", Entry::at("127.0.0.2"));
     dns.set("gone.internal", Entry::at("127.0.0.3"));
-    let manifests = yaml![shop_at("kept.internal"), site("blog", "blog.test", "gone.internal:1")];
+    let manifests = yaml![shop_at("kept.internal"), site("blog", "blog.test", "gone.internal.:1")];
     let gateway = asking(&[dns.address], "corp.test", "").start(manifests);
     wait_for_addresses(&gateway, "127.0.0.2 127.0.0.3");
     dns.set("kept.internal", Entry::Servfail);
-    wait_for_retries(&dns, "kept.internal");
     dns.set("gone.internal", Entry::Alias("nowhere.internal"));
-    for _ in 0..2 {
-        wait_for_retries(&dns, "kept.internal");
-    }
+    let before = dns.queries_for("gone.internal");
     wait_for_addresses(&gateway, "127.0.0.2");
+    // A lookup asks two questions.
+    assert!((3..=6).contains(&(dns.queries_for("gone.internal") - before)));
+
+    wait_for_retries(&dns, "kept.internal");
+    assert_eq!(addresses(&gateway), "127.0.0.2");
+}
+
+#[test]
+fn a_failed_connect_of_a_client_or_a_check_has_the_name_looked_up_again() {
+    for check in [Value::Null, json!({"interval": "50ms"})] {
+        let backend = Backend::named_at(free_address(), "anew");
+        let dns = Nameserver::start();
+        dns.set_ttl(3600);
+        dns.set("shop.internal", Entry::at("127.0.0.2"));
+        let deployment = Manifest::deployment("shop", [format!("shop.internal.:{}", backend.address.port())]);
+        let route = Manifest::route("shop", [Rule::host(HOST).to("shop")]);
+        let started = Instant::now();
+        let gateway =
+            asking(&[dns.address], "", "").start(yaml![route, deployment.spec("healthCheck", check)]);
+        let lookups = || dns.queries_for("shop.internal") as u64 / 2;
+
+        wait_until("more lookups", || {
+            assert_eq!(gateway.who_serves(HOST), "nobody");
+            lookups() >= 3
+        });
+        assert!(lookups() <= 1 + started.elapsed().as_secs(), "more than one a second");
+
+        dns.set("shop.internal", Entry::Addresses(vec![backend.address.ip()]));
+        gateway.wait_until_served_by(HOST, "anew");
+    }
 }
 
 #[test]

@@ -76,10 +76,16 @@ fn it_takes_over_at_once_and_gets_nothing_new_once_a_primary_is_back() {
 fn the_healthy_come_first_and_among_equals_the_primary() {
     let [main, spare] = ["main", "spare"].map(Backend::named);
     let [main_check, spare_check] = [Responder::start(), Responder::start()];
+    let last_resort = |name, backend: &Backend, responder| {
+        let mut check = check_at(responder);
+        check["lastResort"] = true.into();
+        Manifest::deployment(name, [backend.address]).spec("healthCheck", check)
+    };
     let gateway = Gateway::start(pair(
-        Manifest::deployment("main", [main.address]).spec("healthCheck", check_at(&main_check)),
-        Manifest::deployment("spare", [spare.address]).spec("healthCheck", check_at(&spare_check)),
+        last_resort("main", &main, &main_check),
+        last_resort("spare", &spare, &spare_check),
     ));
+    wait_for_state(&gateway, main.address, "healthy");
     assert_only(&gateway, "main");
 
     main_check.set_status(503);

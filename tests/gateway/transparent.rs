@@ -43,20 +43,23 @@ impl Network {
         Self { _nginx: nginx(on(Some("backend"), "nginx"), &folder, directives), folder }
     }
 
-    /// Runs the manual's commands for the backend, and those for the gateway.
     fn follow_the_manual(&self) {
-        let page = read("docs/backends.md");
-        let (_, section) = page.split_once("## Transparent dialling").unwrap();
-        let blocks: Vec<_> = section.split("```").filter_map(|block| block.strip_prefix("sh\n")).collect();
-        assert_eq!(blocks.len(), 2);
-        for (machine, block) in [Some("backend"), None].into_iter().zip(blocks) {
-            run(on(machine, "sh").args(["-ec", block])).exits(0);
-        }
+        let [for_backend, for_gateway, _] = commands_of_the_manual();
+        run(on(Some("backend"), "sh").args(["-ec", &for_backend])).exits(0);
+        run(on(None, "sh").args(["-ec", &for_gateway])).exits(0);
     }
 
     fn access_log(&self) -> String {
         fs::read_to_string(self.folder.path("access.log")).unwrap()
     }
+}
+
+/// Those for the backend, for the gateway, and for a backend at one of the gateway's own addresses.
+fn commands_of_the_manual() -> [String; 3] {
+    let page = read("docs/backends.md");
+    let (_, section) = page.split_once("## Transparent dialling").unwrap();
+    let blocks = section.split("```").filter_map(|block| block.strip_prefix("sh\n"));
+    Vec::from_iter(blocks.map(str::to_owned)).try_into().unwrap()
 }
 
 fn transparent(endpoints: &[&str]) -> Manifest {
@@ -104,6 +107,33 @@ fn the_backend_sees_the_client_in_both_families() {
 
 #[test]
 #[ignore = "needs network namespaces, nft, nginx and curl"]
+fn a_backend_on_the_gateways_machine_sees_a_remote_client() {
+    if !is_isolated() {
+        return;
+    }
+    let network = Network::new();
+    let folder = Folder::empty();
+    let _local =
+        nginx(on(None, "nginx"), &folder, "listen 8443 ssl; listen [::]:8443 ssl; return 200 $remote_addr;");
+    let assert_seen = |endpoints: [&str; 2]| {
+        let _gateway = start(transparent(&endpoints));
+        for (address, client) in FAMILIES {
+            assert_eq!(seen_through(address), client, "{endpoints:?}");
+        }
+    };
+
+    network.follow_the_manual();
+    assert_seen(["127.0.0.1:8443", "[::1]:8443"]);
+
+    run(on(None, "sh").args(["-ec", &commands_of_the_manual()[2]])).exits(0);
+    assert_seen(["192.0.2.1:8443", "[2001:db8::1]:8443"]);
+    assert_seen(["10.0.0.1:8443", "[fd00::1]:8443"]);
+    assert_seen(["127.0.0.1:8443", "[::1]:8443"]);
+    assert_seen(ENDPOINTS);
+}
+
+#[test]
+#[ignore = "needs network namespaces, nft, nginx and curl"]
 fn a_client_without_an_endpoint_of_its_family_is_turned_away() {
     if !is_isolated() {
         return;
@@ -135,6 +165,7 @@ fn without_a_route_back_clients_fail_and_no_endpoint_rests() {
     }
     gateway.wait_for_outcome("connect_failed", 2);
     assert_eq!(network.access_log(), "");
+    gateway.ask(&["status", HOST]).prints("with `transparent`, the endpoint answers to the client's address");
 
     network.follow_the_manual();
     for (address, client) in FAMILIES {

@@ -11,10 +11,10 @@ mod system;
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use self::search::{LookupError, LookupFailure, search};
 use self::system::SystemFiles;
@@ -28,9 +28,9 @@ use crate::upstream::budget::{Budget, BudgetTicket};
 const REFRESH: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
 /// The pause after a failed lookup doubles up to this.
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
-/// A name that is said not to exist keeps its addresses this long, in case that is a glitch. After
-/// that they go, since they may come to be somebody else's.
-const DENIAL_HOLD: Duration = Duration::from_secs(30);
+/// A name loses its addresses once it has been said this often not to exist. One such answer may be a glitch, but
+/// the addresses may soon be somebody else's.
+const DENIALS: u32 = 2;
 /// An interface that is made again has a new index.
 const INTERFACE_REFRESH: Duration = Duration::from_secs(5);
 
@@ -102,20 +102,23 @@ pub enum NameUpdate {
 
 /// Looks a declared endpoint's host up again and again, and decides which addresses it has in between.
 /// Starts from `answer`, and keeps the last one while lookups fail. Lookups use `owner`'s share of `budget`.
+/// `doubts` brings the next lookup forward.
 pub async fn follow(
     resolver: &Resolver,
     host: &Host,
     mut answer: DnsAnswer,
     budget: &Budget,
     mut owner: watch::Receiver<ObjectId>,
+    doubts: &Notify,
     report: impl Fn(NameUpdate),
 ) {
     let mut files = resolver.files.clone();
     let mut reported = None;
-    let mut denied_since = None;
+    let mut denials = 0;
     let mut retry = REFRESH.start;
     loop {
         files.mark_unchanged();
+        let next_second = tokio::time::Instant::now() + REFRESH.start;
         let outcome = match host {
             Host::Name(name) => resolver.lookup(name, &answer, BudgetTicket::new(budget, &mut owner)).await,
             Host::Scoped(scoped) => on_interface(scoped),
@@ -124,7 +127,7 @@ pub async fn follow(
         let pause = match outcome {
             Ok((fresh, ttl)) => {
                 answer = fresh;
-                denied_since = None;
+                denials = 0;
                 retry = REFRESH.start;
                 ttl.clamp(REFRESH.start, REFRESH.end)
             }
@@ -133,8 +136,8 @@ pub async fn follow(
                 report(NameUpdate::Failed(error.to_string()));
                 // An address that has left the hosts file is gone, even if DNS can't be reached.
                 let is_gone = is_denial || answer.full_name.is_none();
-                denied_since = is_gone.then(|| denied_since.unwrap_or_else(Instant::now));
-                if denied_since.is_some_and(|since| since.elapsed() >= DENIAL_HOLD) {
+                denials = DENIALS.min(denials + u32::from(is_gone));
+                if denials == DENIALS {
                     answer = DnsAnswer::default();
                 }
                 let longer = LONGEST_RETRY.min(retry * 2);
@@ -144,7 +147,12 @@ pub async fn follow(
         if reported.as_ref() != Some(&answer) {
             report(NameUpdate::Answer(reported.insert(answer.clone()).clone()));
         }
+        let doubted = async {
+            doubts.notified().await;
+            tokio::time::sleep_until(next_second).await;
+        };
         tokio::select! {
+            () = doubted => {}
             () = tokio::time::sleep(pause) => {}
             Ok(()) = files.changed() => {}
         }

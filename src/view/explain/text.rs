@@ -120,7 +120,13 @@ impl fmt::Display for ExplainedDestination {
 impl fmt::Display for ExplainedEndpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let view = &self.view;
-        write!(f, "{} {}, {} open", Shown(&view.address), Shown(&view.state), view.active_connections)?;
+        write!(
+            f,
+            "{} {}, {} open",
+            Shown(&view.address),
+            Shown(view.shown_state()),
+            view.active_connections
+        )?;
         if !self.admitted {
             f.write_str(", not seen to demand a certificate")?;
         }

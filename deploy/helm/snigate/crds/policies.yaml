@@ -372,6 +372,10 @@ spec:
                     nullable: true
                     pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
                     type: string
+                  lastResort:
+                    description: 'Endpoints that fail the check get clients when no other is left. Default: false.'
+                    nullable: true
+                    type: boolean
                   path:
                     description: 'What an http or https check asks for. Default: /.'
                     nullable: true
@@ -391,6 +395,10 @@ spec:
                     - https
                     nullable: true
                     type: string
+                  proxyProtocol:
+                    description: 'false leaves the backend''s PROXY header out of the check. Default: true.'
+                    nullable: true
+                    type: boolean
                   serverName:
                     description: The SNI of a tls or https check, and the Host of an http or https one.
                     nullable: true

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 
 use super::directory::{Directory, Report};
 use crate::manifest::deployment::DeploymentConfig;
@@ -12,7 +12,7 @@ use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::manifest::tls_route::{DestinationSpec, RuleSpec};
 use crate::manifest::yaml::Place;
-use crate::model::{Destination, Endpoints, Host, HostPort, Ingress, ListenAddr, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Host, Ingress, ListenAddr, ObjectId, Scope};
 
 const PORTS_SHOWN: usize = 20;
 /// Each further port that a backend is dialled at has endpoints of its own, with their own health. So a small file
@@ -160,6 +160,21 @@ fn check_port(written: &Placed<u16>, deployment: &DeploymentConfig, report: &mut
     });
 }
 
+/// Whether each port that `drain` names is a rule's, or that of an endpoint which its entry can name.
+fn is_drain_dialled(BackendUse { deployment, ports }: &BackendUse<'_>) -> bool {
+    let backend = &deployment.backend;
+    let own =
+        || deployment.endpoints.iter().map(|each| (&each.host, each.port.unwrap_or(backend.default_port)));
+    let written: HashSet<_> = own().collect();
+    let of_names: HashSet<_> = own().filter(|(host, _)| host.is_looked_up()).map(|(_, port)| port).collect();
+    let of_rules: HashSet<_> = ports.iter().filter_map(|(port, _)| *port).collect();
+    backend.drain.iter().filter_map(|entry| Some((&entry.host, entry.port?))).all(|(host, port)| {
+        of_rules.contains(&port)
+            || written.contains(&(host, port))
+            || (matches!(host, Host::Ip(_)) && of_names.contains(&port))
+    })
+}
+
 fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut Report<'_>) {
     let BackendUse { deployment, ports } = used;
     let Metadata { id, name, .. } = &deployment.metadata;
@@ -167,14 +182,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
         let message = format!("`{id}` has no `endpoints`, and its name is not a DNS name");
         report.error(&name.place, message, "add `spec.endpoints`");
     }
-    let is_dialled = |entry: &HostPort| {
-        let written = deployment.endpoints.iter().filter(|endpoint| endpoint.may_be(&entry.host));
-        let own = written.map(|endpoint| endpoint.port.unwrap_or(deployment.backend.default_port));
-        entry.port.is_none_or(|drained| {
-            own.chain(ports.iter().filter_map(|(port, _)| *port)).any(|port| port == drained)
-        })
-    };
-    if !deployment.backend.drain.iter().all(is_dialled) {
+    if !deployment.backend.drain.is_empty() && !is_drain_dialled(used) {
         let message = format!("an entry in the `drain` of `{id}` has a port that no rule dials");
         report.error(&name.place, message, "correct the port, or leave it out to drain every port");
     }
