@@ -57,6 +57,18 @@ impl Endpoints {
     pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
         self.0.get(backend).cloned().unwrap_or_default()
     }
+
+    #[cfg(feature = "kubernetes")]
+    #[allow(dead_code)]
+    pub fn insert(&mut self, backend: ObjectId, endpoints: Arc<[HostPort]>) {
+        self.0.insert(backend, endpoints);
+    }
+
+    #[cfg(feature = "kubernetes")]
+    #[allow(dead_code)]
+    pub fn extend(&mut self, others: Self) {
+        self.0.extend(others.0);
+    }
 }
 
 impl FromIterator<(ObjectId, Arc<[HostPort]>)> for Endpoints {
