@@ -1,7 +1,7 @@
 //! The access log: one JSON object for each connection.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -31,15 +31,15 @@ impl AccessLog {
     /// `-` is standard output.
     pub fn open(path: &Path, stats: Arc<Stats>) -> io::Result<Self> {
         let reopen = Arc::new(AtomicBool::new(false));
-        let mut output = LogFile { path: path.to_owned(), file: None, torn: false };
+        let mut output = LogFile { path: path.to_owned(), file: None, is_torn: false };
         // A FIFO opens only once it has a reader, which the log's own thread can wait for.
         if !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
-            output.write(&[], true)?;
+            output.write(&mut &[][..], true)?;
         }
         let asked = reopen.clone();
         let counts = stats.clone();
-        let sink = LineSink::spawn("access-log", QUEUED_BYTES, move |lines| {
-            if let Err(error) = output.write(lines, asked.swap(false, Relaxed)) {
+        let sink = LineSink::spawn("access-log", QUEUED_BYTES, move |mut lines| {
+            if let Err(error) = output.write(&mut lines, asked.swap(false, Relaxed)) {
                 counts.access_log_dropped.fetch_add(count_lines(lines), Relaxed);
                 throttled!(warn, path = ?output.path, %error, "can't write the access log");
             }
@@ -92,15 +92,13 @@ impl Batch {
 struct LogFile {
     path: PathBuf,
     file: Option<File>,
-    /// The last write may have stopped in the middle of a line.
-    torn: bool,
+    /// The file ends in the middle of a line.
+    is_torn: bool,
 }
 
 impl LogFile {
-    fn write(&mut self, lines: &[u8], reopen: bool) -> io::Result<()> {
-        if self.path == Path::new("-") {
-            return io::stdout().write_all(lines);
-        }
+    /// After an error, `lines` holds those that the file doesn't have whole.
+    fn write(&mut self, lines: &mut &[u8], reopen: bool) -> io::Result<()> {
         if reopen || self.file.is_none() {
             match open(&self.path) {
                 Ok(file) => self.file = Some(file),
@@ -111,17 +109,42 @@ impl LogFile {
             }
         }
         let Some(file) = &mut self.file else { return Ok(()) };
-        if std::mem::replace(&mut self.torn, true) {
+        if self.is_torn {
             file.write_all(b"\n")?;
+            self.is_torn = false;
         }
-        file.write_all(lines)?;
-        self.torn = false;
+        let mut written = 0;
+        while written < lines.len() {
+            match file.write(&lines[written..]) {
+                Ok(len @ 1..) => written += len,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                failed => {
+                    let whole =
+                        lines[..written].iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+                    self.is_torn = written > whole && take_back(file, written - whole).is_err();
+                    *lines = &lines[whole..];
+                    return Err(failed.err().unwrap_or(io::ErrorKind::WriteZero.into()));
+                }
+            }
+        }
         Ok(())
     }
 }
 
+/// Removes the last `len` bytes that were written, unless somebody else has written after them.
+fn take_back(file: &mut File, len: usize) -> io::Result<()> {
+    let end = file.stream_position()?;
+    let is_last = file.metadata()?.len() == end;
+    let start = end.checked_sub(len as u64).filter(|_| is_last).ok_or(io::ErrorKind::Unsupported)?;
+    file.set_len(start)?;
+    file.seek(SeekFrom::Start(start)).map(drop)
+}
+
 /// `/dev/stdout` can't be opened again where it is a socket, as under systemd, or another user's pipe.
 fn open(path: &Path) -> io::Result<File> {
+    if path == Path::new("-") {
+        return io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    }
     File::options().append(true).create(true).open(path).or_else(|error| {
         let identity = |file: io::Result<std::fs::Metadata>| file.map(|file| (file.dev(), file.ino())).ok();
         let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];

@@ -1,6 +1,7 @@
 //! The access log, and the gateway's own log under a flood.
 
 use rustix::fs::{CWD, Mode, OFlags};
+use rustix::process::{Resource, Rlimit, getrlimit};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -60,6 +61,44 @@ fn lines_that_a_full_disk_refuses_are_counted() {
         Gateway::options().args(&["--access-log", "/dev/full"]).start(site("shop", HOST, free_address()));
     (0..3).for_each(|_| drop(gateway.who_serves("other.test")));
     gateway.wait_for_metric("snigate_access_log_dropped_total", &[], 3);
+}
+
+#[test]
+fn on_a_disk_that_fills_every_line_is_either_whole_or_counted() {
+    const LIMIT: u64 = 4000;
+    const CLIENTS: u64 = 40;
+    for path in ["log", "-"] {
+        let gateway = Gateway::options()
+            .workers(1)
+            .args(&["--access-log", path, "--log-level=error"])
+            .start(site("shop", HOST, free_address()));
+        let set_limit = |current| {
+            let pid = rustix::process::Pid::from_raw(gateway.process.id() as i32);
+            let limit = Rlimit { current, ..getrlimit(Resource::Fsize) };
+            rustix::process::prlimit(pid, Resource::Fsize, limit).unwrap();
+        };
+        let read = || match path {
+            "-" => gateway.process.stdout(),
+            _ => std::fs::read_to_string(gateway.folder.path(path)).unwrap(),
+        };
+        let dropped = || gateway.metric("snigate_access_log_dropped_total", &[]);
+        let accounted = || read().lines().count() as u64 + dropped();
+
+        // They are all in one write, of which the disk takes a part.
+        set_limit(Some(LIMIT));
+        let hello = Hello::to("other.test").bytes();
+        let _clients =
+            gateway.process.while_stopped(|| Vec::from_iter((0..CLIENTS).map(|_| gateway.open(&hello))));
+        gateway.wait_for_outcome("no_route", CLIENTS);
+        wait_for("every line", CLIENTS, accounted);
+        assert!((1..CLIENTS).contains(&dropped()));
+
+        set_limit(None);
+        gateway.who_serves("last.test");
+        wait_until("the last line", || read().contains("last.test") && read().ends_with('\n'));
+        assert_eq!(accounted(), CLIENTS + 1);
+        assert!(read().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{}", read());
+    }
 }
 
 #[test]
