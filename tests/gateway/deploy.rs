@@ -106,7 +106,7 @@ fn logrotate_moves_the_access_log_and_no_line_is_lost() {
     let rules = include_str!("../../deploy/logrotate/snigate")
         .replace("/var/log/snigate/", &gateway.folder.path("").to_string_lossy())
         .replace(
-            "systemctl kill --kill-whom=main --signal=USR1 snigate.service",
+            "systemctl kill --kill-who=main --signal=USR1 snigate.service",
             &format!("kill -USR1 {}", gateway.process.id()),
         );
     gateway.folder.write("rules", rules);
