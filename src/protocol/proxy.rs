@@ -58,14 +58,13 @@ pub fn read(bytes: &[u8]) -> Result<Option<(Option<Addresses>, usize)>, HelloErr
         let after = body.get(usize::from(u16::from_be_bytes([*high, *low]))..);
         return Ok(after.map(|after| (None, bytes.len() - after.len())));
     }
-    // The parser would wait for a missing field even past the end of the line.
-    let line_end = bytes.iter().take(V1_MAX_LEN).position(|&byte| byte == b'\n');
-    let (bytes, must_be_whole) = match line_end {
-        _ if !may_start(V1_START) => (bytes, false),
-        Some(end) => (&bytes[..=end], true),
-        None if bytes.len() < V1_MAX_LEN => return Ok(None),
-        None => return Err(broken),
-    };
+    if may_start(V1_START) {
+        return match bytes.iter().take(V1_MAX_LEN).position(|&byte| byte == b'\n') {
+            Some(end) => read_line(&bytes[..end]).map(|addresses| Some((addresses, end + 1))).ok_or(broken),
+            None if bytes.len() < V1_MAX_LEN => Ok(None),
+            None => Err(broken),
+        };
+    }
     match ProxyHeader::parse(bytes, ParseConfig { include_tlvs: false, ..ParseConfig::default() }) {
         Ok((header, len)) => {
             let addresses = header.proxied_address().map(|addresses| Addresses {
@@ -74,9 +73,28 @@ pub fn read(bytes: &[u8]) -> Result<Option<(Option<Addresses>, usize)>, HelloErr
             });
             Ok(Some((addresses, len)))
         }
-        Err(Error::BufferTooShort) if !must_be_whole => Ok(None),
+        Err(Error::BufferTooShort) => Ok(None),
         Err(_) => Err(broken),
     }
+}
+
+/// Reads a header of version 1, up to its line feed. `None` if it is malformed.
+///
+/// The crate's parser wants two addresses of one family. But nginx names the family of the client, whom another proxy may
+/// have passed to it, and gives its own address as it is.
+fn read_line(line: &[u8]) -> Option<Option<Addresses>> {
+    let line = line.strip_prefix(V1_START)?.strip_suffix(b"\r")?;
+    if line.starts_with(b"UNKNOWN") {
+        return Some(None);
+    }
+    let words: Vec<&str> = str::from_utf8(line).ok()?.split(' ').collect();
+    let [family @ ("TCP4" | "TCP6"), client, server, client_port, server_port] = words[..] else {
+        return None;
+    };
+    let client = SocketAddr::new(client.parse().ok()?, client_port.parse().ok()?);
+    let server = SocketAddr::new(server.parse().ok()?, server_port.parse().ok()?);
+    let has_family = [client, server].iter().any(|addr| addr.is_ipv4() == (family == "TCP4"));
+    has_family.then(|| Some(Addresses { client: unmapped(client), server: unmapped(server) }))
 }
 
 /// Without addresses, the header says that the connection is the gateway's own.

@@ -62,6 +62,10 @@ fn an_inbound_header_is_believed_however_it_is_split() {
             b"PROXY TCP6 ::ffff:192.0.2.1 2001:db8::2 1 2\r\n".into(),
             Some("TCP6 ::ffff:192.0.2.1 2001:db8::2"),
         ),
+        // nginx names the family of a client that another proxy has passed to it, and leaves its own address as it is.
+        (b"PROXY TCP6 2001:db8::7 127.0.0.1 1 2\r\n".into(), Some("TCP6 2001:db8::7 ::ffff:127.0.0.1")),
+        (b"PROXY TCP4 192.0.2.1 ::1 1 2\r\n".into(), Some("TCP6 ::ffff:192.0.2.1 ::1")),
+        (b"PROXY TCP4 192.0.2.1 ::ffff:192.0.2.2 1 2\r\n".into(), Some("TCP4 192.0.2.1 192.0.2.2")),
         (b"PROXY UNKNOWN\r\n".into(), None),
         (v2(0, 0, &[]), None),
         (v2(0, 0x11, &[192, 0, 2, 1, 192, 0, 2, 2, 0, 1, 0, 2]), None),
