@@ -10,6 +10,7 @@ mod explain;
 mod flags;
 mod identity;
 mod output;
+mod presence;
 mod run;
 mod sidecar;
 mod status;
@@ -20,6 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use self::output::{CommandError, CommandResult, print, report};
+use crate::sys::systemd;
 
 /// The flags that decide which configuration is loaded.
 const LOADING: [&str; 5] = ["config", "route", "scope", "listen", "strict"];
@@ -64,6 +66,8 @@ enum Command {
     },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
+    #[command(name = systemd::STAND_IN_COMMAND, hide = true)]
+    StandIn,
 }
 
 /// Runs the `snigate` command with this process's arguments.
@@ -97,6 +101,7 @@ fn execute(command: Command) -> CommandResult {
             clap_complete::generate(shell, &mut Command::command(), "snigate", &mut script);
             print(String::from_utf8_lossy(&script));
         }
+        Command::StandIn => systemd::StandIn::run(),
     }
     Ok(())
 }

@@ -13,10 +13,11 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::flags::{LogFlags, RunFlags};
 use super::output::{CommandError, CommandResult, OrCant};
+use super::presence::Presence;
+use crate::admin;
 use crate::admin::http::{Server, Source};
-use crate::admin::{self, ControlSocket};
 use crate::controller::{self, Gateway, Ledger, Predecessor, Sources, StartError, UpgradeState};
-use crate::dataplane::handover::{self, Inheritance, Successor};
+use crate::dataplane::handover::{self, Channel, Inheritance, Successor};
 use crate::dataplane::offload::{Offload, OffloadError, OffloadSettings};
 use crate::dataplane::{Challenges, Dataplane, DataplaneSettings};
 use crate::domain::Domains;
@@ -24,9 +25,7 @@ use crate::manifest::diagnostic::Diagnostic;
 use crate::model::{Hostname, ListenAddr, Networks};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::Kubernetes;
-use crate::sys::pid_file::PidFile;
-use crate::sys::systemd;
-use crate::sys::task::blocking;
+use crate::sys::systemd::{self, StandIn};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::{Stats, log};
 use crate::upstream::Upstreams;
@@ -93,21 +92,16 @@ pub async fn serve(
     on_ready: impl FnOnce(),
 ) -> CommandResult {
     let mut signals = Signals::new()?;
+    let told_to_stop = Signals::new()?.stop;
     let program = inheritance.as_ref().and_then(|_| handover::own_program().ok());
     let mut inheritance = inheritance.unwrap_or_default();
 
     // All that can fail comes before the first connection is accepted, so that a failed upgrade takes none with it.
-    let mut pid_file =
-        flags.pid_file.as_deref().map(PidFile::prepare).transpose().or_cant("write the pid file")?;
     let help = "this is the admin address, which `--admin ADDR` moves and `--admin off` turns off";
     let admin_socket = open_http("admin", flags.admin.0, help, &flags, &mut inheritance)?;
     let help = "this is the metrics address, which `--metrics ADDR` moves; it must differ from `--admin`";
     let metrics_socket = open_http("metrics", flags.metrics, help, &flags, &mut inheritance)?;
-    let prepare = |path: PathBuf| {
-        ControlSocket::prepare(&path, inheritance.is_upgrade())
-            .or_cant(&format!("open the control socket {path:?}"))
-    };
-    let mut control = flags.control.path().map(prepare).transpose()?;
+    let mut presence = Presence::prepare(&flags, inheritance.is_upgrade())?;
     if flags.listen.is_empty() && !inheritance.is_upgrade() {
         let acme = flags.domains.challenge_address();
         let handed = inheritance.sockets.iter().map(|(addr, _)| *addr);
@@ -119,12 +113,14 @@ pub async fn serve(
     let gateway = start_gateway(&flags, domains, challenges, &mut inheritance)?;
     let servers = start_servers([admin_socket, metrics_socket, from_workers], &gateway, &flags)
         .or_cant("start an HTTP listener")?;
-    // In an upgrade, probes are the old process's to answer until this one is ready.
-    let greet = |channel| Predecessor::greet(&gateway, channel);
-    let mut predecessor = inheritance.predecessor.take().map(greet).transpose().or_cant(TAKE_OVER)?;
-    if predecessor.is_none() {
-        servers.iter().for_each(Server::open);
-    }
+    let (predecessor, stand_in) = match inheritance.predecessor.take() {
+        Some(channel) => greet(&gateway, channel, told_to_stop).await.or_cant(TAKE_OVER)?,
+        None => {
+            // In an upgrade, probes are the old process's to answer until this one is ready.
+            servers.iter().for_each(Server::open);
+            (None, None)
+        }
+    };
     let controller = tokio::select! {
         started = controller::start(gateway.clone(), sources, flags.load_settings()) => started,
         () = signals.stop.recv() => return Ok(()),
@@ -134,31 +130,36 @@ pub async fn serve(
         Err(StartError::Refused(causes)) => return Err(CommandError(causes)),
         Err(StartError::Thread(error)) => return Err(error).or_cant("start the controller"),
     };
-    if let Some(mut old) = predecessor {
-        // A signal waits until the take-over has ended, so that none can come between the commit and its connections.
-        let gateway = gateway.clone();
-        let taken_over = blocking(move || old.take_over(&gateway).map(|()| old)).await;
-        predecessor = Some(taken_over.or_cant(TAKE_OVER)?);
-    }
-    servers.iter().for_each(Server::open);
-    if let Some(control) = &mut control {
-        control.publish(gateway.clone());
-    }
-    if let Some(pid_file) = &mut pid_file {
-        pid_file.publish();
-    }
-    systemd::notify_ready();
-    if let Some(predecessor) = predecessor {
-        predecessor.release(gateway.clone());
+    let mut announce = || {
+        servers.iter().for_each(Server::open);
+        presence.publish(&gateway);
+        systemd::notify_ready();
+    };
+    match predecessor {
+        // Signals wait until the take-over has ended, so that none can come between the commit and its connections.
+        Some(old) => old.take_over(&gateway, announce).await.or_cant(TAKE_OVER)?,
+        None => announce(),
     }
     on_ready();
 
     let start = || start_successor(program.as_deref(), &flags, &gateway, &servers, &controller);
-    match handle_signals(&gateway, &mut signals, start).await {
+    match handle_signals(&gateway, &mut signals, &mut presence, stand_in, start).await {
         ExitCause::Stopped => shut_down(&gateway, &mut signals, drain(&gateway, &flags)).await,
         ExitCause::Replaced => shut_down(&gateway, &mut signals, Server::close_all(servers)).await,
     }
     Ok(())
+}
+
+/// Meets the old process of an upgrade.
+async fn greet(
+    gateway: &Arc<Gateway>,
+    channel: Channel,
+    mut stop: StopSignals,
+) -> io::Result<(Option<Predecessor>, Option<StandIn>)> {
+    let stop = tokio::spawn(async move { stop.recv().await });
+    let predecessor = Predecessor::greet(gateway, channel, move || stop.is_finished()).await?;
+    let stand_in = StandIn::spawn(predecessor.pid())?;
+    Ok((Some(predecessor), stand_in))
 }
 
 /// The socket of `--admin` or of `--metrics`. `help` goes with the error if it can't be had.
@@ -262,6 +263,8 @@ fn challenges(flags: &RunFlags, domains: Arc<Domains>) -> Option<Challenges> {
 async fn handle_signals(
     gateway: &Arc<Gateway>,
     signals: &mut Signals,
+    presence: &mut Presence,
+    mut stand_in: Option<StandIn>,
     start: impl Fn() -> io::Result<Successor>,
 ) -> ExitCause {
     let start_upgrade = || {
@@ -270,7 +273,10 @@ async fn handle_signals(
         let gateway = gateway.clone();
         Ok((successor.id(), spawn_blocking(move || controller::hand_over(&gateway, successor))))
     };
-    let failed = |error: io::Error| {
+    let mut failed = |error: io::Error| {
+        // The new process may have got as far as to name itself.
+        presence.publish(gateway);
+        spawn_blocking(systemd::notify_ready);
         gateway.stats.upgrades_failed.fetch_add(1, Relaxed);
         gateway.set_upgrade(UpgradeState::Failed(error.to_string()));
         tracing::error!(%error, "the upgrade failed; this process serves on");
@@ -278,6 +284,11 @@ async fn handle_signals(
     // The successor's pid and the hand-over, while an upgrade is under way.
     let mut upgrade: Option<(u32, JoinHandle<io::Result<()>>)> = None;
     loop {
+        let is_upgrading = upgrade.is_some();
+        let old_process_gone = async {
+            stand_in.as_ref()?.old_process_gone().await;
+            Some(())
+        };
         let ended = async {
             let (pid, result) = upgrade.as_mut()?;
             Some((*pid, result.await.unwrap_or_else(|error| Err(error.into()))))
@@ -285,11 +296,12 @@ async fn handle_signals(
         tokio::select! {
             Some((pid, result)) = ended => {
                 upgrade = None;
-                if result.map_err(failed).is_ok() {
+                if result.map_err(&mut failed).is_ok() {
                     tracing::info!(pid, "the new process has taken over");
                     return ExitCause::Replaced;
                 }
             }
+            Some(()) = old_process_gone, if !is_upgrading => stand_in.take().map_or((), StandIn::finish),
             () = signals.stop.recv() => {
                 // The signal is for the service, whichever process ends up with the connections.
                 if let Some(pid) = upgrade.and_then(|(pid, _)| Pid::from_raw(pid as i32)) {
@@ -301,7 +313,7 @@ async fn handle_signals(
             _ = signals.reopen_log.recv() => gateway.dataplane.reopen_access_log(),
             _ = signals.upgrade.recv() => match upgrade {
                 Some(_) => tracing::warn!("an upgrade is under way already"),
-                None => upgrade = start_upgrade().map_err(failed).ok(),
+                None => upgrade = start_upgrade().map_err(&mut failed).ok(),
             },
         }
     }

@@ -9,31 +9,40 @@ use tempfile::NamedTempFile;
 
 pub struct PidFile {
     path: PathBuf,
-    draft: Option<NamedTempFile>,
 }
 
 impl PidFile {
-    /// Does all that can fail for want of rights or space, and changes nothing yet.
+    /// Tries all that can fail for want of rights or space. It keeps no draft, which a killed process would leave behind.
     pub fn prepare(path: &Path) -> io::Result<Self> {
-        let path = std::path::absolute(path)?;
-        let folder = path.parent().filter(|_| !path.is_dir()).ok_or(io::ErrorKind::IsADirectory)?;
+        let file = Self { path: std::path::absolute(path)? };
+        file.draft().map(|_| file)
+    }
+
+    pub fn publish(&self) {
+        if !self.is_ours()
+            && let Err(error) = self.draft().and_then(|draft| Ok(draft.persist(&self.path)?))
+        {
+            tracing::warn!(path = ?self.path, %error, "can't write the pid file");
+        }
+    }
+
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        let folder = self.path.parent().filter(|_| !self.path.is_dir()).ok_or(io::ErrorKind::IsADirectory)?;
         let mut draft =
             tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o644)).tempfile_in(folder)?;
         writeln!(draft, "{}", process::id())?;
-        Ok(Self { path, draft: Some(draft) })
+        Ok(draft)
     }
 
-    pub fn publish(&mut self) {
-        if let Some(Err(error)) = self.draft.take().map(|draft| draft.persist(&self.path)) {
-            tracing::warn!(path = ?self.path, %error, "can't write the pid file");
-        }
+    fn is_ours(&self) -> bool {
+        fs::read_to_string(&self.path).is_ok_and(|pid| pid.trim() == process::id().to_string())
     }
 }
 
 impl Drop for PidFile {
     /// After an upgrade the file is the new process's, and stays.
     fn drop(&mut self) {
-        if fs::read_to_string(&self.path).is_ok_and(|pid| pid.trim() == process::id().to_string()) {
+        if self.is_ours() {
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -1,5 +1,7 @@
 //! Connections and state that move to the new process in an upgrade.
 
+mod faults;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -276,6 +278,20 @@ fn a_new_process_that_fails_before_the_commit_takes_nothing_with_it() {
     client.expect(held);
     drop((client, server, half_read));
     service.gateway.logged("log", 2);
+}
+
+#[test]
+fn a_new_process_of_format_1_that_stalls_after_the_commit_costs_only_the_connections() {
+    let backend = Backend::manual();
+    let service = Service::start(Gateway::options(), site("shop", HOST, backend.address));
+    let (client, server) = service.gateway.link(HOST, &backend);
+    server.deliver(b"x", &client);
+    service.install(r"printf '\001ra' >&$SNIGATE_UPGRADE_READY; exec sleep 600");
+    service.main.signal(Signal::USR2);
+    // It may have read from them, so to go on could leave a hole in a stream.
+    client.expect_rest("", End::Reset);
+    let (later, its_server) = service.gateway.link(HOST, &backend);
+    its_server.deliver(b"still accepting", &later);
 }
 
 #[test]

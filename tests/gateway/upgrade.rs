@@ -115,6 +115,19 @@ fn systemd_passes_a_socket_and_hears_of_readiness_and_of_the_new_main_process() 
     drop(early);
     main.upgrade();
     assert_eq!(heard(), format!("MAINPID={}\nREADY=1\n", main.pid().unwrap()));
+    // systemd waits at a stop only for a process that was its own child when it became the main one.
+    let stand_in = heard();
+    let stand_in = stand_in.strip_prefix("MAINPID=").unwrap().trim();
+    let parent = |pid: &str| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse::<i32>().ok())
+    };
+    assert_eq!(parent(stand_in), main.pid());
+    assert_ne!(parent(&main.pid().unwrap().to_string()), Some(first.id() as i32));
+    assert_eq!(heard(), format!("MAINPID={}\nREADY=1\n", main.pid().unwrap()));
+    assert_eq!(parent(stand_in), main.pid());
+    assert_eq!(heard(), "BARRIER=1");
+    wait_for("the stand-in to exit", None, || parent(stand_in));
     assert!(first.wait().unwrap().success());
     assert_eq!(Gateway::who_answers(address, &Hello::to(HOST)), "shop");
     main.signal(Signal::TERM);

@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
+use jiff::Timestamp;
 use socket2::Socket;
 
-use super::format::{Channel, Message};
+use super::channel::Channel;
+use super::format::Message;
 use super::saved::{SavedConnection, SavedFlow, SavedPhase, SavedRecord};
 use crate::admission::{Limits, RuleScope};
 use crate::dataplane::connection_info::ConnectionInfo;
@@ -62,6 +64,20 @@ impl Frozen {
     }
 }
 
+/// Workers that have prepared the old process's connections, and touch none until [`Self::start`].
+/// If this is dropped instead, they stand still for good, and the process has to exit.
+pub struct Held {
+    starts: Vec<mpsc::Sender<()>>,
+}
+
+impl Held {
+    pub fn start(self) {
+        for start in self.starts {
+            let _ = start.send(());
+        }
+    }
+}
+
 impl Dataplane {
     /// Sends every connection down `channel`, and has `conclude` decide their fate while the workers stand still.
     /// It fails unless the next process has taken over. No reload changes the listeners meanwhile.
@@ -75,53 +91,64 @@ impl Dataplane {
         conclude(channel, frozen).map(|()| listeners.forget())
     }
 
-    /// Takes up the connections of the process before this one, with its list of refusals and its last id.
+    /// Prepares the connections of the process before this one, with its list of refusals and, if known, its last id.
     /// Connections are dealt out in turn, and each session goes to the worker that reads its port.
-    pub fn adopt(
+    pub fn hold(
         &self,
         Arrivals { connections, sessions }: Arrivals,
         mut refused: Vec<SavedRecord>,
-        last_id: u64,
+        last_id: Option<u64>,
         stats: &Stats,
         upstreams: &Upstreams,
-    ) {
+    ) -> Held {
         let table = self.table();
-        let mut adoption = Adoption::new(&self.shared, &table, stats, upstreams);
-        let mut shares: Vec<Vec<_>> = (0..self.workers()).map(|_| Vec::new()).collect();
-        for (at, arrival) in connections.into_iter().enumerate() {
-            shares[at % self.workers()].push((adoption.info(&arrival), arrival));
-        }
-        self.workers.ask_each(shares.into_iter().map(|share| {
-            let refused = std::mem::take(&mut refused);
-            move |worker: &mut Worker| {
-                let Worker { connections, poll, .. } = worker;
-                connections.log.number_after(last_id);
-                for record in refused.into_iter().rev() {
-                    connections.log.refused.push(record.0);
-                }
-                for (info, Arrival { saved, sockets, at }) in share {
-                    if let Some(connection) =
-                        Connection::resume(saved.tcp, sockets, info, &connections.shared, at)
-                    {
-                        connections.adopt(connection, Wakeup::now(poll));
-                    }
-                }
-            }
-        }));
-
         let ports = locked(&self.listeners).ports.open();
-        let mut shares: Vec<Vec<_>> = (0..self.workers()).map(|_| Vec::new()).collect();
-        for arrival in sessions {
-            shares[arrival.saved.worker(&ports)].push((adoption.session_info(&arrival), arrival));
+        let last_id = last_id.unwrap_or_else(id_above_all);
+        let mut adoption = Adoption::new(&self.shared, &table, stats, upstreams);
+        let mut shares: Vec<(Vec<_>, Vec<_>)> = (0..self.workers()).map(|_| Default::default()).collect();
+        for (at, arrival) in connections.into_iter().enumerate() {
+            shares[at % self.workers()].0.push((adoption.info(&arrival), arrival));
         }
-        self.workers.ask_each(shares.into_iter().map(|share| {
+        for arrival in sessions {
+            shares[arrival.saved.worker(&ports)].1.push((adoption.session_info(&arrival), arrival));
+        }
+
+        let (preparing, all_prepared) = mpsc::channel::<()>();
+        let mut starts = Vec::new();
+        for (number, (connections, sessions)) in shares.into_iter().enumerate() {
+            let refused = std::mem::take(&mut refused);
             let ports = ports.clone();
-            move |worker: &mut Worker| {
-                for (info, Arrival { saved, sockets, .. }) in share {
+            let preparing = preparing.clone();
+            let (start, started) = mpsc::channel();
+            starts.push(start);
+            self.workers.post(number, move |worker| {
+                worker.connections.log.number_after(last_id);
+                for record in refused.into_iter().rev() {
+                    worker.connections.log.refused.push(record.0);
+                }
+                let slots = worker.hold(connections);
+                drop(preparing);
+                while started.recv().is_err() {
+                    std::thread::park();
+                }
+                for at in slots {
+                    worker.connections.on_woken(at, Wakeup::now(&worker.poll));
+                }
+                for (info, Arrival { saved, sockets, .. }) in sessions {
                     worker.with_quic(|quic, cx| quic.sessions.resume(saved, sockets, info, &ports, cx));
                 }
-            }
-        }));
+            });
+        }
+        drop(preparing);
+        let _ = all_prepared.recv();
+        Held { starts }
+    }
+
+    /// Takes new clients while the old process still has its own.
+    pub fn accept_early(&self) {
+        let last_id = id_above_all();
+        self.workers.ask(move |worker| worker.connections.log.number_after(last_id));
+        self.start_accepting();
     }
 
     /// Takes in what the old process's programs last saw of the offloaded connections with these ids.
@@ -131,7 +158,7 @@ impl Dataplane {
     }
 
     fn freeze(&self, channel: &Channel) -> io::Result<Frozen> {
-        let channel = Arc::new(Mutex::new(Some(channel.try_clone()?)));
+        let channel = Arc::new(Mutex::new(Ok(channel.try_clone()?)));
         let (report, reports) = mpsc::channel();
         let mut frozen = Frozen { ends: Vec::new(), connections: 0, last_id: 0, refused: Vec::new() };
         for number in 0..self.workers() {
@@ -145,7 +172,7 @@ impl Dataplane {
                 match ended.recv() {
                     Ok(UpgradeEnd::Release(report)) => worker.release(report),
                     Ok(UpgradeEnd::Cut) => drop(worker.cut_all()),
-                    Err(_) => {}
+                    Err(_) => worker.connections.thaw(),
                 }
             });
         }
@@ -161,8 +188,9 @@ impl Dataplane {
 }
 
 impl Worker {
-    fn send_connections(&mut self, channel: &Mutex<Option<Channel>>) -> io::Result<WorkerReport> {
+    fn send_connections(&mut self, channel: &SharedChannel) -> io::Result<WorkerReport> {
         self.connections.log.flush();
+        self.connections.freeze();
         let mut all: Vec<&mut Connection> = self.connections.all().collect();
         for batch in all.chunks_mut(Channel::MAX_DESCRIPTORS / 2) {
             let now = Instant::now();
@@ -181,6 +209,16 @@ impl Worker {
         }
         let log = &self.connections.log;
         Ok(WorkerReport { connections, last_id: log.last_id, refused: log.refused.newest_first() })
+    }
+
+    /// Gives the slots of the connections, which are run once they are this process's.
+    fn hold(&mut self, share: Vec<(ConnectionInfo, Arrival)>) -> Vec<usize> {
+        let Self { connections, poll, .. } = self;
+        let hold = |(info, Arrival { saved, sockets, at }): (ConnectionInfo, Arrival)| {
+            let connection = Connection::resume(saved.tcp, sockets, info, &connections.shared, at)?;
+            Some(connections.hold(connection, poll.registry()))
+        };
+        share.into_iter().filter_map(hold).collect()
     }
 
     fn release(&mut self, report: mpsc::Sender<(u64, SavedFlow)>) {
@@ -208,6 +246,12 @@ pub struct Arrival<Saved = SavedConnection> {
 pub struct Arrivals {
     pub connections: Vec<Arrival>,
     pub sessions: Vec<Arrival<SavedSession>>,
+}
+
+impl Arrivals {
+    pub fn offloaded(&self) -> usize {
+        self.connections.iter().filter(|arrival| arrival.saved.record.0.offloaded).count()
+    }
 }
 
 impl<Saved> Arrival<Saved> {
@@ -290,11 +334,16 @@ impl<'a> Adoption<'a> {
     }
 }
 
-/// The first worker that fails takes the channel away, so that the others needn't wait for it too.
-fn send(channel: &Mutex<Option<Channel>>, message: &Message, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut held = locked(channel);
-    let mut channel = held.take().ok_or(io::ErrorKind::BrokenPipe)?;
-    channel.send(message, sockets)?;
-    *held = Some(channel);
-    Ok(())
+/// An id that the old process can't have given, for when it hasn't said how far it got: the time in microseconds.
+fn id_above_all() -> u64 {
+    Timestamp::now().as_microsecond().unsigned_abs()
+}
+
+/// The first worker that fails leaves the kind of its error here, so that the others needn't wait for it too.
+type SharedChannel = Mutex<Result<Channel, io::ErrorKind>>;
+
+fn send(channel: &SharedChannel, message: &Message, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let channel = &mut *locked(channel);
+    let sent = channel.as_mut().map_err(|kind| *kind)?.send(message, sockets);
+    sent.inspect_err(|error| *channel = Err(error.kind()))
 }

@@ -18,13 +18,14 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, memfd_create};
 use socket2::{Socket, Type};
 
-use super::format::{Channel, FORMAT, Message};
+use super::channel::{Channel, is_hang_up};
+use super::format::{Format, Message};
 use crate::dataplane::listen;
 use crate::model::ListenAddr;
 use crate::net::bind::{BindError, bind};
 use crate::sys;
 
-/// A new process that fails closes the channel just before it logs why, so it gets this long before it is killed.
+/// A new process that fails may close the channel before it logs why, so it gets this long before it is killed.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// The listening sockets, as descriptor numbers between commas.
 const SOCKETS_VARIABLE: &str = "SNIGATE_UPGRADE_SOCKETS";
@@ -67,8 +68,8 @@ impl Successor {
             return Err(io::Error::other(why));
         }
         let (ours, theirs) = UnixStream::pair()?;
-        let mut channel = Channel(ours);
-        channel.send(&Message::Offer { formats: vec![FORMAT] }, &[])?;
+        let mut channel = Channel::new(ours);
+        channel.send(&Message::Offer { formats: Format::ALL.map(|format| format as u8).into() }, &[])?;
         let fds: Vec<_> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
         let mut command = Command::new(program);
         command.args(env::args_os().skip(1)).envs(variables.iter().cloned());
@@ -88,8 +89,7 @@ impl Successor {
 
     /// Ends the process, and says in other words what `error` on the channel means.
     pub fn give_up(&mut self, error: io::Error) -> io::Error {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
-        let has_left = matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
+        let has_left = is_hang_up(&error);
         let since = Instant::now();
         while has_left && since.elapsed() < EXIT_GRACE && matches!(self.child.try_wait(), Ok(None)) {
             std::thread::sleep(Duration::from_millis(5));
@@ -97,7 +97,7 @@ impl Successor {
         let _ = self.child.kill();
         match self.child.wait() {
             Ok(status) if has_left => io::Error::other(format!("the new process ended with {status}")),
-            _ if matches!(error.kind(), TimedOut | WouldBlock) => {
+            _ if error.kind() == io::ErrorKind::TimedOut => {
                 io::Error::other("the new process didn't answer in time")
             }
             _ => error,
@@ -137,7 +137,7 @@ impl Inheritance {
         let (ports, sockets) =
             all.into_iter().partition(|(_, socket)| socket.r#type().is_ok_and(|kind| kind == Type::DGRAM));
         let files = ready.and(numbers(FILES_VARIABLE).pop_first()).map_or(Ok(Vec::new()), read_files)?;
-        let predecessor = ready.map(sys::adopt).transpose()?.map(|fd| Channel(UnixStream::from(fd)));
+        let predecessor = ready.map(sys::adopt).transpose()?.map(|fd| Channel::new(fd.into()));
         Ok(Self { sockets, ports, files, predecessor })
     }
 
