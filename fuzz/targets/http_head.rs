@@ -18,7 +18,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         if let (Some(Part::Request(request)), Some(forwarded)) = (whole.0.last(), &whole.1) {
             assert!(bytes.ends_with(forwarded) && (proxied || forwarded == bytes));
             for (port, suffix) in [(None, ""), (Some(8443), ":8443")] {
-                assert_redirects(&request.redirect(port), &request.host, suffix);
+                match &request.host {
+                    Some(host) => assert_redirects(&request.redirect(port).unwrap(), host, suffix),
+                    None => assert!(request.name.is_none() && request.redirect(port).is_err()),
+                }
             }
         }
     }

@@ -88,11 +88,9 @@ impl FirstFlight {
     /// The next whole part. `None` asks for more bytes. A hello, a request or another protocol is the last part.
     pub fn next_part(&mut self) -> Result<Option<Part>, HelloError> {
         match self.read_stage() {
-            Err(HelloError::NotTls) if self.may_be_another_protocol() => {
-                Ok(OtherProtocol::detect(&self.received)?.map(Part::Other))
-            }
-            Err(HelloError::PlainPostgres) if self.may_be_another_protocol() => {
-                Ok(Some(Part::Other(OtherProtocol::PlainPostgres)))
+            Err(HelloError::NotTls | HelloError::PlainPostgres) if self.may_be_another_protocol() => {
+                let takes_postgres = matches!(self.stage, FlightStage::Preamble { .. });
+                Ok(OtherProtocol::detect(&self.received, takes_postgres)?.map(Part::Other))
             }
             result => result,
         }

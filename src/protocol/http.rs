@@ -1,5 +1,6 @@
 //! The head of a plain HTTP request, and the few answers that the gateway gives itself.
 
+use std::borrow::Cow;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use hyper::StatusCode;
@@ -17,12 +18,12 @@ const NOT_HTTP: HelloError = BadRequest("this is not a well-formed HTTP/1 reques
 
 #[derive(Debug, PartialEq)]
 pub struct Request {
-    /// `None` where the Host is an address, for which a browser sends no SNI either.
+    /// `None` where there is no Host, or it is an address, for which a browser sends no SNI either.
     pub name: Option<Hostname>,
-    /// The host as a URL writes it.
-    pub host: String,
+    /// The host as a URL writes it. HTTP/1.0 needs none.
+    pub host: Option<String>,
     pub port: Option<u16>,
-    /// The path with its query.
+    /// The path with its query, in ASCII.
     pub path: String,
     /// A HEAD request gets no body.
     pub wants_body: bool,
@@ -53,9 +54,10 @@ impl HeadReader {
             Some(end) => &head[..=seen + end],
             None => return Ok(None),
         };
+        let lines = with_ascii_target(lines);
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut headers);
-        match parsed.parse(lines) {
+        match parsed.parse(&lines) {
             Ok(httparse::Status::Complete(_)) => Request::judge(&parsed).map(Some),
             Ok(httparse::Status::Partial) if head.len() < MAX_HEAD => Ok(None),
             Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => Err(HeadTooLarge),
@@ -64,15 +66,34 @@ impl HeadReader {
     }
 }
 
+/// The parser takes only UTF-8 in a target, while old clients write other encodings there, and servers take them.
+/// This copy is only judged: the backend gets the client's own bytes.
+fn with_ascii_target(head: &[u8]) -> Cow<'_, [u8]> {
+    let mut words = head.split_inclusive(|byte| b" \n".contains(byte));
+    let (Some(method), Some(target)) = (words.next(), words.next().filter(|target| !target.is_ascii()))
+    else {
+        return head.into();
+    };
+    let mut copy = method.to_vec();
+    for &byte in target {
+        if byte.is_ascii() { copy.push(byte) } else { copy.extend(format!("%{byte:02X}").bytes()) }
+    }
+    copy.extend(&head[method.len() + target.len()..]);
+    copy.into()
+}
+
 impl Request {
     /// Refuses whatever a backend could take for another host than the gateway does.
     fn judge(parsed: &httparse::Request<'_, '_>) -> Result<Self, HelloError> {
         let mut hosts = parsed.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
-        let (Some(header), None) = (hosts.next(), hosts.next()) else {
-            return Err(BadRequest("the request doesn't have exactly one Host"));
+        let mut origin = match (hosts.next(), hosts.next()) {
+            (Some(header), None) => {
+                let origin = Authority::try_from(header.value).ok().as_ref().and_then(HostAndPort::of);
+                Some(origin.ok_or(BadRequest("the request's Host is not a host name"))?)
+            }
+            (None, _) if parsed.version == Some(0) => None,
+            _ => return Err(BadRequest("the request doesn't have exactly one Host")),
         };
-        let origin = Authority::try_from(header.value).ok().as_ref().and_then(HostAndPort::of);
-        let origin = origin.ok_or(BadRequest("the request's Host is not a host name"))?;
         let path = match parsed.path.unwrap_or_default() {
             _ if parsed.method == Some("CONNECT") => {
                 return Err(BadRequest("the request is a CONNECT, which names another host"));
@@ -80,16 +101,22 @@ impl Request {
             path if path.starts_with('/') => path.to_owned(),
             "*" => "/".to_owned(),
             target => {
-                let has_origin = |uri: &Uri| {
-                    uri.scheme_str() == Some("http")
-                        && uri.authority().and_then(HostAndPort::of).as_ref() == Some(&origin)
-                };
-                let uri = target.parse().ok().filter(has_origin);
-                let uri = uri.ok_or(BadRequest("the request's target disagrees with its Host"))?;
+                let disagrees = BadRequest("the request's target disagrees with its Host");
+                let uri = target
+                    .parse()
+                    .ok()
+                    .filter(|uri: &Uri| uri.scheme_str() == Some("http"))
+                    .ok_or(disagrees)?;
+                let named = uri.authority().and_then(HostAndPort::of).ok_or(disagrees)?;
+                // Without a Host, a backend goes by the target's.
+                if origin.is_some_and(|origin| origin != named) {
+                    return Err(disagrees);
+                }
+                origin = Some(named);
                 uri.path().to_owned() + &uri.query().map(|query| format!("?{query}")).unwrap_or_default()
             }
         };
-        let HostAndPort { name, host, port } = origin;
+        let (name, host, port) = origin.map_or((None, None, None), |it| (it.name, Some(it.host), it.port));
         Ok(Self { name, host, port, path, wants_body: parsed.method != Some("HEAD") })
     }
 
@@ -99,10 +126,11 @@ impl Request {
     }
 
     /// The response that sends the client to HTTPS at `port`, or else at 443.
-    pub fn redirect(&self, port: Option<u16>) -> Vec<u8> {
+    pub fn redirect(&self, port: Option<u16>) -> Result<Vec<u8>, HelloError> {
+        let host = self.host.as_ref().ok_or(BadRequest("the request has no Host to be redirected to"))?;
         let port = port.filter(|port| *port != 443).map(|port| format!(":{port}")).unwrap_or_default();
-        let location = format!("Location: https://{}{port}{}\r\n", self.host, self.path);
-        response(StatusCode::PERMANENT_REDIRECT, &location, "", false)
+        let location = format!("Location: https://{host}{port}{}\r\n", self.path);
+        Ok(response(StatusCode::PERMANENT_REDIRECT, &location, "", false))
     }
 
     pub fn answer(&self, status: StatusCode, text: &str) -> Vec<u8> {

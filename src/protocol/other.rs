@@ -1,7 +1,7 @@
 //! Tells which protocol a client speaks, once its first bytes have turned out not to be a TLS handshake.
 
 use super::hello::HelloError;
-use super::proxy;
+use super::{postgres, proxy};
 
 /// A protocol other than TLS, on a port for TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,27 +10,44 @@ pub enum OtherProtocol {
     Silent,
     /// A PostgreSQL client that didn't ask for TLS, on an ingress that takes PostgreSQL.
     PlainPostgres,
+    /// The first `len` bytes are a PostgreSQL cancel request.
+    PostgresCancel {
+        len: usize,
+    },
     Unknown,
 }
 
 impl OtherProtocol {
-    /// `None` asks for more bytes. TLS that is broken or unusual is an error and no other protocol, since a lenient
-    /// server might still find a hello in it. So is a PROXY header, by which a client could claim any address.
-    pub(super) fn detect(bytes: &[u8]) -> Result<Option<Self>, HelloError> {
-        match bytes {
-            // The kinds of record, and the hello of SSL 2.
-            [20..=24, ..] | [0x80..=0xff, _, 1, 0 | 3, ..] => Err(HelloError::NotTls),
-            [0x80..=0xff] | [0x80..=0xff, _] | [0x80..=0xff, _, 1] => Ok(None),
-            _ => match proxy::is_header(bytes) {
-                Some(true) => Err(HelloError::NotTls),
-                Some(false) => Ok(Some(Self::Unknown)),
-                None => Ok(None),
-            },
+    /// `None` asks for more bytes. `takes_postgres` says whether the ingress does.
+    pub(super) fn detect(bytes: &[u8], takes_postgres: bool) -> Result<Option<Self>, HelloError> {
+        let (Some(is_tls), Some(is_header)) = (looks_like_tls(bytes), proxy::is_header(bytes)) else {
+            return Ok(None);
+        };
+        // TLS that is broken or unusual is no other protocol, since a lenient server might still find a hello in it.
+        // Nor is a PROXY header, by which a client could claim any address.
+        if is_tls || is_header {
+            return Err(HelloError::NotTls);
         }
+        Ok(match postgres::cancel_len(bytes) {
+            Some(len) => (bytes.len() >= len).then_some(Self::PostgresCancel { len }),
+            None if takes_postgres && postgres::starts_request(bytes) => Some(Self::PlainPostgres),
+            None => Some(Self::Unknown),
+        })
     }
+}
 
-    /// Why the connection is refused where no rule takes this protocol.
-    pub fn refusal(self) -> HelloError {
-        if self == Self::PlainPostgres { HelloError::PlainPostgres } else { HelloError::NotTls }
+/// `None` while the bytes are too few to tell. One byte is never enough, as some protocols begin with random ones.
+fn looks_like_tls(bytes: &[u8]) -> Option<bool> {
+    match bytes {
+        // A kind of record, and the major version of every TLS.
+        [20..=24, 3, ..] => Some(true),
+        // A ClientHello in a record of any version.
+        [22, _, _, _, _, 1, 0, ..] => Some(true),
+        // The hello of SSL 2.
+        [0x80..=0xff, _, 1, 0 | 3, ..] => Some(true),
+        [20..=24] | [22, _, _, _, _, 1] => None,
+        [22, ..] if bytes.len() < 6 => None,
+        [0x80..=0xff] | [0x80..=0xff, _] | [0x80..=0xff, _, 1] => None,
+        _ => Some(false),
     }
 }

@@ -1,10 +1,17 @@
-//! The requests with which a PostgreSQL client asks for encryption.
+//! The requests with which a PostgreSQL client asks for encryption, or cancels a query.
+
+use std::ops::RangeInclusive;
 
 use super::hello::HelloError;
 
 pub const REQUEST_LEN: usize = 8;
 pub const SSL_REQUEST: [u8; REQUEST_LEN] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 const GSSENC_REQUEST: [u8; REQUEST_LEN] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x30];
+const CANCEL_CODE: [u8; 4] = [0x04, 0xd2, 0x16, 0x2e];
+/// After its length and its code, a cancel request has a process id and a secret of 4 to 256 bytes.
+const CANCEL_LENS: RangeInclusive<usize> = 16..=268;
+/// What a client offers that begins with TLS.
+pub const ALPN: &str = "postgresql";
 pub const YES: &[u8] = b"S";
 pub const NO: &[u8] = b"N";
 
@@ -26,6 +33,22 @@ pub fn read(bytes: &[u8]) -> Result<Option<EncryptionRequest>, HelloError> {
         None if SSL_REQUEST.starts_with(bytes) => Ok(None),
         _ => Err(HelloError::PlainPostgres),
     }
+}
+
+/// How long the cancel request is that these bytes begin, or may yet turn out to. `None` if they are something else.
+pub fn cancel_len(bytes: &[u8]) -> Option<usize> {
+    let Some((len, rest)) = bytes.split_first_chunk() else {
+        return matches!(bytes, [0] | [0, 0] | [0, 0, 0 | 1]).then_some(*CANCEL_LENS.start());
+    };
+    let has_code = rest.iter().zip(CANCEL_CODE).all(|(byte, wanted)| *byte == wanted);
+    Some(u32::from_be_bytes(*len) as usize).filter(|len| has_code && CANCEL_LENS.contains(len))
+}
+
+/// Whether the bytes begin with a startup message of protocol 3, or with a request for encryption.
+pub fn is_first_message(bytes: &[u8]) -> bool {
+    matches!(bytes, [0, 0, _, _, 0, 3, 0, ..])
+        || bytes.starts_with(&SSL_REQUEST)
+        || bytes.starts_with(&GSSENC_REQUEST)
 }
 
 /// An ErrorResponse, which `psql` shows to its user.

@@ -55,6 +55,13 @@ fn other_protocols_go_to_it_and_tls_goes_by_name() {
         backend.accept().expect_rest(first, End::Fin);
     }
 
+    // Shadowsocks begins with random bytes, of which the first may be a kind of TLS record.
+    for kind in 20..=24 {
+        let first = [&[kind][..], &[0x9c; 49]].concat();
+        let _client = gateway.open(&first);
+        backend.accept().expect(first);
+    }
+
     assert_eq!(gateway.who_serves(HOST), "shop");
     for unrouted in [Hello::to("other.test"), Hello::nameless()] {
         assert_eq!(Gateway::who_answers(gateway.address, &unrouted), "nobody");
@@ -82,7 +89,7 @@ fn nothing_that_looks_like_tls_or_a_proxy_header_goes_there() {
         Gateway::options().workers(1).start(yaml![edge(), ssh(&backend), site("shop", HOST, shop.address)]);
     let mut flights = Vec::from_iter((20..=24).map(|kind| vec![kind, 3, 3, 0, 2, 2, 40]));
     flights.extend([
-        vec![22, 9, 9, 9, 9, 9],
+        [&[22, 9, 9], &Hello::to(HOST).bytes()[3..]].concat(),
         Hello::to(HOST).bytes()[..20].to_vec(),
         Hello::to(HOST).raw(&[0]).bytes(),
         include_bytes!("../hellos/java17-sslv2hello.bin").to_vec(),

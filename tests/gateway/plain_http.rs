@@ -146,7 +146,10 @@ fn a_request_that_could_be_read_in_two_ways_is_refused() {
         "GET / HTTP/1.1\r\nHost: shop.test\r\nHost: other.test\r\n\r\n",
         "GET / HTTP/1.1\r\nHost: shop.test\r\nhost: shop.test\r\n\r\n",
         "GET / HTTP/1.1\r\n\r\n",
-        "GET / HTTP/1.0\r\n\r\n",
+        "GET / HTTP/1.0\r\nHost: shop.test\r\nHost: other.test\r\n\r\n",
+        "GET http://shop.test@other.test/ HTTP/1.0\r\n\r\n",
+        "G\u{e9}T / HTTP/1.1\r\nHost: shop.test\r\n\r\n",
+        "GET /\u{e9}\r\u{e9} HTTP/1.1\r\nHost: shop.test\r\n\r\n",
         "GET / HTTP/1.1\r\nHost:\r\n\r\n",
         "GET / HTTP/1.1\r\nHost : shop.test\r\n\r\n",
         "GET / HTTP/1.1\r\nHost: shop.test\r\n other.test\r\n\r\n",
@@ -175,6 +178,43 @@ fn a_request_that_could_be_read_in_two_ways_is_refused() {
     // A hello has no blank line to wait for.
     assert_eq!(ask(plain, Hello::to(HOST).bytes()).status, 400);
     gateway.wait_for_outcome("bad_hello", requests.len() as u64 + 2);
+    backend.assert_not_dialled();
+}
+
+#[test]
+fn a_target_in_any_encoding_is_passed_on_as_it_is_and_redirected_in_ascii() {
+    let backend = Backend::manual();
+    let redirected = Rule::host("other.test").to("shop");
+    let (_gateway, plain) = start([passing_to(backend.address.port()), redirected]);
+    for target in [&b"/?q=\xe9"[..], b"/caf\xc3\xa9/\xff\x80", b"http://shop.test/\xe9?\xe9"] {
+        let request = [b"GET ", target, b" HTTP/1.0\r\nHost: shop.test\r\nReferer: \xe9\r\n\r\n"].concat();
+        let client = Peer::connect(plain);
+        client.send(&request);
+        backend.accept().expect(request);
+    }
+    ask(plain, b"GET /%20?q=\xe9 HTTP/1.0\r\nHost: other.test\r\n\r\n")
+        .redirects_to("https://other.test/%20?q=%E9");
+}
+
+#[test]
+fn http_1_0_without_a_host_is_routed_as_a_hello_without_a_name() {
+    const NAMELESS: &str = "GET / HTTP/1.0\r\n\r\n";
+    let backend = Backend::manual();
+    let office = || Rule::host("office.test").at_port("shop", 2).action("allow", "192.0.2.0/24");
+    let (gateway, plain) =
+        start([office(), Rule::host("*").to("shop").action("httpPort", backend.address.port())]);
+    for request in [NAMELESS, "OPTIONS * HTTP/1.0\r\n\r\n", "HEAD /up HTTP/1.0\nAccept: */*\n\n"] {
+        let client = Peer::connect(plain);
+        client.send(request);
+        backend.accept().expect(request);
+    }
+    // A backend would take the name in the target for the Host.
+    assert_eq!(ask(plain, "GET http://office.test/ HTTP/1.0\r\n\r\n").status, 403);
+
+    gateway.reload(yaml![edge(plain), routed([passing_to(backend.address.port())])]);
+    assert_eq!(ask(plain, NAMELESS).status, 404);
+    gateway.reload(yaml![edge(plain), routed([Rule::host("*").to("shop")])]);
+    assert_eq!(ask(plain, NAMELESS).body, "the request has no Host to be redirected to\n");
     backend.assert_not_dialled();
 }
 

@@ -4,11 +4,13 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use crate::hand_over::Service;
 use crate::harness::*;
 
 const HOST: &str = "db.example.com";
 const SSL_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
 const GSSENC_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x30";
+const CANCEL: &[u8] = b"\0\0\0\x10\x04\xd2\x16\x2epid.key.";
 
 fn gateway_to(endpoints: &[std::net::SocketAddr]) -> Gateway {
     let route = Manifest::route("db", [Rule::host(HOST).to("db")]);
@@ -67,6 +69,94 @@ fn an_ingress_without_postgres_takes_no_preamble() {
     gateway.wait_for_outcome("not_tls", 1);
 }
 
+/// Opens a connection as psql 15 does.
+fn connect(gateway: &Gateway, source: [u8; 4], host: &str, backend: &Backend) -> (Peer, Peer) {
+    let client = Peer::connect_from(source, gateway.address);
+    client.send(SSL_REQUEST);
+    client.expect("S");
+    client.send(Hello::to(host).bytes());
+    let server = backend.accept();
+    server.expect(SSL_REQUEST);
+    server.send("S");
+    server.expect(Hello::to(host).bytes());
+    server.deliver(b"server hello", &client);
+    (client, server)
+}
+
+#[test]
+fn a_cancel_request_goes_to_its_clients_databases_and_nowhere_else() {
+    let [first, second, others, web] = std::array::from_fn(|_| Backend::manual());
+    let manifests = yaml![
+        Manifest::ingress("edge").spec("postgres", true),
+        site("first", "first.test", first.address),
+        site("second", "second.test", second.address),
+        site("others", "others.test", others.address),
+        site("web", "web.test", web.address)
+    ];
+    let mut service = Service::start(Gateway::options().workers(2), manifests);
+    let gateway = &service.gateway;
+    let client = [127, 0, 0, 7];
+    let _twice = [(); 2].map(|()| connect(gateway, client, "first.test", &first));
+    let to_second = connect(gateway, client, "second.test", &second);
+    let _of_another = connect(gateway, [127, 0, 0, 8], "others.test", &others);
+    let browser = Peer::connect_from(client, gateway.address);
+    browser.send(Hello::to("web.test").bytes());
+    let web_server = web.accept();
+    web_server.deliver(b"server hello", &browser);
+
+    let cancel = |gateway: &Gateway, request: &[u8], backends: &[&Backend]| {
+        let canceller = Peer::connect_from(client, gateway.address);
+        canceller.send([request, b"and what follows it"].concat());
+        for server in Vec::from_iter(backends.iter().map(|backend| backend.accept())) {
+            server.expect(request);
+            server.fin();
+            server.expect_hang_up();
+        }
+        canceller.expect_hang_up();
+        [&first, &second, &others, &web].into_iter().for_each(Backend::assert_not_dialled);
+    };
+    cancel(gateway, CANCEL, &[&first, &second]);
+    // From protocol 3.2 on, the secret is longer.
+    cancel(gateway, &[b"\0\0\0\x2c", &CANCEL[4..12], &[7; 32]].concat(), &[&first, &second]);
+    service.upgrade();
+    cancel(&service.gateway, CANCEL, &[&first, &second]);
+    drop(to_second);
+    service.wait_for_open(4);
+    cancel(&service.gateway, CANCEL, &[&first]);
+
+    let stranger = Peer::connect_from([127, 0, 0, 9], service.gateway.address);
+    stranger.send(CANCEL);
+    stranger.expect_hang_up();
+    service.gateway.wait_for_log("its client has no connection to cancel in");
+    first.assert_not_dialled();
+}
+
+#[test]
+fn a_cancel_request_follows_direct_tls_and_has_a_proxy_header() {
+    let backend = Backend::manual();
+    let route = Manifest::route("db", [Rule::host(HOST).to("db")]);
+    let gateway = Gateway::start(yaml![
+        route,
+        Manifest::deployment("db", [backend.address]).spec("proxyProtocol", "v1")
+    ]);
+    let client = gateway.open(include_bytes!("../hellos/psql-direct.bin"));
+    let server = backend.accept();
+    server.deliver(b"server hello", &client);
+
+    let canceller = Peer::connect(gateway.address);
+    CANCEL.chunks(1).for_each(|byte| canceller.send(byte));
+    let from = canceller.stream.local_addr().unwrap();
+    let to = gateway.address;
+    let header = format!("PROXY TCP4 {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port());
+    backend.accept().expect([header.as_bytes(), CANCEL].concat());
+    canceller.expect_rest("", End::Fin);
+    gateway.wait_for_outcome("closed", 1);
+
+    drop(backend);
+    gateway.open(CANCEL).expect_hang_up();
+    gateway.wait_for_outcome("connect_failed", 1);
+}
+
 #[test]
 #[ignore = "needs PostgreSQL's server under /usr/lib/postgresql, psql and openssl"]
 fn psql_reaches_a_real_server() {
@@ -93,7 +183,7 @@ fn psql_reaches_a_real_server() {
     wait_until("the server", || server.stderr().contains("ready to accept"));
 
     let gateway = gateway_to(&[address]);
-    let psql = |mode: &str| {
+    let psql = |mode: &str, query: &str| {
         let ip = gateway.address.ip();
         let port = gateway.address.port();
         let ca = folder.path("data/server.crt");
@@ -101,14 +191,25 @@ fn psql_reaches_a_real_server() {
             "host={HOST} hostaddr={ip} port={port} user=tester dbname=postgres sslmode={mode} sslrootcert={}",
             ca.display()
         );
-        run(Command::new(bin.join("psql")).args([
-            &target,
-            "-Atc",
-            "select 6 * 7, ssl from pg_stat_ssl where pid = pg_backend_pid()",
-        ]))
+        let mut command = Command::new(bin.join("psql"));
+        command.args([&target, "-Atc", query]);
+        command
     };
-    psql("verify-full").exits(0).prints("42|t");
-    psql("disable").exits(2).reports("sslmode=require");
+    let query = "select 6 * 7, ssl from pg_stat_ssl where pid = pg_backend_pid()";
+    run(&mut psql("verify-full", query)).exits(0).prints("42|t");
+    run(&mut psql("disable", query)).exits(2).reports("sslmode=require");
+
+    let ask = |query| run(&mut psql("require", query)).exits(0).stdout.trim().to_owned();
+    ask("create table kept as select 1");
+    let mut deleting =
+        Process::spawn(&mut psql("require", "delete from kept where pg_sleep(600) is not null"));
+    wait_until("the query", || {
+        ask("select count(*) from pg_stat_activity where wait_event = 'PgSleep'") == "1"
+    });
+    deleting.signal(Signal::INT);
+    deleting.wait();
+    assert!(deleting.stderr().contains("canceling statement due to user request"), "{}", deleting.stderr());
+    assert_eq!(ask("select count(*) from kept"), "1");
     server.signal(Signal::INT);
     server.wait();
 }

@@ -28,6 +28,9 @@ pub struct SavedConnection {
 pub struct SavedTcp {
     pub client: SavedSocket,
     pub step: SavedPhase,
+    /// Whether the client's cancel requests go to its endpoint. If this is left out, its ingress's `postgres` decides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub is_postgres: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use socket2::Socket;
 
+use super::cancel::{Cancel, PostgresSession};
 use super::context::{Cause, Next, TcpContext, TcpStep};
 use super::dial::{Dial, DialContext, Dialed};
 use super::link::{Forwarder, Link, LinkProgress, Offloading};
@@ -21,6 +22,7 @@ use crate::dataplane::listen;
 use crate::dataplane::shared::Shared;
 use crate::model::ListenAddr;
 use crate::net::idle::IdleClock;
+use crate::protocol::{FirstFlight, Protocol};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
 pub struct Connection {
@@ -28,11 +30,13 @@ pub struct Connection {
     pub client: RelaySocket,
     pub phase: TcpPhase,
     pub info: ConnectionInfo,
+    postgres: Option<Box<PostgresSession>>,
 }
 
 pub enum TcpPhase {
     Preread(Preread),
     Replying(LocalReply),
+    Cancelling(Box<Cancel>),
     Dialing(Box<Dial>),
     Linked(Link),
 }
@@ -42,12 +46,12 @@ impl Connection {
         let mut client = RelaySocket::new(socket);
         // The hello is usually there already, and the read is tried before the poller is asked.
         client.state.on_ready(Readiness { readable: true, ..Readiness::default() });
-        Self { client, phase: TcpPhase::Preread(Preread::new(listener, &info)), info }
+        Self { client, phase: TcpPhase::Preread(Preread::new(listener, &info)), info, postgres: None }
     }
 
     /// Does all that can be done now, and gives the ending when the connection is over.
     pub fn advance(&mut self, shared: &Shared, cx: &mut TcpContext<'_>) -> TcpStep {
-        let Self { client, phase, info } = self;
+        let Self { client, phase, info, postgres } = self;
         loop {
             let next = match phase {
                 TcpPhase::Preread(preread) => {
@@ -62,9 +66,13 @@ impl Connection {
                             cx.now,
                         )?),
                         RouteDecision::Reply(reply) => TcpPhase::Replying(reply),
+                        RouteDecision::Cancel(endpoints, len) => {
+                            TcpPhase::Cancelling(Cancel::new(&preread.flight.take_bytes()[..len], endpoints))
+                        }
                     }
                 }
                 TcpPhase::Replying(reply) => return reply.advance(client, cx),
+                TcpPhase::Cancelling(cancel) => return cancel.advance(client, info, cx.now),
                 TcpPhase::Dialing(dial) => {
                     let offload = shared.offload.as_ref();
                     match dial.advance(&mut DialContext { client, info, offload, now: cx.now })? {
@@ -74,6 +82,7 @@ impl Connection {
                         }
                         Dialed::Pending(next) => return Ok(next),
                         Dialed::Connected(connected) => {
+                            *postgres = dial.is_postgres(info).then(|| PostgresSession::open(info)).flatten();
                             let idle = IdleClock::new(dial.idle_timeout, cx.now);
                             TcpPhase::Linked(Link::start(client, connected, idle, cx.now))
                         }
@@ -96,6 +105,7 @@ impl Connection {
         match &self.phase {
             TcpPhase::Preread(preread) => Some(preread.deadline(&self.info)),
             TcpPhase::Replying(reply) => Some(reply.deadline),
+            TcpPhase::Cancelling(cancel) => cancel.deadline(),
             TcpPhase::Dialing(dial) => Some(dial.deadline()),
             TcpPhase::Linked(link) => link.deadline(),
         }
@@ -127,12 +137,13 @@ impl Connection {
 
     /// The sockets that are open towards endpoints.
     pub fn backends(&mut self) -> impl Iterator<Item = &mut RelaySocket> {
-        let (linked, racing) = match &mut self.phase {
-            TcpPhase::Linked(link) => (Some(&mut link.backend), None),
-            TcpPhase::Dialing(dial) => (None, Some(dial.peers())),
-            TcpPhase::Preread(_) | TcpPhase::Replying(_) => (None, None),
+        let (linked, racing, cancelling) = match &mut self.phase {
+            TcpPhase::Linked(link) => (Some(&mut link.backend), None, None),
+            TcpPhase::Dialing(dial) => (None, Some(dial.peers()), None),
+            TcpPhase::Cancelling(cancel) => (None, None, Some(cancel.peers())),
+            TcpPhase::Preread(_) | TcpPhase::Replying(_) => (None, None, None),
         };
-        linked.into_iter().chain(racing.into_iter().flatten())
+        linked.into_iter().chain(racing.into_iter().flatten()).chain(cancelling.into_iter().flatten())
     }
 
     /// The memory held for the hello, while it is still awaited. A connection that only gets a reply counts as awaiting one,
@@ -201,6 +212,13 @@ impl Connection {
     /// Does no I/O on the sockets, so the connection can go on here if the upgrade fails.
     pub fn save(&mut self, now: Instant) -> io::Result<SavedConnection> {
         self.decide_offload(OffloadResult::Upgrade, now);
+        let read_again = |flight: FirstFlight| SavedPreread {
+            // Without an address, the next process finds the ingress by its name.
+            listener: listen::local_addr(&self.client.socket)
+                .map_or(SavedListener::Every(0), SavedListener::One),
+            flight: flight.save(),
+            is_probe: false,
+        };
         let step = match &mut self.phase {
             TcpPhase::Preread(Preread { listener, flight, is_probe }) => {
                 let listener = match *listener {
@@ -209,13 +227,11 @@ impl Connection {
                 };
                 SavedPhase::Preread(SavedPreread { listener, flight: flight.save(), is_probe: *is_probe })
             }
-            TcpPhase::Dialing(dial) => SavedPhase::Dialing(SavedPreread {
-                // Without an address, the next process finds the ingress by its name.
-                listener: listen::local_addr(&self.client.socket)
-                    .map_or(SavedListener::Every(0), SavedListener::One),
-                flight: dial.first_flight(self.info.protocol).save(),
-                is_probe: false,
-            }),
+            TcpPhase::Dialing(dial) => SavedPhase::Dialing(read_again(dial.first_flight(self.info.protocol))),
+            // The request is read and delivered again, since one that is lost does more harm than one that comes twice.
+            TcpPhase::Cancelling(cancel) => {
+                SavedPhase::Dialing(read_again(FirstFlight::again(Protocol::Tcp, &cancel.request, false)))
+            }
             TcpPhase::Replying(LocalReply { unsent, ending, .. }) => SavedPhase::Replying {
                 unsent: unsent.clone(),
                 outcome: ending.outcome,
@@ -231,7 +247,11 @@ impl Connection {
         Ok(SavedConnection {
             record: SavedRecord(self.info.record(now)),
             server: self.info.server.as_deref().copied(),
-            tcp: SavedTcp { client: self.client.state.into(), step },
+            tcp: SavedTcp {
+                client: self.client.state.into(),
+                step,
+                is_postgres: Some(self.postgres.is_some()),
+            },
         })
     }
 
@@ -243,7 +263,7 @@ impl Connection {
 
     /// `None` if `sockets` are too few, or the kernel has no room for the flow.
     pub fn resume(
-        SavedTcp { client, step }: SavedTcp,
+        SavedTcp { client, step, is_postgres }: SavedTcp,
         sockets: Vec<Socket>,
         info: ConnectionInfo,
         shared: &Shared,
@@ -275,6 +295,8 @@ impl Connection {
                 TcpPhase::Linked(Link::new(backend, Forwarder::Kernel(offloading)))
             }
         };
-        Some(Self { client, phase, info })
+        let is_postgres = is_postgres.unwrap_or(info.ingress.settings.postgres);
+        let postgres = is_postgres.then(|| PostgresSession::open(&info)).flatten();
+        Some(Self { client, phase, info, postgres })
     }
 }

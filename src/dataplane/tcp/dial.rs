@@ -6,15 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use socket2::Socket;
 
+use super::attempt::{Attempt, proxy_header};
 use super::context::{Next, TcpStep};
-use super::relay::{Received, RelaySocket};
+use super::relay::RelaySocket;
 use crate::dataplane::connection_info::ConnectionInfo;
-use crate::dataplane::listen;
 use crate::dataplane::offload::{Offer, Offload, OffloadedFlow};
 use crate::model::Shown;
-use crate::protocol::proxy::{self, Addresses};
 use crate::protocol::{FirstFlight, Protocol, postgres};
 use crate::route::Routed;
 use crate::sys;
@@ -93,6 +91,13 @@ impl Dial {
     /// What the client has sent, to be read again.
     pub fn first_flight(&self, protocol: Protocol) -> FirstFlight {
         FirstFlight::again(protocol, &self.first_flight, self.ssl_request)
+    }
+
+    /// Whether the client is PostgreSQL's, by its preamble, its ALPN offer, or its first message in plain text.
+    pub fn is_postgres(&self, info: &ConnectionInfo) -> bool {
+        self.ssl_request
+            || info.hello.alpn.offers(postgres::ALPN)
+            || postgres::is_first_message(&self.first_flight)
     }
 
     /// The sockets of the attempts under way.
@@ -183,7 +188,7 @@ impl Dial {
                 Ok(None) if !is_late => at += 1,
                 failed => {
                     let Racer { attempt, endpoint, .. } = self.racing.remove(at);
-                    let error = failed.err().unwrap_or(io::ErrorKind::TimedOut.into());
+                    let error = failed.err().unwrap_or_else(|| self.failover.timeout_error());
                     let was_accepted = attempt.awaits_answer() || probe::was_accepted(&error);
                     self.fail(&endpoint, was_accepted, &error, cx);
                     self.next_at = cx.now;
@@ -233,11 +238,7 @@ impl Dial {
     fn start(&mut self, endpoint: Arc<Endpoint>, cx: &mut DialContext<'_>) -> bool {
         let backend = &self.failover.pool().state;
         let endpoint = EndpointGuard::new(endpoint);
-        // The socket knows what the client connected to, unless a proxy has said.
-        let server = || cx.info.server.as_deref().copied().or_else(|| listen::local_addr(&cx.client.socket));
-        let addresses = || server().map(|server| Addresses { client: cx.info.client, server });
-        let header = |version| proxy::header(version, addresses(), cx.info.hello.name.as_ref());
-        let header = backend.settings.proxy_protocol.map(header).unwrap_or_default();
+        let header = proxy_header(backend.settings.proxy_protocol, cx.client, cx.info);
         let started = Instant::now();
         let source = backend.settings.transparent.then(|| cx.info.client.ip());
         let is_silent = self.first_flight.is_empty();
@@ -311,81 +312,5 @@ impl Dial {
         } else {
             self.failover.note_failure(endpoint, error);
         }
-    }
-}
-
-/// One try at one endpoint: connect, say what must come before the client's bytes, and send the first of those.
-struct Attempt {
-    peer: RelaySocket,
-    stage: AttemptStage,
-    /// The PROXY header, if any, until it has been sent.
-    header: Vec<u8>,
-    /// How many bytes come before the first flight.
-    preamble_len: usize,
-    offer: Option<Box<Offer>>,
-}
-
-#[derive(PartialEq)]
-enum AttemptStage {
-    SslRequest,
-    SslAnswer,
-    FirstFlight,
-}
-
-impl Attempt {
-    fn new(socket: Socket, header: Vec<u8>, ssl_request: bool, offer: Option<Box<Offer>>) -> Self {
-        let stage = if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight };
-        let preamble_len = header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN;
-        Self { peer: RelaySocket::new(socket), stage, header, preamble_len, offer }
-    }
-
-    /// Gives how much of the first flight the endpoint has taken, after which there is no way back.
-    ///
-    /// A send is the cheapest way to learn how the connect went, and on a near backend it works at once.
-    fn advance(&mut self, first_flight: &Bytes) -> io::Result<Option<usize>> {
-        loop {
-            self.stage = match self.stage {
-                AttemptStage::SslRequest => match self.send(&postgres::SSL_REQUEST)? {
-                    None => return Ok(None),
-                    Some(postgres::REQUEST_LEN) => AttemptStage::SslAnswer,
-                    Some(_) => return Err(io::ErrorKind::WriteZero.into()),
-                },
-                AttemptStage::SslAnswer => {
-                    // A short read shows that nothing follows, so a later FIN is seen as an event before it is read.
-                    let mut answer = [0; 2];
-                    match self.peer.recv(&mut answer) {
-                        Received::Nothing => return Ok(None),
-                        Received::Bytes(len) if answer[..len] == *postgres::YES => AttemptStage::FirstFlight,
-                        _ => return Err(postgres::declined()),
-                    }
-                }
-                AttemptStage::FirstFlight => {
-                    if let Some(offer) = &mut self.offer {
-                        offer.arm(&self.peer.socket, self.preamble_len + first_flight.len());
-                    }
-                    return self.send(first_flight);
-                }
-            };
-        }
-    }
-
-    /// Whether the endpoint has taken PostgreSQL's SSLRequest, and has yet to agree.
-    fn awaits_answer(&self) -> bool {
-        self.stage == AttemptStage::SslAnswer
-    }
-
-    /// Sends the header and `bytes` in one packet, and gives how many of `bytes` went.
-    fn send(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
-        let sent = match self.header.is_empty() {
-            true => self.peer.send(bytes, false)?,
-            false => self.peer.send(&[&self.header, bytes].concat(), false)?,
-        };
-        // A send of nothing also blocks until the connect is done.
-        if sent == 0 && !self.peer.state.is_writable() {
-            return Ok(None);
-        }
-        // A new socket has room for far more than a header.
-        let header_len = std::mem::take(&mut self.header).len();
-        Ok(Some(sent.checked_sub(header_len).ok_or(io::ErrorKind::WriteZero)?))
     }
 }

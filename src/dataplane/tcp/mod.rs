@@ -1,5 +1,7 @@
 //! TCP connections: read the hello, route, dial, relay.
 
+mod attempt;
+mod cancel;
 mod connection;
 mod context;
 mod dial;

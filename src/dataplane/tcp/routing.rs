@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use hyper::StatusCode;
 
+use super::cancel::PostgresSession;
 use super::context::{Next, TcpContext, TcpStep};
 use super::preread::Opening;
 use super::relay::{Received, RelaySocket};
@@ -19,6 +20,7 @@ use crate::protocol::http::{self, Request};
 use crate::protocol::{Alert, Hello, HelloError, OtherProtocol, Protocol, postgres};
 use crate::route::{HttpRoute, Miss, Routed, Table};
 use crate::telemetry::Outcome;
+use crate::upstream::Endpoint;
 
 /// To close with a request's body unread would send a reset, which can overtake the response. So the client gets this
 /// long to close first.
@@ -27,6 +29,8 @@ const LINGER: Duration = Duration::from_secs(2);
 pub enum RouteDecision {
     Dial(Routed),
     Reply(LocalReply),
+    /// This many bytes are a PostgreSQL cancel request for these endpoints.
+    Cancel(Vec<Arc<Endpoint>>, usize),
 }
 
 pub fn route(
@@ -103,12 +107,30 @@ impl Router<'_> {
         // A balancer may map the public ports to others, so ours count only for a client that has used them.
         let mut tls = self.info.ingress.settings.addresses(ListenProtocol::Tls);
         let tls = tls.next().filter(|_| request.port == Some(port));
-        self.reply(request.redirect(tls.map(|addr| addr.port())), Outcome::Closed.into())
+        match request.redirect(tls.map(|addr| addr.port())) {
+            Ok(redirect) => self.reply(redirect, Outcome::Closed.into()),
+            Err(error) => self.reply(http::refusal(error), error.into()),
+        }
     }
 
     fn other_protocol(&mut self, protocol: OtherProtocol) -> TcpStep<RouteDecision> {
+        if let OtherProtocol::PostgresCancel { len } = protocol
+            && let endpoints = PostgresSession::endpoints_of(self.info.client.ip())
+            && !endpoints.is_empty()
+        {
+            self.info.protocol = Protocol::Tcp;
+            return Ok(RouteDecision::Cancel(endpoints, len));
+        }
         let Some(routed) = self.ingress.and_then(|at| self.table.route_other_protocol(at)) else {
-            return self.refuse(protocol.refusal());
+            return match protocol {
+                OtherProtocol::PostgresCancel { .. } => {
+                    let reason =
+                        "this is a PostgreSQL cancel request, and its client has no connection to cancel in";
+                    Err(Ending::refused(Outcome::NotTls, reason))
+                }
+                OtherProtocol::PlainPostgres => self.refuse(HelloError::PlainPostgres),
+                OtherProtocol::Silent | OtherProtocol::Unknown => self.refuse(HelloError::NotTls),
+            };
         };
         self.info.protocol = Protocol::Tcp;
         Ok(self.admit(&routed).map(|()| RouteDecision::Dial(routed))?)

@@ -1,0 +1,169 @@
+//! PostgreSQL's cancel request, which psql sends in plain text on a connection of its own.
+//!
+//! It names no host, so it goes to every endpoint that the same client address has a PostgreSQL connection to. It holds
+//! a secret of the session to cancel, so the servers that don't have that session ignore it.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::attempt::{Attempt, proxy_header};
+use super::context::{Next, TcpStep};
+use super::relay::{Received, RelaySocket};
+use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::ending::Ending;
+use crate::sys::task::locked;
+use crate::telemetry::Outcome;
+use crate::upstream::connect::{self, ConnectOptions};
+use crate::upstream::{Endpoint, RacePermit};
+
+/// A server closes as soon as it has acted on the request.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The endpoints that one client has PostgreSQL connections to, and how many.
+type SessionCounts = Vec<(Arc<Endpoint>, usize)>;
+
+/// All workers share it, since a request may come to any of them.
+static SESSIONS: LazyLock<Mutex<HashMap<IpAddr, SessionCounts>>> = LazyLock::new(Mutex::default);
+
+/// While this lives, its client's cancel requests go to its endpoint.
+pub struct PostgresSession {
+    client: IpAddr,
+    endpoint: Arc<Endpoint>,
+}
+
+impl PostgresSession {
+    /// `None` if the connection has no endpoint.
+    pub fn open(info: &ConnectionInfo) -> Option<Box<Self>> {
+        let endpoint = Arc::clone(info.endpoint.as_ref()?);
+        let mut sessions = locked(&SESSIONS);
+        let endpoints = sessions.entry(info.client.ip()).or_default();
+        match endpoints.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &endpoint)) {
+            Some((_, count)) => *count += 1,
+            None => endpoints.push((endpoint.clone(), 1)),
+        }
+        Some(Box::new(Self { client: info.client.ip(), endpoint }))
+    }
+
+    pub fn endpoints_of(client: IpAddr) -> Vec<Arc<Endpoint>> {
+        locked(&SESSIONS).get(&client).into_iter().flatten().map(|(endpoint, _)| endpoint.clone()).collect()
+    }
+}
+
+impl Drop for PostgresSession {
+    fn drop(&mut self) {
+        let mut sessions = locked(&SESSIONS);
+        let Entry::Occupied(mut endpoints) = sessions.entry(self.client) else { return };
+        endpoints.get_mut().retain_mut(|(endpoint, count)| {
+            *count -= usize::from(Arc::ptr_eq(endpoint, &self.endpoint));
+            *count > 0
+        });
+        if endpoints.get().is_empty() {
+            endpoints.remove();
+        }
+    }
+}
+
+/// A request on its way. The client stays connected meanwhile: it takes the close to mean that the request has been
+/// acted on, and that its next query is safe from it.
+pub struct Cancel {
+    pub request: Bytes,
+    waiting: Vec<Arc<Endpoint>>,
+    /// `permits` has one for each but the first.
+    deliveries: Vec<Delivery>,
+    permits: Vec<RacePermit>,
+}
+
+struct Delivery {
+    endpoint: Arc<Endpoint>,
+    attempt: Attempt,
+    is_sent: bool,
+    deadline: Instant,
+}
+
+impl Cancel {
+    pub fn new(request: &[u8], endpoints: Vec<Arc<Endpoint>>) -> Box<Self> {
+        let request = Bytes::copy_from_slice(request);
+        Box::new(Self { request, waiting: endpoints, deliveries: Vec::new(), permits: Vec::new() })
+    }
+
+    pub fn advance(&mut self, client: &RelaySocket, info: &mut ConnectionInfo, now: Instant) -> TcpStep {
+        loop {
+            self.deliveries.retain_mut(|delivery| match delivery.advance(&self.request, now) {
+                Ok(is_over) => !is_over,
+                Err(error) => {
+                    info.dials.note_failed_connect(&delivery.endpoint, &error);
+                    false
+                }
+            });
+            self.permits.truncate(self.deliveries.len().saturating_sub(1));
+            let Some(endpoint) = self.next_endpoint() else { break };
+            info.dials.note_attempt();
+            match Delivery::start(endpoint.clone(), client, info, now) {
+                Ok(delivery) => self.deliveries.push(delivery),
+                Err(error) => info.dials.note_failed_connect(&endpoint, &error),
+            }
+        }
+        match (self.deliveries.is_empty(), info.dials.failures().is_empty()) {
+            (false, _) => Ok(Next::Wait),
+            (true, true) => Err(Outcome::Closed.into()),
+            (true, false) => {
+                Err(Ending::refused(Outcome::ConnectFailed, "an endpoint didn't take the cancel request"))
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deliveries.iter().map(|delivery| delivery.deadline).min()
+    }
+
+    pub fn peers(&mut self) -> impl Iterator<Item = &mut RelaySocket> {
+        self.deliveries.iter_mut().map(|delivery| &mut delivery.attempt.peer)
+    }
+
+    /// Deliveries run side by side, so that a dead endpoint delays no other, as far as descriptors can be spared.
+    fn next_endpoint(&mut self) -> Option<Arc<Endpoint>> {
+        let endpoint = self.waiting.last()?;
+        if !self.deliveries.is_empty() {
+            self.permits.push(endpoint.backend_state().race_permit()?);
+        }
+        self.waiting.pop()
+    }
+}
+
+impl Delivery {
+    fn start(
+        endpoint: Arc<Endpoint>,
+        client: &RelaySocket,
+        info: &ConnectionInfo,
+        now: Instant,
+    ) -> std::io::Result<Self> {
+        let settings = &endpoint.backend_state().settings;
+        let options =
+            ConnectOptions { source: settings.transparent.then(|| info.client.ip()), speaks_first: true };
+        let socket = connect::start(&endpoint.addr, options, |_, _| ())?;
+        let attempt = Attempt::new(socket, proxy_header(settings.proxy_protocol, client, info), false, None);
+        Ok(Self { endpoint, attempt, is_sent: false, deadline: now + settings.connect_timeout })
+    }
+
+    /// Says whether it is over.
+    fn advance(&mut self, request: &Bytes, now: Instant) -> std::io::Result<bool> {
+        if !self.is_sent {
+            // A new socket has room for all of it.
+            if self.attempt.advance(request)?.is_none() {
+                return if now < self.deadline {
+                    Ok(false)
+                } else {
+                    Err(std::io::ErrorKind::TimedOut.into())
+                };
+            }
+            self.is_sent = true;
+            self.deadline = now + CLOSE_TIMEOUT;
+        }
+        Ok(now >= self.deadline || !matches!(self.attempt.peer.recv(&mut [0]), Received::Nothing))
+    }
+}
