@@ -2,7 +2,7 @@
 
 #![cfg_attr(not(feature = "offload"), allow(dead_code, reason = "only the kernel makes these"))]
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 /// The remote address, the local one, and the two ports, all in the network's byte order.
 pub type Tuple = [u32; 9];
@@ -15,8 +15,10 @@ pub struct SharedSide {
     pub seq_base: AtomicU32,
     pub ack_base: AtomicU32,
     pub clock_shift: AtomicU32,
-    pub own_scale: AtomicU32,
-    pub gateway_scale: AtomicU32,
+    pub own_scale: AtomicU8,
+    pub gateway_scale: AtomicU8,
+    pub stuck_len: AtomicU16,
+    pub resent: AtomicU32,
     pub window: AtomicU32,
     pub timestamp: AtomicU32,
     pub sent: AtomicU64,
@@ -33,8 +35,9 @@ pub struct SharedFlow {
     pub first_to_close: AtomicU32,
     pub first_to_break: AtomicU32,
     pub moved_at: AtomicU64,
+    pub is_noticed: AtomicU32,
     /// Pads a flow to four cache lines.
-    _spare: AtomicU64,
+    _spare: AtomicU32,
     /// The client's side, and the backend's.
     pub sides: [SharedSide; 2],
 }

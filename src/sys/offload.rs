@@ -3,7 +3,9 @@
 use std::ffi::CStr;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::ptr::{self, NonNull};
 
@@ -12,7 +14,7 @@ use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
 use super::flow::SharedFlow;
 use super::{set_option, tcp_info};
@@ -104,6 +106,59 @@ pub fn close_last(files: [BorrowedFd<'_>; 2]) -> io::Result<OwnedFd> {
     control.push(SendAncillaryMessage::ScmRights(&files));
     rustix::net::sendmsg(sender, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
     Ok(keeper.into())
+}
+
+/// The part of `bpf_attr` that `BPF_PROG_TEST_RUN` needs.
+#[repr(C)]
+#[derive(Default)]
+struct ProgramRun {
+    program: i32,
+    result: i32,
+    data_len: u32,
+    data_out_len: u32,
+    data: u64,
+    data_out: u64,
+    repeat: u32,
+    duration: u32,
+    context_len: u32,
+    context_out_len: u32,
+    context: u64,
+}
+
+/// Runs a tc program once on `frame`, as if that were being forwarded to the interface.
+///
+/// aya has this call only on its whole object, which is locked for as long as an attachment takes.
+pub fn run_program(program: impl AsFd, frame: &[u8], ifindex: u32) -> io::Result<()> {
+    const BPF_PROG_TEST_RUN: libc::c_long = 10;
+    // The start of `__sk_buff`, which ends here with `ingress_ifindex` and `ifindex`.
+    let mut context = [0; 11];
+    context[9..].fill(ifindex);
+    let mut run = ProgramRun {
+        program: program.as_fd().as_raw_fd(),
+        data_len: frame.len() as u32,
+        data: frame.as_ptr() as u64,
+        context_len: size_of_val(&context) as u32,
+        context: context.as_ptr() as u64,
+        ..ProgramRun::default()
+    };
+    // SAFETY: the kernel reads `frame` and `context` within their lengths, and writes only to `run`, since it is given
+    // no other place. All three outlive the call.
+    if unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN, &raw mut run, size_of::<ProgramRun>()) } != 0
+    {
+        return Err(io::Error::last_os_error());
+    }
+    if run.result < 0 { Err(io::Error::from_raw_os_error(-run.result)) } else { Ok(()) }
+}
+
+/// The largest packet that the route from `local` to `remote` by this interface takes now. Nothing is sent.
+pub fn path_mtu(local: SocketAddr, remote: SocketAddr, ifindex: u32) -> io::Result<u32> {
+    let socket = Socket::new(Domain::for_address(remote), Type::DGRAM, None)?;
+    socket.bind_device_by_index_v4(NonZeroU32::new(ifindex))?;
+    // Rules may choose the route by its source. That of a transparent dial isn't this machine's, and is left out.
+    let _ = socket.bind(&SocketAddr::new(local.ip(), 0).into());
+    socket.connect(&remote.into())?;
+    let read = if remote.is_ipv4() { rustix::net::sockopt::ip_mtu } else { rustix::net::sockopt::ipv6_mtu };
+    Ok(read(&socket)?)
 }
 
 /// What a socket has agreed with its peer.

@@ -1,5 +1,7 @@
 //! Bytes, FINs and resets arrive as they were sent, whether they are spliced, copied or offloaded.
 
+mod killed;
+
 use std::thread;
 use std::time::Duration;
 

@@ -3,6 +3,7 @@
 use socket2::Socket;
 
 use super::{OffloadError, OffloadSettings};
+use crate::dataplane::handover::saved::SavedSide;
 use crate::sys::flow::{SharedFlow, Tuple};
 
 pub enum Kernel {}
@@ -31,7 +32,19 @@ impl Kernel {
         match *self {}
     }
 
-    pub fn probe(&self, _: &Socket) {
+    pub fn read_notices(&self, _: impl Fn(u32) + Send + 'static) -> Result<(), OffloadError> {
+        match *self {}
+    }
+
+    pub fn send(&self, _: &[u8], _: &SavedSide) {
+        match *self {}
+    }
+
+    pub fn path_mtu(&self, _: &SavedSide) -> Option<u16> {
+        match *self {}
+    }
+
+    pub fn remind_firewall(&self, _: &Socket) {
         match *self {}
     }
 

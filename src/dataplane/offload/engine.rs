@@ -1,20 +1,24 @@
-//! The process's one offload: the kernel's side, and which of its slots are in use.
+//! The process's one offload: the kernel's side, which of its slots are in use, and what their flows need done.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::kernel::Kernel;
-use super::{OffloadError, OffloadSettings};
+use super::slot::{CUT, ENDED, SWITCHED};
+use super::{OffloadError, OffloadSettings, packets};
+use crate::dataplane::handover::saved::SavedSide;
 use crate::sys::flow::SharedFlow;
 use crate::sys::task::locked;
 use crate::telemetry::{OffloadResult, Stats};
 
-/// An ended flow is forwarded for this much longer, in case its last acknowledgement was lost.
+/// An ended flow is forwarded for this much longer, in case its last acknowledgement was lost. A flow that was
+/// cut has its packets answered with resets for as long.
 const LINGER: Duration = Duration::from_secs(2);
 /// A slot also rests for this long after it is unlisted, since a program may still be running on it.
 const SWEEP: Duration = Duration::from_millis(250);
@@ -26,11 +30,14 @@ pub struct Offload {
     stats: Arc<Stats>,
 }
 
+#[derive(Default)]
 struct Slots {
     /// The last is taken first, which keeps the memory in use small.
     free: Vec<u32>,
     /// Oldest first.
     retired: VecDeque<(Instant, u32)>,
+    /// By slot, up to the highest that has had one.
+    wakers: Vec<Option<Waker>>,
 }
 
 impl Offload {
@@ -41,10 +48,12 @@ impl Offload {
     ) -> Result<Arc<Self>, OffloadError> {
         let offload = Arc::new(Self {
             kernel: Kernel::load(settings)?,
-            slots: Mutex::new(Slots { free: (0..settings.flows).rev().collect(), retired: VecDeque::new() }),
+            slots: Mutex::new(Slots { free: (0..settings.flows).rev().collect(), ..Slots::default() }),
             has_retired: Notify::new(),
             stats,
         });
+        let weak = Arc::downgrade(&offload);
+        offload.kernel.read_notices(move |slot| weak.upgrade().iter().for_each(|it| it.on_notice(slot)))?;
         crate::sys::return_free_memory();
         runtime.spawn(offload.clone().sweep());
         Ok(offload)
@@ -74,6 +83,27 @@ impl Offload {
         self.stats.offload[result as usize].fetch_add(1, Relaxed);
     }
 
+    /// Resets both ends of a flow.
+    pub fn reset(&self, [client, backend]: &[SavedSide; 2]) {
+        for (to, from) in [(client, backend), (backend, client)] {
+            packets::resets(to, from).for_each(|reset| self.kernel.send(&reset, to));
+        }
+    }
+
+    pub(super) fn probe(&self, slot: u32, side: usize) {
+        let sides = self.sides(slot);
+        self.kernel.send(&packets::probe(&sides[side], &sides[1 - side]), &sides[side]);
+    }
+
+    pub(super) fn wake_at_end(&self, slot: u32, waker: Waker) {
+        let wakers = &mut locked(&self.slots).wakers;
+        if self.shared(slot).state.load(SeqCst) == ENDED {
+            return waker.wake();
+        }
+        wakers.resize(wakers.len().max(slot as usize + 1), None);
+        wakers[slot as usize] = Some(waker);
+    }
+
     pub(super) fn take_slot(&self) -> Option<u32> {
         locked(&self.slots).free.pop()
     }
@@ -98,10 +128,38 @@ impl Offload {
     }
 
     pub(super) fn retire(&self, slot: u32) {
-        let retired = &mut locked(&self.slots).retired;
-        retired.push_back((Instant::now(), slot));
-        if retired.len() == 1 {
+        let mut slots = locked(&self.slots);
+        slots.take_waker(slot);
+        slots.retired.push_back((Instant::now(), slot));
+        if slots.retired.len() == 1 {
             self.has_retired.notify_one();
+        }
+    }
+
+    fn sides(&self, slot: u32) -> [SavedSide; 2] {
+        self.shared(slot).sides.each_ref().map(SavedSide::read)
+    }
+
+    /// Does what the programs have asked for, which the flow's state tells.
+    fn on_notice(&self, slot: u32) {
+        let shared = self.shared(slot);
+        shared.is_noticed.store(0, SeqCst);
+        match shared.state.load(SeqCst) {
+            SWITCHED => (0..2).for_each(|side| self.check_path(slot, side)),
+            ENDED => locked(&self.slots).take_waker(slot).into_iter().for_each(Waker::wake),
+            CUT => self.reset(&self.sides(slot)),
+            _ => {}
+        }
+    }
+
+    /// Tells a side whose packet is stuck, if that is too big for the gateway's own link or route to the other.
+    fn check_path(&self, slot: u32, side: usize) {
+        let len = self.shared(slot).sides[side].stuck_len.swap(0, SeqCst);
+        let sides = self.sides(slot);
+        if len > 0
+            && let Some(mtu) = self.kernel.path_mtu(&sides[1 - side]).filter(|mtu| *mtu < len)
+        {
+            self.kernel.send(&packets::too_big(&sides[side], len, mtu), &sides[side]);
         }
     }
 
@@ -121,5 +179,11 @@ impl Offload {
                 self.has_retired.notified().await;
             }
         }
+    }
+}
+
+impl Slots {
+    fn take_waker(&mut self, slot: u32) -> Option<Waker> {
+        self.wakers.get_mut(slot as usize)?.take()
     }
 }

@@ -1,25 +1,21 @@
 //! One connection's slot, from the offer of an attempt at an endpoint to the flow's end.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::Waker;
 
 use socket2::Socket;
 
 use super::engine::Offload;
-use crate::dataplane::handover::saved::{SavedAddresses, SavedFlow, SavedSide, SavedStream, SavedTerms};
+use super::slot::{ARMED, CUT, DECIDING, DECLINED, ENDED, Ends, SWITCHED};
+use crate::dataplane::handover::saved::{SavedFlow, SavedSide};
 use crate::dataplane::listen::local_addr;
 use crate::model::unmapped;
-use crate::sys::flow::{SharedFlow, SharedSide, Tuple};
+use crate::sys::flow::{SharedFlow, SharedSide};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
-/// The values of `enum state`. Those from `DECLINED` on are the reasons that follow `Offloaded` in [`OffloadResult`].
-const ARMED: u32 = 1;
-const DECIDING: u32 = 2;
-const SWITCHED: u32 = 3;
-const ENDED: u32 = 4;
-const DECLINED: u32 = 5;
 const SIDES: [Party; 2] = [Party::Client, Party::Backend];
 /// A reset that answers the last words of a closing end, such as TLS's own, cuts nothing short.
 const LAST_WORDS: u64 = 16 * 1024;
@@ -35,6 +31,7 @@ pub enum OffloadStatus {
 pub struct OffloadedFlow {
     pub offload: Arc<Offload>,
     slot: u32,
+    has_waker: bool,
 }
 
 impl OffloadedFlow {
@@ -54,7 +51,7 @@ impl OffloadedFlow {
     }
 
     fn fill(offload: &Arc<Offload>, sides: &[SavedSide; 2], state: u32) -> Option<Self> {
-        let flow = Self { offload: offload.clone(), slot: offload.take_slot()? };
+        let flow = Self { offload: offload.clone(), slot: offload.take_slot()?, has_waker: false };
         let shared = flow.shared();
         for (saved, side) in sides.iter().zip(&shared.sides) {
             saved.write(side);
@@ -69,7 +66,7 @@ impl OffloadedFlow {
     pub fn status(&self) -> OffloadStatus {
         match self.shared().state.load(SeqCst) {
             ..SWITCHED => OffloadStatus::Undecided,
-            SWITCHED | ENDED => OffloadStatus::Switched,
+            SWITCHED | ENDED | CUT => OffloadStatus::Switched,
             state => OffloadStatus::Declined(OffloadResult::ALL[(state - DECLINED + 1) as usize]),
         }
     }
@@ -78,6 +75,23 @@ impl OffloadedFlow {
     pub fn decline(&self, reason: OffloadResult) {
         let declined = |state| matches!(state, ARMED | DECIDING).then_some(reason as u32 + DECLINED - 1);
         let _ = self.shared().state.fetch_update(SeqCst, SeqCst, declined);
+    }
+
+    /// Stops a flow that the kernel forwards, and has both its ends reset when it is dropped. False for any other flow.
+    pub fn cut(&self) -> bool {
+        self.shared().state.compare_exchange(SWITCHED, CUT, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Has `waker` woken when the flow ends. Only the first call has an effect.
+    pub fn wake_with(&mut self, waker: impl FnOnce() -> Waker) {
+        if !std::mem::replace(&mut self.has_waker, true) {
+            self.offload.wake_at_end(self.slot, waker());
+        }
+    }
+
+    /// Asks one side for an acknowledgement, in the name of the other.
+    pub fn probe(&self, side: usize) {
+        self.offload.probe(self.slot, side);
     }
 
     /// How many bytes have passed since the switch: from the client, and to it.
@@ -150,8 +164,10 @@ impl OffloadedFlow {
 impl Drop for OffloadedFlow {
     fn drop(&mut self) {
         self.decline(OffloadResult::Unanswered);
-        if self.shared().state.load(SeqCst) != ENDED {
-            self.offload.unlist(self.slot);
+        match self.shared().state.load(SeqCst) {
+            ENDED => {}
+            CUT => self.offload.reset(&self.save().sides),
+            _ => self.offload.unlist(self.slot),
         }
         self.offload.retire(self.slot);
     }
@@ -217,113 +233,6 @@ impl Offer {
             OfferStage::Armed(_) | OfferStage::Prepared { .. } => OffloadResult::EarlyData,
         });
         None
-    }
-}
-
-/// Copies one side of a flow between the memory that the programs share and the messages of an upgrade.
-impl SavedSide {
-    /// A side that has carried nothing yet.
-    fn new(Ends { remote, local }: Ends) -> Self {
-        let ends = SavedAddresses { remote, local };
-        Self { ends, terms: SavedTerms::default(), stream: SavedStream::default() }
-    }
-
-    fn read(side: &SharedSide) -> Self {
-        let Ends { remote, local } = side.tuple.each_ref().map(|word| word.load(Relaxed)).into();
-        Self {
-            ends: SavedAddresses { remote, local },
-            terms: SavedTerms {
-                ifindex: side.ifindex.load(Relaxed),
-                seq_base: side.seq_base.load(Relaxed),
-                ack_base: side.ack_base.load(Relaxed),
-                clock_shift: side.clock_shift.load(Relaxed),
-                own_scale: side.own_scale.load(Relaxed),
-                gateway_scale: side.gateway_scale.load(Relaxed),
-            },
-            stream: SavedStream {
-                window: side.window.load(Relaxed),
-                timestamp: side.timestamp.load(Relaxed),
-                sent: side.sent.load(Relaxed),
-                acked: side.acked.load(Relaxed),
-                fin: side.fin.load(Relaxed),
-                claimed: side.claimed.load(Relaxed),
-            },
-        }
-    }
-
-    /// The side must not be listed, or a program could read it half written.
-    fn write(&self, side: &SharedSide) {
-        let Self { ends: SavedAddresses { remote, local }, terms, stream } = *self;
-        for (place, value) in side.tuple.iter().zip(Tuple::from(Ends { remote, local })).chain([
-            (&side.ifindex, terms.ifindex),
-            (&side.seq_base, terms.seq_base),
-            (&side.ack_base, terms.ack_base),
-            (&side.clock_shift, terms.clock_shift),
-            (&side.own_scale, terms.own_scale),
-            (&side.gateway_scale, terms.gateway_scale),
-            (&side.window, stream.window),
-            (&side.timestamp, stream.timestamp),
-        ]) {
-            place.store(value, Relaxed);
-        }
-        for (place, value) in [
-            (&side.sent, stream.sent),
-            (&side.acked, stream.acked),
-            (&side.fin, stream.fin),
-            (&side.claimed, stream.claimed),
-            (&side.heard_at, 0),
-        ] {
-            place.store(value, Relaxed);
-        }
-    }
-}
-
-impl SavedStream {
-    /// Adds to a side in use what another program has seen of it, and says whether that was news.
-    fn merge_into(self, side: &SharedSide) -> bool {
-        let is_further = side.sent.fetch_max(self.sent, Relaxed) < self.sent;
-        let is_acked_further = side.acked.fetch_max(self.acked, Relaxed) < self.acked;
-        side.claimed.fetch_max(self.claimed, Relaxed);
-        let has_closed = self.fin > 0 && side.fin.swap(self.fin, Relaxed) != self.fin;
-        if side.heard_at.load(Relaxed) == 0 {
-            side.window.store(self.window, Relaxed);
-            side.timestamp.store(self.timestamp, Relaxed);
-        }
-        is_further || is_acked_further || has_closed
-    }
-}
-
-/// The two ends of one of the gateway's TCP connections. The programs know it by the [`Tuple`] of these.
-#[derive(Clone, Copy)]
-struct Ends {
-    remote: SocketAddr,
-    local: SocketAddr,
-}
-
-impl From<Ends> for Tuple {
-    fn from(Ends { remote, local }: Ends) -> Self {
-        let mut bytes = [0; size_of::<Self>()];
-        for (at, end) in [remote, local].into_iter().enumerate() {
-            let ip = match end.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-                IpAddr::V6(ip) => ip,
-            };
-            bytes[16 * at..][..16].copy_from_slice(&ip.octets());
-            bytes[32 + 2 * at..][..2].copy_from_slice(&end.port().to_be_bytes());
-        }
-        std::array::from_fn(|word| u32::from_ne_bytes(bytes.as_chunks().0[word]))
-    }
-}
-
-impl From<Tuple> for Ends {
-    fn from(tuple: Tuple) -> Self {
-        let words = tuple.map(u32::to_ne_bytes);
-        let bytes = words.as_flattened();
-        let [remote, local] = [0, 1].map(|at| {
-            let ip = Ipv6Addr::from(bytes.as_chunks::<16>().0[at]);
-            SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(bytes.as_chunks().0[16 + at]))
-        });
-        Self { remote, local }
     }
 }
 

@@ -2,21 +2,24 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use aya::maps::{self, Map, MapData, SkStorage};
+use aya::maps::{self, Map, MapData, RingBuf, SkStorage};
 use aya::programs::tc::TcAttachOptions;
-use aya::programs::{LinkOrder, MultiProgLink, SchedClassifier, TcAttachType};
+use aya::programs::{LinkOrder, MultiProgLink, ProgramFd, SchedClassifier, TcAttachType};
 use aya::util::KernelVersion;
 use aya::{Btf, Ebpf, EbpfLoader};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::thread::{CapabilitySet, MembarrierCommand, membarrier};
 use socket2::Socket;
 
 use super::{OffloadError, OffloadSettings};
+use crate::dataplane::handover::saved::SavedSide;
 use crate::model::Shown;
 use crate::sys::flow::{SharedFlow, Tuple};
 use crate::sys::offload::{self, FlowTable, Interface};
@@ -31,6 +34,10 @@ const TIMESTAMPS: u32 = 1 << 8;
 const TIMESTAMPS_LEN: u32 = 12;
 /// A program runs for microseconds, unless its core is taken away.
 const LONGEST_RUN: Duration = Duration::from_millis(20);
+/// What a notice takes of the ring, with its header.
+const NOTICE_LEN: u32 = 16;
+/// Most notices are of ends that a worker has found by then. The pause has many of them share one wake-up.
+const NOTICE_PAUSE: Duration = Duration::from_millis(5);
 const EVERY_INTERFACE: &str = "all";
 /// Egress is first, since a flow can be switched only once its sockets' packets are seen.
 const PROGRAMS: [(&str, TcAttachType); 2] =
@@ -40,6 +47,9 @@ pub struct Kernel {
     table: FlowTable,
     tuples: Mutex<maps::HashMap<MapData, Tuple, u32>>,
     withheld: Mutex<SkStorage<MapData, u32>>,
+    sender: ProgramFd,
+    /// Until the thread that reads them has started.
+    notices: Mutex<Option<RingBuf<MapData>>>,
     pub(super) hooks: Arc<Hooks>,
 }
 
@@ -60,16 +70,22 @@ impl Kernel {
             .btf(Some(types))
             .map_max_entries("flows", settings.flows)
             .map_max_entries("tuples", 2 * settings.flows)
+            .map_max_entries("notices", NOTICE_LEN * settings.flows)
             .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/offload.o")))?;
         for (name, _) in PROGRAMS {
             program(&mut object, name)?.load()?;
         }
+        let sender = program(&mut object, "snigate_send")?;
+        sender.load()?;
+        let sender = sender.fd()?.try_clone()?;
         let mut take = |name| object.take_map(name).ok_or("a map is missing");
         let Map::Array(flows) = take("flows")? else { return Err("the flows are no array".into()) };
         Ok(Self {
             table: FlowTable::map(flows.fd(), settings.flows as usize)?,
             tuples: Mutex::new(take("tuples")?.try_into()?),
             withheld: Mutex::new(take("withheld")?.try_into()?),
+            sender,
+            notices: Mutex::new(Some(take("notices")?.try_into()?)),
             hooks: Arc::new(Hooks {
                 wanted: settings.interfaces.clone(),
                 attached: Mutex::new(Attached { object, links: HashMap::new() }),
@@ -101,7 +117,41 @@ impl Kernel {
         }
     }
 
-    pub fn probe(&self, socket: &Socket) {
+    /// Has a thread call `each` with every slot that the programs want looked at.
+    pub fn read_notices(&self, each: impl Fn(u32) + Send + 'static) -> Result<(), OffloadError> {
+        let Some(mut ring) = locked(&self.notices).take() else { return Ok(()) };
+        let start = || {
+            let mut poll = Poll::new()?;
+            poll.registry().register(&mut SourceFd(&ring.as_raw_fd()), Token(0), Interest::READABLE)?;
+            let mut events = Events::with_capacity(1);
+            std::thread::Builder::new().name("offload".into()).spawn(move || {
+                loop {
+                    let _ = poll.poll(&mut events, None);
+                    std::thread::sleep(NOTICE_PAUSE);
+                    // A notice leaves the ring before its flow can be given another.
+                    while let Some(slot) = ring.next().and_then(|notice| notice.first_chunk().copied()) {
+                        each(u32::from_ne_bytes(slot));
+                    }
+                }
+            })
+        };
+        start().map(drop).map_err(|error| refused("start a thread", &error))
+    }
+
+    /// Sends a frame on the way that the programs forward by.
+    pub fn send(&self, frame: &[u8], to: &SavedSide) {
+        if let Err(error) = offload::run_program(&self.sender, frame, to.terms.ifindex) {
+            throttled!(warn, to = %to.ends.remote, %error, "can't send to an end of an offloaded connection");
+        }
+    }
+
+    /// The largest packet that can be forwarded to this side now.
+    pub fn path_mtu(&self, to: &SavedSide) -> Option<u16> {
+        offload::path_mtu(to.ends.local, to.ends.remote, to.terms.ifindex).ok()?.try_into().ok()
+    }
+
+    /// Shows the host's firewall a packet of the socket's connection, which the programs then drop.
+    pub fn remind_firewall(&self, socket: &Socket) {
         offload::send_probe(socket);
     }
 

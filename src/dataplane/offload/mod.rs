@@ -10,6 +10,8 @@ mod flow;
 mod kernel;
 #[cfg(feature = "offload")]
 mod kernel;
+mod packets;
+mod slot;
 #[cfg(all(test, feature = "offload"))]
 mod tests;
 

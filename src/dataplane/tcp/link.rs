@@ -131,6 +131,8 @@ pub struct Offloading {
     moved: KernelTime,
     /// The client's, and the backend's.
     keepalives: [Keepalive; 2],
+    /// The host's firewall sees none of the flow. If it forgot the sockets, it would drop their resets after a kill.
+    remind_at: Instant,
     looked_at: Instant,
     wait: Wait,
 }
@@ -157,7 +159,16 @@ struct Keepalive {
 impl Offloading {
     fn new(flow: OffloadedFlow, sent: u64, idle: IdleClock, wait: Wait, now: Instant) -> Self {
         let keepalive = Keepalive { heard: KernelTime(0), probe_at: now + KEEPALIVE_AFTER, unanswered: 0 };
-        Self { flow, sent, idle, moved: KernelTime(0), keepalives: [keepalive; 2], looked_at: now, wait }
+        Self {
+            flow,
+            sent,
+            idle,
+            moved: KernelTime(0),
+            keepalives: [keepalive; 2],
+            remind_at: now + KEEPALIVE_AFTER,
+            looked_at: now,
+            wait,
+        }
     }
 
     /// Declines the flow if the relay has work to do on it. Gives the ending when a switched flow is over.
@@ -191,12 +202,16 @@ impl Offloading {
         if self.idle.has_expired(now, || None) {
             return Err(Outcome::IdleTimeout.into());
         }
-        for (keepalive, (party, peer)) in self.keepalives.iter_mut().zip(peers) {
+        if now >= self.remind_at {
+            peers.iter().for_each(|(_, peer)| self.flow.offload.kernel.remind_firewall(&peer.socket));
+            self.remind_at = now + KEEPALIVE_AFTER;
+        }
+        for (side, keepalive) in self.keepalives.iter_mut().enumerate() {
             if now >= keepalive.probe_at {
                 if keepalive.unanswered == KEEPALIVE_PROBES {
-                    return Err(Ending::from(Outcome::Reset).by(party));
+                    return Err(Ending::from(Outcome::Reset).by(peers[side].0));
                 }
-                self.flow.offload.kernel.probe(&peer.socket);
+                self.flow.probe(side);
                 keepalive.probe_at = now + KEEPALIVE_INTERVAL;
                 keepalive.unanswered += 1;
             }
@@ -208,7 +223,7 @@ impl Offloading {
         let look = match self.wait {
             Wait::CatchUp { until } => return until,
             Wait::Answer { .. } => self.looked_at + LOOK_EVERY,
-            Wait::Nothing => self.keepalives[0].probe_at.min(self.keepalives[1].probe_at),
+            Wait::Nothing => self.keepalives.iter().map(|it| it.probe_at).fold(self.remind_at, Instant::min),
         };
         self.idle.deadline().map_or(look, |idle| idle.min(look))
     }

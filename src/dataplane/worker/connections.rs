@@ -38,6 +38,8 @@ pub struct Connections {
     /// The slots and ids of connections that have yielded, in the order of their turns.
     turns: VecDeque<(usize, u64)>,
     pending: PendingHellos,
+    /// The ids of offloaded connections that were cut before the old process had said how far they had got.
+    cut_early: Vec<u64>,
     pub log: ConnectionLog,
     pub woken: WokenDials,
 }
@@ -75,6 +77,7 @@ impl Connections {
             watcher: SocketWatcher::default(),
             timers: BTreeSet::new(),
             turns: VecDeque::new(),
+            cut_early: Vec::new(),
         }
     }
 
@@ -167,6 +170,11 @@ impl Connections {
 
     /// Takes in what the old process's programs last saw of the offloaded connections with these ids.
     pub fn catch_up(&mut self, flows: &HashMap<u64, SavedFlow>, wakeup: Wakeup<'_>) {
+        if let Some(offload) = &self.shared.offload {
+            for flow in self.cut_early.drain(..).filter_map(|id| flows.get(&id)) {
+                offload.reset(&flow.sides);
+            }
+        }
         let mut changed = Vec::new();
         for (at, ConnectionSlot { connection, .. }) in &mut self.slots {
             if let Some(offloading) = connection.phase.offloading().filter(|it| it.awaits_catch_up()) {
@@ -277,7 +285,11 @@ impl Connections {
             connection.cut();
             return Err(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
         }
-        connection.wake_with(|| self.woken.waker(WaitingDial::Tcp(at)));
+        let waker = || self.woken.waker(WaitingDial::Tcp(at));
+        match connection.phase.offloading() {
+            Some(offloading) => offloading.flow.wake_with(waker),
+            None => connection.wake_with(waker),
+        }
         if next == Next::Yield && !std::mem::replace(awaits_turn, true) {
             self.turns.push_back((at, connection.info.id));
         }
@@ -319,7 +331,10 @@ impl Connections {
 
     /// The one way in which a connection ends.
     fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
-        let connection = self.remove(at);
+        let mut connection = self.remove(at);
+        if connection.phase.offloading().is_some_and(|it| it.flow.cut() && it.awaits_catch_up()) {
+            self.cut_early.push(connection.info.id);
+        }
         let ending = connection.settle(ending);
         self.log.note(&connection.info, ending, now);
         connection.finish(ending.outcome);

@@ -66,21 +66,30 @@ in_the_lab! {
             wait_for("the programs to go", 0, programs);
             assert_eq!(lab::sh("gateway", "ss -Htan not src 127.0.0.0/8").stdout, "");
             for end in [link.0, link.1] {
-                // After a kill, an end hears of it when it next speaks.
-                let has_heard = signal == Signal::KILL && !end.try_send("anyone?");
-                assert!(has_heard || end.rest().1 == End::Reset);
+                end.expect_rest("", End::Reset);
             }
         }
     }
 
-    /// It sees none of the closing packets, and would keep each connection for days.
-    fn a_stateful_firewall_lets_it_work_and_forgets_it_at_its_end() {
-        for hook in ["input", "output"] {
-            nft("gateway", "filter", hook, "ct state invalid drop");
-        }
+    /// The descriptors of the links are then above those of some sockets, and below those of others.
+    fn a_kill_resets_every_flow_on_an_interface_that_came_later() {
+        firewall::raise();
         let site = Site::new();
-        site.assert_offloaded(&site.link());
-        site.gateway.wait_for_outcome("closed", 1);
-        wait_until("the firewall to forget", || lab::sh("gateway", "conntrack -L -p tcp --state ESTABLISHED").stdout.lines().all(|line| line.contains("src=127.")));
+        let placeholders = Vec::from_iter((0..5).map(|_| site.link()));
+        lab::sh("gateway", "ip link add name docker type bridge");
+        site.gateway.wait_for_log("interface=docker");
+        drop(placeholders);
+        site.gateway.wait_for_outcome("closed", 5);
+        lab::sh("gateway", "ip address flush dev inside; ip link set inside master docker
+            ip address add 10.0.0.1/24 dev docker; ip link set docker up");
+        lab::sh("backend", "ip neighbour flush all");
+        let links = Vec::from_iter((0..10).map(|_| site.link()));
+        links.iter().for_each(|link| site.assert_offloaded(link));
+        while_muted(|| {
+            site.gateway.process.signal(Signal::KILL);
+            for end in links.into_iter().flat_map(<[Peer; 2]>::from) {
+                end.expect_rest("", End::Reset);
+            }
+        });
     }
 }

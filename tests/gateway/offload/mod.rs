@@ -13,10 +13,13 @@ macro_rules! in_the_lab {
 }
 
 mod declined;
+mod firewall;
 mod host;
+mod mtu;
 mod operating;
 mod taken;
 mod traps;
+mod upgrades;
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -123,6 +126,15 @@ fn nft(machine: &str, kind: &str, hook: &str, rule: &str) {
 
 fn forget_rules(machine: &str) {
     lab::sh(machine, "nft flush ruleset");
+}
+
+/// Runs `action` while neither end can send, so that nothing but the gateway's own resets can end them.
+fn while_muted(action: impl FnOnce()) {
+    for machine in ["client", "backend"] {
+        nft(machine, "filter", "output", "meta l4proto tcp drop");
+    }
+    action();
+    ["client", "backend"].into_iter().for_each(forget_rules);
 }
 
 /// One of the counters of `machine`'s network stack, as `nstat` names it.

@@ -17,13 +17,11 @@ in_the_lab! {
         let shown = |record: &serde_json::Value| json!([record["offloaded"], record["bytesIn"], record["bytesOut"]]);
         assert_eq!(shown(&site.gateway.json("/connections")["connections"][0]), expected);
 
-        // So that nothing but the gateway's own resets can end them.
-        for machine in ["client", "backend"] {
-            nft(machine, "filter", "output", "meta l4proto tcp drop");
-        }
-        site.gateway.ask(&["connections", "--cut", "--control=control", "--route=shop"]).exits(0).prints("cut: 1");
-        client.expect_rest("", End::Reset);
-        server.expect_rest("", End::Reset);
+        while_muted(|| {
+            site.gateway.ask(&["connections", "--cut", "--control=control", "--route=shop"]).exits(0).prints("cut: 1");
+            client.expect_rest("", End::Reset);
+            server.expect_rest("", End::Reset);
+        });
         let line = &site.gateway.logged("log", 1)[0];
         assert_eq!((shown(line), &line["outcome"]), (expected, &json!("cut")));
     }

@@ -137,14 +137,18 @@ in_the_lab! {
         assert!(switched > 0 && relayed > 0 && switched + relayed == 1000, "{switched} and {relayed}");
     }
 
-    /// It takes the two minutes of keepalive.
+    /// It takes the two minutes of keepalive. The host's firewall has forgotten all but the last flow, and would forget that too.
     fn dead_peers_are_found_and_quiet_ones_are_kept() {
+        firewall::raise();
+        firewall::tune("timeout_established", 90);
         let site = Site::with(FAMILIES[0], &["--offload=all", "--access-log=log"], |ingress, deployment| yaml![ingress, deployment]);
         let (quiet, (rebooted, its_client), (unplugged, its_server)) = (site.link(), { let (client, server) = site.link(); (server, client) }, site.link());
         for (client, server) in [(&quiet.0, &quiet.1), (&its_client, &rebooted), (&unplugged, &its_server)] {
             exchange(client, server);
             server.flush();
         }
+        firewall::forget_connections();
+        let remembered = site.link();
         vanish("backend", rebooted);
         nft("router", "filter", "forward", &format!("tcp dport {} drop", unplugged.stream.local_addr().unwrap().port()));
 
@@ -155,5 +159,9 @@ in_the_lab! {
         let ends: Vec<_> = site.gateway.logged("log", 2).iter().map(|line| format!("{} {}", line["outcome"], line["endedBy"])).collect();
         assert_eq!(ends, [r#""reset" "backend""#, r#""reset" "client""#]);
         site.assert_offloaded(&quiet);
+        site.assert_offloaded(&remembered);
+        site.gateway.process.signal(Signal::KILL);
+        remembered.0.expect_rest("", End::Reset);
+        remembered.1.expect_rest("", End::Reset);
     }
 }

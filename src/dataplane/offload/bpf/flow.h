@@ -24,20 +24,29 @@ struct side {
     // Takes its timestamps onto the clock that the other end knows.
     u32 clock_shift;
     // The window scale that it uses, and the one that it expects.
-    u32 own_scale, gateway_scale;
+    u8 own_scale, gateway_scale;
+
+    // The length of a packet that it sends again and again, until the gateway has looked into that.
+    u16 stuck_len;
+    // Where the segment ended that it last sent again in vain.
+    u32 resent;
 
     // As it last said them; the window in bytes.
     u32 window, timestamp;
     u64 sent, acked;
     // The offset just past its FIN, or zero.
     u64 fin;
-    // Where its last segment beyond the window ended. That counts only once the other end acknowledges it.
+    // How far its last segment said it has got, beyond the window or without data. That counts only
+    // once the other end acknowledges it.
     u64 claimed;
     u64 heard_at;
 };
 
-// Any later value says why the flow is left to the relay.
-enum state { FREE, ARMED, DECIDING, SWITCHED, ENDED, UNSEEN, EARLY_DATA, UNANSWERED, OPTIONS, MSS, FRAGMENTS, ROUTE, FULL };
+// A flow is `ENDED` by its two ends, and `CUT` by the gateway. Any later value says why it is left to the relay.
+enum state {
+    FREE, ARMED, DECIDING, SWITCHED, ENDED, CUT,
+    UNSEEN, EARLY_DATA, UNANSWERED, OPTIONS, MSS, FRAGMENTS, ROUTE, FULL
+};
 
 struct flow {
     u32 state;
@@ -47,11 +56,12 @@ struct flow {
     u32 first_to_close, first_to_break;
     // When a byte last passed.
     u64 moved_at;
-    u64 spare;
+    // Whether the flow is in `notices`.
+    u32 is_noticed, spare;
     struct side sides[2];
 };
 
-// The gateway sets the sizes of the first two.
+// The gateway sets the sizes of the first three.
 struct {
     NUMBER(type, MAP_ARRAY);
     NUMBER(map_flags, BPF_F_MMAPABLE);
@@ -68,6 +78,12 @@ struct {
     TYPE(key, struct tuple);
     TYPE(value, u32);
 } tuples SECTION(".maps");
+
+// The indexes of flows that the gateway has to look at. A flow is in it once at most, so there is room for all.
+struct {
+    NUMBER(type, MAP_RINGBUF);
+    NUMBER(max_entries, 1);
+} notices SECTION(".maps");
 
 // The TCP options that a socket's SYN must not offer, as a bit for each kind.
 struct {
@@ -107,7 +123,16 @@ INLINE void unlist(struct side *side)
         bpf_map_delete_elem(&tuples, &side->tuple);
 }
 
-INLINE bool is_switched(u32 state) { return state == SWITCHED || state == ENDED; }
+INLINE void notify(const struct view *view)
+{
+    u32 index = view->entry >> 1;
+    if (!exchange(&view->flow->is_noticed, true) && bpf_ringbuf_output(&notices, &index, sizeof index, 0))
+        view->flow->is_noticed = false;
+}
+
+INLINE bool is_over(u32 state) { return state == ENDED || state == CUT; }
+
+INLINE bool is_switched(u32 state) { return state == SWITCHED || is_over(state); }
 
 // It has no effect once the flow has been switched or declined.
 INLINE void decline(struct flow *flow, enum state reason)

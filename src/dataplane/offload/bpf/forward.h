@@ -18,8 +18,12 @@ INLINE int forward(struct __sk_buff *skb, const struct packet *packet, const str
     // The two ends may not have agreed on ECN alike, so none passes, and a mark of congestion becomes a loss.
     if (!edit_options(&tcp, &edit) || (is_congested(packet) && packet->data_len))
         return TCX_DROP;
-    if (track(packet, view, edit.timestamp))
+    if (track(skb, packet, view, edit.timestamp)) {
+        // The copy is the quickest way to the worker, and closes the firewall's entry. If that entry is gone, the
+        // firewall may drop the copy.
+        notify(view);
         send_copy(skb);
+    }
 
     tcp.words &= 0xf0;
     tcp.flags &= FIN | RST | PSH | ACK | URG;
@@ -32,4 +36,14 @@ INLINE int forward(struct __sk_buff *skb, const struct packet *packet, const str
         !readdress(skb, packet, &far->tuple, packet->transport_at + offsetof(struct tcp, checksum)))
         return TCX_DROP;
     return bpf_redirect_neigh(far->ifindex, NULL, 0, 0);
+}
+
+// An end that speaks after a cut has missed its reset, or found it inexact. It gets another, at the number that it expects.
+INLINE int refuse(const struct packet *packet, const struct view *view)
+{
+    if ((packet->tcp.flags & (RST | ACK)) == ACK) {
+        view->far->acked = offset_of(ack_of(packet), view->near->ack_base, view->far->sent);
+        notify(view);
+    }
+    return TCX_DROP;
 }

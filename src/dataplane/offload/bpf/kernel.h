@@ -35,7 +35,7 @@ INLINE u32 min(u32 a, u32 b) { return a < b ? a : b; }
 
 enum { TCX_NEXT = -1, TCX_DROP = 2 };
 enum { PACKET_HOST = 0, TCP_ESTABLISHED = 1 };
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_SK_STORAGE = 24 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_SK_STORAGE = 24, MAP_RINGBUF = 27 };
 enum { BPF_F_NO_PREALLOC = 1, BPF_F_MMAPABLE = 1 << 10 };
 enum { BPF_ANY = 0, BPF_NOEXIST = 1 };
 enum { BPF_F_INGRESS = 1, BPF_F_RECOMPUTE_CSUM = 1, BPF_F_PSEUDO_HDR = 1 << 4, BPF_F_CURRENT_NETNS = -1 };
@@ -49,6 +49,7 @@ struct __sk_buff {
     u32 ingress_ifindex, ifindex, tc_index;
     u32 unused[30];
     struct bpf_sock *sk;
+    u32 gso_size;
 };
 
 // The loader finds these members by name in the running kernel's own structs.
@@ -117,6 +118,7 @@ HELPER(95, struct bpf_sock *, bpf_sk_fullsock, struct bpf_sock *);
 HELPER(99, struct bpf_sock *, bpf_skc_lookup_tcp, void *skb, void *tuple, u32 len, u64 netns, u64 flags);
 HELPER(107, void *, bpf_sk_storage_get, void *map, void *sock, void *value, u64 flags);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u32 len, const void *from);
+HELPER(130, long, bpf_ringbuf_output, void *ring, const void *from, u64 len, u64 flags);
 HELPER(137, struct tcp_sock *, bpf_skc_to_tcp_sock, void *sock);
 HELPER(152, long, bpf_redirect_neigh, u32 ifindex, void *next_hop, int len, u64 flags);
 HELPER(160, u64, bpf_ktime_get_coarse_ns, void);

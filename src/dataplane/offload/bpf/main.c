@@ -20,7 +20,7 @@ STEP bool find_incoming(struct __sk_buff *skb, struct packet *packet, struct vie
         return is_known || (note_segment(&key, packet) && find_flow(&key.tuple, view));
     // No SYN is forwarded, since it could open a connection that nobody has routed. On a live flow the socket answers
     // it, and the reset that a client gives to that ends the flow.
-    if (is_known && SHARED(view->flow->state) == ENDED)
+    if (is_known && is_over(SHARED(view->flow->state)))
         unlist(view->near);
     note_syn(&key, packet);
     return false;
@@ -33,9 +33,10 @@ STEP bool on_undecided(struct __sk_buff *skb, struct packet *packet, const struc
 
 STEP int on_switched(struct __sk_buff *skb, const struct packet *packet, const struct view *view)
 {
+    u32 state = SHARED(view->flow->state);
     if (skb->tc_index == COPY_FOR_SOCKET)
-        return deliver_copy(skb, packet, view, SHARED(view->flow->state) == ENDED);
-    return forward(skb, packet, view);
+        return deliver_copy(skb, packet, view, is_over(state));
+    return state == CUT ? refuse(packet, view) : forward(skb, packet, view);
 }
 
 STEP int on_icmp(struct __sk_buff *skb, const struct packet *packet)
@@ -63,7 +64,11 @@ SECTION("classifier") int snigate_ingress(struct __sk_buff *skb)
 
 SECTION("classifier") int snigate_egress(struct __sk_buff *skb)
 {
-    // Only what this machine sends itself.
+    if (skb->tc_index == MADE_BY_GATEWAY) {
+        skb->tc_index = 0;
+        return bpf_redirect_neigh(skb->ifindex, NULL, 0, 0);
+    }
+    // Only what this machine's sockets send.
     if (skb->ingress_ifindex)
         return TCX_NEXT;
     struct packet packet = {};
@@ -73,11 +78,19 @@ SECTION("classifier") int snigate_egress(struct __sk_buff *skb)
     struct tuple tuple = tuple_of_outgoing(&packet.ip, packet.is_v6, packet.tcp.source, packet.tcp.destination);
     u32 state = find_flow(&tuple, &view) ? SHARED(view.flow->state) : FREE;
     if (is_opening(&packet)) {
-        if (state == ENDED)
+        if (is_over(state))
             unlist(view.near);
         return withhold_options(skb, &packet);
     }
     if (!is_switched(state) || view.near->ifindex != skb->ifindex)
         return TCX_NEXT;
     return restate(skb, &packet, &view, state == ENDED);
+}
+
+// This one is attached to nothing: the gateway runs it on a packet of its own making. A copy goes to the interface's
+// egress program, which finds the next hop. So it takes the way of a forwarded packet, and meets no firewall.
+SECTION("classifier") int snigate_send(struct __sk_buff *skb)
+{
+    skb->tc_index = MADE_BY_GATEWAY;
+    return bpf_clone_redirect(skb, skb->ifindex, 0);
 }

@@ -1,11 +1,11 @@
 // The gateway's two sockets stay open under a switched flow, with the numbers that they had at the switch. They keep
-// its ports taken, wake its worker at the end, and are how the gateway probes or resets an end.
+// its ports taken, wake its worker at the end, and reset both ends if the process is killed.
 #pragma once
 
 #include "options.h"
 
 // In a packet's `tc_index`.
-enum { COPY_FOR_SOCKET = 0x5347 };
+enum { COPY_FOR_SOCKET = 0x5347, MADE_BY_GATEWAY };
 
 // Rounds down. A sender that went beyond the window would have even its acknowledgements ignored.
 INLINE be16 scaled_window(u32 bytes, u32 scale) { return net16(min(bytes >> scale, 0xffff)); }
@@ -31,16 +31,16 @@ INLINE int deliver_copy(struct __sk_buff *skb, const struct packet *packet, cons
     return edit_options(&tcp, &edit) && write_tcp(skb, packet, &tcp) ? TCX_NEXT : TCX_DROP;
 }
 
-// Brings a socket's reset, probe or acknowledgement up to date, as if the other end had sent it.
+// Brings a socket's reset or acknowledgement up to date, as if the other end had sent it.
 INLINE int restate(struct __sk_buff *skb, struct packet *packet, const struct view *view, bool has_ended)
 {
     const struct side *to = view->near, *from = view->far;
-    // A probe is one number behind.
+    // A probe is one number behind. It is meant for the host's firewall, which has seen it by now.
     u32 behind = to->ack_base - seq_of(packet);
-    if (has_ended || span_of(packet))
+    if (has_ended || span_of(packet) || behind == 1)
         return TCX_DROP;
     // During an upgrade, the old process's program has been here first.
-    if (behind > 1)
+    if (behind)
         return TCX_NEXT;
     struct option_edit found = read_options(&packet->tcp);
     struct option_edit edit = {
@@ -50,7 +50,7 @@ INLINE int restate(struct __sk_buff *skb, struct packet *packet, const struct vi
     };
     struct tcp tcp = packet->tcp;
     tcp.flags &= RST | ACK;
-    tcp.seq = net32(to->ack_base + (u32)from->sent - behind);
+    tcp.seq = net32(to->ack_base + (u32)from->sent);
     tcp.ack = net32(to->seq_base + (u32)to->acked);
     tcp.window = scaled_window(from->window, to->gateway_scale);
     return edit_options(&tcp, &edit) && write_tcp(skb, packet, &tcp) ? TCX_NEXT : TCX_DROP;

@@ -19,11 +19,35 @@ INLINE void raise_to(u64 *place, u64 value)
     }
 }
 
-INLINE void track_data(const struct packet *packet, const struct view *view, u64 now)
+// A redirected packet that is too big for the gateway's own link or route vanishes without a word. So the gateway
+// hears of a segment that is sent for the third time while the other end waits for it.
+INLINE void track_resending(struct __sk_buff *skb, const struct packet *packet, const struct view *view, s64 end)
+{
+    struct side *near = view->near;
+    s64 acked = near->acked;
+    if (end <= acked || end - span_of(packet) > acked)
+        return;
+    if (near->resent == (u32)end) {
+        u32 headers_len = packet->transport_at - ETHERNET + packet->tcp_len;
+        near->stuck_len = min(headers_len + min(packet->data_len, skb->gso_size ?: 0xffff), 0xffff);
+        notify(view);
+    }
+    near->resent = end;
+}
+
+INLINE void track_data(struct __sk_buff *skb, const struct packet *packet, const struct view *view, u64 now)
 {
     struct side *near = view->near;
     s64 sent = near->sent, end = offset_of(seq_of(packet), near->seq_base, sent) + span_of(packet);
     bool is_in_window = end <= (s64)(near->acked + view->far->window + WINDOW_SLACK);
+    if (!span_of(packet)) {
+        // This is how an idle flow catches up, if an upgrade has lost the count of its last bytes.
+        if (end > sent)
+            near->claimed = end;
+        return;
+    }
+    if (end <= sent)
+        track_resending(skb, packet, view, end);
     if (end < sent || end <= 0)
         return;
     if (packet->tcp.flags & FIN && (is_in_window || !near->fin)) {
@@ -65,7 +89,7 @@ INLINE bool is_true_reset(const struct packet *packet, const struct side *near)
 INLINE bool is_closed(const struct side *side) { return side->fin && SHARED(side->acked) == side->fin; }
 
 // Says whether this is the packet that ends the flow.
-INLINE bool track(const struct packet *packet, const struct view *view, u32 timestamp)
+INLINE bool track(struct __sk_buff *skb, const struct packet *packet, const struct view *view, u32 timestamp)
 {
     if (packet->tcp.flags & RST) {
         if (!is_true_reset(packet, view->near) || SHARED(view->flow->state) != SWITCHED)
@@ -75,8 +99,7 @@ INLINE bool track(const struct packet *packet, const struct view *view, u32 time
         u64 now = bpf_ktime_get_coarse_ns();
         if (!(packet->tcp.flags & ACK))
             return false;
-        if (span_of(packet))
-            track_data(packet, view, now);
+        track_data(skb, packet, view, now);
         track_ack(packet, view, timestamp, now);
         if (!is_closed(view->near) || !is_closed(view->far))
             return false;
