@@ -23,7 +23,7 @@ pub struct Soak {
     #[arg(long)]
     lossy: bool,
 
-    /// Let the gateway offload on that link (needs bpftool)
+    /// Let the gateway offload on that link, behind a stateful firewall (needs bpftool)
     #[arg(long, requires = "lossy")]
     offload: bool,
 }

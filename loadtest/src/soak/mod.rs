@@ -56,6 +56,9 @@ pub fn run(program: &Path, duration: Duration, lossy: bool, offload: bool) -> Re
 
 fn set_up(program: &Path, folder: &Path, lossy: bool, offload: bool, ledger: &Ledger) -> Result<Faults> {
     let network = Network::make(folder, lossy)?;
+    if offload {
+        network.raise_firewall()?;
+    }
     // Enough to fill the buffers on the way, which grow far larger on loopback.
     let bulk = if lossy { 500_009 } else { 6_000_011 };
     for site in Site::IMMORTAL {
@@ -121,6 +124,7 @@ fn play(mut faults: Faults, duration: Duration, offload: bool) -> Result<()> {
         upgrades: upgrades as usize,
         streams_moved,
         offloaded,
+        dropped_by_firewall: offload.then(|| faults.network.dropped_by_firewall()).transpose()?,
         failed_queries: faults.nameserver.failed_queries(),
         retransmissions: network::retransmissions().unwrap_or(0),
         ledger: &faults.client.ledger.lock(),

@@ -6,7 +6,9 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+
+const PATH: &str = "PATH=$PATH:/usr/sbin:/sbin";
 
 /// Two taps joined by a filter that delays by 4 to 6 ms each way, and so reorders. One then moves to the gateway's
 /// namespace, and each side drops 1% of what arrives.
@@ -40,6 +42,19 @@ echo "$loss" | nft -f -
 echo "$loss" | $inside nft -f -
 "#;
 
+/// Conntrack sees nothing of an offloaded connection, so with this timeout it forgets every long stream.
+const FIREWALL: &str = r#"
+nft -f - <<RULES
+add table ip firewall
+add counter ip firewall invalid
+add chain ip firewall input { type filter hook input priority 1; }
+add chain ip firewall output { type filter hook output priority 1; }
+add rule ip firewall input ct state invalid counter name invalid drop
+add rule ip firewall output ct state invalid counter name invalid drop
+RULES
+echo 5 > /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established
+"#;
+
 pub struct Network {
     /// Where the clients, the backends and the nameserver are.
     pub near: Ipv4Addr,
@@ -59,12 +74,31 @@ impl Network {
         Ok(Self { near: [10, 0, 0, 1].into(), gateway: [10, 0, 0, 2].into(), holder: Some(holder) })
     }
 
+    /// Puts a stateful firewall on the gateway's side, which must have a namespace of its own.
+    pub fn raise_firewall(&self) -> Result<()> {
+        self.script(FIREWALL).map(drop).context("can't set up the firewall")
+    }
+
+    /// How many packets that firewall has dropped.
+    pub fn dropped_by_firewall(&self) -> Result<u64> {
+        let listing = self.script("nft list counter ip firewall invalid")?;
+        let count = listing.split_whitespace().skip_while(|word| *word != "packets").nth(1);
+        Ok(count.context("the firewall has no counter")?.parse()?)
+    }
+
     /// A command that runs `program` on the gateway's side.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let Some(holder) = &self.holder else { return Command::new(program) };
         let mut command = Command::new("nsenter");
         command.args(["--target", holder, "--net"]).arg(program);
         command
+    }
+
+    /// Runs `script` on the gateway's side, and gives what it has printed.
+    fn script(&self, script: &str) -> Result<String> {
+        let output = self.command("sh").arg("-ec").arg(format!("{PATH}\n{script}")).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(String::from_utf8(output.stdout)?)
     }
 }
 
@@ -80,7 +114,7 @@ fn shell(folder: &Path, script: &str) -> Result<()> {
     let path = folder.join("network.log");
     let log = File::create(&path)?;
     let mut shell = Command::new("sh");
-    shell.arg("-ec").arg(format!("PATH=$PATH:/usr/sbin:/sbin\n{script}")).current_dir(folder);
+    shell.arg("-ec").arg(format!("{PATH}\n{script}")).current_dir(folder);
     let status = shell.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()?;
     ensure!(status.success(), "can't set up the network: {}", fs::read_to_string(path)?.trim());
     Ok(())

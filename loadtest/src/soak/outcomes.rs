@@ -2,16 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::lineage::Lineage;
-use super::wait_for;
+use super::{STALL, wait_for};
 
 pub type Outcomes = BTreeMap<String, u64>;
 
-/// QUIC sessions outlast their clients by the idle timeout.
+/// QUIC sessions outlast their clients by the idle timeout. An offloaded connection must not be left for keepalive to find.
 pub fn wait_for_none_open(gateway: &Lineage) -> Result<()> {
+    let since = Instant::now();
+    wait_for("the offloaded connections to end", || {
+        let list: serde_json::Value = serde_json::from_str(&gateway.get("/connections")?)?;
+        let open = list["connections"].as_array().context("no list of connections")?;
+        Ok(open.iter().all(|connection| connection["offloaded"] == false))
+    })?;
+    ensure!(since.elapsed() < STALL, "an offloaded connection's end was noticed late");
     wait_for("the sessions to end", || Ok(!gateway.get("/connections")?.contains("\"quic\"")))
 }
 
