@@ -65,11 +65,24 @@ impl Link {
         info: &mut ConnectionInfo,
         cx: &mut TcpContext<'_>,
     ) -> TcpStep<LinkProgress> {
+        // Only a hello is ever sent twice, or is owed an answer.
+        self.dial.take_if(|_| info.protocol != Protocol::Tls);
+        let progress = self.forward(client, info, cx);
+        if let (Some(dial), Some(endpoint)) = (&mut self.dial, &info.endpoint) {
+            dial.failover.note_silence(endpoint, &info.hello, progress.is_err(), cx.now);
+        }
+        progress
+    }
+
+    fn forward(
+        &mut self,
+        client: &mut RelaySocket,
+        info: &mut ConnectionInfo,
+        cx: &mut TcpContext<'_>,
+    ) -> TcpStep<LinkProgress> {
         let Self { backend, forwarder, dial } = self;
         match forwarder {
             Forwarder::Relay(relay) => {
-                // Only a hello is ever sent twice.
-                dial.take_if(|_| info.protocol != Protocol::Tls);
                 // After a client's FIN, to close is the right answer.
                 let is_unexpected_end = || backend.has_only_its_end() && !client.state.is_closing();
                 if let Some(mut dial) = dial.take_if(|_| is_unexpected_end()) {
@@ -96,17 +109,18 @@ impl Link {
                 let mut event = TcpContext { scratch: cx.scratch, cause: Cause::Event, now: cx.now };
                 match self.forwarder {
                     Forwarder::Kernel(_) => progress.map(|()| LinkProgress::Pending(Next::Wait)),
-                    Forwarder::Relay(_) => self.advance(client, info, &mut event),
+                    Forwarder::Relay(_) => self.forward(client, info, &mut event),
                 }
             }
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        match &self.forwarder {
+        let own = match &self.forwarder {
             Forwarder::Relay(relay) => relay.deadline(),
             Forwarder::Kernel(offloading) => Some(offloading.deadline()),
-        }
+        };
+        own.into_iter().chain(self.dial.as_ref().and_then(|dial| dial.failover.answer_due())).min()
     }
 
     /// Counts a flow that has been switched, and gives one that has been declined to the relay.

@@ -56,10 +56,8 @@ in_the_lab! {
         let count = thread::scope(|scope| {
             // While the workers stand still no connection opens, so some are kept to be closed just then.
             let (opened, open) = std::sync::mpsc::sync_channel(200);
-            scope.spawn(|| {
-                let opened = opened;
-                while !is_done.load(Relaxed) && opened.send(link()).is_ok() {}
-            });
+            let links = std::iter::repeat_with(link).take_while(|_| !is_done.load(Relaxed));
+            scope.spawn(move || links.for_each(|link| opened.send(link).unwrap()));
             let closer = scope.spawn(|| open.into_iter().inspect(|(client, server): &(Peer, Peer)| {
                 client.deliver(b"goodbye", server);
                 thread::sleep(std::time::Duration::from_millis(1));
@@ -69,7 +67,8 @@ in_the_lab! {
             upgrades.unwrap();
             closer.join().unwrap()
         });
-        gateway.wait_for_outcome("closed", count as u64);
+        // One more was opened after the last upgrade.
+        gateway.wait_for_outcome("closed", count as u64 + 1);
         service.wait_for_open(0);
         gateway.wait_for_metric("snigate_offload_flows", &[], 0);
     }
