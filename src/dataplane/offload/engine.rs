@@ -75,10 +75,6 @@ impl Offload {
         }
     }
 
-    pub fn detach(&self) {
-        self.stand_down();
-    }
-
     pub fn count(&self, result: OffloadResult) {
         self.stats.offload[result as usize].fetch_add(1, Relaxed);
     }

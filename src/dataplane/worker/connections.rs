@@ -116,14 +116,7 @@ impl Connections {
         }
     }
 
-    /// Takes up a connection from the process before this one.
-    pub fn adopt(&mut self, connection: Connection, wakeup: Wakeup<'_>) {
-        let at = self.insert(connection);
-        self.run(at, Cause::Event, wakeup);
-    }
-
     /// Takes up a connection from the process before this one, and gives its slot. Nothing is read or written until it is run.
-    #[allow(dead_code)]
     pub fn hold(&mut self, connection: Connection, registry: &Registry) -> usize {
         let at = self.insert(connection);
         // A failure shows again when the connection is run.
@@ -132,7 +125,6 @@ impl Connections {
     }
 
     /// Readies the connections to be saved. In the hand-over's format, a relayed socket ends with a FIN when it is closed.
-    #[allow(dead_code)]
     pub fn freeze(&mut self) {
         let now = Instant::now();
         for connection in self.all() {
@@ -145,7 +137,6 @@ impl Connections {
     }
 
     /// Undoes [`Self::freeze`], after an upgrade that has failed.
-    #[allow(dead_code)]
     pub fn thaw(&mut self) {
         for connection in self.all().filter(|connection| connection.info.endpoint.is_some()) {
             connection.client.reset_if_killed();
