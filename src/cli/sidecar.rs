@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::flags::LogFlags;
-use super::output::CommandResult;
+use super::output::{CommandError, CommandResult};
 use super::run::{Signals, block_on};
 use crate::model::{ListenAddr, duration};
 use crate::net::bind;
@@ -30,6 +30,7 @@ pub fn run(flags: SidecarFlags) -> CommandResult {
     block_on(flags.log, async {
         let mut signals = Signals::new()?;
         let listener = bind::listener(flags.listen)?;
+        flags.sidecar.answer_probes().map_err(|error| CommandError::new(error.to_string(), error.help()))?;
         tracing::info!(address = %flags.listen, "listening");
         let mut open = flags.sidecar.serve(listener, signals.stop.recv()).await;
         tokio::select! {

@@ -14,6 +14,7 @@ pub mod limits;
 pub mod metadata;
 #[cfg(feature = "kubernetes")]
 pub mod policy;
+pub mod probe;
 mod route_flag;
 mod shape;
 pub mod table;

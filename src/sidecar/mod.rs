@@ -2,6 +2,7 @@
 
 mod credentials;
 mod forward;
+mod probes;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -19,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 pub use self::credentials::Credentials;
+use self::probes::{Probes, ProbesError};
 use crate::model::{Host, HostPort, Target, duration, parse_network, unmapped};
 use crate::net::{Acceptor, Evictable};
 use crate::pki::{Certificate, tls};
@@ -58,9 +60,18 @@ pub struct Sidecar {
     /// Reset a connection on which no byte has moved for this long; `0s` is never
     #[arg(long, env = "SNIGATE_IDLE_TIMEOUT", value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
     pub idle_timeout: Duration,
+
+    #[command(flatten)]
+    pub probes: Probes,
 }
 
 impl Sidecar {
+    /// Does nothing without `--probe-listen`.
+    pub fn answer_probes(&self) -> Result<(), ProbesError> {
+        let forward_port = self.forward.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+        self.probes.start(forward_port.filter(|_| self.send_proxy_protocol))
+    }
+
     /// Accepts until `stop`, and gives the connections still open. Dropping them resets them.
     pub async fn serve(self, listener: TcpListener, stop: impl Future) -> JoinSet<()> {
         let acceptor = Acceptor::new("sidecar", self.connection_limit()).trimming_the_heap();
@@ -76,7 +87,7 @@ impl Sidecar {
 
     fn connection_limit(&self) -> usize {
         let files = sys::raise_file_limit();
-        let possible = (files.saturating_sub(SPARE_DESCRIPTORS) / 2).max(1);
+        let possible = (files.saturating_sub(SPARE_DESCRIPTORS + self.probes.descriptors()) / 2).max(1);
         let wanted = self.max_connections.map_or(possible, NonZeroUsize::get);
         if wanted > possible {
             let why = "the limit on open files allows fewer than `--max-connections`; raise `ulimit -n`";

@@ -1,5 +1,7 @@
 //! `snigate sidecar` by itself.
 
+mod probes;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::process::Command;

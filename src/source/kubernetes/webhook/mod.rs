@@ -1,6 +1,8 @@
 //! Answers the API server's AdmissionReviews over HTTPS, so that Pods labelled with a Domain get the sidecar.
 
+mod annotations;
 mod injection;
+mod probes;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -127,7 +129,7 @@ fn judge(request: &Value, link: &ClusterLink, image: &str) -> Result<Option<Valu
     }
     let namespace = request["namespace"].as_str().unwrap_or_default();
     let domain = link.cluster.domains.get(&object_key(namespace, name));
-    injection::patch(&request["object"], name, domain.as_deref(), image).map(Some)
+    injection::patch(&request["object"], name, domain.as_deref(), image)
 }
 
 /// Each replica signs its certificate for itself, with the built-in CA.
