@@ -18,6 +18,7 @@ use crate::pki::Fingerprint;
 
 /// Marks the Secrets that are ours to change.
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "snigate");
+const TLS_TYPE: &str = "kubernetes.io/tls";
 const CHALLENGE_PREFIX: &str = "challenge.";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The time that the other replicas' watches get to show a challenge that ours has shown.
@@ -63,14 +64,26 @@ impl Secrets {
         format!("{}.{}", &Fingerprint::of(self.place(slot).as_bytes()).as_str()[..32], note.name())
     }
 
-    /// The Secret as the server has it, or a new one. One that we didn't make is an error.
+    /// The Secret as the server has it, or a new one. One that we may not or can't write is an error.
     async fn fetch(&self, (namespace, name): &ObjectKey) -> io::Result<Secret> {
         let api = Api::<Secret>::namespaced(self.0.client.clone(), namespace);
         let mut secret = api.get_opt(name).await.map_err(api_error)?.unwrap_or_default();
         let maker = secret.labels_mut().insert(LABEL.0.to_owned(), LABEL.1.to_owned());
+        let refuse = |why: &str| Err(io::Error::other(format!("the Secret {namespace}/{name} {why}")));
         if maker.as_deref() != Some(LABEL.1) && secret.metadata.uid.is_some() {
-            let why = "wasn't made by snigate, and is left alone; remove or rename it";
-            return Err(io::Error::other(format!("the Secret {namespace}/{name} {why}")));
+            let label = format!("{}={}", LABEL.0, LABEL.1);
+            return refuse(&format!(
+                "wasn't made by snigate, and is left alone; remove it, or label it {label}"
+            ));
+        }
+        if secret.immutable == Some(true) {
+            return refuse("is immutable; make it anew without that");
+        }
+        // The other built-in types demand keys of their own.
+        if let Some(other) =
+            secret.type_.as_deref().filter(|it| it.contains("kubernetes.io/") && *it != TLS_TYPE)
+        {
+            return refuse(&format!("has the type {other}; make it anew as Opaque"));
         }
         secret.metadata.name = Some(name.clone());
         Ok(secret)
@@ -162,10 +175,11 @@ impl Store for Secrets {
                 let owner = self.0.cluster.domains.get(&object_key(domain.namespace(), domain.name()));
                 secret.metadata.owner_references =
                     Some(vec![owner.ok_or_else(|| io::Error::other("the Domain is gone"))?.as_owner()]);
-                secret.type_ = Some("kubernetes.io/tls".to_owned());
-                // With a request, the key is the workload's.
+                // A Secret's type can't be changed.
+                secret.type_.get_or_insert_with(|| TLS_TYPE.to_owned());
                 data.extend(old.get(REQUEST).map(|request| (REQUEST.to_owned(), request.clone())));
-                data.entry(KEY.to_owned()).or_default();
+                // With a request, the key is the workload's, which may keep it here. A TLS Secret can't lack the entry.
+                data.entry(KEY.to_owned()).or_insert_with(|| old.get(KEY).cloned().unwrap_or_default());
             }
             Ok(())
         })

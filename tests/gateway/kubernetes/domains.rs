@@ -132,6 +132,38 @@ fn a_secret_of_someone_else_is_left_alone() {
 
 #[test]
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs, Pebble and a network namespace"]
+fn a_request_is_signed_into_its_own_secret_or_refused_before_the_order() {
+    let Some(cluster) = shared::cluster() else { return };
+    let Installation { pebble, leader: _leader, follower: _follower } = Installation::start(&cluster);
+    let key = tls::new_key();
+    let request = |name: &str, field: &str, value: Value| {
+        let host = format!("{name}.test");
+        let mut secret = object("Secret", &format!("dev/{name}-tls"), Value::Null);
+        secret["metadata"]["labels"] = json!({"app.kubernetes.io/managed-by": "snigate"});
+        secret["stringData"] =
+            json!({"tls.csr": tls::request(&[&host], &key), "tls.key": key.serialize_pem(), "username": "a"});
+        secret[field] = value;
+        let name = format!("dev/{name}");
+        cluster.apply(
+            &[&[secret][..], &service(&name, pod_address()), &domain(&name, &host, "custom")].concat(),
+        );
+    };
+    request("frozen", "immutable", true.into());
+    request("typed", "type", "kubernetes.io/basic-auth".into());
+    wait_for_phase(&cluster, "dev/frozen", "Failed", "is immutable");
+    wait_for_phase(&cluster, "dev/typed", "Failed", "has the type kubernetes.io/basic-auth");
+    assert_eq!(pebble.orders(), 0);
+
+    request("opaque", "type", "Opaque".into());
+    wait_long("the certificate", || cluster.get("dev", "secret/opaque-tls")["data"]["tls.crt"].is_string());
+    let folder = mount(&cluster, "opaque-tls");
+    assert_pair_matches(&folder);
+    assert_eq!(std::fs::read_to_string(folder.join("tls.key")).unwrap(), key.serialize_pem());
+    assert_eq!(pebble.orders(), 1);
+}
+
+#[test]
+#[ignore = "needs a Kubernetes control plane, the Gateway API CRDs, Pebble and a network namespace"]
 fn a_domain_needs_a_listener_that_admits_its_namespace() {
     let Some(cluster) = shared::cluster() else { return };
     let Installation { pebble, leader: _leader, follower: _follower } = Installation::start(&cluster);
