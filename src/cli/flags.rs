@@ -17,9 +17,11 @@ use crate::controller::{
     History, Ledger, LoadFlags, LoadRefusal, LoadSettings, Resolved, preview_cluster, resolve,
 };
 use crate::manifest::{Options, RouteFlag, ScopeFilter};
-use crate::model::{AddressError, Host, HostPort, Hostname, ListenAddr, ObjectName, duration, parse_network};
+use crate::model::{
+    AddressError, Host, HostPort, Hostname, ListenAddr, Networks, ObjectName, duration, parse_network,
+};
 use crate::source::files::{OnError, Reader};
-use crate::source::{ClusterSettings, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings};
+use crate::source::{ClusterSettings, DEFAULT_CONTROLLER, DomainsMode, IngressSettings, WebhookSettings};
 use crate::sys;
 use crate::telemetry::log;
 
@@ -246,6 +248,18 @@ pub struct KubernetesFlags {
     #[arg(long, env = "SNIGATE_INGRESS_PORT", value_name = "PORT", default_value = "443", value_parser = clap::value_parser!(u16).range(1..))]
     ingress_port: u16,
 
+    /// Peers that begin each connection to that port with a PROXY header (repeatable)
+    #[arg(long, env = "SNIGATE_INGRESS_PROXY_PROTOCOL", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network, requires = "ingress_class")]
+    ingress_proxy_protocol: Vec<IpNet>,
+
+    /// Also take QUIC at that port
+    #[arg(long, env = "SNIGATE_INGRESS_QUIC", value_parser = BoolishValueParser::new(), requires = "ingress_class")]
+    ingress_quic: bool,
+
+    /// Redirect plain HTTP from here to that port
+    #[arg(long, env = "SNIGATE_INGRESS_HTTP_LISTEN", value_name = "ADDR", requires = "ingress_class")]
+    ingress_http_listen: Option<ListenAddr>,
+
     /// Admit Pods here, and give the sidecar to those labelled with a Domain
     #[arg(long, env = "SNIGATE_WEBHOOK_LISTEN", value_name = "ADDR", requires = "kubernetes")]
     webhook_listen: Option<ListenAddr>,
@@ -284,7 +298,13 @@ impl KubernetesFlags {
             classes: self.gateway_class.iter().map(ToString::to_string).collect(),
             domains: self.domains,
             namespace: self.gateway_namespace.clone().unwrap_or_default(),
-            ingresses: self.ingress_class.clone().map(|class| (class, self.ingress_port)),
+            ingresses: self.ingress_class.clone().map(|class| IngressSettings {
+                class,
+                port: self.ingress_port,
+                proxy_peers: Networks::new(self.ingress_proxy_protocol.clone()),
+                quic: self.ingress_quic,
+                http_listen: self.ingress_http_listen,
+            }),
             webhook: self.webhook_listen.map(|listen| WebhookSettings {
                 listen,
                 name: self.webhook_name.clone(),

@@ -313,7 +313,7 @@ impl Controller {
                 return Err(domains_in_files(files));
             }
             // A port that can't be had fails its listeners alone, and not the whole table.
-            let can_listen = |addr| dataplane.can_listen(addr).inspect_err(|_| lacks_port.set(true));
+            let can_listen = |listener| dataplane.can_listen(listener).inspect_err(|_| lacks_port.set(true));
             let unlisted = || LoadRefusal::new("the cluster hasn't been read whole", "check the API server");
             verdicts = Some(cluster.declare(declared, &can_listen).ok_or_else(unlisted)?);
             Ok(())

@@ -10,7 +10,7 @@ use socket2::Socket;
 use super::listen::{self, ListeningSocket};
 use super::quic::{UdpListener, UdpListeners};
 use super::worker::{Worker, Workers};
-use crate::model::ListenAddr;
+use crate::model::{ListenAddr, ListenProtocol, Listener};
 use crate::net::bind::{BindError, bind};
 use crate::sys;
 
@@ -80,9 +80,14 @@ impl Listeners {
         self.groups.iter().flat_map(|group| &group.sockets).map(|listener| &listener.socket)
     }
 
-    /// Whether serving `addr` needs no port that we don't have.
-    pub fn has_or_wants_none(&self, addr: ListenAddr) -> bool {
-        self.closed || self.groups.iter().any(|group| group.addr.overlaps(addr))
+    /// Binds the address for a moment, unless we have it or are closed.
+    pub fn can_listen(&self, Listener { addr, protocol }: Listener) -> Result<(), BindError> {
+        match protocol {
+            _ if self.closed => Ok(()),
+            ListenProtocol::Quic => self.ports.prepare(&[addr]).map(drop),
+            _ if self.groups.iter().any(|group| group.addr.overlaps(addr)) => Ok(()),
+            _ => bind(addr, false, |_| Ok(())).map(drop).map_err(|cause| BindError { addr, cause }),
+        }
     }
 
     pub fn prepare(

@@ -19,8 +19,8 @@ use super::quic::UdpListeners;
 use super::quic::shared::QuicShared;
 use super::shared::{Capacity, Challenges, Shared};
 use super::worker::{self, Workers};
-use crate::model::{Ingress, ListenAddr, ListenProtocol};
-use crate::net::bind::{BindError, bind};
+use crate::model::{Ingress, ListenAddr, ListenProtocol, Listener};
+use crate::net::bind::BindError;
 use crate::route::Table;
 use crate::sys;
 use crate::sys::task::locked;
@@ -131,11 +131,8 @@ impl Dataplane {
     }
 
     /// Whether a table could listen here now.
-    pub fn can_listen(&self, addr: ListenAddr) -> Result<(), BindError> {
-        if locked(&self.listeners).has_or_wants_none(addr) {
-            return Ok(());
-        }
-        bind(addr, false, |_| Ok(())).map(drop).map_err(|cause| BindError { addr, cause })
+    pub fn can_listen(&self, listener: Listener) -> Result<(), BindError> {
+        locked(&self.listeners).can_listen(listener)
     }
 
     /// Routes by `table` from now on.

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use crate::model::{ListenAddr, ObjectName};
+use crate::model::{ListenAddr, Listener, Networks, ObjectName};
 use crate::net::BindError;
 
 pub const DEFAULT_CONTROLLER: &str = "snigate.io/gateway";
 
-/// Says why an address can't be had.
-pub type CanListen<'a> = &'a dyn Fn(ListenAddr) -> Result<(), BindError>;
+/// Says why a listener's address can't be had.
+pub type CanListen<'a> = &'a dyn Fn(Listener) -> Result<(), BindError>;
 
 /// What the command line says about Kubernetes.
 #[derive(Clone, Default)]
@@ -26,8 +26,7 @@ pub struct ClusterSettings {
     /// What Gateways' status gives as their addresses.
     pub publish_addresses: Vec<String>,
     pub publish_service: Option<ObjectName>,
-    /// The class of the Ingresses to serve, and their port.
-    pub ingresses: Option<(String, u16)>,
+    pub ingresses: Option<IngressSettings>,
     pub webhook: Option<WebhookSettings>,
     /// The address of `--acme-listen`, which no listener can have.
     pub challenges: Option<ListenAddr>,
@@ -45,6 +44,16 @@ pub enum DomainsMode {
     /// As `on`, but go on without them if the cluster lacks their CRD
     #[default]
     Auto,
+}
+
+/// The Ingresses to serve, and their port. A cluster without Gateway API has no ListenerPolicy to set that up.
+#[derive(Clone, Default)]
+pub struct IngressSettings {
+    pub class: String,
+    pub port: u16,
+    pub proxy_peers: Networks,
+    pub quic: bool,
+    pub http_listen: Option<ListenAddr>,
 }
 
 #[derive(Clone)]

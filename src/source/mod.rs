@@ -7,5 +7,6 @@ pub mod files;
 pub mod kubernetes;
 
 pub use cluster::{
-    CanListen, ClusterChange, ClusterSettings, ClusterView, DEFAULT_CONTROLLER, DomainsMode, WebhookSettings,
+    CanListen, ClusterChange, ClusterSettings, ClusterView, DEFAULT_CONTROLLER, DomainsMode, IngressSettings,
+    WebhookSettings,
 };

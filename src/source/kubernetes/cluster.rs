@@ -87,6 +87,8 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 /// What a kind is read for.
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
+    /// Every cluster has these kinds, and every route needs them.
+    Backends,
     Gateways,
     Ingresses,
     Policies,
@@ -120,8 +122,8 @@ macro_rules! cluster {
                 );
             }
 
-            fn has_gateway_kinds(&self) -> bool {
-                $((Purpose::$purpose != Purpose::Gateways || self.$field.is_synced()))&&+
+            fn has_kinds_for(&self, purpose: Purpose) -> bool {
+                $((Purpose::$purpose != purpose || self.$field.is_synced()))&&+
             }
 
             /// Whether every kind has been listed once.
@@ -146,9 +148,9 @@ cluster! {
     gateways: KubeGateway, Gateways;
     tls_routes: TlsRoute, Gateways;
     grants: ReferenceGrant, Gateways;
-    services: Service, Gateways;
-    slices: EndpointSlice, Gateways;
-    namespaces: Namespace, Gateways;
+    services: Service, Backends;
+    slices: EndpointSlice, Backends;
+    namespaces: Namespace, Backends;
     ingresses: KubeIngress, Ingresses;
     listener_policies: ListenerPolicy, Policies;
     route_policies: RoutePolicy, Policies;
@@ -176,16 +178,21 @@ impl Cluster {
         if mode == Some(DomainsMode::Off) || (purpose == Purpose::Ingresses && settings.ingresses.is_none()) {
             return cache.replace(KubeObjects::new(), &self.changes);
         }
-        let is_optional = purpose == Purpose::Policies || mode == Some(DomainsMode::Auto);
+        let is_optional = match purpose {
+            Purpose::Backends | Purpose::Ingresses => false,
+            // Without Ingresses, a cluster that lacks Gateway API has nothing to serve.
+            Purpose::Gateways => settings.ingresses.is_some(),
+            Purpose::Policies => true,
+            Purpose::Domains => settings.domains == DomainsMode::Auto,
+        };
         let help = match mode {
             Some(_) => "Domains may enforce mTLS, so install their CRDs and RBAC, or pass `--domains off`",
             None => "install this kind's CRD, and snigate's RBAC for it",
         };
-        // A policy or a Domain may hold a guard, so only the lack of its CRD excuses it. The server checks rights first,
-        // and so a 403 doesn't tell whether there is one.
+        // A Gateway, a policy or a Domain may hold a guard, so only the lack of its CRD excuses it. The server checks
+        // rights first, and so a 403 doesn't tell whether there is one.
         let judge_refusal = || async {
-            // A server that is starting refuses every kind.
-            if !is_optional || !self.has_gateway_kinds() || probe(client).await.is_err() {
+            if !is_optional || !self.has_server_started(purpose, client).await {
                 return ListOutcome::Failed;
             }
             let is_needed = async {
@@ -200,6 +207,16 @@ impl Cluster {
             }
         };
         cache.follow(client, &self.changes, help, judge_refusal).await;
+    }
+
+    /// A server that is starting refuses every kind, and then for a moment those of CRDs, which discovery lacks too.
+    /// Gateway API's kinds show that it is past that. For those kinds themselves, the server has to say so.
+    async fn has_server_started(&self, purpose: Purpose, client: &Client) -> bool {
+        let shows_crds = match purpose {
+            Purpose::Gateways => within(PROBE_DEADLINE, ask_readiness(client)).await.is_ok(),
+            _ => self.has_kinds_for(Purpose::Gateways),
+        };
+        shows_crds && self.has_kinds_for(Purpose::Backends) && probe(client).await.is_ok()
     }
 
     async fn keep_heartbeat(&self, client: &Client) {
@@ -221,6 +238,12 @@ async fn probe(client: &Client) -> io::Result<()> {
     let params = ListParams::default().limit(1);
     let list = async { namespaces.list(&params).await.map_err(api_error) };
     within(PROBE_DEADLINE, list).await.map(drop)
+}
+
+/// Fails unless the server is ready. Asking needs no right.
+async fn ask_readiness(client: &Client) -> io::Result<()> {
+    let request = hyper::Request::get("/readyz").body(Vec::new()).map_err(io::Error::other)?;
+    client.request_text(request).await.map(drop).map_err(api_error)
 }
 
 pub fn api_error(error: kube::Error) -> io::Error {

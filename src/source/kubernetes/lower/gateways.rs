@@ -10,8 +10,7 @@ use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
 use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
 use crate::manifest::policy::PolicyPart;
 use crate::model::{
-    Condition, Declared, Destination, Guards, Kind, Listener, NamePattern, ObjectId, RouteBuilder, Scope,
-    Section,
+    Condition, Declared, Destination, Guards, Kind, NamePattern, ObjectId, RouteBuilder, Scope, Section,
 };
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
@@ -59,6 +58,8 @@ pub struct ListenerVerdict {
     pub section: Option<Arc<Section>>,
     /// Why clients get nothing from it, though it has its port.
     pub unreachable: Option<StatusFault>,
+    /// Why its port takes no QUIC, though a policy asks for it.
+    pub quic_fault: Option<String>,
 }
 
 impl ListenerVerdict {
@@ -104,6 +105,7 @@ impl ListenerVerdict {
             attached_routes: 0,
             section: None,
             unreachable: None,
+            quic_fault: None,
         }
     }
 
@@ -189,7 +191,8 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
     let mut gateways: Vec<_> = gateways.iter_mut().collect();
     gateways.sort_by_key(|gateway| gateway.object.namespace != *own_namespace);
     let mut decided = HashMap::<(usize, &str), Value>::new();
-    for GatewayVerdict { object, listeners, .. } in gateways {
+    let mut quic_faults = HashMap::<usize, String>::new();
+    for GatewayVerdict { object, listeners, .. } in &mut gateways {
         let names: Vec<_> = object.body.spec.listeners.iter().map(|spec| spec.name.as_str()).collect();
         for listener in listeners {
             let mut effective = policies.effective(object, Some(&listener.spec.name), &names);
@@ -216,11 +219,19 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
                         match spec.non_tls.as_ref().filter(|_| field == "nonTls") {
                             Some(written) => non_tls_destination(pass, written)
                                 .map(|to| non_tls = Some((at, to, written.action.clone()))),
+                            None if field == "quic" && spec.quic => {
+                                quic_faults.extend(pass.add_quic(at).err().map(|why| (at, why)));
+                                Ok(())
+                            }
                             None => set(pass, at, field, spec),
                         }
                     }
                 };
                 applied.unwrap_or_else(|why| policies.ignore(&mut effective, field, &why));
+                // Another program's hold on the UDP port is no fault of the policy, so `--strict` closes nothing for it.
+                if let Some(why) = quic_faults.get(&at).filter(|_| field == "quic") {
+                    policies.note(&effective, field, why.clone());
+                }
             }
 
             let name = format!("{}/{}", object.name, listener.spec.name);
@@ -240,6 +251,9 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
                 effective.closed.map(|(_, why)| ("Invalid", why)).or(listener.unreachable.take());
         }
     }
+    for listener in gateways.into_iter().flat_map(|gateway| &mut gateway.listeners) {
+        listener.quic_fault = listener.ingress.and_then(|at| quic_faults.get(&at).cloned());
+    }
     policies.finish(&pass.cluster.gateways)
 }
 
@@ -252,21 +266,19 @@ fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<
     Some(Section { id, guards: settings.guards.clone().into(), idle_timeout }.into())
 }
 
-/// Gives the ingress at the place `at` one of the `PORT_FIELDS`, other than `nonTls`.
+/// Gives the ingress at the place `at` one of the `PORT_FIELDS`, other than `nonTls` and `quic: true`.
 fn set(pass: &mut Lowering<'_>, at: usize, field: &str, spec: &IngressSpec) -> Result<(), String> {
     let ingress = &mut pass.model.ingresses[at];
     match field {
         "acceptProxyProtocol" => ingress.proxy_peers = spec.settings.proxy_peers.clone(),
         "postgres" => ingress.postgres = spec.settings.postgres,
         "helloTimeout" => ingress.hello_timeout = spec.settings.hello_timeout,
-        "quic" if spec.quic => ingress.add_quic(),
         "quic" => {}
         "quicIdleTimeout" => ingress.quic_idle_timeout = spec.settings.quic_idle_timeout,
         "onNoMatch" => ingress.on_no_match = spec.settings.on_no_match,
         "httpListen" => {
             for listener in &spec.listeners {
-                let addr = pass.free(listener.value.addr)?;
-                pass.model.ingresses[at].listeners.push(Listener { addr, ..listener.value });
+                pass.add_http(at, listener.value.addr)?;
             }
         }
         _ => return Err("a port has no such setting".to_owned()),

@@ -1,17 +1,17 @@
 //! Ingresses with ingress-nginx's `ssl-passthrough`, served as they are written.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use super::backends::{ServiceBackends, unresolved};
 use super::gateways::{GatewayVerdict, closest};
-use super::lowering::Lowering;
+use super::lowering::{Lowering, PORT_UNAVAILABLE};
 use super::policies::strict_fault;
 use super::routes::drain_all;
 use crate::model::{
-    ActionSpec, Destination, Guards, Kind, Match, NamePattern, Networks, RouteBuilder, near_miss,
-    parse_network,
+    ActionSpec, Destination, Guards, Kind, ListenProtocol, Match, NamePattern, Networks, RouteBuilder,
+    near_miss, parse_network,
 };
+use crate::source::IngressSettings;
 use crate::source::kubernetes::objects::{IngressRule, KubeIngress, KubeObject, StatusFault, oldest_first};
 
 const PREFIX: &str = "nginx.ingress.kubernetes.io/";
@@ -30,6 +30,13 @@ const RESTRICTING: [&str; 9] = [
     "denylist",
     "satisfy",
 ];
+/// In ingress-nginx, these limit nothing unless they are above 0.
+const RATES: [&str; 3] = ["limit-rps", "limit-rpm", "global-rate-limit"];
+/// Restrictions that a boolean turns on.
+const SWITCHES: [&str; 3] = ["enable-global-auth", "enable-modsecurity", "enable-owasp-core-rules"];
+/// The words that Go's parser, and so ingress-nginx, takes for true and for false.
+const TRUE: [&str; 6] = ["true", "True", "TRUE", "t", "T", "1"];
+const FALSE: [&str; 6] = ["false", "False", "FALSE", "f", "F", "0"];
 /// Passthrough makes these true, or leaves them nothing to do.
 const HARMLESS: [&str; 4] = ["ssl-passthrough", "backend-protocol", "ssl-redirect", "force-ssl-redirect"];
 
@@ -43,8 +50,11 @@ pub struct IngressVerdict {
 
 /// Ingresses come after the TLSRoutes, oldest first. The earlier keeps a host that two name.
 pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<IngressVerdict> {
-    let Some((class, port)) = &pass.settings.ingresses else { return Vec::new() };
+    let Some(settings @ IngressSettings { class, port, .. }) = &pass.settings.ingresses else {
+        return Vec::new();
+    };
     let ingress = pass.ingress(*port);
+    let port_faults = ingress.as_ref().map(|at| set_up_port(pass, *at, settings)).unwrap_or_default();
     let objects = oldest_first(&pass.cluster.ingresses);
     let judge = |object: &Arc<KubeObject<KubeIngress>>| {
         let annotated = object.annotations.get("kubernetes.io/ingress.class");
@@ -52,8 +62,10 @@ pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<Ingres
         let mut verdict = IngressVerdict { object: object.clone(), names: Vec::new(), faults: Vec::new() };
         let passthrough = object.annotations.get(&format!("{PREFIX}ssl-passthrough"));
         match (&ingress, passthrough.map(String::as_str)) {
-            // These are the words that Go's parser, and so ingress-nginx, takes for true.
-            (Ok(at), Some("true" | "True" | "TRUE" | "t" | "T" | "1")) => verdict.serve(pass, *at, gateways),
+            (Ok(at), Some(word)) if TRUE.contains(&word) => {
+                verdict.serve(pass, *at, gateways);
+                verdict.faults.extend(port_faults.iter().cloned());
+            }
             (Ok(_), _) => verdict.faults.push((
                 "NotPassthrough",
                 format!("snigate never decrypts, so it serves only Ingresses with {PREFIX}ssl-passthrough"),
@@ -63,6 +75,18 @@ pub fn lower(pass: &mut Lowering<'_>, gateways: &[GatewayVerdict]) -> Vec<Ingres
         Some(verdict)
     };
     objects.into_iter().filter_map(judge).collect()
+}
+
+/// Gives the Ingresses' port what the flags say and no ListenerPolicy has. Says which addresses can't be had.
+fn set_up_port(pass: &mut Lowering<'_>, at: usize, settings: &IngressSettings) -> Vec<StatusFault> {
+    let ingress = &mut pass.model.ingresses[at];
+    if ingress.proxy_peers == Networks::default() {
+        ingress.proxy_peers = settings.proxy_peers.clone();
+    }
+    let needs_quic = settings.quic && !ingress.takes(ListenProtocol::Quic);
+    let http_listen = settings.http_listen.filter(|_| !ingress.takes(ListenProtocol::Http));
+    let added = [needs_quic.then(|| pass.add_quic(at)), http_listen.map(|addr| pass.add_http(at, addr))];
+    added.into_iter().filter_map(|added| Some((PORT_UNAVAILABLE, added?.err()?))).collect()
 }
 
 impl IngressVerdict {
@@ -147,10 +171,11 @@ impl IngressVerdict {
                 }
                 Some(DENY) => guards.deny = networks()?,
                 Some(LIMIT) => {
-                    let limit = value.trim().parse::<NonZeroU32>();
-                    let limit = limit.map_err(|_| format!("{key}: write a number from 1"))?;
-                    guards.max_connections_per_client = Some(limit.get() as usize);
+                    let limit = value.trim().parse::<i32>();
+                    let limit = limit.map_err(|_| format!("{key}: write a number, or 0 for no limit"))?;
+                    guards.max_connections_per_client = (limit > 0).then_some(limit as usize);
                 }
+                Some(name) if is_turned_off(name, value) => {}
                 Some(name) if RESTRICTING.iter().any(|word| name.contains(word)) && value != "false" => {
                     return Err(format!("{key} restricts access, and can't be honoured without decrypting"));
                 }
@@ -170,4 +195,10 @@ impl IngressVerdict {
         }
         Ok(guards)
     }
+}
+
+/// Whether this is the value by which ingress-nginx goes without the restriction.
+fn is_turned_off(name: &str, value: &str) -> bool {
+    (RATES.contains(&name) && value.trim().parse::<i32>().is_ok_and(|rate| rate <= 0))
+        || (SWITCHES.contains(&name) && FALSE.contains(&value))
 }

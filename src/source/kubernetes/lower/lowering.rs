@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::backends::ServiceBackends;
-use crate::model::{Declared, Ingress, Kind, ListenAddr, ObjectId, OnNoMatch};
+use crate::model::{Declared, Ingress, Kind, ListenAddr, ListenProtocol, Listener, ObjectId, OnNoMatch};
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{GatewayAddress, KubeObject, Service, StatusFault, object_key};
 use crate::source::{CanListen, ClusterSettings};
+
+pub const PORT_UNAVAILABLE: &str = "PortUnavailable";
 
 pub struct Lowering<'a> {
     pub cluster: &'a ClusterSnapshot,
@@ -24,12 +26,12 @@ impl Lowering<'_> {
     /// The place in the model of the port's ingress, which is made by the first call.
     pub fn ingress(&mut self, port: u16) -> Result<usize, StatusFault> {
         let known = self.ports.remove(&port);
-        let opened = known.unwrap_or_else(|| self.open(port).map_err(|why| ("PortUnavailable", why)));
+        let opened = known.unwrap_or_else(|| self.open(port).map_err(|why| (PORT_UNAVAILABLE, why)));
         self.ports.entry(port).or_insert(opened).clone()
     }
 
     fn open(&mut self, port: u16) -> Result<usize, String> {
-        let addr = self.free(ListenAddr::Every(port))?;
+        let addr = self.free(ListenAddr::Every(port), ListenProtocol::Tls)?;
         if let Some(challenges) = self.settings.challenges.filter(|challenges| challenges.overlaps(addr)) {
             return Err(format!("the gateway answers ACME challenges on {challenges}"));
         }
@@ -39,8 +41,28 @@ impl Lowering<'_> {
         Ok(self.model.ingresses.len() - 1)
     }
 
-    /// The address as it would be bound, or why it can't be.
-    pub fn free(&self, addr: ListenAddr) -> Result<ListenAddr, String> {
+    /// Has the ingress at the place `at` take QUIC too, or says why its UDP port can't be had.
+    pub fn add_quic(&mut self, at: usize) -> Result<(), String> {
+        let ingress = &mut self.model.ingresses[at];
+        for addr in ingress.addresses(ListenProtocol::Tls) {
+            let listener = Listener { addr, protocol: ListenProtocol::Quic };
+            (self.can_listen)(listener)
+                .map_err(|error| format!("QUIC is off, and TCP is served: {error}"))?;
+        }
+        ingress.add_quic();
+        Ok(())
+    }
+
+    /// Has the ingress at the place `at` take plain HTTP at `addr`, or says why it can't.
+    pub fn add_http(&mut self, at: usize, addr: ListenAddr) -> Result<(), String> {
+        let protocol = ListenProtocol::Http;
+        let addr = self.free(addr, protocol)?;
+        self.model.ingresses[at].listeners.push(Listener { addr, protocol });
+        Ok(())
+    }
+
+    /// The TCP address as it would be bound, or why it can't be.
+    fn free(&self, addr: ListenAddr, protocol: ListenProtocol) -> Result<ListenAddr, String> {
         let addr = match (addr, self.settings.bind) {
             (ListenAddr::Every(port), Some(ip)) => ListenAddr::One((ip, port).into()),
             _ => addr,
@@ -49,7 +71,9 @@ impl Lowering<'_> {
         match self.model.ingresses.iter().find(is_taken).map(|other| &other.id) {
             Some(other) if other.kind() == Kind::GatewayPort => Err(format!("{other} has {addr} already")),
             Some(_) => Err(format!("an ingress from the gateway's files listens on {addr}")),
-            None => (self.can_listen)(addr).map(|()| addr).map_err(|error| error.to_string()),
+            None => (self.can_listen)(Listener { addr, protocol })
+                .map(|()| addr)
+                .map_err(|error| error.to_string()),
         }
     }
 }

@@ -23,8 +23,8 @@ pub use self::domains::DomainVerdict;
 use self::gateways::ClassVerdict;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict};
 use self::ingresses::IngressVerdict;
-use self::lowering::Lowering;
 pub use self::lowering::PublishedAddresses;
+use self::lowering::{Lowering, PORT_UNAVAILABLE};
 use self::policies::Attachments;
 pub use self::policies::PolicyVerdict;
 pub use self::routes::RouteVerdict;
@@ -141,8 +141,10 @@ impl Verdicts {
         let mut notices = Vec::new();
         for GatewayVerdict { object, refused, address_fault, listeners } in &self.gateways {
             let of_listeners = listeners.iter().filter_map(|listener| {
-                let (reason, why) = listener.refused.as_ref().or(listener.unreachable.as_ref())?;
-                Some((*reason, format!("the listener {}: {why}", listener.spec.name)))
+                let without_quic = listener.quic_fault.clone().map(|why| (PORT_UNAVAILABLE, why));
+                let (reason, why) =
+                    listener.refused.clone().or(listener.unreachable.clone()).or(without_quic)?;
+                Some((reason, format!("the listener {}: {why}", listener.spec.name)))
             });
             let faults = refused.iter().chain(address_fault).cloned().chain(of_listeners);
             notices.extend(faults.map(|fault| Notice::new(object, fault)));

@@ -145,13 +145,21 @@ impl<K: Policy> Attachments<K> {
     /// Has the policy that sets `field` say why that has no effect. Going without a guard closes the target, as any
     /// warning does under `--strict`.
     pub fn ignore(&mut self, effective: &mut EffectivePolicy<K>, field: &str, why: &str) {
-        let Some(source @ (at, _)) = self.source(effective, field) else { return };
+        let Some(source) = self.source(effective, field) else { return };
         let note = format!("`{field}` is ignored: {why}");
         if effective.fields.get(field).is_some_and(|value| K::Spec::is_guard(field, value)) {
             self.refuse(effective, source, ("Invalid", note));
         } else if self.strict {
             self.refuse(effective, source, strict_fault(&note));
-        } else if !self.policies[at].notes.contains(&note) {
+        } else {
+            self.note(effective, field, note);
+        }
+    }
+
+    /// Adds to the status of the policy that sets `field`.
+    pub fn note(&mut self, effective: &EffectivePolicy<K>, field: &str, note: String) {
+        let Some((at, _)) = self.source(effective, field) else { return };
+        if !self.policies[at].notes.contains(&note) {
             self.policies[at].notes.push(note);
         }
     }

@@ -5,13 +5,13 @@ use std::io;
 use serde_json::{Value, json};
 
 use super::{Verdicts, lower};
-use crate::model::{Condition, Declared, Guards, HostPort, ListenAddr, Owner, Role, Rule};
+use crate::model::{Condition, Declared, Guards, HostPort, ListenProtocol, Listener, Owner, Role, Rule};
 use crate::net::BindError;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{
     GATEWAY_GROUP, KubeKind, KubeObject, KubeObjects, StatusFault, TlsRoute,
 };
-use crate::source::{ClusterSettings, DEFAULT_CONTROLLER as CONTROLLER};
+use crate::source::{ClusterSettings, DEFAULT_CONTROLLER as CONTROLLER, IngressSettings};
 
 /// Another program listens here.
 const TAKEN_PORT: u16 = 445;
@@ -443,6 +443,14 @@ fn an_ingress_is_guarded_by_its_annotations_and_closed_by_a_slip_in_one() {
         ("nginx.ingress.kubernetes.io/whitelist-source-range", "10.0.0.0/8, ::1", [true, false]),
         ("nginx.ingress.kubernetes.io/denylist-source-range", "10.0.0.1", [false, true]),
         ("nginx.ingress.kubernetes.io/limit-connections", "5", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-connections", "0", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-connections", "-1", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-rps", "0", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-rpm", "0", [true; 2]),
+        ("nginx.ingress.kubernetes.io/limit-rps", "1", [false; 2]),
+        ("nginx.ingress.kubernetes.io/enable-modsecurity", "False", [true; 2]),
+        ("nginx.ingress.kubernetes.io/enable-modsecurity", "True", [false; 2]),
+        ("nginx.ingress.kubernetes.io/auth-secret", "0", [false; 2]),
         ("nginx.ingress.kubernetes.io/proxy-body-size", "1m", [true; 2]),
         ("nginx.ingress.kubernetes.io/limit-connections", "many", [false; 2]),
         ("nginx.ingress.kubernetes.io/allowlist-source-range", "", [false; 2]),
@@ -500,7 +508,8 @@ fn admits(rule: &Rule, client: &str) -> bool {
 }
 
 fn with_ingresses() -> ClusterSettings {
-    ClusterSettings { ingresses: Some(("nginx".to_owned(), 443)), ..ClusterSettings::default() }
+    let ingresses = IngressSettings { class: "nginx".to_owned(), port: 443, ..IngressSettings::default() };
+    ClusterSettings { ingresses: Some(ingresses), ..ClusterSettings::default() }
 }
 
 fn lowered(objects: &[Value]) -> (Declared, Verdicts) {
@@ -531,8 +540,10 @@ fn lowered_with(objects: &[Value], settings: ClusterSettings) -> (Declared, Verd
         route_policies: of_kind(&all),
         backend_policies: of_kind(&all),
     };
-    let can_listen = |addr: ListenAddr| match addr.port() {
-        TAKEN_PORT => Err(BindError { addr, cause: io::ErrorKind::AddrInUse.into() }),
+    let can_listen = |Listener { addr, protocol }| match (addr.port(), protocol) {
+        (TAKEN_PORT, ListenProtocol::Tls | ListenProtocol::Http) => {
+            Err(BindError { addr, cause: io::ErrorKind::AddrInUse.into() })
+        }
         _ => Ok(()),
     };
     let mut model = Declared::default();

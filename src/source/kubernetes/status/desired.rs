@@ -69,7 +69,7 @@ fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Val
     let other_kinds = ("InvalidRouteKinds", "only TLSRoute is supported".to_owned());
     let conditions = vec![
         condition("Accepted", &verdict.refused),
-        condition("Programmed", &unserved.or(verdict.unreachable.clone())),
+        noted(condition("Programmed", &unserved.or(verdict.unreachable.clone())), &verdict.quic_fault),
         condition("ResolvedRefs", &verdict.names_other_kinds.then_some(other_kinds)),
         StatusCondition::new("Conflicted", conflicted, conflict.0, conflict.1, Timestamp::now()),
     ];
