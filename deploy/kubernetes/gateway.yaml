@@ -13,6 +13,8 @@ spec:
     matchLabels: {app.kubernetes.io/name: snigate}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
+  # The load balancer has to notice a new Pod before it loses an old one.
+  minReadySeconds: 45
   template:
     metadata:
       labels: {app.kubernetes.io/name: snigate}
@@ -20,8 +22,8 @@ spec:
       serviceAccountName: snigate
       # The Service's name would otherwise fill the environment with SNIGATE_* variables.
       enableServiceLinks: false
-      # Longer than the shutdown delay and the drain timeout together.
-      terminationGracePeriodSeconds: 45
+      # Longer than the sleep and the drain together.
+      terminationGracePeriodSeconds: 80
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -43,7 +45,6 @@ spec:
             - --kubernetes
             - --domains=on
             - --publish-service=snigate-system/snigate
-            - --shutdown-delay=10s
             - --workers=2
           # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
           env:
@@ -58,6 +59,11 @@ spec:
             periodSeconds: 2
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
+          # kube-proxy uses a terminating Pod only while its readiness probe passes, and SIGTERM would fail that.
+          # The sleep has to outlast the time that the load balancer needs to notice.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 45}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
             # The kernel's socket buffers count against this too.
@@ -75,7 +81,8 @@ spec:
   # Keeps the client's address.
   externalTrafficPolicy: Local
   selector: {app.kubernetes.io/name: snigate}
-  # Add each port that a Gateway listens on.
+  # Add each port that a Gateway listens on. Add or remove a UDP port only with `kubectl apply --server-side`:
+  # a client-side apply merges ports by number alone, and would replace or remove the TCP port.
   ports:
     - {name: tls, port: 443}
     - {name: acme, port: 80}

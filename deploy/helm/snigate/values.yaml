@@ -11,17 +11,28 @@ resources:
   limits: {memory: 1Gi}
 # More flags for `snigate run`, such as an issuer for Domains.
 args: []
+# How long a Pod that is told to stop serves on, and how long a new one runs before the next is replaced.
+# It has to outlast the time that the load balancer needs to notice either.
+shutdownDelay: 45s
 
 # The GatewayClass. A second installation names another, and gets a controller name and a Lease of its own.
 class: snigate
+# Whether the cluster has Gateway API: true, false, or auto. Only with an ingressClass can the chart do without it.
+# `helm template` can't look, and takes auto for true.
+gatewayApi: auto
 
 # Each port that a Gateway listens on.
 ports: [443]
 service:
   type: LoadBalancer
   annotations: {}
+  # With quic, a second Service takes UDP. It has the annotations above, and these over them.
+  quicAnnotations: {}
+  # Has the one Service take UDP too, so that QUIC gets the address of TCP. The load balancer must support that.
+  udp: false
 
-# Any of the next three makes a Gateway in this namespace, which takes routes from every namespace, and its ListenerPolicy.
+# With Gateway API, any of the next three makes a Gateway in this namespace, which takes routes from every namespace,
+# and its ListenerPolicy. Without it they set up the port of the Ingresses.
 # The addresses of a load balancer that sends PROXY headers, such as [10.0.0.0/16].
 acceptProxyProtocol: []
 # Also takes QUIC at each port.
@@ -31,6 +42,8 @@ http: false
 
 # Serves the Ingresses of this class that have ssl-passthrough, on the first port.
 ingressClass: ""
+# Makes that IngressClass, unless the cluster has somebody else's of that name. `helm template` can't look.
+createIngressClass: true
 
 domains:
   # This gives the gateway the right to read and write every Secret. It needs the CRDs of Route and Domain.

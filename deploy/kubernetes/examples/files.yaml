@@ -24,18 +24,19 @@ metadata: {name: snigate-files, namespace: default}
 spec:
   selector:
     matchLabels: {app: snigate-files}
+  minReadySeconds: 45
   template:
     metadata:
       labels: {app: snigate-files}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 80
       securityContext: {runAsNonRoot: true}
       containers:
         - name: snigate
           image: snigate:0.3.0
-          args: [run, --shutdown-delay=10s]
+          args: [run]
           # --metrics and --admin, as variables, so that `kubectl exec POD -- snigate status` finds the gateway.
           env:
             - {name: SNIGATE_METRICS, value: ":9901"}
@@ -45,6 +46,11 @@ spec:
             - {name: metrics, containerPort: 9901}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
+          # kube-proxy uses a terminating Pod only while its readiness probe passes, and SIGTERM would fail that.
+          # The sleep has to outlast the time that the load balancer needs to notice.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 45}
           # The whole folder: a subPath mount never changes.
           volumeMounts:
             - {name: routes, mountPath: /etc/snigate, readOnly: true}

@@ -41,6 +41,9 @@ spec:
         # Yours. It must listen on 127.0.0.1:8080 alone, or others in the cluster can pass the sidecar by.
         - name: api
           image: api
+          # The kubelet can't reach 127.0.0.1, so the sidecar probes for it.
+          readinessProbe:
+            httpGet: {path: /ready, port: 9904}
         - name: sidecar
           image: snigate:0.3.0
           args:
@@ -50,6 +53,8 @@ spec:
             - --cert-dir=/tls
             - --client-ca=/identity/ca.crt
             - --allow=spiffe://cluster.local/ns/default/sa/*
+            - --probe-listen=:9904
+            - '--probe=ready={"httpGet": {"port": 8080, "path": "/healthz"}}'
           ports:
             - {name: tls, containerPort: 8443}
           volumeMounts:

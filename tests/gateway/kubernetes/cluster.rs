@@ -51,21 +51,8 @@ impl Cluster {
 
     /// `crds` is the variable that names the folder of Gateway API's CRDs.
     pub fn start_with(crds: &str) -> Self {
-        let folder = Folder::empty();
-        let mut cluster = Self { api_server: None, others: Vec::new(), home: folder.path(""), folder };
-        cluster.folder.write("tokens.csv", "admin-token,admin,1,\"system:masters\"\n");
-        cluster.write_kubeconfig("admin", "admin-token");
-        run(&mut cluster.command("openssl genrsa -out sa.key 2048")).exits(0);
-        cluster.others.push(Process::spawn(&mut cluster.command("etcd --unsafe-no-fsync")));
-        cluster.start_api_server();
-
-        let upstream = env::var(crds).expect(crds);
-        cluster
-            .kubectl(&format!("apply --server-side -f {upstream} -f {DEPLOY}/crds.yaml -f {CHART}/crds"))
-            .exits(0);
-        wait_until("the CRDs", || {
-            cluster.kubectl("wait --for=condition=Established crd --all").code == Some(0)
-        });
+        let mut cluster = Self::empty();
+        cluster.add_crds(crds);
         cluster.kubectl("create namespace snigate-system").exits(0);
         cluster.install("snigate", VALUES);
         let manager = "kube-controller-manager --kubeconfig=admin --leader-elect=false --secure-port=0 \
@@ -74,29 +61,49 @@ impl Cluster {
         cluster
     }
 
-    /// Applies the chart with these values, and gives the flags of its Deployment that suit a replica outside a Pod.
+    /// With no CRD and no chart.
+    pub fn empty() -> Self {
+        let folder = Folder::empty();
+        let mut cluster = Self { api_server: None, others: Vec::new(), home: folder.path(""), folder };
+        cluster.folder.write("tokens.csv", "admin-token,admin,1,\"system:masters\"\n");
+        cluster.write_kubeconfig("admin", "admin-token");
+        run(&mut cluster.command("openssl genrsa -out sa.key 2048")).exits(0);
+        cluster.others.push(Process::spawn(&mut cluster.command("etcd --unsafe-no-fsync")));
+        cluster.start_api_server();
+        cluster
+    }
+
+    /// Adds ours, and those of Gateway API from the folder that the variable `crds` names.
+    pub fn add_crds(&self, crds: &str) {
+        let upstream = env::var(crds).expect(crds);
+        let files = format!("-f {upstream} -f {DEPLOY}/crds.yaml -f {CHART}/crds");
+        self.kubectl(&format!("apply --server-side --force-conflicts {files}")).exits(0);
+        wait_until("the CRDs", || self.kubectl("wait --for=condition=Established crd --all").code == Some(0));
+    }
+
+    /// Applies the chart with these values, and gives the flags of its Deployment.
     /// `name` is the installation's, and that of the kubeconfig for its service account.
     pub fn install(&self, name: &str, values: &str) -> Vec<String> {
         let chart = run(&mut self.command(&format!(
             "helm template {name} {CHART} --namespace snigate-system --kube-version 1.34.0 --set {values}"
         )));
         self.folder.write("chart.yaml", &chart.exits(0).stdout);
-        let applied =
-            self.kubectl("apply --server-side --force-conflicts --output json -f chart.yaml").exits(0).json();
+        self.kubectl("apply --server-side --force-conflicts -f chart.yaml").exits(0);
+        self.flags_of(name)
+    }
+
+    /// The flags of an installation's Deployment. The first call also makes the kubeconfig for its service account.
+    pub fn flags_of(&self, name: &str) -> Vec<String> {
         if !self.home.join(name).exists() {
             let token =
                 self.kubectl(&format!("create token {name} --duration 2h --namespace snigate-system"));
             self.write_kubeconfig(name, token.exits(0).stdout.trim());
         }
-        let deployment =
-            applied["items"].as_array().unwrap().iter().find(|item| item["kind"] == "Deployment").unwrap();
+        let deployment = self.get("snigate-system", &format!("deployment/{name}"));
         let args: Vec<String> =
             serde_json::from_value(deployment["spec"]["template"]["spec"]["containers"][0]["args"].clone())
                 .unwrap();
-        args.into_iter()
-            .skip(2)
-            .filter(|arg| !arg.starts_with("--admin=") && !arg.starts_with("--shutdown-delay"))
-            .collect()
+        args.into_iter().skip(2).collect()
     }
 
     /// A replica with the flags and the rights that the chart gives it for these values.
@@ -135,6 +142,11 @@ impl Cluster {
     pub fn kubectl(&self, args: &str) -> Output {
         let mut command = self.command(&format!("kubectl {args}"));
         run(command.env("KUBECONFIG", self.home.join("admin")).env("KUBECACHEDIR", self.home.join("cache")))
+    }
+
+    pub fn helm(&self, args: &str) -> Output {
+        let mut command = self.command(&format!("helm {args}"));
+        run(command.env("KUBECONFIG", self.home.join("admin")).env("HOME", self.folder.path("")))
     }
 
     #[track_caller]

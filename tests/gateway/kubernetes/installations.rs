@@ -1,7 +1,5 @@
 //! What the chart installs, two installations in one cluster, and older versions of Gateway API.
 
-use std::process::Command;
-
 use serde_json::json;
 
 use super::cluster::*;
@@ -56,14 +54,7 @@ fn two_installations_keep_to_their_own() {
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn the_chart_installs_with_no_right_to_secrets_and_a_closed_metrics_port() {
     let Some(cluster) = shared::cluster() else { return };
-    let helm = |args: &str| {
-        let mut command = Command::new("helm");
-        command
-            .args(args.split(' '))
-            .args(["--namespace=edge", "--kubeconfig"])
-            .arg(cluster.home.join("admin"));
-        run(command.env("HOME", cluster.folder.path("")))
-    };
+    let helm = |args: &str| cluster.helm(&format!("{args} --namespace=edge"));
     helm(&format!("install edge {CHART} --create-namespace --set class=edge")).exits(0);
     let may = |verb: &str| {
         cluster

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
 use super::cluster::*;
-use super::mock::{MockServer, Reply};
+use super::mock::{GATEWAY_KINDS, MockServer, Reply};
 use crate::harness::*;
 
 #[test]
@@ -88,6 +88,46 @@ fn domains_off_needs_no_right_to_them() {
     site.wait_until_ready();
     assert_eq!(site.gateway.who_serves("shop.test"), "lax");
     assert_eq!(site.refusals.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn ingresses_are_served_without_gateway_api_only_if_a_ready_server_lacks_it() {
+    // What lists of Gateway API's kinds and `/readyz` answer, whether discovery shows the kinds, and the outcome.
+    let cases = [
+        (404, 200, false, "shop"),
+        (403, 200, false, "shop"),
+        (403, 200, true, "unready"),
+        (404, 200, true, "unready"),
+        (500, 200, false, "unready"),
+        (404, 500, false, "unready"),
+    ];
+    let backend = Backend::named("shop");
+    let objects =
+        [&service("default/shop", backend.address)[..], &[ingress("default/shop", "shop.test", &[])]]
+            .concat();
+    let sites = cases.map(|(list, readiness, is_discovered, _)| {
+        let lists = Arc::new(AtomicUsize::new(0));
+        let counted = lists.clone();
+        let server = MockServer::scripted(&objects, move |kind| {
+            counted.fetch_add((kind == "gateways").into(), Ordering::Relaxed);
+            let unready = (kind == "readyz" && readiness != 200).then_some(readiness);
+            GATEWAY_KINDS.contains(&kind).then_some(list).or(unready).map(Reply::Error)
+        });
+        server.set_gateway_api(is_discovered);
+        let address = free_address();
+        let gateway = server.spawn_gateway(
+            address,
+            &["--ingress-class=nginx", &format!("--ingress-port={}", address.port())],
+        );
+        (gateway, lists, server)
+    });
+    for (case, (gateway, lists, _)) in cases.iter().zip(&sites) {
+        let is_ready = || gateway.status_of("/readyz") == 200;
+        // Three refusals in a row are enough for a kind without a CRD.
+        wait_long("a verdict", || is_ready() || (case.3 == "unready" && lists.load(Ordering::Relaxed) > 5));
+        let outcome = if is_ready() { gateway.who_serves("shop.test") } else { "unready".to_owned() };
+        assert_eq!(outcome, case.3, "{case:?}");
+    }
 }
 
 /// A gateway with routes for `shop.test` and `open.test`, to a backend that checks nobody.

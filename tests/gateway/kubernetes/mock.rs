@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 use super::cluster::object;
 use crate::harness::*;
 
+pub const GATEWAY_KINDS: [&str; 4] = ["gatewayclasses", "gateways", "tlsroutes", "referencegrants"];
+
 pub enum Reply {
     List(Vec<Value>),
     /// A first page. The request for the rest comes to the script too.
@@ -34,6 +36,7 @@ struct State {
     /// Each with the plural of its kind.
     watches: Mutex<Vec<(String, TcpStream)>>,
     lacks_domain_crds: AtomicBool,
+    lacks_gateway_api: AtomicBool,
 }
 
 impl MockServer {
@@ -68,6 +71,11 @@ impl MockServer {
     /// Whether discovery shows Route and Domain, as it does at first.
     pub fn set_domain_crds(&self, are_installed: bool) {
         self.state.lacks_domain_crds.store(!are_installed, Ordering::Relaxed);
+    }
+
+    /// Whether discovery shows Gateway API, as it does at first.
+    pub fn set_gateway_api(&self, is_installed: bool) {
+        self.state.lacks_gateway_api.store(!is_installed, Ordering::Relaxed);
     }
 
     /// Adds or replaces an object, once its kind is being watched.
@@ -148,6 +156,9 @@ impl State {
         let mut crds = vec![("snigate.io", &["listenerpolicies", "routepolicies", "backendpolicies"][..])];
         if !self.lacks_domain_crds.load(Ordering::Relaxed) {
             crds.push(("networks.blanketops.dev", &["routes", "domains"]));
+        }
+        if !self.lacks_gateway_api.load(Ordering::Relaxed) {
+            crds.push(("gateway.networking.k8s.io", &GATEWAY_KINDS));
         }
         if path == "/apis" {
             let version = |name| json!({"groupVersion": format!("{name}/v1alpha1"), "version": "v1alpha1"});

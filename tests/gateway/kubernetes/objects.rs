@@ -9,8 +9,8 @@ use crate::harness::free_address;
 /// `name` is `namespace/name`, or a name alone for a kind of the cluster.
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {
     let api_version = match kind {
-        "Namespace" | "Service" | "Secret" | "Pod" => "v1",
-        "Ingress" => "networking.k8s.io/v1",
+        "Namespace" | "Service" | "Secret" | "Pod" | "LimitRange" => "v1",
+        "Ingress" | "IngressClass" => "networking.k8s.io/v1",
         "ListenerPolicy" | "RoutePolicy" | "BackendPolicy" => "snigate.io/v1alpha1",
         "EndpointSlice" => "discovery.k8s.io/v1",
         "Route" | "Domain" => "networks.blanketops.dev/v1alpha1",

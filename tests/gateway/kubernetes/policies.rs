@@ -229,3 +229,37 @@ fn a_listener_keeps_its_guards_against_a_domain_and_through_a_fault_of_its_gatew
     );
     cluster.wait_for_event("edge", "the gateway answers ACME challenges");
 }
+
+#[test]
+#[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
+fn a_udp_port_that_is_taken_costs_only_its_quic_until_it_is_free() {
+    let Some(cluster) = shared::cluster() else { return };
+    let backend = Backend::named_at(pod_address(), "shop");
+    let udp = Udp::at(backend.address);
+    let route = |name: &str| {
+        let mut route = tls_route(&format!("default/{name}"), &format!("{name}.test"), "shop");
+        route["spec"]["parentRefs"] = json!([{"name": "snigate", "namespace": "snigate-system"}]);
+        route
+    };
+    cluster.apply(&service("default/shop", backend.address));
+    cluster.apply(&[route("shop"), policy("BackendPolicy", "default/shop", "shop", json!({"quic": true}))]);
+    let holder = Udp::at(([127, 0, 1, 1], 443).into());
+    let gateway = cluster.installed(1, "quic=true,ports={443,8443},args={--strict}");
+    assert_eq!(gateway.who_serves("shop.test"), "shop");
+    Udp::client(2, (gateway.address.ip(), 8443).into()).establish("shop.test", b"backend1", &udp);
+    cluster.apply(&[route("later")]);
+    gateway.wait_until_served_by("later.test", "shop");
+
+    let why = "QUIC is off, and TCP is served: can't listen on 127.0.1.1:443";
+    let told = || {
+        let listeners = &cluster.get("snigate-system", "gateway/snigate")["status"]["listeners"];
+        let policy = &cluster.get("snigate-system", "listenerpolicy/snigate")["status"];
+        [&listeners[0], &listeners[1], policy].map(|status| status.to_string().contains(why))
+    };
+    wait_for("the status", [true, false, true], told);
+    cluster.wait_for_event("snigate", &format!("the listener tls-443: {why}"));
+    drop(holder);
+    wait_long("the next try", || told() == [false; 3]);
+    udp.drain();
+    Udp::client(3, gateway.address).establish("shop.test", b"backend2", &udp);
+}

@@ -23,3 +23,24 @@ snigate.io/{{ if eq .Values.class "snigate" }}gateway{{ else }}gateway-{{ .Value
 {{- define "snigate.hasPort80" -}}
 {{ if and (or .Values.http .Values.domains.enabled) (not (has "80" (toStrings .Values.ports))) }}true{{ end }}
 {{- end }}
+
+{{/* Helm knows kinds only if it has asked a cluster. Not knowing is no reason to drop a Gateway, which may hold guards. */}}
+{{- define "snigate.hasGatewayApi" -}}
+{{- $kinds := .Capabilities.APIVersions -}}
+{{- if kindIs "bool" .Values.gatewayApi -}}
+{{- if .Values.gatewayApi }}true{{ else if not .Values.ingressClass }}{{ fail "gatewayApi=false needs an ingressClass" }}{{ end -}}
+{{- else if or (not .Values.ingressClass) (not ($kinds.Has "apps/v1/Deployment")) ($kinds.Has "gateway.networking.k8s.io/v1/Gateway") -}}
+true
+{{- end -}}
+{{- end }}
+
+{{/* A duration, such as 1m30s, in whole seconds. */}}
+{{- define "snigate.seconds" -}}
+{{ toDate "2006-01-02T15:04:05Z07:00" "1970-01-01T00:00:00Z" | mustDateModify . | unixEpoch }}
+{{- end }}
+
+{{/* The seconds that `args` give a flag. It takes the chart's root, the flag and its default. */}}
+{{- define "snigate.flagSeconds" -}}
+{{- $written := join " " (first .).Values.args | regexFind (printf "%s[= ][^ ]+" (index . 1)) -}}
+{{ include "snigate.seconds" (regexReplaceAll "^[^= ]+[= ]" $written "" | default (last .)) }}
+{{- end }}

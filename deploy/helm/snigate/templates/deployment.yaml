@@ -1,4 +1,9 @@
 {{- $name := include "snigate.name" . -}}
+{{- /* `--reuse-values` gives an older release no default. */ -}}
+{{- $delay := include "snigate.seconds" (.Values.shutdownDelay | default "45s") | int -}}
+{{- $lateDelay := include "snigate.flagSeconds" (list . "--shutdown-delay" "0s") | int -}}
+{{- /* A drain without a timeout gets an hour. */ -}}
+{{- $drain := include "snigate.flagSeconds" (list . "--drain-timeout" "30s") | int | default 3600 -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{ include "snigate.metadata" . }}
@@ -8,6 +13,8 @@ spec:
     matchLabels: {{ include "snigate.labels" . }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
+  # The load balancer has to notice a new Pod before it loses an old one.
+  minReadySeconds: {{ $delay }}
   template:
     metadata:
       labels: {{ include "snigate.labels" . }}
@@ -15,8 +22,8 @@ spec:
       serviceAccountName: {{ $name }}
       # The Service's name would otherwise fill the environment with SNIGATE_* variables.
       enableServiceLinks: false
-      # Longer than the shutdown delay and the drain timeout together.
-      terminationGracePeriodSeconds: 45
+      # Longer than the sleep and the drain together.
+      terminationGracePeriodSeconds: {{ add $delay $lateDelay $drain 5 }}
       securityContext:
         seccompProfile: {type: RuntimeDefault}
         # Lets it bind port 443 with no capability.
@@ -36,7 +43,6 @@ spec:
             - --kubernetes
             - --domains={{ ternary "on" "off" .Values.domains.enabled }}
             - --publish-service={{ .Release.Namespace }}/{{ $name }}
-            - --shutdown-delay=10s
             - --workers={{ .Values.workers }}
             {{- if ne .Values.class "snigate" }}
             - --controller-name={{ include "snigate.controller" . }}
@@ -45,6 +51,17 @@ spec:
             {{- with .Values.ingressClass }}
             - --ingress-class={{ . }}
             - --ingress-port={{ first $.Values.ports }}
+            {{- end }}
+            {{- if not (include "snigate.hasGatewayApi" .) }}
+            {{- range .Values.acceptProxyProtocol }}
+            - {{ print "--ingress-proxy-protocol=" . | quote }}
+            {{- end }}
+            {{- if .Values.quic }}
+            - --ingress-quic
+            {{- end }}
+            {{- if .Values.http }}
+            - --ingress-http-listen=:80
+            {{- end }}
             {{- end }}
             {{- range .Values.acceptProxyProtocol }}
             - {{ print "--admin-proxy-protocol=" . | quote }}
@@ -71,6 +88,12 @@ spec:
             periodSeconds: 2
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
+          {{- if $delay }}
+          # kube-proxy uses a terminating Pod only while its readiness probe passes, and SIGTERM would fail that.
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ $delay }}}
+          {{- end }}
           resources: {{ toJson .Values.resources }}
           securityContext:
             allowPrivilegeEscalation: false

@@ -1,4 +1,5 @@
-{{- $name := include "snigate.name" . -}}
+{{- if include "snigate.hasGatewayApi" . }}
+{{- $name := include "snigate.name" . }}
 apiVersion: gateway.networking.k8s.io/v1
 kind: GatewayClass
 metadata: {name: {{ .Values.class }}}
@@ -36,5 +37,6 @@ metadata: {name: {{ $name }}-http, namespace: {{ .Release.Namespace }}}
 spec:
   targetRefs: [{name: {{ $name }}, sectionName: tls-{{ first .Values.ports }}}]
   httpListen: [":80"]
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,51 +1,66 @@
+{{- /*
+A client-side upgrade merges a Service's ports by number alone. So to add or remove UDP 443 would replace or remove TCP 443.
+QUIC therefore has a Service of its own, and a Service that has both protocols keeps them.
+*/ -}}
+{{- $name := include "snigate.name" . }}
+{{- $live := lookup "v1" "Service" .Release.Namespace $name }}
+{{- $liveNames := list }}
+{{- range dig "spec" "ports" list $live }}
+{{- $liveNames = append $liveNames .name }}
+{{- end }}
+{{- $tcp := list }}
+{{- $udp := list }}
+{{- $isMixed := .Values.service.udp | default false }}
+{{- /* A release that has QUIC on and no second Service lists UDP in the first, even if the merge has lost it there. */}}
+{{- if and $live (.Capabilities.APIVersions.Has "snigate.io/v1alpha1/ListenerPolicy") }}
+{{- $hadQuic := lookup "snigate.io/v1alpha1" "ListenerPolicy" .Release.Namespace $name | dig "spec" "quic" false }}
+{{- $isMixed = or $isMixed (and $hadQuic (not (lookup "v1" "Service" .Release.Namespace (print $name "-quic")))) }}
+{{- end }}
+{{- range .Values.ports }}
+{{- $tcp = append $tcp (dict "name" (print "tls-" .) "port" . "protocol" "TCP") }}
+{{- $udp = append $udp (dict "name" (print "quic-" .) "port" . "protocol" "UDP") }}
+{{- $isMixed = or $isMixed (has (print "quic-" .) $liveNames) }}
+{{- end }}
+{{- $ports := concat $tcp (ternary $udp list $isMixed) }}
+{{- if include "snigate.hasPort80" . }}
+{{- $ports = append $ports (dict "name" "http" "port" 80 "protocol" "TCP") }}
+{{- end }}
+{{- if and $live $isMixed }}
+{{- range concat $tcp $udp }}
+{{- if not (has .name $liveNames) }}
+{{- $patch := toJson (dict "spec" (dict "ports" $ports)) }}
+{{- fail (printf "an upgrade can't safely give a Service TCP and UDP at one port. First run: kubectl patch service %s --namespace %s --type merge --patch '%s'" $name $.Release.Namespace $patch) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "snigate.serviceSpec" -}}
+type: {{ .Values.service.type }}
+{{- if ne .Values.service.type "ClusterIP" }}
+# Keeps the client's address.
+externalTrafficPolicy: Local
+{{- end }}
+selector: {{ include "snigate.labels" . }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "snigate.name" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   annotations: {{ toJson .Values.service.annotations }}
 spec:
-  type: {{ .Values.service.type }}
-  {{- if ne .Values.service.type "ClusterIP" }}
-  # Keeps the client's address.
-  externalTrafficPolicy: Local
-  {{- end }}
-  selector: {{ include "snigate.labels" . }}
-  ports:
-    {{- range .Values.ports }}
-    - {name: tls-{{ . }}, port: {{ . }}, protocol: TCP}
-    {{- if $.Values.quic }}
-    - {name: quic-{{ . }}, port: {{ . }}, protocol: UDP}
-    {{- end }}
-    {{- end }}
-    {{- if include "snigate.hasPort80" . }}
-    - {name: http, port: 80, protocol: TCP}
-    {{- end }}
-{{- if .Values.networkPolicy.enabled }}
+  {{- include "snigate.serviceSpec" . | nindent 2 }}
+  ports: {{ toJson $ports }}
+{{- if and .Values.quic (not $isMixed) }}
 ---
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata: {{ include "snigate.metadata" . }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-quic
+  namespace: {{ .Release.Namespace }}
+  # A load balancer that is internal for TCP has to be so for UDP.
+  annotations: {{ mergeOverwrite (deepCopy (.Values.service.annotations | default dict)) (.Values.service.quicAnnotations | default dict) | toJson }}
 spec:
-  podSelector:
-    matchLabels: {{ include "snigate.labels" . }}
-  policyTypes: [Ingress]
-  ingress:
-    - ports:
-        {{- range .Values.ports }}
-        - {port: {{ . }}}
-        {{- if $.Values.quic }}
-        - {port: {{ . }}, protocol: UDP}
-        {{- end }}
-        {{- end }}
-        {{- if include "snigate.hasPort80" . }}
-        - {port: 80}
-        {{- end }}
-        {{- if .Values.domains.injectSidecars }}
-        - {port: 9443}
-        {{- end }}
-    {{- with .Values.networkPolicy.adminFrom }}
-    - ports: [{port: 9901}]
-      from: {{ toJson . }}
-    {{- end }}
+  {{- include "snigate.serviceSpec" . | nindent 2 }}
+  ports: {{ toJson $udp }}
 {{- end }}
