@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -124,7 +123,7 @@ impl Workload {
         match (url.scheme(), url.port_or_known_default()) {
             ("http", Some(port)) => exchange(self.connect(port).await?, request).await,
             ("https", Some(port)) => {
-                let config = tls::unverifying_client(Arc::default())?.with_no_client_auth();
+                let config = tls::checking_client()?;
                 exchange(probe::handshake(self.connect(port).await?, None, config.into()).await?, request)
                     .await
             }
