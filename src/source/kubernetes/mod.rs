@@ -142,7 +142,7 @@ impl Kubernetes {
             for port in ports {
                 let now = lower::endpoints(port, slices.iter().map(|slice| &slice.body));
                 if now != served.of(&port.backend) {
-                    endpoints.get_or_insert_with(|| served.clone()).0.insert(port.backend.clone(), now);
+                    endpoints.get_or_insert_with(|| served.clone()).insert(port.backend.clone(), now);
                 }
             }
         }

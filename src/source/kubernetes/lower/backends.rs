@@ -122,7 +122,7 @@ impl<'a> ServiceBackends<'a> {
         let prefers_ipv6 = spec.ip_families.first().is_some_and(|family| family == "IPv6");
         let port = ServicePort { backend: id.clone(), name: port.name.clone(), prefers_ipv6 };
         let slices = self.slices.get(&(namespace, name)).into_iter().flatten().copied();
-        self.endpoints.0.insert(id.clone(), endpoints(&port, slices));
+        self.endpoints.insert(id.clone(), endpoints(&port, slices));
         self.used.entry(service.key()).or_default().push(port);
         self.made.insert(id, backend.clone());
         Ok(backend)

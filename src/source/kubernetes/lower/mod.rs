@@ -57,7 +57,7 @@ pub fn lower(
     let routes = routes::lower(&mut pass, &mut gateways, &mut route_policies);
     let ingresses = ingresses::lower(&mut pass, &gateways);
     let domains = domains::lower(&mut pass, &gateways);
-    pass.model.endpoints.0.extend(pass.backends.endpoints.0);
+    pass.model.endpoints.extend(pass.backends.endpoints);
     Verdicts {
         classes,
         gateways,
