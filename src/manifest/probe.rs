@@ -79,6 +79,7 @@ impl Probe {
         Ok(Self { name: name.to_owned(), action, timeout_seconds })
     }
 
+    #[cfg(feature = "kubernetes")]
     pub fn port(&self) -> u16 {
         match &self.action {
             ProbeAction::HttpGet(HttpGet { port, .. })
