@@ -7,6 +7,7 @@ mod explain;
 pub mod http;
 mod metrics;
 mod query;
+mod search;
 mod status;
 
 use std::sync::Arc;
@@ -36,6 +37,7 @@ const PAGE: &str = concat!(
     "</style>\n",
     include_str!("page/body.html"),
     "<script>\n\"use strict\";\n",
+    include_str!("page/dom.js"),
     include_str!("page/draw.js"),
     include_str!("page/follow.js"),
     "</script>\n</html>\n",

@@ -51,6 +51,11 @@ impl Query {
         Some(value.trim()).filter(|value| !value.is_empty())
     }
 
+    /// Whether a parameter that may be given several times has this value among them.
+    pub fn has(&self, key: &str, value: &str) -> bool {
+        self.0.iter().any(|(given, its_value)| given == key && its_value.trim() == value.trim())
+    }
+
     pub fn refuse_all_but(&self, known: &[&str]) -> QueryResult<()> {
         let Some((key, _)) = self.0.iter().find(|(key, _)| !known.contains(&&**key)) else { return Ok(()) };
         Err(Rejection::bad(format!("`{}` is no parameter here; there are: {}", Shown(key), known.join(", "))))

@@ -4,6 +4,7 @@ mod connection_info;
 mod ending;
 mod filter;
 pub mod handover;
+mod leftovers;
 pub mod listen;
 mod listeners;
 pub mod offload;
@@ -17,6 +18,7 @@ mod worker;
 
 pub use filter::{EndpointFilter, Filter};
 pub use handover::Frozen;
+pub use leftovers::Leftover;
 pub use listeners::Plan;
 pub use running::{Dataplane, DataplaneSettings, Retired};
 pub use shared::Challenges;

@@ -85,8 +85,13 @@ impl Table {
     fn routed(&self, Choice { route, rule }: Choice, host: Option<&Hostname>) -> Routed {
         Routed {
             action: self.actions.by_route[route][rule].clone(),
-            allowlist: host.and_then(|host| self.hosts.allowlist(host, &self.routing.routes[route].id)),
+            allowlist: host.and_then(|host| self.allowlist(host, &self.routing.routes[route])),
         }
+    }
+
+    /// If mTLS is enforced for the host, the only endpoints that the route may take it to.
+    pub fn allowlist(&self, host: &Hostname, route: &Route) -> Option<Arc<Allowlist>> {
+        self.hosts.allowlist(host, &route.id)
     }
 
     /// The ingress that serves a connection from `listener`, with its place in the table.

@@ -5,6 +5,7 @@
 mod diff;
 mod explain;
 mod objects;
+mod outlook;
 mod values;
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,7 @@ pub use self::objects::{
     ActionView, BackendFlags, DestinationView, EndpointView, IngressView, listed_names, written,
 };
 use self::objects::{BackendView, DomainView, RouteView};
+pub use self::outlook::Outlook;
 pub use self::values::{LazyList, abridged, set_fields};
 use crate::model::{Backend, Claim, Domain, Endpoints, Routing};
 

@@ -1,5 +1,9 @@
 //! The page at `/`, in a real browser.
 
+mod finding;
+mod keeping;
+mod shares;
+
 use serde_json::json;
 
 use crate::harness::*;
@@ -45,6 +49,7 @@ fn a_large_table_can_be_searched_and_paged_and_markup_stays_text() {
     page.wait_for("#error", &format!("`{MARKUP}` is the wrong `apiVersion`"));
     page.wait_for("#refused", &MARKUP.to_lowercase());
     assert_eq!(page.eval("document.images.length"), 0);
+    page.assert_no_fault();
 
     page.wait_for("#routes-note", "1–50 of 10,001");
     page.click("#routes-pager button:last-child");
@@ -71,7 +76,7 @@ fn a_refused_name_outlasts_a_flood_and_can_be_found() {
     page.wait_for("#refused", "typo.test");
     page.type_in("#search", "typo");
     page.wait_until("document.querySelectorAll('#refused tr').length == 2");
-    page.wait_for("#refused [data-heading=Ingress]", "default");
+    page.wait_for("#refused td[data-heading=Ingress]", "default");
 }
 
 #[test]
@@ -106,7 +111,7 @@ fn shares_and_explanations_follow_the_gateway() {
     // The canary's connections from before are outside the window.
     let mut page = Browser::open(&gateway, "q=shop&host=shop.test", DESKTOP);
     assert!((0..20).all(|_| gateway.who_serves("shop.test") == "stable"));
-    page.wait_for("#routes", "100% (set 50%)");
+    page.wait_for("#routes", "100% (set 50%; 100% now)");
     page.wait_for("#routes", "The web shop");
     page.wait_for("#window", "in the last");
     page.wait_for("#endpoints", "Connection refused");
@@ -122,7 +127,7 @@ fn shares_and_explanations_follow_the_gateway() {
 
 #[test]
 #[ignore = "needs chromium"]
-fn cut_lists_say_so_and_nothing_is_off_screen() {
+fn cut_lists_say_so() {
     let stable = Backend::named("stable");
     let newer = Backend::named("canary");
     let names: Vec<_> = (0..30).map(|number| format!("customer-{number}.apps.example.test")).collect();
@@ -142,19 +147,59 @@ fn cut_lists_say_so_and_nothing_is_off_screen() {
     assert_eq!(gateway.who_serves(&names[0]), "nobody");
     let _traffic = Traffic::connections(gateway.address, "shop.test");
 
-    for width in [DESKTOP, PHONE] {
-        let mut page = Browser::open(&gateway, "host=shop.test", width);
-        page.wait_for("#domains td", "zz.test");
-        page.wait_for("#domains-note", "1–50 of 62");
-        page.click("#domains-pager button:last-child");
-        page.wait_for("#domains-note", "51–62 of 62");
-        page.wait_for("#routes", "% (set 90%)");
-        page.wait_for("#routes", "and 10 more");
-        std::fs::write(format!("{}/page-{width}.png", env!("CARGO_TARGET_TMPDIR")), page.screenshot())
-            .unwrap();
-        page.click("#routes button");
-        page.wait_for("#routes", &names[29]);
-        let beyond = "[...document.querySelectorAll('body *')].filter(node => node.getBoundingClientRect().right > innerWidth).length";
-        assert_eq!(page.eval(beyond), 0);
+    let mut page = Browser::open(&gateway, "host=shop.test", DESKTOP);
+    page.wait_for("#domains td", "zz.test");
+    page.wait_for("#domains-note", "1–50 of 62");
+    page.click("#domains-pager button:last-child");
+    page.wait_for("#domains-note", "51–62 of 62");
+    page.wait_for("#routes", "% (set 90%)");
+    page.wait_for("#routes", "and 10 more");
+    page.click("#routes button");
+    page.wait_for("#routes", &names[29]);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn long_names_and_many_rows_fit_every_width() {
+    let stable = Backend::named("stable");
+    let newer = Backend::named("canary");
+    let long = "averyveryverylongnamewithoutanybreak".repeat(3);
+    let label = &long[..60];
+    let host = format!("{label}.{label}.example.test");
+    let names: Vec<_> = (0..30).map(|number| format!("customer-{number}.bücher.test")).collect();
+    let rules = [
+        Rule::host(&host).to(&long).to("stable").marked("standby").action("maxConnectionsPerClient", 100),
+        Rule::matching(json!([{"sniHost": names}])).to("canary"),
+    ];
+    let many: String =
+        (0..60).map(|n| site(&format!("tenant-{n}"), &format!("t{n}.test"), "127.0.0.1:1")).collect();
+    let gateway = Gateway::options().builtin_ca().start(yaml![
+        Manifest::ingress("default"),
+        Manifest::ingress(&long).listen([free_address()]),
+        canary(&stable, &newer, 10),
+        Manifest::route(&long, rules).spec("description", format!("{long} {MARKUP}")),
+        Manifest::deployment(&long, [format!("unix:/nowhere/{label}.sock")]).spec("checksClient", true),
+        Domain::new(label, &format!("www.{host}")).alone(),
+        Domain::new("books", "xn--bcher-kva.test").at(stable.address),
+        many
+    ]);
+    assert_eq!([&host, &format!("typo.{host}")].map(|host| gateway.who_serves(host)), ["stable", "nobody"]);
+    let _traffic = Traffic::connections(gateway.address, "shop.test");
+
+    let mut page = Browser::open(&gateway, &format!("host={host}"), DESKTOP);
+    page.wait_for("#routes", "% (set 90%)");
+    page.wait_for("#routes", "customer-0.bücher.test");
+    page.wait_for("#domains", "bücher.test");
+    page.wait_for("#explanation", "standby; 100% now");
+    let overflowing = "[...document.querySelectorAll('html, section, td, th, .share')]
+        .filter(node => node.scrollWidth > node.clientWidth).map(node => node.outerHTML.slice(0, 200))";
+    for width in [1920, DESKTOP, 1100, 1024, 901, 768, PHONE, 320] {
+        page.resize(width);
+        if [DESKTOP, 1024, PHONE].contains(&width) {
+            let path = format!("{}/page-{width}.png", env!("CARGO_TARGET_TMPDIR"));
+            std::fs::write(path, page.screenshot()).unwrap();
+        }
+        assert_eq!(page.eval(overflowing), json!([]), "at {width} px");
     }
+    page.assert_no_fault();
 }

@@ -26,7 +26,7 @@ fn status_follows_the_configuration_and_the_traffic() {
     assert_eq!(status["ingresses"][0]["listen"], json!([gateway.address]));
     assert_eq!(
         status["routes"][0]["rules"][0]["destinations"],
-        json!([{"deploymentConfig": "shop", "weight": 100,  "connections": 1}])
+        json!([{"deploymentConfig": "shop", "weight": 100, "share": 1.0, "shareNow": 1.0, "connections": 1}])
     );
     assert_eq!([&status["routes"][1], &status["endpoints"][0]["state"]], [&Value::Null, &json!("healthy")]);
     assert_eq!([&status["refused"][0]["sni"], &status["refused"][0]["outcome"]], ["other.test", "no_route"]);

@@ -139,12 +139,18 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
             all.push((dialled(&written, None, name.target.port), is_open && !is_draining));
         }
     }
-    // After an upgrade, a connection may hold an endpoint that no pool of this process ever had.
-    for endpoint in upstreams.endpoints_in_use().iter().filter(|endpoint| endpoint.is_removed()) {
+    // A connection may hold an endpoint that was never remembered: one from before an upgrade, or an address that a
+    // name was given after the latest load.
+    let in_pools: HashSet<_> =
+        all.iter().map(|(dialled, _)| (dialled.backend.clone(), dialled.addr.clone())).collect();
+    for endpoint in upstreams.endpoints_in_use() {
         let addr = Some(endpoint.addr.clone());
         let backend = endpoint.backend.name.clone();
-        let Target { host, port } = endpoint.addr.target();
-        all.push((Dialled { backend, host, port, addr, tls_port: port, is_in_pool: false }, false));
+        if !in_pools.contains(&(backend.clone(), addr.clone())) {
+            let Target { host, port } = endpoint.addr.target();
+            let host = endpoint.name().unwrap_or(host);
+            all.push((Dialled { backend, host, port, addr, tls_port: port, is_in_pool: false }, false));
+        }
     }
     all
 }

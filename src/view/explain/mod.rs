@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::objects::{
-    ActionView, BackendFlags, ClosedView, DestinationView, EndpointView, GuardsView, among_first, draining,
-    listed_names, view,
+    ActionView, BackendFlags, ClosedView, DestinationView, EndpointView, GuardsView, draining, listed_names,
+    view,
 };
+use super::outlook::Outlook;
 use super::values::{set_fields, strings};
 use crate::model::{
     Access, ClosedWay, Condition, Destination, Endpoints, Hostname, Ingress, Kind, ListenProtocol, Match,
@@ -19,7 +20,7 @@ use crate::model::{
 };
 use crate::protocol::{AlpnList, Hello};
 use crate::route::{Choice, Index, Routed, Table};
-use crate::upstream::{DialError, EndpointState};
+use crate::upstream::DialError;
 
 /// A hello, and where it comes from.
 pub struct HelloQuery {
@@ -186,8 +187,9 @@ impl Explanation {
     pub fn live(table: &Table, endpoints: &Endpoints, query: &HelloQuery) -> Self {
         let mut explanation = Self::new(&table.routing, endpoints, &table.indexes[query.ingress], query);
         if let Ok(routed) = table.route(query.ingress, &query.hello) {
-            add_states(&mut explanation.destinations, &routed);
-            match obstacle(&explanation.destinations) {
+            let outlook = Outlook::new(routed.action.target.backends(), routed.allowlist.as_deref());
+            add_states(&mut explanation.destinations, &routed, &outlook);
+            match outlook.obstacle {
                 Some(error @ DialError::NotEnforcing) => explanation.deny_host(error.reason()),
                 Some(DialError::Unreachable) => explanation.obstacle = Some("no endpoint is healthy".into()),
                 other => explanation.obstacle = other.map(|error| error.to_string()),
@@ -316,55 +318,16 @@ pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, Un
     }
 }
 
-impl ExplainedDestination {
-    /// The endpoints that would be dialled, were no mTLS enforced.
-    fn in_service(&self) -> impl Iterator<Item = &ExplainedEndpoint> {
-        self.states.iter().flatten().filter(|endpoint| !self.view.drain && endpoint.view.is_in_service())
-    }
-
-    /// Whether its endpoints are only a last resort. `None` if it has none to dial.
-    fn is_down(&self) -> Option<bool> {
-        let admitted = self.in_service().filter(|endpoint| endpoint.admitted);
-        admitted.map(|endpoint| !endpoint.view.is(EndpointState::Healthy)).min()
-    }
-
-    fn is_drained(&self) -> bool {
-        let states = self.states.as_deref().unwrap_or_default();
-        self.view.drain
-            || (!states.is_empty() && states.iter().all(|endpoint| endpoint.view.is(EndpointState::Draining)))
-    }
-}
-
-fn add_states(destinations: &mut [ExplainedDestination], routed: &Routed) {
+fn add_states(destinations: &mut [ExplainedDestination], routed: &Routed, outlook: &Outlook) {
     let explain = |(view, admitted): (EndpointView, bool)| {
         let view = EndpointView { error: view.last_error.clone(), error_at: view.last_error_at, ..view };
         ExplainedEndpoint { view, admitted }
     };
-    for (destination, compiled) in destinations.iter_mut().zip(routed.action.target.backends()) {
+    let compiled = routed.action.target.backends().iter().zip(&outlook.shares);
+    for (destination, (compiled, share)) in destinations.iter_mut().zip(compiled) {
         let states = EndpointView::of_pool(&compiled.pool, routed.allowlist.as_deref());
         destination.states = Some(states.into_iter().map(explain).collect());
-    }
-    // A backend without endpoints keeps its share, and refuses it.
-    let refused: f64 = destinations.iter().filter(|to| to.endpoints.is_empty()).map(|to| to.view.share).sum();
-    let ranks = destinations.iter().map(|to| (to.view.weight, to.is_down().zip(Some(to.view.standby))));
-    let shares = among_first(&ranks.collect::<Vec<_>>());
-    for (destination, share) in destinations.iter_mut().zip(shares) {
-        destination.share_now = Some(share * (1.0 - refused));
-    }
-}
-
-/// What a connection can expect if no destination has an endpoint that works and may have it.
-fn obstacle(destinations: &[ExplainedDestination]) -> Option<DialError> {
-    let drawn = destinations.iter().filter(|to| to.share_now.is_some_and(|share| share > 0.0));
-    match drawn.filter_map(ExplainedDestination::is_down).min() {
-        Some(is_down) => is_down.then_some(DialError::Unreachable),
-        None if !destinations.is_empty() && destinations.iter().all(ExplainedDestination::is_drained) => {
-            Some(DialError::Drained)
-        }
-        None if destinations.iter().flat_map(ExplainedDestination::in_service).any(|to| !to.admitted) => {
-            Some(DialError::NotEnforcing)
-        }
-        None => Some(DialError::NoEndpoint),
+        destination.share_now = Some(*share);
     }
 }
 

@@ -9,6 +9,18 @@ use serde_json::{Value, json};
 
 use super::{Folder, Gateway, PATIENCE, wait_until};
 
+/// Runs before the page's own script. It notes what goes wrong, and counts the requests for `/status`.
+const WATCH: &str = r#"
+    window.watched = {faults: [], polls: 0};
+    addEventListener("error", event => watched.faults.push(event.message));
+    addEventListener("unhandledrejection", event => watched.faults.push(String(event.reason)));
+    addEventListener("securitypolicyviolation", event => watched.faults.push(event.violatedDirective));
+    window.fetch = (real => (url, options) => {
+        watched.polls += url.startsWith("status");
+        return real(url, options);
+    })(fetch);
+"#;
+
 pub struct Browser {
     child: Child,
     pipe: BufReader<UnixStream>,
@@ -51,13 +63,40 @@ impl Browser {
             browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}))["sessionId"]
                 .take(),
         );
-        browser.call(
-            "Emulation.setDeviceMetricsOverride",
-            json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false}),
-        );
+        browser.resize(width);
+        browser.call("Page.enable", json!({}));
+        browser.call("Page.addScriptToEvaluateOnNewDocument", json!({"source": WATCH}));
         browser.call("Page.navigate", json!({"url": format!("http://{}/?{query}", gateway.admin)}));
         browser.wait_for("#state", "serving");
         browser
+    }
+
+    pub fn resize(&mut self, width: u32) {
+        let metrics = json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", metrics);
+    }
+
+    /// Loads the page's address anew, and waits for the first answer.
+    #[track_caller]
+    pub fn reload(&mut self) {
+        self.assert_no_fault();
+        self.eval("window.isOld = true");
+        self.call("Page.reload", json!({}));
+        self.wait_until("window.isOld === undefined");
+        self.wait_for("#state", "serving");
+    }
+
+    /// Waits until the page has shown an answer to a request that it has yet to make.
+    #[track_caller]
+    pub fn wait_for_refresh(&mut self) {
+        let polls = self.eval("watched.polls");
+        self.wait_until(&format!("watched.polls >= {polls} + 2"));
+    }
+
+    /// Checks that no script has thrown, and that the content security policy has had nothing to block.
+    #[track_caller]
+    pub fn assert_no_fault(&mut self) {
+        assert_eq!(self.eval("watched.faults"), json!([]));
     }
 
     #[track_caller]
@@ -88,6 +127,25 @@ impl Browser {
 
     pub fn click(&mut self, selector: &str) {
         self.eval(&format!("document.querySelector({selector:?}).click()"));
+    }
+
+    pub fn focus(&mut self, selector: &str) {
+        self.eval(&format!("document.querySelector({selector:?}).focus()"));
+    }
+
+    /// Presses a key of the keyboard.
+    pub fn press(&mut self, key: &str) {
+        let (code, text) = match key {
+            "Tab" => (9, ""),
+            "Enter" => (13, "\r"),
+            "ArrowDown" => (40, ""),
+            " " => (32, " "),
+            _ => panic!("the code of {key} is not known here"),
+        };
+        for kind in ["keyDown", "keyUp"] {
+            let event = json!({"type": kind, "key": key, "windowsVirtualKeyCode": code, "text": text});
+            self.call("Input.dispatchKeyEvent", event);
+        }
     }
 
     /// Replaces what a box holds.
