@@ -241,7 +241,6 @@ impl Failover {
     }
 
     /// The error of a connect that has had no answer in time.
-    #[allow(dead_code)]
     pub fn timeout_error(&self) -> io::Error {
         if !self.settings().transparent {
             return io::ErrorKind::TimedOut.into();
@@ -304,13 +303,11 @@ impl Failover {
     }
 
     /// When the endpoint that has the hello counts as silent.
-    #[allow(dead_code)]
     pub fn answer_due(&self) -> Option<Instant> {
         self.sent_at.map(|sent_at| sent_at + self.settings().connect_timeout.max(LEAST_PATIENCE))
     }
 
     /// The endpoint has had the hello, and has sent no byte so far. `is_over` says that the connection ends.
-    #[allow(dead_code)]
     pub fn note_silence(&mut self, endpoint: &Arc<Endpoint>, hello: &Hello, is_over: bool, now: Instant) {
         let due =
             if is_over { self.sent_at.map(|sent_at| sent_at + LEAST_PATIENCE) } else { self.answer_due() };
@@ -375,7 +372,8 @@ impl Failover {
             let unchecked = members.list.iter().filter(|member| is(Readiness::Unchecked, pool, member));
             awaited.extend(unchecked.filter_map(|member| member.check.clone()));
         }
-        let has_choice = checked().map(|backend| backend.pool.members.load().list.len()).sum::<usize>() > 1;
+        let all = checked().map(|backend| backend.pool.members.load());
+        let has_choice = all.map(|members| members.list.len() + members.unresolved.len()).sum::<usize>() > 1;
         let wait = if has_choice && !has_standby { FIRST_CHECK_WAIT } else { BRIEF_FIRST_CHECK_WAIT };
         let until = limit.min(awaited.iter().map(|check| check.started).max()? + wait);
         if now >= until {

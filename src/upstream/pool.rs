@@ -151,10 +151,10 @@ impl Pool {
         self.filled.notify_waiters();
     }
 
-    /// Whether the pool has no endpoint yet, and a name's first lookup may still give it one.
+    /// Whether the pool has no endpoint to dial yet, and a name's first lookup may still give it one.
     pub(super) fn awaits_lookup(&self) -> bool {
         let members = self.members.load();
-        members.resolving && members.list.is_empty()
+        members.resolving && members.list.iter().all(|member| member.readiness().is_none())
     }
 
     /// Ends once [`Self::awaits_lookup`] is false.

@@ -128,6 +128,28 @@ fn a_client_waits_for_the_first_checks_of_a_primary_and_its_replica() {
 }
 
 #[test]
+fn a_client_waits_for_the_primarys_name_when_only_the_replicas_is_known() {
+    let [primary, replica] = nodes(["primary", "replica"]);
+    let dns = Nameserver::start();
+    dns.set("*", Entry::Silence);
+    let endpoints =
+        [replica.server.address.to_string(), format!("db.internal.:{}", primary.server.address.port())];
+    let deployment = Manifest::deployment("shop", endpoints).spec("connectTimeout", "1h");
+    let mut command = snigate();
+    command.env("RES_OPTIONS", "timeout:2 attempts:5");
+    let options = Gateway::options().command(command).args(&["--nameserver", &dns.address.to_string()]);
+    let gateway = options.start(shop(deployment.spec("healthCheck", primary.check())));
+    replica.answer(503, &gateway, "unhealthy");
+    let client = gateway.open(Hello::to(HOST).bytes());
+    wait_for("the dial", json!(1), || gateway.json("/connections?route=shop")["total"].take());
+
+    dns.set("*", Entry::Addresses(vec![primary.server.address.ip()]));
+    primary.answer(200, &gateway, "healthy");
+
+    assert_eq!(client.greeting().unwrap(), "primary");
+}
+
+#[test]
 fn a_healthy_standby_comes_before_an_unchecked_primary() {
     let [main, spare] = nodes(["main", "spare"]);
     let route = Manifest::route("shop", [Rule::host(HOST).to("main").to("spare").marked("standby")]);
