@@ -1,13 +1,14 @@
 //! `/connections`, `/drained`, and the cut of the control socket, which all select by the same filters.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 
 use serde_json::json;
 
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
 use crate::dataplane::Filter;
-use crate::model::{HostPort, NamePattern, Shown, parse_network};
+use crate::model::{HostPort, NamePattern, Shown, parse_network, untranslated};
 use crate::view::view;
 
 const FILTERS: [&str; 4] = ["client", "route", "sni", "endpoint"];
@@ -31,7 +32,11 @@ pub fn list(gateway: &Gateway, query: &Query) -> QueryResult {
     let limit = query.number("limit")?.unwrap_or(DEFAULT_PAGE_SIZE).clamp(1, MAX_PAGE_SIZE);
     let after = query.number("after")?.unwrap_or(0);
     let page = if query.switch("top")? {
-        let mut clients = Vec::from_iter(gateway.dataplane.count_by_client(&filter));
+        let mut counts = HashMap::<_, usize>::new();
+        for (address, count) in gateway.dataplane.count_by_client(&filter) {
+            *counts.entry(untranslated(address)).or_default() += count;
+        }
+        let mut clients = Vec::from_iter(counts);
         clients.sort_by_key(|&(client, count)| (Reverse(count), client));
         let shown = clients.iter().skip(after).take(limit);
         json!({

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::{LazyLock, Mutex};
 
+use crate::model::untranslated;
 use crate::sys::task::locked;
 
 /// There are enough shards that two workers seldom want the same lock.
@@ -25,7 +26,7 @@ impl From<IpAddr> for Client {
     fn from(ip: IpAddr) -> Self {
         // An IPv6 client is its /64. IPv4 is stored under the multicast prefix, which no client has.
         // Inverting the bits makes zero a multicast prefix too, so an `Option` of this costs nothing.
-        let bits = match ip {
+        let bits = match untranslated(ip) {
             IpAddr::V4(ip) => 0xff00 << 48 | u64::from(ip.to_bits()),
             IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
         };

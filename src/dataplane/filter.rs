@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::connection_info::ConnectionInfo;
-use crate::model::{Address, NamePattern};
+use crate::model::{Address, NamePattern, untranslated};
 use crate::upstream::Endpoint;
 
 /// A connection must meet every condition that is set.
@@ -35,7 +35,8 @@ impl Filter {
     }
 
     pub(super) fn matches(&self, info: &ConnectionInfo) -> bool {
-        self.client.is_none_or(|network| network.contains(&info.client.ip()))
+        let client = info.client.ip();
+        self.client.is_none_or(|network| network.contains(&client) || network.contains(&untranslated(client)))
             && self.route.as_deref().is_none_or(|route| info.route_name() == Some(route))
             && self.sni.as_ref().is_none_or(|pattern| pattern.matches(info.hello.name.as_ref()))
             && self

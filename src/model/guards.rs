@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::nat64;
+
 /// A list may have thousands, and is shown to people.
 const NETWORKS_SHOWN: usize = 20;
 
@@ -50,8 +52,15 @@ impl Guards {
         Self { allow, deny: Networks::new([self.deny.0, other.deny.0.clone()].concat()), ..self }
     }
 
+    /// A client behind NAT64 is matched by both of its addresses. Only a public IPv4 address can let it in, so that
+    /// nobody passes for an insider by writing a private one under the prefix.
     pub fn admits(&self, client: IpAddr) -> bool {
-        !self.deny.contains(client) && self.allow.as_ref().is_none_or(|allow| allow.contains(client))
+        let is_allowed = |allow: &Networks| {
+            allow.contains(client) || nat64::public_ipv4(client).is_some_and(|ip| allow.contains(ip))
+        };
+        let own = nat64::untranslated(client);
+        let is_denied = self.deny.contains(client) || (own != client && self.deny.contains(own));
+        !is_denied && self.allow.as_ref().is_none_or(is_allowed)
     }
 }
 
@@ -94,17 +103,27 @@ impl Networks {
         &self.0
     }
 
-    /// Two networks that overlap lie one within the other.
+    /// The `allow` list that admits the clients whom both lists admit.
     fn intersection(&self, other: &Self) -> Self {
+        // Two networks that overlap lie one within the other.
         let within = |inner: &Self, outer: &Self| -> Vec<IpNet> {
-            inner
-                .0
-                .iter()
-                .filter(|inner| outer.0.iter().any(|outer| outer.contains(*inner)))
-                .copied()
-                .collect()
+            let is_within = |inner: &IpNet| outer.0.iter().any(|outer| outer.contains(inner));
+            inner.0.iter().copied().filter(is_within).collect()
         };
-        Self::new([within(self, other), within(other, self)].concat())
+        let shared = |one: &Self, other: &Self| [within(one, other), within(other, one)].concat();
+        // One list may admit a client behind NAT64 by its IPv4 address, and the other by its IPv6 one.
+        let across = |one: &Self, other: &Self| shared(&one.allowed_by_nat64(), other);
+        Self::new([shared(self, other), across(self, other), across(other, self)].concat())
+    }
+
+    /// The addresses under NAT64's prefix that the IPv4 networks of an `allow` list admit.
+    fn allowed_by_nat64(&self) -> Self {
+        Self(self.0.iter().copied().flat_map(nat64::translated_public).collect())
+    }
+
+    /// The addresses under NAT64's prefix that the IPv4 networks of a `deny` list refuse.
+    fn denied_by_nat64(&self) -> Self {
+        Self(self.0.iter().copied().filter_map(nat64::translated).collect())
     }
 
     /// The first few, and then how many more there are.
@@ -114,6 +133,7 @@ impl Networks {
         shown.chain(more.map(|rest| format!("and {} more", rest.len()))).collect()
     }
 
+    /// Takes the address as it is, so an IPv4 network holds no client behind NAT64.
     pub fn contains(&self, ip: IpAddr) -> bool {
         let after = self.0.partition_point(|network| network.network() <= ip);
         self.0[..after].last().is_some_and(|network| network.contains(&ip))
@@ -166,8 +186,11 @@ impl ClientSet {
     /// The clients whom the `allow` and `deny` of all these guards admit.
     pub fn admitted_by<'a>(guards: impl IntoIterator<Item = &'a Guards>) -> Self {
         guards.into_iter().fold(Self::everyone(), |clients, Guards { allow, deny, .. }| {
-            let refused = allow.as_ref().map(|allow| Self::everyone().without(&Self::of(allow)));
-            clients.without(&refused.unwrap_or_default()).without(&Self::of(deny))
+            let allowed =
+                allow.as_ref().map(|allow| Self::of(allow).union(&Self::of(&allow.allowed_by_nat64())));
+            let refused = allowed.map(|allowed| Self::everyone().without(&allowed));
+            let denied = Self::of(deny).union(&Self::of(&deny.denied_by_nat64()));
+            clients.without(&refused.unwrap_or_default()).without(&denied)
         })
     }
 
@@ -181,7 +204,8 @@ impl ClientSet {
         Some(if is_ipv6 { IpAddr::V6(number.into()) } else { IpAddr::V4((number as u32).into()) })
     }
 
-    fn of(networks: &Networks) -> Self {
+    /// The very addresses of these networks.
+    pub fn of(networks: &Networks) -> Self {
         let point = |ip| match ip {
             IpAddr::V4(ip) => (false, ip.to_bits().into()),
             IpAddr::V6(ip) => (true, ip.to_bits()),
@@ -237,7 +261,7 @@ mod tests {
         }
     }
 
-    const NETWORKS: [&str; 8] = [
+    const NETWORKS: [&str; 11] = [
         "0.0.0.0/0",
         "0.0.0.0/1",
         "128.0.0.0/1",
@@ -246,10 +270,51 @@ mod tests {
         "255.255.255.255/32",
         "::/0",
         "::/128",
+        "64:ff9b::/96",
+        "64:ff9b::a00:0/105",
+        "64:ff9b::8000:0/97",
     ];
     /// One in each part that those networks cut the addresses into.
-    const CLIENTS: [&str; 7] =
-        ["9.0.0.1", "10.0.0.1", "10.200.0.1", "200.0.0.1", "255.255.255.255", "::", "::1"];
+    const CLIENTS: [&str; 14] = [
+        "9.0.0.1",
+        "10.0.0.1",
+        "10.200.0.1",
+        "200.0.0.1",
+        "255.255.255.255",
+        "::",
+        "::1",
+        "64:ff9b::9.0.0.1",
+        "64:ff9b::10.0.0.1",
+        "64:ff9b::10.200.0.1",
+        "64:ff9b::127.0.0.1",
+        "64:ff9b::200.0.0.1",
+        "64:ff9b::192.168.0.1",
+        "64:ff9b::255.255.255.255",
+    ];
+
+    #[test]
+    fn a_client_behind_nat64_is_matched_by_both_addresses_and_is_no_insider() {
+        let list = |text: &str| Networks::new(vec![text.parse().unwrap()]);
+        for (network, client, is_allowed, is_denied) in [
+            ("198.51.100.0/24", "64:ff9b::198.51.100.7", true, true),
+            ("198.51.100.0/24", "64:ff9b::203.0.113.8", false, false),
+            ("198.51.100.0/24", "64:ff9b:1::198.51.100.7", false, false),
+            ("64:ff9b::/96", "64:ff9b::198.51.100.7", true, true),
+            ("64:ff9b::/96", "198.51.100.7", false, false),
+            ("::/0", "64:ff9b::198.51.100.7", true, true),
+            ("10.0.0.0/8", "64:ff9b::10.0.0.1", false, true),
+            ("0.0.0.0/0", "64:ff9b::127.0.0.1", false, true),
+        ] {
+            let allowing = Guards { allow: Some(list(network)), ..Guards::default() };
+            let denying = Guards { deny: list(network), ..Guards::default() };
+            let ip = client.parse().unwrap();
+            assert_eq!(
+                [allowing.admits(ip), !denying.admits(ip)],
+                [is_allowed, is_denied],
+                "{network} {client}"
+            );
+        }
+    }
 
     #[test]
     fn sets_compare_as_their_guards_judge() {
@@ -269,6 +334,8 @@ mod tests {
             let found = ClientSet::admitted_by([&a]).first_outside(&others);
             assert_eq!(found.is_some(), CLIENTS.iter().any(|client| is_outside(client.parse().unwrap())));
             assert!(found.is_none_or(is_outside), "{a} / {b} / {c}");
+            let both = a.clone().restricted_by(&b);
+            assert_eq!(ClientSet::admitted_by([&both]), ClientSet::admitted_by([&a, &b]), "{a} / {b}");
         }
     }
 }

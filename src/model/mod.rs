@@ -12,6 +12,7 @@ mod guards;
 mod hostname;
 mod id;
 mod ingress;
+mod nat64;
 mod route;
 mod text;
 
@@ -31,6 +32,7 @@ pub use self::guards::{ClientSet, Guards, Networks, parse_network};
 pub use self::hostname::{Hostname, NameError, NamePattern};
 pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
+pub use self::nat64::untranslated;
 #[cfg(any(test, feature = "kubernetes"))]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};

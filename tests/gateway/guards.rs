@@ -1,5 +1,7 @@
 //! Who gets in: `allow`, `deny` and the limits on connections, on an ingress and on a rule.
 
+mod nat64;
+
 use crate::harness::*;
 
 const HOST: &str = "shop.test";

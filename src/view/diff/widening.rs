@@ -161,10 +161,7 @@ impl<'a> Judge<'a, '_> {
 }
 
 fn ingress_field([old, new]: [&IngressView; 2], field: &str) -> Option<String> {
-    let peers = |ingress: &IngressView| {
-        let allow = Some(networks(&ingress.accept_proxy_protocol));
-        ClientSet::admitted_by([&Guards { allow, ..Guards::default() }])
-    };
+    let peers = |ingress: &IngressView| ClientSet::of(&networks(&ingress.accept_proxy_protocol));
     let clients = || ClientSet::admitted_by([&new.guards.address_filter()]);
     match field {
         "listen" => new_address(&old.listen, &new.listen),
