@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
-use super::clients::{Client, ClientCounts, RATES, Tally};
+use super::clients::{Client, RATES, Tally};
+use super::counts::{OpenCounts, Transport};
+use super::memory::HelloMemory;
 use super::refusal::Refusal;
 use crate::model;
 use crate::sys::task::ticks;
@@ -16,22 +18,20 @@ const NONE_PENDING: u64 = u64::MAX;
 
 /// The counts of one ingress. They carry over reloads, while the settings may change.
 pub struct Limits {
-    pub(super) open: AtomicUsize,
-    /// How many of the open connections still wait for their hello.
+    /// Clients are counted only while there is a limit for each.
+    pub(super) open: OpenCounts,
+    /// How many of the open TCP connections still wait for their hello.
     pub(super) pending: AtomicUsize,
     /// For each worker, when its oldest pending connection came.
     oldest: Box<[AtomicU64]>,
-    /// Clients are counted only while there is a limit for each.
-    pub(super) clients: ClientCounts,
 }
 
 impl Limits {
     pub fn new(workers: usize) -> Self {
         Self {
-            open: 0.into(),
+            open: OpenCounts::default(),
             pending: 0.into(),
             oldest: (0..workers).map(|_| NONE_PENDING.into()).collect(),
-            clients: ClientCounts::new(),
         }
     }
 
@@ -56,9 +56,15 @@ impl IngressScope<'_> {
     }
 
     /// Applies `allow`, `deny` and `maxRatePerClient`.
-    pub(super) fn judge(self, ip: IpAddr, now: Instant, tally: Tally) -> Result<Client, Refusal> {
+    pub(super) fn judge(
+        self,
+        ip: IpAddr,
+        transport: Transport,
+        now: Instant,
+        tally: Tally,
+    ) -> Result<Client, Refusal> {
         let client = Client::from(ip);
-        let key = (Arc::as_ptr(self.limits), client);
+        let key = (Arc::as_ptr(self.limits), client, transport);
         match self.settings.guards.max_rate_per_client {
             _ if !self.settings.guards.admits(ip) => Err(Refusal::NotAllowed),
             Some(rate) if !RATES.admits(key, rate, ticks(now), tally) => Err(Refusal::ClientRate),
@@ -66,8 +72,9 @@ impl IngressScope<'_> {
         }
     }
 
+    /// Only TCP can pass the limit, since only its pending connections make room.
     pub fn is_over_limit(self) -> bool {
-        self.excess(self.limits.open.load(Relaxed)) > 0
+        self.excess(self.limits.open.of(Transport::Tcp)) > 0
     }
 
     pub(super) fn excess(self, open: usize) -> usize {
@@ -117,7 +124,7 @@ pub struct PendingHellos {
     /// A queue for each ingress that has a pending connection.
     queues: Vec<IngressQueue>,
     /// The bytes that all pending hellos hold.
-    memory: usize,
+    memory: HelloMemory,
     max_memory: usize,
 }
 
@@ -128,7 +135,7 @@ struct IngressQueue {
 
 impl PendingHellos {
     pub fn new(worker: usize, max_memory: usize) -> Self {
-        Self { worker, queues: Vec::new(), memory: 0, max_memory }
+        Self { worker, queues: Vec::new(), memory: HelloMemory::default(), max_memory }
     }
 
     /// Records a change in the memory that a connection's hello holds. `None` means that it isn't pending.
@@ -139,7 +146,7 @@ impl PendingHellos {
         before: Option<usize>,
         after: Option<usize>,
     ) {
-        self.memory = self.memory + after.unwrap_or(0) - before.unwrap_or(0);
+        self.memory.replace(before.unwrap_or(0), after.unwrap_or(0));
         if before.is_some() == after.is_some() {
             return;
         }
@@ -181,7 +188,7 @@ impl PendingHellos {
 
     /// The slot of this worker's oldest pending connection, while their hellos hold too much memory.
     pub fn next_over_memory(&self) -> Option<usize> {
-        if self.memory <= self.max_memory {
+        if self.memory.bytes() <= self.max_memory {
             return None;
         }
         self.queues.iter().filter_map(|queue| queue.tickets.first()).min().map(|ticket| ticket.slot)

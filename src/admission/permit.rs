@@ -1,13 +1,13 @@
 //! A connection's place within the limits of the process and its ingress, and then of its rule and its route.
 
 use std::net::IpAddr;
-use std::sync::atomic::AtomicUsize;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::clients::{Client, ClientCounts, RATES, Tally};
-use super::limits::{ConnectionCount, IngressScope, Limits, Process};
+use super::clients::{Client, RATES, Tally};
+use super::counts::{Counted, OpenCounts, Transport};
+use super::limits::{ConnectionCount, IngressScope, Process};
 use super::refusal::Refusal;
 use crate::model::Guards;
 use crate::sys::task::ticks;
@@ -17,9 +17,8 @@ const RESERVE_PARTS: usize = 20;
 
 /// Counts as one open connection for as long as it lives.
 pub struct Permit {
-    limits: Arc<Limits>,
+    in_ingress: Counted,
     process: ConnectionCount,
-    client: Option<Client>,
 }
 
 impl Permit {
@@ -32,14 +31,17 @@ impl Permit {
         scope: IngressScope<'_>,
         all: impl Iterator<Item = IngressScope<'a>>,
         client: Option<IpAddr>,
+        transport: Transport,
         now: Instant,
     ) -> Result<Self, Refusal> {
         // The client is judged first, so that one who is refused never causes an eviction.
-        let client = client.map(|ip| count_client(scope, ip, now)).transpose()?.flatten();
-        let in_scope = scope.limits.open.fetch_add(1, Relaxed) + 1;
+        let client = client.map(|ip| scope.judge(ip, transport, now, Tally::Count)).transpose()?;
+        let per_client = client.zip(scope.settings.guards.max_connections_per_client);
+        let (in_ingress, in_scope) =
+            scope.limits.open.add(transport, per_client).ok_or(Refusal::ClientLimit)?;
         let in_process = process.open.fetch_add(1, Relaxed) + 1;
-        let permit = Self { limits: scope.limits.clone(), process: process.open.clone(), client };
-        fit(process, scope, all, in_scope, in_process).map(|()| permit)
+        let permit = Self { in_ingress, process: process.open.clone() };
+        fit(process, scope, all, transport, in_scope, in_process).map(|()| permit)
     }
 
     /// What [`Self::acquire`] would say now. It counts nothing.
@@ -48,45 +50,43 @@ impl Permit {
         scope: IngressScope<'_>,
         all: impl Iterator<Item = IngressScope<'a>>,
         ip: IpAddr,
+        transport: Transport,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let client = scope.judge(ip, now, Tally::Peek)?;
-        let of_client = || scope.limits.clients.count(client);
-        if scope.settings.guards.max_connections_per_client.is_some_and(|limit| of_client() >= limit) {
+        let client = scope.judge(ip, transport, now, Tally::Peek)?;
+        let open = &scope.limits.open;
+        let per_client = scope.settings.guards.max_connections_per_client;
+        if per_client.is_some_and(|limit| open.of_client(client, transport) >= limit) {
             return Err(Refusal::ClientLimit);
         }
-        fit(process, scope, all, scope.limits.open.load(Relaxed) + 1, process.open.load(Relaxed) + 1)
+        fit(process, scope, all, transport, open.of(transport) + 1, process.open.load(Relaxed) + 1)
     }
 
     /// Counts a connection that another process has admitted, whatever the limits say.
-    pub fn resume(process: Process<'_>, scope: IngressScope<'_>, client: Option<IpAddr>) -> Self {
-        let client = client.map(Client::from).filter(|client| {
-            scope.settings.guards.max_connections_per_client.is_some()
-                && scope.limits.clients.try_add(*client, usize::MAX)
-        });
-        scope.limits.open.fetch_add(1, Relaxed);
+    pub fn resume(
+        process: Process<'_>,
+        scope: IngressScope<'_>,
+        client: Option<IpAddr>,
+        transport: Transport,
+    ) -> Option<Self> {
+        let client = client.filter(|_| scope.settings.guards.max_connections_per_client.is_some());
+        let (in_ingress, _) = scope.limits.open.add(transport, client.map(|ip| (ip.into(), usize::MAX)))?;
         process.open.fetch_add(1, Relaxed);
-        Self { limits: scope.limits.clone(), process: process.open.clone(), client }
+        Some(Self { in_ingress, process: process.open.clone() })
     }
 
-    /// Judges the client that a proxy has named. `scope` is the one that gave this permit.
-    pub fn identify(&mut self, scope: IngressScope<'_>, client: IpAddr, now: Instant) -> Result<(), Refusal> {
-        self.release_client();
-        self.client = count_client(scope, client, now)?;
-        Ok(())
-    }
-
-    fn release_client(&mut self) {
-        if let Some(client) = self.client.take() {
-            self.limits.clients.remove(client);
+    /// Judges the client that a proxy has named, which only TCP can do. `scope` is the one that gave this permit.
+    pub fn identify(&mut self, scope: IngressScope<'_>, ip: IpAddr, now: Instant) -> Result<(), Refusal> {
+        let client = scope.judge(ip, Transport::Tcp, now, Tally::Count)?;
+        match scope.settings.guards.max_connections_per_client {
+            Some(limit) if !self.in_ingress.assign(client, limit) => Err(Refusal::ClientLimit),
+            _ => Ok(()),
         }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.release_client();
-        self.limits.open.fetch_sub(1, Relaxed);
         self.process.fetch_sub(1, Relaxed);
     }
 }
@@ -94,13 +94,33 @@ impl Drop for Permit {
 /// The counts of one route, which all its rules are held against. They carry over reloads.
 #[derive(Default)]
 pub struct RouteLimits {
-    open: AtomicUsize,
-    clients: OnceLock<Box<ClientCounts>>,
+    open: OpenCounts,
 }
 
 impl RouteLimits {
     pub fn is_in_use(&self) -> bool {
-        self.open.load(Relaxed) > 0
+        self.open.total() > 0
+    }
+
+    /// Refuses a large route the room that is kept for small ones. Pending hellos take none, since they give way.
+    /// The connection that asks has been counted.
+    pub fn respect_reserve<'a>(
+        &self,
+        process: Process<'_>,
+        all: impl Iterator<Item = IngressScope<'a>>,
+        transport: Transport,
+    ) -> Result<(), Refusal> {
+        let reserve = process.limit / RESERVE_PARTS;
+        let excess = process.open.load(Relaxed).saturating_sub(process.limit - reserve);
+        let pending = || all.map(|scope| scope.limits.pending.load(Relaxed)).sum();
+        let held = match transport {
+            Transport::Tcp => self.open.of(Transport::Tcp),
+            Transport::Quic => self.open.total(),
+        };
+        if reserve > 0 && excess > 0 && held > reserve && excess > pending() {
+            return Err(Refusal::Reserve);
+        }
+        Ok(())
     }
 }
 
@@ -122,49 +142,57 @@ impl RuleScope {
     }
 
     /// Applies `allow`, `deny` and `maxRatePerClient`.
-    fn judge(&self, ip: IpAddr, now: Instant, tally: Tally) -> Result<Client, Refusal> {
+    fn judge(&self, ip: IpAddr, transport: Transport, now: Instant, tally: Tally) -> Result<Client, Refusal> {
         let client = Client::from(ip);
-        let key = (Arc::as_ptr(&self.limits), self.rule, client);
+        let key = (Arc::as_ptr(&self.limits), self.rule, client, transport);
         match self.guards.as_ref().and_then(|guards| guards.max_rate_per_client) {
             _ if !self.admits(ip) => Err(Refusal::NotAllowedByRule),
             Some(rate) if !RATES.admits(key, rate, ticks(now), tally) => Err(Refusal::RuleClientRate),
             _ => Ok(client),
         }
     }
+
+    /// Counts a connection, and also gives how many the route has with it. `None` if the client has `per_client` already.
+    fn count(&self, client: Client, transport: Transport, per_client: usize) -> Option<(Counted, usize)> {
+        self.limits.open.add(transport, self.counts_clients.then_some((client, per_client)))
+    }
 }
 
 /// Counts as one of a route's open connections for as long as it lives.
 pub struct RoutePermit {
-    limits: Arc<RouteLimits>,
-    client: Option<Client>,
-    outer: Option<Box<RoutePermit>>,
+    _in_route: Counted,
+    _outer: Option<Box<RoutePermit>>,
 }
 
 impl RoutePermit {
-    pub fn acquire(scope: &RuleScope, ip: IpAddr, now: Instant) -> Result<Self, Refusal> {
+    pub fn acquire(
+        scope: &RuleScope,
+        ip: IpAddr,
+        transport: Transport,
+        now: Instant,
+    ) -> Result<Self, Refusal> {
         let guards = scope.guards.as_deref();
-        let client = scope.judge(ip, now, Tally::Count)?;
+        let client = scope.judge(ip, transport, now, Tally::Count)?;
         let per_client = guards.and_then(|guards| guards.max_connections_per_client).unwrap_or(usize::MAX);
-        let (mut permit, before) = Self::count(scope, client, per_client).ok_or(Refusal::RuleClientLimit)?;
-        permit.outer =
-            scope.outer.as_ref().map(|outer| Self::acquire(outer, ip, now).map(Box::new)).transpose()?;
+        let (in_route, open) = scope.count(client, transport, per_client).ok_or(Refusal::RuleClientLimit)?;
+        let outer = scope.outer.as_ref().map(|outer| Self::acquire(outer, ip, transport, now)).transpose()?;
         match guards.and_then(|guards| guards.max_connections) {
-            Some(limit) if before >= limit => Err(Refusal::RuleLimit),
-            _ => Ok(permit),
+            Some(limit) if open > limit => Err(Refusal::RuleLimit),
+            _ => Ok(Self { _in_route: in_route, _outer: outer.map(Box::new) }),
         }
     }
 
     /// What [`Self::acquire`] would say now. It counts nothing.
-    pub fn peek(scope: &RuleScope, ip: IpAddr, now: Instant) -> Result<(), Refusal> {
+    pub fn peek(scope: &RuleScope, ip: IpAddr, transport: Transport, now: Instant) -> Result<(), Refusal> {
         if let Some(outer) = &scope.outer {
-            Self::peek(outer, ip, now)?;
+            Self::peek(outer, ip, transport, now)?;
         }
-        let client = scope.judge(ip, now, Tally::Peek)?;
+        let client = scope.judge(ip, transport, now, Tally::Peek)?;
         let Some(guards) = &scope.guards else { return Ok(()) };
-        let of_client = || scope.limits.clients.get().map_or(0, |clients| clients.count(client));
-        if guards.max_connections_per_client.is_some_and(|limit| of_client() >= limit) {
+        let open = &scope.limits.open;
+        if guards.max_connections_per_client.is_some_and(|limit| open.of_client(client, transport) >= limit) {
             Err(Refusal::RuleClientLimit)
-        } else if guards.max_connections.is_some_and(|limit| scope.limits.open.load(Relaxed) >= limit) {
+        } else if guards.max_connections.is_some_and(|limit| open.of(transport) >= limit) {
             Err(Refusal::RuleLimit)
         } else {
             Ok(())
@@ -172,70 +200,44 @@ impl RoutePermit {
     }
 
     /// Counts a connection that another process has admitted, whatever the limits say.
-    pub fn resume(scope: &RuleScope, ip: IpAddr) -> Option<Self> {
-        let (mut permit, _) = Self::count(scope, ip.into(), usize::MAX)?;
-        permit.outer = scope.outer.as_ref().and_then(|outer| Self::resume(outer, ip)).map(Box::new);
-        Some(permit)
-    }
-
-    /// Counts a connection, and also gives how many the route had before. `None` if the client has `per_client` already.
-    fn count(scope: &RuleScope, client: Client, per_client: usize) -> Option<(Self, usize)> {
-        if scope.counts_clients
-            && !scope.limits.clients.get_or_init(|| ClientCounts::new().into()).try_add(client, per_client)
-        {
-            return None;
-        }
-        let before = scope.limits.open.fetch_add(1, Relaxed);
-        let client = scope.counts_clients.then_some(client);
-        Some((Self { outer: None, limits: scope.limits.clone(), client }, before))
-    }
-
-    /// Refuses a large route the room that is kept for small ones. Pending hellos take none, since they give way.
-    pub fn respect_reserve<'a>(
-        &self,
-        process: Process<'_>,
-        all: impl Iterator<Item = IngressScope<'a>>,
-    ) -> Result<(), Refusal> {
-        let reserve = process.limit / RESERVE_PARTS;
-        let excess = process.open.load(Relaxed).saturating_sub(process.limit - reserve);
-        let pending = || all.map(|scope| scope.limits.pending.load(Relaxed)).sum();
-        if reserve > 0 && excess > 0 && self.limits.open.load(Relaxed) > reserve && excess > pending() {
-            return Err(Refusal::Reserve);
-        }
-        Ok(())
+    pub fn resume(scope: &RuleScope, ip: IpAddr, transport: Transport) -> Option<Self> {
+        let (in_route, _) = scope.count(ip.into(), transport, usize::MAX)?;
+        let outer = scope.outer.as_ref().and_then(|outer| Self::resume(outer, ip, transport));
+        Some(Self { _in_route: in_route, _outer: outer.map(Box::new) })
     }
 }
 
-impl Drop for RoutePermit {
-    fn drop(&mut self) {
-        if let Some((client, clients)) = self.client.zip(self.limits.clients.get()) {
-            clients.remove(client);
-        }
-        self.limits.open.fetch_sub(1, Relaxed);
-    }
-}
-
-/// Applies the guards on clients, and gives the client if it has been counted.
-fn count_client(scope: IngressScope<'_>, ip: IpAddr, now: Instant) -> Result<Option<Client>, Refusal> {
-    let client = scope.judge(ip, now, Tally::Count)?;
-    let Some(limit) = scope.settings.guards.max_connections_per_client else { return Ok(None) };
-    if scope.limits.clients.try_add(client, limit) { Ok(Some(client)) } else { Err(Refusal::ClientLimit) }
-}
-
-/// Whether these many connections are within the limits, once the pending ones have given way.
+/// Whether these many connections are within the limits, once the pending ones have given way. Both numbers include
+/// the newcomer, and `in_scope` counts only its transport.
 fn fit<'a>(
     process: Process<'_>,
     scope: IngressScope<'_>,
     all: impl Iterator<Item = IngressScope<'a>>,
+    transport: Transport,
     in_scope: usize,
     in_process: usize,
 ) -> Result<(), Refusal> {
     let pending = |scope: IngressScope<'_>| scope.limits.pending.load(Relaxed);
-    if scope.excess(in_scope) > pending(scope) {
+    let giving_way = if transport == Transport::Tcp { pending(scope) } else { 0 };
+    if scope.excess(in_scope) > giving_way {
         return Err(Refusal::IngressLimit);
     }
-    if in_process > process.limit && in_process - process.limit > all.map(pending).sum() {
-        return Err(Refusal::FileLimit);
+    match transport {
+        Transport::Tcp => {
+            let fits = in_process <= process.limit || in_process - process.limit <= all.map(pending).sum();
+            if fits { Ok(()) } else { Err(Refusal::FileLimit) }
+        }
+        // Descriptors can't be counted apart, so the sessions leave as much room free as they take.
+        Transport::Quic => {
+            let mut needed = in_process + in_scope;
+            let mut room = process.limit;
+            for other in all {
+                room += pending(other);
+                if !Arc::ptr_eq(other.limits, scope.limits) {
+                    needed += other.limits.open.of(Transport::Quic);
+                }
+            }
+            if needed <= room { Ok(()) } else { Err(Refusal::QuicShare) }
+        }
     }
-    Ok(())
 }

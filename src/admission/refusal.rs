@@ -16,6 +16,7 @@ pub enum Refusal {
     RuleLimit,
     Reserve,
     FileLimit,
+    QuicShare,
     Evicted,
     HelloMemory,
     Unconfirmed,
@@ -44,6 +45,7 @@ impl Refusal {
                 "the last twentieth of the limit on open files is kept for routes that hold less"
             }
             Self::FileLimit => "the limit on open files allows no more connections",
+            Self::QuicShare => "QUIC sessions have half of what TCP leaves of the limit on open files",
             Self::Evicted => "at the limit on connections, it had waited longest for its hello",
             Self::Unconfirmed => "of too many QUIC sessions with an unconfirmed address, it was the oldest",
             Self::HelloMemory => "unfinished hellos have used up their memory",

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::Transport::{Quic, Tcp};
 use super::clients::{Rates, Tally};
 use super::*;
 use crate::model::{Guards, Ingress, Kind, ObjectId};
@@ -32,12 +33,16 @@ impl TestIngress {
     }
 
     fn acquire(&self, client: Option<&str>) -> Result<Permit, Refusal> {
+        self.acquire_over(Tcp, client)
+    }
+
+    fn acquire_over(&self, transport: Transport, client: Option<&str>) -> Result<Permit, Refusal> {
         let client = client.map(|ip| ip.parse().unwrap());
-        Permit::acquire(self.process(), self.scope(), once(self.scope()), client, Instant::now())
+        Permit::acquire(self.process(), self.scope(), once(self.scope()), client, transport, Instant::now())
     }
 
     fn counts_nothing(&self) -> bool {
-        self.open.load(Relaxed) == 0 && self.limits.open.load(Relaxed) == 0 && self.limits.clients.is_empty()
+        self.open.load(Relaxed) == 0 && self.limits.open.is_empty()
     }
 }
 
@@ -62,11 +67,31 @@ fn each_limit_refuses_until_a_permit_is_dropped() {
 }
 
 #[test]
+fn sessions_take_half_of_what_tcp_leaves_of_the_process() {
+    let fixture = TestIngress::new(10, None, None);
+    let fill = |transport| Vec::from_iter(std::iter::from_fn(|| fixture.acquire_over(transport, None).ok()));
+    for (before, sessions) in [(0, 5), (4, 3), (8, 1), (9, 0)] {
+        let _open: Vec<_> = (0..before).map(|_| fixture.acquire(None).unwrap()).collect();
+        let quic = fill(Quic);
+        assert_eq!(fixture.acquire_over(Quic, None).err(), Some(Refusal::QuicShare));
+        assert_eq!([quic.len(), fill(Tcp).len()], [sessions, 10 - before - sessions]);
+    }
+    assert!(fixture.counts_nothing());
+}
+
+#[test]
 fn a_client_is_its_address_or_its_64() {
     let fixture = TestIngress::new(9, None, Some(1));
-    let _permits = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1", "192.0.2.2"]
-        .map(|ip| fixture.acquire(Some(ip)).unwrap());
-    for ip in ["2001:db8::ffff", "192.0.2.1"] {
+    let _permits = [
+        "2001:db8::1",
+        "2001:db8:0:1::1",
+        "192.0.2.1",
+        "192.0.2.2",
+        "64:ff9b::192.0.2.3",
+        "64:ff9b::192.0.2.4",
+    ]
+    .map(|ip| fixture.acquire(Some(ip)).unwrap());
+    for ip in ["2001:db8::ffff", "192.0.2.1", "64:ff9b::192.0.2.1", "192.0.2.3"] {
         assert_eq!(fixture.acquire(Some(ip)).err(), Some(Refusal::ClientLimit));
     }
 }
@@ -141,7 +166,7 @@ fn a_rules_limits_count_its_whole_route_and_a_refusal_counts_nothing() {
         counts_clients: true,
     };
     let acquire =
-        |rule: &RuleScope, last| RoutePermit::acquire(rule, [192, 0, 2, last].into(), Instant::now());
+        |rule: &RuleScope, last| RoutePermit::acquire(rule, [192, 0, 2, last].into(), Tcp, Instant::now());
     let open = rule(Guards::default());
     let limited =
         rule(Guards { max_connections: Some(2), max_connections_per_client: Some(1), ..Guards::default() });

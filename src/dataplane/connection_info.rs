@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::shared::{scope, scopes};
-use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope};
+use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope, Transport};
 use crate::model::Address;
 use crate::protocol::proxy::Addresses;
 use crate::protocol::{Hello, Protocol};
@@ -81,15 +81,16 @@ impl ConnectionInfo {
     }
 
     pub fn resume_permit(&mut self, process: Process<'_>, is_anonymous: bool) {
-        self.permit =
-            Some(Permit::resume(process, scope(&self.ingress), (!is_anonymous).then(|| self.client.ip())));
+        let client = (!is_anonymous).then(|| self.client.ip());
+        self.permit = Permit::resume(process, scope(&self.ingress), client, self.transport());
     }
 
     /// `scope` is that of any rule of the route, unless the route is gone.
     pub fn resume_route(&mut self, stats: Arc<RouteStats>, rule: usize, scope: Option<&RuleScope>) {
         stats.used().active.fetch_add(1, Relaxed);
         self.route = Some((stats, rule));
-        self.route_permit = scope.and_then(|scope| RoutePermit::resume(scope, self.client.ip()));
+        self.route_permit =
+            scope.and_then(|scope| RoutePermit::resume(scope, self.client.ip(), self.transport()));
     }
 
     /// Whether the peer has to send a PROXY header. Ask before that has been read.
@@ -100,8 +101,10 @@ impl ConnectionInfo {
     /// Takes a permit. The client behind a proxy is judged later, by [`Self::identify`].
     pub fn admit(&mut self, process: Process<'_>, table: &Table) -> Result<(), Refusal> {
         let client = (!self.is_from_proxy()).then(|| self.client.ip());
-        self.permit =
-            Some(Permit::acquire(process, scope(&self.ingress), scopes(table), client, self.accepted)?);
+        let ingress = scope(&self.ingress);
+        let permit =
+            Permit::acquire(process, ingress, scopes(table), client, self.transport(), self.accepted)?;
+        self.permit = Some(permit);
         Ok(())
     }
 
@@ -137,9 +140,9 @@ impl ConnectionInfo {
         table: &Table,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let permit = RoutePermit::acquire(&action.scope, self.client.ip(), now)?;
+        let permit = RoutePermit::acquire(&action.scope, self.client.ip(), self.transport(), now)?;
         if table.routing.routes.len() > 1 {
-            permit.respect_reserve(process, scopes(table))?;
+            action.scope.limits.respect_reserve(process, scopes(table), self.transport())?;
         }
         self.route_permit = Some(permit);
         Ok(())
@@ -200,6 +203,10 @@ impl ConnectionInfo {
         self.stats().add_outcome(outcome);
     }
 
+    fn transport(&self) -> Transport {
+        if self.protocol == Protocol::Quic { Transport::Quic } else { Transport::Tcp }
+    }
+
     fn stats(&self) -> &RouteStats {
         self.route.as_ref().map_or(&self.ingress.stats.unrouted, |(stats, _)| stats)
     }
@@ -249,6 +256,13 @@ impl DialHistory {
         let result = if is_late { ConnectResult::Timeout } else { ConnectResult::Error };
         endpoint.backend.add_connect(result, Duration::ZERO);
         self.note_failure(&endpoint.backend.name, Some(&endpoint.addr), error);
+    }
+
+    /// Forgets all but this many failures.
+    pub fn keep_latest(&mut self, count: usize) {
+        if let Some(failures) = &mut self.failures {
+            failures.drain(..failures.len().saturating_sub(count));
+        }
     }
 
     pub fn failures(&self) -> &[DialFailure] {

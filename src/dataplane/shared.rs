@@ -70,11 +70,13 @@ pub fn scopes(table: &Table) -> impl Iterator<Item = IngressScope<'_>> {
 #[derive(Debug)]
 pub struct Capacity {
     pub connections: usize,
-    /// The limit on connections while QUIC is on, and takes the next two shares.
+    /// The limit on connections while QUIC is on, and takes the next three shares.
     pub connections_with_quic: usize,
     pub quic_unconfirmed_per_worker: usize,
     /// Third and fourth paths of sessions.
     pub quic_paths_per_worker: usize,
+    /// Sockets of all workers' QUIC dials, beyond the first of each.
+    pub quic_racers: usize,
     pub pipes_per_worker: usize,
     pub hello_memory_per_worker: usize,
 }
@@ -87,11 +89,13 @@ impl Capacity {
         let unconfirmed = ((file_limit / 16).min(MAX_UNCONFIRMED) / workers).max(4);
         let paths = unconfirmed / 4;
         let port = 1;
-        let for_quic = workers * (unconfirmed + paths + port);
+        let racers = workers * paths;
+        let for_quic = workers * (unconfirmed + paths + port) + racers;
         Self {
             connections_with_quic: (file_limit.saturating_sub(reserved + for_quic) / 2).max(4),
             quic_unconfirmed_per_worker: unconfirmed,
             quic_paths_per_worker: paths,
+            quic_racers: racers,
             connections: (file_limit.saturating_sub(reserved) / 2).max(4),
             pipes_per_worker,
             hello_memory_per_worker: (HELLO_MEMORY / workers).max(1 << 20),

@@ -14,9 +14,10 @@ use smallvec::SmallVec;
 use super::context::QuicContext;
 use super::ports::{FourTuple, UdpListener};
 use super::routing;
-use super::session::{PathSockets, QuicSession};
+use super::session::QuicSession;
 use super::sessions::Sessions;
 use super::shared::{Inbound, LookupKey, OwnedInbound, Owners, SessionRef};
+use super::sockets::PathSockets;
 use super::state::{ClientPath, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::token::{EventTarget, SocketKey};
@@ -120,24 +121,19 @@ impl Dispatcher {
     fn read_upstream(&mut self, key: SocketKey, cx: &mut QuicContext<'_>) -> bool {
         let mut has_more = false;
         self.sessions.run(key.slot, cx, |session, cx| {
-            let paths = session.state.paths.iter().enumerate();
-            let mut backends = paths.filter_map(|(at, path)| Some((at, path.sockets.backend.as_ref()?)));
-            let Some((at, backend)) = backends.find(|(_, backend)| backend.serial == Some(key.serial)) else {
-                return Ok(());
-            };
+            let Some((source, backend)) = session.backend_socket(key.serial) else { return Ok(()) };
             match self.batch.receive(&backend.socket) {
                 Ok(is_full) => {
                     has_more = is_full;
                     let datagrams: SmallVec<[_; 64]> =
                         self.batch.arrived().flat_map(|arrived| arrived.datagrams()).collect();
-                    session.on_backend(at, &datagrams, cx);
-                    Ok(())
+                    session.on_backend(source, &datagrams, cx)
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
                 Err(error) => {
                     // A read reports an error first, so datagrams may wait behind it.
                     has_more = true;
-                    session.on_backend_error(&error, cx)
+                    session.on_backend_error(source, &error, cx)
                 }
             }
         });
@@ -312,7 +308,7 @@ impl<'b> DemuxBatch<'_, 'b, '_> {
         let now = self.cx.now;
         let info =
             ConnectionInfo::new(self.cx.log.next_id(), tuple.client, ingress.clone(), Protocol::Quic, now);
-        let sockets = PathSockets { port: port.clone(), backend: None, extra: None };
+        let sockets = PathSockets::new(port.clone(), None);
         let state = SessionState::new(ClientPath::new(tuple, sockets, now), initial, keys);
         let at = self.sessions.insert(QuicSession { info, state });
         let early = std::mem::take(&mut self.demux.early).into_iter();

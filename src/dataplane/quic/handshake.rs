@@ -3,7 +3,7 @@
 use std::mem;
 
 use self::HandshakeStage::{Dialing, Forwarding, Reading, Rereading};
-use crate::protocol::quic::{ConnectionId, CryptoStream, PacketKind, QuicVersion, has_packet};
+use crate::protocol::quic::{ConnectionId, CryptoStream, QuicVersion};
 use crate::protocol::{Hello, HelloError};
 use crate::sys::udp::{Datagram, OwnedDatagram};
 
@@ -90,12 +90,12 @@ impl<D> QuicHandshake<D> {
         }
     }
 
-    /// The backend has sent a datagram. Gives the dial, if that was the first.
-    pub fn on_answer(&mut self) -> Option<Box<D>> {
+    /// The backend has sent a datagram. If that was the first, gives the dial and the datagrams that were kept for it.
+    pub fn on_answer(&mut self) -> Option<(Box<D>, HeldDatagrams)> {
         match mem::replace(&mut self.stage, Reading { held: HeldDatagrams::default() }) {
-            Dialing { hello, dial, .. } => {
+            Dialing { hello, dial, held } => {
                 self.stage = Forwarding { hello, retry_ids: Vec::new() };
-                Some(dial)
+                Some((dial, held))
             }
             other => {
                 self.stage = other;
@@ -143,14 +143,7 @@ impl HeldDatagrams {
         self.0.iter().map(OwnedDatagram::as_datagram).collect()
     }
 
-    /// Whether a 0-RTT packet is held, or may have been turned away because the store was full.
-    pub fn may_have_early_data(&self) -> bool {
-        self.0.len() == MAX_HELD
-            || self.bytes() > MAX_HELD_BYTES - usize::from(u16::MAX)
-            || self.0.iter().any(|held| has_packet(&held.bytes, PacketKind::ZeroRtt))
-    }
-
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.0.iter().map(|held| held.bytes.len()).sum()
     }
 }

@@ -1,8 +1,10 @@
 //! QUIC sessions: a client's datagrams go to one endpoint, and that endpoint's come back.
 //!
-//! `state`, with `handshake`, makes a session's decisions without I/O. `session` carries them out.
+//! `state`, with `handshake`, makes a session's decisions without I/O. `session` carries them out, with
+//! `dial` until an endpoint has answered.
 
 mod context;
+mod dial;
 mod dispatch;
 mod handshake;
 mod ports;
@@ -11,6 +13,7 @@ mod saved;
 mod session;
 mod sessions;
 pub(super) mod shared;
+mod sockets;
 mod state;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
-use crate::admission::{Permit, RoutePermit};
+use crate::admission::{Permit, RoutePermit, Transport};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::shared::{scope, scopes};
@@ -39,7 +39,7 @@ pub fn judge_address(
         let reason = "this peer has to send a PROXY header, which QUIC has no place for";
         return refuse(Outcome::BadProxyHeader, reason);
     }
-    Ok(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, cx.now)?)
+    Ok(Permit::peek(cx.shared.process(), scope(ingress), scopes(table), client, Transport::Quic, cx.now)?)
 }
 
 pub fn route(
@@ -51,7 +51,7 @@ pub fn route(
     info.hello = Hello { name: hello.name.clone(), alpn: hello.alpn.clone().abridged() };
     let routed = find(&cx.shared.table.load(), hello, server, info)?;
     info.note_route(&routed.action);
-    RoutePermit::peek(&routed.action.scope, info.client.ip(), cx.now)?;
+    RoutePermit::peek(&routed.action.scope, info.client.ip(), Transport::Quic, cx.now)?;
     Ok(routed)
 }
 
@@ -67,7 +67,7 @@ pub fn admit(
     let routed = find(&table, hello, server, info)?;
     info.admit(process, &table)?;
     info.acquire_route(&routed.action, process, &table, cx.now)?;
-    if process.is_over_limit() || scope(&info.ingress).is_over_limit() {
+    if process.is_over_limit() {
         // A worker that is woken closes the pending connections that have to make room.
         let _ = cx.shared.wakers[0].wake();
     }

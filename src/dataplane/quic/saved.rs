@@ -13,8 +13,9 @@ use socket2::Socket;
 use super::context::QuicContext;
 use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
 use super::ports::{FourTuple, UdpListener};
-use super::session::{BackendSocket, PathSockets, QuicSession};
+use super::session::QuicSession;
 use super::sessions::Sessions;
+use super::sockets::{BackendSocket, PathSockets};
 use super::state::{ClientPath, SessionPhase, SessionState};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::handover::SavedRecord;
@@ -90,17 +91,24 @@ struct SavedQuicHello {
 }
 
 impl Sessions {
-    /// Leaves out the sessions whose hello has gone to no backend yet. Their clients send it again, to the next process.
+    /// Leaves out the sessions whose endpoint is still open to choice. Their clients have heard nothing, and no endpoint
+    /// has their early data. They send their hellos again, to the next process.
     pub fn save(&self, now: Instant) -> impl Iterator<Item = (SavedSession, Vec<BorrowedFd<'_>>)> {
         self.all().filter_map(move |QuicSession { info, state }| {
-            let sockets = state.paths.iter().map(|path| Some(path.sockets.backend.as_ref()?.socket.as_fd()));
-            let sockets = sockets.collect::<Option<_>>()?;
             let mut record = info.record(now);
-            if let Some((endpoint, _)) = state.dial().and_then(|dial| dial.attempt.as_ref()) {
-                record.deployment_config = Some(endpoint.backend.name.clone());
-                record.endpoint = Some(endpoint.addr.clone());
-            }
-            let is_transparent = state.paths[0].sockets.is_transparent();
+            let backends: Vec<&BackendSocket> = match state.dial() {
+                Some(dial) => {
+                    let (endpoint, socket) = dial.sole_attempt()?;
+                    record.deployment_config = Some(endpoint.backend.name.clone());
+                    record.endpoint = Some(endpoint.addr.clone());
+                    vec![socket]
+                }
+                None => {
+                    state.paths.iter().map(|path| path.sockets.backend.as_ref()).collect::<Option<_>>()?
+                }
+            };
+            let is_transparent = backends[0].is_transparent;
+            let sockets = backends.into_iter().map(|backend| backend.socket.as_fd()).collect();
             let port = |sockets: &PathSockets| sockets.port.socket.as_raw_fd();
             Some((SavedSession::new(SavedRecord(record), state, is_transparent, port, now), sockets))
         })
@@ -119,7 +127,7 @@ impl Sessions {
         let sockets = saved.paths.iter().zip(sockets).map_while(|(path, socket)| {
             let backend =
                 BackendSocket { socket, is_ipv4, is_transparent: saved.is_transparent, serial: None };
-            Some(PathSockets { port: path.port(ports)?.clone(), backend: Some(backend), extra: None })
+            Some(PathSockets::new(path.port(ports)?.clone(), Some(backend)))
         });
         if let Some(state) = saved.restore(sockets, cx.now) {
             let at = self.insert(QuicSession { info, state });
@@ -206,8 +214,8 @@ impl SavedPath {
 }
 
 impl SavedHandshake {
-    /// A dial is saved as though its endpoint had answered, and so is its last attempt: a backend takes the rest of
-    /// a handshake only from the socket where it began.
+    /// A dial is saved as though its endpoint had answered, since a backend takes the rest of a handshake only from
+    /// the socket where it began.
     fn new<D>(handshake: &QuicHandshake<D>) -> Self {
         let held = match &handshake.stage {
             HandshakeStage::Reading { held } | HandshakeStage::Rereading { held, .. } => &held.0[..],

@@ -12,8 +12,9 @@ use smallvec::SmallVec;
 use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
 use super::session::QuicSession;
 use super::shared::{Digest, LookupKey, SessionRef};
+use super::sockets::BackendSocket;
 use super::state::SessionPhase;
-use crate::admission::Refusal;
+use crate::admission::{HelloMemory, Refusal};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::filter::Filter;
 use crate::dataplane::token::{EventTarget, SocketKey};
@@ -31,11 +32,13 @@ pub struct Sessions {
     slots: Slab<SessionSlot>,
     /// Each session has one timer. Activity doesn't move it: the real deadline is looked at when it fires.
     timers: BTreeSet<(Instant, usize)>,
-    /// This set and the next hold the ids and slots of sessions, so the oldest comes first.
+    /// This set and the next two hold the ids and slots of sessions, so the oldest comes first.
     unconfirmed: BTreeSet<(u64, usize)>,
     handshaking: BTreeSet<(u64, usize)>,
-    /// The bytes that all the handshakes hold.
-    memory: usize,
+    /// The sessions with datagrams that wait for credit.
+    withholding: BTreeSet<(u64, usize)>,
+    /// The bytes that all the handshakes and the waiting datagrams take.
+    memory: HelloMemory,
     refusals: VecDeque<(Digest, CloseCode, Instant)>,
     last_serial: u32,
 }
@@ -87,10 +90,9 @@ impl Sessions {
     /// Lets go of every session without ending it, since another process has it now.
     pub fn release_all(&mut self, cx: &QuicContext<'_>) {
         for at in self.slots.iter().map(|(at, _)| at).collect::<Vec<_>>() {
-            for backend in self.remove(at, cx).state.paths.into_iter().filter_map(|path| path.sockets.backend)
-            {
+            self.remove(at, cx).each_backend_socket(|backend| {
                 let _ = cx.registry.deregister(&mut SourceFd(&backend.socket.as_raw_fd()));
-            }
+            });
         }
     }
 
@@ -150,7 +152,13 @@ impl Sessions {
         {
             self.finish(at, SessionEnd::silent(Refusal::Unconfirmed), cx);
         }
-        while self.memory > capacity.hello_memory_per_worker {
+        while self.memory.bytes() > capacity.hello_memory_per_worker {
+            // Datagrams that wait for credit go first, since their backend will send them again.
+            if let Some(&(_, at)) = self.withholding.first() {
+                self.slots[at].session.drop_withheld();
+                let _ = self.sync(at, cx);
+                continue;
+            }
             match (self.unconfirmed.first(), self.handshaking.first()) {
                 (Some(&(_, at)), _) => self.finish(at, SessionEnd::silent(Refusal::HelloMemory), cx),
                 // A confirmed session goes on without its handshake, and only can't send more of its hello.
@@ -176,33 +184,37 @@ impl Sessions {
         for digest in before.into_iter().filter(|digest| !listed.contains(digest)) {
             directory.remove(digest, handle);
         }
-        if let Some(dial) = session.state.dial_mut() {
-            dial.failover.wake_with(|| cx.woken.waker(WaitingDial::Quic(at)));
+        if let Some((dial, _)) = session.state.dialing() {
+            dial.wake_with(|| cx.woken.waker(WaitingDial::Quic(at)));
         }
         let deadline = session.deadline();
         if let Some(armed) = timer.replace(deadline) {
             self.timers.remove(&(armed, at));
         }
         self.timers.insert((deadline, at));
-        let held = session.state.handshake().map_or(0, |handshake| handshake.memory());
-        self.memory = self.memory + held - std::mem::replace(memory, held);
-        for (set, is_member) in
-            [(&mut self.unconfirmed, !session.state.is_confirmed()), (&mut self.handshaking, held > 0)]
-        {
+        let in_handshake = session.state.handshake().map_or(0, |handshake| handshake.memory());
+        let withheld = session.withheld_bytes();
+        self.memory.replace(std::mem::replace(memory, in_handshake + withheld), in_handshake + withheld);
+        for (set, is_member) in [
+            (&mut self.unconfirmed, !session.state.is_confirmed()),
+            (&mut self.handshaking, in_handshake > 0),
+            (&mut self.withholding, withheld > 0),
+        ] {
             let _ = if is_member { set.insert((handle.id, at)) } else { set.remove(&(handle.id, at)) };
         }
-        for backend in session.state.paths.iter_mut().filter_map(|path| path.sockets.backend.as_mut()) {
-            if backend.serial.is_none() {
+        let mut step = Ok(());
+        session.each_backend_socket(|BackendSocket { socket, serial, .. }| {
+            if serial.is_none() {
                 self.last_serial = self.last_serial.wrapping_add(1);
                 let key = SocketKey::new(self.last_serial, at);
-                backend.serial = Some(key.serial);
-                let fd = &mut SourceFd(&backend.socket.as_raw_fd());
+                *serial = Some(key.serial);
+                let fd = &mut SourceFd(&socket.as_raw_fd());
                 if cx.registry.register(fd, EventTarget::Upstream(key).into(), Interest::READABLE).is_err() {
-                    return refuse(Outcome::OverLimit, "the kernel can watch no more sockets");
+                    step = refuse(Outcome::OverLimit, "the kernel can watch no more sockets");
                 }
             }
-        }
-        Ok(())
+        });
+        step
     }
 
     fn handle(&self, at: usize) -> SessionRef {
@@ -220,7 +232,10 @@ impl Sessions {
         }
         self.unconfirmed.remove(&(handle.id, at));
         self.handshaking.remove(&(handle.id, at));
-        self.memory -= memory;
+        self.withholding.remove(&(handle.id, at));
+        if self.memory.replace(memory, 0) {
+            self.slots.shrink_to_fit();
+        }
         session
     }
 

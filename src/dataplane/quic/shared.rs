@@ -24,6 +24,8 @@ const MAX_FOUND: usize = 8;
 pub struct QuicShared {
     pub directory: SessionDirectory,
     pub stats: Arc<QuicStats>,
+    /// Each socket of a dial beyond its first holds a clone of this.
+    pub racers: Arc<()>,
     /// Whether any ingress takes QUIC.
     pub is_on: AtomicBool,
     pub is_draining: AtomicBool,

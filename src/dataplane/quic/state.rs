@@ -48,6 +48,8 @@ pub enum SessionPhase<D> {
 #[derive(Debug, PartialEq)]
 pub enum DatagramFate {
     Forward,
+    /// It goes to the endpoints that the dial waits for, and has been kept for the next ones if there was room.
+    Dial,
     Hold,
     Drop(Dropped),
 }
@@ -77,17 +79,11 @@ impl<D, S> SessionState<D, S> {
         if let HandshakeStage::Dialing { dial, .. } = &self.handshake()?.stage { Some(dial) } else { None }
     }
 
-    pub fn dial_mut(&mut self) -> Option<&mut D> {
-        let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
-        if let HandshakeStage::Dialing { dial, .. } = &mut handshake.stage { Some(dial) } else { None }
-    }
-
-    /// The dial, with the datagrams that it sends and the sockets that it replaces.
-    pub fn dialing(&mut self) -> Option<(&mut D, &HeldDatagrams, &mut S)> {
+    /// The dial, with the datagrams that it sends.
+    pub fn dialing(&mut self) -> Option<(&mut D, &HeldDatagrams)> {
         let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
         let HandshakeStage::Dialing { dial, held, .. } = &mut handshake.stage else { return None };
-        self.is_changed = true;
-        Some((dial, held, &mut self.paths[0].sockets))
+        Some((dial, held))
     }
 
     pub fn is_confirmed(&self) -> bool {
@@ -127,6 +123,12 @@ impl<D, S> SessionState<D, S> {
 
     /// The frames of the datagram's Initials, if those are this session's.
     pub fn decrypt(&mut self, initial: &LongHeader<'_>, datagram: &[u8]) -> Option<Frames> {
+        // A client that has heard no Initial changes its version only to begin anew, though it may keep its id.
+        if self.ids.is_empty()
+            && self.handshake().is_some_and(|handshake| handshake.version != initial.version)
+        {
+            return None;
+        }
         if let Some(frames) = self.keys.open(datagram) {
             return Some(frames);
         }
@@ -181,12 +183,7 @@ impl<D, S> SessionState<D, S> {
         self.paths[0].credit.take().is_some()
     }
 
-    /// `is_connected` says whether the datagram's path has a socket to an endpoint.
-    pub fn on_client_datagram(
-        &mut self,
-        datagram: Datagram<'_>,
-        is_connected: bool,
-    ) -> Result<DatagramFate, HelloError> {
+    pub fn on_client_datagram(&mut self, datagram: Datagram<'_>) -> Result<DatagramFate, HelloError> {
         let SessionPhase::Handshaking(handshake) = &mut self.phase else { return Ok(DatagramFate::Forward) };
         self.is_changed = true;
         let is_past_initials = is_past_initials(datagram.bytes);
@@ -202,11 +199,13 @@ impl<D, S> SessionState<D, S> {
                 }
                 is_held
             }
-            HandshakeStage::Dialing { held, .. } if is_connected => {
-                held.push(datagram);
-                return Ok(DatagramFate::Forward);
+            HandshakeStage::Dialing { held, .. } => {
+                // An Initial that isn't kept repeats the hello, which is. Early data may have to wait for the answer.
+                if held.push(datagram) || !has_packet(datagram.bytes, PacketKind::ZeroRtt) {
+                    return Ok(DatagramFate::Dial);
+                }
+                false
             }
-            HandshakeStage::Dialing { held, .. } => held.push(datagram),
             HandshakeStage::Forwarding { .. } => {
                 if is_past_initials {
                     self.phase = SessionPhase::Established;
@@ -217,8 +216,8 @@ impl<D, S> SessionState<D, S> {
         Ok(if is_held { DatagramFate::Hold } else { DatagramFate::Drop(Dropped::Overflow) })
     }
 
-    /// Learns the backend's ids from its handshake. Gives the dial, if this is the answer that ends it.
-    pub fn on_backend_datagrams(&mut self, datagrams: &[Datagram<'_>]) -> Option<Box<D>> {
+    /// Learns the backend's ids from its handshake. Gives the dial and its datagrams, if this is the answer that ends it.
+    pub fn on_backend_datagrams(&mut self, datagrams: &[Datagram<'_>]) -> Option<(Box<D>, HeldDatagrams)> {
         let SessionPhase::Handshaking(handshake) = &mut self.phase else { return None };
         let dial = datagrams.first().and_then(|_| handshake.on_answer());
         self.is_changed = true;
@@ -332,10 +331,13 @@ impl<S> ClientPath<S> {
         self.credit = self.credit.map(|credit| credit.saturating_add((AMPLIFICATION * bytes) as u32));
     }
 
-    /// Says how many of the backend's datagrams, from the first on, the client may be sent.
-    pub fn on_backend(&mut self, datagrams: &[Datagram<'_>], now: Instant) -> usize {
+    pub fn on_backend(&mut self, now: Instant) {
         self.active = now;
         self.is_answered = true;
+    }
+
+    /// Says how many of the datagrams, from the first on, the client may be sent, and takes them off its credit.
+    pub fn spend(&mut self, datagrams: &[Datagram<'_>]) -> usize {
         let Some(credit) = &mut self.credit else { return datagrams.len() };
         let spend = |datagram: &Datagram<'_>| {
             credit.checked_sub(datagram.bytes.len() as u32).map(|left| *credit = left)

@@ -19,6 +19,7 @@ type Machine = SessionState<(), ()>;
 const HELLO: &[u8] = include_bytes!("../../../tests/hellos/openssl36-tls13.bin").split_at(5).1;
 const FIRST_ID: &[u8] = b"opening!";
 const SHORT: &[u8] = b"\x40backend1 and some data";
+const ZERO_RTT: u8 = 0xd0;
 const HANDSHAKE: u8 = 0xe0;
 const RETRY: u8 = 0xf0;
 const SECOND: Duration = Duration::from_secs(1);
@@ -48,7 +49,7 @@ fn timeouts(accepted: Instant) -> SessionTimeouts {
 fn send_initial(state: &mut Machine, bytes: &[u8]) -> Result<(DatagramFate, HelloProgress), HelloError> {
     let frames = state.decrypt(&packets(bytes).next().unwrap(), bytes).unwrap();
     assert!(state.add_frames(&frames)?);
-    let disposition = state.on_client_datagram(datagram(bytes), true)?;
+    let disposition = state.on_client_datagram(datagram(bytes))?;
     let SessionPhase::Handshaking(handshake) = &mut state.phase else { panic!("no handshake") };
     Ok((disposition, handshake.read_hello()?))
 }
@@ -96,16 +97,16 @@ fn stage<S>(state: &SessionState<(), S>) -> &'static str {
 fn a_dial_keeps_what_fits_for_the_next_endpoint() {
     let mut state = dialing(Instant::now());
     let again = initial(FIRST_ID, 0, &HELLO[..20]);
-    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(DatagramFate::Forward));
+    assert_eq!(state.on_client_datagram(datagram(&again)), Ok(DatagramFate::Dial));
     assert_eq!(state.dialing().unwrap().1.datagrams().len(), 3);
-    let waiting: Vec<_> = (0..128).map(|_| state.on_client_datagram(datagram(&again), false)).collect();
-    assert_eq!(waiting[0], Ok(DatagramFate::Hold));
-    assert_eq!(waiting[127], Ok(DatagramFate::Drop(Dropped::Overflow)));
-    assert_eq!(state.on_client_datagram(datagram(&again), true), Ok(DatagramFate::Forward));
+    assert!((0..128).all(|_| state.on_client_datagram(datagram(&again)) == Ok(DatagramFate::Dial)));
+    assert!(state.dialing().unwrap().1.bytes() <= 128 * 1024);
+    let early = [again.clone(), long(ZERO_RTT, FIRST_ID, b"a client")].concat();
+    assert_eq!(state.on_client_datagram(datagram(&early)), Ok(DatagramFate::Drop(Dropped::Overflow)));
     assert!(state.on_backend_datagrams(&[]).is_none() && state.dial().is_some());
 
     let mut state = reading(Instant::now());
-    let error = (0..128).find_map(|_| state.on_client_datagram(datagram(&again), false).err());
+    let error = (0..128).find_map(|_| state.on_client_datagram(datagram(&again)).err());
     assert_eq!(error, Some(HelloError::TooLarge));
 }
 
@@ -114,12 +115,12 @@ fn only_a_client_that_has_heard_the_backend_gets_past_the_initials() {
     let now = Instant::now();
     let mut state = answered(HANDSHAKE, FIRST_ID, now);
     assert!(state.confirmed_by(&initial(FIRST_ID, 0, b"")).is_none() && state.confirmed_by(SHORT).is_none());
-    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(DatagramFate::Drop(Dropped::UnknownId)));
+    assert_eq!(state.on_client_datagram(datagram(SHORT)), Ok(DatagramFate::Drop(Dropped::UnknownId)));
     assert!(state.confirmed_by(&long(HANDSHAKE, FIRST_ID, b"a client")).is_some());
 
     let mut state = confirmed(now);
     assert!(state.confirmed_by(SHORT).is_none(), "permits are taken once");
-    assert_eq!(state.on_client_datagram(datagram(SHORT), true), Ok(DatagramFate::Forward));
+    assert_eq!(state.on_client_datagram(datagram(SHORT)), Ok(DatagramFate::Forward));
     assert_eq!(stage(&state), "established");
 }
 
@@ -141,6 +142,17 @@ fn after_a_retry_datagrams_wait_until_the_hello_is_the_same() {
     other[HELLO.windows(name.len()).position(|bytes| bytes == name).unwrap()] = b'0';
     let progress = send_initial(&mut retried(), &initial(b"retry id", 20, &other[20..]));
     assert!(matches!(progress, Err(HelloError::Malformed(_))));
+}
+
+#[test]
+fn another_version_is_another_connection_unless_the_backend_has_taken_this_one() {
+    let bytes = client_initial(QuicVersion::V2, FIRST_ID, 1, &[1]).unwrap();
+    let is_its_own = |mut state: Machine| state.decrypt(&packets(&bytes).next().unwrap(), &bytes).is_some();
+    let now = Instant::now();
+    assert_eq!(
+        [reading(now), dialing(now), answered(HANDSHAKE, b"backend1", now)].map(is_its_own),
+        [false, false, true]
+    );
 }
 
 #[test]
@@ -168,11 +180,12 @@ fn a_new_path_has_a_budget_until_the_client_has_moved_there() {
     let mut state = confirmed(now);
     state.paths.extend([path(2, now), path(3, now)]);
     assert!(!state.on_client(1, 10, now + SECOND));
-    assert_eq!(state.paths[1].on_backend(&[datagram(&[0; 15]); 3], now + SECOND), 2);
+    state.paths[1].on_backend(now + SECOND);
+    assert_eq!(state.paths[1].spend(&[datagram(&[0; 15]); 3]), 2);
     state.on_client(0, 10, now + 2 * SECOND);
     assert!(!state.on_client(1, 10, now + 3 * SECOND), "the client was heard on the first path in between");
     assert!(state.on_client(1, 10, now + 4 * SECOND) && state.confirm(1));
-    assert_eq!(state.paths[0].on_backend(&[datagram(&[0; 1200]); 3], now + 4 * SECOND), 3);
+    assert_eq!(state.paths[0].spend(&[datagram(&[0; 1200]); 3]), 3);
 
     let mut evict_at = |after: u32| state.evict_path(timeouts(now), now + after * SECOND);
     assert_eq!([evict_at(5), evict_at(11), evict_at(12), evict_at(500)], [true, false, true, false]);

@@ -11,5 +11,6 @@ pub use crypto_stream::{CryptoStream, Frames};
 pub use flight::{CloseCode, client_initial, close, read_flight, version_negotiation};
 pub use keys::InitialKeys;
 pub use packet::{
-    ConnectionId, Header, LongHeader, MIN_INITIAL, PacketKind, QuicVersion, has_packet, packets,
+    ConnectionId, Header, LongHeader, MIN_INITIAL, PacketKind, QuicVersion, has_packet,
+    is_version_negotiation, packets, packets_of,
 };

@@ -98,6 +98,16 @@ pub fn packets(mut datagram: &[u8]) -> impl Iterator<Item = LongHeader<'_>> {
     })
 }
 
+/// The bytes of those of the datagram's packets that are of this kind.
+pub fn packets_of(datagram: &[u8], kind: PacketKind) -> Vec<u8> {
+    packets(datagram).filter(|packet| packet.kind == kind).flat_map(|packet| packet.packet).copied().collect()
+}
+
+/// Whether a server says with this datagram that it lacks the client's version: RFC 8999 section 6.
+pub fn is_version_negotiation(datagram: &[u8]) -> bool {
+    matches!(datagram, [first, 0, 0, 0, 0, ..] if first & LONG_FORM != 0)
+}
+
 pub fn has_packet(datagram: &[u8], kind: PacketKind) -> bool {
     packets(datagram).any(|packet| packet.kind == kind)
 }

@@ -141,22 +141,15 @@ fn a_refused_port_is_passed_over_and_makes_no_endpoint_rest() {
 }
 
 #[test]
-fn silence_sends_a_hello_elsewhere_but_never_early_data() {
-    for has_early_data in [false, true] {
-        let silent = [Udp::backend(), Udp::backend()];
-        let backend = deployment("shop", silent.iter().map(Udp::address)).spec("connectTimeout", "300ms");
-        let gateway = Gateway::start(yaml![ingress(), to_shop(), backend]);
-        let client = Udp::client(1, gateway.address);
-        if has_early_data {
-            client.send(&long(1, b"12345678", b"", 50));
-        }
-        client.send(&initial(b"12345678", HOST));
-        client.expect_close();
-        assert_eq!(
-            silent.iter().filter(|backend| backend.drain() > 0).count(),
-            if has_early_data { 1 } else { 2 }
-        );
-    }
+fn a_client_is_refused_once_every_endpoint_has_been_silent() {
+    let silent = [Udp::backend(), Udp::backend()];
+    let backend = deployment("shop", silent.iter().map(Udp::address)).spec("connectTimeout", "500ms");
+    let gateway = Gateway::start(yaml![ingress(), to_shop(), backend]);
+    let client = Udp::client(1, gateway.address);
+    client.send(&initial(b"12345678", HOST));
+    client.expect_close();
+    assert!(silent.iter().all(|backend| backend.drain() > 0));
+    gateway.wait_for_metric("snigate_upstream_connects_total", &[("result", "timeout")], 2);
 }
 
 #[test]

@@ -70,6 +70,39 @@ fn so_is_one_of_100_000() {
 }
 
 #[test]
+fn the_memory_of_unfinished_hellos_is_given_back_over_both_transports() {
+    let backend = Udp::backend();
+    let gateway =
+        Gateway::options().workers(1).start(shop(ingress().spec("helloTimeout", "3s"), backend.address()));
+    let client = Udp::client(1, gateway.address);
+    client.establish(HOST, b"backend1", &backend);
+    let before = resident_kib(&gateway);
+    let is_over = |kib| resident_kib(&gateway) > before + kib;
+
+    for number in 0..u64::MAX {
+        // The answer to an unknown name shows that the gateway has read what came before it.
+        for part in 0..8 {
+            client.send(&sealed(&(8 * number + part).to_be_bytes(), 0, &crypto(16_000, &[0; 12_000])));
+        }
+        client.send(&initial(b"unknown!", "other.test"));
+        client.expect_close();
+        if is_over(10 * KIB) {
+            break;
+        }
+        assert!(number < 1000, "the hellos take no memory");
+    }
+    // This session's memory lies above that of the flood, which the allocator alone would so keep.
+    client.establish(HOST, b"backend2", &backend);
+    wait_until("the memory of QUIC's hellos", || !is_over(3 * KIB));
+
+    let hello = Hello::to(HOST).padded_to(60_000).bytes();
+    let _stalled: Vec<_> = (0..250).map(|_| gateway.open(&hello[..59_000])).collect();
+    wait_until("the hellos to be read", || is_over(10 * KIB));
+    client.establish(HOST, b"backend3", &backend);
+    wait_until("the memory of TCP's hellos", || !is_over(3 * KIB));
+}
+
+#[test]
 fn an_unconfirmed_session_ends_at_hello_timeout() {
     let backend = Udp::backend();
     let gateway = Gateway::start(shop(ingress().spec("helloTimeout", "1s"), backend.address()));

@@ -2,7 +2,9 @@
 
 mod flights;
 mod forged;
+mod limits;
 mod others;
+mod racing;
 mod sessions;
 pub mod wire;
 pub mod with_quinn;

@@ -14,7 +14,8 @@ use crate::harness::*;
 struct Site {
     gateway: Gateway,
     folder: Folder,
-    _server: Process,
+    server: SocketAddr,
+    _process: Process,
 }
 
 impl Site {
@@ -32,7 +33,12 @@ impl Site {
         });
         // gtlsclient asks for this name whenever it is given an address.
         let manifests = shop(ingress, address) + &route("local", "localhost", address);
-        Self { gateway: Gateway::options().workers(3).start(manifests), folder, _server: server }
+        Self {
+            gateway: Gateway::options().workers(3).start(manifests),
+            folder,
+            server: address,
+            _process: server,
+        }
     }
 
     fn ngtcp2(ingress: Manifest, flags: &[&str]) -> Self {
@@ -50,7 +56,7 @@ impl Site {
             let port = address.port();
             folder.write(
                 "Caddyfile",
-                format!("{{\nadmin off\nauto_https off\n}}\n{HOST}:{port} {{\nbind {ip}\ntls cert.pem key.pem\nrespond \"served over {{http.request.proto}}\"\n}}\n"),
+                format!("{{\nadmin off\nauto_https off\n}}\n:{port} {{\nbind {ip}\ntls cert.pem key.pem\nrespond / \"served over {{http.request.proto}}\"\nroot * www\nfile_server\n}}\n"),
             );
             let mut command = Command::new("caddy");
             command
@@ -133,6 +139,36 @@ fn ngtcp2_reaches_a_wildcard_bind_over_both_families() {
 }
 
 #[test]
+#[ignore = "needs ngtcp2-client and Caddy"]
+fn nothing_of_caddys_is_dropped_after_a_rebinding_or_early_data_with_a_token() {
+    let site = Site::caddy();
+    site.download(&["-q", "--change-local-addr=300ms", "--nat-rebinding", "--delay-stream=600ms"]);
+    site.gateway.wait_for_metric("snigate_quic_rebindings_total", &[], 1);
+    let resuming = ["--session-file=session", "--tp-file=parameters", "--token-file=token"];
+    site.download(&resuming);
+    let log = site.download(&resuming).stderr;
+    assert!(log.contains("0RTT STREAM") && !log.contains("Early data was rejected"));
+    assert_eq!(site.gateway.metric(DROPPED, &[("reason", "amplification")]), 0);
+}
+
+#[test]
+#[ignore = "needs ngtcp2-client, ngtcp2-server and Caddy"]
+fn early_data_is_accepted_beside_silent_endpoints() {
+    for site in [Site::caddy(), Site::ngtcp2(ingress(), &[])] {
+        let silent = [Udp::backend(), Udp::backend()];
+        let endpoints = [silent[0].address(), silent[1].address(), site.server];
+        let route = Manifest::route("local", [Rule::host("localhost").to("local")]);
+        site.gateway.reload(yaml![ingress(), route, deployment("local", endpoints)]);
+        let resuming = ["--session-file=session", "--tp-file=parameters"];
+        site.download(&resuming);
+        for _ in 0..3 {
+            let log = site.download(&resuming).stderr;
+            assert!(log.contains("0RTT STREAM") && !log.contains("Early data was rejected"));
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs Chromium and Caddy"]
 fn chromium_loads_a_page_over_http_3() {
     let site = Site::caddy();
@@ -162,28 +198,39 @@ fn chromium_loads_a_page_over_http_3() {
     assert_eq!(site.gateway.json("/connections")["connections"][0]["protocol"], json!("quic"));
 }
 
-#[test]
-#[ignore = "needs Caddy, and aioquic on PYTHONPATH"]
-fn aioquic_speaks_version_2() {
-    const CLIENT: &str = "
+/// Begins with version 2, and can do version 1 too.
+const AIOQUIC: &str = "
 import asyncio, ssl, sys
 from aioquic.asyncio import connect
 from aioquic.quic.configuration import QuicConfiguration
 async def main(host, ip, port):
     v2 = 0x6b3343cf
     settings = QuicConfiguration(alpn_protocols=['h3'], server_name=host, verify_mode=ssl.CERT_NONE,
-                                 supported_versions=[v2], original_version=v2)
+                                 supported_versions=[v2, 1], original_version=v2)
     async with connect(ip, int(port), configuration=settings) as client:
         await client.ping()
         print('answered in', hex(client._quic._version))
 asyncio.run(main(*sys.argv[1:]))";
+
+#[test]
+#[ignore = "needs ngtcp2-server, and aioquic on PYTHONPATH"]
+fn aioquic_falls_back_to_the_version_of_its_backend() {
+    let site = Site::ngtcp2(ingress(), &[]);
+    let ip = site.gateway.address.ip().to_string();
+    let port = site.gateway.address.port().to_string();
+    run(Command::new("python3").args(["-c", AIOQUIC, HOST, &ip, &port])).exits(0).prints("answered in 0x1");
+}
+
+#[test]
+#[ignore = "needs Caddy, and aioquic on PYTHONPATH"]
+fn aioquic_speaks_version_2() {
     let site = Site::caddy();
     let ip = site.gateway.address.ip().to_string();
     let port = site.gateway.address.port().to_string();
-    run(Command::new("python3").args(["-c", CLIENT, HOST, &ip, &port]))
+    run(Command::new("python3").args(["-c", AIOQUIC, HOST, &ip, &port]))
         .exits(0)
         .prints("answered in 0x6b3343cf");
-    run(Command::new("python3").args(["-c", CLIENT, "other.test", &ip, &port]))
+    run(Command::new("python3").args(["-c", AIOQUIC, "other.test", &ip, &port]))
         .exits(1)
         .says("ConnectionError");
 }

@@ -76,12 +76,13 @@ fn a_forged_id_takes_nothing_from_the_client_and_passes_no_guard() {
     }
     gateway.wait_for_metric(DROPPED, &[("reason", "refused")], 2);
     let forgers: Vec<_> = (0..20).map(|_| Udp::client(4, gateway.address)).collect();
-    for (number, forger) in (1..).zip(&forgers) {
+    for forger in &forgers {
         forger.send(&short(ID, "forged"));
         backend.send_to(backend.expect(&short(ID, "forged")), &[0x40; 46]);
-        gateway.wait_for_metric(DROPPED, &[("reason", "amplification")], number);
-        assert_eq!((forger.drain(), client.chat(ID, &backend)), (0, seen));
+        assert_eq!((client.chat(ID, &backend), forger.drain()), (seen, 0));
     }
+    // What waited for a forger's address is dropped as the next one takes its path.
+    gateway.wait_for_metric(DROPPED, &[("reason", "amplification")], 17);
     wait_until("no more than three other paths", || gateway.process.descriptors("socket") <= sockets + 3);
     assert_eq!(gateway.metric(REBINDINGS, &[]), 0);
 }
