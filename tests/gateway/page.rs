@@ -177,7 +177,7 @@ fn long_names_and_many_rows_fit_every_width() {
         Manifest::ingress("default"),
         Manifest::ingress(&long).listen([free_address()]),
         canary(&stable, &newer, 10),
-        Manifest::route(&long, rules).spec("description", format!("{long} {MARKUP}")),
+        Manifest::route(&long, rules).spec("description", format!("{long} \u{202e}{MARKUP}")),
         Manifest::deployment(&long, [format!("unix:/nowhere/{label}.sock")]).spec("checksClient", true),
         Domain::new(label, &format!("www.{host}")).alone(),
         Domain::new("books", "xn--bcher-kva.test").at(stable.address),
@@ -188,6 +188,7 @@ fn long_names_and_many_rows_fit_every_width() {
 
     let mut page = Browser::open(&gateway, &format!("host={host}"), DESKTOP);
     page.wait_for("#routes", "% (set 90%)");
+    page.wait_for("#routes", &format!("\\u{{202e}}{MARKUP}"));
     page.wait_for("#routes", "customer-0.bücher.test");
     page.wait_for("#domains", "bücher.test");
     page.wait_for("#explanation", "standby; 100% now");

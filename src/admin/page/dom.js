@@ -3,10 +3,13 @@
 
 const $ = id => document.getElementById(id);
 
+// These characters would reorder the figures that follow a name, so they are spelt out as the commands do it.
+const textNode = text => new Text(text.replace(/[\u202a-\u202e\u2066-\u2069]/g, mark => `\\u{${mark.charCodeAt(0).toString(16)}}`));
+
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
-  node.append(...children.filter(child => child !== ""));
+  node.append(...children.filter(child => child !== "").map(child => child instanceof Node ? child : textNode(child)));
   return node;
 }
 
@@ -42,7 +45,7 @@ function patch(old, wanted) {
 }
 
 function setText(id, text) {
-  patchChildren($(id), text ? [new Text(text)] : []);
+  patchChildren($(id), text ? [textNode(text)] : []);
 }
 
 // A part of the page stands still while text in it is selected, since new text would end or change the selection.
