@@ -30,7 +30,9 @@ pub struct ConnectionInfo {
     pub endpoint: Option<EndpointGuard>,
     pub dials: DialHistory,
     pub is_offloaded: bool,
-    route: Option<(Arc<RouteStats>, usize)>,
+    route: Option<Arc<RouteStats>>,
+    /// The number of the route's rule. It is apart from `route`, and this small, so that it fits beside the flags.
+    rule: u32,
     /// `None` for a connection that was refused as it came.
     permit: Option<Permit>,
     route_permit: Option<RoutePermit>,
@@ -61,6 +63,7 @@ impl ConnectionInfo {
             dials: DialHistory::default(),
             is_offloaded: false,
             route: None,
+            rule: 0,
             permit: None,
             route_permit: None,
             was_admitted: false,
@@ -87,8 +90,7 @@ impl ConnectionInfo {
 
     /// `scope` is that of any rule of the route, unless the route is gone.
     pub fn resume_route(&mut self, stats: Arc<RouteStats>, rule: usize, scope: Option<&RuleScope>) {
-        stats.used().active.fetch_add(1, Relaxed);
-        self.route = Some((stats, rule));
+        self.set_route(stats, rule);
         self.route_permit =
             scope.and_then(|scope| RoutePermit::resume(scope, self.client.ip(), self.transport()));
     }
@@ -129,8 +131,7 @@ impl ConnectionInfo {
 
     /// Counts the connection as the route's, though against none of its limits.
     pub fn note_route(&mut self, action: &CompiledAction) {
-        action.route.used().active.fetch_add(1, Relaxed);
-        self.route = Some((action.route.clone(), action.scope.rule));
+        self.set_route(action.route.clone(), action.scope.rule);
     }
 
     pub fn acquire_route(
@@ -177,8 +178,8 @@ impl ConnectionInfo {
             protocol: self.protocol,
             sni: self.hello.name.clone(),
             alpn: self.hello.alpn.clone(),
-            route: self.route.as_ref().map(|(stats, _)| stats.route.clone()),
-            rule: self.route.as_ref().map(|(_, rule)| *rule),
+            route: self.route.as_ref().map(|stats| stats.route.clone()),
+            rule: self.route.as_ref().map(|_| self.rule as usize),
             deployment_config: backend.or(failed.map(|failed| &failed.deployment_config)).cloned(),
             endpoint: address.or_else(|| failed?.endpoint.as_ref()).cloned(),
             outcome: None,
@@ -196,11 +197,17 @@ impl ConnectionInfo {
     }
 
     pub fn route_name(&self) -> Option<&str> {
-        self.route.as_ref().map(|(stats, _)| &*stats.route)
+        self.route.as_ref().map(|stats| &*stats.route)
     }
 
     pub fn finish(self, outcome: Outcome) {
         self.stats().add_outcome(outcome);
+    }
+
+    fn set_route(&mut self, stats: Arc<RouteStats>, rule: usize) {
+        stats.used().active.fetch_add(1, Relaxed);
+        self.route = Some(stats);
+        self.rule = rule as u32;
     }
 
     fn transport(&self) -> Transport {
@@ -208,14 +215,14 @@ impl ConnectionInfo {
     }
 
     fn stats(&self) -> &RouteStats {
-        self.route.as_ref().map_or(&self.ingress.stats.unrouted, |(stats, _)| stats)
+        self.route.as_deref().unwrap_or(&self.ingress.stats.unrouted)
     }
 }
 
 impl Drop for ConnectionInfo {
     fn drop(&mut self) {
         self.ingress.stats.active.fetch_sub(1, Relaxed);
-        if let Some((stats, _)) = &self.route {
+        if let Some(stats) = &self.route {
             stats.used().active.fetch_sub(1, Relaxed);
         }
     }
