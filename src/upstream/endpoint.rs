@@ -229,7 +229,6 @@ impl Endpoint {
     }
 
     /// The name that last gave its address. It stays once the endpoint is removed.
-    #[allow(dead_code)]
     pub fn name(&self) -> Option<Host> {
         locked(&self.history).name.as_ref().map(|name| name.host.clone())
     }

@@ -154,7 +154,6 @@ impl Failover {
     }
 
     /// A QUIC dial makes no endpoint rest, so the next client would meet the same silent ones. It needs more attempts.
-    #[allow(dead_code)]
     pub fn with_max_attempts(self, max_attempts: usize) -> Self {
         Self { max_attempts, ..self }
     }
@@ -271,7 +270,6 @@ impl Failover {
     }
 
     /// The endpoint was passed over and has answered after all, so its destination is the current one again.
-    #[allow(dead_code)]
     pub fn return_to(&mut self, endpoint: &Arc<Endpoint>) {
         if let Some((at, _)) = self.failed.iter().find(|(_, failed)| Arc::ptr_eq(failed, endpoint)) {
             self.current = *at;

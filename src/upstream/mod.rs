@@ -23,7 +23,6 @@ pub use backend::RacePermit;
 pub use discovery::{InheritedAnswers, Pools, Upstreams};
 pub use endpoint::{Endpoint, EndpointGuard, Failure};
 pub use failover::{DialError, DialTarget, Failover, NextDial};
-#[allow(unused_imports)]
 pub use pool::{EndpointState, Member, Pool, Readiness};
 pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;
