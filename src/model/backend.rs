@@ -51,7 +51,7 @@ impl Destination {
 ///
 /// A backend with none is broken: it keeps its share of connections, and refuses them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Endpoints(pub HashMap<ObjectId, Arc<[HostPort]>>);
+pub struct Endpoints(HashMap<ObjectId, Arc<[HostPort]>>);
 
 impl Endpoints {
     pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
@@ -59,13 +59,11 @@ impl Endpoints {
     }
 
     #[cfg(feature = "kubernetes")]
-    #[allow(dead_code)]
     pub fn insert(&mut self, backend: ObjectId, endpoints: Arc<[HostPort]>) {
         self.0.insert(backend, endpoints);
     }
 
     #[cfg(feature = "kubernetes")]
-    #[allow(dead_code)]
     pub fn extend(&mut self, others: Self) {
         self.0.extend(others.0);
     }
