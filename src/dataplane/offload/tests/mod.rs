@@ -184,6 +184,25 @@ fn stray_segments_are_forwarded_and_change_nothing() {
     });
 }
 
+/// An old process may die before it has said how far its flows got. The answers to probes are then all that an idle flow sends.
+#[test]
+#[ignore = "needs root"]
+fn a_count_that_fell_behind_catches_up_once_both_ends_agree() {
+    for_each_case(|case| {
+        let missed = case.rng.random_range(1..1 << 30);
+        let bare = |segment| Segment { flags: ACK, data: Vec::new(), ..segment };
+        let claim = bare(case.segment());
+        case.run(&Segment { seq: claim.seq.wrapping_add(missed), ..claim }.frame());
+        assert_eq!(case.counted(), 0);
+
+        std::mem::swap(&mut case.near, &mut case.far);
+        let answer = bare(case.segment());
+        std::mem::swap(&mut case.near, &mut case.far);
+        case.run(&Segment { ack: answer.ack.wrapping_add(missed), ..answer }.frame());
+        assert_eq!(case.counted(), u64::from(missed));
+    });
+}
+
 #[test]
 #[ignore = "needs root"]
 fn what_is_not_a_plain_segment_of_a_flow_is_left_as_it_is() {
