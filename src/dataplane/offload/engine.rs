@@ -80,7 +80,8 @@ impl Offload {
     }
 
     /// Resets both ends of a flow.
-    pub fn reset(&self, [client, backend]: &[SavedSide; 2]) {
+    pub(super) fn reset(&self, slot: u32) {
+        let [client, backend] = &self.sides(slot);
         for (to, from) in [(client, backend), (backend, client)] {
             packets::resets(to, from).for_each(|reset| self.kernel.send(&reset, to));
         }
@@ -143,7 +144,7 @@ impl Offload {
         match shared.state.load(SeqCst) {
             SWITCHED => (0..2).for_each(|side| self.check_path(slot, side)),
             ENDED => locked(&self.slots).take_waker(slot).into_iter().for_each(Waker::wake),
-            CUT => self.reset(&self.sides(slot)),
+            CUT => self.reset(slot),
             _ => {}
         }
     }

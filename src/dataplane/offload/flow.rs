@@ -77,9 +77,9 @@ impl OffloadedFlow {
         let _ = self.shared().state.fetch_update(SeqCst, SeqCst, declined);
     }
 
-    /// Stops a flow that the kernel forwards, and has both its ends reset when it is dropped. False for any other flow.
-    pub fn cut(&self) -> bool {
-        self.shared().state.compare_exchange(SWITCHED, CUT, SeqCst, SeqCst).is_ok()
+    /// Stops a flow that the kernel forwards, and has both its ends reset when it is dropped.
+    pub fn cut(&self) {
+        let _ = self.shared().state.compare_exchange(SWITCHED, CUT, SeqCst, SeqCst);
     }
 
     /// Has `waker` woken when the flow ends. Only the first call has an effect.
@@ -166,7 +166,7 @@ impl Drop for OffloadedFlow {
         self.decline(OffloadResult::Unanswered);
         match self.shared().state.load(SeqCst) {
             ENDED => {}
-            CUT => self.offload.reset(&self.save().sides),
+            CUT => self.offload.reset(self.slot),
             _ => self.offload.unlist(self.slot),
         }
         self.offload.retire(self.slot);

@@ -38,8 +38,6 @@ pub struct Connections {
     /// The slots and ids of connections that have yielded, in the order of their turns.
     turns: VecDeque<(usize, u64)>,
     pending: PendingHellos,
-    /// The ids of offloaded connections that were cut before the old process had said how far they had got.
-    cut_early: Vec<u64>,
     pub log: ConnectionLog,
     pub woken: WokenDials,
 }
@@ -77,7 +75,6 @@ impl Connections {
             watcher: SocketWatcher::default(),
             timers: BTreeSet::new(),
             turns: VecDeque::new(),
-            cut_early: Vec::new(),
         }
     }
 
@@ -161,11 +158,6 @@ impl Connections {
 
     /// Takes in what the old process's programs last saw of the offloaded connections with these ids.
     pub fn catch_up(&mut self, flows: &HashMap<u64, SavedFlow>, wakeup: Wakeup<'_>) {
-        if let Some(offload) = &self.shared.offload {
-            for flow in self.cut_early.drain(..).filter_map(|id| flows.get(&id)) {
-                offload.reset(&flow.sides);
-            }
-        }
         let mut changed = Vec::new();
         for (at, ConnectionSlot { connection, .. }) in &mut self.slots {
             if let Some(offloading) = connection.phase.offloading().filter(|it| it.awaits_catch_up()) {
@@ -323,8 +315,8 @@ impl Connections {
     /// The one way in which a connection ends.
     fn finish(&mut self, at: usize, ending: Ending, now: Instant) {
         let mut connection = self.remove(at);
-        if connection.phase.offloading().is_some_and(|it| it.flow.cut() && it.awaits_catch_up()) {
-            self.cut_early.push(connection.info.id);
+        if let Some(offloading) = connection.phase.offloading() {
+            offloading.flow.cut();
         }
         let ending = connection.settle(ending);
         self.log.note(&connection.info, ending, now);
