@@ -131,7 +131,7 @@ impl Connection {
             && let Forwarder::Kernel(offloading) = &link.forwarder
         {
             offloading.flow.decline(reason);
-            link.follow_offload(&self.client, &mut self.info, now);
+            link.follow_offload(&mut self.info, now);
         }
     }
 

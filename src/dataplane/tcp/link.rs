@@ -105,7 +105,7 @@ impl Link {
             }
             Forwarder::Kernel(offloading) => {
                 let progress = offloading.advance(client, backend, cx.now);
-                self.follow_offload(client, info, cx.now);
+                self.follow_offload(info, cx.now);
                 let mut event = TcpContext { scratch: cx.scratch, cause: Cause::Event, now: cx.now };
                 match self.forwarder {
                     Forwarder::Kernel(_) => progress.map(|()| LinkProgress::Pending(Next::Wait)),
@@ -124,7 +124,7 @@ impl Link {
     }
 
     /// Counts a flow that has been switched, and gives one that has been declined to the relay.
-    pub fn follow_offload(&mut self, _: &RelaySocket, info: &mut ConnectionInfo, now: Instant) {
+    pub fn follow_offload(&mut self, info: &mut ConnectionInfo, now: Instant) {
         if let Forwarder::Kernel(offloading) = &self.forwarder
             && let OffloadStatus::Declined(reason) = offloading.count(info)
         {
