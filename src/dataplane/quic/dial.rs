@@ -30,6 +30,8 @@ const PATIENT_ROUNDS: u32 = 4;
 const ORDERLY_ROUNDS: u32 = 8;
 /// `helloTimeout` has room for this many rounds: the orderly ones, those that it takes to double up, and a handshake.
 const ROUNDS_IN_ALL: u32 = 16;
+/// A round that took no time would be due again at once, and its worker would never get past the timer.
+const SHORTEST_ROUND: Duration = Duration::from_millis(1);
 /// A client's later datagrams go to no more attempts than this, so that they aren't multiplied.
 const MAX_COPIES: usize = 4;
 /// A session's record lists as many failures as a TCP connection's can.
@@ -73,7 +75,8 @@ impl QuicDial {
         let is_sole = target.backends().len() == 1 && members.list.len() == 1 && members.written.len() == 1;
         let interval = (failover.pool().state.race_delay())
             .min(failover.settings().connect_timeout / PATIENT_ROUNDS)
-            .min(info.ingress.settings.hello_timeout / ROUNDS_IN_ALL);
+            .min(info.ingress.settings.hello_timeout / ROUNDS_IN_ALL)
+            .max(SHORTEST_ROUND);
         Ok(Self {
             failover: failover.with_max_attempts(MAX_ATTEMPTS),
             is_sole,

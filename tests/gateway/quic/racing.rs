@@ -33,6 +33,15 @@ fn answer(backend: &Udp, seen: SocketAddr, client: &Udp) {
 }
 
 #[test]
+fn the_shortest_timeouts_cost_only_their_own_clients() {
+    let backends = backends(2);
+    let backend = deployment("shop", backends.iter().map(Udp::address)).spec("connectTimeout", "1ns");
+    let gateway = Gateway::start(to(backend));
+    Udp::client(1, gateway.address).send(&initial(OPENING, HOST));
+    gateway.wait_for_outcome("connect_failed", 1);
+}
+
+#[test]
 fn every_endpoint_is_tried_within_hello_timeout_and_the_client_hears_only_the_first_to_answer() {
     for (count, hello_timeout) in [(2, "5s"), (3, "10s"), (60, "5s")] {
         let backends = backends(count);
