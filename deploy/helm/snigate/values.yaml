@@ -26,7 +26,8 @@ ports: [443]
 service:
   type: LoadBalancer
   annotations: {}
-  # With quic, a second Service takes UDP. It has the annotations above, and these over them.
+  # With quic, a second Service takes UDP. It has the annotations above, but for those that name a balancer or its DNS records,
+  # and these over them. An empty value leaves one out.
   quicAnnotations: {}
   # Has the one Service take UDP too, so that QUIC gets the address of TCP. The load balancer must support that.
   udp: false

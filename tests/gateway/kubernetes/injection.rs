@@ -105,6 +105,7 @@ fn a_workload_on_loopback_passes_its_probes_and_a_second_pass_changes_nothing() 
         json!([{"name": "agent", "image": "agent", "restartPolicy": "Always", "readinessProbe": probe}]);
 
     let admitted = admit(&cluster, &written).exits(0).json();
+    assert_eq!(admitted["metadata"]["annotations"]["snigate.io/probe-port"], "9904");
     let spec = &admitted["spec"];
     for (kind, action) in
         [("readinessProbe", "exec"), ("livenessProbe", "tcpSocket"), ("startupProbe", "tcpSocket")]

@@ -22,8 +22,8 @@ fn ports(service: &Value) -> Vec<String> {
 #[ignore = "needs a Kubernetes control plane, the Gateway API CRDs and a network namespace"]
 fn turning_quic_on_or_off_never_touches_tcp() {
     let Some(cluster) = shared::cluster() else { return };
-    let upgrade =
-        |values: &str| upgrade(&cluster, "toggled", &format!("service.annotations.internal=yes,{values}"));
+    let annotations = r"service.annotations.internal=yes,service.annotations.external-dns\.test/hostname=shop.test,service.annotations.own=tcp,service.quicAnnotations.own=";
+    let upgrade = |values: &str| upgrade(&cluster, "toggled", &format!("{annotations},{values}"));
     let service = |suffix: &str| cluster.get("toggled", &format!("service/snigate-toggled{suffix}"));
     upgrade("quic=false").exits(0);
     let tcp = service("");
@@ -31,7 +31,11 @@ fn turning_quic_on_or_off_never_touches_tcp() {
     upgrade("quic=true").exits(0);
     assert_eq!(service(""), tcp);
     assert_eq!(ports(&service("-quic")), ["443/UDP"]);
-    assert_eq!(service("-quic")["metadata"]["annotations"]["internal"], "yes");
+    let copied = |key| service("-quic")["metadata"]["annotations"][key].clone();
+    assert_eq!(
+        ["internal", "external-dns.test/hostname", "own"].map(copied),
+        [json!("yes"), Value::Null, Value::Null]
+    );
     upgrade("quic=false").exits(0);
     assert_eq!([service(""), service("-quic")], [tcp.clone(), Value::Null]);
 
@@ -66,7 +70,7 @@ fn the_chart_makes_its_ingress_class_and_leaves_that_of_another_controller() {
         |name: &str| cluster.get("default", &format!("ingressclass/{name}"))["spec"]["controller"].clone();
     cluster.apply(&[object("IngressClass", "theirs", json!({"controller": "k8s.io/ingress-nginx"}))]);
     for _ in ["install", "upgrade"] {
-        upgrade(&cluster, "moving", "ingressClass=ours").exits(0);
+        upgrade(&cluster, "moving", "ingressClass=ours,shutdownDelay=10m").exits(0);
         assert_eq!(controller("ours"), "snigate.io/ingress");
     }
     assert!(!cluster.get("default", "gatewayclass/moving").is_null());

@@ -15,6 +15,7 @@ spec:
     rollingUpdate: {maxUnavailable: 0}
   # The load balancer has to notice a new Pod before it loses an old one.
   minReadySeconds: {{ $delay }}
+  progressDeadlineSeconds: {{ add $delay 600 }}
   template:
     metadata:
       labels: {{ include "snigate.labels" . }}

@@ -58,8 +58,20 @@ kind: Service
 metadata:
   name: {{ $name }}-quic
   namespace: {{ .Release.Namespace }}
-  # A load balancer that is internal for TCP has to be so for UDP.
-  annotations: {{ mergeOverwrite (deepCopy (.Values.service.annotations | default dict)) (.Values.service.quicAnnotations | default dict) | toJson }}
+  {{- /* A load balancer that is internal for TCP has to be so for UDP. But TCP's names must not come to lead to UDP's. */}}
+  {{- $annotations := dict }}
+  {{- range $key, $value := .Values.service.annotations }}
+  {{- if not (regexMatch `^external-dns\.|[-/](load-balancer-name|eip-allocations)$` $key) }}
+  {{- $_ := set $annotations $key $value }}
+  {{- end }}
+  {{- end }}
+  {{- range $key, $value := .Values.service.quicAnnotations }}
+  {{- $_ := set $annotations $key $value }}
+  {{- if or (kindIs "invalid" $value) (eq (toString $value) "") }}
+  {{- $_ := unset $annotations $key }}
+  {{- end }}
+  {{- end }}
+  annotations: {{ toJson $annotations }}
 spec:
   {{- include "snigate.serviceSpec" . | nindent 2 }}
   ports: {{ toJson $udp }}

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::annotations::SidecarSettings;
+use super::annotations::{PROBE_PORT, SidecarSettings};
 use super::probes;
 use crate::manifest::probe::Probe;
 use crate::source::kubernetes::objects::{KubeDomain, KubeObject};
@@ -53,7 +53,13 @@ pub fn patch(
     put_first(&mut spec, "initContainers", vec![container(&settings, &probes, secrets, image)]);
     put_first(&mut spec, "volumes", volumes);
     let replace = |list| json!({"op": "add", "path": format!("/spec/{list}"), "value": spec[list]});
-    Ok(Some(json!(["initContainers", "containers", "volumes"].map(replace))))
+    let mut changes = Vec::from(["initContainers", "containers", "volumes"].map(replace));
+    // A replica that knows no probes would replace the sidecar in a second pass. This has it refuse the Pod instead.
+    if let Some(port) = settings.probe_port.filter(|_| !probes.is_empty()) {
+        let path = format!("/metadata/annotations/{}", PROBE_PORT.replace('/', "~1"));
+        changes.push(json!({"op": "add", "path": path, "value": port.to_string()}));
+    }
+    Ok(Some(changes.into()))
 }
 
 fn container(settings: &SidecarSettings, probes: &[Probe], secrets: &[&str], image: &str) -> Value {
