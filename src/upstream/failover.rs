@@ -305,12 +305,13 @@ impl Failover {
         self.sent_at.map(|sent_at| sent_at + self.settings().connect_timeout.max(LEAST_PATIENCE))
     }
 
-    /// The endpoint has had the hello, and has sent no byte so far. `is_over` says that the connection ends.
+    /// The endpoint has had the hello, and has sent no byte so far. `is_over` says that the client has closed.
     pub fn note_silence(&mut self, endpoint: &Arc<Endpoint>, hello: &Hello, is_over: bool, now: Instant) {
         let due =
             if is_over { self.sent_at.map(|sent_at| sent_at + LEAST_PATIENCE) } else { self.answer_due() };
         if let Some(sent_at) = self.sent_at.take_if(|_| due.is_some_and(|due| now >= due)) {
-            let waited = duration::format(Duration::from_millis((now - sent_at).as_millis() as u64));
+            let waited =
+                duration::format(Duration::from_millis((now - sent_at).as_millis() as u64 / 100 * 100));
             count_unanswered(endpoint, hello, &format!("a hello got no answer in {waited}"));
         }
     }

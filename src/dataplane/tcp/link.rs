@@ -69,7 +69,8 @@ impl Link {
         self.dial.take_if(|_| info.protocol != Protocol::Tls);
         let progress = self.forward(client, info, cx);
         if let (Some(dial), Some(endpoint)) = (&mut self.dial, &info.endpoint) {
-            dial.failover.note_silence(endpoint, &info.hello, progress.is_err(), cx.now);
+            let has_left = progress.is_err() || client.state.is_closing();
+            dial.failover.note_silence(endpoint, &info.hello, has_left, cx.now);
         }
         progress
     }

@@ -50,15 +50,17 @@ fn a_sole_endpoint_that_is_silent_is_failing_until_it_answers() {
 
 #[test]
 fn silence_counts_when_the_client_gives_up_first() {
-    let backend = Backend::manual();
-    let deployment = Manifest::deployment("shop", [backend.address]).spec("connectTimeout", "1h");
-    let gateway = start(deployment);
-    let (client, _server) = gateway.link(HOST, &backend);
-    wait_until("the client to have waited", || {
-        gateway.json("/connections")["connections"][0]["durationMs"].as_u64() > Some(1500)
-    });
-    client.reset();
-    assert_shown_as_failing(&gateway, &backend, "a hello got no answer");
+    for leave in [drop, Peer::reset] {
+        let backend = Backend::manual();
+        let deployment = Manifest::deployment("shop", [backend.address]).spec("connectTimeout", "1h");
+        let gateway = start(deployment);
+        let (client, _server) = gateway.link(HOST, &backend);
+        wait_until("the client to have waited", || {
+            gateway.json("/connections")["connections"][0]["durationMs"].as_u64() > Some(1500)
+        });
+        leave(client);
+        assert_shown_as_failing(&gateway, &backend, "a hello got no answer");
+    }
 }
 
 #[test]
