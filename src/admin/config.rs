@@ -52,6 +52,8 @@ pub async fn verdict(gateway: &Gateway) -> QueryResult {
         return Err(Rejection::for_now("the gateway is starting or stopping"));
     }
     // The new process reads the files anew, so its verdict is the one that counts.
-    Rejection::unless_settled(gateway)?;
+    if gateway.is_upgrading() {
+        return Err(Rejection::for_now("an upgrade is under way"));
+    }
     json(&Verdict::new(gateway, &gateway.config.get()))
 }

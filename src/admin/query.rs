@@ -29,9 +29,9 @@ impl Rejection {
         Self(StatusCode::SERVICE_UNAVAILABLE, format!("{why}; ask again\n"))
     }
 
-    /// During an upgrade, the connections and the files may be the other process's at any moment.
+    /// During an upgrade, the connections may be the other process's at any moment.
     pub fn unless_settled(gateway: &Gateway) -> QueryResult<()> {
-        if gateway.is_upgrading() { Err(Self::for_now("an upgrade is under way")) } else { Ok(()) }
+        if gateway.is_moving_connections() { Err(Self::for_now("an upgrade is under way")) } else { Ok(()) }
     }
 
     pub fn response(self) -> HttpResponse {

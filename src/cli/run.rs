@@ -268,7 +268,7 @@ async fn handle_signals(
     start: impl Fn() -> io::Result<Successor>,
 ) -> ExitCause {
     let start_upgrade = || {
-        gateway.set_upgrade(UpgradeState::Begun);
+        gateway.set_upgrade(UpgradeState::Starting);
         let successor = start()?;
         let gateway = gateway.clone();
         Ok((successor.id(), spawn_blocking(move || controller::hand_over(&gateway, successor))))

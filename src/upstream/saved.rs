@@ -122,6 +122,15 @@ pub struct EndpointsByLabel<'a> {
     pools: HashMap<Arc<str>, Arc<Pool>>,
 }
 
+impl SavedHealth {
+    /// Leaves the endpoints that failed their checks to this process's own first results.
+    pub fn forget_failed_checks(&mut self) {
+        for endpoint in &mut self.0 {
+            endpoint.check.take_if(|check| !check.is_healthy);
+        }
+    }
+}
+
 impl Upstreams {
     pub fn save(&self) -> SavedHealth {
         let mut saved = Vec::new();

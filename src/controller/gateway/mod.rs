@@ -42,8 +42,10 @@ pub struct Gateway {
 pub enum UpgradeState {
     #[default]
     None,
-    /// A new process is starting, or has taken over.
-    Begun,
+    /// A new process is starting, and this one has every connection.
+    Starting,
+    /// The connections are on their way between the two processes, or have left this one.
+    Moving,
     Failed(String),
 }
 
@@ -77,7 +79,11 @@ impl Gateway {
     }
 
     pub fn is_upgrading(&self) -> bool {
-        matches!(*locked(&self.upgrade), UpgradeState::Begun)
+        matches!(*locked(&self.upgrade), UpgradeState::Starting | UpgradeState::Moving)
+    }
+
+    pub fn is_moving_connections(&self) -> bool {
+        matches!(*locked(&self.upgrade), UpgradeState::Moving)
     }
 
     /// Why the latest upgrade failed, if it did.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::parent_id;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -33,6 +34,9 @@ pub struct Predecessor {
     format: Format,
     /// The old process didn't send its DNS answers in time.
     has_stalled: bool,
+    /// An old process that gives up kills its child. If that is a script and not this process, its later end proves
+    /// nothing: it may have served on, and handed over to another.
+    may_outlive: bool,
     is_stopping: Box<dyn Fn() -> bool>,
 }
 
@@ -44,14 +48,16 @@ impl Predecessor {
         mut channel: Channel,
         is_stopping: impl Fn() -> bool + 'static,
     ) -> io::Result<Self> {
-        gateway.set_upgrade(UpgradeState::Begun);
+        gateway.set_upgrade(UpgradeState::Moving);
         let offer = channel.has_message().then(|| channel.receive()).transpose()?;
         let Some((Message::Offer { formats }, _)) = offer else { return Err(no_common_format()) };
         let format = formats.into_iter().filter_map(Format::numbered).max().ok_or_else(no_common_format)?;
         // If the old process has gone, the next read shows it.
         let _ = channel.accept(format);
+        let process = OldProcess::at_other_end(&channel)?;
         let mut old = Self {
-            process: OldProcess::at_other_end(&channel)?,
+            may_outlive: parent_id() == process.pid || process.ends_within(KILL_GRACE).await,
+            process,
             messages: read_in_background(channel.try_clone()?)?,
             channel,
             format,
@@ -142,7 +148,13 @@ impl Predecessor {
     async fn receive(&mut self, arrivals: &mut Arrivals, patience: Duration) -> io::Result<SavedState> {
         loop {
             match self.next(patience).await? {
-                (Message::State(state), _) => return Ok(*state),
+                (Message::State(mut state), _) => {
+                    // A process of that format serves from unhealthy endpoints, and fails checks that pass here.
+                    if self.format == Format::StartsAtCommit {
+                        state.health.forget_failed_checks();
+                    }
+                    return Ok(*state);
+                }
                 (Message::Connections(connections), sockets) => {
                     let more = Arrival::of(connections, sockets, |saved| saved.socket_count())?;
                     arrivals.connections.extend(more);
@@ -176,7 +188,7 @@ impl Predecessor {
             announce();
             self.kill().await;
             Ok(())
-        } else if is_hang_up(&error) && self.process.ends_within(LAST_CHANCE).await {
+        } else if is_hang_up(&error) && self.may_outlive && self.process.ends_within(LAST_CHANCE).await {
             tracing::error!(
                 "the old process ended during the upgrade; serving the connections that it had sent"
             );

@@ -146,6 +146,12 @@ impl Paused {
         self.server.deliver(b"down", &self.client);
     }
 
+    fn cut(&self) {
+        let control = self.service.gateway.folder.path("control");
+        let args = ["connections", "--cut", "--route=shop", "--control", &control.to_string_lossy()];
+        self.service.gateway.ask(&args).exits(0);
+    }
+
     fn link(&self) -> (Peer, Peer) {
         let (client, server) = self.service.gateway.link(HOST, &self.backend);
         server.deliver(b"later", &client);
@@ -168,10 +174,7 @@ impl Paused {
                 .unwrap_or(main.clone());
             main.clone()
         });
-        let control = gateway.folder.path("control");
-        gateway
-            .ask(&["connections", "--cut", "--route=shop", "--control", &control.to_string_lossy()])
-            .exits(0);
+        self.cut();
         client.expect_rest("", End::Reset);
 
         let names = fs::read_dir(gateway.folder.path("")).unwrap().map(|entry| entry.unwrap().file_name());
@@ -218,7 +221,9 @@ fn the_old_process_serves_on_if_the_new_one_stalls() {
             return paused.assert_served_by(Side::Old);
         }
         // No traffic waits for a process that is still loading, so that one is given time.
-        paused.link();
+        let (client, _server) = paused.link();
+        paused.cut();
+        client.expect_rest("", End::Reset);
         paused.signal(Side::New, Signal::CONT);
         paused.assert_served_by(Side::New);
     });

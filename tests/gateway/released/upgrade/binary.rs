@@ -297,8 +297,28 @@ fn health_and_dns(direction: Direction) {
 
     direction.upgrade(&mut service);
     assert_eq!(service.gateway.who_serves(HOST), "shop");
-    assert_eq!(state(&service.gateway), "unhealthy");
+    wait_for("the verdict", json!("unhealthy"), || state(&service.gateway));
     assert_eq!(service.gateway.json("/status")["refused"][0]["sni"], "sick.test");
+}
+
+#[test]
+#[ignore = "needs SNIGATE_RELEASED_BINARY, a build of the release with all features"]
+fn an_endpoint_that_the_release_serves_while_it_is_unhealthy_is_judged_anew() {
+    let backend = Backend::named("shop");
+    let checked = free_address();
+    let check = json!({"port": checked.port(), "interval": "1h", "unhealthyThreshold": 1});
+    let manifests = yaml![
+        Manifest::route("shop", [Rule::host(HOST).to("shop")]),
+        Manifest::deployment("shop", [backend.address]).spec("healthCheck", check),
+    ];
+    let mut service = Direction::FromRelease.start(Gateway::options(), manifests);
+    wait_for("the check", json!("unhealthy"), || {
+        service.gateway.json("/status")["endpoints"][0]["state"].clone()
+    });
+    assert_eq!(service.gateway.who_serves(HOST), "shop");
+    let _passing = Backend::named_at((backend.address.ip(), checked.port()).into(), "check");
+    Direction::FromRelease.upgrade(&mut service);
+    assert_eq!(service.gateway.who_serves(HOST), "shop");
 }
 
 #[cfg(feature = "offload")]
