@@ -6,9 +6,10 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::{LazyLock, Mutex};
+use std::time::Instant;
 
 use crate::model::untranslated;
-use crate::sys::task::locked;
+use crate::sys::task::{locked, ticks};
 
 /// There are enough shards that two workers seldom want the same lock.
 const SHARDS: usize = 64;
@@ -100,6 +101,11 @@ struct RateEntry {
     key: u64,
     /// When the client will have its whole burst again, in nanoseconds. From then on the entry says nothing.
     refilled_at: u64,
+}
+
+/// Counts one more of whatever `key` names, if that keeps within `rate` a second.
+pub fn is_within_rate(key: impl Hash, rate: u32, now: Instant) -> bool {
+    RATES.admits(key, rate, ticks(now), Tally::Count)
 }
 
 impl Rates {

@@ -13,6 +13,7 @@ mod refusal;
 #[cfg(test)]
 mod tests;
 
+pub use clients::is_within_rate;
 pub use counts::Transport;
 pub use limits::{ConnectionCount, Eviction, IngressScope, Limits, PendingHellos, Process, Ticket};
 pub use memory::HelloMemory;

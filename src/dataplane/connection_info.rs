@@ -110,11 +110,19 @@ impl ConnectionInfo {
         Ok(())
     }
 
+    pub fn has_permit(&self) -> bool {
+        self.permit.is_some()
+    }
+
+    pub fn take_addresses(&mut self, Addresses { client, server }: Addresses) {
+        self.client = client;
+        self.server = Some(server.into());
+    }
+
     /// Takes the client from a PROXY header, and judges it. A header without addresses stands for the peer.
     pub fn identify(&mut self, addresses: Option<Addresses>, now: Instant) -> Result<(), Refusal> {
-        if let Some(Addresses { client, server }) = addresses {
-            self.client = client;
-            self.server = Some(server.into());
+        if let Some(addresses) = addresses {
+            self.take_addresses(addresses);
         }
         let permit = self.permit.as_mut().ok_or(Refusal::NotAllowed)?;
         permit.identify(scope(&self.ingress), self.client.ip(), now)

@@ -166,6 +166,11 @@ impl FirstFlight {
         self.may_be_another_protocol() && self.reader.read(&self.received) == Err(HelloError::NotTls)
     }
 
+    /// Whether the bytes so far could begin a PostgreSQL cancel request.
+    pub fn may_be_cancel(&self) -> bool {
+        postgres::cancel_len(&self.received).is_some()
+    }
+
     /// Whether this is a flight for a TLS port, whose client has not been answered as PostgreSQL's.
     pub fn may_be_another_protocol(&self) -> bool {
         self.stage == self.after_header && self.stage != FlightStage::Head

@@ -41,8 +41,8 @@ fn looks_like_tls(bytes: &[u8]) -> Option<bool> {
     match bytes {
         // A kind of record, and the major version of every TLS.
         [20..=24, 3, ..] => Some(true),
-        // A ClientHello in a record of any version.
-        [22, _, _, _, _, 1, 0, ..] => Some(true),
+        // A ClientHello in a record of any version, which may hold only its first byte.
+        [22, _, _, _, _, 1, 0, ..] | [22, _, _, 0, 1, 1, ..] => Some(true),
         // The hello of SSL 2.
         [0x80..=0xff, _, 1, 0 | 3, ..] => Some(true),
         [20..=24] | [22, _, _, _, _, 1] => None,

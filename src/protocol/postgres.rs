@@ -10,8 +10,8 @@ const GSSENC_REQUEST: [u8; REQUEST_LEN] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x30];
 const CANCEL_CODE: [u8; 4] = [0x04, 0xd2, 0x16, 0x2e];
 /// After its length and its code, a cancel request has a process id and a secret of 4 to 256 bytes.
 const CANCEL_LENS: RangeInclusive<usize> = 16..=268;
-/// What a client offers that begins with TLS.
-pub const ALPN: &str = "postgresql";
+/// All that a client offers if it begins with TLS.
+pub const ALPN: &[u8] = b"postgresql";
 pub const YES: &[u8] = b"S";
 pub const NO: &[u8] = b"N";
 

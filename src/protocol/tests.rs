@@ -185,6 +185,7 @@ fn another_protocol_is_told_from_broken_tls_and_from_a_proxy_header() {
         (b"PROXY ", Err(HelloError::NotTls)),
         (b"\x17", Ok(None)),
         (b"\x17\x03", Err(HelloError::NotTls)),
+        (b"\x16\x02\0\0\x01\x01\x16", Err(HelloError::NotTls)),
         (b"\x17\x9c", other(OtherProtocol::Unknown)),
         (b"\x16\x9c\x9c\x9c\x9c\x01", Ok(None)),
         (b"\x16\x9c\x9c\x9c\x9c\x01\0", Err(HelloError::NotTls)),

@@ -222,6 +222,7 @@ fn other_protocols_are_closed_at_their_first_byte() {
             ("SSH", b"SSH-2.0-OpenSSH_9.2\r\n".to_vec()),
             ("a PROXY header", b"PROXY UNKNOWN\r\n".to_vec()),
             ("a NUL", vec![0]),
+            ("the first byte of an alert", vec![21]),
         ],
     );
 }

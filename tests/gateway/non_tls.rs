@@ -49,10 +49,13 @@ fn other_protocols_go_to_it_and_tls_goes_by_name() {
     assert!(gateway.json("/status")["routes"].to_string().contains("edge:nonTls"));
 
     // Some of these begin as a PROXY header does, and the last is OpenVPN's.
-    for first in [&b"x"[..], b"POST / HTTP/1.1\r\n", b"PROPFIND /", b"\r\nhello", b"\0\x0e\x38\x01\x02"] {
+    for first in
+        [&b"x"[..], b"\0", b"POST / HTTP/1.1\r\n", b"PROPFIND /", b"\r\nhello", b"\0\x0e\x38\x01\x02"]
+    {
         let client = gateway.open(first);
+        let server = backend.accept();
         client.fin();
-        backend.accept().expect_rest(first, End::Fin);
+        server.expect_rest(first, End::Fin);
     }
 
     // Shadowsocks begins with random bytes, of which the first may be a kind of TLS record.

@@ -100,7 +100,7 @@ fn a_cancel_request_goes_to_its_clients_databases_and_nowhere_else() {
     let to_second = connect(gateway, client, "second.test", &second);
     let _of_another = connect(gateway, [127, 0, 0, 8], "others.test", &others);
     let browser = Peer::connect_from(client, gateway.address);
-    browser.send(Hello::to("web.test").bytes());
+    browser.send(Hello::to("web.test").alpn(&["h2", "postgresql"]).bytes());
     let web_server = web.accept();
     web_server.deliver(b"server hello", &browser);
 
@@ -155,6 +155,46 @@ fn a_cancel_request_follows_direct_tls_and_has_a_proxy_header() {
     drop(backend);
     gateway.open(CANCEL).expect_hang_up();
     gateway.wait_for_outcome("connect_failed", 1);
+}
+
+#[test]
+fn a_client_at_a_limit_can_still_cancel_and_do_nothing_else() {
+    let hello = include_bytes!("../hellos/psql-direct.bin");
+    for limit in ["maxConnections", "maxConnectionsPerClient"] {
+        for header in [&b""[..], b"PROXY TCP4 192.0.2.7 192.0.2.1 5000 5432\r\n"] {
+            let backend = Backend::manual();
+            let mut ingress = Manifest::ingress("edge").spec("postgres", true).spec(limit, 1);
+            if !header.is_empty() {
+                ingress = ingress.spec("acceptProxyProtocol", "127.0.0.1");
+            }
+            let gateway = Gateway::start(yaml![ingress, site("db", HOST, backend.address)]);
+            let open = |bytes: &[u8]| gateway.open([header, bytes].concat());
+            let client = open(hello);
+            let server = backend.accept();
+            server.deliver(b"server hello", &client);
+
+            for other in [hello, SSL_REQUEST] {
+                open(other).expect_hang_up();
+            }
+            gateway.wait_for_outcome("over_limit", 2);
+            backend.assert_not_dialled();
+            let _canceller = open(CANCEL);
+            backend.accept().expect(CANCEL);
+        }
+    }
+}
+
+#[test]
+fn a_flood_of_cancel_requests_is_refused() {
+    let backend = Backend::named("db");
+    let gateway = gateway_to(&[backend.address]);
+    let client = gateway.open(include_bytes!("../hellos/psql-direct.bin"));
+    client.greeting().unwrap();
+    wait_until("a refusal", || {
+        let _flood = Vec::from_iter((0..50).map(|_| gateway.open(CANCEL)));
+        gateway.metric("snigate_connections_total", &[("outcome", "over_limit")]) > 0
+    });
+    gateway.wait_for_log("too many PostgreSQL cancel requests");
 }
 
 #[test]

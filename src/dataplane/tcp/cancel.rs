@@ -14,6 +14,7 @@ use bytes::Bytes;
 use super::attempt::{Attempt, proxy_header};
 use super::context::{Next, TcpStep};
 use super::relay::{Received, RelaySocket};
+use crate::admission;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::sys::task::locked;
@@ -23,6 +24,8 @@ use crate::upstream::{Endpoint, RacePermit};
 
 /// A server closes as soon as it has acted on the request.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// For each session. It is far more than a person or a driver's timeouts need.
+const CANCELS_PER_SECOND: usize = 20;
 
 /// The endpoints that one client has PostgreSQL connections to, and how many.
 type SessionCounts = Vec<(Arc<Endpoint>, usize)>;
@@ -47,6 +50,18 @@ impl PostgresSession {
             None => endpoints.push((endpoint.clone(), 1)),
         }
         Some(Box::new(Self { client: info.client.ip(), endpoint }))
+    }
+
+    pub fn has_any(client: IpAddr) -> bool {
+        locked(&SESSIONS).contains_key(&client)
+    }
+
+    /// Counts a cancel request. No rule's limit may refuse one, so each session allows a rate of its own.
+    pub fn admits_cancel(client: IpAddr, now: Instant) -> bool {
+        let sessions: usize =
+            locked(&SESSIONS).get(&client).into_iter().flatten().map(|(_, count)| count).sum();
+        let rate = sessions.saturating_mul(CANCELS_PER_SECOND).try_into().unwrap_or(u32::MAX);
+        admission::is_within_rate(("cancel", client), rate, now)
     }
 
     pub fn endpoints_of(client: IpAddr) -> Vec<Arc<Endpoint>> {

@@ -4,6 +4,7 @@ use std::io;
 use std::task::Waker;
 use std::time::Instant;
 
+use bytes::Bytes;
 use socket2::Socket;
 
 use super::cancel::{Cancel, PostgresSession};
@@ -12,7 +13,8 @@ use super::dial::{Dial, DialContext, Dialed};
 use super::link::{Forwarder, Link, LinkProgress, Offloading};
 use super::preread::Preread;
 use super::relay::{Readiness, Relay, RelaySocket};
-use super::routing::{LocalReply, RouteDecision, route};
+use super::routing::{LocalReply, RouteDecision, route, settle_early};
+use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::handover::saved::{
@@ -55,10 +57,18 @@ impl Connection {
         loop {
             let next = match phase {
                 TcpPhase::Preread(preread) => {
-                    let Some(opening) = preread.read(client, info, cx)? else {
+                    let opening = preread.read(client, info, cx)?;
+                    let Some(opening) = opening.or_else(|| settle_early(&mut preread.flight, info, shared))
+                    else {
                         return Ok(Next::Wait);
                     };
-                    match route(opening, preread.listener, client, info, shared, cx.now)? {
+                    let decision = route(opening, preread.listener, client, info, shared, cx.now)?;
+                    if let Some(refusal) =
+                        preread.refusal.filter(|_| !matches!(decision, RouteDecision::Cancel(..)))
+                    {
+                        return Err(refusal.into());
+                    }
+                    match decision {
                         RouteDecision::Dial(routed) => TcpPhase::Dialing(Dial::new(
                             routed,
                             &mut preread.flight,
@@ -156,13 +166,10 @@ impl Connection {
         }
     }
 
-    /// Finds out whether a connection that is refused at its accept is only a proxy's probe.
-    pub fn look_for_probe(&mut self, buffer: &mut [u8]) {
-        if let TcpPhase::Preread(preread) = &mut self.phase
-            && self.info.is_from_proxy()
-        {
-            preread.look_for_probe(&mut self.client, buffer);
-        }
+    /// See [`Preread::on_refusal`].
+    pub fn on_refusal(&mut self, refusal: Refusal, buffer: &mut [u8]) -> Result<(), Refusal> {
+        let TcpPhase::Preread(preread) = &mut self.phase else { return Err(refusal) };
+        preread.on_refusal(refusal, &mut self.client, &mut self.info, buffer)
     }
 
     /// The ending to record, whatever caused it: a probe is never refused, and a reply has been given.
@@ -220,7 +227,12 @@ impl Connection {
             is_probe: false,
         };
         let step = match &mut self.phase {
-            TcpPhase::Preread(Preread { listener, flight, is_probe }) => {
+            TcpPhase::Preread(Preread { refusal: Some(refusal), .. }) => SavedPhase::Replying {
+                unsent: Bytes::new(),
+                outcome: refusal.outcome(),
+                reason: Some(refusal.reason().to_owned()),
+            },
+            TcpPhase::Preread(Preread { listener, flight, is_probe, refusal: None }) => {
                 let listener = match *listener {
                     ListenAddr::Every(port) => SavedListener::Every(port),
                     ListenAddr::One(addr) => SavedListener::One(addr),
@@ -277,7 +289,12 @@ impl Connection {
                     SavedListener::Every(port) => ListenAddr::Every(port),
                     SavedListener::One(addr) => ListenAddr::One(addr),
                 };
-                TcpPhase::Preread(Preread { listener, flight: saved.flight.into(), is_probe: saved.is_probe })
+                TcpPhase::Preread(Preread {
+                    listener,
+                    flight: saved.flight.into(),
+                    is_probe: saved.is_probe,
+                    refusal: None,
+                })
             }
             SavedPhase::Replying { unsent, outcome, reason } => {
                 // Reasons are constants otherwise. These few are leaked once in a process's life.

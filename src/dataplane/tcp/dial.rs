@@ -96,7 +96,7 @@ impl Dial {
     /// Whether the client is PostgreSQL's, by its preamble, its ALPN offer, or its first message in plain text.
     pub fn is_postgres(&self, info: &ConnectionInfo) -> bool {
         self.ssl_request
-            || info.hello.alpn.offers(postgres::ALPN)
+            || info.hello.alpn.ids().eq([postgres::ALPN])
             || postgres::is_first_message(&self.first_flight)
     }
 

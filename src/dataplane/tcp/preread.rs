@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
+use super::cancel::PostgresSession;
 use super::context::{TcpContext, TcpStep};
 use super::relay::{Received, RelaySocket};
+use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::model::ListenAddr;
@@ -17,6 +19,9 @@ pub struct Preread {
     pub flight: FirstFlight,
     /// The PROXY header named no client, and nothing has followed. The connection is a balancer's probe, unless something does.
     pub is_probe: bool,
+    /// A limit of the ingress has refused the connection. It is read on only to see whether it is a PostgreSQL cancel
+    /// request, since a client whose sessions use up its limit must still be able to cancel in them.
+    pub refusal: Option<Refusal>,
 }
 
 /// What a client began with.
@@ -33,7 +38,7 @@ impl Preread {
             Protocol::Http => FirstFlight::http(info.is_from_proxy()),
             _ => FirstFlight::new(info.is_from_proxy(), info.ingress.settings.postgres),
         };
-        Self { listener, flight, is_probe: false }
+        Self { listener, flight, is_probe: false, refusal: None }
     }
 
     /// Gives the opening once it is whole.
@@ -44,6 +49,9 @@ impl Preread {
         cx: &mut TcpContext<'_>,
     ) -> TcpStep<Option<Opening>> {
         loop {
+            if let Some(refusal) = self.refusal {
+                return self.read_cancel(client, info, cx).ok_or(refusal.into());
+            }
             if self.is_probe && !self.flight.is_silent() {
                 self.is_probe = false;
                 info.identify(None, cx.now)?;
@@ -53,7 +61,9 @@ impl Preread {
                 Ok(Some(Part::Request(request))) => return Ok(Some(Opening::Http(request))),
                 Ok(Some(Part::Other(other))) => return Ok(Some(Opening::Other(other))),
                 Ok(Some(Part::ProxyHeader(None))) => self.is_probe = true,
-                Ok(Some(Part::ProxyHeader(addresses))) => info.identify(addresses, cx.now)?,
+                Ok(Some(Part::ProxyHeader(addresses))) => {
+                    info.identify(addresses, cx.now).or_else(|refusal| self.defer(refusal, info))?;
+                }
                 // A failure to send shows in the next read.
                 Ok(Some(Part::Answer(answer))) => drop(client.send(answer, false)),
                 Ok(None) => match client.recv(&mut cx.scratch.buffer) {
@@ -83,12 +93,52 @@ impl Preread {
         self.silence_ends(info).unwrap_or(info.accepted + info.ingress.settings.hello_timeout)
     }
 
-    /// Reads what has come, to see whether a proxy's connection that is refused at its accept is only a probe.
-    pub fn look_for_probe(&mut self, client: &mut RelaySocket, buffer: &mut [u8]) {
-        if let Received::Bytes(len) = client.recv(buffer) {
+    /// Takes a refusal at the accept, and gives it back unless the connection is to be read all the same.
+    /// What a proxy has sent so far shows whose the connection is, or that it is only a probe.
+    pub fn on_refusal(
+        &mut self,
+        refusal: Refusal,
+        client: &mut RelaySocket,
+        info: &mut ConnectionInfo,
+        buffer: &mut [u8],
+    ) -> Result<(), Refusal> {
+        if info.is_from_proxy() {
+            let Received::Bytes(len) = client.recv(buffer) else { return Err(refusal) };
             self.flight.push(&buffer[..len]);
-            self.is_probe =
-                self.flight.next_part() == Ok(Some(Part::ProxyHeader(None))) && self.flight.is_silent();
+            let Ok(Some(Part::ProxyHeader(addresses))) = self.flight.next_part() else { return Err(refusal) };
+            self.is_probe = addresses.is_none() && self.flight.is_silent();
+            info.take_addresses(addresses.ok_or(refusal)?);
+        }
+        self.defer(refusal, info)
+    }
+
+    fn defer(&mut self, refusal: Refusal, info: &ConnectionInfo) -> Result<(), Refusal> {
+        let is_limit = refusal.outcome() == Outcome::OverLimit && refusal != Refusal::FileLimit;
+        self.refusal = (is_limit && PostgresSession::has_any(info.client.ip())).then_some(refusal);
+        self.refusal.map(drop).ok_or(refusal)
+    }
+
+    /// Gives a cancel request once it is whole. `None` if the refusal stands.
+    fn read_cancel(
+        &mut self,
+        client: &mut RelaySocket,
+        info: &ConnectionInfo,
+        cx: &mut TcpContext<'_>,
+    ) -> Option<Option<Opening>> {
+        loop {
+            match self.flight.next_part().ok()? {
+                Some(Part::Other(cancel @ OtherProtocol::PostgresCancel { .. })) => {
+                    return Some(Some(Opening::Other(cancel)));
+                }
+                None if self.flight.is_silent() || self.flight.may_be_cancel() => {}
+                _ => return None,
+            }
+            match client.recv(&mut cx.scratch.buffer) {
+                Received::Bytes(len) => self.flight.push(&cx.scratch.buffer[..len]),
+                // A connection without a permit counts against no limit, so it can't be left to wait.
+                Received::Nothing if info.has_permit() && cx.now < self.deadline(info) => return Some(None),
+                _ => return None,
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope};
 use crate::model::{ListenAddr, ListenProtocol, OnNoMatch};
 use crate::protocol::http::{self, Request};
-use crate::protocol::{Alert, Hello, HelloError, OtherProtocol, Protocol, postgres};
+use crate::protocol::{Alert, FirstFlight, Hello, HelloError, OtherProtocol, Protocol, postgres};
 use crate::route::{HttpRoute, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 use crate::upstream::Endpoint;
@@ -56,6 +56,21 @@ pub fn route(
         Opening::Other(protocol) => router.other_protocol(protocol),
         Opening::Invalid(error) => router.refuse(error),
     }
+}
+
+/// The opening of a client whose bytes are no hello and too few to tell more, if no further byte could change its fate.
+pub fn settle_early(flight: &mut FirstFlight, info: &ConnectionInfo, shared: &Shared) -> Option<Opening> {
+    if info.ingress.settings.postgres || !flight.is_undetected() {
+        return None;
+    }
+    if flight.may_be_cancel() {
+        return (!PostgresSession::has_any(info.client.ip()))
+            .then_some(Opening::Other(OtherProtocol::Unknown));
+    }
+    let table = shared.table.load();
+    let rule =
+        table.ingress_named(&info.ingress.settings.id).and_then(|(at, _)| table.route_other_protocol(at));
+    rule.is_none().then_some(Opening::Invalid(HelloError::NotTls))
 }
 
 struct Router<'a> {
@@ -119,6 +134,12 @@ impl Router<'_> {
             && !endpoints.is_empty()
         {
             self.info.protocol = Protocol::Tcp;
+            if !PostgresSession::admits_cancel(self.info.client.ip(), self.now) {
+                return Err(Ending::refused(
+                    Outcome::OverLimit,
+                    "the client has sent too many PostgreSQL cancel requests",
+                ));
+            }
             return Ok(RouteDecision::Cancel(endpoints, len));
         }
         let Some(routed) = self.ingress.and_then(|at| self.table.route_other_protocol(at)) else {

@@ -104,12 +104,10 @@ impl Connections {
         }
         drop(table);
         let at = self.insert(Connection::new(socket, listener, info));
-        match verdict {
+        let connection = &mut self.slots[at].connection;
+        match verdict.or_else(|refusal| connection.on_refusal(refusal, &mut self.scratch.buffer)) {
             Ok(()) => self.run(at, Cause::Event, wakeup),
-            Err(refusal) => {
-                self.slots[at].connection.look_for_probe(&mut self.scratch.buffer);
-                self.finish(at, refusal.into(), wakeup.now);
-            }
+            Err(refusal) => self.finish(at, refusal.into(), wakeup.now),
         }
     }
 
