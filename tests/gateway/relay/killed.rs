@@ -5,6 +5,7 @@ use crate::hand_over::Service;
 
 on_every_path!(
     unfinished_streams_are_reset,
+    so_are_idle_ones,
     so_they_are_after_an_upgrade,
     so_they_are_after_a_failed_upgrade
 );
@@ -13,8 +14,8 @@ fn unfinished_streams_are_reset(path: RelayPath) {
     let (gateway, backend) = start(path);
     let links = Vec::from_iter((0..10).map(|_| gateway.link(HOST, &backend)));
     for (at, (client, server)) in links.iter().enumerate() {
+        server.deliver(&noise(20 * KIB + at * 100 * KIB), client);
         client.deliver(b"request", server);
-        server.deliver(&noise(1 + at * 100 * KIB), client);
     }
     let (downloader, source) = gateway.link(HOST, &backend);
     source.fill(flood());
@@ -23,6 +24,10 @@ fn unfinished_streams_are_reset(path: RelayPath) {
         end.expect_rest("", End::Reset);
     }
     assert_eq!(downloader.rest().1, End::Reset);
+}
+
+fn so_are_idle_ones(path: RelayPath) {
+    is_reset_after(path, |_| ());
 }
 
 fn so_they_are_after_an_upgrade(path: RelayPath) {
@@ -47,6 +52,11 @@ fn is_reset_after(path: RelayPath, event: impl FnOnce(&mut Service)) {
     for (client, server) in &links {
         server.deliver(b"part of an answer", client);
     }
+    // Small exchanges are guarded once they are a second old.
+    wait_until("the connections to age", || {
+        let open = service.gateway.json("/connections");
+        open["connections"].as_array().unwrap().iter().all(|each| each["durationMs"].as_u64() > Some(1500))
+    });
     event(&mut service);
     service.main.signal(Signal::KILL);
     for end in links.into_iter().flat_map(<[Peer; 2]>::from) {

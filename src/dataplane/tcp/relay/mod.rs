@@ -26,8 +26,10 @@ use crate::net::idle::{IdleClock, KEEPALIVE};
 use crate::sys;
 use crate::telemetry::{Outcome, Party};
 
-/// A connection that ends sooner saves the system calls that turn keepalive on.
+/// A connection that ends sooner saves the system calls that turn keepalive on, and those that have a kill reset it.
 const KEEPALIVE_AGE: Duration = Duration::from_secs(1);
+/// A connection that has carried more than a handshake and a small answer is reset by a kill however young it is.
+const SMALL_EXCHANGE: u64 = 16 * 1024;
 /// No event says that a send queue has emptied, so it is polled, ever more slowly.
 const FLUSH_POLL: std::ops::Range<Duration> = Duration::from_millis(1)..Duration::from_millis(250);
 
@@ -115,14 +117,13 @@ impl Relay {
         backend: &mut RelaySocket,
         cx: &mut TcpContext<'_>,
     ) -> TcpStep {
-        client.reset_if_killed();
-        backend.reset_if_killed();
         if cx.cause == Cause::Deadline {
             return self.on_deadline(client, backend, cx.now);
         }
         let before = self.delivered();
         self.inbound.pump(client, backend, cx);
         self.outbound.pump(backend, client, cx);
+        self.guard_against_kill(client, backend);
         if self.delivered() != before {
             self.idle.touch(cx.now);
             // The small acknowledgements of a running transfer must not shrink its own turns.
@@ -141,6 +142,7 @@ impl Relay {
             let _ = client.socket.set_tcp_keepalive(&KEEPALIVE);
             let _ = backend.socket.set_tcp_keepalive(&KEEPALIVE);
         }
+        self.guard_against_kill(client, backend);
         self.conclude(client, backend, now)?;
         let since_last_send =
             || [&client.socket, &backend.socket].into_iter().filter_map(sys::since_last_send).min();
@@ -150,6 +152,14 @@ impl Relay {
             return Err(Outcome::IdleTimeout.into());
         }
         Ok(Next::Wait)
+    }
+
+    /// To set and lift the option would add 3% to the cost of a short connection.
+    fn guard_against_kill(&self, client: &RelaySocket, backend: &RelaySocket) {
+        if self.keepalive_at.is_none() || self.inbound.taken() + self.outbound.taken() > SMALL_EXCHANGE {
+            client.reset_if_killed();
+            backend.reset_if_killed();
+        }
     }
 
     /// Carries out what the rules of [`closing`] decide.
