@@ -156,7 +156,10 @@ async fn greet(
     channel: Channel,
     mut stop: StopSignals,
 ) -> io::Result<(Option<Predecessor>, Option<StandIn>)> {
-    let stop = tokio::spawn(async move { stop.recv().await });
+    let stop = tokio::spawn(async move {
+        stop.recv().await;
+        tracing::debug!("noted a signal to stop");
+    });
     let predecessor = Predecessor::greet(gateway, channel, move || stop.is_finished()).await?;
     let stand_in = StandIn::spawn(predecessor.pid())?;
     Ok((Some(predecessor), stand_in))

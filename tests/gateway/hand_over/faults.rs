@@ -265,10 +265,16 @@ fn the_new_process_serves_if_the_old_one_stalls() {
 
 #[test]
 fn a_stop_during_an_upgrade_is_a_drain_by_the_old_process() {
-    at_each(&[Format, Ready, State], |_, mut paused| {
+    at_each(&[Format, Answers, Ready], |_, mut paused| {
         // A service manager signals both.
         paused.signal(Side::New, Signal::TERM);
         paused.strike(Side::Old, Signal::TERM);
+        // A signal that is heard only after the commit comes too late to prevent it.
+        wait_until("the new process to hear", || {
+            let log = paused.service.gateway.process.stderr();
+            let status = fs::read_to_string(format!("/proc/{}/status", paused.pid(Side::New))).unwrap();
+            log.contains("noted a signal to stop") || status.contains("State:\tZ")
+        });
         paused.signal(Side::Old, Signal::CONT);
         paused.service.gateway.wait_for_log("draining");
         paused.assert_connection_goes_on();
