@@ -131,8 +131,9 @@ pub async fn serve(
         Err(StartError::Thread(error)) => return Err(error).or_cant("start the controller"),
     };
     let mut announce = || {
-        servers.iter().for_each(Server::open);
         presence.publish(&gateway);
+        gateway.announce_presence();
+        servers.iter().for_each(Server::open);
         systemd::notify_ready();
     };
     match predecessor {

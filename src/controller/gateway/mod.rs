@@ -29,6 +29,8 @@ pub struct Gateway {
     pub started_at: Timestamp,
     /// The Kubernetes source, if there is one. The controller sets it as it starts.
     pub cluster: OnceLock<Kubernetes>,
+    /// Signals and commands can find this process, so a script that waits for readiness may go on to send one.
+    is_present: AtomicBool,
     is_leaving: AtomicBool,
     upgrade: Mutex<UpgradeState>,
     /// The generation that has the files as they were when an upgrade last failed. 0 after a SIGHUP.
@@ -66,6 +68,7 @@ impl Gateway {
             flags,
             started_at: Timestamp::now(),
             cluster: OnceLock::new(),
+            is_present: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
             upgrade: Mutex::default(),
             generation_at_failure: AtomicU64::new(0),
@@ -75,7 +78,7 @@ impl Gateway {
     }
 
     pub fn is_ready(&self) -> bool {
-        !self.is_leaving.load(Relaxed) && self.config.get().generation > 0
+        self.is_present.load(Relaxed) && !self.is_leaving.load(Relaxed) && self.config.get().generation > 0
     }
 
     pub fn is_upgrading(&self) -> bool {
@@ -155,6 +158,10 @@ impl Gateway {
             Some(Some(files)) => files.catch_up().await.is_ok(),
             started => started.is_some(),
         }
+    }
+
+    pub fn announce_presence(&self) {
+        self.is_present.store(true, Relaxed);
     }
 
     /// Fails the readiness check from now on.
