@@ -45,10 +45,10 @@ fn lookup(criterion: &mut Criterion) {
                 alpn: AlpnList::from_ids([&b"h2"[..], b"http/1.1"]),
             };
             let hellos: Vec<Hello> = (0..routes).map(hello).collect();
-            assert!(hellos.iter().all(|hello| index.lookup(hello).is_ok() == found));
+            assert!(hellos.iter().all(|hello| index.lookup(hello, None).is_ok() == found));
             let mut hellos = hellos.iter().cycle();
             group.bench_function(BenchmarkId::new(kind, routes), |bencher| {
-                bencher.iter(|| hellos.next().map(|hello| index.lookup(black_box(hello))));
+                bencher.iter(|| hellos.next().map(|hello| index.lookup(black_box(hello), None)));
             });
         }
     }

@@ -15,7 +15,10 @@ spec:
   maxConnectionsPerClient: 1
   maxRatePerClient: 5
   httpListen: [":4", "127.0.0.1:5"]
-  nonTls: {deploymentConfig: ssh, port: 22, afterSilence: 500ms, deny: 10.0.0.2}
+  nonTls:
+    - {protocol: ssh, deploymentConfig: ssh, port: 22, afterSilence: 500ms, deny: 10.0.0.2}
+    - {startsWith: "hex:0501", refuse: true}
+    - {destinations: {deploymentConfig: ssh}, idleTimeout: 1m}
   postgres: yes
   quic: true
   quicIdleTimeout: 1m
@@ -45,7 +48,7 @@ items:
       endpoints: [192.0.2.1, "192.0.2.2:22"]
       drain: ["192.0.2.2:22"]
       transparent: true
-      healthCheck: {protocol: https, serverName: ssh.test, path: /readyz, port: 8443, proxyProtocol: false, lastResort: true}
+      healthCheck: {protocol: https, serverName: ssh.test, path: /readyz, expect: ok, port: 8443, proxyProtocol: false, lastResort: true}
   - apiVersion: *version
     kind: TlsRoute
     metadata: {<<: *scope, private-ingress: default, namespace: dev}
@@ -66,6 +69,23 @@ items:
             maxRatePerClient: 1
             httpPort: 80
             destinations: [{deploymentConfig: ssh}, {deploymentConfig: ssh, port: 1, standby: true}, {deploymentConfig: db, drain: true}]
+        - matches: {sniRegex: 'b(\d+)-(443|8443)\.test', client: 10.0.0.0/8}
+          action:
+            destinations: {deploymentConfig: "home:*.by-name.test"}
+            http: {destinations: {deploymentConfig: ssh}, paths: /.well-known/, proxyProtocol: none}
+  - apiVersion: *version
+    kind: PublicIngress
+    metadata: {<<: *scope, name: plain}
+    spec: {listen: ":6", forward: {deploymentConfig: ssh, port: 5432}}
+  - apiVersion: snigate.io/v1alpha1
+    kind: HostMap
+    metadata: {<<: *scope, name: home, private-ingress: default}
+    spec:
+      hosts:
+        shop.test: 192.0.2.3:8443
+        "*.apps.test": [192.0.2.4, "unix:/run/apps.sock"]
+        old.apps.test: {refuse: true}
+        "*.by-name.test": {endpoints: "k-${1}.$sni:$1", ports: {443: tls}, reach: [public, 10.0.0.0/8], family: ipv4, nameservers: "127.0.0.1:5353"}
   - apiVersion: networks.blanketops.dev/v1alpha1
     kind: Domain
     metadata: {name: db, namespace: dev}

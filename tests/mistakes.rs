@@ -141,16 +141,16 @@ fn server_of(table: &Table, way: Choice) -> Option<usize> {
 fn for_each_way(table: &Table, mut each: impl FnMut(usize, Choice, Option<(&'static str, &'static str)>)) {
     let routing = &table.routing;
     for (at, index) in table.indexes.iter().enumerate() {
-        index.other_protocol.into_iter().for_each(|way| each(at, way, None));
+        index.other_protocols().for_each(|way| each(at, way, None));
         for (pattern, name) in NAMES {
             let host = Hostname::parse(name).ok();
             let hello = |ids: &[&str]| Hello {
                 name: host.clone(),
                 alpn: AlpnList::from_ids(ids.iter().map(|id| id.as_bytes())),
             };
-            let tls = OFFERS.into_iter().filter_map(|ids| index.lookup(&hello(ids)).ok());
+            let tls = OFFERS.into_iter().filter_map(|ids| index.lookup(&hello(ids), None).ok());
             let http = index
-                .lookup_http(routing, host.as_ref())
+                .lookup_http(routing, host.as_ref(), None)
                 .filter(|_| routing.ingresses[at].takes(ListenProtocol::Http));
             tls.chain(http).for_each(|way| each(at, way, Some((pattern, name))));
         }

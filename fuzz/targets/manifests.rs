@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         for rule in &route.rules {
             assert_eq!(rule.hello_matches().is_empty(), !matches!(rule.condition, Condition::Hello(_)));
             let destinations = rule.action.destinations();
-            assert!(!destinations.is_empty() || model.closed.iter().any(|closed| closed.route == route.id));
+            assert!(!destinations.is_empty() || rule.is_guarded());
             assert!(destinations.iter().all(|destination| (1..=100).contains(&destination.weight)));
         }
         for condition in route.rules.iter().flat_map(|rule| rule.hello_matches()) {
@@ -25,7 +25,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 let NamePattern::Exact(name) = pattern else { continue };
                 let alpn = AlpnList::from_ids(condition.alpn.iter().map(|id| id.as_bytes()));
                 let hello = Hello { name: Some(name.clone()), alpn };
-                assert!(indexes[route.ingress].lookup(&hello).is_ok());
+                let client = condition.clients.as_ref().map(|networks| networks.as_slice()[0].addr());
+                assert!(indexes[route.ingress].lookup(&hello, client).is_ok());
             }
         }
     }

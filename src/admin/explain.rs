@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
-use crate::model::Hostname;
+use crate::model::{ClientClasses, Hostname};
 use crate::route::Table;
 use crate::telemetry::{Outcome, Record};
 use crate::view::{Explanation, HelloQuery, choose_ingress};
@@ -69,11 +69,16 @@ fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
     let ask = |ingress, alpn: &str| HelloQuery::new(ingress, Some(host.clone()), alpn, false);
     let mut hellos = Vec::new();
     for (ingress, index) in table.indexes.iter().enumerate() {
-        let ids = index.alpn_ids(Some(host));
-        let offers = [""].into_iter().chain(ids.iter().map(|id| &**id)).map(|id| ask(ingress, id));
+        let candidates = index.for_name(Some(host));
+        let ids = candidates.alpn_ids();
+        let classes = ClientClasses::default().of(candidates.client_conditions());
+        let offers = classes.iter().flat_map(|class| {
+            let ids = [""].into_iter().chain(ids.iter().map(|id| &**id));
+            ids.map(|id| HelloQuery { client: class.example, ..ask(ingress, id) })
+        });
         let mut ways = Vec::new();
         for query in offers {
-            let choice = index.lookup(&query.hello).ok();
+            let choice = index.lookup(&query.hello, query.client).ok();
             if ways.iter().all(|(seen, _)| *seen != choice) {
                 ways.push((choice, query));
             }
@@ -82,8 +87,11 @@ fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
             hellos.extend(ways.into_iter().map(|(_, query)| query));
         }
     }
-    if hellos.is_empty() && !table.indexes.is_empty() {
-        hellos.push(ask(choose_ingress(&table.routing, None).unwrap_or(0), ""));
+    if hellos.is_empty() {
+        let for_routes = |at: &usize| !table.routing.ingresses[*at].forwards;
+        let ingress =
+            choose_ingress(&table.routing, None).into_iter().chain(0..table.indexes.len()).find(for_routes);
+        hellos.extend(ingress.map(|ingress| ask(ingress, "")));
     }
     hellos
 }

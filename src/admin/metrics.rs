@@ -113,7 +113,11 @@ fn record_endpoints(gateway: &Gateway) {
 
 fn record_endpoint_connections(gateway: &Gateway) {
     describe_gauge!("snigate_endpoint_active_connections", "Connections now open, by endpoint.");
-    let series = |endpoint: &Endpoint| gauge!("snigate_endpoint_active_connections", "deployment_config" => label(&endpoint.backend.name), "endpoint" => endpoint.addr.to_string());
+    // Clients choose the addresses that names lead to, so those share one series.
+    let address = |endpoint: &Endpoint| {
+        if endpoint.is_by_name { "by name".to_owned() } else { endpoint.addr.to_string() }
+    };
+    let series = |endpoint: &Endpoint| gauge!("snigate_endpoint_active_connections", "deployment_config" => label(&endpoint.backend.name), "endpoint" => address(endpoint));
     let pools = gateway.upstreams.pools();
     if pools.iter().map(|pool| pool.members.load().list.len()).sum::<usize>() <= LISTED_WHILE_IDLE {
         for members in pools.iter().map(|pool| pool.members.load()) {

@@ -93,6 +93,7 @@ impl Search {
             _ if self.is_empty() => Some(Fit::Part),
             NamePattern::Exact(name) => self.hostname(name),
             NamePattern::Any if self.is_served_by(pattern) => Some(Fit::CatchAll),
+            NamePattern::Regex(_) if self.is_served_by(pattern) => Some(Fit::Host(0)),
             _ if self.is_served_by(pattern) => Some(Fit::Host(pattern.with_wider().count())),
             _ => {
                 let fit = self.name(&pattern.to_string())?;

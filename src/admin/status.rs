@@ -114,6 +114,7 @@ fn ingresses(table: &Table) -> Vec<Value> {
             "httpListen": view.http_listen,
             "quicListen": view.quic_listen,
             "quic": view.quic,
+            "forward": view.forward,
             "guards": set_fields(&view.guards),
             "afterSilence": view.after_silence,
             "fences": view.fences,

@@ -146,6 +146,7 @@ impl RuleScope {
         let client = Client::from(ip);
         let key = (Arc::as_ptr(&self.limits), self.rule, client, transport);
         match self.guards.as_ref().and_then(|guards| guards.max_rate_per_client) {
+            _ if self.guards.as_deref() == Some(&Guards::closed()) => Err(Refusal::RuleRefuses),
             _ if !self.admits(ip) => Err(Refusal::NotAllowedByRule),
             Some(rate) if !RATES.admits(key, rate, ticks(now), tally) => Err(Refusal::RuleClientRate),
             _ => Ok(client),

@@ -11,6 +11,7 @@ pub enum Refusal {
     ClientRate,
     IngressLimit,
     NotAllowedByRule,
+    RuleRefuses,
     RuleClientLimit,
     RuleClientRate,
     RuleLimit,
@@ -25,7 +26,9 @@ pub enum Refusal {
 impl Refusal {
     pub fn outcome(self) -> Outcome {
         match self {
-            Self::NotAllowed | Self::NoLongerAllowed | Self::NotAllowedByRule => Outcome::Denied,
+            Self::NotAllowed | Self::NoLongerAllowed | Self::NotAllowedByRule | Self::RuleRefuses => {
+                Outcome::Denied
+            }
             _ => Outcome::OverLimit,
         }
     }
@@ -38,6 +41,7 @@ impl Refusal {
             Self::IngressLimit => "the ingress is at maxConnections",
             Self::ClientRate => "the client is past maxRatePerClient",
             Self::NotAllowedByRule => "the rule doesn't allow the client's address",
+            Self::RuleRefuses => "the rule refuses every client",
             Self::RuleClientLimit => "the client is at the rule's maxConnectionsPerClient",
             Self::RuleClientRate => "the client is past the rule's maxRatePerClient",
             Self::RuleLimit => "the route is at the rule's maxConnections",

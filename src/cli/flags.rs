@@ -18,7 +18,7 @@ use crate::controller::{
 };
 use crate::manifest::{Options, RouteFlag, ScopeFilter};
 use crate::model::{
-    AddressError, Host, HostPort, Hostname, ListenAddr, Networks, ObjectName, duration, parse_network,
+    AddressError, Hostname, ListenAddr, Networks, ObjectName, duration, parse_nameserver, parse_network,
 };
 use crate::source::files::{OnError, Reader};
 use crate::source::{ClusterSettings, DEFAULT_CONTROLLER, DomainsMode, IngressSettings, WebhookSettings};
@@ -198,13 +198,6 @@ impl RunFlags {
         let has_default = self.route.is_empty() && self.kubernetes.settings().is_none();
         let path = self.config.as_deref().or(has_default.then_some("config".as_ref()))?;
         Some(Reader::new(path, self.load_settings().manifests, self.on_error))
-    }
-}
-
-fn parse_nameserver(text: &str) -> Result<SocketAddr, AddressError> {
-    match text.parse()? {
-        HostPort { host: Host::Ip(ip), port } => Ok((ip, port.unwrap_or(53)).into()),
-        _ => Err(AddressError::Ip(text.to_owned())),
     }
 }
 

@@ -25,7 +25,7 @@ use crate::source::{ClusterChange, ClusterSettings};
 use crate::sys;
 use crate::sys::task::locked;
 use crate::telemetry::Stats;
-use crate::upstream::Upstreams;
+use crate::upstream::{Upstreams, own_addresses};
 
 /// How soon a record that couldn't be saved is tried again.
 const SAVE_RETRY: Duration = Duration::from_secs(1);
@@ -358,6 +358,13 @@ impl Controller {
 }
 
 fn require_privileges(routing: &Routing) -> Result<(), LoadRefusal> {
+    if let Some(to) = routing.destinations().find(|to| to.backend.by_name.is_some()) {
+        own_addresses().map_err(|error| {
+            let id = &to.backend.id;
+            let message = format!("`{id}` is dialled by name, and this process can't list the machine's own addresses to keep clients from them: {error}");
+            LoadRefusal::new(message, "allow it netlink sockets: under systemd, add AF_NETLINK to `RestrictAddressFamilies`, and restart")
+        })?;
+    }
     let Some(to) = routing.destinations().find(|to| to.backend.transparent) else { return Ok(()) };
     sys::check_transparency().map_err(|error| {
         let id = &to.backend.id;

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
+use super::loops::RelayedFlight;
 use super::shared::{scope, scopes};
 use crate::admission::{Permit, Process, Refusal, RoutePermit, RuleScope, Transport};
 use crate::model::Address;
 use crate::protocol::proxy::Addresses;
 use crate::protocol::{Hello, Protocol};
-use crate::route::{CompiledAction, CompiledIngress, Table};
+use crate::route::{CompiledAction, CompiledIngress, Routed, Table};
 use crate::telemetry::{ConnectResult, DialFailure, Outcome, Record, RouteStats};
-use crate::upstream::{Endpoint, EndpointGuard};
+use crate::upstream::{Caller, DialError, Endpoint, EndpointGuard, Pool};
 
 pub struct ConnectionInfo {
     pub id: u64,
@@ -30,6 +31,8 @@ pub struct ConnectionInfo {
     pub endpoint: Option<EndpointGuard>,
     pub dials: DialHistory,
     pub is_offloaded: bool,
+    /// Set if its rule dials by name.
+    pub relayed: Option<RelayedFlight>,
     route: Option<Arc<RouteStats>>,
     /// The number of the route's rule. It is apart from `route`, and this small, so that it fits beside the flags.
     rule: u32,
@@ -62,6 +65,7 @@ impl ConnectionInfo {
             endpoint: None,
             dials: DialHistory::default(),
             is_offloaded: false,
+            relayed: None,
             route: None,
             rule: 0,
             permit: None,
@@ -158,6 +162,7 @@ impl ConnectionInfo {
     }
 
     pub fn count_bytes(&mut self, totals: [u64; 2]) {
+        self.relayed.take_if(|_| self.protocol == Protocol::Http && totals[1] > 0);
         for (direction, total) in totals.into_iter().enumerate() {
             if total > self.bytes[direction] {
                 self.stats().used().bytes[direction].fetch_add(total - self.bytes[direction], Relaxed);
@@ -202,6 +207,11 @@ impl ConnectionInfo {
             bytes_out: self.bytes[1],
             duration_ms: age.as_millis() as u64,
         }
+    }
+
+    pub fn caller(&self, routed: &Routed) -> Caller<'_> {
+        let asked = routed.asked(self.hello.name.as_ref());
+        Caller { ip: self.client.ip(), asked, is_http: self.protocol == Protocol::Http }
     }
 
     pub fn route_name(&self) -> Option<&str> {
@@ -263,6 +273,17 @@ impl DialHistory {
             DialFailure { deployment_config: backend.clone(), endpoint, error: error.to_string().into() };
         self.failures.get_or_insert_default().push(failure);
         self.is_failing = true;
+    }
+
+    /// Says why a dial has ended without trying any endpoint, if it has tried none.
+    pub fn note_dead_end(&mut self, pool: &Pool, error: DialError) {
+        if self.attempts == 0 {
+            self.note_failure(
+                &pool.spec.backend.label,
+                None,
+                pool.lookup_error().unwrap_or_else(|| error.to_string()),
+            );
+        }
     }
 
     /// Also counts the connect as a failed one of the endpoint's backend.

@@ -44,7 +44,7 @@ impl From<HelloError> for Ending {
 impl From<DialError> for Ending {
     fn from(error: DialError) -> Self {
         let outcome = match error {
-            DialError::Refused | DialError::NotEnforcing => Outcome::Denied,
+            DialError::Refused | DialError::Denied(_) | DialError::NotEnforcing => Outcome::Denied,
             DialError::NoEndpoint | DialError::Drained | DialError::Unhealthy | DialError::Unreachable => {
                 Outcome::ConnectFailed
             }

@@ -7,6 +7,7 @@ pub mod handover;
 mod leftovers;
 pub mod listen;
 mod listeners;
+mod loops;
 pub mod offload;
 mod quic;
 mod running;

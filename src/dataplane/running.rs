@@ -115,7 +115,8 @@ impl Dataplane {
                 addresses.push(addr);
             }
         }
-        let hears_silence = ingresses.iter().filter(|ingress| ingress.after_silence.is_some());
+        let hears_silence =
+            ingresses.iter().filter(|ingress| ingress.after_silence.is_some() || ingress.forwards);
         let mut eager: Vec<_> =
             hears_silence.flat_map(|ingress| ingress.addresses(ListenProtocol::Tls)).collect();
         // The challenge server's deadlines, and its choice of the oldest, count from the connect.

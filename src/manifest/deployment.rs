@@ -8,17 +8,22 @@ use foldhash::HashSet;
 use hyper::http::uri::PathAndQuery;
 
 use super::field::{Field, Map, Placed};
+use super::limits::{MAX_NAMESERVERS, MAX_TEMPLATES};
 use super::metadata::{Metadata, PLATFORM_FIELDS};
-use super::shape::Length::{Any, NonEmpty};
+use super::shape::Length::{Any, AtMost, NonEmpty};
 use super::shape::{Boolean, Integer, List, Object, OneOf, Port, PortLabels, PositiveDuration, Text};
 use super::table::{FieldTable, fields};
 use super::yaml::Place;
 use crate::model::{
-    Backend, Balance, CheckProtocol, HealthCheck, Host, HostPort, Hostname, ObjectId, ProxyVersion,
+    Backend, Balance, ByName, CheckProtocol, DnsSettings, Family, HealthCheck, Host, HostPort, Hostname,
+    ObjectId, ProxyVersion, Reach, parse_nameserver,
 };
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
+const REACH_HELP: &str = "list `public`, `private` or a CIDR, or remove `reach` for `public`";
 
+/// A check reads this much of a body.
+const MAX_EXPECTED: usize = 16 * 1024;
 /// Faster checks would only use up the budget that all backends share.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -33,18 +38,26 @@ const CHECK_PROTOCOLS: [(&str, CheckProtocol); 4] = [
     ("http", CheckProtocol::Http),
     ("https", CheckProtocol::Https),
 ];
-const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
+const FAMILIES: [(&str, Family); 2] = [("ipv4", Family::Ipv4), ("ipv6", Family::Ipv6)];
+pub(super) const PROXY_VERSIONS: [(&str, Option<ProxyVersion>); 3] =
     [("v1", Some(ProxyVersion::V1)), ("v2", Some(ProxyVersion::V2)), ("none", None)];
 
 fields! {
     pub static SPEC = FieldTable { ignores: PLATFORM_FIELDS, ..FieldTable::new("deploymentConfig") };
     struct BackendFields {
-        /// IP addresses or DNS names, with or without a port, or unix:/path. Default: the manifest's name.
+        /// IP addresses or DNS names, with or without a port, or unix:/path. A name may hold $sni, or $1 to $9. Default: the manifest's name.
         endpoints "endpoints": List(&Text, NonEmpty(ENDPOINTS_HELP)).not_null().synonyms(&[
             "server", "servers", "backend", "backends", "upstream", "upstreams", "targets", "host", "hosts",
             "address", "addresses", "members", "ip", "ips", "url", "urls", "proxyPass"
         ]),
-        /// Port to label. The first is the default.
+        /// What a name with $sni or a group may resolve to: CIDRs, public and private. Default: public.
+        reach "reach": List(&Text, NonEmpty(REACH_HELP)).not_null(),
+        /// Dials only addresses of this family. Default: both.
+        family "family": OneOf<Family>(&FAMILIES).synonyms(&["ipv6", "ipv4", "resolvePrefer", "dnsLookupFamily"]),
+        /// Where its names are looked up. Default: the gateway's nameservers.
+        nameservers "nameservers": List(&Text, AtMost(MAX_NAMESERVERS, "they are asked in turn, so list fewer"))
+            .synonyms(&["resolver", "resolvers", "dns"]),
+        /// Port to label. The first is the default, and a group may give any of them.
         ports "ports": PortLabels.synonyms(&["targetPort", "containerPort"]),
         /// How an endpoint is picked. Default: roundRobin.
         balance "balance": OneOf<Balance>(&BALANCES).synonyms(&[
@@ -84,6 +97,8 @@ fields! {
         port "port": Port,
         /// What an http or https check asks for. Default: /.
         path "path": Text.synonyms(&["uri", "url"]),
+        /// Text that the first 16 KiB of the body of an http or https check's answer must hold.
+        expect "expect": Text.not_null().synonyms(&["expectBody", "expectString", "body", "contains", "match"]),
         /// The SNI of a tls or https check, and the Host of an http or https one.
         server_name "serverName": Text,
         /// Default: 5s.
@@ -118,14 +133,50 @@ impl DeploymentConfig {
     pub fn new(metadata: Metadata, endpoints: Vec<Placed<HostPort>>) -> Self {
         let (endpoints, endpoint_places): (Vec<_>, _) =
             endpoints.into_iter().map(|endpoint| (endpoint.value, endpoint.place)).unzip();
+        let groups =
+            endpoints.iter().filter_map(|endpoint| Some(endpoint.host.template()?.highest_group())).max();
+        let by_name = groups.map(|groups| ByName { groups, ..ByName::default() }.into());
         Self {
-            backend: Backend::new(metadata.id.clone()).into(),
+            backend: Backend { by_name, ..Backend::new(metadata.id.clone()) }.into(),
             metadata,
             endpoints: endpoints.into(),
             ports: Vec::new(),
             endpoint_places,
             lacks_address: false,
         }
+    }
+
+    /// From a field that holds endpoints alone.
+    pub fn read_endpoints(field: Field<'_>, metadata: Metadata) -> Self {
+        Self::new(metadata, field.items().filter_map(|item| item.read_placed(read_endpoint)).collect())
+    }
+
+    /// What is wrong with its endpoints as templates, with the place and the help for each fault.
+    pub fn template_faults(&self) -> Vec<(&Place, String, &'static str)> {
+        let mut faults = Vec::new();
+        let all = self.endpoints.iter().zip(&self.endpoint_places).filter(|_| self.backend.by_name.is_some());
+        for (at, (endpoint, place)) in all.enumerate().take(MAX_TEMPLATES + 1) {
+            let (message, help) = match endpoint.host.template() {
+                _ if at == MAX_TEMPLATES => (
+                    format!("a backend by name has more than the limit of {MAX_TEMPLATES} endpoints"),
+                    "give it one name that has all their addresses",
+                ),
+                None => (
+                    format!(
+                        "`{}` stands among endpoints that are made from the client's name",
+                        endpoint.host
+                    ),
+                    "give it a DeploymentConfig of its own, and list both as destinations",
+                ),
+                Some(template) if template.has_group_as_port() && self.ports.is_empty() => (
+                    format!("`{template}` lets the client choose the port, and `ports` allows none"),
+                    "list those that it may choose, as in `ports: {9093: tls, 9094: tls}`",
+                ),
+                Some(_) => continue,
+            };
+            faults.push((place, message, help));
+        }
+        faults
     }
 
     pub fn read(map: Map<'_>, metadata: Metadata) -> Self {
@@ -141,16 +192,31 @@ impl DeploymentConfig {
         let written = LazyCell::new(|| hosts().collect::<HashSet<_>>());
         // A name may resolve to any address.
         let has_name = hosts().any(Host::is_looked_up);
-        let is_endpoint = move |entry: &HostPort| {
-            (has_name && matches!(entry.host, Host::Ip(_))) || written.contains(&entry.host)
+        let has_template = hosts().any(|host| host.template().is_some());
+        let is_endpoint = move |entry: &HostPort| match entry.host {
+            Host::Ip(_) if has_name || has_template => true,
+            Host::Name(_) if has_template => true,
+            _ => written.contains(&entry.host),
         };
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
         if endpoints.iter().any(|endpoint| !endpoint.value.host.is_on_ip()) {
             refuse_what_needs_ip(&spec, &backend);
         }
+        refuse_other_family(&spec, &backend, hosts());
         let lacks_address = !is_listed && endpoints.is_empty();
-        Self { backend: backend.into(), ports, lacks_address, ..Self::new(metadata, endpoints) }
+        let is_whole =
+            !is_listed || spec.endpoints.field().is_some_and(|all| all.items().count() == endpoints.len());
+        let defaults = Self::new(metadata, endpoints);
+        match (&defaults.backend.by_name, spec.reach.field()) {
+            (Some(by_name), _) => backend.by_name = Some(read_by_name(&spec, by_name.groups, &ports).into()),
+            (None, Some(field)) if is_whole => field.at_key().error(
+                "`reach` bounds only endpoints that are made from the client's name, and this backend has none",
+                "remove it, or write an endpoint with `$sni` or `$1`",
+            ),
+            (None, _) => {}
+        }
+        Self { backend: backend.into(), ports, lacks_address, ..defaults }
     }
 }
 
@@ -178,6 +244,14 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         quic: spec.quic.value().unwrap_or(defaults.quic),
         checks_host: spec.checks_host.value().unwrap_or(defaults.checks_host),
         checks_client: spec.checks_client.value().unwrap_or(defaults.checks_client),
+        dns: DnsSettings {
+            family: spec.family.value(),
+            nameservers: spec
+                .nameservers
+                .items()
+                .filter_map(|it| it.parse("a nameserver", parse_nameserver))
+                .collect(),
+        },
         ..defaults
     };
     let needs_header =
@@ -189,6 +263,37 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         );
     }
     backend
+}
+
+fn read_by_name(spec: &BackendFields<'_>, groups: usize, ports: &[u16]) -> ByName {
+    if let Some(field) = spec.health_check.written() {
+        field.at_key().error(
+            "a backend that is dialled by the client's name has no endpoints to check",
+            "remove `healthCheck`; an address that fails is passed over for the name's others",
+        );
+    }
+    let entries =
+        || spec.reach.items().filter_map(|item| item.parse("a part of `reach`", str::parse)).collect();
+    let reach = spec.reach.field().map_or_else(Reach::default, |_| Reach(entries()));
+    ByName { reach, ports: ports.into(), groups }
+}
+
+fn refuse_other_family<'a>(
+    spec: &BackendFields<'_>,
+    backend: &Backend,
+    mut hosts: impl Iterator<Item = &'a Host>,
+) {
+    let is_other = |host: &&Host| match host {
+        Host::Ip(ip) => !backend.dns.takes(*ip),
+        Host::Scoped(scoped) => !backend.dns.takes(scoped.ip.into()),
+        _ => false,
+    };
+    if let Some((field, host)) = spec.family.field().and_then(|field| Some((field, hosts.find(is_other)?))) {
+        field.error(
+            format!("the endpoint `{host}` is of the other family"),
+            "remove that endpoint, or `family`",
+        );
+    }
 }
 
 /// For a backend with a Unix socket among its endpoints.
@@ -208,7 +313,7 @@ fn refuse_what_needs_ip(spec: &BackendFields<'_>, backend: &Backend) {
 }
 
 fn read_endpoint(field: Field<'_>) -> Option<HostPort> {
-    field.parse("an endpoint", str::parse)
+    field.parse("an endpoint", HostPort::parse_endpoint)
 }
 
 fn read_path(field: Field<'_>) -> Option<Box<str>> {
@@ -219,15 +324,29 @@ fn read_path(field: Field<'_>) -> Option<Box<str>> {
     }
 }
 
+fn read_expected(field: Field<'_>) -> Option<Box<str>> {
+    match field.text()? {
+        text if (1..=MAX_EXPECTED).contains(&text.len()) => Some(text.into()),
+        _ => {
+            field.refuse("`expect` must have from 1 byte to 16 KiB", "write a short text that the body holds")
+        }
+    }
+}
+
 /// `has_header` says whether the backend has a `proxyProtocol`.
 fn read_health_check(map: Map<'_>, has_header: bool) -> HealthCheck {
     let fields = HealthCheckFields::read(map);
     let protocol =
         if fields.protocol.field().is_some() { fields.protocol.value() } else { Some(CheckProtocol::Tcp) };
     let server_name = fields.server_name.field();
-    if let (Some(CheckProtocol::Tcp | CheckProtocol::Tls), Some(field)) = (protocol, fields.path.field()) {
-        let help = "set `protocol` to one of those, or remove it";
-        field.at_key().error("only an `http` or `https` check asks for a `path`", help);
+    for (field, what) in [
+        (fields.path.field(), "asks for a `path`"),
+        (fields.expect.field(), "has a body to `expect` text in"),
+    ] {
+        if let (Some(CheckProtocol::Tcp | CheckProtocol::Tls), Some(field)) = (protocol, field) {
+            let help = "set `protocol` to one of those, or remove it";
+            field.at_key().error(format!("only an `http` or `https` check {what}"), help);
+        }
     }
     if let (Some(CheckProtocol::Tcp), Some(field)) = (protocol, server_name) {
         field.at_key().warn("a `tcp` check sends no `serverName`", "add `protocol: tls`, or remove it");
@@ -247,6 +366,7 @@ fn read_health_check(map: Map<'_>, has_header: bool) -> HealthCheck {
         protocol: protocol.unwrap_or(CheckProtocol::Tcp),
         port: fields.port.value(),
         path: fields.path.field().and_then(read_path).unwrap_or("/".into()),
+        expect: fields.expect.field().and_then(read_expected),
         server_name: server_name.and_then(|field| field.parse("a host name", Hostname::parse)),
         interval: interval.max(SHORTEST_INTERVAL),
         timeout: fields.timeout.value().unwrap_or(Duration::from_secs(2)),

@@ -10,14 +10,15 @@ use super::diagnostic::{Diagnostic, Findings, Severity};
 use super::domain::{DomainManifest, RouteManifest};
 use super::field::{Field, Map};
 use super::guards::GUARDS;
+use super::host_map::{self, HostEntry};
 use super::ingress::IngressManifest;
 use super::kinds::{self, ANY_MANIFEST, KindInfo, LOWOPS};
-use super::limits::Excess;
+use super::limits::{Excess, MAX_PATTERNS};
 use super::metadata::{Envelope, Metadata, ParentLabel, ScopeFilter};
 use super::tls_route::{MATCH, TlsRouteManifest};
 use super::unknown::refuse_unknown_in_manifest;
 use super::yaml::{self, Document, NodeBudget, Value};
-use crate::model::{Kind, ListenAddr, NamePattern, Shown};
+use crate::model::{Kind, ListenAddr, NamePattern, NameRegex, Shown};
 
 /// What the command line says about reading manifests.
 #[derive(Clone, Default)]
@@ -33,11 +34,13 @@ pub struct Options {
 pub struct ManifestFile {
     pub path: Arc<Path>,
     pub diagnostics: Vec<Diagnostic>,
-    /// How many manifests it has, of any kind and scope.
+    /// How many manifests it has, of any kind and scope. A HostMap counts once for each name.
     pub count: usize,
     pub routes: Vec<TlsRouteManifest>,
     pub deployments: Vec<DeploymentConfig>,
     pub ingresses: Vec<IngressManifest>,
+    /// Their entries are among `routes` and `deployments`.
+    pub host_maps: Vec<Metadata>,
     pub workload_routes: Vec<RouteManifest>,
     pub domains: Vec<DomainManifest>,
     /// Documents too broken to tell what they declare.
@@ -58,6 +61,7 @@ impl ManifestFile {
             routes: Vec::new(),
             deployments: Vec::new(),
             ingresses: Vec::new(),
+            host_maps: Vec::new(),
             workload_routes: Vec::new(),
             domains: Vec::new(),
             unread: Vec::new(),
@@ -65,6 +69,11 @@ impl ManifestFile {
             has_other_ingress: false,
             salvaged_names: Some(Vec::new()),
         }
+    }
+
+    pub(super) fn add_host(&mut self, HostEntry { route, deployment }: HostEntry) {
+        self.routes.push(route);
+        self.deployments.extend(deployment);
     }
 
     /// Whether it may declare more than could be read.
@@ -101,7 +110,7 @@ impl ManifestFile {
         if documents.len() > room {
             file.count = documents.len();
         }
-        let mut reader = FileReader { file, options, room, noted_kinds: HashSet::new() };
+        let mut reader = FileReader { file, options, room, patterns: 0, noted_kinds: HashSet::new() };
         let mut budget = NodeBudget::default();
 
         for document in documents {
@@ -149,6 +158,8 @@ struct FileReader<'a> {
     options: &'a Options,
     /// How many manifests the file may have.
     room: usize,
+    /// How many patterns it has so far.
+    patterns: usize,
     noted_kinds: HashSet<String>,
 }
 
@@ -210,12 +221,34 @@ impl FileReader<'_> {
                     metadata.find_parent_labels(map, &mut self.file.parent_labels);
                 }
             }
+            if !self.has_room_for(manifest, kind) {
+                self.file.salvaged_names = None;
+                return None;
+            }
             read = self.read_spec(manifest, kind, metadata);
         }
         if manifest.field.follows_error() {
             self.salvage(manifest, kind.has_parent());
         }
         read
+    }
+
+    /// Counts what is costly to read before it is read. Too many manifests are reported for the whole file.
+    fn has_room_for(&mut self, manifest: Map<'_>, kind: &KindInfo) -> bool {
+        let Some(spec) = manifest.map_at("spec") else { return true };
+        if kind.kind == Kind::HostMap {
+            self.file.count += spec.map_at("hosts").map_or(0, |hosts| hosts.fields().skip(1).count());
+        }
+        let rules = items(spec, "rules").into_iter().flatten();
+        let matches = rules.filter_map(|rule| items(rule.as_map()?, "matches")).flatten();
+        for pattern in matches.filter_map(|each| items(each.as_map()?, "sniRegex")).flatten() {
+            self.patterns += 1;
+            if self.patterns > MAX_PATTERNS {
+                let Diagnostic { message, help, .. } = Excess::Patterns.diagnostic();
+                return pattern.refuse(message, help).unwrap_or(false);
+            }
+        }
+        self.file.count <= self.room
     }
 
     fn read_spec(&mut self, manifest: Map<'_>, kind: &KindInfo, metadata: Option<Metadata>) -> Option<()> {
@@ -226,6 +259,11 @@ impl FileReader<'_> {
         match kind.kind {
             Kind::TlsRoute => file.routes.push(TlsRouteManifest::read(spec, metadata)?),
             Kind::DeploymentConfig => file.deployments.push(DeploymentConfig::read(spec_or_empty, metadata?)),
+            Kind::HostMap => {
+                let metadata = metadata?;
+                host_map::read(spec?, &metadata).into_iter().for_each(|entry| file.add_host(entry));
+                file.host_maps.push(metadata);
+            }
             Kind::Route => file.workload_routes.push(RouteManifest::read(manifest, spec, metadata)?),
             Kind::Domain => file.domains.push(DomainManifest::read(manifest, spec, metadata)?),
             _ => file.ingresses.push(IngressManifest::read(spec_or_empty, metadata?, &self.options.listen)),
@@ -240,9 +278,14 @@ impl FileReader<'_> {
         let has_our_fields =
             GUARDS.keys().chain(["listen"]).any(has_key) || has_readable_names(manifest).is_some();
         if version == LOWOPS && has_our_fields {
-            let help = "its fields are ours, so write `TlsRoute`, `PublicIngress` or `PrivateIngress`";
+            let help =
+                "its fields are ours, so write `TlsRoute`, `HostMap`, `PublicIngress` or `PrivateIngress`";
             self.salvage(manifest, true);
             return field.refuse(format!("unknown kind `{}`", Shown(&kind)), help);
+        }
+        if version.starts_with("snigate.io/") && has_key("hosts") {
+            self.salvage(manifest, true);
+            return field.refuse(format!("unknown kind `{}`", Shown(&kind)), "did you mean `HostMap`?");
         }
         if version.starts_with("snigate.io/") {
             let help = "apply a policy to the cluster; in a file, write its fields in a rule's `action`, an ingress or a DeploymentConfig";
@@ -300,18 +343,28 @@ fn text_at<'a>(field: Field<'a>, key: &str) -> Option<&'a str> {
     field.as_map()?.get(key)?.as_str()
 }
 
-/// Whether a TlsRoute, a Route or a Domain has names wherever it should, and all of them can be read. Nothing is reported.
+/// Whether a TlsRoute, a HostMap, a Route or a Domain has names wherever it should, and all of them can be read. Nothing is reported.
 fn has_readable_names(manifest: Map<'_>) -> Option<()> {
     let spec = manifest.map_at("spec")?;
     let are_names = |map, key| items(map, key)?.try_for_each(|item| pattern(item).map(drop));
     if let Some(contract) = spec.map_at("contract") {
         return are_names(contract, "host");
     }
+    if let Some(hosts) = spec.map_at("hosts") {
+        hosts.fields().next()?;
+        return hosts.fields().try_for_each(|entry| NamePattern::parse(entry.key.trim()).ok().map(drop));
+    }
     for rule in items(spec, "rules")? {
         for condition in items(rule.as_map()?, "matches")? {
             let condition = condition.as_map()?;
+            if condition.written("sniRegex").is_some() {
+                items(condition, "sniRegex")?.try_for_each(|item| regex(item).map(drop))?;
+            }
             // An unknown key may be a misspelt `sniHost`.
-            if condition.written("sniHost").is_some() || MATCH.unknown_fields(condition).next().is_some() {
+            let has_unknown = MATCH.unknown_fields(condition).next().is_some();
+            if condition.written("sniHost").is_some()
+                || (has_unknown && condition.written("sniRegex").is_none())
+            {
                 are_names(condition, "sniHost")?;
             }
         }
@@ -324,6 +377,13 @@ fn find_names(field: Field<'_>, names: &mut Vec<NamePattern>) {
     for child in field.items().flat_map(Field::children) {
         match child.key {
             "noSni" => names.push(NamePattern::NoSni),
+            "sniRegex" => names.extend(child.items().take(MAX_PATTERNS).filter_map(regex)),
+            "hosts" if child.as_map().is_some() => {
+                // A line that is indented too far stands among the fields of the one before it.
+                let keys = child.children().flat_map(|entry| [entry].into_iter().chain(entry.children()));
+                let keys = keys.filter(|key| key.key.contains(['.', '*'])).chain(child.children());
+                names.extend(keys.filter_map(|entry| NamePattern::parse(entry.key.trim()).ok()));
+            }
             key if ["sniHost", "host"].contains(&key) || MATCH.meant_by(key) == Some("sniHost") => {
                 names.extend(child.items().filter_map(pattern))
             }
@@ -338,4 +398,8 @@ fn items<'a>(map: Map<'a>, key: &str) -> Option<impl Iterator<Item = Field<'a>>>
 
 fn pattern(item: Field<'_>) -> Option<NamePattern> {
     NamePattern::parse(item.as_str()?.trim()).ok()
+}
+
+fn regex(item: Field<'_>) -> Option<NamePattern> {
+    NameRegex::parse(item.as_str()?.trim()).ok().map(NamePattern::Regex)
 }

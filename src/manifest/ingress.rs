@@ -1,20 +1,19 @@
 //! The `PublicIngress` and `PrivateIngress` manifests, which are listeners.
 
-use std::time;
-
 use super::field::{Field, Map, Placed};
 use super::guards::{self, GUARDS, read_networks};
-use super::limits::MAX_EXTRA_ALPN;
+use super::limits::{MAX_EXTRA_ALPN, MAX_NON_TLS};
 use super::metadata::{Metadata, PLATFORM_FIELDS};
+use super::non_tls::{FORWARD, NON_TLS, OwnRule};
 use super::shape::Length::{Any, AtMost, NonEmpty};
-use super::shape::{Boolean, Duration, List, Name, Object, OneOf, Port, PositiveDuration, Text};
+use super::shape::{Boolean, Duration, List, Object, OneOf, PositiveDuration, Text};
 use super::table::{FieldTable, fields};
-use super::tls_route::DestinationSpec;
 use super::yaml::Value;
-use crate::model::{
-    ActionSpec, Ingress, Kind, ListenAddr, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch,
-};
+use crate::model::{Ingress, Kind, ListenAddr, ListenProtocol, Listener, Networks, ObjectId, OnNoMatch};
 
+/// The fields that say how to read a connection's first bytes.
+const NEED_READING: [&str; 7] =
+    ["httpListen", "nonTls", "postgres", "quic", "quicIdleTimeout", "extraAlpn", "onNoMatch"];
 const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
 
 fields! {
@@ -40,24 +39,17 @@ fields! {
         ]),
         /// Also takes PostgreSQL's SSLRequest.
         postgres "postgres": Boolean,
-        /// Addresses for plain HTTP, which is redirected to HTTPS or passed to a rule's httpPort.
+        /// Addresses for plain HTTP, which is redirected to HTTPS or passed on by a rule's httpPort or http.
         http_listen "httpListen": List(&Text, Any).synonyms(&["http", "redirect", "sslRedirect", "httpsRedirect", "redirectHttp"]),
-        /// Where connections go whose first bytes aren't TLS.
-        non_tls "nonTls": Object(&NON_TLS).synonyms(&["ssh", "fallback", "plainTcp"]),
+        /// Where connections go whose first bytes aren't TLS. The first entry that takes them wins.
+        non_tls "nonTls": List(&Object(&NON_TLS), AtMost(MAX_NON_TLS, "give some protocols a port of their own"))
+            .synonyms(&["ssh", "fallback", "protocols"]),
+        /// Sends every connection there at once, as plain TCP. The ingress then takes no routes.
+        forward "forward": Object(&FORWARD).not_null().synonyms(&["tcp", "plainTcp", "proxyPass", "defaultBackend"]),
         /// Also takes QUIC, over UDP at the same addresses. Default: false.
         quic "quic": Boolean.synonyms(&["http3", "h3", "udp"]),
         /// Ends a QUIC session that has been silent for this long. Default: 2m.
         quic_idle_timeout "quicIdleTimeout": PositiveDuration.synonyms(&["udpTimeout", "udpIdleTimeout"]),
-    }
-
-    static NON_TLS = FieldTable { includes: &[&GUARDS], ..FieldTable::new("nonTls") };
-    struct NonTlsFields {
-        /// The backend's name.
-        deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes what isn't TLS"),
-        /// Dials the backend's hosts at this port.
-        port "port": Port,
-        /// Also takes clients that say nothing for this long.
-        after_silence "afterSilence": PositiveDuration,
     }
 }
 
@@ -73,13 +65,8 @@ pub struct IngressSpec {
     pub listeners: Vec<Placed<Listener>>,
     pub quic: bool,
     pub extra_alpn: Vec<String>,
-    pub non_tls: Option<NonTlsSpec>,
-}
-
-pub struct NonTlsSpec {
-    pub destination: DestinationSpec,
-    pub action: ActionSpec,
-    after_silence: Option<time::Duration>,
+    /// The entries of `nonTls`, or the one of `forward`.
+    pub rules: Vec<OwnRule>,
 }
 
 impl IngressManifest {
@@ -106,10 +93,21 @@ impl IngressSpec {
         let spec = IngressFields::read(map);
         let defaults = Ingress::public(id, Vec::new());
         let hello_timeout = spec.hello_timeout.value().unwrap_or(defaults.hello_timeout);
-        let non_tls = spec.non_tls.map().and_then(|map| read_non_tls(map, hello_timeout));
+        let mut rules: Vec<_> =
+            spec.non_tls.items().filter_map(|item| OwnRule::read_non_tls(item, hello_timeout)).collect();
+        if let Some(forward) = spec.forward.map() {
+            rules = vec![OwnRule::read_forward(forward)];
+            let is_set = |field: &Field<'_>| !matches!(field.value(), Value::Bool(false));
+            for field in NEED_READING.iter().filter_map(|key| map.get(key)).filter(is_set) {
+                let message =
+                    format!("`forward` reads nothing of a connection, so `{}` can't apply", field.key);
+                field.at_key().error(message, "remove it, or give it an ingress of its own");
+            }
+        }
         let settings = Ingress {
             hello_timeout,
-            after_silence: non_tls.as_ref().and_then(|non_tls| non_tls.after_silence),
+            forwards: spec.forward.field().is_some(),
+            after_silence: rules.iter().filter_map(|rule| rule.opening.as_ref()?.after_silence).min(),
             idle_timeout: spec.idle_timeout.value().unwrap_or(defaults.idle_timeout),
             on_no_match: spec.on_no_match.value().unwrap_or(defaults.on_no_match),
             guards: guards::read(map),
@@ -137,25 +135,8 @@ impl IngressSpec {
         };
         let listeners = tls.chain(http).filter_map(listener).collect();
         let extra_alpn = spec.extra_alpn.items().filter_map(read_alpn_id).collect();
-        Self { settings, listeners, quic, extra_alpn, non_tls }
+        Self { settings, listeners, quic, extra_alpn, rules }
     }
-}
-
-fn read_non_tls(map: Map<'_>, hello_timeout: time::Duration) -> Option<NonTlsSpec> {
-    let fields = NonTlsFields::read(map);
-    let after_silence = fields.after_silence.value();
-    if let Some(field) = fields.after_silence.field().filter(|_| after_silence > Some(hello_timeout)) {
-        field.warn(
-            "an `afterSilence` beyond `helloTimeout` counts as `helloTimeout`",
-            "write a shorter time, or raise `helloTimeout`",
-        );
-    }
-    let port = fields.port.placed();
-    Some(NonTlsSpec {
-        action: ActionSpec { guards: guards::read(map).shared(), ..ActionSpec::default() },
-        after_silence: after_silence.map(|silence| silence.min(hello_timeout)),
-        destination: DestinationSpec::new(fields.deployment.placed()?, port),
-    })
 }
 
 fn read_listen(field: Field<'_>) -> Option<ListenAddr> {

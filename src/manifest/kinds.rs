@@ -5,18 +5,20 @@ use serde_json::{Map, Value, json};
 use super::metadata::{ENVELOPE, PLATFORM_FIELDS};
 use super::shape::{Object, Unused};
 use super::table::{Dialect, Entry, FieldTable, Key};
-use super::{deployment, domain, ingress, tls_route};
+use super::{deployment, domain, host_map, ingress, tls_route};
 use crate::model::{Kind, near_miss};
 
 pub const LOWOPS: &str = "lowops.manifests.v1";
+const SNIGATE: &str = "snigate.io/v1alpha1";
 const NETWORKS: &str = "networks.blanketops.dev/v1alpha1";
 
 /// Real kinds that lie within two letters of one of ours.
-const LOOKALIKE_KINDS: [&str; 4] = ["TcpRoute", "TCPRoute", "Role", "Router"];
+const LOOKALIKE_KINDS: [&str; 5] = ["TcpRoute", "TCPRoute", "Role", "Router", "HostPath"];
 
-pub static KINDS: [KindInfo; 6] = [
+pub static KINDS: [KindInfo; 7] = [
     KindInfo { kind: Kind::TlsRoute, name: "TlsRoute", table: &TLS_ROUTE },
     KindInfo { kind: Kind::DeploymentConfig, name: "DeploymentConfig", table: &DEPLOYMENT },
+    KindInfo { kind: Kind::HostMap, name: "HostMap", table: &HOST_MAP },
     KindInfo { kind: Kind::PublicIngress, name: "PublicIngress", table: &INGRESS },
     KindInfo { kind: Kind::PrivateIngress, name: "PrivateIngress", table: &INGRESS },
     KindInfo { kind: Kind::Route, name: "Route", table: &ROUTE },
@@ -25,10 +27,12 @@ pub static KINDS: [KindInfo; 6] = [
 
 const SPEC: Key = Key::new("spec");
 const RULES_SPEC: Key = SPEC.required("add `spec` with a list of `rules`");
+const HOSTS_SPEC: Key = SPEC.required("add `spec` with a map of `hosts`");
 const CONTRACT_SPEC: Key = SPEC.required(domain::CONTRACT_HELP);
 
 static TLS_ROUTE: FieldTable = manifest(&[Entry::new(RULES_SPEC, &Object(&tls_route::SPEC))], &["target"]);
 static DEPLOYMENT: FieldTable = manifest(&[Entry::new(SPEC, &Object(&deployment::SPEC))], PLATFORM_FIELDS);
+static HOST_MAP: FieldTable = manifest(&[Entry::new(HOSTS_SPEC, &Object(&host_map::SPEC))], &[]);
 static INGRESS: FieldTable = manifest(&[Entry::new(SPEC, &Object(&ingress::SPEC))], PLATFORM_FIELDS);
 static ROUTE: FieldTable = manifest(&[Entry::new(CONTRACT_SPEC, &Object(&domain::ROUTE_SPEC))], &["status"]);
 static DOMAIN: FieldTable =
@@ -45,7 +49,11 @@ pub struct KindInfo {
 
 impl KindInfo {
     pub fn api_version(&self) -> &'static str {
-        if matches!(self.kind, Kind::Route | Kind::Domain) { NETWORKS } else { LOWOPS }
+        match self.kind {
+            Kind::Route | Kind::Domain => NETWORKS,
+            Kind::HostMap => SNIGATE,
+            _ => LOWOPS,
+        }
     }
 
     pub fn is_ingress(&self) -> bool {
@@ -59,7 +67,7 @@ impl KindInfo {
 
     /// Whether its `metadata` may name the ingress that serves it.
     pub fn has_parent(&self) -> bool {
-        matches!(self.kind, Kind::TlsRoute | Kind::Route | Kind::Domain)
+        matches!(self.kind, Kind::TlsRoute | Kind::HostMap | Kind::Route | Kind::Domain)
     }
 }
 

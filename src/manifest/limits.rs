@@ -16,6 +16,14 @@ pub const MAX_ALIASED_BYTES: usize = 64 << 20;
 pub const MAX_FINDINGS: usize = 10_000;
 /// The route table has an entry for each pair of a match's names and ids.
 pub const MAX_EXTRA_ALPN: usize = 32;
+/// Each connection that isn't TLS is tried against them in turn.
+pub const MAX_NON_TLS: usize = 64;
+/// How many patterns of `sniRegex` there may be, and how much memory they may compile to together.
+pub const MAX_PATTERNS: usize = 10_000;
+pub const MAX_PATTERN_BYTES: usize = 32 << 20;
+/// A backend by name looks all of these up for each new name.
+pub const MAX_TEMPLATES: usize = 8;
+pub const MAX_NAMESERVERS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Excess {
@@ -25,12 +33,15 @@ pub enum Excess {
     Nodes,
     AliasedNodes,
     AliasedBytes,
+    Patterns,
+    PatternBytes,
 }
 
 impl Excess {
     pub fn diagnostic(self) -> Diagnostic {
         let split = "split it into several files";
         let plainly = "write the manifest out more plainly";
+        let fewer = "list names and wildcards in `sniHost`, which has no such limit";
         let (message, help) = match self {
             Self::FileSize => ("the file is larger than the limit of 64 MiB", split),
             Self::Manifests => (
@@ -41,6 +52,10 @@ impl Excess {
             Self::Nodes => ("the file has more than the limit of 8,000,000 nodes", split),
             Self::AliasedNodes => ("aliases add more than the limit of 1,000,000 nodes", plainly),
             Self::AliasedBytes => ("aliases add more than the limit of 64 MiB of text", plainly),
+            Self::Patterns => ("there are more than the limit of 10,000 patterns in `sniRegex`", fewer),
+            Self::PatternBytes => {
+                ("the patterns in `sniRegex` compile to more than the limit of 32 MiB", fewer)
+            }
         };
         Diagnostic::error(message, help)
     }

@@ -2,16 +2,19 @@
 //!
 //! Each file is read by itself ([`ManifestFile`]); the controller then resolves what they say of each other.
 
+pub mod action;
 pub mod deployment;
 pub mod diagnostic;
 pub mod domain;
 pub mod field;
 mod file;
 mod guards;
+mod host_map;
 pub mod ingress;
 mod kinds;
 pub mod limits;
 pub mod metadata;
+pub mod non_tls;
 #[cfg(feature = "kubernetes")]
 pub mod policy;
 pub mod probe;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::action::{ACTION, WrittenAction};
 use super::deployment::{self, read_backend};
 use super::diagnostic::{Diagnostic, Findings};
 use super::field::{Field, Map, suggestion};
@@ -12,7 +13,6 @@ use super::guards::GUARDS;
 use super::ingress::{self, IngressSpec};
 use super::limits::MAX_FINDINGS;
 use super::table::{Dialect, FieldTable};
-use super::tls_route::{self, read_action};
 use super::unknown::refuse_unknown;
 use super::yaml::{Document, Node};
 use crate::model::{ActionSpec, Backend, Host, Kind, ObjectId, Shown};
@@ -20,7 +20,8 @@ use crate::model::{ActionSpec, Backend, Host, Kind, ObjectId, Shown};
 pub type Fields = serde_json::Map<String, Value>;
 
 /// Where traffic comes from and goes is for the target to say. A TLSRoute can't match by ALPN.
-const WITHHELD: [&str; 5] = ["listen", "endpoints", "ports", "destinations", "extraAlpn"];
+const WITHHELD: [&str; 8] =
+    ["listen", "forward", "endpoints", "ports", "reach", "nameservers", "destinations", "extraAlpn"];
 
 /// The fields that settle which address a client is judged by, at the gateway or at the backend.
 const CLIENT_ADDRESS: [&str; 3] = ["acceptProxyProtocol", "proxyProtocol", "transparent"];
@@ -99,11 +100,14 @@ impl PolicyPart for IngressSpec {
 
 impl PolicyPart for ActionSpec {
     fn table() -> &'static FieldTable {
-        &tls_route::ACTION
+        &ACTION
     }
 
     fn from_map(map: Map<'_>) -> Self {
-        read_action(map)
+        if let Some(field) = map.map_at("http").and_then(|http| http.written("destinations")) {
+            field.error("a policy can't name `http.destinations`", "write `httpPort`");
+        }
+        WrittenAction::read(map).with_http(map).spec
     }
 }
 

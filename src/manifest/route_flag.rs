@@ -1,13 +1,14 @@
-//! `--route NAME=ADDRESS[,ADDRESS]`, which stands for a TlsRoute and a DeploymentConfig of that name.
+//! `--route NAME=ADDRESS[,ADDRESS]`, which is a HostMap's line on the command line. Its route and its backend are called NAME.
 
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::action::WrittenAction;
 use super::deployment::DeploymentConfig;
 use super::file::ManifestFile;
+use super::host_map::HostEntry;
 use super::metadata::Metadata;
-use super::tls_route::{DestinationSpec, MatchSpec, RuleSpec, TlsRouteManifest};
 use super::yaml::{Document, Place};
 use crate::model::{HostPort, Kind, NamePattern, ObjectId};
 
@@ -26,21 +27,16 @@ impl RouteFlag {
         let place = Place { document: Document::detached(file.path.clone()), node: 0 };
         for Self { name, endpoints, .. } in flags {
             let label = place.hold(name.to_string());
-            let metadata = |kind| Metadata {
-                id: ObjectId::unscoped(kind, &label.value),
-                name: label.clone(),
-                parent: None,
-            };
-            let condition = MatchSpec { names: vec![place.hold(name.clone())], alpn: Vec::new() };
-            let destination = DestinationSpec::new(label.clone(), None);
-            let rules = vec![RuleSpec::new(place.clone(), vec![condition], vec![destination])];
-            file.routes.push(TlsRouteManifest {
-                metadata: metadata(Kind::TlsRoute),
-                description: None,
-                rules,
-            });
+            let metadata =
+                Metadata { id: ObjectId::unscoped(Kind::TlsRoute, &label.value), name: label, parent: None };
             let endpoints = endpoints.iter().map(|endpoint| place.hold(endpoint.clone())).collect();
-            file.deployments.push(DeploymentConfig::new(metadata(Kind::DeploymentConfig), endpoints));
+            let deployment = |metadata| DeploymentConfig::new(metadata, endpoints);
+            file.add_host(HostEntry::new(
+                metadata,
+                place.hold(name.clone()),
+                WrittenAction::default(),
+                deployment,
+            ));
         }
         file
     }
@@ -66,7 +62,7 @@ impl FromStr for RouteFlag {
         let name = NamePattern::parse(name.trim())
             .map_err(|error| format!("what stands before `=` is not a host name: {error}"))?;
         let endpoints: Result<_, _> =
-            addresses.split(',').map(|address| address.trim().parse::<HostPort>()).collect();
+            addresses.split(',').map(|address| HostPort::parse_endpoint(address.trim())).collect();
         let endpoints =
             endpoints.map_err(|error| format!("what stands after `=` is not an address: {error}"))?;
         Ok(Self { name, endpoints, text: text.to_owned() })

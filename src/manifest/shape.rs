@@ -233,6 +233,39 @@ impl<'a> FieldSlot<'a, Object> {
     }
 }
 
+/// A map whose keys its author chooses. Each value is text, a list of text, or a map with the fields of a table.
+pub struct Keyed(pub &'static FieldTable);
+
+impl Shape for Keyed {
+    fn schema(&self, dialect: Dialect) -> Schema {
+        let forms = [List(&Text, Length::NonEmpty("")).schema(dialect), Object(self.0).schema(dialect)];
+        json!({"type": "object", "minProperties": 1, "additionalProperties": {"anyOf": forms}})
+    }
+
+    fn table(&self) -> Option<&'static FieldTable> {
+        Some(self.0)
+    }
+
+    fn is_list(&self) -> bool {
+        true
+    }
+
+    fn values<'a>(&self, field: Field<'a>) -> Vec<Field<'a>> {
+        field.children().collect()
+    }
+}
+
+impl<'a> FieldSlot<'a, Keyed> {
+    /// A map without entries is reported, with `help`.
+    pub fn entries(&self, help: &str) -> impl Iterator<Item = Field<'a>> + use<'a> {
+        let map = self.field().and_then(Field::map);
+        if let Some(Map { field, .. }) = map.filter(|map| map.fields().next().is_none()) {
+            field.error(format!("`{}` is empty", field.key), help);
+        }
+        map.into_iter().flat_map(Map::fields)
+    }
+}
+
 /// A list of one shape. In a file, one value stands for a list of one.
 pub struct List(pub &'static dyn Shape, pub Length);
 

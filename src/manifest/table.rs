@@ -67,6 +67,8 @@ pub struct FieldTable {
     pub is_open: bool,
     /// Whether the schema asks for at least one field.
     pub non_empty: bool,
+    /// Keys of which the schema for files asks for at least one.
+    pub needs_one_of: &'static [&'static str],
 }
 
 #[derive(Clone, Copy)]
@@ -110,6 +112,11 @@ pub trait Shape: Sync {
     fn is_list(&self) -> bool {
         false
     }
+
+    /// The values in `field` that may be maps with the fields of [`Self::table`].
+    fn values<'a>(&self, field: Field<'a>) -> Vec<Field<'a>> {
+        field.items().collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,7 +130,15 @@ pub enum Dialect {
 
 impl FieldTable {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, entries: &[], includes: &[], ignores: &[], is_open: false, non_empty: false }
+        Self {
+            name,
+            entries: &[],
+            includes: &[],
+            ignores: &[],
+            is_open: false,
+            non_empty: false,
+            needs_one_of: &[],
+        }
     }
 
     /// Its own entries, after those that it includes.
@@ -184,6 +199,9 @@ impl FieldTable {
         }
         if !required.is_empty() {
             schema["required"] = required.into();
+        }
+        if dialect == Dialect::File && !self.needs_one_of.is_empty() {
+            schema["anyOf"] = self.needs_one_of.iter().map(|key| json!({"required": [key]})).collect();
         }
         if self.non_empty {
             schema["minProperties"] = 1.into();

@@ -3,20 +3,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::action::{ACTION, ACTION_HELP, WrittenAction};
 use super::field::{Field, Map, Placed};
-use super::guards::{self, GUARDS};
+use super::guards;
 use super::metadata::Metadata;
 use super::shape::Length::NonEmpty;
-use super::shape::{Boolean, Duration, Integer, List, Name, Object, Port, Text};
+use super::shape::{Boolean, List, Object, Text};
 use super::table::{FieldSlot, FieldTable, fields};
 use super::yaml::Place;
-use crate::model::{ActionSpec, Match, NamePattern, Role};
-
-const DEFAULT_WEIGHT: u32 = 100;
+use crate::model::{Match, NameError, NamePattern, NameRegex, Networks, Shown, parse_network};
 
 const RULES_HELP: &str = "a route needs at least one rule, with `matches` and an `action`";
 const MATCHES_HELP: &str = "add a match; to take every connection, write `matches: [{sniHost: [\"*\"]}]`";
-const ACTION_HELP: &str = "add a destination, as in `action: {destinations: [{deploymentConfig: shop}]}`";
 const CONDITION_HELP: &str = "list at least one value, or remove the condition";
 
 fields! {
@@ -40,34 +38,16 @@ fields! {
         /// Names, "*.example.com" or "*".
         sni_host "sniHost": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
             .synonyms(&["sni", "sniHosts", "hostSNI", "hosts", "hostnames", "serverNames"]),
+        /// Patterns in the syntax of the regex crate, in place of sniHost. Each matches a whole name, in any case.
+        sni_regex "sniRegex": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
+            .synonyms(&["regex", "regexp", "pattern", "patterns", "hostRegex", "hostRegexp", "hostSNIRegexp"]),
         /// Takes hellos without a name.
         no_sni "noSni": Boolean.not_null(),
         /// Holds if the client offers any of these, such as h2 or http/1.1.
         alpn "alpn": List(&Text, NonEmpty(CONDITION_HELP)).not_null(),
-    }
-
-    pub static ACTION = FieldTable { includes: &[&GUARDS], ..FieldTable::new("action") };
-    struct ActionFields {
-        /// One is drawn by weight.
-        destinations "destinations": List(&Object(&DESTINATION), NonEmpty(ACTION_HELP)).required(ACTION_HELP),
-        /// Resets a connection that moves no byte for this long; 0s is never.
-        idle_timeout "idleTimeout": Duration,
-        /// Passes plain HTTP for the rule's names to its destinations at this port.
-        http_port "httpPort": Port,
-    }
-
-    static DESTINATION = FieldTable::new("destination");
-    struct DestinationFields {
-        /// The backend's name.
-        deployment "deploymentConfig": Name.required("name the DeploymentConfig that takes the connections"),
-        /// Dials the backend's hosts at this port.
-        port "port": Integer(0, 65535),
-        /// Its share is its weight over the sum. 0 means 100.
-        weight "weight": Integer(0, 100),
-        /// It gets no new connection, and its open ones go on.
-        drain "drain": Boolean.not_null().synonyms(&["down", "disabled", "draining"]),
-        /// It gets connections only while no other destination has an endpoint that works.
-        standby "standby": Boolean.not_null().synonyms(&["backup", "failover", "fallback"]),
+        /// Holds for these client IPs or CIDRs. Other clients go on to the next rule or route.
+        client "client": List(&Text, NonEmpty(CONDITION_HELP)).not_null()
+            .synonyms(&["src", "source", "from", "clientIP", "remoteAddr", "remoteIP", "geo"]),
     }
 }
 
@@ -82,40 +62,39 @@ pub struct RuleSpec {
     pub matches: Vec<MatchSpec>,
     /// The matches without their places. Every table shares these, so that a reload copies no names.
     pub lowered: Arc<[Match]>,
-    pub destinations: Vec<DestinationSpec>,
-    pub action: ActionSpec,
-    /// Where `httpPort` is written.
-    pub http_place: Option<Place>,
+    pub action: WrittenAction,
 }
 
 impl RuleSpec {
-    pub fn new(place: Place, matches: Vec<MatchSpec>, destinations: Vec<DestinationSpec>) -> Self {
-        let lower = |MatchSpec { names, alpn }: &MatchSpec| Match {
+    pub fn new(place: Place, matches: Vec<MatchSpec>, action: WrittenAction) -> Self {
+        let lower = |MatchSpec { names, alpn, clients }: &MatchSpec| Match {
             names: names.iter().map(|name| name.value.clone()).collect(),
             alpn: alpn.iter().map(|id| id.value.clone()).collect(),
+            clients: clients.clone(),
         };
         let lowered = matches.iter().map(lower).collect();
-        Self { place, matches, lowered, destinations, action: ActionSpec::default(), http_place: None }
+        Self { place, matches, lowered, action }
+    }
+
+    /// Whether some of it keeps clients out, or limits them.
+    pub fn has_guards(&self) -> bool {
+        self.action.has_guards() || self.matches.iter().any(|each| each.clients.is_some())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Placed<NamePattern>> {
+        self.matches.iter().flat_map(|each| &each.names)
     }
 }
 
 pub struct MatchSpec {
     pub names: Vec<Placed<NamePattern>>,
     pub alpn: Vec<Placed<Arc<str>>>,
+    pub clients: Option<Arc<Networks>>,
 }
 
-pub struct DestinationSpec {
-    pub deployment: Placed<String>,
-    pub port: Option<Placed<u16>>,
-    pub weight: u32,
-    /// Where its weight is written as 0, which means 100, although it isn't drained.
-    pub zero_weight: Option<Place>,
-    pub role: Role,
-}
-
-impl DestinationSpec {
-    pub fn new(deployment: Placed<String>, port: Option<Placed<u16>>) -> Self {
-        Self { deployment, port, weight: DEFAULT_WEIGHT, zero_weight: None, role: Role::Primary }
+impl MatchSpec {
+    pub fn of_name(name: Placed<NamePattern>) -> Self {
+        Self { names: vec![name], alpn: Vec::new(), clients: None }
     }
 }
 
@@ -134,64 +113,70 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
     let rule = field.map()?;
     let fields = RuleFields::read(rule);
     let matches = fields.matches.items().filter_map(read_match).collect();
-    let Some(map) = fields.action.map() else {
-        return Some(RuleSpec::new(field.place(), matches, Vec::new()));
-    };
-
-    let action = ActionFields::read(map);
-    let destinations: Vec<_> = action.destinations.items().filter_map(read_destination).collect();
-    if !destinations.is_empty() && destinations.iter().all(|to| to.role == Role::Drained) {
-        map.field.at_key().warn(
-            "every destination of this rule is drained, so its new connections are refused",
-            "add a destination, or take `drain` off one",
-        );
-    }
-    let mut spec = read_action(map);
+    let read_action = |map| WrittenAction::read(map).with_destinations(map, ACTION_HELP).with_http(map);
+    let mut action = fields.action.map().map(read_action).unwrap_or_default();
     // A guard beside `action` refuses the load. Reading it lets that refusal say which name is still open.
-    spec.guards = spec.guards.or_else(|| guards::read(rule).shared());
-    Some(RuleSpec {
-        action: spec,
-        http_place: action.http_port.field().map(Field::place),
-        ..RuleSpec::new(field.place(), matches, destinations)
-    })
-}
-
-/// Every field but `destinations`.
-pub fn read_action(map: Map<'_>) -> ActionSpec {
-    let fields = ActionFields::read(map);
-    ActionSpec {
-        guards: guards::read(map).shared(),
-        idle_timeout: fields.idle_timeout.value(),
-        http_port: fields.http_port.value(),
-    }
+    action.spec.guards = action.spec.guards.or_else(|| guards::read(rule).shared());
+    Some(RuleSpec::new(field.place(), matches, action))
 }
 
 /// A match with any fault gives `None`: what is left of it would be wider, and clash with others.
 fn read_match(field: Field<'_>) -> Option<MatchSpec> {
     let map = field.map()?;
     let fields = MatchFields::read(map);
-    let hosts = condition(&fields.sni_host, |item| item.parse("a host name", NamePattern::parse));
+    let hosts = condition(&fields.sni_host, read_host);
+    let patterns = condition(&fields.sni_regex, |item| {
+        item.parse("a pattern", NameRegex::parse).map(NamePattern::Regex)
+    });
     let alpn = condition(&fields.alpn, |item| item.name().map(Arc::from));
+    let clients = condition(&fields.client, |item| item.parse("a network", parse_network));
     let no_sni = match fields.no_sni.field() {
         Some(flag) => fields.no_sni.value()?.then_some(flag),
         None => None,
     };
-    let (hosts, mut alpn) = hosts.zip(alpn).filter(|_| MATCH.unknown_fields(map).next().is_none())?;
+    let mut names = hosts.filter(|_| MATCH.unknown_fields(map).next().is_none())?;
+    let mut alpn = alpn?;
     let mut seen = HashSet::new();
     alpn.retain(|id| seen.insert(Arc::clone(&id.value)));
+    let networks: Vec<_> = clients?.iter().map(|network| network.value).collect();
+    let clients = (!networks.is_empty()).then(|| Networks::new(networks).into());
+    if let Some(field) = fields.sni_regex.field().filter(|_| !names.is_empty()) {
+        return field
+            .at_key()
+            .refuse("`sniRegex` stands in place of `sniHost`", "give each a match of its own");
+    }
+    let key = if names.is_empty() { "sniRegex" } else { "sniHost" };
+    names.extend(patterns?);
     let names = match no_sni {
-        Some(flag) if !hosts.is_empty() => {
-            return flag.refuse("`noSni` and `sniHost` can never both hold", "give each a match of its own");
+        Some(flag) if !names.is_empty() => {
+            return flag
+                .refuse(format!("`noSni` and `{key}` can never both hold"), "give each a match of its own");
         }
         Some(flag) => vec![flag.placed(NamePattern::NoSni)],
-        None if !hosts.is_empty() => hosts,
-        None if !alpn.is_empty() => vec![field.placed(NamePattern::Any)],
+        None if !names.is_empty() => names,
+        None if !alpn.is_empty() || clients.is_some() => vec![field.placed(NamePattern::Any)],
         None => {
-            let help = "add `sniHost`, `alpn` or `noSni`; to take everything, write `sniHost: [\"*\"]`";
+            let help = "add `sniHost`, `sniRegex`, `alpn`, `client` or `noSni`; to take everything, write `sniHost: [\"*\"]`";
             return field.refuse("this match has no condition", help);
         }
     };
-    Some(MatchSpec { names, alpn })
+    Some(MatchSpec { names, alpn, clients })
+}
+
+fn read_host(item: Field<'_>) -> Option<NamePattern> {
+    item.parse("a host name", |text| match NamePattern::parse(text) {
+        Err(_) if text.starts_with(['~', '^']) || text.contains('\\') => {
+            Err("for a pattern, write `sniRegex` in place of `sniHost`".to_owned())
+        }
+        Err(NameError::PartialWildcard) => Err(glob_help(text)),
+        other => other.map_err(|error| error.to_string()),
+    })
+}
+
+/// For a name with a `*` that isn't its whole first label.
+pub fn glob_help(name: &str) -> String {
+    let pattern = NameRegex::for_glob(name);
+    format!("{}; for this one, write `sniRegex: '{}'`", NameError::PartialWildcard, Shown(&pattern))
 }
 
 /// The values of a condition: none where it isn't written, and `None` where it is wrong.
@@ -199,29 +184,4 @@ fn condition<T>(slot: &FieldSlot<'_, List>, read: impl Fn(Field<'_>) -> Option<T
     let Some(field) = slot.field() else { return Some(Vec::new()) };
     let values: Vec<_> = slot.items().filter_map(|item| item.read_placed(&read)).collect();
     (!values.is_empty() && values.len() == field.items().count()).then_some(values)
-}
-
-fn read_destination(field: Field<'_>) -> Option<DestinationSpec> {
-    let fields = DestinationFields::read(field.map()?);
-    let port = fields.port.field().zip(fields.port.value()).map(|(field, port)| field.placed(port as u16));
-    let weight = fields.weight.value();
-    let role = match (fields.drain.value(), fields.standby.value()) {
-        (Some(true), _) => Role::Drained,
-        (_, Some(true)) => Role::Standby,
-        _ => Role::Primary,
-    };
-    let zero_weight = fields.weight.field().filter(|_| weight == Some(0) && role != Role::Drained);
-    if let Some(field) = zero_weight {
-        field.warn(
-            "a weight of 0 means 100, not \"no traffic\"",
-            "to send it no new connection, write `drain: true` or remove the destination; otherwise write 100",
-        );
-    }
-    Some(DestinationSpec {
-        zero_weight: zero_weight.map(Field::place),
-        deployment: fields.deployment.placed()?,
-        port: port.filter(|port| port.value != 0),
-        weight: weight.filter(|weight| *weight != 0).unwrap_or(DEFAULT_WEIGHT),
-        role,
-    })
 }

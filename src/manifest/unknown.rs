@@ -64,7 +64,7 @@ pub fn refuse_unknown(map: Map<'_>, table: &FieldTable, root: &FieldTable) {
     }
     for entry in table.all_entries() {
         let Some((below, field)) = entry.shape.table().zip(map.written(entry.key.name)) else { continue };
-        for item in field.items().filter_map(Field::as_map) {
+        for item in entry.shape.values(field).into_iter().filter_map(Field::as_map) {
             refuse_unknown(item, below, root);
         }
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::model::hostname::{Hostname, NameError};
+use crate::model::template::{Template, TemplateError};
 use crate::model::text::{Shown, is_invisible};
 
 /// What `sun_path` holds, less its closing NUL.
@@ -36,6 +37,8 @@ pub enum AddressError {
     UnixPath,
     #[error(transparent)]
     Name(#[from] NameError),
+    #[error(transparent)]
+    Template(#[from] TemplateError),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -126,12 +129,18 @@ pub enum Host {
     Scoped(Box<ScopedIp>),
     /// It has no ports.
     Unix(UnixPath),
+    /// It is made from each client's name.
+    Template(Arc<Template>),
 }
 
 impl Host {
     /// Whether it is reached over IP. Only such a host takes a rule's ports, QUIC or a transparent dial.
     pub fn is_on_ip(&self) -> bool {
-        matches!(self, Self::Ip(_) | Self::Name(_) | Self::Scoped(_))
+        !matches!(self, Self::Unix(_))
+    }
+
+    pub fn template(&self) -> Option<&Template> {
+        if let Self::Template(template) = self { Some(template) } else { None }
     }
 
     /// Whether its addresses come from DNS or from the machine, and may change.
@@ -147,6 +156,7 @@ impl fmt::Display for Host {
             Self::Name(name) => name.fmt(f),
             Self::Scoped(scoped) => write!(f, "{}%{}", scoped.ip, scoped.zone),
             Self::Unix(path) => path.fmt(f),
+            Self::Template(template) => template.fmt(f),
         }
     }
 }
@@ -207,6 +217,17 @@ pub struct HostPort {
     pub port: Option<u16>,
 }
 
+impl HostPort {
+    /// Also takes `$sni` and groups, which only a manifest's endpoint may have.
+    pub fn parse_endpoint(text: &str) -> Result<Self, AddressError> {
+        if !text.contains('$') || text.contains('/') || text.starts_with("unix:") {
+            return text.parse();
+        }
+        let (template, port) = Template::parse(text)?;
+        Ok(Self { host: Host::Template(template.into()), port })
+    }
+}
+
 impl FromStr for HostPort {
     type Err = AddressError;
 
@@ -244,7 +265,7 @@ impl FromStr for HostPort {
     }
 }
 
-/// A host with the port to dial it at, which is 0 for a host that has no ports.
+/// A host with the port to dial it at, which is 0 for a host that has no ports, or gets its port from a group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub host: Host,
@@ -261,7 +282,7 @@ impl Target {
         match &self.host {
             Host::Ip(ip) => Some(Address::Ip((ip.to_canonical(), self.port).into())),
             Host::Unix(path) => Some(Address::Unix(path.clone())),
-            Host::Name(_) | Host::Scoped(_) => None,
+            Host::Name(_) | Host::Scoped(_) | Host::Template(_) => None,
         }
     }
 }
@@ -273,6 +294,7 @@ impl fmt::Display for Target {
             Host::Name(name) => write!(f, "{name}:{}", self.port),
             Host::Scoped(_) => write!(f, "[{}]:{}", self.host, self.port),
             Host::Unix(path) => path.fmt(f),
+            Host::Template(template) => f.write_str(&template.at_port(self.port)),
         }
     }
 }
@@ -355,6 +377,13 @@ impl<'de> Deserialize<'de> for Address {
 pub fn unmapped(mut addr: SocketAddr) -> SocketAddr {
     addr.set_ip(addr.ip().to_canonical());
     addr
+}
+
+pub fn parse_nameserver(text: &str) -> Result<SocketAddr, AddressError> {
+    match text.parse()? {
+        HostPort { host: Host::Ip(ip), port } => Ok((ip, port.unwrap_or(53)).into()),
+        _ => Err(AddressError::Ip(text.to_owned())),
+    }
 }
 
 pub fn parse_port(text: &str) -> Result<u16, AddressError> {

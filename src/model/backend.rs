@@ -1,6 +1,6 @@
 //! Backends, and the rules' ways to them.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,8 @@ use foldhash::HashMap;
 use super::address::{Host, HostPort, Target};
 use super::hostname::Hostname;
 use super::id::ObjectId;
+use super::reach::Reach;
+use super::template::{AskedName, ExpansionError, Template};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
@@ -39,11 +41,31 @@ impl Destination {
     /// Where it dials, given its backend's endpoints.
     pub fn targets(&self, endpoints: &[HostPort]) -> impl Iterator<Item = Target> {
         endpoints.iter().map(|endpoint| {
-            Target::new(
-                endpoint.host.clone(),
-                self.port.or(endpoint.port).unwrap_or(self.backend.default_port),
-            )
+            let has_group = endpoint.host.template().is_some_and(Template::has_group_as_port);
+            let default = if has_group { 0 } else { self.backend.default_port };
+            Target::new(endpoint.host.clone(), self.port.or(endpoint.port).unwrap_or(default))
         })
+    }
+
+    /// Where a backend by name dials for this client. It is empty for any other backend.
+    pub fn targets_for(
+        &self,
+        endpoints: &[HostPort],
+        asked: &AskedName<'_>,
+    ) -> Result<Vec<Target>, ExpansionError> {
+        let Some(by_name) = &self.backend.by_name else { return Ok(Vec::new()) };
+        let templates =
+            endpoints.iter().filter_map(|endpoint| Some((endpoint.host.template()?, endpoint.port)));
+        let expand = |(template, written): (&Template, Option<u16>)| {
+            let name = template.host_for(asked)?;
+            let host = template.fixed_address().map_or(Host::Name(name.into()), |ip| Host::Ip(ip.into()));
+            let port = match self.port.or(written) {
+                Some(port) => port,
+                None => template.port_for(asked, &by_name.ports)?.unwrap_or(self.backend.default_port),
+            };
+            Ok(Target::new(host, port))
+        };
+        templates.map(expand).collect()
     }
 }
 
@@ -99,6 +121,40 @@ pub struct Backend {
     pub checks_host: bool,
     /// It judges clients itself, so it needs no guard of ours.
     pub checks_client: bool,
+    pub dns: DnsSettings,
+    /// Set if its endpoints are made from each client's name. Then all of them are.
+    pub by_name: Option<Box<ByName>>,
+}
+
+/// How a backend's names are looked up.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct DnsSettings {
+    /// `None` is both.
+    pub family: Option<Family>,
+    /// They replace the gateway's, if there are any.
+    pub nameservers: Box<[SocketAddr]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    Ipv4,
+    Ipv6,
+}
+
+impl DnsSettings {
+    pub fn takes(&self, ip: IpAddr) -> bool {
+        self.family.is_none_or(|family| (family == Family::Ipv4) == ip.to_canonical().is_ipv4())
+    }
+}
+
+/// What bounds the choice that a client makes by its name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ByName {
+    pub reach: Reach,
+    /// The ports that a group may give.
+    pub ports: Vec<u16>,
+    /// The highest group that an endpoint has, or zero.
+    pub groups: usize,
 }
 
 impl Backend {
@@ -117,6 +173,8 @@ impl Backend {
             quic: false,
             checks_host: false,
             checks_client: false,
+            dns: DnsSettings::default(),
+            by_name: None,
         }
     }
 
@@ -182,6 +240,8 @@ pub struct HealthCheck {
     pub port: Option<u16>,
     /// What an HTTP check asks for.
     pub path: Box<str>,
+    /// What the body of its answer has to hold.
+    pub expect: Option<Box<str>>,
     pub server_name: Option<Hostname>,
     pub interval: Duration,
     pub timeout: Duration,

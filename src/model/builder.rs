@@ -7,15 +7,18 @@ use super::backend::Destination;
 use super::guards::Guards;
 use super::id::ObjectId;
 use super::ingress::Ingress;
-use super::route::{Action, ActionTarget, Condition, Match, Route, Rule, Section};
+use super::opening::OtherMatch;
+use super::route::{Action, ActionTarget, Condition, HttpSettings, Match, Route, Rule, Section};
 
 /// An action as it is written, but for its destinations, which each source names in its own way.
 #[derive(Clone, Debug, Default)]
 pub struct ActionSpec {
     pub guards: Option<Arc<Guards>>,
     pub idle_timeout: Option<Duration>,
+    pub refuse: bool,
     /// Passes plain HTTP for the rule's names to its destinations at this port.
     pub http_port: Option<u16>,
+    pub http: Option<Arc<HttpSettings>>,
 }
 
 pub struct RouteBuilder<'a> {
@@ -30,14 +33,11 @@ impl<'a> RouteBuilder<'a> {
         Self { route: Route::new(id, at, Vec::new()), ingress: &ingresses[at], section: None }
     }
 
-    /// For the rules that an ingress has itself. Logs and metrics call their route `INGRESS:nonTls`.
+    /// For the rules that an ingress has itself. Logs and metrics call their route `INGRESS:nonTls` or `INGRESS:forward`.
     pub fn of_ingress(ingresses: &'a [Ingress], at: usize) -> Self {
-        let id = &ingresses[at].id;
-        Self::new(
-            ObjectId::new(id.kind(), id.scope().clone(), &format!("{}:nonTls", id.name())),
-            ingresses,
-            at,
-        )
+        let Ingress { id, forwards, .. } = &ingresses[at];
+        let name = format!("{}:{}", id.name(), if *forwards { "forward" } else { "nonTls" });
+        Self::new(ObjectId::new(id.kind(), id.scope().clone(), &name), ingresses, at)
     }
 
     /// Puts the rules that follow behind a Gateway's listener.
@@ -46,22 +46,50 @@ impl<'a> RouteBuilder<'a> {
     }
 
     /// Adds a rule for hellos, and with `httpPort` one for the plain HTTP of the same names.
-    pub fn tls(mut self, matches: Arc<[Match]>, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
+    pub fn tls(self, matches: Arc<[Match]>, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
+        self.tls_and_http(matches, destinations, Vec::new(), spec)
+    }
+
+    /// As [`Self::tls`]. If `http` has destinations, the plain HTTP goes to those.
+    pub fn tls_and_http(
+        mut self,
+        matches: Arc<[Match]>,
+        destinations: Vec<Destination>,
+        mut http: Vec<Destination>,
+        spec: &ActionSpec,
+    ) -> Self {
         let number = self.next_number();
-        let at_port = |port| {
-            destinations.iter().map(|to| Destination { http_port: Some(port), ..to.clone() }).collect()
-        };
-        let http = spec.http_port.map(at_port);
+        // The same servers at another port keep the health and the drain of their TLS port, as with `httpPort`.
+        for to in http.iter_mut().filter(|to| to.port.is_some()) {
+            if let Some(tls) = destinations.iter().find(|tls| tls.backend.id == to.backend.id) {
+                to.http_port = std::mem::replace(&mut to.port, tls.port);
+            }
+        }
+        if let Some(port) = spec.http_port {
+            http =
+                destinations.iter().map(|to| Destination { http_port: Some(port), ..to.clone() }).collect();
+        }
         self.push(number, Condition::Hello(matches.clone()), destinations, spec);
-        if let Some(destinations) = http {
-            self.push(number, Condition::Request(matches), destinations, spec);
+        if !spec.refuse && (spec.http_port.is_some() || !http.is_empty()) {
+            self.push(number, Condition::Request(matches, spec.http.clone().unwrap_or_default()), http, spec);
         }
         self
     }
 
     /// Adds a rule for what isn't TLS.
-    pub fn other_protocol(mut self, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
-        self.push(self.next_number(), Condition::OtherProtocol, destinations, spec);
+    pub fn other_protocol(
+        mut self,
+        opening: Arc<OtherMatch>,
+        destinations: Vec<Destination>,
+        spec: &ActionSpec,
+    ) -> Self {
+        self.push(self.next_number(), Condition::OtherProtocol(opening), destinations, spec);
+        self
+    }
+
+    /// Adds the one rule of an ingress that forwards.
+    pub fn forward(mut self, destinations: Vec<Destination>, spec: &ActionSpec) -> Self {
+        self.push(self.next_number(), Condition::Always, destinations, spec);
         self
     }
 
@@ -83,7 +111,7 @@ impl<'a> RouteBuilder<'a> {
     ) {
         let of_section = self.section.and_then(|section| section.idle_timeout);
         let action = Action {
-            target: ActionTarget::Destinations(destinations),
+            target: if spec.refuse { ActionTarget::Refuse } else { ActionTarget::Destinations(destinations) },
             idle_timeout: spec.idle_timeout.or(of_section).unwrap_or(self.ingress.idle_timeout),
             guards: spec.guards.clone(),
             section: self.section.cloned(),

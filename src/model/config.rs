@@ -1,7 +1,10 @@
 //! A whole configuration, before and after its Domains have been granted their hosts.
 
+use std::sync::Arc;
+
 use super::address::ListenAddr;
 use super::backend::{Destination, Endpoints};
+use super::client_set::ClientSet;
 use super::domain::{DeclaredDomain, ObjectName, Reason};
 use super::hostname::Hostname;
 use super::id::ObjectId;
@@ -37,6 +40,17 @@ pub struct Routing {
     pub routes: Vec<Route>,
     pub hosts: Vec<HostPolicy>,
     pub closed: Vec<ClosedWay>,
+    /// It is empty unless some rule dials by name.
+    pub guarded: Vec<GuardedDestination>,
+}
+
+/// A destination whose endpoints a dial by name may lead to only for some clients.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GuardedDestination {
+    pub destination: Destination,
+    pub welcome: Arc<ClientSet>,
+    /// It serves an enforced host, so any hello may reach it, but no plain HTTP.
+    pub takes_any_hello: bool,
 }
 
 impl Routing {
@@ -64,8 +78,8 @@ impl Routing {
     }
 }
 
-/// A way in that isn't served, because it would lead round a guard. A rule for hellos stays, and refuses every client.
-/// A rule for another protocol is left out.
+/// A way in that isn't served, because it would lead round a guard. A rule for plain HTTP is left out, and so
+/// is the sole entry of a `nonTls`. Any other rule stays, and refuses every client.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClosedWay {
     pub route: ObjectId,

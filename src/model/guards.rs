@@ -12,7 +12,6 @@ use super::nat64;
 const NETWORKS_SHOWN: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-
 pub struct Guards {
     /// `None` admits everyone.
     pub allow: Option<Networks>,
@@ -52,15 +51,11 @@ impl Guards {
         Self { allow, deny: Networks::new([self.deny.0, other.deny.0.clone()].concat()), ..self }
     }
 
-    /// A client behind NAT64 is matched by both of its addresses. Only a public IPv4 address can let it in, so that
-    /// nobody passes for an insider by writing a private one under the prefix.
+    /// A client behind NAT64 is matched by both of its addresses.
     pub fn admits(&self, client: IpAddr) -> bool {
-        let is_allowed = |allow: &Networks| {
-            allow.contains(client) || nat64::public_ipv4(client).is_some_and(|ip| allow.contains(ip))
-        };
         let own = nat64::untranslated(client);
         let is_denied = self.deny.contains(client) || (own != client && self.deny.contains(own));
-        !is_denied && self.allow.as_ref().is_none_or(is_allowed)
+        !is_denied && self.allow.as_ref().is_none_or(|allow| allow.allows(client))
     }
 }
 
@@ -117,12 +112,12 @@ impl Networks {
     }
 
     /// The addresses under NAT64's prefix that the IPv4 networks of an `allow` list admit.
-    fn allowed_by_nat64(&self) -> Self {
+    pub(super) fn allowed_by_nat64(&self) -> Self {
         Self(self.0.iter().copied().flat_map(nat64::translated_public).collect())
     }
 
     /// The addresses under NAT64's prefix that the IPv4 networks of a `deny` list refuse.
-    fn denied_by_nat64(&self) -> Self {
+    pub(super) fn denied_by_nat64(&self) -> Self {
         Self(self.0.iter().copied().filter_map(nat64::translated).collect())
     }
 
@@ -131,6 +126,20 @@ impl Networks {
         let more = self.0.get(NETWORKS_SHOWN..).filter(|rest| !rest.is_empty());
         let shown = self.0.iter().take(NETWORKS_SHOWN).map(IpNet::to_string);
         shown.chain(more.map(|rest| format!("and {} more", rest.len()))).collect()
+    }
+
+    /// Whether an `allow` or a `client` with these networks takes the client. Behind NAT64, only a public IPv4 address
+    /// counts, so that nobody passes for an insider by writing a private one under the prefix.
+    pub fn allows(&self, client: IpAddr) -> bool {
+        self.contains(client) || nat64::public_ipv4(client).is_some_and(|ip| self.contains(ip))
+    }
+
+    /// Whether all of `other` lies within these networks.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|inner| {
+            let after = self.0.partition_point(|network| network.network() <= inner.network());
+            self.0[..after].last().is_some_and(|network| network.contains(inner))
+        })
     }
 
     /// Takes the address as it is, so an IPv4 network holds no client behind NAT64.
@@ -169,81 +178,10 @@ pub fn parse_network(text: &str) -> Result<IpNet, NetworkError> {
     }
 }
 
-/// An address as a number. IPv4 sorts first.
-type Point = (bool, u128);
-
-/// Client addresses, for asking whether one set of guards lets in somebody whom another keeps out.
-///
-/// It holds sorted ranges, first and last address, of which no two touch. So equal sets are equal values.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct ClientSet(Vec<(Point, Point)>);
-
-impl ClientSet {
-    pub fn everyone() -> Self {
-        Self(vec![((false, 0), (false, u32::MAX.into())), ((true, 0), (true, u128::MAX))])
-    }
-
-    /// The clients whom the `allow` and `deny` of all these guards admit.
-    pub fn admitted_by<'a>(guards: impl IntoIterator<Item = &'a Guards>) -> Self {
-        guards.into_iter().fold(Self::everyone(), |clients, Guards { allow, deny, .. }| {
-            let allowed =
-                allow.as_ref().map(|allow| Self::of(allow).union(&Self::of(&allow.allowed_by_nat64())));
-            let refused = allowed.map(|allowed| Self::everyone().without(&allowed));
-            let denied = Self::of(deny).union(&Self::of(&deny.denied_by_nat64()));
-            clients.without(&refused.unwrap_or_default()).without(&denied)
-        })
-    }
-
-    pub fn union(&self, other: &Self) -> Self {
-        Self::merged([&self.0[..], &other.0].concat())
-    }
-
-    /// A client that is in this set and not in `other`, if there is any.
-    pub fn first_outside(&self, other: &Self) -> Option<IpAddr> {
-        let &((is_ipv6, number), _) = self.without(other).0.first()?;
-        Some(if is_ipv6 { IpAddr::V6(number.into()) } else { IpAddr::V4((number as u32).into()) })
-    }
-
-    /// The very addresses of these networks.
-    pub fn of(networks: &Networks) -> Self {
-        let point = |ip| match ip {
-            IpAddr::V4(ip) => (false, ip.to_bits().into()),
-            IpAddr::V6(ip) => (true, ip.to_bits()),
-        };
-        let range = |network: &IpNet| (point(network.network()), point(network.broadcast()));
-        Self::merged(networks.as_slice().iter().map(range).collect())
-    }
-
-    fn merged(mut ranges: Vec<(Point, Point)>) -> Self {
-        ranges.sort_unstable();
-        ranges.dedup_by(|(first, last), (_, end)| {
-            let touches = *first <= (end.0, end.1.saturating_add(1));
-            if touches {
-                *end = *last.max(end);
-            }
-            touches
-        });
-        Self(ranges)
-    }
-
-    pub fn without(&self, other: &Self) -> Self {
-        let mut left = Vec::new();
-        for &(first, last) in &self.0 {
-            let overlapping = other.0[other.0.partition_point(|(_, end)| *end < first)..].iter();
-            let mut rest = Some(first);
-            for &(start, end) in overlapping.take_while(|(start, _)| *start <= last) {
-                left.extend(rest.filter(|from| *from < start).map(|from| (from, (start.0, start.1 - 1))));
-                rest = (end < last).then(|| (end.0, end.1 + 1));
-            }
-            left.extend(rest.map(|from| (from, last)));
-        }
-        Self(left)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::ClientSet;
     use rand::rngs::StdRng;
     use rand::seq::IndexedRandom;
     use rand::{RngExt, SeedableRng};

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
+use crate::model::regex::{Effort, NameRegex};
 use crate::model::text::Shown;
 
 /// The limit of a DNS name, which RFC 6066 adopts for SNI.
@@ -123,6 +124,8 @@ pub enum NamePattern {
     Exact(Hostname),
     /// `*.example.com`, holding `example.com`: one or more labels below it.
     Below(Hostname),
+    /// It ranks below every wildcard, and above `*`. It is shown behind a `~`.
+    Regex(NameRegex),
     /// `*`: every hello, with or without a name.
     Any,
     NoSni,
@@ -142,23 +145,67 @@ impl NamePattern {
             (Self::Any, _) | (Self::NoSni, None) => true,
             (Self::Exact(exact), Some(name)) => exact == name,
             (Self::Below(parent), Some(name)) => name.parents().any(|above| above == parent.as_str()),
+            (Self::Regex(regex), Some(name)) => regex.is_match(name.as_str()),
             _ => false,
         }
     }
 
-    /// A name that this pattern matches and no narrower one does, since no manifest can have a `*` in a host.
-    pub fn example(&self) -> Option<Hostname> {
-        (*self != Self::NoSni).then(|| Hostname(self.to_string().into()))
+    /// How many groups an endpoint may use. A wildcard has one, which is what its `*` stood for.
+    pub fn group_count(&self) -> usize {
+        match self {
+            Self::Below(_) | Self::Any => 1,
+            Self::Regex(regex) => regex.group_count(),
+            Self::Exact(_) | Self::NoSni => 0,
+        }
     }
 
-    /// This pattern, and every pattern that matches all that it does.
+    /// Whether whoever owns some name could make one that matches: no domain below a top-level one confines it.
+    pub fn is_broad(&self) -> bool {
+        match self {
+            Self::Exact(_) => false,
+            Self::Below(parent) => parent.parents().next().is_none(),
+            Self::Regex(_) | Self::Any | Self::NoSni => true,
+        }
+    }
+
+    /// Whether `regex` certainly matches all the names of this pattern.
+    pub fn is_covered_by(&self, regex: &NameRegex, effort: &Effort) -> bool {
+        match self {
+            Self::Exact(name) => regex.is_match(name.as_str()),
+            Self::Below(parent) => {
+                NameRegex::below(parent.as_str()).is_some_and(|own| regex.covers(&own, effort))
+            }
+            Self::Regex(own) => regex.covers(own, effort),
+            Self::Any | Self::NoSni => false,
+        }
+    }
+
+    /// False only if `regex` matches none of the names of this pattern.
+    pub fn may_overlap(&self, regex: &NameRegex, effort: &Effort) -> bool {
+        match self {
+            Self::Exact(name) => regex.is_match(name.as_str()),
+            Self::Below(parent) => {
+                let below = format!(".{parent}");
+                regex.suffix().ends_with(&below)
+                    || (below.ends_with(regex.suffix())
+                        && (effort.is_spent()
+                            || NameRegex::below(parent.as_str())
+                                .is_none_or(|own| own.may_overlap(regex, effort))))
+            }
+            Self::Regex(own) => own.may_overlap(regex, effort),
+            Self::Any => true,
+            Self::NoSni => false,
+        }
+    }
+
+    /// This pattern, and then the wildcards that match all that it does, from the narrowest to `*`.
     pub fn with_wider(&self) -> impl Iterator<Item = Self> {
-        let name = match self {
-            Self::Exact(name) | Self::Below(name) => Some(name),
-            Self::Any | Self::NoSni => None,
+        let end = match self {
+            Self::Exact(name) | Self::Below(name) => name.as_str(),
+            Self::Regex(regex) => regex.suffix(),
+            Self::Any | Self::NoSni => "",
         };
-        let wildcards =
-            name.into_iter().flat_map(Hostname::parents).map(|parent| Self::Below(Hostname(parent.into())));
+        let wildcards = end.match_indices('.').map(|(dot, _)| Self::Below(Hostname(end[dot + 1..].into())));
         [self.clone()].into_iter().chain(wildcards).chain([Self::Any])
     }
 }
@@ -168,6 +215,7 @@ impl fmt::Display for NamePattern {
         match self {
             Self::Exact(name) => name.fmt(f),
             Self::Below(parent) => write!(f, "*.{parent}"),
+            Self::Regex(regex) => write!(f, "~{}", regex.as_str()),
             Self::Any => f.write_str("*"),
             Self::NoSni => f.write_str("(no SNI)"),
         }

@@ -13,6 +13,7 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 pub enum Kind {
     TlsRoute,
     DeploymentConfig,
+    HostMap,
     PublicIngress,
     PrivateIngress,
     Route,

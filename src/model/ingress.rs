@@ -16,7 +16,9 @@ pub struct Ingress {
     pub label: Arc<str>,
     pub listeners: Vec<Listener>,
     pub hello_timeout: Duration,
-    /// A client that says nothing for this long counts as one of another protocol.
+    /// Its one rule takes every connection at once, so its listeners read no hello.
+    pub forwards: bool,
+    /// A client that says nothing for this long counts as one of another protocol. It is the least of its `nonTls` entries'.
     pub after_silence: Option<Duration>,
     /// For rules that set none. Zero is never.
     pub idle_timeout: Duration,
@@ -42,7 +44,7 @@ pub struct Listener {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ListenProtocol {
-    /// TLS over TCP, and whatever else the ingress lets share that port.
+    /// TLS over TCP, and whatever else the ingress lets share that port or forwards.
     Tls,
     Http,
     Quic,
@@ -61,6 +63,7 @@ impl Ingress {
             on_no_match: OnNoMatch::Alert,
             guards: Guards::default(),
             proxy_peers: Networks::default(),
+            forwards: false,
             after_silence: None,
             postgres: false,
             quic_idle_timeout: Duration::from_secs(120),

@@ -5,6 +5,7 @@ mod address;
 mod backend;
 pub mod base64;
 mod builder;
+mod client_set;
 mod config;
 mod domain;
 pub mod duration;
@@ -13,27 +14,37 @@ mod hostname;
 mod id;
 mod ingress;
 mod nat64;
+mod opening;
+mod reach;
+mod regex;
 mod route;
+mod template;
 mod text;
 
 pub use self::address::{
-    Address, AddressError, Host, HostPort, ListenAddr, ScopedIp, Target, UnixPath, any_like, parse_port,
-    source_for, unmapped,
+    Address, AddressError, Host, HostPort, ListenAddr, ScopedIp, Target, UnixPath, any_like,
+    parse_nameserver, parse_port, source_for, unmapped,
 };
 pub use self::backend::{
-    Backend, Balance, CheckProtocol, Destination, Endpoints, HealthCheck, ProxyVersion, Role,
+    Backend, Balance, ByName, CheckProtocol, Destination, DnsSettings, Endpoints, Family, HealthCheck,
+    ProxyVersion, Role,
 };
 pub use self::builder::{ActionSpec, RouteBuilder};
-pub use self::config::{Access, ClosedWay, Declared, HostPolicy, Routing};
+pub use self::client_set::{ClientClass, ClientClasses, ClientSet};
+pub use self::config::{Access, ClosedWay, Declared, GuardedDestination, HostPolicy, Routing};
 pub use self::domain::{
     Claim, DeclaredDomain, Domain, ObjectName, Owner, Reason, RouteContract, Strategy, parse_fqdn,
 };
-pub use self::guards::{ClientSet, Guards, Networks, parse_network};
+pub use self::guards::{Guards, Networks, parse_network};
 pub use self::hostname::{Hostname, NameError, NamePattern};
 pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
 pub use self::nat64::untranslated;
+pub use self::opening::{KnownProtocol, OtherMatch, Signature};
+pub use self::reach::{Barred, OwnAddresses, Reach, inner_ipv4};
+pub use self::regex::{Effort, NameRegex, NameRegexSet};
 #[cfg(any(test, feature = "kubernetes"))]
 pub use self::route::Section;
-pub use self::route::{Action, ActionTarget, Condition, Match, Route, Rule};
+pub use self::route::{Action, ActionTarget, Condition, HttpSettings, Match, Route, Rule};
+pub use self::template::AskedName;
 pub use self::text::{Shown, counted, fold, is_invisible, near_miss, with_causes};

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::Destination;
-use super::guards::Guards;
+use super::backend::{Destination, ProxyVersion};
+use super::guards::{Guards, Networks};
 use super::hostname::NamePattern;
 use super::id::ObjectId;
+use super::opening::OtherMatch;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -31,7 +32,7 @@ impl Route {
     /// The place of the rule that passes on plain HTTP for the names of the rule at `at`.
     pub fn http_rule(&self, at: usize) -> Option<usize> {
         let next = self.rules.get(at + 1)?;
-        matches!(next.condition, Condition::Request(_)).then_some(at + 1)
+        matches!(next.condition, Condition::Request(..)).then_some(at + 1)
     }
 }
 
@@ -48,8 +49,15 @@ impl Rule {
     pub fn hello_matches(&self) -> &[Match] {
         match &self.condition {
             Condition::Hello(matches) => matches,
-            Condition::Request(_) | Condition::OtherProtocol => &[],
+            Condition::Request(..) | Condition::OtherProtocol(_) | Condition::Always => &[],
         }
+    }
+
+    /// Whether it keeps some client from what it matches, by its own guards, by `client` or by refusing.
+    pub fn is_guarded(&self) -> bool {
+        self.action.target == ActionTarget::Refuse
+            || self.action.guards.as_ref().is_some_and(|guards| guards.is_restricted())
+            || self.hello_matches().iter().any(|each| each.clients.is_some())
     }
 }
 
@@ -59,9 +67,20 @@ pub enum Condition {
     /// A TLS or QUIC hello for which any of the matches holds.
     Hello(Arc<[Match]>),
     /// A plain HTTP request for a Host that the rule just before this one takes over TLS, by these matches.
-    Request(Arc<[Match]>),
-    /// First bytes on a TLS listener that aren't TLS, or silence where the ingress has `afterSilence`.
-    OtherProtocol,
+    Request(Arc<[Match]>, Arc<HttpSettings>),
+    /// First bytes on a TLS listener that aren't TLS, or silence.
+    OtherProtocol(Arc<OtherMatch>),
+    /// Every connection to an ingress with `forward`, before it has sent anything.
+    Always,
+}
+
+/// What `action.http` says, apart from its destinations.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HttpSettings {
+    /// Prefixes. If there are any, only a request below one of them is passed on, and nothing after that request.
+    pub paths: Vec<Box<str>>,
+    /// Replaces the backends' own. `Some(None)` sends no header.
+    pub proxy_protocol: Option<Option<ProxyVersion>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -69,12 +88,14 @@ pub struct Match {
     pub names: Vec<NamePattern>,
     /// The client must offer one of these, unless there are none.
     pub alpn: Vec<Arc<str>>,
+    /// It holds only for these clients. Others go on to the next rule or route.
+    pub clients: Option<Arc<Networks>>,
 }
 
 impl Match {
     /// The match that takes every hello for these names.
     pub fn of_names(names: Vec<NamePattern>) -> Arc<[Self]> {
-        [Self { names, alpn: Vec::new() }].into()
+        [Self { names, alpn: Vec::new(), clients: None }].into()
     }
 
     /// Each pair of a name and an ALPN id that makes the match hold. `None` stands for any offer.
@@ -85,11 +106,10 @@ impl Match {
 
     /// In words, for one of its names.
     pub fn describe(&self, name: &NamePattern) -> String {
-        if self.alpn.is_empty() {
-            name.to_string()
-        } else {
-            format!("{name} with ALPN {}", self.alpn.join(" or "))
-        }
+        let mut words = name.to_string();
+        words.extend((!self.alpn.is_empty()).then(|| format!(" with ALPN {}", self.alpn.join(" or "))));
+        words.extend(self.clients.as_ref().map(|clients| format!(" from {clients}")));
+        words
     }
 }
 
@@ -118,6 +138,10 @@ impl Action {
             ActionTarget::Destinations(destinations) => destinations,
             ActionTarget::Refuse => &[],
         }
+    }
+
+    pub fn dials_by_name(&self) -> bool {
+        self.destinations().iter().any(|to| to.backend.by_name.is_some())
     }
 
     /// What a client meets after the ingress: the rule's guards, narrowed by its section's `allow` and `deny`.

@@ -37,7 +37,7 @@ enum FlightStage {
 pub enum Protocol {
     Tls,
     Http,
-    /// Whatever `nonTls` takes.
+    /// Whatever `nonTls` or `forward` takes.
     Tcp,
     Quic,
 }
@@ -144,6 +144,15 @@ impl FirstFlight {
 
     pub fn is_only_hello(&self) -> bool {
         self.reader.is_only_hello
+    }
+
+    /// What the client has sent of its own so far.
+    pub fn bytes(&self) -> &[u8] {
+        &self.received
+    }
+
+    pub fn is_past_proxy_header(&self) -> bool {
+        self.stage != FlightStage::ProxyHeader
     }
 
     /// The hello's bytes, and any that followed.

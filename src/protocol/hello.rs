@@ -24,6 +24,8 @@ pub enum HelloError {
     Malformed(&'static str),
     /// The head of a plain HTTP request is malformed.
     BadRequest(&'static str),
+    /// A request that has to be the only one doesn't say where it ends.
+    LengthRequired,
     BadProxyHeader(&'static str),
     PlainPostgres,
 }
@@ -34,6 +36,9 @@ impl HelloError {
             Self::NotTls => "the first bytes are not a TLS handshake",
             Self::TooLarge => "the hello is over 64 KiB, or its records over 128 KiB",
             Self::HeadTooLarge => "the request's head is over 64 KiB, or has over 128 headers",
+            Self::LengthRequired => {
+                "a request that `paths` passes on needs a Content-Length, and no Transfer-Encoding"
+            }
             Self::PlainPostgres => "a PostgreSQL client didn't ask for TLS",
             Self::Malformed(reason) | Self::BadRequest(reason) | Self::BadProxyHeader(reason) => reason,
         }

@@ -125,6 +125,12 @@ impl Request {
         self.path.strip_prefix(CHALLENGE_PATH)?.split('?').next()
     }
 
+    /// Whether its path starts with one of `prefixes`, however a backend reads it.
+    pub fn is_below(&self, prefixes: &[Box<str>]) -> bool {
+        let path = self.path.split('?').next().unwrap_or_default();
+        is_plain_path(path) && prefixes.iter().any(|prefix| path.starts_with(&**prefix))
+    }
+
     /// The response that sends the client to HTTPS at `port`, or else at 443.
     pub fn redirect(&self, port: Option<u16>) -> Result<Vec<u8>, HelloError> {
         let host = self.host.as_ref().ok_or(BadRequest("the request has no Host to be redirected to"))?;
@@ -138,10 +144,67 @@ impl Request {
     }
 }
 
+/// False if a server could take some part of the path for a step up or for a slash. Some decode it twice, and some
+/// ignore what follows a semicolon in a segment.
+pub fn is_plain_path(path: &str) -> bool {
+    let path = path.to_ascii_lowercase().replace("%25", "%");
+    let is_dots = |segment: &str| matches!(segment.split([';', '%']).next(), Some("." | ".."));
+    !["\\", "#", "%2e", "%2f", "%5c", "%00"].iter().any(|part| path.contains(part))
+        && !path.split('/').any(is_dots)
+}
+
+/// A request that has to be the only one that its backend gets.
+#[derive(Debug, PartialEq)]
+pub struct SoleRequest {
+    /// Its head, and as much of its body as has come.
+    pub bytes: Vec<u8>,
+    /// How much of its body is still to come.
+    pub body_left: u64,
+}
+
+impl SoleRequest {
+    /// `received` starts with a head that [`HeadReader`] has taken. The head is written anew, so that no backend can see
+    /// it end elsewhere. It asks the backend to close, which tells the client to send its next request on a new connection.
+    pub fn new(received: &[u8]) -> Result<Self, HelloError> {
+        let received = with_ascii_target(received);
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut parsed = httparse::Request::new(&mut headers);
+        let Ok(httparse::Status::Complete(head_len)) = parsed.parse(&received) else { return Err(NOT_HTTP) };
+        let (Some(method), Some(target), Some(minor)) = (parsed.method, parsed.path, parsed.version) else {
+            return Err(NOT_HTTP);
+        };
+        let mut bytes = format!("{method} {target} HTTP/1.{minor}\r\n").into_bytes();
+        let mut length = None;
+        for header in parsed.headers.iter() {
+            // Some servers take an underscore in a header's name for a hyphen.
+            match &*header.name.to_ascii_lowercase().replace('_', "-") {
+                "connection" | "keep-alive" | "upgrade" => continue,
+                "transfer-encoding" => return Err(HelloError::LengthRequired),
+                "content-length" => {
+                    let is_plain =
+                        length.is_none() && !header.name.contains('_') && !header.value.starts_with(b"+");
+                    let number = str::from_utf8(header.value).ok().and_then(|text| text.parse::<u64>().ok());
+                    let bad = BadRequest("the request doesn't have one plain Content-Length");
+                    length = Some(number.filter(|_| is_plain).ok_or(bad)?);
+                }
+                _ => {}
+            }
+            bytes.extend([header.name.as_bytes(), b": ", header.value, b"\r\n"].concat());
+        }
+        bytes.extend(b"Connection: close\r\n\r\n");
+        let length = length.unwrap_or(0);
+        let rest = &received[head_len..];
+        let body = &rest[..length.min(rest.len() as u64) as usize];
+        bytes.extend(body);
+        Ok(Self { bytes, body_left: length - body.len() as u64 })
+    }
+}
+
 /// The response to a head that is refused.
 pub fn refusal(error: HelloError) -> Vec<u8> {
     let status = match error {
         HeadTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+        HelloError::LengthRequired => StatusCode::LENGTH_REQUIRED,
         _ => StatusCode::BAD_REQUEST,
     };
     response(status, "", &format!("{}\n", error.reason()), true)

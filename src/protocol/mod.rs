@@ -13,5 +13,5 @@ mod tests;
 
 pub use first_flight::{FirstFlight, Part, Protocol, SavedFlight};
 pub use hello::{Alert, AlpnList, Hello, HelloError};
-pub use other::OtherProtocol;
+pub use other::{OtherProtocol, opens_with};
 pub use records::HelloReader;

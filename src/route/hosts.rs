@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use super::index::{Choice, RulesByHost};
+use super::buckets::Choice;
+use super::by_host::RulesByHost;
 use crate::model::{Access, HostPolicy, Hostname, ObjectId, ObjectName, Routing};
 use crate::upstream::{Allowlist, ClientOffer, Pool, Workload};
 

@@ -1,5 +1,7 @@
 //! The compiled table, and the choice of a route and a rule for a hello.
 
+mod buckets;
+mod by_host;
 mod hosts;
 mod index;
 mod saved;
@@ -7,6 +9,8 @@ mod table;
 #[cfg(test)]
 pub mod tests;
 
-pub use index::{Choice, Index, Miss, RulesByHost};
+pub use buckets::{Choice, Client, Miss};
+pub use by_host::RulesByHost;
+pub use index::{Candidates, Index};
 pub use saved::SavedTable;
 pub use table::{CompiledAction, CompiledIngress, HttpRoute, Routed, Table};

@@ -60,7 +60,7 @@ impl Table {
     fn used_actions(&self) -> impl Iterator<Item = &CompiledAction> {
         let actions = self.actions.by_route.iter().flat_map(|rules| rules.iter());
         // The plain HTTP of a rule has that rule's number, so its counts couldn't be told from those of its TLS.
-        actions.map(Arc::as_ref).filter(|action| !action.is_http && action.route.counts().is_some())
+        actions.map(Arc::as_ref).filter(|action| action.http.is_none() && action.route.counts().is_some())
     }
 }
 

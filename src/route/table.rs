@@ -1,16 +1,22 @@
 //! The compiled configuration that workers route by. What connections count and hold carries over from table to table.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::buckets::{Choice, Miss};
 use super::hosts::Hosts;
-use super::index::{Choice, Index, Miss};
+use super::index::Index;
 use crate::admission::{Limits, RouteLimits, RuleScope};
-use crate::model::{self, Condition, Hostname, ListenAddr, ObjectId, ObjectName, Role, Route, Routing, Rule};
-use crate::protocol::Hello;
+use crate::model::{
+    self, AskedName, Condition, Hostname, HttpSettings, ListenAddr, ObjectId, ObjectName, Role, Route,
+    Routing, Rule,
+};
+use crate::protocol::http::Request;
+use crate::protocol::{AlpnList, Hello};
 use crate::telemetry::{IngressStats, RouteStats, Stats};
 use crate::upstream::{Allowlist, DialTarget, Pools, WeightedBackend, Workload};
 
@@ -29,6 +35,15 @@ pub struct Routed {
     pub action: Arc<CompiledAction>,
     /// If mTLS is enforced for its host, the only endpoints that may have it.
     pub allowlist: Option<Arc<Allowlist>>,
+    /// Where the groups of its match lie in the name. They are found only if an endpoint has some.
+    groups: Vec<Range<usize>>,
+}
+
+impl Routed {
+    /// `name` is the one that was routed.
+    pub fn asked<'a>(&self, name: Option<&'a Hostname>) -> AskedName<'a> {
+        AskedName { name: name.map(Hostname::as_str), groups: self.groups.clone() }
+    }
 }
 
 /// What becomes of a plain HTTP request, once its rule's guards have admitted it.
@@ -63,30 +78,48 @@ impl Table {
         }
     }
 
-    pub fn route(&self, ingress: usize, hello: &Hello) -> Result<Routed, Miss> {
-        Ok(self.routed(self.indexes[ingress].lookup(hello)?, hello.name.as_ref()))
+    /// Without a `client`, it answers for those that no `client` condition takes.
+    pub fn route(&self, ingress: usize, hello: &Hello, client: Option<IpAddr>) -> Result<Routed, Miss> {
+        let choice = self.indexes[ingress].lookup(hello, client)?;
+        Ok(self.routed_by_name(choice, hello.name.as_ref(), Some(&hello.alpn), client))
     }
 
-    pub fn route_http(&self, ingress: usize, host: Option<&Hostname>) -> Option<HttpRoute> {
-        let choice = self.indexes[ingress].lookup_http(&self.routing, host)?;
-        let routed = self.routed(choice, host);
+    pub fn route_http(&self, ingress: usize, request: &Request, client: IpAddr) -> Option<HttpRoute> {
+        let host = request.name.as_ref();
+        let choice = self.indexes[ingress].lookup_http(&self.routing, host, Some(client))?;
+        let routed = self.routed_by_name(choice, host, None, Some(client));
+        let takes_path = |http: &Arc<HttpSettings>| http.paths.is_empty() || request.is_below(&http.paths);
         // Plain HTTP for an enforced host goes to no backend, whatever the rule says.
-        Some(if routed.action.is_http && routed.allowlist.is_none() {
+        Some(if routed.action.http.as_ref().is_some_and(takes_path) && routed.allowlist.is_none() {
             HttpRoute::Pass(routed)
         } else {
             HttpRoute::Redirect(routed)
         })
     }
 
-    pub fn route_other_protocol(&self, ingress: usize) -> Option<Routed> {
-        Some(self.routed(self.indexes[ingress].other_protocol?, None))
+    /// For a rule that takes connections without a name.
+    pub fn routed(&self, Choice { route, rule }: Choice) -> Routed {
+        Routed { action: self.actions.by_route[route][rule].clone(), allowlist: None, groups: Vec::new() }
     }
 
-    fn routed(&self, Choice { route, rule }: Choice, host: Option<&Hostname>) -> Routed {
-        Routed {
-            action: self.actions.by_route[route][rule].clone(),
-            allowlist: host.and_then(|host| self.allowlist(host, &self.routing.routes[route])),
+    fn routed_by_name(
+        &self,
+        choice: Choice,
+        name: Option<&Hostname>,
+        alpn: Option<&AlpnList>,
+        client: Option<IpAddr>,
+    ) -> Routed {
+        let mut routed = self.routed(choice);
+        let Some(name) = name else { return routed };
+        let route = &self.routing.routes[choice.route];
+        routed.allowlist = self.allowlist(name, route);
+        if routed.action.target.uses_groups() {
+            let for_hellos =
+                Choice { rule: choice.rule - usize::from(routed.action.http.is_some()), ..choice };
+            routed.groups =
+                self.indexes[route.ingress].groups(&self.routing, for_hellos, name, alpn, client).groups;
         }
+        routed
     }
 
     /// If mTLS is enforced for the host, the only endpoints that the route may take it to.
@@ -151,8 +184,8 @@ pub struct CompiledAction {
     pub scope: RuleScope,
     pub idle_timeout: Duration,
     pub target: DialTarget,
-    /// Whether its rule passes plain HTTP on. Such a rule has the number of the one before it.
-    pub is_http: bool,
+    /// Set if its rule passes plain HTTP on. Such a rule has the number of the one before it.
+    pub http: Option<Arc<HttpSettings>>,
 }
 
 #[derive(Default)]
@@ -212,7 +245,7 @@ impl Actions {
                     scope,
                     idle_timeout,
                     target,
-                    is_http: is_http(rule),
+                    http: http_settings(rule).cloned(),
                 })
             };
             route.rules.iter().enumerate().map(action).collect()
@@ -250,7 +283,7 @@ fn are_current(
 ) -> bool {
     let is_current = |(action, rule): (&Arc<CompiledAction>, &Rule)| {
         action.scope.rule == rule.number
-            && action.is_http == is_http(rule)
+            && action.http.as_ref() == http_settings(rule)
             && action.idle_timeout == rule.action.idle_timeout
             && action.scope.guards == rule.action.effective_guards()
             && action.route.route == route.label
@@ -266,6 +299,6 @@ fn counts_clients(route: &Route) -> bool {
     guards.any(|guards| guards.max_connections_per_client.is_some())
 }
 
-fn is_http(rule: &Rule) -> bool {
-    matches!(rule.condition, Condition::Request(_))
+fn http_settings(rule: &Rule) -> Option<&Arc<HttpSettings>> {
+    if let Condition::Request(_, settings) = &rule.condition { Some(settings) } else { None }
 }

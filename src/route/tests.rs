@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::index::{Choice, Index, Miss};
+use super::{Choice, Index, Miss};
 use crate::model::{
     ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, ObjectId, Route, RouteBuilder, Routing,
 };
@@ -35,7 +35,7 @@ fn random_match(rng: &mut StdRng) -> Match {
         2..10 => NamePattern::Below(random_name(rng)),
         _ => NamePattern::Exact(random_name(rng)),
     });
-    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect() }
+    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect(), clients: None }
 }
 
 /// Drops matches that another route already has, which validation would refuse.
@@ -69,7 +69,7 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
         NamePattern::Exact(exact) => (name == Some(exact.as_str())).then_some(1000),
         NamePattern::NoSni => name.is_none().then_some(1000),
         NamePattern::Below(parent) => name?.ends_with(&format!(".{parent}")).then_some(parent.as_str().len()),
-        NamePattern::Any => Some(0),
+        NamePattern::Regex(_) | NamePattern::Any => Some(0),
     };
     let rank = |condition: &Match| {
         let offered = condition.alpn.is_empty() || condition.alpn.iter().any(|id| hello.alpn.offers(id));
@@ -113,7 +113,7 @@ fn the_index_agrees_with_a_naive_reading() {
                 name: rng.random_bool(0.9).then(|| random_name(rng)),
                 alpn: AlpnList::from_ids(random_ids(rng).into_iter().map(str::as_bytes)),
             };
-            let choice = index.lookup(&hello);
+            let choice = index.lookup(&hello, None);
             assert_eq!(choice, naive(&routing, &hello), "seed {seed}: {hello:?}");
             later_rules += usize::from(choice.is_ok_and(|choice| choice.rule > 0));
             alpn_misses += usize::from(choice == Err(Miss::Alpn));

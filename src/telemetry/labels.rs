@@ -61,7 +61,9 @@ impl From<HelloError> for Outcome {
             HelloError::NotTls | HelloError::PlainPostgres => Self::NotTls,
             HelloError::BadProxyHeader(_) => Self::BadProxyHeader,
             HelloError::TooLarge | HelloError::HeadTooLarge => Self::HelloTooLarge,
-            HelloError::Malformed(_) | HelloError::BadRequest(_) => Self::BadHello,
+            HelloError::Malformed(_) | HelloError::BadRequest(_) | HelloError::LengthRequired => {
+                Self::BadHello
+            }
         }
     }
 }

@@ -13,15 +13,16 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::backend::{BackendState, Background};
+use super::by_name::{self, GuardedServers, NamedPools};
 use super::dns::{self, DnsAnswer, NameUpdate, Resolver};
 use super::endpoint::{Endpoint, Failure};
-use super::failover::DialTarget;
 use super::health::{Check, CheckConfig};
 use super::pool::{Member, Members, Pool, Unresolved};
 use super::selection::WeightedBackend;
+use super::target::DialTarget;
 use crate::model::{
-    ActionTarget, Address, Backend, Destination, Endpoints, Host, Kind, ListenAddr, ObjectId, Routing,
-    Target, unmapped,
+    ActionTarget, Address, Backend, Destination, DnsSettings, Endpoints, Family, GuardedDestination, Host,
+    Kind, ListenAddr, ObjectId, Routing, Target, unmapped,
 };
 use crate::sys::task::{Task, locked};
 use crate::telemetry::Stats;
@@ -43,6 +44,9 @@ pub struct InheritedAnswer {
 
 type PoolKey = (ObjectId, Option<u16>, Option<u16>);
 
+/// A host, and how it is looked up.
+type NameKey = (Host, DnsSettings);
+
 pub struct Upstreams {
     state: Arc<Mutex<Discovery>>,
 }
@@ -59,7 +63,12 @@ struct Discovery {
     checks: HashMap<(ObjectId, Address), Weak<Check>>,
     /// It runs only while there are names, so that a configuration of plain addresses pays nothing.
     resolver: Option<Arc<Resolver>>,
-    names: HashMap<Host, FollowedName>,
+    names: HashMap<NameKey, FollowedName>,
+    /// It runs only while there is a backend by name, and `guarded` is empty otherwise.
+    by_name: Option<Arc<NamedPools>>,
+    guarded: Vec<GuardedDestination>,
+    /// The addresses of the admin, metrics and challenge servers.
+    servers: Vec<ListenAddr>,
     /// The answers that the process before this one had, until the first load has taken them.
     inherited: InheritedAnswers,
     /// The pools that are gathering answers, and are about to be filled.
@@ -82,7 +91,7 @@ struct FollowedName {
 }
 
 /// The pools of the configuration last given to [`Upstreams::pools_for`].
-pub struct Pools(HashMap<PoolKey, Arc<Pool>>);
+pub struct Pools(HashMap<PoolKey, Arc<Pool>>, Option<Arc<NamedPools>>);
 
 impl Pools {
     pub fn target(&self, target: &ActionTarget) -> DialTarget {
@@ -94,23 +103,24 @@ impl Pools {
                 taken: 0.into(),
             })
         };
-        match target {
-            ActionTarget::Destinations(all) => DialTarget::Pools(all.iter().filter_map(weighted).collect()),
-            ActionTarget::Refuse => DialTarget::Refuse,
+        let ActionTarget::Destinations(all) = target else { return DialTarget::Refuse };
+        let backends = all.iter().filter_map(weighted).collect();
+        match self.1.clone().filter(|_| all.iter().any(|to| to.backend.by_name.is_some())) {
+            Some(names) => DialTarget::ByName(Box::new((backends, names))),
+            None => DialTarget::Pools(backends),
         }
     }
 
     /// Whether [`Self::target`] would give these very pools and weights.
     pub fn would_give(&self, target: &ActionTarget, compiled: &DialTarget) -> bool {
-        let (ActionTarget::Destinations(destinations), DialTarget::Pools(backends)) = (target, compiled)
-        else {
-            return matches!((target, compiled), (ActionTarget::Refuse, DialTarget::Refuse));
-        };
+        let refuses = matches!(compiled, DialTarget::Refuse);
+        let ActionTarget::Destinations(destinations) = target else { return refuses };
+        let backends = compiled.backends();
         let is_same = |(wanted, had): (&Destination, &WeightedBackend)| {
             (wanted.weight, wanted.role) == (had.weight, had.role)
                 && self.0.get(&key(wanted)).is_some_and(|pool| Arc::ptr_eq(pool, &had.pool))
         };
-        destinations.len() == backends.len() && destinations.iter().zip(&**backends).all(is_same)
+        !refuses && destinations.len() == backends.len() && destinations.iter().zip(backends).all(is_same)
     }
 }
 
@@ -128,11 +138,20 @@ impl Upstreams {
             checks: HashMap::new(),
             resolver: None,
             names: HashMap::new(),
+            by_name: None,
+            guarded: Vec::new(),
+            servers: Vec::new(),
             inherited: HashMap::new(),
             gathering: HashSet::new(),
             filled: Arc::default(),
         };
         Self { state: Arc::new(Mutex::new(state)) }
+    }
+
+    /// No name that a client chooses may lead to these addresses, as none may to an ingress's.
+    pub fn with_own_servers(self, servers: Vec<ListenAddr>) -> Self {
+        locked(&self.state).servers = servers;
+        self
     }
 
     /// The pools being served, by backend and port.
@@ -145,7 +164,9 @@ impl Upstreams {
     /// The endpoints with open connections, whether or not a pool still has them.
     pub fn endpoints_in_use(&self) -> Vec<Arc<Endpoint>> {
         let is_in_use = |endpoint: &Arc<Endpoint>| endpoint.connections() > 0;
-        locked(&self.state).endpoints.values().filter_map(Weak::upgrade).filter(is_in_use).collect()
+        let state = locked(&self.state);
+        let by_name = state.by_name.iter().flat_map(|names| names.endpoints());
+        state.endpoints.values().filter_map(Weak::upgrade).chain(by_name).filter(is_in_use).collect()
     }
 
     /// Blocks until every name's first lookup has ended, or for `timeout`. Lookups must run on another thread.
@@ -158,9 +179,9 @@ impl Upstreams {
     }
 
     pub fn answers(&self) -> InheritedAnswers {
-        let answer = |(host, name): (&Host, &FollowedName)| {
+        let answer = |(key, name): (&NameKey, &FollowedName)| {
             let DnsAnswer { addresses, full_name } = name.answer.clone()?;
-            Some((host.to_string(), InheritedAnswer { addresses, full_name }))
+            Some((inherited_as(key), InheritedAnswer { addresses, full_name }))
         };
         locked(&self.state).names.iter().filter_map(answer).collect()
     }
@@ -173,9 +194,10 @@ impl Upstreams {
     /// The endpoint of a connection that another process has made. `pool` is any of its backend, if that is still served.
     pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: &Address) -> Arc<Endpoint> {
         let state = &mut *locked(&self.state);
-        match pool {
-            Some(pool) => state.endpoint(&pool.state, addr),
-            None => {
+        match (pool, &state.by_name) {
+            (Some(pool), Some(names)) if pool.is_by_name() => names.endpoint(pool, addr),
+            (Some(pool), _) => state.endpoint(&pool.state, addr),
+            (None, _) => {
                 let settings = Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, backend));
                 state.endpoint(&Arc::new(BackendState::new(settings.into(), state.background.clone())), addr)
             }
@@ -211,8 +233,10 @@ impl Upstreams {
             }
             slot.insert(pool);
         }
+        state.guarded.clone_from(&routing.guarded);
+        state.prepare_by_name();
         self.refresh(state, &stale);
-        Pools(state.pools.clone())
+        Pools(state.pools.clone(), state.by_name.clone())
     }
 
     /// Changes endpoints in the pools that the table being served has, and says whether any did change.
@@ -234,12 +258,13 @@ impl Upstreams {
         for ((backend, ..), pool) in &state.pools {
             let written = state.written.of(backend);
             for endpoint in written.iter().filter(|endpoint| endpoint.host.is_looked_up()) {
-                let known = state.names.entry(endpoint.host.clone()).or_insert_with_key(|host| {
+                let key = (endpoint.host.clone(), pool.spec.backend.dns.clone());
+                let known = state.names.entry(key).or_insert_with_key(|key| {
                     let start =
                         || Arc::new(Resolver::start(state.nameservers.clone(), &state.background.runtime));
                     let resolver = state.resolver.get_or_insert_with(start).clone();
-                    let inherited = state.inherited.remove(&host.to_string());
-                    self.follow(host.clone(), inherited, backend, resolver, state.background.clone())
+                    let inherited = state.inherited.remove(&inherited_as(key));
+                    self.follow(key.clone(), inherited, backend, resolver, state.background.clone())
                 });
                 known.users.push(pool.clone());
                 *names_by_tenant.entry(backend.scope().values()).or_default() += 1;
@@ -262,13 +287,12 @@ impl Upstreams {
         for pool in stale {
             state.fill(pool);
         }
-        state.filled.notify_all();
-        state.prune();
+        state.note_filled();
     }
 
     fn follow(
         &self,
-        host: Host,
+        key: NameKey,
         inherited: Option<InheritedAnswer>,
         backend: &ObjectId,
         resolver: Arc<Resolver>,
@@ -285,19 +309,19 @@ impl Upstreams {
         let doubted = doubts.clone();
         let refresh = background.runtime.clone().spawn(async move {
             let report = |update| match update {
-                NameUpdate::Answer(answer) => learn(&state, &host, answer),
+                NameUpdate::Answer(answer) => learn(&state, &key, answer),
                 NameUpdate::Failed(cause) => *locked(&last_failure) = Some(Failure::now(cause)),
             };
-            dns::follow(&resolver, &host, first, &background.lookups, current_owner, &doubted, report).await;
+            dns::follow(&resolver, &key, first, &background.lookups, current_owner, &doubted, report).await;
         });
         FollowedName { answer, failure, doubts, users: Vec::new(), owner, _refresh: refresh.into() }
     }
 }
 
-fn learn(shared: &Weak<Mutex<Discovery>>, host: &Host, answer: DnsAnswer) {
+fn learn(shared: &Weak<Mutex<Discovery>>, name: &NameKey, answer: DnsAnswer) {
     let Some(state) = shared.upgrade() else { return };
     let state = &mut *locked(&state);
-    let Some(name) = state.names.get_mut(host) else { return };
+    let Some(name) = state.names.get_mut(name) else { return };
     name.answer = Some(answer);
     for pool in &name.users {
         if state.gathering.insert(key(&pool.spec)) {
@@ -315,12 +339,40 @@ async fn fill_after(pause: Duration, state: Weak<Mutex<Discovery>>, key: PoolKey
     state.gathering.remove(&key);
     if let Some(pool) = state.pools.get(&key).cloned() {
         state.fill(&pool);
-        state.filled.notify_all();
-        state.prune();
+        state.note_filled();
     }
 }
 
 impl Discovery {
+    /// Starts or stops what backends by name share.
+    fn prepare_by_name(&mut self) {
+        if !self.pools.values().any(|pool| pool.is_by_name()) {
+            self.by_name = None;
+            return;
+        }
+        let setup = || by_name::Setup {
+            nameservers: self.nameservers.clone(),
+            runtime: self.background.runtime.clone(),
+        };
+        let names = self.by_name.get_or_insert_with(|| NamedPools::start(setup(), self.stats.clone()).into());
+        names.set_own_listeners([&self.listeners[..], &self.servers].concat());
+    }
+
+    fn note_filled(&mut self) {
+        if let Some(names) = &self.by_name {
+            let mut servers = GuardedServers::default();
+            for guarded in &self.guarded {
+                self.pools
+                    .get(&key(&guarded.destination))
+                    .into_iter()
+                    .for_each(|pool| servers.add(guarded, pool));
+            }
+            names.guarded.store(servers.into());
+        }
+        self.filled.notify_all();
+        self.prune();
+    }
+
     /// Drops dead entries only when the map is about to grow, so that many changes don't each walk it.
     fn prune(&mut self) {
         if self.endpoints.len() > self.endpoints.capacity() / 4 * 3 {
@@ -334,10 +386,15 @@ impl Discovery {
         let backend = &pool.spec.backend;
         let written = self.written.of(&backend.id);
         let mut members = Members { written: written.clone(), ..Members::default() };
+        if pool.is_by_name() {
+            return pool.fill(members);
+        }
         let mut seen = HashSet::new();
         let mut drained = HashSet::new();
         for (origin, target) in pool.spec.targets(&written).enumerate() {
-            let addresses = self.addresses_of(&target);
+            let name_key = (target.host.clone(), backend.dns.clone());
+            let mut addresses = self.addresses_of(&target, &name_key);
+            addresses.retain(|addr| addr.as_ip().is_none_or(|addr| backend.dns.takes(addr.ip())));
             for tls_addr in &addresses {
                 if backend.drains(&written[origin], tls_addr.as_ip().map(|addr| addr.ip()), target.port) {
                     drained.insert(tls_addr.clone());
@@ -348,15 +405,15 @@ impl Discovery {
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(tls_addr.clone()) {
                     let endpoint = self.endpoint(&pool.state, &addr);
-                    if let Some(name) = self.names.get(&target.host) {
+                    if let Some(name) = self.names.get(&name_key) {
                         endpoint.set_name(&target.host, &name.doubts);
                     }
                     let check = self.check(&pool.state, tls_addr);
                     members.list.push(Member::new(pool, endpoint, check, origin, tls_addr.clone()));
                 }
             }
-            if addresses.is_empty() {
-                let name = self.names.get(&target.host);
+            if addresses.is_empty() && target.host.is_looked_up() {
+                let name = self.names.get(&name_key);
                 members.resolving |= name.is_none_or(|name| name.answer.is_none());
                 let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
                 let doubts = name.map(|name| name.doubts.clone()).unwrap_or_default();
@@ -371,11 +428,11 @@ impl Discovery {
     }
 
     /// Empty for a name that has no address at present.
-    fn addresses_of(&self, target: &Target) -> Vec<Address> {
+    fn addresses_of(&self, target: &Target, name: &NameKey) -> Vec<Address> {
         if let Some(address) = target.address() {
             return vec![address];
         }
-        let answer = self.names.get(&target.host).and_then(|name| name.answer.as_ref());
+        let answer = self.names.get(name).and_then(|name| name.answer.as_ref());
         let found = answer.iter().flat_map(|answer| &answer.addresses);
         found.filter_map(|&addr| Address::Ip(unmapped(addr)).at_port(Some(target.port))).collect()
     }
@@ -406,6 +463,14 @@ impl Discovery {
             endpoint
         })
     }
+}
+
+/// A name with settings of its own has a key of its own, since it may have other addresses.
+fn inherited_as((host, DnsSettings { family, nameservers }): &NameKey) -> String {
+    let family = family.map(|family| if family == Family::Ipv4 { "ipv4" } else { "ipv6" }.to_owned());
+    let words =
+        [host.to_string()].into_iter().chain(family).chain(nameservers.iter().map(ToString::to_string));
+    Vec::from_iter(words).join(" ")
 }
 
 fn is_current(pool: &Pool, endpoints: &Endpoints) -> bool {

@@ -24,6 +24,8 @@ const UNANSWERED_IN_A_ROW: u32 = 3;
 pub struct Endpoint {
     pub addr: Address,
     pub backend: Arc<BackendStats>,
+    /// A client's name has led to it. The gateway sends such an address nothing of its own.
+    pub is_by_name: bool,
     connections: AtomicU32,
     /// How many pools have the endpoint. A connection may hold it long after the last one has let go.
     pools: AtomicU32,
@@ -94,6 +96,7 @@ impl Failure {
 
 impl Endpoint {
     pub fn new(addr: Address, stats: Arc<BackendStats>, backend: Arc<BackendState>) -> Self {
+        let is_by_name = backend.settings.by_name.is_some();
         let history = FailureHistory {
             backend,
             rest: None,
@@ -107,6 +110,7 @@ impl Endpoint {
         Self {
             addr,
             backend: stats,
+            is_by_name,
             connections: 0.into(),
             pools: 0.into(),
             is_resting: false.into(),

@@ -8,11 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
+use super::by_name::Caller;
 use super::endpoint::{Endpoint, Failure, Unanswered};
 use super::health::{Check, Verdict};
-use super::pool::{EndpointState, Member, Pool, Readiness};
+use super::pool::{Member, Pool, Readiness};
 use super::recheck;
 use super::selection::{WeightedBackend, draw};
+use super::target::{DialError, DialTarget, NamedDestinations, why_none};
 use super::workload::Allowlist;
 use crate::model::{Backend, Balance, Role, duration};
 use crate::protocol::Hello;
@@ -45,48 +47,6 @@ const TIERS: [(Readiness, Role); 6] = [
     (Readiness::LastResort, Role::Standby),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", self.reason())]
-pub enum DialError {
-    NoEndpoint,
-    Drained,
-    Unhealthy,
-    Unreachable,
-    NotEnforcing,
-    Refused,
-}
-
-impl DialError {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::NoEndpoint => "the backend has no endpoint to dial",
-            Self::Drained => "all of the rule's destinations or endpoints are drained",
-            Self::Unhealthy => "no endpoint passes its health check",
-            Self::NotEnforcing => {
-                "mTLS is enforced, and no endpoint has been seen to demand a client certificate"
-            }
-            Self::Unreachable => "no endpoint could be reached",
-            Self::Refused => "the rule refuses every client",
-        }
-    }
-}
-
-/// Where an action leads. A dial, over TCP or QUIC, knows it only through a [`Failover`].
-pub enum DialTarget {
-    Pools(Arc<[WeightedBackend]>),
-    Refuse,
-}
-
-impl DialTarget {
-    /// The destinations that the configuration declares.
-    pub fn backends(&self) -> &[WeightedBackend] {
-        match self {
-            Self::Pools(backends) => backends,
-            Self::Refuse => &[],
-        }
-    }
-}
-
 pub enum NextDial {
     Try(Arc<Endpoint>),
     /// A first DNS answer, probe or check is still to come. Ask again when [`Failover::wake_with`] wakes, or at `until`.
@@ -100,6 +60,8 @@ pub enum NextDial {
 /// several have failed, and draws again. Standbys come next, then endpoints that are unchecked, and those that rest last of all.
 pub struct Failover {
     backends: Arc<[WeightedBackend]>,
+    /// Set if some of `backends` are for the client's name.
+    named: Option<Box<NamedDestinations>>,
     /// An endpoint that this doesn't admit is never tried.
     allowlist: Option<Arc<Allowlist>>,
     client: IpAddr,
@@ -125,10 +87,15 @@ impl Failover {
     pub fn new(
         target: &DialTarget,
         allowlist: Option<Arc<Allowlist>>,
-        client: IpAddr,
+        caller: &Caller<'_>,
         now: Instant,
     ) -> Result<Self, DialError> {
-        let DialTarget::Pools(backends) = target else { return Err(DialError::Refused) };
+        let named = NamedDestinations::new(target, caller, allowlist.is_some(), now).map(Box::new);
+        let backends = match (&named, target) {
+            (Some(named), _) => &named.backends,
+            (None, DialTarget::Pools(backends)) => backends,
+            (None, _) => return Err(DialError::Refused),
+        };
         let of_role = |role| draw(backends, |at| backends[at].role == role);
         let drawn =
             of_role(Role::Primary).or_else(|| of_role(Role::Standby)).ok_or_else(|| why_none(backends))?;
@@ -136,16 +103,23 @@ impl Failover {
         if pool.is_broken() {
             return Err(DialError::NoEndpoint);
         }
+        // No probe will ever vouch for an endpoint of a backend by name, so there is nothing to wait for.
+        let is_hopeless = allowlist.is_some() && backends.iter().all(|to| to.pool.is_by_name());
+        if let Some(denial) = named.as_ref().filter(|_| is_hopeless).and_then(|named| named.denial()) {
+            return Err(denial);
+        }
+        let give_up_at = now + pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL;
         Ok(Self {
             backends: backends.clone(),
+            named,
             allowlist,
-            client,
+            client: caller.ip,
             drawn,
             current: drawn,
             failed: Vec::new(),
             set_aside: Vec::new(),
             started: now,
-            give_up_at: now + pool.spec.backend.connect_timeout * TIMEOUTS_IN_ALL,
+            give_up_at,
             hello_retries: 0,
             max_attempts: MAX_ATTEMPTS,
             sent_at: None,
@@ -169,10 +143,10 @@ impl Failover {
             return give_up;
         }
         let until = self.give_up_at.min(self.started + self.settings().connect_timeout);
-        self.wait = match &self.allowlist {
+        self.wait = match (self.awaited_lookup(), &self.allowlist) {
             _ if now >= until => None,
-            _ if self.pool().awaits_lookup() => Some(Box::pin(self.pool().clone().looked_up())),
-            Some(allowlist) if allowlist.is_undecided() => Some(Box::pin(allowlist.clone().decided())),
+            (Some(pool), _) => Some(Box::pin(pool.clone().looked_up())),
+            (_, Some(allowlist)) if allowlist.is_undecided() => Some(Box::pin(allowlist.clone().decided())),
             _ => None,
         };
         if self.wait.is_some() {
@@ -185,8 +159,11 @@ impl Failover {
             return NextDial::Try(endpoint);
         }
         self.backends.iter().for_each(|backend| backend.pool.look_up_unresolved());
-        match why_none(&self.backends) {
-            error @ (DialError::Drained | DialError::Unhealthy) if failures == 0 => NextDial::GiveUp(error),
+        let denial = self.named.as_ref().and_then(|named| named.denial());
+        match denial.unwrap_or_else(|| why_none(&self.backends)) {
+            error @ (DialError::Drained | DialError::Unhealthy | DialError::Denied(_)) if failures == 0 => {
+                NextDial::GiveUp(error)
+            }
             _ => give_up,
         }
     }
@@ -278,6 +255,9 @@ impl Failover {
 
     /// A connect was given up before it had an answer, so the gateway finds out for itself.
     pub fn note_overtaken(endpoint: &Arc<Endpoint>) {
+        if endpoint.is_by_name {
+            return endpoint.note_connect_failure(&io::ErrorKind::TimedOut.into());
+        }
         endpoint.look_up_again();
         recheck::start(endpoint, None);
     }
@@ -339,7 +319,19 @@ impl Failover {
 
     /// Counts the connection for the destination that took it, once.
     pub fn note_taken(&self) {
-        self.backends[self.current].taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
+        let declared = self.named.as_ref().map_or(&self.backends, |named| &named.declared);
+        declared[self.current].taken.fetch_add((self.hello_retries == 0).into(), Relaxed);
+    }
+
+    /// The current pool if its lookup is under way. Once that pool has nothing left, the client's name at another
+    /// destination is waited for too, since nothing else would look it up.
+    fn awaited_lookup(&self) -> Option<&Arc<Pool>> {
+        let current = self.pool();
+        let is_spent =
+            || !current.members.load().list.iter().any(|it| it.readiness().is_some() && self.is_left(it));
+        let mut others = self.named.iter().flat_map(|named| named.backends.iter()).map(|to| &to.pool);
+        let other = || others.find(|pool| pool.is_by_name() && pool.awaits_lookup()).filter(|_| is_spent());
+        Some(current).filter(|pool| pool.awaits_lookup()).or_else(other)
     }
 
     /// Starts a wait if no primary is ready and a first check may soon give a better endpoint. Gives its end.
@@ -447,6 +439,7 @@ impl Failover {
     /// Whether this connection may still try it.
     fn is_left(&self, member: &Member) -> bool {
         self.admits(&member.endpoint)
+            && self.named.as_ref().is_none_or(|named| !named.is_guarded(member))
             && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
     }
 
@@ -469,25 +462,4 @@ fn count_unanswered(endpoint: &Arc<Endpoint>, hello: &Hello, fault: &str) -> boo
         recheck::watch(endpoint, Unanswered { failure, hello: hello.clone() });
     }
     is_repeated
-}
-
-fn why_none(backends: &[WeightedBackend]) -> DialError {
-    let is_drained = |backend: &WeightedBackend| {
-        let members = backend.pool.members.load();
-        backend.role == Role::Drained
-            || (!members.list.is_empty() && members.list.iter().all(|member| member.is_draining))
-    };
-    let any_member = |wanted: fn(&Member) -> bool| {
-        let mut in_use = backends.iter().filter(|backend| backend.role != Role::Drained);
-        in_use.any(|backend| backend.pool.members.load().list.iter().any(wanted))
-    };
-    if !backends.is_empty() && backends.iter().all(is_drained) {
-        DialError::Drained
-    } else if any_member(|member| member.state() == EndpointState::Unhealthy)
-        && !any_member(|member| member.readiness().is_some())
-    {
-        DialError::Unhealthy
-    } else {
-        DialError::NoEndpoint
-    }
 }

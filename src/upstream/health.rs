@@ -195,13 +195,14 @@ async fn check(endpoint: &Endpoint, config: &CheckConfig) -> io::Result<()> {
         (None, Some(addr)) => SocketAddr::new(addr.ip(), addr.port()).to_string(),
         (None, None) => "localhost".to_owned(),
     };
-    let path = &config.check.path;
     let exchange = async {
         match config.check.protocol {
             CheckProtocol::Tcp => Ok(()),
             CheckProtocol::Tls => check_tls(stream, name).await,
-            CheckProtocol::Http => http_check::run(stream, &host(), path).await,
-            CheckProtocol::Https => http_check::run(handshake(stream, name).await?, &host(), path).await,
+            CheckProtocol::Http => http_check::run(stream, &host(), &config.check).await,
+            CheckProtocol::Https => {
+                http_check::run(handshake(stream, name).await?, &host(), &config.check).await
+            }
         }
     };
     within(config.check.timeout.saturating_sub(started.elapsed()), exchange).await

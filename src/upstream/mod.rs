@@ -3,6 +3,7 @@
 
 mod backend;
 pub mod budget;
+mod by_name;
 pub mod connect;
 mod discovery;
 mod dns;
@@ -15,15 +16,18 @@ pub mod probe;
 mod recheck;
 mod saved;
 mod selection;
+mod target;
 #[cfg(test)]
 mod tests;
 mod workload;
 
 pub use backend::RacePermit;
+pub use by_name::{Caller, own_addresses};
 pub use discovery::{InheritedAnswers, Pools, Upstreams};
 pub use endpoint::{Endpoint, EndpointGuard, Failure};
-pub use failover::{DialError, DialTarget, Failover, NextDial};
+pub use failover::{Failover, NextDial};
 pub use pool::{EndpointState, Member, Pool, Readiness};
 pub use saved::{EndpointsByLabel, SavedHealth};
 pub use selection::WeightedBackend;
+pub use target::{DialError, DialTarget, NamedDestinations};
 pub use workload::{Allowlist, ClientOffer, ProbeTarget, Workload};

@@ -1,9 +1,10 @@
 //! The endpoints of one backend at one port, and the balancing among them. They change without a new table.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -11,7 +12,7 @@ use tokio::sync::Notify;
 use super::backend::{BackendState, Background};
 use super::endpoint::{Endpoint, Failure};
 use super::health::{Check, Verdict};
-use crate::model::{Address, Balance, Destination, HostPort, Target};
+use crate::model::{Address, Balance, Barred, Destination, HostPort, Target};
 use crate::sys::task::{locked, notified_until};
 use crate::telemetry::label_enum;
 
@@ -33,6 +34,12 @@ pub struct Members {
     pub unresolved: Vec<Unresolved>,
     /// A name's first lookup is still under way.
     pub resolving: bool,
+    /// The rest is only for the pool of a name that a client has asked for. Its addresses that may not be dialled:
+    pub barred: Vec<(SocketAddr, Barred)>,
+    /// Why the name is denied.
+    pub refusal: Option<&'static str>,
+    /// When the name has to be looked up again.
+    pub expires: Option<Instant>,
 }
 
 pub struct Unresolved {
@@ -146,6 +153,22 @@ impl Pool {
         Self { spec, members: ArcSwap::default(), turn: turn.into(), state, filled: Notify::new() }
     }
 
+    /// The pool for one name of this backend by name.
+    pub(super) fn for_name(&self, members: Members) -> Arc<Self> {
+        let members = ArcSwap::from_pointee(members);
+        Arc::new(Self {
+            spec: self.spec.clone(),
+            members,
+            turn: 0.into(),
+            state: self.state.clone(),
+            filled: Notify::new(),
+        })
+    }
+
+    pub fn is_by_name(&self) -> bool {
+        self.spec.backend.by_name.is_some()
+    }
+
     pub(super) fn fill(&self, members: Members) {
         self.members.store(Arc::new(members));
         self.filled.notify_waiters();
@@ -167,11 +190,17 @@ impl Pool {
         self.members.load().written.is_empty()
     }
 
-    /// Why one of its names has no address, if one has none.
+    /// Why one of its names has no address that may be dialled, if one has none.
     pub fn lookup_error(&self) -> Option<String> {
         let members = self.members.load();
         let failure = |name: &Unresolved| Some(format!("{}: {}", name.target.host, name.failure()?.error));
-        members.unresolved.iter().find_map(failure)
+        let barred = |(addr, why): &(SocketAddr, Barred)| format!("{addr}: {}", why.reason());
+        let is_late = self.is_by_name() && members.resolving;
+        let late =
+            || Some(format!("{}: its lookup has had no answer in time", members.written.first()?.host));
+        (members.barred.first().filter(|_| members.refusal.is_some()).map(barred))
+            .or_else(|| members.unresolved.iter().find_map(failure))
+            .or_else(|| late().filter(|_| is_late))
     }
 
     /// Has the names without an address looked up again, since a client wants one.

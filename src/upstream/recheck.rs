@@ -33,13 +33,18 @@ enum RecheckError {
 
 /// `unanswered` is a client's hello that the endpoint closed on.
 pub fn start(endpoint: &Arc<Endpoint>, unanswered: Option<&Hello>) {
-    if let Some(backend) = endpoint.suspect(unanswered) {
+    if !endpoint.is_by_name
+        && let Some(backend) = endpoint.suspect(unanswered)
+    {
         backend.background.runtime.spawn(run(endpoint.clone()));
     }
 }
 
 /// Shows the endpoint as failing until it answers a hello.
 pub fn watch(endpoint: &Arc<Endpoint>, unanswered: Unanswered) {
+    if endpoint.is_by_name {
+        return;
+    }
     if !endpoint.is_failing() {
         let deployment_config = Shown(&endpoint.backend.name);
         let error = &unanswered.failure.error;

@@ -54,8 +54,12 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
     WeightedBackend { pool: Arc::new(pool), weight: 1, role: crate::model::Role::Primary, taken: 0.into() }
 }
 
+fn caller() -> Caller<'static> {
+    Caller { ip: LOCALHOST.into(), asked: Default::default(), is_http: false }
+}
+
 fn failover(backends: &Backends, allowlist: Option<&Arc<Allowlist>>, now: Instant) -> Failover {
-    Failover::new(&DialTarget::Pools(backends.clone()), allowlist.cloned(), LOCALHOST.into(), now).unwrap()
+    Failover::new(&DialTarget::Pools(backends.clone()), allowlist.cloned(), &caller(), now).unwrap()
 }
 
 fn first_try(backends: &Backends) -> (Failover, Arc<Endpoint>) {
@@ -122,7 +126,7 @@ fn the_one_live_endpoint_is_found() {
 
 #[test]
 fn a_refusal_dials_nothing() {
-    let failover = Failover::new(&DialTarget::Refuse, None, LOCALHOST.into(), Instant::now());
+    let failover = Failover::new(&DialTarget::Refuse, None, &caller(), Instant::now());
     assert_eq!(failover.err(), Some(DialError::Refused));
 }
 

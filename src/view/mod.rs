@@ -3,6 +3,7 @@
 //! only those that it shows.
 
 mod diff;
+mod endpoints;
 mod explain;
 mod objects;
 mod outlook;
@@ -11,10 +12,11 @@ mod values;
 use serde::{Deserialize, Serialize};
 
 pub use self::diff::{Diff, Summary};
+pub use self::endpoints::EndpointView;
 pub use self::explain::{Explanation, HelloQuery, choose_ingress};
 pub(crate) use self::objects::view;
 pub use self::objects::{
-    ActionView, BackendFlags, DestinationView, EndpointView, IngressView, listed_names, written,
+    ActionView, BackendFlags, DestinationView, HttpView, IngressView, LookupView, listed_names, written,
 };
 use self::objects::{BackendView, DomainView, RouteView};
 pub use self::outlook::Outlook;

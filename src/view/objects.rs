@@ -3,20 +3,17 @@
 //! Each table takes its model apart without `..`, so that a new field can't be left out of a diff unnoticed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use jiff::Timestamp;
 
-use super::values::{Spelt, sorted, spelt, word};
+use super::values::{Spelt, sorted, spelt, strings, word};
 use crate::model::{
-    Access, Action, ActionTarget, Backend, Claim, ClosedWay, Condition, Destination, Domain, Endpoints,
-    Guards, HealthCheck, HostPort, Hostname, Ingress, ListenAddr, ListenProtocol, Match, NamePattern,
-    Networks, Role, Route, Routing, Rule, Target, duration,
+    Access, Action, ActionTarget, Backend, Claim, ClosedWay, Condition, Destination, DnsSettings, Domain,
+    Endpoints, Guards, HealthCheck, HostPort, Hostname, HttpSettings, Ingress, ListenAddr, ListenProtocol,
+    Match, NamePattern, Networks, OtherMatch, Role, Route, Routing, Rule, Signature, Target, duration,
 };
-use crate::upstream::{Allowlist, Endpoint, EndpointState, Failure, Pool};
-
-const UNRESOLVED: &str = "unresolved";
 
 /// Makes a struct and its `new` from one table, which has the arguments, and each field's type and value.
 macro_rules! view {
@@ -43,7 +40,7 @@ pub(crate) use view;
 view! {
     IngressView(
         ingress @ Ingress {
-            id, label, listeners: _, hello_timeout, after_silence, idle_timeout, on_no_match, guards, proxy_peers,
+            id, label, listeners: _, forwards, hello_timeout, after_silence, idle_timeout, on_no_match, guards, proxy_peers,
             postgres, quic_idle_timeout, fences, exact_names_only,
         } => &Ingress,
         closed => Vec<ClosedView>,
@@ -53,6 +50,7 @@ view! {
         listen: Vec<Spelt<ListenAddr>> = ingress.addresses(ListenProtocol::Tls).map(Spelt).collect(),
         http_listen: Vec<Spelt<ListenAddr>> = ingress.addresses(ListenProtocol::Http).map(Spelt).collect(),
         quic_listen: Vec<Spelt<ListenAddr>> = ingress.addresses(ListenProtocol::Quic).map(Spelt).collect(),
+        forward: bool = *forwards,
         hello_timeout: String = duration::format(*hello_timeout),
         after_silence: Option<String> = after_silence.map(duration::format),
         idle_timeout: String = duration::format(*idle_timeout),
@@ -88,12 +86,12 @@ view! {
         rule: usize = *rule,
         protocol: String = match condition {
             Condition::Hello(_) => "tls",
-            Condition::Request(_) => "http",
-            Condition::OtherProtocol => "tcp",
+            Condition::Request(..) => "http",
+            Condition::OtherProtocol(_) | Condition::Always => "tcp",
         }.to_owned(),
         hosts: Vec<NamePattern> = match condition {
-            Condition::Hello(all) | Condition::Request(all) => sorted(all.iter().flat_map(|each| &each.names)),
-            Condition::OtherProtocol => Vec::new(),
+            Condition::Hello(all) | Condition::Request(all, _) => sorted(all.iter().flat_map(|each| &each.names)),
+            Condition::OtherProtocol(_) | Condition::Always => Vec::new(),
         },
         why: String = why.cause.clone(),
     }
@@ -115,32 +113,35 @@ view! {
     /// The rule at the place `at`, as it is written: together with its plain HTTP.
     RuleView(route => &Route, at => usize, endpoints => &Endpoints) {
         number: usize = route.rules[at].number,
-        non_tls: bool = route.rules[at].condition == Condition::OtherProtocol,
+        non_tls: Option<Arc<OtherMatch>> =
+            if let Condition::OtherProtocol(entry) = &route.rules[at].condition { Some(entry.clone()) } else { None },
+        forward: bool = route.rules[at].condition == Condition::Always,
         matches: Vec<MatchView> = route.rules[at].hello_matches().iter().map(MatchView::new).collect(),
         action: ActionView = ActionView::of_rule(route, at, endpoints),
     }
 }
 
 view! {
-    MatchView(Match { names, alpn } => &Match) {
+    MatchView(Match { names, alpn, clients } => &Match) {
         names: Vec<NamePattern> = names.clone(),
         alpn: Vec<Arc<str>> = alpn.clone(),
+        client: Option<Arc<Networks>> = clients.clone(),
     }
 }
 
 view! {
     ActionView(
         action @ Action { target, idle_timeout, guards: _, section } => &Action,
-        http => Option<&Action>,
+        http => Option<&Rule>,
         endpoints => &Endpoints,
     ) {
         refuse: bool = *target == ActionTarget::Refuse,
-        destinations: Vec<DestinationView> = {
-            let shares = shares(action.destinations(), endpoints);
-            action.destinations().iter().zip(shares).map(|(to, share)| DestinationView::new(to, share)).collect()
-        },
+        destinations: Vec<DestinationView> = DestinationView::all(action, endpoints),
         idle_timeout: String = duration::format(*idle_timeout),
-        http_port: Option<u16> = http.and_then(|http| http.destinations().first()?.http_port),
+        /// Set if plain HTTP goes to the same destinations, all at this port.
+        http_port: Option<u16> = http.and_then(|http| http_port(action, &http.action)),
+        /// What `httpPort` doesn't say of its plain HTTP.
+        http: Option<Box<HttpView>> = http.and_then(|http| HttpView::of(action, http, endpoints)).map(Box::new),
         /// Narrowed by the `allow` and `deny` of the Gateway's listener. A rule that refuses allows nobody.
         #[serde(flatten)]
         guards: GuardsView = action.effective_guards().as_deref().map(GuardsView::new).unwrap_or_default(),
@@ -150,9 +151,19 @@ view! {
 }
 
 view! {
-    DestinationView(Destination { backend, port, http_port: _, weight, role } => &Destination, share => f64) {
+    #[derive(Default)]
+    HttpView(destinations => Vec<DestinationView>, HttpSettings { paths, proxy_protocol } => &HttpSettings) {
+        /// Each has the port that its requests go to, unless that is its endpoints' own.
+        destinations: Vec<DestinationView> = destinations,
+        paths: Vec<Box<str>> = paths.clone(),
+        proxy_protocol: Option<String> = proxy_protocol.map(|version| version.as_ref().map_or("none".into(), word)),
+    }
+}
+
+view! {
+    DestinationView(Destination { backend, port, http_port, weight, role } => &Destination, share => f64) {
         deployment_config: Arc<str> = backend.label.clone(),
-        port: Option<u16> = *port,
+        port: Option<u16> = http_port.or(*port),
         weight: u32 = *weight,
         /// From 0 to 1, while every endpoint works. It has few enough digits to read back from JSON unchanged.
         share: f64 = (share * 1e9).round() / 1e9,
@@ -165,7 +176,7 @@ view! {
     BackendView(
         backend @ Backend {
             id, label, default_port, connect_timeout, balance, proxy_protocol, health_check, retry_hello, drain,
-            transparent: _, quic: _, checks_host: _, checks_client: _,
+            transparent: _, quic: _, checks_host: _, checks_client: _, dns: _, by_name,
         } => &Backend,
         endpoints => &Endpoints,
     ) {
@@ -174,6 +185,10 @@ view! {
         drain: Vec<String> = drain.iter().map(as_written).collect(),
         /// For endpoints without a port.
         default_port: u16 = *default_port,
+        /// The ports that a group may give.
+        ports: Vec<u16> = by_name.as_ref().map(|by_name| by_name.ports.clone()).unwrap_or_default(),
+        #[serde(flatten)]
+        lookups: LookupView = LookupView::new(backend),
         connect_timeout: String = duration::format(*connect_timeout),
         balance: String = word(balance),
         proxy_protocol: Option<String> = proxy_protocol.as_ref().map(word),
@@ -196,15 +211,26 @@ view! {
 }
 
 view! {
+    /// How a backend's names are looked up, and where they may lead.
+    #[derive(Default)]
+    LookupView(Backend { dns: DnsSettings { family, nameservers }, by_name, .. } => &Backend) {
+        reach: Option<Vec<String>> = by_name.as_ref().map(|by_name| strings(&by_name.reach.0)),
+        family: Option<String> = family.as_ref().map(word),
+        nameservers: Vec<String> = strings(nameservers),
+    }
+}
+
+view! {
     HealthCheckView(
         HealthCheck {
-            protocol, port, path, server_name, interval, timeout, healthy_threshold, unhealthy_threshold,
+            protocol, port, path, expect, server_name, interval, timeout, healthy_threshold, unhealthy_threshold,
             proxy_protocol, last_resort,
         } => &HealthCheck,
     ) {
         protocol: String = word(protocol),
         port: Option<u16> = *port,
         path: Box<str> = path.clone(),
+        expect: Option<Box<str>> = expect.clone(),
         server_name: Option<Hostname> = server_name.clone(),
         interval: String = duration::format(*interval),
         timeout: String = duration::format(*timeout),
@@ -245,35 +271,6 @@ view! {
     }
 }
 
-view! {
-    /// Only a running gateway has this view.
-    EndpointView(
-        backend => &Arc<str>,
-        address => String,
-        state => &str,
-        connections => u32,
-        failure => Option<Failure>,
-        latest => Option<Failure>,
-    ) {
-        deployment_config: Arc<str> = backend.clone(),
-        address: String = address,
-        state: String = state.to_owned(),
-        /// It counts as healthy, but has no check and was never dialled.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        untried: bool = false,
-        /// It is unhealthy, and still gets clients when no other is left.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        last_resort: bool = false,
-        active_connections: u32 = connections,
-        /// What is wrong with the endpoint now.
-        error: Option<String> = failure.as_ref().map(|failure| failure.error.clone()),
-        error_at: Option<Timestamp> = failure.map(|failure| failure.at),
-        /// The latest error, which stays once the endpoint has recovered.
-        last_error: Option<String> = latest.as_ref().map(|failure| failure.error.clone()),
-        last_error_at: Option<Timestamp> = latest.map(|failure| failure.at),
-    }
-}
-
 impl IngressView {
     pub fn all(routing: &Routing) -> impl Iterator<Item = Self> {
         let closed = |at| routing.closed.iter().filter(move |way| way.ingress == at).map(ClosedView::new);
@@ -281,19 +278,71 @@ impl IngressView {
     }
 }
 
+/// The connections that a match, an entry of `nonTls` or a `forward` stands for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Traffic<'a> {
+    Name(&'a NamePattern),
+    Other(&'a Signature),
+    Silence,
+    Forwarded,
+}
+
+impl<'a> Traffic<'a> {
+    pub fn name(self) -> Option<&'a NamePattern> {
+        if let Self::Name(name) = self { Some(name) } else { None }
+    }
+}
+
+impl fmt::Display for Traffic<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Other(Signature::Rest) => f.write_str("(not TLS)"),
+            Self::Other(signature) => write!(f, "({signature})"),
+            Self::Silence => f.write_str("(silence)"),
+            Self::Forwarded => f.write_str("(plain TCP)"),
+        }
+    }
+}
+
 impl RuleView {
-    /// Each name that it lists, with the ALPN ids of its match. `None` is what isn't TLS.
-    pub fn traffic(&self) -> impl Iterator<Item = (Option<&NamePattern>, &[Arc<str>])> {
-        let named =
-            self.matches.iter().flat_map(|each| each.names.iter().map(|name| (Some(name), &each.alpn[..])));
-        named.chain(self.non_tls.then_some((None, &[][..])))
+    /// All that it lists, each name with its match. Silence counts among all the rest, if the same entry takes both.
+    pub fn traffic(&self) -> impl Iterator<Item = (Traffic<'_>, Option<&MatchView>)> {
+        let named = self
+            .matches
+            .iter()
+            .flat_map(|each| each.names.iter().map(move |name| (Traffic::Name(name), Some(each))));
+        let entry = self.non_tls.as_deref();
+        let silent =
+            entry.filter(|entry| entry.after_silence.is_some() && entry.signature != Signature::Rest);
+        let others = [
+            entry.map(|entry| Traffic::Other(&entry.signature)),
+            silent.map(|_| Traffic::Silence),
+            self.forward.then_some(Traffic::Forwarded),
+        ];
+        named.chain(others.into_iter().flatten().map(|traffic| (traffic, None)))
     }
 }
 
 impl ActionView {
     pub fn of_rule(route: &Route, at: usize, endpoints: &Endpoints) -> Self {
-        Self::new(&route.rules[at].action, route.http_rule(at).map(|at| &route.rules[at].action), endpoints)
+        Self::new(&route.rules[at].action, route.http_rule(at).map(|at| &route.rules[at]), endpoints)
     }
+}
+
+impl HttpView {
+    /// `None` if the rule for plain HTTP is no more than an `httpPort` beside the action for `tls`.
+    fn of(tls: &Action, Rule { condition, action, .. }: &Rule, endpoints: &Endpoints) -> Option<Self> {
+        let Condition::Request(_, settings) = condition else { return None };
+        let own = http_port(tls, action).is_none().then(|| DestinationView::all(action, endpoints));
+        Some(Self::new(own.unwrap_or_default(), settings)).filter(|view| *view != Self::default())
+    }
+}
+
+fn http_port(tls: &Action, http: &Action) -> Option<u16> {
+    let port = http.destinations().first()?.http_port;
+    let at_port = tls.destinations().iter().map(|to| Destination { http_port: port, ..to.clone() });
+    port.filter(|_| at_port.eq(http.destinations().iter().cloned()))
 }
 
 impl GuardsView {
@@ -304,6 +353,11 @@ impl GuardsView {
 }
 
 impl DestinationView {
+    pub fn all(action: &Action, endpoints: &Endpoints) -> Vec<Self> {
+        let shares = shares(action.destinations(), endpoints);
+        action.destinations().iter().zip(shares).map(|(to, share)| Self::new(to, share)).collect()
+    }
+
     pub fn label(&self) -> String {
         let name = &self.deployment_config;
         self.port.map_or_else(|| name.to_string(), |port| format!("{name}:{port}"))
@@ -322,7 +376,7 @@ impl DomainView {
 
 /// The places of the rules that stand for written ones. A rule for plain HTTP is a part of the rule before it.
 pub fn written(rules: &[Rule]) -> impl Iterator<Item = usize> {
-    (0..rules.len()).filter(|at| !matches!(rules[*at].condition, Condition::Request(_)))
+    (0..rules.len()).filter(|at| !matches!(rules[*at].condition, Condition::Request(..)))
 }
 
 /// Each name that the rule lists for hellos, with its match.
@@ -336,53 +390,6 @@ pub fn networks(networks: &[Spelt<IpNet>]) -> Networks {
 
 fn as_written(HostPort { host, port }: &HostPort) -> String {
     port.map_or_else(|| host.to_string(), |port| Target { host: host.clone(), port }.to_string())
-}
-
-impl EndpointView {
-    /// The pool's addresses and then its unresolved names, each with whether `allowlist` admits it.
-    pub fn of_pool(pool: &Pool, allowlist: Option<&Allowlist>) -> Vec<(Self, bool)> {
-        let members = pool.members.load();
-        let resolved = members.list.iter().map(|member| {
-            let state = member.state();
-            let view = Self {
-                untried: member.is_untried(),
-                last_resort: state == EndpointState::Unhealthy && member.readiness().is_some(),
-                ..Self::of_address(&member.endpoint, state.as_str(), member.failure())
-            };
-            (view, allowlist.is_none_or(|allowlist| allowlist.admits(&member.endpoint.addr)))
-        });
-        let unresolved = members.unresolved.iter().map(|name| {
-            let backend = &pool.spec.backend.label;
-            let failure = name.failure();
-            let mut view =
-                Self::new(backend, name.target.to_string(), UNRESOLVED, 0, failure.clone(), failure);
-            view.error.get_or_insert_with(|| "the first lookup is under way".to_owned());
-            (view, allowlist.is_none())
-        });
-        resolved.chain(unresolved).collect()
-    }
-
-    pub fn of_address(endpoint: &Endpoint, state: &str, failure: Option<Failure>) -> Self {
-        let latest = failure.clone().or_else(|| endpoint.last_failure());
-        let address = endpoint.addr.to_string();
-        Self::new(&endpoint.backend.name, address, state, endpoint.connections(), failure, latest)
-    }
-
-    pub fn is(&self, state: EndpointState) -> bool {
-        self.state == state.as_str()
-    }
-
-    /// The state as people are shown it.
-    pub fn shown_state(&self) -> &str {
-        if self.untried { "untried" } else { &self.state }
-    }
-
-    /// Whether it would be dialled, if only as a last resort.
-    pub fn is_in_service(&self) -> bool {
-        !self.is(EndpointState::Draining)
-            && self.state != UNRESOLVED
-            && (!self.is(EndpointState::Unhealthy) || self.last_resort)
-    }
 }
 
 /// The share of each destination, from 0 to 1, while every endpoint works.

@@ -23,7 +23,7 @@ impl Outlook {
         let drawn = || backends.iter().zip(&shares).filter(|(_, share)| **share > 0.0).map(|(to, _)| to);
         let works = |member: &Member| member.state() == EndpointState::Healthy && is_admitted(member);
         let obstacle = if drawn().next().is_some() {
-            (!has_member(drawn(), works)).then_some(DialError::Unreachable)
+            (!has_member(drawn(), works) && !drawn().any(is_by_name)).then_some(DialError::Unreachable)
         } else if served > 0.0 {
             Some(why_nobody(backends))
         } else {
@@ -42,9 +42,15 @@ impl Outlook {
 /// `None` if it has no endpoint to dial.
 fn rank(to: &WeightedBackend, is_admitted: impl Fn(&Member) -> bool) -> Option<(Readiness, bool)> {
     let members = to.pool.members.load();
-    let best =
-        members.list.iter().filter(|member| is_admitted(member)).filter_map(Member::readiness).min()?;
+    let known = members.list.iter().filter(|member| is_admitted(member)).filter_map(Member::readiness).min();
+    let best = known.or(is_by_name(to).then_some(Readiness::Ready))?;
     (to.role != Role::Drained && to.weight > 0).then_some((best, to.role == Role::Standby))
+}
+
+/// Whether it is a backend by name that no name has been put to yet, so that nothing is known against it.
+fn is_by_name(to: &WeightedBackend) -> bool {
+    let members = to.pool.members.load();
+    members.refusal.is_none() && members.written.iter().any(|endpoint| endpoint.host.template().is_some())
 }
 
 fn why_nobody(backends: &[WeightedBackend]) -> DialError {

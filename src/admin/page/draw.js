@@ -36,6 +36,14 @@ function chart(rates, format) {
 
 const guards = set => Object.entries(set).map(([field, value]) => `${field} ${[value].flat().join(", ") || "nobody"}`);
 
+const lookups = to => ["reach", "family", "nameservers"].filter(field => to[field]?.length).map(field => `${field} ${[to[field]].flat().join(" ")}`);
+
+function plainHttp(port, http) {
+  const labels = (http?.destinations ?? []).map(to => to.deploymentConfig + (to.port ? `:${to.port}` : ""));
+  const paths = http?.paths.length ? ` for ${http.paths.join(", ")}` : "";
+  return port || labels.length ? [`plain HTTP${paths} to ${port ? `port ${port}` : labels.join(", ")}`] : [];
+}
+
 // Routes and Explain both describe a destination's share with this, from the same figures of the gateway's.
 function shareWords(to) {
   const role = to.drain ? ", drained" : to.standby ? ", standby" : "";
@@ -52,7 +60,7 @@ function shares(rule, recent) {
     fillBar.style.width = percent(actual);
     const mark = element("div", "configured");
     mark.style.left = percent(destination.share);
-    const flags = ["transparent", "checksHost", "checksClient"].filter(flag => destination[flag]);
+    const flags = [...["transparent", "checksHost", "checksClient"].filter(flag => destination[flag]), ...lookups(destination)];
     const name = `→ ${destination.deploymentConfig}${flags.length ? ` (${flags.join(", ")})` : ""}`;
     const label = `${taken ? percent(actual) : "–"} (set ${shareWords(destination).join("")})`;
     const meter = element("div", "meter", element("div", "bar", fillBar, mark), label);
@@ -72,7 +80,7 @@ function rules(route, isWhole, longestWindow) {
     const rule = route.rules[at];
     const left = rule.matchCount - rule.matches.length;
     const isLong = left > 0 || (isWhole && rule.matchCount > NAMES);
-    const notes = [...guards(rule.guards), ...rule.httpPort ? [`plain HTTP to port ${rule.httpPort}`] : []];
+    const notes = [...rule.refuse ? ["refuses every client"] : guards(rule.guards), ...plainHttp(rule.httpPort, rule.http)];
     return keyed(element("div", "",
       element("div", "", rule.matches.join(", "), ...isLong ? [" ", more(`and ${count(left)} more`)] : []),
       element("div", "dim", (rule.unicodeNames ?? []).join(", ")),
@@ -93,7 +101,7 @@ const ingressRow = ingress => ({
   key: [ingress.name],
   cells: [
     ingress.name,
-    [...ingress.listen.map(address => ingress.quic ? `${address} (with QUIC)` : address), ...ingress.httpListen.map(address => `${address} (HTTP)`)].join(", "),
+    [...ingress.listen.map(address => ingress.quic ? `${address} (with QUIC)` : ingress.forward ? `${address} (plain TCP)` : address), ...ingress.httpListen.map(address => `${address} (HTTP)`)].join(", "),
     guards(ingress.guards).join("; "),
     count(ingress.activeConnections),
     outcomes(ingress.outcomes),
@@ -112,7 +120,7 @@ const routeRow = (route, isWhole, longestWindow) => ({
   ],
 });
 
-const STATE_COLOURS = {healthy: "good", resting: "warn", unchecked: "warn", untried: "dim", draining: "dim", removed: "dim"};
+const STATE_COLOURS = {healthy: "good", "by name": "good", resting: "warn", unchecked: "warn", untried: "dim", draining: "dim", removed: "dim"};
 
 function endpointRow(endpoint) {
   const state = endpoint.untried ? "untried" : endpoint.state;
@@ -153,22 +161,25 @@ const refusalRow = visit => ({
 
 function explanation(found) {
   const hello = `${found.sni ?? "A hello without a name"}${found.alpn.length ? ` with ALPN ${found.alpn.join(", ")}` : ""}, on ingress ${found.ingress}`;
+  const others = found.otherClients.map(line => `  Other clients: ${line}`);
   if (found.route === null) {
     const misses = found.nearest.map(miss => `  ${miss.route}, rule ${miss.rule}: ${miss.reason}`);
-    return [hello, found.refusal ? `Denied: ${found.refusal}` : "No route matches.", ...misses];
+    return [hello, found.refusal ? `Denied: ${found.refusal}` : "No route matches.", ...misses, ...others];
   }
   const rule = `Route ${found.route}, rule ${found.rule} (${found.matched})`;
-  if (found.refusal) return [hello, rule, `  Denied: ${found.refusal}`];
+  const verdicts = to => (to.dials ? to.states ?? [] : []).map(at => `    ${at.address}: ${at.error ?? "permitted"}`);
+  const byName = to => [...(to.dials ?? []).map(name => `    dials ${name}`), ...verdicts(to)];
+  if (found.refusal) return [hello, rule, `  Denied: ${found.refusal}`, ...found.destinations.flatMap(byName), ...others];
   const destination = to => {
     const [share, remarks] = shareWords(to);
     const left = to.endpoints.length - NAMES;
     const endpoints = [...to.endpoints.slice(0, NAMES), ...left > 0 ? [`and ${count(left)} more`] : []];
-    return `  ${share} to ${to.deploymentConfig} (${endpoints.join(", ") || "no endpoint"})${remarks}`;
+    return [`  ${share} to ${to.deploymentConfig} (${endpoints.join(", ") || "no endpoint"})${remarks}`, ...byName(to)];
   };
   const notes = [
     ...guards(found.guards.ingress).map(guard => `${guard}, for the whole ingress`),
     ...guards(found.guards.rule),
     ...found.obstacle ? [`Failing: ${found.obstacle}`] : [],
   ];
-  return [hello, rule, ...found.destinations.map(destination), ...notes.map(note => `  ${note}`)];
+  return [hello, rule, ...found.destinations.flatMap(destination), ...notes.map(note => `  ${note}`), ...others];
 }

@@ -30,7 +30,7 @@ pub struct EndpointRow {
 /// Every endpoint, and what a search makes of it.
 pub struct SearchedEndpoints<'a> {
     search: &'a Search,
-    /// Those of every pool, and then the removed ones that still have connections.
+    /// Those of every pool, and then those that only have connections: removed ones, and those that names have led to.
     rows: Vec<EndpointRow>,
     /// The best fit among the addresses of a backend, at a destination's own port if it has one.
     by_destination: HashMap<(Arc<str>, Option<u16>), Fit>,
@@ -148,7 +148,7 @@ impl EndpointRow {
             None if is_leaving => Concern::Drained,
             _ if view.is(EndpointState::Unchecked) => Concern::Unchecked,
             _ if !view.is_in_service() => Concern::Down,
-            _ if !view.is(EndpointState::Healthy) => Concern::DownInService,
+            _ if !view.is_well() => Concern::DownInService,
             Some(_) => Concern::Faltering,
             None => Concern::None,
         };
@@ -184,7 +184,11 @@ fn rows_of_pool(pool: &Pool, search: &Search) -> Vec<EndpointRow> {
 fn removed_rows(removed: &[Arc<Endpoint>], search: &Search) -> Vec<EndpointRow> {
     let mut rows = Vec::from_iter(removed.iter().map(|endpoint| {
         let written = endpoint.name().map(|host| with_port(host, endpoint));
-        EndpointRow::new(EndpointView::of_address(endpoint, REMOVED, None), written, search)
+        let view = match endpoint.is_by_name {
+            true => EndpointView::of_name(endpoint),
+            false => EndpointView::of_address(endpoint, REMOVED, None),
+        };
+        EndpointRow::new(view, written, search)
     }));
     rows.sort_by_cached_key(EndpointRow::key);
     rows

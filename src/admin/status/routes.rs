@@ -9,12 +9,13 @@ use serde_json::{Map, Value};
 
 use super::endpoints::SearchedEndpoints;
 use crate::admin::search::{Fit, Search, unicode_name};
-use crate::model::{Endpoints, NamePattern, Route, Rule};
+use crate::model::{Condition, Endpoints, NamePattern, Route, Rule};
 use crate::route::{CompiledAction, Table};
 use crate::telemetry::{Outcome, RouteStats};
 use crate::upstream::{Allowlist, WeightedBackend};
 use crate::view::{
-    ActionView, BackendFlags, DestinationView, Outlook, listed_names, set_fields, view, written,
+    ActionView, BackendFlags, DestinationView, HttpView, LookupView, Outlook, listed_names, set_fields, view,
+    written,
 };
 
 /// A rule may list thousands of names.
@@ -44,7 +45,11 @@ pub fn find<'a>(
         for at in written(&route.rules).filter(|_| !search.is_empty()) {
             let rule = &route.rules[at];
             let by_host = listed_names(rule).filter_map(|(_, name)| search.pattern(name)).max();
-            let by_backend = rule.action.destinations().iter().filter_map(|to| endpoints.fit_of(to)).max();
+            let by_backend = [Some(at), route.http_rule(at)]
+                .into_iter()
+                .flatten()
+                .flat_map(|at| route.rules[at].action.destinations());
+            let by_backend = by_backend.filter_map(|to| endpoints.fit_of(to)).max();
             found_rules.extend(by_host.or(by_backend).map(|_| at));
             own = own.max(by_host);
             indirect = indirect.max(by_backend);
@@ -76,9 +81,14 @@ impl FoundRoute<'_> {
                 names.sort_by_cached_key(|(_, name)| Reverse(search.pattern(name)));
                 names.truncate(SHOWN_NAMES);
             }
+            let described = match &route.rules[at].condition {
+                Condition::OtherProtocol(entry) => vec![entry.to_string()],
+                Condition::Always => vec!["every connection".to_owned()],
+                _ => names.iter().map(|(each, name)| each.describe(name)).collect(),
+            };
             let names = Names {
                 count,
-                described: names.iter().map(|(each, name)| each.describe(name)).collect(),
+                described,
                 in_unicode: names.iter().filter_map(|(_, name)| unicode_name(&name.to_string())).collect(),
             };
             let view = ActionView::of_rule(route, at, endpoints);
@@ -133,7 +143,7 @@ view! {
 view! {
     RuleRow(names => Names, view => &ActionView, destinations => Vec<DestinationRow>, is_found => bool) {
         match_count: usize = names.count.max(1),
-        matches: Vec<String> = if names.count == 0 { vec!["what is not TLS".to_owned()] } else { names.described },
+        matches: Vec<String> = names.described,
         /// The international names among `matches`, as people spell them.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         unicode_names: Vec<String> = names.in_unicode,
@@ -142,6 +152,8 @@ view! {
         refuse: bool = view.refuse,
         guards: Map<String, Value> = set_fields(&view.guards),
         http_port: Option<u16> = view.http_port,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        http: Option<Box<HttpView>> = view.http.clone(),
         destinations: Vec<DestinationRow> = destinations,
     }
 }
@@ -158,6 +170,8 @@ view! {
         standby: bool = view.standby,
         #[serde(flatten)]
         flags: Map<String, Value> = set_fields(&BackendFlags::new(&compiled.pool.spec.backend)),
+        #[serde(flatten)]
+        lookups: Map<String, Value> = set_fields(&LookupView::new(&compiled.pool.spec.backend)),
         /// Taken since the rule's destinations or weights last changed.
         connections: u64 = compiled.taken.load(Relaxed),
     }

@@ -74,7 +74,7 @@ pub fn grant(
     let claims = decisions.into_iter().map(Decision::into_claim).collect();
     // The Domains' routes go first, so that they win any tie.
     all.append(&mut routes);
-    (Routing { ingresses, routes: all, hosts, closed: Vec::new() }, claims)
+    (Routing { ingresses, routes: all, hosts, ..Routing::default() }, claims)
 }
 
 /// Not knowing is not "none": a Domain stays in force while a skipped file may be where it is.
@@ -247,13 +247,12 @@ impl DeclaredRoutes<'_> {
         let choices = self.rules.matching(host).filter(|(_, choice)| choice.route == part);
         let matching: BTreeSet<_> = choices.map(|(_, choice)| choice.rule).collect();
         let holds = |found: &&Match| found.names.iter().any(|name| name.matches(Some(host)));
-        let exact =
-            |found: &Match| Match { names: vec![NamePattern::Exact(host.clone())], alpn: found.alpn.clone() };
+        let exact = |found: &Match| Match { names: vec![NamePattern::Exact(host.clone())], ..found.clone() };
         let narrow = |matches: &[Match]| matches.iter().filter(holds).map(exact).collect();
         let narrowed = |rule: &Rule| {
             let condition = match &rule.condition {
                 Condition::Hello(matches) => Condition::Hello(narrow(matches)),
-                Condition::Request(matches) => Condition::Request(narrow(matches)),
+                Condition::Request(matches, http) => Condition::Request(narrow(matches), http.clone()),
                 other => other.clone(),
             };
             Rule { condition, ..rule.clone() }

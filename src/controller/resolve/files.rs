@@ -9,11 +9,13 @@ use foldhash::HashMap;
 
 use super::access::narrowed_names;
 use super::link::link;
+use crate::manifest::action::{DestinationSpec, WrittenAction};
 use crate::manifest::diagnostic::Diagnostic;
-use crate::manifest::tls_route::DestinationSpec;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
-use crate::model::{Declared, Guards, Hostname, Match, NamePattern, ObjectId, Routing, Shown, counted};
+use crate::model::{
+    Declared, Guards, Hostname, Match, NamePattern, ObjectId, Routing, Shown, Signature, counted,
+};
 use crate::source::files::{FileVersion, OnError, Snapshot, Versions};
 
 const NAMES_SHOWN: usize = 5;
@@ -103,7 +105,11 @@ pub fn choose(
 
 /// To put before the errors of files that weren't loaded, if they would have kept a name from more clients.
 pub fn still_open(snapshot: &Snapshot, served: &History, options: &Options) -> Option<Diagnostic> {
-    let may_narrow = |file| guards(file).next().is_some() || parents(file).any(|parent| parent.is_some());
+    let may_narrow = |file| {
+        guards(file).next().is_some()
+            || guarded_matches(file).next().is_some()
+            || parents(file).any(|parent| parent.is_some())
+    };
     let mut on_disk = snapshot.files.iter();
     if !on_disk.any(|(path, new)| !is_among(&served.versions, path, new) && may_narrow(&*new.file)) {
         return None;
@@ -305,21 +311,43 @@ fn has_lost_a_guard_with_its_end(old: &FileVersion, new: &FileVersion) -> bool {
         && !new.file.has_errors()
         && (guards(&old.file).ne(guards(&new.file))
             || guarded_matches(&old.file).ne(guarded_matches(&new.file))
+            || has_lost_a_bound(&old.file, &new.file)
             || enforced(&old.file) != enforced(&new.file)
             || parents(&old.file).zip(parents(&new.file)).any(|(old, new)| old != new))
 }
 
 fn guards(file: &ManifestFile) -> impl Iterator<Item = &Guards> {
-    let of_rules = file.routes.iter().flat_map(|route| &route.rules).map(|rule| &rule.action);
-    let of_non_tls = file.ingresses.iter().filter_map(|ingress| Some(&ingress.spec.non_tls.as_ref()?.action));
-    let of_actions = of_rules.chain(of_non_tls).filter_map(|action| action.guards.as_deref());
+    let of_actions = actions(file).filter_map(|action| action.spec.guards.as_deref());
     let of_ingresses = file.ingresses.iter().map(|ingress| &ingress.spec.settings.guards);
     of_actions.chain(of_ingresses.filter(|guards| !guards.is_empty()))
 }
 
+fn actions(file: &ManifestFile) -> impl Iterator<Item = &WrittenAction> {
+    let of_routes = file.routes.iter().flat_map(|route| &route.rules).map(|rule| &rule.action);
+    of_routes.chain(file.ingresses.iter().flat_map(|ingress| &ingress.spec.rules).map(|rule| &rule.action))
+}
+
+/// Whether `new` has lost a `refuse`, or has the start of `old` with other `paths`, another `reach` or a wider entry of `nonTls`.
+fn has_lost_a_bound(old: &ManifestFile, new: &ManifestFile) -> bool {
+    fn paths(action: &WrittenAction) -> Option<&[Box<str>]> {
+        action.http.as_ref().map(|_| action.spec.http.as_ref().map_or(&[][..], |http| &http.paths))
+    }
+    fn signatures(file: &ManifestFile) -> impl Iterator<Item = &Signature> {
+        let rules = file.ingresses.iter().flat_map(|ingress| &ingress.spec.rules);
+        rules.filter_map(|rule| Some(&rule.opening.as_ref()?.signature))
+    }
+    let refusals = |file| actions(file).filter(|action| action.spec.refuse).count();
+    let mut backends =
+        old.deployments.iter().zip(&new.deployments).map(|(old, new)| (&old.backend, &new.backend));
+    refusals(old) != refusals(new)
+        || actions(old).zip(actions(new)).any(|(old, new)| paths(new).is_some() && paths(old) != paths(new))
+        || backends.any(|(old, new)| new.by_name.is_some() && old.by_name != new.by_name)
+        || signatures(old).zip(signatures(new)).any(|(old, new)| old != new)
+}
+
 fn guarded_matches(file: &ManifestFile) -> impl Iterator<Item = &[Match]> {
     let rules = file.routes.iter().flat_map(|route| &route.rules);
-    rules.filter(|rule| rule.action.guards.is_some()).map(|rule| &*rule.lowered)
+    rules.filter(|rule| rule.has_guards()).map(|rule| &*rule.lowered)
 }
 
 /// The ingress that each TlsRoute names.
@@ -367,7 +395,7 @@ fn changed_destinations<'a>(
     rules.flat_map(|(route, rule)| {
         let pairs = rule.lowered.iter().flat_map(Match::pairs);
         pairs.flat_map(move |pair| {
-            rule.destinations.iter().map(move |to| ((route, pair, &*to.deployment.value), to))
+            rule.action.all_destinations().map(move |to| ((route, pair, &*to.deployment.value), to))
         })
     })
 }

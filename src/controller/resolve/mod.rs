@@ -90,6 +90,7 @@ pub fn resolve(
     }
     diagnostics.extend(warn_of_closed_ways(&routing, &versions));
     diagnostics.extend(lookalikes::tell_apart(&mut routing));
+    routing.guarded = access::guarded_destinations(&routing, &endpoints);
     let unmapped = warn_of_unmapped(&domains, &versions);
 
     // A Domain that is in no file is in the cluster, or skipped, and one bad object blocks no others there.

@@ -114,7 +114,7 @@ impl Served {
                 let hello =
                     Hello { name: Hostname::parse(host).ok(), alpn: AlpnList::from_ids([alpn.as_bytes()]) };
                 let (Ok(routed), Ok(choice)) =
-                    (self.table.route(at, &hello), self.table.indexes[at].lookup(&hello))
+                    (self.table.route(at, &hello, None), self.table.indexes[at].lookup(&hello, None))
                 else {
                     continue;
                 };

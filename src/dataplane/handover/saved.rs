@@ -98,6 +98,9 @@ pub struct SavedRelay {
     pub idle_timeout: Duration,
     pub idle_for: Duration,
     pub has_keepalive: bool,
+    /// Set if the backend may have only this many more of the client's bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<u64>,
     pub first_to_close: Option<Party>,
     pub first_to_break: Option<Party>,
 }

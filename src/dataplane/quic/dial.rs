@@ -12,6 +12,7 @@ use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
 use super::handshake::HeldDatagrams;
 use super::sockets::BackendSocket;
 use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::loops::RelayedFlight;
 use crate::model::Shown;
 use crate::protocol::quic::{PacketKind, has_packet, packets_of};
 use crate::route::Routed;
@@ -64,9 +65,11 @@ struct Attempt {
 }
 
 impl QuicDial {
-    pub fn new(routed: Routed, info: &ConnectionInfo, now: Instant) -> SessionStep<Self> {
+    /// `first` is the client's first datagram.
+    pub fn new(routed: Routed, first: &[u8], info: &mut ConnectionInfo, now: Instant) -> SessionStep<Self> {
         let target = &routed.action.target;
-        let failover = Failover::new(target, routed.allowlist, info.client.ip(), now)?;
+        info.relayed = RelayedFlight::of_hello(&info.hello, first, target.named_pools().is_some())?;
+        let failover = Failover::new(target, routed.allowlist.clone(), &info.caller(&routed), now)?;
         // Sending the client to another destination would change the destinations' shares.
         if !failover.settings().quic {
             return refuse(Outcome::ConnectFailed, "the destination drawn doesn't have `quic: true`");
@@ -140,7 +143,10 @@ impl QuicDial {
                     self.next_round = until;
                     return Ok(());
                 }
-                NextDial::GiveUp(error) => return Err(SessionEnd::from(error)),
+                NextDial::GiveUp(error) => {
+                    info.dials.note_dead_end(self.failover.pool(), error);
+                    return Err(SessionEnd::from(error));
+                }
             }
             self.next_round = cx.now + self.interval;
         }

@@ -62,12 +62,15 @@ impl<D> QuicHandshake<D> {
         }
     }
 
+    pub fn held(&self) -> Option<&HeldDatagrams> {
+        match &self.stage {
+            Reading { held } | Dialing { held, .. } | Rereading { held, .. } => Some(held),
+            Forwarding { .. } => None,
+        }
+    }
+
     pub fn memory(&self) -> usize {
-        let held = match &self.stage {
-            Reading { held } | Dialing { held, .. } | Rereading { held, .. } => held.bytes(),
-            Forwarding { .. } => 0,
-        };
-        size_of::<Self>() + self.stream.memory() + held
+        size_of::<Self>() + self.stream.memory() + self.held().map_or(0, HeldDatagrams::bytes)
     }
 
     pub fn read_hello(&mut self) -> Result<HelloProgress, HelloError> {

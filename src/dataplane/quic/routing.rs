@@ -79,7 +79,11 @@ pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx
     let table = cx.shared.table.load();
     let is_same = client == info.client.ip();
     let Some((at, ingress)) = ingress_at(&table, server) else { return is_same };
-    let rule = table.route(at, &info.hello).ok().map(|routed| routed.action);
+    // By a `client` condition, the new address may belong to another rule than the one that chose the backend.
+    let index = &table.indexes[at];
+    let choice = index.lookup(&info.hello, Some(client)).ok();
+    let rule = choice.filter(|choice| index.lookup(&info.hello, Some(info.client.ip())) == Ok(*choice));
+    let rule = rule.map(|choice| table.routed(choice).action);
     let rule = rule.filter(|action| Some(&*action.route.route) == info.route_name());
     ingress.settings.guards.admits(client)
         && !ingress.settings.proxy_peers.contains(client)
@@ -91,7 +95,8 @@ fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionI
     if let Some((_, ingress)) = ingress {
         scope(ingress).recheck(info.client.ip())?;
     }
-    let (code, reason) = match ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, hello)) {
+    let miss = match ingress.map_or(Err(Miss::Name), |(at, _)| table.route(at, hello, Some(info.client.ip())))
+    {
         // The probes that prove an endpoint to demand a certificate speak TCP.
         Ok(routed) if routed.allowlist.is_some() => {
             if info.route_name().is_none() {
@@ -100,10 +105,11 @@ fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionI
             return refuse(Outcome::Denied, "mTLS is enforced, which needs TCP");
         }
         Ok(routed) => return Ok(routed),
-        Err(Miss::Name) => (CloseCode::UnrecognizedName, "no rule matches this name"),
-        Err(Miss::Alpn) => (CloseCode::NoApplicationProtocol, "the rules for this name want another ALPN id"),
+        Err(miss) => miss,
     };
+    let code =
+        if miss == Miss::Alpn { CloseCode::NoApplicationProtocol } else { CloseCode::UnrecognizedName };
     let tells_why = info.ingress.settings.on_no_match == OnNoMatch::Alert;
     let code = if tells_why { code } else { CloseCode::ConnectionRefused };
-    Err(SessionEnd { ending: Ending::refused(Outcome::NoRoute, reason), code: Some(code) })
+    Err(SessionEnd { ending: Ending::refused(Outcome::NoRoute, miss.reason()), code: Some(code) })
 }

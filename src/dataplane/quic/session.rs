@@ -56,7 +56,10 @@ impl QuicSession {
             }
             HelloProgress::Route(hello) => {
                 let routed = routing::route(&hello, self.state.paths[0].tuple.server, &mut self.info, cx)?;
-                handshake.start_dial(hello, Box::new(QuicDial::new(routed, &self.info, cx.now)?));
+                let first =
+                    handshake.held().and_then(|held| held.0.first()).map_or(&[][..], |first| &first.bytes);
+                let dial = QuicDial::new(routed, first, &mut self.info, cx.now)?;
+                handshake.start_dial(hello, Box::new(dial));
                 self.advance_dial(cx)?;
             }
         }

@@ -13,7 +13,7 @@ use super::dial::{Dial, DialContext, Dialed};
 use super::link::{Forwarder, Link, LinkProgress, Offloading};
 use super::preread::Preread;
 use super::relay::{Readiness, Relay, RelaySocket};
-use super::routing::{LocalReply, RouteDecision, route, settle_early};
+use super::routing::{LocalReply, RouteDecision, route, settle_early, wants_more};
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
@@ -57,24 +57,22 @@ impl Connection {
         loop {
             let next = match phase {
                 TcpPhase::Preread(preread) => {
-                    let opening = preread.read(client, info, cx)?;
+                    let opening =
+                        preread.read(client, info, |info, bytes| wants_more(info, bytes, shared), cx)?;
                     let Some(opening) = opening.or_else(|| settle_early(&mut preread.flight, info, shared))
                     else {
                         return Ok(Next::Wait);
                     };
-                    let decision = route(opening, preread.listener, client, info, shared, cx.now)?;
+                    let decision = route(opening, preread, client, info, shared, cx.now)?;
                     if let Some(refusal) =
                         preread.refusal.filter(|_| !matches!(decision, RouteDecision::Cancel(..)))
                     {
                         return Err(refusal.into());
                     }
                     match decision {
-                        RouteDecision::Dial(routed) => TcpPhase::Dialing(Dial::new(
-                            routed,
-                            &mut preread.flight,
-                            info.client.ip(),
-                            cx.now,
-                        )?),
+                        RouteDecision::Dial(routed, sole) => {
+                            TcpPhase::Dialing(Dial::new(routed, &mut preread.flight, sole, info, cx.now)?)
+                        }
                         RouteDecision::Reply(reply) => TcpPhase::Replying(reply),
                         RouteDecision::Cancel(endpoints, len) => {
                             TcpPhase::Cancelling(Cancel::new(&preread.flight.take_bytes()[..len], endpoints))

@@ -1,7 +1,6 @@
 //! Connects to the endpoints that [`Failover`] chooses, without blocking. A slow connect is raced by others.
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,8 +10,10 @@ use super::attempt::{Attempt, proxy_header};
 use super::context::{Next, TcpStep};
 use super::relay::RelaySocket;
 use crate::dataplane::connection_info::ConnectionInfo;
+use crate::dataplane::loops::RelayedFlight;
 use crate::dataplane::offload::{Offer, Offload, OffloadedFlow};
-use crate::model::Shown;
+use crate::model::{ProxyVersion, Shown};
+use crate::protocol::http::SoleRequest;
 use crate::protocol::{FirstFlight, Protocol, postgres};
 use crate::route::Routed;
 use crate::sys;
@@ -48,6 +49,8 @@ pub struct Connected {
     pub unsent: Bytes,
     /// Set if the kernel may take the connection over.
     pub flow: Option<OffloadedFlow>,
+    /// Set if the backend may have only this many more bytes of the client's.
+    pub quota: Option<u64>,
 }
 
 /// A dial lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
@@ -59,6 +62,10 @@ pub struct Dial {
     is_only_hello: bool,
     /// Each endpoint gets PostgreSQL's preamble before the first flight.
     ssl_request: bool,
+    /// Replaces each backend's own.
+    proxy_protocol: Option<Option<ProxyVersion>>,
+    /// Set if the first flight is the start of a request that has to be the only one: how much of its body is to come.
+    body_left: Option<u64>,
     /// The connects under way, oldest first. `permits` has one for each but the first.
     racing: Vec<Racer>,
     permits: Vec<RacePermit>,
@@ -75,12 +82,29 @@ struct Racer {
 
 impl Dial {
     /// Takes the bytes of `flight`.
-    pub fn new(routed: Routed, flight: &mut FirstFlight, client: IpAddr, now: Instant) -> TcpStep<Box<Self>> {
+    pub fn new(
+        routed: Routed,
+        flight: &mut FirstFlight,
+        sole: Option<SoleRequest>,
+        info: &mut ConnectionInfo,
+        now: Instant,
+    ) -> TcpStep<Box<Self>> {
+        let body_left = sole.as_ref().map(|request| request.body_left);
+        let bytes = sole.map_or_else(|| flight.take_bytes(), |request| request.bytes);
+        let target = &routed.action.target;
+        let dials_by_name = target.named_pools().is_some();
+        info.relayed = match info.protocol {
+            Protocol::Tls => RelayedFlight::of_hello(&info.hello, &bytes, dials_by_name)?,
+            Protocol::Http if dials_by_name => Some(RelayedFlight::of_request(info.client.ip(), &bytes)?),
+            _ => None,
+        };
         Ok(Box::new(Self {
-            failover: Failover::new(&routed.action.target, routed.allowlist, client, now)?,
+            failover: Failover::new(target, routed.allowlist.clone(), &info.caller(&routed), now)?,
             idle_timeout: routed.action.idle_timeout,
             is_only_hello: flight.is_only_hello(),
-            first_flight: flight.take_bytes().into(),
+            first_flight: bytes.into(),
+            proxy_protocol: routed.action.http.as_ref().and_then(|http| http.proxy_protocol),
+            body_left,
             ssl_request: flight.ssl_requested,
             racing: Vec::with_capacity(1),
             permits: Vec::new(),
@@ -208,11 +232,7 @@ impl Dial {
                 Ok(None)
             }
             NextDial::GiveUp(error) => {
-                if cx.info.dials.attempts == 0 {
-                    let pool = self.failover.pool();
-                    let cause = pool.lookup_error().unwrap_or_else(|| error.to_string());
-                    cx.info.dials.note_failure(&pool.spec.backend.label, None, cause);
-                }
+                cx.info.dials.note_dead_end(self.failover.pool(), error);
                 Err(error)
             }
         }
@@ -238,14 +258,17 @@ impl Dial {
     fn start(&mut self, endpoint: Arc<Endpoint>, cx: &mut DialContext<'_>) -> bool {
         let backend = &self.failover.pool().state;
         let endpoint = EndpointGuard::new(endpoint);
-        let header = proxy_header(backend.settings.proxy_protocol, cx.client, cx.info);
+        let header =
+            proxy_header(self.proxy_protocol.unwrap_or(backend.settings.proxy_protocol), cx.client, cx.info);
         let started = Instant::now();
         let source = backend.settings.transparent.then(|| cx.info.client.ip());
         let is_silent = self.first_flight.is_empty();
         let options = ConnectOptions { source, speaks_first: !is_silent };
         let mut offer = None;
         let make_offer = |socket: &_, addr| {
-            offer = cx.offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr, is_silent));
+            // The kernel would pass on whatever follows a request that has to be the only one.
+            let offload = cx.offload.filter(|_| self.body_left.is_none());
+            offer = offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr, is_silent));
         };
         match connect::start(&endpoint.addr, options, make_offer) {
             Ok(socket) => {
@@ -280,7 +303,13 @@ impl Dial {
             if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
         let flow = attempt.offer.and_then(|offer| offer.conclude(unsent.is_empty()));
         info.endpoint = Some(endpoint);
-        Dialed::Connected(Connected { backend: attempt.peer, sent: sent as u64, unsent, flow })
+        Dialed::Connected(Connected {
+            backend: attempt.peer,
+            sent: sent as u64,
+            unsent,
+            flow,
+            quota: self.body_left,
+        })
     }
 
     fn overtake_oldest(&mut self, info: &mut ConnectionInfo) -> EndpointGuard {

@@ -48,9 +48,12 @@ impl Link {
     }
 
     pub fn start(client: &RelaySocket, connected: Connected, idle: IdleClock, now: Instant) -> Self {
-        let Connected { backend, sent, unsent, flow } = connected;
+        let Connected { backend, sent, unsent, flow, quota } = connected;
         let Some(flow) = flow else {
-            return Self::new(backend, Forwarder::Relay(Relay::new(unsent, sent, idle, now)));
+            return Self::new(
+                backend,
+                Forwarder::Relay(Relay::new(unsent, sent, idle, now).with_quota(quota)),
+            );
         };
         // After a switch, a FIN from either socket would be wrong, even if the process is killed.
         client.reset_on_close();

@@ -29,6 +29,8 @@ pub enum Opening {
     Tls(Hello),
     Http(Request),
     Other(OtherProtocol),
+    /// Its ingress forwards, so nothing of its own is awaited.
+    Unread,
     Invalid(HelloError),
 }
 
@@ -41,11 +43,12 @@ impl Preread {
         Self { listener, flight, is_probe: false, refusal: None }
     }
 
-    /// Gives the opening once it is whole.
+    /// Gives the opening once it is whole. `wants_more` says whether bytes that aren't TLS are too few to be routed by.
     pub fn read(
         &mut self,
         client: &mut RelaySocket,
         info: &mut ConnectionInfo,
+        wants_more: impl Fn(&ConnectionInfo, &[u8]) -> bool,
         cx: &mut TcpContext<'_>,
     ) -> TcpStep<Option<Opening>> {
         loop {
@@ -56,7 +59,20 @@ impl Preread {
                 self.is_probe = false;
                 info.identify(None, cx.now)?;
             }
-            match self.flight.next_part() {
+            if info.ingress.settings.forwards && self.flight.is_past_proxy_header() && !self.is_probe {
+                return Ok(Some(Opening::Unread));
+            }
+            let mut part = self.flight.next_part();
+            // If no more comes, the client is routed by what it has sent.
+            let mut undecided = None;
+            if let Ok(Some(Part::Other(other @ (OtherProtocol::Unknown | OtherProtocol::PlainPostgres)))) =
+                part
+                && wants_more(info, self.flight.bytes())
+            {
+                undecided = Some(Opening::Other(other));
+                part = Ok(None);
+            }
+            match part {
                 Ok(Some(Part::Hello(hello))) => return Ok(Some(Opening::Tls(hello))),
                 Ok(Some(Part::Request(request))) => return Ok(Some(Opening::Http(request))),
                 Ok(Some(Part::Other(other))) => return Ok(Some(Opening::Other(other))),
@@ -72,6 +88,7 @@ impl Preread {
                     Received::Nothing if self.silence_ends(info).is_some() => {
                         return Ok(Some(Opening::Other(OtherProtocol::Silent)));
                     }
+                    Received::Nothing | Received::Fin if undecided.is_some() => return Ok(undecided),
                     _ if self.flight.is_undetected() => return Err(HelloError::NotTls.into()),
                     Received::Nothing => {
                         let reason = "no whole hello came within helloTimeout";
@@ -114,7 +131,9 @@ impl Preread {
 
     fn defer(&mut self, refusal: Refusal, info: &ConnectionInfo) -> Result<(), Refusal> {
         let is_limit = refusal.outcome() == Outcome::OverLimit && refusal != Refusal::FileLimit;
-        self.refusal = (is_limit && PostgresSession::has_any(info.client.ip())).then_some(refusal);
+        self.refusal =
+            (is_limit && !info.ingress.settings.forwards && PostgresSession::has_any(info.client.ip()))
+                .then_some(refusal);
         self.refusal.map(drop).ok_or(refusal)
     }
 

@@ -8,17 +8,17 @@ use hyper::StatusCode;
 
 use super::cancel::PostgresSession;
 use super::context::{Next, TcpContext, TcpStep};
-use super::preread::Opening;
+use super::preread::{Opening, Preread};
 use super::relay::{Received, RelaySocket};
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::listen;
 use crate::dataplane::shared::{Shared, scope};
-use crate::model::{ListenAddr, ListenProtocol, OnNoMatch};
-use crate::protocol::http::{self, Request};
+use crate::model::{ListenProtocol, OnNoMatch};
+use crate::protocol::http::{self, Request, SoleRequest};
 use crate::protocol::{Alert, FirstFlight, Hello, HelloError, OtherProtocol, Protocol, postgres};
-use crate::route::{HttpRoute, Miss, Routed, Table};
+use crate::route::{HttpRoute, Index, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 use crate::upstream::Endpoint;
 
@@ -27,7 +27,8 @@ use crate::upstream::Endpoint;
 const LINGER: Duration = Duration::from_secs(2);
 
 pub enum RouteDecision {
-    Dial(Routed),
+    /// With a request, the backend gets that in place of the first flight, and nothing after it.
+    Dial(Routed, Option<SoleRequest>),
     Reply(LocalReply),
     /// This many bytes are a PostgreSQL cancel request for these endpoints.
     Cancel(Vec<Arc<Endpoint>>, usize),
@@ -35,7 +36,7 @@ pub enum RouteDecision {
 
 pub fn route(
     opening: Opening,
-    listener: ListenAddr,
+    Preread { listener, flight, .. }: &Preread,
     client: &mut RelaySocket,
     info: &mut ConnectionInfo,
     shared: &Shared,
@@ -44,7 +45,7 @@ pub fn route(
     let table = shared.table.load();
     // A reload since the accept may have moved the ingress, or given its address to another.
     let ingress = table
-        .ingress_of(listener, || listen::local_addr(&client.socket))
+        .ingress_of(*listener, || listen::local_addr(&client.socket))
         .or_else(|| table.ingress_named(&info.ingress.settings.id));
     if let Some((_, ingress)) = ingress.filter(|(_, ingress)| !Arc::ptr_eq(ingress, &info.ingress)) {
         scope(ingress).recheck(info.client.ip())?;
@@ -52,8 +53,9 @@ pub fn route(
     let mut router = Router { table: &table, ingress: ingress.map(|(at, _)| at), client, info, shared, now };
     match opening {
         Opening::Tls(hello) => router.hello(hello),
-        Opening::Http(request) => Ok(router.request(&request, listener.port())),
-        Opening::Other(protocol) => router.other_protocol(protocol),
+        Opening::Http(request) => Ok(router.request(&request, flight.bytes(), listener.port())),
+        Opening::Other(protocol) => router.other_protocol(protocol, flight.bytes()),
+        Opening::Unread => router.forward(),
         Opening::Invalid(error) => router.refuse(error),
     }
 }
@@ -64,13 +66,23 @@ pub fn settle_early(flight: &mut FirstFlight, info: &ConnectionInfo, shared: &Sh
         return None;
     }
     if flight.may_be_cancel() {
-        return (!PostgresSession::has_any(info.client.ip()))
-            .then_some(Opening::Other(OtherProtocol::Unknown));
+        let is_settled =
+            !PostgresSession::has_any(info.client.ip()) && !wants_more(info, flight.bytes(), shared);
+        return is_settled.then_some(Opening::Other(OtherProtocol::Unknown));
     }
+    let has_entries = ask_index(info, shared, |index| index.other_protocols().next().is_some());
+    (!has_entries).then_some(Opening::Invalid(HelloError::NotTls))
+}
+
+/// Whether further bytes could change which entry of `nonTls` takes a client that has sent these.
+pub fn wants_more(info: &ConnectionInfo, bytes: &[u8], shared: &Shared) -> bool {
+    ask_index(info, shared, |index| index.wants_more_than(bytes))
+}
+
+/// False if the connection's ingress has been removed.
+fn ask_index(info: &ConnectionInfo, shared: &Shared, question: impl FnOnce(&Index) -> bool) -> bool {
     let table = shared.table.load();
-    let rule =
-        table.ingress_named(&info.ingress.settings.id).and_then(|(at, _)| table.route_other_protocol(at));
-    rule.is_none().then_some(Opening::Invalid(HelloError::NotTls))
+    table.ingress_named(&info.ingress.settings.id).is_some_and(|(at, _)| question(&table.indexes[at]))
 }
 
 struct Router<'a> {
@@ -85,28 +97,40 @@ struct Router<'a> {
 
 impl Router<'_> {
     fn hello(&mut self, hello: Hello) -> TcpStep<RouteDecision> {
-        let routed = self.ingress.map_or(Err(Miss::Name), |at| self.table.route(at, &hello));
+        let routed = self
+            .ingress
+            .map_or(Err(Miss::Name), |at| self.table.route(at, &hello, Some(self.info.client.ip())));
         self.info.protocol = Protocol::Tls;
         self.info.hello = Hello { alpn: hello.alpn.abridged(), ..hello };
-        let (alert, reason) = match routed {
-            Ok(routed) => return Ok(self.admit(&routed).map(|()| RouteDecision::Dial(routed))?),
-            Err(Miss::Name) => (Alert::UnrecognizedName, "no rule matches this name"),
-            Err(Miss::Alpn) => (Alert::NoApplicationProtocol, "the rules for this name want another ALPN id"),
+        let miss = match routed {
+            Ok(routed) => return self.dial(routed),
+            Err(miss) => miss,
         };
+        let alert = if miss == Miss::Alpn { Alert::NoApplicationProtocol } else { Alert::UnrecognizedName };
         if self.info.ingress.settings.on_no_match == OnNoMatch::Alert {
             let _ = self.client.send(&alert.record(), true);
         }
-        Err(Ending::refused(Outcome::NoRoute, reason))
+        Err(Ending::refused(Outcome::NoRoute, miss.reason()))
     }
 
-    /// `port` is the listener's.
-    fn request(&mut self, request: &Request, port: u16) -> RouteDecision {
+    fn forward(&mut self) -> TcpStep<RouteDecision> {
+        self.info.protocol = Protocol::Tcp;
+        let choice = self.ingress.and_then(|at| self.table.indexes[at].forward);
+        let choice =
+            choice.ok_or(Ending::refused(Outcome::NoRoute, "the ingress no longer has `forward`"))?;
+        self.dial(self.table.routed(choice))
+    }
+
+    /// `bytes` are all that the client has sent, and `port` is the listener's.
+    fn request(&mut self, request: &Request, bytes: &[u8], port: u16) -> RouteDecision {
         self.info.hello.name.clone_from(&request.name);
         let challenge = self.shared.challenges.as_ref().zip(request.challenge());
         if let Some(answer) = challenge.and_then(|(challenges, token)| (challenges.answer)(token)) {
             return self.reply(request.answer(StatusCode::OK, &answer), Outcome::Closed.into());
         }
-        let Some(route) = self.ingress.and_then(|at| self.table.route_http(at, request.name.as_ref())) else {
+        let Some(route) =
+            self.ingress.and_then(|at| self.table.route_http(at, request, self.info.client.ip()))
+        else {
             let ending = Ending::refused(Outcome::NoRoute, "no rule matches this Host");
             return self.reply(request.answer(StatusCode::NOT_FOUND, "not found\n"), ending);
         };
@@ -117,7 +141,11 @@ impl Router<'_> {
             return self.reply(request.answer(status, &format!("{status}\n")), refusal.into());
         }
         if let HttpRoute::Pass(routed) = route {
-            return RouteDecision::Dial(routed);
+            let is_confined = routed.action.http.as_ref().is_some_and(|http| !http.paths.is_empty());
+            return match is_confined.then(|| SoleRequest::new(bytes)).transpose() {
+                Ok(sole) => RouteDecision::Dial(routed, sole),
+                Err(error) => self.reply(http::refusal(error), error.into()),
+            };
         }
         // A balancer may map the public ports to others, so ours count only for a client that has used them.
         let mut tls = self.info.ingress.settings.addresses(ListenProtocol::Tls);
@@ -128,7 +156,7 @@ impl Router<'_> {
         }
     }
 
-    fn other_protocol(&mut self, protocol: OtherProtocol) -> TcpStep<RouteDecision> {
+    fn other_protocol(&mut self, protocol: OtherProtocol, bytes: &[u8]) -> TcpStep<RouteDecision> {
         if let OtherProtocol::PostgresCancel { len } = protocol
             && let endpoints = PostgresSession::endpoints_of(self.info.client.ip())
             && !endpoints.is_empty()
@@ -142,8 +170,16 @@ impl Router<'_> {
             }
             return Ok(RouteDecision::Cancel(endpoints, len));
         }
-        let Some(routed) = self.ingress.and_then(|at| self.table.route_other_protocol(at)) else {
+        let index = self.ingress.map(|at| &self.table.indexes[at]);
+        let Some(choice) = index.and_then(|index| index.lookup_other(bytes)) else {
             return match protocol {
+                OtherProtocol::Unknown
+                    if index.is_some_and(|index| index.other_protocols().next().is_some()) =>
+                {
+                    let reason =
+                        "the first bytes are not a TLS handshake, and no entry of `nonTls` takes them";
+                    Err(Ending::refused(Outcome::NotTls, reason))
+                }
                 OtherProtocol::PostgresCancel { .. } => {
                     let reason =
                         "this is a PostgreSQL cancel request, and its client has no connection to cancel in";
@@ -154,7 +190,12 @@ impl Router<'_> {
             };
         };
         self.info.protocol = Protocol::Tcp;
-        Ok(self.admit(&routed).map(|()| RouteDecision::Dial(routed))?)
+        self.dial(self.table.routed(choice))
+    }
+
+    fn dial(&mut self, routed: Routed) -> TcpStep<RouteDecision> {
+        self.admit(&routed)?;
+        Ok(RouteDecision::Dial(routed, None))
     }
 
     /// Tells the client why, where its protocol has a way to.

@@ -95,6 +95,7 @@ impl Connections {
         };
         let protocol = match ingress.settings.protocol_at(listener) {
             ListenProtocol::Http => Protocol::Http,
+            _ if ingress.settings.forwards => Protocol::Tcp,
             _ => Protocol::Tls,
         };
         let mut info = ConnectionInfo::new(self.log.next_id(), peer, ingress.clone(), protocol, wakeup.now);

@@ -5,13 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::{Edns, Header, Message, MessageType, Query, ResponseCode};
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::rr::{Name, RData, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 
 use super::system::ResolvConf;
-use crate::model::any_like;
+use crate::model::{Family, any_like};
 
 /// The largest datagram that is asked for with `options edns0`, as in glibc.
 const EDNS_PAYLOAD: u16 = 1200;
@@ -21,11 +21,14 @@ const LARGEST_DATAGRAM: usize = 8192;
 /// What a nameserver said of a name's addresses.
 pub enum DnsReply {
     Addresses(Vec<IpAddr>, Duration),
-    NoSuchName,
-    NoAddress,
+    NoSuchName(NegativeTtl),
+    NoAddress(NegativeTtl),
     /// The name is an alias of a name that has no address.
-    EmptyAlias,
+    EmptyAlias(NegativeTtl),
 }
+
+/// How long the lack of an address holds, if the answer had an SOA record to say.
+pub type NegativeTtl = Option<Duration>;
 
 /// How one nameserver failed. None of these says anything about the name.
 #[derive(Debug, thiserror::Error)]
@@ -52,8 +55,10 @@ pub async fn exchange(
     timeout: Duration,
 ) -> [Result<DnsReply, NameserverFault>; 2] {
     let mut questions = [RecordType::A, RecordType::AAAA].map(|family| DnsQuestion::new(name, family, conf));
-    if conf.options.no_aaaa {
-        questions[1].outcome = Some(Ok(DnsReply::NoAddress));
+    match conf.family {
+        Some(Family::Ipv6) => questions[0].outcome = Some(Ok(DnsReply::NoAddress(None))),
+        None if !conf.options.no_aaaa => {}
+        _ => questions[1].outcome = Some(Ok(DnsReply::NoAddress(None))),
     }
     let mut use_tcp = conf.options.use_vc;
     let mut fault = loop {
@@ -135,12 +140,20 @@ impl DnsQuestion {
         let of_family = answers.iter().filter(|record| record.record_type() == self.family);
         let addresses: Vec<_> = of_family.filter_map(|record| record.data.ip_addr()).collect();
         let ttl = answers.iter().map(|record| Duration::from_secs(record.ttl.into())).min();
+        // RFC 2308, section 5.
+        let negative = response.authorities.iter().find_map(|record| match &record.data {
+            RData::SOA(soa) => Some(Duration::from_secs(record.ttl.min(soa.minimum).into())),
+            _ => None,
+        });
+        let negative = negative.map(|negative| ttl.map_or(negative, |of_aliases| of_aliases.min(negative)));
         Some(match (metadata.response_code, ttl) {
             (code, _) if is_error => Err(NameserverFault::Code(code)),
-            (ResponseCode::NXDomain, _) => Ok(DnsReply::NoSuchName),
-            (_, Some(_)) if addresses.is_empty() => Ok(DnsReply::EmptyAlias),
+            (ResponseCode::NXDomain, _) => Ok(DnsReply::NoSuchName(negative)),
+            (_, Some(_)) if addresses.is_empty() => Ok(DnsReply::EmptyAlias(negative)),
             (_, Some(ttl)) => Ok(DnsReply::Addresses(addresses, ttl)),
-            (_, None) if metadata.authoritative || metadata.recursion_available => Ok(DnsReply::NoAddress),
+            (_, None) if metadata.authoritative || metadata.recursion_available => {
+                Ok(DnsReply::NoAddress(negative))
+            }
             (_, None) => Err(NameserverFault::NoRecursion),
         })
     }

@@ -16,9 +16,9 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
-use self::search::{LookupError, LookupFailure, search};
+use self::search::{LookupError, LookupFailure, ask_absolute, search};
 use self::system::SystemFiles;
-use crate::model::{Host, ObjectId, ScopedIp};
+use crate::model::{DnsSettings, Host, ObjectId, ScopedIp};
 use crate::sys;
 use crate::sys::task::Task;
 use crate::telemetry::log::throttled;
@@ -59,15 +59,16 @@ impl Resolver {
     pub async fn lookup(
         &self,
         name: &str,
+        settings: &DnsSettings,
         previous: &DnsAnswer,
         mut ticket: BudgetTicket<'_>,
     ) -> Result<(DnsAnswer, Duration), LookupFailure> {
-        if let Some(listed) = self.files.borrow().hosts.get(name) {
-            return Ok((DnsAnswer::new(listed, None), Duration::MAX));
+        if let Some(listed) = self.listed(name, settings) {
+            return Ok((DnsAnswer::new(&listed, None), Duration::MAX));
         }
         // The wait may be long, so `resolv.conf` is read after it.
         ticket.wait().await;
-        let conf = self.files.borrow().conf.clone();
+        let conf = self.files.borrow().conf.clone().with(settings);
         // Most names are between two lookups at any time. Without the box, each would hold the memory of a search.
         let mut found = Box::pin(search(name, previous.full_name.as_deref(), &conf, &mut ticket)).await?;
         if let Some(error) = found.other_family
@@ -82,6 +83,27 @@ impl Resolver {
             found.addresses.extend(kept);
         }
         Ok((DnsAnswer::new(&found.addresses, Some(found.full_name)), found.ttl))
+    }
+
+    /// For a name that a client has chosen, to which no search domain applies. Gives how long the outcome holds.
+    pub async fn lookup_absolute(
+        &self,
+        name: &str,
+        settings: &DnsSettings,
+    ) -> (Result<Vec<IpAddr>, LookupError>, Duration) {
+        if let Some(listed) = self.listed(name, settings) {
+            return (Ok(listed), REFRESH.start);
+        }
+        let conf = self.files.borrow().conf.clone().with(settings);
+        ask_absolute(name, &conf).await
+    }
+
+    /// What the hosts file has for the name. A backend with nameservers of its own asks only those.
+    fn listed(&self, name: &str, settings: &DnsSettings) -> Option<Vec<IpAddr>> {
+        let files = self.files.borrow();
+        let listed = files.hosts.get(name).filter(|_| settings.nameservers.is_empty())?;
+        Some(Vec::from_iter(listed.iter().copied().filter(|ip| settings.takes(*ip))))
+            .filter(|ips| !ips.is_empty())
     }
 }
 
@@ -105,7 +127,7 @@ pub enum NameUpdate {
 /// `doubts` brings the next lookup forward.
 pub async fn follow(
     resolver: &Resolver,
-    host: &Host,
+    (host, settings): &(Host, DnsSettings),
     mut answer: DnsAnswer,
     budget: &Budget,
     mut owner: watch::Receiver<ObjectId>,
@@ -120,7 +142,9 @@ pub async fn follow(
         files.mark_unchanged();
         let next_second = tokio::time::Instant::now() + REFRESH.start;
         let outcome = match host {
-            Host::Name(name) => resolver.lookup(name, &answer, BudgetTicket::new(budget, &mut owner)).await,
+            Host::Name(name) => {
+                resolver.lookup(name, settings, &answer, BudgetTicket::new(budget, &mut owner)).await
+            }
             Host::Scoped(scoped) => on_interface(scoped),
             _ => return,
         };

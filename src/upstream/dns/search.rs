@@ -9,7 +9,13 @@ use hickory_proto::rr::Name;
 
 use super::exchange::{DnsReply, NameserverFault, exchange};
 use super::system::ResolvConf;
+use crate::model::Family;
 use crate::upstream::budget::BudgetTicket;
+
+/// How long the lack of an address holds where no SOA record says.
+const NEGATIVE_TTL: Duration = Duration::from_secs(5);
+/// While a client waits, each nameserver first gets no more than this, so that the next is asked within `connectTimeout`.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct FoundName {
     /// The name with the search domain that gave the answer.
@@ -72,13 +78,13 @@ pub async fn search(
         }
         // A domain may make a name too long to exist.
         let Ok(wire_name) = Name::from_labels(full_name.split('.').map(str::as_bytes)) else { continue };
-        match ask(&full_name, &wire_name, conf, ticket).await {
+        match ask(&full_name, &wire_name, conf, Some(ticket)).await {
             Ok((DnsReply::Addresses(addresses, ttl), other_family)) => {
                 return Ok(FoundName { full_name, addresses, ttl, other_family });
             }
-            Ok((DnsReply::NoSuchName, _)) => tried.push(full_name),
-            Ok((DnsReply::NoAddress, _)) => empty = empty.or(Some(full_name)),
-            Ok((DnsReply::EmptyAlias, _)) => {
+            Ok((DnsReply::NoSuchName(_), _)) => tried.push(full_name),
+            Ok((DnsReply::NoAddress(_), _)) => empty = empty.or(Some(full_name)),
+            Ok((DnsReply::EmptyAlias(_), _)) => {
                 empty = Some(full_name);
                 is_previous_denied |= is_previous;
                 break;
@@ -96,6 +102,23 @@ pub async fn search(
         is_denial: failure.is_none() || is_previous_denied,
         error: failure.or(empty.map(LookupError::NoAddress)).unwrap_or(LookupError::NoSuchName(tried)),
     })
+}
+
+/// Looks the name up as it is, for a client that waits. Gives how long the outcome holds, which for a failure is no time.
+pub async fn ask_absolute(name: &str, conf: &ResolvConf) -> (Result<Vec<IpAddr>, LookupError>, Duration) {
+    let no_such_name = || LookupError::NoSuchName(vec![name.to_owned()]);
+    let Ok(wire_name) = Name::from_labels(name.split('.').map(str::as_bytes)) else {
+        return (Err(no_such_name()), NEGATIVE_TTL);
+    };
+    match ask(name, &wire_name, conf, None).await {
+        Ok((DnsReply::Addresses(addresses, ttl), None)) => (Ok(addresses), ttl),
+        Ok((DnsReply::Addresses(addresses, ttl), Some(_))) => (Ok(addresses), ttl.min(NEGATIVE_TTL)),
+        Ok((DnsReply::NoSuchName(ttl), _)) => (Err(no_such_name()), ttl.unwrap_or(NEGATIVE_TTL)),
+        Ok((DnsReply::NoAddress(ttl) | DnsReply::EmptyAlias(ttl), _)) => {
+            (Err(LookupError::NoAddress(name.to_owned())), ttl.unwrap_or(NEGATIVE_TTL))
+        }
+        Err(error) => (Err(error), Duration::ZERO),
+    }
 }
 
 /// The full names to try, each with whether its domain comes from the search list.
@@ -118,21 +141,26 @@ fn candidates(name: &str, conf: &ResolvConf) -> Vec<(String, bool)> {
 }
 
 /// The first nameserver that has a verdict is believed. The next is asked only once the one before has failed.
-/// Addresses of one family come with the error of the other, if it had one.
+/// Addresses of one family come with the error of the other, if it had one. A lookup without a `ticket` is for a client.
 async fn ask(
     full_name: &str,
     wire_name: &Name,
     conf: &ResolvConf,
-    ticket: &mut BudgetTicket<'_>,
+    mut ticket: Option<&mut BudgetTicket<'_>>,
 ) -> Result<(DnsReply, Option<LookupError>), LookupError> {
     let count = conf.nameservers.len();
     let first = if conf.options.rotate { rand::random_range(0..count) } else { 0 };
     let mut failure = LookupError::NoAttempts;
     let servers = conf.nameservers.iter().enumerate().cycle().skip(first);
-    for (place, &server) in servers.take(count * conf.options.attempts as usize) {
-        ticket.wait().await;
+    for (turn, (place, &server)) in servers.take(count * conf.options.attempts as usize).enumerate() {
+        let mut timeout = conf.timeout(place);
+        match &mut ticket {
+            Some(ticket) => ticket.wait().await,
+            None if turn < count => timeout = timeout.min(FIRST_TIMEOUT),
+            None => {}
+        }
         let blame = |fault| LookupError::Nameserver { server, name: full_name.to_owned(), fault };
-        let fault = match exchange(server, wire_name, conf, conf.timeout(place)).await {
+        let fault = match exchange(server, wire_name, conf, timeout).await {
             [Ok(DnsReply::Addresses(v4, v4_ttl)), Ok(DnsReply::Addresses(v6, v6_ttl))] => {
                 return Ok((DnsReply::Addresses([v4, v6].concat(), v4_ttl.min(v6_ttl)), None));
             }
@@ -140,11 +168,12 @@ async fn ask(
                 return Ok((found, other.err().map(blame)));
             }
             // NXDOMAIN for IPv4 covers both families. Some servers give it wrongly for IPv6 alone.
-            [Ok(DnsReply::NoSuchName), _] => return Ok((DnsReply::NoSuchName, None)),
+            [Ok(denial @ DnsReply::NoSuchName(_)), _] => return Ok((denial, None)),
             [Err(fault), _] | [_, Err(fault)] => fault,
+            [_, Ok(empty)] if conf.family == Some(Family::Ipv6) => return Ok((empty, None)),
             [Ok(empty), _] => return Ok((empty, None)),
         };
-        if matches!(fault, NameserverFault::Timeout(_)) {
+        if let (NameserverFault::Timeout(_), Some(ticket)) = (&fault, &mut ticket) {
             // A dead nameserver must not keep the descriptor from other lookups for all its timeouts.
             ticket.release();
         }

@@ -11,6 +11,7 @@ use std::{env, fs};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use crate::model::{DnsSettings, Family};
 use crate::sys;
 use crate::sys::task::Task;
 use crate::telemetry::log::throttled;
@@ -56,13 +57,15 @@ impl SystemFiles {
 }
 
 /// `resolv.conf`, with the bounds and the variables that glibc adds to it.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct ResolvConf {
     /// Never empty.
     pub nameservers: Vec<SocketAddr>,
     /// Without dots at the ends, so the root is the empty string.
     pub search: Vec<String>,
     pub options: resolv_conf::Config,
+    /// The only family to ask for.
+    pub family: Option<Family>,
 }
 
 impl ResolvConf {
@@ -91,7 +94,19 @@ impl ResolvConf {
         if nameservers.is_empty() {
             nameservers.push((Ipv4Addr::LOCALHOST, PORT).into());
         }
-        Self { nameservers, search, options }
+        Self { nameservers, search, options, family: None }
+    }
+
+    /// With a backend's own settings.
+    pub fn with(self: Arc<Self>, settings: &DnsSettings) -> Arc<Self> {
+        if *settings == DnsSettings::default() {
+            return self;
+        }
+        let mut own = Self { family: settings.family, ..Self::clone(&self) };
+        if !settings.nameservers.is_empty() {
+            own.nameservers = settings.nameservers.to_vec();
+        }
+        own.into()
     }
 
     /// How long the nameserver at this place in the list has to answer. glibc gives the later ones a share.

@@ -101,9 +101,9 @@ impl Summary {
         }
         // A name may come from, or fall to, any route that has a pattern as wide.
         let covering: HashSet<_> = names().flat_map(NamePattern::with_wider).collect();
-        let is_wanted = |route: &&Route| {
-            !ids.is_empty() && (ids.contains(&route.id) || route.names().any(|name| covering.contains(name)))
-        };
+        let may_cover = |name: &NamePattern| covering.contains(name) || matches!(name, NamePattern::Regex(_));
+        let is_wanted =
+            |route: &&Route| !ids.is_empty() && (ids.contains(&route.id) || route.names().any(may_cover));
         let has_same_domains = before.domains == after.domains && before.routing.hosts == after.routing.hosts;
         let [before, after] = [before, after].map(|loaded @ Loaded { routing, endpoints, domains }| {
             let routes = routing.routes.iter().filter(is_wanted);

@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::model::{
-    ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, ObjectId, RouteBuilder, Routing, Shown,
+    ActionSpec, ClientClass, ClientClasses, ClientSet, Hostname, Ingress, Kind, Match, NamePattern, Networks,
+    ObjectId, RouteBuilder, Routing, Shown,
 };
-use crate::protocol::{AlpnList, Hello};
-use crate::route::Index;
+use crate::route::{Candidates, Choice, Client, Index};
 use crate::view::View;
-use crate::view::objects::{DestinationView, DomainView, IngressView, RouteView, RuleView};
+use crate::view::objects::{
+    DestinationView, DomainView, IngressView, MatchView, RouteView, RuleView, Traffic,
+};
 use crate::view::values::percent;
-
-/// The connections that a match stands for. `None` is what isn't TLS.
-pub type Traffic<'a> = Option<&'a NamePattern>;
 
 /// The labels of an ingress and a route, and the number of a rule.
 pub type RuleKey<'a> = (&'a str, &'a str, usize);
@@ -32,8 +33,9 @@ pub struct IndexedView<'a> {
     pub ingresses: HashMap<&'a str, (&'a IngressView, Index)>,
     /// The routes at the places that the indexes give.
     routes: Vec<&'a RouteView>,
-    /// The names that each rule lists, by the places of its route and itself.
-    listed: HashMap<(usize, usize), HashSet<&'a NamePattern>>,
+    /// The names that each rule lists, by the places of its route and itself, and the matches that have each.
+    listed: HashMap<(usize, usize), HashMap<&'a NamePattern, Vec<&'a MatchView>>>,
+    classes: ClientClasses,
     /// Only Domains with mTLS are here.
     domains: HashMap<&'a Hostname, Vec<&'a DomainView>>,
 }
@@ -47,6 +49,8 @@ pub struct Landing<'a> {
     pub rule: &'a RuleView,
     /// The wildcard by which the rule has a name that it doesn't list.
     pub wildcard: Option<&'a NamePattern>,
+    /// The `client` of the match by which it has the name.
+    pub clients: Option<&'a Networks>,
     /// A Domain enforces mTLS for the host.
     pub has_mtls: bool,
     /// A Domain has closed the host.
@@ -63,6 +67,15 @@ pub struct NameChange<'a> {
     alpn: Vec<Arc<str>>,
     /// It doesn't hold for those that offer one of these.
     except_alpn: Vec<Arc<str>>,
+    /// It holds only for the names that this other pattern or wildcard has too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    also: Option<NamePattern>,
+    /// It holds only for the clients that `client` conditions treat as they treat this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<IpAddr>,
+    /// All the clients that it holds for, where `client` conditions tell some apart.
+    #[serde(skip)]
+    pub clients: Option<Rc<ClientSet>>,
     pub before: Option<Landing<'a>>,
     pub after: Option<Landing<'a>>,
     /// Whom it lets in that was kept out.
@@ -99,7 +112,7 @@ pub fn follow_names<'a>(sides: &Sides<'a>) -> (Vec<NameChange<'a>>, Vec<RulePair
     let mut affected = BTreeMap::<String, (Traffic<'a>, BTreeSet<&str>)>::new();
     for route in not_among(old, new).chain(not_among(new, old)) {
         for (traffic, _) in route.rules.iter().flat_map(|rule| rule.traffic()) {
-            let (_, ingresses) = affected.entry(traffic_name(traffic)).or_insert((traffic, BTreeSet::new()));
+            let (_, ingresses) = affected.entry(traffic.to_string()).or_insert((traffic, BTreeSet::new()));
             ingresses.insert(&route.ingress);
         }
     }
@@ -135,19 +148,67 @@ fn not_among<'a>(routes: &'a [RouteView], others: &'a [RouteView]) -> impl Itera
     routes.iter().filter(move |route| by_name.get(&route.name).is_none_or(|alike| !alike.contains(route)))
 }
 
-/// Gives a change for each way that the traffic takes on the ingress: without ALPN, with each id, and with all of them.
+/// Gives a change for each way that the traffic takes on the ingress: for each class of clients, and for the names that
+/// it shares with each pattern that overlaps it.
 pub fn follow<'a>(traffic: Traffic<'a>, ingress: &str, sides: &Sides<'a>) -> Vec<NameChange<'a>> {
+    let mut rivals: Vec<_> = sides.iter().flat_map(|side| side.rivals(ingress, traffic)).collect();
+    rivals.sort_by_cached_key(ToString::to_string);
+    rivals.dedup();
+    let mut ways = Vec::<NameChange<'a>>::new();
+    for also in [None].into_iter().chain(rivals.into_iter().map(Some)) {
+        let candidates = sides.each_ref().map(|side| side.candidates(ingress, traffic, also.as_ref()));
+        let classes = sides[0].classes.of(candidates.iter().flat_map(Candidates::client_conditions));
+        for class in classes.iter() {
+            let clients = (classes.len() > 1).then(|| Rc::new(class.clients.clone()));
+            for way in by_offer(traffic, also.as_ref(), ingress, class, sides, &candidates) {
+                let is_alike = |known: &&mut NameChange<'a>| known.keys() == way.keys();
+                match ways.iter_mut().find(is_alike).filter(|_| also.is_some() || class.example.is_some()) {
+                    Some(known) => {
+                        let both = known.clients.as_ref().zip(clients.as_ref());
+                        known.clients = both.map(|(known, more)| known.union(more).into());
+                    }
+                    None => ways.push(NameChange { clients: clients.clone(), ..way }),
+                }
+            }
+        }
+    }
+    ways
+}
+
+/// Gives a change for each way that one class of clients can take: without ALPN, with each id, and with all of them.
+fn by_offer<'a>(
+    traffic: Traffic<'a>,
+    also: Option<&NamePattern>,
+    ingress: &str,
+    class: &ClientClass,
+    sides: &Sides<'a>,
+    candidates: &[Candidates<'_>; 2],
+) -> Vec<NameChange<'a>> {
     let offering = |alpn: Vec<Arc<str>>| {
-        let [before, after] = sides.each_ref().map(|side| side.landing(ingress, traffic, &alpn));
+        let [before, after] = [0, 1].map(|side| {
+            let choice =
+                sides[side].choose(ingress, traffic, &candidates[side], &alpn, class.example.into())?;
+            sides[side].landing(ingress, traffic, also, choice, class.example.into())
+        });
         let change = match (before, after) {
             (None, _) => Move::Appears,
             (_, None) => Move::Vanishes,
             _ => Move::Moves,
         };
-        let name = traffic_name(traffic);
-        NameChange { change, name, alpn, except_alpn: Vec::new(), before, after, widening: None }
+        NameChange {
+            change,
+            name: traffic.to_string(),
+            alpn,
+            except_alpn: Vec::new(),
+            also: also.cloned(),
+            client: class.example,
+            clients: None,
+            before,
+            after,
+            widening: None,
+        }
     };
-    let ids = &sides[0].alpn_ids(ingress, traffic) | &sides[1].alpn_ids(ingress, traffic);
+    let ids = &candidates[0].alpn_ids() | &candidates[1].alpn_ids();
     let mut ways = vec![offering(Vec::new())];
     for id in &ids {
         let way = offering(vec![id.clone()]);
@@ -171,7 +232,9 @@ fn across_ingresses(mut ways: Vec<NameChange<'_>>) -> Vec<NameChange<'_>> {
     let gone: Vec<_> = ways.extract_if(.., |way| way.change == Move::Vanishes).collect();
     for gone in gone {
         let is_its_arrival = |way: &&mut NameChange<'_>| {
-            way.change == Move::Appears && (&way.alpn, &way.except_alpn) == (&gone.alpn, &gone.except_alpn)
+            way.change == Move::Appears
+                && (&way.alpn, &way.except_alpn, &way.also) == (&gone.alpn, &gone.except_alpn, &gone.also)
+                && way.client == gone.client
         };
         match ways.iter_mut().find(is_its_arrival) {
             Some(arrival) => {
@@ -190,11 +253,13 @@ impl<'a> NameChange<'a> {
     }
 
     pub fn row(&self) -> [String; 4] {
-        let what = match (&self.alpn[..], &self.except_alpn[..]) {
+        let mut what = match (&self.alpn[..], &self.except_alpn[..]) {
             ([], []) => self.name.clone(),
             ([], ids) => format!("{} without ALPN {}", self.name, ids.join(" or ")),
             (ids, _) => format!("{} with ALPN {}", self.name, ids.join(" and ")),
         };
+        what.extend(self.also.as_ref().map(|other| format!(", where {other} matches too")));
+        what.extend(self.client.map(|client| format!(", for clients such as {client}")));
         let [before, after] = [self.before, self.after]
             .map(|landing| landing.map_or("no route".to_owned(), |at| at.to_string()));
         [format!("{:?}", self.change).to_lowercase(), Shown(&what).to_string(), before, after]
@@ -211,57 +276,109 @@ impl<'a> IndexedView<'a> {
         let mut listed = HashMap::default();
         for (route_at, route) in routes.iter().enumerate() {
             for (rule_at, rule) in route.rules.iter().enumerate() {
-                listed.insert((route_at, rule_at), rule.traffic().filter_map(|(name, _)| name).collect());
+                let names: &mut HashMap<_, Vec<_>> = listed.entry((route_at, rule_at)).or_default();
+                for (name, each) in rule.traffic().filter_map(|(traffic, each)| traffic.name().zip(each)) {
+                    names.entry(name).or_default().push(each);
+                }
             }
         }
         let mut domains = HashMap::<_, Vec<_>>::default();
         for domain in view.domains.iter().filter(|domain| domain.mtls) {
             domains.entry(&domain.host).or_default().push(domain);
         }
-        Self { view, ingresses, routes, listed, domains }
+        Self { view, ingresses, routes, listed, classes: ClientClasses::default(), domains }
     }
 
-    /// The ALPN ids that could make a difference to this traffic.
-    pub fn alpn_ids(&self, ingress: &str, traffic: Traffic<'_>) -> BTreeSet<Arc<str>> {
-        let found = self.ingresses.get(ingress).zip(traffic);
-        found.map(|((_, index), pattern)| index.alpn_ids(pattern.example().as_ref())).unwrap_or_default()
+    fn index(&self, ingress: &str) -> Option<&Index> {
+        self.ingresses.get(ingress).map(|(_, index)| index)
     }
 
-    /// Where each name lands that a wanted rule lists, for each ALPN id that it is listed with.
-    pub fn landings(
+    fn rivals(&self, ingress: &str, traffic: Traffic<'_>) -> Vec<NamePattern> {
+        self.index(ingress).zip(traffic.name()).map(|(index, name)| index.rivals(name)).unwrap_or_default()
+    }
+
+    fn candidates(&self, ingress: &str, traffic: Traffic<'_>, also: Option<&NamePattern>) -> Candidates<'_> {
+        self.index(ingress)
+            .zip(traffic.name())
+            .map(|(index, name)| index.for_pattern(name, also))
+            .unwrap_or_default()
+    }
+
+    fn choose(
         &self,
-        is_wanted: impl Fn(&RuleView) -> bool + Copy,
-    ) -> impl Iterator<Item = Landing<'a>> {
-        self.routes.iter().flat_map(move |route| {
-            let rules = route.rules.iter().filter(move |rule| is_wanted(rule));
-            rules.flat_map(RuleView::traffic).flat_map(move |(traffic, ids)| {
-                let offers = ids.chunks(1).chain(ids.is_empty().then_some(ids));
-                offers.filter_map(move |offer| self.landing(&route.ingress, traffic, offer))
-            })
-        })
+        ingress: &str,
+        traffic: Traffic<'_>,
+        candidates: &Candidates<'_>,
+        alpn: &[Arc<str>],
+        client: Client<'_>,
+    ) -> Option<Choice> {
+        match traffic {
+            Traffic::Name(_) => candidates.choose(alpn.iter().map(|id| &**id), client),
+            Traffic::Other(signature) => self.index(ingress)?.lookup_signature(signature),
+            Traffic::Silence => self.index(ingress)?.lookup_other(&[]),
+            Traffic::Forwarded => self.index(ingress)?.forward,
+        }
     }
 
-    pub fn landing(&self, ingress: &str, traffic: Traffic<'a>, alpn: &[Arc<str>]) -> Option<Landing<'a>> {
-        let (ingress, index) = self.ingresses.get(ingress)?;
-        let name = traffic.and_then(NamePattern::example);
-        let alpn = AlpnList::from_ids(alpn.iter().map(|id| id.as_bytes()));
-        let choice = match traffic {
-            Some(_) => index.lookup(&Hello { name: name.clone(), alpn }).ok()?,
-            None => index.other_protocol?,
-        };
+    /// Where each name lands that a wanted rule lists, for each ALPN id and the clients that it is listed with.
+    pub fn landings(&self, is_wanted: impl Fn(&RuleView) -> bool) -> Vec<Landing<'a>> {
+        let mut landings = Vec::new();
+        for route in &self.routes {
+            let rules = route.rules.iter().filter(|rule| is_wanted(rule));
+            for (traffic, each) in rules.flat_map(RuleView::traffic) {
+                let ids = each.map_or(&[][..], |each| &each.alpn);
+                let client =
+                    each.and_then(|each| each.client.as_deref()).map_or(Client::Unlisted, Client::Among);
+                let candidates = self.candidates(&route.ingress, traffic, None);
+                let offers = ids.chunks(1).chain(ids.is_empty().then_some(ids));
+                let choices = offers
+                    .filter_map(|offer| self.choose(&route.ingress, traffic, &candidates, offer, client));
+                landings.extend(
+                    choices.filter_map(|choice| self.landing(&route.ingress, traffic, None, choice, client)),
+                );
+            }
+        }
+        landings
+    }
+
+    fn landing(
+        &self,
+        ingress: &str,
+        traffic: Traffic<'a>,
+        also: Option<&NamePattern>,
+        choice: Choice,
+        client: Client<'_>,
+    ) -> Option<Landing<'a>> {
+        let (ingress, _) = self.ingresses.get(ingress)?;
         let route = self.routes[choice.route];
-        let mut covering = traffic.into_iter().flat_map(NamePattern::with_wider);
-        let listed =
-            covering.find_map(|wider| self.listed[&(choice.route, choice.rule)].get(&wider).copied());
-        let domains = name.and_then(|name| self.domains.get(&name)).map_or(&[][..], Vec::as_slice);
+        let rule = &route.rules[choice.rule];
+        let names = &self.listed[&(choice.route, choice.rule)];
+        let holding = |name: &NamePattern| {
+            let (name, matches) = names.get_key_value(name)?;
+            let holding =
+                matches.iter().filter(|each| each.client.as_deref().is_none_or(|it| client.is_in(it)));
+            Some((*name, holding.min_by_key(|each| each.client.is_some())?.client.as_deref()))
+        };
+        let wider = traffic.name().into_iter().chain(also).flat_map(NamePattern::with_wider);
+        // A rule that has the name by none of those has it by a pattern.
+        let patterns = rule.traffic().filter_map(|(listed, _)| listed.name()).filter(|listed| {
+            match (listed, traffic.name()) {
+                (NamePattern::Regex(regex), Some(NamePattern::Exact(name))) => regex.is_match(name.as_str()),
+                (listed, _) => matches!(listed, NamePattern::Regex(_)),
+            }
+        });
+        let listed = wider.chain(patterns.cloned()).find_map(|name| holding(&name));
+        let host = if let Some(NamePattern::Exact(host)) = traffic.name() { Some(host) } else { None };
+        let domains = host.and_then(|host| self.domains.get(host)).map_or(&[][..], Vec::as_slice);
         let is_denied =
             domains.iter().any(|domain| domain.closes_host || domain.closes_routes.contains(&route.name));
         Some(Landing {
             traffic,
             ingress,
             route,
-            rule: &route.rules[choice.rule],
-            wildcard: listed.filter(|listed| Some(*listed) != traffic),
+            rule,
+            wildcard: listed.map(|(name, _)| name).filter(|listed| Some(*listed) != traffic.name()),
+            clients: listed.and_then(|(_, clients)| clients),
             has_mtls: is_denied || domains.iter().any(|domain| domain.tls_enabled.is_some()),
             is_denied,
         })
@@ -280,20 +397,21 @@ fn build_indexes(ingresses: &[IngressView], routes: &[(usize, &RouteView)]) -> V
     let routes = routes.iter().map(|(at, route)| {
         let builder = RouteBuilder::new(id.clone(), &ingresses, *at);
         let builder = route.rules.iter().fold(builder, |builder, rule| {
-            let matches =
-                rule.matches.iter().map(|each| Match { names: each.names.clone(), alpn: each.alpn.clone() });
-            match rule.non_tls {
-                true => builder.other_protocol(Vec::new(), &ActionSpec::default()),
-                false => builder.tls(matches.collect(), Vec::new(), &ActionSpec::default()),
+            let lower = |each: &MatchView| Match {
+                names: each.names.clone(),
+                alpn: each.alpn.clone(),
+                clients: each.client.clone(),
+            };
+            let action = &ActionSpec::default();
+            match &rule.non_tls {
+                Some(entry) => builder.other_protocol(entry.clone(), Vec::new(), action),
+                None if rule.forward => builder.forward(Vec::new(), action),
+                None => builder.tls(rule.matches.iter().map(lower).collect(), Vec::new(), action),
             }
         });
         builder.finish()
     });
     Index::build(&Routing { routes: routes.collect(), ingresses, ..Routing::default() })
-}
-
-pub fn traffic_name(traffic: Traffic<'_>) -> String {
-    traffic.map_or("(not TLS)".to_owned(), ToString::to_string)
 }
 
 impl<'a> Landing<'a> {

@@ -17,8 +17,20 @@ const ITEMS_SHOWN: usize = 10;
 /// Fewer of a rule's hosts are shown, since each of its rows repeats them.
 const HOSTS_SHOWN: usize = 5;
 /// What a table shows of an object that comes or goes.
-const HEADLINES: [&str; 9] =
-    ["listen", "allow", "endpoints", "host", "route", "hosts", "protocol", "obstacle", "why"];
+const HEADLINES: [&str; 12] = [
+    "listen",
+    "paths",
+    "reach",
+    "allow",
+    "endpoints",
+    "host",
+    "route",
+    "hosts",
+    "protocol",
+    "obstacle",
+    "why",
+    "destinations",
+];
 
 #[derive(Serialize)]
 pub struct SettingChange<'a> {
@@ -78,6 +90,9 @@ pub fn of_rules(pair: RulePair<'_>) -> Vec<SettingChange<'_>> {
         }
         // The change of a name that moves has the destinations already.
         fields["destinations"] = json!((!has_moved).then(|| by_label(&rule.action.destinations)));
+        if let Some(http) = &rule.action.http {
+            fields["http"]["destinations"] = json!(by_label(&http.destinations));
+        }
         fields
     };
     compare(&ChangeSubject::Rule(pair.into()), None, &fields(before), &fields(after))
@@ -107,7 +122,8 @@ fn compare<'a>(
         _ if before == after => return Vec::new(),
         // A destination's weight, share and role make sense only together.
         (Value::Object(old), Value::Object(new))
-            if !new.contains_key("deploymentConfig") || field == Some("destinations") =>
+            if !new.contains_key("deploymentConfig")
+                || field.is_some_and(|field| field.ends_with("destinations")) =>
         {
             let of_key = |key: &String| {
                 let inner = field.map_or_else(|| key.clone(), |outer| format!("{outer}.{key}"));
@@ -167,6 +183,10 @@ fn cell(value: &Value) -> String {
             let roles = ["drain", "standby"].into_iter().filter(|role| value[role] == true);
             let weighted = format!("{} (weight {})", percent(share), value["weight"]);
             roles.fold(weighted, |text, role| text + ", " + role)
+        }
+        Value::Object(fields) if fields.values().all(|item| item["share"].is_number()) => {
+            let labels: Vec<_> = fields.keys().map(|label| json!(label)).collect();
+            cell(&labels.into())
         }
         Value::Object(_) => {
             let set = HEADLINES.into_iter().filter(|key| !value[key].is_null());

@@ -38,7 +38,7 @@ fn neighbours(rng: &mut StdRng) -> [Routing; 2] {
 
 /// The route and the rule that take a hello, as a diff's JSON has them.
 fn place(routing: &Routing, hello: &Hello) -> Value {
-    match Index::build(routing)[0].lookup(hello) {
+    match Index::build(routing)[0].lookup(hello, None) {
         Ok(Choice { route, rule }) => json!([routing.routes[route].label, rule]),
         Err(_) => json!([null, null]),
     }
@@ -120,7 +120,7 @@ fn a_hello_that_a_rule_refused_and_another_admits_is_marked() {
             let ids = IDS.into_iter().filter(|_| rng.random_bool(0.4)).map(str::as_bytes);
             let hello = Hello { alpn: AlpnList::from_ids(ids), name: Some(random_name(rng)) };
             let admitted = pair.each_ref().map(|routing| {
-                let Choice { route, rule } = Index::build(routing)[0].lookup(&hello).ok()?;
+                let Choice { route, rule } = Index::build(routing)[0].lookup(&hello, None).ok()?;
                 let guards = &routing.routes[route].rules[rule].action.guards;
                 Some(guards.as_ref().is_none_or(|own| own.admits(outsider)))
             });

@@ -7,10 +7,12 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::names::{IndexedView, Landing, NameChange, Sides, Traffic, follow, traffic_name};
+use super::names::{IndexedView, Landing, NameChange, Sides, follow};
 use super::settings::{ChangeSubject, SettingChange};
-use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Target};
-use crate::view::objects::{BackendView, DestinationView, DomainView, GuardsView, IngressView, networks};
+use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Networks, Target};
+use crate::view::objects::{
+    ActionView, BackendView, DestinationView, DomainView, GuardsView, IngressView, Traffic, networks,
+};
 use crate::view::values::Spelt;
 
 const NO_MTLS: &str = "clients without a certificate get in";
@@ -21,13 +23,15 @@ pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut 
     let domains = sides[0].view.domains.iter().filter(|domain| domain.mtls && judge.loses_mtls(domain));
     let unenforced: HashSet<_> = domains.map(|domain| &*domain.name).collect();
     for change in names {
-        change.widening = change.after.and_then(|after| judge.name(change.before.as_ref(), &after));
+        let among = change.clients.as_deref();
+        change.widening = change.after.and_then(|after| judge.name(change.before.as_ref(), &after, among));
     }
     for SettingChange { subject, field, widening, .. } in settings {
         *widening = match (&*subject, field.as_deref().unwrap_or_default()) {
             (ChangeSubject::Ingress(name), field) => judge.ingress(name, field),
             (ChangeSubject::Rule(pair), field) => judge.rule(&pair.landings, field),
             (ChangeSubject::Backend(name), "endpoints" | "defaultPort") => doors.get(name).cloned(),
+            (ChangeSubject::Backend(name), field @ ("reach" | "ports")) => judge.reach(name, field),
             (ChangeSubject::Backend(name), field) => judge.backend(name, field),
             (ChangeSubject::Domain(_), "tlsStrategy" | "renewBefore" | "obstacle") => None,
             (ChangeSubject::Domain(name), _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
@@ -42,25 +46,32 @@ struct Judge<'a, 'b> {
 }
 
 impl<'a> Judge<'a, '_> {
-    /// A name that appears is compared with the ways that it had on other ingresses, or for other ALPN ids.
-    fn name(&self, old: Option<&Landing<'a>>, new: &Landing<'a>) -> Option<String> {
+    /// A name that appears is compared with the ways that it had on other ingresses, or for other ALPN ids or clients.
+    /// The change holds only `among` these clients, if some are given.
+    fn name(
+        &self,
+        old: Option<&Landing<'a>>,
+        new: &Landing<'a>,
+        among: Option<&ClientSet>,
+    ) -> Option<String> {
         if new.is_denied || *self.after.clients(new) == ClientSet::default() {
             return None;
         }
         let moved = match old {
-            Some(old) => self.moved(old, new),
+            Some(old) => self.moved(old, new, among),
             None => {
-                let others = self.before.landings.get(&new.traffic).filter(|_| new.traffic.is_some());
+                let others = self.before.landings.get(&new.traffic).filter(|_| new.traffic.name().is_some());
                 let each: Option<Vec<_>> =
-                    others.into_iter().flatten().map(|old| self.moved(old, new)).collect();
+                    others.into_iter().flatten().map(|old| self.moved(old, new, among)).collect();
                 each.and_then(|mut reasons| reasons.pop())
             }
         };
         moved.or_else(|| Some(self.side_doors(old, new).next()?.1))
     }
 
-    fn moved(&self, old: &Landing<'a>, new: &Landing<'a>) -> Option<String> {
-        gained(&self.after.clients(new), &self.before.clients(old))
+    fn moved(&self, old: &Landing<'a>, new: &Landing<'a>, among: Option<&ClientSet>) -> Option<String> {
+        let now = self.after.clients(new);
+        gained(among.map(|among| now.intersection(among)).as_ref().unwrap_or(&now), &self.before.clients(old))
             .or_else(|| (old.has_mtls && !new.has_mtls).then(|| NO_MTLS.to_owned()))
             .or_else(|| {
                 // A change of one ingress has a row of its own.
@@ -78,7 +89,7 @@ impl<'a> Judge<'a, '_> {
             return ingress_field([old?, new?], field);
         }
         old?.fences.iter().find_map(|fence| {
-            let ways = follow(Some(fence), name, self.sides);
+            let ways = follow(Traffic::Name(fence), name, self.sides);
             let mut opened = ways.into_iter().filter(|way| way.before.is_none());
             opened.find_map(|way| Some(format!("{fence} was closed, and falls to {}", way.after?.wildcard?)))
         })
@@ -92,7 +103,12 @@ impl<'a> Judge<'a, '_> {
             ("refuse", _) if action.refuse => gained(&clients, &ClientSet::default()),
             ("ingress", inner) => guard_field(&old.ingress.guards, inner, &clients),
             ("listener", inner) => guard_field(action.listener.as_ref()?, inner, &clients),
-            ("httpPort", _) => Some(doors.find(|(exit, _)| exit.is_http)?.1),
+            ("httpPort" | "http", inner) => {
+                let door = doors.find(|(exit, _)| exit.is_http).map(|(_, why)| why);
+                door.or_else(|| {
+                    more_paths(action, &new.rule.action).filter(|_| ["", "paths"].contains(&inner))
+                })
+            }
             ("destinations", label) => Some(doors.find(|(exit, _)| exit.destination.label() == label)?.1),
             _ => guard_field(&action.guards, field, &clients),
         }
@@ -105,10 +121,24 @@ impl<'a> Judge<'a, '_> {
         is_set.then(|| "it is left to the backend to keep clients out".to_owned())
     }
 
+    /// For a backend by name whose `reach` or `ports` has an entry that it hadn't.
+    fn reach(&self, name: &str, field: &str) -> Option<String> {
+        let [old, new] = [&self.before, &self.after].map(|side| side.backends.get(name));
+        let (old, new) = old.zip(new)?;
+        if field == "ports" {
+            let port = new.ports.iter().find(|port| !old.ports.contains(port))?;
+            return Some(format!("a client's name may lead to the port {port}"));
+        }
+        let is_new = |entry: &&String| old.lookups.reach.as_ref().is_none_or(|old| !old.contains(entry));
+        Some(format!("a client's name may lead to {}", new.lookups.reach.as_ref()?.iter().find(is_new)?))
+    }
+
     fn loses_mtls(&self, domain: &DomainView) -> bool {
         let host = NamePattern::Exact(domain.host.clone());
-        let mut ways =
-            self.sides[1].ingresses.keys().flat_map(|ingress| follow(Some(&host), ingress, self.sides));
+        let mut ways = self.sides[1]
+            .ingresses
+            .keys()
+            .flat_map(|ingress| follow(Traffic::Name(&host), ingress, self.sides));
         ways.any(|way| {
             way.before.is_none_or(|old| old.has_mtls) && way.after.is_some_and(|new| !new.has_mtls)
         })
@@ -122,9 +152,10 @@ impl<'a> Judge<'a, '_> {
         };
         let changed: HashSet<_> = settings.iter().filter_map(backend).collect();
         let has_changed = |to: &DestinationView| changed.contains(&*to.deployment_config);
-        let landings = self.sides[1].landings(|rule| rule.action.destinations.iter().any(has_changed));
-        let doors =
-            landings.flat_map(|landing| self.side_doors(Some(&landing), &landing).collect::<Vec<_>>());
+        let landings = self.sides[1].landings(|rule| ports(&rule.action).any(|(to, ..)| has_changed(to)));
+        let doors = landings
+            .into_iter()
+            .flat_map(|landing| self.side_doors(Some(&landing), &landing).collect::<Vec<_>>());
         doors.map(|(exit, why)| (&*exit.destination.deployment_config, why)).collect()
     }
 
@@ -145,11 +176,11 @@ impl<'a> Judge<'a, '_> {
         let fresh =
             self.after.exits(new).filter(move |exit| !known.contains(&(exit.is_http, exit.endpoint.clone())));
         fresh.filter_map(move |exit| {
-            let door = |open, clients: &ClientSet, guarded, admitted: &ClientSet| {
-                let [open, guarded] = [open, guarded].map(traffic_name);
-                let who = gained(clients, admitted)?;
-                Some(format!("{who} by {open} at {}, an endpoint of {guarded}", exit.endpoint))
-            };
+            let door =
+                |open: Traffic<'_>, clients: &ClientSet, guarded: Traffic<'_>, admitted: &ClientSet| {
+                    let who = gained(clients, admitted)?;
+                    Some(format!("{who} by {open} at {}, an endpoint of {guarded}", exit.endpoint))
+                };
             let mut guarded = self.before.entrances(&exit.endpoint).iter();
             let mut open = self.after.entrances(&exit.endpoint).iter();
             let as_open = guarded.find_map(|(other, admitted)| door(name, &clients, *other, admitted));
@@ -157,6 +188,20 @@ impl<'a> Judge<'a, '_> {
                 || open.find_map(|(other, clients)| door(*other, clients, name, exposed_to.as_ref()?));
             as_open.or_else(as_guarded).map(|why| (exit, why))
         })
+    }
+}
+
+/// For a rule that passed on only some `paths` of its plain HTTP.
+fn more_paths(old: &ActionView, new: &ActionView) -> Option<String> {
+    let before = &old.http.as_ref().filter(|http| !http.paths.is_empty())?.paths;
+    match new.http.as_ref().filter(|http| !http.paths.is_empty()) {
+        Some(http) => {
+            let path =
+                http.paths.iter().find(|path| !before.iter().any(|known| path.starts_with(&**known)))?;
+            Some(format!("plain HTTP for {path} gets in"))
+        }
+        None => (new.http.is_some() || new.http_port.is_some())
+            .then(|| "plain HTTP for every path gets in".to_owned()),
     }
 }
 
@@ -207,6 +252,8 @@ fn new_address(old: &[Spelt<ListenAddr>], new: &[Spelt<ListenAddr>]) -> Option<S
 /// A name, and the clients whom it lets through to some endpoint.
 type Entrance<'a> = (Traffic<'a>, Rc<ClientSet>);
 
+type GateKey = ([*const GuardsView; 2], Option<*const Networks>);
+
 /// Which clients reach each name and each endpoint of a view.
 #[derive(Default)]
 struct Reach<'a> {
@@ -215,8 +262,8 @@ struct Reach<'a> {
     landings: HashMap<Traffic<'a>, Vec<Landing<'a>>>,
     /// For each endpoint, one name for each set of clients.
     entrances: HashMap<String, Vec<Entrance<'a>>>,
-    /// Keyed by the guards of an ingress and of a rule. Thousands of names may share a list of thousands of networks.
-    known: RefCell<HashMap<[*const GuardsView; 2], Rc<ClientSet>>>,
+    /// Keyed by the guards of an ingress and of a rule, and by a match's `client`. Thousands of names may share a list of thousands of networks.
+    known: RefCell<HashMap<GateKey, Rc<ClientSet>>>,
 }
 
 /// One way from a rule to an endpoint.
@@ -236,7 +283,7 @@ impl<'a> Reach<'a> {
         for landing in side.landings(|_| true) {
             reach.landings.entry(landing.traffic).or_default().push(landing);
             let clients = reach.clients(&landing);
-            for (to, port, _) in ports(&landing) {
+            for (to, port, _) in ports(&landing.rule.action) {
                 let key = (&*to.deployment_config, port, landing.traffic);
                 let all = clients_of.entry(key).or_insert(clients.clone());
                 if *all != clients {
@@ -259,13 +306,23 @@ impl<'a> Reach<'a> {
         reach
     }
 
-    /// The clients whom the ingress and the rule admit.
-    fn clients(&self, Landing { ingress, rule, .. }: &Landing<'_>) -> Rc<ClientSet> {
+    /// The clients whom the ingress, the rule and its match admit.
+    fn clients(&self, Landing { ingress, rule, clients, .. }: &Landing<'_>) -> Rc<ClientSet> {
         let own =
             Some(&rule.action.guards).filter(|guards| guards.allow.is_some() || !guards.deny.is_empty());
         let guards = [&ingress.guards, own.unwrap_or(&ingress.guards)];
-        let admitted = || ClientSet::admitted_by(&guards.map(GuardsView::address_filter)).into();
-        self.known.borrow_mut().entry(guards.map(ptr::from_ref)).or_insert_with(admitted).clone()
+        let admitted = || {
+            let admitted = ClientSet::admitted_by(&guards.map(GuardsView::address_filter));
+            clients
+                .map(|named| admitted.intersection(&ClientSet::allowed_by(named)))
+                .unwrap_or(admitted)
+                .into()
+        };
+        self.known
+            .borrow_mut()
+            .entry((guards.map(ptr::from_ref), clients.map(ptr::from_ref)))
+            .or_insert_with(admitted)
+            .clone()
     }
 
     fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {
@@ -274,7 +331,7 @@ impl<'a> Reach<'a> {
 
     /// Where the rule sends new connections, given this view's backends.
     fn exits(&self, landing: &Landing<'a>) -> impl Iterator<Item = Exit<'a>> {
-        ports(landing).filter(|(to, ..)| !to.drain).flat_map(|(destination, port, is_http)| {
+        ports(&landing.rule.action).filter(|(to, ..)| !to.drain).flat_map(|(destination, port, is_http)| {
             let endpoints = self.endpoints(&destination.deployment_config, port).into_iter();
             endpoints.map(move |endpoint| Exit { destination, is_http, endpoint })
         })
@@ -291,14 +348,17 @@ impl<'a> Reach<'a> {
     }
 }
 
-/// Each destination with the port that replaces its endpoints', and whether that is for plain HTTP. Plain HTTP counts
-/// as a way to the TLS port too, since one server mostly has both.
-fn ports<'a>(
-    landing: &Landing<'a>,
-) -> impl Iterator<Item = (&'a DestinationView, Option<u16>, bool)> + use<'a> {
-    let action = &landing.rule.action;
-    action.destinations.iter().flat_map(|to| {
-        let http = action.http_port.map(|port| [(to, to.port, true), (to, Some(port), true)]);
-        [(to, to.port, false)].into_iter().chain(http.into_iter().flatten())
-    })
+/// Each destination with the port that replaces its endpoints', and whether that is for plain HTTP. Without `paths`,
+/// plain HTTP counts as a way to the TLS port too, since one server mostly has both.
+fn ports(action: &ActionView) -> impl Iterator<Item = (&DestinationView, Option<u16>, bool)> {
+    let is_unconfined = action.http.as_ref().map_or(action.http_port.is_some(), |http| http.paths.is_empty());
+    let own = action.destinations.iter().flat_map(move |to| {
+        let ways = [
+            Some((to.port, false)),
+            is_unconfined.then_some((to.port, true)),
+            action.http_port.map(|port| (Some(port), true)),
+        ];
+        ways.into_iter().flatten().map(move |(port, is_http)| (to, port, is_http))
+    });
+    own.chain(action.http.iter().flat_map(|http| &http.destinations).map(|to| (to, to.port, true)))
 }

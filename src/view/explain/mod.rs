@@ -1,5 +1,7 @@
 //! Says which route a hello takes, or why it takes none.
 
+mod live;
+mod nearest;
 mod text;
 
 use std::net::IpAddr;
@@ -8,18 +10,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use self::nearest::{NearMiss, nearest};
+use super::endpoints::EndpointView;
 use super::objects::{
-    ActionView, BackendFlags, ClosedView, DestinationView, EndpointView, GuardsView, draining, listed_names,
-    view,
+    ActionView, BackendFlags, ClosedView, DestinationView, GuardsView, HttpView, LookupView, draining,
+    listed_names, view,
 };
-use super::outlook::Outlook;
-use super::values::{set_fields, strings};
+use super::values::{abridged, set_fields, strings};
 use crate::model::{
-    Access, ClosedWay, Condition, Destination, Endpoints, Hostname, Ingress, Kind, ListenProtocol, Match,
-    NamePattern, Routing, Rule, Shown, duration,
+    Access, ActionTarget, AskedName, ClientClasses, ClosedWay, Condition, Destination, Endpoints, Hostname,
+    Ingress, Kind, ListenProtocol, Role, Routing, Rule, Shown, duration,
 };
 use crate::protocol::{AlpnList, Hello};
-use crate::route::{Choice, Index, Routed, Table};
+use crate::route::{Choice, Client, Index};
 use crate::upstream::DialError;
 
 /// A hello, and where it comes from.
@@ -67,19 +70,29 @@ pub struct Explanation {
     obstacle: Option<String>,
     /// `None` where the ingress takes no plain HTTP.
     http: Option<HttpAnswer>,
-    /// The backend of what isn't TLS.
+    /// The backend of the first entry of `nonTls`.
     non_tls: Option<Arc<str>>,
+    non_tls_entries: Vec<NonTlsEntry>,
+    /// The ingress forwards, so the rule takes every connection, whatever its first bytes.
+    forward: bool,
+    /// Where the hello goes from other clients, by `client` conditions.
+    other_clients: Vec<String>,
     /// Which of the rule, its plain HTTP and the ingress's `nonTls` are written and not served.
     closed: Vec<ClosedView>,
 }
 
 view! {
-    ExplainedDestination(view => DestinationView, to => &Destination, endpoints => &Endpoints) {
+    ExplainedDestination(view => DestinationView, to => &Destination, endpoints => &Endpoints, asked => &AskedName<'_>) {
         #[serde(flatten)]
         view: DestinationView = view,
         #[serde(flatten)]
         flags: BackendFlags = BackendFlags::new(&to.backend),
         endpoints: Vec<String> = strings(to.targets(&endpoints.of(&to.backend.id))),
+        /// For a backend by name, what the name comes to.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        dials: Vec<String> = strings(to.targets_for(&endpoints.of(&to.backend.id), asked).unwrap_or_default()),
+        #[serde(flatten)]
+        lookups: LookupView = LookupView::new(&to.backend),
         draining: Vec<String> = strings(draining(to, endpoints)),
         /// Only a running gateway knows the share now, and the states.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -99,10 +112,11 @@ pub struct ExplainedEndpoint {
 }
 
 #[derive(Serialize, Deserialize)]
-struct NearMiss {
-    route: Arc<str>,
-    rule: usize,
-    reason: String,
+struct NonTlsEntry {
+    matches: String,
+    /// It has none if it refuses.
+    destinations: Vec<DestinationView>,
+    guards: Map<String, Value>,
 }
 
 /// Each set of guards has the fields that are set, with long lists cut.
@@ -126,11 +140,19 @@ struct Enforcement {
 #[serde(tag = "answer", rename_all = "camelCase")]
 enum HttpAnswer {
     NotFound,
+    Forbidden,
     Redirect,
-    Pass { route: Arc<str>, rule: usize, port: u16 },
+    Pass {
+        route: Arc<str>,
+        rule: usize,
+        /// Set if the requests go to the rule's own destinations.
+        port: Option<u16>,
+        #[serde(flatten)]
+        settings: HttpView,
+    },
 }
 
-const NEAREST_SHOWN: usize = 5;
+const CLIENTS_SHOWN: usize = 10;
 const INGRESS_REFUSES: &str = "the ingress doesn't allow this address";
 const RULE_REFUSES: &str = "the rule doesn't allow this address";
 
@@ -139,16 +161,16 @@ impl Explanation {
     pub fn new(routing: &Routing, endpoints: &Endpoints, index: &Index, query: &HelloQuery) -> Self {
         let hello = &query.hello;
         let ingress = &routing.ingresses[query.ingress];
-        let choice = index.lookup(hello).ok();
+        let client = query.client.map(|ip| ip.to_canonical());
+        let choice = index.forward.or_else(|| index.lookup(hello, client).ok());
         let protocol = if query.is_quic { ListenProtocol::Quic } else { ListenProtocol::Tls };
         let is_its_own = |way: &&ClosedWay| {
             let is_chosen = |choice: Choice| {
                 way.route == routing.routes[choice.route].id && way.rule == rule_at(routing, choice).number
             };
             way.ingress == query.ingress
-                && (way.condition == Condition::OtherProtocol || choice.is_some_and(is_chosen))
+                && (matches!(way.condition, Condition::OtherProtocol(_)) || choice.is_some_and(is_chosen))
         };
-        let client = query.client.map(|ip| ip.to_canonical());
         let is_refused = client.is_some_and(|client| !ingress.guards.admits(client));
         let mut explanation = Self {
             ingress: ingress.label.clone(),
@@ -159,13 +181,15 @@ impl Explanation {
             client,
             refusal: is_refused.then(|| INGRESS_REFUSES.to_owned()),
             closed: routing.closed.iter().filter(is_its_own).map(ClosedView::new).collect(),
+            forward: ingress.forwards,
+            other_clients: other_clients(routing, index, hello, choice),
             ..Self::default()
         };
         explanation.guards.ingress = set_fields(&GuardsView::new(&ingress.guards));
         match choice {
-            Some(choice) => explanation.add_rule(routing, endpoints, choice, hello),
+            Some(choice) => explanation.add_rule(routing, endpoints, index, choice, hello),
             None => {
-                explanation.nearest = nearest(routing, query.ingress, hello);
+                explanation.nearest = nearest(routing, query.ingress, hello, client);
                 explanation.refusal = explanation.refusal.or_else(|| fenced_off(ingress, hello));
             }
         }
@@ -173,27 +197,17 @@ impl Explanation {
             explanation.judge_quic(ingress);
             return explanation;
         }
-        explanation.http =
-            ingress.takes(ListenProtocol::Http).then(|| http(routing, index, hello.name.as_ref()));
-        if let Some(choice) = index.other_protocol {
-            let action = ActionView::new(&rule_at(routing, choice).action, None, endpoints);
-            explanation.non_tls = action.destinations.first().map(|to| to.deployment_config.clone());
-            explanation.guards.non_tls = set_fields(&action.guards);
+        let http = || http(routing, endpoints, index, hello.name.as_ref(), client);
+        explanation.http = ingress.takes(ListenProtocol::Http).then(http);
+        for Rule { condition, action, .. } in index.other_protocols().map(|choice| rule_at(routing, choice)) {
+            let Condition::OtherProtocol(entry) = condition else { continue };
+            let ActionView { destinations, guards, .. } = ActionView::new(action, None, endpoints);
+            let entry = NonTlsEntry { matches: entry.to_string(), destinations, guards: set_fields(&guards) };
+            explanation.non_tls_entries.push(entry);
         }
-        explanation
-    }
-
-    /// With what the gateway knows of the endpoints now.
-    pub fn live(table: &Table, endpoints: &Endpoints, query: &HelloQuery) -> Self {
-        let mut explanation = Self::new(&table.routing, endpoints, &table.indexes[query.ingress], query);
-        if let Ok(routed) = table.route(query.ingress, &query.hello) {
-            let outlook = Outlook::new(routed.action.target.backends(), routed.allowlist.as_deref());
-            add_states(&mut explanation.destinations, &routed, &outlook);
-            match outlook.obstacle {
-                Some(error @ DialError::NotEnforcing) => explanation.deny_host(error.reason()),
-                Some(DialError::Unreachable) => explanation.obstacle = Some("no endpoint is healthy".into()),
-                other => explanation.obstacle = other.map(|error| error.to_string()),
-            }
+        if let Some(first) = explanation.non_tls_entries.first() {
+            explanation.non_tls = first.destinations.first().map(|to| to.deployment_config.clone());
+            explanation.guards.non_tls.clone_from(&first.guards);
         }
         explanation
     }
@@ -208,30 +222,53 @@ impl Explanation {
         self.refusal.as_deref().or(miss).or(self.obstacle.as_deref())
     }
 
-    fn add_rule(&mut self, routing: &Routing, endpoints: &Endpoints, choice: Choice, hello: &Hello) {
+    fn add_rule(
+        &mut self,
+        routing: &Routing,
+        endpoints: &Endpoints,
+        index: &Index,
+        choice: Choice,
+        hello: &Hello,
+    ) {
         let route = &routing.routes[choice.route];
         let rule = rule_at(routing, choice);
         let action = ActionView::new(&rule.action, None, endpoints);
         let destinations = action.destinations.into_iter().zip(rule.action.destinations());
         let is_offered = |ids: &[Arc<str>]| ids.is_empty() || ids.iter().any(|id| hello.alpn.offers(id));
-        let holding = listed_names(rule)
-            .find(|(each, name)| is_offered(&each.alpn) && name.matches(hello.name.as_ref()));
+        let holding = listed_names(rule).find(|(each, name)| {
+            is_offered(&each.alpn)
+                && each.clients.as_ref().is_none_or(|networks| Client::from(self.client).is_in(networks))
+                && name.matches(hello.name.as_ref())
+        });
+        let with_groups = |name| index.groups(routing, choice, name, Some(&hello.alpn), self.client);
+        let asked = hello.name.as_ref().map(with_groups).unwrap_or_default();
         self.route = Some(route.label.clone());
         self.rule = Some(rule.number);
-        self.matched = holding.map(|(each, name)| each.describe(name));
+        self.matched = holding
+            .map(|(each, name)| each.describe(name))
+            .or(self.forward.then(|| "every connection".to_owned()));
         self.idle_timeout = Some(action.idle_timeout);
         self.destinations =
-            destinations.map(|(view, to)| ExplainedDestination::new(view, to, endpoints)).collect();
+            destinations.map(|(view, to)| ExplainedDestination::new(view, to, endpoints, &asked)).collect();
         self.guards.rule = set_fields(&action.guards);
-        if self.client.is_some_and(|client| !action.guards.address_filter().admits(client)) {
-            self.refuse(RULE_REFUSES);
-        } else if action.refuse {
+        if action.refuse {
             self.refuse("the rule refuses every client");
+        } else if self.client.is_some_and(|client| !action.guards.address_filter().admits(client)) {
+            self.refuse(RULE_REFUSES);
         }
-        if let Some(policy) = hello.name.as_ref().and_then(|host| routing.enforcement(host, &route.id)) {
+        let in_use = || rule.action.destinations().iter().filter(|to| to.role != Role::Drained);
+        let faults: Option<Vec<_>> =
+            in_use().map(|to| to.targets_for(&endpoints.of(&to.backend.id), &asked).err()).collect();
+        if let Some([fault, ..]) = faults.as_deref() {
+            self.refuse(fault.reason());
+        }
+        let host = hello.name.as_ref().filter(|_| !self.forward);
+        if let Some(policy) = host.and_then(|host| routing.enforcement(host, &route.id)) {
             self.mtls = Some(Enforcement { domain: policy.domain.to_string(), denied: false });
             if !matches!(policy.access, Access::Enforced { .. }) {
                 self.deny_host("mTLS is enforced, and the host's Domain has no workload to check");
+            } else if rule.action.dials_by_name() && in_use().all(|to| to.backend.by_name.is_some()) {
+                self.deny_host(DialError::ENFORCED.reason());
             }
         }
     }
@@ -283,14 +320,47 @@ fn fenced_off(ingress: &Ingress, hello: &Hello) -> Option<String> {
     Some(format!("the name is closed: {why}"))
 }
 
-fn http(routing: &Routing, index: &Index, host: Option<&Hostname>) -> HttpAnswer {
-    let Some(choice) = index.lookup_http(routing, host) else { return HttpAnswer::NotFound };
+/// A line for each other rule that takes the hello from some client.
+fn other_clients(routing: &Routing, index: &Index, hello: &Hello, own: Option<Choice>) -> Vec<String> {
+    let classes = ClientClasses::default().of(index.for_name(hello.name.as_ref()).client_conditions());
+    let mut seen = vec![own];
+    let mut lines = Vec::new();
+    for class in classes.iter().filter(|_| classes.len() > 1) {
+        let choice = index.lookup(hello, class.example).ok();
+        if !seen.contains(&choice) {
+            seen.push(choice);
+            let who = class
+                .example
+                .map_or("those that no `client` names".to_owned(), |ip| format!("those such as {ip}"));
+            let rule = |choice: Choice| {
+                format!("rule {} of {}", rule_at(routing, choice).number, routing.routes[choice.route].label)
+            };
+            lines.push(format!("{who} get {}", choice.map_or("no route".to_owned(), rule)));
+        }
+    }
+    abridged(lines.into_iter(), CLIENTS_SHOWN)
+}
+
+fn http(
+    routing: &Routing,
+    endpoints: &Endpoints,
+    index: &Index,
+    host: Option<&Hostname>,
+    client: Option<IpAddr>,
+) -> HttpAnswer {
+    let Some(choice) = index.lookup_http(routing, host, client) else { return HttpAnswer::NotFound };
     let route = &routing.routes[choice.route];
     let rule = rule_at(routing, choice);
     let is_enforced = host.is_some_and(|host| routing.enforcement(host, &route.id).is_some());
-    match rule.action.destinations().first().and_then(|to| to.http_port).filter(|_| !is_enforced) {
-        Some(port) => HttpAnswer::Pass { route: route.label.clone(), rule: rule.number, port },
-        None => HttpAnswer::Redirect,
+    match rule.condition {
+        Condition::Request(..) if !is_enforced => {
+            let ActionView { http_port: port, http, .. } =
+                ActionView::of_rule(route, choice.rule - 1, endpoints);
+            let settings = http.map(|http| *http).unwrap_or_default();
+            HttpAnswer::Pass { route: route.label.clone(), rule: rule.number, port, settings }
+        }
+        _ if rule.action.target == ActionTarget::Refuse => HttpAnswer::Forbidden,
+        _ => HttpAnswer::Redirect,
     }
 }
 
@@ -301,10 +371,15 @@ pub struct UnknownIngress {
     known: Vec<String>,
 }
 
-/// Finds an ingress by its full name, else by its own name. With no name: the sole one, else `default`.
+/// Finds an ingress by its full name, else by its own name. With no name: the sole one for routes, else `default`.
 pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, UnknownIngress> {
     if name.is_none() && routing.ingresses.len() == 1 {
         return Ok(0);
+    }
+    let for_routes: Vec<_> =
+        (0..routing.ingresses.len()).filter(|at| !routing.ingresses[*at].forwards).collect();
+    if let (None, &[at]) = (name, &for_routes[..]) {
+        return Ok(at);
     }
     let wanted = name.unwrap_or("default");
     let find = |name_of: fn(&Ingress) -> &str| -> Vec<_> {
@@ -318,77 +393,11 @@ pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, Un
     }
 }
 
-fn add_states(destinations: &mut [ExplainedDestination], routed: &Routed, outlook: &Outlook) {
-    let explain = |(view, admitted): (EndpointView, bool)| {
-        let view = EndpointView { error: view.last_error.clone(), error_at: view.last_error_at, ..view };
-        ExplainedEndpoint { view, admitted }
-    };
-    let compiled = routed.action.target.backends().iter().zip(&outlook.shares);
-    for (destination, (compiled, share)) in destinations.iter_mut().zip(compiled) {
-        let states = EndpointView::of_pool(&compiled.pool, routed.allowlist.as_deref());
-        destination.states = Some(states.into_iter().map(explain).collect());
-        destination.share_now = Some(*share);
-    }
-}
-
-/// The rules that come closest to a hello that no rule takes.
-fn nearest(routing: &Routing, ingress: usize, hello: &Hello) -> Vec<NearMiss> {
-    let mut misses = Vec::new();
-    for route in &routing.routes {
-        for rule in &route.rules {
-            let names = listed_names(rule).map(|(each, name)| (distance(name, hello), each, name));
-            let closest = names.min_by_key(|(distance, ..)| *distance);
-            let counted = closest.filter(|(distance, ..)| route.ingress == ingress || *distance == 0);
-            misses.extend(counted.map(|(distance, each, name)| (distance, route, rule.number, each, name)));
-        }
-    }
-    misses.sort_by_key(|(distance, ..)| *distance);
-    let shown = misses.into_iter().take(NEAREST_SHOWN).map(|(_, route, rule, condition, pattern)| {
-        let its_ingress = Shown(&routing.ingresses[route.ingress].label);
-        let reason = match route.ingress == ingress {
-            true => reason(condition, pattern, hello),
-            false => format!("it has this name, but is served on ingress {its_ingress}"),
-        };
-        NearMiss { route: route.label.clone(), rule, reason }
-    });
-    shown.collect()
-}
-
-/// Roughly how many letters would have to change for the pattern to cover the name.
-fn distance(pattern: &NamePattern, hello: &Hello) -> usize {
-    match (pattern, &hello.name) {
-        _ if pattern.matches(hello.name.as_ref()) => 0,
-        (NamePattern::Exact(exact), Some(name)) => strsim::levenshtein(exact.as_str(), name.as_str()),
-        (NamePattern::Below(parent), Some(name)) => {
-            let above = name.parents().next().unwrap_or_default();
-            let as_apex = 1 + strsim::levenshtein(parent.as_str(), name.as_str());
-            as_apex.min(strsim::levenshtein(parent.as_str(), above))
-        }
-        _ => usize::MAX,
-    }
-}
-
-fn reason(condition: &Match, pattern: &NamePattern, hello: &Hello) -> String {
-    match (pattern, &hello.name) {
-        _ if pattern.matches(hello.name.as_ref()) => {
-            let ids = condition.alpn.join(" or ");
-            format!("{pattern} matches, but the client must offer ALPN {}", Shown(&ids))
-        }
-        (NamePattern::Below(parent), Some(name)) if parent == name => {
-            format!("{pattern} covers the names below {parent}, not {parent} itself")
-        }
-        (NamePattern::NoSni, _) => "it takes only hellos without a name".to_owned(),
-        (_, None) => format!("it wants the name {pattern}, and the hello has none"),
-        (_, Some(_)) => format!("it wants the name {pattern}"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{ActionSpec, ActionTarget, ObjectId, RouteBuilder};
+    use crate::model::{ActionSpec, Match, NamePattern, ObjectId, RouteBuilder};
 
-    /// Files can't come to this, since their side doors are errors. A cluster's are closed.
     #[test]
     fn a_rule_that_refuses_is_not_served() {
         let id = ObjectId::unscoped(Kind::GatewayRoute, "shop");

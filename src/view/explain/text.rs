@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
     ExplainedDestination, ExplainedEndpoint, Explanation, GuardsByOwner, HttpAnswer, INGRESS_REFUSES,
-    NearMiss, RULE_REFUSES,
+    NearMiss, NonTlsEntry, RULE_REFUSES,
 };
-use crate::model::Shown;
-use crate::view::objects::ClosedView;
+use crate::model::{Shown, Signature};
+use crate::view::objects::{ClosedView, DestinationView, HttpView};
 use crate::view::values::{percent, set_fields};
 
 impl fmt::Display for Explanation {
@@ -18,21 +18,54 @@ impl fmt::Display for Explanation {
         let ids = format!("ALPN {}", self.alpn.join(", "));
         let alpn = if self.alpn.is_empty() { "no ALPN" } else { &ids };
         let transport = if self.quic { ", over QUIC" } else { "" };
-        writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(alpn))?;
+        match self.forward {
+            true => writeln!(f, "hello         isn't read, because the ingress has `forward`")?,
+            false => writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(alpn))?,
+        }
         writeln!(f, "ingress       {}", Shown(&self.ingress))?;
         self.listen.iter().try_for_each(|addr| writeln!(f, "  listener    {}", Shown(addr)))?;
         self.write_route(f)?;
         self.write_verdicts(f)?;
+        self.other_clients.iter().try_for_each(|line| writeln!(f, "other clients {}", Shown(line)))?;
         match &self.http {
             Some(HttpAnswer::NotFound) => writeln!(f, "plain HTTP    gets a 404")?,
             Some(HttpAnswer::Redirect) => writeln!(f, "plain HTTP    is redirected to HTTPS")?,
-            Some(HttpAnswer::Pass { route, rule, port }) => {
-                writeln!(f, "plain HTTP    is passed to port {port}, by rule {rule} of {}", Shown(route))?
+            Some(HttpAnswer::Forbidden) => writeln!(f, "plain HTTP    gets a 403")?,
+            Some(HttpAnswer::Pass {
+                route,
+                rule,
+                port,
+                settings: HttpView { destinations, paths, proxy_protocol },
+            }) => {
+                let to = port.map_or_else(|| labels(destinations), |port| format!("port {port}"));
+                writeln!(f, "plain HTTP    is passed to {}, by rule {rule} of {}", Shown(&to), Shown(route))?;
+                if !paths.is_empty() {
+                    writeln!(
+                        f,
+                        "  paths       {}; any other is redirected to HTTPS",
+                        Shown(&paths.join(", "))
+                    )?;
+                }
+                proxy_protocol
+                    .iter()
+                    .try_for_each(|version| writeln!(f, "  PROXY       {}", Shown(version)))?;
             }
             None => {}
         }
-        if let Some(backend) = &self.non_tls {
-            writeln!(f, "not TLS       goes to {}", Shown(backend))?;
+        let is_list = self.non_tls_entries.len() > 1;
+        for NonTlsEntry { matches, destinations, guards } in &self.non_tls_entries {
+            let what = if is_list || *matches != Signature::Rest.to_string() {
+                format!("{matches} ")
+            } else {
+                String::new()
+            };
+            match &destinations[..] {
+                [] => writeln!(f, "not TLS       {}is refused", Shown(&what))?,
+                all => writeln!(f, "not TLS       {}goes to {}", Shown(&what), Shown(&labels(all)))?,
+            }
+            if is_list && !guards.is_empty() && !destinations.is_empty() {
+                writeln!(f, "  guards      {}", fields_in_words(guards))?;
+            }
         }
         self.closed.iter().try_for_each(|ClosedView { route, rule, protocol, why, .. }| {
             let [protocol, route, why] = [&**protocol, route, why].map(Shown);
@@ -57,6 +90,11 @@ impl Explanation {
             let refusal =
                 if self.quic && !to.flags.quic { "; takes no QUIC, so its share is refused" } else { "" };
             writeln!(f, "destination   {to}{refusal}")?;
+            to.dials.iter().try_for_each(|target| writeln!(f, "  dials       {}", Shown(target)))?;
+            let lookups = set_fields(&to.lookups);
+            if !lookups.is_empty() {
+                writeln!(f, "  lookups     {}", fields_in_words(&lookups))?;
+            }
             to.states.iter().flatten().try_for_each(|endpoint| writeln!(f, "  endpoint    {endpoint}"))?;
         }
         Ok(())
@@ -64,11 +102,11 @@ impl Explanation {
 
     fn write_verdicts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let GuardsByOwner { ingress, rule, non_tls } = &self.guards;
-        for (owner, guards) in [("the ingress", ingress), ("the rule", rule), ("nonTls", non_tls)] {
-            let fields: Vec<_> =
-                guards.iter().map(|(field, value)| format!("{} {}", Shown(field), words(value))).collect();
-            if !fields.is_empty() {
-                writeln!(f, "guards        of {owner}: {}", fields.join("; "))?;
+        let of_sole_entry = (self.non_tls_entries.len() == 1).then_some(("nonTls", non_tls));
+        for (owner, guards) in [("the ingress", ingress), ("the rule", rule)].into_iter().chain(of_sole_entry)
+        {
+            if !guards.is_empty() {
+                writeln!(f, "guards        of {owner}: {}", fields_in_words(guards))?;
             }
         }
         let of_client = self.refusal.as_deref().filter(|why| [INGRESS_REFUSES, RULE_REFUSES].contains(why));
@@ -87,6 +125,16 @@ impl Explanation {
         }
         self.obstacle.iter().try_for_each(|why| writeln!(f, "failing       {}", Shown(why)))
     }
+}
+
+fn labels(destinations: &[DestinationView]) -> String {
+    destinations.iter().map(DestinationView::label).collect::<Vec<_>>().join(", ")
+}
+
+fn fields_in_words(fields: &Map<String, Value>) -> String {
+    let each: Vec<_> =
+        fields.iter().map(|(field, value)| format!("{} {}", Shown(field), words(value))).collect();
+    each.join("; ")
 }
 
 fn words(value: &Value) -> String {
@@ -132,6 +180,7 @@ impl fmt::Display for ExplainedEndpoint {
         }
         match (&view.error, view.error_at) {
             (Some(error), Some(at)) => write!(f, "; last error at {at:.0}: {}", Shown(error)),
+            (Some(error), None) => write!(f, ": {}", Shown(error)),
             _ => Ok(()),
         }
     }

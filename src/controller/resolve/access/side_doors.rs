@@ -1,17 +1,18 @@
-//! Finds side doors, and closes them. The gateway judges only a connection's first bytes, so a client who can reach a server by any
+//! Finds side doors. The gateway judges only a connection's first bytes, so a client who can reach a server by any
 //! way can ask it there for any name that it serves.
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ways::{ListedName, PoolId, ServerKey, Ways, has_guards, pool_id, servers};
+use super::ways::{ListedName, PoolId, ServerKey, Ways, pool_id, servers};
 use crate::model::{
-    Access, ActionTarget, ClientSet, ClosedWay, Condition, Destination, Endpoints, Kind, NamePattern, Reason,
-    Route, Routing,
+    Action, ClientSet, Condition, Destination, Endpoints, GuardedDestination, Kind, NamePattern, Reason,
+    Routing,
 };
-use crate::route::{Choice, RulesByHost};
+use crate::route::Choice;
 
 /// A way by which a client who is kept from a name can reach that name's server.
 #[derive(Clone)]
@@ -86,14 +87,49 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     doors
 }
 
+/// The declared endpoints that a dial by name must not give every client a way to.
+pub fn guarded_destinations(routing: &Routing, endpoints: &Endpoints) -> Vec<GuardedDestination> {
+    if !routing.rule_actions().any(Action::dials_by_name) {
+        return Vec::new();
+    }
+    let ways = Ways::new(routing);
+    let mut shared = HashMap::<_, Arc<ClientSet>>::default();
+    let mut seen = HashSet::default();
+    let mut guarded = Vec::new();
+    let names = guarded_names(&ways, &mut ServerCache { endpoints, by_pool: HashMap::default() });
+    for GuardedName { destination, welcome, .. } in &names {
+        if destination.backend.by_name.is_none() && seen.insert((pool_id(destination), Rc::as_ptr(welcome))) {
+            let welcome =
+                shared.entry(Rc::as_ptr(welcome)).or_insert_with(|| Arc::new((**welcome).clone())).clone();
+            guarded.push(GuardedDestination {
+                destination: (*destination).clone(),
+                welcome,
+                takes_any_hello: false,
+            });
+        }
+    }
+    let enforced: HashSet<_> = routing.hosts.iter().flat_map(|policy| &policy.backends).collect();
+    let mut seen = HashSet::default();
+    for to in
+        routing.destinations().filter(|to| enforced.contains(&to.backend.id) && seen.insert(pool_id(to)))
+    {
+        guarded.push(GuardedDestination {
+            destination: to.clone(),
+            welcome: Arc::default(),
+            takes_any_hello: true,
+        });
+    }
+    guarded
+}
+
 /// Each name that is kept from some client, once for each destination whose backend doesn't judge clients itself.
 fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<GuardedName<'a>> {
-    let mut winners = HashMap::<ListedName<'_>, Vec<Choice>>::default();
+    let mut winners = HashMap::<ListedName<'_>, Vec<_>>::default();
     let mut listings = Vec::new();
     for way in ways.all() {
         for listing in ways.listings(way) {
             if ways.taker(ways.ingress(way), listing) == Some(way) {
-                winners.entry(listing).or_default().push(way);
+                winners.entry(ListedName { clients: None, ..listing }).or_default().push((way, listing));
             }
             // A rule that can never win still says which server has the name.
             listings.push((way, listing));
@@ -106,29 +142,37 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
     for (way, listing) in listings {
         let route = &ways.routing.routes[way.route];
         let http = route.http_rule(way.rule).map_or(&[][..], |at| route.rules[at].action.destinations());
-        let own = ways.audience(way).welcome.clone();
-        for (at, destination) in ways.rule(way).action.destinations().iter().enumerate() {
+        let own = ways.audience_by(way, Some(listing)).welcome.clone();
+        let tls = ways.rule(way).action.destinations();
+        for destination in tls.iter().chain(http) {
             if destination.backend.checks_client || *own == everyone {
                 continue;
             }
             // A name that several ingresses lead to the same server has the clients of them all.
+            let listing = ListedName { clients: None, ..listing };
             let offers = [Some(listing), listing.alpn.map(|_| ListedName { alpn: None, ..listing })];
             let twins = offers.iter().flatten().filter_map(|offer| winners.get(offer)).flatten();
             let mut welcome = own.clone();
             let mut open_on = Vec::new();
-            for &twin in twins.filter(|twin| ways.ingress(**twin) != route.ingress) {
-                let is_alike =
-                    ways.open_destinations(twin).any(|to| servers.shared(to, destination).is_some());
-                if is_alike && *ways.audience(twin).welcome == everyone {
+            // Its plain HTTP goes by where its TLS leads.
+            let compared = if tls.iter().any(|to| std::ptr::eq(to, destination)) {
+                std::slice::from_ref(destination)
+            } else {
+                tls
+            };
+            for &(twin, listed) in twins.filter(|(twin, _)| ways.ingress(*twin) != route.ingress) {
+                let mut pairs =
+                    ways.open_destinations(twin).flat_map(|to| compared.iter().map(move |own| (to, own)));
+                let is_alike = pairs.any(|(to, own)| servers.shared(to, own).is_some());
+                let theirs = &ways.audience_by(twin, Some(listed)).welcome;
+                if is_alike && **theirs == everyone {
                     open_on.push(ways.ingress(twin));
                 } else if is_alike {
-                    let union = Rc::new(welcome.union(&ways.audience(twin).welcome));
+                    let union = Rc::new(welcome.union(theirs));
                     welcome = unions.get(&union).cloned().unwrap_or(union);
                     unions.insert(welcome.clone());
                 }
             }
-            // A destination for plain HTTP has the TLS port too, so it covers both of the name's ports.
-            let destination = http.get(at).unwrap_or(destination);
             names.push(GuardedName { way, name: listing.name, destination, welcome, open_on });
         }
     }
@@ -143,8 +187,12 @@ fn by_the_name_itself<'a>(
 ) -> Vec<SideDoor<'a>> {
     let mut doors = Vec::new();
     for name in names.iter().filter(|name| name.destination.backend.checks_host) {
-        for open in ways.takers(name.name).into_iter().filter(|open| *open != name.way) {
+        for open in ways.takers(name.name) {
             let Some(client) = name.outsider(ways, open) else { continue };
+            // The name's own rule may have other matches for more clients, which needn't cover this name.
+            if open == name.way && !ways.takes(open, name.name, client) {
+                continue;
+            }
             let server = ways.open_destinations(open).find_map(|to| servers.shared(to, name.destination));
             doors.extend(server.map(|server| SideDoor { open, guarded: name.clone(), server, client }));
         }
@@ -155,14 +203,8 @@ fn by_the_name_itself<'a>(
 impl<'a> SideDoor<'a> {
     pub fn reason(&self, ways: &Ways<'_>) -> Reason {
         let Self { guarded: GuardedName { name, destination, .. }, server, .. } = self;
-        let open = &ways.routing.routes[self.open.route];
         let rule = ways.rule(self.open);
-        let ingress = &ways.routing.ingresses[open.ingress].id;
-        let way = match rule.condition {
-            Condition::Hello(_) => format!("rule {} of `{}`", rule.number, open.id),
-            Condition::Request(_) => format!("the `httpPort` of rule {} of `{}`", rule.number, open.id),
-            Condition::OtherProtocol => format!("the `nonTls` of `{ingress}`"),
-        };
+        let way = ways.describe(self.open);
         let guarded = &ways.routing.routes[self.guarded.way.route].id;
         let takes_name = ways.takers(name).contains(&self.open);
         let how = if takes_name { "takes that name too, and leads" } else { "leads" };
@@ -210,100 +252,5 @@ impl<'a> ServerCache<'a, '_> {
     fn shared(&mut self, a: &'a Destination, b: &'a Destination) -> Option<ServerKey> {
         let of_b = self.of(b);
         self.of(a).iter().find(|server| of_b.binary_search(server).is_ok()).cloned()
-    }
-}
-
-/// For the ways that can't be refused with their file: those of a cluster, where one object may hold up no other, and
-/// those that depend on which Domain has been granted a host.
-pub fn close_side_doors(routing: &mut Routing, endpoints: &Endpoints) {
-    if has_guards(routing) {
-        let ways = Ways::new(routing);
-        let doors = side_doors(&ways, endpoints).iter().map(|door| (door.open, door.reason(&ways))).collect();
-        close(routing, doors);
-    }
-}
-
-/// Only a hello meets an endpoint's demand for a certificate, so no other protocol may lead to an enforced host's
-/// backend. `served` still knows the backends of a host whose owner has since gone.
-pub fn close_ways_to_enforced_hosts(routing: &mut Routing, endpoints: &Endpoints, served: &Routing) {
-    note_enforced_backends(routing, served);
-    let by_backend: HashMap<_, _> =
-        routing.hosts.iter().flat_map(|policy| policy.backends.iter().map(|id| (id, &policy.host))).collect();
-    if by_backend.is_empty() {
-        return;
-    }
-    let mut pools = HashSet::default();
-    let mut by_server = HashMap::default();
-    for to in routing.destinations().filter(|to| to.http_port.is_none() && pools.insert(pool_id(to))) {
-        if let Some(host) = by_backend.get(&to.backend.id) {
-            by_server.extend(servers(to, endpoints).into_iter().map(|server| (server, *host)));
-        }
-    }
-
-    let mut ways = Vec::new();
-    for (route, written) in routing.routes.iter().enumerate() {
-        for (rule, written) in written.rules.iter().enumerate() {
-            let field = match written.condition {
-                Condition::Hello(_) => continue,
-                Condition::Request(_) => "httpPort",
-                Condition::OtherProtocol => "nonTls",
-            };
-            let reason = written.action.destinations().iter().find_map(|to| {
-                let backend = &to.backend.id;
-                let at_same_server = || servers(to, endpoints).iter().find_map(|server| by_server.get(server));
-                let host = by_backend.get(backend).or_else(at_same_server)?;
-                Some(Reason::new(
-                    format!("`{field}` is closed: it leads to `{backend}`, a backend of {host}, which enforces mTLS"),
-                    "remove it, or lead it to a backend that serves no enforced host",
-                ))
-            });
-            ways.extend(reason.map(|reason| (Choice { route, rule }, reason)));
-        }
-    }
-    close(routing, ways);
-}
-
-/// `ways` are in the order of the routes.
-fn close(routing: &mut Routing, ways: Vec<(Choice, Reason)>) {
-    for (way, why) in ways.into_iter().rev() {
-        let Route { id, ingress, rules, .. } = &mut routing.routes[way.route];
-        let rule = &mut rules[way.rule];
-        let condition = rule.condition.clone();
-        let closed = ClosedWay { route: id.clone(), ingress: *ingress, rule: rule.number, condition, why };
-        routing.closed.push(closed);
-        match rule.condition {
-            Condition::Hello(_) => rule.action.target = ActionTarget::Refuse,
-            Condition::Request(_) => drop(rules.remove(way.rule)),
-            Condition::OtherProtocol => {
-                routing.ingresses[*ingress].after_silence = None;
-                routing.routes.remove(way.route);
-            }
-        }
-    }
-}
-
-fn note_enforced_backends(routing: &mut Routing, served: &Routing) {
-    let Routing { routes, hosts, .. } = routing;
-    let is_open = |access: &Access| matches!(access, Access::Open { .. });
-    let enforced = hosts.iter().filter(|policy| !is_open(&policy.access));
-    let rules = RulesByHost::new(routes, enforced.map(|policy| &policy.host));
-    let before: HashMap<_, _> = served.hosts.iter().map(|policy| (&policy.host, &policy.backends)).collect();
-    for policy in hosts.iter_mut().filter(|policy| !is_open(&policy.access)) {
-        let is_its_own = |route: &Route| match &policy.access {
-            Access::Open { owner } | Access::Enforced { owner } => route.id == *owner,
-            Access::ClosedOn(closed) => closed.contains(&route.id),
-            Access::Closed => route.id.scope().namespace() == policy.domain.namespace(),
-        };
-        let choices = rules.matching(&policy.host).map(|(_, choice)| choice);
-        let own = choices.filter(|choice| is_its_own(&routes[choice.route]));
-        let destinations =
-            own.flat_map(|choice| routes[choice.route].rules[choice.rule].action.destinations());
-        let mut backends: Vec<_> = destinations.map(|destination| destination.backend.id.clone()).collect();
-        if policy.access == Access::Closed {
-            backends.extend(before.get(&policy.host).into_iter().copied().flatten().cloned());
-        }
-        backends.sort();
-        backends.dedup();
-        policy.backends = backends;
     }
 }

@@ -4,16 +4,15 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 
 use crate::model::{
-    Action, ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress, Kind, ListenProtocol,
-    NamePattern, ObjectId, Role, Routing, Rule, Target,
+    Action, ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress,
+    Kind, ListenProtocol, NamePattern, Networks, ObjectId, Role, Routing, Rule, Target,
 };
-use crate::protocol::{AlpnList, Hello};
-use crate::route::{Choice, Index};
+use crate::route::{Candidates, Choice, Client, Index};
 
 pub struct Ways<'a> {
     pub routing: &'a Routing,
@@ -22,13 +21,16 @@ pub struct Ways<'a> {
     audiences: RefCell<HashMap<Gate<'a>, Rc<Audience>>>,
     /// Whom each entrance refuses: in all, and leaving blocklists aside.
     refusals: RefCell<HashMap<OuterGuards<'a>, [Rc<ClientSet>; 2]>>,
+    classes: ClientClasses,
 }
 
 /// What a client passes before a rule: the place of an ingress, and the guards of a section.
 type OuterGuards<'a> = (usize, Option<&'a Guards>);
 
-/// An entrance, and the guards of a rule behind it.
-type Gate<'a> = (OuterGuards<'a>, Option<&'a Guards>);
+/// An entrance, the guards of a rule behind it, and the `client` conditions of which a client must meet one, if any.
+type Gate<'a> = (OuterGuards<'a>, Option<&'a Guards>, Vec<&'a Networks>);
+
+static CLOSED: LazyLock<Guards> = LazyLock::new(Guards::closed);
 
 /// The clients of a rule.
 pub struct Audience {
@@ -59,18 +61,36 @@ impl Audience {
 pub struct ListedName<'a> {
     pub name: &'a NamePattern,
     pub alpn: Option<&'a Arc<str>>,
+    pub clients: Option<&'a Networks>,
+}
+
+/// Another rule that takes what a rule matches.
+#[derive(Clone, Copy)]
+pub struct Shadow<'a> {
+    /// `None` for an entry of `nonTls`.
+    pub listing: Option<ListedName<'a>>,
+    pub taker: Choice,
+    /// It always takes the listing. Otherwise it is a pattern of another route, which may take some of its names.
+    pub is_total: bool,
 }
 
 /// Whether any name is kept from any client.
 pub fn has_guards(routing: &Routing) -> bool {
     routing.ingresses.iter().any(|ingress| ingress.guards.allow.is_some())
         || routing.rule_actions().filter_map(Action::effective_guards).any(|guards| guards.is_restricted())
+        || routing.routes.iter().flat_map(|route| &route.rules).any(Rule::is_guarded)
 }
 
 impl<'a> Ways<'a> {
     pub fn new(routing: &'a Routing) -> Self {
         let indexes = Index::build(routing);
-        Self { routing, indexes, audiences: RefCell::default(), refusals: RefCell::default() }
+        Self {
+            routing,
+            indexes,
+            audiences: RefCell::default(),
+            refusals: RefCell::default(),
+            classes: ClientClasses::default(),
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = Choice> + use<'a> {
@@ -86,53 +106,162 @@ impl<'a> Ways<'a> {
         self.routing.routes[way.route].ingress
     }
 
-    pub fn listings(&self, way: Choice) -> impl Iterator<Item = ListedName<'a>> + use<'a> {
-        let pairs = self.rule(way).hello_matches().iter().flat_map(|condition| condition.pairs());
-        pairs.map(|(name, alpn)| ListedName { name, alpn })
-    }
-
-    /// The rule that takes a listing on an ingress. A hello with no other id, and with no name that a narrower pattern
-    /// has, meets the fewest rivals. So a rule that doesn't get this hello gets none by this listing.
-    pub fn taker(&self, ingress: usize, listing: ListedName<'_>) -> Option<Choice> {
-        self.lookup(ingress, listing.name, listing.alpn)
-    }
-
-    /// Every rule, on any ingress, that takes the name for some ALPN offer. One id settles the route and another may
-    /// pick its rule, so pairs of ids are enough.
-    pub fn takers(&self, name: &NamePattern) -> Vec<Choice> {
-        let mut takers = Vec::new();
-        for (ingress, index) in self.indexes.iter().enumerate() {
-            let ids = index.alpn_ids(name.example().as_ref());
-            takers.extend(self.lookup(ingress, name, None));
-            for (at, first) in ids.iter().enumerate() {
-                let pairs = ids.iter().skip(at).map(|second| [first, second]);
-                takers.extend(pairs.filter_map(|pair| self.lookup(ingress, name, pair)));
+    /// The way in words, as the subject of a sentence.
+    pub fn describe(&self, way: Choice) -> String {
+        let route = &self.routing.routes[way.route];
+        let ingress = &self.routing.ingresses[route.ingress].id;
+        let Rule { number, condition, .. } = self.rule(way);
+        match condition {
+            Condition::Hello(_) => format!("rule {number} of `{}`", route.id),
+            Condition::Request(..) => {
+                format!("the `{}` of rule {number} of `{}`", field_of(self.rule(way)), route.id)
+            }
+            Condition::OtherProtocol(_) if route.rules.len() > 1 => {
+                format!("entry {number} of the `nonTls` of `{ingress}`")
+            }
+            Condition::OtherProtocol(_) | Condition::Always => {
+                format!("the `{}` of `{ingress}`", field_of(self.rule(way)))
             }
         }
-        takers
     }
 
-    /// Whether any client can come by this rule.
-    pub fn is_live(&self, way: Choice) -> bool {
+    pub fn listings(&self, way: Choice) -> impl Iterator<Item = ListedName<'a>> + use<'a> {
+        self.rule(way).hello_matches().iter().flat_map(|each| {
+            each.pairs().map(|(name, alpn)| ListedName { name, alpn, clients: each.clients.as_deref() })
+        })
+    }
+
+    /// The rule that takes a listing on an ingress. A hello with no other id, with no name that a narrower pattern has,
+    /// and from no client that another match names, meets the fewest rivals.
+    pub fn taker(&self, ingress: usize, listing: ListedName<'_>) -> Option<Choice> {
+        listing.taker_among(&self.indexes[ingress].for_pattern(listing.name, None))
+    }
+
+    /// Whether the rule takes the name from this client, who offers no ALPN id.
+    pub fn takes(&self, way: Choice, name: &NamePattern, client: IpAddr) -> bool {
+        self.indexes[self.ingress(way)].for_pattern(name, None).choose([], Client::At(client)) == Some(way)
+    }
+
+    /// Every rule, on any ingress, that takes one of the names for some ALPN offer and some client. Where patterns are
+    /// involved, it may list more.
+    pub fn takers(&self, name: &NamePattern) -> Vec<Choice> {
+        let mut takers = BTreeSet::new();
+        for index in &self.indexes {
+            let mut winners = self.winners(&index.for_pattern(name, None));
+            let mut by_rivals = Vec::new();
+            for rival in index.rivals(name) {
+                let candidates = index.for_pattern(name, Some(&rival));
+                winners.extend(self.winners(&candidates));
+                by_rivals.extend(candidates.rules());
+            }
+            // One pattern may settle the route, and another pick an earlier rule of it.
+            let has_later =
+                |rule: &Choice| winners.range(rule..).next().is_some_and(|it| it.route == rule.route);
+            takers.extend(by_rivals.into_iter().filter(has_later));
+            takers.extend(&winners);
+        }
+        takers.into_iter().collect()
+    }
+
+    /// One id settles the route and another may pick its rule, so pairs of ids are enough.
+    fn winners(&self, candidates: &Candidates<'_>) -> BTreeSet<Choice> {
+        let ids = candidates.alpn_ids();
+        let mut winners = BTreeSet::new();
+        for client in self.classes.of(candidates.client_conditions()).iter().map(|class| class.example.into())
+        {
+            winners.extend(candidates.choose([], client));
+            for (at, first) in ids.iter().enumerate() {
+                let pairs = ids.iter().skip(at).map(|second| [&**first, &**second]);
+                winners.extend(pairs.filter_map(|pair| candidates.choose(pair, client)));
+            }
+        }
+        winners
+    }
+
+    /// The other rules that take what this one matches.
+    pub fn shadows(&self, way: Choice) -> Vec<Shadow<'a>> {
+        let index = &self.indexes[self.ingress(way)];
+        let mut shadows = Vec::new();
+        if let Condition::OtherProtocol(entry) = &self.rule(way).condition {
+            let taker = index.lookup_signature(&entry.signature);
+            shadows.extend(taker.map(|taker| Shadow { listing: None, taker, is_total: true }));
+        }
+        for listing in self.listings(way) {
+            let shadow = |taker, is_total| Shadow { listing: Some(listing), taker, is_total };
+            shadows.extend(self.taker(self.ingress(way), listing).map(|taker| shadow(taker, true)));
+            if matches!(listing.name, NamePattern::Regex(_)) && self.rule(way).is_guarded() {
+                let rivals =
+                    index.rivals(listing.name).into_iter().filter(|it| matches!(it, NamePattern::Regex(_)));
+                let takers = rivals
+                    .filter_map(|rival| listing.taker_among(&index.for_pattern(listing.name, Some(&rival))));
+                shadows.extend(
+                    takers.filter(|taker| taker.route != way.route).map(|taker| shadow(taker, false)),
+                );
+            }
+        }
+        shadows.retain(|shadow| shadow.taker != way);
+        shadows
+    }
+
+    /// Whether the rule takes some client by what it matches itself.
+    pub fn is_taken(&self, way: Choice) -> bool {
         let ingress = self.ingress(way);
-        match self.rule(way).condition {
+        match &self.rule(way).condition {
             Condition::Hello(_) => {
                 self.listings(way).any(|listing| self.taker(ingress, listing) == Some(way))
             }
-            Condition::Request(_) => {
-                self.routing.ingresses[ingress].takes(ListenProtocol::Http)
-                    && self.is_live(Choice { rule: way.rule - 1, ..way })
+            Condition::Request(..) => self.is_live(way),
+            Condition::OtherProtocol(entry) => {
+                let index = &self.indexes[ingress];
+                [index.lookup_signature(&entry.signature), index.lookup_other(&[])].contains(&Some(way))
             }
-            Condition::OtherProtocol => true,
+            Condition::Always => true,
         }
     }
 
-    /// The destinations that it gives new connections to.
-    pub fn open_destinations(&self, way: Choice) -> impl Iterator<Item = &'a Destination> + use<'a> {
-        self.rule(way).action.destinations().iter().filter(|to| to.role != Role::Drained)
+    /// Whether any client may come by this rule.
+    pub fn is_live(&self, way: Choice) -> bool {
+        match self.rule(way).condition {
+            Condition::Request(..) => {
+                self.routing.ingresses[self.ingress(way)].takes(ListenProtocol::Http)
+                    && self.is_live(Choice { rule: way.rule - 1, ..way })
+            }
+            // A later rule of its route can win it a name from the other route that outranks its pattern.
+            _ => {
+                let is_outranked = |listing: ListedName<'_>| {
+                    matches!(listing.name, NamePattern::Regex(_))
+                        && self.taker(self.ingress(way), listing).is_none_or(|taker| taker.route != way.route)
+                };
+                self.is_taken(way) || self.listings(way).any(is_outranked)
+            }
+        }
     }
 
+    /// The destinations that it gives new connections to. Plain HTTP counts as a way to its rule's TLS endpoints too,
+    /// since one program usually serves the same names at both. With `paths`, the client can't choose another Host.
+    pub fn open_destinations(&self, way: Choice) -> impl Iterator<Item = &'a Destination> + use<'a> {
+        let Rule { condition, action, .. } = self.rule(way);
+        let is_unconfined = matches!(condition, Condition::Request(_, http) if http.paths.is_empty());
+        let of_tls =
+            is_unconfined.then(|| self.rule(Choice { rule: way.rule - 1, ..way }).action.destinations());
+        action.destinations().iter().chain(of_tls.unwrap_or_default()).filter(|to| to.role != Role::Drained)
+    }
+
+    /// The clients of the rule, by any of its matches.
     pub fn audience(&self, way: Choice) -> Rc<Audience> {
+        let (Condition::Hello(matches) | Condition::Request(matches, _)) = &self.rule(way).condition else {
+            return self.audience_among(way, Vec::new());
+        };
+        let conditions: Option<_> = matches.iter().map(|each| each.clients.as_deref()).collect();
+        self.audience_among(way, conditions.unwrap_or_default())
+    }
+
+    /// The clients of the rule for one of its names.
+    pub fn audience_by(&self, way: Choice, listing: Option<ListedName<'a>>) -> Rc<Audience> {
+        self.audience_among(way, listing.and_then(|listing| listing.clients).into_iter().collect())
+    }
+
+    fn audience_among(&self, way: Choice, conditions: Vec<&'a Networks>) -> Rc<Audience> {
         let action = &self.rule(way).action;
         let section = action.section.as_ref().map(|section| &*section.guards);
         let entrance = (self.ingress(way), section);
@@ -144,24 +273,42 @@ impl<'a> Ways<'a> {
             ];
             admitted.map(|clients| ClientSet::everyone().without(&clients).into())
         };
-        let audience = || {
+        let own =
+            if action.target == ActionTarget::Refuse { Some(&*CLOSED) } else { action.guards.as_deref() };
+        let audience = |(_, _, conditions): &Gate<'a>| {
             let [refused_before, unwelcome] =
                 self.refusals.borrow_mut().entry(entrance).or_insert_with(refusals).clone();
-            let by_rule = ClientSet::admitted_by(action.guards.as_deref());
+            let mut by_rule = ClientSet::admitted_by(own);
+            if let Some(named) =
+                conditions.iter().copied().map(ClientSet::allowed_by).reduce(|a, b| a.union(&b))
+            {
+                by_rule = by_rule.intersection(&named);
+            }
             Rc::new(Audience { welcome: by_rule.without(&unwelcome).into(), by_rule, refused_before })
         };
-        let gate = (entrance, action.guards.as_deref());
-        self.audiences.borrow_mut().entry(gate).or_insert_with(audience).clone()
+        self.audiences.borrow_mut().entry((entrance, own, conditions)).or_insert_with_key(audience).clone()
+    }
+}
+
+impl ListedName<'_> {
+    /// The clients for which it holds.
+    fn named(self) -> ClientSet {
+        self.clients.map_or_else(ClientSet::everyone, ClientSet::allowed_by)
     }
 
-    fn lookup<'i>(
-        &self,
-        ingress: usize,
-        name: &NamePattern,
-        alpn: impl IntoIterator<Item = &'i Arc<str>>,
-    ) -> Option<Choice> {
-        let alpn = AlpnList::from_ids(alpn.into_iter().map(|id| id.as_bytes()));
-        self.indexes[ingress].lookup(&Hello { name: name.example(), alpn }).ok()
+    fn taker_among(self, candidates: &Candidates<'_>) -> Option<Choice> {
+        candidates.choose(self.alpn.map(|id| &**id), self.clients.map_or(Client::Unlisted, Client::Among))
+    }
+}
+
+/// The field that a rule other than one for hellos is written as.
+pub fn field_of(Rule { condition, action, .. }: &Rule) -> &'static str {
+    match condition {
+        Condition::Request(..) if action.destinations().iter().all(|to| to.http_port.is_some()) => "httpPort",
+        Condition::Request(..) => "http",
+        Condition::OtherProtocol(_) => "nonTls",
+        Condition::Always => "forward",
+        Condition::Hello(_) => "rules",
     }
 }
 
@@ -175,24 +322,24 @@ pub fn pool_id(to: &Destination) -> PoolId<'_> {
     (&to.backend.id, to.port, to.http_port)
 }
 
-/// The servers that a client can talk to by a destination. Plain HTTP counts as a way to the TLS port too, since one
-/// program usually serves the same names at both.
+/// The servers that a destination dials. Those of a backend by name are judged at each dial instead.
 pub fn servers(to: &Destination, endpoints: &Endpoints) -> Vec<ServerKey> {
     let id = &to.backend.id;
     if id.kind() == Kind::Service {
         // Several ports of a Service may lead to one port of its Pods, and `httpPort` is such a port too.
         let service = id.full_name().rsplit_once(':').map(|(service, _)| service);
-        let ports = to.http_port.into_iter().chain([to.backend.default_port]).filter(|port| *port != 0);
-        let of_pods =
-            ports.filter_map(|port| Some(format!("the target port {port} of the Service {}", service?)));
-        return of_pods.chain([format!("the Service {id}")]).map(ServerKey::from).collect();
+        let port = Some(to.http_port.unwrap_or(to.backend.default_port)).filter(|port| *port != 0);
+        let of_pods = port
+            .zip(service)
+            .map(|(port, service)| format!("the target port {port} of the Service {service}"));
+        let whole = to.http_port.is_none().then(|| format!("the Service {id}"));
+        return of_pods.into_iter().chain(whole).map(ServerKey::from).collect();
     }
     let mut servers = Vec::new();
     for target in to.targets(&endpoints.of(id)) {
-        for host in spellings(&target.host) {
-            let ports = to.http_port.into_iter().chain([target.port]);
-            servers.extend(ports.map(|port| Target { host: host.clone(), port }.to_string().into()));
-        }
+        let port = to.http_port.unwrap_or(target.port);
+        servers
+            .extend(spellings(&target.host).into_iter().map(|host| Target { host, port }.to_string().into()));
     }
     servers
 }
@@ -208,6 +355,7 @@ fn spellings(host: &Host) -> Vec<Host> {
             "localhost" => loopback.map(Host::Ip).into(),
             name => vec![Host::Name(name.into())],
         },
+        Host::Template(_) => Vec::new(),
         other => vec![other.clone()],
     }
 }
@@ -225,33 +373,52 @@ pub fn narrowed_names(served: &Routing, wanted: &Routing) -> BTreeSet<String> {
     let wanted = Ways::new(wanted);
 
     // For each listing: the rules that are to have it, and the ingresses being served that have it or are to have it.
-    let mut listings = HashMap::<ListedName<'_>, (Vec<Choice>, Vec<usize>)>::default();
+    let mut listings = HashMap::<ListedName<'_>, (Vec<_>, Vec<usize>)>::default();
     for way in wanted.all() {
         for listing in wanted.listings(way) {
-            let (ways, ingresses) = listings.entry(listing).or_default();
-            ways.push(way);
+            let (ways, ingresses) = listings.entry(ListedName { clients: None, ..listing }).or_default();
+            ways.push((way, listing));
             ingresses.extend(place(&wanted.routing.ingresses[wanted.ingress(way)]));
         }
     }
     for way in served.all() {
         for listing in served.listings(way) {
-            listings.entry(listing).and_modify(|(_, ingresses)| ingresses.push(served.ingress(way)));
+            listings
+                .entry(ListedName { clients: None, ..listing })
+                .and_modify(|(_, ingresses)| ingresses.push(served.ingress(way)));
         }
     }
     listings.retain(|listing, (ways, ingresses)| {
-        let is_narrowed = |taker: Choice| {
-            let is_alike = |way: &Choice| {
+        let is_narrowed = |(taker, had): (Choice, ListedName<'_>)| {
+            let is_alike = |(way, wants): &(Choice, ListedName<'_>)| {
+                let [old, new] = [&served.rule(taker).action, &wanted.rule(*way).action];
                 unchanged[wanted.ingress(*way)] == Some(served.ingress(taker))
-                    && wanted.rule(*way).action.guards == served.rule(taker).action.guards
+                    && (&old.guards, old.target == ActionTarget::Refuse)
+                        == (&new.guards, new.target == ActionTarget::Refuse)
+                    && wants.clients == had.clients
             };
             if ways.iter().any(is_alike) {
                 return false;
             }
-            let admitted = ways.iter().map(|way| wanted.audience(*way).admitted());
+            let admitted = ways.iter().map(|(way, wants)| wanted.audience_by(*way, Some(*wants)).admitted());
             let admitted = admitted.fold(ClientSet::default(), |all, some| all.union(&some));
-            served.audience(taker).first_outside(&admitted).is_some()
+            served
+                .audience_by(taker, None)
+                .admitted()
+                .intersection(&had.named())
+                .first_outside(&admitted)
+                .is_some()
         };
-        ingresses.iter().filter_map(|ingress| served.taker(*ingress, *listing)).any(is_narrowed)
+        // A name that is served to some clients alone is found by the condition that it has now.
+        let served_as = |ingress: &usize| {
+            let candidates = served.indexes[*ingress].for_pattern(listing.name, None);
+            let conditions = candidates.client_conditions().cloned().map(Some).chain([None]);
+            conditions.into_iter().any(|clients| {
+                let had = ListedName { clients: clients.as_deref(), ..*listing };
+                had.taker_among(&candidates).is_some_and(|taker| is_narrowed((taker, had)))
+            })
+        };
+        ingresses.iter().any(served_as)
     });
     listings.into_keys().map(|listing| listing.name.to_string()).collect()
 }

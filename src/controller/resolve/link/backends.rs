@@ -6,14 +6,15 @@ use std::net::{Ipv4Addr, SocketAddr};
 use foldhash::{HashMap, HashMapExt, HashSet};
 
 use super::directory::{Directory, Report};
+use crate::manifest::action::{DestinationSpec, WrittenAction};
 use crate::manifest::deployment::DeploymentConfig;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
-use crate::manifest::tls_route::{DestinationSpec, RuleSpec};
 use crate::manifest::yaml::Place;
-use crate::model::{Destination, Endpoints, Host, Ingress, ListenAddr, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Host, HostPort, Ingress, ListenAddr, ObjectId, Scope};
 
+const HTTP_PORT: u16 = 80;
 const PORTS_SHOWN: usize = 20;
 /// Each further port that a backend is dialled at has endpoints of its own, with their own health. So a small file
 /// could ask for millions. This many take some 100 MiB.
@@ -45,27 +46,30 @@ impl<'a> Backends<'a> {
         Self { deployments, used: Vec::new(), by_id: HashMap::new(), last: None }
     }
 
-    /// The destinations of a rule in the scope `from`.
-    pub fn of_rule(
+    /// The destinations of an action in the scope `from`, and those of its `http`.
+    pub fn of_action(
         &mut self,
         from: &'a Scope,
-        rule: &'a RuleSpec,
+        action: &'a WrittenAction,
         report: &mut Report<'_>,
-    ) -> Vec<Destination> {
-        let destinations: Vec<_> =
-            rule.destinations.iter().filter_map(|to| self.destination(from, to, report)).collect();
-        if let Some(place) = &rule.http_place {
-            for at in destinations.iter().map(|to| self.by_id[&to.backend.id]) {
-                self.used[at].ports.push((rule.action.http_port, place));
-            }
+    ) -> [Vec<Destination>; 2] {
+        let own: Vec<_> =
+            action.destinations.iter().filter_map(|to| self.destination(from, to, None, report)).collect();
+        let Some(http) = &action.http else { return [own, Vec::new()] };
+        for to in own.iter().filter(|_| action.spec.http_port.is_some()) {
+            self.used[self.by_id[&to.backend.id]].ports.push((action.spec.http_port, &http.place));
         }
-        destinations
+        let http =
+            http.destinations.iter().filter_map(|to| self.destination(from, to, Some(HTTP_PORT), report));
+        [own, http.collect()]
     }
 
-    pub fn destination(
+    /// `usual_port` takes the place of 443, for a backend that names no port anywhere.
+    fn destination(
         &mut self,
         from: &'a Scope,
         written: &'a DestinationSpec,
+        usual_port: Option<u16>,
         report: &mut Report<'_>,
     ) -> Option<Destination> {
         let name = written.deployment.value.as_str();
@@ -78,7 +82,10 @@ impl<'a> Backends<'a> {
         if let Some(port) = &written.port {
             check_port(port, deployment, report);
         }
-        let port = written.port.as_ref().map(|port| port.value);
+        let has_no_port = |each: &HostPort| each.port.is_none() && each.host.is_on_ip();
+        let usual_port = usual_port
+            .filter(|_| deployment.ports.is_empty() && deployment.endpoints.iter().all(has_no_port));
+        let port = written.port.as_ref().map(|port| port.value).or(usual_port);
         if ports.last().is_none_or(|(last, _)| *last != port) {
             ports.push((port, &written.deployment.place));
         }
@@ -104,6 +111,9 @@ impl<'a> Backends<'a> {
         for BackendUse { ports, .. } in &mut self.used {
             ports.sort_by_key(|(port, _)| *port);
             ports.dedup_by_key(|(port, _)| *port);
+        }
+        for (place, message, help) in self.used.iter().flat_map(|used| used.deployment.template_faults()) {
+            report.error(place, message, help);
         }
         if self.is_within_limit(report) {
             for used in self.used.iter().filter(|used| !used.ports.is_empty()) {
@@ -182,9 +192,16 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
         let message = format!("`{id}` has no `endpoints`, and its name is not a DNS name");
         report.error(&name.place, message, "add `spec.endpoints`");
     }
-    if !deployment.backend.drain.is_empty() && !is_drain_dialled(used) {
+    let backend = &deployment.backend;
+    if !backend.drain.is_empty() && backend.by_name.is_none() && !is_drain_dialled(used) {
         let message = format!("an entry in the `drain` of `{id}` has a port that no rule dials");
         report.error(&name.place, message, "correct the port, or leave it out to drain every port");
+    }
+    for (endpoint, place) in deployment.endpoints.iter().zip(&deployment.endpoint_places) {
+        if let Some(template) = endpoint.host.template().filter(|template| template.builds_address()) {
+            let message = format!("`{template}` gives an IP address, which is refused for every client");
+            report.warn(place, message, "write a DNS name, or give each address a rule of its own");
+        }
     }
     for &(port, reference) in ports {
         let destination = Destination::new(deployment.backend.clone(), port, 0);

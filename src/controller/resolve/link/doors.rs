@@ -5,17 +5,17 @@ use std::cell::LazyCell;
 use foldhash::HashMap;
 
 use super::directory::Report;
-use crate::controller::resolve::access::{Ways, has_guards, side_doors};
+use crate::controller::resolve::access::{Shadow, Ways, has_guards, side_doors};
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
 use crate::manifest::yaml::Place;
-use crate::model::{Condition, Declared, ObjectId, Routing};
+use crate::model::{Condition, Declared, NamePattern, ObjectId, Routing};
 use crate::route::Choice;
 
 pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], report: &mut Report<'_>) {
     let own_routes = declared.routes.len();
     let mut routing = declared.take_as_written();
-    if has_guards(&routing) {
+    if has_guards(&routing) || may_hide_rules(&routing) {
         let ways = Ways::new(&routing);
         let places = LazyCell::new(|| RulePlaces::new(files));
         let locate = |Choice { route, rule }| {
@@ -23,7 +23,7 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
             let rule = &route.rules[rule];
             places.locate(&routing, &route.id, route.ingress, rule.number, &rule.condition)
         };
-        refuse_shadowed_guards(&ways, &locate, report);
+        report_shadowed_rules(&ways, &locate, report);
 
         let mut doors = side_doors(&ways, &declared.endpoints);
         doors.dedup_by_key(|door| (door.open.route, ways.rule(door.open).number));
@@ -41,56 +41,115 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
     declared.routes = routing.routes;
 }
 
-fn refuse_shadowed_guards(
-    ways: &Ways<'_>,
-    locate: &dyn Fn(Choice) -> Option<Location>,
-    report: &mut Report<'_>,
-) {
-    let has_own_guards =
-        |way: &Choice| ways.rule(*way).action.guards.as_ref().is_some_and(|guards| guards.is_restricted());
-    for way in ways.all().filter(has_own_guards) {
-        let guarded = ways.audience(way);
-        let is_wider = |taker: &Choice| {
-            *taker != way && ways.audience(*taker).first_outside(&guarded.admitted()).is_some()
+/// Whether there is a pattern, or a `nonTls` with several entries.
+fn may_hide_rules(routing: &Routing) -> bool {
+    routing.routes.iter().any(|route| {
+        route.names().any(|name| matches!(name, NamePattern::Regex(_)))
+            || route.rules.get(1).is_some_and(|rule| matches!(rule.condition, Condition::OtherProtocol(_)))
+    })
+}
+
+type Locate<'a> = dyn Fn(Choice) -> Option<Location> + 'a;
+
+/// A rule that loses names to another gets an error if those get round its guards. Otherwise it gets a warning, where
+/// the checks within one route can't see the loss.
+fn report_shadowed_rules<'a>(ways: &Ways<'a>, locate: &Locate<'_>, report: &mut Report<'_>) {
+    for way in ways.all().filter(|way| !matches!(ways.rule(*way).condition, Condition::Request(..))) {
+        let rule = ways.rule(way);
+        let has_pattern = ways.listings(way).any(|listing| matches!(listing.name, NamePattern::Regex(_)));
+        if !rule.is_guarded() && !has_pattern && !matches!(rule.condition, Condition::OtherProtocol(_)) {
+            continue;
+        }
+        let shadows = ways.shadows(way);
+        let is_wider = |shadow: &&Shadow<'a>| {
+            let guarded = ways.audience_by(way, shadow.listing).admitted();
+            rule.is_guarded() && ways.audience(shadow.taker).first_outside(&guarded).is_some()
         };
-        let wider_taker = |listing| Some((listing, ways.taker(ways.ingress(way), listing).filter(is_wider)?));
-        let Some((listing, taker)) = ways.listings(way).find_map(wider_taker) else { continue };
-        report.findings.push_with(Severity::Error, || {
-            let message = format!(
-                "rule {} of `{}` guards `{}`, but rule {} always takes that name, and admits more clients",
-                ways.rule(way).number,
-                ways.routing.routes[way.route].id,
-                listing.name,
-                ways.rule(taker).number
-            );
-            let help = "the first rule that holds wins, so move the guarded rule above the other";
-            Diagnostic { location: locate(way), related: locate(taker), ..Diagnostic::error(message, help) }
+        let is_unreported = |shadow: &&Shadow<'_>| {
+            shadow.is_total
+                && (shadow.listing.is_none() || shadow.taker.route != way.route)
+                && !ways.is_taken(way)
+        };
+        let (severity, shadow) = match (shadows.iter().find(is_wider), shadows.iter().find(is_unreported)) {
+            (Some(shadow), _) => (Severity::Error, shadow),
+            (None, Some(shadow)) => (Severity::Warning, shadow),
+            (None, None) => continue,
+        };
+        report.findings.push_with(severity, || {
+            let (message, help) = describe_shadow(ways, way, shadow, severity);
+            let finding = Diagnostic::new(severity, message, help);
+            Diagnostic { location: locate(way), related: locate(shadow.taker), ..finding }
         });
     }
 }
 
+fn describe_shadow(
+    ways: &Ways<'_>,
+    way: Choice,
+    shadow: &Shadow<'_>,
+    severity: Severity,
+) -> (String, &'static str) {
+    let Shadow { listing, taker, is_total } = *shadow;
+    let own = ways.describe(way);
+    let is_elsewhere = taker.route != way.route;
+    let other = match listing {
+        _ if is_elsewhere => ways.describe(taker),
+        Some(_) => format!("rule {}", ways.rule(taker).number),
+        None => format!("entry {}", ways.rule(taker).number),
+    };
+    let message = match (severity, listing.map(|listing| listing.name)) {
+        (Severity::Error, Some(name)) if is_total => {
+            format!("{own} guards `{name}`, but {other} always takes that name, and admits more clients")
+        }
+        (Severity::Error, Some(name)) => {
+            format!(
+                "{own} guards `{name}`, but {other} may take some of those names, and admits more clients"
+            )
+        }
+        (Severity::Error, None) => {
+            format!("{own} has guards, but {other} always takes its clients, and admits more")
+        }
+        _ => format!("{own} can never win: {other} takes all that it matches"),
+    };
+    let help = match (is_elsewhere, severity) {
+        (true, _) => {
+            "a pattern ranks below every wildcard and alike with other patterns, so put both rules in one route, with this one first"
+        }
+        (false, Severity::Error) => {
+            "the first rule that holds wins, so move the guarded rule above the other"
+        }
+        (false, _) => {
+            "the first entry that takes a client wins, so move it above the wider one, or remove it"
+        }
+    };
+    (message, help)
+}
+
 /// Where the files have each rule.
 pub struct RulePlaces<'a> {
-    /// By route and number: the rule, and its `httpPort`.
+    /// By route and number: the rule, and its `httpPort` or `http`.
     rules: HashMap<(&'a ObjectId, usize), (&'a Place, Option<&'a Place>)>,
-    /// By ingress.
-    non_tls: HashMap<&'a ObjectId, &'a Place>,
+    /// By ingress and number: the entries of `nonTls`, and `forward`.
+    of_ingresses: HashMap<(&'a ObjectId, usize), &'a Place>,
 }
 
 impl<'a> RulePlaces<'a> {
     pub fn new(files: &[&'a ManifestFile]) -> Self {
-        let mut places = Self { rules: HashMap::default(), non_tls: HashMap::default() };
+        let mut places = Self { rules: HashMap::default(), of_ingresses: HashMap::default() };
         for file in files {
             for route in &file.routes {
-                let rules = route.rules.iter().map(|rule| (&rule.place, rule.http_place.as_ref()));
+                let rules = route
+                    .rules
+                    .iter()
+                    .map(|rule| (&rule.place, rule.action.http.as_ref().map(|http| &http.place)));
                 places.rules.extend((0..).map(|number| (&route.metadata.id, number)).zip(rules));
             }
             for route in &file.workload_routes {
                 places.rules.insert((&route.metadata.id, 0), (&route.workload.place, None));
             }
             for ingress in &file.ingresses {
-                let written = ingress.spec.non_tls.as_ref().map(|non_tls| &non_tls.destination);
-                places.non_tls.extend(written.map(|to| (&ingress.metadata.id, &to.deployment.place)));
+                let rules = ingress.spec.rules.iter().map(|rule| &rule.place);
+                places.of_ingresses.extend((0..).map(|number| (&ingress.metadata.id, number)).zip(rules));
             }
         }
         places
@@ -107,8 +166,10 @@ impl<'a> RulePlaces<'a> {
     ) -> Option<Location> {
         let place = match condition {
             Condition::Hello(_) => self.rules.get(&(route, number))?.0,
-            Condition::Request(_) => self.rules.get(&(route, number))?.1?,
-            Condition::OtherProtocol => self.non_tls.get(&routing.ingresses[ingress].id)?,
+            Condition::Request(..) => self.rules.get(&(route, number))?.1?,
+            Condition::OtherProtocol(_) | Condition::Always => {
+                self.of_ingresses.get(&(&routing.ingresses[ingress].id, number))?
+            }
         };
         Some(place.locate())
     }

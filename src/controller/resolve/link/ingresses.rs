@@ -7,6 +7,7 @@ use super::directory::{Directory, Report};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::ingress::IngressManifest;
 use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
+use crate::manifest::non_tls::OwnRule;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::{Ingress, Kind, ListenAddr, ListenProtocol, ObjectId, Route, RouteBuilder, Shown};
@@ -22,6 +23,8 @@ pub struct Ingresses<'a> {
     pub settings: Vec<Ingress>,
     /// With their files, in the order of `settings`. It is empty where the built-in ingress serves.
     declared: Vec<(&'a IngressManifest, &'a ManifestFile)>,
+    /// The places of those that don't forward.
+    for_routes: Vec<usize>,
     public: Directory<'a, usize>,
     private: Directory<'a, usize>,
 }
@@ -43,7 +46,8 @@ impl<'a> Ingresses<'a> {
             let id = ObjectId::unscoped(Kind::PublicIngress, DEFAULT);
             settings.push(Ingress::public(id, options.listen.clone()));
         }
-        let ingresses = Self { settings, declared, public, private };
+        let for_routes = (0..settings.len()).filter(|at| !settings[*at].forwards).collect();
+        let ingresses = Self { settings, declared, for_routes, public, private };
         ingresses.refuse_overlaps(report);
         ingresses.refuse_parent_labels(files, report);
         ingresses
@@ -58,6 +62,21 @@ impl<'a> Ingresses<'a> {
 
     /// The place of the ingress that serves `child`. A named one is always declared, and never the built-in one.
     pub fn parent_of(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
+        let at = self.find_parent(child, report)?;
+        let Ingress { id, forwards, .. } = &self.settings[at];
+        if *forwards {
+            let name = child.parent.as_ref().map_or(&child.name, |(_, name)| name);
+            let help = "declare an ingress for TLS at another address, or remove `forward`";
+            report.error(
+                &name.place,
+                format!("the ingress `{id}` has `forward`, so it takes no routes"),
+                help,
+            );
+        }
+        (!forwards).then_some(at)
+    }
+
+    fn find_parent(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
         let Some((exposure, name)) = &child.parent else { return self.default_for(child, report) };
         let (wanted, other, other_key) = match exposure {
             Exposure::Public => (&self.public, &self.private, "private-ingress"),
@@ -98,10 +117,14 @@ impl<'a> Ingresses<'a> {
             let key = parent_key(parent);
             let help = match route.name.place.locate().excerpt {
                 Some(_) => format!("add `{key}` to its `metadata`, or move it into that ingress's file"),
-                None => format!("write a TlsRoute with `{key}` in its `metadata`, in place of `--route`"),
+                None => format!(
+                    "write a TlsRoute or a HostMap with `{key}` in its `metadata`, in place of `--route`"
+                ),
             };
             (format!("without the file of `{parent}` it would be served to every client"), help)
-        } else if let Some(Ingress { id, .. }) = neighbours.find(|other| other.guards.is_restricted()) {
+        } else if let Some(Ingress { id, .. }) =
+            neighbours.find(|other| other.guards.is_restricted() && !other.forwards)
+        {
             let help = format!("add `{}` or `{}` to its `metadata`", parent_key(id), parent_key(parent));
             (format!("it would be served on `{parent}`, and not on `{id}` of its own file"), help)
         } else if file.has_other_ingress && self.declared.is_empty() {
@@ -118,16 +141,31 @@ impl<'a> Ingresses<'a> {
     /// The rules that ingresses have themselves.
     pub fn own_routes(&self, backends: &mut Backends<'a>, report: &mut Report<'_>) -> Vec<Route> {
         let route = |(at, (declared, _)): (usize, &(&'a IngressManifest, _))| {
-            let non_tls = declared.spec.non_tls.as_ref()?;
-            let to = backends.destination(declared.metadata.id.scope(), &non_tls.destination, report)?;
-            let builder = RouteBuilder::of_ingress(&self.settings, at);
-            Some(builder.other_protocol(vec![to], &non_tls.action).finish())
+            let mut builder = RouteBuilder::of_ingress(&self.settings, at);
+            for OwnRule { place, opening, action } in &declared.spec.rules {
+                let [destinations, _] = backends.of_action(declared.metadata.id.scope(), action, report);
+                if let Some(to) = destinations.iter().find(|to| to.backend.by_name.is_some()) {
+                    let message = format!(
+                        "`{}` dials the client's name, and these connections have none",
+                        to.backend.id
+                    );
+                    report.error(place, message, "lead them to a backend with endpoints of its own");
+                }
+                builder = match opening {
+                    Some(opening) => builder.other_protocol(opening.clone(), destinations, &action.spec),
+                    None => builder.forward(destinations, &action.spec),
+                };
+            }
+            Some(builder.finish()).filter(|route| !route.rules.is_empty())
         };
         self.declared.iter().enumerate().filter_map(route).collect()
     }
 
     fn default_for(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
-        if self.settings.len() == 1 {
+        if let [at] = self.for_routes[..] {
+            return Some(at);
+        }
+        if self.for_routes.is_empty() {
             return Some(0);
         }
         let mut defaults =

@@ -2,6 +2,8 @@
 //! alone, so a start, a reload, an upgrade and `check` agree.
 
 mod backends;
+mod by_name;
+mod clashes;
 mod directory;
 mod doors;
 mod ingresses;
@@ -21,8 +23,10 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagno
     let files = &files.iter().copied().chain(options.routes.as_deref()).collect::<Vec<_>>();
     let mut whole = Report::new(files);
     let report = &mut whole;
-    if files.iter().all(|file| file.routes.is_empty() && file.domains.is_empty() && !file.has_errors()) {
-        let help = "add a TlsRoute; until then every connection is refused";
+    let forwards = |file: &ManifestFile| file.ingresses.iter().any(|ingress| ingress.spec.settings.forwards);
+    let is_idle = |file: &ManifestFile| file.routes.is_empty() && file.domains.is_empty() && !forwards(file);
+    if files.iter().all(|file| is_idle(file) && !file.has_errors()) {
+        let help = "add a TlsRoute or a HostMap; until then every connection is refused";
         report.findings.push(Diagnostic::warning("the configuration has no routes", help));
     }
 

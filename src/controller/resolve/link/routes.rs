@@ -1,21 +1,18 @@
-//! Lowers `TlsRoute`s to the model's routes, and finds matches that get in each other's way.
+//! Lowers `TlsRoute`s, and the entries of `HostMap`s, to the model's routes.
 
 use std::cmp::Reverse;
 
-use foldhash::{HashMap, HashMapExt};
-
 use super::backends::Backends;
-use super::directory::{Report, duplicate};
+use super::by_name;
+use super::clashes::{Clashes, guard_count, warn_of_shadowed_rules};
+use super::directory::{Directory, Report, duplicate};
 use super::ingresses::{Ingresses, QUIC_ALPN};
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
+use crate::manifest::limits::{Excess, MAX_PATTERN_BYTES, MAX_PATTERNS};
 use crate::manifest::tls_route::{RuleSpec, TlsRouteManifest};
-use crate::manifest::yaml::Place;
 use crate::model::{Destination, ListenProtocol, NamePattern, Role, Route, RouteBuilder, Shown};
-
-/// The route that has each name and ALPN id on each ingress.
-type Matches<'a> = HashMap<(usize, &'a NamePattern, Option<&'a str>), (&'a TlsRouteManifest, &'a Place)>;
 
 /// Gives them in the order of their full names, which is the order that breaks ties.
 pub fn lower<'a>(
@@ -24,6 +21,7 @@ pub fn lower<'a>(
     backends: &mut Backends<'a>,
     report: &mut Report<'_>,
 ) -> Vec<Route> {
+    Directory::new("HostMap", files.iter().flat_map(|file| &file.host_maps).map(|map| (map, ())), report);
     let mut routes: Vec<_> =
         files.iter().flat_map(|&file| file.routes.iter().map(move |route| (route, file))).collect();
     // Of two that clash, the error stands at the one with fewer guards, which `--on-error skip` then leaves out.
@@ -38,15 +36,19 @@ pub fn lower<'a>(
         is_same
     });
 
+    if !has_room_for_patterns(routes.iter().map(|(route, _)| *route), report) {
+        return Vec::new();
+    }
+
     let allowed_alpn: Vec<_> = (0..ingresses.settings.len()).map(|at| ingresses.allowed_alpn(at)).collect();
-    let mut matches = Matches::with_capacity(routes.len());
+    let mut clashes = Clashes::with_capacity(routes.len());
     let mut lowered = Vec::with_capacity(routes.len());
     for (route, file) in routes {
         let id = &route.metadata.id;
         let parent = ingresses.parent_of(&route.metadata, report);
         // The references of a route without an ingress are checked all the same.
         let destinations: Vec<_> =
-            route.rules.iter().map(|rule| backends.of_rule(id.scope(), rule, report)).collect();
+            route.rules.iter().map(|rule| backends.of_action(id.scope(), &rule.action, report)).collect();
         let Some(at) = parent else { continue };
         if route.metadata.parent.is_none() {
             ingresses.check_implied_parent(&route.metadata, file, at, report);
@@ -57,29 +59,47 @@ pub fn lower<'a>(
             continue;
         }
         warn_of_shadowed_rules(route, report);
-        refuse_clashes(route, at, &mut matches, report);
+        clashes.add(route, at, report);
 
         let ingress = &ingresses.settings[at];
         let mut builder = RouteBuilder::new(id.clone(), &ingresses.settings, at);
-        for (number, (rule, destinations)) in route.rules.iter().zip(destinations).enumerate() {
-            if let Some(place) = rule.http_place.as_ref().filter(|_| !ingress.takes(ListenProtocol::Http)) {
-                let message = "`httpPort` has no effect, because the route's ingress takes no plain HTTP";
-                report.warn(place, message, "add `httpListen: [\":80\"]` to the ingress");
+        for (number, (rule, [destinations, http])) in route.rules.iter().zip(destinations).enumerate() {
+            if let Some(written) = rule.action.http.as_ref().filter(|_| !ingress.takes(ListenProtocol::Http))
+            {
+                let field = if rule.action.spec.http_port.is_some() { "httpPort" } else { "http" };
+                let message =
+                    format!("`{field}` has no effect, because the route's ingress takes no plain HTTP");
+                report.warn(&written.place, message, "add `httpListen: [\":80\"]` to the ingress");
             }
+            by_name::check_rule(rule, destinations.iter().chain(&http), ingress, report);
             if ingress.takes(ListenProtocol::Quic) {
                 warn_of_partial_quic(route, number, &destinations, report);
             }
-            builder = builder.tls(rule.lowered.clone(), destinations, &rule.action);
+            builder = builder.tls_and_http(rule.lowered.clone(), destinations, http, &rule.action.spec);
         }
         lowered.push(Route { description: route.description.clone(), ..builder.finish() });
     }
+    clashes.finish(report);
     lowered
 }
 
-/// A parent counts as one, since it may have guards.
-fn guard_count(route: &TlsRouteManifest) -> usize {
-    route.rules.iter().filter(|rule| rule.action.guards.is_some()).count()
-        + usize::from(route.metadata.parent.is_some())
+fn has_room_for_patterns<'a>(
+    routes: impl Iterator<Item = &'a TlsRouteManifest>,
+    report: &mut Report<'_>,
+) -> bool {
+    let mut count = 0;
+    let mut bytes = 0;
+    for Placed { value, place } in routes.flat_map(|route| &route.rules).flat_map(RuleSpec::names) {
+        let NamePattern::Regex(regex) = value else { continue };
+        count += 1;
+        bytes += regex.compiled_size();
+        if count > MAX_PATTERNS || bytes > MAX_PATTERN_BYTES {
+            let excess = if count > MAX_PATTERNS { Excess::Patterns } else { Excess::PatternBytes };
+            report.findings.push(excess.diagnostic().at(place.locate()));
+            return false;
+        }
+    }
+    true
 }
 
 /// Says whether the ingress allows all of the route's ALPN ids.
@@ -115,60 +135,4 @@ fn warn_of_partial_quic(
         let help = format!("add `quic: true` to `{name}` once its endpoints take QUIC");
         report.warn(&route.metadata.name.place, message, help);
     }
-}
-
-fn refuse_clashes<'a>(
-    route: &'a TlsRouteManifest,
-    at: usize,
-    taken: &mut Matches<'a>,
-    report: &mut Report<'_>,
-) {
-    for (name, alpn) in route.rules.iter().flat_map(conditions) {
-        let (owner, place) = *taken.entry((at, &name.value, alpn)).or_insert((route, &name.place));
-        if !std::ptr::eq(owner, route) {
-            let alpn = alpn.map(|id| format!(" with ALPN `{}`", Shown(id))).unwrap_or_default();
-            let first = &owner.metadata.id;
-            let second = &route.metadata.id;
-            let error = Diagnostic::error(
-                format!("the routes `{first}` and `{second}` both match `{}`{alpn}", name.value),
-                "remove it from one of them; to split its traffic, give one rule several destinations",
-            );
-            let has_more_guards = guard_count(route) > guard_count(owner);
-            let (blamed, other) = if has_more_guards { (place, &name.place) } else { (&name.place, place) };
-            report.findings.push(error.at(blamed.locate()).against(other.locate()));
-        }
-    }
-}
-
-fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>) {
-    if route.rules.len() < 2 {
-        return;
-    }
-    let mut earlier: HashMap<(NamePattern, Option<&str>), &Place> = HashMap::new();
-    for (at, rule) in route.rules.iter().enumerate() {
-        let shadows = conditions(rule).map(|(name, alpn)| {
-            let mut wider = name.value.with_wider().flat_map(|wider| [(wider.clone(), None), (wider, alpn)]);
-            wider.find_map(|condition| earlier.get(&condition).copied())
-        });
-        if let Some([shadow, ..]) = shadows.collect::<Option<Vec<_>>>().as_deref() {
-            let id = &route.metadata.id;
-            let warning = Diagnostic::warning(
-                format!("rule {at} of `{id}` can never win: earlier rules take all that it matches"),
-                "the first rule that holds wins, so move it above the wider one, or remove it",
-            );
-            report.findings.push(warning.at(rule.place.locate()).against(shadow.locate()));
-        }
-        for (name, alpn) in conditions(rule) {
-            earlier.entry((name.value.clone(), alpn)).or_insert(&name.place);
-        }
-    }
-}
-
-/// Each pair of a name and an ALPN id (or none) that makes the rule hold.
-fn conditions(rule: &RuleSpec) -> impl Iterator<Item = (&Placed<NamePattern>, Option<&str>)> {
-    rule.matches.iter().flat_map(|condition| {
-        let ids =
-            condition.alpn.iter().map(|id| Some(&*id.value)).chain(condition.alpn.is_empty().then_some(None));
-        ids.flat_map(|id| condition.names.iter().map(move |name| (name, id)))
-    })
 }

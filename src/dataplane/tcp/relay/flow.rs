@@ -37,6 +37,23 @@ enum Unsent {
     Pipe(Pipe, usize),
 }
 
+/// How many more of the source's bytes the sink may have. The rest are read and dropped.
+pub struct Quota {
+    pub left: u64,
+    /// Some have been dropped.
+    pub is_passed: bool,
+}
+
+impl Quota {
+    /// How many of `len` bytes pass.
+    fn spend(&mut self, len: usize) -> usize {
+        let allowed = self.left.min(len as u64);
+        self.left -= allowed;
+        self.is_passed |= allowed < len as u64;
+        allowed as usize
+    }
+}
+
 pub struct RelayFlow {
     held: Unsent,
     pub end: Option<SourceEnd>,
@@ -105,7 +122,13 @@ impl RelayFlow {
     }
 
     /// Moves up to a quantum. A bulk flow moves only in its turn.
-    pub fn pump(&mut self, source: &mut RelaySocket, sink: &mut RelaySocket, cx: &mut TcpContext<'_>) {
+    pub fn pump(
+        &mut self,
+        source: &mut RelaySocket,
+        sink: &mut RelaySocket,
+        mut quota: Option<&mut Quota>,
+        cx: &mut TcpContext<'_>,
+    ) {
         self.observe_pace(source, cx.now);
         let mut moved = 0;
         while cx.cause == Cause::Turn || !self.is_bulk() {
@@ -116,9 +139,12 @@ impl RelayFlow {
             if !self.can_read(source) || moved >= cx.scratch.quantum(cx.now) {
                 break;
             }
-            let spliced = (self.is_bulk() && !source.state.has_urgent && !sink.state.is_broken())
-                .then(|| self.splice(source, cx));
-            moved += spliced.flatten().unwrap_or_else(|| self.copy(source, sink, &mut cx.scratch.buffer));
+            let spliced =
+                (self.is_bulk() && quota.is_none() && !source.state.has_urgent && !sink.state.is_broken())
+                    .then(|| self.splice(source, cx));
+            moved += spliced
+                .flatten()
+                .unwrap_or_else(|| self.copy(source, sink, quota.as_deref_mut(), &mut cx.scratch.buffer));
         }
         if self.is_holding() && !sink.state.is_writable() {
             source.state.on_backlog();
@@ -130,7 +156,7 @@ impl RelayFlow {
         self.pace.observe(self.is_holding() || source.state.is_readable(), now);
     }
 
-    fn is_holding(&self) -> bool {
+    pub fn is_holding(&self) -> bool {
         !matches!(self.held, Unsent::Nothing)
     }
 
@@ -177,23 +203,31 @@ impl RelayFlow {
         filled
     }
 
-    fn copy(&mut self, source: &mut RelaySocket, sink: &mut RelaySocket, buffer: &mut [u8]) -> usize {
-        let len = match source.recv(buffer) {
+    fn copy(
+        &mut self,
+        source: &mut RelaySocket,
+        sink: &mut RelaySocket,
+        quota: Option<&mut Quota>,
+        buffer: &mut [u8],
+    ) -> usize {
+        let read = match source.recv(buffer) {
             Received::Bytes(len) => len,
             Received::Nothing => return 0,
             Received::Fin => return self.end_with(SourceEnd::Fin),
             Received::Reset => return self.end_with(SourceEnd::Reset),
         };
-        self.pace.on_copy(len);
+        self.pace.on_copy(read);
+        let len = quota.map_or(read, |quota| quota.spend(read));
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
         // for a source that reads only once it has written everything.
         let more = source.state.is_closing();
-        let sent = if sink.state.is_broken() { 0 } else { sink.send(&buffer[..len], more).unwrap_or(0) };
+        let sent =
+            if sink.state.is_broken() || len == 0 { 0 } else { sink.send(&buffer[..len], more).unwrap_or(0) };
         self.delivered += sent as u64;
         if sent < len {
             self.held = Unsent::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
         }
-        len
+        read
     }
 
     fn end_with(&mut self, end: SourceEnd) -> usize {

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::closing::{Closing, ClosingStep, RelaySide};
-use self::flow::RelayFlow;
+use self::flow::{Quota, RelayFlow};
 pub use self::peer::RelaySocket;
 pub use self::state::{Readiness, Received};
 use super::context::{Cause, Next, TcpContext, TcpStep};
@@ -38,7 +38,9 @@ pub struct Relay {
     outbound: RelayFlow,
     idle: IdleClock,
     keepalive_at: Option<Instant>,
-    flush: Option<Flush>,
+    /// Few connections have either of these, so the others pay only for a pointer.
+    flush: Option<Box<Flush>>,
+    quota: Option<Box<Quota>>,
     first_to_close: Option<Party>,
     first_to_break: Option<Party>,
 }
@@ -59,9 +61,15 @@ impl Relay {
             idle,
             keepalive_at: Some(now + KEEPALIVE_AGE),
             flush: None,
+            quota: None,
             first_to_close: None,
             first_to_break: None,
         }
+    }
+
+    /// The backend gets only this many more of the client's bytes, if a number is given.
+    pub fn with_quota(self, left: Option<u64>) -> Self {
+        Self { quota: left.map(|left| Quota { left, is_passed: false }.into()), ..self }
     }
 
     pub fn save(&mut self, now: Instant) -> io::Result<SavedRelay> {
@@ -72,6 +80,7 @@ impl Relay {
             idle_timeout,
             idle_for,
             has_keepalive: self.keepalive_at.is_none(),
+            quota: self.quota.as_ref().map(|quota| quota.left),
             first_to_close: self.first_to_close,
             first_to_break: self.first_to_break,
         })
@@ -84,9 +93,11 @@ impl Relay {
             idle: IdleClock::resume(saved.idle_timeout, saved.idle_for, saved_at),
             keepalive_at: (!saved.has_keepalive).then(|| saved_at + KEEPALIVE_AGE),
             flush: None,
+            quota: None,
             first_to_close: saved.first_to_close,
             first_to_break: saved.first_to_break,
         }
+        .with_quota(saved.quota)
     }
 
     /// Bytes delivered to the backend, and to the client.
@@ -96,7 +107,7 @@ impl Relay {
 
     /// When the relay has to run without an event. That time may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
-        let next_look = self.flush.map(|flush| flush.next_look);
+        let next_look = self.flush.as_ref().map(|flush| flush.next_look);
         [self.idle.deadline(), self.keepalive_at, next_look].into_iter().flatten().min()
     }
 
@@ -121,8 +132,15 @@ impl Relay {
             return self.on_deadline(client, backend, cx.now);
         }
         let before = self.delivered();
-        self.inbound.pump(client, backend, cx);
-        self.outbound.pump(backend, client, cx);
+        self.inbound.pump(client, backend, self.quota.as_deref_mut(), cx);
+        self.outbound.pump(backend, client, None, cx);
+        // The client awaits an answer to a further request. A backend that has ignored `Connection: close` closes on a FIN.
+        if self.quota.as_ref().is_some_and(|quota| quota.is_passed)
+            && !self.is_unanswered()
+            && !self.inbound.is_holding()
+        {
+            backend.shut();
+        }
         self.guard_against_kill(client, backend);
         if self.delivered() != before {
             self.idle.touch(cx.now);
@@ -206,8 +224,8 @@ impl Relay {
     }
 
     fn keep_flushing(&mut self, now: Instant) -> Flush {
-        let since = self.flush.map_or(now, |flush| flush.since);
+        let since = self.flush.as_ref().map_or(now, |flush| flush.since);
         let pause = (now - since).clamp(FLUSH_POLL.start, FLUSH_POLL.end);
-        *self.flush.insert(Flush { since, next_look: now + pause })
+        **self.flush.insert(Flush { since, next_look: now + pause }.into())
     }
 }

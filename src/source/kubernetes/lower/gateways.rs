@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::lowering::Lowering;
 use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
-use crate::manifest::ingress::{IngressSpec, NonTlsSpec};
+use crate::manifest::action::DestinationSpec;
+use crate::manifest::ingress::IngressSpec;
+use crate::manifest::non_tls::OwnRule;
 use crate::manifest::policy::PolicyPart;
 use crate::model::{
     Condition, Declared, Destination, Guards, Kind, NamePattern, ObjectId, RouteBuilder, Scope, Section,
@@ -216,14 +218,28 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
                     }
                     None => {
                         decided.insert((at, field), value.clone());
-                        match spec.non_tls.as_ref().filter(|_| field == "nonTls") {
-                            Some(written) => non_tls_destination(pass, written)
-                                .map(|to| non_tls = Some((at, to, written.action.clone()))),
-                            None if field == "quic" && spec.quic => {
+                        match field {
+                            "nonTls" => {
+                                let entry = |rule: &OwnRule| {
+                                    let all = rule
+                                        .action
+                                        .destinations
+                                        .iter()
+                                        .map(|to| non_tls_destination(pass, to));
+                                    Ok((
+                                        rule.opening.clone(),
+                                        all.collect::<Result<Vec<_>, String>>()?,
+                                        rule.action.spec.clone(),
+                                    ))
+                                };
+                                let entries: Result<Vec<_>, String> = spec.rules.iter().map(entry).collect();
+                                entries.map(|entries| non_tls = Some((at, entries)))
+                            }
+                            "quic" if spec.quic => {
                                 quic_faults.extend(pass.add_quic(at).err().map(|why| (at, why)));
                                 Ok(())
                             }
-                            None => set(pass, at, field, spec),
+                            _ => set(pass, at, field, spec),
                         }
                     }
                 };
@@ -237,10 +253,14 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
             let name = format!("{}/{}", object.name, listener.spec.name);
             let id = ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name);
             listener.section = section(id, &effective);
-            if let Some((at, to, action)) = non_tls {
+            if let Some((at, entries)) = non_tls.filter(|(_, entries)| !entries.is_empty()) {
                 let model = &mut *pass.model;
                 let route = RouteBuilder::of_ingress(&model.ingresses, at).within(listener.section.as_ref());
-                let route = route.other_protocol(vec![to], &action).finish();
+                let entries =
+                    entries.into_iter().filter_map(|(opening, to, action)| Some((opening?, to, action)));
+                let route = entries
+                    .fold(route, |route, (opening, to, action)| route.other_protocol(opening, to, &action));
+                let route = route.finish();
                 policies.record_plain_route(&effective, "nonTls", route.id.clone());
                 model.routes.push(route);
                 model.ingresses[at].after_silence =
@@ -287,19 +307,18 @@ fn set(pass: &mut Lowering<'_>, at: usize, field: &str, spec: &IngressSpec) -> R
 }
 
 /// Here `deploymentConfig` is a Service of the policy's namespace, and `port` one of that Service's.
-fn non_tls_destination(pass: &mut Lowering<'_>, written: &NonTlsSpec) -> Result<Destination, String> {
-    let to = &written.destination;
+fn non_tls_destination(pass: &mut Lowering<'_>, to: &DestinationSpec) -> Result<Destination, String> {
     let wanted = to.port.as_ref().map(|port| port.value);
     let backend = pass.backends.service(&pass.settings.namespace, &to.deployment.value, |ports| {
         ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
     });
-    Ok(Destination::new(backend.map_err(|(_, why)| why)?, None, 1))
+    Ok(Destination { role: to.role, ..Destination::new(backend.map_err(|(_, why)| why)?, None, to.weight) })
 }
 
 /// The `nonTls` that a port got first would let in the clients whom a later one keeps out.
 fn close_non_tls(at: usize, model: &mut Declared) {
     let rules = model.routes.iter_mut().filter(|it| it.ingress == at).flat_map(|route| &mut route.rules);
-    for rule in rules.filter(|rule| rule.condition == Condition::OtherProtocol) {
+    for rule in rules.filter(|rule| matches!(rule.condition, Condition::OtherProtocol(_))) {
         rule.action.guards = Guards::closed().shared();
     }
 }

@@ -415,7 +415,7 @@ fn guards_for_other_protocols_hold_or_close_the_way() {
             service("system/ssh"),
         ]);
         let rule = &model.routes[0].rules[0];
-        assert_eq!(rule.condition, Condition::OtherProtocol);
+        assert!(matches!(rule.condition, Condition::OtherProtocol(_)));
         assert_eq!(["10.0.0.1", "192.0.2.1"].map(|client| admits(rule, client)), expected);
     }
 }

@@ -1,0 +1,194 @@
+//! The matches that share a name or a pattern, and the choice of a rule among those that cover a hello's name.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::model::{Effort, NamePattern, NameRegex, NameRegexSet, Networks};
+use crate::protocol::AlpnList;
+
+/// Places in [`Routing::routes`](crate::model::Routing::routes) and in that route's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Choice {
+    pub route: usize,
+    pub rule: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Miss {
+    Name,
+    /// Every match that had the name is for other clients.
+    Client,
+    /// Some match had the name and the client, and wanted another protocol.
+    Alpn,
+}
+
+impl Miss {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Name => "no rule matches this name",
+            Self::Client => "the rules for this name are for other clients",
+            Self::Alpn => "the rules for this name want another ALPN id",
+        }
+    }
+}
+
+/// Whom a lookup is for.
+#[derive(Clone, Copy)]
+pub enum Client<'a> {
+    At(IpAddr),
+    /// Anybody in these networks, so only a condition that takes them all holds.
+    Among(&'a Networks),
+    /// Somebody whom no `client` condition takes.
+    Unlisted,
+}
+
+impl Client<'_> {
+    /// Whether a `client` condition with these networks holds.
+    pub fn is_in(self, networks: &Networks) -> bool {
+        match self {
+            Self::At(ip) => networks.allows(ip),
+            Self::Among(all) => networks.covers(all),
+            Self::Unlisted => false,
+        }
+    }
+}
+
+impl From<Option<IpAddr>> for Client<'_> {
+    fn from(ip: Option<IpAddr>) -> Self {
+        ip.map_or(Self::Unlisted, Self::At)
+    }
+}
+
+pub type Bucket = SmallVec<[BucketEntry; 1]>;
+
+/// Matches whose names rank alike.
+pub type Tier<'a> = Cow<'a, [BucketEntry]>;
+
+#[derive(Clone)]
+pub struct BucketEntry {
+    pub alpn: Option<Arc<str>>,
+    pub clients: Option<Arc<Networks>>,
+    pub choice: Choice,
+}
+
+/// Stands where a match would, and ends the search.
+pub const FENCE: BucketEntry =
+    BucketEntry { alpn: None, clients: None, choice: Choice { route: usize::MAX, rule: 0 } };
+
+impl BucketEntry {
+    pub fn takes(&self, client: Client<'_>) -> bool {
+        self.clients.as_ref().is_none_or(|networks| client.is_in(networks))
+    }
+
+    pub fn always_holds(&self) -> bool {
+        self.alpn.is_none() && self.clients.is_none()
+    }
+
+    /// Within a tier the lowest wins: the match with the most conditions, and then that of the first route.
+    fn rank(&self) -> (u8, usize) {
+        (u8::from(self.alpn.is_none()) + u8::from(self.clients.is_none()), self.choice.route)
+    }
+}
+
+/// `tiers` are the matches that cover the name, most specific first. `bars_wildcards` says that a fence is among them
+/// which leaves the name to its exact matches.
+pub fn choose<'a>(
+    mut tiers: impl Iterator<Item = Tier<'a>>,
+    bars_wildcards: bool,
+    alpn: &AlpnList,
+    client: Client<'_>,
+) -> Result<Choice, Miss> {
+    let holds =
+        |entry: &&BucketEntry| entry.takes(client) && entry.alpn.as_ref().is_none_or(|id| alpn.offers(id));
+    let mut miss = Miss::Name;
+    while let Some(tier) = tiers.next() {
+        let Some(best) = tier.iter().filter(holds).min_by_key(|entry| entry.rank()).map(|entry| entry.choice)
+        else {
+            miss = miss.max(if tier.iter().any(|entry| entry.takes(client)) {
+                Miss::Alpn
+            } else {
+                Miss::Client
+            });
+            continue;
+        };
+        if best == FENCE.choice {
+            return Err(Miss::Name);
+        }
+        if best.rule == 0 {
+            return Ok(best);
+        }
+        // The route is settled, but an earlier rule of it may hold by a less specific match.
+        let first_in = |tier: &[BucketEntry]| {
+            tier.iter()
+                .filter(|entry| entry.choice.route == best.route)
+                .filter(holds)
+                .map(|entry| entry.choice)
+                .min()
+        };
+        let here = first_in(&tier).unwrap_or(best);
+        let first = tiers.filter_map(|tier| first_in(&tier)).fold(here, Choice::min);
+        // A fenced name is never left to such a match.
+        let is_fenced = bars_wildcards || tier.iter().any(|entry| entry.choice == FENCE.choice);
+        return if is_fenced && first != here { Err(Miss::Name) } else { Ok(first) };
+    }
+    Err(miss)
+}
+
+/// A bucket for each `sniRegex`.
+#[derive(Default)]
+pub struct PatternBuckets {
+    all: Vec<(NameRegex, Bucket)>,
+    places: HashMap<NameRegex, usize>,
+    set: NameRegexSet,
+}
+
+impl PatternBuckets {
+    pub fn bucket(&mut self, regex: &NameRegex) -> &mut Bucket {
+        let at = *self.places.entry(regex.clone()).or_insert(self.all.len());
+        if at == self.all.len() {
+            self.all.push((regex.clone(), Bucket::new()));
+        }
+        &mut self.all[at].1
+    }
+
+    /// Comes after the last bucket has been added, and before any lookup.
+    pub fn compile(&mut self) {
+        self.set = NameRegexSet::new(self.all());
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &NameRegex> {
+        self.all.iter().map(|(regex, _)| regex)
+    }
+
+    pub fn matching(&self, name: &str) -> impl Iterator<Item = &Bucket> + use<'_> {
+        self.set.matching(name).into_iter().map(|at| &self.all[at].1)
+    }
+
+    /// The `wanted` buckets whose pattern certainly matches every name of `pattern`.
+    pub fn covering(
+        &self,
+        pattern: &NamePattern,
+        wanted: impl Fn(&Bucket) -> bool,
+        effort: &Effort,
+    ) -> impl Iterator<Item = &Bucket> {
+        // Only those that match one of its names can match all of them.
+        let places = match pattern {
+            _ if self.all.is_empty() => Vec::new(),
+            NamePattern::Regex(regex) => match regex.sample() {
+                Some(sample) => self.set.matching(sample),
+                None => Vec::from_iter(self.places.get(regex).copied()),
+            },
+            NamePattern::Exact(_) | NamePattern::Below(_) => self.set.matching(&pattern.to_string()),
+            NamePattern::Any | NamePattern::NoSni => Vec::new(),
+        };
+        let found = places.into_iter().map(|at| &self.all[at]);
+        let covers = move |(regex, bucket): &&(NameRegex, Bucket)| {
+            wanted(bucket) && pattern.is_covered_by(regex, effort)
+        };
+        found.filter(covers).map(|(_, bucket)| bucket)
+    }
+}
