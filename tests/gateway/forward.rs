@@ -1,0 +1,1 @@
+//! An ingress with `forward`: plain TCP.

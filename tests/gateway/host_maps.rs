@@ -1,0 +1,1 @@
+//! A HostMap: one line for a name.

@@ -1,0 +1,1 @@
+//! Matches by `sniRegex` and `client`, and rules that refuse.
