@@ -39,7 +39,13 @@ pub fn blocks(page: impl AsRef<Path>, language: &str) -> Vec<String> {
 fn its_manifests_load_without_a_warning() {
     // A recipe's files are loaded by its own test.
     let examples = pages().into_iter().flat_map(|page| blocks(page, "yaml"));
-    let ours: Vec<_> = examples.filter(|example| example.starts_with("apiVersion: lowops")).collect();
+    let ours: Vec<_> = examples
+        .filter(|example| {
+            ["apiVersion: lowops", "apiVersion: snigate.io/v1alpha1\nkind: HostMap"]
+                .iter()
+                .any(|start| example.starts_with(start))
+        })
+        .collect();
     assert!(ours.len() >= 2);
     for example in ours {
         Folder::with(example).snigate(&["check", "--strict"]).exits(0);

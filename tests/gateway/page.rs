@@ -3,6 +3,7 @@
 mod finding;
 mod keeping;
 mod shares;
+mod ways;
 
 use serde_json::json;
 

@@ -1,5 +1,8 @@
 //! The recipes, and the README's first commands, run as they are written and without a second try.
 
+mod beyond_tls;
+mod by_name;
+
 use std::time::Duration;
 
 use crate::harness::tls::Authority;
@@ -67,6 +70,10 @@ impl Reader {
     }
 }
 
+/// The setup, which every recipe starts with, and the recipes whose tests need root.
+const TESTED_APART: [&str; 5] =
+    ["The setup", "Offload", by_name::EGRESS, by_name::BROKERS, beyond_tls::ONE_PORT];
+
 /// A title may be followed by a function that sets up more, or checks more, around the recipe.
 macro_rules! recipes {
     ($($name:ident $title:literal $(=> $play:expr)?;)+) => {
@@ -85,7 +92,7 @@ macro_rules! recipes {
         fn every_recipe_has_its_test() {
             let page = read("docs/recipes.md");
             let mut titles: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("## ")).collect();
-            titles.retain(|title| !["The setup", "Offload"].contains(title));
+            titles.retain(|title| !TESTED_APART.contains(title));
             assert_eq!(titles, [$($title),+]);
         }
     };

@@ -14,7 +14,7 @@ const EXAMPLE: &str = "docs/examples/shared-443.yaml";
 const OFFICE: [u8; 4] = [127, 0, 8, 1];
 
 /// OpenSSH's server, and a key that it accepts. Under root it would need a system folder of its own.
-struct Sshd {
+pub struct Sshd {
     address: SocketAddr,
     user: String,
     _process: Process,
@@ -31,9 +31,8 @@ fn as_daemon(program: &str) -> Command {
 }
 
 impl Sshd {
-    fn start() -> Self {
+    pub fn start(address: SocketAddr) -> Self {
         let folder = Folder::empty();
-        let address = free_address();
         let here = folder.path("");
         fs::set_permissions(&here, Permissions::from_mode(0o777)).unwrap();
         for key in ["host", "user"] {
@@ -62,7 +61,7 @@ impl Sshd {
     }
 
     /// Logs in at `address`, and reads what `target` sends. Unlike a command, this needs no login shell.
-    fn tunnel(&self, address: SocketAddr, target: SocketAddr) -> Output {
+    pub fn tunnel(&self, address: SocketAddr, target: SocketAddr) -> Output {
         run(as_daemon("ssh")
             .current_dir(self.folder.path(""))
             .args(["-F", "none", "-i", "user", "-oBatchMode=yes", "-oIdentityAgent=none"])
@@ -80,7 +79,7 @@ fn the_example_loads_without_a_warning() {
 #[test]
 #[ignore = "needs ssh and sshd"]
 fn the_example_serves_ssh_public_names_an_office_name_and_port_80() {
-    let sshd = Sshd::start();
+    let sshd = Sshd::start(free_address());
     let authority = tls::Authority::generate();
     let cloud_http = plain_workload();
     let [www, cloud, wiki] = ["www", "cloud", "wiki"]

@@ -74,7 +74,10 @@ fn an_unknown_field_of_a_deployment_is_told_what_to_write() {
         ("send-proxy-v2", "did you mean `proxyProtocol`?"),
         ("allow", "under `spec` in an ingress"),
         ("allowlist", "write `allow`"),
-        ("idleTimeout", "belongs under `action` in a TlsRoute, or under `spec` in an ingress"),
+        (
+            "idleTimeout",
+            "belongs under `action` in a TlsRoute, or in an item of `hosts` in a HostMap, or under `spec` in an ingress",
+        ),
         ("interval", "`interval` belongs under `healthCheck`"),
         ("ingress", "a route names its ingress"),
         ("backup", "write `standby` in an item of `destinations`"),

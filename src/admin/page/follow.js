@@ -82,7 +82,7 @@ function showIngressMenu(ingresses) {
   const names = ingresses.map(ingress => ingress.name);
   const options = names.map(name => keyed(new Option(name, name), name));
   if (chosenIngress && !names.includes(chosenIngress)) options.push(keyed(new Option(`${chosenIngress} (gone)`, chosenIngress), chosenIngress));
-  const wanted = chosenIngress || [menu.value, "default", names[0]].find(name => names.includes(name));
+  const wanted = chosenIngress || [menu.value, "default", ingresses.find(ingress => !ingress.forward)?.name, names[0]].find(name => names.includes(name));
   // An open menu has its own highlight, which any change would reset.
   if (options.length !== menu.length || options.some((option, at) => !option.isEqualNode(menu[at]))) {
     patchChildren(menu, options);

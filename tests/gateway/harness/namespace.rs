@@ -33,8 +33,7 @@ pub fn is_isolated() -> bool {
     is_inside(rerun())
 }
 
-/// The same without a user namespace, in which no BPF program could be loaded.
-#[cfg(feature = "offload")]
+/// The same without a user namespace, in which no BPF program could be loaded, and no other user exists.
 pub fn is_isolated_as_root() -> bool {
     is_inside(rerun_with(&[]))
 }
