@@ -28,6 +28,7 @@ impl Figure {
     pub const THROUGHPUT: Self = Self::context("throughput", "bulk", "GiB/s");
     pub const DESCRIPTORS_EACH: Self = Self::context("descriptors_each", "descriptors each", "");
     pub const RESIDENT: Self = Self::context("resident", "resident", "MiB");
+    pub const LOOKED_UP: Self = Self::context("looked_up", "looked up", "%");
     pub const OFFLOADED: Self = Self::context("offloaded", "offloaded", "%");
     pub const PROXY_BUSY: Self = Self::context("proxy_busy", "proxy busy", "%");
     pub const LOAD_BUSY: Self = Self::context("load_busy", "load busy", "%");

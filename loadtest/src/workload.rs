@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::contender::Contender;
 use crate::figure::{Figure, Sample};
 use crate::load::{Load, Operation, Pace, Script};
 use crate::meter::measure;
+use crate::names::{Dial, Routes};
 use crate::stats::quantile;
 
 /// Connections at a time in churn, tls and chat.
@@ -32,6 +33,9 @@ pub enum Workload {
     PingBulk,
     Idle,
     Tls,
+    /// Only for gateways that dial by name.
+    #[value(skip)]
+    Crowded,
 }
 
 /// How much work a turn is.
@@ -53,6 +57,7 @@ impl Workload {
             Self::PingBulk => "ping-bulk",
             Self::Idle => "idle",
             Self::Tls => "tls",
+            Self::Crowded => "crowded",
         }
     }
 
@@ -65,11 +70,25 @@ impl Workload {
             Self::PingBulk => "ping beside 4 long downloads",
             Self::Idle => "connections that go quiet after their first exchange",
             Self::Tls => "64 at a time: a full TLS 1.3 handshake, 256 B each way, close",
+            Self::Crowded => {
+                "how long a connection to a declared endpoint takes, beside three by name for each"
+            }
         }
     }
 
     /// Gives `contender` one turn.
     pub fn run(self, contender: &mut Contender, turn: Turn) -> Result<Sample> {
+        let connections_before = contender.target.connections();
+        let lookups_before = contender.lookups();
+        let mut sample = self.run_traffic(contender, turn)?;
+        if let Some((before, after)) = lookups_before.zip(contender.lookups()) {
+            let connections = contender.target.connections() - connections_before;
+            sample.push((Figure::LOOKED_UP, 100.0 * (after.all - before.all) as f64 / connections as f64));
+        }
+        Ok(sample)
+    }
+
+    fn run_traffic(self, contender: &mut Contender, turn: Turn) -> Result<Sample> {
         match self {
             Self::Churn => churn(contender, turn, Script::Visit),
             Self::Tls => churn(contender, turn, Script::Handshake),
@@ -78,13 +97,18 @@ impl Workload {
             Self::Ping => ping(contender, turn, 0),
             Self::PingBulk => ping(contender, turn, DOWNLOADS),
             Self::Idle => idle(contender, turn),
+            Self::Crowded => crowded(contender, turn),
         }
     }
 }
 
 /// Uses every route once, so that what a proxy sets up on first use isn't charged to a turn.
 pub fn visit_every_route(contender: &mut Contender) -> Result<()> {
-    let pace = Pace::Count(contender.target.name_count());
+    let pace = Pace::Count(match contender.entry.routes() {
+        Some(Routes { dial: Dial::Flooded { warm_up, .. }, .. }) => warm_up,
+        Some(routes) => routes.count,
+        None => 1,
+    });
     let mut load = contender.load()?;
     load.run(Operation::Connect(Script::Visit), WIDTH, pace)?;
     load.close()
@@ -116,6 +140,21 @@ fn churn(contender: &mut Contender, turn: Turn, script: Script) -> Result<Sample
     let cost = spent.cost(Figure::CPU_PER_CONNECTION, 1e6 / count);
     let rate = vec![(Figure::RATE, spent.per_second(count))];
     Ok([cost, turn.queueing(&latencies), rate, spent.busy()].concat())
+}
+
+fn crowded(contender: &mut Contender, turn: Turn) -> Result<Sample> {
+    let pace = Pace::Random { per_second: turn.rate.context("it needs a rate")?, length: turn.length };
+    let proxy = contender.family();
+    contender.target.has_probes = true;
+    let mut load = contender.load()?;
+    let (latencies, spent) = measure(proxy.as_ref(), || {
+        let latencies = load.run(Operation::Connect(Script::Visit), WIDTH, pace)?;
+        load.close()?;
+        Ok(latencies)
+    })?;
+    contender.target.has_probes = false;
+    ensure!(!latencies.is_empty(), "no connection was timed; raise --rate or --turn");
+    Ok([percentiles(&latencies), spent.of_proxy(Figure::PROXY_BUSY, spent.per_second(100.0))].concat())
 }
 
 fn bulk(contender: &mut Contender, turn: Turn) -> Result<Sample> {

@@ -1,17 +1,22 @@
 //! The server behind the proxy. The hello tells it what each connection wants.
 
+mod nameserver;
 mod server;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustls::ServerConfig;
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
+use self::nameserver::Nameserver;
+pub use self::nameserver::{Lookups, MOST_ADDRESSES};
 use self::server::Server;
+use crate::host::namespace;
+use crate::names::Answers;
 use crate::wire::link::{Link, unless_blocked};
 use crate::wire::reactor::{Owner, Reactor, Ready};
 use crate::wire::{CHUNK, Step, tls};
@@ -25,6 +30,7 @@ pub struct Backend {
     servers: Slab<Server>,
     tls: Arc<ServerConfig>,
     buffer: Vec<u8>,
+    nameserver: Option<Nameserver>,
 }
 
 impl Backend {
@@ -36,11 +42,35 @@ impl Backend {
             servers: Slab::new(),
             tls: tls::server_config()?,
             buffer: vec![0; CHUNK],
+            nameserver: None,
         })
     }
 
     pub fn beside_the_clients() -> Result<Self> {
-        Self::bind((crate::host::namespace::load_ip(), 0).into())
+        Self::bind((namespace::load_ip(), 0).into())
+    }
+
+    /// A backend on loopback that is also, over UDP at the same address, the nameserver that leads to it.
+    pub fn with_nameserver(answers: Answers) -> Result<Self> {
+        let ip = match answers {
+            Answers::Usual => Ipv4Addr::LOCALHOST,
+            Answers::Worst => {
+                ensure!(
+                    namespace::is_inside(),
+                    "its backend listens on every address, which needs a network namespace"
+                );
+                Ipv4Addr::UNSPECIFIED
+            }
+        };
+        let backend = Self::bind((ip, 0).into())?;
+        let address = (Ipv4Addr::LOCALHOST, backend.address.port()).into();
+        let nameserver = Nameserver::bind(address, answers).context("can't start the nameserver")?;
+        Ok(Self { address, nameserver: Some(nameserver), ..backend })
+    }
+
+    /// `None` if it has no nameserver.
+    pub fn lookups(&self) -> Option<Lookups> {
+        self.nameserver.as_ref().map(|nameserver| nameserver.lookups)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -53,13 +83,18 @@ impl Backend {
 
     /// The backend runs only while this reactor's events are passed to [`Self::handle`].
     pub fn attach(&self, reactor: &Reactor) -> io::Result<()> {
+        if let Some(nameserver) = &self.nameserver {
+            nameserver.attach(reactor)?;
+        }
         reactor.watch(&self.listener, Owner::Listener)
     }
 
     /// A connection that fails is dropped, and the backend can go on.
     pub fn handle(&mut self, reactor: &mut Reactor, ready: Ready) -> Result<()> {
-        let Owner::Server(key) = ready.owner else {
-            return self.accept(reactor).context("the backend can't accept");
+        let key = match (ready.owner, &mut self.nameserver) {
+            (Owner::Server(key), _) => key,
+            (Owner::Nameserver, Some(nameserver)) => return nameserver.answer().context("at the nameserver"),
+            _ => return self.accept(reactor).context("the backend can't accept"),
         };
         let server = &mut self.servers[key];
         server.link.note(ready);

@@ -1,13 +1,16 @@
 //! The command line: one file a command.
 
 mod backend;
+mod by_name;
 mod check;
 mod common;
 mod compare;
 mod domains;
 mod files;
+mod flood;
 mod growth;
 mod kernel;
+mod patterns;
 mod quic;
 mod scale;
 mod soak;
@@ -34,6 +37,12 @@ pub struct Cli {
 enum Command {
     /// Compare snigate's cost per connection with few routes and with many
     Scale(scale::Scale),
+    /// Compare the cost per connection with many patterns and with as many exact names
+    Patterns(patterns::Patterns),
+    /// Compare the cost of dialling a cached name with that of a declared endpoint, and with nginx's
+    ByName(by_name::ByName),
+    /// Measure what a flood of distinct names does to a declared route's latency, and to memory
+    Flood(flood::Flood),
     /// Measure reloads and scrapes of large tables, the workers' shares, and many idle connections
     Growth(growth::Growth),
     /// Measure a configuration of many files: its start, one file's change, and its cost at rest
@@ -61,6 +70,9 @@ impl Cli {
         match self.command {
             None => self.compare.run(),
             Some(Command::Scale(scale)) => scale.run(),
+            Some(Command::Patterns(patterns)) => patterns.run(),
+            Some(Command::ByName(by_name)) => by_name.run(),
+            Some(Command::Flood(flood)) => flood.run(),
             Some(Command::Growth(growth)) => growth.run(),
             Some(Command::Files(files)) => files.run(),
             Some(Command::Check(check)) => check.run(),

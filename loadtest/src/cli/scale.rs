@@ -31,12 +31,12 @@ impl Scale {
         let mut entries = Vec::new();
         for (label, matching) in [("exact", Matching::Exact), ("wildcard", Matching::Wildcard)] {
             let entry = |count| {
-                let routes = Routes { count, matching };
+                let routes = Routes { matching, ..Routes::exact(count) };
                 let setting = Setting { core: cores.proxy, routes, connections: capacity(0) };
                 Entry::new(format!("{label}-{count}"), Kind::Gateway(gateway.clone(), setting))
             };
             let few = entry(FEW);
-            let many = Entry { baseline: Some(few.name.clone()), ..entry(self.routes) };
+            let many = entry(self.routes).against(&few);
             entries.extend([few, many]);
         }
         self.common.measure(&entries, &[Workload::Churn], 0, Some(cores))

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::net::SocketAddr;
 use std::path::Path;
 
-use crate::names::Routes;
+use crate::names::{DECLARED, Dial, Matching, Routes};
 
 pub const FOLDER: &str = "config";
 
@@ -17,7 +17,8 @@ const GUARDS: &str = "        allow: [127.0.0.0/8, 10.0.0.0/8, 192.168.0.0/16]
         maxRatePerClient: 1000000
 ";
 
-/// Writes one file into `folder`, with a TlsRoute for each name, all leading to `backend`.
+/// Writes one file into `folder`, with a TlsRoute for each name, all leading to `backend`. Where they dial by
+/// name, `backend` is their nameserver too, and one more route declares it.
 pub fn write(folder: &Path, routes: Routes, backend: SocketAddr, is_guarded: bool) -> io::Result<()> {
     let guards = if is_guarded { GUARDS } else { "" };
     fs::create_dir_all(folder)?;
@@ -31,6 +32,14 @@ spec:
   endpoints: ["{backend}"]
 "#
     )?;
+    let field = if let Matching::Regex(_) = routes.matching { "sniRegex" } else { "sniHost" };
+    let destination = if routes.dial == Dial::Declared { "backend" } else { "by-name" };
+    if routes.dial != Dial::Declared {
+        let port = backend.port();
+        let spec = format!("endpoints: ['$sni:{port}'], reach: [127.0.0.0/8], nameservers: ['{backend}']");
+        write!(file, "{}", manifest("DeploymentConfig", destination, &spec))?;
+        write!(file, "{}", tls_route("declared", DECLARED, "backend"))?;
+    }
     for (index, pattern) in routes.patterns().enumerate() {
         write!(
             file,
@@ -41,10 +50,10 @@ metadata: {{name: site{index}}}
 spec:
   rules:
     - matches:
-        - sniHost: ["{pattern}"]
+        - {field}: ['{pattern}']
       action:
         destinations:
-          - deploymentConfig: backend
+          - deploymentConfig: {destination}
 {guards}"#
         )?;
     }

@@ -15,10 +15,10 @@ use tempfile::TempDir;
 use self::gateway::Gateway;
 use self::peer::Peer;
 use self::process::Process;
-use crate::backend::Backend;
+use crate::backend::{Backend, Lookups};
 use crate::host::usage::Family;
-use crate::load::{Load, Target};
-use crate::names::Routes;
+use crate::load::{Load, Names, Target};
+use crate::names::{Answers, Dial, Routes};
 
 /// A contender that isn't running yet.
 #[derive(Clone)]
@@ -74,11 +74,23 @@ impl Entry {
         Self { name: name.into(), kind, baseline: None }
     }
 
+    pub fn against(self, baseline: &Self) -> Self {
+        Self { baseline: Some(baseline.name.clone()), ..self }
+    }
+
     pub fn role(&self) -> Role {
         match self.kind {
             Kind::Gateway(..) | Kind::Remote { .. } => Role::Subject,
             Kind::Peer(..) => Role::Peer,
             Kind::Direct => Role::Direct,
+        }
+    }
+
+    /// `None` unless it is a proxy that the load test sets up.
+    pub fn routes(&self) -> Option<Routes> {
+        match &self.kind {
+            Kind::Gateway(_, setting) | Kind::Peer(_, setting) => Some(setting.routes),
+            Kind::Direct | Kind::Remote { .. } => None,
         }
     }
 
@@ -94,8 +106,16 @@ impl Entry {
         self.try_start().with_context(|| format!("can't start {}", self.name))
     }
 
+    fn dial(&self) -> Dial {
+        self.routes().map_or(Dial::Declared, |routes| routes.dial)
+    }
+
     fn try_start(&self) -> Result<Contender> {
-        let backend = Backend::beside_the_clients()?;
+        let backend = match self.dial() {
+            Dial::Declared => Backend::beside_the_clients()?,
+            Dial::ByName => Backend::with_nameserver(Answers::Usual)?,
+            Dial::Flooded { answers, .. } => Backend::with_nameserver(answers)?,
+        };
         let folder = TempDir::with_prefix("snigate-loadtest-")?;
         let entry = self.clone();
         let mut offloading = None;
@@ -115,7 +135,10 @@ impl Entry {
                 return Ok(Contender { entry, target, proxy: None, backend: None, offloading });
             }
         };
-        let target = Target::new(address, setting.routes.hosts().collect());
+        let mut target = Target::new(address, setting.routes.hosts().collect());
+        if let Dial::Flooded { answers, .. } = setting.routes.dial {
+            target.names = Names::New(answers);
+        }
         Ok(Contender { entry, target, proxy: Some((process, folder)), backend: Some(backend), offloading })
     }
 }
@@ -128,6 +151,11 @@ impl Contender {
     /// The proxy's processes, if it is one that we started.
     pub fn family(&self) -> Option<Family> {
         self.proxy.as_ref().map(|(process, _)| Family::of(process.id()))
+    }
+
+    /// What the proxy has asked its nameserver so far, if it dials by name.
+    pub fn lookups(&self) -> Option<Lookups> {
+        self.backend.as_ref()?.lookups()
     }
 
     /// The folder of snigate's manifests.

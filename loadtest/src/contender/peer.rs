@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use super::Setting;
 use super::process::{self, Process};
 use crate::backend::BACKLOG;
+use crate::names::Dial;
 
 #[derive(Clone, Copy)]
 pub enum Peer {
@@ -152,8 +153,14 @@ backend origin
     fn nginx(&self, load_module: &str, buffer: &str) -> String {
         let Self { listen, backend, .. } = self;
         let sockets = 2 * self.setting.connections;
-        let hash_size = (4 * self.setting.routes.count).max(2048);
-        let names = self.each_name(|name| format!("        {name} origin;\n"));
+        let (routing, destination) = match self.setting.routes.dial {
+            Dial::Declared => (self.nginx_map(), "$destination".to_owned()),
+            // It takes any name, so it is spared the lookup of a route.
+            Dial::ByName | Dial::Flooded { .. } => (
+                format!("resolver {backend} valid=1h ipv6=off;"),
+                format!("$ssl_preread_server_name:{}", backend.port()),
+            ),
+        };
         format!(
             "{load_module}
 daemon off;
@@ -165,22 +172,31 @@ events {{
     multi_accept on;
 }}
 stream {{
-    map_hash_max_size {hash_size};
-    map_hash_bucket_size 256;
-    map $ssl_preread_server_name $destination {{
-{names}    }}
-    upstream origin {{
-        server {backend};
-    }}
+    {routing}
     server {{
         listen {listen} backlog={BACKLOG};
         ssl_preread on;
-        proxy_pass $destination;
+        proxy_pass {destination};
         proxy_half_close on;
         proxy_buffer_size {buffer};
     }}
 }}
 "
+        )
+    }
+
+    fn nginx_map(&self) -> String {
+        let backend = self.backend;
+        let hash_size = (4 * self.setting.routes.count).max(2048);
+        let names = self.each_name(|name| format!("        {name} origin;\n"));
+        format!(
+            "map_hash_max_size {hash_size};
+    map_hash_bucket_size 256;
+    map $ssl_preread_server_name $destination {{
+{names}    }}
+    upstream origin {{
+        server {backend};
+    }}"
         )
     }
 

@@ -1,8 +1,9 @@
-//! How snigate's cost grows with routes, files, reloads, workers, idle connections and Domains.
+//! How snigate's cost grows with routes, files, reloads, workers, idle connections, Domains and distinct names.
 
 pub mod check;
 pub mod domains;
 pub mod files;
+pub mod flood;
 pub mod idle;
 pub mod kernel;
 pub mod reload;
@@ -37,9 +38,13 @@ struct Running {
 
 impl Bench {
     fn start(&self, routes: usize, workers: usize) -> Result<Running> {
+        self.start_with(Routes::exact(routes), workers)
+    }
+
+    fn start_with(&self, routes: Routes, workers: usize) -> Result<Running> {
         let [admin] = process::free_addresses()?;
         let flags = vec![format!("--admin={admin}"), format!("--workers={workers}")];
-        let setting = Setting { core: self.core, routes: Routes::exact(routes), connections: 0 };
+        let setting = Setting { core: self.core, routes, connections: 0 };
         let gateway = Gateway::new(self.program.clone(), flags);
         let contender = Entry::new("snigate", Kind::Gateway(gateway, setting)).start()?;
         while gateway::get(admin, "/readyz")?.is_none() {

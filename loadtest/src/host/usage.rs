@@ -71,6 +71,11 @@ impl Family {
         Ok(total)
     }
 
+    /// The most that has been resident at once, by the kernel's own high-water mark.
+    pub fn peak_resident_bytes(&self) -> Result<u64> {
+        self.pids.iter().map(|pid| Ok(field(&format!("/proc/{pid}/status"), "VmHWM")? * 1024)).sum()
+    }
+
     fn threads(&self) -> impl Iterator<Item = (u32, String)> {
         self.pids.iter().flat_map(|pid| {
             let folder = format!("/proc/{pid}/task");
@@ -90,10 +95,14 @@ impl CpuReading {
 /// One of a process's totals of memory, such as `Rss`.
 pub fn kibibytes(pid: u32, total: &str) -> Result<u64> {
     // This walks the page tables, where `statm` gives a counter that may lag.
-    let path = format!("/proc/{pid}/smaps_rollup");
-    let text = fs::read_to_string(&path).with_context(|| format!("can't read {path}"))?;
-    let field = text.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(total)).nth(1);
-    Ok(field.with_context(|| format!("no {total} in {path}"))?.parse()?)
+    field(&format!("/proc/{pid}/smaps_rollup"), total)
+}
+
+/// The number that follows `name` and a colon.
+fn field(path: &str, name: &str) -> Result<u64> {
+    let text = fs::read_to_string(path).with_context(|| format!("can't read {path}"))?;
+    let field = text.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(name)).nth(1);
+    Ok(field.with_context(|| format!("no {name} in {path}"))?.parse()?)
 }
 
 /// The CPU time of the calling thread, good to a timer tick.

@@ -33,7 +33,7 @@ pub struct Client {
     pub since: Instant,
     script: Script,
     stage: Stage,
-    seed: u64,
+    pub seed: u64,
     inbound: Cursor,
     outbound: Cursor,
     /// The bytes of all messages that were begun. Replies add up to the same.
@@ -61,7 +61,7 @@ impl Client {
     pub fn open(script: Script, target: &mut Target, scratch: &Scratch, since: Instant) -> Result<Self> {
         let seed = target.next_seed();
         let stage = match script {
-            Script::Handshake => Stage::Tls(Session::client(scratch.tls.clone(), target.name(seed))?),
+            Script::Handshake => Stage::Tls(Session::client(scratch.tls.clone(), &target.name(seed))?),
             _ => Stage::Hello { sent: 0 },
         };
         Ok(Self {
@@ -121,7 +121,7 @@ impl Client {
         match &mut self.stage {
             Stage::Hello { sent } => {
                 let request = Request { seed: self.seed, download: self.script == Script::Download };
-                hello::write(&mut scratch.hello, target.name(self.seed), request);
+                hello::write(&mut scratch.hello, &target.name(self.seed), request);
                 *sent += unless_blocked(self.link.write(&scratch.hello[*sent..]))?.unwrap_or(0);
                 if *sent < hello::LENGTH {
                     return Ok(Step::Waiting);

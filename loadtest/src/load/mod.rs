@@ -16,7 +16,7 @@ pub use self::client::Script;
 use self::client::{Client, Scratch};
 pub use self::schedule::Pace;
 use self::schedule::{Next, Schedule};
-pub use self::target::Target;
+pub use self::target::{Names, Target};
 use crate::backend::Backend;
 use crate::wire::reactor::{Owner, Reactor, Ready};
 use crate::wire::{CHUNK, Step, tls};
@@ -71,7 +71,7 @@ impl<'a> Load<'a> {
         })
     }
 
-    /// Repeats an operation, at most `width` at a time, and returns how long each one took.
+    /// Repeats an operation, at most `width` at a time, and returns how long each one took that the target times.
     pub fn run(&mut self, operation: Operation, width: usize, pace: Pace) -> Result<Vec<Duration>> {
         // Room for a usual turn, so that growing doesn't show up as latency.
         self.latencies = Vec::with_capacity(1 << 17);
@@ -186,7 +186,9 @@ impl<'a> Load<'a> {
                 self.downloaded += self.clients.remove(key).received();
             }
             Step::Rested | Step::Closed => {
-                self.latencies.push(client.since.elapsed());
+                if self.target.is_timed(client.seed) {
+                    self.latencies.push(client.since.elapsed());
+                }
                 self.under_way -= 1;
                 if step == Step::Rested {
                     self.resting.push_back(key);

@@ -10,6 +10,8 @@ pub enum Pace {
     Flat(Duration),
     /// Evenly spaced over `length`, whether or not the proxy keeps up.
     Fixed { per_second: u32, length: Duration },
+    /// The same rate, at random moments as of independent clients, so that operations overlap even at a low rate.
+    Random { per_second: u32, length: Duration },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -24,11 +26,13 @@ pub struct Schedule {
     pace: Pace,
     start: Instant,
     started: usize,
+    /// When the next operation is due at a random pace, from the start.
+    drawn: Duration,
 }
 
 impl Schedule {
     pub fn new(pace: Pace, start: Instant) -> Self {
-        Self { pace, start, started: 0 }
+        Self { pace, start, started: 0, drawn: Duration::ZERO }
     }
 
     pub fn next(&mut self, now: Instant) -> Next {
@@ -39,12 +43,17 @@ impl Schedule {
                 let offset = Duration::from_secs(self.started as u64) / per_second;
                 (offset < length).then(|| self.start + offset)
             }
+            Pace::Random { length, .. } => (self.drawn < length).then(|| self.start + self.drawn),
         };
         match due {
             None => Next::Over,
             Some(due) if due > now => Next::NotBefore(due),
             Some(due) => {
                 self.started += 1;
+                if let Pace::Random { per_second, .. } = self.pace {
+                    let gap = -(1.0 - rand::random::<f64>()).ln();
+                    self.drawn += Duration::from_secs_f64(gap) / per_second;
+                }
                 Next::Due(due)
             }
         }

@@ -1,5 +1,6 @@
 //! What the clients and the backend say to each other, and the sockets they say it on.
 
+pub mod dns;
 pub mod hello;
 pub mod link;
 pub mod pattern;

@@ -15,6 +15,7 @@ use mio::{Events, Interest, Poll, Token};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
     Listener,
+    Nameserver,
     Server(usize),
     Client(usize),
 }
@@ -47,9 +48,12 @@ impl Reactor {
 
     /// Watches a socket, edge-triggered, until it is closed.
     pub fn watch(&self, socket: &impl AsRawFd, owner: Owner) -> io::Result<()> {
-        let source = &mut SourceFd(&socket.as_raw_fd());
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(source, owner.token(), interest)
+        self.register(socket, owner, Interest::READABLE | Interest::WRITABLE)
+    }
+
+    /// The same for a datagram socket, which would report that it is writable after each send.
+    pub fn watch_reads(&self, socket: &impl AsRawFd, owner: Owner) -> io::Result<()> {
+        self.register(socket, owner, Interest::READABLE)
     }
 
     /// Gives `owner` another go without an event. Only one deferred owner runs between two
@@ -75,6 +79,10 @@ impl Reactor {
         }))
     }
 
+    fn register(&self, socket: &impl AsRawFd, owner: Owner, interest: Interest) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), owner.token(), interest)
+    }
+
     fn fill(&mut self, timeout: Duration) -> io::Result<()> {
         match self.poll.poll(&mut self.events, Some(timeout)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
@@ -95,6 +103,7 @@ impl Owner {
             Self::Listener => 0,
             Self::Server(key) => key << 2 | 1,
             Self::Client(key) => key << 2 | 2,
+            Self::Nameserver => 3,
         })
     }
 
@@ -102,7 +111,8 @@ impl Owner {
         match bits & 3 {
             0 => Self::Listener,
             1 => Self::Server(bits >> 2),
-            _ => Self::Client(bits >> 2),
+            2 => Self::Client(bits >> 2),
+            _ => Self::Nameserver,
         }
     }
 }
