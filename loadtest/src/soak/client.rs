@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 
 use super::STALL;
 use super::ledger::Ledger;
-use super::routes::{IMPATIENT_PORT, MAIN_PORT, Route, Site};
+use super::routes::{IMPATIENT_PORT, Route, Site};
 use super::talk::{self, Kind, Talk};
 use crate::wire::hello::{self, Request};
 
@@ -37,7 +37,7 @@ impl Client {
         let mut ledger = self.ledger.lock();
         ledger.receipts.remove(&seed);
         match result {
-            Ok(()) => ledger.whole += 1,
+            Ok(()) => ledger.count_whole(route),
             Err(error) if !is_stall(&error) && ledger.excuse(route, site, start) => {}
             Err(error) => ledger.violations.push(format!(
                 "{:?} to {} (greeted by {site:?}) failed after {:.1?}: {error:#}",
@@ -60,7 +60,7 @@ impl Client {
     }
 
     fn open(&self, route: Route, seed: u64, start: Instant) -> Result<(TcpStream, Site)> {
-        let mut socket = self.connect(MAIN_PORT)?;
+        let mut socket = self.connect(route.port())?;
         let hello = hello_for(route, seed);
         let (first, rest) = hello.split_at(rand::random_range(1..hello.len()));
         socket.write_all(first).context("sending the hello")?;

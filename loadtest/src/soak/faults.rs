@@ -81,10 +81,12 @@ impl Faults {
 
     fn fail_dns(&self) -> Result<()> {
         let before = self.nameserver.failed_queries();
+        self.client.ledger.lock().dns_failing.begin();
         self.nameserver.set([Mood::ServerFailure, Mood::NoSuchName, Mood::Silent][self.cycles % 3]);
         wait_for("a lookup to fail", || Ok(self.nameserver.failed_queries() > before))?;
         thread::sleep(SPELL);
         self.nameserver.set(Mood::Answering);
+        self.client.ledger.lock().dns_failing.end();
         Ok(())
     }
 

@@ -3,11 +3,15 @@
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::nameserver::TTL;
 use super::routes::{Route, Site};
+
+/// How long a failed lookup may go on refusing clients: it is kept for its TTL, from when a slow network has delivered it.
+const FAILURE_KEPT: Duration = Duration::from_millis(TTL as u64 * 1000 + 500);
 
 #[derive(Clone, Default)]
 pub struct Ledger(Arc<Mutex<Entries>>);
@@ -22,10 +26,14 @@ impl Ledger {
 pub struct Entries {
     pub made: u64,
     pub whole: u64,
+    /// Two parts of `whole`.
+    pub whole_by_name: u64,
+    pub whole_by_forward: u64,
     pub whole_by_quic: u64,
     pub stalled: u64,
     pub lost_to_kill: u64,
     pub lost_to_limit: u64,
+    pub lost_to_lookup: u64,
     pub bytes: u64,
     pub violations: Vec<String>,
     /// By seed, where a backend tells the client whether its half went well.
@@ -35,6 +43,7 @@ pub struct Entries {
     /// From then until it listened again.
     pub dead: Spells,
     pub starved: Spells,
+    pub dns_failing: Spells,
     /// While the moving route may have led to each colour.
     pub blue: Spells,
     pub green: Spells,
@@ -45,12 +54,20 @@ impl Entries {
         if colour == Site::Blue { &mut self.blue } else { &mut self.green }
     }
 
+    pub fn count_whole(&mut self, route: Route) {
+        self.whole += 1;
+        self.whole_by_name += u64::from(route == Route::Named);
+        self.whole_by_forward += u64::from(route == Route::Forwarded);
+    }
+
     /// Whether a connection for `route`, begun at `start`, may be greeted by `site` now.
     pub fn allows(&mut self, route: Route, site: Site, start: Instant) -> bool {
         match route {
             Route::Fixed => site == Site::Fixed,
             Route::Moving => matches!(site, Site::Blue | Site::Green) && self.colour(site).since(start),
             Route::Resolved => site == Site::Resolved,
+            Route::Named => site == Site::Named,
+            Route::Forwarded => site == Site::Forwarded,
             Route::Pair => matches!(site, Site::Survivor | Site::Mortal),
             Route::Mortal => site == Site::Mortal,
         }
@@ -66,9 +83,14 @@ impl Entries {
         };
         // What is established must outlast the limit.
         let limited = !killed && site.is_none() && self.starved.since(start);
+        // A lookup needs a descriptor too.
+        let unresolved = !limited
+            && (route, site) == (Route::Named, None)
+            && [&self.dns_failing, &self.starved].iter().any(|spells| spells.since(start - FAILURE_KEPT));
         self.lost_to_kill += u64::from(killed);
         self.lost_to_limit += u64::from(limited);
-        killed || limited
+        self.lost_to_lookup += u64::from(unresolved);
+        killed || limited || unresolved
     }
 }
 

@@ -40,6 +40,8 @@ impl Lineage {
             command.arg(format!("--{name}")).arg(folder.join(name));
         }
         gateway::remove_variables(&mut command, &["SNIGATE_"]);
+        // With the usual two attempts, a lossy network alone would fail a lookup in a long run.
+        command.env("RES_OPTIONS", "timeout:1 attempts:5");
         let log = File::create(folder.join("gateway.log"))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(|| format!("can't run {}", program.display()))?;

@@ -4,9 +4,13 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
+use super::routes::RESOLVED_ENDPOINT;
+use crate::wire::dns::{Query, ResponseCode};
+
 pub const PORT: u16 = 5300;
 
-const HEADER: usize = 12;
+/// In seconds, for an address and for the lack of one.
+pub const TTL: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mood {
@@ -29,13 +33,15 @@ impl Nameserver {
         let state = Arc::new(Mutex::new(State { mood: Mood::Answering, failed: 0 }));
         let server = Self(state.clone());
         thread::spawn(move || {
-            let mut query = [0; 1500];
-            while let Ok((length, peer)) = socket.recv_from(&mut query) {
+            let mut datagram = [0; 1500];
+            while let Ok((length, peer)) = socket.recv_from(&mut datagram) {
+                let Some(query) = Query::read(&datagram[..length]) else { continue };
                 let mut state = state.lock().unwrap();
-                state.failed += u64::from(state.mood != Mood::Answering);
-                if let Some(reply) = reply(&query[..length], state.mood, address) {
+                state.failed +=
+                    u64::from(state.mood != Mood::Answering && query.begins_like(RESOLVED_ENDPOINT));
+                if let Some(code) = state.mood.code() {
                     // The resolver asks again.
-                    let _ = socket.send_to(&reply, peer);
+                    let _ = socket.send_to(&query.reply(code, TTL, &[address]), peer);
                 }
             }
         });
@@ -46,26 +52,19 @@ impl Nameserver {
         self.0.lock().unwrap().mood = mood;
     }
 
+    /// Those for the declared endpoint's name.
     pub fn failed_queries(&self) -> u64 {
         self.0.lock().unwrap().failed
     }
 }
 
-fn reply(query: &[u8], mood: Mood, address: Ipv4Addr) -> Option<Vec<u8>> {
-    let code = match mood {
-        Mood::Answering => 0,
-        Mood::Silent => return None,
-        Mood::ServerFailure => 2,
-        Mood::NoSuchName => 3,
-    };
-    let name_end = HEADER + query.get(HEADER..)?.iter().position(|&byte| byte == 0)? + 1;
-    let mut reply = query.get(..name_end + 4)?.to_vec();
-    let answers = code == 0 && reply[name_end..][..2] == [0, 1];
-    reply[2..HEADER].copy_from_slice(&[0x85, 0x80 | code, 0, 1, 0, answers.into(), 0, 0, 0, 0]);
-    if answers {
-        // The question's name, type A, class IN, a TTL of 1, and four bytes.
-        reply.extend([0xc0, HEADER as u8, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4]);
-        reply.extend(address.octets());
+impl Mood {
+    fn code(self) -> Option<ResponseCode> {
+        match self {
+            Self::Answering => Some(ResponseCode::NoError),
+            Self::Silent => None,
+            Self::ServerFailure => Some(ResponseCode::ServerFailure),
+            Self::NoSuchName => Some(ResponseCode::NoSuchName),
+        }
     }
-    Some(reply)
 }

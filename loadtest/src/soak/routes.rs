@@ -8,6 +8,10 @@ use crate::contender::manifests::{manifest, tls_route};
 pub const MAIN_PORT: u16 = 8443;
 /// An ingress with a short `helloTimeout`, which honest clients on a busy machine might miss.
 pub const IMPATIENT_PORT: u16 = 8444;
+/// An ingress with `forward`.
+const FORWARD_PORT: u16 = 8445;
+
+pub const RESOLVED_ENDPOINT: &str = "backend.soak.test";
 
 /// A backend, by the byte that it greets with.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,12 +20,15 @@ pub enum Site {
     Blue,
     Green,
     Resolved,
+    Named,
+    Forwarded,
     Survivor,
     Mortal,
 }
 
 impl Site {
-    pub const IMMORTAL: [Self; 5] = [Self::Fixed, Self::Blue, Self::Green, Self::Resolved, Self::Survivor];
+    pub const IMMORTAL: [Self; 7] =
+        [Self::Fixed, Self::Blue, Self::Green, Self::Resolved, Self::Named, Self::Forwarded, Self::Survivor];
 
     pub fn port(self) -> u16 {
         9000 + self as u16
@@ -43,16 +50,25 @@ pub enum Route {
     Moving,
     /// Its endpoint is a name in DNS.
     Resolved,
+    /// Its endpoint is `$sni`.
+    Named,
+    /// It has an ingress of its own, which passes the hello on unread.
+    Forwarded,
     /// The survivor and the mortal backend.
     Pair,
     Mortal,
 }
 
 impl Route {
-    pub const ALL: [Self; 5] = [Self::Fixed, Self::Moving, Self::Resolved, Self::Pair, Self::Mortal];
+    pub const ALL: [Self; 7] =
+        [Self::Fixed, Self::Moving, Self::Resolved, Self::Named, Self::Forwarded, Self::Pair, Self::Mortal];
 
     pub fn host(self) -> String {
         format!("{self:?}.test").to_lowercase()
+    }
+
+    pub fn port(self) -> u16 {
+        if self == Self::Forwarded { FORWARD_PORT } else { MAIN_PORT }
     }
 }
 
@@ -71,7 +87,7 @@ pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
     for (route, backend, endpoints) in [
         (Route::Fixed, Site::Fixed.name(), at(Site::Fixed)),
         (Route::Moving, colour.name(), at(colour)),
-        (Route::Resolved, Site::Resolved.name(), format!("'backend.soak.test:{}'", Site::Resolved.port())),
+        (Route::Resolved, Site::Resolved.name(), format!("'{RESOLVED_ENDPOINT}:{}'", Site::Resolved.port())),
         (Route::Pair, "pair".to_owned(), format!("{}, {}", at(Site::Survivor), at(Site::Mortal))),
         (Route::Mortal, Site::Mortal.name(), at(Site::Mortal)),
     ] {
@@ -79,7 +95,15 @@ pub fn manifests(gateway: Ipv4Addr, near: Ipv4Addr, colour: Site) -> String {
         text += &manifest("DeploymentConfig", &backend, &spec);
         text += &tls_route(&route.host().replace('.', "-"), &route.host(), &backend);
     }
-    text
+
+    let spec = format!("endpoints: ['$sni:{}'], reach: [{near}/32], connectTimeout: 30s", Site::Named.port());
+    text += &manifest("DeploymentConfig", "named", &spec);
+    text += &tls_route("named-test", &Route::Named.host(), "named");
+
+    let spec = format!("endpoints: [{}], connectTimeout: 30s", at(Site::Forwarded));
+    text += &manifest("DeploymentConfig", "forwarded", &spec);
+    let spec = format!("listen: ['{gateway}:{FORWARD_PORT}'], forward: {{deploymentConfig: forwarded}}");
+    text + &manifest("PublicIngress", "plain", &spec)
 }
 
 /// A manifest that spoils any configuration that it is added to.

@@ -50,6 +50,8 @@ impl Verdict<'_> {
                 "QUIC sessions are missing from the log",
             ),
             (ledger.whole > 0, "no connection got through"),
+            (ledger.whole_by_name > 0, "no connection by name got through"),
+            (ledger.whole_by_forward > 0, "no connection got through `forward`"),
             (outcomes.values().sum::<u64>() == ledger.made, "the outcomes don't add up"),
             (self.offloaded.is_none_or(|(offloaded, all)| offloaded > all / 2), "too few were offloaded"),
             (self.dropped_by_firewall != Some(0), "the firewall forgot no connection"),
@@ -72,7 +74,13 @@ impl fmt::Display for Verdict<'_> {
         writeln!(f, "network      {failed_queries} DNS queries failed, {retransmissions} segments resent")?;
         writeln!(f, "checked      {} MiB, with {} violations", bytes >> 20, violations.len())?;
         write!(f, "connections  {made}: {whole} whole, {stalled} stalled on purpose, ")?;
-        writeln!(f, "{lost_to_kill} lost to a killed backend, {lost_to_limit} to the limit")?;
+        write!(f, "{lost_to_kill} lost to a killed backend, {lost_to_limit} to the limit, ")?;
+        writeln!(f, "{} to a failed lookup", ledger.lost_to_lookup)?;
+        writeln!(
+            f,
+            "whole        {} by name, {} through forward",
+            ledger.whole_by_name, ledger.whole_by_forward
+        )?;
         let each: Vec<_> = outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
         writeln!(f, "outcomes     {}: {}", outcomes.values().sum::<u64>(), each.join(", "))?;
         let each: Vec<_> =
