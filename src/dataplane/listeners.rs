@@ -130,14 +130,9 @@ impl Listeners {
             self.hand_out();
         }
         for group in &mut self.groups {
-            let is_eager = eager.iter().any(|addr| addr.overlaps(group.addr));
-            if std::mem::replace(&mut group.is_eager, is_eager) != is_eager {
-                for listener in &group.sockets {
-                    // At worst a silent client is noticed a second late.
-                    let _ = sys::defer_accept(&listener.socket, !is_eager);
-                }
-            }
+            group.is_eager = eager.iter().any(|addr| addr.overlaps(group.addr));
         }
+        self.defer_accepts();
         self.groups.iter().any(|group| group.retired.is_some())
     }
 
@@ -148,6 +143,7 @@ impl Listeners {
 
     pub fn release(&mut self) {
         self.is_held = false;
+        self.defer_accepts();
         self.hand_out();
         self.inherited_ports.clear();
     }
@@ -163,6 +159,16 @@ impl Listeners {
     pub fn close(&mut self) {
         self.forget();
         self.hand_out();
+    }
+
+    /// Sockets that the process before this one still accepts on keep its setting, since the upgrade may fail.
+    fn defer_accepts(&self) {
+        for group in self.groups.iter().filter(|_| !self.is_held) {
+            for listener in &group.sockets {
+                // At worst a silent client is noticed a second late.
+                let _ = sys::defer_accept(&listener.socket, !group.is_eager);
+            }
+        }
     }
 
     /// Every socket gets a worker, and every worker a socket of each address.
@@ -205,8 +211,7 @@ impl Listeners {
     }
 }
 
-/// Accepted sockets inherit these options, which saves setting them on each.
+/// Accepted sockets inherit this option, which saves setting it on each.
 fn tune(socket: &Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    sys::defer_accept(socket, true)
+    socket.set_tcp_nodelay(true)
 }
