@@ -14,6 +14,10 @@ const MAX_HEAD: usize = 64 * 1024;
 /// What most servers take, with room for what proxies add.
 const MAX_HEADERS: usize = 128;
 pub const CHALLENGE_PATH: &str = "/.well-known/acme-challenge/";
+/// What a server may take for a dot, a slash or the end of a path.
+const MISLEADING: [&str; 6] = ["\\", "#", "%2e", "%2f", "%5c", "%00"];
+/// Other ways to write those: an escape whose own characters are escaped, IIS's `%u002e`, and overlong UTF-8.
+const DISGUISES: [&str; 9] = ["%25", "%%", "%0%", "%2%", "%5%", "%u00", "%c0", "%c1", "%e0%80"];
 const NOT_HTTP: HelloError = BadRequest("this is not a well-formed HTTP/1 request");
 
 #[derive(Debug, PartialEq)]
@@ -113,7 +117,10 @@ impl Request {
                     return Err(disagrees);
                 }
                 origin = Some(named);
-                uri.path().to_owned() + &uri.query().map(|query| format!("?{query}")).unwrap_or_default()
+                // The parser's own path ends at a `#`, and a backend's may not.
+                let after_scheme = target.split_once("//").map_or("", |(_, rest)| rest);
+                let path = after_scheme.find(['/', '?', '#']).map_or("", |at| &after_scheme[at..]);
+                format!("/{}", path.strip_prefix('/').unwrap_or(path))
             }
         };
         let (name, host, port) = origin.map_or((None, None, None), |it| (it.name, Some(it.host), it.port));
@@ -149,8 +156,7 @@ impl Request {
 pub fn is_plain_path(path: &str) -> bool {
     let path = path.to_ascii_lowercase().replace("%25", "%");
     let is_dots = |segment: &str| matches!(segment.split([';', '%']).next(), Some("." | ".."));
-    !["\\", "#", "%2e", "%2f", "%5c", "%00"].iter().any(|part| path.contains(part))
-        && !path.split('/').any(is_dots)
+    !MISLEADING.iter().chain(&DISGUISES).any(|part| path.contains(part)) && !path.split('/').any(is_dots)
 }
 
 /// A request that has to be the only one that its backend gets.
@@ -160,6 +166,8 @@ pub struct SoleRequest {
     pub bytes: Vec<u8>,
     /// How much of its body is still to come.
     pub body_left: u64,
+    /// The client has already sent more than this request.
+    pub is_followed: bool,
 }
 
 impl SoleRequest {
@@ -178,7 +186,7 @@ impl SoleRequest {
         for header in parsed.headers.iter() {
             // Some servers take an underscore in a header's name for a hyphen.
             match &*header.name.to_ascii_lowercase().replace('_', "-") {
-                "connection" | "keep-alive" | "upgrade" => continue,
+                "connection" | "keep-alive" | "upgrade" => {}
                 "transfer-encoding" => return Err(HelloError::LengthRequired),
                 "content-length" => {
                     let is_plain =
@@ -187,16 +195,18 @@ impl SoleRequest {
                     let bad = BadRequest("the request doesn't have one plain Content-Length");
                     length = Some(number.filter(|_| is_plain).ok_or(bad)?);
                 }
-                _ => {}
+                _ => bytes.extend([header.name.as_bytes(), b": ", header.value, b"\r\n"].concat()),
             }
-            bytes.extend([header.name.as_bytes(), b": ", header.value, b"\r\n"].concat());
         }
+        // A server might read a leading zero as the start of an octal number.
+        bytes
+            .extend(length.map(|length| format!("Content-Length: {length}\r\n")).unwrap_or_default().bytes());
         bytes.extend(b"Connection: close\r\n\r\n");
         let length = length.unwrap_or(0);
         let rest = &received[head_len..];
         let body = &rest[..length.min(rest.len() as u64) as usize];
         bytes.extend(body);
-        Ok(Self { bytes, body_left: length - body.len() as u64 })
+        Ok(Self { bytes, body_left: length - body.len() as u64, is_followed: body.len() < rest.len() })
     }
 }
 

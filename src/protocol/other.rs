@@ -94,7 +94,7 @@ fn is_openvpn(bytes: &[u8]) -> Option<bool> {
 /// The version, a count, and that many methods of authentication, which are registered or private ones (RFC 1928).
 fn is_socks5(bytes: &[u8]) -> Option<bool> {
     match *bytes {
-        [5, count @ 1..=16, ref rest @ ..] => {
+        [5, count @ 1..=255, ref rest @ ..] => {
             let methods = &rest[..rest.len().min(count.into())];
             let are_known = methods.iter().all(|method| matches!(method, 0..=9 | 0x80..=0xfe));
             (!are_known || methods.len() == usize::from(count)).then_some(are_known)

@@ -36,8 +36,7 @@ pub struct SharedFlow {
     pub first_to_break: AtomicU32,
     pub moved_at: AtomicU64,
     pub is_noticed: AtomicU32,
-    /// Pads a flow to four cache lines.
-    _spare: AtomicU32,
+    pub is_doubted: AtomicU32,
     /// The client's side, and the backend's.
     pub sides: [SharedSide; 2],
 }

@@ -1,5 +1,8 @@
 //! `nonTls`: other protocols on a TLS port.
 
+mod entries;
+mod programs;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;

@@ -1,5 +1,7 @@
 //! Plain HTTP on `httpListen`: the redirect, `httpPort`, and ACME through both.
 
+mod paths;
+
 use std::fs;
 use std::net::SocketAddr;
 use std::process::Command;

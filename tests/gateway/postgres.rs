@@ -1,7 +1,9 @@
 //! PostgreSQL by SNI.
 
 use std::fs::{self, Permissions};
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::hand_over::Service;
@@ -12,7 +14,7 @@ const SSL_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x2f";
 const GSSENC_REQUEST: &[u8] = b"\0\0\0\x08\x04\xd2\x16\x30";
 const CANCEL: &[u8] = b"\0\0\0\x10\x04\xd2\x16\x2epid.key.";
 
-fn gateway_to(endpoints: &[std::net::SocketAddr]) -> Gateway {
+fn gateway_to(endpoints: &[SocketAddr]) -> Gateway {
     let route = Manifest::route("db", [Rule::host(HOST).to("db")]);
     Gateway::start(yaml![
         Manifest::ingress("edge").spec("postgres", true),
@@ -197,44 +199,69 @@ fn a_flood_of_cancel_requests_is_refused() {
     gateway.wait_for_log("too many PostgreSQL cancel requests");
 }
 
+/// A real server, which takes TLS and plain text.
+pub struct Server {
+    pub address: SocketAddr,
+    process: Process,
+    bin: PathBuf,
+    folder: Folder,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        let versions = fs::read_dir("/usr/lib/postgresql").unwrap();
+        let bin = versions.map(|version| version.unwrap().path().join("bin")).max().unwrap();
+        let folder = Folder::empty();
+        let address = free_address();
+        fs::set_permissions(folder.path(""), Permissions::from_mode(0o777)).unwrap();
+        let in_folder = |program: &Path, args: &str| {
+            let mut command = unprivileged(program);
+            command.current_dir(folder.path("")).args(args.split(' '));
+            command
+        };
+        run(&mut in_folder(&bin.join("initdb"), "-D data -U tester --no-sync")).exits(0);
+        let request = format!(
+            "req -x509 -nodes -newkey rsa:2048 -subj /CN={HOST} -keyout data/server.key -out data/server.crt"
+        );
+        run(&mut in_folder("openssl".as_ref(), &request)).exits(0);
+        let settings = format!("-D data -h {} -p {} -k . -c ssl=on", address.ip(), address.port());
+        let process = Process::spawn(&mut in_folder(&bin.join("postgres"), &settings));
+        wait_until("the server", || process.stderr().contains("ready to accept"));
+        Self { address, process, bin, folder }
+    }
+
+    /// psql, which connects to `address` with the `sslmode` `mode`, and trusts this server's certificate.
+    pub fn psql(&self, address: SocketAddr, mode: &str, query: &str) -> Command {
+        let mut target = format!("host={HOST} hostaddr={} port={}", address.ip(), address.port());
+        target += &format!(" user=tester dbname=postgres sslmode={mode}");
+        if mode == "verify-full" {
+            target += &format!(" sslrootcert={}", self.folder.path("data/server.crt").display());
+        }
+        let mut command = Command::new(self.bin.join("psql"));
+        command.args([&target, "-Atc", query]);
+        command
+    }
+
+    pub fn has_sleeping_query(&self) -> bool {
+        let query = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        run(&mut self.psql(self.address, "disable", query)).exits(0).stdout.trim() == "1"
+    }
+}
+
+impl Drop for Server {
+    /// A kill would leave the server's children running.
+    fn drop(&mut self) {
+        self.process.signal(Signal::INT);
+        self.process.wait();
+    }
+}
+
 #[test]
 #[ignore = "needs PostgreSQL's server under /usr/lib/postgresql, psql and openssl"]
 fn psql_reaches_a_real_server() {
-    let bin = fs::read_dir("/usr/lib/postgresql")
-        .unwrap()
-        .map(|version| version.unwrap().path().join("bin"))
-        .max()
-        .unwrap();
-    let folder = Folder::empty();
-    let address = free_address();
-    fs::set_permissions(folder.path(""), Permissions::from_mode(0o777)).unwrap();
-    let in_folder = |program: &std::path::Path, args: &str| {
-        let mut command = unprivileged(program);
-        command.current_dir(folder.path("")).args(args.split(' '));
-        command
-    };
-    run(&mut in_folder(&bin.join("initdb"), "-D data -U tester --no-sync")).exits(0);
-    let request = format!(
-        "req -x509 -nodes -newkey rsa:2048 -subj /CN={HOST} -keyout data/server.key -out data/server.crt"
-    );
-    run(&mut in_folder("openssl".as_ref(), &request)).exits(0);
-    let settings = format!("-D data -h {} -p {} -k . -c ssl=on", address.ip(), address.port());
-    let mut server = Process::spawn(&mut in_folder(&bin.join("postgres"), &settings));
-    wait_until("the server", || server.stderr().contains("ready to accept"));
-
-    let gateway = gateway_to(&[address]);
-    let psql = |mode: &str, query: &str| {
-        let ip = gateway.address.ip();
-        let port = gateway.address.port();
-        let ca = folder.path("data/server.crt");
-        let target = format!(
-            "host={HOST} hostaddr={ip} port={port} user=tester dbname=postgres sslmode={mode} sslrootcert={}",
-            ca.display()
-        );
-        let mut command = Command::new(bin.join("psql"));
-        command.args([&target, "-Atc", query]);
-        command
-    };
+    let server = Server::start();
+    let gateway = gateway_to(&[server.address]);
+    let psql = |mode, query| server.psql(gateway.address, mode, query);
     let query = "select 6 * 7, ssl from pg_stat_ssl where pid = pg_backend_pid()";
     run(&mut psql("verify-full", query)).exits(0).prints("42|t");
     run(&mut psql("disable", query)).exits(2).reports("sslmode=require");
@@ -243,13 +270,9 @@ fn psql_reaches_a_real_server() {
     ask("create table kept as select 1");
     let mut deleting =
         Process::spawn(&mut psql("require", "delete from kept where pg_sleep(600) is not null"));
-    wait_until("the query", || {
-        ask("select count(*) from pg_stat_activity where wait_event = 'PgSleep'") == "1"
-    });
+    wait_until("the query", || server.has_sleeping_query());
     deleting.signal(Signal::INT);
     deleting.wait();
     assert!(deleting.stderr().contains("canceling statement due to user request"), "{}", deleting.stderr());
     assert_eq!(ask("select count(*) from kept"), "1");
-    server.signal(Signal::INT);
-    server.wait();
 }

@@ -17,10 +17,7 @@ pub fn wait_for_none_open(gateway: &Lineage) -> Result<()> {
     wait_for("the offloaded connections to end", || {
         let list: serde_json::Value = serde_json::from_str(&gateway.get("/connections")?)?;
         let open = list["connections"].as_array().context("no list of connections")?;
-        // The programs may take a killed backend's reset for a stray one, and then only keepalive finds the end.
-        Ok(open
-            .iter()
-            .all(|connection| connection["offloaded"] == false || connection["sni"] == "mortal.test"))
+        Ok(open.iter().all(|connection| connection["offloaded"] == false))
     })?;
     ensure!(since.elapsed() < STALL, "an offloaded connection's end was noticed late");
     wait_for("the sessions to end", || Ok(!gateway.get("/connections")?.contains("\"quic\"")))

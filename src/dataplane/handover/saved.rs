@@ -124,6 +124,9 @@ pub enum SavedEnd {
 pub struct SavedOffloading {
     pub flow: SavedFlow,
     pub sent: u64,
+    /// How many bytes the client had before the switch, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub greeting: Option<u64>,
     pub idle_timeout: Duration,
     pub idle_for: Duration,
 }

@@ -97,6 +97,7 @@ impl Offload {
         if self.shared(slot).state.load(SeqCst) == ENDED {
             return waker.wake();
         }
+        self.wake_if_doubted(slot, Some(&waker));
         wakers.resize(wakers.len().max(slot as usize + 1), None);
         wakers[slot as usize] = Some(waker);
     }
@@ -142,10 +143,22 @@ impl Offload {
         let shared = self.shared(slot);
         shared.is_noticed.store(0, SeqCst);
         match shared.state.load(SeqCst) {
-            SWITCHED => (0..2).for_each(|side| self.check_path(slot, side)),
+            SWITCHED => {
+                self.wake_if_doubted(
+                    slot,
+                    locked(&self.slots).wakers.get(slot as usize).and_then(Option::as_ref),
+                );
+                (0..2).for_each(|side| self.check_path(slot, side));
+            }
             ENDED => locked(&self.slots).take_waker(slot).into_iter().for_each(Waker::wake),
             CUT => self.reset(slot),
             _ => {}
+        }
+    }
+
+    fn wake_if_doubted(&self, slot: u32, waker: Option<&Waker>) {
+        if let Some(waker) = waker.filter(|_| self.shared(slot).is_doubted.load(SeqCst) != 0) {
+            waker.wake_by_ref();
         }
     }
 

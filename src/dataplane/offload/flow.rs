@@ -59,6 +59,7 @@ impl OffloadedFlow {
         shared.first_to_close.store(0, Relaxed);
         shared.first_to_break.store(0, Relaxed);
         shared.moved_at.store(0, Relaxed);
+        shared.is_doubted.store(0, Relaxed);
         shared.state.store(state, SeqCst);
         Some(flow)
     }
@@ -82,11 +83,16 @@ impl OffloadedFlow {
         let _ = self.shared().state.compare_exchange(SWITCHED, CUT, SeqCst, SeqCst);
     }
 
-    /// Has `waker` woken when the flow ends. Only the first call has an effect.
+    /// Has `waker` woken when the flow ends, or may have. Only the first call has an effect.
     pub fn wake_with(&mut self, waker: impl FnOnce() -> Waker) {
         if !std::mem::replace(&mut self.has_waker, true) {
             self.offload.wake_at_end(self.slot, waker());
         }
+    }
+
+    /// Whether a reset has passed since the last call that the programs could not vouch for.
+    pub fn take_doubt(&self) -> bool {
+        self.shared().is_doubted.swap(0, SeqCst) != 0
     }
 
     /// Asks one side for an acknowledgement, in the name of the other.
@@ -173,9 +179,12 @@ impl Drop for OffloadedFlow {
     }
 }
 
-/// One attempt at an endpoint, as offload sees it: prepared before the connect, and armed before the hello.
+/// One attempt at an endpoint, as offload sees it: prepared before the connect, and armed before the client's first
+/// bytes are sent. Only the attempt that has won gets those, so no other can be switched.
 pub struct Offer {
     offload: Arc<Offload>,
+    /// How many bytes the gateway sends the endpoint before the client's.
+    pub preamble_len: usize,
     stage: OfferStage,
 }
 
@@ -186,14 +195,8 @@ enum OfferStage {
 }
 
 impl Offer {
-    /// `backend` is yet to connect to `endpoint`. A client that `is_silent` waits for the endpoint to speak.
-    pub fn new(
-        offload: &Arc<Offload>,
-        client: &Socket,
-        backend: &Socket,
-        endpoint: SocketAddr,
-        is_silent: bool,
-    ) -> Box<Self> {
+    /// `backend` is yet to connect to `endpoint`.
+    pub fn new(offload: &Arc<Offload>, client: &Socket, backend: &Socket, endpoint: SocketAddr) -> Box<Self> {
         let remote = client.peer_addr().ok().and_then(|address| address.as_socket()).map(unmapped);
         let endpoint = unmapped(endpoint);
         let stage = match remote.zip(local_addr(client)) {
@@ -206,23 +209,35 @@ impl Offer {
             Some((remote, _)) if remote.is_ipv4() != endpoint.is_ipv4() => {
                 OfferStage::Declined(OffloadResult::Family)
             }
-            // Its endpoint may speak before the gateway has chosen it among those that race.
-            Some(_) if is_silent => OfferStage::Declined(OffloadResult::EarlyData),
             Some((remote, local)) => {
                 offload.kernel.match_terms(client, backend);
                 OfferStage::Prepared { client: Ends { remote, local }, endpoint }
             }
         };
-        Box::new(Self { offload: offload.clone(), stage })
+        Box::new(Self { offload: offload.clone(), preamble_len: 0, stage })
     }
 
-    /// Comes before the last of the `expected` bytes are sent, and does nothing a second time.
-    pub fn arm(&mut self, backend: &Socket, expected: usize) {
+    pub fn awaits_arming(&self) -> bool {
+        matches!(self.stage, OfferStage::Prepared { .. })
+    }
+
+    pub fn is_armed(&self) -> bool {
+        matches!(self.stage, OfferStage::Armed(_))
+    }
+
+    /// Comes before the client's first `len` bytes are sent, and does nothing a second time.
+    pub fn arm(&mut self, backend: &Socket, len: usize) {
         if let OfferStage::Prepared { client, endpoint } = self.stage {
+            let expected = self.preamble_len + len;
             let ends = local_addr(backend).map(|local| [client, Ends { remote: endpoint, local }]);
             let flow = ends.and_then(|ends| OffloadedFlow::arm(&self.offload, ends, expected as u32));
             self.stage = flow.map_or(OfferStage::Declined(OffloadResult::Full), OfferStage::Armed);
         }
+    }
+
+    /// Counts why a connection stays with the relay, where its offer isn't armed.
+    pub fn withdraw(self, reason: OffloadResult) {
+        self.offload.count(reason);
     }
 
     /// For the attempt that has won. Gives its flow, or counts why it has none.

@@ -1,7 +1,8 @@
 //! Lets the kernel forward established connections.
 //!
-//! A flow is armed just before its hello goes to the endpoint. At the endpoint's first byte, the programs in `bpf`
-//! switch it or decline it. They keep its counts in memory that this process reads without a system call.
+//! A flow is armed just before its hello, or whatever else the client says first, goes to the endpoint. At the
+//! endpoint's next byte, the programs in `bpf` switch it or decline it. They keep its counts in memory that this
+//! process reads without a system call.
 
 mod engine;
 mod flow;

@@ -27,8 +27,6 @@ pub struct Attempt {
     stage: AttemptStage,
     /// The PROXY header, if any, until it has been sent.
     header: Vec<u8>,
-    /// How many bytes come before the first flight.
-    preamble_len: usize,
     pub offer: Option<Box<Offer>>,
 }
 
@@ -40,10 +38,12 @@ enum AttemptStage {
 }
 
 impl Attempt {
-    pub fn new(socket: Socket, header: Vec<u8>, ssl_request: bool, offer: Option<Box<Offer>>) -> Self {
+    pub fn new(socket: Socket, header: Vec<u8>, ssl_request: bool, mut offer: Option<Box<Offer>>) -> Self {
         let stage = if ssl_request { AttemptStage::SslRequest } else { AttemptStage::FirstFlight };
-        let preamble_len = header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN;
-        Self { peer: RelaySocket::new(socket), stage, header, preamble_len, offer }
+        if let Some(offer) = &mut offer {
+            offer.preamble_len = header.len() + usize::from(ssl_request) * postgres::REQUEST_LEN;
+        }
+        Self { peer: RelaySocket::new(socket), stage, header, offer }
     }
 
     /// Gives how much of the first flight the endpoint has taken, after which there is no way back.
@@ -66,9 +66,14 @@ impl Attempt {
                         _ => return Err(postgres::declined()),
                     }
                 }
+                AttemptStage::FirstFlight if first_flight.is_empty() => {
+                    // An endpoint that speaks first may have spoken and closed already, and a send would then fail.
+                    let is_connected = self.header.is_empty() && self.peer.socket.peer_addr().is_ok();
+                    return if is_connected { Ok(Some(0)) } else { self.send(&[]) };
+                }
                 AttemptStage::FirstFlight => {
                     if let Some(offer) = &mut self.offer {
-                        offer.arm(&self.peer.socket, self.preamble_len + first_flight.len());
+                        offer.arm(&self.peer.socket, first_flight.len());
                     }
                     return self.send(first_flight);
                 }

@@ -17,6 +17,7 @@ use super::relay::{Received, RelaySocket};
 use crate::admission;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
+use crate::protocol::postgres;
 use crate::sys::task::locked;
 use crate::telemetry::Outcome;
 use crate::upstream::connect::{self, ConnectOptions};
@@ -27,8 +28,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For each session. It is far more than a person or a driver's timeouts need.
 const CANCELS_PER_SECOND: usize = 20;
 
-/// The endpoints that one client has PostgreSQL connections to, and how many.
-type SessionCounts = Vec<(Arc<Endpoint>, usize)>;
+/// Where one client's PostgreSQL connections lead, and how many lead there.
+type SessionCounts = Vec<(SessionPath, usize)>;
 
 /// All workers share it, since a request may come to any of them.
 static SESSIONS: LazyLock<Mutex<HashMap<IpAddr, SessionCounts>>> = LazyLock::new(Mutex::default);
@@ -36,20 +37,33 @@ static SESSIONS: LazyLock<Mutex<HashMap<IpAddr, SessionCounts>>> = LazyLock::new
 /// While this lives, its client's cancel requests go to its endpoint.
 pub struct PostgresSession {
     client: IpAddr,
+    path: SessionPath,
+}
+
+#[derive(Clone)]
+struct SessionPath {
+    ingress: Arc<str>,
     endpoint: Arc<Endpoint>,
+}
+
+impl PartialEq for SessionPath {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.endpoint, &other.endpoint) && self.ingress == other.ingress
+    }
 }
 
 impl PostgresSession {
     /// `None` if the connection has no endpoint.
     pub fn open(info: &ConnectionInfo) -> Option<Box<Self>> {
         let endpoint = Arc::clone(info.endpoint.as_ref()?);
+        let path = SessionPath { ingress: info.ingress.stats.name.clone(), endpoint };
         let mut sessions = locked(&SESSIONS);
         let endpoints = sessions.entry(info.client.ip()).or_default();
-        match endpoints.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &endpoint)) {
+        match endpoints.iter_mut().find(|(known, _)| *known == path) {
             Some((_, count)) => *count += 1,
-            None => endpoints.push((endpoint.clone(), 1)),
+            None => endpoints.push((path.clone(), 1)),
         }
-        Some(Box::new(Self { client: info.client.ip(), endpoint }))
+        Some(Box::new(Self { client: info.client.ip(), path }))
     }
 
     pub fn has_any(client: IpAddr) -> bool {
@@ -65,7 +79,30 @@ impl PostgresSession {
     }
 
     pub fn endpoints_of(client: IpAddr) -> Vec<Arc<Endpoint>> {
-        locked(&SESSIONS).get(&client).into_iter().flatten().map(|(endpoint, _)| endpoint.clone()).collect()
+        Self::endpoints_where(client, |_| true)
+    }
+
+    /// For a connection that `forward` has taken: the endpoints and the length of the cancel request that `bytes` hold.
+    /// `None` if they hold none, or if the endpoint that any connection would get does as well. Only connections by the same
+    /// ingress count, since the port says which database is meant.
+    pub fn cancelled_by(bytes: &[u8], info: &ConnectionInfo) -> Option<(Vec<Arc<Endpoint>>, usize)> {
+        let len = postgres::cancel_len(bytes)
+            .filter(|len| bytes.len() == *len && info.ingress.settings.forwards)?;
+        let endpoints =
+            Self::endpoints_where(info.client.ip(), |path| path.ingress == info.ingress.stats.name);
+        let is_dialled =
+            |endpoint: &Arc<Endpoint>| info.endpoint.as_ref().is_some_and(|own| own.addr == endpoint.addr);
+        (!endpoints.iter().all(is_dialled)).then_some((endpoints, len))
+    }
+
+    fn endpoints_where(client: IpAddr, is_wanted: impl Fn(&SessionPath) -> bool) -> Vec<Arc<Endpoint>> {
+        let mut endpoints = Vec::new();
+        for (path, _) in locked(&SESSIONS).get(&client).into_iter().flatten() {
+            if is_wanted(path) && !endpoints.iter().any(|known| Arc::ptr_eq(known, &path.endpoint)) {
+                endpoints.push(path.endpoint.clone());
+            }
+        }
+        endpoints
     }
 }
 
@@ -73,8 +110,8 @@ impl Drop for PostgresSession {
     fn drop(&mut self) {
         let mut sessions = locked(&SESSIONS);
         let Entry::Occupied(mut endpoints) = sessions.entry(self.client) else { return };
-        endpoints.get_mut().retain_mut(|(endpoint, count)| {
-            *count -= usize::from(Arc::ptr_eq(endpoint, &self.endpoint));
+        endpoints.get_mut().retain_mut(|(path, count)| {
+            *count -= usize::from(*path == self.path);
             *count > 0
         });
         if endpoints.get().is_empty() {

@@ -24,6 +24,7 @@ use crate::dataplane::listen;
 use crate::dataplane::shared::Shared;
 use crate::model::ListenAddr;
 use crate::net::idle::IdleClock;
+use crate::protocol::postgres::is_first_message;
 use crate::protocol::{FirstFlight, Protocol};
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
@@ -96,9 +97,12 @@ impl Connection {
                         }
                     }
                 }
-                TcpPhase::Linked(link) => match link.advance(client, info, cx)? {
-                    LinkProgress::Pending(next) => return Ok(next),
-                    LinkProgress::DialAgain(dial) => TcpPhase::Dialing(dial),
+                TcpPhase::Linked(link) => match on_first_bytes(link, client, info, postgres, cx) {
+                    Some(cancel) => TcpPhase::Cancelling(cancel),
+                    None => match link.advance(client, info, cx)? {
+                        LinkProgress::Pending(next) => return Ok(next),
+                        LinkProgress::DialAgain(dial) => TcpPhase::Dialing(dial),
+                    },
                 },
             };
             phase.enter(next);
@@ -135,11 +139,8 @@ impl Connection {
 
     /// Makes it final whether the kernel has the connection. If that hasn't been decided, `reason` is why not.
     pub fn decide_offload(&mut self, reason: OffloadResult, now: Instant) {
-        if let TcpPhase::Linked(link) = &mut self.phase
-            && let Forwarder::Kernel(offloading) = &link.forwarder
-        {
-            offloading.flow.decline(reason);
-            link.follow_offload(&mut self.info, now);
+        if let TcpPhase::Linked(link) = &mut self.phase {
+            link.decide_offload(reason, &mut self.info, now);
         }
     }
 
@@ -192,6 +193,28 @@ impl Connection {
     pub fn finish(self, outcome: Outcome) {
         self.info.finish(outcome);
     }
+}
+
+/// Looks at the first bytes of a client that was dialled for before it had spoken, once they have come.
+/// If they are a PostgreSQL cancel request for its other connections, that takes the place of the link.
+fn on_first_bytes(
+    link: &mut Link,
+    client: &mut RelaySocket,
+    info: &mut ConnectionInfo,
+    postgres: &mut Option<Box<PostgresSession>>,
+    cx: &mut TcpContext<'_>,
+) -> Option<Box<Cancel>> {
+    let first = (info.protocol == Protocol::Tcp).then(|| link.read_first(client, cx))??;
+    if let Some((endpoints, len)) = PostgresSession::cancelled_by(&first, info) {
+        link.decide_offload(OffloadResult::Unanswered, info, cx.now);
+        client.finish_on_close();
+        link.backend.finish_on_close();
+        info.endpoint = None;
+        return Some(Cancel::new(&first[..len], endpoints));
+    }
+    *postgres = is_first_message(&first).then(|| PostgresSession::open(info)).flatten();
+    link.offer_after_first(client, cx);
+    None
 }
 
 impl TcpPhase {

@@ -8,10 +8,10 @@ use bytes::Bytes;
 
 use super::attempt::{Attempt, proxy_header};
 use super::context::{Next, TcpStep};
-use super::relay::RelaySocket;
+use super::relay::{Quota, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::loops::RelayedFlight;
-use crate::dataplane::offload::{Offer, Offload, OffloadedFlow};
+use crate::dataplane::offload::{Offer, Offload};
 use crate::model::{ProxyVersion, Shown};
 use crate::protocol::http::SoleRequest;
 use crate::protocol::{FirstFlight, Protocol, postgres};
@@ -47,10 +47,8 @@ pub struct Connected {
     /// This many bytes of the first flight went with the connect, and `unsent` is what is left of it.
     pub sent: u64,
     pub unsent: Bytes,
-    /// Set if the kernel may take the connection over.
-    pub flow: Option<OffloadedFlow>,
-    /// Set if the backend may have only this many more bytes of the client's.
-    pub quota: Option<u64>,
+    pub offer: Option<Box<Offer>>,
+    pub quota: Option<Quota>,
 }
 
 /// A dial lives until the endpoint's first byte, since before that the hello may have to go elsewhere.
@@ -64,8 +62,8 @@ pub struct Dial {
     ssl_request: bool,
     /// Replaces each backend's own.
     proxy_protocol: Option<Option<ProxyVersion>>,
-    /// Set if the first flight is the start of a request that has to be the only one: how much of its body is to come.
-    body_left: Option<u64>,
+    /// Set if the first flight is the start of a request that has to be the only one.
+    quota: Option<Quota>,
     /// The connects under way, oldest first. `permits` has one for each but the first.
     racing: Vec<Racer>,
     permits: Vec<RacePermit>,
@@ -89,7 +87,7 @@ impl Dial {
         info: &mut ConnectionInfo,
         now: Instant,
     ) -> TcpStep<Box<Self>> {
-        let body_left = sole.as_ref().map(|request| request.body_left);
+        let quota = sole.as_ref().map(|request| Quota::new(request.body_left, request.is_followed));
         let bytes = sole.map_or_else(|| flight.take_bytes(), |request| request.bytes);
         let target = &routed.action.target;
         let dials_by_name = target.named_pools().is_some();
@@ -104,7 +102,7 @@ impl Dial {
             is_only_hello: flight.is_only_hello(),
             first_flight: bytes.into(),
             proxy_protocol: routed.action.http.as_ref().and_then(|http| http.proxy_protocol),
-            body_left,
+            quota,
             ssl_request: flight.ssl_requested,
             racing: Vec::with_capacity(1),
             permits: Vec::new(),
@@ -262,13 +260,12 @@ impl Dial {
             proxy_header(self.proxy_protocol.unwrap_or(backend.settings.proxy_protocol), cx.client, cx.info);
         let started = Instant::now();
         let source = backend.settings.transparent.then(|| cx.info.client.ip());
-        let is_silent = self.first_flight.is_empty();
-        let options = ConnectOptions { source, speaks_first: !is_silent };
+        let options = ConnectOptions { source, speaks_first: !self.first_flight.is_empty() };
         let mut offer = None;
         let make_offer = |socket: &_, addr| {
             // The kernel would pass on whatever follows a request that has to be the only one.
-            let offload = cx.offload.filter(|_| self.body_left.is_none());
-            offer = offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr, is_silent));
+            let offload = cx.offload.filter(|_| self.quota.is_none());
+            offer = offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr));
         };
         match connect::start(&endpoint.addr, options, make_offer) {
             Ok(socket) => {
@@ -301,14 +298,13 @@ impl Dial {
         self.permits.clear();
         let unsent =
             if sent < self.first_flight.len() { self.first_flight.slice(sent..) } else { Bytes::new() };
-        let flow = attempt.offer.and_then(|offer| offer.conclude(unsent.is_empty()));
         info.endpoint = Some(endpoint);
         Dialed::Connected(Connected {
             backend: attempt.peer,
             sent: sent as u64,
             unsent,
-            flow,
-            quota: self.body_left,
+            offer: attempt.offer,
+            quota: self.quota,
         })
     }
 

@@ -12,7 +12,7 @@ use super::relay::{Relay, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
 use crate::dataplane::handover::saved::{SavedFlow, SavedOffloading};
-use crate::dataplane::offload::{Offload, OffloadStatus, OffloadedFlow};
+use crate::dataplane::offload::{Offer, Offload, OffloadStatus, OffloadedFlow};
 use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
 use crate::protocol::Protocol;
 use crate::telemetry::{OffloadResult, Outcome, Party};
@@ -23,6 +23,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The old process's programs forward for a moment after an upgrade, and this process sees nothing of that.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
+/// An endpoint may send this much before its client's first byte. After more, the gateway's socket has promised it a
+/// larger window than the programs allow for.
+const MAX_GREETING: u64 = 16 * 1024;
 
 pub struct Link {
     /// It is declared, and so dropped, before `forwarder`: an offloaded flow has to be there to correct the socket's last reset.
@@ -30,6 +33,8 @@ pub struct Link {
     pub forwarder: Forwarder,
     /// Kept until the endpoint's first byte, so that a hello which the endpoint closes on can go to another.
     pub dial: Option<Box<Dial>>,
+    /// Kept until the first byte of a client that was dialled for before it had spoken.
+    offer: Option<Box<Offer>>,
 }
 
 pub enum Forwarder {
@@ -44,22 +49,56 @@ pub enum LinkProgress {
 
 impl Link {
     pub fn new(backend: RelaySocket, forwarder: Forwarder) -> Self {
-        Self { backend, forwarder, dial: None }
+        Self { backend, forwarder, dial: None, offer: None }
     }
 
     pub fn start(client: &RelaySocket, connected: Connected, idle: IdleClock, now: Instant) -> Self {
-        let Connected { backend, sent, unsent, flow, quota } = connected;
-        let Some(flow) = flow else {
-            return Self::new(
-                backend,
-                Forwarder::Relay(Relay::new(unsent, sent, idle, now).with_quota(quota)),
-            );
+        let Connected { backend, sent, unsent, mut offer, quota } = connected;
+        let flow =
+            offer.take_if(|offer| !offer.awaits_arming()).and_then(|it| it.conclude(unsent.is_empty()));
+        let forwarder = match flow {
+            Some(flow) => {
+                Forwarder::Kernel(Offloading::start(flow, [client, &backend], [sent, 0], idle, now))
+            }
+            None => Forwarder::Relay(Relay::new(unsent, sent, idle, now).with_quota(quota)),
         };
-        // After a switch, a FIN from either socket would be wrong, even if the process is killed.
-        client.reset_on_close();
-        backend.reset_on_close();
-        let wait = Wait::Answer { until: now + ANSWER_TIMEOUT };
-        Self::new(backend, Forwarder::Kernel(Offloading::new(flow, sent, idle, wait, now)))
+        Self { offer, ..Self::new(backend, forwarder) }
+    }
+
+    /// If the client has been silent, gives its first bytes once they have come. The endpoint hasn't had them yet.
+    pub fn read_first(&mut self, client: &mut RelaySocket, cx: &mut TcpContext<'_>) -> Option<Bytes> {
+        let Forwarder::Relay(relay) = &mut self.forwarder else { return None };
+        relay.read_first(client, &mut cx.scratch.buffer)
+    }
+
+    /// Treats the bytes of [`Self::read_first`] as a hello: the kernel may take over at the endpoint's answer to them.
+    pub fn offer_after_first(&mut self, client: &RelaySocket, cx: &mut TcpContext<'_>) {
+        let Self { backend, forwarder, offer, .. } = self;
+        let (Some(mut offer), Forwarder::Relay(relay)) = (offer.take(), &mut *forwarder) else { return };
+        if !relay.owes_client_nothing() || client.state.is_readable() || !backend.is_quiet() {
+            return offer.withdraw(OffloadResult::EarlyData);
+        }
+        // From here on nothing may be read, or the relay could hold a byte at the switch.
+        offer.arm(&backend.socket, relay.taken_from_client() as usize);
+        if !offer.is_armed() {
+            return offer.withdraw(OffloadResult::Full);
+        }
+        let idle = relay.send_first_and_retire(client, backend, cx);
+        if let Some((flow, idle)) = offer.conclude(idle.is_some()).zip(idle) {
+            let offloading = Offloading::start(flow, [client, backend], relay.delivered(), idle, cx.now);
+            *forwarder = Forwarder::Kernel(offloading);
+        }
+    }
+
+    /// Makes it final whether the kernel has the connection. If that hasn't been decided, `reason` is why not.
+    pub fn decide_offload(&mut self, reason: OffloadResult, info: &mut ConnectionInfo, now: Instant) {
+        if let Some(offer) = self.offer.take() {
+            offer.withdraw(reason);
+        }
+        if let Forwarder::Kernel(offloading) = &self.forwarder {
+            offloading.flow.decline(reason);
+            self.follow_offload(info, now);
+        }
     }
 
     pub fn advance(
@@ -84,7 +123,7 @@ impl Link {
         info: &mut ConnectionInfo,
         cx: &mut TcpContext<'_>,
     ) -> TcpStep<LinkProgress> {
-        let Self { backend, forwarder, dial } = self;
+        let Self { backend, forwarder, dial, offer } = self;
         match forwarder {
             Forwarder::Relay(relay) => {
                 // After a client's FIN, to close is the right answer.
@@ -104,6 +143,12 @@ impl Link {
                 info.count_bytes(relay.delivered());
                 if let Some(dial) = dial.take_if(|_| relay.delivered()[1] > 0) {
                     dial.note_answered(info);
+                }
+                if let Some(offer) = offer.take_if(|_| relay.delivered()[1] > MAX_GREETING) {
+                    offer.withdraw(OffloadResult::EarlyData);
+                }
+                if let Some(offer) = offer.take_if(|_| next.is_err()) {
+                    offer.withdraw(OffloadResult::Unanswered);
                 }
                 next.map(LinkProgress::Pending)
             }
@@ -128,7 +173,7 @@ impl Link {
     }
 
     /// Counts a flow that has been switched, and gives one that has been declined to the relay.
-    pub fn follow_offload(&mut self, info: &mut ConnectionInfo, now: Instant) {
+    fn follow_offload(&mut self, info: &mut ConnectionInfo, now: Instant) {
         if let Forwarder::Kernel(offloading) = &self.forwarder
             && let OffloadStatus::Declined(reason) = offloading.count(info)
         {
@@ -143,8 +188,8 @@ impl Link {
 /// A connection that the kernel may take over, or has. The worker moves none of its bytes, and only keeps its clocks.
 pub struct Offloading {
     pub flow: OffloadedFlow,
-    /// The bytes that the endpoint had before the switch.
-    sent: u64,
+    /// The bytes that the endpoint, and the client, had before the switch.
+    sent: [u64; 2],
     idle: IdleClock,
     moved: KernelTime,
     /// The client's, and the backend's.
@@ -175,7 +220,19 @@ struct Keepalive {
 }
 
 impl Offloading {
-    fn new(flow: OffloadedFlow, sent: u64, idle: IdleClock, wait: Wait, now: Instant) -> Self {
+    fn start(
+        flow: OffloadedFlow,
+        sockets: [&RelaySocket; 2],
+        sent: [u64; 2],
+        idle: IdleClock,
+        now: Instant,
+    ) -> Self {
+        // After a switch, a FIN from either socket would be wrong, even if the process is killed.
+        sockets.into_iter().for_each(RelaySocket::reset_on_close);
+        Self::new(flow, sent, idle, Wait::Answer { until: now + ANSWER_TIMEOUT }, now)
+    }
+
+    fn new(flow: OffloadedFlow, sent: [u64; 2], idle: IdleClock, wait: Wait, now: Instant) -> Self {
         let keepalive = Keepalive { heard: KernelTime(0), probe_at: now + KEEPALIVE_AFTER, unanswered: 0 };
         Self {
             flow,
@@ -224,8 +281,11 @@ impl Offloading {
             peers.iter().for_each(|(_, peer)| self.flow.offload.kernel.remind_firewall(&peer.socket));
             self.remind_at = now + KEEPALIVE_AFTER;
         }
+        // An end that has sent or taken a doubtful reset answers a probe with a true one. An end that is being probed
+        // already keeps its pace, or a burst of forged resets would use up its probes.
+        let is_doubted = self.flow.take_doubt();
         for (side, keepalive) in self.keepalives.iter_mut().enumerate() {
-            if now >= keepalive.probe_at {
+            if now >= keepalive.probe_at || (is_doubted && keepalive.unanswered == 0) {
                 if keepalive.unanswered == KEEPALIVE_PROBES {
                     return Err(Ending::from(Outcome::Reset).by(peers[side].0));
                 }
@@ -251,7 +311,7 @@ impl Offloading {
         let status = self.flow.status();
         let is_switched = status == OffloadStatus::Switched;
         let [from_client, to_client] = if is_switched { self.flow.bytes() } else { [0; 2] };
-        info.count_bytes([self.sent + from_client, to_client]);
+        info.count_bytes([self.sent[0] + from_client, self.sent[1] + to_client]);
         if is_switched && !std::mem::replace(&mut info.is_offloaded, true) {
             self.flow.offload.count(OffloadResult::Offloaded);
         }
@@ -262,20 +322,24 @@ impl Offloading {
     fn give_up(&self, reason: OffloadResult, now: Instant) -> Relay {
         self.flow.offload.count(reason);
         let (idle_timeout, idle_for) = self.idle.reading(now);
-        Relay::new(Bytes::new(), self.sent, IdleClock::resume(idle_timeout, idle_for, now), now)
+        let idle = IdleClock::resume(idle_timeout, idle_for, now);
+        Relay::new(Bytes::new(), self.sent[0], idle, now).after_greeting(self.sent[1])
     }
 
     /// The flow must have been switched.
     pub fn save(&mut self, now: Instant) -> SavedOffloading {
         self.read_clocks(now);
         let (idle_timeout, idle_for) = self.idle.reading(now);
-        SavedOffloading { flow: self.flow.save(), sent: self.sent, idle_timeout, idle_for }
+        let [sent, greeting] = self.sent;
+        let greeting = Some(greeting).filter(|len| *len > 0);
+        SavedOffloading { flow: self.flow.save(), sent, greeting, idle_timeout, idle_for }
     }
 
     pub fn resume(saved: SavedOffloading, offload: &Arc<Offload>, saved_at: Instant) -> Option<Self> {
         let idle = IdleClock::resume(saved.idle_timeout, saved.idle_for, saved_at);
         let wait = Wait::CatchUp { until: Instant::now() + CATCH_UP_TIMEOUT };
-        Some(Self::new(OffloadedFlow::resume(offload, &saved.flow)?, saved.sent, idle, wait, saved_at))
+        let sent = [saved.sent, saved.greeting.unwrap_or(0)];
+        Some(Self::new(OffloadedFlow::resume(offload, &saved.flow)?, sent, idle, wait, saved_at))
     }
 
     /// Whether the old process has yet to say how far the flow has got.

@@ -55,7 +55,7 @@ pub fn route(
         Opening::Tls(hello) => router.hello(hello),
         Opening::Http(request) => Ok(router.request(&request, flight.bytes(), listener.port())),
         Opening::Other(protocol) => router.other_protocol(protocol, flight.bytes()),
-        Opening::Unread => router.forward(),
+        Opening::Unread => router.forward(flight.bytes()),
         Opening::Invalid(error) => router.refuse(error),
     }
 }
@@ -113,12 +113,17 @@ impl Router<'_> {
         Err(Ending::refused(Outcome::NoRoute, miss.reason()))
     }
 
-    fn forward(&mut self) -> TcpStep<RouteDecision> {
+    /// `bytes` are any that came with a PROXY header.
+    fn forward(&mut self, bytes: &[u8]) -> TcpStep<RouteDecision> {
         self.info.protocol = Protocol::Tcp;
         let choice = self.ingress.and_then(|at| self.table.indexes[at].forward);
-        let choice =
-            choice.ok_or(Ending::refused(Outcome::NoRoute, "the ingress no longer has `forward`"))?;
-        self.dial(self.table.routed(choice))
+        let choice = choice.ok_or(Ending::refused(
+            Outcome::NoRoute,
+            "no `forward` or TCPRoute takes this ingress's connections",
+        ))?;
+        let dial = self.dial(self.table.routed(choice))?;
+        let cancel = PostgresSession::cancelled_by(bytes, self.info);
+        Ok(cancel.map_or(dial, |(endpoints, len)| RouteDecision::Cancel(endpoints, len)))
     }
 
     /// `bytes` are all that the client has sent, and `port` is the listener's.

@@ -14,6 +14,7 @@ macro_rules! in_the_lab {
 
 mod declined;
 mod firewall;
+mod forwarded;
 mod host;
 mod mtu;
 mod operating;

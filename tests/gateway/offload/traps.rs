@@ -8,10 +8,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::*;
 
-/// Sends a bare segment with a wrong sequence number, in the name of `client`.
-fn forge(client: &Peer, flags: u8) {
-    let from = client.stream.local_addr().unwrap();
-    let to = client.stream.peer_addr().unwrap();
+/// Sends a bare segment with a wrong sequence number, in the name of the client at `from`.
+fn forge(from: SocketAddr, to: SocketAddr, flags: u8) {
     let mut words = [from.port(), to.port(), 0x1234, 0x5678, 0, 0, 0x5000 | u16::from(flags), 1000, 0, 0];
     let pseudo = [0xc000, 0x0202, 0xc633, 0x6402, 6, 20];
     words[8] = !((words.iter().chain(&pseudo).map(|&word| u32::from(word)).sum::<u32>() % 0xffff) as u16);
@@ -43,13 +41,42 @@ in_the_lab! {
         let link = site.link();
         let opened = counter("backend", "TcpExtTCPSYNChallenge");
         for flags in [0x04, 0x14, 0x11, 0x02] {
-            forge(&link.0, flags);
+            forge(link.0.stream.local_addr().unwrap(), site.address, flags);
             site.assert_offloaded(&link);
         }
         assert_eq!(counter("backend", "TcpExtTCPSYNChallenge"), opened, "a SYN was forwarded");
         assert_eq!(site.gateway.metric("snigate_connections_total", &[]), 0);
         drop(link);
         site.gateway.wait_for_outcome("closed", 1);
+    }
+
+    /// After a loss, a true reset can have a number that the programs don't expect.
+    fn a_doubtful_reset_has_both_ends_probed() {
+        let site = Site::new();
+        let (client, server) = site.link();
+        exchange(&client, &server);
+        server.flush();
+        let address = client.stream.local_addr().unwrap();
+        vanish("client", client);
+        forge(address, site.address, 0x04);
+        server.expect_rest("", End::Reset);
+        site.gateway.wait_for_outcome("reset", 1);
+    }
+
+    fn doubtful_resets_do_not_use_up_a_live_ends_probes() {
+        let site = Site::new();
+        let link = site.link();
+        let address = link.0.stream.local_addr().unwrap();
+        for machine in ["client", "backend"] {
+            nft(machine, "filter", "input", "meta l4proto tcp drop");
+        }
+        for _ in 0..20 {
+            forge(address, site.address, 0x04);
+            // Resets that come within a few milliseconds count as one.
+            thread::sleep(Duration::from_millis(10));
+        }
+        ["client", "backend"].into_iter().for_each(forget_rules);
+        site.assert_offloaded(&link);
     }
 
     fn a_client_that_comes_back_on_a_live_tuple_is_routed_anew() {

@@ -1,4 +1,4 @@
-// Decides, at the backend's first byte, whether a flow is switched. It is only if the gateway owes nobody a byte,
+// Decides, at the backend's answer to the client's first bytes, whether a flow is switched. It is only if the gateway owes nobody a byte,
 // and the two ends can talk to each other as they have agreed to talk to the gateway.
 #pragma once
 

@@ -57,7 +57,9 @@ struct flow {
     // When a byte last passed.
     u64 moved_at;
     // Whether the flow is in `notices`.
-    u32 is_noticed, spare;
+    u32 is_noticed;
+    // A reset has passed that an end may or may not have taken. The gateway clears this, and probes both ends.
+    u32 is_doubted;
     struct side sides[2];
 };
 

@@ -79,7 +79,7 @@ INLINE void track_ack(const struct packet *packet, const struct view *view, u32 
     near->heard_at = now;
 }
 
-// An end takes a reset only at the very number that it expects (RFC 5961), which is one of these.
+// An end takes a reset only at the very number that it expects (RFC 5961), which without loss is one of these.
 INLINE bool is_true_reset(const struct packet *packet, const struct side *near)
 {
     u32 offset = seq_of(packet) - near->seq_base;
@@ -92,8 +92,14 @@ INLINE bool is_closed(const struct side *side) { return side->fin && SHARED(side
 INLINE bool track(struct __sk_buff *skb, const struct packet *packet, const struct view *view, u32 timestamp)
 {
     if (packet->tcp.flags & RST) {
-        if (!is_true_reset(packet, view->near) || SHARED(view->flow->state) != SWITCHED)
+        if (SHARED(view->flow->state) != SWITCHED)
             return false;
+        if (!is_true_reset(packet, view->near)) {
+            // After a loss, the other end may expect a number between those, and then both ends fall silent.
+            exchange(&view->flow->is_doubted, true);
+            notify(view);
+            return false;
+        }
         swap_if(&view->flow->first_to_break, 0, side_of(view) + 1);
     } else {
         u64 now = bpf_ktime_get_coarse_ns();

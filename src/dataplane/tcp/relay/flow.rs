@@ -8,6 +8,7 @@ use socket2::Socket;
 
 use super::closing::{Direction, Sink, SourceEnd};
 use super::peer::RelaySocket;
+use super::quota::Quota;
 use super::state::Received;
 use crate::dataplane::handover::saved::{SavedDirection, SavedEnd};
 use crate::dataplane::tcp::context::{BUFFER_SIZE, Cause, Pipe, Scratch, TcpContext};
@@ -35,23 +36,6 @@ enum Unsent {
     Nothing,
     Bytes(Bytes),
     Pipe(Pipe, usize),
-}
-
-/// How many more of the source's bytes the sink may have. The rest are read and dropped.
-pub struct Quota {
-    pub left: u64,
-    /// Some have been dropped.
-    pub is_passed: bool,
-}
-
-impl Quota {
-    /// How many of `len` bytes pass.
-    fn spend(&mut self, len: usize) -> usize {
-        let allowed = self.left.min(len as u64);
-        self.left -= allowed;
-        self.is_passed |= allowed < len as u64;
-        allowed as usize
-    }
 }
 
 pub struct RelayFlow {
@@ -152,6 +136,14 @@ impl RelayFlow {
         self.observe_pace(source, cx.now);
     }
 
+    /// Reads once, and holds what has come until the next [`Self::pump`] or [`Self::send_held`].
+    pub fn read_and_hold(&mut self, source: &mut RelaySocket, buffer: &mut [u8]) -> Option<Bytes> {
+        let len = self.can_read(source).then(|| self.read(source, buffer)).filter(|len| *len > 0)?;
+        let bytes = Bytes::copy_from_slice(&buffer[..len]);
+        self.held = Unsent::Bytes(bytes.clone());
+        Some(bytes)
+    }
+
     fn observe_pace(&mut self, source: &RelaySocket, now: Instant) {
         self.pace.observe(self.is_holding() || source.state.is_readable(), now);
     }
@@ -164,7 +156,7 @@ impl RelayFlow {
         self.end.is_none() && !self.is_holding() && source.state.is_readable() && self.lost < MAX_DISCARDED
     }
 
-    fn send_held(&mut self, sink: &mut RelaySocket, scratch: &mut Scratch) {
+    pub fn send_held(&mut self, sink: &mut RelaySocket, scratch: &mut Scratch) {
         let (sent, left) = match &mut self.held {
             Unsent::Nothing => return,
             Unsent::Bytes(bytes) => {
@@ -210,12 +202,10 @@ impl RelayFlow {
         quota: Option<&mut Quota>,
         buffer: &mut [u8],
     ) -> usize {
-        let read = match source.recv(buffer) {
-            Received::Bytes(len) => len,
-            Received::Nothing => return 0,
-            Received::Fin => return self.end_with(SourceEnd::Fin),
-            Received::Reset => return self.end_with(SourceEnd::Reset),
-        };
+        let read = self.read(source, buffer);
+        if read == 0 {
+            return 0;
+        }
         self.pace.on_copy(read);
         let len = quota.map_or(read, |quota| quota.spend(read));
         // What a broken sink can't take is still read and dropped: its last reply may be waiting
@@ -228,6 +218,16 @@ impl RelayFlow {
             self.held = Unsent::Bytes(Bytes::copy_from_slice(&buffer[sent..len]));
         }
         read
+    }
+
+    /// Gives how many bytes have come, and takes note of an end.
+    fn read(&mut self, source: &mut RelaySocket, buffer: &mut [u8]) -> usize {
+        match source.recv(buffer) {
+            Received::Bytes(len) => len,
+            Received::Nothing => 0,
+            Received::Fin => self.end_with(SourceEnd::Fin),
+            Received::Reset => self.end_with(SourceEnd::Reset),
+        }
     }
 
     fn end_with(&mut self, end: SourceEnd) -> usize {

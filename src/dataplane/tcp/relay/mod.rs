@@ -6,6 +6,7 @@
 mod closing;
 mod flow;
 mod peer;
+mod quota;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -16,8 +17,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::closing::{Closing, ClosingStep, RelaySide};
-use self::flow::{Quota, RelayFlow};
+use self::flow::RelayFlow;
 pub use self::peer::RelaySocket;
+pub use self::quota::Quota;
 pub use self::state::{Readiness, Received};
 use super::context::{Cause, Next, TcpContext, TcpStep};
 use crate::dataplane::ending::Ending;
@@ -67,9 +69,14 @@ impl Relay {
         }
     }
 
-    /// The backend gets only this many more of the client's bytes, if a number is given.
-    pub fn with_quota(self, left: Option<u64>) -> Self {
-        Self { quota: left.map(|left| Quota { left, is_passed: false }.into()), ..self }
+    pub fn with_quota(self, quota: Option<Quota>) -> Self {
+        Self { quota: quota.map(Box::new), ..self }
+    }
+
+    /// The client has had this many bytes of the backend's already.
+    pub fn after_greeting(mut self, len: u64) -> Self {
+        self.outbound.delivered = len;
+        self
     }
 
     pub fn save(&mut self, now: Instant) -> io::Result<SavedRelay> {
@@ -97,7 +104,7 @@ impl Relay {
             first_to_close: saved.first_to_close,
             first_to_break: saved.first_to_break,
         }
-        .with_quota(saved.quota)
+        .with_quota(saved.quota.map(|left| Quota::new(left, false)))
     }
 
     /// Bytes delivered to the backend, and to the client.
@@ -108,7 +115,8 @@ impl Relay {
     /// When the relay has to run without an event. That time may move later without notice.
     pub fn deadline(&self) -> Option<Instant> {
         let next_look = self.flush.as_ref().map(|flush| flush.next_look);
-        [self.idle.deadline(), self.keepalive_at, next_look].into_iter().flatten().min()
+        let shut_at = self.quota.as_ref().and_then(|quota| quota.shut_at);
+        [self.idle.deadline(), self.keepalive_at, next_look, shut_at].into_iter().flatten().min()
     }
 
     /// All the bytes that have been read from the client, delivered or not.
@@ -119,6 +127,37 @@ impl Relay {
     /// Whether no byte has come from the backend.
     pub fn is_unanswered(&self) -> bool {
         self.outbound.taken() == 0
+    }
+
+    /// If the client has been silent, gives its first bytes once they have come. They are passed on like any others.
+    pub fn read_first(&mut self, client: &mut RelaySocket, buffer: &mut [u8]) -> Option<Bytes> {
+        (self.inbound.taken() == 0).then(|| self.inbound.read_and_hold(client, buffer))?
+    }
+
+    /// Whether the backend's stream is open, and the client has been sent all that has come of it.
+    pub fn owes_client_nothing(&self) -> bool {
+        self.outbound.end.is_none() && !self.outbound.is_holding()
+    }
+
+    /// Sends what [`Self::read_first`] gave, and reads nothing. If the backend takes all of it, this undoes the relay's
+    /// keepalive and gives the idle clock, so that the kernel can have the connection.
+    pub fn send_first_and_retire(
+        &mut self,
+        client: &RelaySocket,
+        backend: &mut RelaySocket,
+        cx: &mut TcpContext<'_>,
+    ) -> Option<IdleClock> {
+        self.inbound.send_held(backend, cx.scratch);
+        self.idle.touch(cx.now);
+        if self.inbound.delivered < self.inbound.taken() {
+            return None;
+        }
+        // A socket that sees no packets would take its peer for dead.
+        if self.keepalive_at.is_none() {
+            let _ = client.socket.set_keepalive(false);
+            let _ = backend.socket.set_keepalive(false);
+        }
+        Some(IdleClock::new(self.idle.reading(cx.now).0, cx.now))
     }
 
     /// Does what the cause calls for, and gives the ending when closing the sockets is all that is left.
@@ -134,15 +173,13 @@ impl Relay {
         let before = self.delivered();
         self.inbound.pump(client, backend, self.quota.as_deref_mut(), cx);
         self.outbound.pump(backend, client, None, cx);
-        // The client awaits an answer to a further request. A backend that has ignored `Connection: close` closes on a FIN.
-        if self.quota.as_ref().is_some_and(|quota| quota.is_passed)
-            && !self.is_unanswered()
-            && !self.inbound.is_holding()
-        {
-            backend.shut();
+        let has_moved = self.delivered() != before;
+        if let Some(quota) = &mut self.quota {
+            let is_holding = self.inbound.is_holding() || self.outbound.is_holding();
+            quota.observe(self.outbound.delivered > 0 && !is_holding, has_moved, cx.now);
         }
         self.guard_against_kill(client, backend);
-        if self.delivered() != before {
+        if has_moved {
             self.idle.touch(cx.now);
             // The small acknowledgements of a running transfer must not shrink its own turns.
             if !self.inbound.is_bulk() && !self.outbound.is_bulk() {
@@ -159,6 +196,9 @@ impl Relay {
         if self.keepalive_at.take_if(|at| *at <= now).is_some() {
             let _ = client.socket.set_tcp_keepalive(&KEEPALIVE);
             let _ = backend.socket.set_tcp_keepalive(&KEEPALIVE);
+        }
+        if self.quota.as_mut().and_then(|quota| quota.shut_at.take_if(|at| *at <= now)).is_some() {
+            backend.shut();
         }
         self.guard_against_kill(client, backend);
         self.conclude(client, backend, now)?;

@@ -38,6 +38,11 @@ impl RelaySocket {
         self.state.is_closing() && ioctl_fionread(&self.socket).is_ok_and(|queued| queued == 0)
     }
 
+    /// Whether it has nothing to read, not even bytes that the poller has yet to report.
+    pub fn is_quiet(&self) -> bool {
+        !self.state.is_readable() && ioctl_fionread(&self.socket) == Ok(0)
+    }
+
     /// Whether it has bytes or an end to read. An event may be about bytes that have been read since.
     pub fn has_input(&mut self) -> bool {
         if self.state.is_readable() && !self.state.is_closing() && ioctl_fionread(&self.socket) == Ok(0) {
