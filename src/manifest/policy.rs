@@ -12,10 +12,11 @@ use super::field::{Field, Map, suggestion};
 use super::guards::GUARDS;
 use super::ingress::{self, IngressSpec};
 use super::limits::MAX_FINDINGS;
+use super::non_tls::OwnRule;
 use super::table::{Dialect, FieldTable};
 use super::unknown::refuse_unknown;
 use super::yaml::{Document, Node};
-use crate::model::{ActionSpec, Backend, Host, Kind, ObjectId, Shown};
+use crate::model::{Backend, Host, Kind, ObjectId, Shown};
 
 pub type Fields = serde_json::Map<String, Value>;
 
@@ -25,8 +26,20 @@ const WITHHELD: [&str; 8] =
 
 /// The fields that settle which address a client is judged by, at the gateway or at the backend.
 const CLIENT_ADDRESS: [&str; 3] = ["acceptProxyProtocol", "proxyProtocol", "transparent"];
-/// The fields of `nonTls` that guard nothing.
-const NON_TLS_TARGET: [&str; 3] = ["deploymentConfig", "port", "afterSilence"];
+/// The fields in and below `nonTls` that guard nothing.
+const NON_TLS_ROUTING: [&str; 9] = [
+    "protocol",
+    "startsWith",
+    "afterSilence",
+    "deploymentConfig",
+    "port",
+    "destinations",
+    "weight",
+    "drain",
+    "standby",
+];
+/// Without this, the API server drops a misspelt guard and leaves its target open. With it, the gateway sees the slip.
+const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
 
 /// What the fields of one kind of policy come to. Any id in it is a placeholder for the target's.
 pub trait PolicyPart: Sized {
@@ -62,7 +75,12 @@ pub trait PolicyPart: Sized {
         let mut schema = Self::table().schema(Dialect::Crd);
         if let Some(properties) = schema["properties"].as_object_mut() {
             properties.retain(|key, _| !WITHHELD.contains(&key.as_str()));
+            if is_known::<Self>("allow") {
+                properties.values_mut().for_each(keep_unknown_fields);
+            }
+            properties.get_mut("nonTls").into_iter().for_each(allow_sole_entry);
         }
+        schema[KEEPS_UNKNOWN] = true.into();
         schema
     }
 
@@ -70,13 +88,43 @@ pub trait PolicyPart: Sized {
     /// been meant as one.
     fn is_guard(key: &str, value: &Value) -> bool {
         let has_guards = is_known::<Self>("allow");
-        match (key, value) {
+        match key {
             _ if !is_known::<Self>(key) => has_guards,
-            ("nonTls", Value::Object(inner)) => {
-                inner.keys().any(|key| !NON_TLS_TARGET.contains(&key.as_str()))
-            }
+            "nonTls" => !only_routes(value),
+            "refuse" => *value != false,
+            // It may confine requests to `paths`, or settle the client's address.
+            "http" => true,
             _ => CLIENT_ADDRESS.contains(&key) || GUARDS.keys().any(|guard| guard == key),
         }
+    }
+}
+
+/// Marks every map in a field's schema.
+fn keep_unknown_fields(schema: &mut Value) {
+    if let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) {
+        properties.values_mut().for_each(keep_unknown_fields);
+        schema[KEEPS_UNKNOWN] = true.into();
+    }
+    schema.get_mut("items").into_iter().for_each(keep_unknown_fields);
+}
+
+/// Lets one map stand for a list of one. A CRD's field has one type or none, and then `items` judges a list and
+/// `properties` a map.
+fn allow_sole_entry(list: &mut Value) {
+    list["properties"] = list["items"]["properties"].clone();
+    list[KEEPS_UNKNOWN] = true.into();
+    if let Some(keywords) = list.as_object_mut() {
+        keywords.remove("type");
+    }
+}
+
+fn only_routes(non_tls: &Value) -> bool {
+    match non_tls {
+        Value::Array(items) => items.iter().all(only_routes),
+        Value::Object(fields) => {
+            fields.iter().all(|(key, value)| NON_TLS_ROUTING.contains(&key.as_str()) && only_routes(value))
+        }
+        _ => true,
     }
 }
 
@@ -94,20 +142,39 @@ impl PolicyPart for IngressSpec {
     }
 
     fn from_map(map: Map<'_>) -> Self {
-        Self::read(map, ObjectId::unscoped(Kind::GatewayListener, "policy"))
+        let spec = Self::read(map, ObjectId::unscoped(Kind::GatewayListener, "policy"));
+        if let Some(field) = map.get("nonTls") {
+            report_shadowed_entries(field, &spec.rules);
+        }
+        spec
     }
 }
 
-impl PolicyPart for ActionSpec {
+/// The guards of an entry mean nothing if an earlier one takes its clients.
+fn report_shadowed_entries(non_tls: Field<'_>, entries: &[OwnRule]) {
+    for (at, entry) in entries.iter().enumerate() {
+        let Some(opening) = &entry.opening else { continue };
+        let mut earlier = entries[..at].iter().filter_map(|earlier| earlier.opening.as_ref());
+        let Some(taker) = earlier.position(|earlier| earlier.signature.covers(&opening.signature)) else {
+            continue;
+        };
+        let message = format!("entry {taker} of `nonTls` takes the clients of entry {at}");
+        let help = "put the narrower entry first, or remove one";
+        if entry.action.has_guards() {
+            non_tls.error(message + ", whose guards would keep nobody out", help);
+        } else if opening.after_silence.is_none() {
+            non_tls.warn(&message, help);
+        }
+    }
+}
+
+impl PolicyPart for WrittenAction {
     fn table() -> &'static FieldTable {
         &ACTION
     }
 
     fn from_map(map: Map<'_>) -> Self {
-        if let Some(field) = map.map_at("http").and_then(|http| http.written("destinations")) {
-            field.error("a policy can't name `http.destinations`", "write `httpPort`");
-        }
-        WrittenAction::read(map).with_http(map).spec
+        Self::read(map).with_http(map)
     }
 }
 

@@ -29,12 +29,15 @@ pub enum Kind {
     GatewayListener,
     /// Kubernetes' Ingress.
     Ingress,
+    /// Gateway API's TCPRoute.
+    GatewayTcpRoute,
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::GatewayRoute => f.write_str("TLSRoute"),
+            Self::GatewayTcpRoute => f.write_str("TCPRoute"),
             _ => write!(f, "{self:?}"),
         }
     }

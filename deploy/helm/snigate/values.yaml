@@ -21,8 +21,15 @@ class: snigate
 # `helm template` can't look, and takes auto for true.
 gatewayApi: auto
 
-# Each port that a Gateway listens on.
+# Each port that a Gateway listens on for TLS.
 ports: [443]
+# Each port that a Gateway listens on for plain TCP, with a TCPRoute. With acceptProxyProtocol, the chart's Gateway has those listeners.
+tcpPorts: []
+files:
+  # A ConfigMap in this namespace with snigate's own manifests, which are served beside the cluster's objects.
+  configMap: ""
+  # Each TCP port that their ingresses listen on, and that the Service should pass on.
+  ports: []
 service:
   type: LoadBalancer
   annotations: {}

@@ -44,6 +44,8 @@ pub struct Cache<K> {
     /// `None` until the first list has ended.
     objects: Mutex<Option<KubeObjects<K>>>,
     trouble: Mutex<Option<WatchTrouble>>,
+    /// Why the gateway goes without the kind, after a [`ListOutcome::Excused`].
+    excuse: Mutex<Option<&'static str>>,
 }
 
 #[derive(Clone)]
@@ -69,6 +71,11 @@ impl<K: KubeKind> Cache<K> {
     pub fn filtered(&self, wanted: impl Fn(&KubeObject<K>) -> bool) -> Vec<Arc<KubeObject<K>>> {
         let objects = locked(&self.objects);
         objects.iter().flat_map(KubeObjects::values).filter(|object| wanted(object)).cloned().collect()
+    }
+
+    /// Why the copy is empty, whatever objects the cluster may have.
+    pub fn excuse(&self) -> Option<&'static str> {
+        *locked(&self.excuse)
     }
 
     /// Why the copy may not be current.
@@ -114,7 +121,8 @@ impl<K: KubeKind> Cache<K> {
                 let answer = if help.is_some() { judge_refusal().await } else { ListOutcome::Failed };
                 presence = presence.after(answer);
                 let pause = match (presence, answer) {
-                    (KindPresence::Absent, ListOutcome::Refused) => self.go_without(changes),
+                    (KindPresence::Absent, ListOutcome::Refused) => self.go_without(None, changes),
+                    (KindPresence::Absent, ListOutcome::Excused(why)) => self.go_without(Some(why), changes),
                     (KindPresence::Unknown { .. }, ListOutcome::Refused) => RETRY,
                     (KindPresence::Unknown { .. }, _) => {
                         // If the kind counted as empty until its CRD came, no new table may be built on that.
@@ -167,6 +175,11 @@ impl<K: KubeKind> Cache<K> {
     }
 
     pub fn replace(&self, objects: KubeObjects<K>, changes: &Changes) {
+        self.store(objects, None, changes);
+    }
+
+    fn store(&self, objects: KubeObjects<K>, excuse: Option<&'static str>, changes: &Changes) {
+        *locked(&self.excuse) = excuse;
         *locked(&self.objects) = Some(objects);
         *locked(&self.trouble) = None;
         changes.wanted.send_replace(());
@@ -174,10 +187,11 @@ impl<K: KubeKind> Cache<K> {
     }
 
     /// Gives the time until the next try.
-    fn go_without(&self, changes: &Changes) -> Duration {
-        if !self.is_synced() {
-            tracing::info!(kind = K::KIND, "the cluster lacks a CRD; going on without this kind");
-            self.replace(KubeObjects::new(), changes);
+    fn go_without(&self, excuse: Option<&'static str>, changes: &Changes) -> Duration {
+        if !self.is_synced() || self.excuse() != excuse {
+            let why = excuse.unwrap_or("the cluster lacks a CRD");
+            tracing::info!(kind = K::KIND, "{why}; going on without this kind");
+            self.store(KubeObjects::new(), excuse, changes);
         }
         *locked(&self.trouble) = None;
         ABSENT_RETRY
@@ -243,6 +257,8 @@ pub enum ListOutcome {
     Refused,
     /// A 403 or a 404 for a kind whose CRD the server has. The kind may have objects.
     Denied,
+    /// A 403 or a 404, from a working server, for a kind whose objects only ever let clients in. It says what is missing.
+    Excused(&'static str),
     /// Any other error. A server that is starting refuses everything for a moment.
     Failed,
 }
@@ -254,7 +270,7 @@ impl KindPresence {
         match (self, answer) {
             (_, ListOutcome::Listed) | (Self::Present, _) => Self::Present,
             (_, ListOutcome::Denied) => Self::UNKNOWN,
-            (Self::Absent, _) => Self::Absent,
+            (Self::Absent, _) | (_, ListOutcome::Excused(_)) => Self::Absent,
             (Self::Unknown { .. }, ListOutcome::Failed) => Self::UNKNOWN,
             (Self::Unknown { refusals }, ListOutcome::Refused) if refusals + 1 < ABSENT_AFTER => {
                 Self::Unknown { refusals: refusals + 1 }
@@ -267,7 +283,7 @@ impl KindPresence {
 #[cfg(test)]
 mod tests {
     use super::KindPresence::{Absent, Present, Unknown};
-    use super::ListOutcome::{Denied, Failed, Listed, Refused};
+    use super::ListOutcome::{Denied, Excused, Failed, Listed, Refused};
     use super::*;
     use kube::core::Status;
 
@@ -285,6 +301,8 @@ mod tests {
             (&[Denied; 10], Unknown { refusals: 0 }),
             (&[Refused, Refused, Refused, Denied], Unknown { refusals: 0 }),
             (&[Listed, Denied], Present),
+            (&[Failed, Excused("")], Absent),
+            (&[Listed, Excused("")], Present),
             (&[Refused, Refused, Listed, Refused], Present),
             (&[Listed, Refused, Refused, Refused, Failed], Present),
         ];

@@ -13,7 +13,7 @@ use super::lease::Lease;
 use super::objects::{
     BackendPolicy, EndpointSlice, ForeignSecret, GatewayClass, KubeDomain, KubeGateway, KubeIngress,
     KubeKind, KubeObjects, KubeRoute, ListenerPolicy, Namespace, ReferenceGrant, RoutePolicy, Secret,
-    Service, TlsRoute,
+    Service, TcpRoute, TlsRoute,
 };
 use crate::model::with_causes;
 use crate::source::{ClusterSettings, DomainsMode};
@@ -90,6 +90,8 @@ enum Purpose {
     /// Every cluster has these kinds, and every route needs them.
     Backends,
     Gateways,
+    /// Without these, TCP listeners aren't served, and all else is.
+    TcpRoutes,
     Ingresses,
     Policies,
     Domains,
@@ -110,6 +112,8 @@ macro_rules! cluster {
         #[derive(Default)]
         pub struct ClusterSnapshot {
             $(pub $field: KubeObjects<$kind>,)+
+            /// Why no TCPRoute can be read.
+            pub tcp_fault: Option<&'static str>,
         }
 
         impl Cluster {
@@ -133,7 +137,7 @@ macro_rules! cluster {
 
             pub fn snapshot(&self) -> Option<ClusterSnapshot> {
                 self.is_synced().then_some(())?;
-                Some(ClusterSnapshot { $($field: self.$field.snapshot()?,)+ })
+                Some(ClusterSnapshot { $($field: self.$field.snapshot()?,)+ tcp_fault: self.tcp_routes.excuse() })
             }
 
             fn trouble(&self) -> Option<String> {
@@ -157,6 +161,8 @@ cluster! {
     backend_policies: BackendPolicy, Policies;
     routes: KubeRoute, Domains;
     domains: KubeDomain, Domains;
+    // These wait for other kinds, whose trouble is the one to report.
+    tcp_routes: TcpRoute, TcpRoutes;
     [secrets: Secret, foreign_secrets: ForeignSecret]
 }
 
@@ -183,6 +189,7 @@ impl Cluster {
             // Without Ingresses, a cluster that lacks Gateway API has nothing to serve.
             Purpose::Gateways => settings.ingresses.is_some(),
             Purpose::Policies => true,
+            Purpose::TcpRoutes => return self.follow_tcp_routes(client).await,
             Purpose::Domains => settings.domains == DomainsMode::Auto,
         };
         let help = match mode {
@@ -207,6 +214,28 @@ impl Cluster {
             }
         };
         cache.follow(client, &self.changes, help, judge_refusal).await;
+    }
+
+    /// A TCPRoute guards no name, so neither a missing CRD nor a missing right holds up the other kinds.
+    async fn follow_tcp_routes(&self, client: &Client) {
+        // Once the server has listed these kinds it has started, and its first refusal can be believed.
+        let has_started = || self.has_kinds_for(Purpose::Gateways) && self.has_kinds_for(Purpose::Backends);
+        let _ = self.changes.wanted.subscribe().wait_for(|()| has_started()).await;
+        let judge_refusal = || async {
+            ListOutcome::Excused(
+                match tokio::time::timeout(PROBE_DEADLINE, is_defined::<TcpRoute>(client)).await {
+                    Ok(Ok(true)) => {
+                        "the gateway may not list TCPRoutes: add `tcproutes` and `tcproutes/status` to its ClusterRole"
+                    }
+                    Ok(Ok(false)) => "the cluster lacks the TCPRoute CRD: install it from Gateway API",
+                    _ => {
+                        "TCPRoutes can't be listed: install their CRD, and add them to the gateway's ClusterRole"
+                    }
+                },
+            )
+        };
+        let help = "install this kind's CRD, and snigate's RBAC for it";
+        self.tcp_routes.follow(client, &self.changes, help, judge_refusal).await;
     }
 
     /// A server that is starting refuses every kind, and then for a moment those of CRDs, which discovery lacks too.

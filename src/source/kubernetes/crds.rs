@@ -24,28 +24,26 @@ pub struct DomainStatus<'a> {
 /// The three policies' definitions, as YAML.
 pub fn policy_definitions() -> String {
     let documents = [
-        policy::<ListenerPolicy>(GATEWAY_GROUP, "Gateway"),
-        policy::<RoutePolicy>(GATEWAY_GROUP, "TLSRoute"),
-        policy::<BackendPolicy>("", "Service"),
+        policy::<ListenerPolicy>(GATEWAY_GROUP),
+        policy::<RoutePolicy>(GATEWAY_GROUP),
+        policy::<BackendPolicy>(""),
     ];
     printed("snigate crds --policies", &documents)
 }
 
-fn policy<K: Policy>(group: &str, target: &str) -> Value {
+fn policy<K: Policy>(group: &str) -> Value {
     let mut spec = K::Spec::schema();
     let name = json!({"type": "string", "minLength": 1, "maxLength": 253});
-    let only = |value| json!({"type": "string", "enum": [value], "default": value});
+    let one_of = |values: &[&str]| json!({"type": "string", "enum": values, "default": values[0]});
     spec["required"] = json!(["targetRefs"]);
     spec["properties"]["targetRefs"] = json!({
         "type": "array", "minItems": 1, "maxItems": 16,
         "items": {
             "type": "object",
             "required": ["name"],
-            "properties": {"group": only(group), "kind": only(target), "name": name, "sectionName": name},
+            "properties": {"group": one_of(&[group]), "kind": one_of(K::TARGETS), "name": name, "sectionName": name},
         },
     });
-    // The server would drop a misspelt guard, and leave its target open. This way the gateway sees it.
-    spec["x-kubernetes-preserve-unknown-fields"] = true.into();
     let target = column("Target", "string", ".spec.targetRefs[0].name");
     let status = column("Status", "string", ".status.ancestors[0].conditions[0].reason");
     let mut definition = definition::<K>(spec, None, vec![target, status]);

@@ -13,9 +13,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::manifest::action::WrittenAction;
 use crate::manifest::ingress::IngressSpec;
 use crate::manifest::policy::{Fields, PolicyPart};
-use crate::model::{ActionSpec, Backend, Kind, ObjectId, Scope, Shown, near_miss};
+use crate::model::{Backend, Kind, ObjectId, Scope, Shown, near_miss};
 
 pub const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";
 const NETWORKS_GROUP: &str = "networks.blanketops.dev";
@@ -90,8 +91,10 @@ lenient! {
     struct Selector { match_labels: BTreeMap<String, String>, match_expressions: Vec<Requirement> }
     struct Requirement { key: String, operator: String, values: Vec<String> }
 
-    struct TlsRoute { spec: TlsRouteSpec }
-    struct TlsRouteSpec { parent_refs: Vec<ParentRef>, hostnames: Vec<String>, rules: Vec<RouteRule> }
+    struct TlsRoute { spec: RouteSpec }
+    struct TcpRoute { spec: RouteSpec }
+    /// A TCPRoute has no hostnames.
+    struct RouteSpec { parent_refs: Vec<ParentRef>, hostnames: Vec<String>, rules: Vec<RouteRule> }
     /// Written back into a route's status just as it was read.
     #[derive(Serialize)]
     struct ParentRef {
@@ -247,6 +250,8 @@ kinds! {
     KubeGateway: GATEWAY_GROUP, "Gateway", "gateways", KEEPS_STATUS: bool = true, MAY_DEMAND_POLICY: bool = true;
     TlsRoute: GATEWAY_GROUP, "TLSRoute", "tlsroutes", VERSIONS: &[&str] = &["v1", "v1alpha2", "v1alpha3"], KEEPS_STATUS: bool = true,
         MAY_DEMAND_POLICY: bool = true;
+    TcpRoute: GATEWAY_GROUP, "TCPRoute", "tcproutes", VERSIONS: &[&str] = &["v1", "v1alpha2"], KEEPS_STATUS: bool = true,
+        MAY_DEMAND_POLICY: bool = true;
     ReferenceGrant: GATEWAY_GROUP, "ReferenceGrant", "referencegrants", VERSIONS: &[&str] = &["v1", "v1beta1"];
     Service: "", "Service", "services";
     EndpointSlice: "discovery.k8s.io", "EndpointSlice", "endpointslices", IMPACT: ChangeImpact = ChangeImpact::Endpoints;
@@ -263,17 +268,48 @@ kinds! {
         FIELDS: Option<&str> = Some("type=kubernetes.io/tls");
 }
 
+/// A kind of Gateway API that attaches to listeners.
+pub trait GatewayRoute: KubeKind {
+    /// The protocol of the listeners that take it.
+    const PROTOCOL: &str;
+    /// Such a listener, in words.
+    const LISTENER: &str;
+
+    fn spec(&self) -> &RouteSpec;
+}
+
+impl GatewayRoute for TlsRoute {
+    const PROTOCOL: &str = "TLS";
+    const LISTENER: &str = "listener in TLS Passthrough mode";
+
+    fn spec(&self) -> &RouteSpec {
+        &self.spec
+    }
+}
+
+impl GatewayRoute for TcpRoute {
+    const PROTOCOL: &str = "TCP";
+    const LISTENER: &str = "TCP listener";
+
+    fn spec(&self) -> &RouteSpec {
+        &self.spec
+    }
+}
+
 /// A kind that holds the fields of one part of a manifest.
 pub trait Policy: KubeKind {
     type Spec: PolicyPart;
+    /// The kinds that it attaches to. The first is the default.
+    const TARGETS: &[&str];
 
     fn spec(&self) -> &PolicySpec;
 }
 
 macro_rules! policies {
-    ($($kind:ty: $spec:ty),+) => {$(
+    ($($kind:ty: $spec:ty, [$($target:ty),+];)+) => {$(
         impl Policy for $kind {
             type Spec = $spec;
+            const TARGETS: &[&str] = &[$(<$target>::KIND),+];
 
             fn spec(&self) -> &PolicySpec {
                 &self.spec
@@ -282,7 +318,11 @@ macro_rules! policies {
     )+};
 }
 
-policies!(ListenerPolicy: IngressSpec, RoutePolicy: ActionSpec, BackendPolicy: Backend);
+policies! {
+    ListenerPolicy: IngressSpec, [KubeGateway];
+    RoutePolicy: WrittenAction, [TlsRoute, TcpRoute];
+    BackendPolicy: Backend, [Service];
+}
 
 /// One object of the cluster, as it is kept.
 pub struct KubeObject<K> {

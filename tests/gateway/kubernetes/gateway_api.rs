@@ -17,7 +17,9 @@ fn the_shipped_manifests_pass_a_dry_run() {
     cluster.kubectl(&format!("apply --dry-run=server -k {DEPLOY}")).exits(0).prints("snigate-domains");
     let without = cluster.kubectl(&format!("kustomize {DEPLOY}-without-domains"));
     assert!(without.exits(0).stdout.contains("--domains=off") && !without.stdout.contains("secrets"));
-    cluster.kubectl(&format!("apply --dry-run=server -f {DEPLOY}/examples")).exits(0);
+    for example in ["files", "tlsroute", "workload"] {
+        cluster.kubectl(&format!("apply --dry-run=server -f {DEPLOY}/examples/{example}.yaml")).exits(0);
+    }
     let files = cluster
         .kubectl(&format!("apply --dry-run=server --output json -f {DEPLOY}/examples/files.yaml"))
         .json();

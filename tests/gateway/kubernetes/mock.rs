@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use super::cluster::object;
 use crate::harness::*;
 
-pub const GATEWAY_KINDS: [&str; 4] = ["gatewayclasses", "gateways", "tlsroutes", "referencegrants"];
+pub const GATEWAY_KINDS: [&str; 5] =
+    ["gatewayclasses", "gateways", "tlsroutes", "tcproutes", "referencegrants"];
 
 pub enum Reply {
     List(Vec<Value>),

@@ -49,6 +49,20 @@ pub fn tls_route(name: &str, hostname: &str, service: &str) -> Value {
     )
 }
 
+pub fn tcp_listener(name: &str, port: u16) -> Value {
+    json!({"name": name, "port": port, "protocol": "TCP", "allowedRoutes": {"namespaces": {"from": "All"}}})
+}
+
+/// A TCPRoute on the TCP listeners of `default/edge` to port 443 of a Service.
+pub fn tcp_route(name: &str, service: &str) -> Value {
+    let rules = json!([{"backendRefs": [{"name": service, "port": 443}]}]);
+    object(
+        "TCPRoute",
+        name,
+        json!({"parentRefs": [{"name": "edge", "namespace": "default"}], "rules": rules}),
+    )
+}
+
 /// An Ingress of the class `nginx` with `ssl-passthrough`, to the Service `shop`.
 pub fn ingress(name: &str, host: &str, annotations: &[(&str, &str)]) -> Value {
     let path = json!({"path": "/", "pathType": "Prefix", "backend": {"service": {"name": "shop", "port": {"name": "https"}}}});

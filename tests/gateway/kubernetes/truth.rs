@@ -28,7 +28,11 @@ fn a_pending_balancer_and_a_missing_port_show() {
         .exits(0);
     wait_for("the address", json!("192.0.2.9"), || status()["addresses"][0]["value"].clone());
     assert_eq!(
-        cluster.get("default", "gatewayclass/snigate")["status"]["supportedFeatures"][2]["name"],
+        cluster.get("default", "gatewayclass/snigate")["status"]["supportedFeatures"]
+            .as_array()
+            .unwrap()
+            .last()
+            .unwrap()["name"],
         "TLSRoute"
     );
 }

@@ -108,7 +108,7 @@ fn in_the_chart_the_delay_is_a_value_and_the_grace_period_covers_it_and_the_drai
         ("args={--drain-timeout,5m,--shutdown-delay=10s}", [45, 45, 360].map(Some)),
         // `--reuse-values` gives an older release none of the newer values.
         (
-            "shutdownDelay=null,gatewayApi=null,service.udp=null,service.quicAnnotations=null,quic=true",
+            "tcpPorts=null,files=null,shutdownDelay=null,gatewayApi=null,service.udp=null,service.quicAnnotations=null,quic=true",
             [45, 45, 80].map(Some),
         ),
     ] {

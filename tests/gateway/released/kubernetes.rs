@@ -1,4 +1,4 @@
-//! The definitions of Route and Domain, and the Secrets that hold the state.
+//! The definitions of Route, Domain and the policies, and the Secrets that hold the state.
 
 use serde_json::{Value, json};
 
@@ -32,7 +32,8 @@ fn add_fields(facts: &mut Facts, kind: &str, path: &str, schema: &Value) {
 #[test]
 fn the_definitions_keep_their_fields() {
     let mut facts = Facts::new();
-    for definition in data::documents(&run(snigate().arg("crds")).exits(0).stdout) {
+    let printed = |args: &[&str]| data::documents(&run(snigate().args(args)).exits(0).stdout);
+    for definition in [printed(&["crds"]), printed(&["crds", "--policies"])].concat() {
         let spec = &definition["spec"];
         let kind = word(&definition["spec"]["names"]["kind"]);
         for version in items(&spec["versions"]).filter(|version| version["served"] == true) {

@@ -53,7 +53,7 @@ spec:
                 pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
                 type: string
               httpListen:
-                description: Addresses for plain HTTP, which is redirected to HTTPS or passed to a rule's httpPort.
+                description: Addresses for plain HTTP, which is redirected to HTTPS or passed on by a rule's httpPort or http.
                 items:
                   type: string
                 nullable: true
@@ -79,7 +79,116 @@ spec:
                 nullable: true
                 type: integer
               nonTls:
-                description: Where connections go whose first bytes aren't TLS.
+                description: Where connections go whose first bytes aren't TLS. The first entry that takes them wins.
+                items:
+                  properties:
+                    afterSilence:
+                      description: Also takes clients that say nothing for this long.
+                      nullable: true
+                      pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                      type: string
+                    allow:
+                      description: Client IPs or CIDRs to admit.
+                      items:
+                        type: string
+                      minItems: 1
+                      nullable: true
+                      type: array
+                    deny:
+                      description: Client IPs or CIDRs to refuse; wins over allow.
+                      items:
+                        type: string
+                      nullable: true
+                      type: array
+                    deploymentConfig:
+                      description: The backend's name, in place of destinations.
+                      maxLength: 253
+                      minLength: 1
+                      nullable: true
+                      type: string
+                    destinations:
+                      description: One is drawn by weight.
+                      items:
+                        properties:
+                          deploymentConfig:
+                            description: The backend's name.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          drain:
+                            description: It gets no new connection, and its open ones go on.
+                            nullable: true
+                            type: boolean
+                          port:
+                            description: Dials the backend's hosts at this port.
+                            maximum: 65535
+                            minimum: 0
+                            nullable: true
+                            type: integer
+                          standby:
+                            description: It gets connections only while no other destination has an endpoint that works.
+                            nullable: true
+                            type: boolean
+                          weight:
+                            description: Its share is its weight over the sum. 0 means 100.
+                            maximum: 100
+                            minimum: 0
+                            nullable: true
+                            type: integer
+                        required:
+                        - deploymentConfig
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      minItems: 1
+                      nullable: true
+                      type: array
+                    idleTimeout:
+                      description: Resets a connection that moves no byte for this long; 0s is never.
+                      nullable: true
+                      pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
+                      type: string
+                    maxConnections:
+                      description: Open at once. A rule's limit is held against all of its route's connections.
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    maxConnectionsPerClient:
+                      description: Open at once from one client. An IPv6 client is its /64.
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    maxRatePerClient:
+                      description: New connections a second from one client, with a burst of one second's worth.
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    port:
+                      description: Dials the backend's hosts at this port.
+                      maximum: 65535
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    protocol:
+                      description: 'Takes the clients of this protocol. Default: all that no earlier entry takes.'
+                      enum:
+                      - ssh
+                      - http
+                      - openvpn
+                      - socks5
+                      - rdp
+                      nullable: true
+                      type: string
+                    refuse:
+                      description: Denies every client, in place of destinations, so that no wider match takes them.
+                      nullable: true
+                      type: boolean
+                    startsWith:
+                      description: 'Takes the clients whose first bytes are this text, or hex: and these bytes.'
+                      nullable: true
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 64
                 nullable: true
                 properties:
                   afterSilence:
@@ -101,9 +210,51 @@ spec:
                     nullable: true
                     type: array
                   deploymentConfig:
-                    description: The backend's name.
+                    description: The backend's name, in place of destinations.
                     maxLength: 253
                     minLength: 1
+                    nullable: true
+                    type: string
+                  destinations:
+                    description: One is drawn by weight.
+                    items:
+                      properties:
+                        deploymentConfig:
+                          description: The backend's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        drain:
+                          description: It gets no new connection, and its open ones go on.
+                          nullable: true
+                          type: boolean
+                        port:
+                          description: Dials the backend's hosts at this port.
+                          maximum: 65535
+                          minimum: 0
+                          nullable: true
+                          type: integer
+                        standby:
+                          description: It gets connections only while no other destination has an endpoint that works.
+                          nullable: true
+                          type: boolean
+                        weight:
+                          description: Its share is its weight over the sum. 0 means 100.
+                          maximum: 100
+                          minimum: 0
+                          nullable: true
+                          type: integer
+                      required:
+                      - deploymentConfig
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  idleTimeout:
+                    description: Resets a connection that moves no byte for this long; 0s is never.
+                    nullable: true
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$
                     type: string
                   maxConnections:
                     description: Open at once. A rule's limit is held against all of its route's connections.
@@ -126,9 +277,25 @@ spec:
                     minimum: 1
                     nullable: true
                     type: integer
-                required:
-                - deploymentConfig
-                type: object
+                  protocol:
+                    description: 'Takes the clients of this protocol. Default: all that no earlier entry takes.'
+                    enum:
+                    - ssh
+                    - http
+                    - openvpn
+                    - socks5
+                    - rdp
+                    nullable: true
+                    type: string
+                  refuse:
+                    description: Denies every client, in place of destinations, so that no wider match takes them.
+                    nullable: true
+                    type: boolean
+                  startsWith:
+                    description: 'Takes the clients whose first bytes are this text, or hex: and these bytes.'
+                    nullable: true
+                    type: string
+                x-kubernetes-preserve-unknown-fields: true
               onNoMatch:
                 description: 'What a hello that no route takes gets. Default: alert.'
                 enum:
@@ -233,6 +400,63 @@ spec:
                   type: string
                 nullable: true
                 type: array
+              http:
+                description: Where plain HTTP for the rule's names goes, and which of it.
+                nullable: true
+                properties:
+                  destinations:
+                    description: One is drawn by weight.
+                    items:
+                      properties:
+                        deploymentConfig:
+                          description: The backend's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        drain:
+                          description: It gets no new connection, and its open ones go on.
+                          nullable: true
+                          type: boolean
+                        port:
+                          description: Dials the backend's hosts at this port.
+                          maximum: 65535
+                          minimum: 0
+                          nullable: true
+                          type: integer
+                        standby:
+                          description: It gets connections only while no other destination has an endpoint that works.
+                          nullable: true
+                          type: boolean
+                        weight:
+                          description: Its share is its weight over the sum. 0 means 100.
+                          maximum: 100
+                          minimum: 0
+                          nullable: true
+                          type: integer
+                      required:
+                      - deploymentConfig
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  paths:
+                    description: Prefixes such as /.well-known/acme-challenge/. Other requests get the redirect.
+                    items:
+                      type: string
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  proxyProtocol:
+                    description: 'Default: the backend''s.'
+                    enum:
+                    - v1
+                    - v2
+                    - none
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               httpPort:
                 description: Passes plain HTTP for the rule's names to its destinations at this port.
                 maximum: 65535
@@ -259,6 +483,10 @@ spec:
                 minimum: 1
                 nullable: true
                 type: integer
+              refuse:
+                description: Denies every client, in place of destinations, so that no wider match takes them.
+                nullable: true
+                type: boolean
               targetRefs:
                 items:
                   properties:
@@ -271,6 +499,7 @@ spec:
                       default: TLSRoute
                       enum:
                       - TLSRoute
+                      - TCPRoute
                       type: string
                     name:
                       maxLength: 253
@@ -357,10 +586,21 @@ spec:
                   type: string
                 nullable: true
                 type: array
+              family:
+                description: 'Dials only addresses of this family. Default: both.'
+                enum:
+                - ipv4
+                - ipv6
+                nullable: true
+                type: string
               healthCheck:
                 description: An active check of each endpoint. {} takes the defaults.
                 nullable: true
                 properties:
+                  expect:
+                    description: Text that the first 16 KiB of the body of an http or https check's answer must hold.
+                    nullable: true
+                    type: string
                   healthyThreshold:
                     description: 'Default: 2.'
                     maximum: 1000

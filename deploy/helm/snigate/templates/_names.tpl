@@ -21,7 +21,14 @@ snigate.io/{{ if eq .Values.class "snigate" }}gateway{{ else }}gateway-{{ .Value
 
 {{/* Port 80 is for redirects, and for ACME challenges. */}}
 {{- define "snigate.hasPort80" -}}
-{{ if and (or .Values.http .Values.domains.enabled) (not (has "80" (toStrings .Values.ports))) }}true{{ end }}
+{{ if and (or .Values.http .Values.domains.enabled) (not (has "80" (include "snigate.listedPorts" . | splitList " "))) }}true{{ end }}
+{{- end }}
+
+{{/* The TCP ports that the values list, with spaces between them. `--reuse-values` gives an older release only `ports`. */}}
+{{- define "snigate.listedPorts" -}}
+{{- $all := concat .Values.ports (.Values.tcpPorts | default list) ((.Values.files).ports | default list) | toStrings -}}
+{{- if ne (len $all) (len (uniq $all)) }}{{ fail "a port is listed twice among ports, tcpPorts and files.ports" }}{{ end -}}
+{{ join " " $all }}
 {{- end }}
 
 {{/* Helm knows kinds only if it has asked a cluster. Not knowing is no reason to drop a Gateway, which may hold guards. */}}

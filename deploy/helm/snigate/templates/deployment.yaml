@@ -75,6 +75,9 @@ spec:
             {{- range .Values.offload }}
             - {{ print "--offload=" . | quote }}
             {{- end }}
+            {{- if (.Values.files).configMap }}
+            - --config=/etc/snigate
+            {{- end }}
             {{- range .Values.args }}
             - {{ quote . }}
             {{- end }}
@@ -96,6 +99,11 @@ spec:
               sleep: {seconds: {{ $delay }}}
           {{- end }}
           resources: {{ toJson .Values.resources }}
+          {{- if (.Values.files).configMap }}
+          # The whole folder: a subPath mount never changes.
+          volumeMounts:
+            - {name: files, mountPath: /etc/snigate, readOnly: true}
+          {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -107,6 +115,11 @@ spec:
             runAsNonRoot: true
             capabilities: {drop: [ALL]}
             {{- end }}
+      {{- with (.Values.files).configMap }}
+      volumes:
+        - name: files
+          configMap: {name: {{ quote . }}}
+      {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

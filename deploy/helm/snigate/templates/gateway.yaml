@@ -21,6 +21,16 @@ spec:
       allowedRoutes:
         namespaces: {from: All}
     {{- end }}
+    {{- /* Only a listener of this namespace can have its port take PROXY headers. */}}
+    {{- if .Values.acceptProxyProtocol }}
+    {{- range .Values.tcpPorts }}
+    - name: tcp-{{ . }}
+      port: {{ . }}
+      protocol: TCP
+      allowedRoutes:
+        namespaces: {from: All}
+    {{- end }}
+    {{- end }}
 ---
 apiVersion: snigate.io/v1alpha1
 kind: ListenerPolicy

@@ -8,9 +8,9 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports:
-        {{- range .Values.ports }}
+        {{- range include "snigate.listedPorts" . | splitList " " }}
         - {port: {{ . }}}
-        {{- if $.Values.quic }}
+        {{- if and $.Values.quic (has . (toStrings $.Values.ports)) }}
         - {port: {{ . }}, protocol: UDP}
         {{- end }}
         {{- end }}

@@ -8,10 +8,10 @@ kind: ClusterRole
 metadata: {name: {{ $name }}}
 rules:
   - apiGroups: [gateway.networking.k8s.io]
-    resources: [gatewayclasses, gateways, tlsroutes, referencegrants]
+    resources: [gatewayclasses, gateways, tlsroutes, tcproutes, referencegrants]
     verbs: [list, watch]
   - apiGroups: [gateway.networking.k8s.io]
-    resources: [gatewayclasses/status, gateways/status, tlsroutes/status]
+    resources: [gatewayclasses/status, gateways/status, tlsroutes/status, tcproutes/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [namespaces, services]

@@ -21,6 +21,11 @@ QUIC therefore has a Service of its own, and a Service that has both protocols k
 {{- $udp = append $udp (dict "name" (print "quic-" .) "port" . "protocol" "UDP") }}
 {{- $isMixed = or $isMixed (has (print "quic-" .) $liveNames) }}
 {{- end }}
+{{- range include "snigate.listedPorts" . | splitList " " }}
+{{- if not (has . (toStrings $.Values.ports)) }}
+{{- $tcp = append $tcp (dict "name" (print "tcp-" .) "port" (int .) "protocol" "TCP") }}
+{{- end }}
+{{- end }}
 {{- $ports := concat $tcp (ternary $udp list $isMixed) }}
 {{- if include "snigate.hasPort80" . }}
 {{- $ports = append $ports (dict "name" "http" "port" 80 "protocol" "TCP") }}

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::policies::Attachments;
-use crate::model::{Backend, Endpoints, Host, HostPort, Kind, ObjectId, Scope};
+use crate::manifest::action::DestinationSpec;
+use crate::model::{Backend, Destination, Endpoints, Family, Host, HostPort, Kind, ObjectId, Scope};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{
@@ -30,6 +31,8 @@ pub struct ServicePort {
     pub backend: ObjectId,
     name: String,
     prefers_ipv6: bool,
+    /// The only family that is dialled.
+    family: Option<Family>,
 }
 
 impl<'a> ServiceBackends<'a> {
@@ -38,13 +41,14 @@ impl<'a> ServiceBackends<'a> {
             true => Err("`transparent` needs the gateway to have CAP_NET_ADMIN".to_owned()),
             false => Ok(()),
         };
+        let exists = |_: &str, key: &ObjectKey| cluster.services.contains_key(key);
         let mut backends = Self {
             cluster,
             slices: HashMap::new(),
             grants: HashMap::new(),
             made: HashMap::new(),
             endpoints: Endpoints::default(),
-            policies: Attachments::new(&cluster.backend_policies, settings, check),
+            policies: Attachments::new(&cluster.backend_policies, settings, exists, check),
             used: HashMap::new(),
         };
         for slice in cluster.slices.values() {
@@ -58,25 +62,52 @@ impl<'a> ServiceBackends<'a> {
         backends
     }
 
-    /// What a TLSRoute in the namespace `from` refers to.
-    pub fn resolve(&mut self, reference: &BackendRef, from: &str) -> Result<Arc<Backend>, StatusFault> {
+    /// What a route of this kind in the namespace `from` refers to.
+    pub fn resolve(
+        &mut self,
+        reference: &BackendRef,
+        kind: &str,
+        from: &str,
+    ) -> Result<Arc<Backend>, StatusFault> {
         let namespace = reference.namespace.as_deref().unwrap_or(from);
         let name = &reference.name;
         if !reference.group.is_empty() || reference.kind.as_deref().is_some_and(|kind| kind != "Service") {
             let why = format!("{name} is not a Service, the only kind of backend that is supported");
             return Err(("InvalidKind", why));
         }
-        let is_from =
-            |it: &GrantFrom| it.group == GATEWAY_GROUP && it.kind == "TLSRoute" && it.namespace == from;
+        let is_from = |it: &GrantFrom| it.group == GATEWAY_GROUP && it.kind == kind && it.namespace == from;
         let is_to =
             |to: &GrantTo| to.group.is_empty() && to.kind == "Service" && to.name.iter().all(|it| it == name);
         let permits = |grant: &&GrantSpec| grant.from.iter().any(is_from) && grant.to.iter().any(is_to);
         if namespace != from && !self.grants.get(namespace).into_iter().flatten().any(permits) {
             let why =
-                format!("no ReferenceGrant in {namespace} lets TLSRoutes in {from} use the Service {name}");
+                format!("no ReferenceGrant in {namespace} lets {kind}s in {from} use the Service {name}");
             return Err(("RefNotPermitted", why));
         }
         self.service(namespace, name, |ports| ports.into_iter().find(|port| port.port == reference.port))
+    }
+
+    /// A policy's destinations, where `deploymentConfig` is a Service of `namespace`, and `port` one of that Service's.
+    /// One that is broken keeps its share and refuses it, and adds to `faults`.
+    pub fn destinations(
+        &mut self,
+        written: &[DestinationSpec],
+        namespace: &str,
+        faults: &mut Vec<String>,
+    ) -> Vec<Destination> {
+        let resolve = |to: &DestinationSpec| {
+            let name = &to.deployment.value;
+            let wanted = to.port.as_ref().map(|port| port.value);
+            let found = self.service(namespace, name, |ports| {
+                ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
+            });
+            let backend = found.unwrap_or_else(|(_, why)| {
+                faults.push(why);
+                unresolved(namespace, name)
+            });
+            Destination { role: to.role, ..Destination::new(backend, None, to.weight) }
+        };
+        written.iter().map(resolve).collect()
     }
 
     /// The ready endpoints of the Service's port that `choose` picks.
@@ -120,7 +151,12 @@ impl<'a> ServiceBackends<'a> {
             ..effective.spec.unwrap_or_else(|| Backend::new(id.clone()))
         });
         let prefers_ipv6 = spec.ip_families.first().is_some_and(|family| family == "IPv6");
-        let port = ServicePort { backend: id.clone(), name: port.name.clone(), prefers_ipv6 };
+        let port = ServicePort {
+            backend: id.clone(),
+            name: port.name.clone(),
+            prefers_ipv6,
+            family: backend.dns.family,
+        };
         let slices = self.slices.get(&(namespace, name)).into_iter().flatten().copied();
         self.endpoints.insert(id.clone(), endpoints(&port, slices));
         self.used.entry(service.key()).or_default().push(port);
@@ -130,7 +166,7 @@ impl<'a> ServiceBackends<'a> {
 }
 
 /// The ready endpoints, or else those that are terminating and still serve. A Pod of a dual-stack Service is in the
-/// slices of both families, so one family is used: the Service's first, unless that has none.
+/// slices of both families, so one family is used: its policy's `family`, or else the Service's first, unless that has none.
 pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a EndpointSlice>) -> Arc<[HostPort]> {
     let mut ranked = BTreeSet::new();
     for slice in slices {
@@ -140,6 +176,8 @@ pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Endpoi
         for endpoint in slice.endpoints.iter().flatten() {
             let is_unready = endpoint.conditions.ready == Some(false);
             let ip = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok());
+            let ip =
+                ip.filter(|ip| port.family.is_none_or(|family| (family == Family::Ipv6) == ip.is_ipv6()));
             if let Some(ip) = ip.filter(|_| !is_unready || endpoint.conditions.serving == Some(true)) {
                 ranked.insert(((is_unready, ip.is_ipv6() != port.prefers_ipv6), ip, number));
             }

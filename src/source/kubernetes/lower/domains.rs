@@ -142,7 +142,8 @@ fn ingresses(pass: &Lowering<'_>, domain: &Domain, on_record: bool, gateways: &[
             let is_own =
                 |wider| listeners.iter().any(|it| it.ingress == listener.ingress && it.hostname == wider);
             let isolated = if on_record { !closer.any(is_own) } else { listener.owns(&host, pass.model) };
-            listener.hostname.matches(Some(&domain.host))
+            !listener.is_tcp()
+                && listener.hostname.matches(Some(&domain.host))
                 && isolated
                 && listener.admits(domain.name.namespace(), pass.cluster)
         }));

@@ -7,18 +7,13 @@ use serde_json::Value;
 
 use super::lowering::Lowering;
 use super::policies::{Attachments, EffectivePolicy, PolicyVerdict};
-use crate::manifest::action::DestinationSpec;
 use crate::manifest::ingress::IngressSpec;
-use crate::manifest::non_tls::OwnRule;
-use crate::manifest::policy::PolicyPart;
-use crate::model::{
-    Condition, Declared, Destination, Guards, Kind, NamePattern, ObjectId, RouteBuilder, Scope, Section,
-};
+use crate::model::{Condition, Declared, Guards, Kind, NamePattern, ObjectId, RouteBuilder, Scope, Section};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{
-    GATEWAY_GROUP, GatewayClass, KubeGateway, KubeObject, ListenerPolicy, ListenerSpec, ObjectKey,
-    StatusFault, object_key, oldest_first,
+    GATEWAY_GROUP, GatewayClass, GatewayRoute, KubeGateway, KubeKind, KubeObject, ListenerPolicy,
+    ListenerSpec, ObjectKey, StatusFault, TcpRoute, TlsRoute, object_key, oldest_first,
 };
 
 /// The policy fields that bear on every listener of a port, whoever owns it.
@@ -32,6 +27,10 @@ const PORT_FIELDS: [&str; 8] = [
     "httpListen",
     "nonTls",
 ];
+/// Those of them that a TCP listener has a use for. It reads a PROXY header, and nothing else.
+const TCP_PORT_FIELDS: [&str; 2] = ["acceptProxyProtocol", "helloTimeout"];
+/// The reason of a listener that shares a port with a TCP listener, and of that one.
+pub const PROTOCOL_CONFLICT: &str = "ProtocolConflict";
 
 /// A GatewayClass of ours, and why it isn't accepted.
 pub type ClassVerdict = (Arc<KubeObject<GatewayClass>>, Option<StatusFault>);
@@ -51,7 +50,8 @@ pub struct ListenerVerdict {
     pub spec: ListenerSpec,
     pub hostname: NamePattern,
     pub refused: Option<StatusFault>,
-    pub takes_tls_routes: bool,
+    /// The kind of route that it takes.
+    pub route_kind: Option<&'static str>,
     pub names_other_kinds: bool,
     /// Its place in the model, if it is served.
     pub ingress: Option<usize>,
@@ -65,6 +65,10 @@ pub struct ListenerVerdict {
 }
 
 impl ListenerVerdict {
+    pub fn is_tcp(&self) -> bool {
+        self.spec.protocol == TcpRoute::PROTOCOL
+    }
+
     pub fn admits(&self, namespace: &str, cluster: &ClusterSnapshot) -> bool {
         let allowed = &self.spec.allowed_routes.namespaces;
         let labels = || cluster.namespaces.get(&object_key("", namespace)).map(|found| &found.labels);
@@ -82,10 +86,16 @@ impl ListenerVerdict {
         !names.with_wider().take_while(|wider| *wider != self.hostname).any(is_fenced)
     }
 
-    fn new(gateway: ObjectKey, spec: &ListenerSpec) -> Self {
+    fn new(gateway: ObjectKey, spec: &ListenerSpec, cluster: &ClusterSnapshot) -> Self {
         let hostname = spec.hostname.as_deref().map_or(Ok(NamePattern::Any), NamePattern::parse);
-        let refused = if spec.protocol != "TLS" {
-            Some(("UnsupportedProtocol", "only the protocol TLS is supported".to_owned()))
+        let is_tcp = spec.protocol == TcpRoute::PROTOCOL;
+        let route_kind = if is_tcp { TcpRoute::KIND } else { TlsRoute::KIND };
+        let refused = if is_tcp {
+            let why = "plain TCP has no name, so a TCP listener can't have a hostname";
+            let named = spec.hostname.is_some().then(|| ("UnsupportedValue", why.to_owned()));
+            cluster.tcp_fault.map(|why| ("UnsupportedProtocol", why.to_owned())).or(named)
+        } else if spec.protocol != TlsRoute::PROTOCOL {
+            Some(("UnsupportedProtocol", "only the protocols TLS and TCP are supported".to_owned()))
         } else if spec.tls.mode != "Passthrough" {
             let why = "snigate never decrypts, so only the mode Passthrough is supported";
             Some(("UnsupportedValue", why.to_owned()))
@@ -95,12 +105,12 @@ impl ListenerVerdict {
         };
         let kinds = &spec.allowed_routes.kinds;
         let in_group = kinds.iter().filter(|kind| kind.group.as_deref().is_none_or(|it| it == GATEWAY_GROUP));
-        let ours = in_group.filter(|kind| kind.kind == "TLSRoute").count();
+        let ours = in_group.filter(|kind| kind.kind == route_kind).count();
         Self {
             gateway,
             spec: spec.clone(),
             hostname: hostname.unwrap_or(NamePattern::Any),
-            takes_tls_routes: refused.is_none() && (kinds.is_empty() || ours > 0),
+            route_kind: (refused.is_none() && (kinds.is_empty() || ours > 0)).then_some(route_kind),
             names_other_kinds: kinds.len() > if refused.is_none() { ours } else { 0 },
             refused,
             ingress: None,
@@ -114,6 +124,19 @@ impl ListenerVerdict {
     /// Takes the listener's hostname and port for its Gateway, or says why it can't.
     fn claim(&mut self, pass: &mut Lowering<'_>, holders: &mut Holders) -> Result<(), StatusFault> {
         let port = self.spec.port;
+        let is_tcp = self.is_tcp();
+        if is_tcp && pass.settings.ingresses.as_ref().is_some_and(|ingresses| ingresses.port == port) {
+            return Err((PROTOCOL_CONFLICT, format!("Ingresses are served at the port {port}")));
+        }
+        if pass.opened(port).is_some_and(|at| is_tcp || pass.model.ingresses[at].forwards)
+            && let Some((namespace, name)) =
+                holders.iter().filter(|((at, _), _)| *at == port).map(|(_, it)| it).min()
+        {
+            let why = format!(
+                "the older Gateway {namespace}/{name} has the port {port}, which a TCP listener can't share"
+            );
+            return Err((PROTOCOL_CONFLICT, why));
+        }
         let claim = (port, self.hostname.clone());
         // A Gateway may not carve names out of a wildcard that another namespace's has.
         let wider = self.hostname.with_wider().filter(|wider| *wider != NamePattern::Any);
@@ -126,6 +149,7 @@ impl ListenerVerdict {
         holders.insert(claim, self.gateway.clone());
         let fence = Some(self.hostname.clone()).filter(|hostname| *hostname != NamePattern::Any);
         pass.model.ingresses[at].fences.extend(fence);
+        pass.model.ingresses[at].forwards = is_tcp;
         self.ingress = Some(at);
         self.unreachable = pass.published.lacks(port);
         Ok(())
@@ -158,8 +182,10 @@ pub fn lower(pass: &mut Lowering<'_>, classes: &[ClassVerdict]) -> Vec<GatewayVe
         let foreign = named.find(|address| !pass.published.addresses.contains(address)).map(|it| &it.value);
         let address_fault =
             foreign.map(|value| ("AddressNotUsable", format!("{value} is not an address of this gateway")));
-        let listeners = spec.listeners.iter().map(|spec| ListenerVerdict::new(object.key(), spec));
+        let listeners =
+            spec.listeners.iter().map(|spec| ListenerVerdict::new(object.key(), spec, pass.cluster));
         let mut listeners: Vec<_> = listeners.collect();
+        refuse_indistinct(&mut listeners);
         if refused.is_none() && address_fault.is_none() {
             for listener in listeners.iter_mut().filter(|listener| listener.refused.is_none()) {
                 listener.refused = listener.claim(pass, &mut holders).err();
@@ -170,24 +196,40 @@ pub fn lower(pass: &mut Lowering<'_>, classes: &[ClassVerdict]) -> Vec<GatewayVe
     objects.into_iter().filter_map(judge).collect()
 }
 
+/// Where a TCP listener shares its port within one Gateway, Gateway API lets none of them win.
+fn refuse_indistinct(listeners: &mut [ListenerVerdict]) {
+    let is_on_tcp =
+        |it: &&ListenerVerdict| ["TCP", "TLS", "HTTP", "HTTPS"].contains(&it.spec.protocol.as_str());
+    let is_shared =
+        |port: &u16| listeners.iter().filter(is_on_tcp).filter(|it| it.spec.port == *port).count() > 1;
+    let tcp = listeners.iter().filter(|it| it.is_tcp() && it.refused.is_none());
+    let shared: Vec<_> = tcp.map(|it| it.spec.port).filter(is_shared).collect();
+    for listener in listeners.iter_mut().filter(|it| shared.contains(&it.spec.port)) {
+        let why = format!("a TCP listener can't share the port {} with another listener", listener.spec.port);
+        listener.refused.get_or_insert((PROTOCOL_CONFLICT, why));
+    }
+}
+
 fn refuse_parameters(reference: &Option<Value>) -> Option<StatusFault> {
     reference.is_some().then(|| ("InvalidParameters", "snigate takes no parameters".to_owned()))
 }
 
-/// The listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, so that a fault there
-/// takes no guard away.
+/// The TLS listener at `port` whose hostname is closest to `host`. Its Gateway needn't be served, and it may be in
+/// conflict with a TCP listener, so that a fault there takes no guard away.
 pub fn closest<'a>(all: &'a [GatewayVerdict], port: u16, host: &NamePattern) -> Option<&'a ListenerVerdict> {
+    let counts =
+        |it: &&ListenerVerdict| !it.is_tcp() && matches!(it.refused, None | Some((PROTOCOL_CONFLICT, _)));
     host.with_wider().find_map(|wider| {
         let listeners = all.iter().flat_map(|gateway| &gateway.listeners);
-        let fitting =
-            listeners.filter(|it| it.spec.port == port && it.refused.is_none() && it.hostname == wider);
+        let fitting = listeners.filter(counts).filter(|it| it.spec.port == port && it.hostname == wider);
         fitting.min_by_key(|listener| listener.ingress.is_none())
     })
 }
 
 /// Applies ListenerPolicies: their guards to a listener's routes, and what acts before the name is known to its port.
 pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<PolicyVerdict<ListenerPolicy>> {
-    let mut policies = Attachments::new(&pass.cluster.listener_policies, pass.settings, |_| Ok(()));
+    let exists = |_: &str, key: &ObjectKey| pass.cluster.gateways.contains_key(key);
+    let mut policies = Attachments::new(&pass.cluster.listener_policies, pass.settings, exists, |_| Ok(()));
     let own_namespace = &pass.settings.namespace;
     // Gateways that may set up ports go first, so that the others' values are compared with what the ports get.
     let mut gateways: Vec<_> = gateways.iter_mut().collect();
@@ -196,22 +238,32 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
     let mut quic_faults = HashMap::<usize, String>::new();
     for GatewayVerdict { object, listeners, .. } in &mut gateways {
         let names: Vec<_> = object.body.spec.listeners.iter().map(|spec| spec.name.as_str()).collect();
+        let has_tls = listeners.iter().any(|listener| listener.spec.protocol == TlsRoute::PROTOCOL);
         for listener in listeners {
             let mut effective = policies.effective(object, Some(&listener.spec.name), &names);
-            let mut non_tls = None;
+            // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
+            let port = pass.opened(listener.spec.port);
+            let port = port.filter(|at| pass.model.ingresses[*at].forwards == listener.is_tcp());
+            let mut sets_non_tls = false;
             for field in PORT_FIELDS {
-                // A listener that has lost its hostname still sets up the port, which the winner's clients come by.
-                let Some(&Ok(at)) = pass.ports.get(&listener.spec.port) else { break };
+                let Some(at) = port else { break };
                 let Some((spec, value)) = effective.spec.as_ref().zip(effective.fields.get(field)) else {
                     continue;
                 };
                 let applied = match decided.get(&(at, field)) {
+                    // What a policy says for the whole Gateway is meant for its TLS listeners.
+                    _ if listener.is_tcp() && !TCP_PORT_FIELDS.contains(&field) => {
+                        match has_tls && policies.is_inherited(&effective, field) {
+                            true => Ok(()),
+                            false => Err("a TCP listener reads nothing of a connection".to_owned()),
+                        }
+                    }
                     Some(earlier) if earlier == value => Ok(()),
                     _ if object.namespace != *own_namespace => Err(format!(
                         "Gateways share ports, so it counts only from the namespace {own_namespace}"
                     )),
                     Some(_) => {
-                        if field == "nonTls" && IngressSpec::is_guard(field, value) {
+                        if field == "nonTls" && effective.is_guard(field) {
                             close_non_tls(at, pass.model);
                         }
                         Err(format!("an earlier listener has set it for the port {}", listener.spec.port))
@@ -220,20 +272,8 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
                         decided.insert((at, field), value.clone());
                         match field {
                             "nonTls" => {
-                                let entry = |rule: &OwnRule| {
-                                    let all = rule
-                                        .action
-                                        .destinations
-                                        .iter()
-                                        .map(|to| non_tls_destination(pass, to));
-                                    Ok((
-                                        rule.opening.clone(),
-                                        all.collect::<Result<Vec<_>, String>>()?,
-                                        rule.action.spec.clone(),
-                                    ))
-                                };
-                                let entries: Result<Vec<_>, String> = spec.rules.iter().map(entry).collect();
-                                entries.map(|entries| non_tls = Some((at, entries)))
+                                sets_non_tls = true;
+                                Ok(())
                             }
                             "quic" if spec.quic => {
                                 quic_faults.extend(pass.add_quic(at).err().map(|why| (at, why)));
@@ -252,20 +292,10 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
 
             let name = format!("{}/{}", object.name, listener.spec.name);
             let id = ObjectId::new(Kind::GatewayListener, Scope::of_namespace(&object.namespace), &name);
-            listener.section = section(id, &effective);
-            if let Some((at, entries)) = non_tls.filter(|(_, entries)| !entries.is_empty()) {
-                let model = &mut *pass.model;
-                let route = RouteBuilder::of_ingress(&model.ingresses, at).within(listener.section.as_ref());
-                let entries =
-                    entries.into_iter().filter_map(|(opening, to, action)| Some((opening?, to, action)));
-                let route = entries
-                    .fold(route, |route, (opening, to, action)| route.other_protocol(opening, to, &action));
-                let route = route.finish();
-                policies.record_plain_route(&effective, "nonTls", route.id.clone());
-                model.routes.push(route);
-                model.ingresses[at].after_silence =
-                    effective.spec.and_then(|spec| spec.settings.after_silence);
-            }
+            listener.section = match port.filter(|_| sets_non_tls) {
+                Some(at) => add_non_tls(pass, at, id, &mut effective, &mut policies),
+                None => section(id, &effective),
+            };
             // Gateway API's reason for a listener that isn't programmed is `Invalid`, whatever the cause.
             listener.unreachable =
                 effective.closed.map(|(_, why)| ("Invalid", why)).or(listener.unreachable.take());
@@ -274,7 +304,7 @@ pub fn apply(pass: &mut Lowering<'_>, gateways: &mut [GatewayVerdict]) -> Vec<Po
     for listener in gateways.into_iter().flat_map(|gateway| &mut gateway.listeners) {
         listener.quic_fault = listener.ingress.and_then(|at| quic_faults.get(&at).cloned());
     }
-    policies.finish(&pass.cluster.gateways)
+    policies.finish()
 }
 
 fn section(id: ObjectId, effective: &EffectivePolicy<ListenerPolicy>) -> Option<Arc<Section>> {
@@ -306,13 +336,38 @@ fn set(pass: &mut Lowering<'_>, at: usize, field: &str, spec: &IngressSpec) -> R
     Ok(())
 }
 
-/// Here `deploymentConfig` is a Service of the policy's namespace, and `port` one of that Service's.
-fn non_tls_destination(pass: &mut Lowering<'_>, to: &DestinationSpec) -> Result<Destination, String> {
-    let wanted = to.port.as_ref().map(|port| port.value);
-    let backend = pass.backends.service(&pass.settings.namespace, &to.deployment.value, |ports| {
-        ports.into_iter().find(|port| wanted.is_none() || port.port == wanted)
-    });
-    Ok(Destination { role: to.role, ..Destination::new(backend.map_err(|(_, why)| why)?, None, to.weight) })
+/// Gives the ingress at the place `at` the entries of `nonTls`. They stand behind the listener's section, which is
+/// returned, since under `--strict` a broken entry closes it.
+fn add_non_tls(
+    pass: &mut Lowering<'_>,
+    at: usize,
+    listener: ObjectId,
+    effective: &mut EffectivePolicy<ListenerPolicy>,
+    policies: &mut Attachments<ListenerPolicy>,
+) -> Option<Arc<Section>> {
+    let mut faults = Vec::new();
+    let mut entries = Vec::new();
+    for rule in effective.spec.iter().flat_map(|spec| &spec.rules) {
+        let to = pass.backends.destinations(&rule.action.destinations, &pass.settings.namespace, &mut faults);
+        entries.extend(rule.opening.clone().map(|opening| (opening, to, rule.action.spec.clone())));
+    }
+    for why in faults {
+        policies.warn(effective, "nonTls", format!("a destination of `nonTls` refuses its clients: {why}"));
+    }
+    let section = section(listener, effective);
+    if !entries.is_empty() {
+        let model = &mut *pass.model;
+        model.ingresses[at].after_silence =
+            effective.spec.as_ref().and_then(|spec| spec.settings.after_silence);
+        let mut route = RouteBuilder::of_ingress(&model.ingresses, at).within(section.as_ref());
+        for (opening, to, action) in entries {
+            route = route.other_protocol(opening, to, &action);
+        }
+        let route = route.finish();
+        policies.record_plain_route(effective, "nonTls", route.id.clone());
+        model.routes.push(route);
+    }
+    section
 }
 
 /// The `nonTls` that a port got first would let in the clients whom a later one keeps out.

@@ -30,6 +30,11 @@ impl Lowering<'_> {
         self.ports.entry(port).or_insert(opened).clone()
     }
 
+    /// The place of the port's ingress, if it has one.
+    pub fn opened(&self, port: u16) -> Option<usize> {
+        self.ports.get(&port)?.as_ref().ok().copied()
+    }
+
     fn open(&mut self, port: u16) -> Result<usize, String> {
         let addr = self.free(ListenAddr::Every(port), ListenProtocol::Tls)?;
         if let Some(challenges) = self.settings.challenges.filter(|challenges| challenges.overlaps(addr)) {

@@ -9,8 +9,10 @@ mod ingresses;
 mod lowering;
 mod policies;
 mod routes;
+mod tcp_routes;
 #[cfg(test)]
 mod tests;
+mod tls_routes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,17 +23,18 @@ pub use self::backends::endpoints;
 use self::backends::{ServiceBackends, ServicePort};
 pub use self::domains::DomainVerdict;
 use self::gateways::ClassVerdict;
-pub use self::gateways::{GatewayVerdict, ListenerVerdict};
+pub use self::gateways::{GatewayVerdict, ListenerVerdict, PROTOCOL_CONFLICT};
 use self::ingresses::IngressVerdict;
 pub use self::lowering::PublishedAddresses;
 use self::lowering::{Lowering, PORT_UNAVAILABLE};
 use self::policies::Attachments;
 pub use self::policies::PolicyVerdict;
 pub use self::routes::RouteVerdict;
+use self::tcp_routes::SUPERSEDED;
 use super::cluster::ClusterSnapshot;
 use super::objects::{
     BackendPolicy, KubeKind, KubeObject, KubeRoute, ListenerPolicy, ObjectKey, Policy, RoutePolicy,
-    StatusFault,
+    StatusFault, TcpRoute, TlsRoute,
 };
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::{ClosedWay, Condition, Declared, Guards, Kind, NamePattern, ObjectId, Routing, Shown};
@@ -39,6 +42,8 @@ use crate::source::{CanListen, ClusterSettings};
 
 /// The reason of a route that would lead round another's guards.
 const SIDE_DOOR: &str = "SideDoor";
+/// What a TCPRoute has of its port.
+static EVERY_NAME: NamePattern = NamePattern::Any;
 
 /// Adds to `model`, which may hold what files say.
 pub fn lower(
@@ -53,8 +58,13 @@ pub fn lower(
     let classes = gateways::classes(cluster, settings);
     let mut gateways = gateways::lower(&mut pass, &classes);
     let listener_policies = gateways::apply(&mut pass, &mut gateways);
-    let mut route_policies = Attachments::new(&cluster.route_policies, settings, |_| Ok(()));
-    let routes = routes::lower(&mut pass, &mut gateways, &mut route_policies);
+    let has_route = |kind: &str, key: &ObjectKey| match kind {
+        TcpRoute::KIND => cluster.tcp_routes.contains_key(key),
+        _ => cluster.tls_routes.contains_key(key),
+    };
+    let mut route_policies = Attachments::new(&cluster.route_policies, settings, has_route, |_| Ok(()));
+    let routes = tls_routes::lower(&mut pass, &mut gateways, &mut route_policies);
+    let tcp_routes = tcp_routes::lower(&mut pass, &mut gateways, &mut route_policies);
     let ingresses = ingresses::lower(&mut pass, &gateways);
     let domains = domains::lower(&mut pass, &gateways);
     pass.model.endpoints.extend(pass.backends.endpoints);
@@ -62,12 +72,14 @@ pub fn lower(
         classes,
         gateways,
         routes,
+        tcp_routes,
+        takes_tcp_routes: cluster.tcp_fault.is_none(),
         ingresses,
         domains,
         unclaimed_routes: domains::unclaimed(cluster, settings),
         listener_policies,
-        route_policies: route_policies.finish(&cluster.tls_routes),
-        backend_policies: pass.backends.policies.finish(&cluster.services),
+        route_policies: route_policies.finish(),
+        backend_policies: pass.backends.policies.finish(),
         services: pass.backends.used,
         published: pass.published,
     }
@@ -77,7 +89,9 @@ pub fn lower(
 pub struct Verdicts {
     pub classes: Vec<ClassVerdict>,
     pub gateways: Vec<GatewayVerdict>,
-    pub routes: Vec<RouteVerdict>,
+    pub routes: Vec<RouteVerdict<TlsRoute>>,
+    pub tcp_routes: Vec<RouteVerdict<TcpRoute>>,
+    pub takes_tcp_routes: bool,
     pub ingresses: Vec<IngressVerdict>,
     pub domains: Vec<DomainVerdict>,
     /// The Routes that no Domain names.
@@ -115,17 +129,8 @@ impl Verdicts {
     /// Adds what is known only from the whole routing: which names other routes have won, and which ways are closed.
     pub fn settle(&mut self, routing: &Routing) {
         let losses = Losses::new(routing);
-        for RouteVerdict { object, parents, .. } in &mut self.routes {
-            for parent in parents {
-                parent.lost.extend(losses.take_from(&mut parent.names, &object.id(Kind::GatewayRoute)));
-                let side_door = parent.lost.iter().find(|(reason, _)| *reason == SIDE_DOOR);
-                let refusal = side_door.or(parent.lost.first().filter(|_| parent.names.is_empty()));
-                if let Some(&(reason, _)) = refusal {
-                    let causes: Vec<_> = parent.lost.drain(..).map(|(_, why)| why).collect();
-                    parent.refused.get_or_insert((reason, causes.join("; ")));
-                }
-            }
-        }
+        losses.settle(&mut self.routes, Kind::GatewayRoute);
+        losses.settle(&mut self.tcp_routes, Kind::GatewayTcpRoute);
         for IngressVerdict { object, names, faults } in &mut self.ingresses {
             faults.extend(losses.take_from(names, &object.id(Kind::Ingress)));
         }
@@ -149,10 +154,7 @@ impl Verdicts {
             let faults = refused.iter().chain(address_fault).cloned().chain(of_listeners);
             notices.extend(faults.map(|fault| Notice::new(object, fault)));
         }
-        for RouteVerdict { object, parents, unresolved, .. } in &self.routes {
-            let faults = parents.iter().flat_map(|parent| parent.refused.iter().chain(&parent.lost));
-            notices.extend(faults.chain(unresolved).map(|fault| Notice::new(object, fault.clone())));
-        }
+        notices.extend(of_routes(&self.routes).chain(of_routes(&self.tcp_routes)));
         for IngressVerdict { object, faults, .. } in &self.ingresses {
             notices.extend(faults.iter().map(|fault| Notice::new(object, fault.clone())));
         }
@@ -192,8 +194,12 @@ impl<'a> Losses<'a> {
     fn new(routing: &'a Routing) -> Self {
         let mut losses = Self { winners: Default::default(), closed: Default::default() };
         for ClosedWay { route, ingress, condition, why, .. } in &routing.closed {
-            let Condition::Hello(matches) = condition else { continue };
-            let names = matches.iter().flat_map(|each| &each.names);
+            let names: Vec<_> = match condition {
+                Condition::Hello(matches) => matches.iter().flat_map(|each| &each.names).collect(),
+                Condition::Always => vec![&EVERY_NAME],
+                _ => continue,
+            };
+            let names = names.into_iter();
             let closed = names.map(|name| (*ingress, name, (SIDE_DOOR, format!("it is closed: {why}"))));
             losses.closed.entry(route).or_default().extend(closed);
         }
@@ -202,11 +208,29 @@ impl<'a> Losses<'a> {
             let section = route.rules.first().and_then(|rule| rule.action.section.as_ref());
             if let Some(listener) = section.filter(|section| *section.guards == Guards::closed()) {
                 let why = format!("the listener {} is closed; see its Gateway's status", listener.id);
-                let closed = route.names().map(|name| (route.ingress, name, ("ListenerClosed", why.clone())));
+                let names =
+                    route.names().chain(routing.ingresses[route.ingress].forwards.then_some(&EVERY_NAME));
+                let closed = names.map(|name| (route.ingress, name, ("ListenerClosed", why.clone())));
                 losses.closed.entry(&route.id).or_default().extend(closed);
             }
         }
         losses
+    }
+
+    /// A parent is refused for a side door, or if it is left with none of its names.
+    fn settle<K: KubeKind>(&self, routes: &mut [RouteVerdict<K>], kind: Kind) {
+        for RouteVerdict { object, parents, .. } in routes {
+            for parent in parents {
+                parent.lost.extend(self.take_from(&mut parent.names, &object.id(kind)));
+                let side_door = parent.lost.iter().find(|(reason, _)| *reason == SIDE_DOOR);
+                // Gateway API has a TCPRoute accepted even if an older one gets all its connections.
+                let loss = parent.lost.iter().find(|(reason, _)| *reason != SUPERSEDED);
+                if let Some(&(reason, _)) = side_door.or(loss.filter(|_| parent.names.is_empty())) {
+                    let causes: Vec<_> = parent.lost.drain(..).map(|(_, why)| why).collect();
+                    parent.refused.get_or_insert((reason, causes.join("; ")));
+                }
+            }
+        }
     }
 
     /// Takes out the names that `route` doesn't serve, and says why.
@@ -228,7 +252,7 @@ impl<'a> Losses<'a> {
     }
 }
 
-/// Tells the policies whose `httpPort` or `nonTls` was left out.
+/// Tells the policies whose `httpPort`, `http` or `nonTls` was left out.
 fn note_closed_plain_ways<K>(policies: &mut [PolicyVerdict<K>], routing: &Routing) {
     let plain: Vec<_> =
         routing.closed.iter().filter(|way| !matches!(way.condition, Condition::Hello(_))).collect();
@@ -237,6 +261,13 @@ fn note_closed_plain_ways<K>(policies: &mut [PolicyVerdict<K>], routing: &Routin
         notes.extend(closed.map(|way| format!("a way in is closed: {}", way.why)));
         notes.dedup();
     }
+}
+
+fn of_routes<K: KubeKind>(routes: &[RouteVerdict<K>]) -> impl Iterator<Item = Notice> {
+    routes.iter().flat_map(|RouteVerdict { object, parents, unresolved, .. }| {
+        let faults = parents.iter().flat_map(|parent| parent.refused.iter().chain(&parent.lost));
+        faults.chain(unresolved).map(|fault| Notice::new(object, fault.clone()))
+    })
 }
 
 fn of_policies<K: Policy>(policies: &[PolicyVerdict<K>]) -> impl Iterator<Item = Notice> {

@@ -7,7 +7,8 @@ use crate::manifest::policy::{Fields, PolicyPart};
 use crate::model::ObjectId;
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::objects::{
-    KubeKind, KubeObject, KubeObjects, ObjectKey, Policy, PolicySpec, StatusFault, object_key, oldest_first,
+    KubeKind, KubeObject, KubeObjects, ObjectKey, Policy, PolicySpec, StatusFault, TargetRef, object_key,
+    oldest_first,
 };
 
 /// The reason of an object that only `--strict` refuses.
@@ -21,7 +22,7 @@ pub struct PolicyVerdict<K> {
     pub targets: Vec<Option<Result<(), StatusFault>>>,
     /// Says of each field that has no effect why it has none.
     pub notes: Vec<String>,
-    /// The routes to which its `httpPort` or `nonTls` adds a rule.
+    /// The routes to which its `httpPort`, `http` or `nonTls` adds a rule.
     pub plain_routes: Vec<ObjectId>,
 }
 
@@ -37,37 +38,48 @@ pub struct EffectivePolicy<K: Policy> {
     winners: [Option<Attachment>; 2],
 }
 
+impl<K: Policy> EffectivePolicy<K> {
+    pub fn is_guard(&self, field: &str) -> bool {
+        self.fields.get(field).is_some_and(|value| K::Spec::is_guard(field, value))
+    }
+}
+
 /// The place of a policy, and the place of one of its `targetRefs`.
 type Attachment = (usize, usize);
 
 pub struct Attachments<K> {
     /// Oldest first.
     policies: Vec<PolicyVerdict<K>>,
-    by_target: HashMap<ObjectKey, Vec<Attachment>>,
+    /// By the target's name, whatever its kind, and with whether it exists.
+    by_target: HashMap<ObjectKey, Vec<(Attachment, bool)>>,
     strict: bool,
 }
 
 impl<K: Policy> Attachments<K> {
-    /// `check` may refuse what a file would take.
+    /// `exists` is given a target's kind and name. `check` may refuse what a file would take.
     pub fn new(
         objects: &KubeObjects<K>,
         settings: &ClusterSettings,
+        exists: impl Fn(&str, &ObjectKey) -> bool,
         check: impl Fn(&K::Spec) -> Result<(), String>,
     ) -> Self {
         let mut by_target = HashMap::<_, Vec<_>>::new();
         let judge = |(at, object): (usize, &Arc<KubeObject<K>>)| {
             let PolicySpec { target_refs, fields } = object.body.spec();
+            let mut targets = Vec::new();
             for (reference, target) in target_refs.iter().enumerate() {
-                by_target
-                    .entry(object_key(&object.namespace, &target.name))
-                    .or_default()
-                    .push((at, reference));
+                let key = object_key(&object.namespace, &target.name);
+                let kind = kind_of::<K>(target);
+                let is_found = exists(kind, &key);
+                let why = || format!("this namespace has no target named {} of the kind {kind}", target.name);
+                targets.push((!is_found).then(|| Err(("TargetNotFound", why()))));
+                by_target.entry(key).or_default().push(((at, reference), is_found));
             }
             let read = K::Spec::from_fields(fields);
             let findings = read.and_then(|(spec, warnings)| check(&spec).map(|()| warnings));
             PolicyVerdict {
                 object: object.clone(),
-                targets: vec![None; target_refs.len()],
+                targets,
                 notes: findings.clone().unwrap_or_default(),
                 findings,
                 plain_routes: Vec::new(),
@@ -86,16 +98,23 @@ impl<K: Policy> Attachments<K> {
     ) -> EffectivePolicy<K> {
         let mut effective =
             EffectivePolicy { spec: None, fields: Fields::new(), closed: None, winners: [None; 2] };
-        for (at, reference) in self.by_target.get(&target.key()).cloned().unwrap_or_default() {
+        for ((at, reference), is_found) in self.by_target.get(&target.key()).cloned().unwrap_or_default() {
             let policy = &self.policies[at];
             let PolicySpec { target_refs, fields } = policy.object.body.spec();
             let named = target_refs[reference].section_name.as_deref();
+            let kind = kind_of::<K>(&target_refs[reference]);
             let winner = &mut effective.winners[usize::from(named.is_some())];
             let older =
                 winner.filter(|(older, _)| *older != at).map(|(older, _)| &self.policies[older].object);
             let mut lost_guards: Vec<_> =
                 fields.iter().filter(|(key, value)| K::Spec::is_guard(key, value)).collect();
             let fault = match (named, &policy.findings, older) {
+                _ if kind != T::KIND && (is_found || kind != K::TARGETS[0]) => continue,
+                // A `kind` that is left out takes the default, and the guards were probably meant for this target.
+                _ if kind != T::KIND => {
+                    let why = format!("there is no {kind} {}, so write `kind: {}`", target.name, T::KIND);
+                    ("TargetNotFound", why)
+                }
                 (Some(name), ..) if !sections.contains(&name) => {
                     ("TargetNotFound", format!("the {} {} has no section `{name}`", T::KIND, target.name))
                 }
@@ -145,15 +164,29 @@ impl<K: Policy> Attachments<K> {
     /// Has the policy that sets `field` say why that has no effect. Going without a guard closes the target, as any
     /// warning does under `--strict`.
     pub fn ignore(&mut self, effective: &mut EffectivePolicy<K>, field: &str, why: &str) {
-        let Some(source) = self.source(effective, field) else { return };
+        let Some(source) = self.source(effective, field).filter(|_| effective.fields.contains_key(field))
+        else {
+            return;
+        };
         let note = format!("`{field}` is ignored: {why}");
-        if effective.fields.get(field).is_some_and(|value| K::Spec::is_guard(field, value)) {
+        if effective.is_guard(field) {
             self.refuse(effective, source, ("Invalid", note));
-        } else if self.strict {
-            self.refuse(effective, source, strict_fault(&note));
         } else {
-            self.note(effective, field, note);
+            self.warn(effective, field, note);
         }
+    }
+
+    /// Has the policy that sets `field` give a warning, which under `--strict` closes the target.
+    pub fn warn(&mut self, effective: &mut EffectivePolicy<K>, field: &str, warning: String) {
+        match self.source(effective, field).filter(|_| self.strict) {
+            Some(source) => self.refuse(effective, source, strict_fault(&warning)),
+            None => self.note(effective, field, warning),
+        }
+    }
+
+    /// Whether `field` is set by the policy for the whole target, and not by that for the section.
+    pub fn is_inherited(&self, effective: &EffectivePolicy<K>, field: &str) -> bool {
+        self.source(effective, field) == effective.winners[0]
     }
 
     /// Adds to the status of the policy that sets `field`.
@@ -171,13 +204,7 @@ impl<K: Policy> Attachments<K> {
         }
     }
 
-    pub fn finish<T>(mut self, targets: &KubeObjects<T>) -> Vec<PolicyVerdict<K>> {
-        for (key, references) in self.by_target.iter().filter(|(key, _)| !targets.contains_key(*key)) {
-            let why = format!("this namespace has no target named {}", key.1);
-            for &(at, reference) in references {
-                self.policies[at].targets[reference] = Some(Err(("TargetNotFound", why.clone())));
-            }
-        }
+    pub fn finish(self) -> Vec<PolicyVerdict<K>> {
         self.policies
     }
 
@@ -196,6 +223,10 @@ impl<K: Policy> Attachments<K> {
         effective.closed.get_or_insert((if reason == STRICT { STRICT } else { "UnsupportedValue" }, closing));
         policy.targets[reference] = Some(Err((reason, format!("{why}; the target is closed"))));
     }
+}
+
+fn kind_of<K: Policy>(target: &TargetRef) -> &str {
+    if target.kind.is_empty() { K::TARGETS[0] } else { &target.kind }
 }
 
 pub fn strict_fault(warning: &str) -> StatusFault {

@@ -1,5 +1,7 @@
 //! Tables from objects, as the API server sends them, to the declared model and the verdicts.
 
+mod tcp_routes;
+
 use std::io;
 
 use serde_json::{Value, json};
@@ -19,14 +21,16 @@ const OK: &str = "ok";
 const REQUIRES_POLICY: &str = "snigate.io/requires-policy";
 
 #[test]
-fn a_listener_is_served_only_as_tls_passthrough_on_a_free_port() {
+fn a_listener_is_served_only_as_tcp_or_tls_passthrough_on_a_free_port() {
     let cases = [
         (json!({}), OK, true),
         (json!({"hostname": "*.shop.test"}), OK, true),
         (json!({"hostname": "a.*.test"}), "UnsupportedValue", false),
         (json!({"tls": {"mode": "Terminate"}}), "UnsupportedValue", false),
         (json!({"protocol": "HTTPS"}), "UnsupportedProtocol", false),
-        (json!({"protocol": "TCP"}), "UnsupportedProtocol", false),
+        (json!({"protocol": "UDP"}), "UnsupportedProtocol", false),
+        (json!({"protocol": "TCP"}), OK, true),
+        (json!({"protocol": "TCP", "hostname": "db.test"}), "UnsupportedValue", false),
         (json!({"port": TAKEN_PORT}), "PortUnavailable", false),
     ];
     for (fields, expected, is_served) in cases {
@@ -381,6 +385,21 @@ fn a_setting_that_guards_something_is_never_just_ignored() {
         (peers("10.0.0.0/8"), peers("10.0.0.0/8"), false),
         (json!({}), json!({"nonTls": {"deploymentConfig": "web", "allow": ["10.0.0.0/8"]}}), true),
         (json!({}), json!({"nonTls": {"deploymentConfig": "web"}}), false),
+        (
+            json!({}),
+            json!({"nonTls": [{"protocol": "ssh", "destinations": [{"deploymentConfig": "web"}]}]}),
+            false,
+        ),
+        (
+            json!({}),
+            json!({"nonTls": [{"protocol": "ssh", "refuse": true}, {"deploymentConfig": "web"}]}),
+            true,
+        ),
+        (
+            json!({}),
+            json!({"nonTls": [{"destinations": [{"deploymentConfig": "web", "allow": ["::1"]}]}]}),
+            true,
+        ),
         (json!({}), json!({"postgres": true}), false),
         (json!({}), json!({"allow": null}), true),
     ];
@@ -393,6 +412,56 @@ fn a_setting_that_guards_something_is_never_just_ignored() {
             shop(),
         ]);
         assert_eq!(is_closed(&model.routes[0].rules[0]), expected, "{of_infra}");
+    }
+}
+
+#[test]
+fn a_route_is_closed_if_its_refusal_or_its_paths_are_lost() {
+    let older = policy("RoutePolicy", "apps/shop", json!({"httpPort": 80}));
+    let cases = [
+        (json!({"refuse": true}), true),
+        (json!({"refuse": false}), false),
+        (json!({"httpPort": 80, "http": {"paths": ["/public/"]}}), true),
+        (json!({"httpPort": 80, "http": {"proxyProtocol": "v2"}}), true),
+        (json!({"httpPort": 81}), false),
+    ];
+    for (fields, expected) in cases {
+        let newer =
+            with(policy("RoutePolicy", "apps/shop", fields.clone()), json!({"metadata": {"name": "z"}}));
+        let (model, _) = lowered(&[open_edge(), shop(), older.clone(), newer]);
+        assert!(model.routes[0].rules.iter().all(|rule| is_closed(rule) == expected), "{fields}");
+    }
+}
+
+#[test]
+fn a_guarded_entry_of_non_tls_never_stands_behind_a_wider_one() {
+    let ssh = json!({"protocol": "ssh", "deploymentConfig": "web", "allow": ["10.0.0.0/8"]});
+    let rest = json!({"deploymentConfig": "web"});
+    for (entries, is_accepted) in [([&ssh, &rest], true), ([&rest, &ssh], false)] {
+        let policy = policy("ListenerPolicy", "system/edge", json!({"nonTls": entries}));
+        let (model, verdicts) =
+            lowered(&[gateway("system/edge", &[json!({})]), service("system/web"), policy]);
+        assert_eq!(verdicts.listener_policies[0].targets[0] == Some(Ok(())), is_accepted);
+        assert_eq!(model.routes.len(), usize::from(is_accepted));
+    }
+}
+
+#[test]
+fn a_policys_family_picks_the_endpoints_of_a_dual_stack_service() {
+    let ipv6 = json!({"metadata": {"name": "ipv6"}, "endpoints": [{"addresses": ["fd00::1"]}]});
+    let slices = [slice("apps/web"), with(slice("apps/web"), ipv6)];
+    let cases = [
+        (Value::Null, 2, Some("10.0.0.1:8443")),
+        ("ipv6".into(), 2, Some("[fd00::1]:8443")),
+        ("ipv6".into(), 1, None),
+    ];
+    for (family, count, expected) in cases {
+        let policy = policy("BackendPolicy", "apps/web", json!({"family": family}));
+        let (model, _) =
+            lowered(&[&[open_edge(), service("apps/web"), shop(), policy], &slices[..count]].concat());
+        let backend = &model.routes[0].rules[0].action.destinations()[0].backend;
+        let expected: Vec<HostPort> = expected.iter().map(|text| text.parse().unwrap()).collect();
+        assert_eq!(model.endpoints.of(&backend.id).to_vec(), expected, "{family}");
     }
 }
 
@@ -529,6 +598,8 @@ fn lowered_with(objects: &[Value], settings: ClusterSettings) -> (Declared, Verd
         classes: of_kind(&all),
         gateways: of_kind(&all),
         tls_routes: of_kind(&all),
+        tcp_routes: of_kind(&all),
+        tcp_fault: None,
         grants: of_kind(&all),
         services: of_kind(&all),
         slices: of_kind(&all),

@@ -8,15 +8,16 @@ use crate::domain::{DomainReport, Phase, Status, StatusCondition, TlsStatus};
 use crate::source::ClusterSettings;
 use crate::source::kubernetes::crds::DomainStatus;
 use crate::source::kubernetes::lower::{
-    DomainVerdict, GatewayVerdict, ListenerVerdict, PolicyVerdict, PublishedAddresses, RouteVerdict,
+    DomainVerdict, GatewayVerdict, ListenerVerdict, PROTOCOL_CONFLICT, PolicyVerdict, PublishedAddresses,
+    RouteVerdict,
 };
 use crate::source::kubernetes::objects::{
     GATEWAY_GROUP, GatewayClass, KubeDomain, KubeGateway, KubeIngress, KubeKind, KubeObject, KubeRoute,
-    Policy, StatusFault, TargetRef, TlsRoute,
+    Policy, StatusFault, TargetRef, TcpRoute, TlsRoute,
 };
 
 /// The features are in the order of their names, as Gateway API asks.
-const FEATURES: [&str; 3] = ["Gateway", "ReferenceGrant", "TLSRoute"];
+const FEATURES: [&str; 4] = ["Gateway", "ReferenceGrant", "TCPRoute", "TLSRoute"];
 
 pub enum ObjectUpdate {
     Status(Value),
@@ -28,9 +29,14 @@ pub enum ObjectUpdate {
 /// `None` if the object is as it should be.
 pub type Update = Option<ObjectUpdate>;
 
-pub fn class(object: &KubeObject<GatewayClass>, fault: &Option<StatusFault>) -> Update {
+pub fn class(
+    object: &KubeObject<GatewayClass>,
+    fault: &Option<StatusFault>,
+    takes_tcp_routes: bool,
+) -> Update {
     let conditions = merged(object, &object.status, vec![condition("Accepted", fault)]);
-    let features = FEATURES.map(|name| json!({"name": name}));
+    let features = FEATURES.into_iter().filter(|name| takes_tcp_routes || *name != TcpRoute::KIND);
+    let features: Vec<_> = features.map(|name| json!({"name": name})).collect();
     changed(&object.status, json!({"conditions": conditions, "supportedFeatures": features}))
 }
 
@@ -63,10 +69,15 @@ pub fn gateway(
 fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Value {
     let before = list(&gateway.status["listeners"]).iter().find(|old| old["name"] == verdict.spec.name);
     let why = verdict.refused.as_ref().map_or("its Gateway is not served", |(_, message)| message);
-    let conflicted = matches!(verdict.refused, Some(("HostnameConflict", _)));
-    let conflict = if conflicted { ("HostnameConflict", why) } else { ("NoConflicts", "") };
+    let (conflicted, conflict) = match verdict.refused {
+        Some((reason @ ("HostnameConflict" | PROTOCOL_CONFLICT), _)) => (true, (reason, why)),
+        _ => (false, ("NoConflicts", "")),
+    };
     let unserved = verdict.ingress.is_none().then(|| ("Invalid", why.to_owned()));
-    let other_kinds = ("InvalidRouteKinds", "only TLSRoute is supported".to_owned());
+    let other_kinds = (
+        "InvalidRouteKinds",
+        "a TLS listener takes only TLSRoutes, and a TCP listener only TCPRoutes".to_owned(),
+    );
     let conditions = vec![
         condition("Accepted", &verdict.refused),
         noted(condition("Programmed", &unserved.or(verdict.unreachable.clone())), &verdict.quic_fault),
@@ -76,12 +87,12 @@ fn listener(gateway: &KubeObject<KubeGateway>, verdict: &ListenerVerdict) -> Val
     json!({
         "name": verdict.spec.name,
         "attachedRoutes": verdict.attached_routes,
-        "supportedKinds": Vec::from_iter(verdict.takes_tls_routes.then(|| json!({"group": GATEWAY_GROUP, "kind": TlsRoute::KIND}))),
+        "supportedKinds": Vec::from_iter(verdict.route_kind.map(|kind| json!({"group": GATEWAY_GROUP, "kind": kind}))),
         "conditions": merged(gateway, before.unwrap_or_default(), conditions),
     })
 }
 
-pub fn route(object: &KubeObject<TlsRoute>, verdict: &RouteVerdict, controller: &str) -> Update {
+pub fn route<K>(object: &KubeObject<K>, verdict: &RouteVerdict<K>, controller: &str) -> Update {
     let entries = verdict.parents.iter().map(|parent| {
         let accepted = noted(condition("Accepted", &parent.refused), parent.lost.iter().map(|(_, why)| why));
         (json!(parent.reference), vec![accepted, condition("ResolvedRefs", &verdict.unresolved)])

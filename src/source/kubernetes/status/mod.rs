@@ -91,7 +91,9 @@ fn plan(link: &ClusterLink, verdicts: &Verdicts, reports: &ReportsByName) -> Vec
     let published = &verdicts.published;
     let mut writes = Vec::new();
     for (object, fault) in &verdicts.classes {
-        writes.extend(write(&cluster.classes, object, |now| desired::class(now, fault)));
+        writes.extend(write(&cluster.classes, object, |now| {
+            desired::class(now, fault, verdicts.takes_tcp_routes)
+        }));
     }
     for it in &verdicts.gateways {
         writes.extend(write(&cluster.gateways, &it.object, |now| desired::gateway(now, it, published)));
@@ -122,6 +124,11 @@ fn plan(link: &ClusterLink, verdicts: &Verdicts, reports: &ReportsByName) -> Vec
     }
     for verdict in &verdicts.routes {
         writes.extend(write(&cluster.tls_routes, &verdict.object, |now| {
+            desired::route(now, verdict, &settings.controller)
+        }));
+    }
+    for verdict in &verdicts.tcp_routes {
+        writes.extend(write(&cluster.tcp_routes, &verdict.object, |now| {
             desired::route(now, verdict, &settings.controller)
         }));
     }
