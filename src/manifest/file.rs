@@ -40,7 +40,7 @@ pub struct ManifestFile {
     pub deployments: Vec<DeploymentConfig>,
     pub ingresses: Vec<IngressManifest>,
     /// Their entries are among `routes` and `deployments`.
-    pub host_maps: Vec<Metadata>,
+    pub host_maps: Vec<Arc<Metadata>>,
     pub workload_routes: Vec<RouteManifest>,
     pub domains: Vec<DomainManifest>,
     /// Documents too broken to tell what they declare.
@@ -260,7 +260,7 @@ impl FileReader<'_> {
             Kind::TlsRoute => file.routes.push(TlsRouteManifest::read(spec, metadata)?),
             Kind::DeploymentConfig => file.deployments.push(DeploymentConfig::read(spec_or_empty, metadata?)),
             Kind::HostMap => {
-                let metadata = metadata?;
+                let metadata = Arc::new(metadata?);
                 host_map::read(spec?, &metadata).into_iter().for_each(|entry| file.add_host(entry));
                 file.host_maps.push(metadata);
             }
@@ -379,10 +379,15 @@ fn find_names(field: Field<'_>, names: &mut Vec<NamePattern>) {
             "noSni" => names.push(NamePattern::NoSni),
             "sniRegex" => names.extend(child.items().take(MAX_PATTERNS).filter_map(regex)),
             "hosts" if child.as_map().is_some() => {
-                // A line that is indented too far stands among the fields of the one before it.
-                let keys = child.children().flat_map(|entry| [entry].into_iter().chain(entry.children()));
-                let keys = keys.filter(|key| key.key.contains(['.', '*'])).chain(child.children());
-                names.extend(keys.filter_map(|entry| NamePattern::parse(entry.key.trim()).ok()));
+                names.extend(child.children().filter_map(|entry| NamePattern::parse(entry.key.trim()).ok()));
+                child.children().for_each(|entry| find_names(entry, names));
+            }
+            // A HostMap's line may be indented too far, or too little.
+            key if key.contains(['.', '*'])
+                && let Ok(name) = NamePattern::parse(key.trim()) =>
+            {
+                names.push(name);
+                find_names(child, names);
             }
             key if ["sniHost", "host"].contains(&key) || MATCH.meant_by(key) == Some("sniHost") => {
                 names.extend(child.items().filter_map(pattern))

@@ -1,16 +1,19 @@
 //! The `HostMap` manifest. Each of its entries stands for a TlsRoute with one rule, and for a DeploymentConfig.
 
-use foldhash::HashSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::action::{DestinationSpec, HANDLING, PLAIN_HTTP, WrittenAction};
 use super::deployment::{self, DeploymentConfig};
 use super::field::{Field, Map, Placed};
 use super::guards::GUARDS;
-use super::metadata::Metadata;
+use super::metadata::{Metadata, PARENT};
 use super::shape::{Keyed, Text};
 use super::table::{FieldTable, fields};
-use super::tls_route::{MatchSpec, RuleSpec, TlsRouteManifest, glob_help};
-use crate::model::{Kind, NameError, NamePattern, ObjectId, Shown};
+use super::tls_route::{MatchSpec, RuleSpec, TlsRouteManifest, glob_help, looks_like_pattern};
+use super::yaml::Value;
+use crate::model::{Kind, NameError, NamePattern, ObjectId, Shown, fold};
 
 const HOSTS_HELP: &str = "add a line for each name, as in `hosts: {shop.example.com: \"10.0.0.5:8443\"}`";
 const ENDPOINTS_HELP: &str = "give the name an address, as in `10.0.0.5:8443`, or write `{refuse: true}`";
@@ -51,22 +54,26 @@ impl HostEntry {
             (!action.spec.refuse).then(|| deployment(Metadata { id, name: label.clone(), parent: None }));
         action.destinations = deployment.iter().map(|_| DestinationSpec::new(label.clone(), None)).collect();
         let rules = vec![RuleSpec::new(name.place.clone(), vec![MatchSpec::of_name(name)], action)];
-        Self { route: TlsRouteManifest { metadata, description: None, rules }, deployment }
+        Self { route: TlsRouteManifest { metadata, description: None, rules, host_map: None }, deployment }
     }
 }
 
 /// The entries that can be read.
-pub fn read(spec: Map<'_>, metadata: &Metadata) -> Vec<HostEntry> {
+pub fn read<'a>(spec: Map<'a>, metadata: &Arc<Metadata>) -> Vec<HostEntry> {
     let fields = HostMapFields::read(spec);
-    let description = fields.description.field().and_then(Field::as_str).map(std::sync::Arc::from);
-    let mut seen = HashSet::default();
-    let read_entry = |field: Field<'_>| {
+    let description = fields.description.field().and_then(Field::as_str).map(Arc::from);
+    let mut spellings = HashMap::default();
+    let read_entry = |field: Field<'a>| {
         let name = read_name(field)?;
-        if !seen.insert(name.value.clone()) {
-            let message = format!("`{}` is in this map already, in another spelling", name.value);
-            return field
-                .at_key()
-                .refuse(message, "remove one of them; to split its traffic, list both addresses");
+        match spellings.insert(name.value.clone(), field.key) {
+            // The very same key has been reported with the file's other duplicates.
+            Some(key) if key == field.key => return None,
+            Some(key) => {
+                let message = format!("`{}` is in this map already, as `{}`", Shown(field.key), Shown(key));
+                let help = "remove one of them; to split its traffic, list both addresses";
+                return field.at_key().refuse(message, help);
+            }
+            None => {}
         }
         let label = name.place.hold(format!("{}:{}", metadata.name.value, name.value));
         let id = ObjectId::new(Kind::TlsRoute, metadata.id.scope().clone(), &label.value);
@@ -80,7 +87,7 @@ pub fn read(spec: Map<'_>, metadata: &Metadata) -> Vec<HostEntry> {
                 }
                 HostEntry::new(of_route, name, action, |metadata| DeploymentConfig::read(map, metadata))
             }
-            None if field.items().next().is_none() => {
+            None if is_no_address(field) => {
                 return field.at_key().refuse(format!("`{}` has no endpoint", name.value), ENDPOINTS_HELP);
             }
             None => HostEntry::new(of_route, name, WrittenAction::default(), |metadata| {
@@ -88,20 +95,49 @@ pub fn read(spec: Map<'_>, metadata: &Metadata) -> Vec<HostEntry> {
             }),
         };
         entry.route.description.clone_from(&description);
+        entry.route.host_map = Some(metadata.clone());
         Some(entry)
     };
     fields.hosts.entries(HOSTS_HELP).filter_map(read_entry).collect()
 }
 
+/// `true` and `refuse` would pass for DNS names, and a port alone is no address either.
+fn is_no_address(field: Field<'_>) -> bool {
+    match field.value() {
+        Value::Bool(_) | Value::Integer(_) => true,
+        Value::Text(word) => ["refuse", "reject", "deny", "drop"].contains(&word.as_str()),
+        _ => field.items().next().is_none(),
+    }
+}
+
 fn read_name(field: Field<'_>) -> Option<Placed<NamePattern>> {
-    let help = match NamePattern::parse(field.key.trim()) {
-        Ok(name) => return Some(field.at_key().placed(name)),
-        Err(_) if field.key.starts_with(['~', '^']) => {
-            "a pattern needs a TlsRoute with `sniRegex`".to_owned()
+    let key = field.key.trim();
+    let help = match NamePattern::parse(key) {
+        Ok(_) if let Some(home) = home_of_field(key) => {
+            format!(
+                "the field belongs {home}, so check the indentation; for a host of this name, write `{key}.`"
+            )
         }
-        Err(NameError::PartialWildcard) => format!("{}, in a TlsRoute", glob_help(field.key)),
+        Ok(name) => return Some(field.at_key().placed(name)),
+        Err(_) if looks_like_pattern(key) => "a pattern needs a TlsRoute with `sniRegex`".to_owned(),
+        Err(NameError::PartialWildcard) => glob_help(key, " in a TlsRoute"),
         Err(NameError::Several) => "give each name a line of its own".to_owned(),
         Err(error) => error.to_string(),
     };
     field.at_key().refuse(format!("`{}` in `hosts` is not a host name", Shown(field.key)), help)
+}
+
+/// Where a key belongs that is one of our fields. Taken for a host, `allow: 10.0.0.5` would load and guard nothing.
+fn home_of_field(key: &str) -> Option<&'static str> {
+    let is_like_a_guard = |key| {
+        let word = fold(key);
+        GUARDS.meant_by(key).is_some()
+            && (word.ends_with("list") || ["allow", "deny"].iter().any(|it| word.contains(it)))
+    };
+    match key {
+        key if key.contains('.') => None,
+        key if PARENT.keys().any(|parent| parent == key) => Some("under `metadata`"),
+        key if ENTRY.keys().any(|own| own == key) || is_like_a_guard(key) => Some("under one name"),
+        _ => None,
+    }
 }

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 use super::action::{ACTION, ACTION_HELP, WrittenAction};
 use super::field::{Field, Map, Placed};
 use super::guards;
@@ -11,7 +13,7 @@ use super::shape::Length::NonEmpty;
 use super::shape::{Boolean, List, Object, Text};
 use super::table::{FieldSlot, FieldTable, fields};
 use super::yaml::Place;
-use crate::model::{Match, NameError, NamePattern, NameRegex, Networks, Shown, parse_network};
+use crate::model::{Hostname, Match, NameError, NamePattern, NameRegex, Networks, parse_network};
 
 const RULES_HELP: &str = "a route needs at least one rule, with `matches` and an `action`";
 const MATCHES_HELP: &str = "add a match; to take every connection, write `matches: [{sniHost: [\"*\"]}]`";
@@ -55,6 +57,8 @@ pub struct TlsRouteManifest {
     pub metadata: Metadata,
     pub description: Option<Arc<str>>,
     pub rules: Vec<RuleSpec>,
+    /// The HostMap that it is an entry of.
+    pub host_map: Option<Arc<Metadata>>,
 }
 
 pub struct RuleSpec {
@@ -105,7 +109,7 @@ impl TlsRouteManifest {
         // What isn't text is no error, and isn't shown.
         let description = spec.as_ref().and_then(|spec| spec.description.field()?.as_str()).map(Arc::from);
         let rules = spec.into_iter().flat_map(|spec| spec.rules.items()).filter_map(read_rule).collect();
-        Some(Self { metadata: metadata?, description, rules })
+        Some(Self { metadata: metadata?, description, rules, host_map: None })
     }
 }
 
@@ -129,17 +133,16 @@ fn read_match(field: Field<'_>) -> Option<MatchSpec> {
         item.parse("a pattern", NameRegex::parse).map(NamePattern::Regex)
     });
     let alpn = condition(&fields.alpn, |item| item.name().map(Arc::from));
-    let clients = condition(&fields.client, |item| item.parse("a network", parse_network));
+    let clients = read_clients(map, &fields.client);
     let no_sni = match fields.no_sni.field() {
         Some(flag) => fields.no_sni.value()?.then_some(flag),
         None => None,
     };
-    let mut names = hosts.filter(|_| MATCH.unknown_fields(map).next().is_none())?;
+    let mut names = hosts.filter(|_| MATCH.unknown_fields(map).all(|field| is_meant_as_client(&field)))?;
     let mut alpn = alpn?;
     let mut seen = HashSet::new();
     alpn.retain(|id| seen.insert(Arc::clone(&id.value)));
-    let networks: Vec<_> = clients?.iter().map(|network| network.value).collect();
-    let clients = (!networks.is_empty()).then(|| Networks::new(networks).into());
+    let clients = Some(clients?).filter(|all| !all.is_empty()).map(|all| Networks::new(all).into());
     if let Some(field) = fields.sni_regex.field().filter(|_| !names.is_empty()) {
         return field
             .at_key()
@@ -163,20 +166,50 @@ fn read_match(field: Field<'_>) -> Option<MatchSpec> {
     Some(MatchSpec { names, alpn, clients })
 }
 
-fn read_host(item: Field<'_>) -> Option<NamePattern> {
-    item.parse("a host name", |text| match NamePattern::parse(text) {
-        Err(_) if text.starts_with(['~', '^']) || text.contains('\\') => {
-            Err("for a pattern, write `sniRegex` in place of `sniHost`".to_owned())
+/// As [`condition`]. A misnamed `client`, or a network with host bits, refuses the load. Reading it lets that refusal
+/// say which name is still open.
+fn read_clients(map: Map<'_>, slot: &FieldSlot<'_, List>) -> Option<Vec<IpNet>> {
+    let read = condition(slot, |item| item.parse("a network", parse_network));
+    match slot.field().or_else(|| map.fields().find(is_meant_as_client)) {
+        Some(field) if read.as_ref().is_none_or(Vec::is_empty) => {
+            Some(guards::networks_in(field)).filter(|networks| !networks.is_empty())
         }
-        Err(NameError::PartialWildcard) => Err(glob_help(text)),
-        other => other.map_err(|error| error.to_string()),
+        _ => Some(read?.iter().map(|network| network.value).collect()),
+    }
+}
+
+fn is_meant_as_client(field: &Field<'_>) -> bool {
+    MATCH.meant_by(field.key) == Some("client")
+}
+
+fn read_host(item: Field<'_>) -> Option<NamePattern> {
+    item.parse("a host name", |text| {
+        NamePattern::parse(text).map_err(|error| match error {
+            _ if looks_like_pattern(text) => {
+                "for a pattern, write `sniRegex` in place of `sniHost`".to_owned()
+            }
+            NameError::PartialWildcard => glob_help(text, ""),
+            error => error.to_string(),
+        })
     })
 }
 
-/// For a name with a `*` that isn't its whole first label.
-pub fn glob_help(name: &str) -> String {
-    let pattern = NameRegex::for_glob(name);
-    format!("{}; for this one, write `sniRegex: '{}'`", NameError::PartialWildcard, Shown(&pattern))
+pub fn looks_like_pattern(name: &str) -> bool {
+    name.starts_with(['~', '^']) || name.starts_with(".*") || name.contains(['\\', '(', '|', '+'])
+}
+
+/// For a name with a `*` that isn't its whole first label. `place` says where a pattern can be written.
+pub fn glob_help(glob: &str, place: &str) -> String {
+    if let Err(error) = Hostname::parse(&glob.replace('*', "x")) {
+        return error.to_string();
+    }
+    let in_ascii = |label: &str| Hostname::parse(label).map_or(label.to_owned(), |label| label.to_string());
+    let pattern = NameRegex::for_glob(&glob.split('.').map(in_ascii).collect::<Vec<_>>().join("."));
+    let error = NameError::PartialWildcard;
+    match NameRegex::parse(&pattern) {
+        Ok(_) => format!("{error}; for this one, write `sniRegex: '{pattern}'`{place}"),
+        Err(_) => error.to_string(),
+    }
 }
 
 /// The values of a condition: none where it isn't written, and `None` where it is wrong.

@@ -82,7 +82,12 @@ fn refuse_strays<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable)
                     && !networks_in(field).is_empty()
             }
             Some(limit) => limit == field.key && matches!(field.value(), Value::Integer(_)),
-            None => false,
+            None => match field.key {
+                "client" => field.is_collection() && !networks_in(field).is_empty(),
+                "sniHost" | "sniRegex" => field.is_collection(),
+                "refuse" => matches!(field.value(), Value::Bool(true)),
+                _ => false,
+            },
         };
         if is_guard {
             let message = format!("`{}` guards nothing here", Shown(field.key));
@@ -101,6 +106,10 @@ fn advice(key: &str, table: &FieldTable, root: &FieldTable) -> String {
     let is_meant = |key: &Key| is_same(key.name) || is_synonym(key);
     let verb = |meant| if is_same(meant) { format!("`{meant}` belongs") } else { format!("write `{meant}`") };
 
+    if key.contains(['.', '*']) && root.find(&|key| key.name == "hosts").is_some() {
+        return "a name belongs directly under `hosts`, in line with the others; check the indentation"
+            .to_owned();
+    }
     // A synonym of this map's comes first: `timeout` on a backend is its own field before it is a health check's.
     if let Some(meant) = table.all_entries().find(|entry| is_meant(&entry.key)) {
         return format!("did you mean `{}`?", meant.key.name);

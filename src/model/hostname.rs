@@ -1,5 +1,6 @@
 //! Server names, and the patterns that manifests match them with.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::Ipv6Addr;
 
@@ -172,9 +173,7 @@ impl NamePattern {
     pub fn is_covered_by(&self, regex: &NameRegex, effort: &Effort) -> bool {
         match self {
             Self::Exact(name) => regex.is_match(name.as_str()),
-            Self::Below(parent) => {
-                NameRegex::below(parent.as_str()).is_some_and(|own| regex.covers(&own, effort))
-            }
+            Self::Below(parent) => regex.covers_below(parent.as_str()),
             Self::Regex(own) => regex.covers(own, effort),
             Self::Any | Self::NoSni => false,
         }
@@ -184,17 +183,20 @@ impl NamePattern {
     pub fn may_overlap(&self, regex: &NameRegex, effort: &Effort) -> bool {
         match self {
             Self::Exact(name) => regex.is_match(name.as_str()),
-            Self::Below(parent) => {
-                let below = format!(".{parent}");
-                regex.suffix().ends_with(&below)
-                    || (below.ends_with(regex.suffix())
-                        && (effort.is_spent()
-                            || NameRegex::below(parent.as_str())
-                                .is_none_or(|own| own.may_overlap(regex, effort))))
-            }
+            Self::Below(parent) => regex.may_match_below(parent.as_str()),
             Self::Regex(own) => own.may_overlap(regex, effort),
             Self::Any => true,
             Self::NoSni => false,
+        }
+    }
+
+    /// One of its names, unless it stands for hellos without one too. A wildcard's has `*` as its first label.
+    pub fn sample(&self) -> Option<Cow<'_, str>> {
+        match self {
+            Self::Exact(name) => Some(name.as_str().into()),
+            Self::Below(_) => Some(self.to_string().into()),
+            Self::Regex(regex) => regex.sample().map(Cow::from),
+            Self::Any | Self::NoSni => None,
         }
     }
 

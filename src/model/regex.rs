@@ -1,32 +1,25 @@
 //! The patterns of `sniRegex`. Each matches a whole name, without regard to case.
 
-use std::collections::VecDeque;
+mod search;
+mod set;
+
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use foldhash::HashSet;
 use regex_automata::hybrid::dfa::DFA;
-use regex_automata::nfa::thompson::{self, WhichCaptures};
-use regex_automata::util::start;
-use regex_automata::{Anchored, Input, MatchKind, PatternSet, meta};
+use regex_automata::meta;
 use regex_syntax::hir::literal::{ExtractKind, Extractor};
 use regex_syntax::hir::{Capture, Class, ClassBytes, ClassBytesRange, Hir, HirKind, Look, Repetition};
+use smallvec::SmallVec;
+
+pub use self::search::Effort;
+use self::search::{AfterLabels, Undecided, automaton, find_name};
+use self::set::Set;
 
 const MAX_TEXT: usize = 1024;
-/// A label of a DNS name, written as `[a-z0-9-]{1,63}`, takes 6 KiB.
-const MAX_COMPILED: usize = 64 << 10;
-/// What each worker may keep of a set's automaton. It is built as names come, and a thousand patterns need a few MiB.
-const SET_CACHE: usize = 16 << 20;
-/// The states that one comparison may visit. Patterns for names have about as many states as letters.
-const STATES_PER_SEARCH: usize = 5000;
-/// The states that all comparisons of one load may visit, which takes a few seconds.
-const STATES_PER_LOAD: usize = 2_000_000;
-/// Every byte that the name in a hello can have. The usual ones come first, so that samples read well.
-const NAME_BYTES: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789.-_!\"#$%&'()*+,/:;<=>?@[\\]^`{|}~";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RegexError {
@@ -42,6 +35,8 @@ pub enum RegexError {
     NotAscii,
     #[error("`*` repeats what stands before it; for a wildcard write `sniHost`, and for any text `.*`")]
     Glob,
+    #[error("`*` repeats what stands before it, and `.` is any character; write `sniRegex: '{0}'`")]
+    GlobWithin(String),
     #[error("a pattern has no `~` before it, and needs no flag to ignore case; remove that")]
     NginxPrefix,
     #[error("{0}; the syntax is that of Rust's `regex` crate, in ASCII")]
@@ -67,25 +62,9 @@ struct Compiled {
     sample: Option<Box<str>>,
     /// Most patterns are only ever matched as part of a set.
     matcher: OnceLock<Option<meta::Regex>>,
+    /// For comparing it with wildcards. It holds `None` if the walk passed its bounds.
+    after_labels: OnceLock<Option<Box<Mutex<AfterLabels>>>>,
 }
-
-/// Bounds the work of comparing patterns. Once it is used up, patterns count as ones that can't be compared.
-pub struct Effort(AtomicUsize);
-
-impl Default for Effort {
-    fn default() -> Self {
-        Self(STATES_PER_LOAD.into())
-    }
-}
-
-impl Effort {
-    pub fn is_spent(&self) -> bool {
-        self.0.load(Relaxed) == 0
-    }
-}
-
-/// A search has passed its bounds.
-struct Undecided;
 
 impl NameRegex {
     pub fn parse(text: &str) -> Result<Self, RegexError> {
@@ -94,6 +73,7 @@ impl NameRegex {
             bytes if !bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) => {
                 return Err(RegexError::NotAscii);
             }
+            _ if let Some(meant) = Self::meant_by_glob(text) => return Err(RegexError::GlobWithin(meant)),
             [b'*', ..] => return Err(RegexError::Glob),
             [b'~', ..] => return Err(RegexError::NginxPrefix),
             _ => {}
@@ -107,7 +87,7 @@ impl NameRegex {
         })?;
         let hir = Hir::concat(vec![Hir::look(Look::Start), for_names(parsed), Hir::look(Look::End)]);
         let automaton = automaton(&hir).ok_or(RegexError::TooLarge)?;
-        let sample = match search([&automaton], |_| true, &Effort::default()) {
+        let sample = match find_name([&automaton], [true], &Effort::default()) {
             Ok(found) => Some(found.ok_or(RegexError::MatchesNothing)?),
             Err(Undecided) => None,
         };
@@ -119,17 +99,28 @@ impl NameRegex {
             automaton,
             sample,
             matcher: OnceLock::new(),
+            after_labels: OnceLock::new(),
         })))
     }
 
-    /// The pattern for the names below `parent`.
-    pub(super) fn below(parent: &str) -> Option<Self> {
-        Self::parse(&format!(r".+\.{}", regex_syntax::escape(parent))).ok()
+    /// The pattern to write in place of a name with stars, with a group for each. A star that is the whole first or
+    /// last label stands for one or more labels, and any other stays within its label.
+    pub fn for_glob(glob: &str) -> String {
+        let labels: Vec<_> = glob.trim_end_matches('.').split('.').collect();
+        let pattern = |(at, label): (usize, &&str)| match *label {
+            "*" if at == 0 || at + 1 == labels.len() => "(.+)".to_owned(),
+            _ => label.replace('*', "([^.]+)"),
+        };
+        labels.iter().enumerate().map(pattern).collect::<Vec<_>>().join(r"\.")
     }
 
-    /// The pattern to write in place of a name in which `*` stands for a part of a label.
-    pub fn for_glob(glob: &str) -> String {
-        glob.replace('.', r"\.").replace('*', "[^.]*")
+    /// `admin-*.example.com` is a valid pattern, but it matches none of the names that its author had in mind.
+    fn meant_by_glob(text: &str) -> Option<String> {
+        let is_name = text.split('.').all(|label| {
+            !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_*".contains(c))
+        });
+        let has_inner_star = text.split('.').any(|label| label.rfind('*').is_some_and(|at| at > 0));
+        (is_name && text.contains('.') && has_inner_star).then(|| Self::for_glob(text))
     }
 
     pub fn as_str(&self) -> &str {
@@ -170,7 +161,8 @@ impl NameRegex {
 
     /// Whether it certainly matches every name that `other` does.
     pub fn covers(&self, other: &Self, effort: &Effort) -> bool {
-        self == other || matches!(self.search_with(other, false, effort), Ok(None))
+        self == other
+            || matches!(find_name([&other.0.automaton, &self.0.automaton], [true, false], effort), Ok(None))
     }
 
     /// False only if no name matches both.
@@ -178,12 +170,25 @@ impl NameRegex {
         let [own, other_prefix] = [&*self.0.prefix, &other.0.prefix];
         (own.starts_with(other_prefix) || other_prefix.starts_with(own))
             && (self.suffix().ends_with(other.suffix()) || other.suffix().ends_with(self.suffix()))
-            && !matches!(self.search_with(other, true, effort), Ok(None))
+            && !matches!(find_name([&other.0.automaton, &self.0.automaton], [true, true], effort), Ok(None))
     }
 
-    /// Looks for a name of `other` that this pattern matches, or one that it doesn't.
-    fn search_with(&self, other: &Self, is_match: bool, effort: &Effort) -> SearchResult {
-        search([&other.0.automaton, &self.0.automaton], |[_, own]| own == is_match, effort)
+    /// Whether it certainly matches every name below `parent`.
+    pub fn covers_below(&self, parent: &str) -> bool {
+        self.gives_below(parent, false) == Some(false)
+    }
+
+    /// False only if it matches no name below `parent`.
+    pub fn may_match_below(&self, parent: &str) -> bool {
+        (parent.ends_with(self.suffix()) || self.suffix().ends_with(parent))
+            && self.gives_below(parent, true) != Some(false)
+    }
+
+    /// Whether some name below `parent` gets this verdict. `None` if that can't be told within the bounds.
+    fn gives_below(&self, parent: &str, verdict: bool) -> Option<bool> {
+        let Compiled { automaton, after_labels, .. } = &*self.0;
+        let walk = || AfterLabels::new(automaton).ok().map(|states| Mutex::new(states).into());
+        after_labels.get_or_init(walk).as_ref()?.lock().ok()?.gives(automaton, parent, verdict).ok()
     }
 
     /// `None` if the name can't match.
@@ -220,31 +225,24 @@ impl fmt::Debug for NameRegex {
 
 /// Finds all the patterns that match a name, in one pass over it.
 #[derive(Default)]
-pub struct NameRegexSet(Option<meta::Regex>);
+pub struct NameRegexSet(Option<Box<Set>>);
 
 impl NameRegexSet {
     pub fn new<'a>(patterns: impl IntoIterator<Item = &'a NameRegex>) -> Self {
         let all: Vec<_> = patterns.into_iter().map(|pattern| &pattern.0.hir).collect();
-        let config = meta::Config::new()
-            .match_kind(MatchKind::All)
-            .which_captures(WhichCaptures::None)
-            .utf8_empty(false)
-            .auto_prefilter(false)
-            .nfa_size_limit(None)
-            .hybrid_cache_capacity(SET_CACHE);
-        if all.is_empty() {
-            return Self(None);
-        }
-        let set = meta::Builder::new().configure(config).build_many_from_hir(&all);
-        Self(Some(set.expect("each pattern has compiled by itself, and the set has no limit")))
+        let build =
+            || Set::new(&all).expect("each pattern has compiled by itself, and the set has no limit").into();
+        Self((!all.is_empty()).then(build))
     }
 
     /// The places of the patterns that match, in ascending order.
-    pub fn matching(&self, name: &str) -> Vec<usize> {
-        let Some(set) = &self.0 else { return Vec::new() };
-        let mut found = PatternSet::new(set.pattern_len());
-        set.which_overlapping_matches(&Input::new(name).anchored(Anchored::Yes), &mut found);
-        found.iter().take(found.len()).map(|id| id.as_usize()).collect()
+    pub fn matching(&self, name: &str) -> SmallVec<[usize; 4]> {
+        self.0.as_ref().map(|set| set.matching(name)).unwrap_or_default()
+    }
+
+    /// The places of the patterns that share a name with `regex`. `None` if that can't be told within the bounds.
+    pub fn overlapping(&self, regex: &NameRegex, effort: &Effort) -> Option<BTreeSet<usize>> {
+        self.0.as_ref().map_or(Some(BTreeSet::new()), |set| set.overlapping(&regex.0.automaton, effort))
     }
 }
 
@@ -263,6 +261,7 @@ fn for_names(hir: Hir) -> Hir {
                     ClassBytes::new(ascii.map(|chars| range(chars.start(), chars.end())))
                 }
             };
+            bytes.case_fold_simple();
             bytes.intersect(&ClassBytes::new(
                 [(b'!', b'@'), (b'[', b'~')].map(|(a, b)| ClassBytesRange::new(a, b)),
             ));
@@ -285,65 +284,6 @@ fn common_literal(hir: &Hir, kind: ExtractKind) -> Box<str> {
     common.and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default().into()
 }
 
-/// `None` if it would be too large.
-fn automaton(hir: &Hir) -> Option<DFA> {
-    let config = thompson::Config::new()
-        .utf8(false)
-        .which_captures(WhichCaptures::None)
-        .nfa_size_limit(Some(MAX_COMPILED));
-    let nfa = thompson::Compiler::new().configure(config).build_from_hir(hir).ok()?;
-    // To clear a full cache would make the states that a search holds meaningless, so it fails instead.
-    let config = DFA::config().match_kind(MatchKind::All).minimum_cache_clear_count(Some(0));
-    DFA::builder().configure(config).build_from_nfa(nfa).ok()
-}
-
-type SearchResult = Result<Option<Box<str>>, Undecided>;
-
-/// Walks the automata side by side over all valid names, shortest first. It gives the first name that the first of
-/// them matches, and whose verdicts are `wanted`.
-fn search<const N: usize>(
-    automata: [&DFA; N],
-    wanted: impl Fn([bool; N]) -> bool,
-    effort: &Effort,
-) -> SearchResult {
-    if effort.is_spent() {
-        return Err(Undecided);
-    }
-    let mut caches = automata.map(DFA::create_cache);
-    let mut first = [Default::default(); N];
-    for at in 0..N {
-        let anchored = start::Config::new().anchored(Anchored::Yes);
-        first[at] = automata[at].start_state(&mut caches[at], &anchored).or(Err(Undecided))?;
-    }
-    // The flag says that a label begins here, so that neither a dot nor the end may follow.
-    let mut seen = HashSet::from_iter([(first, true)]);
-    let mut queue = VecDeque::from([(first, true, String::new())]);
-    while let Some((states, begins_label, name)) = queue.pop_front() {
-        let has_effort = effort.0.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-        if !has_effort || seen.len() > STATES_PER_SEARCH {
-            return Err(Undecided);
-        }
-        let mut verdicts = [false; N];
-        for at in 0..N {
-            verdicts[at] =
-                automata[at].next_eoi_state(&mut caches[at], states[at]).or(Err(Undecided))?.is_match();
-        }
-        if !begins_label && verdicts[0] && wanted(verdicts) {
-            return Ok(Some(name.into()));
-        }
-        for &byte in NAME_BYTES.iter().filter(|byte| !(begins_label && **byte == b'.')) {
-            let mut next = states;
-            for at in 0..N {
-                next[at] = automata[at].next_state(&mut caches[at], states[at], byte).or(Err(Undecided))?;
-            }
-            if !next[0].is_dead() && seen.insert((next, byte == b'.')) {
-                queue.push_back((next, byte == b'.', format!("{name}{}", char::from(byte))));
-            }
-        }
-    }
-    Ok(None)
-}
-
 #[cfg(test)]
 mod tests {
     use rand::rngs::StdRng;
@@ -362,6 +302,8 @@ mod tests {
             (r"broker-\d+\.example\.com", "broker-12.example.com", true),
             (r"Broker-[A-F]\.Example\.com", "broker-c.example.com", true),
             (r"(?-i)Broker\.com", "broker.com", true),
+            (r"(?-i)[A-Z0-9]\.com", "a.com", true),
+            (r"api.*.example.com", "api.a.b.example.com", true),
             (r"^a\.com$", "a.com", true),
             (r"a\.com", "xa.com", false),
             (r"a\.com", "a.com.evil", false),
@@ -373,7 +315,7 @@ mod tests {
         ] {
             assert_eq!(regex(pattern).is_match(name), is_match, "{pattern} {name}");
             assert_eq!(
-                NameRegexSet::new([&regex(pattern)]).matching(name) == [0],
+                NameRegexSet::new([&regex(pattern)]).matching(name)[..] == [0],
                 is_match,
                 "{pattern} {name}"
             );
@@ -386,6 +328,7 @@ mod tests {
             ("a)|(b", "unopened group"),
             ("(?=a)b", "look-around"),
             ("*.example.com", "sniHost"),
+            ("admin-*.example.com", r"'admin-([^.]+)\.example\.com'"),
             (r"~^a\.com$", "no `~`"),
             (r"bücher\.de", "punycode"),
             (r"a\.com\.", "matches no name"),
@@ -410,6 +353,24 @@ mod tests {
             (r"a\.(com|org)", ""),
         ] {
             assert_eq!(regex(pattern).suffix(), suffix, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_pattern_takes_all_some_or_none_of_a_wildcard() {
+        for (pattern, some, all) in [
+            (".*", true, true),
+            (r"(.+\.)?example\.com", true, true),
+            (r".*\.(com|org)", true, true),
+            (r"[^.]+\.example\.com", true, false),
+            (r"admin\..*", true, false),
+            (r"a\.b\.example\.com", true, false),
+            (r"[^.]+\.com", false, false),
+            (r".*\.myexample\.com", false, false),
+        ] {
+            let regex = regex(pattern);
+            let answers = (regex.may_match_below("example.com"), regex.covers_below("example.com"));
+            assert_eq!(answers, (some, all), "{pattern}");
         }
     }
 
@@ -444,6 +405,18 @@ mod tests {
         let matching: Vec<_> = names.iter().map(|name| set.matching(name)).collect();
         for (a, first) in patterns.iter().enumerate() {
             assert!(first.is_match(first.sample().unwrap()));
+            for parent in ["a", "b", "ab", "a.b"] {
+                let below =
+                    names.iter().zip(&matching).filter(|(name, _)| name.ends_with(&format!(".{parent}")));
+                assert_eq!(
+                    first.may_match_below(parent),
+                    below.clone().any(|(_, found)| found.contains(&a)),
+                    "{first:?} {parent}"
+                );
+                // No pattern here takes a `c`, which a wildcard does.
+                assert!(!first.covers_below(parent), "{first:?} {parent}");
+            }
+            let overlapping = set.overlapping(first, &Effort::default()).unwrap();
             for (b, second) in patterns.iter().enumerate() {
                 let mut of_second = matching.iter().filter(|found| found.contains(&b));
                 let overlaps = of_second.clone().any(|found| found.contains(&a));
@@ -451,6 +424,7 @@ mod tests {
                 let effort = Effort::default();
                 let answers = (first.may_overlap(second, &effort), first.covers(second, &effort));
                 assert_eq!(answers, (overlaps, covers), "{first:?} {second:?}");
+                assert_eq!(overlapping.contains(&b), overlaps, "{first:?} {second:?}");
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::model::{Effort, NamePattern, NameRegex, NameRegexSet, Networks};
 use crate::protocol::AlpnList;
 
 /// Places in [`Routing::routes`](crate::model::Routing::routes) and in that route's rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Choice {
     pub route: usize,
     pub rule: usize,
@@ -157,11 +157,24 @@ impl PatternBuckets {
 
     /// Comes after the last bucket has been added, and before any lookup.
     pub fn compile(&mut self) {
-        self.set = NameRegexSet::new(self.all());
+        self.set = NameRegexSet::new(self.all.iter().map(|(regex, _)| regex));
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &NameRegex> {
-        self.all.iter().map(|(regex, _)| regex)
+    /// The patterns of `wanted` buckets that may match some name of `pattern`.
+    pub fn overlapping(
+        &self,
+        pattern: &NamePattern,
+        wanted: impl Fn(&Bucket) -> bool,
+        effort: &Effort,
+    ) -> Vec<&NameRegex> {
+        let found: Vec<_> = match pattern {
+            NamePattern::Regex(regex) if let Some(places) = self.set.overlapping(regex, effort) => {
+                places.into_iter().map(|at| &self.all[at]).collect()
+            }
+            // Two automata can still be compared where all together are too many.
+            _ => self.all.iter().filter(|(regex, _)| pattern.may_overlap(regex, effort)).collect(),
+        };
+        found.into_iter().filter(|(_, bucket)| wanted(bucket)).map(|(regex, _)| regex).collect()
     }
 
     pub fn matching(&self, name: &str) -> impl Iterator<Item = &Bucket> + use<'_> {
@@ -177,13 +190,10 @@ impl PatternBuckets {
     ) -> impl Iterator<Item = &Bucket> {
         // Only those that match one of its names can match all of them.
         let places = match pattern {
-            _ if self.all.is_empty() => Vec::new(),
-            NamePattern::Regex(regex) => match regex.sample() {
-                Some(sample) => self.set.matching(sample),
-                None => Vec::from_iter(self.places.get(regex).copied()),
-            },
-            NamePattern::Exact(_) | NamePattern::Below(_) => self.set.matching(&pattern.to_string()),
-            NamePattern::Any | NamePattern::NoSni => Vec::new(),
+            _ if self.all.is_empty() => SmallVec::new(),
+            _ if let Some(sample) = pattern.sample() => self.set.matching(&sample),
+            NamePattern::Regex(regex) => SmallVec::from_iter(self.places.get(regex).copied()),
+            _ => SmallVec::new(),
         };
         let found = places.into_iter().map(|at| &self.all[at]);
         let covers = move |(regex, bucket): &&(NameRegex, Bucket)| {

@@ -193,11 +193,12 @@ impl Index {
         wildcards.sort_by_key(|(parent, _)| std::cmp::Reverse(parent.as_str().len()));
         wildcards.dedup_by_key(|(parent, _)| *parent);
 
-        // Comparing is costly. Behind a wildcard that always holds, only a pattern of the same route can still win.
+        // Comparing is costly. Behind a wildcard that always holds, only an earlier rule of the same route can still win.
         let above = || wildcards.iter().flat_map(|(_, bucket)| bucket.iter());
         let is_settled = above().any(BucketEntry::always_holds);
         let may_win = |bucket: &Bucket| {
-            !is_settled || bucket.iter().any(|entry| above().any(|it| it.choice.route == entry.choice.route))
+            let is_earlier = |own: Choice| above().any(|it| it.choice.route == own.route && own < it.choice);
+            !is_settled || bucket.iter().any(|entry| is_earlier(entry.choice))
         };
         let patterns = both().flat_map(|each| self.patterns.covering(each, may_win, &self.effort));
         let bars_wildcards = self.exact_names_only
@@ -210,21 +211,26 @@ impl Index {
     }
 
     /// The patterns that may match some names of `pattern`, and for an `sniRegex` the wildcards that may.
-    /// Neither of two such is the more specific, so their order of rank can surprise.
-    pub fn rivals(&self, pattern: &NamePattern) -> Vec<NamePattern> {
+    /// Neither of two such is the more specific, so their order of rank can surprise. It gives only those that a
+    /// `wanted` rule lists.
+    pub fn rivals(&self, pattern: &NamePattern, wanted: impl Fn(Choice) -> bool) -> Vec<NamePattern> {
+        let is_wanted =
+            |bucket: &Bucket| bucket.iter().any(|it| it.choice != FENCE.choice && wanted(it.choice));
         if !matches!(pattern, NamePattern::Below(_) | NamePattern::Regex(_)) {
             return Vec::new();
         }
-        let overlapping = self.patterns.all().filter(|regex| pattern.may_overlap(regex, &self.effort));
+        let overlapping = self.patterns.overlapping(pattern, is_wanted, &self.effort).into_iter().cloned();
         let mut rivals: Vec<_> =
-            overlapping.cloned().map(NamePattern::Regex).filter(|it| it != pattern).collect();
+            overlapping.map(NamePattern::Regex).filter(|rival| rival != pattern).collect();
         if let NamePattern::Regex(regex) = pattern {
             // Those with a shorter end cover it, and are no rivals.
-            let mut parents: Vec<_> =
-                self.below.keys().filter(|it| it.as_str().ends_with(regex.suffix())).collect();
+            let overlapping = self.below.iter().filter(|(parent, bucket)| {
+                let parent = parent.as_str();
+                parent.ends_with(regex.suffix()) && regex.may_match_below(parent) && is_wanted(bucket)
+            });
+            let mut parents: Vec<_> = overlapping.map(|(parent, _)| parent.clone()).collect();
             parents.sort();
-            let wildcards = parents.into_iter().cloned().map(NamePattern::Below);
-            rivals.extend(wildcards.filter(|wildcard| wildcard.may_overlap(regex, &self.effort)));
+            rivals.extend(parents.into_iter().map(NamePattern::Below));
         }
         rivals
     }
@@ -296,6 +302,11 @@ impl<'a> Candidates<'a> {
 
     pub fn client_conditions(&self) -> impl Iterator<Item = &Arc<Networks>> {
         self.entries().filter_map(|entry| entry.clients.as_ref())
+    }
+
+    /// The rule of each match that has an `alpn` or a `client`.
+    pub fn conditional_rules(&self) -> impl Iterator<Item = Choice> {
+        self.entries().filter(|entry| !entry.always_holds()).map(|entry| entry.choice)
     }
 
     /// The rule of each match, whether or not it can win.

@@ -1,6 +1,8 @@
 //! The index against a word-for-word reading of the rules.
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock};
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -8,11 +10,22 @@ use rand::{RngExt, SeedableRng};
 
 use super::{Choice, Index, Miss};
 use crate::model::{
-    ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, ObjectId, Route, RouteBuilder, Routing,
+    ActionSpec, Hostname, Ingress, Kind, Match, NamePattern, NameRegex, Networks, ObjectId, Route,
+    RouteBuilder, Routing,
 };
 use crate::protocol::{AlpnList, Hello};
 
 pub const IDS: [&str; 3] = ["h2", "http/1.1", "acme-tls/1"];
+
+/// Some cover a wildcard or another pattern, and some only overlap those. None tells `zz` from other unlisted labels.
+static PATTERNS: LazyLock<[NameRegex; 5]> = LazyLock::new(|| {
+    [r".*\.a", r"a\..*", "[ab]+", r".*\.a?b", r"[ab]\.[ab]"].map(|text| NameRegex::parse(text).unwrap())
+});
+const NETWORKS: [&str; 3] = ["10.0.0.0/8", "10.1.0.0/16", "192.0.2.0/24"];
+
+pub fn random_client(rng: &mut StdRng) -> IpAddr {
+    ["10.1.0.1", "10.2.0.1", "192.0.2.1", "198.51.100.1"].choose(rng).unwrap().parse().unwrap()
+}
 
 pub fn random_name(rng: &mut StdRng) -> Hostname {
     let labels: Vec<_> =
@@ -32,10 +45,13 @@ fn random_match(rng: &mut StdRng) -> Match {
     let names = some(rng, 2, |rng| match rng.random_range(0..20) {
         0 => NamePattern::Any,
         1 => NamePattern::NoSni,
-        2..10 => NamePattern::Below(random_name(rng)),
+        2..9 => NamePattern::Below(random_name(rng)),
+        9..12 => NamePattern::Regex(PATTERNS.choose(rng).unwrap().clone()),
         _ => NamePattern::Exact(random_name(rng)),
     });
-    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect(), clients: None }
+    let network = NETWORKS.choose(rng).filter(|_| rng.random_bool(0.25));
+    let clients = network.map(|network| Arc::new(Networks::new(vec![network.parse().unwrap()])));
+    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect(), clients }
 }
 
 /// Drops matches that another route already has, which validation would refuse.
@@ -43,6 +59,10 @@ pub fn random_model(rng: &mut StdRng) -> Routing {
     let clash = |a: &Match, b: &Match| {
         a.names.iter().any(|name| b.names.contains(name))
             && (a.alpn.iter().any(|id| b.alpn.contains(id)) || (a.alpn.is_empty() && b.alpn.is_empty()))
+            && match (&a.clients, &b.clients) {
+                (Some(a), Some(b)) => a.covers(b) || b.covers(a),
+                (a, b) => a == b,
+            }
     };
     let ingresses = vec![Ingress::public(ObjectId::unscoped(Kind::PublicIngress, "default"), Vec::new())];
     let mut routes: Vec<Route> = Vec::new();
@@ -63,19 +83,28 @@ pub fn random_model(rng: &mut StdRng) -> Routing {
     Routing { ingresses, routes, ..Routing::default() }
 }
 
-fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
+fn naive(routing: &Routing, hello: &Hello, client: IpAddr) -> Result<Choice, Miss> {
     let name = hello.name.as_ref().map(Hostname::as_str);
     let name_rank = |pattern: &NamePattern| match pattern {
         NamePattern::Exact(exact) => (name == Some(exact.as_str())).then_some(1000),
         NamePattern::NoSni => name.is_none().then_some(1000),
-        NamePattern::Below(parent) => name?.ends_with(&format!(".{parent}")).then_some(parent.as_str().len()),
-        NamePattern::Regex(_) | NamePattern::Any => Some(0),
+        NamePattern::Below(parent) => {
+            name?.ends_with(&format!(".{parent}")).then_some(1 + parent.as_str().len())
+        }
+        NamePattern::Regex(regex) => regex.is_match(name?).then_some(1),
+        NamePattern::Any => Some(0),
     };
+    let is_for_client = |condition: &Match| condition.clients.as_ref().is_none_or(|all| all.contains(client));
     let rank = |condition: &Match| {
         let offered = condition.alpn.is_empty() || condition.alpn.iter().any(|id| hello.alpn.offers(id));
         Some((
-            condition.names.iter().filter_map(name_rank).max().filter(|_| offered)?,
-            !condition.alpn.is_empty(),
+            condition
+                .names
+                .iter()
+                .filter_map(name_rank)
+                .max()
+                .filter(|_| offered && is_for_client(condition))?,
+            usize::from(!condition.alpn.is_empty()) + usize::from(condition.clients.is_some()),
         ))
     };
     let matches =
@@ -89,9 +118,9 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
             .routes
             .iter()
             .flat_map(matches)
-            .flat_map(|m| m.names)
-            .any(|name| name_rank(&name).is_some());
-        return Err(if named { Miss::Alpn } else { Miss::Name });
+            .filter(|m| m.names.iter().any(|name| name_rank(name).is_some()));
+        let misses = named.map(|m| if is_for_client(&m) { Miss::Alpn } else { Miss::Client });
+        return Err(misses.max().unwrap_or(Miss::Name));
     };
     let rule = routing.routes[route]
         .rules
@@ -104,6 +133,7 @@ fn naive(routing: &Routing, hello: &Hello) -> Result<Choice, Miss> {
 fn the_index_agrees_with_a_naive_reading() {
     let mut later_rules = 0;
     let mut alpn_misses = 0;
+    let mut client_misses = 0;
     for seed in 0..1000 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let routing = random_model(rng);
@@ -113,11 +143,13 @@ fn the_index_agrees_with_a_naive_reading() {
                 name: rng.random_bool(0.9).then(|| random_name(rng)),
                 alpn: AlpnList::from_ids(random_ids(rng).into_iter().map(str::as_bytes)),
             };
-            let choice = index.lookup(&hello, None);
-            assert_eq!(choice, naive(&routing, &hello), "seed {seed}: {hello:?}");
+            let client = random_client(rng);
+            let choice = index.lookup(&hello, Some(client));
+            assert_eq!(choice, naive(&routing, &hello, client), "seed {seed}: {hello:?} from {client}");
+            client_misses += usize::from(choice == Err(Miss::Client));
             later_rules += usize::from(choice.is_ok_and(|choice| choice.rule > 0));
             alpn_misses += usize::from(choice == Err(Miss::Alpn));
         }
     }
-    assert!(later_rules > 1000 && alpn_misses > 1000, "the cases were too easy");
+    assert!(later_rules > 1000 && alpn_misses > 1000 && client_misses > 100, "the cases were too easy");
 }

@@ -321,7 +321,8 @@ fn help(line: &str, around: &str, problem: &str) -> String {
     let words = line.split([' ', ',', '{', '}']).filter(|word| !word.contains(['"', '\'']));
     for word in words {
         let bare = word.trim_start_matches('[').trim_end_matches(']');
-        if bare == "*" || bare.starts_with("*.") {
+        if bare == "*" || bare.starts_with("*.") || bare == "*:" {
+            let bare = bare.trim_end_matches(':');
             return format!("quote it, as in \"{}\": YAML reads a bare `*` as an alias", Shown(bare));
         }
         if bare.contains("]:") && word.starts_with('[') {

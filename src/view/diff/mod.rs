@@ -95,13 +95,30 @@ impl Summary {
         let backends = changed_backends(before, after, &routes);
         let ids: HashSet<_> = routes.iter().map(|route| &route.id).collect();
         let names = || routes.iter().flat_map(|route| route.names());
-        if names().count().max(backends.len()) > MOST_COMPARED {
+        let in_counts = || {
             let routes = counted(ids.len(), "route");
-            return Some(Self(format!("{routes} and {} differ", counted(backends.len(), "backend"))));
+            Some(Self(format!("{routes} and {} differ", counted(backends.len(), "backend"))))
+        };
+        if names().count().max(backends.len()) > MOST_COMPARED {
+            return in_counts();
         }
-        // A name may come from, or fall to, any route that has a pattern as wide.
+        // A name may come from, or fall to, any route that has a pattern as wide. Beside an `sniRegex`, which is
+        // neither wider nor narrower, any wildcard may have a part in it.
+        let all_names =
+            || [before, after].into_iter().flat_map(|side| &side.routing.routes).flat_map(Route::names);
+        let meets_any_wildcard = names()
+            .any(|name| matches!(name, NamePattern::Below(_) | NamePattern::Regex(_)))
+            && all_names().any(|name| matches!(name, NamePattern::Regex(_)));
+        let is_wildcard = |name: &NamePattern| matches!(name, NamePattern::Below(_));
+        if meets_any_wildcard && all_names().filter(|name| is_wildcard(name)).count() > MOST_COMPARED {
+            return in_counts();
+        }
         let covering: HashSet<_> = names().flat_map(NamePattern::with_wider).collect();
-        let may_cover = |name: &NamePattern| covering.contains(name) || matches!(name, NamePattern::Regex(_));
+        let may_cover = |name: &NamePattern| {
+            covering.contains(name)
+                || matches!(name, NamePattern::Regex(_))
+                || (meets_any_wildcard && is_wildcard(name))
+        };
         let is_wanted =
             |route: &&Route| !ids.is_empty() && (ids.contains(&route.id) || route.names().any(may_cover));
         let has_same_domains = before.domains == after.domains && before.routing.hosts == after.routing.hosts;

@@ -155,14 +155,16 @@ pub fn follow<'a>(traffic: Traffic<'a>, ingress: &str, sides: &Sides<'a>) -> Vec
     rivals.sort_by_cached_key(ToString::to_string);
     rivals.dedup();
     let mut ways = Vec::<NameChange<'a>>::new();
+    let mut places = HashMap::<_, usize>::default();
     for also in [None].into_iter().chain(rivals.into_iter().map(Some)) {
         let candidates = sides.each_ref().map(|side| side.candidates(ingress, traffic, also.as_ref()));
         let classes = sides[0].classes.of(candidates.iter().flat_map(Candidates::client_conditions));
         for class in classes.iter() {
             let clients = (classes.len() > 1).then(|| Rc::new(class.clients.clone()));
-            for way in by_offer(traffic, also.as_ref(), ingress, class, sides, &candidates) {
-                let is_alike = |known: &&mut NameChange<'a>| known.keys() == way.keys();
-                match ways.iter_mut().find(is_alike).filter(|_| also.is_some() || class.example.is_some()) {
+            let found = by_offer(traffic, also.as_ref(), ingress, class, sides, &candidates);
+            for way in found.into_iter().filter(|way| !way.stays_with_rival()) {
+                let at = *places.entry(way.keys()).or_insert(ways.len());
+                match ways.get_mut(at).filter(|_| also.is_some() || class.example.is_some()) {
                     Some(known) => {
                         let both = known.clients.as_ref().zip(clients.as_ref());
                         known.clients = both.map(|(known, more)| known.union(more).into());
@@ -234,7 +236,7 @@ fn across_ingresses(mut ways: Vec<NameChange<'_>>) -> Vec<NameChange<'_>> {
         let is_its_arrival = |way: &&mut NameChange<'_>| {
             way.change == Move::Appears
                 && (&way.alpn, &way.except_alpn, &way.also) == (&gone.alpn, &gone.except_alpn, &gone.also)
-                && way.client == gone.client
+                && way.clients == gone.clients
         };
         match ways.iter_mut().find(is_its_arrival) {
             Some(arrival) => {
@@ -250,6 +252,14 @@ fn across_ingresses(mut ways: Vec<NameChange<'_>>) -> Vec<NameChange<'_>> {
 impl<'a> NameChange<'a> {
     fn keys(&self) -> [Option<RuleKey<'a>>; 2] {
         [self.before, self.after].map(|landing| landing.as_ref().map(Landing::key))
+    }
+
+    /// Whether the other pattern or wildcard takes these names before and after, so that they are its business.
+    fn stays_with_rival(&self) -> bool {
+        let [before, after] = self.keys();
+        before == after
+            && self.also.is_some()
+            && self.after.is_none_or(|at| at.wildcard == self.also.as_ref())
     }
 
     pub fn row(&self) -> [String; 4] {
@@ -294,7 +304,10 @@ impl<'a> IndexedView<'a> {
     }
 
     fn rivals(&self, ingress: &str, traffic: Traffic<'_>) -> Vec<NamePattern> {
-        self.index(ingress).zip(traffic.name()).map(|(index, name)| index.rivals(name)).unwrap_or_default()
+        self.index(ingress)
+            .zip(traffic.name())
+            .map(|(index, name)| index.rivals(name, |_| true))
+            .unwrap_or_default()
     }
 
     fn candidates(&self, ingress: &str, traffic: Traffic<'_>, also: Option<&NamePattern>) -> Candidates<'_> {
@@ -362,10 +375,8 @@ impl<'a> IndexedView<'a> {
         let wider = traffic.name().into_iter().chain(also).flat_map(NamePattern::with_wider);
         // A rule that has the name by none of those has it by a pattern.
         let patterns = rule.traffic().filter_map(|(listed, _)| listed.name()).filter(|listed| {
-            match (listed, traffic.name()) {
-                (NamePattern::Regex(regex), Some(NamePattern::Exact(name))) => regex.is_match(name.as_str()),
-                (listed, _) => matches!(listed, NamePattern::Regex(_)),
-            }
+            let mut samples = traffic.name().into_iter().chain(also).filter_map(NamePattern::sample);
+            matches!(listed, NamePattern::Regex(regex) if samples.any(|name| regex.is_match(&name)))
         });
         let listed = wider.chain(patterns.cloned()).find_map(|name| holding(&name));
         let host = if let Some(NamePattern::Exact(host)) = traffic.name() { Some(host) } else { None };

@@ -58,7 +58,8 @@ impl<'a> Judge<'a, '_> {
             return None;
         }
         let moved = match old {
-            Some(old) => self.moved(old, new, among),
+            // `among` may hold the clients of several matches, and a landing has the `client` of only one.
+            Some(old) => self.moved(&Landing { clients: None, ..*old }, new, among),
             None => {
                 let others = self.before.landings.get(&new.traffic).filter(|_| new.traffic.name().is_some());
                 let each: Option<Vec<_>> =
@@ -70,7 +71,7 @@ impl<'a> Judge<'a, '_> {
     }
 
     fn moved(&self, old: &Landing<'a>, new: &Landing<'a>, among: Option<&ClientSet>) -> Option<String> {
-        let now = self.after.clients(new);
+        let now = self.after.clients(&Landing { clients: None, ..*new });
         gained(among.map(|among| now.intersection(among)).as_ref().unwrap_or(&now), &self.before.clients(old))
             .or_else(|| (old.has_mtls && !new.has_mtls).then(|| NO_MTLS.to_owned()))
             .or_else(|| {
@@ -96,7 +97,7 @@ impl<'a> Judge<'a, '_> {
     }
 
     fn rule(&self, [old, new]: &[Landing<'a>; 2], field: &str) -> Option<String> {
-        let clients = self.after.clients(new);
+        let clients = self.after.clients_of_rule(new);
         let mut doors = self.side_doors(Some(old), new);
         let action = &old.rule.action;
         match field.split_once('.').unwrap_or((field, "")) {
@@ -171,7 +172,7 @@ impl<'a> Judge<'a, '_> {
         // These clients could reach one of the old endpoints by some name, so the new ones give them nothing.
         let reached = known.iter().flat_map(|(_, endpoint)| self.before.entrances(endpoint));
         let exposed_to = reached.map(|(_, clients)| (**clients).clone()).reduce(|all, more| all.union(&more));
-        let clients = self.after.clients(new);
+        let clients = self.after.clients_of_rule(new);
         let name = new.traffic;
         let fresh =
             self.after.exits(new).filter(move |exit| !known.contains(&(exit.is_http, exit.endpoint.clone())));
@@ -323,6 +324,17 @@ impl<'a> Reach<'a> {
             .entry((guards.map(ptr::from_ref), clients.map(ptr::from_ref)))
             .or_insert_with(admitted)
             .clone()
+    }
+
+    /// The clients whom the ingress, the rule and any of its matches admit.
+    fn clients_of_rule(&self, landing: &Landing<'_>) -> Rc<ClientSet> {
+        let named: Option<Vec<_>> = landing.rule.matches.iter().map(|each| each.client.as_deref()).collect();
+        let each = named
+            .into_iter()
+            .flatten()
+            .map(|named| self.clients(&Landing { clients: Some(named), ..*landing }));
+        each.reduce(|all, more| all.union(&more).into())
+            .unwrap_or_else(|| self.clients(&Landing { clients: None, ..*landing }))
     }
 
     fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {

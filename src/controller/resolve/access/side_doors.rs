@@ -108,6 +108,7 @@ pub fn guarded_destinations(routing: &Routing, endpoints: &Endpoints) -> Vec<Gua
             });
         }
     }
+    guarded.extend(guarded_without_a_name(&ways));
     let enforced: HashSet<_> = routing.hosts.iter().flat_map(|policy| &policy.backends).collect();
     let mut seen = HashSet::default();
     for to in
@@ -122,10 +123,49 @@ pub fn guarded_destinations(routing: &Routing, endpoints: &Endpoints) -> Vec<Gua
     guarded
 }
 
+/// The destinations of `nonTls` and `forward` that no way gives to every client. Each has the clients of all its ways.
+fn guarded_without_a_name(ways: &Ways<'_>) -> Vec<GuardedDestination> {
+    let destinations =
+        || ways.all().flat_map(|way| ways.rule(way).action.destinations().iter().map(move |to| (way, to)));
+    let mut places = HashMap::default();
+    let mut found = Vec::new();
+    for (way, to) in destinations() {
+        let has_no_name = matches!(ways.rule(way).condition, Condition::OtherProtocol(_) | Condition::Always);
+        if has_no_name
+            && !to.backend.checks_client
+            && *places.entry(pool_id(to)).or_insert(found.len()) == found.len()
+        {
+            found.push((to, ClientSet::default()));
+        }
+    }
+    for (way, to) in destinations() {
+        if let Some(&at) = places.get(&pool_id(to)).filter(|_| ways.is_live(way)) {
+            found[at].1 = found[at].1.union(&ways.audience(way).welcome);
+        }
+    }
+    let guarded = found.into_iter().filter(|(_, welcome)| *welcome != ClientSet::everyone());
+    guarded
+        .map(|(to, welcome)| GuardedDestination {
+            destination: to.clone(),
+            welcome: welcome.into(),
+            takes_any_hello: false,
+        })
+        .collect()
+}
+
 /// Each name that is kept from some client, once for each destination whose backend doesn't judge clients itself.
 fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<GuardedName<'a>> {
     let mut winners = HashMap::<ListedName<'_>, Vec<_>>::default();
     let mut listings = Vec::new();
+    let mut unions = HashSet::<Rc<ClientSet>>::default();
+    let mut union = |one: &Rc<ClientSet>, other: &Rc<ClientSet>| {
+        let both = Rc::new(one.union(other));
+        let both = unions.get(&both).cloned().unwrap_or(both);
+        unions.insert(both.clone());
+        both
+    };
+    // A name that several matches of one rule list has the clients of them all.
+    let mut clients = HashMap::<_, Rc<ClientSet>>::default();
     for way in ways.all() {
         for listing in ways.listings(way) {
             if ways.taker(ways.ingress(way), listing) == Some(way) {
@@ -133,16 +173,20 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
             }
             // A rule that can never win still says which server has the name.
             listings.push((way, listing));
+            let own = &ways.audience_by(way, Some(listing)).welcome;
+            let all = clients.entry((way, listing.name)).or_insert_with(|| own.clone());
+            if !Rc::ptr_eq(all, own) {
+                *all = union(all, own);
+            }
         }
     }
 
     let everyone = ClientSet::everyone();
-    let mut unions = HashSet::<Rc<ClientSet>>::default();
     let mut names = Vec::new();
     for (way, listing) in listings {
         let route = &ways.routing.routes[way.route];
         let http = route.http_rule(way.rule).map_or(&[][..], |at| route.rules[at].action.destinations());
-        let own = ways.audience_by(way, Some(listing)).welcome.clone();
+        let own = clients[&(way, listing.name)].clone();
         let tls = ways.rule(way).action.destinations();
         for destination in tls.iter().chain(http) {
             if destination.backend.checks_client || *own == everyone {
@@ -168,9 +212,7 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
                 if is_alike && **theirs == everyone {
                     open_on.push(ways.ingress(twin));
                 } else if is_alike {
-                    let union = Rc::new(welcome.union(theirs));
-                    welcome = unions.get(&union).cloned().unwrap_or(union);
-                    unions.insert(welcome.clone());
+                    welcome = union(&welcome, theirs);
                 }
             }
             names.push(GuardedName { way, name: listing.name, destination, welcome, open_on });

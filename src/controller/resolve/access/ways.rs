@@ -9,8 +9,8 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 
 use crate::model::{
-    Action, ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Ingress,
-    Kind, ListenProtocol, NamePattern, Networks, ObjectId, Role, Routing, Rule, Target,
+    Action, ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Kind,
+    ListenProtocol, NamePattern, Networks, ObjectId, Role, Routing, Rule, Target,
 };
 use crate::route::{Candidates, Choice, Client, Index};
 
@@ -22,19 +22,31 @@ pub struct Ways<'a> {
     /// Whom each entrance refuses: in all, and leaving blocklists aside.
     refusals: RefCell<HashMap<OuterGuards<'a>, [Rc<ClientSet>; 2]>>,
     classes: ClientClasses,
+    /// The answers of [`Self::audience`], since a rule may have thousands of names.
+    by_way: RefCell<HashMap<Choice, Rc<Audience>>>,
+    /// Whether any rule refuses by `client`.
+    refuses_by_client: bool,
 }
 
 /// What a client passes before a rule: the place of an ingress, and the guards of a section.
 type OuterGuards<'a> = (usize, Option<&'a Guards>);
 
-/// An entrance, the guards of a rule behind it, and the `client` conditions of which a client must meet one, if any.
-type Gate<'a> = (OuterGuards<'a>, Option<&'a Guards>, Vec<&'a Networks>);
+/// All that decides who a rule's clients are.
+#[derive(PartialEq, Eq, Hash)]
+struct Gate<'a> {
+    entrance: OuterGuards<'a>,
+    guards: Option<&'a Guards>,
+    /// The `client` conditions of which a client must meet one, if there are any.
+    named: Vec<&'a Networks>,
+    /// Those by which other rules refuse clients first.
+    refused: Vec<&'a Networks>,
+}
 
 static CLOSED: LazyLock<Guards> = LazyLock::new(Guards::closed);
 
 /// The clients of a rule.
 pub struct Audience {
-    by_rule: ClientSet,
+    pub by_rule: ClientSet,
     /// It is kept apart from `by_rule`, so that no rule has a copy of its ingress's blocklist.
     refused_before: Rc<ClientSet>,
     /// The clients that its names are meant for. An ingress's or a section's `deny` without an `allow` is a blocklist
@@ -70,7 +82,7 @@ pub struct Shadow<'a> {
     /// `None` for an entry of `nonTls`.
     pub listing: Option<ListedName<'a>>,
     pub taker: Choice,
-    /// It always takes the listing. Otherwise it is a pattern of another route, which may take some of its names.
+    /// It always takes the listing. Otherwise it is in another route, and may take some of its names.
     pub is_total: bool,
 }
 
@@ -83,10 +95,15 @@ pub fn has_guards(routing: &Routing) -> bool {
 
 impl<'a> Ways<'a> {
     pub fn new(routing: &'a Routing) -> Self {
-        let indexes = Index::build(routing);
+        let refuses_by_client = routing.routes.iter().flat_map(|route| &route.rules).any(|rule| {
+            rule.action.target == ActionTarget::Refuse
+                && rule.hello_matches().iter().any(|each| each.clients.is_some())
+        });
         Self {
             routing,
-            indexes,
+            indexes: Index::build(routing),
+            refuses_by_client,
+            by_way: RefCell::default(),
             audiences: RefCell::default(),
             refusals: RefCell::default(),
             classes: ClientClasses::default(),
@@ -116,6 +133,9 @@ impl<'a> Ways<'a> {
             Condition::Request(..) => {
                 format!("the `{}` of rule {number} of `{}`", field_of(self.rule(way)), route.id)
             }
+            Condition::Always if route.id.kind() != ingress.kind() => {
+                format!("`{}`, which forwards plain TCP,", route.id)
+            }
             Condition::OtherProtocol(_) if route.rules.len() > 1 => {
                 format!("entry {number} of the `nonTls` of `{ingress}`")
             }
@@ -137,6 +157,15 @@ impl<'a> Ways<'a> {
         listing.taker_among(&self.indexes[ingress].for_pattern(listing.name, None))
     }
 
+    /// The rules that take a listing without a `client`: for unlisted clients, and for each `client` that it meets.
+    pub fn takers_by_client(&self, ingress: usize, listing: ListedName<'a>) -> Vec<(Choice, ListedName<'a>)> {
+        let candidates = self.indexes[ingress].for_pattern(listing.name, None);
+        let conditions = candidates.conditional_rules().flat_map(|way| self.client_conditions(way));
+        let listings =
+            conditions.map(|clients| ListedName { clients: Some(clients), ..listing }).chain([listing]);
+        listings.filter_map(|listing| Some((listing.taker_among(&candidates)?, listing))).collect()
+    }
+
     /// Whether the rule takes the name from this client, who offers no ALPN id.
     pub fn takes(&self, way: Choice, name: &NamePattern, client: IpAddr) -> bool {
         self.indexes[self.ingress(way)].for_pattern(name, None).choose([], Client::At(client)) == Some(way)
@@ -149,7 +178,7 @@ impl<'a> Ways<'a> {
         for index in &self.indexes {
             let mut winners = self.winners(&index.for_pattern(name, None));
             let mut by_rivals = Vec::new();
-            for rival in index.rivals(name) {
+            for rival in index.rivals(name, |_| true) {
                 let candidates = index.for_pattern(name, Some(&rival));
                 winners.extend(self.winners(&candidates));
                 by_rivals.extend(candidates.rules());
@@ -189,18 +218,33 @@ impl<'a> Ways<'a> {
         for listing in self.listings(way) {
             let shadow = |taker, is_total| Shadow { listing: Some(listing), taker, is_total };
             shadows.extend(self.taker(self.ingress(way), listing).map(|taker| shadow(taker, true)));
-            if matches!(listing.name, NamePattern::Regex(_)) && self.rule(way).is_guarded() {
-                let rivals =
-                    index.rivals(listing.name).into_iter().filter(|it| matches!(it, NamePattern::Regex(_)));
-                let takers = rivals
-                    .filter_map(|rival| listing.taker_among(&index.for_pattern(listing.name, Some(&rival))));
-                shadows.extend(
-                    takers.filter(|taker| taker.route != way.route).map(|taker| shadow(taker, false)),
-                );
+            if self.rule(way).is_guarded() {
+                shadows.extend(self.partial_taker(way, listing).map(|taker| shadow(taker, false)));
             }
         }
         shadows.retain(|shadow| shadow.taker != way);
         shadows
+    }
+
+    /// A rule of another route that takes some names of a pattern, and admits more clients.
+    fn partial_taker(&self, way: Choice, listing: ListedName<'a>) -> Option<Choice> {
+        let NamePattern::Regex(regex) = listing.name else { return None };
+        let index = &self.indexes[self.ingress(way)];
+        let admitted = self.audience_by(way, Some(listing)).admitted();
+        let is_wider = |other: Choice| {
+            other.route != way.route && self.audience(other).first_outside(&admitted).is_some()
+        };
+        // A wildcard for a small part of the pattern's names is an exception to it, as an exact name is to a wildcard.
+        let is_exception = |rival: &NamePattern| match rival {
+            NamePattern::Below(parent) => {
+                parent.as_str() != regex.suffix() && regex.covers_below(parent.as_str())
+            }
+            _ => false,
+        };
+        let rivals = index.rivals(listing.name, is_wider).into_iter().filter(|rival| !is_exception(rival));
+        let mut takers =
+            rivals.filter_map(|rival| listing.taker_among(&index.for_pattern(listing.name, Some(&rival))));
+        takers.find(|taker| is_wider(*taker))
     }
 
     /// Whether the rule takes some client by what it matches itself.
@@ -249,19 +293,63 @@ impl<'a> Ways<'a> {
 
     /// The clients of the rule, by any of its matches.
     pub fn audience(&self, way: Choice) -> Rc<Audience> {
-        let (Condition::Hello(matches) | Condition::Request(matches, _)) = &self.rule(way).condition else {
-            return self.audience_among(way, Vec::new());
+        if let Condition::Request(..) = self.rule(way).condition {
+            return self.audience(Choice { rule: way.rule - 1, ..way });
+        }
+        let work_out = || {
+            let named: Option<_> =
+                self.rule(way).hello_matches().iter().map(|each| each.clients.as_deref()).collect();
+            let refused =
+                self.listings(way).map(|listing| self.refused(way, listing)).reduce(|mut all, own| {
+                    all.retain(|networks| own.contains(networks));
+                    all
+                });
+            self.audience_among(way, named.unwrap_or_default(), refused.unwrap_or_default())
         };
-        let conditions: Option<_> = matches.iter().map(|each| each.clients.as_deref()).collect();
-        self.audience_among(way, conditions.unwrap_or_default())
+        self.by_way.borrow_mut().entry(way).or_insert_with(work_out).clone()
     }
 
     /// The clients of the rule for one of its names.
     pub fn audience_by(&self, way: Choice, listing: Option<ListedName<'a>>) -> Rc<Audience> {
-        self.audience_among(way, listing.and_then(|listing| listing.clients).into_iter().collect())
+        let Some(listing) = listing else { return self.audience(way) };
+        self.audience_among(way, Vec::from_iter(listing.clients), self.refused(way, listing))
     }
 
-    fn audience_among(&self, way: Choice, conditions: Vec<&'a Networks>) -> Rc<Audience> {
+    /// The `client` conditions of the rules that refuse a listing before it can come to this rule. They keep
+    /// clients from it as its own `deny` would.
+    fn refused(&self, way: Choice, listing: ListedName<'_>) -> Vec<&'a Networks> {
+        if !self.refuses_by_client {
+            return Vec::new();
+        }
+        let candidates = self.indexes[self.ingress(way)].for_pattern(listing.name, None);
+        // A refusal in another route is no bar if another offer, or a narrower name, can settle on this route.
+        let is_last =
+            self.routing.routes[way.route].rules.last().is_some_and(|it| it.number == self.rule(way).number);
+        let is_outranked = (is_last || matches!(listing.name, NamePattern::Exact(_)))
+            && candidates.conditional_rules().all(|other| other.route != way.route);
+        let is_ahead = |other: Choice| if other.route == way.route { other < way } else { is_outranked };
+        let refusals = candidates.conditional_rules();
+        let refusals: BTreeSet<_> = refusals
+            .filter(|other| self.rule(*other).action.target == ActionTarget::Refuse && is_ahead(*other))
+            .collect();
+        let wins = |(other, clients): &(Choice, &Networks)| {
+            ListedName { clients: Some(clients), ..listing }.taker_among(&candidates) == Some(*other)
+        };
+        let named =
+            refusals.into_iter().flat_map(|other| self.client_conditions(other).map(move |it| (other, it)));
+        named.filter(wins).map(|(_, clients)| clients).collect()
+    }
+
+    fn client_conditions(&self, way: Choice) -> impl Iterator<Item = &'a Networks> + use<'a> {
+        self.rule(way).hello_matches().iter().filter_map(|each| each.clients.as_deref())
+    }
+
+    fn audience_among(
+        &self,
+        way: Choice,
+        named: Vec<&'a Networks>,
+        refused: Vec<&'a Networks>,
+    ) -> Rc<Audience> {
         let action = &self.rule(way).action;
         let section = action.section.as_ref().map(|section| &*section.guards);
         let entrance = (self.ingress(way), section);
@@ -275,27 +363,24 @@ impl<'a> Ways<'a> {
         };
         let own =
             if action.target == ActionTarget::Refuse { Some(&*CLOSED) } else { action.guards.as_deref() };
-        let audience = |(_, _, conditions): &Gate<'a>| {
+        let audience = |Gate { named, refused, .. }: &Gate<'a>| {
             let [refused_before, unwelcome] =
                 self.refusals.borrow_mut().entry(entrance).or_insert_with(refusals).clone();
-            let mut by_rule = ClientSet::admitted_by(own);
-            if let Some(named) =
-                conditions.iter().copied().map(ClientSet::allowed_by).reduce(|a, b| a.union(&b))
-            {
-                by_rule = by_rule.intersection(&named);
-            }
+            let any_of =
+                |all: &[&Networks]| all.iter().copied().map(ClientSet::allowed_by).reduce(|a, b| a.union(&b));
+            let admitted = ClientSet::admitted_by(own).without(&any_of(refused).unwrap_or_default());
+            let by_rule = any_of(named).map(|named| admitted.intersection(&named)).unwrap_or(admitted);
             Rc::new(Audience { welcome: by_rule.without(&unwelcome).into(), by_rule, refused_before })
         };
-        self.audiences.borrow_mut().entry((entrance, own, conditions)).or_insert_with_key(audience).clone()
+        self.audiences
+            .borrow_mut()
+            .entry(Gate { entrance, guards: own, named, refused })
+            .or_insert_with_key(audience)
+            .clone()
     }
 }
 
 impl ListedName<'_> {
-    /// The clients for which it holds.
-    fn named(self) -> ClientSet {
-        self.clients.map_or_else(ClientSet::everyone, ClientSet::allowed_by)
-    }
-
     fn taker_among(self, candidates: &Candidates<'_>) -> Option<Choice> {
         candidates.choose(self.alpn.map(|id| &**id), self.clients.map_or(Client::Unlisted, Client::Among))
     }
@@ -358,67 +443,4 @@ fn spellings(host: &Host) -> Vec<Host> {
         Host::Template(_) => Vec::new(),
         other => vec![other.clone()],
     }
-}
-
-/// The names that `wanted` would keep from more clients. It is taken as it is written, even where another rule would
-/// take a guarded rule's names.
-pub fn narrowed_names(served: &Routing, wanted: &Routing) -> BTreeSet<String> {
-    let places: HashMap<_, _> = served.ingresses.iter().map(|ingress| &ingress.id).zip(0..).collect();
-    let place = |ingress: &Ingress| places.get(&ingress.id).copied();
-    let unchanged = |ingress: &Ingress| {
-        place(ingress).filter(|at: &usize| served.ingresses[*at].guards == ingress.guards)
-    };
-    let unchanged: Vec<_> = wanted.ingresses.iter().map(unchanged).collect();
-    let served = Ways::new(served);
-    let wanted = Ways::new(wanted);
-
-    // For each listing: the rules that are to have it, and the ingresses being served that have it or are to have it.
-    let mut listings = HashMap::<ListedName<'_>, (Vec<_>, Vec<usize>)>::default();
-    for way in wanted.all() {
-        for listing in wanted.listings(way) {
-            let (ways, ingresses) = listings.entry(ListedName { clients: None, ..listing }).or_default();
-            ways.push((way, listing));
-            ingresses.extend(place(&wanted.routing.ingresses[wanted.ingress(way)]));
-        }
-    }
-    for way in served.all() {
-        for listing in served.listings(way) {
-            listings
-                .entry(ListedName { clients: None, ..listing })
-                .and_modify(|(_, ingresses)| ingresses.push(served.ingress(way)));
-        }
-    }
-    listings.retain(|listing, (ways, ingresses)| {
-        let is_narrowed = |(taker, had): (Choice, ListedName<'_>)| {
-            let is_alike = |(way, wants): &(Choice, ListedName<'_>)| {
-                let [old, new] = [&served.rule(taker).action, &wanted.rule(*way).action];
-                unchanged[wanted.ingress(*way)] == Some(served.ingress(taker))
-                    && (&old.guards, old.target == ActionTarget::Refuse)
-                        == (&new.guards, new.target == ActionTarget::Refuse)
-                    && wants.clients == had.clients
-            };
-            if ways.iter().any(is_alike) {
-                return false;
-            }
-            let admitted = ways.iter().map(|(way, wants)| wanted.audience_by(*way, Some(*wants)).admitted());
-            let admitted = admitted.fold(ClientSet::default(), |all, some| all.union(&some));
-            served
-                .audience_by(taker, None)
-                .admitted()
-                .intersection(&had.named())
-                .first_outside(&admitted)
-                .is_some()
-        };
-        // A name that is served to some clients alone is found by the condition that it has now.
-        let served_as = |ingress: &usize| {
-            let candidates = served.indexes[*ingress].for_pattern(listing.name, None);
-            let conditions = candidates.client_conditions().cloned().map(Some).chain([None]);
-            conditions.into_iter().any(|clients| {
-                let had = ListedName { clients: clients.as_deref(), ..*listing };
-                had.taker_among(&candidates).is_some_and(|taker| is_narrowed((taker, had)))
-            })
-        };
-        ingresses.iter().any(served_as)
-    });
-    listings.into_keys().map(|listing| listing.name.to_string()).collect()
 }

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use foldhash::HashMap;
 
 use super::directory::Report;
-use crate::controller::resolve::access::{Shadow, Ways, has_guards, side_doors};
+use crate::controller::resolve::access::{ListedName, Shadow, Ways, has_guards, side_doors};
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
 use crate::manifest::yaml::Place;
@@ -54,10 +54,14 @@ type Locate<'a> = dyn Fn(Choice) -> Option<Location> + 'a;
 /// A rule that loses names to another gets an error if those get round its guards. Otherwise it gets a warning, where
 /// the checks within one route can't see the loss.
 fn report_shadowed_rules<'a>(ways: &Ways<'a>, locate: &Locate<'_>, report: &mut Report<'_>) {
+    let has_pattern = |way| ways.listings(way).any(|listing| matches!(listing.name, NamePattern::Regex(_)));
+    // The last route in which a rule has had a pattern.
+    let mut with_pattern = None;
     for way in ways.all().filter(|way| !matches!(ways.rule(*way).condition, Condition::Request(..))) {
         let rule = ways.rule(way);
-        let has_pattern = ways.listings(way).any(|listing| matches!(listing.name, NamePattern::Regex(_)));
-        if !rule.is_guarded() && !has_pattern && !matches!(rule.condition, Condition::OtherProtocol(_)) {
+        with_pattern = has_pattern(way).then_some(way.route).or(with_pattern);
+        let is_other_protocol = matches!(rule.condition, Condition::OtherProtocol(_));
+        if !rule.is_guarded() && with_pattern != Some(way.route) && !is_other_protocol {
             continue;
         }
         let shadows = ways.shadows(way);
@@ -66,14 +70,17 @@ fn report_shadowed_rules<'a>(ways: &Ways<'a>, locate: &Locate<'_>, report: &mut 
             rule.is_guarded() && ways.audience(shadow.taker).first_outside(&guarded).is_some()
         };
         let is_unreported = |shadow: &&Shadow<'_>| {
-            shadow.is_total
-                && (shadow.listing.is_none() || shadow.taker.route != way.route)
-                && !ways.is_taken(way)
+            let is_by_wider_name = |listing: ListedName<'_>| {
+                let wider: Vec<_> = listing.name.with_wider().collect();
+                ways.listings(shadow.taker).any(|theirs| wider.contains(theirs.name))
+            };
+            shadow.taker.route != way.route || !shadow.listing.is_some_and(is_by_wider_name)
         };
-        let (severity, shadow) = match (shadows.iter().find(is_wider), shadows.iter().find(is_unreported)) {
-            (Some(shadow), _) => (Severity::Error, shadow),
-            (None, Some(shadow)) => (Severity::Warning, shadow),
-            (None, None) => continue,
+        let (severity, shadow) = match shadows.iter().find(is_wider) {
+            Some(shadow) => (Severity::Error, shadow),
+            None if shadows.is_empty() || ways.is_taken(way) => continue,
+            None if let Some(shadow) = shadows.iter().find(is_unreported) => (Severity::Warning, shadow),
+            None => continue,
         };
         report.findings.push_with(severity, || {
             let (message, help) = describe_shadow(ways, way, shadow, severity);
@@ -117,6 +124,9 @@ fn describe_shadow(
         }
         (false, Severity::Error) => {
             "the first rule that holds wins, so move the guarded rule above the other"
+        }
+        (false, _) if listing.is_some() => {
+            "the first rule that holds wins, so move it above the wider one, or remove it"
         }
         (false, _) => {
             "the first entry that takes a client wins, so move it above the wider one, or remove it"

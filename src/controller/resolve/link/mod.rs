@@ -23,8 +23,10 @@ pub fn link(files: &[&ManifestFile], options: &Options) -> (Declared, Vec<Diagno
     let files = &files.iter().copied().chain(options.routes.as_deref()).collect::<Vec<_>>();
     let mut whole = Report::new(files);
     let report = &mut whole;
-    let forwards = |file: &ManifestFile| file.ingresses.iter().any(|ingress| ingress.spec.settings.forwards);
-    let is_idle = |file: &ManifestFile| file.routes.is_empty() && file.domains.is_empty() && !forwards(file);
+    let has_own_rules =
+        |file: &ManifestFile| file.ingresses.iter().any(|ingress| !ingress.spec.rules.is_empty());
+    let is_idle =
+        |file: &ManifestFile| file.routes.is_empty() && file.domains.is_empty() && !has_own_rules(file);
     if files.iter().all(|file| is_idle(file) && !file.has_errors()) {
         let help = "add a TlsRoute or a HostMap; until then every connection is refused";
         report.findings.push(Diagnostic::warning("the configuration has no routes", help));

@@ -1,6 +1,9 @@
 //! Lowers `TlsRoute`s, and the entries of `HostMap`s, to the model's routes.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::backends::Backends;
 use super::by_name;
@@ -11,6 +14,7 @@ use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::{Placed, suggestion};
 use crate::manifest::limits::{Excess, MAX_PATTERN_BYTES, MAX_PATTERNS};
+use crate::manifest::metadata::Metadata;
 use crate::manifest::tls_route::{RuleSpec, TlsRouteManifest};
 use crate::model::{Destination, ListenProtocol, NamePattern, Role, Route, RouteBuilder, Shown};
 
@@ -21,7 +25,7 @@ pub fn lower<'a>(
     backends: &mut Backends<'a>,
     report: &mut Report<'_>,
 ) -> Vec<Route> {
-    Directory::new("HostMap", files.iter().flat_map(|file| &file.host_maps).map(|map| (map, ())), report);
+    Directory::new("HostMap", files.iter().flat_map(|file| &file.host_maps).map(|map| (&**map, ())), report);
     let mut routes: Vec<_> =
         files.iter().flat_map(|&file| file.routes.iter().map(move |route| (route, file))).collect();
     // Of two that clash, the error stands at the one with fewer guards, which `--on-error skip` then leaves out.
@@ -31,7 +35,8 @@ pub fn lower<'a>(
     routes.dedup_by(|(second, _), (first, _)| {
         let is_same = first.metadata.id == second.metadata.id;
         if is_same {
-            report.findings.push(duplicate("TlsRoute", &second.metadata, &first.metadata));
+            let kind = if second.host_map.is_some() { "entry" } else { "TlsRoute" };
+            report.findings.push_with(Severity::Error, || duplicate(kind, &second.metadata, &first.metadata));
         }
         is_same
     });
@@ -43,16 +48,25 @@ pub fn lower<'a>(
     let allowed_alpn: Vec<_> = (0..ingresses.settings.len()).map(|at| ingresses.allowed_alpn(at)).collect();
     let mut clashes = Clashes::with_capacity(routes.len());
     let mut lowered = Vec::with_capacity(routes.len());
+    // What is wrong with a HostMap's parent is said once, and not for each of its names.
+    let mut parents_of_maps = HashMap::default();
     for (route, file) in routes {
         let id = &route.metadata.id;
-        let parent = ingresses.parent_of(&route.metadata, report);
+        let mut find_parent = |child: &Metadata| {
+            let at = ingresses.parent_of(child, report)?;
+            if child.parent.is_none() {
+                ingresses.check_implied_parent(child, file, at, report);
+            }
+            Some(at)
+        };
+        let parent = match &route.host_map {
+            Some(map) => *parents_of_maps.entry(Arc::as_ptr(map)).or_insert_with(|| find_parent(map)),
+            None => find_parent(&route.metadata),
+        };
         // The references of a route without an ingress are checked all the same.
         let destinations: Vec<_> =
             route.rules.iter().map(|rule| backends.of_action(id.scope(), &rule.action, report)).collect();
         let Some(at) = parent else { continue };
-        if route.metadata.parent.is_none() {
-            ingresses.check_implied_parent(&route.metadata, file, at, report);
-        }
 
         // The checks below pair each name with each ALPN id, so the ids must be within the ingress's short list.
         if !check_alpn(route, &allowed_alpn[at], report) {
