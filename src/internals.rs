@@ -7,6 +7,7 @@ use crate::controller::{History, LoadRefusal, LoadSettings, resolve};
 use crate::domain::store::ClaimRecord;
 use crate::manifest::Options;
 pub use crate::model::duration::{format as format_duration, parse as parse_duration};
+pub use crate::model::{AskedName, Effort, NameRegex, NameRegexSet};
 pub use crate::model::{Condition, HostPort, Hostname, Kind, ListenAddr, ListenProtocol};
 pub use crate::model::{NamePattern, Routing as Model, Target};
 pub use crate::protocol::http::Request;

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use snigate::internals::{AlpnList, Condition, Hello, Index, NamePattern, load};
+use snigate::internals::{AlpnList, Condition, Hello, Hostname, Index, load};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (model, diagnostics) = load(bytes);
@@ -22,9 +22,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
         for condition in route.rules.iter().flat_map(|rule| rule.hello_matches()) {
             for pattern in &condition.names {
-                let NamePattern::Exact(name) = pattern else { continue };
+                let Some(name) = pattern.sample().and_then(|name| Hostname::from_wire(name.as_bytes()).ok())
+                else {
+                    continue;
+                };
                 let alpn = AlpnList::from_ids(condition.alpn.iter().map(|id| id.as_bytes()));
-                let hello = Hello { name: Some(name.clone()), alpn };
+                let hello = Hello { name: Some(name), alpn };
                 let client = condition.clients.as_ref().map(|networks| networks.as_slice()[0].addr());
                 assert!(indexes[route.ingress].lookup(&hello, client).is_ok());
             }
