@@ -165,6 +165,15 @@ impl NameRegex {
             || matches!(find_name([&other.0.automaton, &self.0.automaton], [true, false], effort), Ok(None))
     }
 
+    /// False only if `other` has a name that it doesn't match.
+    pub fn may_cover(&self, other: &Self, effort: &Effort) -> bool {
+        other.sample().is_none_or(|name| self.is_match(name))
+            && !matches!(
+                find_name([&other.0.automaton, &self.0.automaton], [true, false], effort),
+                Ok(Some(_))
+            )
+    }
+
     /// False only if no name matches both.
     pub fn may_overlap(&self, other: &Self, effort: &Effort) -> bool {
         let [own, other_prefix] = [&*self.0.prefix, &other.0.prefix];

@@ -27,7 +27,7 @@ pub struct Index {
     /// The entries of `nonTls`, in order.
     other_protocols: Vec<(Arc<OtherMatch>, Choice)>,
     pub forward: Option<Choice>,
-    effort: Effort,
+    pub effort: Effort,
 }
 
 /// The matches that hold for a set of names, whatever else may hold for some of them. It serves questions about

@@ -56,6 +56,14 @@ fn of_two_patterns_that_overlap_the_guarded_one_must_win() {
 }
 
 #[test]
+fn within_a_route_an_open_pattern_may_come_first_only_if_it_is_known_to_leave_some_names() {
+    let behind = |open, admin| check(route("r", [pattern(open).to("b"), guarded(pattern(admin))]));
+    behind(r"admin-eu\d\..*", ADMIN).exits(0);
+    behind(".*", ADMIN).exits(1).says("always takes");
+    behind("[ab]*a[abc]{20}", "[ab]*a[ab]{20}").exits(1).says("may take").says("move the guarded rule above");
+}
+
+#[test]
 fn patterns_and_clients_are_judged_for_side_doors() {
     let rest = || Rule::host("*").to("a");
     let with = |rules: String, flag| {

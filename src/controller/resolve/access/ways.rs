@@ -82,7 +82,7 @@ pub struct Shadow<'a> {
     /// `None` for an entry of `nonTls`.
     pub listing: Option<ListedName<'a>>,
     pub taker: Choice,
-    /// It always takes the listing. Otherwise it is in another route, and may take some of its names.
+    /// It always takes the listing. Otherwise it may take some of its names.
     pub is_total: bool,
 }
 
@@ -226,13 +226,16 @@ impl<'a> Ways<'a> {
         shadows
     }
 
-    /// A rule of another route that takes some names of a pattern, and admits more clients.
+    /// A rule that admits more clients, and takes some names of a pattern from another route. Within one route the order
+    /// is its author's, so an earlier pattern counts only if it may take all of them.
     fn partial_taker(&self, way: Choice, listing: ListedName<'a>) -> Option<Choice> {
         let NamePattern::Regex(regex) = listing.name else { return None };
         let index = &self.indexes[self.ingress(way)];
         let admitted = self.audience_by(way, Some(listing)).admitted();
-        let is_wider = |other: Choice| {
-            other.route != way.route && self.audience(other).first_outside(&admitted).is_some()
+        let is_wider = |other: Choice| self.audience(other).first_outside(&admitted).is_some();
+        let counts = |taker: Choice, rival: &NamePattern| match rival {
+            NamePattern::Regex(other) => taker.route != way.route || other.may_cover(regex, &index.effort),
+            _ => taker.route != way.route,
         };
         // A wildcard for a small part of the pattern's names is an exception to it, as an exact name is to a wildcard.
         let is_exception = |rival: &NamePattern| match rival {
@@ -241,10 +244,12 @@ impl<'a> Ways<'a> {
             }
             _ => false,
         };
-        let rivals = index.rivals(listing.name, is_wider).into_iter().filter(|rival| !is_exception(rival));
-        let mut takers =
-            rivals.filter_map(|rival| listing.taker_among(&index.for_pattern(listing.name, Some(&rival))));
-        takers.find(|taker| is_wider(*taker))
+        let rivals =
+            index.rivals(listing.name, |other| (other.route != way.route || other < way) && is_wider(other));
+        rivals.iter().filter(|rival| !is_exception(rival)).find_map(|rival| {
+            let taker = listing.taker_among(&index.for_pattern(listing.name, Some(rival)))?;
+            (taker != way && is_wider(taker) && counts(taker, rival)).then_some(taker)
+        })
     }
 
     /// Whether the rule takes some client by what it matches itself.
