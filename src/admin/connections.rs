@@ -74,7 +74,7 @@ pub fn cut(gateway: &Gateway, query: &Query) -> QueryResult {
 
 pub fn drained(gateway: &Gateway, query: &Query) -> QueryResult {
     query.refuse_all_but(&["endpoint"])?;
-    let wanted = query.filter("endpoint", str::parse::<HostPort>)?;
+    let wanted = query.filter("endpoint", HostPort::parse_endpoint)?;
     let wanted = wanted.ok_or_else(|| Rejection::wrong("endpoint", "it is missing"))?;
     let found = gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"))?;
     // An endpoint's own count includes the connects that are under way, which `/connections` leaves out.
@@ -94,7 +94,7 @@ fn filter(gateway: &Gateway, query: &Query) -> QueryResult<Filter> {
         return Err(unknown(gateway, query, "route"));
     }
     let find = |wanted| gateway.find_endpoint(&wanted).ok_or_else(|| unknown(gateway, query, "endpoint"));
-    let endpoint = query.filter("endpoint", str::parse::<HostPort>)?.map(find).transpose()?;
+    let endpoint = query.filter("endpoint", HostPort::parse_endpoint)?.map(find).transpose()?;
     Ok(Filter {
         client: query.filter("client", parse_network)?,
         route,

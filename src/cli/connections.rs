@@ -28,7 +28,7 @@ pub struct ConnectionsFlags {
     sni: Option<String>,
 
     /// Only those to this endpoint, by any port or protocol
-    #[arg(long, group = "filter", value_name = "HOST[:PORT]", value_parser = as_typed(str::parse::<HostPort>))]
+    #[arg(long, group = "filter", value_name = "HOST[:PORT]", value_parser = as_typed(HostPort::parse_endpoint))]
     endpoint: Option<String>,
 
     /// Count them by client, the busiest first

@@ -21,7 +21,7 @@ const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
 #[derive(clap::Args)]
 pub struct WaitFlags {
     /// Also wait until this endpoint is draining and has no connection
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = as_typed(str::parse::<HostPort>))]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = as_typed(HostPort::parse_endpoint))]
     drained: Option<String>,
 
     /// When to give up; `0s` waits for ever

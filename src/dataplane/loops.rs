@@ -4,7 +4,6 @@
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
-use std::num::NonZeroU64;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
@@ -21,60 +20,84 @@ const TELLING_BYTES: usize = 128;
 /// this many copies of a request, all from one address and none of them answered.
 const MAX_SAME_REQUESTS: u32 = 100;
 
-/// How many connections are relayed by name with each flight.
-static RELAYED: LazyLock<Mutex<HashMap<NonZeroU64, u32>>> = LazyLock::new(Mutex::default);
+/// How many connections are relayed by name with each fingerprint.
+static RELAYED: LazyLock<Mutex<HashMap<u64, u32>>> = LazyLock::new(Mutex::default);
 /// The length of `RELAYED`, so that a gateway that dials no name never takes its lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// Marks a first flight as one that is being relayed by name, for as long as it lives.
-pub struct RelayedFlight(NonZeroU64);
+/// Marks a first flight as one that is being relayed by name, for as long as it lives. It is boxed, so that other
+/// connections stay small.
+pub struct RelayedFlight(Box<[Option<u64>; 2]>);
 
 impl RelayedFlight {
     /// Refuses a hello that is being relayed by name already. It is checked whatever rule takes it now, since it would
     /// have the rights of the gateway's own address there.
     pub fn of_hello(hello: &Hello, bytes: &[u8], dials_by_name: bool) -> Result<Option<Self>, DialError> {
-        if !dials_by_name && COUNT.load(Relaxed) == 0 {
-            return Ok(None);
-        }
         let looped = DialError::Denied(
             "the gateway is already relaying this hello by name, so it has come back in a loop",
         );
-        let key = fingerprint((&hello.name, &bytes[..bytes.len().min(TELLING_BYTES)]));
-        match dials_by_name {
-            true => Self::add(key, 1).map(Some).ok_or(looped),
-            false if locked(&RELAYED).contains_key(&key) => Err(looped),
-            false => Ok(None),
+        let key = || fingerprint((&hello.name, &bytes[..bytes.len().min(TELLING_BYTES)]));
+        if !dials_by_name {
+            return if is_marked(key) { Err(looped) } else { Ok(None) };
         }
+        Ok(Some(Self([Some(mark(key(), 1).ok_or(looped)?), None].into())))
     }
 
     /// For a request that is relayed by name. Drop the mark once it has been answered.
     pub fn of_request(client: IpAddr, bytes: &[u8]) -> Result<Self, DialError> {
         let reason = "100 copies of this request from this client are unanswered, so its name seems to lead back in a loop";
-        Self::add(fingerprint((client, bytes)), MAX_SAME_REQUESTS).ok_or(DialError::Denied(reason))
+        let request = request_key(bytes);
+        let copies =
+            mark(fingerprint((client, request)), MAX_SAME_REQUESTS).ok_or(DialError::Denied(reason))?;
+        Ok(Self([Some(copies), mark(request, u32::MAX)].into()))
     }
 
-    fn add(key: NonZeroU64, most: u32) -> Option<Self> {
-        let mut relayed = locked(&RELAYED);
-        let count = Some(relayed.entry(key).or_default()).filter(|count| **count < most)?;
-        *count += 1;
-        COUNT.store(relayed.len(), Relaxed);
-        Some(Self(key))
+    /// For a request that goes to a declared backend. It is refused while the same one is unanswered by name.
+    #[allow(dead_code)]
+    pub fn check_request(bytes: &[u8]) -> Result<(), DialError> {
+        let reason = "the gateway is already relaying this request by name, so it has come back in a loop";
+        if is_marked(|| request_key(bytes)) { Err(DialError::Denied(reason)) } else { Ok(()) }
     }
 }
 
 impl Drop for RelayedFlight {
     fn drop(&mut self) {
         let mut relayed = locked(&RELAYED);
-        match relayed.entry(self.0) {
-            Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,
-            _ => _ = relayed.remove(&self.0),
+        for key in self.0.iter().flatten() {
+            match relayed.entry(*key) {
+                Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,
+                _ => _ = relayed.remove(key),
+            }
         }
         COUNT.store(relayed.len(), Relaxed);
     }
 }
 
+/// Counts one more with this key, unless there are `most` already.
+fn mark(key: u64, most: u32) -> Option<u64> {
+    let mut relayed = locked(&RELAYED);
+    let count = Some(relayed.entry(key).or_default()).filter(|count| **count < most)?;
+    *count += 1;
+    COUNT.store(relayed.len(), Relaxed);
+    Some(key)
+}
+
+fn is_marked(key: impl FnOnce() -> u64) -> bool {
+    COUNT.load(Relaxed) > 0 && {
+        let key = key();
+        locked(&RELAYED).contains_key(&key)
+    }
+}
+
+/// More of the body may have come each time round, so only the head tells.
+fn request_key(request: &[u8]) -> u64 {
+    let lines = request.split_inclusive(|byte| *byte == b'\n');
+    let len: usize = lines.take_while(|line| !matches!(*line, b"\n" | b"\r\n")).map(<[u8]>::len).sum();
+    fingerprint(&request[..len])
+}
+
 /// The hash is keyed, so no client can make a flight that is taken for another's.
-fn fingerprint(flight: impl Hash) -> NonZeroU64 {
+fn fingerprint(flight: impl Hash) -> u64 {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    NonZeroU64::MIN | HASHER.hash_one(flight)
+    HASHER.hash_one(flight)
 }

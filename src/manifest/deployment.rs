@@ -16,7 +16,7 @@ use super::table::{FieldTable, fields};
 use super::yaml::Place;
 use crate::model::{
     Backend, Balance, ByName, CheckProtocol, DnsSettings, Family, HealthCheck, Host, HostPort, Hostname,
-    ObjectId, ProxyVersion, Reach, parse_nameserver,
+    ObjectId, ProxyVersion, Reach, Template, parse_nameserver,
 };
 
 const ENDPOINTS_HELP: &str = "list an address, or remove `endpoints` to look the manifest's name up in DNS";
@@ -133,9 +133,10 @@ impl DeploymentConfig {
     pub fn new(metadata: Metadata, endpoints: Vec<Placed<HostPort>>) -> Self {
         let (endpoints, endpoint_places): (Vec<_>, _) =
             endpoints.into_iter().map(|endpoint| (endpoint.value, endpoint.place)).unzip();
-        let groups =
-            endpoints.iter().filter_map(|endpoint| Some(endpoint.host.template()?.highest_group())).max();
-        let by_name = groups.map(|groups| ByName { groups, ..ByName::default() }.into());
+        let templates = || endpoints.iter().filter_map(|endpoint| endpoint.host.template());
+        let groups = templates().map(Template::highest_group).max();
+        let ends_in_group = templates().any(Template::ends_in_group);
+        let by_name = groups.map(|groups| ByName { groups, ends_in_group, ..ByName::default() }.into());
         Self {
             backend: Backend { by_name, ..Backend::new(metadata.id.clone()) }.into(),
             metadata,
@@ -192,11 +193,16 @@ impl DeploymentConfig {
         let written = LazyCell::new(|| hosts().collect::<HashSet<_>>());
         // A name may resolve to any address.
         let has_name = hosts().any(Host::is_looked_up);
-        let has_template = hosts().any(|host| host.template().is_some());
-        let is_endpoint = move |entry: &HostPort| match entry.host {
-            Host::Ip(_) if has_name || has_template => true,
-            Host::Name(_) if has_template => true,
-            _ => written.contains(&entry.host),
+        let templates = || hosts().filter_map(Host::template);
+        let is_endpoint = move |entry: &HostPort| {
+            let is_given = |template: &Template| match &entry.host {
+                Host::Ip(ip) => template.fixed_address().is_none_or(|fixed| *ip == fixed),
+                Host::Name(name) => template.may_give(name),
+                _ => false,
+            };
+            (has_name && matches!(entry.host, Host::Ip(_)))
+                || written.contains(&entry.host)
+                || templates().any(is_given)
         };
         let mut backend = read_backend(map, metadata.id.clone(), is_endpoint);
         backend.default_port = ports.first().copied().unwrap_or(backend.default_port);
@@ -209,7 +215,7 @@ impl DeploymentConfig {
             !is_listed || spec.endpoints.field().is_some_and(|all| all.items().count() == endpoints.len());
         let defaults = Self::new(metadata, endpoints);
         match (&defaults.backend.by_name, spec.reach.field()) {
-            (Some(by_name), _) => backend.by_name = Some(read_by_name(&spec, by_name.groups, &ports).into()),
+            (Some(by_name), _) => backend.by_name = Some(read_by_name(&spec, by_name, &ports).into()),
             (None, Some(field)) if is_whole => field.at_key().error(
                 "`reach` bounds only endpoints that are made from the client's name, and this backend has none",
                 "remove it, or write an endpoint with `$sni` or `$1`",
@@ -265,7 +271,7 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
     backend
 }
 
-fn read_by_name(spec: &BackendFields<'_>, groups: usize, ports: &[u16]) -> ByName {
+fn read_by_name(spec: &BackendFields<'_>, defaults: &ByName, ports: &[u16]) -> ByName {
     if let Some(field) = spec.health_check.written() {
         field.at_key().error(
             "a backend that is dialled by the client's name has no endpoints to check",
@@ -275,7 +281,7 @@ fn read_by_name(spec: &BackendFields<'_>, groups: usize, ports: &[u16]) -> ByNam
     let entries =
         || spec.reach.items().filter_map(|item| item.parse("a part of `reach`", str::parse)).collect();
     let reach = spec.reach.field().map_or_else(Reach::default, |_| Reach(entries()));
-    ByName { reach, ports: ports.into(), groups }
+    ByName { reach, ports: ports.into(), ..*defaults }
 }
 
 fn refuse_other_family<'a>(

@@ -73,27 +73,32 @@ impl Destination {
 ///
 /// A backend with none is broken: it keeps its share of connections, and refuses them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Endpoints(HashMap<ObjectId, Arc<[HostPort]>>);
+pub struct Endpoints {
+    dialled: HashMap<ObjectId, Arc<[HostPort]>>,
+    /// For a Service, every address that leads to its Pods, dialled or not. A dial by name is judged against these too.
+    pub aliases: HashMap<ObjectId, Arc<[SocketAddr]>>,
+}
 
 impl Endpoints {
     pub fn of(&self, backend: &ObjectId) -> Arc<[HostPort]> {
-        self.0.get(backend).cloned().unwrap_or_default()
+        self.dialled.get(backend).cloned().unwrap_or_default()
     }
 
     #[cfg(feature = "kubernetes")]
     pub fn insert(&mut self, backend: ObjectId, endpoints: Arc<[HostPort]>) {
-        self.0.insert(backend, endpoints);
+        self.dialled.insert(backend, endpoints);
     }
 
     #[cfg(feature = "kubernetes")]
     pub fn extend(&mut self, others: Self) {
-        self.0.extend(others.0);
+        self.dialled.extend(others.dialled);
+        self.aliases.extend(others.aliases);
     }
 }
 
 impl FromIterator<(ObjectId, Arc<[HostPort]>)> for Endpoints {
     fn from_iter<I: IntoIterator<Item = (ObjectId, Arc<[HostPort]>)>>(backends: I) -> Self {
-        Self(backends.into_iter().collect())
+        Self { dialled: backends.into_iter().collect(), aliases: HashMap::default() }
     }
 }
 
@@ -155,6 +160,8 @@ pub struct ByName {
     pub ports: Vec<u16>,
     /// The highest group that an endpoint has, or zero.
     pub groups: usize,
+    /// An endpoint's host ends in a group, so the client chooses its domain whatever the rule matches.
+    pub ends_in_group: bool,
 }
 
 impl Backend {

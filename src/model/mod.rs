@@ -46,5 +46,5 @@ pub use self::regex::{Effort, NameRegex, NameRegexSet};
 #[cfg(any(test, feature = "kubernetes"))]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, HttpSettings, Match, Route, Rule};
-pub use self::template::AskedName;
+pub use self::template::{AskedName, Template};
 pub use self::text::{Shown, counted, fold, is_invisible, near_miss, with_causes};

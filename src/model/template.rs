@@ -103,6 +103,11 @@ impl Template {
         self.host.highest_group().max(self.port.as_ref().map_or(0, Pieces::highest_group))
     }
 
+    /// Whether a group gives the end of the host, so that no domain confines it.
+    pub fn ends_in_group(&self) -> bool {
+        matches!(self.host.0.last(), Some(Piece::Group(_)))
+    }
+
     pub fn has_group_as_port(&self) -> bool {
         self.port.is_some()
     }
@@ -116,6 +121,13 @@ impl Template {
     pub fn builds_address(&self) -> bool {
         let has_digit = self.host.text().any(|c| c.is_ascii_digit());
         has_digit && self.fixed_address().is_none() && self.host.sample("1").parse::<Ipv4Addr>().is_ok()
+    }
+
+    /// Whether the text at its two ends allows for this name.
+    pub fn may_give(&self, name: &str) -> bool {
+        let start = if let [Piece::Text(text), ..] = &*self.host.0 { &**text } else { "" };
+        let end = if let [.., Piece::Text(text)] = &*self.host.0 { &**text } else { "" };
+        is_host(name) && name.starts_with(start) && name.ends_with(end)
     }
 
     pub fn host_for(&self, asked: &AskedName<'_>) -> Result<String, ExpansionError> {

@@ -11,6 +11,7 @@ pub mod flow;
 pub mod offload;
 pub mod own_socket;
 pub mod pid_file;
+pub mod route;
 pub mod systemd;
 pub mod task;
 pub mod udp;

@@ -36,8 +36,8 @@ pub struct CheckConfig {
 impl CheckConfig {
     /// What the endpoint is asked, without how often and how the answers count.
     fn question(&self) -> impl PartialEq {
-        let HealthCheck { protocol, port, path, server_name, .. } = &self.check;
-        (protocol, port, path, server_name, self.proxy)
+        let HealthCheck { protocol, port, path, expect, server_name, .. } = &self.check;
+        (protocol, port, path, expect, server_name, self.proxy)
     }
 }
 

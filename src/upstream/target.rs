@@ -121,7 +121,8 @@ impl NamedDestinations {
 
     /// Whether a name has led to this member, and it is a declared endpoint that the client is kept from.
     pub fn is_guarded(&self, member: &Member) -> bool {
-        member.endpoint.is_by_name && self.names.is_guarded(member, self.client, self.is_http)
+        let is_guarded = |addr| self.names.is_guarded(addr, self.client, self.is_http);
+        member.endpoint.is_by_name && (is_guarded(&member.endpoint.addr) || is_guarded(&member.tls_addr))
     }
 
     /// Why the client's name is denied, if it is at any destination.

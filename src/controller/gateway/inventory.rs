@@ -1,11 +1,11 @@
 //! The routes and endpoints that the gateway has, or has had. A command that names another is refused, as
 //! "no connections" would be a dangerous answer to a typing error.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::dataplane::EndpointFilter;
-use crate::model::{Address, Destination, Host, HostPort, Role, Routing, Target};
+use crate::model::{Address, Destination, Host, HostPort, Role, Routing, Target, Template};
 use crate::upstream::Upstreams;
 
 /// At least this many removed routes, and as many endpoints, are remembered. Pods come and go without end.
@@ -79,9 +79,10 @@ impl Inventory {
         let addresses =
             found.iter().filter_map(|dialled| Some((dialled.backend.clone(), dialled.addr.clone()?)));
         let open = present.iter().filter(|(dialled, is_open)| *is_open && is_wanted(dialled));
+        let open = open.map(|(dialled, _)| dialled).chain(open_by_name(&found, routing));
         (!found.is_empty()).then(|| FoundEndpoint {
             filter: EndpointFilter(addresses.collect()),
-            open_in: open.map(|(dialled, _)| dialled.backend.clone()).collect(),
+            open_in: open.map(|dialled| dialled.backend.clone()).collect(),
             is_inherited: !found.iter().any(|dialled| dialled.is_in_pool),
         })
     }
@@ -107,11 +108,26 @@ fn names(wanted: &HostPort, host: &Host, port: u16) -> bool {
     wanted.host == *host && wanted.port.is_none_or(|wanted| wanted == port)
 }
 
+/// A name may lead again to any address that one has led to, unless that is drained.
+fn open_by_name<'a>(found: &[&'a Dialled], routing: &Routing) -> Vec<&'a Dialled> {
+    let in_use = routing.destinations().filter(|to| to.role != Role::Drained && to.backend.by_name.is_some());
+    let backends: HashMap<_, _> = in_use.map(|to| (&to.backend.label, &to.backend)).collect();
+    let is_open = |dialled: &&Dialled| {
+        let written = HostPort { host: dialled.host.clone(), port: Some(dialled.port) };
+        let ip = dialled.addr.as_ref().and_then(Address::as_ip).map(|addr| addr.ip());
+        let backend =
+            backends.get(&dialled.backend).filter(|_| ip.is_some() && dialled.host.template().is_some());
+        backend.is_some_and(|backend| !backend.drains(&written, ip, dialled.tls_port))
+    };
+    found.iter().copied().filter(is_open).collect()
+}
+
 /// All that pools and connections have at present, each with whether it may get a new connection.
 fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
     let key = |destination: &Destination| (destination.backend.id.clone(), destination.port);
     let undrained: HashSet<_> =
         routing.destinations().filter(|destination| destination.role != Role::Drained).map(key).collect();
+    let in_use = upstreams.endpoints_in_use();
     let mut all = Vec::new();
     for pool in upstreams.pools() {
         let backend = &pool.spec.backend;
@@ -138,12 +154,27 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
             let is_draining = backend.drains(&written, None, name.target.port);
             all.push((dialled(&written, None, name.target.port), is_open && !is_draining));
         }
+        // An endpoint with `$sni` or a group stands for every address that its backend has connections to.
+        for written in members.written.iter().filter(|_| pool.is_by_name()) {
+            let port = pool.spec.port.or(written.port).unwrap_or(backend.default_port);
+            all.push((dialled(written, None, port), is_open && !backend.drains(written, None, port)));
+            for entry in backend.drain.iter().filter(|entry| matches!(entry.host, Host::Ip(_))) {
+                let port = entry.port.unwrap_or(port);
+                all.push((dialled(&HostPort { port: Some(port), ..entry.clone() }, None, port), false));
+            }
+            for to in in_use.iter().filter(|to| to.is_by_name && to.backend.name == backend.label) {
+                let own_port = Some(to.addr.target().port).filter(|own| Some(*own) != pool.spec.http_port);
+                let has_group = written.host.template().is_some_and(Template::has_group_as_port);
+                let tls_port = own_port.filter(|_| has_group).unwrap_or(port);
+                all.push((dialled(written, Some(to.addr.clone()), tls_port), false));
+            }
+        }
     }
     // A connection may hold an endpoint that was never remembered: one from before an upgrade, or an address that a
     // name was given after the latest load.
     let in_pools: HashSet<_> =
         all.iter().map(|(dialled, _)| (dialled.backend.clone(), dialled.addr.clone())).collect();
-    for endpoint in upstreams.endpoints_in_use() {
+    for endpoint in in_use {
         let addr = Some(endpoint.addr.clone());
         let backend = endpoint.backend.name.clone();
         if !in_pools.contains(&(backend.clone(), addr.clone())) {

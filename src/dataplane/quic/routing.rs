@@ -13,7 +13,7 @@ use crate::dataplane::shared::{scope, scopes};
 use crate::model::{ListenAddr, ListenProtocol, OnNoMatch};
 use crate::protocol::Hello;
 use crate::protocol::quic::CloseCode;
-use crate::route::{CompiledIngress, Miss, Routed, Table};
+use crate::route::{CompiledAction, CompiledIngress, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 
 /// The ingress that takes QUIC at this address, with its place in the table.
@@ -85,9 +85,15 @@ pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx
     let rule = choice.filter(|choice| index.lookup(&info.hello, Some(info.client.ip())) == Ok(*choice));
     let rule = rule.map(|choice| table.routed(choice).action);
     let rule = rule.filter(|action| Some(&*action.route.route) == info.route_name());
+    // A name may have led to a declared endpoint that admits the old address, and not the new one.
+    let is_kept_out = |action: &CompiledAction| {
+        let by_name = info.endpoint.as_ref().filter(|endpoint| endpoint.is_by_name && !is_same);
+        (action.target.named_pools().zip(by_name))
+            .is_some_and(|(names, endpoint)| names.is_guarded(&endpoint.addr, client, false))
+    };
     ingress.settings.guards.admits(client)
         && !ingress.settings.proxy_peers.contains(client)
-        && rule.map_or(is_same, |action| action.scope.admits(client))
+        && rule.map_or(is_same, |action| action.scope.admits(client) && !is_kept_out(&action))
 }
 
 fn find(table: &Table, hello: &Hello, server: SocketAddr, info: &mut ConnectionInfo) -> SessionStep<Routed> {

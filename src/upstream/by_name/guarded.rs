@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Caller;
-use crate::model::{ClientSet, GuardedDestination, Host, inner_ipv4};
+use crate::model::{ClientSet, Endpoints, GuardedDestination, Host, inner_ipv4};
 use crate::upstream::pool::Pool;
 
 #[derive(Default)]
@@ -32,10 +32,14 @@ impl Welcome {
 
 impl GuardedServers {
     /// `pool` is that of the destination.
-    pub fn add(&mut self, guarded: &GuardedDestination, pool: &Pool) {
+    pub fn add(&mut self, guarded: &GuardedDestination, pool: &Pool, written: &Endpoints) {
         let welcome = Welcome { clients: guarded.welcome.clone(), takes_any_hello: guarded.takes_any_hello };
         let members = pool.members.load();
         for addr in members.list.iter().filter_map(|member| member.endpoint.addr.as_ip()) {
+            self.by_address.entry(key(addr)).or_default().push(welcome.clone());
+        }
+        for alias in written.aliases.get(&pool.spec.backend.id).into_iter().flat_map(|all| all.iter()) {
+            let addr = SocketAddr::new(alias.ip(), pool.spec.http_port.unwrap_or(alias.port()));
             self.by_address.entry(key(addr)).or_default().push(welcome.clone());
         }
         for target in pool.spec.targets(&members.written) {

@@ -1,28 +1,34 @@
 //! Backends by name. Each name that a client asks for gets a pool of its own, which one lookup fills once with the
 //! addresses that may be dialled. So the address that was judged is the address that is dialled.
 
+mod endpoints;
 mod guarded;
 mod lookup;
+mod machine;
 
-use std::net::IpAddr;
+use std::hash::Hash;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
-use quick_cache::unsync::Cache;
+use foldhash::HashSet;
+use quick_cache::unsync::{Cache, DefaultLifecycle};
+use quick_cache::{DefaultHashBuilder, OptionsBuilder, UnitWeighter};
+use tokio::runtime::Handle;
 
+pub use self::endpoints::NamedEndpoints;
 pub use self::guarded::GuardedServers;
 use self::lookup::NameLookups;
-pub(super) use self::lookup::Setup;
-pub use self::lookup::own_addresses;
-use super::endpoint::Endpoint;
-use super::pool::{Member, Members, Pool};
+pub use self::machine::own_addresses;
+use super::pool::{Members, Pool};
 use crate::model::{Address, AskedName, Barred, HostPort, ListenAddr, Target};
 use crate::sys::task::{Task, locked};
-use crate::telemetry::Stats;
 
-/// A name with the most addresses takes under 4 KiB.
-const CACHED_NAMES: usize = 10_000;
+/// The longest name with the most addresses costs about 7 KiB, so a flood of those takes some 35 MiB.
+const CACHED_NAMES: usize = 5000;
+/// The share of the cache for names that have been asked for again. The rest holds new names until that happens.
+const SHARE_IN_USE: f64 = 0.7;
 
 /// Who a dial is for.
 pub struct Caller<'a> {
@@ -56,20 +62,29 @@ pub struct NamedPool {
 }
 
 impl NamedPools {
-    pub(super) fn start(lookups: Setup, stats: Arc<Stats>) -> Self {
+    pub(super) fn start(
+        nameservers: Vec<SocketAddr>,
+        runtime: &Handle,
+        endpoints: Arc<NamedEndpoints>,
+    ) -> Self {
         Self {
-            cache: Cache::new(CACHED_NAMES).into(),
-            lookups: NameLookups::start(lookups, stats).into(),
+            cache: name_cache().into(),
+            lookups: NameLookups::start(nameservers, runtime, endpoints).into(),
             guarded: ArcSwap::default(),
         }
     }
 
-    /// No name may lead to one of these addresses. The verdicts that were reached before they changed are forgotten.
-    pub(super) fn set_own_listeners(&self, listeners: Vec<ListenAddr>) {
-        if **self.lookups.listeners.load() != listeners {
-            self.lookups.listeners.store(listeners.into());
-            locked(&self.cache).clear();
-        }
+    /// Forgets the names of any backend but those `served`. No name may lead to one of the `listeners`, so all names
+    /// are forgotten when those change.
+    pub(super) fn follow_reload<'a>(
+        &self,
+        served: impl Iterator<Item = &'a Pool>,
+        listeners: Vec<ListenAddr>,
+    ) {
+        let have_moved = **self.lookups.machine.listeners.load() != listeners;
+        self.lookups.machine.listeners.store(listeners.into());
+        let kept: HashSet<_> = served.filter(|_| !have_moved).map(identity).collect();
+        locked(&self.cache).retain(|(backend, _), _| kept.contains(backend));
     }
 
     /// What `backend`, which is the pool of a backend by name, comes to for the caller. A lookup is started if none is fresh.
@@ -88,8 +103,7 @@ impl NamedPools {
             return NamedPool::refused(backend, Barred::Guarded.reason());
         }
 
-        // The cached pool holds the state, so no other pool's can come to have its address.
-        let key = (Arc::as_ptr(&backend.state).addr(), targets);
+        let key = (identity(backend), targets);
         let mut cache = locked(&self.cache);
         if let Some(CachedPool { pool, lookup }) = cache.get(&key) {
             let lookup = lookup.upgrade();
@@ -105,20 +119,37 @@ impl NamedPools {
         NamedPool { pool, lookup: Some(lookup) }
     }
 
-    /// Whether the member is a declared endpoint that this client is kept from.
-    pub fn is_guarded(&self, member: &Member, client: IpAddr, is_http: bool) -> bool {
-        let guarded = self.guarded.load();
-        let mut addresses = [&member.endpoint.addr, &member.tls_addr].into_iter().filter_map(Address::as_ip);
-        addresses.any(|addr| guarded.keeps_address_from(addr, client, is_http))
+    /// Whether this is the address of a declared endpoint that the client is kept from.
+    pub fn is_guarded(&self, addr: &Address, client: IpAddr, is_http: bool) -> bool {
+        addr.as_ip().is_some_and(|addr| self.guarded.load().keeps_address_from(addr, client, is_http))
     }
+}
 
-    pub(super) fn endpoint(&self, backend: &Pool, addr: &Address) -> Arc<Endpoint> {
-        self.lookups.endpoint(&backend.state, addr)
-    }
+/// With the crate's defaults, a name that comes into use during a flood is often gone before it is asked for again.
+/// So new names get more room, and as many evicted ones are remembered as the cache holds.
+fn name_cache<K: Hash + Eq, V>() -> Cache<K, V> {
+    let options = OptionsBuilder::new()
+        .estimated_items_capacity(CACHED_NAMES)
+        .weight_capacity(CACHED_NAMES as u64)
+        .hot_allocation(SHARE_IN_USE)
+        .ghost_allocation(1.0)
+        .build();
+    options.map_or_else(
+        |_| Cache::new(CACHED_NAMES),
+        |options| {
+            Cache::with_options(
+                options,
+                UnitWeighter,
+                DefaultHashBuilder::default(),
+                DefaultLifecycle::default(),
+            )
+        },
+    )
+}
 
-    pub(super) fn endpoints(&self) -> Vec<Arc<Endpoint>> {
-        self.lookups.endpoints()
-    }
+/// Each cached pool holds its backend's state, so no other backend's can come to have that address.
+fn identity(backend: &Pool) -> usize {
+    Arc::as_ptr(&backend.state).addr()
 }
 
 impl NamedPool {
@@ -132,5 +163,26 @@ impl NamedPool {
             pool: backend.for_name(Members { written, refusal: Some(reason), ..Members::default() }),
             lookup: None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_new_names_pushes_out_none_that_is_in_use() {
+        let mut cache = name_cache();
+        let mut misses = 0;
+        for flooded in 0..20 * CACHED_NAMES {
+            cache.insert(("flood", flooded), ());
+            // These names come into use once the cache is full, and 500 new ones pass between two uses of each.
+            let in_use = ("in use", flooded % 500);
+            if flooded > 2 * CACHED_NAMES && cache.get(&in_use).is_none() {
+                cache.insert(in_use, ());
+                misses += usize::from(flooded > 4 * CACHED_NAMES);
+            }
+        }
+        assert_eq!((misses, cache.len()), (0, CACHED_NAMES));
     }
 }

@@ -33,7 +33,7 @@ pub type NegativeTtl = Option<Duration>;
 /// How one nameserver failed. None of these says anything about the name.
 #[derive(Debug, thiserror::Error)]
 pub enum NameserverFault {
-    #[error("no answer within {} s", .0.as_secs())]
+    #[error("no answer within {} s", .0.as_millis() as f64 / 1000.0)]
     Timeout(Duration),
     #[error("it answered {}", mnemonic(*.0))]
     Code(ResponseCode),

@@ -85,17 +85,19 @@ impl Resolver {
         Ok((DnsAnswer::new(&found.addresses, Some(found.full_name)), found.ttl))
     }
 
-    /// For a name that a client has chosen, to which no search domain applies. Gives how long the outcome holds.
+    /// For a name that a client has chosen, to which no search domain applies. The client waits for `patience`.
+    /// Gives how long the outcome holds.
     pub async fn lookup_absolute(
         &self,
         name: &str,
         settings: &DnsSettings,
+        patience: Duration,
     ) -> (Result<Vec<IpAddr>, LookupError>, Duration) {
         if let Some(listed) = self.listed(name, settings) {
             return (Ok(listed), REFRESH.start);
         }
         let conf = self.files.borrow().conf.clone().with(settings);
-        ask_absolute(name, &conf).await
+        ask_absolute(name, &conf, patience).await
     }
 
     /// What the hosts file has for the name. A backend with nameservers of its own asks only those.

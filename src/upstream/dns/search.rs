@@ -14,7 +14,7 @@ use crate::upstream::budget::BudgetTicket;
 
 /// How long the lack of an address holds where no SOA record says.
 const NEGATIVE_TTL: Duration = Duration::from_secs(5);
-/// While a client waits, each nameserver first gets no more than this, so that the next is asked within `connectTimeout`.
+/// While a client waits, each nameserver first gets no more than this, and no more than its share of the wait.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct FoundName {
@@ -24,6 +24,12 @@ pub struct FoundName {
     pub ttl: Duration,
     /// Why nothing is known of the other family.
     pub other_family: Option<LookupError>,
+}
+
+/// Whom a lookup is for.
+enum Asker<'a, 'b> {
+    Declared(&'a mut BudgetTicket<'b>),
+    Client { patience: Duration },
 }
 
 pub struct LookupFailure {
@@ -78,7 +84,7 @@ pub async fn search(
         }
         // A domain may make a name too long to exist.
         let Ok(wire_name) = Name::from_labels(full_name.split('.').map(str::as_bytes)) else { continue };
-        match ask(&full_name, &wire_name, conf, Some(ticket)).await {
+        match ask(&full_name, &wire_name, conf, Asker::Declared(ticket)).await {
             Ok((DnsReply::Addresses(addresses, ttl), other_family)) => {
                 return Ok(FoundName { full_name, addresses, ttl, other_family });
             }
@@ -105,12 +111,16 @@ pub async fn search(
 }
 
 /// Looks the name up as it is, for a client that waits. Gives how long the outcome holds, which for a failure is no time.
-pub async fn ask_absolute(name: &str, conf: &ResolvConf) -> (Result<Vec<IpAddr>, LookupError>, Duration) {
+pub async fn ask_absolute(
+    name: &str,
+    conf: &ResolvConf,
+    patience: Duration,
+) -> (Result<Vec<IpAddr>, LookupError>, Duration) {
     let no_such_name = || LookupError::NoSuchName(vec![name.to_owned()]);
     let Ok(wire_name) = Name::from_labels(name.split('.').map(str::as_bytes)) else {
         return (Err(no_such_name()), NEGATIVE_TTL);
     };
-    match ask(name, &wire_name, conf, None).await {
+    match ask(name, &wire_name, conf, Asker::Client { patience }).await {
         Ok((DnsReply::Addresses(addresses, ttl), None)) => (Ok(addresses), ttl),
         Ok((DnsReply::Addresses(addresses, ttl), Some(_))) => (Ok(addresses), ttl.min(NEGATIVE_TTL)),
         Ok((DnsReply::NoSuchName(ttl), _)) => (Err(no_such_name()), ttl.unwrap_or(NEGATIVE_TTL)),
@@ -141,12 +151,12 @@ fn candidates(name: &str, conf: &ResolvConf) -> Vec<(String, bool)> {
 }
 
 /// The first nameserver that has a verdict is believed. The next is asked only once the one before has failed.
-/// Addresses of one family come with the error of the other, if it had one. A lookup without a `ticket` is for a client.
+/// Addresses of one family come with the error of the other, if it had one.
 async fn ask(
     full_name: &str,
     wire_name: &Name,
     conf: &ResolvConf,
-    mut ticket: Option<&mut BudgetTicket<'_>>,
+    mut asker: Asker<'_, '_>,
 ) -> Result<(DnsReply, Option<LookupError>), LookupError> {
     let count = conf.nameservers.len();
     let first = if conf.options.rotate { rand::random_range(0..count) } else { 0 };
@@ -154,10 +164,12 @@ async fn ask(
     let servers = conf.nameservers.iter().enumerate().cycle().skip(first);
     for (turn, (place, &server)) in servers.take(count * conf.options.attempts as usize).enumerate() {
         let mut timeout = conf.timeout(place);
-        match &mut ticket {
-            Some(ticket) => ticket.wait().await,
-            None if turn < count => timeout = timeout.min(FIRST_TIMEOUT),
-            None => {}
+        match &mut asker {
+            Asker::Declared(ticket) => ticket.wait().await,
+            Asker::Client { patience } if turn < count => {
+                timeout = timeout.min(FIRST_TIMEOUT).min(*patience / count as u32)
+            }
+            Asker::Client { .. } => {}
         }
         let blame = |fault| LookupError::Nameserver { server, name: full_name.to_owned(), fault };
         let fault = match exchange(server, wire_name, conf, timeout).await {
@@ -173,7 +185,7 @@ async fn ask(
             [_, Ok(empty)] if conf.family == Some(Family::Ipv6) => return Ok((empty, None)),
             [Ok(empty), _] => return Ok((empty, None)),
         };
-        if let (NameserverFault::Timeout(_), Some(ticket)) = (&fault, &mut ticket) {
+        if let (NameserverFault::Timeout(_), Asker::Declared(ticket)) = (&fault, &mut asker) {
             // A dead nameserver must not keep the descriptor from other lookups for all its timeouts.
             ticket.release();
         }

@@ -4,7 +4,7 @@ use super::directory::Report;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
 use crate::manifest::tls_route::RuleSpec;
-use crate::model::{Backend, Destination, Ingress, NamePattern, counted};
+use crate::model::{Destination, Ingress, NamePattern, counted};
 
 /// Refuses a group that one of the rule's names lacks, and a rule that would be an open proxy by accident.
 pub fn check_rule<'a>(
@@ -13,8 +13,10 @@ pub fn check_rule<'a>(
     ingress: &Ingress,
     report: &mut Report<'_>,
 ) {
-    let by_name = destinations.filter_map(|to| Some((&*to.backend, to.backend.by_name.as_ref()?.groups)));
-    let Some((Backend { id, .. }, group)) = by_name.max_by_key(|(_, group)| *group) else { return };
+    let all =
+        Vec::from_iter(destinations.filter_map(|to| Some((&to.backend.id, to.backend.by_name.as_ref()?))));
+    let groups = all.iter().map(|(id, by_name)| (id, by_name.groups));
+    let Some((id, group)) = groups.max_by_key(|(_, group)| *group) else { return };
     for Placed { value: name, place } in rule.names().filter(|name| name.value.group_count() < group) {
         let (has, help) = match name {
             NamePattern::Regex(regex) => (
@@ -34,11 +36,17 @@ pub fn check_rule<'a>(
 
     let own = rule.action.spec.guards.as_deref();
     let has_allow = own.into_iter().chain([&ingress.guards]).any(|guards| guards.allow.is_some());
-    if let Some(Placed { value: name, place }) = rule.names().find(|name| !has_allow && name.value.is_broad())
+    let unconfined = all.iter().find(|(_, by_name)| by_name.ends_in_group).map(|(id, _)| id);
+    let is_open = |name: &NamePattern| name.is_broad() || (unconfined.is_some() && name.group_count() > 0);
+    if let Some(Placed { value: name, place }) = rule.names().find(|name| !has_allow && is_open(&name.value))
     {
         report.findings.push_with(Severity::Error, || {
+            let (id, how) = match unconfined {
+                Some(id) if !name.is_broad() => (id, ", since an endpoint's host ends in a group"),
+                _ => (id, ""),
+            };
             let message = format!(
-                "`{name}` lets any client choose the host that `{id}` dials, so the gateway would be an open proxy"
+                "`{name}` lets any client choose the host that `{id}` dials{how}, so the gateway would be an open proxy"
             );
             let help = "add `allow` with your clients' networks, to the rule's action or to its ingress; if it is meant for everyone, write `allow: [0.0.0.0/0, \"::/0\"]`";
             Diagnostic::error(message, help).at(place.locate())
