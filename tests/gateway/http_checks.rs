@@ -1,5 +1,6 @@
 //! Health checks over HTTP and HTTPS, and at another port.
 
+mod bodies;
 mod verdicts;
 
 use std::io::{BufRead, BufReader};

@@ -11,6 +11,7 @@ use super::{PATIENCE, free_address, wait_until};
 
 const A: u8 = 1;
 const CNAME: u8 = 5;
+const SOA: u8 = 6;
 const AAAA: u8 = 28;
 const SERVFAIL: u8 = 2;
 const NXDOMAIN: u8 = 3;
@@ -48,6 +49,7 @@ struct Zone {
     /// `*` stands for every other name.
     names: HashMap<String, Entry>,
     ttl: u32,
+    soa_minimum: Option<u32>,
     delay: Duration,
     failing: bool,
     asked: Vec<String>,
@@ -100,6 +102,11 @@ impl Nameserver {
         self.zone.lock().unwrap().ttl = seconds;
     }
 
+    /// With a minimum, an answer without records has an SOA.
+    pub fn set_soa_minimum(&self, seconds: Option<u32>) {
+        self.zone.lock().unwrap().soa_minimum = seconds;
+    }
+
     /// Holds back each answer over UDP.
     pub fn set_delay(&self, delay: Duration) {
         self.zone.lock().unwrap().delay = delay;
@@ -148,7 +155,13 @@ impl Zone {
         let entry = if self.failing { Some(&Entry::Servfail) } else { self.entry(&name) };
         let code = self.resolve(entry, &[0xc0, 12], family, &mut records);
         self.asked.push(name);
-        let header = [0x85, 0x80 | code?, 0, 1, 0, records.len() as u8, 0, 0, 0, 0];
+        let soa = self.soa_minimum.filter(|_| records.is_empty()).map(|minimum| {
+            // The root stands for each of its names, and the numbers before the minimum are zero.
+            let data = [&[0; 18][..], &minimum.to_be_bytes()].concat();
+            [&[0, 0, SOA, 0, 1][..], &self.ttl.to_be_bytes(), &with_length(&data)].concat()
+        });
+        let header = [0x85, 0x80 | code?, 0, 1, 0, records.len() as u8, 0, soa.is_some().into(), 0, 0];
+        records.extend(soa);
         let mut reply = [&query[..2], &header, &query[12..at + 5], &records.concat()].concat();
         if reply.len() > limit {
             reply.truncate(limit);
