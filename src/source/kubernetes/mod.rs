@@ -140,9 +140,14 @@ impl Kubernetes {
         for (key, ports) in changed.iter().filter_map(|key| verdicts.services.get_key_value(key)) {
             let slices = cluster.slices.filtered(|it| it.namespace == key.0 && it.service() == Some(&key.1));
             for port in ports {
-                let now = lower::endpoints(port, slices.iter().map(|slice| &slice.body));
-                if now != served.of(&port.backend) {
-                    endpoints.get_or_insert_with(|| served.clone()).insert(port.backend.clone(), now);
+                let bodies = || slices.iter().map(|slice| &slice.body);
+                let dialled = lower::endpoints(port, bodies());
+                let aliases = lower::aliases(port, bodies());
+                if dialled != served.of(&port.backend) || Some(&aliases) != served.aliases.get(&port.backend)
+                {
+                    let endpoints = endpoints.get_or_insert_with(|| served.clone());
+                    endpoints.insert(port.backend.clone(), dialled);
+                    endpoints.aliases.insert(port.backend.clone(), aliases);
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Services, through their EndpointSlices.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::policies::Attachments;
@@ -11,7 +11,7 @@ use crate::source::ClusterSettings;
 use crate::source::kubernetes::cluster::ClusterSnapshot;
 use crate::source::kubernetes::objects::{
     BackendPolicy, BackendRef, EndpointSlice, GATEWAY_GROUP, GrantFrom, GrantSpec, GrantTo, NamedPort,
-    ObjectKey, StatusFault, object_key,
+    ObjectKey, Service, StatusFault, object_key,
 };
 
 pub struct ServiceBackends<'a> {
@@ -33,6 +33,8 @@ pub struct ServicePort {
     prefers_ipv6: bool,
     /// The only family that is dialled.
     family: Option<Family>,
+    /// The Service's own addresses. Any of its ports may lead to this one's `targetPort`, so it has them all.
+    virtual_addresses: Vec<SocketAddr>,
 }
 
 impl<'a> ServiceBackends<'a> {
@@ -156,8 +158,10 @@ impl<'a> ServiceBackends<'a> {
             name: port.name.clone(),
             prefers_ipv6,
             family: backend.dns.family,
+            virtual_addresses: virtual_addresses(&service.body),
         };
         let slices = self.slices.get(&(namespace, name)).into_iter().flatten().copied();
+        self.endpoints.aliases.insert(id.clone(), aliases(&port, slices.clone()));
         self.endpoints.insert(id.clone(), endpoints(&port, slices));
         self.used.entry(service.key()).or_default().push(port);
         self.made.insert(id, backend.clone());
@@ -170,9 +174,7 @@ impl<'a> ServiceBackends<'a> {
 pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a EndpointSlice>) -> Arc<[HostPort]> {
     let mut ranked = BTreeSet::new();
     for slice in slices {
-        // A slice's ports go by the Service's port names, and give the number that the pods really use.
-        let named = slice.ports.iter().flatten().find(|known| known.name == port.name && known.is_tcp());
-        let Some(number) = named.and_then(|named| named.port) else { continue };
+        let Some(number) = port_in(slice, port) else { continue };
         for endpoint in slice.endpoints.iter().flatten() {
             let is_unready = endpoint.conditions.ready == Some(false);
             let ip = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok());
@@ -186,6 +188,29 @@ pub fn endpoints<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a Endpoi
     let best = ranked.first().map(|(rank, ..)| *rank);
     let chosen = ranked.into_iter().take_while(|(rank, ..)| Some(*rank) == best);
     chosen.map(|(_, ip, port)| HostPort { host: Host::Ip(ip), port: Some(port) }).collect()
+}
+
+/// Every address that is known to lead to the port's Pods: the Service's own, and those of the Pods, ready or not.
+pub fn aliases<'a>(port: &ServicePort, slices: impl Iterator<Item = &'a EndpointSlice>) -> Arc<[SocketAddr]> {
+    let mut all = BTreeSet::from_iter(port.virtual_addresses.iter().copied());
+    for slice in slices {
+        let Some(number) = port_in(slice, port) else { continue };
+        let ips = slice.endpoints.iter().flatten().flat_map(|endpoint| &endpoint.addresses);
+        all.extend(ips.filter_map(|ip| Some(SocketAddr::new(ip.parse().ok()?, number))));
+    }
+    all.into_iter().collect()
+}
+
+fn virtual_addresses(Service { spec, status }: &Service) -> Vec<SocketAddr> {
+    let of_balancer = status.load_balancer.ingress.iter().filter_map(|at| at.ip.as_ref());
+    let ips = spec.cluster_ips.iter().chain(&spec.external_ips).chain(of_balancer);
+    let at_each_port = |ip| spec.ports.iter().filter_map(move |known| Some(SocketAddr::new(ip, known.port?)));
+    ips.filter_map(|ip| ip.parse::<IpAddr>().ok()).flat_map(at_each_port).collect()
+}
+
+/// A slice's ports go by the Service's port names, and give the number that the Pods really use.
+fn port_in(slice: &EndpointSlice, port: &ServicePort) -> Option<u16> {
+    slice.ports.iter().flatten().find(|known| known.name == port.name && known.is_tcp())?.port
 }
 
 /// A backend without endpoints, which keeps its share and refuses it.

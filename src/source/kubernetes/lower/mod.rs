@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-pub use self::backends::endpoints;
 use self::backends::{ServiceBackends, ServicePort};
+pub use self::backends::{aliases, endpoints};
 pub use self::domains::DomainVerdict;
 use self::gateways::ClassVerdict;
 pub use self::gateways::{GatewayVerdict, ListenerVerdict, PROTOCOL_CONFLICT};
