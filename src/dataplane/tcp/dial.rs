@@ -94,6 +94,7 @@ impl Dial {
         info.relayed = match info.protocol {
             Protocol::Tls => RelayedFlight::of_hello(&info.hello, &bytes, dials_by_name)?,
             Protocol::Http if dials_by_name => Some(RelayedFlight::of_request(info.client.ip(), &bytes)?),
+            Protocol::Http => RelayedFlight::check_request(&bytes).map(|()| None)?,
             _ => None,
         };
         Ok(Box::new(Self {
@@ -155,7 +156,7 @@ impl Dial {
     /// The client has gone, so what the attempts would have shown is found out in the background.
     pub fn abandon(&mut self) {
         for racer in self.racing.drain(..) {
-            Failover::note_overtaken(&racer.endpoint);
+            Failover::note_abandoned(&racer.endpoint);
         }
     }
 
