@@ -53,7 +53,6 @@ impl RelayedFlight {
     }
 
     /// For a request that goes to a declared backend. It is refused while the same one is unanswered by name.
-    #[allow(dead_code)]
     pub fn check_request(bytes: &[u8]) -> Result<(), DialError> {
         let reason = "the gateway is already relaying this request by name, so it has come back in a loop";
         if is_marked(|| request_key(bytes)) { Err(DialError::Denied(reason)) } else { Ok(()) }
