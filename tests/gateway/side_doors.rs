@@ -93,6 +93,24 @@ fn endpoints_are_compared_whichever_backend_has_them_and_however_they_are_spelt(
 }
 
 #[test]
+fn an_entry_of_non_tls_cannot_lead_round_the_guard_of_another() {
+    let guarded = json!({"protocol": "ssh", "deploymentConfig": "web", "allow": OFFICE});
+    let with = |other: Value, backend: Manifest| {
+        let name = site("shop", "shop.test", "10.0.0.6:443");
+        name + &yaml![edge().spec("nonTls", json!([guarded, other])), backend]
+    };
+    let rest = json!({"deploymentConfig": "web"});
+    refused(with(rest.clone(), web()))
+        .says("kept from entry 0 of the `nonTls` of `default` can still reach 10.0.0.5:8443");
+    refused(with(json!({"protocol": "rdp", "afterSilence": "1s", "deploymentConfig": "web"}), web()))
+        .says("entry 1 leads there");
+
+    loads(with(rest, web().spec("checksClient", true)));
+    loads(with(json!({"deploymentConfig": "web", "port": 1194}), web()));
+    loads(with(json!({"deploymentConfig": "web", "allow": OFFICE}), web()));
+}
+
+#[test]
 fn only_a_way_that_admits_more_clients_is_a_side_door() {
     let beside = |other: Rule| yaml![route("admin", admin()), route("rest", other), web()];
     loads(beside(rest().action("allow", json!(["127.0.8.0/25", "127.0.8.128/25"]))));

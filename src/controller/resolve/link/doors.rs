@@ -2,14 +2,14 @@
 
 use std::cell::LazyCell;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::directory::Report;
-use crate::controller::resolve::access::{ListedName, Shadow, Ways, has_guards, side_doors};
+use crate::controller::resolve::access::{ListedName, Shadow, Ways, has_guards, servers, side_doors};
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Location, Severity};
 use crate::manifest::yaml::Place;
-use crate::model::{Condition, Declared, NamePattern, ObjectId, Routing};
+use crate::model::{Condition, Declared, Endpoints, NamePattern, ObjectId, Routing};
 use crate::route::Choice;
 
 pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], report: &mut Report<'_>) {
@@ -24,6 +24,7 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
             places.locate(&routing, &route.id, route.ingress, rule.number, &rule.condition)
         };
         report_shadowed_rules(&ways, &locate, report);
+        refuse_bypassed_entries(&ways, &declared.endpoints, &locate, report);
 
         let mut doors = side_doors(&ways, &declared.endpoints);
         doors.dedup_by_key(|door| (door.open.route, ways.rule(door.open).number));
@@ -87,6 +88,43 @@ fn report_shadowed_rules<'a>(ways: &Ways<'a>, locate: &Locate<'_>, report: &mut 
             let finding = Diagnostic::new(severity, message, help);
             Diagnostic { location: locate(way), related: locate(shadow.taker), ..finding }
         });
+    }
+}
+
+/// A client chooses its first bytes and when to send them. So any entry of a `nonTls` can lead it to a server with the
+/// protocol of another.
+fn refuse_bypassed_entries(
+    ways: &Ways<'_>,
+    endpoints: &Endpoints,
+    locate: &Locate<'_>,
+    report: &mut Report<'_>,
+) {
+    let is_entry = |way: &Choice| matches!(ways.rule(*way).condition, Condition::OtherProtocol(_));
+    let entries: Vec<_> = ways.all().filter(is_entry).filter(|way| ways.is_live(*way)).collect();
+    let servers_of = |way| {
+        let unchecked = ways.open_destinations(way).filter(|to| !to.backend.checks_client);
+        unchecked.flat_map(|to| servers(to, endpoints)).collect::<HashSet<_>>()
+    };
+    for list in entries.chunk_by(|a, b| a.route == b.route) {
+        let all: Vec<_> = list.iter().map(|way| (*way, servers_of(*way))).collect();
+        for (guarded, own) in all.iter().filter(|(way, _)| ways.rule(*way).is_guarded()) {
+            let admitted = ways.audience(*guarded).admitted();
+            let mut wider =
+                all.iter().filter(|(open, _)| ways.audience(*open).first_outside(&admitted).is_some());
+            let Some((open, server)) =
+                wider.find_map(|(open, theirs)| Some((*open, own.intersection(theirs).min()?)))
+            else {
+                continue;
+            };
+            let message = format!(
+                "a client who is kept from {} can still reach {server}: entry {} leads there too, and admits more clients",
+                ways.describe(*guarded),
+                ways.rule(open).number
+            );
+            let help = "give both entries the same guards, or another backend port, or set `checksClient: true` on the backend if it judges clients itself";
+            let error = Diagnostic::error(message, help);
+            report.findings.push(Diagnostic { location: locate(open), related: locate(*guarded), ..error });
+        }
     }
 }
 
