@@ -16,9 +16,14 @@ use crate::upstream::DialError;
 
 /// A hello's random bytes and its session id lie within this many, as do the connection ids of a QUIC datagram.
 const TELLING_BYTES: usize = 128;
+/// No hello with a name is shorter than this.
+const SHORTEST_HELLO: usize = 56;
 /// Plain HTTP has no random bytes, and a client may well send one request many times at once. So a loop shows only as
 /// this many copies of a request, all from one address and none of them answered.
 const MAX_SAME_REQUESTS: u32 = 100;
+
+const HELLO_LOOP: DialError =
+    DialError::Denied("the gateway is already relaying this hello by name, so it has come back in a loop");
 
 /// How many connections are relayed by name with each fingerprint.
 static RELAYED: LazyLock<Mutex<HashMap<u64, u32>>> = LazyLock::new(Mutex::default);
@@ -33,14 +38,11 @@ impl RelayedFlight {
     /// Refuses a hello that is being relayed by name already. It is checked whatever rule takes it now, since it would
     /// have the rights of the gateway's own address there.
     pub fn of_hello(hello: &Hello, bytes: &[u8], dials_by_name: bool) -> Result<Option<Self>, DialError> {
-        let looped = DialError::Denied(
-            "the gateway is already relaying this hello by name, so it has come back in a loop",
-        );
-        let key = || fingerprint((&hello.name, &bytes[..bytes.len().min(TELLING_BYTES)]));
+        let key = || fingerprint((&hello.name, telling_part(bytes)));
         if !dials_by_name {
-            return if is_marked(key) { Err(looped) } else { Ok(None) };
+            return if is_marked(key) { Err(HELLO_LOOP) } else { Ok(None) };
         }
-        Ok(Some(Self([Some(mark(key(), 1).ok_or(looped)?), None].into())))
+        Ok(Some(Self([Some(mark(key(), 1).ok_or(HELLO_LOOP)?), mark(opening_key(bytes), u32::MAX)].into())))
     }
 
     /// For a request that is relayed by name. Drop the mark once it has been answered.
@@ -56,6 +58,11 @@ impl RelayedFlight {
     pub fn check_request(bytes: &[u8]) -> Result<(), DialError> {
         let reason = "the gateway is already relaying this request by name, so it has come back in a loop";
         if is_marked(|| request_key(bytes)) { Err(DialError::Denied(reason)) } else { Ok(()) }
+    }
+
+    /// For the first bytes that `forward` or `nonTls` takes, which nobody has parsed.
+    pub fn check_unread(bytes: &[u8]) -> Result<(), DialError> {
+        if is_marked(|| opening_key(bytes)) { Err(HELLO_LOOP) } else { Self::check_request(bytes) }
     }
 }
 
@@ -86,6 +93,17 @@ fn is_marked(key: impl FnOnce() -> u64) -> bool {
         let key = key();
         locked(&RELAYED).contains_key(&key)
     }
+}
+
+/// What follows a hello may differ each time round, so this ends with its first record, unless that is tiny.
+fn telling_part(flight: &[u8]) -> &[u8] {
+    let [_, _, _, high, low, ..] = *flight else { return flight };
+    let record = 5 + usize::from(u16::from_be_bytes([high, low]));
+    &flight[..record.clamp(SHORTEST_HELLO, TELLING_BYTES).min(flight.len())]
+}
+
+fn opening_key(flight: &[u8]) -> u64 {
+    fingerprint(&flight[..flight.len().min(SHORTEST_HELLO)])
 }
 
 /// More of the body may have come each time round, so only the head tells.

@@ -220,6 +220,11 @@ pub fn refusal(error: HelloError) -> Vec<u8> {
     response(status, "", &format!("{}\n", error.reason()), true)
 }
 
+/// It has no body, so it suits any method.
+pub fn bare_answer(status: StatusCode) -> Vec<u8> {
+    response(status, "", "", false)
+}
+
 fn response(status: StatusCode, headers: &str, text: &str, has_body: bool) -> Vec<u8> {
     let len = text.len();
     let body = if has_body { text } else { "" };

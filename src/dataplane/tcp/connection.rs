@@ -13,7 +13,7 @@ use super::dial::{Dial, DialContext, Dialed};
 use super::link::{Forwarder, Link, LinkProgress, Offloading};
 use super::preread::Preread;
 use super::relay::{Readiness, Relay, RelaySocket};
-use super::routing::{LocalReply, RouteDecision, route, settle_early, wants_more};
+use super::routing::{LocalReply, RouteDecision, end_dial, route, settle_early, wants_more};
 use crate::admission::Refusal;
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::ending::Ending;
@@ -21,6 +21,7 @@ use crate::dataplane::handover::saved::{
     SavedConnection, SavedListener, SavedPhase, SavedPreread, SavedRecord, SavedTcp,
 };
 use crate::dataplane::listen;
+use crate::dataplane::loops::RelayedFlight;
 use crate::dataplane::shared::Shared;
 use crate::model::ListenAddr;
 use crate::net::idle::IdleClock;
@@ -72,7 +73,8 @@ impl Connection {
                     }
                     match decision {
                         RouteDecision::Dial(routed, sole) => {
-                            TcpPhase::Dialing(Dial::new(routed, &mut preread.flight, sole, info, cx.now)?)
+                            let dial = Dial::new(routed, &mut preread.flight, sole, info, cx.now);
+                            TcpPhase::Dialing(dial.map_err(|error| end_dial(error, client, info))?)
                         }
                         RouteDecision::Reply(reply) => TcpPhase::Replying(reply),
                         RouteDecision::Cancel(endpoints, len) => {
@@ -84,7 +86,8 @@ impl Connection {
                 TcpPhase::Cancelling(cancel) => return cancel.advance(client, info, cx.now),
                 TcpPhase::Dialing(dial) => {
                     let offload = shared.offload.as_ref();
-                    match dial.advance(&mut DialContext { client, info, offload, now: cx.now })? {
+                    let dialed = dial.advance(&mut DialContext { client, info, offload, now: cx.now });
+                    match dialed.map_err(|error| end_dial(error, client, info))? {
                         Dialed::Pending(_) if client.state.is_broken() => {
                             dial.abandon();
                             return Err(Ending::from(Outcome::Reset).by(Party::Client));
@@ -97,7 +100,7 @@ impl Connection {
                         }
                     }
                 }
-                TcpPhase::Linked(link) => match on_first_bytes(link, client, info, postgres, cx) {
+                TcpPhase::Linked(link) => match on_first_bytes(link, client, info, postgres, cx)? {
                     Some(cancel) => TcpPhase::Cancelling(cancel),
                     None => match link.advance(client, info, cx)? {
                         LinkProgress::Pending(next) => return Ok(next),
@@ -203,18 +206,25 @@ fn on_first_bytes(
     info: &mut ConnectionInfo,
     postgres: &mut Option<Box<PostgresSession>>,
     cx: &mut TcpContext<'_>,
-) -> Option<Box<Cancel>> {
-    let first = (info.protocol == Protocol::Tcp).then(|| link.read_first(client, cx))??;
+) -> TcpStep<Option<Box<Cancel>>> {
+    let first = (info.protocol == Protocol::Tcp).then(|| link.read_first(client, cx));
+    let Some(first) = first.flatten() else { return Ok(None) };
+    if let Err(looped) = RelayedFlight::check_unread(&first) {
+        link.decide_offload(OffloadResult::Unanswered, info, cx.now);
+        client.reset_on_close();
+        link.backend.reset_on_close();
+        return Err(looped.into());
+    }
     if let Some((endpoints, len)) = PostgresSession::cancelled_by(&first, info) {
         link.decide_offload(OffloadResult::Unanswered, info, cx.now);
         client.finish_on_close();
         link.backend.finish_on_close();
         info.endpoint = None;
-        return Some(Cancel::new(&first[..len], endpoints));
+        return Ok(Some(Cancel::new(&first[..len], endpoints)));
     }
     *postgres = is_first_message(&first).then(|| PostgresSession::open(info)).flatten();
     link.offer_after_first(client, cx);
-    None
+    Ok(None)
 }
 
 impl TcpPhase {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::attempt::{Attempt, proxy_header};
-use super::context::{Next, TcpStep};
+use super::context::Next;
 use super::relay::{Quota, RelaySocket};
 use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::loops::RelayedFlight;
@@ -86,17 +86,19 @@ impl Dial {
         sole: Option<SoleRequest>,
         info: &mut ConnectionInfo,
         now: Instant,
-    ) -> TcpStep<Box<Self>> {
+    ) -> Result<Box<Self>, DialError> {
         let quota = sole.as_ref().map(|request| Quota::new(request.body_left, request.is_followed));
-        let bytes = sole.map_or_else(|| flight.take_bytes(), |request| request.bytes);
         let target = &routed.action.target;
         let dials_by_name = target.named_pools().is_some();
+        // A loop brings back what was sent, so a request is marked as it is rewritten, and checked as it has come.
+        let sent = sole.as_ref().map_or(flight.bytes(), |request| &request.bytes);
         info.relayed = match info.protocol {
-            Protocol::Tls => RelayedFlight::of_hello(&info.hello, &bytes, dials_by_name)?,
-            Protocol::Http if dials_by_name => Some(RelayedFlight::of_request(info.client.ip(), &bytes)?),
-            Protocol::Http => RelayedFlight::check_request(&bytes).map(|()| None)?,
-            _ => None,
+            Protocol::Tls => RelayedFlight::of_hello(&info.hello, sent, dials_by_name)?,
+            Protocol::Http if dials_by_name => Some(RelayedFlight::of_request(info.client.ip(), sent)?),
+            Protocol::Http => RelayedFlight::check_request(flight.bytes()).map(|()| None)?,
+            _ => RelayedFlight::check_unread(flight.bytes()).map(|()| None)?,
         };
+        let bytes = sole.map_or_else(|| flight.take_bytes(), |request| request.bytes);
         Ok(Box::new(Self {
             failover: Failover::new(target, routed.allowlist.clone(), &info.caller(&routed), now)?,
             idle_timeout: routed.action.idle_timeout,

@@ -20,7 +20,7 @@ use crate::protocol::http::{self, Request, SoleRequest};
 use crate::protocol::{Alert, FirstFlight, Hello, HelloError, OtherProtocol, Protocol, postgres};
 use crate::route::{HttpRoute, Index, Miss, Routed, Table};
 use crate::telemetry::Outcome;
-use crate::upstream::Endpoint;
+use crate::upstream::{DialError, Endpoint};
 
 /// To close with a request's body unread would send a reset, which can overtake the response. So the client gets this
 /// long to close first.
@@ -58,6 +58,14 @@ pub fn route(
         Opening::Unread => router.forward(flight.bytes()),
         Opening::Invalid(error) => router.refuse(error),
     }
+}
+
+/// Plain HTTP whose name is denied gets the status that a guard gives.
+pub fn end_dial(error: DialError, client: &mut RelaySocket, info: &ConnectionInfo) -> Ending {
+    if info.protocol == Protocol::Http && matches!(error, DialError::Denied(_)) {
+        let _ = client.send(&http::bare_answer(StatusCode::FORBIDDEN), true);
+    }
+    error.into()
 }
 
 /// The opening of a client whose bytes are no hello and too few to tell more, if no further byte could change its fate.

@@ -118,7 +118,7 @@ fn what_comes_back_gets_no_other_rule() {
     let from = |client| Rule::matching(json!([{"sniHost": HOST, "client": client}]));
     let rules = [
         from("127.0.0.2").to("named").action("httpPort", plain.port()),
-        from("127.0.0.1").to("inner").action("httpPort", inner.port()),
+        from("127.0.0.1").to("inner").action("httpPort", inner.port()).action("http", json!({"paths": "/"})),
     ];
     let server = Backend::listen(inner, 8);
     let backends = yaml![sni_at(tls), Manifest::deployment("inner", [inner])];
@@ -129,4 +129,23 @@ fn what_comes_back_gets_no_other_rule() {
     gateway.wait_for_outcome("denied", 2);
     assert_loop_was_denied(&gateway);
     server.assert_not_dialled();
+}
+
+#[test]
+fn a_short_hello_is_known_again_whatever_follows_it_and_at_a_forward_too() {
+    let server = Backend::manual();
+    let [plain, inner] = [(); 2].map(|()| free_address());
+    let behind = Backend::listen(inner, 8);
+    let dns = all_names_at(server.address);
+    let forward = Manifest::ingress("plain")
+        .spec("listen", [plain.to_string()])
+        .spec("forward", json!({"deploymentConfig": "inner"}));
+    let backend = Manifest::deployment("inner", [inner]);
+    let gateway =
+        start(&dns, yaml![Manifest::ingress("default"), forward, backend, sites(sni_at(server.address))]);
+    let hello = Hello::to(HOST).bytes();
+    let _first = (gateway.open(&hello), server.accept());
+    assert_denied(fate_of(&gateway, 2, gateway.address, [&hello[..], b"\x16\x03\x03"].concat()), "loop");
+    assert_denied(fate_of(&gateway, 2, plain, &hello), "loop");
+    assert_eq!(behind.accept().rest().0, b"");
 }

@@ -29,6 +29,9 @@ fn with_no_setting_loopback_is_denied_by_every_protocol() {
         client.expect_close();
         assert_denied(ending(&gateway, client.address()), "loopback");
     }
+    let client = Peer::connect(http);
+    client.send(get(HOST, "/"));
+    assert!(client.rest().0.starts_with(b"HTTP/1.1 403 "));
     // The operator is told which address it was.
     assert!(fate(&gateway, HOST).contains(&address.to_string()));
     server.assert_not_dialled();
