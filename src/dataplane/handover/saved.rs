@@ -101,6 +101,9 @@ pub struct SavedRelay {
     /// Set if the backend may have only this many more of the client's bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quota: Option<u64>,
+    /// The client has sent more than that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_quota_exceeded: bool,
     pub first_to_close: Option<Party>,
     pub first_to_break: Option<Party>,
 }

@@ -168,6 +168,17 @@ fn a_head_is_passed_on_in_one_spelling_or_is_refused() {
 }
 
 #[test]
+fn a_client_that_pipelined_before_an_upgrade_is_let_go_after_it() {
+    let mut site = Site::new();
+    let first = get(HOST, TOKEN);
+    let (client, server) = site.link(first.clone() + &get(HOST, "/admin"));
+    server.expect(closing(&first));
+    site.service.upgrade();
+    server.deliver(OK.as_bytes(), &client);
+    server.expect_rest("", End::Fin);
+}
+
+#[test]
 fn what_is_left_of_a_body_is_known_after_an_upgrade() {
     let head = post("Content-Length: 10\r\n");
     let (slow, filler) = Backend::unresponsive();

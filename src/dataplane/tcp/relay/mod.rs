@@ -88,6 +88,7 @@ impl Relay {
             idle_for,
             has_keepalive: self.keepalive_at.is_none(),
             quota: self.quota.as_ref().map(|quota| quota.left),
+            is_quota_exceeded: self.quota.as_ref().is_some_and(|quota| quota.is_exceeded),
             first_to_close: self.first_to_close,
             first_to_break: self.first_to_break,
         })
@@ -104,7 +105,7 @@ impl Relay {
             first_to_close: saved.first_to_close,
             first_to_break: saved.first_to_break,
         }
-        .with_quota(saved.quota.map(|left| Quota::new(left, false)))
+        .with_quota(saved.quota.map(|left| Quota::new(left, saved.is_quota_exceeded)))
     }
 
     /// Bytes delivered to the backend, and to the client.

@@ -11,7 +11,7 @@ const QUIET: Duration = Duration::from_secs(1);
 pub struct Quota {
     pub left: u64,
     /// Some bytes have been dropped, so the client may be waiting for the answer to a further request.
-    is_exceeded: bool,
+    pub is_exceeded: bool,
     /// When the backend is due a FIN. That closes one which has ignored `Connection: close`, so the client asks anew.
     pub shut_at: Option<Instant>,
 }
