@@ -255,7 +255,7 @@ pub struct KubernetesFlags {
 
     /// Admit Pods here, and give the sidecar to those labelled with a Domain
     #[arg(long, env = "SNIGATE_WEBHOOK_LISTEN", value_name = "ADDR", requires = "kubernetes")]
-    webhook_listen: Option<ListenAddr>,
+    pub webhook_listen: Option<ListenAddr>,
 
     /// The name of the webhook's Service, and of its MutatingWebhookConfiguration
     #[arg(long, env = "SNIGATE_WEBHOOK_NAME", value_name = "NAME", default_value = "snigate-webhook")]

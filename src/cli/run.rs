@@ -235,7 +235,8 @@ fn start_gateway(
     };
     let dataplane = Dataplane::start(settings, Handle::current()).or_cant("start the workers")?;
     let upstreams = Upstreams::new(stats.clone(), flags.nameserver.clone(), Handle::current());
-    let servers = [flags.admin.0, flags.metrics, flags.domains.challenge_address()];
+    let servers =
+        [flags.admin.0, flags.metrics, flags.domains.challenge_address(), flags.kubernetes.webhook_listen];
     let upstreams = upstreams.with_own_servers(servers.into_iter().flatten().collect());
     Ok(Arc::new(Gateway::new(dataplane, upstreams, domains, stats, flags.load_flags())))
 }

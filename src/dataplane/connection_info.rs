@@ -211,7 +211,7 @@ impl ConnectionInfo {
 
     pub fn caller(&self, routed: &Routed) -> Caller<'_> {
         let asked = routed.asked(self.hello.name.as_ref());
-        Caller { ip: self.client.ip(), asked, is_http: self.protocol == Protocol::Http }
+        Caller { ip: self.client.ip(), asked, http: routed.action.http.clone() }
     }
 
     pub fn route_name(&self) -> Option<&str> {

@@ -144,8 +144,8 @@ impl WrittenAction {
             }
             let fields = HttpFields::read(http);
             let paths = fields.paths.items().filter_map(read_path).collect();
-            self.spec.http =
-                Some(HttpSettings { paths, proxy_protocol: fields.proxy_protocol.value() }.into());
+            let proxy_protocol = fields.proxy_protocol.value();
+            self.spec.http = Some(HttpSettings { paths, proxy_protocol, tls_ports: Vec::new() }.into());
         }
         let written = http_port.field().or(http.field());
         self.http = written.map(|field| WrittenHttp { place: field.place(), destinations }.into());

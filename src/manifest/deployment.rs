@@ -136,7 +136,10 @@ impl DeploymentConfig {
         let templates = || endpoints.iter().filter_map(|endpoint| endpoint.host.template());
         let groups = templates().map(Template::highest_group).max();
         let ends_in_group = templates().any(Template::ends_in_group);
-        let by_name = groups.map(|groups| ByName { groups, ends_in_group, ..ByName::default() }.into());
+        let by_name = groups.map(|groups| {
+            let endpoint_ports = endpoints.iter().map(|endpoint| endpoint.port).collect();
+            ByName { groups, ends_in_group, endpoint_ports, ..ByName::default() }.into()
+        });
         Self {
             backend: Backend { by_name, ..Backend::new(metadata.id.clone()) }.into(),
             metadata,
@@ -150,6 +153,10 @@ impl DeploymentConfig {
     /// From a field that holds endpoints alone.
     pub fn read_endpoints(field: Field<'_>, metadata: Metadata) -> Self {
         Self::new(metadata, field.items().filter_map(|item| item.read_placed(read_endpoint)).collect())
+    }
+
+    pub fn names_no_port(&self) -> bool {
+        self.ports.is_empty() && self.endpoints.iter().all(|each| each.port.is_none() && each.host.is_on_ip())
     }
 
     /// What is wrong with its endpoints as templates, with the place and the help for each fault.
@@ -281,7 +288,7 @@ fn read_by_name(spec: &BackendFields<'_>, defaults: &ByName, ports: &[u16]) -> B
     let entries =
         || spec.reach.items().filter_map(|item| item.parse("a part of `reach`", str::parse)).collect();
     let reach = spec.reach.field().map_or_else(Reach::default, |_| Reach(entries()));
-    ByName { reach, ports: ports.into(), ..*defaults }
+    ByName { reach, ports: ports.into(), ..defaults.clone() }
 }
 
 fn refuse_other_family<'a>(

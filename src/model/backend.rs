@@ -47,6 +47,16 @@ impl Destination {
         })
     }
 
+    /// Every port that it may dial for a client's name. It is empty for a declared backend.
+    pub fn ports_by_name(&self) -> Vec<u16> {
+        let Some(by_name) = &self.backend.by_name else { return Vec::new() };
+        let ports_of = |written: &Option<u16>| match self.port.or(*written) {
+            Some(port) => vec![port],
+            None => [&by_name.ports[..], &[self.backend.default_port]].concat(),
+        };
+        by_name.endpoint_ports.iter().flat_map(ports_of).collect()
+    }
+
     /// Where a backend by name dials for this client. It is empty for any other backend.
     pub fn targets_for(
         &self,
@@ -158,6 +168,8 @@ pub struct ByName {
     pub reach: Reach,
     /// The ports that a group may give.
     pub ports: Vec<u16>,
+    /// The port of each endpoint, or `None` where it has a group or no port.
+    pub endpoint_ports: Vec<Option<u16>>,
     /// The highest group that an endpoint has, or zero.
     pub groups: usize,
     /// An endpoint's host ends in a group, so the client chooses its domain whatever the rule matches.

@@ -69,9 +69,14 @@ impl<'a> RouteBuilder<'a> {
             http =
                 destinations.iter().map(|to| Destination { http_port: Some(port), ..to.clone() }).collect();
         }
+        let tls_ports: Vec<_> = destinations.iter().flat_map(Destination::ports_by_name).collect();
         self.push(number, Condition::Hello(matches.clone()), destinations, spec);
         if !spec.refuse && (spec.http_port.is_some() || !http.is_empty()) {
-            self.push(number, Condition::Request(matches, spec.http.clone().unwrap_or_default()), http, spec);
+            let mut settings = spec.http.clone().unwrap_or_default();
+            if settings.paths.is_empty() && !tls_ports.is_empty() {
+                Arc::make_mut(&mut settings).tls_ports = tls_ports;
+            }
+            self.push(number, Condition::Request(matches, settings), http, spec);
         }
         self
     }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use ipnet::IpNet;
+use ipnet::{IpAdd, IpNet};
 
 use super::guards::{NetworkError, parse_network};
 use super::nat64::untranslated;
@@ -92,6 +92,7 @@ pub enum Barred {
     OnLink,
     OwnListener,
     Guarded,
+    MaybeGuarded,
 }
 
 impl Barred {
@@ -114,6 +115,9 @@ impl Barred {
             }
             Self::OwnListener => "the name leads to the gateway's own listener or admin address",
             Self::Guarded => "the name leads to a declared endpoint that this client is kept from",
+            Self::MaybeGuarded => {
+                "this client is kept from a declared endpoint at this port whose lookup has had no answer, so the name may lead there"
+            }
         }
     }
 }
@@ -176,6 +180,30 @@ impl Reach {
         };
         if is_reached { Ok(()) } else { Err(why_not) }
     }
+
+    /// An entry that reaches an address which `other` doesn't, leaving the machine's own networks aside.
+    pub fn entry_beyond(&self, other: &Self) -> Option<ReachEntry> {
+        let written = self.0.iter().chain(&other.0).filter_map(|entry| match entry {
+            ReachEntry::Network(network) => Some(*network),
+            _ => None,
+        });
+        // A verdict can change only where a network begins, or just after it ends.
+        let networks = written.chain(NETWORKS.iter().map(|(range, _)| *range));
+        let borders = networks.flat_map(|network| [network.network(), successor(network.broadcast())]);
+        let own = OwnAddresses::default();
+        let barred: Vec<_> = borders.filter(|ip| other.judge(*ip, &own).is_err()).collect();
+        self.0.iter().copied().filter(|entry| !other.0.contains(entry)).find(|entry| {
+            let alone = Self(vec![*entry]);
+            barred.iter().any(|ip| alone.judge(*ip, &own).is_ok())
+        })
+    }
+}
+
+fn successor(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(ip) => ip.saturating_add(1u32).into(),
+        IpAddr::V6(ip) => ip.saturating_add(1u128).into(),
+    }
 }
 
 /// The IPv4 address inside a mapped, a NAT64 or a 6to4 one. Any other address stays as it is.
@@ -223,6 +251,25 @@ mod tests {
         let own = OwnAddresses(OWN.map(|text| text.parse().unwrap()).into());
         Reach(reach.split(' ').map(|entry| entry.parse().unwrap()).collect())
             .judge(address.parse().unwrap(), &own)
+    }
+
+    #[test]
+    fn an_entry_is_beyond_a_reach_only_if_it_leads_somewhere_new() {
+        let reach = |text: &str| Reach(text.split(' ').map(|entry| entry.parse().unwrap()).collect());
+        for (old, new, beyond) in [
+            ("10.0.0.0/8", "10.1.0.0/16", None),
+            ("private", "10.1.0.0/16 fd12::/16", None),
+            ("public", "8.8.8.0/24", None),
+            ("0.0.0.0/0 ::/0", "public private", None),
+            ("10.0.0.0/9 10.128.0.0/9", "10.0.0.0/8", None),
+            ("10.0.0.0/9", "10.0.0.0/16 10.0.0.0/8", Some("10.0.0.0/8")),
+            ("0.0.0.0/0", "public", Some("public")),
+            ("0.0.0.0/0", "127.0.0.0/8", Some("127.0.0.0/8")),
+            ("private", "fd00:ec2::254", Some("fd00:ec2::254/128")),
+        ] {
+            let found = reach(new).entry_beyond(&reach(old)).map(|entry| entry.to_string());
+            assert_eq!(found.as_deref(), beyond, "{old} to {new}");
+        }
     }
 
     #[test]

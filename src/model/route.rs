@@ -81,6 +81,8 @@ pub struct HttpSettings {
     pub paths: Vec<Box<str>>,
     /// Replaces the backends' own. `Some(None)` sends no header.
     pub proxy_protocol: Option<Option<ProxyVersion>>,
+    /// The ports at which the rule dials TLS by name. Its plain HTTP counts as a way to those too, unless it has `paths`.
+    pub tls_ports: Vec<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

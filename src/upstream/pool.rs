@@ -34,11 +34,13 @@ pub struct Members {
     pub unresolved: Vec<Unresolved>,
     /// A name's first lookup is still under way.
     pub resolving: bool,
-    /// The rest is only for the pool of a name that a client has asked for. Its addresses that may not be dialled:
+    /// A name's lookups fail, so it may have addresses that aren't known.
+    pub is_in_doubt: bool,
+    /// The addresses of a client's name that may not be dialled.
     pub barred: Vec<(SocketAddr, Barred)>,
-    /// Why the name is denied.
+    /// Why a client's name is denied.
     pub refusal: Option<&'static str>,
-    /// When the name has to be looked up again.
+    /// When a client's name has to be looked up again.
     pub expires: Option<Instant>,
 }
 

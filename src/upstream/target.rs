@@ -1,13 +1,13 @@
 //! Where a rule leads, and why a dial can end without an endpoint.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::by_name::{Caller, NamedPool, NamedPools};
 use super::pool::{EndpointState, Member};
 use super::selection::WeightedBackend;
-use crate::model::{Barred, Role};
+use crate::model::{Barred, HttpSettings, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", self.reason())]
@@ -78,7 +78,7 @@ pub struct NamedDestinations {
     pub(super) declared: Arc<[WeightedBackend]>,
     names: Arc<NamedPools>,
     client: IpAddr,
-    is_http: bool,
+    http: Option<Arc<HttpSettings>>,
     /// Those that are under way.
     lookups: Vec<NamedPool>,
 }
@@ -107,7 +107,7 @@ impl NamedDestinations {
             declared: declared.clone(),
             names: names.clone(),
             client: caller.ip,
-            is_http: caller.is_http,
+            http: caller.http.clone(),
             lookups,
         })
     }
@@ -119,19 +119,23 @@ impl NamedDestinations {
         }
     }
 
-    /// Whether a name has led to this member, and it is a declared endpoint that the client is kept from.
-    pub fn is_guarded(&self, member: &Member) -> bool {
-        let is_guarded = |addr| self.names.is_guarded(addr, self.client, self.is_http);
-        member.endpoint.is_by_name && (is_guarded(&member.endpoint.addr) || is_guarded(&member.tls_addr))
+    /// Set if a name has led to this member, and it is or may be a declared endpoint that the client is kept from.
+    pub fn guard_of(&self, member: &Member) -> Option<Barred> {
+        let addr = member.endpoint.addr.as_ip().filter(|_| member.endpoint.is_by_name)?;
+        let tls_ports = self.http.iter().flat_map(|http| &http.tls_ports).copied();
+        let mut ports = [addr.port(), member.tls_addr.as_ip()?.port()].into_iter().chain(tls_ports);
+        let guarded = self.names.guarded.load();
+        ports.find_map(|port| {
+            guarded.judge_address(SocketAddr::new(addr.ip(), port), self.client, self.http.is_some()).err()
+        })
     }
 
     /// Why the client's name is denied, if it is at any destination.
     pub fn denial(&self) -> Option<DialError> {
         let reason = self.backends.iter().find_map(|to| {
             let members = to.pool.members.load();
-            let is_guarded =
-                !members.list.is_empty() && members.list.iter().all(|member| self.is_guarded(member));
-            members.refusal.or(is_guarded.then(|| Barred::Guarded.reason()))
+            let guards: Option<Vec<_>> = members.list.iter().map(|member| self.guard_of(member)).collect();
+            members.refusal.or_else(|| Some(guards?.first()?.reason()))
         });
         reason.map(DialError::Denied)
     }

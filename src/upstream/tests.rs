@@ -55,7 +55,7 @@ fn destination_with(ports: Range<u16>, change: impl FnOnce(&mut Backend)) -> Wei
 }
 
 fn caller() -> Caller<'static> {
-    Caller { ip: LOCALHOST.into(), asked: Default::default(), is_http: false }
+    Caller { ip: LOCALHOST.into(), asked: Default::default(), http: None }
 }
 
 fn failover(backends: &Backends, allowlist: Option<&Arc<Allowlist>>, now: Instant) -> Failover {

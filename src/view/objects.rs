@@ -152,7 +152,7 @@ view! {
 
 view! {
     #[derive(Default)]
-    HttpView(destinations => Vec<DestinationView>, HttpSettings { paths, proxy_protocol } => &HttpSettings) {
+    HttpView(destinations => Vec<DestinationView>, HttpSettings { paths, proxy_protocol, tls_ports: _ } => &HttpSettings) {
         /// Each has the port that its requests go to, unless that is its endpoints' own.
         destinations: Vec<DestinationView> = destinations,
         paths: Vec<Box<str>> = paths.clone(),

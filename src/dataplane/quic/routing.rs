@@ -89,7 +89,7 @@ pub fn admits_move(client: IpAddr, server: SocketAddr, info: &ConnectionInfo, cx
     let is_kept_out = |action: &CompiledAction| {
         let by_name = info.endpoint.as_ref().filter(|endpoint| endpoint.is_by_name && !is_same);
         (action.target.named_pools().zip(by_name))
-            .is_some_and(|(names, endpoint)| names.is_guarded(&endpoint.addr, client, false))
+            .is_some_and(|(names, endpoint)| names.is_guarded(&endpoint.addr, client))
     };
     ingress.settings.guards.admits(client)
         && !ingress.settings.proxy_peers.contains(client)

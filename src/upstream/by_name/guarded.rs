@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Caller;
-use crate::model::{ClientSet, Endpoints, GuardedDestination, Host, inner_ipv4};
+use crate::model::{Barred, ClientSet, Endpoints, GuardedDestination, Host, inner_ipv4};
 use crate::upstream::pool::Pool;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct GuardedServers {
     by_address: HashMap<(IpAddr, u16), Vec<Welcome>>,
     /// A declared name counts as well as its addresses, since another lookup of it may give others.
     by_name: HashMap<Box<str>, Vec<(u16, Welcome)>>,
-    /// Until a declared name's first lookup ends, any address at its port may be its own.
+    /// Until DNS has given a declared name an address, or has denied it, any address at its port may be its own.
     by_port: HashMap<u16, Vec<Welcome>>,
 }
 
@@ -46,7 +46,7 @@ impl GuardedServers {
             let Host::Name(name) = &target.host else { continue };
             let port = pool.spec.http_port.unwrap_or(target.port);
             self.by_name.entry(name.trim_end_matches('.').into()).or_default().push((port, welcome.clone()));
-            if members.resolving {
+            if members.resolving || members.is_in_doubt {
                 self.by_port.entry(port).or_default().push(welcome.clone());
             }
         }
@@ -55,12 +55,18 @@ impl GuardedServers {
     pub(super) fn keeps_name_from(&self, host: &Host, port: u16, caller: &Caller<'_>) -> bool {
         let Host::Name(name) = host else { return false };
         let mut all = self.by_name.get(name).into_iter().flatten();
-        all.any(|(at, welcome)| *at == port && welcome.keeps_out(caller.ip, caller.is_http))
+        all.any(|(at, welcome)| *at == port && welcome.keeps_out(caller.ip, caller.http.is_some()))
     }
 
-    pub(super) fn keeps_address_from(&self, addr: SocketAddr, client: IpAddr, is_http: bool) -> bool {
-        let lists = self.by_address.get(&key(addr)).into_iter().chain(self.by_port.get(&addr.port()));
-        lists.flatten().any(|welcome| welcome.keeps_out(client, is_http))
+    pub fn judge_address(&self, addr: SocketAddr, client: IpAddr, is_http: bool) -> Result<(), Barred> {
+        let keeps_out = |all: &Vec<Welcome>| all.iter().any(|welcome| welcome.keeps_out(client, is_http));
+        if self.by_address.get(&key(addr)).is_some_and(keeps_out) {
+            Err(Barred::Guarded)
+        } else if self.by_port.get(&addr.port()).is_some_and(keeps_out) {
+            Err(Barred::MaybeGuarded)
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -22,7 +22,7 @@ pub use self::guarded::GuardedServers;
 use self::lookup::NameLookups;
 pub use self::machine::own_addresses;
 use super::pool::{Members, Pool};
-use crate::model::{Address, AskedName, Barred, HostPort, ListenAddr, Target};
+use crate::model::{Address, AskedName, Barred, HostPort, HttpSettings, ListenAddr, Target};
 use crate::sys::task::{Task, locked};
 
 /// The longest name with the most addresses costs about 7 KiB, so a flood of those takes some 35 MiB.
@@ -34,7 +34,8 @@ const SHARE_IN_USE: f64 = 0.7;
 pub struct Caller<'a> {
     pub ip: IpAddr,
     pub asked: AskedName<'a>,
-    pub is_http: bool,
+    /// Set for plain HTTP.
+    pub http: Option<Arc<HttpSettings>>,
 }
 
 /// What all backends by name share. It exists only while there is one.
@@ -119,9 +120,9 @@ impl NamedPools {
         NamedPool { pool, lookup: Some(lookup) }
     }
 
-    /// Whether this is the address of a declared endpoint that the client is kept from.
-    pub fn is_guarded(&self, addr: &Address, client: IpAddr, is_http: bool) -> bool {
-        addr.as_ip().is_some_and(|addr| self.guarded.load().keeps_address_from(addr, client, is_http))
+    /// Whether this is, or may be, the address of a declared endpoint that the client's hellos are kept from.
+    pub fn is_guarded(&self, addr: &Address, client: IpAddr) -> bool {
+        addr.as_ip().is_some_and(|addr| self.guarded.load().judge_address(addr, client, false).is_err())
     }
 }
 

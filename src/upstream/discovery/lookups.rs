@@ -18,6 +18,10 @@ use crate::upstream::pool::Pool;
 /// Filling a pool walks all its endpoints. So it gathers answers for this long for each of them first, which keeps
 /// the cost of many names linear.
 const GATHER_PER_ENDPOINT: Duration = Duration::from_micros(100);
+/// What guards declared endpoints from dials by name is made anew from all of them. So it gathers fills in the same
+/// way, unless there are few.
+const GATHER_PER_GUARDED: Duration = Duration::from_micros(10);
+const FEW_GUARDED: usize = 100;
 
 /// Looks up the names that are now in use and no others, and fills the `stale` pools. `state` is what `shared` holds.
 pub fn refresh(shared: &Arc<Mutex<Discovery>>, state: &mut Discovery, stale: &[Arc<Pool>]) {
@@ -68,7 +72,11 @@ fn follow(
     resolver: Arc<Resolver>,
     background: Arc<Background>,
 ) -> FollowedName {
-    let answer = inherited.map(|InheritedAnswer { addresses, full_name }| DnsAnswer { addresses, full_name });
+    let answer = inherited.map(|InheritedAnswer { addresses, full_name }| DnsAnswer {
+        is_in_doubt: addresses.is_empty(),
+        addresses,
+        full_name,
+    });
     let first = answer.clone().unwrap_or_default();
     let state = Arc::downgrade(shared);
     let (owner, current_owner) = watch::channel(backend.clone());
@@ -100,15 +108,27 @@ fn learn(shared: &Weak<Mutex<Discovery>>, name: &NameKey, answer: DnsAnswer) {
 }
 
 /// Fills the pool that is served by then. One that a reload has replaced keeps the endpoints that it had.
-async fn fill_after(pause: Duration, state: Weak<Mutex<Discovery>>, key: PoolKey) {
+async fn fill_after(pause: Duration, shared: Weak<Mutex<Discovery>>, key: PoolKey) {
     tokio::time::sleep(pause).await;
-    let Some(state) = state.upgrade() else { return };
+    let Some(state) = shared.upgrade() else { return };
     let state = &mut *locked(&state);
     state.gathering.remove(&key);
-    if let Some(pool) = state.pools.get(&key).cloned() {
-        state.fill(&pool);
+    let Some(pool) = state.pools.get(&key).cloned() else { return };
+    state.fill(&pool);
+    if state.guarded.len() < FEW_GUARDED {
         state.note_filled();
+    } else if !std::mem::replace(&mut state.is_note_due, true) {
+        let pause = GATHER_PER_GUARDED * state.guarded.len() as u32;
+        state.background.runtime.spawn(note_after(pause, shared));
     }
+}
+
+async fn note_after(pause: Duration, shared: Weak<Mutex<Discovery>>) {
+    tokio::time::sleep(pause).await;
+    let Some(state) = shared.upgrade() else { return };
+    let state = &mut *locked(&state);
+    state.is_note_due = false;
+    state.note_filled();
 }
 
 /// A name with settings of its own has a key of its own, since it may have other addresses.

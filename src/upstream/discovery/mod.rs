@@ -53,6 +53,7 @@ impl Upstreams {
             inherited: HashMap::new(),
             gathering: HashSet::new(),
             filled: Arc::default(),
+            is_note_due: false,
         };
         Self { state: Arc::new(Mutex::new(state)) }
     }
@@ -82,14 +83,15 @@ impl Upstreams {
     pub fn wait_for_first_lookups(&self, timeout: Duration) {
         let state = locked(&self.state);
         let filled = state.filled.clone();
-        let is_resolving =
-            |state: &mut Discovery| state.pools.values().any(|pool| pool.members.load().resolving);
+        let is_resolving = |state: &mut Discovery| {
+            state.is_note_due || state.pools.values().any(|pool| pool.members.load().resolving)
+        };
         drop(filled.wait_timeout_while(state, timeout, is_resolving));
     }
 
     pub fn answers(&self) -> InheritedAnswers {
         let answer = |(key, name): (&NameKey, &FollowedName)| {
-            let DnsAnswer { addresses, full_name } = name.answer.clone()?;
+            let DnsAnswer { addresses, full_name, .. } = name.answer.clone()?;
             Some((inherited_as(key), InheritedAnswer { addresses, full_name }))
         };
         locked(&self.state).names.iter().filter_map(answer).collect()

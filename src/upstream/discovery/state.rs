@@ -53,7 +53,7 @@ pub struct Discovery {
     pub by_name: Option<Arc<NamedPools>>,
     pub guarded: Vec<GuardedDestination>,
     pub named_endpoints: Arc<NamedEndpoints>,
-    /// The addresses of the admin, metrics and challenge servers.
+    /// The addresses of the admin, metrics, challenge and webhook servers.
     pub servers: Vec<ListenAddr>,
     /// The answers that the process before this one had, until the first load has taken them.
     pub inherited: InheritedAnswers,
@@ -61,6 +61,8 @@ pub struct Discovery {
     pub gathering: HashSet<PoolKey>,
     /// Notified whenever a pool has been filled.
     pub filled: Arc<Condvar>,
+    /// Some pools have been filled, and [`Self::note_filled`] is about to follow them all at once.
+    pub is_note_due: bool,
 }
 
 /// A host whose addresses are looked up.
@@ -147,7 +149,9 @@ impl Discovery {
             }
             if addresses.is_empty() && target.host.is_looked_up() {
                 let name = self.names.get(&name_key);
-                members.resolving |= name.is_none_or(|name| name.answer.is_none());
+                let answer = name.and_then(|name| name.answer.as_ref());
+                members.resolving |= answer.is_none();
+                members.is_in_doubt |= answer.is_some_and(|answer| answer.is_in_doubt);
                 let failure = name.map(|name| name.failure.clone()).unwrap_or_default();
                 let doubts = name.map(|name| name.doubts.clone()).unwrap_or_default();
                 members.unresolved.push(Unresolved { target, failure, doubts });

@@ -46,6 +46,8 @@ pub struct DnsAnswer {
     pub addresses: Vec<SocketAddr>,
     /// The name that DNS gave them for, with its search domain. `None` if they come from this machine.
     pub full_name: Option<String>,
+    /// It has no address only because its lookups fail.
+    pub is_in_doubt: bool,
 }
 
 impl Resolver {
@@ -113,7 +115,7 @@ impl DnsAnswer {
     fn new(ips: &[IpAddr], full_name: Option<String>) -> Self {
         let mut addresses: Vec<_> = ips.iter().map(|&ip| SocketAddr::new(ip, 0)).collect();
         addresses.sort();
-        Self { addresses, full_name }
+        Self { addresses, full_name, is_in_doubt: false }
     }
 }
 
@@ -166,6 +168,7 @@ pub async fn follow(
                 if denials == DENIALS {
                     answer = DnsAnswer::default();
                 }
+                answer.is_in_doubt = answer.addresses.is_empty() && !is_denial;
                 let longer = LONGEST_RETRY.min(retry * 2);
                 std::mem::replace(&mut retry, longer)
             }
@@ -189,5 +192,5 @@ fn on_interface(ScopedIp { ip, zone }: &ScopedIp) -> Result<(DnsAnswer, Duration
     let absent =
         |error| LookupFailure { error: LookupError::Interface(zone.clone(), error), is_denial: true };
     let address = SocketAddrV6::new(*ip, 0, 0, sys::interface_index(zone).map_err(absent)?);
-    Ok((DnsAnswer { addresses: vec![address.into()], full_name: None }, INTERFACE_REFRESH))
+    Ok((DnsAnswer { addresses: vec![address.into()], ..DnsAnswer::default() }, INTERFACE_REFRESH))
 }

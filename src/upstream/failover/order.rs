@@ -121,7 +121,7 @@ impl Failover {
     /// Whether this connection may still try it.
     pub(super) fn is_left(&self, member: &Member) -> bool {
         self.admits(&member.endpoint)
-            && self.named.as_ref().is_none_or(|named| !named.is_guarded(member))
+            && self.named.as_ref().is_none_or(|named| named.guard_of(member).is_none())
             && !self.failed.iter().any(|(_, failed)| Arc::ptr_eq(failed, &member.endpoint))
     }
 

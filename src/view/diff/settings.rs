@@ -17,7 +17,7 @@ const ITEMS_SHOWN: usize = 10;
 /// Fewer of a rule's hosts are shown, since each of its rows repeats them.
 const HOSTS_SHOWN: usize = 5;
 /// What a table shows of an object that comes or goes.
-const HEADLINES: [&str; 12] = [
+const HEADLINES: [&str; 13] = [
     "listen",
     "paths",
     "reach",
@@ -30,6 +30,7 @@ const HEADLINES: [&str; 12] = [
     "obstacle",
     "why",
     "destinations",
+    "proxyProtocol",
 ];
 
 #[derive(Serialize)]

@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::names::{IndexedView, Landing, NameChange, Sides, follow};
 use super::settings::{ChangeSubject, SettingChange};
-use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Networks, Target};
+use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Networks, Reach, Target};
 use crate::view::objects::{
     ActionView, BackendView, DestinationView, DomainView, GuardsView, IngressView, Traffic, networks,
 };
@@ -18,7 +18,7 @@ use crate::view::values::Spelt;
 const NO_MTLS: &str = "clients without a certificate get in";
 
 pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut [SettingChange<'a>]) {
-    let judge = Judge { sides, before: Reach::new(&sides[0]), after: Reach::new(&sides[1]) };
+    let judge = Judge { sides, before: Access::new(&sides[0]), after: Access::new(&sides[1]) };
     let doors = judge.doors_of_backends(settings);
     let domains = sides[0].view.domains.iter().filter(|domain| domain.mtls && judge.loses_mtls(domain));
     let unenforced: HashSet<_> = domains.map(|domain| &*domain.name).collect();
@@ -41,8 +41,8 @@ pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut 
 
 struct Judge<'a, 'b> {
     sides: &'b Sides<'a>,
-    before: Reach<'a>,
-    after: Reach<'a>,
+    before: Access<'a>,
+    after: Access<'a>,
 }
 
 impl<'a> Judge<'a, '_> {
@@ -67,7 +67,11 @@ impl<'a> Judge<'a, '_> {
                 each.and_then(|mut reasons| reasons.pop())
             }
         };
-        moved.or_else(|| Some(self.side_doors(old, new).next()?.1))
+        let is_new_exit =
+            self.after.dials_by_name(new) && old.is_none_or(|old| !self.before.dials_by_name(old));
+        moved
+            .or_else(|| Some(self.side_doors(old, new).next()?.1))
+            .or_else(|| is_new_exit.then(|| format!("clients get to wherever {} leads in DNS", new.traffic)))
     }
 
     fn moved(&self, old: &Landing<'a>, new: &Landing<'a>, among: Option<&ClientSet>) -> Option<String> {
@@ -122,7 +126,7 @@ impl<'a> Judge<'a, '_> {
         is_set.then(|| "it is left to the backend to keep clients out".to_owned())
     }
 
-    /// For a backend by name whose `reach` or `ports` has an entry that it hadn't.
+    /// For a backend by name whose `reach` or `ports` has changed.
     fn reach(&self, name: &str, field: &str) -> Option<String> {
         let [old, new] = [&self.before, &self.after].map(|side| side.backends.get(name));
         let (old, new) = old.zip(new)?;
@@ -130,8 +134,10 @@ impl<'a> Judge<'a, '_> {
             let port = new.ports.iter().find(|port| !old.ports.contains(port))?;
             return Some(format!("a client's name may lead to the port {port}"));
         }
-        let is_new = |entry: &&String| old.lookups.reach.as_ref().is_none_or(|old| !old.contains(entry));
-        Some(format!("a client's name may lead to {}", new.lookups.reach.as_ref()?.iter().find(is_new)?))
+        let [old, new] = [old, new].map(|backend| {
+            Reach(backend.lookups.reach.iter().flatten().filter_map(|it| it.parse().ok()).collect())
+        });
+        Some(format!("a client's name may lead to {}", new.entry_beyond(&old)?))
     }
 
     fn loses_mtls(&self, domain: &DomainView) -> bool {
@@ -257,7 +263,7 @@ type GateKey = ([*const GuardsView; 2], Option<*const Networks>);
 
 /// Which clients reach each name and each endpoint of a view.
 #[derive(Default)]
-struct Reach<'a> {
+struct Access<'a> {
     backends: HashMap<&'a str, &'a BackendView>,
     /// Where each name lands, on every ingress that lists it and for every ALPN id.
     landings: HashMap<Traffic<'a>, Vec<Landing<'a>>>,
@@ -274,7 +280,7 @@ struct Exit<'a> {
     endpoint: String,
 }
 
-impl<'a> Reach<'a> {
+impl<'a> Access<'a> {
     fn new(side: &IndexedView<'a>) -> Self {
         let backends = side.view.backends.iter().map(|backend| (&*backend.name, backend)).collect();
         let mut reach = Self { backends, ..Self::default() };
@@ -335,6 +341,11 @@ impl<'a> Reach<'a> {
             .map(|named| self.clients(&Landing { clients: Some(named), ..*landing }));
         each.reduce(|all, more| all.union(&more).into())
             .unwrap_or_else(|| self.clients(&Landing { clients: None, ..*landing }))
+    }
+
+    fn dials_by_name(&self, landing: &Landing<'_>) -> bool {
+        let backend = |(to, ..): (&DestinationView, _, _)| self.backends.get(&*to.deployment_config);
+        ports(&landing.rule.action).filter_map(backend).any(|backend| backend.lookups.reach.is_some())
     }
 
     fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {

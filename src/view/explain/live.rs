@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 
 use super::{ExplainedEndpoint, Explanation, HelloQuery};
-use crate::model::{Barred, Endpoints};
+use crate::model::Endpoints;
 use crate::route::Table;
 use crate::upstream::{Allowlist, Caller, DialError, NamedDestinations, Pool};
 use crate::view::endpoints::EndpointView;
@@ -28,7 +28,7 @@ impl Explanation {
 
         // Without a client, the verdicts are those for somebody whom every guard keeps out.
         let ip = explanation.client.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let caller = Caller { ip, asked: routed.asked(query.hello.name.as_ref()), is_http: false };
+        let caller = Caller { ip, asked: routed.asked(query.hello.name.as_ref()), http: None };
         let allowlist = routed.allowlist.as_deref();
         let named =
             NamedDestinations::new(&routed.action.target, &caller, allowlist.is_some(), Instant::now());
@@ -69,8 +69,9 @@ fn states(
         if view.last_error.is_some() {
             view = EndpointView { error: view.last_error.clone(), error_at: view.last_error_at, ..view };
         }
-        if named.zip(members.list.get(at)).is_some_and(|(named, member)| named.is_guarded(member)) {
-            view = view.denied(Barred::Guarded.reason());
+        if let Some(why) = named.zip(members.list.get(at)).and_then(|(named, member)| named.guard_of(member))
+        {
+            view = view.denied(why.reason());
         }
         ExplainedEndpoint { view, admitted }
     };

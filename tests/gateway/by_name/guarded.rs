@@ -122,3 +122,60 @@ fn a_quic_session_neither_begins_at_an_outsider_nor_moves_to_one() {
     gateway.wait_for_metric(DROPPED, &[], dropped + 1);
     Udp::client(INSIDER, gateway.address).chat(b"insiders", &server);
 }
+
+#[test]
+fn plain_http_by_another_backend_is_still_a_way_to_the_rules_tls_port() {
+    let [tls, plain, http] = [(); 3].map(|()| free_address());
+    let _server = Backend::named_at(plain, "admin");
+    let dns = all_names_at(plain);
+    let with = |paths: &[&str]| {
+        let mut settings = json!({"destinations": [{"deploymentConfig": "plain"}]});
+        paths.iter().for_each(|path| settings["paths"] = json!(path));
+        let backend =
+            Manifest::deployment("plain", [format!("$sni:{}", plain.port())]).spec("reach", [LOOPBACK]);
+        let by_name = yaml![route(to_named().action("http", settings)), sni_at(tls), backend];
+        yaml![every_protocol(http), admin(admin_rule(), tls), by_name]
+    };
+    let gateway = start(&dns, with(&[]));
+    assert_eq!(fate_of(&gateway, INSIDER, http, get(HOST, "/")), "admin");
+    assert_denied(fate_of(&gateway, OUTSIDER, http, get(HOST, "/")), KEPT);
+    gateway.reload(with(&["/"]));
+    assert_eq!(fate_of(&gateway, OUTSIDER, http, get(HOST, "/")), "admin");
+}
+
+#[test]
+fn a_port_stays_closed_until_dns_has_said_where_its_guarded_name_is() {
+    let [guarded, open] = addresses();
+    let _servers = [Backend::named_at(guarded, "admin"), Backend::named_at(open, "open")];
+    let dns = all_names_at(guarded);
+    dns.set("open.sites.test", at(&[open]));
+    dns.set("inner.test", Entry::Servfail);
+    let declared = admin(admin_rule(), format!("inner.test.:{}", guarded.port()));
+    let gateway = start(&dns, yaml![sites(sni_at(guarded)), declared]);
+    let outsider = |host| fate_of(&gateway, OUTSIDER, gateway.address, hello(host));
+    assert!(fate_of(&gateway, INSIDER, gateway.address, hello("admin.test")).starts_with("connect_failed"));
+    assert_denied(outsider(HOST), "whose lookup has had no answer");
+    assert_eq!(fate_of(&gateway, INSIDER, gateway.address, hello(HOST)), "admin");
+
+    dns.set("inner.test", at(&[guarded]));
+    wait_for("the answer", "open".to_owned(), || outsider("open.sites.test"));
+    assert_only_for_insiders(&gateway, HOST);
+}
+
+#[test]
+fn the_lookups_of_many_guarded_names_open_the_port_for_other_addresses() {
+    let [guarded, open] = addresses();
+    let _servers = [Backend::named_at(guarded, "admin"), Backend::named_at(open, "open")];
+    let dns = all_names_at(guarded);
+    dns.set("open.sites.test", at(&[open]));
+    let site = |nth| {
+        let name = format!("inner-{nth}");
+        let rule = Rule::host(&format!("{name}.test")).to(&name).action("allow", ["127.0.0.2"]);
+        let endpoint = format!("{name}.inner.:{}", guarded.port());
+        yaml![Manifest::route(&name, [rule]), Manifest::deployment(&name, [endpoint])]
+    };
+    let gateway = start(&dns, (0..150).fold(sites(sni_at(guarded)), |all, nth| yaml![all, site(nth)]));
+    let outsider = |host| fate_of(&gateway, OUTSIDER, gateway.address, hello(host));
+    wait_for("the lookups", "open".to_owned(), || outsider("open.sites.test"));
+    assert_denied(outsider(HOST), "leads to a declared endpoint");
+}

@@ -112,7 +112,7 @@ fn explain_gives_the_name_and_when_live_the_verdict_on_each_address() {
 }
 
 #[test]
-fn diff_marks_a_wider_reach_and_a_further_port() {
+fn diff_marks_a_wider_reach_a_further_port_and_a_further_name() {
     let with = |reach: &[&str], ports: Value| {
         yaml![route(regex(r"p(\d+)\.test")), named(["db.inner:$1"]).spec("reach", reach).spec("ports", ports)]
     };
@@ -120,11 +120,13 @@ fn diff_marks_a_wider_reach_and_a_further_port() {
     for (wide, change) in [
         (with(&["public", "private"], json!({"443": "a"})), "private"),
         (with(&["public"], json!({"443": "a", "8022": "b"})), "8022"),
+        (yaml![narrow, Manifest::route("more", [regex(r"q(\d+)\.test")])], "q("),
     ] {
         for (before, after, status) in [(&narrow, &wide, 1), (&wide, &narrow, 0)] {
             let folder = Folder::with(after);
             folder.write("old/main.yaml", before);
-            folder.snigate(&["diff", "--against", "old", "--fail-on-widening"]).exits(status).prints(change);
+            let output = folder.snigate(&["diff", "--against", "old", "--fail-on-widening"]);
+            output.exits(status).prints(change);
         }
     }
 }
