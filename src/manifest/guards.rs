@@ -6,9 +6,10 @@ use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
 use super::shape::{Integer, List, Text};
 use super::table::{FieldSlot, FieldTable, fields};
-use crate::model::{Guards, Networks, parse_network};
+use crate::model::{ClientSet, Guards, Networks, parse_network};
 
 const ALLOW_HELP: &str = "an empty list would admit nobody; list a network, or remove `allow`";
+const DENY_ALL_HELP: &str = "remove `deny`: `allow` already refuses every client that it doesn't list";
 
 fields! {
     pub static GUARDS = FieldTable::new("guards");
@@ -40,19 +41,33 @@ pub fn read(map: Map<'_>) -> Guards {
     let fields = GuardFields::read(map);
     // A misnamed guard refuses the load. Reading it lets that refusal say which name is still open.
     let networks = |slot: &FieldSlot<'_, List>| match slot.field() {
+        Some(field)
+            if field.as_str() == Some("all") && field.key == "deny" && fields.allow.field().is_some() =>
+        {
+            field.invalid("a network", DENY_ALL_HELP)
+        }
         Some(_) => Some(read_networks(slot.items())),
         None => map
             .fields()
             .find(|field| field.key != slot.key.name && GUARDS.meant_by(field.key) == Some(slot.key.name))
             .map(|field| Networks::new(networks_in(field))),
     };
-    Guards {
+    let guards = Guards {
         allow: networks(&fields.allow),
         deny: networks(&fields.deny).unwrap_or_default(),
         max_connections: fields.max_connections.value().map(|limit| limit as usize),
         max_connections_per_client: fields.max_connections_per_client.value().map(|limit| limit as usize),
         max_rate_per_client: fields.max_rate_per_client.value(),
+    };
+    let has_allowed = || guards.allow.as_ref().is_some_and(|allow| !ClientSet::of(allow).is_empty());
+    if let Some(deny) = fields.deny.field()
+        && has_allowed()
+        && ClientSet::admitted_by([&guards]).is_empty()
+    {
+        deny.at_key()
+            .warn("`deny` wins over `allow` and covers all of it, so no client is served", DENY_ALL_HELP);
     }
+    guards
 }
 
 pub fn read_networks<'a>(items: impl Iterator<Item = Field<'a>>) -> Networks {

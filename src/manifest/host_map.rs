@@ -118,6 +118,9 @@ fn read_name(field: Field<'_>) -> Option<Placed<NamePattern>> {
                 "the field belongs {home}, so check the indentation; for a host of this name, write `{key}.`"
             )
         }
+        Ok(_) if ["default", "_"].contains(&key) => {
+            format!("for every other name, write `\"*\"`; for a host of this name, write `{key}.`")
+        }
         Ok(name) => return Some(field.at_key().placed(name)),
         Err(_) if looks_like_pattern(key) => "a pattern needs a TlsRoute with `sniRegex`".to_owned(),
         Err(NameError::PartialWildcard) => glob_help(key, " in a TlsRoute"),

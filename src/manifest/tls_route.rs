@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::action::{ACTION, ACTION_HELP, WrittenAction};
+use super::diagnostic::Severity;
 use super::field::{Field, Map, Placed};
 use super::guards;
 use super::metadata::Metadata;
@@ -121,7 +122,28 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
     let mut action = fields.action.map().map(read_action).unwrap_or_default();
     // A guard beside `action` refuses the load. Reading it lets that refusal say which name is still open.
     action.spec.guards = action.spec.guards.or_else(|| guards::read(rule).shared());
-    Some(RuleSpec::new(field.place(), matches, action))
+    let rule = RuleSpec::new(field.place(), matches, action);
+    report_half_anchors(&rule, &fields);
+    Some(rule)
+}
+
+/// Such a pattern takes fewer names than its author means. With a guard, the others would stay open.
+fn report_half_anchors(rule: &RuleSpec, fields: &RuleFields<'_>) {
+    let suspects = rule.names().filter_map(|name| match &name.value {
+        NamePattern::Regex(regex) if regex.is_half_anchored() => Some(regex.as_str()),
+        _ => None,
+    });
+    let suspects: HashSet<_> = suspects.collect();
+    let matches = fields.matches.items().filter(|_| !suspects.is_empty()).filter_map(Field::as_map);
+    for item in matches.filter_map(|each| each.get("sniRegex")).flat_map(Field::items) {
+        if item.as_str().is_some_and(|text| suspects.contains(text.trim())) {
+            item.report(
+                if rule.has_guards() { Severity::Error } else { Severity::Warning },
+                "this pattern has an anchor at one end only, but it has to match all of a name",
+                "write `.*` at the other end to take any text there, or anchor that end too",
+            );
+        }
+    }
 }
 
 /// A match with any fault gives `None`: what is left of it would be wider, and clash with others.

@@ -98,6 +98,19 @@ fn refuse_strays<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable)
     }
 }
 
+fn advice_in_host_map(key: &str) -> Option<&'static str> {
+    match key {
+        "port" => Some("write the port in the endpoint, as in `10.0.0.5:8443`"),
+        "deploymentConfig" | "destinations" => {
+            Some("an entry has `endpoints` of its own; to name a DeploymentConfig, write a TlsRoute")
+        }
+        _ if key.contains(['.', '*']) => {
+            Some("a name belongs directly under `hosts`, in line with the others; check the indentation")
+        }
+        _ => None,
+    }
+}
+
 /// What to write in place of an unknown key of `table`'s map. It names only fields that some table has.
 fn advice(key: &str, table: &FieldTable, root: &FieldTable) -> String {
     let word = fold(key);
@@ -106,13 +119,18 @@ fn advice(key: &str, table: &FieldTable, root: &FieldTable) -> String {
     let is_meant = |key: &Key| is_same(key.name) || is_synonym(key);
     let verb = |meant| if is_same(meant) { format!("`{meant}` belongs") } else { format!("write `{meant}`") };
 
-    if key.contains(['.', '*']) && root.find(&|key| key.name == "hosts").is_some() {
-        return "a name belongs directly under `hosts`, in line with the others; check the indentation"
-            .to_owned();
+    if let Some(advice) = advice_in_host_map(key).filter(|_| root.find(&|key| key.name == "hosts").is_some())
+    {
+        return advice.to_owned();
     }
     // A synonym of this map's comes first: `timeout` on a backend is its own field before it is a health check's.
     if let Some(meant) = table.all_entries().find(|entry| is_meant(&entry.key)) {
         return format!("did you mean `{}`?", meant.key.name);
+    }
+    // The ingress's `acceptProxyProtocol`, or the one under `http`, would do something else.
+    if is_same("proxyProtocol") && table.keys().any(|key| ["destinations", "deploymentConfig"].contains(&key))
+    {
+        return "`proxyProtocol` belongs under `spec` in the DeploymentConfig".to_owned();
     }
     if let Some(home) = table.find(&|key| is_same(key.name)).or_else(|| root.find(&|key| is_same(key.name))) {
         return format!("`{}` belongs {home}; check the indentation", home.key);

@@ -35,6 +35,8 @@ pub enum AddressError {
         "write `unix:` and an absolute path of at most {MAX_UNIX_PATH} bytes, without `..`, `$` or a port, as in `unix:/run/shop.sock`"
     )]
     UnixPath,
+    #[error("for the name that the client asks for, write `$sni`, as in `$sni:443`")]
+    Star,
     #[error(transparent)]
     Name(#[from] NameError),
     #[error(transparent)]
@@ -220,6 +222,9 @@ pub struct HostPort {
 impl HostPort {
     /// Also takes `$sni` and groups, which only a manifest's endpoint may have.
     pub fn parse_endpoint(text: &str) -> Result<Self, AddressError> {
+        if text == "*" || text.starts_with("*:") {
+            return Err(AddressError::Star);
+        }
         if !text.contains('$') || text.contains('/') || text.starts_with("unix:") {
             return text.parse();
         }
@@ -236,7 +241,7 @@ impl FromStr for HostPort {
             return Ok(Self { host: Host::Unix(path?), port: None });
         }
         if text.contains('/') {
-            return Err(AddressError::Url);
+            return Err(if text.starts_with('/') { AddressError::UnixPath } else { AddressError::Url });
         }
         let is_bare_ipv6 = text.split_once('%').map_or(text, |(ip, _)| ip).parse::<Ipv6Addr>().is_ok();
         let (host, port) = match text.rsplit_once(':') {

@@ -45,6 +45,12 @@ pub enum RegexError {
         "it matches no name; a pattern has to match all of a name, which has no port and no dot at either end"
     )]
     MatchesNothing,
+    #[error(
+        "`\\\\` matches a backslash, which no name has; between single quotes, write each backslash once"
+    )]
+    Backslash,
+    #[error("it looks for `{0}`, which no host name has; a name has no port, scheme or path")]
+    NotInNames(char),
 }
 
 /// It is cheap to clone, and two are equal if their text is.
@@ -60,6 +66,7 @@ struct Compiled {
     /// For comparing it with others.
     automaton: DFA,
     sample: Option<Box<str>>,
+    is_half_anchored: bool,
     /// Most patterns are only ever matched as part of a set.
     matcher: OnceLock<Option<meta::Regex>>,
     /// For comparing it with wildcards. It holds `None` if the walk passed its bounds.
@@ -85,7 +92,15 @@ impl NameRegex {
             regex_syntax::Error::Translate(error) => RegexError::Syntax(error.kind().to_string()),
             other => RegexError::Syntax(other.to_string()),
         })?;
+        let properties = parsed.properties();
+        let is_half_anchored = properties.maximum_len().is_some()
+            && properties.look_set().contains(Look::Start) != properties.look_set().contains(Look::End);
         let hir = Hir::concat(vec![Hir::look(Look::Start), for_names(parsed), Hir::look(Look::End)]);
+        match foreign_literal(&hir) {
+            Some(b'\\') => return Err(RegexError::Backslash),
+            Some(byte) => return Err(RegexError::NotInNames(byte.into())),
+            None => {}
+        }
         let automaton = automaton(&hir).ok_or(RegexError::TooLarge)?;
         let sample = match find_name([&automaton], [true], &Effort::default()) {
             Ok(found) => Some(found.ok_or(RegexError::MatchesNothing)?),
@@ -98,6 +113,7 @@ impl NameRegex {
             hir,
             automaton,
             sample,
+            is_half_anchored,
             matcher: OnceLock::new(),
             after_labels: OnceLock::new(),
         })))
@@ -135,6 +151,11 @@ impl NameRegex {
     /// One of the shortest names that it matches, unless none was found within the bounds.
     pub fn sample(&self) -> Option<&str> {
         self.0.sample.as_deref()
+    }
+
+    /// Whether it reads like a search for a start or an end, as `^admin` does in other proxies.
+    pub fn is_half_anchored(&self) -> bool {
+        self.0.is_half_anchored
     }
 
     pub fn group_count(&self) -> usize {
@@ -286,6 +307,16 @@ fn for_names(hir: Hir) -> Hir {
     }
 }
 
+/// A byte that the pattern spells out and that no host name has. A hello may have it, but no real client sends one.
+fn foreign_literal(hir: &Hir) -> Option<u8> {
+    match hir.kind() {
+        HirKind::Literal(literal) => {
+            literal.0.iter().copied().find(|byte| !byte.is_ascii_alphanumeric() && !b"-_.".contains(byte))
+        }
+        other => other.subs().iter().find_map(foreign_literal),
+    }
+}
+
 fn common_literal(hir: &Hir, kind: ExtractKind) -> Box<str> {
     let is_prefix = kind.is_prefix();
     let literals = Extractor::new().kind(kind).limit_class(0).limit_literal_len(MAX_TEXT).extract(hir);
@@ -342,6 +373,11 @@ mod tests {
             (r"bücher\.de", "punycode"),
             (r"a\.com\.", "matches no name"),
             (r"a\.\.com", "matches no name"),
+            (r"(www\\.)?a\.com", "each backslash once"),
+            (r"a\.com(:443)?", "`:`"),
+            (r"/a\.com/", "`/`"),
+            (r"a\.com, b\.com", "`,`"),
+            (r"\*\.a\.com", "`*`"),
             ("", "matches no name"),
             ("((a{100}){100}){100}", "64 KiB"),
             (&"a".repeat(1025), "1024 bytes"),
@@ -350,6 +386,16 @@ mod tests {
             assert!(error.contains(cause), "{pattern}: {error}");
         }
         regex(r"([a-z0-9-]{1,63}\.){1,5}[a-z]{2,63}");
+    }
+
+    #[test]
+    fn one_anchor_on_a_fixed_text_is_noticed() {
+        for pattern in ["^admin", r"example\.com$", "^(admin|ops)", "^admin|^ops"] {
+            assert!(regex(pattern).is_half_anchored(), "{pattern}");
+        }
+        for pattern in ["admin", "^admin$", "^admin.*", r".*\.example\.com$", r"^b\d+\.example\.com"] {
+            assert!(!regex(pattern).is_half_anchored(), "{pattern}");
+        }
     }
 
     #[test]

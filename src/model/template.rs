@@ -20,6 +20,8 @@ pub enum TemplateError {
     Port,
     #[error("no name can make a valid host of it; check its dots and its length")]
     NeverValid,
+    #[error("an IPv6 address can't stand with a group; give it a name, in DNS or in /etc/hosts")]
+    Ipv6,
 }
 
 /// Why a client's name leads nowhere.
@@ -76,6 +78,9 @@ enum Piece {
 impl Template {
     /// Gives the template, and its port if that is a plain number.
     pub fn parse(text: &str) -> Result<(Self, Option<u16>), TemplateError> {
+        if text.starts_with('[') {
+            return Err(TemplateError::Ipv6);
+        }
         let (host, port) = text.rsplit_once(':').map_or((text, None), |(host, port)| (host, Some(port)));
         let host = Pieces::parse(host.strip_suffix('.').unwrap_or(host))?;
         if let Some(bad) = host.text().find(|c| !is_name_char(*c)) {

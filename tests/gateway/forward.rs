@@ -302,6 +302,10 @@ fn what_it_cannot_honour_is_an_error() {
         (yaml![edge().spec("quic", true), endpoint()], "`quic` can't apply"),
         (yaml![edge().spec("httpListen", ":80"), endpoint()], "`httpListen` can't apply"),
         (yaml![forwarding(json!({})), endpoint()], "deploymentConfig"),
+        (
+            yaml![forwarding(json!({"deploymentConfig": "db", "proxyProtocol": "v2"})), endpoint()],
+            "in the DeploymentConfig",
+        ),
         (yaml![forwarding(both), endpoint()], "beside `destinations`"),
         (yaml![forwarding(json!({"deploymentConfig": "db", "httpPort": 80})), endpoint()], "httpPort"),
         (yaml![forwarding(json!({"deploymentConfig": "db", "refuse": true})), endpoint()], "refuse"),
@@ -311,4 +315,16 @@ fn what_it_cannot_honour_is_an_error() {
     ] {
         Folder::with(manifests).check().exits(1).says(cause);
     }
+}
+
+#[test]
+fn a_backend_without_a_port_is_pointed_out() {
+    let check = |ingress: Manifest| {
+        Folder::with(yaml![ingress, Manifest::deployment("db", ["db.inner"])]).snigate(&["check", "--strict"])
+    };
+    check(edge().spec("listen", ":3306")).exits(1).says("is dialled at 443");
+    check(edge().spec("listen", ":443")).exits(0);
+    check(forwarding(json!({"deploymentConfig": "db", "port": 3306})).spec("listen", ":3306")).exits(0);
+    let ssh = json!({"protocol": "ssh", "deploymentConfig": "db"});
+    check(Manifest::ingress("edge").spec("nonTls", ssh)).exits(1).says("is dialled at 443");
 }

@@ -65,6 +65,13 @@ fn each_mistake_is_one_error_with_its_line_and_its_fix() {
         ("*.a.test: web", 6, "\"*.a.test\""),
         ("a-*.test: web", 6, "in a TlsRoute"),
         ("'~^a': web", 6, "`sniRegex`"),
+        ("default: web", 6, "write `\"*\"`"),
+        ("a.test: {endpoints: web, port: 8443}", 6, "write the port in the endpoint"),
+        ("a.test: {endpoints: web, deploymentConfig: web}", 6, "write a TlsRoute"),
+        ("a.test: /run/a.sock", 6, "write `unix:`"),
+        ("a.test: '*:443'", 6, "`$sni:443`"),
+        ("'*.a.test': '[::1]:$1'", 6, "give it a name"),
+        ("a.test: {endpoints: web, allow: 10.0.0.0/8, deny: all}", 6, "remove `deny`"),
         ("a.test:443: web", 6, "it has a port"),
         ("a.test: web\na.test: db", 7, "duplicate key"),
         ("a.test: web\nA.test.: db", 7, "in this map already"),
@@ -155,4 +162,14 @@ fn an_entry_can_own_a_domain_and_is_held_to_its_mtls() {
     ]);
     wait_until("a certificate", || !gateway.certificate("shop").is_empty());
     assert_eq!(["vault.test", "shop.test"].map(|host| gateway.who_serves(host)), ["nobody", "open"]);
+}
+
+#[test]
+fn a_deny_that_covers_its_allow_is_pointed_out() {
+    let check = |deny| {
+        let line = format!("a.test: {{endpoints: web, allow: 10.0.0.0/8, deny: {deny}}}");
+        Folder::with(map(&line)).snigate(&["check", "--strict"])
+    };
+    check("0.0.0.0/0").exits(1).says("no client is served");
+    check("10.0.0.0/9").exits(0);
 }

@@ -192,6 +192,8 @@ fn each_error_has_its_line_and_its_fix() {
         (r"sniRegex: '~^a\.test$'", "remove that"),
         (r"sniRegex: 'a\.test\.'", "matches no name"),
         ("sniRegex: '((a{100}){100}){100}'", "64 KiB"),
+        (r"sniRegex: 'a\\.test'", "each backslash once"),
+        ("sniRegex: '^admin', client: 10.0.0.0/8", "at one end only"),
         ("sniRegex: []", "list at least one value"),
         ("sniRegex: a, sniHost: a", "a match of its own"),
         ("sniRegex: a, noSni: true", "a match of its own"),
@@ -207,6 +209,7 @@ fn each_error_has_its_line_and_its_fix() {
     ] {
         with_match(fields).check().exits(1).reports("main.yaml:6:").says(fix).prints(": 1 error,");
     }
+    with_match("sniRegex: '^admin'").check().exits(0).says("at one end only");
 }
 
 #[test]

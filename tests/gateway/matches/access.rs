@@ -167,7 +167,7 @@ fn no_other_protocol_leads_to_the_backend_of_a_host_that_a_pattern_enforces() {
 #[test]
 fn other_protocols_are_side_doors_to_a_guarded_pattern() {
     let admin = route("admin", [guarded(pattern(ADMIN))]);
-    let forward = |allow| json!({"destinations": [{"deploymentConfig": "a"}], "allow": allow});
+    let forward = |allow| json!({"destinations": [{"deploymentConfig": "a", "port": 443}], "allow": allow});
     let with_forward = |allow| {
         let tcp = Manifest::ingress("tcp").listen([":7003"]).spec("forward", forward(allow));
         check(yaml![admin, Manifest::ingress("default"), tcp])
@@ -175,7 +175,8 @@ fn other_protocols_are_side_doors_to_a_guarded_pattern() {
     with_forward("127.0.0.0/8").exits(1).says("the `forward` of `tcp`");
     with_forward(OFFICE).exits(0);
 
-    let non_tls = json!([{"protocol": "ssh", "deploymentConfig": "b"}, {"deploymentConfig": "a"}]);
+    let non_tls =
+        json!([{"protocol": "ssh", "deploymentConfig": "b", "port": 22}, {"deploymentConfig": "a"}]);
     let ingress = Manifest::ingress("default").spec("nonTls", non_tls);
     check(yaml![admin, ingress]).exits(1).says("entry 1 of the `nonTls`");
     check(ingress.to_string()).exits(0);

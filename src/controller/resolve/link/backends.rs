@@ -12,7 +12,7 @@ use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
-use crate::model::{Destination, Endpoints, Host, HostPort, Ingress, ListenAddr, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Host, Ingress, ListenAddr, ObjectId, Scope};
 
 const HTTP_PORT: u16 = 80;
 const PORTS_SHOWN: usize = 20;
@@ -82,15 +82,18 @@ impl<'a> Backends<'a> {
         if let Some(port) = &written.port {
             check_port(port, deployment, report);
         }
-        let has_no_port = |each: &HostPort| each.port.is_none() && each.host.is_on_ip();
-        let usual_port = usual_port
-            .filter(|_| deployment.ports.is_empty() && deployment.endpoints.iter().all(has_no_port));
+        let usual_port = usual_port.filter(|_| deployment.names_no_port());
         let port = written.port.as_ref().map(|port| port.value).or(usual_port);
         if ports.last().is_none_or(|(last, _)| *last != port) {
             ports.push((port, &written.deployment.place));
         }
         let destination = Destination::new(deployment.backend.clone(), port, written.weight);
         Some(Destination { role: written.role, ..destination })
+    }
+
+    /// Whether a destination that [`Self::of_action`] gave is dialled at 443 only because nothing names a port.
+    pub fn lacks_port(&self, to: &Destination) -> bool {
+        to.port.is_none() && self.used[self.by_id[&to.backend.id]].deployment.names_no_port()
     }
 
     /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.

@@ -10,7 +10,9 @@ use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
 use crate::manifest::non_tls::OwnRule;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
-use crate::model::{Ingress, Kind, ListenAddr, ListenProtocol, ObjectId, Route, RouteBuilder, Shown};
+use crate::model::{
+    Ingress, Kind, ListenAddr, ListenProtocol, ObjectId, Route, RouteBuilder, Shown, Signature,
+};
 
 const DEFAULT: &str = "default";
 const STANDARD_ALPN: [&str; 2] = ["h2", "http/1.1"];
@@ -150,6 +152,16 @@ impl<'a> Ingresses<'a> {
                         to.backend.id
                     );
                     report.error(place, message, "lead them to a backend with endpoints of its own");
+                }
+                // What takes all the rest may well be another proxy, which listens at 443.
+                let is_not_tls = match opening {
+                    Some(opening) => opening.signature != Signature::Rest,
+                    None => self.settings[at].tcp_addresses().any(|addr| addr.port() != 443),
+                };
+                if let Some(to) = destinations.iter().find(|to| is_not_tls && backends.lacks_port(to)) {
+                    let message =
+                        format!("nothing names a port of `{}`, so it is dialled at 443", to.backend.id);
+                    report.warn(place, message, "write the port in its endpoints, or as `port` here");
                 }
                 builder = match opening {
                     Some(opening) => builder.other_protocol(opening.clone(), destinations, &action.spec),
