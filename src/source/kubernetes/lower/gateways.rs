@@ -1,5 +1,6 @@
 //! Gateways and their listeners, with what ListenerPolicies set for those.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -219,11 +220,23 @@ fn refuse_parameters(reference: &Option<Value>) -> Option<StatusFault> {
 pub fn closest<'a>(all: &'a [GatewayVerdict], port: u16, host: &NamePattern) -> Option<&'a ListenerVerdict> {
     let counts =
         |it: &&ListenerVerdict| !it.is_tcp() && matches!(it.refused, None | Some((PROTOCOL_CONFLICT, _)));
-    host.with_wider().find_map(|wider| {
-        let listeners = all.iter().flat_map(|gateway| &gateway.listeners);
-        let fitting = listeners.filter(counts).filter(|it| it.spec.port == port && it.hostname == wider);
-        fitting.min_by_key(|listener| listener.ingress.is_none())
-    })
+    let listeners = all.iter().flat_map(|gateway| &gateway.listeners).filter(counts);
+    let mut fitting: Vec<&ListenerVerdict> = Vec::new();
+    for listener in
+        listeners.filter(|it| it.spec.port == port && host.with_wider().any(|wider| wider == it.hostname))
+    {
+        // One that isn't served may no more carve names out of another namespace's older wildcard than one that is.
+        let outranks = |older: &&ListenerVerdict| {
+            older.gateway.0 != listener.gateway.0
+                && older.hostname != NamePattern::Any
+                && listener.hostname.with_wider().any(|wider| wider == older.hostname)
+        };
+        if listener.ingress.is_some() || !fitting.iter().any(outranks) {
+            fitting.push(listener);
+        }
+    }
+    let rank = |it: &&ListenerVerdict| (Reverse(it.hostname.with_wider().count()), it.ingress.is_none());
+    fitting.into_iter().min_by_key(rank)
 }
 
 /// Applies ListenerPolicies: their guards to a listener's routes, and what acts before the name is known to its port.

@@ -39,6 +39,22 @@ fn a_tcp_listener_takes_neither_the_ingresses_port_nor_a_guard_from_them() {
 }
 
 #[test]
+fn a_listener_that_is_not_served_takes_no_guard_from_an_older_wildcard() {
+    let office = policy("ListenerPolicy", "infra/edge", json!({"allow": ["10.0.0.0/8"]}));
+    let own = json!({"hostname": "shop.test"});
+    let with_parameters = json!({"spec": {"infrastructure": {"parametersRef": {"name": "any"}}}});
+    for tenant in
+        [gateway("apps/own", &[own.clone(), tcp(443)]), with(gateway("apps/own", &[own]), with_parameters)]
+    {
+        let objects =
+            [edge(&[json!({"hostname": "*.test"})]), office.clone(), younger(tenant), ingress(json!({}))];
+        let (model, _) = lowered_with(&objects, with_ingresses());
+        let rule = &model.routes[0].rules[0];
+        assert_eq!(["10.0.0.1", "192.0.2.1"].map(|client| admits(rule, client)), [true, false]);
+    }
+}
+
+#[test]
 fn each_kind_of_route_keeps_to_its_own_listeners() {
     let objects = [
         edge(&[json!({}), tcp(5432)]),
