@@ -1,5 +1,6 @@
 //! What changes from one view to another, as connections would meet it, in full or as a summary. No I/O.
 
+mod access;
 mod names;
 mod settings;
 #[cfg(test)]

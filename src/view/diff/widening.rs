@@ -1,15 +1,13 @@
 //! Finds the changes that let in a client who was kept out, and says how. Limits don't count.
 
-use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::ptr;
-use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::names::{IndexedView, Landing, NameChange, Sides, follow};
+use super::access::{Access, Exit, ports, spellings};
+use super::names::{Landing, NameChange, Sides, follow};
 use super::settings::{ChangeSubject, SettingChange};
-use crate::model::{ClientSet, Guards, HostPort, ListenAddr, NamePattern, Networks, Reach, Target};
+use crate::model::{ClientSet, Guards, ListenAddr, NamePattern, Reach};
 use crate::view::objects::{
     ActionView, BackendView, DestinationView, DomainView, GuardsView, IngressView, Traffic, networks,
 };
@@ -30,8 +28,10 @@ pub fn mark<'a>(sides: &Sides<'a>, names: &mut [NameChange<'a>], settings: &mut 
         *widening = match (&*subject, field.as_deref().unwrap_or_default()) {
             (ChangeSubject::Ingress(name), field) => judge.ingress(name, field),
             (ChangeSubject::Rule(pair), field) => judge.rule(&pair.landings, field),
-            (ChangeSubject::Backend(name), "endpoints" | "defaultPort") => doors.get(name).cloned(),
-            (ChangeSubject::Backend(name), field @ ("reach" | "ports")) => judge.reach(name, field),
+            (ChangeSubject::Backend(name), "endpoints" | "defaultPort") => {
+                doors.get(name).cloned().or_else(|| judge.by_name(name, "endpoints"))
+            }
+            (ChangeSubject::Backend(name), field @ ("reach" | "ports")) => judge.by_name(name, field),
             (ChangeSubject::Backend(name), field) => judge.backend(name, field),
             (ChangeSubject::Domain(_), "tlsStrategy" | "renewBefore" | "obstacle") => None,
             (ChangeSubject::Domain(name), _) => unenforced.contains(name).then(|| NO_MTLS.to_owned()),
@@ -67,11 +67,7 @@ impl<'a> Judge<'a, '_> {
                 each.and_then(|mut reasons| reasons.pop())
             }
         };
-        let is_new_exit =
-            self.after.dials_by_name(new) && old.is_none_or(|old| !self.before.dials_by_name(old));
-        moved
-            .or_else(|| Some(self.side_doors(old, new).next()?.1))
-            .or_else(|| is_new_exit.then(|| format!("clients get to wherever {} leads in DNS", new.traffic)))
+        moved.or_else(|| Some(self.openings(old, new).next()?.1))
     }
 
     fn moved(&self, old: &Landing<'a>, new: &Landing<'a>, among: Option<&ClientSet>) -> Option<String> {
@@ -102,7 +98,7 @@ impl<'a> Judge<'a, '_> {
 
     fn rule(&self, [old, new]: &[Landing<'a>; 2], field: &str) -> Option<String> {
         let clients = self.after.clients_of_rule(new);
-        let mut doors = self.side_doors(Some(old), new);
+        let mut doors = self.openings(Some(old), new);
         let action = &old.rule.action;
         match field.split_once('.').unwrap_or((field, "")) {
             ("refuse", _) if action.refuse => gained(&clients, &ClientSet::default()),
@@ -126,18 +122,45 @@ impl<'a> Judge<'a, '_> {
         is_set.then(|| "it is left to the backend to keep clients out".to_owned())
     }
 
-    /// For a backend by name whose `reach` or `ports` has changed.
-    fn reach(&self, name: &str, field: &str) -> Option<String> {
-        let [old, new] = [&self.before, &self.after].map(|side| side.backends.get(name));
-        let (old, new) = old.zip(new)?;
-        if field == "ports" {
-            let port = new.ports.iter().find(|port| !old.ports.contains(port))?;
-            return Some(format!("a client's name may lead to the port {port}"));
+    /// For a backend by name of which `field` has changed.
+    fn by_name(&self, name: &str, field: &str) -> Option<String> {
+        let old = self.before.backends.get(name)?;
+        let new = self.after.backends.get(name).filter(|it| it.lookups.reach.is_some())?;
+        match field {
+            "reach" => wider_reach(old, new),
+            "ports" => further_port(old, new),
+            _ => {
+                let known = spellings(old, None);
+                let endpoint = spellings(new, None).into_iter().find(|it| !known.contains(it))?;
+                Some(format!("a client's name may lead to {endpoint}"))
+            }
         }
-        let [old, new] = [old, new].map(|backend| {
-            Reach(backend.lookups.reach.iter().flatten().filter_map(|it| it.parse().ok()).collect())
-        });
-        Some(format!("a client's name may lead to {}", new.entry_beyond(&old)?))
+    }
+
+    /// The ways out of `new` that let clients get somewhere they couldn't by `old`.
+    fn openings(
+        &self,
+        old: Option<&Landing<'a>>,
+        new: &Landing<'a>,
+    ) -> impl Iterator<Item = (Exit<'a>, String)> {
+        self.side_doors(old, new).chain(self.new_dials_by_name(old, new))
+    }
+
+    /// A backend that both have is left out, since its changes have rows of their own.
+    fn new_dials_by_name(&self, old: Option<&Landing<'a>>, new: &Landing<'a>) -> Vec<(Exit<'a>, String)> {
+        let known = old.map(|old| self.before.dials_by_name(old)).unwrap_or_default();
+        let judge = |(exit, backend): (Exit<'a>, &BackendView)| {
+            let alike =
+                known.iter().filter(|(old, _)| old.is_http == exit.is_http && old.endpoint == exit.endpoint);
+            let mut why = format!("{} may lead to {}", new.traffic, exit.endpoint);
+            for (_, old) in alike {
+                why = wider_reach(old, backend)
+                    .or_else(|| further_port(old, backend))
+                    .filter(|_| old.name != backend.name)?;
+            }
+            Some((exit, why))
+        };
+        self.after.dials_by_name(new).into_iter().filter_map(judge).collect()
     }
 
     fn loses_mtls(&self, domain: &DomainView) -> bool {
@@ -198,6 +221,18 @@ impl<'a> Judge<'a, '_> {
     }
 }
 
+fn wider_reach(old: &BackendView, new: &BackendView) -> Option<String> {
+    let [old, new] = [old, new].map(|backend| {
+        Reach(backend.lookups.reach.iter().flatten().filter_map(|it| it.parse().ok()).collect())
+    });
+    Some(format!("a client's name may lead to {}", new.entry_beyond(&old)?))
+}
+
+fn further_port(old: &BackendView, new: &BackendView) -> Option<String> {
+    let port = new.ports.iter().find(|port| !old.ports.contains(port))?;
+    Some(format!("a client's name may lead to the port {port}"))
+}
+
 /// For a rule that passed on only some `paths` of its plain HTTP.
 fn more_paths(old: &ActionView, new: &ActionView) -> Option<String> {
     let before = &old.http.as_ref().filter(|http| !http.paths.is_empty())?.paths;
@@ -254,134 +289,4 @@ fn new_address(old: &[Spelt<ListenAddr>], new: &[Spelt<ListenAddr>]) -> Option<S
         !ip.is_loopback() && !old.iter().flat_map(ips).any(covers)
     };
     new.iter().find(|addr| ips(addr).iter().any(is_new)).map(|addr| format!("clients get in at {}", addr.0))
-}
-
-/// A name, and the clients whom it lets through to some endpoint.
-type Entrance<'a> = (Traffic<'a>, Rc<ClientSet>);
-
-type GateKey = ([*const GuardsView; 2], Option<*const Networks>);
-
-/// Which clients reach each name and each endpoint of a view.
-#[derive(Default)]
-struct Access<'a> {
-    backends: HashMap<&'a str, &'a BackendView>,
-    /// Where each name lands, on every ingress that lists it and for every ALPN id.
-    landings: HashMap<Traffic<'a>, Vec<Landing<'a>>>,
-    /// For each endpoint, one name for each set of clients.
-    entrances: HashMap<String, Vec<Entrance<'a>>>,
-    /// Keyed by the guards of an ingress and of a rule, and by a match's `client`. Thousands of names may share a list of thousands of networks.
-    known: RefCell<HashMap<GateKey, Rc<ClientSet>>>,
-}
-
-/// One way from a rule to an endpoint.
-struct Exit<'a> {
-    destination: &'a DestinationView,
-    is_http: bool,
-    endpoint: String,
-}
-
-impl<'a> Access<'a> {
-    fn new(side: &IndexedView<'a>) -> Self {
-        let backends = side.view.backends.iter().map(|backend| (&*backend.name, backend)).collect();
-        let mut reach = Self { backends, ..Self::default() };
-        // A name that leads to one backend from several ingresses has the clients of all of them.
-        let mut clients_of = HashMap::<_, Rc<ClientSet>>::default();
-        let mut in_order = Vec::new();
-        for landing in side.landings(|_| true) {
-            reach.landings.entry(landing.traffic).or_default().push(landing);
-            let clients = reach.clients(&landing);
-            for (to, port, _) in ports(&landing.rule.action) {
-                let key = (&*to.deployment_config, port, landing.traffic);
-                let all = clients_of.entry(key).or_insert(clients.clone());
-                if *all != clients {
-                    *all = all.union(&clients).into();
-                }
-                in_order.push(key);
-            }
-        }
-        let mut seen = HashMap::<_, Vec<_>>::default();
-        for key @ (backend, port, name) in in_order {
-            let clients = &clients_of[&key];
-            let sets = seen.entry((backend, port)).or_default();
-            if !sets.contains(clients) {
-                sets.push(clients.clone());
-                for endpoint in reach.endpoints(backend, port) {
-                    reach.entrances.entry(endpoint).or_default().push((name, clients.clone()));
-                }
-            }
-        }
-        reach
-    }
-
-    /// The clients whom the ingress, the rule and its match admit.
-    fn clients(&self, Landing { ingress, rule, clients, .. }: &Landing<'_>) -> Rc<ClientSet> {
-        let own =
-            Some(&rule.action.guards).filter(|guards| guards.allow.is_some() || !guards.deny.is_empty());
-        let guards = [&ingress.guards, own.unwrap_or(&ingress.guards)];
-        let admitted = || {
-            let admitted = ClientSet::admitted_by(&guards.map(GuardsView::address_filter));
-            clients
-                .map(|named| admitted.intersection(&ClientSet::allowed_by(named)))
-                .unwrap_or(admitted)
-                .into()
-        };
-        self.known
-            .borrow_mut()
-            .entry((guards.map(ptr::from_ref), clients.map(ptr::from_ref)))
-            .or_insert_with(admitted)
-            .clone()
-    }
-
-    /// The clients whom the ingress, the rule and any of its matches admit.
-    fn clients_of_rule(&self, landing: &Landing<'_>) -> Rc<ClientSet> {
-        let named: Option<Vec<_>> = landing.rule.matches.iter().map(|each| each.client.as_deref()).collect();
-        let each = named
-            .into_iter()
-            .flatten()
-            .map(|named| self.clients(&Landing { clients: Some(named), ..*landing }));
-        each.reduce(|all, more| all.union(&more).into())
-            .unwrap_or_else(|| self.clients(&Landing { clients: None, ..*landing }))
-    }
-
-    fn dials_by_name(&self, landing: &Landing<'_>) -> bool {
-        let backend = |(to, ..): (&DestinationView, _, _)| self.backends.get(&*to.deployment_config);
-        ports(&landing.rule.action).filter_map(backend).any(|backend| backend.lookups.reach.is_some())
-    }
-
-    fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {
-        self.entrances.get(endpoint).map_or(&[], Vec::as_slice)
-    }
-
-    /// Where the rule sends new connections, given this view's backends.
-    fn exits(&self, landing: &Landing<'a>) -> impl Iterator<Item = Exit<'a>> {
-        ports(&landing.rule.action).filter(|(to, ..)| !to.drain).flat_map(|(destination, port, is_http)| {
-            let endpoints = self.endpoints(&destination.deployment_config, port).into_iter();
-            endpoints.map(move |endpoint| Exit { destination, is_http, endpoint })
-        })
-    }
-
-    /// A backend's endpoints, each spelt in the one way in which endpoints compare.
-    fn endpoints(&self, backend: &str, port: Option<u16>) -> Vec<String> {
-        let Some(backend) = self.backends.get(backend) else { return Vec::new() };
-        let spell = |written: HostPort| {
-            let port = port.or(written.port).unwrap_or(backend.default_port);
-            Target { host: written.host, port }.to_string().replace(".:", ":")
-        };
-        backend.endpoints.iter().filter_map(|text| text.parse().ok()).map(spell).collect()
-    }
-}
-
-/// Each destination with the port that replaces its endpoints', and whether that is for plain HTTP. Without `paths`,
-/// plain HTTP counts as a way to the TLS port too, since one server mostly has both.
-fn ports(action: &ActionView) -> impl Iterator<Item = (&DestinationView, Option<u16>, bool)> {
-    let is_unconfined = action.http.as_ref().map_or(action.http_port.is_some(), |http| http.paths.is_empty());
-    let own = action.destinations.iter().flat_map(move |to| {
-        let ways = [
-            Some((to.port, false)),
-            is_unconfined.then_some((to.port, true)),
-            action.http_port.map(|port| (Some(port), true)),
-        ];
-        ways.into_iter().flatten().map(move |(port, is_http)| (to, port, is_http))
-    });
-    own.chain(action.http.iter().flat_map(|http| &http.destinations).map(|to| (to, to.port, true)))
 }

@@ -132,6 +132,33 @@ fn diff_marks_a_wider_reach_a_further_port_and_a_further_name() {
 }
 
 #[test]
+fn diff_marks_each_new_way_out_by_name() {
+    let rule = |backend| Rule::host("*.sites.test").to(backend);
+    let others = yaml![
+        Manifest::deployment("declared", ["192.0.2.1:443"]),
+        Manifest::deployment("public", ["$sni:443"]),
+        Manifest::deployment("narrow", ["$sni:443"]).spec("reach", ["127.1.0.0/16"])
+    ];
+    let with = |rule: Rule, endpoint: &str| yaml![route(rule), others, named([endpoint])];
+    let to = |backend| with(rule(backend), "$sni:443");
+    let http = json!({"destinations": [{"deploymentConfig": "named"}]});
+    for (before, after, status) in [
+        (to("declared"), to("named"), 1),
+        (to("public"), to("named"), 1),
+        (to("declared"), with(rule("declared").action("http", http), "$sni:80"), 1),
+        (to("named"), with(rule("named"), "$sni:22"), 1),
+        (to("named"), with(rule("named"), "$1.admin.inner:443"), 1),
+        (to("named"), to("narrow"), 0),
+        (to("named"), to("declared"), 0),
+    ] {
+        let folder = Folder::with(after);
+        folder.write("old/main.yaml", before);
+        let output = folder.snigate(&["diff", "--against", "old", "--fail-on-widening"]);
+        output.exits(status).prints(if status == 1 { "may lead to" } else { "changed" });
+    }
+}
+
+#[test]
 fn the_thread_for_lookups_runs_only_while_there_is_a_backend_by_name() {
     let dns = Nameserver::start();
     let declared = site("other", "other.test", free_address());
