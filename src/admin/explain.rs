@@ -1,12 +1,14 @@
 //! `/explain` and `/host`: what becomes of a hello, and of a host's clients, by the table being served.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
-use crate::model::{ClientClasses, Hostname};
-use crate::route::Table;
+use crate::model::{ClientClass, ClientClasses, ClientSet, Hostname};
+use crate::route::{Choice, Table};
 use crate::telemetry::{Outcome, Record};
 use crate::view::{Explanation, HelloQuery, choose_ingress};
 
@@ -74,13 +76,15 @@ fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
         let classes = ClientClasses::default().of(candidates.client_conditions());
         let offers = classes.iter().flat_map(|class| {
             let ids = [""].into_iter().chain(ids.iter().map(|id| &**id));
-            ids.map(|id| HelloQuery { client: class.example, ..ask(ingress, id) })
+            ids.map(move |id| (class, HelloQuery { client: class.example, ..ask(ingress, id) }))
         });
         let mut ways = Vec::new();
-        for query in offers {
+        for (class, query) in offers {
             let choice = index.lookup(&query.hello, query.client).ok();
             if ways.iter().all(|(seen, _)| *seen != choice) {
-                ways.push((choice, query));
+                let admitted =
+                    choice.filter(|_| query.client.is_some()).and_then(|it| admitted(table, it, class));
+                ways.push((choice, HelloQuery { client: admitted.or(query.client), ..query }));
             }
         }
         if ways.iter().any(|(choice, _)| choice.is_some()) {
@@ -94,4 +98,12 @@ fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
         hellos.extend(ingress.map(|ingress| ask(ingress, "")));
     }
     hellos
+}
+
+/// A client of the class whom the rule's guards and its ingress's let in.
+fn admitted(table: &Table, Choice { route, rule }: Choice, class: &ClientClass) -> Option<IpAddr> {
+    let route = &table.routing.routes[route];
+    let own = route.rules[rule].action.effective_guards();
+    let guards = own.as_deref().into_iter().chain([&table.routing.ingresses[route.ingress].guards]);
+    ClientSet::admitted_by(guards).intersection(&class.clients).first()
 }

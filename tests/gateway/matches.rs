@@ -98,6 +98,13 @@ fn other_clients_go_on_to_the_next_rule_or_route() {
 }
 
 #[test]
+fn a_host_is_served_if_its_guards_admit_any_client_of_its_match() {
+    let (_backends, deployments) = named(["inner"]);
+    let rule = host_from("app.test", OFFICE).to("inner").action("allow", ["127.0.8.128/25"]);
+    Gateway::start(yaml![deployments, route("a", [rule])]).ask(&["status", "app.test"]).exits(0);
+}
+
+#[test]
 fn the_client_is_the_one_in_a_proxy_header_for_tls_and_for_plain_http() {
     let ([inner, outer], deployments) = named(["inner", "outer"]);
     let plain = free_address();

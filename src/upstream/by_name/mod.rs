@@ -96,11 +96,9 @@ impl NamedPools {
             Err(error) => return NamedPool::refused(backend, error.reason()),
         };
         let guarded = self.guarded.load();
-        let ports = |target: &Target| [target.port, backend.spec.http_port.unwrap_or(target.port)];
-        if targets
-            .iter()
-            .any(|to| ports(to).into_iter().any(|port| guarded.keeps_name_from(&to.host, port, caller)))
-        {
+        let tls_ports = caller.http.iter().flat_map(|http| &http.tls_ports).copied();
+        let ports = |target: &Target| tls_ports.clone().chain([target.port]).chain(backend.spec.http_port);
+        if targets.iter().any(|to| ports(to).any(|port| guarded.keeps_name_from(&to.host, port, caller))) {
             return NamedPool::refused(backend, Barred::Guarded.reason());
         }
 

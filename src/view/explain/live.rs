@@ -26,7 +26,7 @@ impl Explanation {
             return explanation;
         };
 
-        // Without a client, the verdicts are those for somebody whom every guard keeps out.
+        // Without a client, the verdicts are those for somebody whom no guard lists.
         let ip = explanation.client.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         let caller = Caller { ip, asked: routed.asked(query.hello.name.as_ref()), http: None };
         let allowlist = routed.allowlist.as_deref();
