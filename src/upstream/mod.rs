@@ -14,6 +14,7 @@ mod http_check;
 mod pool;
 pub mod probe;
 mod recheck;
+mod registry;
 mod saved;
 mod selection;
 mod target;

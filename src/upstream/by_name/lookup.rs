@@ -9,13 +9,13 @@ use rand::seq::SliceRandom;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::endpoints::NamedEndpoints;
 use super::machine::Machine;
 use crate::model::{Address, Backend, Balance, Barred, Host, HostPort, Target};
 use crate::sys::task::Task;
 use crate::upstream::dns::Resolver;
 use crate::upstream::endpoint::Failure;
 use crate::upstream::pool::{Member, Members, Pool, Unresolved};
+use crate::upstream::registry::EndpointRegistry;
 
 /// An answer is kept for its TTL within these bounds. Its verdicts are as old, and the machine's addresses may change.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub struct NameLookups {
     _stop: oneshot::Sender<()>,
     resolver: Resolver,
     pub machine: Machine,
-    endpoints: Arc<NamedEndpoints>,
+    endpoints: Arc<EndpointRegistry>,
 }
 
 /// An address that a name has, with the place of that name among the backend's endpoints.
@@ -40,7 +40,7 @@ struct Found {
 
 impl NameLookups {
     /// `nameservers` replace the system's, if there are any. Lookups run on `fallback` if they can get no thread.
-    pub fn start(nameservers: Vec<SocketAddr>, fallback: &Handle, endpoints: Arc<NamedEndpoints>) -> Self {
+    pub fn start(nameservers: Vec<SocketAddr>, fallback: &Handle, endpoints: Arc<EndpointRegistry>) -> Self {
         let (stop, stopped) = oneshot::channel();
         let runtime = run_thread(stopped).unwrap_or_else(|error| {
             tracing::warn!(%error, "can't start a thread for the lookups of backends by name");

@@ -1,7 +1,6 @@
 //! Backends by name. Each name that a client asks for gets a pool of its own, which one lookup fills once with the
 //! addresses that may be dialled. So the address that was judged is the address that is dialled.
 
-mod endpoints;
 mod guarded;
 mod lookup;
 mod machine;
@@ -17,11 +16,11 @@ use quick_cache::unsync::{Cache, DefaultLifecycle};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, UnitWeighter};
 use tokio::runtime::Handle;
 
-pub use self::endpoints::NamedEndpoints;
 pub use self::guarded::GuardedServers;
 use self::lookup::NameLookups;
 pub use self::machine::own_addresses;
 use super::pool::{Members, Pool};
+use super::registry::EndpointRegistry;
 use crate::model::{Address, AskedName, Barred, HostPort, HttpSettings, ListenAddr, Target};
 use crate::sys::task::{Task, locked};
 
@@ -66,7 +65,7 @@ impl NamedPools {
     pub(super) fn start(
         nameservers: Vec<SocketAddr>,
         runtime: &Handle,
-        endpoints: Arc<NamedEndpoints>,
+        endpoints: Arc<EndpointRegistry>,
     ) -> Self {
         Self {
             cache: name_cache().into(),

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
@@ -20,10 +20,10 @@ use self::pools::key;
 pub use self::state::InheritedAnswers;
 use self::state::{Discovery, FollowedName, InheritedAnswer, NameKey};
 use super::backend::{BackendState, Background};
-use super::by_name::NamedEndpoints;
 use super::dns::DnsAnswer;
 use super::endpoint::Endpoint;
 use super::pool::Pool;
+use super::registry::EndpointRegistry;
 use crate::model::{Address, Backend, Endpoints, Kind, ListenAddr, ObjectId, Routing};
 use crate::sys::task::locked;
 use crate::telemetry::Stats;
@@ -38,12 +38,11 @@ impl Upstreams {
         let state = Discovery {
             nameservers,
             background: Arc::new(Background::new(runtime)),
-            named_endpoints: NamedEndpoints::new(stats.clone()).into(),
-            stats,
+            named_endpoints: EndpointRegistry::new(stats.clone()).into(),
             listeners: Vec::new(),
             written: Arc::default(),
             pools: HashMap::new(),
-            endpoints: HashMap::new(),
+            endpoints: EndpointRegistry::new(stats),
             checks: HashMap::new(),
             resolver: None,
             names: HashMap::new(),
@@ -75,8 +74,7 @@ impl Upstreams {
     pub fn endpoints_in_use(&self) -> Vec<Arc<Endpoint>> {
         let is_in_use = |endpoint: &Arc<Endpoint>| endpoint.connections() > 0;
         let state = locked(&self.state);
-        let by_name = state.named_endpoints.all();
-        state.endpoints.values().filter_map(Weak::upgrade).chain(by_name).filter(is_in_use).collect()
+        state.endpoints.all().into_iter().chain(state.named_endpoints.all()).filter(is_in_use).collect()
     }
 
     /// Blocks until every name's first lookup has ended, or for `timeout`. Lookups must run on another thread.
@@ -104,13 +102,15 @@ impl Upstreams {
 
     /// The endpoint of a connection that another process has made. `pool` is any of its backend, if that is still served.
     pub(super) fn endpoint_in(&self, pool: Option<&Pool>, backend: &str, addr: &Address) -> Arc<Endpoint> {
-        let state = &mut *locked(&self.state);
+        let state = &*locked(&self.state);
         match pool {
             Some(pool) if pool.is_by_name() => state.named_endpoints.get(&pool.state, addr),
-            Some(pool) => state.endpoint(&pool.state, addr),
+            Some(pool) => state.endpoints.get(&pool.state, addr),
             None => {
                 let settings = Backend::new(ObjectId::unscoped(Kind::DeploymentConfig, backend));
-                state.endpoint(&Arc::new(BackendState::new(settings.into(), state.background.clone())), addr)
+                state
+                    .endpoints
+                    .get(&Arc::new(BackendState::new(settings.into(), state.background.clone())), addr)
             }
         }
     }

@@ -10,18 +10,17 @@ use tokio::sync::{Notify, watch};
 
 use super::pools::{PoolKey, key};
 use crate::model::{
-    Address, Backend, DnsSettings, Endpoints, GuardedDestination, Host, ListenAddr, ObjectId, Target,
-    unmapped,
+    Address, DnsSettings, Endpoints, GuardedDestination, Host, ListenAddr, ObjectId, Target, unmapped,
 };
 use crate::sys::task::Task;
-use crate::telemetry::Stats;
 use crate::telemetry::log::throttled;
 use crate::upstream::backend::{BackendState, Background};
-use crate::upstream::by_name::{GuardedServers, NamedEndpoints, NamedPools};
+use crate::upstream::by_name::{GuardedServers, NamedPools};
 use crate::upstream::dns::{DnsAnswer, Resolver};
-use crate::upstream::endpoint::{Endpoint, Failure};
+use crate::upstream::endpoint::Failure;
 use crate::upstream::health::{Check, CheckConfig};
 use crate::upstream::pool::{Member, Members, Pool, Unresolved};
+use crate::upstream::registry::EndpointRegistry;
 
 /// The DNS answers that pass to the next process in an upgrade, by each name as it is written.
 pub type InheritedAnswers = HashMap<String, InheritedAnswer>;
@@ -39,12 +38,10 @@ pub type NameKey = (Host, DnsSettings);
 pub struct Discovery {
     pub nameservers: Vec<SocketAddr>,
     pub background: Arc<Background>,
-    pub stats: Arc<Stats>,
     pub listeners: Vec<ListenAddr>,
     pub written: Arc<Endpoints>,
     pub pools: HashMap<PoolKey, Arc<Pool>>,
-    /// An endpoint lives on, with all that is known of it, while a pool or a connection has it.
-    pub endpoints: HashMap<(ObjectId, Arc<str>, Address), Weak<Endpoint>>,
+    pub endpoints: EndpointRegistry,
     pub checks: HashMap<(ObjectId, Address), Weak<Check>>,
     /// It runs only while there are names, so that a configuration of plain addresses pays nothing.
     pub resolver: Option<Arc<Resolver>>,
@@ -52,7 +49,8 @@ pub struct Discovery {
     /// It runs only while there is a backend by name, and `guarded` is empty otherwise.
     pub by_name: Option<Arc<NamedPools>>,
     pub guarded: Vec<GuardedDestination>,
-    pub named_endpoints: Arc<NamedEndpoints>,
+    /// Those that clients' names have led to. They outlive `by_name`, as their connections do.
+    pub named_endpoints: Arc<EndpointRegistry>,
     /// The addresses of the admin, metrics, challenge and webhook servers.
     pub servers: Vec<ListenAddr>,
     /// The answers that the process before this one had, until the first load has taken them.
@@ -110,10 +108,9 @@ impl Discovery {
 
     /// Drops dead entries only when the map is about to grow, so that many changes don't each walk it.
     fn prune(&mut self) {
-        if self.endpoints.len() > self.endpoints.capacity() / 4 * 3 {
-            self.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
+        if self.checks.len() > self.checks.capacity() / 4 * 3 {
             self.checks.retain(|_, check| check.strong_count() > 0);
-            self.endpoints.reserve(self.endpoints.len());
+            self.checks.reserve(self.checks.len());
         }
     }
 
@@ -139,7 +136,7 @@ impl Discovery {
                     let deployment_config = &backend.id;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(tls_addr.clone()) {
-                    let endpoint = self.endpoint(&pool.state, &addr);
+                    let endpoint = self.endpoints.get(&pool.state, &addr);
                     if let Some(name) = self.names.get(&name_key) {
                         endpoint.set_name(&target.host, &name.doubts);
                     }
@@ -179,7 +176,7 @@ impl Discovery {
         let check = backend.health_check.clone()?;
         let proxy = backend.proxy_protocol.filter(|_| check.proxy_protocol);
         let config = CheckConfig { backend: backend.id.clone(), check, proxy };
-        let endpoint = self.endpoint(state, addr);
+        let endpoint = self.endpoints.get(state, addr);
         let slot = self.checks.entry((backend.id.clone(), addr.clone())).or_default();
         let check = match slot.upgrade() {
             Some(check) if check.config == config => check,
@@ -187,17 +184,5 @@ impl Discovery {
         };
         *slot = Arc::downgrade(&check);
         Some(check)
-    }
-
-    pub fn endpoint(&mut self, state: &Arc<BackendState>, addr: &Address) -> Arc<Endpoint> {
-        // A backend whose label changes counts under the new one, so it needs new endpoints.
-        let Backend { id, label, .. } = &*state.settings;
-        let slot = self.endpoints.entry((id.clone(), label.clone(), addr.clone())).or_default();
-        slot.upgrade().unwrap_or_else(|| {
-            let endpoint =
-                Arc::new(Endpoint::new(addr.clone(), self.stats.backend(label, Some(id)), state.clone()));
-            *slot = Arc::downgrade(&endpoint);
-            endpoint
-        })
     }
 }
