@@ -47,8 +47,9 @@ pub enum Client<'a> {
 }
 
 impl Client<'_> {
-    /// Whether a `client` condition with these networks holds.
-    pub fn is_in(self, networks: &Networks) -> bool {
+    /// Whether a match with this `client` condition, or with none, holds for it.
+    pub fn meets(self, condition: Option<&Networks>) -> bool {
+        let Some(networks) = condition else { return true };
         match self {
             Self::At(ip) => networks.allows(ip),
             Self::Among(all) => networks.covers(all),
@@ -81,7 +82,7 @@ pub const FENCE: BucketEntry =
 
 impl BucketEntry {
     pub fn takes(&self, client: Client<'_>) -> bool {
-        self.clients.as_ref().is_none_or(|networks| client.is_in(networks))
+        client.meets(self.clients.as_deref())
     }
 
     pub fn always_holds(&self) -> bool {

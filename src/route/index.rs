@@ -146,7 +146,7 @@ impl Index {
         };
         let holds = |each: &&Match| {
             (each.alpn.is_empty() || each.alpn.iter().any(is_offered))
-                && each.clients.as_ref().is_none_or(|networks| client.is_some_and(|ip| networks.allows(ip)))
+                && Client::from(client).meets(each.clients.as_deref())
         };
         let by_pattern = || {
             let matches =

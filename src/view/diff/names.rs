@@ -368,8 +368,7 @@ impl<'a> IndexedView<'a> {
         let names = &self.listed[&(choice.route, choice.rule)];
         let holding = |name: &NamePattern| {
             let (name, matches) = names.get_key_value(name)?;
-            let holding =
-                matches.iter().filter(|each| each.client.as_deref().is_none_or(|it| client.is_in(it)));
+            let holding = matches.iter().filter(|each| client.meets(each.client.as_deref()));
             Some((*name, holding.min_by_key(|each| each.client.is_some())?.client.as_deref()))
         };
         let wider = traffic.name().into_iter().chain(also).flat_map(NamePattern::with_wider);

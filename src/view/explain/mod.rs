@@ -237,7 +237,7 @@ impl Explanation {
         let is_offered = |ids: &[Arc<str>]| ids.is_empty() || ids.iter().any(|id| hello.alpn.offers(id));
         let holding = listed_names(rule).find(|(each, name)| {
             is_offered(&each.alpn)
-                && each.clients.as_ref().is_none_or(|networks| Client::from(self.client).is_in(networks))
+                && Client::from(self.client).meets(each.clients.as_deref())
                 && name.matches(hello.name.as_ref())
         });
         let with_groups = |name| index.groups(routing, choice, name, Some(&hello.alpn), self.client);

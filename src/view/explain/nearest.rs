@@ -60,7 +60,7 @@ fn distance(pattern: &NamePattern, hello: &Hello) -> usize {
 }
 
 fn reason(condition: &Match, pattern: &NamePattern, hello: &Hello, client: Option<IpAddr>) -> String {
-    let others = condition.clients.as_ref().filter(|networks| !Client::from(client).is_in(networks));
+    let others = condition.clients.as_deref().filter(|networks| !Client::from(client).meets(Some(networks)));
     match (pattern, &hello.name) {
         _ if let Some(networks) = others.filter(|_| pattern.matches(hello.name.as_ref())) => {
             format!("{pattern} matches, but only for a client in {networks}")
