@@ -27,9 +27,17 @@ pub struct Access<'a> {
     known: RefCell<HashMap<GateKey, Rc<ClientSet>>>,
 }
 
+/// Only declared endpoints can be compared with another backend's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BackendKind {
+    Declared,
+    ByName,
+}
+
 /// One way from a rule to an endpoint.
 pub struct Exit<'a> {
     pub destination: &'a DestinationView,
+    pub backend: &'a BackendView,
     pub is_http: bool,
     pub endpoint: String,
 }
@@ -37,13 +45,13 @@ pub struct Exit<'a> {
 impl<'a> Access<'a> {
     pub fn new(side: &IndexedView<'a>) -> Self {
         let backends = side.view.backends.iter().map(|backend| (&*backend.name, backend)).collect();
-        let mut reach = Self { backends, ..Self::default() };
+        let mut access = Self { backends, ..Self::default() };
         // A name that leads to one backend from several ingresses has the clients of all of them.
         let mut clients_of = HashMap::<_, Rc<ClientSet>>::default();
         let mut in_order = Vec::new();
         for landing in side.landings(|_| true) {
-            reach.landings.entry(landing.traffic).or_default().push(landing);
-            let clients = reach.clients(&landing);
+            access.landings.entry(landing.traffic).or_default().push(landing);
+            let clients = access.clients(&landing);
             for (to, port, _) in ports(&landing.rule.action) {
                 let key = (&*to.deployment_config, port, landing.traffic);
                 let all = clients_of.entry(key).or_insert(clients.clone());
@@ -59,12 +67,13 @@ impl<'a> Access<'a> {
             let sets = seen.entry((backend, port)).or_default();
             if !sets.contains(clients) {
                 sets.push(clients.clone());
-                for endpoint in reach.endpoints(backend, port) {
-                    reach.entrances.entry(endpoint).or_default().push((name, clients.clone()));
+                let declared = access.backend(backend, BackendKind::Declared);
+                for endpoint in declared.into_iter().flat_map(|backend| spellings(backend, port)) {
+                    access.entrances.entry(endpoint).or_default().push((name, clients.clone()));
                 }
             }
         }
-        reach
+        access
     }
 
     /// The clients whom the ingress, the rule and its match admit.
@@ -97,36 +106,24 @@ impl<'a> Access<'a> {
             .unwrap_or_else(|| self.clients(&Landing { clients: None, ..*landing }))
     }
 
-    /// The exits whose backend is dialled by name.
-    pub fn dials_by_name(&self, landing: &Landing<'a>) -> Vec<(Exit<'a>, &'a BackendView)> {
-        let by_name = |to: &DestinationView| {
-            self.backends.get(&*to.deployment_config).copied().filter(|it| it.lookups.reach.is_some())
-        };
-        let all = ports(&landing.rule.action).filter(|(to, ..)| !to.drain);
-        let exits = all.filter_map(|(destination, port, is_http)| {
-            let backend = by_name(destination)?;
-            let endpoints = spellings(backend, port).into_iter();
-            Some(endpoints.map(move |endpoint| (Exit { destination, is_http, endpoint }, backend)))
-        });
-        exits.flatten().collect()
-    }
-
     pub fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {
         self.entrances.get(endpoint).map_or(&[], Vec::as_slice)
     }
 
     /// Where the rule sends new connections, given this view's backends.
-    pub fn exits(&self, landing: &Landing<'a>) -> impl Iterator<Item = Exit<'a>> {
-        ports(&landing.rule.action).filter(|(to, ..)| !to.drain).flat_map(|(destination, port, is_http)| {
-            let endpoints = self.endpoints(&destination.deployment_config, port).into_iter();
-            endpoints.map(move |endpoint| Exit { destination, is_http, endpoint })
-        })
+    pub fn exits(&self, landing: &Landing<'a>, kind: BackendKind) -> impl Iterator<Item = Exit<'a>> {
+        let open = ports(&landing.rule.action).filter(|(to, ..)| !to.drain);
+        let exits = open.filter_map(move |(destination, port, is_http)| {
+            let backend = self.backend(&destination.deployment_config, kind)?;
+            let endpoints = spellings(backend, port).into_iter();
+            Some(endpoints.map(move |endpoint| Exit { destination, backend, is_http, endpoint }))
+        });
+        exits.flatten()
     }
 
-    /// A backend by name has none that could be compared with another's.
-    fn endpoints(&self, backend: &str, port: Option<u16>) -> Vec<String> {
-        let declared = self.backends.get(backend).filter(|it| it.lookups.reach.is_none());
-        declared.map(|backend| spellings(backend, port)).unwrap_or_default()
+    pub fn backend(&self, name: &str, kind: BackendKind) -> Option<&'a BackendView> {
+        let backend = *self.backends.get(name)?;
+        (backend.lookups.reach.is_some() == (kind == BackendKind::ByName)).then_some(backend)
     }
 }
 

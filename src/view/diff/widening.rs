@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use foldhash::{HashMap, HashSet};
 
+use super::access::BackendKind::{ByName, Declared};
 use super::access::{Access, Exit, ports, spellings};
 use super::names::{Landing, NameChange, Sides, follow};
 use super::settings::{ChangeSubject, SettingChange};
@@ -125,7 +126,7 @@ impl<'a> Judge<'a, '_> {
     /// For a backend by name of which `field` has changed.
     fn by_name(&self, name: &str, field: &str) -> Option<String> {
         let old = self.before.backends.get(name)?;
-        let new = self.after.backends.get(name).filter(|it| it.lookups.reach.is_some())?;
+        let new = self.after.backend(name, ByName)?;
         match field {
             "reach" => wider_reach(old, new),
             "ports" => further_port(old, new),
@@ -148,19 +149,19 @@ impl<'a> Judge<'a, '_> {
 
     /// A backend that both have is left out, since its changes have rows of their own.
     fn new_dials_by_name(&self, old: Option<&Landing<'a>>, new: &Landing<'a>) -> Vec<(Exit<'a>, String)> {
-        let known = old.map(|old| self.before.dials_by_name(old)).unwrap_or_default();
-        let judge = |(exit, backend): (Exit<'a>, &BackendView)| {
+        let known: Vec<_> = old.into_iter().flat_map(|old| self.before.exits(old, ByName)).collect();
+        let judge = |exit: Exit<'a>| {
             let alike =
-                known.iter().filter(|(old, _)| old.is_http == exit.is_http && old.endpoint == exit.endpoint);
+                known.iter().filter(|old| old.is_http == exit.is_http && old.endpoint == exit.endpoint);
             let mut why = format!("{} may lead to {}", new.traffic, exit.endpoint);
-            for (_, old) in alike {
-                why = wider_reach(old, backend)
-                    .or_else(|| further_port(old, backend))
-                    .filter(|_| old.name != backend.name)?;
+            for Exit { backend: old, .. } in alike {
+                why = wider_reach(old, exit.backend)
+                    .or_else(|| further_port(old, exit.backend))
+                    .filter(|_| old.name != exit.backend.name)?;
             }
             Some((exit, why))
         };
-        self.after.dials_by_name(new).into_iter().filter_map(judge).collect()
+        self.after.exits(new, ByName).filter_map(judge).collect()
     }
 
     fn loses_mtls(&self, domain: &DomainView) -> bool {
@@ -196,15 +197,17 @@ impl<'a> Judge<'a, '_> {
         old: Option<&Landing<'a>>,
         new: &Landing<'a>,
     ) -> impl Iterator<Item = (Exit<'a>, String)> {
-        let exits = old.into_iter().flat_map(|old| self.before.exits(old));
+        let exits = old.into_iter().flat_map(|old| self.before.exits(old, Declared));
         let known: HashSet<_> = exits.map(|exit| (exit.is_http, exit.endpoint)).collect();
         // These clients could reach one of the old endpoints by some name, so the new ones give them nothing.
         let reached = known.iter().flat_map(|(_, endpoint)| self.before.entrances(endpoint));
         let exposed_to = reached.map(|(_, clients)| (**clients).clone()).reduce(|all, more| all.union(&more));
         let clients = self.after.clients_of_rule(new);
         let name = new.traffic;
-        let fresh =
-            self.after.exits(new).filter(move |exit| !known.contains(&(exit.is_http, exit.endpoint.clone())));
+        let fresh = self
+            .after
+            .exits(new, Declared)
+            .filter(move |exit| !known.contains(&(exit.is_http, exit.endpoint.clone())));
         fresh.filter_map(move |exit| {
             let door =
                 |open: Traffic<'_>, clients: &ClientSet, guarded: Traffic<'_>, admitted: &ClientSet| {
