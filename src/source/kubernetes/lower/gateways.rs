@@ -221,10 +221,9 @@ pub fn closest<'a>(all: &'a [GatewayVerdict], port: u16, host: &NamePattern) -> 
     let counts =
         |it: &&ListenerVerdict| !it.is_tcp() && matches!(it.refused, None | Some((PROTOCOL_CONFLICT, _)));
     let listeners = all.iter().flat_map(|gateway| &gateway.listeners).filter(counts);
+    let covering: Vec<_> = host.with_wider().collect();
     let mut fitting: Vec<&ListenerVerdict> = Vec::new();
-    for listener in
-        listeners.filter(|it| it.spec.port == port && host.with_wider().any(|wider| wider == it.hostname))
-    {
+    for listener in listeners.filter(|it| it.spec.port == port && covering.contains(&it.hostname)) {
         // One that isn't served may no more carve names out of another namespace's older wildcard than one that is.
         let outranks = |older: &&ListenerVerdict| {
             older.gateway.0 != listener.gateway.0
