@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::query::{Query, QueryResult, Rejection, json};
 use crate::controller::Gateway;
-use crate::model::{ClientClass, ClientClasses, ClientSet, Hostname};
+use crate::model::{ClientClass, ClientClasses, ClientSet, Hostname, Ingress};
 use crate::route::{Choice, Table};
 use crate::telemetry::{Outcome, Record};
 use crate::view::{Explanation, HelloQuery, choose_ingress};
@@ -92,9 +92,9 @@ fn hellos(table: &Table, host: &Hostname) -> Vec<HelloQuery> {
         }
     }
     if hellos.is_empty() {
-        let for_routes = |at: &usize| !table.routing.ingresses[*at].forwards;
-        let ingress =
-            choose_ingress(&table.routing, None).into_iter().chain(0..table.indexes.len()).find(for_routes);
+        let implied = Ingress::implied_among(&table.routing.ingresses);
+        let chosen = choose_ingress(&table.routing, None).ok().filter(|at| implied.contains(at));
+        let ingress = chosen.or(implied.first().copied());
         hellos.extend(ingress.map(|ingress| ask(ingress, "")));
     }
     hellos

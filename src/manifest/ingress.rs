@@ -5,7 +5,7 @@ use super::guards::{self, GUARDS, read_networks};
 use super::limits::{MAX_EXTRA_ALPN, MAX_NON_TLS};
 use super::metadata::{Metadata, PLATFORM_FIELDS};
 use super::non_tls::{FORWARD, NON_TLS, OwnRule};
-use super::shape::Length::{Any, AtMost, NonEmpty};
+use super::shape::Length::{Any, AtMost};
 use super::shape::{Boolean, Duration, List, Object, OneOf, PositiveDuration, Text};
 use super::table::{FieldTable, fields};
 use super::yaml::Value;
@@ -14,13 +14,15 @@ use crate::model::{Ingress, Kind, ListenAddr, ListenProtocol, Listener, Networks
 /// The fields that say how to read a connection's first bytes.
 const NEED_READING: [&str; 7] =
     ["httpListen", "nonTls", "postgres", "quic", "quicIdleTimeout", "extraAlpn", "onNoMatch"];
+/// The fields that add to what the addresses of `listen` take.
+const NEED_LISTEN: [&str; 3] = ["nonTls", "postgres", "quic"];
 const LISTEN_HELP: &str = "list an address such as \":8443\", or remove `listen` to use `--listen`";
 
 fields! {
     pub static SPEC = FieldTable { includes: &[&GUARDS], ignores: PLATFORM_FIELDS, ..FieldTable::new("ingress") };
     struct IngressFields {
-        /// Addresses such as ":8443". Default: --listen.
-        listen "listen": List(&Text, NonEmpty(LISTEN_HELP)).not_null()
+        /// Addresses such as ":8443". Beside httpListen, [] opens no TLS port. Default: --listen.
+        listen "listen": List(&Text, Any).not_null()
             .synonyms(&["bind", "address", "addresses", "port", "ports", "listeners", "listenAddress", "entryPoints"]),
         /// From the accept to a whole hello. Default: 10s.
         hello_timeout "helloTimeout": PositiveDuration
@@ -95,9 +97,21 @@ impl IngressSpec {
         let hello_timeout = spec.hello_timeout.value().unwrap_or(defaults.hello_timeout);
         let mut rules: Vec<_> =
             spec.non_tls.items().filter_map(|item| OwnRule::read_non_tls(item, hello_timeout)).collect();
+        let is_set = |field: &Field<'_>| !matches!(field.value(), Value::Bool(false));
+        if let Some(listen) = spec.listen.field().filter(|listen| listen.items().next().is_none()) {
+            if listen.is_null() || spec.http_listen.items().next().is_none() {
+                let help =
+                    format!("{LISTEN_HELP}; for plain HTTP alone, write `listen: []` beside `httpListen`");
+                listen.error("`listen` is empty", help);
+            } else {
+                for field in NEED_LISTEN.iter().filter_map(|key| map.get(key)).filter(is_set) {
+                    let message = format!("`listen: []` opens no TLS port, so `{}` can't apply", field.key);
+                    field.at_key().error(message, "remove it, or list an address in `listen`");
+                }
+            }
+        }
         if let Some(forward) = spec.forward.map() {
             rules = vec![OwnRule::read_forward(forward)];
-            let is_set = |field: &Field<'_>| !matches!(field.value(), Value::Bool(false));
             for field in NEED_READING.iter().filter_map(|key| map.get(key)).filter(is_set) {
                 let message =
                     format!("`forward` reads nothing of a connection, so `{}` can't apply", field.key);

@@ -83,6 +83,17 @@ impl Ingress {
         self.addresses(protocol).next().is_some()
     }
 
+    /// Whether it has `listen: []`, so that no hello ever comes to it.
+    pub fn is_http_only(&self) -> bool {
+        self.takes(ListenProtocol::Http) && !self.takes(ListenProtocol::Tls)
+    }
+
+    /// The places of the ingresses that are meant where none is named: those that take hellos, or else those for plain HTTP.
+    pub fn implied_among(all: &[Self]) -> Vec<usize> {
+        let has_tls = all.iter().any(|each| !each.forwards && !each.is_http_only());
+        (0..all.len()).filter(|at| !(all[*at].forwards || (has_tls && all[*at].is_http_only()))).collect()
+    }
+
     pub fn addresses(&self, protocol: ListenProtocol) -> impl Iterator<Item = ListenAddr> {
         let listeners = self.listeners.iter().filter(move |listener| listener.protocol == protocol);
         listeners.map(|listener| listener.addr)

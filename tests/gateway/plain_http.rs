@@ -1,5 +1,6 @@
 //! Plain HTTP on `httpListen`: the redirect, `httpPort`, and ACME through both.
 
+mod alone;
 mod paths;
 
 use std::fs;

@@ -75,6 +75,9 @@ pub struct Explanation {
     non_tls_entries: Vec<NonTlsEntry>,
     /// The ingress forwards, so the rule takes every connection, whatever its first bytes.
     forward: bool,
+    /// The ingress has no TLS listener, so the rule counts only for plain HTTP.
+    #[serde(default)]
+    http_only: bool,
     /// Where the hello goes from other clients, by `client` conditions.
     other_clients: Vec<String>,
     /// Which of the rule, its plain HTTP and the ingress's `nonTls` are written and not served.
@@ -182,6 +185,7 @@ impl Explanation {
             refusal: is_refused.then(|| INGRESS_REFUSES.to_owned()),
             closed: routing.closed.iter().filter(is_its_own).map(ClosedView::new).collect(),
             forward: ingress.forwards,
+            http_only: ingress.is_http_only(),
             other_clients: other_clients(routing, index, hello, choice),
             ..Self::default()
         };
@@ -192,6 +196,9 @@ impl Explanation {
                 explanation.nearest = nearest(routing, query.ingress, hello, client);
                 explanation.refusal = explanation.refusal.or_else(|| fenced_off(ingress, hello));
             }
+        }
+        if ingress.is_http_only() {
+            explanation.refuse("the ingress serves only plain HTTP, so no hello comes to it");
         }
         if query.is_quic {
             explanation.judge_quic(ingress);
@@ -376,9 +383,7 @@ pub fn choose_ingress(routing: &Routing, name: Option<&str>) -> Result<usize, Un
     if name.is_none() && routing.ingresses.len() == 1 {
         return Ok(0);
     }
-    let for_routes: Vec<_> =
-        (0..routing.ingresses.len()).filter(|at| !routing.ingresses[*at].forwards).collect();
-    if let (None, &[at]) = (name, &for_routes[..]) {
+    if let (None, &[at]) = (name, &Ingress::implied_among(&routing.ingresses)[..]) {
         return Ok(at);
     }
     let wanted = name.unwrap_or("default");

@@ -18,9 +18,16 @@ impl fmt::Display for Explanation {
         let ids = format!("ALPN {}", self.alpn.join(", "));
         let alpn = if self.alpn.is_empty() { "no ALPN" } else { &ids };
         let transport = if self.quic { ", over QUIC" } else { "" };
-        match self.forward {
-            true => writeln!(f, "hello         isn't read, because the ingress has `forward`")?,
-            false => writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(alpn))?,
+        if self.forward {
+            writeln!(f, "hello         isn't read, because the ingress has `forward`")?;
+        } else if self.http_only {
+            writeln!(
+                f,
+                "hello         isn't taken for {}, because the ingress has `listen: []`",
+                Shown(name)
+            )?;
+        } else {
+            writeln!(f, "hello         {}, {}{transport}", Shown(name), Shown(alpn))?;
         }
         writeln!(f, "ingress       {}", Shown(&self.ingress))?;
         self.listen.iter().try_for_each(|addr| writeln!(f, "  listener    {}", Shown(addr)))?;

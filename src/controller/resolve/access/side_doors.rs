@@ -168,7 +168,8 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
     let mut clients = HashMap::<_, Rc<ClientSet>>::default();
     for way in ways.all() {
         for listing in ways.listings(way) {
-            if ways.taker(ways.ingress(way), listing) == Some(way) {
+            // An ingress for plain HTTP may only redirect the name, so its clients don't count as the name's elsewhere.
+            if !ways.is_http_only(way) && ways.taker(ways.ingress(way), listing) == Some(way) {
                 winners.entry(ListedName { clients: None, ..listing }).or_default().push((way, listing));
             }
             // A rule that can never win still says which server has the name.
@@ -229,7 +230,7 @@ fn by_the_name_itself<'a>(
 ) -> Vec<SideDoor<'a>> {
     let mut doors = Vec::new();
     for name in names.iter().filter(|name| name.destination.backend.checks_host) {
-        for open in ways.takers(name.name) {
+        for open in ways.takers(name.name).into_iter().filter(|open| !ways.is_http_only(*open)) {
             let Some(client) = name.outsider(ways, open) else { continue };
             // The name's own rule may have other matches for more clients, which needn't cover this name.
             if open == name.way && !ways.takes(open, name.name, client) {

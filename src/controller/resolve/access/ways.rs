@@ -273,17 +273,24 @@ impl<'a> Ways<'a> {
         match self.rule(way).condition {
             Condition::Request(..) => {
                 self.routing.ingresses[self.ingress(way)].takes(ListenProtocol::Http)
-                    && self.is_live(Choice { rule: way.rule - 1, ..way })
+                    && self.may_win(Choice { rule: way.rule - 1, ..way })
             }
-            // A later rule of its route can win it a name from the other route that outranks its pattern.
-            _ => {
-                let is_outranked = |listing: ListedName<'_>| {
-                    matches!(listing.name, NamePattern::Regex(_))
-                        && self.taker(self.ingress(way), listing).is_none_or(|taker| taker.route != way.route)
-                };
-                self.is_taken(way) || self.listings(way).any(is_outranked)
-            }
+            _ => !self.is_http_only(way) && self.may_win(way),
         }
+    }
+
+    /// Whether the rule's ingress serves only plain HTTP.
+    pub fn is_http_only(&self, way: Choice) -> bool {
+        self.routing.ingresses[self.ingress(way)].is_http_only()
+    }
+
+    fn may_win(&self, way: Choice) -> bool {
+        // A later rule of its route can win it a name from the other route that outranks its pattern.
+        let is_outranked = |listing: ListedName<'_>| {
+            matches!(listing.name, NamePattern::Regex(_))
+                && self.taker(self.ingress(way), listing).is_none_or(|taker| taker.route != way.route)
+        };
+        self.is_taken(way) || self.listings(way).any(is_outranked)
     }
 
     /// The destinations that it gives new connections to. Plain HTTP counts as a way to its rule's TLS endpoints too,

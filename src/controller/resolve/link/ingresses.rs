@@ -25,7 +25,7 @@ pub struct Ingresses<'a> {
     pub settings: Vec<Ingress>,
     /// With their files, in the order of `settings`. It is empty where the built-in ingress serves.
     declared: Vec<(&'a IngressManifest, &'a ManifestFile)>,
-    /// The places of those that don't forward.
+    /// The places of those that a route without a parent may belong to.
     for_routes: Vec<usize>,
     public: Directory<'a, usize>,
     private: Directory<'a, usize>,
@@ -48,7 +48,7 @@ impl<'a> Ingresses<'a> {
             let id = ObjectId::unscoped(Kind::PublicIngress, DEFAULT);
             settings.push(Ingress::public(id, options.listen.clone()));
         }
-        let for_routes = (0..settings.len()).filter(|at| !settings[*at].forwards).collect();
+        let for_routes = Ingress::implied_among(&settings);
         let ingresses = Self { settings, declared, for_routes, public, private };
         ingresses.refuse_overlaps(report);
         ingresses.refuse_parent_labels(files, report);
@@ -185,6 +185,9 @@ impl<'a> Ingresses<'a> {
         let narrowest = defaults.iter().map(|(metadata, _)| metadata.id.scope().key_count()).max();
         defaults.retain(|(metadata, _)| Some(metadata.id.scope().key_count()) == narrowest);
         let cause = match defaults[..] {
+            [(_, at)] if self.settings[at].is_http_only() && !self.for_routes.contains(&at) => {
+                "the one named `default` serves only plain HTTP"
+            }
             [(_, ingress)] => return Some(ingress),
             [] => "none of the ingresses in its scope is named `default`",
             _ => "several ingresses are named `default`",
