@@ -17,7 +17,7 @@ spec:
   httpListen: [":4", "127.0.0.1:5"]
   nonTls:
     - {protocol: ssh, deploymentConfig: ssh, port: 22, afterSilence: 500ms, deny: 10.0.0.2}
-    - {startsWith: "hex:0501", refuse: true}
+    - {startsWith: "hex:0501", client: 10.1.0.0/16, refuse: true}
     - {destinations: {deploymentConfig: ssh}, idleTimeout: 1m}
   postgres: yes
   quic: true

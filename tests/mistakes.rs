@@ -149,8 +149,11 @@ fn random_folder(rng: &mut StdRng) -> Folder {
         }
         let mut spec = json!({"listen": [format!(":{port}")], "httpListen": [format!(":{}", port + 10)]});
         let rest = maybe_guarded(json!({"deploymentConfig": random_backend(rng)}), 0.5, rng);
-        let ssh =
+        let mut ssh =
             maybe_guarded(json!({"protocol": "ssh", "deploymentConfig": random_backend(rng)}), 0.5, rng);
+        if rng.random_bool(0.4) {
+            ssh["client"] = json!([NETWORKS.choose(rng)]);
+        }
         match rng.random_range(0..10) {
             0 => spec["nonTls"] = rest,
             1 => spec["nonTls"] = json!([ssh, rest]),
@@ -228,8 +231,10 @@ fn takings(table: &Table) -> Vec<Taking> {
     let mut takings = Vec::new();
     for (ingress, index) in table.indexes.iter().enumerate() {
         for client in clients() {
-            let others =
-                OPENINGS.into_iter().filter_map(|bytes| index.lookup_other(bytes)).chain(index.forward);
+            let others = OPENINGS
+                .into_iter()
+                .filter_map(|bytes| index.lookup_other(bytes, Some(client).into()))
+                .chain(index.forward);
             takings.extend(others.map(|way| Taking { client, ingress, way, asked: None }));
             for asked @ (_, name) in NAMES {
                 let host = Hostname::parse(name).ok();

@@ -117,6 +117,7 @@ fn ingresses(table: &Table) -> Vec<Value> {
             "forward": view.forward,
             "guards": set_fields(&view.guards),
             "afterSilence": view.after_silence,
+            "afterSilenceByClient": view.after_silence_by_client,
             "fences": view.fences,
             "exactNamesOnly": view.exact_names_only,
             "closed": view.closed,

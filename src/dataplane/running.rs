@@ -116,7 +116,7 @@ impl Dataplane {
             }
         }
         let hears_silence =
-            ingresses.iter().filter(|ingress| ingress.after_silence.is_some() || ingress.forwards);
+            ingresses.iter().filter(|ingress| !ingress.silent_entries.is_empty() || ingress.forwards);
         let mut eager: Vec<_> =
             hears_silence.flat_map(|ingress| ingress.addresses(ListenProtocol::Tls)).collect();
         // The challenge server's deadlines, and its choice of the oldest, count from the connect.

@@ -4,7 +4,7 @@ use super::field::{Field, Map, Placed};
 use super::guards::{self, GUARDS, read_networks};
 use super::limits::{MAX_EXTRA_ALPN, MAX_NON_TLS};
 use super::metadata::{Metadata, PLATFORM_FIELDS};
-use super::non_tls::{FORWARD, NON_TLS, OwnRule};
+use super::non_tls::{FORWARD, NON_TLS, OwnRule, report_refusals_that_silence_evades};
 use super::shape::Length::{Any, AtMost};
 use super::shape::{Boolean, Duration, List, Object, OneOf, PositiveDuration, Text};
 use super::table::{FieldTable, fields};
@@ -118,10 +118,14 @@ impl IngressSpec {
                 field.at_key().error(message, "remove it, or give it an ingress of its own");
             }
         }
+        if let Some(field) = spec.non_tls.field() {
+            report_refusals_that_silence_evades(field, &rules);
+        }
+        let entries = rules.iter().filter_map(|rule| rule.opening.clone());
         let settings = Ingress {
             hello_timeout,
             forwards: spec.forward.field().is_some(),
-            after_silence: rules.iter().filter_map(|rule| rule.opening.as_ref()?.after_silence).min(),
+            silent_entries: entries.filter(|entry| entry.after_silence.is_some()).collect(),
             idle_timeout: spec.idle_timeout.value().unwrap_or(defaults.idle_timeout),
             on_no_match: spec.on_no_match.value().unwrap_or(defaults.on_no_match),
             guards: guards::read(map),

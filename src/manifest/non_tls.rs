@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use super::action::{DESTINATIONS, DestinationSpec, HANDLING, WrittenAction};
 use super::field::{Field, Map};
-use super::guards::GUARDS;
-use super::shape::{Name, OneOf, Port, PositiveDuration, Text};
+use super::guards::{GUARDS, read_networks};
+use super::shape::Length::NonEmpty;
+use super::shape::{List, Name, OneOf, Port, PositiveDuration, Text};
 use super::table::{FieldTable, fields};
 use super::yaml::Place;
-use crate::model::{KnownProtocol, OtherMatch, Signature};
+use crate::model::{ClientSet, KnownProtocol, OtherMatch, Signature};
 use crate::protocol::OtherProtocol;
 
 const TARGET_HELP: &str = "name the DeploymentConfig that takes the connections";
+const CLIENT_HELP: &str = "list a network, or remove `client` to take every client";
 const TARGET_KEYS: &[&str] = &["deploymentConfig", "destinations", "refuse"];
 const PROTOCOLS: [(&str, KnownProtocol); 5] = [
     ("ssh", KnownProtocol::Ssh),
@@ -41,6 +43,9 @@ fields! {
         starts_with "startsWith": Text.not_null().synonyms(&["prefix", "payload", "banner", "regexPatterns"]),
         /// Also takes clients that say nothing for this long.
         after_silence "afterSilence": PositiveDuration,
+        /// Holds for these client IPs or CIDRs. Other clients go on to the next entry.
+        client "client": List(&Text, NonEmpty(CLIENT_HELP)).not_null()
+            .synonyms(&["src", "source", "from", "clientIP", "remoteAddr", "remoteIP", "geo"]),
     }
 
     static SOLE_DESTINATION = FieldTable::new("soleDestination");
@@ -88,6 +93,7 @@ impl OwnRule {
                 "write a shorter time, or raise `helloTimeout`",
             );
         }
+        let clients = fields.client.field().map(|_| read_networks(fields.client.items()).into());
         let signature = match (fields.protocol.field(), fields.starts_with.field()) {
             (Some(_), Some(second)) => {
                 let message = "an entry has `protocol` or `startsWith`, and not both";
@@ -98,7 +104,29 @@ impl OwnRule {
             (None, None) => Signature::Rest,
         };
         let after_silence = after_silence.map(|silence| silence.min(hello_timeout));
-        Some(Self { opening: Some(OtherMatch { signature, after_silence }.into()), ..rule })
+        Some(Self { opening: Some(OtherMatch { signature, after_silence, clients }.into()), ..rule })
+    }
+}
+
+/// Silence goes to the entry that waits least, wherever it stands. So a client that one entry refuses could reach a later
+/// one by saying nothing.
+pub fn report_refusals_that_silence_evades(non_tls: Field<'_>, rules: &[OwnRule]) {
+    for (at, refusal) in rules.iter().enumerate().filter(|(_, rule)| rule.action.spec.refuse) {
+        let Some(own) = &refusal.opening else { continue };
+        let Some(refused) = own.clients.as_deref().map(ClientSet::allowed_by) else { continue };
+        let is_evasion = |later: &Arc<OtherMatch>| {
+            let has_refused = |named| !ClientSet::allowed_by(named).intersection(&refused).is_empty();
+            own.signature.covers(&later.signature)
+                && !own.keeps_its_clients_from(later)
+                && later.clients.as_deref().is_none_or(has_refused)
+        };
+        let mut serving = rules.iter().enumerate().skip(at + 1).filter(|(_, rule)| !rule.action.spec.refuse);
+        if let Some((later, _)) = serving.find(|(_, rule)| rule.opening.as_ref().is_some_and(is_evasion)) {
+            non_tls.error(
+                format!("a client that entry {at} of `nonTls` refuses can still reach entry {later}, by saying nothing"),
+                format!("give entry {at} the same `afterSilence`"),
+            );
+        }
     }
 }
 

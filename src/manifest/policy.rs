@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -16,7 +17,7 @@ use super::non_tls::OwnRule;
 use super::table::{Dialect, FieldTable};
 use super::unknown::refuse_unknown;
 use super::yaml::{Document, Node};
-use crate::model::{Backend, Host, Kind, ObjectId, Shown};
+use crate::model::{Backend, Host, Kind, Networks, ObjectId, Shown};
 
 pub type Fields = serde_json::Map<String, Value>;
 
@@ -155,12 +156,17 @@ fn report_shadowed_entries(non_tls: Field<'_>, entries: &[OwnRule]) {
     for (at, entry) in entries.iter().enumerate() {
         let Some(opening) = &entry.opening else { continue };
         let mut earlier = entries[..at].iter().filter_map(|earlier| earlier.opening.as_ref());
-        let Some(taker) = earlier.position(|earlier| earlier.signature.covers(&opening.signature)) else {
+        let has_its_clients =
+            |named: &Arc<Networks>| opening.clients.as_ref().is_some_and(|own| named.covers(own));
+        let Some(taker) = earlier.position(|earlier| {
+            earlier.signature.covers(&opening.signature)
+                && earlier.clients.as_ref().is_none_or(has_its_clients)
+        }) else {
             continue;
         };
         let message = format!("entry {taker} of `nonTls` takes the clients of entry {at}");
         let help = "put the narrower entry first, or remove one";
-        if entry.action.has_guards() {
+        if entry.action.has_guards() || opening.clients.is_some() {
             non_tls.error(message + ", whose guards would keep nobody out", help);
         } else if opening.after_silence.is_none() {
             non_tls.warn(&message, help);

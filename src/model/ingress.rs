@@ -1,6 +1,7 @@
 //! Ingresses: their listeners, and whom they admit.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use super::address::ListenAddr;
 use super::guards::{Guards, Networks};
 use super::hostname::NamePattern;
 use super::id::ObjectId;
+use super::opening::OtherMatch;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ingress {
@@ -18,8 +20,8 @@ pub struct Ingress {
     pub hello_timeout: Duration,
     /// Its one rule takes every connection at once, so its listeners read no hello.
     pub forwards: bool,
-    /// A client that says nothing for this long counts as one of another protocol. It is the least of its `nonTls` entries'.
-    pub after_silence: Option<Duration>,
+    /// The entries of its `nonTls` that have `afterSilence`.
+    pub silent_entries: Vec<Arc<OtherMatch>>,
     /// For rules that set none. Zero is never.
     pub idle_timeout: Duration,
     pub on_no_match: OnNoMatch,
@@ -64,7 +66,7 @@ impl Ingress {
             guards: Guards::default(),
             proxy_peers: Networks::default(),
             forwards: false,
-            after_silence: None,
+            silent_entries: Vec::new(),
             postgres: false,
             quic_idle_timeout: Duration::from_secs(120),
             fences: HashSet::new(),
@@ -81,6 +83,13 @@ impl Ingress {
 
     pub fn takes(&self, protocol: ListenProtocol) -> bool {
         self.addresses(protocol).next().is_some()
+    }
+
+    /// How long the client may say nothing before it counts as one of another protocol.
+    pub fn after_silence(&self, client: IpAddr) -> Option<Duration> {
+        let holds =
+            |entry: &&Arc<OtherMatch>| entry.clients.as_ref().is_none_or(|named| named.allows(client));
+        self.silent_entries.iter().filter(holds).filter_map(|entry| entry.after_silence).min()
     }
 
     /// Whether it has `listen: []`, so that no hello ever comes to it.

@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use data_encoding::HEXLOWER_PERMISSIVE;
 use serde::{Deserialize, Serialize};
+
+use super::guards::Networks;
 
 /// Far more than any protocol's signature.
 const MAX_PREFIX: usize = 256;
@@ -17,6 +20,17 @@ pub struct OtherMatch {
     pub signature: Signature,
     /// It also takes a client that says nothing for this long.
     pub after_silence: Option<Duration>,
+    /// It holds only for these clients. Others go on to the next entry.
+    #[serde(rename = "client", default, skip_serializing_if = "Option::is_none")]
+    pub clients: Option<Arc<Networks>>,
+}
+
+impl OtherMatch {
+    /// Whether none of its clients can come to a `later` entry, by any bytes or by silence.
+    pub fn keeps_its_clients_from(&self, later: &Self) -> bool {
+        let takes_silence_first = |theirs| self.after_silence.is_some_and(|own| own <= theirs);
+        self.signature.covers(&later.signature) && later.after_silence.is_none_or(takes_silence_first)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,9 +85,11 @@ impl fmt::Display for OtherMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.signature.fmt(f)?;
         let silence = self.after_silence.filter(|_| self.signature != Signature::Rest);
-        silence
-            .into_iter()
-            .try_for_each(|time| write!(f, ", or {} of silence", super::duration::format(time)))
+        if let Some(time) = silence {
+            write!(f, ", or {} of silence", super::duration::format(time))?;
+        }
+        let comma = if silence.is_some() { "," } else { "" };
+        self.clients.iter().try_for_each(|clients| write!(f, "{comma} from {clients}"))
     }
 }
 

@@ -58,6 +58,12 @@ impl Rule {
         self.action.target == ActionTarget::Refuse
             || self.action.guards.as_ref().is_some_and(|guards| guards.is_restricted())
             || self.hello_matches().iter().any(|each| each.clients.is_some())
+            || self.entry().is_some_and(|entry| entry.clients.is_some())
+    }
+
+    /// Its condition, if it is an entry of `nonTls`.
+    pub fn entry(&self) -> Option<&Arc<OtherMatch>> {
+        if let Condition::OtherProtocol(entry) = &self.condition { Some(entry) } else { None }
     }
 }
 

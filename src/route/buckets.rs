@@ -46,7 +46,12 @@ pub enum Client<'a> {
     Unlisted,
 }
 
-impl Client<'_> {
+impl<'a> Client<'a> {
+    /// The clients of a `client` condition. Without one, those whom no other condition takes.
+    pub fn of(condition: Option<&'a Networks>) -> Self {
+        condition.map_or(Self::Unlisted, Self::Among)
+    }
+
     /// Whether a match with this `client` condition, or with none, holds for it.
     pub fn meets(self, condition: Option<&Networks>) -> bool {
         let Some(networks) = condition else { return true };

@@ -100,8 +100,8 @@ impl Index {
     }
 
     /// The entry of `nonTls` that takes these first bytes, or the one that takes silence if there are none.
-    pub fn lookup_other(&self, bytes: &[u8]) -> Option<Choice> {
-        let mut entries = self.other_protocols.iter();
+    pub fn lookup_other(&self, bytes: &[u8], client: Client<'_>) -> Option<Choice> {
+        let mut entries = self.entries_for(client);
         let found = match bytes {
             [] => entries
                 .filter(|(entry, _)| entry.after_silence.is_some())
@@ -112,21 +112,25 @@ impl Index {
     }
 
     /// Whether further bytes could change what [`Self::lookup_other`] gives.
-    pub fn wants_more_than(&self, bytes: &[u8]) -> bool {
-        let mut verdicts = self.other_protocols.iter().map(|(entry, _)| opens_with(&entry.signature, bytes));
+    pub fn wants_more_than(&self, bytes: &[u8], client: Client<'_>) -> bool {
+        let mut verdicts = self.entries_for(client).map(|(entry, _)| opens_with(&entry.signature, bytes));
         verdicts.find(|verdict| *verdict != Some(false)) == Some(None)
     }
 
     /// The first entry of `nonTls` that takes all that `signature` does.
-    pub fn lookup_signature(&self, signature: &Signature) -> Option<Choice> {
-        self.other_protocols
-            .iter()
+    pub fn lookup_signature(&self, signature: &Signature, client: Client<'_>) -> Option<Choice> {
+        self.entries_for(client)
             .find(|(entry, _)| entry.signature.covers(signature))
             .map(|(_, choice)| *choice)
     }
 
     pub fn other_protocols(&self) -> impl Iterator<Item = Choice> {
         self.other_protocols.iter().map(|(_, choice)| *choice)
+    }
+
+    /// The `client` conditions of the entries of `nonTls`.
+    pub fn entry_clients(&self) -> impl Iterator<Item = &Arc<Networks>> {
+        self.other_protocols.iter().filter_map(|(entry, _)| entry.clients.as_ref())
     }
 
     /// The name with the groups of the match by which the rule for hellos at `choice` took it: those of the longest
@@ -233,6 +237,10 @@ impl Index {
             rivals.extend(parents.into_iter().map(NamePattern::Below));
         }
         rivals
+    }
+
+    fn entries_for(&self, client: Client<'_>) -> impl Iterator<Item = &(Arc<OtherMatch>, Choice)> {
+        self.other_protocols.iter().filter(move |(entry, _)| client.meets(entry.clients.as_deref()))
     }
 
     fn bars_wildcards(&self, name: Option<&Hostname>) -> bool {

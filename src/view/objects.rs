@@ -40,7 +40,7 @@ pub(crate) use view;
 view! {
     IngressView(
         ingress @ Ingress {
-            id, label, listeners: _, forwards, hello_timeout, after_silence, idle_timeout, on_no_match, guards, proxy_peers,
+            id, label, listeners: _, forwards, hello_timeout, silent_entries, idle_timeout, on_no_match, guards, proxy_peers,
             postgres, quic_idle_timeout, fences, exact_names_only,
         } => &Ingress,
         closed => Vec<ClosedView>,
@@ -52,7 +52,11 @@ view! {
         quic_listen: Vec<Spelt<ListenAddr>> = ingress.addresses(ListenProtocol::Quic).map(Spelt).collect(),
         forward: bool = *forwards,
         hello_timeout: String = duration::format(*hello_timeout),
-        after_silence: Option<String> = after_silence.map(duration::format),
+        /// The least that any client waits.
+        after_silence: Option<String> =
+            silent_entries.iter().filter_map(|entry| entry.after_silence).min().map(duration::format),
+        #[serde(default)]
+        after_silence_by_client: Vec<String> = silences_by_client(silent_entries),
         idle_timeout: String = duration::format(*idle_timeout),
         on_no_match: String = word(on_no_match),
         #[serde(flatten)]
@@ -113,8 +117,7 @@ view! {
     /// The rule at the place `at`, as it is written: together with its plain HTTP.
     RuleView(route => &Route, at => usize, endpoints => &Endpoints) {
         number: usize = route.rules[at].number,
-        non_tls: Option<Arc<OtherMatch>> =
-            if let Condition::OtherProtocol(entry) = &route.rules[at].condition { Some(entry.clone()) } else { None },
+        non_tls: Option<Arc<OtherMatch>> = route.rules[at].entry().cloned(),
         forward: bool = route.rules[at].condition == Condition::Always,
         matches: Vec<MatchView> = route.rules[at].hello_matches().iter().map(MatchView::new).collect(),
         action: ActionView = ActionView::of_rule(route, at, endpoints),
@@ -306,6 +309,11 @@ impl fmt::Display for Traffic<'_> {
 }
 
 impl RuleView {
+    /// Its `client`, if it is an entry of `nonTls`.
+    pub fn entry_clients(&self) -> Option<&Networks> {
+        self.non_tls.as_ref()?.clients.as_deref()
+    }
+
     /// All that it lists, each name with its match. Silence counts among all the rest, if the same entry takes both.
     pub fn traffic(&self) -> impl Iterator<Item = (Traffic<'_>, Option<&MatchView>)> {
         let named = self
@@ -337,6 +345,18 @@ impl HttpView {
         let own = http_port(tls, action).is_none().then(|| DestinationView::all(action, endpoints));
         Some(Self::new(own.unwrap_or_default(), settings)).filter(|view| *view != Self::default())
     }
+}
+
+/// Each `afterSilence` with its clients, unless all clients wait alike.
+fn silences_by_client(entries: &[Arc<OtherMatch>]) -> Vec<String> {
+    if entries.iter().all(|entry| entry.clients.is_none()) {
+        return Vec::new();
+    }
+    let in_words = |entry: &Arc<OtherMatch>| {
+        let who = entry.clients.as_ref().map_or("any client".to_owned(), ToString::to_string);
+        Some(format!("{} from {who}", duration::format(entry.after_silence?)))
+    };
+    entries.iter().filter_map(in_words).collect()
 }
 
 fn http_port(tls: &Action, http: &Action) -> Option<u16> {

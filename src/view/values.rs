@@ -3,12 +3,11 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
-use ipnet::IpNet;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use crate::model::{NamePattern, NameRegex, Networks};
+use crate::model::{NamePattern, NameRegex};
 
 /// A list of networks may have thousands.
 const ITEMS_IN_A_FIELD: usize = 20;
@@ -47,18 +46,6 @@ impl<'de> Deserialize<'de> for NamePattern {
             None if name.starts_with('(') => Ok(Self::NoSni),
             None => Self::parse(&name).map_err(D::Error::custom),
         }
-    }
-}
-
-impl Serialize for Networks {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.as_slice().iter().map(Spelt))
-    }
-}
-
-impl<'de> Deserialize<'de> for Networks {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self::new(Vec::<Spelt<IpNet>>::deserialize(deserializer)?.into_iter().map(|it| it.0).collect()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! `nonTls`: other protocols on a TLS port.
 
+mod clients;
 mod entries;
 mod programs;
 

@@ -14,7 +14,7 @@ use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
 use crate::model::{
-    Declared, Guards, Hostname, Match, NamePattern, ObjectId, Routing, Shown, Signature, counted,
+    Declared, Guards, Hostname, Match, NamePattern, Networks, ObjectId, Routing, Shown, Signature, counted,
 };
 use crate::source::files::{FileVersion, OnError, Snapshot, Versions};
 
@@ -311,6 +311,7 @@ fn has_lost_a_guard_with_its_end(old: &FileVersion, new: &FileVersion) -> bool {
         && !new.file.has_errors()
         && (guards(&old.file).ne(guards(&new.file))
             || guarded_matches(&old.file).ne(guarded_matches(&new.file))
+            || entry_clients(&old.file).ne(entry_clients(&new.file))
             || has_lost_a_bound(&old.file, &new.file)
             || enforced(&old.file) != enforced(&new.file)
             || parents(&old.file).zip(parents(&new.file)).any(|(old, new)| old != new))
@@ -343,6 +344,12 @@ fn has_lost_a_bound(old: &ManifestFile, new: &ManifestFile) -> bool {
         || actions(old).zip(actions(new)).any(|(old, new)| paths(new).is_some() && paths(old) != paths(new))
         || backends.any(|(old, new)| new.by_name.is_some() && old.by_name != new.by_name)
         || signatures(old).zip(signatures(new)).any(|(old, new)| old != new)
+}
+
+/// The `client` conditions of the entries of `nonTls`.
+fn entry_clients(file: &ManifestFile) -> impl Iterator<Item = &Networks> {
+    let rules = file.ingresses.iter().flat_map(|ingress| &ingress.spec.rules);
+    rules.filter_map(|rule| rule.opening.as_ref()?.clients.as_deref())
 }
 
 fn guarded_matches(file: &ManifestFile) -> impl Iterator<Item = &[Match]> {

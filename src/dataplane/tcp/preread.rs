@@ -163,7 +163,7 @@ impl Preread {
 
     /// When a client that has said nothing is taken to speak another protocol.
     fn silence_ends(&self, info: &ConnectionInfo) -> Option<Instant> {
-        let silence = info.ingress.settings.after_silence?;
+        let silence = info.ingress.settings.after_silence(info.client.ip())?;
         (self.flight.may_be_another_protocol() && self.flight.is_silent() && !self.is_probe)
             .then(|| info.accepted + silence)
     }

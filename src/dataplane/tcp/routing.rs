@@ -18,7 +18,7 @@ use crate::dataplane::shared::{Shared, scope};
 use crate::model::{ListenProtocol, OnNoMatch};
 use crate::protocol::http::{self, Request, SoleRequest};
 use crate::protocol::{Alert, FirstFlight, Hello, HelloError, OtherProtocol, Protocol, postgres};
-use crate::route::{HttpRoute, Index, Miss, Routed, Table};
+use crate::route::{Client, HttpRoute, Index, Miss, Routed, Table};
 use crate::telemetry::Outcome;
 use crate::upstream::{DialError, Endpoint};
 
@@ -84,7 +84,7 @@ pub fn settle_early(flight: &mut FirstFlight, info: &ConnectionInfo, shared: &Sh
 
 /// Whether further bytes could change which entry of `nonTls` takes a client that has sent these.
 pub fn wants_more(info: &ConnectionInfo, bytes: &[u8], shared: &Shared) -> bool {
-    ask_index(info, shared, |index| index.wants_more_than(bytes))
+    ask_index(info, shared, |index| index.wants_more_than(bytes, Client::At(info.client.ip())))
 }
 
 /// False if the connection's ingress has been removed.
@@ -184,7 +184,8 @@ impl Router<'_> {
             return Ok(RouteDecision::Cancel(endpoints, len));
         }
         let index = self.ingress.map(|at| &self.table.indexes[at]);
-        let Some(choice) = index.and_then(|index| index.lookup_other(bytes)) else {
+        let client = Client::At(self.info.client.ip());
+        let Some(choice) = index.and_then(|index| index.lookup_other(bytes, client)) else {
             return match protocol {
                 OtherProtocol::Unknown
                     if index.is_some_and(|index| index.other_protocols().next().is_some()) =>

@@ -103,7 +103,7 @@ impl<'a> Access<'a> {
             .flatten()
             .map(|named| self.clients(&Landing { clients: Some(named), ..*landing }));
         each.reduce(|all, more| all.union(&more).into())
-            .unwrap_or_else(|| self.clients(&Landing { clients: None, ..*landing }))
+            .unwrap_or_else(|| self.clients(&Landing { clients: landing.rule.entry_clients(), ..*landing }))
     }
 
     pub fn entrances(&self, endpoint: &str) -> &[Entrance<'a>] {

@@ -49,7 +49,7 @@ pub struct Landing<'a> {
     pub rule: &'a RuleView,
     /// The wildcard by which the rule has a name that it doesn't list.
     pub wildcard: Option<&'a NamePattern>,
-    /// The `client` of the match by which it has the name.
+    /// The `client` of the match by which it has the name, or of its entry of `nonTls`.
     pub clients: Option<&'a Networks>,
     /// A Domain enforces mTLS for the host.
     pub has_mtls: bool,
@@ -158,7 +158,11 @@ pub fn follow<'a>(traffic: Traffic<'a>, ingress: &str, sides: &Sides<'a>) -> Vec
     let mut places = HashMap::<_, usize>::default();
     for also in [None].into_iter().chain(rivals.into_iter().map(Some)) {
         let candidates = sides.each_ref().map(|side| side.candidates(ingress, traffic, also.as_ref()));
-        let classes = sides[0].classes.of(candidates.iter().flat_map(Candidates::client_conditions));
+        let indexes = sides.iter().filter_map(|side| side.index(ingress));
+        let is_entry = matches!(traffic, Traffic::Other(_) | Traffic::Silence);
+        let of_entries = indexes.filter(|_| is_entry).flat_map(Index::entry_clients);
+        let of_matches = candidates.iter().flat_map(Candidates::client_conditions);
+        let classes = sides[0].classes.of(of_matches.chain(of_entries));
         for class in classes.iter() {
             let clients = (classes.len() > 1).then(|| Rc::new(class.clients.clone()));
             let found = by_offer(traffic, also.as_ref(), ingress, class, sides, &candidates);
@@ -327,8 +331,8 @@ impl<'a> IndexedView<'a> {
     ) -> Option<Choice> {
         match traffic {
             Traffic::Name(_) => candidates.choose(alpn.iter().map(|id| &**id), client),
-            Traffic::Other(signature) => self.index(ingress)?.lookup_signature(signature),
-            Traffic::Silence => self.index(ingress)?.lookup_other(&[]),
+            Traffic::Other(signature) => self.index(ingress)?.lookup_signature(signature, client),
+            Traffic::Silence => self.index(ingress)?.lookup_other(&[], client),
             Traffic::Forwarded => self.index(ingress)?.forward,
         }
     }
@@ -338,10 +342,10 @@ impl<'a> IndexedView<'a> {
         let mut landings = Vec::new();
         for route in &self.routes {
             let rules = route.rules.iter().filter(|rule| is_wanted(rule));
-            for (traffic, each) in rules.flat_map(RuleView::traffic) {
+            for (rule, (traffic, each)) in rules.flat_map(|rule| rule.traffic().map(move |it| (rule, it))) {
                 let ids = each.map_or(&[][..], |each| &each.alpn);
                 let client =
-                    each.and_then(|each| each.client.as_deref()).map_or(Client::Unlisted, Client::Among);
+                    Client::of(each.and_then(|each| each.client.as_deref()).or(rule.entry_clients()));
                 let candidates = self.candidates(&route.ingress, traffic, None);
                 let offers = ids.chunks(1).chain(ids.is_empty().then_some(ids));
                 let choices = offers
@@ -388,7 +392,7 @@ impl<'a> IndexedView<'a> {
             route,
             rule,
             wildcard: listed.map(|(name, _)| name).filter(|listed| Some(*listed) != traffic.name()),
-            clients: listed.and_then(|(_, clients)| clients),
+            clients: listed.and_then(|(_, clients)| clients).or(rule.entry_clients()),
             has_mtls: is_denied || domains.iter().any(|domain| domain.tls_enabled.is_some()),
             is_denied,
         })

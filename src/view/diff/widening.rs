@@ -62,9 +62,11 @@ impl<'a> Judge<'a, '_> {
             // `among` may hold the clients of several matches, and a landing has the `client` of only one.
             Some(old) => self.moved(&Landing { clients: None, ..*old }, new, among),
             None => {
-                let others = self.before.landings.get(&new.traffic).filter(|_| new.traffic.name().is_some());
-                let each: Option<Vec<_>> =
-                    others.into_iter().flatten().map(|old| self.moved(old, new, among)).collect();
+                // What has no name is the same thing only on the same ingress.
+                let is_alike =
+                    |old: &&Landing<'a>| new.traffic.name().is_some() || old.ingress.name == new.ingress.name;
+                let others = self.before.landings.get(&new.traffic).into_iter().flatten().filter(is_alike);
+                let each: Option<Vec<_>> = others.map(|old| self.moved(old, new, among)).collect();
                 each.and_then(|mut reasons| reasons.pop())
             }
         };

@@ -6,7 +6,7 @@ use crate::hand_over::Service;
 const RDP: &[u8] = b"\x03\0\0\x13\x0e\xe0\0\0\0\0\0\x01\0\x08\0\x03\0\0\0";
 
 /// A [`Backend::named`] for each name, and their DeploymentConfigs.
-fn backends(names: &[&str]) -> (Vec<Backend>, String) {
+pub(super) fn backends(names: &[&str]) -> (Vec<Backend>, String) {
     let backends = Vec::from_iter(names.iter().copied().map(Backend::named));
     let manifest =
         |(name, backend): (&&str, &Backend)| Manifest::deployment(name, [backend.address]).to_string();
@@ -14,13 +14,13 @@ fn backends(names: &[&str]) -> (Vec<Backend>, String) {
     (backends, manifests)
 }
 
-fn listing(entries: Value) -> Manifest {
+pub(super) fn listing(entries: Value) -> Manifest {
     Manifest::ingress("edge").spec("nonTls", entries)
 }
 
 /// Which backend greets a client that has sent `bytes`, all of which it must have had.
 #[track_caller]
-fn taker(client: &Peer, bytes: &[u8]) -> String {
+pub(super) fn taker(client: &Peer, bytes: &[u8]) -> String {
     client.greeting().inspect(|_| client.expect(bytes)).unwrap_or_else(|| "nobody".to_owned())
 }
 

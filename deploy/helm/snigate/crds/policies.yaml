@@ -94,6 +94,13 @@ spec:
                       minItems: 1
                       nullable: true
                       type: array
+                    client:
+                      description: Holds for these client IPs or CIDRs. Other clients go on to the next entry.
+                      items:
+                        type: string
+                      minItems: 1
+                      nullable: true
+                      type: array
                     deny:
                       description: Client IPs or CIDRs to refuse; wins over allow.
                       items:
@@ -198,6 +205,13 @@ spec:
                     type: string
                   allow:
                     description: Client IPs or CIDRs to admit.
+                    items:
+                      type: string
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  client:
+                    description: Holds for these client IPs or CIDRs. Other clients go on to the next entry.
                     items:
                       type: string
                     minItems: 1

@@ -72,7 +72,7 @@ fn close(routing: &mut Routing, ways: Vec<(Choice, Reason)>) {
         match rule.condition {
             Condition::Request(..) => drop(rules.remove(way.rule)),
             Condition::OtherProtocol(_) if is_sole => {
-                routing.ingresses[*ingress].after_silence = None;
+                routing.ingresses[*ingress].silent_entries.clear();
                 routing.routes.remove(way.route);
             }
             // It keeps its clients, which a later rule would lead to another backend.

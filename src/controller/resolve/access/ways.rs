@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use crate::model::{
     Action, ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Kind,
-    ListenProtocol, NamePattern, Networks, ObjectId, Role, Routing, Rule, Target,
+    ListenProtocol, NamePattern, Networks, ObjectId, OtherMatch, Role, Routing, Rule, Target,
 };
 use crate::route::{Candidates, Choice, Client, Index};
 
@@ -212,7 +212,7 @@ impl<'a> Ways<'a> {
         let index = &self.indexes[self.ingress(way)];
         let mut shadows = Vec::new();
         if let Condition::OtherProtocol(entry) = &self.rule(way).condition {
-            let taker = index.lookup_signature(&entry.signature);
+            let taker = index.lookup_signature(&entry.signature, Client::of(entry.clients.as_deref()));
             shadows.extend(taker.map(|taker| Shadow { listing: None, taker, is_total: true }));
         }
         for listing in self.listings(way) {
@@ -262,7 +262,9 @@ impl<'a> Ways<'a> {
             Condition::Request(..) => self.is_live(way),
             Condition::OtherProtocol(entry) => {
                 let index = &self.indexes[ingress];
-                [index.lookup_signature(&entry.signature), index.lookup_other(&[])].contains(&Some(way))
+                let client = Client::of(entry.clients.as_deref());
+                [index.lookup_signature(&entry.signature, client), index.lookup_other(&[], client)]
+                    .contains(&Some(way))
             }
             Condition::Always => true,
         }
@@ -309,6 +311,10 @@ impl<'a> Ways<'a> {
             return self.audience(Choice { rule: way.rule - 1, ..way });
         }
         let work_out = || {
+            if let Some(entry) = self.rule(way).entry() {
+                let named = Vec::from_iter(entry.clients.as_deref());
+                return self.audience_among(way, named, self.refused_before_entry(way, entry));
+            }
             let named: Option<_> =
                 self.rule(way).hello_matches().iter().map(|each| each.clients.as_deref()).collect();
             let refused =
@@ -350,6 +356,15 @@ impl<'a> Ways<'a> {
         let named =
             refusals.into_iter().flat_map(|other| self.client_conditions(other).map(move |it| (other, it)));
         named.filter(wins).map(|(_, clients)| clients).collect()
+    }
+
+    /// As [`Self::refused`], for an entry of `nonTls`.
+    fn refused_before_entry(&self, way: Choice, entry: &OtherMatch) -> Vec<&'a Networks> {
+        let earlier = self.routing.routes[way.route].rules[..way.rule].iter();
+        let refusals =
+            earlier.filter(|rule| rule.action.target == ActionTarget::Refuse).filter_map(Rule::entry);
+        let barring = refusals.filter(|refusal| refusal.keeps_its_clients_from(entry));
+        barring.filter_map(|refusal| refusal.clients.as_deref()).collect()
     }
 
     fn client_conditions(&self, way: Choice) -> impl Iterator<Item = &'a Networks> + use<'a> {
@@ -394,7 +409,7 @@ impl<'a> Ways<'a> {
 
 impl ListedName<'_> {
     fn taker_among(self, candidates: &Candidates<'_>) -> Option<Choice> {
-        candidates.choose(self.alpn.map(|id| &**id), self.clients.map_or(Client::Unlisted, Client::Among))
+        candidates.choose(self.alpn.map(|id| &**id), Client::of(self.clients))
     }
 }
 

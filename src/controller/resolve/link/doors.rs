@@ -107,7 +107,8 @@ fn refuse_bypassed_entries(
     };
     for list in entries.chunk_by(|a, b| a.route == b.route) {
         let all: Vec<_> = list.iter().map(|way| (*way, servers_of(*way))).collect();
-        for (guarded, own) in all.iter().filter(|(way, _)| ways.rule(*way).is_guarded()) {
+        // An entry without guards of its own is guarded too, if an earlier one refuses some of its clients.
+        for (guarded, own) in &all {
             let admitted = ways.audience(*guarded).admitted();
             let mut wider =
                 all.iter().filter(|(open, _)| ways.audience(*open).first_outside(&admitted).is_some());

@@ -369,8 +369,8 @@ fn add_non_tls(
     let section = section(listener, effective);
     if !entries.is_empty() {
         let model = &mut *pass.model;
-        model.ingresses[at].after_silence =
-            effective.spec.as_ref().and_then(|spec| spec.settings.after_silence);
+        model.ingresses[at].silent_entries =
+            effective.spec.iter().flat_map(|spec| spec.settings.silent_entries.clone()).collect();
         let mut route = RouteBuilder::of_ingress(&model.ingresses, at).within(section.as_ref());
         for (opening, to, action) in entries {
             route = route.other_protocol(opening, to, &action);

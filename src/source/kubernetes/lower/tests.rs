@@ -490,6 +490,25 @@ fn guards_for_other_protocols_hold_or_close_the_way() {
 }
 
 #[test]
+fn an_entry_with_client_shadows_only_its_own_clients() {
+    let entry = |fields| with(json!({"deploymentConfig": "ssh"}), fields);
+    let from = |clients| entry(json!({"client": [clients]}));
+    for (entries, is_served) in [
+        ([from("10.0.0.0/8"), entry(json!({"allow": ["192.0.2.0/24"]}))], true),
+        ([from("10.1.0.0/16"), from("10.0.0.0/8")], true),
+        ([from("10.0.0.0/8"), from("10.1.0.0/16")], false),
+        ([entry(json!({})), from("10.0.0.0/8")], false),
+    ] {
+        let (model, _) = lowered(&[
+            gateway("system/a", &[json!({})]),
+            policy("ListenerPolicy", "system/a", json!({"nonTls": entries})),
+            service("system/ssh"),
+        ]);
+        assert_eq!(!model.routes.is_empty(), is_served, "{entries:?}");
+    }
+}
+
+#[test]
 fn a_backend_is_never_dialled_without_the_clients_address_that_its_policy_asks_for() {
     let cases = [
         (json!({"proxyProtocol": "v2"}), OK),
