@@ -13,7 +13,7 @@ spec:
   acceptProxyProtocol: *networks
   maxConnections: "10"
   maxConnectionsPerClient: 1
-  maxRatePerClient: 5
+  maxRatePerClient: 400/10s
   httpListen: [":4", "127.0.0.1:5"]
   nonTls:
     - {protocol: ssh, deploymentConfig: ssh, port: 22, afterSilence: 500ms, deny: 10.0.0.2}

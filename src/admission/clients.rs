@@ -8,16 +8,16 @@ use std::num::NonZeroU64;
 use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
-use crate::model::untranslated;
+use crate::model::{Rate, untranslated};
 use crate::sys::task::{locked, ticks};
 
 /// There are enough shards that two workers seldom want the same lock.
 const SHARDS: usize = 64;
 
-/// The table holds 131,072 clients in 2 MiB. An entry matters for a second at most, and no gateway accepts more in one.
+/// The table holds 131,072 clients in 2 MiB. An entry matters for its rate's window at most. That is mostly a second, in
+/// which no gateway accepts more.
 const SETS: usize = 1 << 14;
 const WAYS: usize = 8;
-const SECOND_NANOS: u64 = 1_000_000_000;
 
 /// What counts as one client.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -105,7 +105,7 @@ struct RateEntry {
 
 /// Counts one more of whatever `key` names, if that keeps within `rate` a second.
 pub fn is_within_rate(key: impl Hash, rate: u32, now: Instant) -> bool {
-    RATES.admits(key, rate, ticks(now), Tally::Count)
+    RATES.admits(key, Rate::per_second(rate), ticks(now), Tally::Count)
 }
 
 impl Rates {
@@ -114,15 +114,19 @@ impl Rates {
     }
 
     /// Whether one more connection keeps within `rate`. This is the generic cell rate algorithm.
-    pub fn admits(&self, client: impl Hash, rate: u32, now_micros: u64, tally: Tally) -> bool {
-        let key = self.hasher.hash_one(client);
+    pub fn admits(&self, client: impl Hash, rate: Rate, now_micros: u64, tally: Tally) -> bool {
+        // What a client owes under a long window must not hold it back after a reload to a short one.
+        let key = self.hasher.hash_one((client, rate.window));
         let now = now_micros * 1000;
         let mut set = locked(&self.sets[key as usize % SETS]);
         // A new client replaces the entry that is refilled first, so a client that is held back stays longest.
         let at = (0..WAYS).min_by_key(|&at| (set[at].key != key, set[at].refilled_at)).unwrap_or_default();
         let owed_until = if set[at].key == key { set[at].refilled_at.max(now) } else { now };
-        let refilled_at = owed_until + SECOND_NANOS / u64::from(rate.max(1));
-        let is_within = refilled_at <= now + SECOND_NANOS;
+        let count = u64::from(rate.count.max(1));
+        let interval = rate.window.as_nanos() as u64 / count;
+        let refilled_at = owed_until + interval;
+        // The interval is rounded down, so the window itself could hold more than the count.
+        let is_within = interval == 0 || refilled_at <= now + interval * count;
         if is_within && tally == Tally::Count {
             set[at] = RateEntry { key, refilled_at };
         }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Transport::{Quic, Tcp};
 use super::clients::{Rates, Tally};
 use super::*;
-use crate::model::{Guards, Ingress, Kind, ObjectId};
+use crate::model::{Guards, Ingress, Kind, ObjectId, Rate};
 
 /// One ingress in a process with two workers.
 struct TestIngress {
@@ -142,17 +142,32 @@ fn the_oldest_hello_goes_when_their_memory_is_used_up() {
 #[test]
 fn a_rate_allows_one_seconds_worth_at_once_and_then_its_pace() {
     let rates = Rates::new();
-    let admitted = |tries, now| (0..tries).filter(|_| rates.admits("client", 10, now, Tally::Count)).count();
+    let ten = Rate::per_second(10);
+    let admitted = |tries, now| (0..tries).filter(|_| rates.admits("client", ten, now, Tally::Count)).count();
     assert_eq!([0, 99_999, 100_000, 600_000, 60_000_000].map(|now| admitted(50, now)), [10, 0, 1, 5, 10]);
-    assert!(rates.admits("another", 10, 60_000_000, Tally::Count));
+    assert!(rates.admits("another", ten, 60_000_000, Tally::Count));
+}
+
+#[test]
+fn a_rate_over_a_window_allows_its_count_at_once_and_then_its_pace() {
+    let rates = Rates::new();
+    let admitted = |rate: &str, now| {
+        let rate = rate.parse().unwrap();
+        (0..10_000).filter(|_| rates.admits("client", rate, now, Tally::Count)).count()
+    };
+    let times = [0, 24_999, 25_000, 1_025_000, 60_000_000];
+    assert_eq!(times.map(|now| admitted("400/10s", now)), [400, 0, 1, 40, 400]);
+    // Each window has a count of its own.
+    assert_eq!(["1/24h", "7000/1ms", "4294967295/2ms"].map(|rate| admitted(rate, 0)), [1, 7000, 10_000]);
 }
 
 #[test]
 fn a_million_clients_neither_free_one_that_is_held_back_nor_are_refused() {
     let rates = Rates::new();
-    while rates.admits(0, 10, 0, Tally::Count) {}
-    assert!((1..=1_000_000).all(|client| rates.admits(client, 10, 1, Tally::Count)));
-    assert!(!rates.admits(0, 10, 2, Tally::Count));
+    let ten = Rate::per_second(10);
+    while rates.admits(0, ten, 0, Tally::Count) {}
+    assert!((1..=1_000_000).all(|client| rates.admits(client, ten, 1, Tally::Count)));
+    assert!(!rates.admits(0, ten, 2, Tally::Count));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use ipnet::IpNet;
 
 use super::field::{Field, Map};
 use super::shape::Length::{Any, NonEmpty};
-use super::shape::{Integer, List, Text};
+use super::shape::{Integer, List, Rate, Text};
 use super::table::{FieldSlot, FieldTable, fields};
 use crate::model::{ClientSet, Guards, Networks, parse_network};
 
@@ -31,8 +31,8 @@ fields! {
         /// Open at once from one client. An IPv6 client is its /64.
         max_connections_per_client "maxConnectionsPerClient": Integer(1, u32::MAX)
             .synonyms(&["limitConn", "limitConnections", "maxConnectionsPerIP", "inFlightConn"]),
-        /// New connections a second from one client, with a burst of one second's worth.
-        max_rate_per_client "maxRatePerClient": Integer(1, u32::MAX)
+        /// New connections a second from one client, with a burst of one second's worth. A file may also have a count over a duration, as in 400/10s.
+        max_rate_per_client "maxRatePerClient": Rate
             .synonyms(&["rate", "rateLimit", "limitReq", "limitRps", "maxRate", "maxConnRate", "connectionRate"]),
     }
 }

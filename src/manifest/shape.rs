@@ -12,7 +12,7 @@ use super::field::{Field, Map, Placed, suggestion};
 use super::table::Dialect::{self, Crd, File};
 use super::table::{FieldSlot, FieldTable, Shape};
 use super::yaml::Value;
-use crate::model::{Hostname, Shown, duration, parse_fqdn, parse_port};
+use crate::model::{self, Hostname, Shown, duration, parse_fqdn, parse_port};
 
 type Schema = serde_json::Value;
 
@@ -21,6 +21,7 @@ const FQDN_PATTERN: &str =
 const FILE_DURATION_PATTERN: &str = r"^(|0|\+?(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h))+)$";
 const CRD_DURATION_PATTERN: &str = r"^(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|ms|s|m|h))*$";
 const DIGITS_PATTERN: &str = "^[0-9]+$";
+const RATE_PATTERN: &str = r"^[0-9]+(/(([0-9]+\.?[0-9]*|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h))+)?$";
 /// The longest DNS name, and the longest name of a Kubernetes object.
 const MAX_NAME_LENGTH: usize = 253;
 
@@ -120,6 +121,20 @@ pub const PositiveDuration: PositiveDuration = Scalar {
             time::Duration::ZERO => field.refuse(format!("`{}` must be more than zero", field.key), help),
             duration => Some(duration),
         }
+    },
+};
+
+/// A count in a second, or a count over a duration.
+pub type Rate = Scalar<model::Rate>;
+pub const Rate: Rate = Scalar {
+    schema: |dialect| match dialect {
+        File => json!({"type": ["integer", "string"], "minimum": 1, "pattern": RATE_PATTERN}),
+        // The field is released as an integer, and a CRD's field has one type.
+        Crd => Integer(1, u32::MAX).schema(Crd),
+    },
+    read: |field| match field.as_str() {
+        Some(text) if text.contains('/') => field.parse("a whole number over a duration", str::parse),
+        _ => Integer(1, u32::MAX).read(field).map(model::Rate::per_second),
     },
 };
 

@@ -7,7 +7,7 @@ use super::kinds::{KINDS, KindInfo};
 use super::metadata::{PARENT, PARENT_HELP, labels, looks_like_parent};
 use super::table::{FieldTable, Key};
 use super::yaml::Value;
-use crate::model::{Shown, fold, near_miss};
+use crate::model::{Rate, Shown, fold, near_miss};
 
 /// Platform fields that restrict access, which somebody might think that snigate enforces.
 const ACCESS_CONTROLS: [&str; 2] = ["iapPermissions", "authorizedProjects"];
@@ -81,7 +81,10 @@ fn refuse_strays<'a>(fields: impl Iterator<Item = Field<'a>>, root: &FieldTable)
                     || near_miss(field.key, [guard]).is_some())
                     && !networks_in(field).is_empty()
             }
-            Some(limit) => limit == field.key && matches!(field.value(), Value::Integer(_)),
+            Some(limit) => {
+                let is_rate = field.as_str().is_some_and(|text| text.parse::<Rate>().is_ok());
+                limit == field.key && (is_rate || matches!(field.value(), Value::Integer(_)))
+            }
             None => match field.key {
                 "client" => field.is_collection() && !networks_in(field).is_empty(),
                 "sniHost" | "sniRegex" => field.is_collection(),

@@ -9,6 +9,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::nat64;
+use super::rate::Rate;
 
 /// A list may have thousands, and is shown to people.
 const NETWORKS_SHOWN: usize = 20;
@@ -20,8 +21,7 @@ pub struct Guards {
     pub deny: Networks,
     pub max_connections: Option<usize>,
     pub max_connections_per_client: Option<usize>,
-    /// New connections a second.
-    pub max_rate_per_client: Option<u32>,
+    pub max_rate_per_client: Option<Rate>,
 }
 
 impl Guards {

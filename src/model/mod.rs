@@ -15,6 +15,7 @@ mod id;
 mod ingress;
 mod nat64;
 mod opening;
+mod rate;
 mod reach;
 mod regex;
 mod route;
@@ -41,6 +42,7 @@ pub use self::id::{DEFAULT_NAMESPACE, Kind, ObjectId, Scope, ScopeRef};
 pub use self::ingress::{Ingress, ListenProtocol, Listener, OnNoMatch};
 pub use self::nat64::untranslated;
 pub use self::opening::{KnownProtocol, OtherMatch, Signature};
+pub use self::rate::Rate;
 pub use self::reach::{Barred, OwnAddresses, Reach, inner_ipv4};
 pub use self::regex::{Effort, NameRegex, NameRegexSet};
 #[cfg(any(test, feature = "kubernetes"))]

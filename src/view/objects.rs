@@ -12,7 +12,7 @@ use super::values::{Spelt, sorted, spelt, strings, word};
 use crate::model::{
     Access, Action, ActionTarget, Backend, Claim, ClosedWay, Condition, Destination, DnsSettings, Domain,
     Endpoints, Guards, HealthCheck, HostPort, Hostname, HttpSettings, Ingress, ListenAddr, ListenProtocol,
-    Match, NamePattern, Networks, OtherMatch, Role, Route, Routing, Rule, Signature, Target, duration,
+    Match, NamePattern, Networks, OtherMatch, Rate, Role, Route, Routing, Rule, Signature, Target, duration,
 };
 
 /// Makes a struct and its `new` from one table, which has the arguments, and each field's type and value.
@@ -79,7 +79,7 @@ view! {
         deny: Vec<Spelt<IpNet>> = spelt(deny.as_slice()),
         max_connections: Option<usize> = *max_connections,
         max_connections_per_client: Option<usize> = *max_connections_per_client,
-        max_rate_per_client: Option<u32> = *max_rate_per_client,
+        max_rate_per_client: Option<Rate> = *max_rate_per_client,
     }
 }
 

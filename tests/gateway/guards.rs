@@ -2,6 +2,8 @@
 
 mod nat64;
 
+use serde_json::json;
+
 use crate::harness::*;
 
 const HOST: &str = "shop.test";
@@ -212,6 +214,47 @@ fn a_rate_holds_one_client_back_until_it_slows_down() {
         assert_eq!(from(2), "shop");
         wait_for("the rate to refill", "shop".to_owned(), || from(1));
     }
+}
+
+#[test]
+fn a_rate_over_a_window_has_a_burst_of_its_count() {
+    let backend = Backend::named("shop");
+    let on_ingress = |rate: &str| {
+        yaml![Manifest::ingress("edge").spec("maxRatePerClient", rate), with_rule(&backend, &[])]
+    };
+    let on_rule = |rate: &str| with_rule(&backend, &[("maxRatePerClient", rate.into())]);
+    for (with, owner) in [(&on_ingress as &dyn Fn(&str) -> String, "ingress"), (&on_rule, "rule")] {
+        let gateway = Gateway::start(with("3/60m"));
+        let from = |last| gateway.who_serves_from([127, 0, 1, last], OFFICE);
+        assert_eq!([1, 1, 1, 1, 2].map(from), ["shop", "shop", "shop", "nobody", "shop"]);
+        let shown = || gateway.ask(&["explain", OFFICE, "--live", "--json"]).json()["guards"][owner].take();
+        assert_eq!(shown(), json!({"maxRatePerClient": "3/1h"}));
+        assert!(gateway.json("/status").to_string().contains(r#""maxRatePerClient":"3/1h""#));
+        gateway.folder.write("next/main.yaml", with("3"));
+        gateway.ask(&["diff", "--config", "next"]).prints("maxRatePerClient").prints("3/1h");
+
+        gateway.reload(with("3/1s"));
+        assert_eq!(from(1), "shop");
+        assert_eq!(shown(), json!({"maxRatePerClient": 3}));
+    }
+}
+
+#[test]
+fn a_rates_count_and_window_have_bounds() {
+    let check = |ingress: Manifest| Folder::with(yaml![ingress]).check();
+    let with = |rate| check(Manifest::ingress("edge").spec("maxRatePerClient", rate));
+    for rate in ["1/1ms", "4294967295/24h", "5/1m30s"] {
+        with(rate).exits(0);
+    }
+    for rate in ["0/1s", "-1/1s", "4294967296/1s", "1.5/1s", "/1s", "1/", "1/10", "1/1d", "1/-1s", "1/1s/1s"]
+    {
+        with(rate).exits(1).says("as in `400/10s`");
+    }
+    for rate in ["1/0s", "1/999us", "1/24h1s"] {
+        with(rate).exits(1).says("from `1ms` to `24h`");
+    }
+    let astray = Manifest::ingress("edge").spec("target", json!({"maxRatePerClient": "400/10s"}));
+    check(astray).exits(1).says("guards nothing here");
 }
 
 #[test]

@@ -74,7 +74,7 @@ spec:
                 nullable: true
                 type: integer
               maxRatePerClient:
-                description: New connections a second from one client, with a burst of one second's worth.
+                description: New connections a second from one client, with a burst of one second's worth. A file may also have a count over a duration, as in 400/10s.
                 minimum: 1
                 nullable: true
                 type: integer
@@ -165,7 +165,7 @@ spec:
                       nullable: true
                       type: integer
                     maxRatePerClient:
-                      description: New connections a second from one client, with a burst of one second's worth.
+                      description: New connections a second from one client, with a burst of one second's worth. A file may also have a count over a duration, as in 400/10s.
                       minimum: 1
                       nullable: true
                       type: integer
@@ -281,7 +281,7 @@ spec:
                     nullable: true
                     type: integer
                   maxRatePerClient:
-                    description: New connections a second from one client, with a burst of one second's worth.
+                    description: New connections a second from one client, with a burst of one second's worth. A file may also have a count over a duration, as in 400/10s.
                     minimum: 1
                     nullable: true
                     type: integer
@@ -493,7 +493,7 @@ spec:
                 nullable: true
                 type: integer
               maxRatePerClient:
-                description: New connections a second from one client, with a burst of one second's worth.
+                description: New connections a second from one client, with a burst of one second's worth. A file may also have a count over a duration, as in 400/10s.
                 minimum: 1
                 nullable: true
                 type: integer
