@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::controller::{History, LoadRefusal, LoadSettings, resolve};
 use crate::domain::store::ClaimRecord;
+pub use crate::import::Format;
+use crate::import::{Files, Options as ImportOptions};
 use crate::manifest::Options;
 pub use crate::model::duration::{format as format_duration, parse as parse_duration};
 pub use crate::model::{AskedName, Effort, NameRegex, NameRegexSet};
@@ -61,6 +63,16 @@ pub fn load(content: &[u8]) -> (Option<Model>, String) {
     let (routing, diagnostics) = loader.resolve(&files);
     drop(loader);
     (routing.and_then(Arc::into_inner), diagnostics)
+}
+
+/// Imports one file's content, with `--partial` and without reading the disk: the manifests, and the report or the error.
+pub fn import(content: &[u8], format: Option<Format>) -> (Option<String>, String) {
+    let options = ImportOptions { format, is_partial: true, environment: &|_| None };
+    let files = Files::holding(Path::new("proxy.conf"), content).map(Files::sealed);
+    match files.and_then(|files| crate::import::import(files, &options)) {
+        Ok(import) => (import.manifests, import.report.to_string()),
+        Err(error) => (None, error.to_string()),
+    }
 }
 
 /// Compiles a table as a reload does, with pools that have no endpoints.

@@ -12,6 +12,7 @@ mod cli;
 mod controller;
 mod dataplane;
 mod domain;
+mod import;
 #[doc(hidden)]
 pub mod internals;
 mod manifest;

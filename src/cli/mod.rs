@@ -9,6 +9,7 @@ mod domain_flags;
 mod explain;
 mod flags;
 mod identity;
+mod import;
 mod output;
 mod presence;
 mod run;
@@ -43,6 +44,8 @@ enum Command {
     Explain(explain::ExplainFlags),
     /// Say what files would change, against the running gateway or other files
     Diff(diff::DiffFlags),
+    /// Print manifests that do what a file of nginx, HAProxy or sniproxy does
+    Import(import::ImportFlags),
     /// Try it on loopback, with sample routes and backends
     Demo(demo::DemoFlags),
     /// Ask a running gateway how it is
@@ -84,6 +87,7 @@ fn execute(command: Command) -> CommandResult {
         Command::Check(flags) => check::run(flags)?,
         Command::Explain(flags) => explain::run(flags)?,
         Command::Diff(flags) => diff::run(flags)?,
+        Command::Import(flags) => import::run(flags)?,
         Command::Demo(flags) => demo::run(flags)?,
         Command::Status(flags) => status::run(flags)?,
         Command::Wait(flags) => wait::run(flags)?,

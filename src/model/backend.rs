@@ -24,7 +24,7 @@ pub struct Destination {
     pub role: Role,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Primary,
     /// It gets connections only while no primary has an endpoint that works.
@@ -231,7 +231,7 @@ impl Deref for DrainList {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Balance {
     RoundRobin,
     LeastConnections,
@@ -244,7 +244,7 @@ pub enum ProxyVersion {
     V2,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CheckProtocol {
     Tcp,
     Tls,

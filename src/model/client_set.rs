@@ -64,8 +64,15 @@ impl ClientSet {
     }
 
     pub fn first(&self) -> Option<IpAddr> {
-        let &((is_ipv6, number), _) = self.0.first()?;
-        Some(if is_ipv6 { IpAddr::V6(number.into()) } else { IpAddr::V4((number as u32).into()) })
+        self.ranges().next().map(|(first, _)| first)
+    }
+
+    /// The first and the last address of each range, in ascending order.
+    pub fn ranges(&self) -> impl ExactSizeIterator<Item = (IpAddr, IpAddr)> {
+        let address = |(is_ipv6, number): Point| {
+            if is_ipv6 { IpAddr::V6(number.into()) } else { IpAddr::V4((number as u32).into()) }
+        };
+        self.0.iter().map(move |&(first, last)| (address(first), address(last)))
     }
 
     /// The very addresses of these networks.

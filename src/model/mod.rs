@@ -44,7 +44,7 @@ pub use self::nat64::untranslated;
 pub use self::opening::{KnownProtocol, OtherMatch, Signature};
 pub use self::rate::Rate;
 pub use self::reach::{Barred, OwnAddresses, Reach, inner_ipv4};
-pub use self::regex::{Effort, NameRegex, NameRegexSet};
+pub use self::regex::{Effort, NameRegex, NameRegexSet, RegexError};
 #[cfg(any(test, feature = "kubernetes"))]
 pub use self::route::Section;
 pub use self::route::{Action, ActionTarget, Condition, HttpSettings, Match, Route, Rule};

@@ -37,7 +37,7 @@ mod hellos;
 mod host_maps;
 mod http_checks;
 mod idle;
-
+mod import;
 mod ingresses;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;

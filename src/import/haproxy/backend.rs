@@ -1,0 +1,284 @@
+//! Which servers a backend gives a connection to.
+
+use std::time::Duration;
+
+use super::acl::Acls;
+use super::checks::read_check;
+use super::keywords::block_invalid;
+use super::rules::{DESTINATION, DESTINATION_PORT};
+use super::samples::{Sample, Scope};
+use super::sections::Section;
+use super::servers::{Address, ServerLine, read_resolvers, read_servers};
+use super::syntax::parse_time;
+use crate::import::logic::Decision;
+use crate::import::proxy::{Backend, Dialling, Outcome, Server, endpoint};
+use crate::import::report::Report;
+use crate::model::{Balance, ProxyVersion, Role};
+
+/// `acls` are the backend's.
+pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outcome> {
+    let scope = acls.scope();
+    let source = scope.config.source;
+    let Some(servers) = read_servers(scope.section, scope.config) else {
+        return Decision::always(Outcome::Refuse);
+    };
+    let mut rules = Vec::new();
+    for line in scope.section.all(&["use-server"]) {
+        source.report.carry(line.place);
+        let (words, holds) = acls.rule(line);
+        let named = servers.iter().position(|server| words.len() == 2 && server.name() == words[1]);
+        let named =
+            named.or_else(|| scope.block("a `use-server` that names no server of this backend", line.place));
+        let is_enabled = named.is_none_or(|at| !servers[at].has("disabled"));
+        let choice = holds
+            .map(|holds| if *holds == Some(false) || !is_enabled { None } else { Some(holds.and(named)) });
+        rules.push(choice.edit(|case| case.place = case.place.or(case.value.map(|_| line.place))));
+    }
+    let ports = scope.variable(DESTINATION_PORT);
+    Decision::first_of(&rules, &source.solver).then(&source.solver, |choice| {
+        scope.variable(DESTINATION).then(&source.solver, |address| {
+            ports.map(|port| {
+                let pool = Pool { scope, frontend, servers: &servers, address, port, report: &source.report };
+                match choice {
+                    Some(None) => Outcome::Refuse,
+                    _ => pool.outcome(choice.flatten()).unwrap_or(Outcome::Refuse),
+                }
+            })
+        })
+    })
+}
+
+/// A backend's servers, for a connection with this destination.
+struct Pool<'a> {
+    scope: &'a Scope<'a>,
+    frontend: &'a Section<'a>,
+    servers: &'a [ServerLine<'a>],
+    address: &'a Sample,
+    port: &'a Sample,
+    report: &'a Report,
+}
+
+impl Pool<'_> {
+    /// `chosen` is the server that `use-server` names. `None` if something can't be carried, which has been reported.
+    fn outcome(&self, chosen: Option<usize>) -> Option<Outcome> {
+        let section = self.scope.section;
+        // A chosen server that fails its check leaves the connection to the others.
+        let stands_alone = chosen.is_some_and(|at| !self.servers[at].has("check"));
+        let is_balanced = |line: &ServerLine<'_>| line.value("weight") != Some("0");
+        let takes_part = |(at, line): &(usize, &ServerLine<'_>)| match chosen {
+            Some(chosen) => chosen == *at || (!stands_alone && is_balanced(line)),
+            None => true,
+        };
+        self.scope.config.source.solver.spend(self.servers.len());
+        let lines: Vec<_> = self.servers.iter().enumerate().filter(takes_part).collect();
+        let has_rivals =
+            lines.iter().filter(|(at, line)| chosen == Some(*at) || is_balanced(line)).count() > 1;
+        let mut servers = Vec::new();
+        for (at, line) in lines {
+            let mut server = match self.server(line, has_rivals) {
+                Ok(server) => server,
+                Err(outcome) => return Some(outcome),
+            };
+            match chosen {
+                Some(chosen) if chosen == at => server = Server::new(server.endpoint, server.dialling),
+                Some(_) if server.role == Role::Primary => server.role = Role::Standby,
+                _ => {}
+            }
+            servers.push(server);
+        }
+        let backups = self.servers.iter().filter(|line| line.has("backup") && !line.has("disabled"));
+        if let Some(second) =
+            backups.filter(|_| !stands_alone && section.option("allbackups").is_none()).nth(1)
+        {
+            let help = "add `option allbackups`, or keep one backup, and import again";
+            self.report.block(
+                second.line.place,
+                "HAProxy tries its backups in order, and snigate shares the load among them",
+                help,
+            );
+            return None;
+        }
+
+        let name = chosen.map_or(section.name().to_owned(), |at| {
+            format!("{}-{}", section.name(), self.servers[at].name())
+        });
+        let client = self.timeout(self.frontend, "client")?;
+        let server = self.timeout(section, "server")?;
+        let idle = self.timeout(section, "tunnel")?.or(client.into_iter().chain(server).min());
+        let backend = Backend {
+            name: Some(name.into()),
+            balance: if has_rivals { self.balance()? } else { Balance::RoundRobin },
+            connect_timeout: self.timeout(section, "connect")?,
+            idle_timeout: idle.unwrap_or_default(),
+            ..Backend::new(section.head.place, servers)
+        };
+        Some(backend.into_outcome(self.report))
+    }
+
+    /// The error is the outcome for the whole backend.
+    fn server(&self, line: &ServerLine<'_>, has_rivals: bool) -> Result<Server, Outcome> {
+        let place = line.line.place;
+        let invalid = || block_invalid(line.line, self.report).unwrap_or(Outcome::Refuse);
+        let mut dialling = self.dialling(line, has_rivals).ok_or(Outcome::Refuse)?;
+        let address = match Address::parse(line.address).ok_or_else(invalid)? {
+            Address::Local(path) => self.as_seen_outside(path),
+            Address::Ip(host, port) if ["", "*", "0.0.0.0", "::", "[::]"].contains(&host) => {
+                let Sample::Resolved(dns) = self.address else {
+                    return Err(match self.address {
+                        Sample::Absent if self.scope.variables.contains_key(DESTINATION) => Outcome::Refuse,
+                        Sample::Unknown => Outcome::Refuse,
+                        _ => Outcome::Gap(
+                            place,
+                            "this server stands for the connection's destination, which snigate can take only from the client's name",
+                        ),
+                    });
+                };
+                dialling = Dialling { dns: dns.clone(), check: None, ..dialling };
+                format!("$sni:{}", self.port(port).ok_or_else(invalid)?)
+            }
+            Address::Ip(host, _) if host.starts_with('_') => {
+                return Err(Outcome::Gap(place, "snigate doesn't look up SRV records"));
+            }
+            Address::Ip(host, port) => {
+                self.port(port).and_then(|port| endpoint(host, port)).ok_or_else(invalid)?
+            }
+        };
+        let mut server = Server::new(address, dialling);
+        if let Some(name) =
+            line.value("resolvers").filter(|_| server.is_named() && !server.endpoint.contains('$'))
+        {
+            server.dialling.dns = read_resolvers(self.scope.config, name, place).ok_or(Outcome::Refuse)?;
+        }
+        let weight: u16 = line.value("weight").map_or(Ok(1), str::parse).map_err(|_| invalid())?;
+        server.weight = weight.max(1).into();
+        if line.has("disabled") || weight == 0 {
+            server.role = Role::Drained;
+        } else if line.has("backup") {
+            server.role = Role::Standby;
+        }
+        Ok(server)
+    }
+
+    /// Without a port, or with `+N` or `-N`, a server is dialled by the port that the client came to.
+    fn port(&self, written: Option<&str>) -> Option<u16> {
+        let written = written.unwrap_or("0");
+        if !written.starts_with(['+', '-']) && written != "0" {
+            return written.parse().ok();
+        }
+        self.scope.uses.socket.set(true);
+        let base = match self.port {
+            Sample::Absent => self.scope.socket.port().into(),
+            Sample::Number(port) => *port,
+            _ => return None,
+        };
+        u16::try_from(base.checked_add(written.parse().ok()?)?).ok().filter(|port| *port != 0)
+    }
+
+    /// HAProxy connects to a Unix socket from within its `chroot`.
+    fn as_seen_outside(&self, endpoint: String) -> String {
+        let root = self.scope.config.section("global", "").and_then(|global| global.last(&["chroot"]));
+        match (endpoint.strip_prefix("unix:"), root) {
+            (Some(path), Some(root)) => format!("unix:{}{path}", root.word(1).trim_end_matches('/')),
+            _ => endpoint,
+        }
+    }
+
+    fn dialling(&self, line: &ServerLine<'_>, has_rivals: bool) -> Option<Dialling> {
+        let place = line.line.place;
+        if line.has("ssl") {
+            let help = "if the client's own TLS is meant to pass, remove `ssl` and import again";
+            self.report.block(
+                place,
+                "this server is spoken to over a TLS of HAProxy's own, and snigate never encrypts",
+                help,
+            );
+            return None;
+        }
+        if line.has("maxconn") {
+            let help = "write `maxConnections` in the rule's action, for all its servers together";
+            self.report.note(
+                place,
+                "`maxconn` is not carried: snigate has no limit for one server, and no queue",
+                help,
+            );
+        }
+        if line.has("on-marked-down") || line.has("on-marked-up") {
+            let reason = "`shutdown-sessions` is not carried: snigate leaves open connections alone when a check's verdict changes";
+            self.report.note(place, reason, "cut them with `snigate connections --endpoint ADDRESS --cut`");
+        }
+        let inherited = self.scope.section.last(&["source"]).map(|it| (it.word(1), it.word(3), it.place));
+        let own =
+            line.value("source").map(|address| (address, line.value("usesrc").unwrap_or_default(), place));
+        let transparent = match own.or(inherited).inspect(|(.., place)| self.report.carry(*place)) {
+            None | Some(("0.0.0.0", "", _)) => false,
+            Some((_, "client" | "clientip", _)) => true,
+            Some((.., place)) => {
+                let help = "give the backends a route with that source address, remove it, and import again";
+                self.report.block(place, "snigate can't choose the address that it dials from", help);
+                return None;
+            }
+        };
+        let is_v2 =
+            ["send-proxy-v2", "send-proxy-v2-ssl", "send-proxy-v2-ssl-cn"].iter().any(|it| line.has(it));
+        let proxy_protocol =
+            if is_v2 { Some(ProxyVersion::V2) } else { line.has("send-proxy").then_some(ProxyVersion::V1) };
+        let check = read_check(line, self.scope.section, has_rivals, self.report)?.map(Into::into);
+        Some(Dialling { proxy_protocol, transparent, check, ..Dialling::default() })
+    }
+
+    fn balance(&self) -> Option<Balance> {
+        let section = self.scope.section;
+        let line = section.last(&["balance"]).inspect(|line| self.report.carry(line.place));
+        let mut balance = match line.map(|line| (line.word(1), line.word(2))) {
+            None | Some(("" | "roundrobin" | "static-rr", _)) => Balance::RoundRobin,
+            Some((name, _)) if name.starts_with("random") => Balance::RoundRobin,
+            Some(("leastconn", _)) => Balance::LeastConnections,
+            Some(("source", _) | ("hash", "src")) => Balance::SourceHash,
+            Some(_) => {
+                let help = "write `roundrobin`, `leastconn` or `source`, and import again";
+                self.report.block(line?.place, "snigate doesn't balance in this way", help);
+                return None;
+            }
+        };
+        for stick in section.all(&["stick"]) {
+            if stick.word(2) == "src"
+                && stick.words.len() <= 5
+                && !stick.words.iter().any(|it| it == "if" || it == "unless")
+            {
+                balance = Balance::SourceHash;
+                let reason =
+                    "snigate keeps a client with a server by a hash of its address, and not in a table";
+                self.report.note(
+                    stick.place,
+                    reason,
+                    "nothing, unless a client must stay away from a server that has come back",
+                );
+                self.report.carry(stick.place);
+            } else if stick.word(2).contains("payload_lv(43,1)") {
+                let reason = "snigate doesn't keep a TLS session id with a server, so a client may need a whole handshake";
+                self.report.leave(
+                    stick.place,
+                    reason,
+                    "`balance: sourceHash` keeps a client with one server",
+                );
+            } else {
+                let help = "remove it, or write `balance source`, and import again";
+                self.report.block(
+                    stick.place,
+                    "snigate keeps a client with a server only by the client's address",
+                    help,
+                );
+                return None;
+            }
+        }
+        Some(balance)
+    }
+
+    /// The inner `None` is no timeout. The outer says that it can't be read, which has been reported.
+    fn timeout(&self, section: &Section<'_>, name: &str) -> Option<Option<Duration>> {
+        let Some(line) = section.last(&["timeout", name]) else { return Some(None) };
+        self.report.carry(line.place);
+        let time = parse_time(line.word(2)).or_else(|| block_invalid(line, self.report))?;
+        Some(Some(time).filter(|time| !time.is_zero()))
+    }
+}

@@ -1,0 +1,90 @@
+//! What nginx decides by the client's address: `geo`, and the order of `allow` and `deny`.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use foldhash::HashMap;
+use ipnet::{IpNet, Ipv4Subnets};
+
+use super::stream::{block_invalid, is_known};
+use super::syntax::Directive;
+use crate::import::logic::{Case, Clients, Condition, Decision, parse_clients};
+use crate::import::proxy::UNIX_PEER;
+use crate::import::source::Source;
+
+/// The variable's value for each client. `None` if an entry can't be read, which has then been reported.
+pub fn read_geo<'a>(geo: &'a Directive, source: &Source) -> Option<Decision<&'a str>> {
+    let Source { report, solver, .. } = source;
+    let mut default = "";
+    let mut has_ranges = false;
+    // Each network has its rank, which is higher where it wins: the longer prefix, or the later range.
+    let mut networks = HashMap::default();
+    for (at, entry) in geo.block.iter().enumerate() {
+        match (entry.name(), entry.arguments()) {
+            _ if entry.missing.is_some() && !is_known(entry, report) => return None,
+            ("ranges", []) => has_ranges = true,
+            ("volatile", []) => {}
+            ("default", [value]) => default = value,
+            ("delete", [network]) if !has_ranges => {
+                networks.remove(&parse_clients(network).or_else(|| block_invalid(entry, report))?);
+            }
+            (range, [value]) if has_ranges => {
+                let ends =
+                    range.split_once('-').and_then(|(a, b)| a.parse::<Ipv4Addr>().ok().zip(b.parse().ok()));
+                let (first, last) = ends.or_else(|| block_invalid(entry, report))?;
+                networks.extend(Ipv4Subnets::new(first, last, 0).map(|it| (IpNet::V4(it), (at, &**value))));
+            }
+            (network, [value]) => {
+                let network = parse_clients(network).or_else(|| block_invalid(entry, report))?;
+                networks.insert(network, (network.prefix_len().into(), value));
+            }
+            _ => return block_invalid(entry, report),
+        }
+        report.carry(entry.place);
+    }
+
+    let mut ranked = BTreeMap::<_, Vec<_>>::new();
+    networks.into_iter().for_each(|(network, rank)| ranked.entry(rank).or_default().push(network));
+    let mut left = Clients::EVERYONE;
+    let mut by_value = BTreeMap::new();
+    for ((_, value), networks) in ranked.into_iter().rev() {
+        let taken = solver.both(solver.clients(networks), left);
+        left = solver.without(left, taken);
+        let own = by_value.entry(value).or_insert(Clients::NOBODY);
+        *own = solver.either(*own, taken);
+    }
+    by_value.remove(default);
+    let case = |(value, clients)| Case { condition: Condition::from_clients(clients), value, place: None };
+    Some(Decision::new(by_value.into_iter().map(case).collect(), default))
+}
+
+/// The clients whom a list of `allow` and `deny` admits. The first line that names a client decides.
+pub fn admitted_by(rules: &[&Directive], source: &Source) -> Option<Clients> {
+    let solver = &source.solver;
+    let mut admitted = Clients::EVERYONE;
+    for run in rules.chunk_by(|a, b| a.name() == b.name()).rev() {
+        let named = named_by(run, source)?;
+        admitted = match run[0].name() {
+            "allow" => solver.either(admitted, named),
+            _ => solver.without(admitted, named),
+        };
+    }
+    Some(admitted)
+}
+
+/// The clients that the one argument of each directive names.
+pub fn named_by(directives: &[&Directive], source: &Source) -> Option<Clients> {
+    let mut networks = Vec::new();
+    for directive in directives {
+        match directive.arguments() {
+            [all] if all == "all" => {
+                networks.extend(["0.0.0.0/0", "::/0"].into_iter().filter_map(parse_clients))
+            }
+            [unix] if unix == "unix:" => networks.push(UNIX_PEER.into()),
+            [network] if let Some(network) = parse_clients(network) => networks.push(network),
+            _ => return block_invalid(directive, &source.report),
+        }
+        source.report.carry(directive.place);
+    }
+    Some(source.solver.clients(networks))
+}

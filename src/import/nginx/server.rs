@@ -1,0 +1,261 @@
+//! What one `server` of `stream` does with a connection.
+
+use std::cell::OnceCell;
+use std::time::Duration;
+
+use super::geo::admitted_by;
+use super::stream::{Stream, block_invalid, is_known};
+use super::syntax::Directive;
+use super::upstream::{parse_address, read_upstream};
+use super::variables::{Connection, Uses, Variables};
+use crate::import::logic::{Case, Clients, Condition, Decision, Found, Key, Part, Table, Text};
+use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_name};
+use crate::import::report::Place;
+use crate::model::{Family, ProxyVersion, Shown, parse_nameserver};
+
+pub struct StreamServer<'a> {
+    stream: &'a Stream<'a>,
+    directive: &'a Directive,
+    admitted: Clients,
+    dialling: Dialling,
+    has_resolver: bool,
+    connect_timeout: Duration,
+    idle_timeout: Duration,
+    /// Their names, in the order of the stream's.
+    upstreams: Table,
+    outcomes: Vec<OnceCell<Outcome>>,
+}
+
+impl<'a> StreamServer<'a> {
+    /// `None` if its connections have to be refused for something that has been reported.
+    pub fn read(stream: &'a Stream<'a>, directive: &'a Directive) -> Option<Self> {
+        let report = &stream.source.report;
+        let unknown = directive.block.iter().filter(|it| !is_known(it, report)).count();
+        let own: Vec<_> =
+            directive.block.iter().filter(|it| ["allow", "deny"].contains(&it.name())).collect();
+        let admitted = admitted_by(if own.is_empty() { &stream.access } else { &own }, stream.source);
+        let dialling = read_dialling(stream, directive);
+        let connect_timeout = stream.timeout(directive, "proxy_connect_timeout", 60);
+        let idle_timeout = stream.timeout(directive, "proxy_timeout", 600);
+        leave_unsupported(stream, directive);
+        let names =
+            stream.upstreams.iter().map(|upstream| (Key::exact(upstream.argument(0)), upstream.place));
+        stream.source.solver.spend(10 * stream.upstreams.len());
+        Some(Self {
+            stream,
+            directive,
+            // The rest is still read, so that all that is left behind is reported at once.
+            admitted: admitted.filter(|_| unknown == 0 && !stream.is_unknown).unwrap_or(Clients::NOBODY),
+            dialling: dialling?,
+            has_resolver: !stream.all(directive, "resolver").is_empty(),
+            connect_timeout: connect_timeout?,
+            idle_timeout: idle_timeout?,
+            upstreams: Table::new(names.collect(), true),
+            outcomes: stream.upstreams.iter().map(|_| OnceCell::new()).collect(),
+        })
+    }
+
+    pub fn decide(&self, connection: Connection, uses: &Uses) -> Decision<Outcome> {
+        let source = self.stream.source;
+        let refuse = Decision::always(Outcome::Refuse);
+        if let Some(pass) = self.stream.setting(self.directive, "pass") {
+            let help = "write `proxy_pass` and `proxy_protocol on`, let the other server take the header, and import again";
+            source.report.block(
+                pass.place,
+                "snigate can't hand a connection to nginx without a socket between them",
+                help,
+            );
+            return refuse;
+        }
+        let Some(pass) = self.stream.setting(self.directive, "proxy_pass") else { return refuse };
+        if pass.words.len() != 2 {
+            return block_invalid(pass, &source.report).unwrap_or(refuse);
+        }
+        let mut variables = Variables::new(self.stream, connection, uses);
+        self.directive.block.iter().filter(|it| it.name() == "set").for_each(|set| variables.set(set));
+        let target = variables.expand(pass.argument(0), pass.place).placed(pass.place);
+        let outcomes = target.then(&source.solver, |text| match text {
+            Some(text) => self.outcome(text, pass),
+            None => refuse.clone(),
+        });
+        if self.admitted == Clients::EVERYONE {
+            return outcomes;
+        }
+        uses.peer.set(true);
+        let guard = Case { condition: Condition::from_clients(self.admitted), value: true, place: None };
+        let next = |is_admitted: &bool| if *is_admitted { outcomes.clone() } else { refuse.clone() };
+        Decision::new(vec![guard], false).then(&source.solver, next)
+    }
+
+    /// Where `proxy_pass` leads with this value.
+    fn outcome(&self, text: &Text, pass: &Directive) -> Decision<Outcome> {
+        let source = self.stream.source;
+        let is_computed = pass.argument(0).contains('$');
+        let has_port = text.parts().iter().any(|part| matches!(part, Part::Literal(it) if it.contains(':')));
+        let outcome = match text.as_literal() {
+            Some("") => Outcome::Refuse,
+            Some(address) if let Some(endpoint) = parse_address(address) => {
+                self.direct(endpoint, is_computed, pass.place)
+            }
+            Some(name) if let Found::At(at) = self.upstreams.find(name, &source.solver) => self.upstream(at),
+            Some(name)
+                if !is_computed
+                    || (self.stream.is_fragment && !has_port && !is_refusal(name))
+                    || name.contains(['{', '%', '<']) =>
+            {
+                let reason = format!(
+                    "`{}` is neither an address with a port nor an upstream of this file",
+                    shown(name)
+                );
+                source.report.block(
+                    pass.place,
+                    reason,
+                    "import the file that has the upstream too, or fill the template in",
+                );
+                Outcome::Refuse
+            }
+            // A hello without a name leaves only the port.
+            Some(rest) if rest.starts_with([':', '.']) => Outcome::Refuse,
+            Some(name) => {
+                let reason = format!(
+                    "`{}` is neither an address with a port nor an upstream, so nginx refuses what leads to it",
+                    shown(name)
+                );
+                source.report.note(pass.place, reason, "nothing, if that is meant");
+                Outcome::Refuse
+            }
+            None if has_port => self.by_name(text, pass.place),
+            None if text.has_name() => {
+                let found = self.upstreams.look_up(text, &source.solver, &source.report);
+                return found.map(|found| {
+                    if let Found::At(at) = found { self.upstream(*at) } else { Outcome::Refuse }
+                });
+            }
+            None => Outcome::Gap(
+                pass.place,
+                "snigate can't choose an upstream by a pattern's group, the ALPN offer or the client's address",
+            ),
+        };
+        Decision::always(outcome)
+    }
+
+    fn upstream(&self, at: usize) -> Outcome {
+        let read = || {
+            let backend =
+                read_upstream(self.stream.upstreams[at], &self.dialling, &self.stream.source.report);
+            backend.map_or(Outcome::Refuse, |backend| self.finish(backend))
+        };
+        self.outcomes[at].get_or_init(read).clone()
+    }
+
+    /// nginx looks a name up by its resolver if a variable gave it, and otherwise once, as the system does.
+    fn direct(&self, endpoint: String, is_computed: bool, place: Place) -> Outcome {
+        let mut server = Server::new(endpoint, self.dialling.clone());
+        if !is_computed || !server.is_named() {
+            server.dialling.dns = Dns::default();
+        } else if !self.has_resolver && !self.stream.is_fragment {
+            let reason = "without a `resolver`, nginx fails on the host names that this leads to, whereas snigate looks them up";
+            self.stream.source.report.note(
+                place,
+                reason,
+                "write `refuse: true` for any name that is meant to fail",
+            );
+        }
+        self.finish(Backend::new(place, vec![server]))
+    }
+
+    fn by_name(&self, text: &Text, place: Place) -> Outcome {
+        match endpoint_by_name(text) {
+            None => Outcome::Gap(
+                place,
+                "snigate can make an address only from the name, a pattern's groups and a fixed port",
+            ),
+            Some(_) if !self.has_resolver && !self.stream.is_fragment => Outcome::Gap(
+                place,
+                "without a `resolver` nginx dials no name that a client gives, and the import would let it",
+            ),
+            Some((endpoint, groups_of)) => {
+                let servers = vec![Server::new(endpoint, self.dialling.clone())];
+                self.finish(Backend { groups_of, ..Backend::new(place, servers) })
+            }
+        }
+    }
+
+    fn finish(&self, backend: Backend) -> Outcome {
+        let backend = Backend {
+            connect_timeout: Some(self.connect_timeout),
+            idle_timeout: self.idle_timeout,
+            ..backend
+        };
+        backend.into_outcome(&self.stream.source.report)
+    }
+}
+
+/// Whether a value that names no upstream is meant to.
+fn is_refusal(name: &str) -> bool {
+    ["deny", "reject", "block", "drop", "blackhole", "none", "null", "0", "-"].contains(&name)
+}
+
+fn shown(value: &str) -> Shown<'_> {
+    Shown(if value.contains("://") { "(a URL)" } else { value })
+}
+
+fn read_dialling<'a>(stream: &Stream<'a>, server: &'a Directive) -> Option<Dialling> {
+    let report = &stream.source.report;
+    let mut dialling = Dialling::default();
+    if let Some(header) = stream.setting(server, "proxy_protocol") {
+        dialling.proxy_protocol = match header.arguments() {
+            [word] if word.eq_ignore_ascii_case("on") => Some(ProxyVersion::V1),
+            [word] if word.eq_ignore_ascii_case("off") => None,
+            [word] if word == "v2" => Some(ProxyVersion::V2),
+            _ => return block_invalid(header, report),
+        };
+    }
+    if let Some(bind) = stream.setting(server, "proxy_bind").filter(|bind| bind.argument(0) != "off") {
+        if !bind.argument(0).starts_with("$remote_addr") || bind.argument(1) != "transparent" {
+            let help =
+                "give the backends a route with that source address, remove the line, and import again";
+            report.block(bind.place, "snigate can't choose the address that it dials from", help);
+            return None;
+        }
+        dialling.transparent = true;
+    }
+    if let Some(resolver) = stream.setting(server, "resolver") {
+        for word in resolver.arguments() {
+            match word.split_once('=') {
+                Some(("ipv6", "off")) => dialling.dns.family = Some(Family::Ipv4),
+                Some(("ipv4", "off")) => dialling.dns.family = Some(Family::Ipv6),
+                Some(("ipv4" | "ipv6" | "valid" | "status_zone" | "local", _)) => {}
+                _ if let Ok(address) = parse_nameserver(&word.replace("localhost", "127.0.0.1")) => {
+                    dialling.dns.nameservers.push(address);
+                }
+                _ => {
+                    let help = "write the nameserver's IP address, and import again";
+                    report.block(resolver.place, "snigate takes a nameserver only by its address", help);
+                    return None;
+                }
+            }
+        }
+    }
+    Some(dialling)
+}
+
+fn leave_unsupported<'a>(stream: &Stream<'a>, server: &'a Directive) {
+    let report = &stream.source.report;
+    let rates =
+        ["proxy_download_rate", "proxy_upload_rate"].into_iter().flat_map(|name| stream.all(server, name));
+    for rate in rates.filter(|rate| rate.argument(0) != "0") {
+        report.leave(
+            rate.place,
+            "snigate doesn't limit a connection's bandwidth",
+            "shape the traffic with `tc`",
+        );
+    }
+    for next in stream.all(server, "proxy_next_upstream").into_iter().filter(|it| it.argument(0) == "off") {
+        report.leave(
+            next.place,
+            "snigate always tries another server if a connect fails",
+            "nothing, for servers that are alike",
+        );
+    }
+}

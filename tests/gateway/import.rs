@@ -1,0 +1,3 @@
+//! `snigate import`
+
+mod differential;
