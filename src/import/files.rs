@@ -122,11 +122,19 @@ impl Files {
                 .cloned()
                 .collect());
         }
-        // A glob that matches nothing is no fault, but a folder that isn't there means that files are missing.
+        // To nginx, a folder that isn't there is no fault. But if it lies outside the main file's own, the main file
+        // may have come from another machine, where the folder has guards in it.
         let fixed = relative.split(['*', '?', '[']).next().unwrap_or_default();
         let folder = Path::new(".").join(base).join(fixed.rsplit_once('/').map_or("", |(folder, _)| folder));
-        fs::read_dir(&folder)
-            .map_err(|error| cant_read(folder.strip_prefix(".").unwrap_or(&folder), &error))?;
+        let home = std::path::absolute(&self.main.path).ok();
+        let is_at_home = !pattern.starts_with('/')
+            || self.root.is_some()
+            || home.as_deref().and_then(Path::parent).is_some_and(|home| folder.starts_with(home));
+        match fs::read_dir(&folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && is_at_home => return Ok(Vec::new()),
+            Err(error) => return Err(cant_read(folder.strip_prefix(".").unwrap_or(&folder), &error)),
+            Ok(_) => {}
+        }
         // With this option the crate panics on a name that isn't UTF-8, so hidden files are left out below.
         let listing = glob::MatchOptions { require_literal_leading_dot: false, ..options };
         let is_hidden =

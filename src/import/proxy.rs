@@ -226,8 +226,12 @@ impl Backend {
             return Outcome::Refuse;
         }
         if live.all(Server::is_dead_end) {
-            let reason = "nothing is taken to listen at this loopback port, so its connections are refused";
-            report.note(self.origin.0, reason, "if something does, add its names to the manifests");
+            let reason = "this leads to port 1 or 9 of loopback, which the import reads as a way to refuse";
+            report.note(
+                self.origin.0,
+                reason,
+                "if a server does listen there, add its names to the manifests",
+            );
             return Outcome::Refuse;
         }
         Outcome::Pass(self.into())

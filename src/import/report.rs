@@ -31,7 +31,7 @@ enum Severity {
 struct Directive {
     file: Rc<Path>,
     line: usize,
-    /// Its keyword, and only such arguments as can't be secrets.
+    /// Its keyword, and only such arguments as can't be secrets. What has no keyword is described in parentheses.
     label: Box<str>,
 }
 
@@ -79,6 +79,14 @@ impl Report {
     pub fn locate(&self, place: Place) -> String {
         let Directive { file, line, .. } = &self.0.borrow().directives[place.0];
         format!("{}:{line}", Shown(&file.to_string_lossy()))
+    }
+
+    /// The same, with the path from the folder of the first file.
+    pub fn locate_briefly(&self, place: Place) -> String {
+        let directives = &self.0.borrow().directives;
+        let Directive { file, line, .. } = &directives[place.0];
+        let brief = directives[0].file.parent().and_then(|folder| file.strip_prefix(folder).ok());
+        format!("{}:{line}", Shown(&brief.unwrap_or(file).to_string_lossy()))
     }
 
     pub fn carry(&self, place: Place) {
@@ -148,9 +156,13 @@ impl Report {
         };
         let (notes, left): (Vec<_>, Vec<_>) =
             log.sorted_findings().into_iter().partition(|(_, finding)| finding.severity == Severity::Note);
-        let [carried, no_bearing, left_behind] = log.tally().map(|keywords| keywords.values().sum::<usize>());
+        let tally = log.tally();
+        let [carried, no_bearing, left_behind] =
+            tally.each_ref().map(|keywords| keywords.values().sum::<usize>());
         json!({
             "counts": {"carried": carried, "noBearing": no_bearing, "leftBehind": left_behind},
+            "carried": tally[0],
+            "noBearing": tally[1],
             "leftBehind": Vec::from_iter(left.iter().map(entry)),
             "notes": Vec::from_iter(notes.iter().map(entry)),
         })
@@ -192,10 +204,8 @@ impl Log {
 
 impl Directive {
     fn keyword(&self) -> &str {
-        match self.label.find(if self.label.starts_with('(') { ')' } else { ' ' }) {
-            Some(end) => self.label[..=end].trim_end(),
-            None => &self.label,
-        }
+        let described = self.label.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+        described.or(self.label.split(' ').next()).unwrap_or_default()
     }
 }
 
@@ -256,11 +266,15 @@ pub fn keyword(word: &str) -> &str {
     }
 }
 
-/// A directive's keyword, with its arguments if the keyword is among `shown`. A URL may hold a password.
+/// A directive's keyword, with its first argument if the keyword is among `shown`.
 pub fn label(words: &[String], shown: &[&str]) -> String {
-    let Some((first, rest)) = words.split_first() else { return String::new() };
-    if !shown.contains(&first.as_str()) || rest.iter().any(|word| word.contains("://")) {
-        return keyword(first).to_owned();
+    match words {
+        [first, second, ..] if shown.contains(&first.as_str()) => format!("{first} {}", address(second)),
+        _ => keyword(words.first().map_or("", String::as_str)).to_owned(),
     }
-    Shown(&words[..words.len().min(8)].join(" ")).to_string()
+}
+
+/// A word that stands where an address or a name belongs. One like a URL may hold a password, and isn't shown.
+pub fn address(word: &str) -> Shown<'_> {
+    Shown(if word.contains("://") || word.contains(['@', '=']) { "(not shown)" } else { word })
 }

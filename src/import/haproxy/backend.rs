@@ -64,13 +64,17 @@ impl Pool<'_> {
         let section = self.scope.section;
         // A chosen server that fails its check leaves the connection to the others.
         let stands_alone = chosen.is_some_and(|at| !self.servers[at].has("check"));
-        let is_balanced = |line: &ServerLine<'_>| line.value("weight") != Some("0");
+        let is_balanced = |line: &ServerLine<'_>| line.value("weight") != Some("0") && !line.has("disabled");
         let takes_part = |(at, line): &(usize, &ServerLine<'_>)| match chosen {
             Some(chosen) => chosen == *at || (!stands_alone && is_balanced(line)),
-            None => true,
+            // A server that only `use-server` leads to is no part of the pool.
+            None => is_balanced(line) || section.all(&["use-server"]).all(|rule| rule.word(1) != line.name()),
         };
         self.scope.config.source.solver.spend(self.servers.len());
-        let lines: Vec<_> = self.servers.iter().enumerate().filter(takes_part).collect();
+        let mut lines: Vec<_> = self.servers.iter().enumerate().filter(takes_part).collect();
+        if section.option("allbackups").inspect(|line| self.report.carry(line.place)).is_none() {
+            self.keep_first_backup(&mut lines, chosen)?;
+        }
         let has_rivals =
             lines.iter().filter(|(at, line)| chosen == Some(*at) || is_balanced(line)).count() > 1;
         let mut servers = Vec::new();
@@ -85,18 +89,6 @@ impl Pool<'_> {
                 _ => {}
             }
             servers.push(server);
-        }
-        let backups = self.servers.iter().filter(|line| line.has("backup") && !line.has("disabled"));
-        if let Some(second) =
-            backups.filter(|_| !stands_alone && section.option("allbackups").is_none()).nth(1)
-        {
-            let help = "add `option allbackups`, or keep one backup, and import again";
-            self.report.block(
-                second.line.place,
-                "HAProxy tries its backups in order, and snigate shares the load among them",
-                help,
-            );
-            return None;
         }
 
         let name = chosen.map_or(section.name().to_owned(), |at| {
@@ -113,6 +105,39 @@ impl Pool<'_> {
             ..Backend::new(section.head.place, servers)
         };
         Some(backend.into_outcome(self.report))
+    }
+
+    /// HAProxy turns to a later backup only when the first fails its check. `None` if it may, which has then been reported.
+    fn keep_first_backup(
+        &self,
+        lines: &mut Vec<(usize, &ServerLine<'_>)>,
+        chosen: Option<usize>,
+    ) -> Option<()> {
+        let is_backup = |(at, line): &(usize, &ServerLine<'_>)| {
+            chosen != Some(*at)
+                && line.has("backup")
+                && !line.has("disabled")
+                && line.value("weight") != Some("0")
+        };
+        let backups: Vec<_> = lines.iter().copied().filter(is_backup).collect();
+        let [(kept, first), (_, second), ..] = backups[..] else { return Some(()) };
+        if first.has("check") || first.has("track") {
+            let reason = "HAProxy tries its backups in order, and snigate shares the load among them";
+            self.report.block(
+                second.line.place,
+                reason,
+                "add `option allbackups`, or keep one backup, and import again",
+            );
+            return None;
+        }
+        let reason = "HAProxy never turns to this backup or a later one, since the first has no check, so they are left out";
+        self.report.note(
+            second.line.place,
+            reason,
+            "add `option allbackups` to have them all, and import again",
+        );
+        lines.retain(|entry| entry.0 == kept || !is_backup(entry));
+        Some(())
     }
 
     /// The error is the outcome for the whole backend.

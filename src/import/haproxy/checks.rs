@@ -105,6 +105,7 @@ fn read_kind(
                 read_http_step(step, check, report).ok_or(Unsupported(step.place))?;
                 report.carry(step.place);
             }
+            check.path.iter().all(|path| !has_secret(path)).then_some(()).ok_or(Unsupported(option.place))?;
             let is_tls = check.protocol == CheckProtocol::Tls;
             check.protocol = if is_tls { CheckProtocol::Https } else { CheckProtocol::Http };
         }
@@ -202,6 +203,12 @@ fn read_header(name: &str, value: &str, check: &mut Check) -> Option<()> {
         _ => return None,
     }
     Some(())
+}
+
+/// A path with a token in its query must not be printed.
+fn has_secret(path: &str) -> bool {
+    let query = path.split_once('?').map_or(String::new(), |(_, query)| query.to_ascii_lowercase());
+    ["auth", "key", "pass", "pw", "secret", "sig", "token"].iter().any(|word| query.contains(word))
 }
 
 fn is_like_get(method: &str) -> bool {

@@ -29,7 +29,7 @@ const OPTIONS: &str = "abortonclose accept-invalid-http-request accept-invalid-h
     h1-case-adjust-bogus-server http-buffer-request http-ignore-probes http-keep-alive http-no-delay \
     http-pretend-keepalive http-restrict-req-hdr-names http-server-close http-tunnel http-use-htx \
     http-use-proxy-header httpchk httpclose httplog httpslog idle-close-on-response independent-streams ldap-check \
-    log-health-checks log-separate-errors logasap mysql-check nolinger pgsql-check prefer-last-server redis-check \
+    log-health-checks log-separate-errors logasap mysql-check nolinger persist pgsql-check prefer-last-server redis-check \
     redispatch smtpchk socket-stats splice-auto splice-request splice-response srvtcpka ssl-hello-chk tcp-check \
     tcp-smart-accept tcp-smart-connect tcpka tcplog use-small-buffers";
 

@@ -7,7 +7,7 @@ use super::samples::Sample;
 use super::servers::read_resolvers;
 use super::syntax::{Line, calls};
 use crate::import::logic::{Clients, Decision, Text};
-use crate::import::proxy::{Limits, Outcome};
+use crate::import::proxy::{Limits, Opening, Outcome};
 use crate::import::report::{Place, keyword};
 use crate::model::Family;
 
@@ -136,13 +136,13 @@ impl Rules<'_, '_> {
                 }
                 let value = value
                     .map(|it| if *it == Sample::Unknown { Sample::Untold(line.place) } else { it.clone() });
-                self.assign(argument(0), &value, &holds);
+                self.assign(argument(0), &value, &holds, line.place);
             }
             "set-var-fmt" if arguments.len() == 1 => {
-                self.assign(argument(0), &Decision::always(Sample::Untold(line.place)), &holds)
+                self.assign(argument(0), &Decision::always(Sample::Untold(line.place)), &holds, line.place)
             }
-            "set-dst" => self.assign(DESTINATION, &operand(), &holds),
-            "set-dst-port" => self.assign(DESTINATION_PORT, &operand(), &holds),
+            "set-dst" => self.assign(DESTINATION, &operand(), &holds, line.place),
+            "set-dst-port" => self.assign(DESTINATION_PORT, &operand(), &holds, line.place),
             "do-resolve" => {
                 let mut dns = read_resolvers(scope.config, argument(1), line.place);
                 dns.iter_mut().for_each(|dns| {
@@ -156,7 +156,7 @@ impl Rules<'_, '_> {
                     (Sample::Absent, _) => Sample::Absent,
                     _ => Sample::Untold(line.place),
                 });
-                self.assign(argument(0), &value, &holds);
+                self.assign(argument(0), &value, &holds, line.place);
             }
             "expect-proxy" if let Some(senders) = self.clients_of(&holds) => {
                 let before = self.effects.senders.unwrap_or(Clients::NOBODY);
@@ -186,12 +186,24 @@ impl Rules<'_, '_> {
     }
 
     /// Sets a variable for the connections that come as far as this rule, and meet its condition.
-    fn assign(&mut self, name: &str, value: &Decision<Sample>, holds: &Truth) {
+    fn assign(&mut self, name: &str, value: &Decision<Sample>, holds: &Truth, place: Place) {
         let solver = &self.acls.scope().config.source.solver;
         let old = self.acls.scope().variable(name);
         // What has been rejected has no use for the variable, so only an accept keeps the old value.
         let is_reached =
             Decision::first_of(&self.verdicts, solver).map(|it| Some(*it != Some(Verdict::Accept)));
+        if name == DESTINATION
+            && *self.acls.scope().opening == Opening::Tls
+            && is_reached.values().all(|it| *it == Some(false))
+        {
+            let reason =
+                "an earlier rule accepts every hello, so HAProxy never comes to this one, and passes none on";
+            self.acls.scope().config.source.report.note(
+                place,
+                reason,
+                "move the `accept` below it, and import again",
+            );
+        }
         let new = and(&is_reached, holds, solver).then(solver, |holds| match holds {
             Some(true) => value.then(solver, |it| {
                 if *it == Sample::Absent { old.clone() } else { Decision::always(it.clone()) }

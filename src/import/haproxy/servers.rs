@@ -63,13 +63,13 @@ pub fn read_servers<'a>(section: &Section<'a>, config: &Config<'_>) -> Option<Ve
                 Some(flag) if flag.starts_with("send-proxy") => {
                     parameters.retain(|name: &&str, _| !name.starts_with("send-proxy"))
                 }
-                Some(flag) if is_among(flag, FLAGS) => drop(parameters.remove(flag)),
-                _ if word == "enabled" => drop(parameters.remove("disabled")),
-                _ if is_among(word, FLAGS) => drop(parameters.insert(word, "")),
+                Some(flag) if is_among(flag, FLAGS) => parameters.retain(|name, _| *name != flag),
+                _ if word == "enabled" => parameters.retain(|name, _| *name != "disabled"),
+                _ if is_among(word, FLAGS) => parameters.extend([(word, "")]),
                 _ if is_among(word, VALUED)
                     && let Some(value) = words.next() =>
                 {
-                    drop(parameters.insert(word, value))
+                    parameters.extend([(word, value)])
                 }
                 _ => {
                     let reason =

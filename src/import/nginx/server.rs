@@ -10,8 +10,8 @@ use super::upstream::{parse_address, read_upstream};
 use super::variables::{Connection, Uses, Variables};
 use crate::import::logic::{Case, Clients, Condition, Decision, Found, Key, Part, Table, Text};
 use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_name};
-use crate::import::report::Place;
-use crate::model::{Family, ProxyVersion, Shown, parse_nameserver};
+use crate::import::report::{Place, address};
+use crate::model::{Family, ProxyVersion, parse_nameserver};
 
 pub struct StreamServer<'a> {
     stream: &'a Stream<'a>,
@@ -94,7 +94,7 @@ impl<'a> StreamServer<'a> {
         let has_port = text.parts().iter().any(|part| matches!(part, Part::Literal(it) if it.contains(':')));
         let outcome = match text.as_literal() {
             Some("") => Outcome::Refuse,
-            Some(address) if let Some(endpoint) = parse_address(address) => {
+            Some(text) if let Some(endpoint) = parse_address(text) => {
                 self.direct(endpoint, is_computed, pass.place)
             }
             Some(name) if let Found::At(at) = self.upstreams.find(name, &source.solver) => self.upstream(at),
@@ -105,7 +105,7 @@ impl<'a> StreamServer<'a> {
             {
                 let reason = format!(
                     "`{}` is neither an address with a port nor an upstream of this file",
-                    shown(name)
+                    address(name)
                 );
                 source.report.block(
                     pass.place,
@@ -119,7 +119,7 @@ impl<'a> StreamServer<'a> {
             Some(name) => {
                 let reason = format!(
                     "`{}` is neither an address with a port nor an upstream, so nginx refuses what leads to it",
-                    shown(name)
+                    address(name)
                 );
                 source.report.note(pass.place, reason, "nothing, if that is meant");
                 Outcome::Refuse
@@ -194,10 +194,6 @@ impl<'a> StreamServer<'a> {
 /// Whether a value that names no upstream is meant to.
 fn is_refusal(name: &str) -> bool {
     ["deny", "reject", "block", "drop", "blackhole", "none", "null", "0", "-"].contains(&name)
-}
-
-fn shown(value: &str) -> Shown<'_> {
-    Shown(if value.contains("://") { "(a URL)" } else { value })
 }
 
 fn read_dialling<'a>(stream: &Stream<'a>, server: &'a Directive) -> Option<Dialling> {

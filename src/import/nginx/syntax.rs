@@ -133,6 +133,12 @@ impl Parser<'_> {
                     match self.source.files.matching(directive.argument(0))? {
                         Ok(files) => {
                             self.source.report.carry(place);
+                            if files.is_empty()
+                                && matches!(parent, "stream" | "server" | "map" | "geo" | "upstream")
+                            {
+                                let help = "if it does on the proxy's machine, copy those files too, and import again";
+                                self.source.report.note(place, "this include matches no file", help);
+                            }
                             directives.extend(self.include(&files, (file, line), parent, depth)?);
                             continue;
                         }

@@ -1,6 +1,5 @@
 //! Writes a backend as DeploymentConfigs. Servers that differ in weight, role or settings need one each.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
@@ -101,16 +100,14 @@ impl<'a> Pool<'a> {
 #[derive(Default)]
 pub struct Deployments {
     names: Names,
-    destinations: HashMap<Rc<Backend>, Vec<Fields>>,
+    destinations: HashMap<Backend, Vec<Fields>>,
     pending: Vec<(String, Place, Fields)>,
 }
 
 impl Deployments {
     /// The entries of `destinations` for a backend.
-    pub fn destinations(&mut self, backend: &Rc<Backend>, report: &Report) -> &[Fields] {
-        // The idle timeout is a rule's, so it makes no other DeploymentConfig.
-        let key = Rc::new(Backend { idle_timeout: Duration::ZERO, ..Backend::clone(backend) });
-        self.destinations.entry(key).or_insert_with(|| {
+    pub fn destinations(&mut self, backend: &Backend, report: &Report) -> &[Fields] {
+        self.destinations.entry(key_of(backend)).or_insert_with(|| {
             let pools = Pool::all_of(backend);
             let mut destinations = Vec::new();
             for role in [Role::Primary, Role::Standby] {
@@ -121,7 +118,7 @@ impl Deployments {
                         .as_deref()
                         .unwrap_or(&pool.servers[0].endpoint)
                         .replace("$sni", "by-name");
-                    let name = self.names.take(&if role == Role::Standby {
+                    let name = self.names.take(&if role == Role::Standby && rivals.len() < pools.len() {
                         format!("{wanted}-backup")
                     } else {
                         wanted
@@ -130,7 +127,7 @@ impl Deployments {
                         .map(|done| (weight - done * MAX_WEIGHT).min(MAX_WEIGHT));
                     destinations.extend(shares.map(|share| {
                         present([
-                            ("deploymentConfig", Some(name.clone())),
+                            ("deploymentConfig", Some(scalar(&name))),
                             ("weight", (rivals.len() > 1).then(|| share.to_string())),
                             (
                                 "standby",
@@ -146,13 +143,23 @@ impl Deployments {
         })
     }
 
+    /// For a backend that a HostMap's line gives this name.
+    pub fn declare(&mut self, backend: &Backend, name: String) {
+        self.destinations.insert(key_of(backend), vec![vec![("deploymentConfig", scalar(name))]]);
+    }
+
     /// Writes those that haven't been written.
     pub fn write(&mut self, yaml: &mut Yaml<'_>) {
         for (name, place, fields) in self.pending.drain(..) {
-            yaml.document(API_VERSION, "DeploymentConfig", vec![("name", name)], place);
+            yaml.document(API_VERSION, "DeploymentConfig", vec![("name", scalar(name))], place);
             yaml.fields(2, &fields);
         }
     }
+}
+
+/// The idle timeout is a rule's, so it makes no other DeploymentConfig.
+fn key_of(backend: &Backend) -> Backend {
+    Backend { idle_timeout: Duration::ZERO, ..backend.clone() }
 }
 
 /// Gives out names that are plain, and each once.
@@ -163,7 +170,6 @@ pub struct Names {
 }
 
 impl Names {
-    /// The result is written already.
     pub fn take(&mut self, wanted: &str) -> String {
         let words = wanted.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
         let mut plain = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
@@ -176,7 +182,7 @@ impl Names {
             *tries += 1;
             let name = if *tries == 1 { plain.clone() } else { format!("{plain}-{tries}") };
             if self.taken.insert(name.clone()) {
-                return scalar(name);
+                return name;
             }
         }
     }

@@ -40,11 +40,19 @@ pub fn write<'a>(ingresses: &[Ingress], source: &'a Source) -> Yaml<'a> {
             idle_timeout: ingress.idle_timeout(),
             has_allow: writer.guard(ingress.admits).iter().any(|(key, _)| *key == "allow"),
         };
+        let is_host_map = suits_a_host_map(&ingress.rules);
+        // What isn't TLS mostly goes where unknown names do, and then both have one backend to drain and to check.
+        if let Some(Case { value: Action { to: Some(backend), .. }, .. }) =
+            ingress.rules.last().filter(|last| is_host_map && last.condition.is_always())
+        {
+            writer.deployments.declare(backend, format!("{name}:*"));
+        }
+        let name = scalar(name);
         writer.ingress(&name, &context);
         let metadata = vec![("name", name.clone()), ("public-ingress", name)];
         match &ingress.rules[..] {
             [] => {}
-            rules if suits_a_host_map(rules) => writer.host_map(metadata, &context),
+            _ if is_host_map => writer.host_map(metadata, &context),
             _ => writer.route(metadata, &context),
         }
         writer.deployments.write(&mut writer.yaml);

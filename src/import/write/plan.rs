@@ -185,6 +185,7 @@ impl Planner<'_> {
         };
         solver.spend(100 * drafts.len());
         let partner = drafts.iter_mut().filter(is_free).min_by_key(|draft| closeness(draft.listener));
+        let mut both = None;
         match partner {
             None if listener.http_server.is_some() => {
                 return give_up("it has no passthrough listener to stand beside");
@@ -196,7 +197,8 @@ impl Planner<'_> {
                 let per_client = |limits: Limits| (limits.per_client, limits.rate);
                 let is_alike = tls.proxy_header == listener.proxy_header
                     && per_client(tls.limits) == per_client(listener.limits);
-                if let Some(both) = http::merged(&partner.ways[0].1, &answers, solver).filter(|_| is_alike) {
+                both = http::merged(&partner.ways[0].1, &answers, solver);
+                if let Some(both) = both.take_if(|_| is_alike) {
                     partner.ways[0].1 = both;
                     partner.http = Some(listener);
                     self.note_http(listener, &answers);
@@ -204,9 +206,10 @@ impl Planner<'_> {
                 }
             }
         }
-        let Some(way) = http::alone(&answers) else {
+        // A rule that redirects needs destinations too, so it takes those of its TLS.
+        let Some(way) = http::alone(&answers).or(both) else {
             return give_up(
-                "snigate redirects only on an ingress for TLS, and that has other names, limits or PROXY settings",
+                "it redirects some names and passes on others that have no TLS, which snigate can't do on one port",
             );
         };
         self.note_http(listener, &answers);

@@ -20,6 +20,8 @@ pub fn check(yaml: &Yaml<'_>, fallback: Place, report: &Report) -> HashSet<Place
         line.map(|line| yaml.origins_of(line)).filter(|places| !places.is_empty())
     };
     let mut faulty = HashSet::default();
+    // Where names have been refused for a fault, a warning may be only of that.
+    let is_whole = report.is_whole();
     for Diagnostic { severity, message, location, related, help, .. } in diagnostics(yaml.text()) {
         let own = origins(&location).unwrap_or(std::slice::from_ref(&fallback));
         match (severity, origins(&related)) {
@@ -36,10 +38,10 @@ pub fn check(yaml: &Yaml<'_>, fallback: Place, report: &Report) -> HashSet<Place
                 report.block(own[0], format!("`snigate check` refuses what this becomes: {message}"), help);
                 faulty.extend(own);
             }
-            (Severity::Warning, _) => {
+            (Severity::Warning, _) if is_whole => {
                 report.note(own[0], format!("`snigate check` warns of what this becomes: {message}"), help)
             }
-            (Severity::Note, _) => {}
+            _ => {}
         }
     }
     faulty

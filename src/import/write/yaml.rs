@@ -60,7 +60,7 @@ impl<'a> Yaml<'a> {
     pub fn comment(&self, place: Place, backend: Option<&str>) -> String {
         let backend = backend.map(|name| format!(", {}", Shown(name))).unwrap_or_default();
         // YAML has no place for these two, even in a comment.
-        format!("# {}{backend}", self.report.locate(place)).replace(['\u{fffe}', '\u{ffff}'], "?")
+        format!("# {}{backend}", self.report.locate_briefly(place)).replace(['\u{fffe}', '\u{ffff}'], "?")
     }
 }
 
