@@ -1,5 +1,6 @@
 //! The manual stays true: its examples work, and its links lead somewhere.
 
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -74,7 +75,7 @@ fn its_links_lead_to_files_and_headings() {
 #[test]
 fn it_names_every_flag() {
     let manual: String = pages().iter().map(read).collect();
-    for command in ["run", "check", "explain", "diff", "demo", "status", "sidecar", "identity"] {
+    for command in ["run", "check", "explain", "diff", "import", "demo", "status", "sidecar", "identity"] {
         let help = Folder::empty().snigate(&[command, "--help"]).stdout;
         let words = help.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
         for flag in words.filter(|word| word.starts_with("--") && *word != "--help") {
@@ -90,12 +91,39 @@ fn its_nginx_and_haproxy_examples_are_valid() {
         return;
     }
     let folder = Folder::empty();
-    let example = |language| blocks("docs/migrating.md", language).concat();
-    let preamble = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; user root; pid pid; events {}";
-    folder.write("nginx.conf", format!("{preamble}\n{}", example("nginx")));
-    folder.write("haproxy.cfg", example("haproxy"));
-    run(&mut shell(&folder, r#"nginx -t -e stderr -p "$PWD" -c nginx.conf"#)).exits(0);
+    for example in blocks("docs/migrating.md", "nginx") {
+        folder.write("main.conf", format!("{NGINX_PREAMBLE}\n{example}"));
+        run(&mut shell(&folder, &format!("{NGINX} -t"))).exits(0);
+    }
+    folder.write("haproxy.cfg", blocks("docs/migrating.md", "haproxy").concat());
     run(&mut shell(&folder, "haproxy -c -f haproxy.cfg")).exits(0);
+}
+
+const NGINX: &str = r#"nginx -e stderr -p "$PWD" -c main.conf"#;
+const NGINX_PREAMBLE: &str = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; daemon off; master_process off; pid pid; events {}";
+
+#[test]
+#[ignore = "needs curl, nginx with its stream module, and a network namespace"]
+fn the_change_over_from_nginx_works() {
+    if !is_isolated() {
+        return;
+    }
+    let mut reader = Reader::new();
+    let example = &blocks("docs/migrating.md", "nginx")[0];
+    reader.folder.write("main.conf", format!("{NGINX_PREAMBLE}\n{example}"));
+    let nginx = Process::spawn(&mut shell(&reader.folder, &format!("exec {NGINX}")));
+    let is_listening = || TcpStream::connect("127.0.0.1:443").is_ok();
+    wait_until("nginx to listen", is_listening);
+    let page = read("docs/migrating.md");
+    let (trial, switch) = page.split("\n## ").nth(1).unwrap().split_once("nginx -s reload\n").unwrap();
+
+    reader.follow(trial);
+    drop(nginx);
+    wait_until("nginx to stop", || !is_listening());
+    reader.follow(&format!("```sh\n{switch}"));
+
+    let ask = "curl --insecure --connect-to ::127.0.0.1:443 https://blog.example.com/";
+    run(&mut shell(&reader.folder, ask)).prints("green");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::geo::named_by;
 use super::map::{keys_of, ranked};
-use super::server::StreamServer;
+use super::server::{ENCRYPTS, StreamServer};
 use super::stream::{Stream, block_invalid};
 use super::syntax::Directive;
 use super::variables::{Connection, Uses};
@@ -216,15 +216,12 @@ fn read_limits<'a>(address: &Address<'a>, stream: &Stream<'a>) -> Option<Limits>
 
 /// Whether nginx has to go on serving the address, which has then been reported.
 fn stays<'a>(address: &Address<'a>, stream: &Stream<'a>) -> bool {
-    let has_setting = |name, off| {
-        address.servers.iter().any(|server| stream.all(server, name).iter().any(|it| it.argument(0) != off))
-    };
+    let answers = |server: &&'a Directive| !stream.all(server, "return").is_empty();
+    let encrypts = |server| stream.all(server, "proxy_ssl").iter().any(|it| it.argument(0) != "off");
     let reason = match () {
         () if address.has("ssl") => "this server ends TLS, and snigate never decrypts",
-        () if has_setting("proxy_ssl", "off") => {
-            "this server speaks TLS to its backend, and snigate never encrypts"
-        }
-        () if has_setting("return", "") => "this server answers by itself",
+        () if address.servers.iter().all(answers) => "this server answers by itself",
+        () if address.servers.iter().all(|server| answers(server) || encrypts(server)) => ENCRYPTS,
         () => return false,
     };
     for listen in &address.listens {

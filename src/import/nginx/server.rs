@@ -13,6 +13,8 @@ use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_
 use crate::import::report::{Place, address};
 use crate::model::{Family, ProxyVersion, parse_nameserver};
 
+pub const ENCRYPTS: &str = "this server speaks TLS to its backend, and snigate never encrypts";
+
 pub struct StreamServer<'a> {
     stream: &'a Stream<'a>,
     directive: &'a Directive,
@@ -64,6 +66,20 @@ impl<'a> StreamServer<'a> {
                 pass.place,
                 "snigate can't hand a connection to nginx without a socket between them",
                 help,
+            );
+            return refuse;
+        }
+        // A server with one of these comes here only if it shares its address with one that is carried.
+        if let Some(answer) = self.stream.setting(self.directive, "return") {
+            let reason = "snigate sends no text of its own, and closes these connections";
+            source.report.note(answer.place, reason, "nothing, unless a client reads that text");
+            return refuse;
+        }
+        if self.stream.is_on(self.directive, "proxy_ssl") {
+            source.report.block(
+                self.directive.place,
+                ENCRYPTS,
+                "give it a port of its own, and import again",
             );
             return refuse;
         }
