@@ -49,7 +49,7 @@ pub fn read(map: Map<'_>) -> Guards {
         Some(_) => Some(read_networks(slot.items())),
         None => map
             .fields()
-            .find(|field| field.key != slot.key.name && GUARDS.meant_by(field.key) == Some(slot.key.name))
+            .find(|field| field.key != slot.key.name && GUARDS.is_meant_by(&slot.key, field.key))
             .map(|field| Networks::new(networks_in(field))),
     };
     let guards = Guards {

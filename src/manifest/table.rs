@@ -170,6 +170,13 @@ impl FieldTable {
         meant.or_else(|| near_miss(key, self.keys())).filter(|_| !key.starts_with("x-"))
     }
 
+    /// The same for one field. It is quick to say no, since it is asked of the fields of every action.
+    pub fn is_meant_by(&self, field: &Key, key: &str) -> bool {
+        let word = fold(key);
+        let is_synonym = field.synonyms.iter().any(|synonym| synonym.eq_ignore_ascii_case(&word));
+        (is_synonym || near_miss(key, [field.name]).is_some()) && self.meant_by(key) == Some(field.name)
+    }
+
     /// The first field that is `wanted`, in this table or else in one below it.
     pub fn find(&self, wanted: &impl Fn(&Key) -> bool) -> Option<Home> {
         if let Some(entry) = self.all_entries().find(|entry| wanted(&entry.key)) {

@@ -1,6 +1,9 @@
 //! Which servers a backend gives a connection to.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
 
 use super::acl::Acls;
 use super::checks::read_check;
@@ -22,11 +25,13 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
     let Some(servers) = read_servers(scope.section, scope.config) else {
         return Decision::always(Outcome::Refuse);
     };
+    let by_name: HashMap<_, _> = servers.iter().enumerate().rev().map(|(at, it)| (it.name(), at)).collect();
+    let balanced: Vec<_> = (0..servers.len()).filter(|at| is_balanced(&servers[*at])).collect();
     let mut rules = Vec::new();
     for line in scope.section.all(&["use-server"]) {
         source.report.carry(line.place);
         let (words, holds) = acls.rule(line);
-        let named = servers.iter().position(|server| words.len() == 2 && server.name() == words[1]);
+        let named = by_name.get(line.word(1)).copied().filter(|_| words.len() == 2);
         let named =
             named.or_else(|| scope.block("a `use-server` that names no server of this backend", line.place));
         let is_enabled = named.is_none_or(|at| !servers[at].has("disabled"));
@@ -38,7 +43,9 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
     Decision::first_of(&rules, &source.solver).then(&source.solver, |choice| {
         scope.variable(DESTINATION).then(&source.solver, |address| {
             ports.map(|port| {
-                let pool = Pool { scope, frontend, servers: &servers, address, port, report: &source.report };
+                let report = &source.report;
+                let pool =
+                    Pool { scope, frontend, servers: &servers, balanced: &balanced, address, port, report };
                 match choice {
                     Some(None) => Outcome::Refuse,
                     _ => pool.outcome(choice.flatten()).unwrap_or(Outcome::Refuse),
@@ -48,11 +55,17 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
     })
 }
 
+fn is_balanced(server: &ServerLine<'_>) -> bool {
+    server.value("weight") != Some("0") && !server.has("disabled")
+}
+
 /// A backend's servers, for a connection with this destination.
 struct Pool<'a> {
     scope: &'a Scope<'a>,
     frontend: &'a Section<'a>,
     servers: &'a [ServerLine<'a>],
+    /// The places among `servers` of those that get a share of the connections.
+    balanced: &'a [usize],
     address: &'a Sample,
     port: &'a Sample,
     report: &'a Report,
@@ -62,16 +75,8 @@ impl Pool<'_> {
     /// `chosen` is the server that `use-server` names. `None` if something can't be carried, which has been reported.
     fn outcome(&self, chosen: Option<usize>) -> Option<Outcome> {
         let section = self.scope.section;
-        // A chosen server that fails its check leaves the connection to the others.
-        let stands_alone = chosen.is_some_and(|at| !self.servers[at].has("check"));
-        let is_balanced = |line: &ServerLine<'_>| line.value("weight") != Some("0") && !line.has("disabled");
-        let takes_part = |(at, line): &(usize, &ServerLine<'_>)| match chosen {
-            Some(chosen) => chosen == *at || (!stands_alone && is_balanced(line)),
-            // A server that only `use-server` leads to is no part of the pool.
-            None => is_balanced(line) || section.all(&["use-server"]).all(|rule| rule.word(1) != line.name()),
-        };
-        self.scope.config.source.solver.spend(self.servers.len());
-        let mut lines: Vec<_> = self.servers.iter().enumerate().filter(takes_part).collect();
+        let mut lines: Vec<_> = self.members(chosen).into_iter().map(|at| (at, &self.servers[at])).collect();
+        self.scope.config.source.solver.spend(50 * lines.len());
         if section.option("allbackups").inspect(|line| self.report.carry(line.place)).is_none() {
             self.keep_first_backup(&mut lines, chosen)?;
         }
@@ -107,6 +112,22 @@ impl Pool<'_> {
         Some(backend.into_outcome(self.report))
     }
 
+    /// The places of the servers that a connection may come to, or that are drained.
+    fn members(&self, chosen: Option<usize>) -> BTreeSet<usize> {
+        match chosen {
+            // A chosen server that fails its check leaves the connection to the others.
+            Some(at) if self.servers[at].has("check") => self.balanced.iter().copied().chain([at]).collect(),
+            Some(at) => [at].into(),
+            // A server that only `use-server` leads to is no part of the pool.
+            None => {
+                let named: HashSet<_> =
+                    self.scope.section.all(&["use-server"]).map(|it| it.word(1)).collect();
+                let unnamed = (0..self.servers.len()).filter(|at| !named.contains(self.servers[*at].name()));
+                self.balanced.iter().copied().chain(unnamed).collect()
+            }
+        }
+    }
+
     /// HAProxy turns to a later backup only when the first fails its check. `None` if it may, which has then been reported.
     fn keep_first_backup(
         &self,
@@ -114,10 +135,7 @@ impl Pool<'_> {
         chosen: Option<usize>,
     ) -> Option<()> {
         let is_backup = |(at, line): &(usize, &ServerLine<'_>)| {
-            chosen != Some(*at)
-                && line.has("backup")
-                && !line.has("disabled")
-                && line.value("weight") != Some("0")
+            chosen != Some(*at) && line.has("backup") && is_balanced(line)
         };
         let backups: Vec<_> = lines.iter().copied().filter(is_backup).collect();
         let [(kept, first), (_, second), ..] = backups[..] else { return Some(()) };

@@ -23,6 +23,8 @@ const KINDS: [&str; 9] = [
     "smtpchk",
 ];
 
+const MAX_THRESHOLD: u32 = 1000;
+
 /// A check that snigate can't make, and where it is written.
 struct Unsupported(Place);
 
@@ -39,6 +41,12 @@ pub fn read_check(
         return Some(None);
     }
     let mut check = read_timing(server, section).or_else(|| block_invalid(server.line, report))?;
+    if check.rise.max(check.fall) > MAX_THRESHOLD {
+        let reason =
+            "snigate counts at most 1,000 results of a check in a row, and takes that for `rise` or `fall`";
+        report.note(place, reason, "lengthen the check's `interval`, if the time matters");
+        [check.rise, check.fall] = [check.rise, check.fall].map(|count| count.min(MAX_THRESHOLD));
+    }
     let kind = section
         .all(&["option"])
         .rfind(|line| KINDS.contains(&line.word(1)) && section.option(line.word(1)).is_some());

@@ -1,6 +1,6 @@
 //! What a frontend does with the connections to one of its sockets.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, LazyCell, RefCell};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -191,9 +191,11 @@ impl<'a> Frontend<'a> {
 
     fn choose_backend(&self, acls: &Acls<'a>) -> Decision<Choice<'a>> {
         let source = self.config.source;
-        let names: Vec<_> =
-            self.config.of_kinds(&["backend", "listen"]).filter(|it| !it.is_disabled()).collect();
-        let table = std::cell::LazyCell::new(|| {
+        let names = LazyCell::new(|| {
+            Vec::from_iter(self.config.of_kinds(&["backend", "listen"]).filter(|it| !it.is_disabled()))
+        });
+        let table = LazyCell::new(|| {
+            source.solver.spend(20 * names.len());
             Table::new(names.iter().map(|it| (Key::exact(it.name()), it.head.place)).collect(), false)
         });
         let mut rules = Vec::new();

@@ -1,14 +1,13 @@
 //! Matches a text against HAProxy's lists of patterns: those of an ACL, and those of a map.
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
 
-use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::sections::Config;
 use crate::import::logic::{
-    Case, Clients, Condition, Decision, Found, Key, Part, Shape, Table, Test, Text, ids_matching,
-    parse_clients,
+    Case, Condition, Decision, Found, Key, Part, Shape, Table, Test, Text, ids_matching, parse_clients,
 };
 use crate::import::report::{Place, Report};
 use crate::import::source::Source;
@@ -63,9 +62,9 @@ impl Patterns<'_> {
     pub fn look_up(&self, text: &Text, source: &Source) -> Decision<Found> {
         let Source { report, solver, .. } = source;
         if self.method == Method::Ip {
-            return self.look_up_address(text, source);
+            return Decision::always(self.find_address(text, report));
         }
-        let keys = self.all.iter().map(|(pattern, place)| (self.key(pattern, text, *place, report), *place));
+        let keys = self.all.iter().map(|(pattern, place)| (self.key(pattern, *place, report), *place));
         let table = Table::new(keys.collect(), self.ignores_case);
         if text.parts() != [Part::Alpn] {
             return table.look_up(text, solver, report);
@@ -111,27 +110,20 @@ impl Patterns<'_> {
         self.all.iter().map(network).collect()
     }
 
-    fn look_up_address(&self, text: &Text, source: &Source) -> Decision<Found> {
-        let Some(networks) = self.networks(&source.report) else { return Decision::always(Found::Unknown) };
-        let mut ranked: Vec<_> = networks.into_iter().enumerate().collect();
-        ranked.sort_by_key(|(_, network)| Reverse(network.prefix_len()));
-        if text.parts() != [Part::Client] {
-            let address = text.as_literal().and_then(|text| text.parse::<std::net::IpAddr>().ok());
-            let found = ranked.iter().find(|(_, network)| address.is_some_and(|it| network.contains(&it)));
-            return Decision::always(found.map_or(Found::Nothing, |(at, _)| Found::At(*at)));
-        }
-        let case = |(at, network): (usize, IpNet)| {
-            let condition = Condition::from_clients(source.solver.clients(vec![network]));
-            Case { condition, value: Found::At(at), place: None }
-        };
-        Decision::new(ranked.into_iter().map(case).collect(), Found::Nothing)
+    /// For an address that is fixed. The longest prefix wins.
+    fn find_address(&self, text: &Text, report: &Report) -> Found {
+        let Some(networks) = self.networks(report) else { return Found::Unknown };
+        let address = text.as_literal().and_then(|text| text.parse::<IpAddr>().ok());
+        let holding = networks
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| address.is_some_and(|address| it.contains(&address)));
+        holding
+            .min_by_key(|(_, network)| Reverse(network.prefix_len()))
+            .map_or(Found::Nothing, |(at, _)| Found::At(at))
     }
 
-    fn key(&self, pattern: &str, text: &Text, place: Place, report: &Report) -> Key {
-        // snigate reads a Host without its port, and a hello's name has none.
-        let without = |ports: &[&str]| {
-            ports.iter().find_map(|port| pattern.strip_suffix(port)).filter(|_| text.is_name())
-        };
+    fn key(&self, pattern: &str, place: Place, report: &Report) -> Key {
         let shape = |before, after| Key::Shape(Shape::new(before, pattern, after));
         match self.method {
             Method::Beg => shape(false, true),
@@ -142,22 +134,7 @@ impl Patterns<'_> {
                     regex_syntax::escape(pattern.trim_matches(['.', '/', '?', ':'])).replace(r"\-", "-");
                 Key::pattern(&format!(r"^(?:.*\.)?{labels}(?:\..*)?$"), self.ignores_case, place, report)
             }
-            Method::Reg => {
-                let bare = without(&[
-                    "(:[0-9]+)?$",
-                    r"(:\d+)?$",
-                    "(?::[0-9]+)?$",
-                    r"(?::\d+)?$",
-                    "(:80)?$",
-                    "(:.*)?$",
-                ]);
-                Key::pattern(
-                    &bare.map_or(pattern.to_owned(), |bare| format!("{bare}$")),
-                    self.ignores_case,
-                    place,
-                    report,
-                )
-            }
+            Method::Reg => Key::pattern(pattern, self.ignores_case, place, report),
             _ => Key::exact(pattern),
         }
     }
@@ -181,30 +158,18 @@ pub fn read_map(
         entries.sort_by_key(|((key, _), _)| Reverse(key.len()));
     }
     let all = entries.iter().map(|((key, _), place)| (*key, *place)).collect();
-    let values =
-        Patterns { method, ignores_case: false, all }.look_up(text, config.source).map(|found| match found {
-            Found::At(at) => Some(Some(entries[*at].0.1.trim().to_owned())),
-            Found::Nothing => Some(None),
-            Found::Unknown => None,
-        });
-    if method == Method::Ip { by_value(&values, config.source) } else { values }
-}
-
-/// Joins the clients that get the same value into one case.
-fn by_value<T: Clone + Eq + std::hash::Hash>(decision: &Decision<T>, source: &Source) -> Decision<T> {
-    let solver = &source.solver;
-    let mut cases: Vec<Case<T>> = Vec::new();
-    let mut known = HashMap::default();
-    let mut left = Clients::EVERYONE;
-    let Some((last, others)) = decision.cases().split_last() else { return decision.clone() };
-    for case in others {
-        let taken = solver.both(case.condition.clients, left);
-        left = solver.without(left, taken);
-        let at = *known.entry(&case.value).or_insert(cases.len());
-        match cases.get_mut(at) {
-            Some(joined) => joined.condition.clients = solver.either(joined.condition.clients, taken),
-            None => cases.push(Case { condition: Condition::from_clients(taken), ..case.clone() }),
-        }
+    let patterns = Patterns { method, ignores_case: false, all };
+    let value = |at: usize| Some(Some(entries[at].0.1.trim().to_owned()));
+    if method == Method::Ip && text.parts() == [Part::Client] {
+        let Some(networks) = patterns.networks(&config.source.report) else { return Decision::always(None) };
+        // Of two lines for one network, the first holds.
+        let lines = networks.into_iter().enumerate().rev();
+        let ranked = lines.map(|(at, network)| (network, (network.prefix_len().into(), value(at))));
+        return Decision::by_networks(ranked.collect(), Some(None), &config.source.solver);
     }
-    Decision::new(cases, last.value.clone())
+    patterns.look_up(text, config.source).map(|found| match found {
+        Found::At(at) => value(*at),
+        Found::Nothing => Some(None),
+        Found::Unknown => None,
+    })
 }

@@ -18,9 +18,18 @@ pub struct Section<'a> {
     pub own: &'a [Line],
     /// The inherited lines, and then its own.
     pub lines: Vec<&'a Line>,
+    /// The same, sorted by their first words.
+    by_keyword: Vec<&'a Line>,
 }
 
 impl<'a> Section<'a> {
+    fn new(head: &'a Line, own: &'a [Line], inherited: &[&'a Line]) -> Self {
+        let lines: Vec<_> = inherited.iter().copied().chain(own).collect();
+        let mut by_keyword = lines.clone();
+        by_keyword.sort_by_key(|line| line.word(0));
+        Self { head, own, lines, by_keyword }
+    }
+
     pub fn kind(&self) -> &'a str {
         self.head.word(0)
     }
@@ -34,7 +43,9 @@ impl<'a> Section<'a> {
     }
 
     pub fn all(&self, keywords: &[&str]) -> impl DoubleEndedIterator<Item = &'a Line> {
-        self.lines.iter().copied().filter(move |line| line.starts_with(keywords))
+        let from = &self.by_keyword[self.by_keyword.partition_point(|line| line.word(0) < keywords[0])..];
+        let alike = &from[..from.partition_point(|line| line.word(0) == keywords[0])];
+        alike.iter().copied().filter(move |line| line.starts_with(keywords))
     }
 
     pub fn last(&self, keywords: &[&str]) -> Option<&'a Line> {
@@ -43,9 +54,7 @@ impl<'a> Section<'a> {
 
     /// The line that turns an option on, unless a later one turns it off.
     pub fn option(&self, name: &str) -> Option<&'a Line> {
-        let names_it =
-            |line: &&Line| line.starts_with(&["option", name]) || line.starts_with(&["no", "option", name]);
-        self.lines.iter().copied().rfind(names_it).filter(|line| line.word(0) == "option")
+        self.switch(&["option", name], &["no", "option", name])
     }
 
     pub fn is_http(&self) -> bool {
@@ -53,10 +62,11 @@ impl<'a> Section<'a> {
     }
 
     pub fn is_disabled(&self) -> bool {
-        self.lines
-            .iter()
-            .rfind(|line| ["disabled", "enabled"].contains(&line.word(0)))
-            .is_some_and(|it| it.word(0) == "disabled")
+        self.switch(&["disabled"], &["enabled"]).is_some()
+    }
+
+    fn switch(&self, on: &[&str], off: &[&str]) -> Option<&'a Line> {
+        self.last(on).filter(|on| self.last(off).is_none_or(|off| off.place < on.place))
     }
 }
 
@@ -106,7 +116,7 @@ impl<'a> Config<'a> {
                     "shorten `defaults`",
                 ));
             }
-            let lines = inherited.iter().copied().chain(own).collect();
+            let section = Section::new(head, own, inherited);
             let earlier = config.named.insert((kind, head.word(1)), config.sections.len());
             if kind == "backend" && earlier.is_some() {
                 return Err(error(head, "another backend has this name", "rename or remove one of them"));
@@ -114,7 +124,7 @@ impl<'a> Config<'a> {
             if kind == "defaults" {
                 defaults = Some(config.sections.len());
             }
-            config.sections.push(Section { head, own, lines });
+            config.sections.push(section);
         }
         Ok(config)
     }

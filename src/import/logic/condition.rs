@@ -53,6 +53,11 @@ impl Condition {
         self.names().min_by_key(|name| matches!(name, NamePattern::Regex(_))).unwrap_or(&ANY)
     }
 
+    /// Whether only a regular expression confines its names.
+    pub fn has_pattern(&self) -> bool {
+        matches!(self.name(), NamePattern::Regex(_))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &NamePattern> {
         self.tests.iter().filter_map(|test| if let Test::Name(name) = test { Some(name) } else { None })
     }

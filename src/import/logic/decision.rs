@@ -1,12 +1,14 @@
 //! An ordered list of cases, of which the first that holds gives the value.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
 
 use super::condition::Condition;
 use super::solver::{Clients, Solver};
@@ -54,6 +56,29 @@ impl<T: Clone + Eq + Hash> Decision<T> {
     pub fn new(mut cases: Vec<Case<T>>, otherwise: T) -> Self {
         cases.push(Case { condition: Condition::always(), value: otherwise, place: None });
         Self::of(cases)
+    }
+
+    /// A decision by the client's address. Each network has a rank and a value, and the highest rank wins.
+    pub fn by_networks(networks: HashMap<IpNet, (usize, T)>, otherwise: T, solver: &Solver) -> Self
+    where
+        T: Ord,
+    {
+        let mut ranked = BTreeMap::<_, Vec<_>>::new();
+        networks.into_iter().for_each(|(network, rank)| ranked.entry(rank).or_default().push(network));
+        let mut left = Clients::EVERYONE;
+        let mut by_value = BTreeMap::<_, Vec<_>>::new();
+        for ((_, value), networks) in ranked.into_iter().rev() {
+            let taken = solver.both(solver.clients(networks), left);
+            left = solver.without(left, taken);
+            by_value.entry(value).or_default().push(taken);
+        }
+        by_value.remove(&otherwise);
+        let case = |(value, sets): (T, Vec<_>)| Case {
+            condition: Condition::from_clients(solver.any_of(&sets)),
+            value,
+            place: None,
+        };
+        Self::new(by_value.into_iter().map(case).collect(), otherwise)
     }
 
     /// The last of `all` must always hold. Those after the first that does are dropped.
@@ -114,9 +139,25 @@ impl<T: Clone + Eq + Hash> Decision<T> {
     pub fn then<U: Clone + Eq + Hash>(
         &self,
         solver: &Solver,
-        mut next: impl FnMut(&T) -> Decision<U>,
+        next: impl FnMut(&T) -> Decision<U>,
     ) -> Decision<U> {
+        self.combine(solver, next, |_, inner| inner.clone())
+    }
+
+    /// What both decide.
+    pub fn zip<U: Clone + Eq + Hash>(&self, other: &Decision<U>, solver: &Solver) -> Decision<(T, U)> {
+        self.combine(solver, |_| other.clone(), |own, other| (own.clone(), other.clone()))
+    }
+
+    fn combine<U: Clone + Eq + Hash, V: Clone + Eq + Hash>(
+        &self,
+        solver: &Solver,
+        mut next: impl FnMut(&T) -> Decision<U>,
+        join: impl Fn(&T, &U) -> V,
+    ) -> Decision<V> {
         let mut known = HashMap::default();
+        // Two lists often have the same patterns. One that an earlier case has had needs no pairing with the later ones.
+        let mut passed = HashSet::default();
         let mut all = Vec::new();
         for outer in self.cases() {
             if solver.is_exhausted() && !outer.condition.is_always() {
@@ -124,17 +165,21 @@ impl<T: Clone + Eq + Hash> Decision<T> {
             }
             let inner: &Decision<U> = known.entry(&outer.value).or_insert_with(|| next(&outer.value));
             for case in inner.near(outer.condition.name(), 0..inner.cases().len(), solver) {
+                if case.condition.has_pattern() && passed.contains(&case.condition) {
+                    continue;
+                }
                 let Some(condition) = outer.condition.and(&case.condition, solver) else { continue };
                 let is_last = condition == outer.condition;
                 let is_named_inside = condition.name() != outer.condition.name() || condition.is_always();
                 let place =
                     if is_named_inside { case.place.or(outer.place) } else { outer.place.or(case.place) };
                 solver.spend(CASE_STEPS);
-                all.push(Case { condition, value: case.value.clone(), place });
+                all.push(Case { condition, value: join(&outer.value, &case.value), place });
                 if is_last {
                     break;
                 }
             }
+            passed.extend(Some(&outer.condition).filter(|it| it.has_pattern()));
         }
         Decision::of(all)
     }
@@ -160,18 +205,19 @@ impl<T: Clone + Eq + Hash> Decision<T> {
         let shown = self.without_hidden(solver);
         let all = shown.cases();
         let mut stays = vec![true; all.len()];
-        for (at, case) in all.iter().enumerate().rev().skip(1).filter(|(_, case)| may_go(case)) {
+        let is_open =
+            |(_, case): &(usize, &Case<T>)| may_go(case) && !shown.is_past_comparing(&case.condition);
+        for (at, case) in all.iter().enumerate().rev().skip(1).filter(is_open) {
             let mut left = case.condition.clone();
             for later in shown.places_near(case.condition.name(), at + 1..all.len(), solver) {
                 let Case { condition, value, .. } = &all[later];
-                if !stays[later] || !condition.may_overlap(&left, solver) {
-                    continue;
-                }
-                if *value != case.value {
-                    break;
-                }
-                if condition.covers_hellos(&left, solver) {
-                    left.clients = solver.without(left.clients, condition.clients);
+                match *value == case.value {
+                    _ if !stays[later] => {}
+                    true if condition.covers_hellos(&left, solver) => {
+                        left.clients = solver.without(left.clients, condition.clients);
+                    }
+                    false if condition.may_overlap(&left, solver) => break,
+                    _ => {}
                 }
             }
             stays[at] = left.clients != Clients::NOBODY;
@@ -182,8 +228,7 @@ impl<T: Clone + Eq + Hash> Decision<T> {
     /// The clients whose hellos for the case at `at` no earlier case is certain to take.
     pub fn clients_left(&self, at: usize, solver: &Solver) -> Clients {
         let own = &self.cases()[at].condition;
-        let is_pattern = matches!(own.name(), NamePattern::Regex(_));
-        if at == 0 || (is_pattern && self.index().broad.len() > MAX_COMPARED_PATTERNS) {
+        if at == 0 || self.is_past_comparing(own) {
             return Clients::EVERYONE;
         }
         let earlier = self.index().around(own.name(), 0..at, false, solver);
@@ -210,6 +255,11 @@ impl<T: Clone + Eq + Hash> Decision<T> {
             count if is_broad || count < 4 => range.collect(),
             _ => self.index().around(name, range, true, solver),
         }
+    }
+
+    /// A condition with two patterns is compared anyway, since no rule can say it.
+    fn is_past_comparing(&self, condition: &Condition) -> bool {
+        condition.has_pattern() && condition.is_writable() && self.index().broad.len() > MAX_COMPARED_PATTERNS
     }
 
     fn index(&self) -> &Index {

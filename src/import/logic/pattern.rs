@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use regex_automata::meta;
 use regex_automata::util::syntax;
-use regex_syntax::ast::{self, AssertionKind, Ast, ClassSet, ClassSetItem};
+use regex_syntax::ast::{self, AssertionKind, Ast, ClassSet, ClassSetItem, RepetitionKind};
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
 
 use crate::model::{Hostname, NamePattern, NameRegex, RegexError};
@@ -119,7 +119,9 @@ impl Pattern {
     }
 
     pub fn is_match(&self, text: &str) -> bool {
-        self.matcher().is_some_and(|matcher| matcher.is_match(text))
+        // Every key of a list is tried on the empty name, and few need compiling for that.
+        self.hir.properties().minimum_len().is_none_or(|least| least <= text.len())
+            && self.matcher().is_some_and(|matcher| matcher.is_match(text))
     }
 
     /// The number of the group that `name` stands for, which is a digit or a group's name.
@@ -145,6 +147,11 @@ impl Pattern {
 
     /// The names that it matches: as names and wildcards, if those can say it.
     pub fn to_names(&self) -> Result<Vec<NamePattern>, String> {
+        if self.sequence.iter().any(is_optional_port_or_path) {
+            let rest = self.sequence.iter().filter(|item| !is_optional_port_or_path(item));
+            return Self::parse(&String::from_iter(rest.map(|it| self.source_of(it))), self.ignores_case)?
+                .to_names();
+        }
         match self.shapes() {
             Some(shapes) if shapes.len() == 1 || !shapes.iter().any(Shape::needs_pattern) => {
                 Ok(shapes.iter().filter_map(Shape::to_name).collect())
@@ -227,6 +234,16 @@ pub fn join(start: &NamePattern, end: &NamePattern) -> Option<NamePattern> {
     let short = overlaps.map(|length| escape(&format!("{start}{}", &end[length..])));
     let all: Vec<_> = short.chain([format!("{}.*{}", escape(&start), escape(&end))]).collect();
     NameRegex::parse(&all.join("|")).ok().map(NamePattern::Regex)
+}
+
+/// As in `(:[0-9]+)?`. A hello's name has neither, and snigate reads a Host without its port.
+fn is_optional_port_or_path(item: &Ast) -> bool {
+    let Ast::Repetition(optional) = item else { return false };
+    let (RepetitionKind::ZeroOrOne, Ast::Group(group)) = (&optional.op.kind, &*optional.ast) else {
+        return false;
+    };
+    let first = if let Ast::Concat(concat) = &*group.ast { concat.asts.first() } else { Some(&*group.ast) };
+    matches!(first, Some(Ast::Literal(literal)) if [':', '/'].contains(&literal.c))
 }
 
 fn is_in_names(byte: u8) -> bool {

@@ -90,6 +90,13 @@ impl Solver {
         self.others(self.without(self.others(own), other))
     }
 
+    pub fn any_of(&self, sets: &[Clients]) -> Clients {
+        match sets.split_at(sets.len() / 2) {
+            ([], rest) => rest.first().copied().unwrap_or(Clients::NOBODY),
+            (early, late) => self.either(self.any_of(early), self.any_of(late)),
+        }
+    }
+
     pub fn others(&self, own: Clients) -> Clients {
         self.without(Clients::EVERYONE, own)
     }

@@ -1,6 +1,5 @@
 //! What nginx decides by the client's address: `geo`, and the order of `allow` and `deny`.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use foldhash::HashMap;
@@ -8,7 +7,7 @@ use ipnet::{IpNet, Ipv4Subnets};
 
 use super::stream::{block_invalid, is_known};
 use super::syntax::Directive;
-use crate::import::logic::{Case, Clients, Condition, Decision, parse_clients};
+use crate::import::logic::{Clients, Decision, parse_clients};
 use crate::import::proxy::UNIX_PEER;
 use crate::import::source::Source;
 
@@ -17,7 +16,7 @@ pub fn read_geo<'a>(geo: &'a Directive, source: &Source) -> Option<Decision<&'a 
     let Source { report, solver, .. } = source;
     let mut default = "";
     let mut has_ranges = false;
-    // Each network has its rank, which is higher where it wins: the longer prefix, or the later range.
+    // The longer prefix wins, or the later range.
     let mut networks = HashMap::default();
     for (at, entry) in geo.block.iter().enumerate() {
         match (entry.name(), entry.arguments()) {
@@ -43,19 +42,7 @@ pub fn read_geo<'a>(geo: &'a Directive, source: &Source) -> Option<Decision<&'a 
         report.carry(entry.place);
     }
 
-    let mut ranked = BTreeMap::<_, Vec<_>>::new();
-    networks.into_iter().for_each(|(network, rank)| ranked.entry(rank).or_default().push(network));
-    let mut left = Clients::EVERYONE;
-    let mut by_value = BTreeMap::new();
-    for ((_, value), networks) in ranked.into_iter().rev() {
-        let taken = solver.both(solver.clients(networks), left);
-        left = solver.without(left, taken);
-        let own = by_value.entry(value).or_insert(Clients::NOBODY);
-        *own = solver.either(*own, taken);
-    }
-    by_value.remove(default);
-    let case = |(value, clients)| Case { condition: Condition::from_clients(clients), value, place: None };
-    Some(Decision::new(by_value.into_iter().map(case).collect(), default))
+    Some(Decision::by_networks(networks, default, solver))
 }
 
 /// The clients whom a list of `allow` and `deny` admits. The first line that names a client decides.

@@ -241,9 +241,10 @@ fn addresses<'a>(stream: &Stream<'a>) -> Vec<Address<'a>> {
         }
         for listen in listens.into_iter().take_while(|_| stream.source.solver.spend(1)) {
             for socket in sockets_of(listen, stream).into_iter().flatten() {
-                stream.source.solver.spend(2000);
+                stream.source.solver.spend(20);
                 let at = *known.entry(socket.clone()).or_insert(addresses.len());
                 if at == addresses.len() {
+                    stream.source.solver.spend(2000);
                     addresses.push(Address { socket, servers: Vec::new(), listens: Vec::new() });
                 }
                 let Address { servers, listens, .. } = &mut addresses[at];

@@ -1,14 +1,16 @@
 //! What one `server` of `stream` does with a connection.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::geo::admitted_by;
 use super::stream::{Stream, block_invalid, is_known};
 use super::syntax::Directive;
 use super::upstream::{parse_address, read_upstream};
 use super::variables::{Connection, Uses, Variables};
-use crate::import::logic::{Case, Clients, Condition, Decision, Found, Key, Part, Table, Text};
+use crate::import::logic::{Case, Clients, Condition, Decision, Found, Part, Text};
 use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_name};
 use crate::import::report::{Place, address};
 use crate::model::{Family, ProxyVersion, parse_nameserver};
@@ -23,9 +25,8 @@ pub struct StreamServer<'a> {
     has_resolver: bool,
     connect_timeout: Duration,
     idle_timeout: Duration,
-    /// Their names, in the order of the stream's.
-    upstreams: Table,
-    outcomes: Vec<OnceCell<Outcome>>,
+    /// By their places among the stream's, the upstreams that have been read for this server.
+    upstreams: RefCell<HashMap<usize, Outcome>>,
 }
 
 impl<'a> StreamServer<'a> {
@@ -40,9 +41,6 @@ impl<'a> StreamServer<'a> {
         let connect_timeout = stream.timeout(directive, "proxy_connect_timeout", 60);
         let idle_timeout = stream.timeout(directive, "proxy_timeout", 600);
         leave_unsupported(stream, directive);
-        let names =
-            stream.upstreams.iter().map(|upstream| (Key::exact(upstream.argument(0)), upstream.place));
-        stream.source.solver.spend(10 * stream.upstreams.len());
         Some(Self {
             stream,
             directive,
@@ -52,8 +50,7 @@ impl<'a> StreamServer<'a> {
             has_resolver: !stream.all(directive, "resolver").is_empty(),
             connect_timeout: connect_timeout?,
             idle_timeout: idle_timeout?,
-            upstreams: Table::new(names.collect(), true),
-            outcomes: stream.upstreams.iter().map(|_| OnceCell::new()).collect(),
+            upstreams: RefCell::default(),
         })
     }
 
@@ -113,7 +110,9 @@ impl<'a> StreamServer<'a> {
             Some(text) if let Some(endpoint) = parse_address(text) => {
                 self.direct(endpoint, is_computed, pass.place)
             }
-            Some(name) if let Found::At(at) = self.upstreams.find(name, &source.solver) => self.upstream(at),
+            Some(name) if let Found::At(at) = self.stream.upstream_names.find(name, &source.solver) => {
+                self.upstream(at)
+            }
             Some(name)
                 if !is_computed
                     || (self.stream.is_fragment && !has_port && !is_refusal(name))
@@ -142,7 +141,7 @@ impl<'a> StreamServer<'a> {
             }
             None if has_port => self.by_name(text, pass.place),
             None if text.has_name() => {
-                let found = self.upstreams.look_up(text, &source.solver, &source.report);
+                let found = self.stream.upstream_names.look_up(text, &source.solver, &source.report);
                 return found.map(|found| {
                     if let Found::At(at) = found { self.upstream(*at) } else { Outcome::Refuse }
                 });
@@ -157,11 +156,11 @@ impl<'a> StreamServer<'a> {
 
     fn upstream(&self, at: usize) -> Outcome {
         let read = || {
-            let backend =
-                read_upstream(self.stream.upstreams[at], &self.dialling, &self.stream.source.report);
-            backend.map_or(Outcome::Refuse, |backend| self.finish(backend))
+            self.stream.source.solver.spend(50 * self.stream.upstreams[at].block.len()).then_some(())?;
+            read_upstream(self.stream.upstreams[at], &self.dialling, &self.stream.source.report)
         };
-        self.outcomes[at].get_or_init(read).clone()
+        let outcome = || read().map_or(Outcome::Refuse, |backend| self.finish(backend));
+        self.upstreams.borrow_mut().entry(at).or_insert_with(outcome).clone()
     }
 
     /// nginx looks a name up by its resolver if a variable gave it, and otherwise once, as the system does.

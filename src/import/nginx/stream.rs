@@ -5,6 +5,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::syntax::Directive;
+use crate::import::logic::{Key, Table};
 use crate::import::report::Report;
 use crate::import::source::{MISSING_FILE_HELP, Source};
 
@@ -40,6 +41,8 @@ pub struct Stream<'a> {
     /// The `map` or `geo` of each variable, by its name in lower case.
     pub variables: HashMap<String, &'a Directive>,
     pub upstreams: Vec<&'a Directive>,
+    /// In the same order.
+    pub upstream_names: Table,
     /// By name, without the blocks above.
     settings: HashMap<&'a str, Vec<&'a Directive>>,
     /// The `allow` and `deny` directives, in order.
@@ -51,11 +54,15 @@ pub struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub fn new(directives: Vec<&'a Directive>, is_fragment: bool, source: &'a Source) -> Self {
+        let (upstreams, directives): (Vec<_>, Vec<_>) =
+            directives.into_iter().partition(|it| it.name() == "upstream");
+        let names = upstreams.iter().map(|upstream| (Key::exact(upstream.argument(0)), upstream.place));
         let mut stream = Self {
             source,
             servers: Vec::new(),
             variables: HashMap::default(),
-            upstreams: Vec::new(),
+            upstream_names: Table::new(names.collect(), true),
+            upstreams,
             settings: HashMap::default(),
             access: Vec::new(),
             is_unknown: false,
@@ -64,7 +71,6 @@ impl<'a> Stream<'a> {
         for directive in directives {
             match directive.name() {
                 "server" => stream.servers.push(directive),
-                "upstream" => stream.upstreams.push(directive),
                 "map" | "geo" => {
                     let name =
                         directive.words.last().map(|word| word.trim_start_matches('$').to_ascii_lowercase());

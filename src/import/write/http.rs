@@ -19,10 +19,10 @@ pub fn answers(listener: &Listener, solver: &Solver) -> Option<Decision<Answer>>
     for (opening, way) in &listener.ways {
         let Opening::Request(path) = opening else { continue };
         if !path.is_empty() {
-            let with_path = |(rest, paths): &(Outcome, Vec<_>)| {
-                way.map(|outcome| (rest.clone(), [&paths[..], &[(path.clone(), outcome.clone())]].concat()))
+            let with_path = |((rest, paths), outcome): &((Outcome, Vec<_>), Outcome)| {
+                (rest.clone(), [&paths[..], &[(path.clone(), outcome.clone())]].concat())
             };
-            by_path = by_path.then(solver, with_path).without_hidden(solver);
+            by_path = by_path.zip(way, solver).map(with_path).without_hidden(solver);
         }
     }
     let answers =
@@ -51,7 +51,7 @@ fn answer(rest: &Outcome, paths: &[(String, Outcome)]) -> Option<Answer> {
 /// One decision for both. `None` if the HTTP needs an ingress of its own.
 pub fn merged(tls: &Decision<Action>, http: &Decision<Answer>, solver: &Solver) -> Option<Decision<Action>> {
     let has_redirects = http.values().any(|answer| *answer == Answer::Redirect);
-    let pairs = tls.then(solver, |action| http.map(|answer| (action.clone(), answer.clone())));
+    let pairs = tls.zip(http, solver);
     let pairs = pairs.simplified(solver, |case| !case.condition.is_writable());
     let fits = |(action, answer): &(Action, Answer)| match (&action.to, answer) {
         (None, Answer::Pass(_)) => false,

@@ -24,12 +24,14 @@ pub fn write(listeners: Vec<Listener>, is_partial: bool, source: &Source) -> Opt
     refuse_lost_balancing(&mut listeners, source);
     let mut closed = HashSet::default();
     for _ in 0..MAX_ROUNDS {
-        let ingresses = plan::plan(&listeners, &closed, source);
-        let yaml = manifests::write(&ingresses, source);
-        if ingresses.is_empty() || source.solver.is_exhausted() {
+        let (first, yaml) = {
+            let ingresses = plan::plan(&listeners, &closed, source);
+            (ingresses.first()?.place, manifests::write(&ingresses, source))
+        };
+        if source.solver.is_exhausted() {
             return None;
         }
-        let faulty = verify::check(&yaml, ingresses[0].place, &source.report);
+        let faulty = verify::check(&yaml, first, &source.report);
         if !is_partial && !source.report.is_whole() {
             return None;
         }

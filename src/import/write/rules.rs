@@ -52,7 +52,7 @@ pub fn shared_guard<'a>(ways: impl Iterator<Item = &'a Decision<Action>>, solver
             });
         }
     }
-    let all = each.iter().fold(Clients::NOBODY, |all, own| solver.either(all, *own));
+    let all = solver.any_of(&Vec::from_iter(each.iter().copied()));
     if each.contains(&all) && all != Clients::NOBODY { all } else { Clients::EVERYONE }
 }
 

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{Imported, haproxy, nginx, samples, sniproxy};
+use crate::harness::*;
 
 #[test]
 fn the_sample_of_nginx() {
@@ -129,4 +130,48 @@ fn a_server_that_only_answers_takes_no_other_of_its_address_along() {
 
     Imported::whole("nginx.conf", source).leads(&expected);
     Imported::partial("nginx.conf", &encrypting, "snigate never encrypts").leads(&expected);
+}
+
+#[test]
+fn a_pattern_loses_the_optional_port_and_path_that_no_name_has() {
+    let rule = r"use_backend a if { req.ssl_sni -i -m reg ^a\.test(:[0-9]+)?(/.*)?$ }";
+
+    Imported::whole("haproxy.cfg", haproxy(rule)).output.prints("    a.test: 10.0.0.1:443");
+}
+
+#[test]
+fn a_threshold_past_the_gateways_is_cut_to_it() {
+    let source = haproxy("default_backend c") + "server two 10.0.0.4:443 check fall 1800";
+
+    Imported::whole("haproxy.cfg", source)
+        .output
+        .prints("unhealthyThreshold: 1000")
+        .reports("at most 1,000 results");
+}
+
+#[test]
+fn a_map_of_clients_takes_the_longest_prefix() {
+    let folder = Folder::empty();
+    folder.write(
+        "haproxy.cfg",
+        haproxy("use_backend %[src,map_ip(clients.map,a)] if { req.ssl_sni -i a.test }"),
+    );
+    folder.write("clients.map", "10.0.0.0/8 b\n10.1.0.0/16 c\n10.1.1.0/24 a\n");
+
+    Imported::within(folder, "haproxy.cfg", &[]).leads(&[
+        ("a.test --client 10.0.0.1", "10.0.0.2:443"),
+        ("a.test --client 10.1.0.1", "10.0.0.3:443"),
+        ("a.test --client 10.1.1.1", "10.0.0.1:443"),
+        ("a.test --client 192.0.2.1", "10.0.0.1:443"),
+    ]);
+}
+
+#[test]
+fn a_table_of_loose_patterns_for_both_ports_becomes_one_ingress() {
+    let table: String = (0..300).map(|n| format!("site{n}.test *\n")).collect();
+
+    let imported = Imported::whole("sniproxy.conf", sniproxy(&table) + "listener 80 {\nprotocol http\n}\n");
+
+    imported.output.prints("httpListen").prints("httpPort: 80");
+    imported.leads(&[("www.site299.test", "$sni:443"), ("site300.test", "")]);
 }
