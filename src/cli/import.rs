@@ -64,7 +64,7 @@ pub fn run(flags: ImportFlags) -> CommandResult {
                 "send them to a file on a disk with room",
             )
         })?;
-        let _ = writeln!(std::io::stderr().lock(), "{}\n{verdict}", report.to_string());
+        let _ = std::io::stderr().write_all(format!("{report}\n{verdict}\n").as_bytes());
     }
     if is_whole { Ok(()) } else { Err(CommandError::default()) }
 }

@@ -38,6 +38,10 @@ pub struct Import {
 }
 
 pub fn import(files: Files, options: &Options<'_>) -> Fallible<Import> {
+    if files.main.text.trim().is_empty() {
+        let help = "if it was saved from `nginx -T`, run that as root and see that it succeeds";
+        return Err(Diagnostic::error("the file is empty", help).in_file(&files.main.path).into());
+    }
     let format = options.format.map_or_else(|| Format::of(&files.main), Ok)?;
     let source = Source { files, report: Report::default(), solver: Solver::default() };
     let listeners = match format {

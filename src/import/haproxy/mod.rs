@@ -131,9 +131,9 @@ fn read_bind(line: &Line, words: &[String], report: &Report) -> Option<Vec<(Sock
     }
     let mut parameters = words.iter().skip(1).map(String::as_str);
     while let Some(parameter) = parameters.next() {
-        if !is_among(parameter, BIND_FLAGS)
-            && !(is_among(parameter, BIND_VALUED) && parameters.next().is_some())
-        {
+        let is_known = is_among(parameter, BIND_FLAGS)
+            || (is_among(parameter, BIND_VALUED) && parameters.next().is_some());
+        if !is_known {
             let reason = format!("the import can't carry the parameter `{}`", keyword(parameter));
             report.block(
                 line.place,

@@ -76,12 +76,15 @@ pub struct ListEntry {
     pub text: String,
 }
 
+/// The error says why the file can't be had.
+type List = Result<Rc<[ListEntry]>, String>;
+
 pub struct Config<'a> {
     pub source: &'a Source,
     pub sections: Vec<Section<'a>>,
     /// By kind and name. A `listen` counts as a `backend`.
     named: HashMap<(&'a str, &'a str), usize>,
-    lists: RefCell<HashMap<String, Result<Rc<[ListEntry]>, String>>>,
+    lists: RefCell<HashMap<String, List>>,
 }
 
 impl<'a> Config<'a> {
@@ -155,7 +158,7 @@ impl<'a> Config<'a> {
         }
     }
 
-    fn read_list(&self, name: &str) -> Fallible<Result<Rc<[ListEntry]>, String>> {
+    fn read_list(&self, name: &str) -> Fallible<List> {
         if name.starts_with("virt@") {
             return Ok(Err("it is filled while HAProxy runs".to_owned()));
         }

@@ -333,3 +333,23 @@ impl Index {
         found
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::import::logic::Test;
+    use crate::model::NameRegex;
+
+    #[test]
+    fn two_lists_of_the_same_patterns_pair_each_only_with_itself() {
+        let case = |value: usize| {
+            let pattern = NamePattern::Regex(NameRegex::parse(&format!(".*site{value}.*")).unwrap());
+            Case { condition: Condition::of(Test::Name(pattern)), value, place: None }
+        };
+        let list = Decision::new((1..=3).map(case).collect(), 0);
+
+        let pairs = list.zip(&list, &Solver::default());
+
+        assert_eq!(Vec::from_iter(pairs.values().copied()), [(1, 1), (2, 2), (3, 3), (0, 0)]);
+    }
+}

@@ -53,6 +53,7 @@ fn the_content_tells_the_proxy_and_otherwise_the_name_or_the_flag() {
     Imported::of("old.txt", vague, &[]).output.exits(1).reports("--from haproxy");
     Imported::of("old.txt", vague, &["--from", "HAProxy"]).leads(&ONE_NAME);
     Imported::whole("haproxy.txt", vague).leads(&ONE_NAME);
+    Imported::of("old.txt", "\r\n", &[]).output.exits(1).reports("the file is empty");
     Folder::empty().snigate(&["import", "absent.conf"]).exits(1).reports("can't read the file");
 }
 

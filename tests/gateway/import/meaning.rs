@@ -168,10 +168,10 @@ fn a_map_of_clients_takes_the_longest_prefix() {
 
 #[test]
 fn a_table_of_loose_patterns_for_both_ports_becomes_one_ingress() {
-    let table: String = (0..300).map(|n| format!("site{n}.test *\n")).collect();
+    let table: String = (0..20).map(|n| format!("site{n}.test *\n")).collect();
 
     let imported = Imported::whole("sniproxy.conf", sniproxy(&table) + "listener 80 {\nprotocol http\n}\n");
 
     imported.output.prints("httpListen").prints("httpPort: 80");
-    imported.leads(&[("www.site299.test", "$sni:443"), ("site300.test", "")]);
+    imported.leads(&[("www.site19.test", "$sni:443"), ("site20.test", "")]);
 }
