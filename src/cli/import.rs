@@ -36,6 +36,9 @@ pub fn run(flags: ImportFlags) -> CommandResult {
     let Import { format, manifests, report } = imported.map_err(|error| *error)?;
     let is_whole = report.is_whole() && manifests.is_some();
     let verdict = match (report.is_whole(), &manifests) {
+        (true, Some(_)) if report.has_left_behind() => {
+            "ok: the TCP and passthrough parts came over whole, and pass `snigate check`; see to what is left behind before you switch"
+        }
         (true, Some(_)) => "ok: the TCP and passthrough parts came over whole, and pass `snigate check`",
         (true, None) => "failed: the file has no TCP or passthrough listener that snigate can take over",
         (false, Some(_)) => {

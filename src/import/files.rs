@@ -1,7 +1,7 @@
 //! Reads the source and the files that it names, within limits.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -40,6 +40,8 @@ pub struct Files {
     root: Option<PathBuf>,
     /// If the source is the output of `nginx -T`, its files. No other file is then read.
     dump: BTreeMap<PathBuf, Rc<str>>,
+    /// Those of them that have been read.
+    opened: RefCell<BTreeSet<PathBuf>>,
     bytes: Cell<usize>,
     count: Cell<usize>,
 }
@@ -64,7 +66,8 @@ impl Files {
         let main =
             dump.first().map_or(main, |(path, text)| File { path: (**path).into(), text: text.clone() });
         let dump = dump.into_iter().collect();
-        Ok(Self { main, root: None, dump, bytes: bytes.len().into(), count: 1.into() })
+        let opened = RefCell::new([main.path.to_path_buf()].into());
+        Ok(Self { main, root: None, dump, opened, bytes: bytes.len().into(), count: 1.into() })
     }
 
     /// Keeps it from the disk.
@@ -84,6 +87,16 @@ impl Files {
         };
         let files: Fallible<Vec<_>> = paths.iter().map(|path| self.read(path)).collect();
         Ok(files?.into_iter().collect())
+    }
+
+    /// nginx dumps only what it includes. So any other part is the rest of a file with a comment like a dump's header.
+    pub fn refuse_stray_part(&self) -> Fallible<()> {
+        let opened = self.opened.borrow();
+        let Some(path) = self.dump.keys().find(|path| !opened.contains(*path)) else { return Ok(()) };
+        let help = "if its line `# configuration file …:` is a comment within another file, remove that line";
+        Err(Diagnostic::error("the output of `nginx -T` has this file, but nothing includes it", help)
+            .in_file(path)
+            .into())
     }
 
     pub fn named(&self, name: &str) -> Fallible<Result<File, String>> {
@@ -147,7 +160,10 @@ impl Files {
 
     fn read(&self, path: &Path) -> Fallible<Result<File, String>> {
         let bytes = match self.dump.get(path) {
-            Some(text) => Ok(text.as_bytes().to_vec()),
+            Some(text) => {
+                self.opened.borrow_mut().insert(path.to_owned());
+                Ok(text.as_bytes().to_vec())
+            }
             None if self.dump.is_empty() => self.read_from_disk(path),
             None => Err(io::Error::other("the output of `nginx -T` doesn't have it")),
         };
@@ -213,10 +229,12 @@ fn decode(path: &Path, bytes: &[u8]) -> Fallible<File> {
 /// The files in the output of `nginx -T`, the main one first. Any other text has none.
 fn split_dump(text: &str) -> Vec<(PathBuf, Rc<str>)> {
     let mut files: Vec<(PathBuf, String)> = Vec::new();
+    let mut seen = BTreeSet::new();
     // Where standard error was saved too, nginx's messages stand before the first file or after the last.
     for line in text.split_inclusive('\n').filter(|line| !line.starts_with("nginx: ")) {
         let header = line.trim_end().strip_prefix(DUMP_HEADER).and_then(|rest| rest.strip_suffix(':'));
-        match (header.filter(|path| path.contains(['/', '.'])), files.last_mut()) {
+        // nginx dumps each file once, so a header that comes again is a comment.
+        match (header.filter(|path| path.contains(['/', '.']) && seen.insert(*path)), files.last_mut()) {
             (Some(path), _) => files.push((path.into(), String::new())),
             (None, Some((_, content))) => content.push_str(line),
             (None, None) if line.trim().is_empty() || line.starts_with('#') => {}

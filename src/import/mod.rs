@@ -17,7 +17,6 @@ mod write;
 use self::files::Fallible;
 pub use self::files::Files;
 pub use self::format::Format;
-use self::logic::Solver;
 pub use self::report::Report;
 use self::source::Source;
 use crate::manifest::diagnostic::Diagnostic;
@@ -43,7 +42,7 @@ pub fn import(files: Files, options: &Options<'_>) -> Fallible<Import> {
         return Err(Diagnostic::error("the file is empty", help).in_file(&files.main.path).into());
     }
     let format = options.format.map_or_else(|| Format::of(&files.main), Ok)?;
-    let source = Source { files, report: Report::default(), solver: Solver::default() };
+    let source = Source::new(files);
     let listeners = match format {
         Format::Nginx => nginx::read(&source)?,
         Format::Haproxy => haproxy::read(&source, options.environment)?,

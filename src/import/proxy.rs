@@ -13,7 +13,7 @@ use crate::model::{Balance, CheckProtocol, Family, HostPort, ListenAddr, NameReg
 pub const UNIX_PEER: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 /// What to do about a server that snigate doesn't take over.
-pub const BEHIND_HELP: &str = "keep it in the old proxy. To put it behind snigate, let it listen on a loopback port, and give its names a HostMap line to that port, with `httpPort` for plain HTTP and `proxyProtocol` for the client's address";
+pub const BEHIND_HELP: &str = "keep the old proxy running for it. To put it behind snigate, if no rule leads there yet, let it listen on a loopback port, and give its names a HostMap line to that port, with `httpPort` for plain HTTP and `proxyProtocol` for the client's address";
 
 #[derive(Clone)]
 pub struct Listener {

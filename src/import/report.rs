@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::model::{Shown, counted};
 
-/// Findings that the text shows for one keyword, and places for one finding. The JSON has all.
-const SHOWN_FINDINGS: usize = 20;
+/// Findings of one kind that the text shows, and places for one finding. The JSON has all.
+const SHOWN_FINDINGS: usize = 5;
 const SHOWN_PLACES: usize = 5;
 
 /// A directive of the source. Places sort in the order in which they were read.
@@ -81,7 +81,12 @@ impl Report {
         format!("{}:{line}", Shown(&file.to_string_lossy()))
     }
 
-    /// The same, with the path from the folder of the first file.
+    /// The directive, and where it is.
+    pub fn describe(&self, place: Place) -> String {
+        format!("`{}` at {}", self.0.borrow().directives[place.0].label, self.locate(place))
+    }
+
+    /// `FILE:LINE`, with the path from the folder of the first file.
     pub fn locate_briefly(&self, place: Place) -> String {
         let directives = &self.0.borrow().directives;
         let Directive { file, line, .. } = &directives[place.0];
@@ -142,6 +147,10 @@ impl Report {
 
     pub fn is_whole(&self) -> bool {
         self.first_block(Mark { carried: 0, findings: 0 }).is_none()
+    }
+
+    pub fn has_left_behind(&self) -> bool {
+        self.0.borrow().findings.iter().any(|(_, finding)| finding.severity != Severity::Note)
     }
 
     pub fn to_json(&self) -> Value {
@@ -226,9 +235,12 @@ impl fmt::Display for Report {
         let mut places = HashMap::<_, Vec<_>>::default();
         findings.iter().for_each(|(place, it)| places.entry(Rc::as_ptr(it)).or_default().push(*place));
         let mut shown = HashMap::<_, usize>::default();
-        for (place, finding) in &findings {
+        for (_, finding) in &findings {
             let Some(places) = places.remove(&Rc::as_ptr(finding)) else { continue };
-            let count = shown.entry((finding.severity, log.directives[place.0].keyword())).or_default();
+            // Findings of one kind differ only in what they quote.
+            let kind = String::from_iter(finding.reason.split('`').step_by(2))
+                .replace(|c: char| c.is_ascii_digit(), "");
+            let count = shown.entry((finding.severity, kind)).or_default();
             *count += 1;
             if *count > SHOWN_FINDINGS {
                 continue;

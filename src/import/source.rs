@@ -1,9 +1,12 @@
 //! What the readers and the writer share during one import.
 
+use std::cell::RefCell;
+
 use super::files::{Fallible, File, Files};
 use super::logic::Solver;
+use super::proxy::Socket;
 use super::report::{Place, Report};
-use crate::model::is_invisible;
+use crate::model::{ListenAddr, is_invisible};
 
 const MAX_DIRECTIVES: usize = 1_000_000;
 
@@ -14,9 +17,19 @@ pub struct Source {
     pub files: Files,
     pub report: Report,
     pub solver: Solver,
+    /// Every address that the source listens at, carried or not, with its listener's place.
+    pub addresses: RefCell<Vec<(ListenAddr, Place)>>,
 }
 
 impl Source {
+    pub fn new(files: Files) -> Self {
+        Self { files, report: Report::default(), solver: Solver::default(), addresses: RefCell::default() }
+    }
+
+    pub fn listens_at(&self, socket: &Socket, listener: Place) {
+        self.addresses.borrow_mut().extend(socket.tcp().map(|address| (address, listener)));
+    }
+
     /// Gives a directive its place in the report.
     pub fn directive(&self, file: &File, line: usize, words: &[String], label: String) -> Fallible<Place> {
         if self.report.directive_count() >= MAX_DIRECTIVES {

@@ -81,6 +81,13 @@ impl ListenAddr {
         self.covers(other) || other.covers(self)
     }
 
+    /// This address, and then the wildcards that cover it.
+    pub fn with_wider(self) -> impl Iterator<Item = Self> {
+        let of_family = self.ip().map(|ip| Self::One((any_like((ip, 0).into()).ip(), self.port()).into()));
+        let wider = of_family.into_iter().chain([Self::Every(self.port())]);
+        [self].into_iter().chain(wider.filter(move |wider| *wider != self))
+    }
+
     /// Whether dialling `target` from this machine would arrive here.
     pub fn is_reached_by(self, target: SocketAddr) -> bool {
         let mut target = unmapped(target);

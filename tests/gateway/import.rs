@@ -4,6 +4,7 @@ mod differential;
 mod files;
 mod limits;
 mod meaning;
+mod pitfalls;
 mod report;
 mod safety;
 

@@ -103,7 +103,7 @@ const NGINX: &str = r#"nginx -e stderr -p "$PWD" -c main.conf"#;
 const NGINX_PREAMBLE: &str = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; daemon off; master_process off; pid pid; events {}";
 
 #[test]
-#[ignore = "needs curl, nginx with its stream module, and a network namespace"]
+#[ignore = "needs curl, ss, nginx with its stream module, and a network namespace"]
 fn the_change_over_from_nginx_works() {
     if !is_isolated() {
         return;
@@ -111,16 +111,14 @@ fn the_change_over_from_nginx_works() {
     let mut reader = Reader::new();
     let example = &blocks("docs/migrating.md", "nginx")[0];
     reader.folder.write("main.conf", format!("{NGINX_PREAMBLE}\n{example}"));
-    let nginx = Process::spawn(&mut shell(&reader.folder, &format!("exec {NGINX}")));
-    let is_listening = || TcpStream::connect("127.0.0.1:443").is_ok();
-    wait_until("nginx to listen", is_listening);
+    let _nginx = Process::spawn(&mut shell(&reader.folder, &format!("exec {NGINX}")));
+    wait_until("nginx to listen", || TcpStream::connect("127.0.0.1:443").is_ok());
     let page = read("docs/migrating.md");
     let (trial, switch) = page.split("\n## ").nth(1).unwrap().split_once("nginx -s reload\n").unwrap();
 
     reader.follow(trial);
-    drop(nginx);
-    wait_until("nginx to stop", || !is_listening());
-    reader.follow(&format!("```sh\n{switch}"));
+    reader.folder.write("main.conf", NGINX_PREAMBLE);
+    reader.follow(&format!("```sh\n{NGINX} -s reload\n{switch}"));
 
     let ask = "curl --insecure --connect-to ::127.0.0.1:443 https://blog.example.com/";
     run(&mut shell(&reader.folder, ask)).prints("green");

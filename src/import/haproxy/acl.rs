@@ -6,7 +6,7 @@ use data_encoding::HEXLOWER_PERMISSIVE;
 use foldhash::HashMap;
 
 use super::keywords::block_invalid;
-use super::lists::{Method, Patterns};
+use super::lists::{Method, Patterns, ipv4_within};
 use super::samples::{Sample, Scope};
 use super::syntax::{Line, calls};
 use crate::import::logic::{Case, Condition, Decision, Found, Part, Pattern, Solver, Text};
@@ -76,14 +76,17 @@ impl<'a> Formula<'a> {
 /// Evaluates the conditions of one section.
 pub struct Acls<'a> {
     scope: Scope<'a>,
-    lines: HashMap<&'a str, Vec<&'a Line>>,
-    known: RefCell<HashMap<String, Truth>>,
+    /// By whether they are inherited, and by name. The rules of `defaults` and those of a proxy each see only their own.
+    lines: HashMap<(bool, &'a str), Vec<&'a Line>>,
+    known: RefCell<HashMap<(bool, String), Truth>>,
 }
 
 impl<'a> Acls<'a> {
     pub fn new(scope: Scope<'a>) -> Self {
         let mut lines = HashMap::<_, Vec<_>>::default();
-        scope.section.all(&["acl"]).for_each(|line| lines.entry(line.word(1)).or_default().push(line));
+        for line in scope.section.all(&["acl"]) {
+            lines.entry((scope.section.inherits(line.place), line.word(1))).or_default().push(line);
+        }
         Self { scope, lines, known: RefCell::default() }
     }
 
@@ -96,9 +99,10 @@ impl<'a> Acls<'a> {
         self.known.get_mut().clear();
     }
 
-    /// The lines that define a named ACL.
-    pub fn lines(&self, name: &str) -> &[&'a Line] {
-        self.lines.get(name).map_or(&[], Vec::as_slice)
+    /// The lines that define a named ACL for the rule at `place`.
+    pub fn lines<'s>(&'s self, name: &'s str, place: Place) -> &'s [&'a Line] {
+        let lines: &HashMap<(bool, &str), _> = &self.lines;
+        lines.get(&(self.scope.section.inherits(place), name)).map_or(&[], Vec::as_slice)
     }
 
     /// A rule's words before its condition, and when it applies.
@@ -120,9 +124,10 @@ impl<'a> Acls<'a> {
 
     fn term(&self, term: &Term<'_>, place: Place) -> Truth {
         let Some(name) = term.name else { return negated_if(term.is_negated, self.test(term.words, place)) };
-        let known = self.known.borrow().get(name).cloned();
+        let key = (self.scope.section.inherits(place), name.to_owned());
+        let known = self.known.borrow().get(&key).cloned();
         let truth = known.unwrap_or_else(|| self.named(name, place));
-        self.known.borrow_mut().insert(name.to_owned(), truth.clone());
+        self.known.borrow_mut().insert(key, truth.clone());
         negated_if(term.is_negated, truth)
     }
 
@@ -133,12 +138,15 @@ impl<'a> Acls<'a> {
             source.report.carry(line.place);
             self.test(line.after(2), line.place)
         };
-        match (self.lines(name), PREDEFINED.iter().find(|(known, _)| *known == name)) {
+        match (self.lines(name, place), PREDEFINED.iter().find(|(known, _)| *known == name)) {
             ([], Some((_, words))) => self.test(&Vec::from_iter(words.split(' ').map(str::to_owned)), place),
-            ([], None) => Truth::always(
-                self.scope
-                    .block(&format!("the ACL `{}`, which this section doesn't define", keyword(name)), place),
-            ),
+            ([], None) => Truth::always(self.scope.block(
+                &format!(
+                    "the ACL `{}`, which is neither in this section nor a built-in one that it knows",
+                    keyword(name)
+                ),
+                place,
+            )),
             (lines, _) => any(lines.iter().map(test).collect(), &source.solver),
         }
     }
@@ -181,7 +189,7 @@ impl<'a> Acls<'a> {
             .then(&config.source.solver, |sample| {
                 let method = method.unwrap_or(match sample {
                     Sample::Text(text) if text.parts() == [Part::Client] || calls[0].0 == "dst" => Method::Ip,
-                    Sample::Number(_) if all.is_empty() => Method::Bool,
+                    Sample::Number(_) if all.is_empty() && files.is_empty() => Method::Bool,
                     Sample::Number(_) | Sample::Positive | Sample::Version => Method::Int,
                     Sample::Payload(_) => Method::Bin,
                     Sample::Resolved(_) => Method::Ip,
@@ -200,11 +208,15 @@ impl<'a> Acls<'a> {
 
     fn matches(&self, sample: &Sample, patterns: &Patterns<'_>, place: Place) -> Truth {
         let source = self.scope.config.source;
-        let both_ends = |low, high| compare(low, patterns).filter(|it| Some(*it) == compare(high, patterns));
+        let for_all = |numbers: &[f64]| {
+            compare(numbers[0], patterns)
+                .filter(|first| numbers.iter().all(|it| compare(*it, patterns) == Some(*first)))
+        };
         let holds = match (sample, patterns.method) {
             (Sample::Unknown, _) => return Truth::always(None),
             (Sample::Absent, _) => Some(false),
             (Sample::Payload(_), Method::Found) => None,
+            (_, Method::Found) if sample.is_offer() => None,
             (_, Method::Found) => Some(true),
             (Sample::Number(number), Method::Bool) => Some(*number != 0),
             (Sample::Number(number), Method::Int) => compare(*number as f64, patterns),
@@ -214,20 +226,24 @@ impl<'a> Acls<'a> {
             (Sample::Positive, Method::Int)
                 if patterns.all.iter().all(|(it, _)| it.parse().unwrap_or(0) <= 1) =>
             {
-                both_ends(1.0, 2.0)
+                for_all(&[1.0, 2.0])
             }
-            // A hello has the version 3.1 in its record, and 3.3 inside.
-            (Sample::Version, Method::Int) => both_ends(3.1, 3.3),
+            // These are the versions that hellos state, from TLS 1.0 on.
+            (Sample::Version, Method::Int) => for_all(&[3.1, 3.2, 3.3]),
             (Sample::Payload(length), _) => self.starts_with_any(*length, patterns),
             (Sample::Path, _) => self.is_below_any(patterns),
-            // The default `reach` keeps clients from these networks too.
+            // No address within the default `reach` is in such networks.
             (Sample::Resolved(_), Method::Ip) => {
+                self.scope.uses.resolved.set(Some(place));
                 let networks = patterns.networks(&source.report);
                 networks.filter(|all| all.iter().all(is_out_of_reach)).map(|_| false)
             }
             (Sample::Text(text), Method::Ip) if text.parts() == [Part::Client] => {
                 let Some(networks) = patterns.networks(&source.report) else { return Truth::always(None) };
-                let condition = Condition::from_clients(source.solver.clients(networks));
+                let ipv4 = networks.iter().find_map(ipv4_within);
+                let condition = Condition::from_clients(
+                    source.solver.clients(networks.into_iter().chain(ipv4).collect()),
+                );
                 return Truth::new(vec![Case { condition, value: Some(true), place: None }], Some(false));
             }
             (Sample::Text(text), Method::Int | Method::Bool) => {

@@ -8,15 +8,37 @@ use foldhash::{HashMap, HashSet};
 use super::acl::Acls;
 use super::checks::read_check;
 use super::keywords::block_invalid;
-use super::rules::{DESTINATION, DESTINATION_PORT};
-use super::samples::{Sample, Scope};
+use super::samples::{DESTINATION, DESTINATION_PORT, Sample, Scope};
 use super::sections::Section;
 use super::servers::{Address, ServerLine, read_resolvers, read_servers};
 use super::syntax::parse_time;
 use crate::import::logic::Decision;
 use crate::import::proxy::{Backend, Dialling, Outcome, Server, endpoint};
-use crate::import::report::Report;
+use crate::import::report::{Place, Report};
 use crate::model::{Balance, ProxyVersion, Role};
+
+/// A server's parameters that snigate lacks, each with the difference and what to do.
+const NOT_CARRIED: [(&str, &str, &str); 5] = [
+    (
+        "maxconn",
+        "snigate has no limit for one server, and no queue",
+        "write `maxConnections` in the rule's action, for all its servers together",
+    ),
+    ("on-marked-down", LEAVES_CONNECTIONS, CUT_HELP),
+    ("on-marked-up", LEAVES_CONNECTIONS, CUT_HELP),
+    (
+        "resolve-prefer",
+        "snigate dials a name's addresses of both families",
+        "write `family` in the backend to have only one",
+    ),
+    (
+        "slowstart",
+        "a server that comes back gets its full share at once",
+        "nothing, unless it needs time to warm up",
+    ),
+];
+const LEAVES_CONNECTIONS: &str = "snigate leaves open connections alone when a check's verdict changes";
+const CUT_HELP: &str = "cut them with `snigate connections --endpoint ADDRESS --cut`";
 
 /// `acls` are the backend's.
 pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outcome> {
@@ -40,7 +62,13 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
         rules.push(choice.edit(|case| case.place = case.place.or(case.value.map(|_| line.place))));
     }
     let ports = scope.variable(DESTINATION_PORT);
-    Decision::first_of(&rules, &source.solver).then(&source.solver, |choice| {
+    // If the first server that a rule names is down, HAProxy goes on through the rules.
+    let first = Decision::first_of(&rules, &source.solver);
+    rules.reverse();
+    let last = Decision::first_of(&rules, &source.solver).edit(|case| case.place = None);
+    let has_checks = servers.iter().any(|server| server.has("check"));
+    let choices = if has_checks { first.zip(&last, &source.solver) } else { first.map(|it| (*it, *it)) };
+    choices.without_hidden(&source.solver).then(&source.solver, |(choice, last)| {
         scope.variable(DESTINATION).then(&source.solver, |address| {
             ports.map(|port| {
                 let report = &source.report;
@@ -48,7 +76,7 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
                     Pool { scope, frontend, servers: &servers, balanced: &balanced, address, port, report };
                 match choice {
                     Some(None) => Outcome::Refuse,
-                    _ => pool.outcome(choice.flatten()).unwrap_or(Outcome::Refuse),
+                    _ => pool.outcome(choice.flatten(), last.flatten()).unwrap_or(Outcome::Refuse),
                 }
             })
         })
@@ -72,28 +100,51 @@ struct Pool<'a> {
 }
 
 impl Pool<'_> {
-    /// `chosen` is the server that `use-server` names. `None` if something can't be carried, which has been reported.
-    fn outcome(&self, chosen: Option<usize>) -> Option<Outcome> {
+    /// `chosen` and `last` are the servers of the first and the last `use-server` that holds.
+    /// `None` if something can't be carried, which has been reported.
+    fn outcome(&self, chosen: Option<usize>, last: Option<usize>) -> Option<Outcome> {
         let section = self.scope.section;
-        let mut lines: Vec<_> = self.members(chosen).into_iter().map(|at| (at, &self.servers[at])).collect();
+        let next = last.filter(|_| last != chosen && chosen.is_some_and(|at| self.servers[at].has("check")));
+        let members =
+            next.map_or_else(|| self.members(chosen), |next| chosen.into_iter().chain([next]).collect());
+        let mut lines: Vec<_> = members.into_iter().map(|at| (at, &self.servers[at])).collect();
+        if next.is_some() {
+            let reason = "where several `use-server` rules hold, snigate has only the last one's server stand by for the first";
+            self.report.note(section.head.place, reason, "add any other as a `standby` destination");
+        }
         self.scope.config.source.solver.spend(50 * lines.len());
         if section.option("allbackups").inspect(|line| self.report.carry(line.place)).is_none() {
             self.keep_first_backup(&mut lines, chosen)?;
         }
-        let has_rivals =
-            lines.iter().filter(|(at, line)| chosen == Some(*at) || is_balanced(line)).count() > 1;
+        let has_rivals = lines
+            .iter()
+            .filter(|(at, line)| [chosen, next].contains(&Some(*at)) || is_balanced(line))
+            .count()
+            > 1;
         let mut servers = Vec::new();
         for (at, line) in lines {
+            let mark = self.report.mark();
             let mut server = match self.server(line, has_rivals) {
                 Ok(server) => server,
+                // It gets no connection, so nothing is lost with it.
+                Err(_) if line.has("disabled") => {
+                    self.report.rewind(mark);
+                    continue;
+                }
                 Err(outcome) => return Some(outcome),
             };
             match chosen {
                 Some(chosen) if chosen == at => server = Server::new(server.endpoint, server.dialling),
-                Some(_) if server.role == Role::Primary => server.role = Role::Standby,
+                Some(_) if next == Some(at) || server.role == Role::Primary => server.role = Role::Standby,
                 _ => {}
             }
             servers.push(server);
+        }
+
+        let is_always_up = |server: &Server| server.role == Role::Primary && server.dialling.check.is_none();
+        if servers.iter().any(is_always_up) && servers.iter().any(|server| server.role == Role::Standby) {
+            let reason = "HAProxy never turns to a backup while a server has no `check`, whereas snigate does when connects fail";
+            self.report.note(section.head.place, reason, "remove the standby, if it must get no connection");
         }
 
         let name = chosen.map_or(section.name().to_owned(), |at| {
@@ -177,13 +228,13 @@ impl Pool<'_> {
                     });
                 };
                 dialling = Dialling { dns: dns.clone(), check: None, ..dialling };
-                format!("$sni:{}", self.port(port).ok_or_else(invalid)?)
+                format!("$sni:{}", self.port(port, place).ok_or_else(invalid)?)
             }
             Address::Ip(host, _) if host.starts_with('_') => {
                 return Err(Outcome::Gap(place, "snigate doesn't look up SRV records"));
             }
             Address::Ip(host, port) => {
-                self.port(port).and_then(|port| endpoint(host, port)).ok_or_else(invalid)?
+                self.port(port, place).and_then(|port| endpoint(host, port)).ok_or_else(invalid)?
             }
         };
         let mut server = Server::new(address, dialling);
@@ -191,6 +242,14 @@ impl Pool<'_> {
             line.value("resolvers").filter(|_| server.is_named() && !server.endpoint.contains('$'))
         {
             server.dialling.dns = read_resolvers(self.scope.config, name, place).ok_or(Outcome::Refuse)?;
+        }
+        let is_looked_up =
+            line.has("resolvers") || line.value("init-addr").is_none_or(|it| it.contains("libc"));
+        if server.is_named() && !server.endpoint.contains('$') && !is_looked_up {
+            return Err(Outcome::Gap(
+                place,
+                "with this `init-addr` and no `resolvers`, HAProxy never looks this name up, and snigate would",
+            ));
         }
         let weight: u16 = line.value("weight").map_or(Ok(1), str::parse).map_err(|_| invalid())?;
         server.weight = weight.max(1).into();
@@ -203,14 +262,13 @@ impl Pool<'_> {
     }
 
     /// Without a port, or with `+N` or `-N`, a server is dialled by the port that the client came to.
-    fn port(&self, written: Option<&str>) -> Option<u16> {
+    fn port(&self, written: Option<&str>, place: Place) -> Option<u16> {
         let written = written.unwrap_or("0");
         if !written.starts_with(['+', '-']) && written != "0" {
             return written.parse().ok();
         }
-        self.scope.uses.socket.set(true);
         let base = match self.port {
-            Sample::Absent => self.scope.socket.port().into(),
+            Sample::Absent => self.scope.socket(place).port().into(),
             Sample::Number(port) => *port,
             _ => return None,
         };
@@ -219,7 +277,7 @@ impl Pool<'_> {
 
     /// HAProxy connects to a Unix socket from within its `chroot`.
     fn as_seen_outside(&self, endpoint: String) -> String {
-        let root = self.scope.config.section("global", "").and_then(|global| global.last(&["chroot"]));
+        let root = self.scope.config.chroot;
         match (endpoint.strip_prefix("unix:"), root) {
             (Some(path), Some(root)) => format!("unix:{}{path}", root.word(1).trim_end_matches('/')),
             _ => endpoint,
@@ -237,17 +295,8 @@ impl Pool<'_> {
             );
             return None;
         }
-        if line.has("maxconn") {
-            let help = "write `maxConnections` in the rule's action, for all its servers together";
-            self.report.note(
-                place,
-                "`maxconn` is not carried: snigate has no limit for one server, and no queue",
-                help,
-            );
-        }
-        if line.has("on-marked-down") || line.has("on-marked-up") {
-            let reason = "`shutdown-sessions` is not carried: snigate leaves open connections alone when a check's verdict changes";
-            self.report.note(place, reason, "cut them with `snigate connections --endpoint ADDRESS --cut`");
+        for (parameter, difference, help) in NOT_CARRIED.into_iter().filter(|(name, ..)| line.has(name)) {
+            self.report.note(place, format!("`{parameter}` is not carried: {difference}"), help);
         }
         let inherited = self.scope.section.last(&["source"]).map(|it| (it.word(1), it.word(3), it.place));
         let own =

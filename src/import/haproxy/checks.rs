@@ -213,10 +213,11 @@ fn read_header(name: &str, value: &str, check: &mut Check) -> Option<()> {
     Some(())
 }
 
-/// A path with a token in its query must not be printed.
+/// A query may have a token, which must not be printed. Its name or its length gives it away.
 fn has_secret(path: &str) -> bool {
     let query = path.split_once('?').map_or(String::new(), |(_, query)| query.to_ascii_lowercase());
-    ["auth", "key", "pass", "pw", "secret", "sig", "token"].iter().any(|word| query.contains(word))
+    ["auth", "code", "key", "pass", "pw", "secret", "sig", "token"].iter().any(|word| query.contains(word))
+        || query.split('&').any(|pair| pair.rsplit('=').next().is_some_and(|value| value.len() > 8))
 }
 
 fn is_like_get(method: &str) -> bool {

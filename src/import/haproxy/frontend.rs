@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::acl::Acls;
 use super::backend::choose_servers;
 use super::keywords::{audit_proxy, block_invalid, works_on_http};
-use super::rules::{Effects, apply_rules};
+use super::rules::{Effects, Stage, apply_rules};
 use super::samples::{MAX_OPENINGS, Scope, Uses};
 use super::sections::{Config, Section};
 use super::syntax::parse_time;
@@ -19,6 +19,8 @@ use crate::model::Shown;
 
 /// How long snigate waits for a hello where HAProxy doesn't.
 const DEFAULT_DELAY: Duration = Duration::from_secs(5);
+
+const HTTP_PORTS: [u16; 2] = [80, 8080];
 
 /// Requests below this path come from a certificate authority, whose address and headers no server needs.
 const ACME_PATH: &str = "/.well-known/acme-challenge";
@@ -61,9 +63,15 @@ impl<'a> Frontend<'a> {
         let passes_tls = tls.iter().flat_map(Decision::values).any(|outcome| outcome.backend().is_some());
         let is_server =
             self.section.is_http() || (self.has_http_backend.get() && !passes_tls && !self.uses.hello.get());
+        let routes_by_request = self.uses.request.get() && !self.uses.hello.get();
+        // Such a frontend gives all that isn't HTTP to its default backend, so only its port tells what it is for.
+        let is_either = routes_by_request && passes_tls;
+        self.uses.socket.update(|uses| uses || is_either);
+        let is_for_http =
+            is_server || (routes_by_request && (!passes_tls || HTTP_PORTS.contains(&self.socket.port())));
         listener.ways = match tls {
             Some(tls) if !is_server && !self.uses.content.get() => vec![(Opening::Unread, tls)],
-            Some(tls) if !is_server && (self.uses.hello.get() || !self.uses.request.get()) => {
+            Some(tls) if !is_for_http => {
                 let delay = self.delay.get().unwrap_or_else(|| {
                     let reason = "no `tcp-request content` rule waits for the first bytes with an `inspect-delay`, so HAProxy often chooses before they come";
                     report.note(place, reason, "nothing: snigate waits for them");
@@ -75,6 +83,10 @@ impl<'a> Frontend<'a> {
             }
             _ => {
                 report.rewind(mark);
+                if is_either {
+                    let reason = "this frontend is taken for one of plain HTTP: snigate waits for a request's head, and refuses other protocols here";
+                    report.note(place, reason, "give any other protocol a port of its own");
+                }
                 listener.http_server = is_server.then(|| self.section.places().collect());
                 self.ways(vec![Opening::Request(String::new())])
             }
@@ -97,34 +109,46 @@ impl<'a> Frontend<'a> {
         }
         let senders = if accepts_proxy { Some(Clients::EVERYONE) } else { effects.senders };
         listener.proxy_header = senders.map(|senders| ProxyHeader { senders, believed: senders });
-        if let Some(place) = effects.judges_peer.filter(|_| senders.is_some()) {
-            let reason =
-                "this rule judges the peer, and snigate's guards judge the client that a PROXY header names";
-            report.block(
-                place,
-                reason,
-                "keep other peers out with a firewall, remove the rule, and import again",
-            );
-            return None;
-        }
         let passes_more_than_acme = listener.ways.iter().any(|(opening, way)| {
             matches!(opening, Opening::Request(path) if !path.starts_with(ACME_PATH))
                 && way.values().any(|it| it.backend().is_some())
         });
-        if let Some(place) = effects.rewrite.filter(|_| passes_more_than_acme) {
-            let help = "let the backends do that, remove the line, and import again";
-            report.block(place, "this works on each HTTP message, and snigate passes a connection on unread after its first head", help);
-            return None;
-        }
-        if self.uses.openings.borrow().len() > MAX_OPENINGS {
-            report.block(
-                listener.place,
+        let faults = [
+            (
+                effects.judges_peer.filter(|_| senders.is_some()),
+                "this rule judges the peer, and snigate's guards judge the client that a PROXY header names",
+                "keep other peers out with a firewall, or make it a `tcp-request session` rule, and import again",
+            ),
+            (
+                self.uses.destination.get().filter(|_| senders.is_some()),
+                "this depends on the destination that a PROXY header names, which snigate doesn't route by",
+                "write each server's port, and give each destination a frontend of its own",
+            ),
+            (
+                effects.partial_limit,
+                "an earlier `accept` exempts some connections from this limit, and snigate's limits hold for all",
+                "put the limit and its `track-sc` above that `accept`, or remove them, and import again",
+            ),
+            (
+                self.uses.resolved.get().filter(|_| !listener.backends().any(|backend| backend.is_by_name())),
+                "this lets a client's name lead only to private addresses, which the import doesn't put within reach",
+                "remove the rule, import again, and list its networks in the backend's `reach`",
+            ),
+            (
+                effects.rewrite.filter(|_| passes_more_than_acme),
+                "snigate can't change or judge each HTTP message, since it passes a connection on unread after its first head",
+                "let the backends do that, remove the line, and import again",
+            ),
+            (
+                Some(listener.place).filter(|_| self.uses.openings.borrow().len() > MAX_OPENINGS),
                 "this tells more than the limit of 60 paths or protocols apart",
                 "tell fewer apart",
-            );
-            return None;
-        }
-        Some(())
+            ),
+        ];
+        let found = faults
+            .into_iter()
+            .filter_map(|(place, reason, help)| place.map(|it| report.block(it, reason, help)));
+        (found.count() == 0).then_some(())
     }
 
     /// The ways for `openings`, and for all others of their sort that conditions turn out to tell apart.
@@ -148,7 +172,7 @@ impl<'a> Frontend<'a> {
         let Self { config, section, socket, uses, .. } = self;
         let mut acls =
             Acls::new(Scope { config, section, socket, opening, uses, variables: HashMap::default() });
-        let ends = self.enter(&mut acls);
+        let ends = self.enter(&mut acls, Stage::Connection);
         let default = section.last(&["default_backend"]);
         let outcomes = self.choose_backend(&acls).then(solver, |choice| match (choice, default) {
             (None, _) => Decision::always(Outcome::Refuse),
@@ -164,7 +188,7 @@ impl<'a> Frontend<'a> {
     }
 
     /// Applies a section's rules.
-    fn enter(&self, acls: &mut Acls<'_>) -> Decision<Option<Outcome>> {
+    fn enter(&self, acls: &mut Acls<'_>, first: Stage) -> Decision<Option<Outcome>> {
         let report = &self.config.source.report;
         let section = acls.scope().section;
         report.carry(section.head.place);
@@ -186,14 +210,12 @@ impl<'a> Frontend<'a> {
                 .map(|line| line.place)
                 .or(effects.rewrite);
         }
-        apply_rules(acls, section.is_http(), &mut effects)
+        apply_rules(acls, first, &mut effects)
     }
 
     fn choose_backend(&self, acls: &Acls<'a>) -> Decision<Choice<'a>> {
         let source = self.config.source;
-        let names = LazyCell::new(|| {
-            Vec::from_iter(self.config.of_kinds(&["backend", "listen"]).filter(|it| !it.is_disabled()))
-        });
+        let names = LazyCell::new(|| Vec::from_iter(self.config.of_kinds(&["backend", "listen"])));
         let table = LazyCell::new(|| {
             source.solver.spend(20 * names.len());
             Table::new(names.iter().map(|it| (Key::exact(it.name()), it.head.place)).collect(), false)
@@ -206,7 +228,7 @@ impl<'a> Frontend<'a> {
             let choice = match self.backend(name, line.place) {
                 _ if words.len() != 2 => Decision::always(block_invalid(line, &source.report)),
                 // A computed name that is no backend's leaves the connection to the default one.
-                _ if name.contains("%[") => {
+                _ if name.contains('%') => {
                     acls.scope().format(name, line.place).then(&source.solver, |text| {
                         let Some(text) = text else { return Decision::always(None) };
                         table.look_up(text, &source.solver, &source.report).map(|found| match found {
@@ -231,7 +253,7 @@ impl<'a> Frontend<'a> {
     /// Reports a fixed name that is no backend's.
     fn backend(&self, name: &str, place: Place) -> Option<&'a Section<'a>> {
         let backend = self.config.section("backend", name);
-        if backend.is_none() && !name.contains("%[") {
+        if backend.is_none() && !name.contains('%') {
             let help = "if HAProxy reads several files, join them with `cat` and import that";
             self.config.source.report.block(
                 place,
@@ -267,7 +289,7 @@ impl<'a> Frontend<'a> {
         let is_request = matches!(scope.opening, Opening::Request(_));
         let mut acls = Acls::new(scope);
         let limits = self.effects.borrow().limits;
-        let ends = self.enter(&mut acls);
+        let ends = self.enter(&mut acls, Stage::Content);
         let outcomes = after(&ends, &choose_servers(&acls, self.section), self.config);
         let mut effects = self.effects.borrow_mut();
         if std::mem::replace(&mut effects.limits, limits) != limits {

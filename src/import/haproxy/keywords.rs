@@ -40,7 +40,7 @@ const GLOBAL: &str = "busy-polling ca-base chroot close-spread-time cluster-secr
     localpeer log log-send-hostname log-tag lua-load lua-load-per-thread lua-prepend-path master-worker \
     max-spread-checks maxcompcpuusage maxcomprate maxconn maxpipes maxsslconn maxsslrate maxzlibmem \
     mworker-max-reloads nbproc nbthread no-quic node noepoll nogetaddrinfo nopoll noreuseport nosplice pidfile \
-    presetenv quiet server-state-base server-state-file set-dumpable setcap setenv spread-checks stats strict-limits \
+    quiet server-state-base server-state-file set-dumpable setcap spread-checks stats strict-limits \
     thread-groups uid ulimit-n user zero-warning";
 
 pub fn is_among(word: &str, list: &str) -> bool {
@@ -65,6 +65,9 @@ pub fn audit_global(section: &Section<'_>, report: &Report) -> bool {
     let mut is_whole = true;
     for line in section.own {
         match line.word(0) {
+            "setenv" | "presetenv" => note_default(line, report),
+            "default-path" if ["config", "current"].contains(&line.word(1)) => {}
+            "unix-bind" if !line.words.iter().any(|word| word == "prefix") => {}
             name if is_among(name, GLOBAL)
                 || ["tune.", "ssl-", "h1-", "h2-"].iter().any(|it| name.starts_with(it)) => {}
             "maxconnrate" | "maxsessrate" => report.leave(line.place, TOTAL_RATE, TOTAL_RATE_HELP),
@@ -94,11 +97,7 @@ fn audit_line(line: &Line, report: &Report) -> bool {
         ["option", name, ..] if is_among(name, OPTIONS) || is_among(name, OPTIONS_OF_HTTP) => {}
         ["tcp-response", "inspect-delay", _] | ["tcp-response", "content", "accept" | "set-log-level"] => {}
         ["rate-limit", "sessions", _] => report.leave(line.place, TOTAL_RATE, TOTAL_RATE_HELP),
-        _ if let Some(name) = &line.unset => {
-            let reason = format!("the environment variable `{}` has no value", keyword(name));
-            report.block(line.place, reason, "set it as HAProxy has it, and import again");
-            return false;
-        }
+        _ if block_unset(line, report) => return false,
         ["mode", "tcp" | "http"]
         | ["tcp-request", "connection" | "session" | "content" | "inspect-delay", _] => {}
         [name, ..]
@@ -108,17 +107,30 @@ fn audit_line(line: &Line, report: &Report) -> bool {
             return false;
         }
     }
-    if let Some(name) = line.defaulted.as_ref().filter(|_| is_among(line.word(0), READ)) {
-        let reason =
-            format!("the environment variable `{}` isn't set, so its default is carried", keyword(name));
-        report.note(line.place, reason, "if HAProxy runs with it, set it and import again");
+    if is_among(line.word(0), READ) {
+        note_default(line, report);
     }
     true
 }
 
+fn note_default(line: &Line, report: &Report) {
+    if let Some(name) = &line.defaulted {
+        let reason =
+            format!("the environment variable `{}` isn't set, so its default is carried", keyword(name));
+        report.note(line.place, reason, "if HAProxy runs with it, set it and import again");
+    }
+}
+
+/// Reports a variable that the line needs and that has no value, and says whether there is one.
+pub fn block_unset(line: &Line, report: &Report) -> bool {
+    let Some(name) = &line.unset else { return false };
+    let reason = format!("the environment variable `{}` has no value", keyword(name));
+    report.block(line.place, reason, "set it as HAProxy has it, and import again");
+    true
+}
+
 pub fn block_invalid<T>(line: &Line, report: &Report) -> Option<T> {
-    // A variable without a value has been reported, and is the cause.
-    if line.unset.is_none() {
+    if !block_unset(line, report) {
         let help = "check it with `haproxy -c`. If the file is a template, import what it is filled in to";
         report.block(line.place, "the import can't read this directive's arguments", help);
     }

@@ -1,9 +1,9 @@
 //! Matches a text against HAProxy's lists of patterns: those of an ACL, and those of a map.
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 
 use super::sections::Config;
 use crate::import::logic::{
@@ -140,6 +140,12 @@ impl Patterns<'_> {
     }
 }
 
+/// All of IPv4, if `network` has the addresses as which HAProxy compares those clients with an IPv6 pattern.
+pub fn ipv4_within(network: &IpNet) -> Option<IpNet> {
+    let mapped = IpAddr::V6(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped());
+    (network.contains(&mapped) && network.prefix_len() <= 96).then(|| Ipv4Net::default().into())
+}
+
 /// The value that a map gives for `text`, if it has one. The outer `None` stands for what can't be told.
 pub fn read_map(
     config: &Config<'_>,
@@ -164,7 +170,9 @@ pub fn read_map(
         let Some(networks) = patterns.networks(&config.source.report) else { return Decision::always(None) };
         // Of two lines for one network, the first holds.
         let lines = networks.into_iter().enumerate().rev();
-        let ranked = lines.map(|(at, network)| (network, (network.prefix_len().into(), value(at))));
+        let implied = lines.clone().filter_map(|(at, network)| Some((at, ipv4_within(&network)?)));
+        let ranked =
+            implied.chain(lines).map(|(at, network)| (network, (network.prefix_len().into(), value(at))));
         return Decision::by_networks(ranked.collect(), Some(None), &config.source.solver);
     }
     patterns.look_up(text, config.source).map(|found| match found {

@@ -2,6 +2,7 @@
 
 mod acl;
 mod backend;
+mod binds;
 mod checks;
 mod frontend;
 mod keywords;
@@ -14,20 +15,11 @@ mod servers;
 mod syntax;
 
 use self::frontend::Frontend;
-use self::keywords::{audit_global, is_among};
+use self::keywords::audit_global;
 use self::sections::{Config, Section};
-use self::servers::Address;
-use self::syntax::Line;
 use super::files::Fallible;
-use super::proxy::{BEHIND_HELP, Listener, Socket, listen_address, port_range};
-use super::report::{Report, keyword};
+use super::proxy::{BEHIND_HELP, Listener};
 use super::source::Source;
-
-const BIND_FLAGS: &str = "accept-proxy defer-accept tfo transparent v4v6 v6only";
-
-/// The parameters of `bind` with a value that have no bearing.
-const BIND_VALUED: &str =
-    "alpn backlog gid group guid-prefix id maxconn mode mss name nice process shards tcp-ut thread uid user";
 
 pub fn read(source: &Source, environment: &dyn Fn(&str) -> Option<String>) -> Fallible<Vec<Listener>> {
     let report = &source.report;
@@ -41,7 +33,10 @@ pub fn read(source: &Source, environment: &dyn Fn(&str) -> Option<String>) -> Fa
         config.of_kinds(&["global"]).filter(|global| !audit_global(global, report)).count() == 0;
     let mut listeners = Vec::new();
     for section in config.of_kinds(&["frontend", "listen"]).filter(|section| !section.is_disabled()) {
-        listeners.extend(read_frontend(section, &config));
+        binds::record(section, source);
+        if !source.solver.is_exhausted() {
+            listeners.extend(read_frontend(section, &config));
+        }
     }
     listeners.iter_mut().filter(|_| !is_understood).for_each(|listener| listener.ways.clear());
 
@@ -79,8 +74,8 @@ fn read_frontend(section: &Section<'_>, config: &Config<'_>) -> Vec<Listener> {
     } else {
         // The last listener serves the next socket too, unless it has depended on its own.
         let mut reusable = None;
-        for (socket, accepts_proxy) in sockets(section, report) {
-            if !config.source.solver.spend(2000) {
+        for (socket, accepts_proxy) in binds::sockets(section, report) {
+            if config.source.solver.is_exhausted() {
                 break;
             }
             if let Some(last) = listeners.last_mut().filter(|_| reusable == Some(accepts_proxy)) {
@@ -95,8 +90,10 @@ fn read_frontend(section: &Section<'_>, config: &Config<'_>) -> Vec<Listener> {
     let is_server = section.is_http() || listeners.iter().any(|listener| listener.http_server.is_some());
     if let Some((place, reason)) = report.first_block(mark).filter(|_| is_server) {
         report.rewind(mark);
-        let reason =
-            format!("this HTTP server stays in the old proxy, since at {} {reason}", report.locate(place));
+        let reason = format!(
+            "this HTTP server stays in the old proxy because of {}: {reason}",
+            report.describe(place)
+        );
         report.leave(section.head.place, reason, BEHIND_HELP);
         listeners.clear();
     }
@@ -104,72 +101,4 @@ fn read_frontend(section: &Section<'_>, config: &Config<'_>) -> Vec<Listener> {
         report.leave_all(section.places());
     }
     listeners
-}
-
-/// Each with whether it demands a PROXY header. Those that aren't carried have been reported.
-fn sockets(section: &Section<'_>, report: &Report) -> Vec<(Socket, bool)> {
-    // Before version 1.7, an address could follow the section's name.
-    let in_head =
-        Some(section.head).filter(|head| head.word(2).contains(':')).map(|head| (head, head.after(2)));
-    let binds: Vec<_> =
-        in_head.into_iter().chain(section.all(&["bind"]).map(|line| (line, line.after(1)))).collect();
-    if binds.is_empty() && section.kind() == "frontend" {
-        report.leave(section.head.place, "this frontend has no `bind`", "nothing");
-    }
-    binds.into_iter().flat_map(|(line, words)| read_bind(line, words, report).unwrap_or_default()).collect()
-}
-
-fn read_bind(line: &Line, words: &[String], report: &Report) -> Option<Vec<(Socket, bool)>> {
-    let has = |parameter: &str| words.iter().skip(1).any(|word| word == parameter);
-    if has("ssl") {
-        report.leave(
-            line.place,
-            "this ends TLS, and snigate never decrypts, so it stays in HAProxy",
-            BEHIND_HELP,
-        );
-        return None;
-    }
-    let mut parameters = words.iter().skip(1).map(String::as_str);
-    while let Some(parameter) = parameters.next() {
-        let is_known = is_among(parameter, BIND_FLAGS)
-            || (is_among(parameter, BIND_VALUED) && parameters.next().is_some());
-        if !is_known {
-            let reason = format!("the import can't carry the parameter `{}`", keyword(parameter));
-            report.block(
-                line.place,
-                reason,
-                "bind to an address in its place, or remove it, and import again",
-            );
-            return None;
-        }
-    }
-    if has("transparent") {
-        let help = "for an address that moves between machines, set the sysctl `net.ipv4.ip_nonlocal_bind`";
-        report.note(
-            line.place,
-            "`transparent` is not carried: snigate takes only connections to its own addresses",
-            help,
-        );
-    }
-    let read = |address| match Address::parse(address)? {
-        Address::Local(endpoint) => Some(vec![Socket::Local(endpoint)]),
-        Address::Ip(host, ports) => {
-            port_range(ports?)?.map(|port| listen_address(host, port, !has("v6only"))).collect()
-        }
-    };
-    let addresses = words.first().map_or("", String::as_str).split(',');
-    let Some(sockets) = addresses.map(read).collect::<Option<Vec<Vec<_>>>>() else {
-        let help = "write an IP address and a port, or a range of up to 1,024 ports, and import again";
-        match &line.unset {
-            Some(name) => report.block(
-                line.place,
-                format!("the environment variable `{}` has no value", keyword(name)),
-                "set it as HAProxy has it, and import again",
-            ),
-            None => report.block(line.place, "snigate can't listen at this address", help),
-        }
-        return None;
-    };
-    report.carry(line.place);
-    Some(sockets.concat().into_iter().map(|socket| (socket, has("accept-proxy"))).collect())
 }

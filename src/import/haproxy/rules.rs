@@ -1,19 +1,15 @@
 //! The rules that accept, reject or redirect a connection before a backend or a server is chosen.
 
-use super::acl::{Acls, Formula, Truth, and};
+use super::acl::{Acls, Formula, Term, Truth, and};
 use super::keywords::block_invalid;
-use super::limits::take_limit;
-use super::samples::Sample;
+use super::limits::Counter;
+use super::samples::{DESTINATION, DESTINATION_PORT, Sample};
 use super::servers::read_resolvers;
 use super::syntax::{Line, calls};
 use crate::import::logic::{Clients, Decision, Text};
 use crate::import::proxy::{Limits, Opening, Outcome};
 use crate::import::report::{Place, keyword};
 use crate::model::Family;
-
-/// The variables that stand for the connection's destination. No variable of HAProxy's can have these names.
-pub const DESTINATION: &str = "(dst)";
-pub const DESTINATION_PORT: &str = "(dst_port)";
 
 /// The starts of the actions that only count or log.
 const NO_BEARING: [&str; 9] = [
@@ -39,35 +35,59 @@ pub struct Effects {
     pub senders: Option<Clients>,
     /// A rule that judges the peer's address before any PROXY header is read.
     pub judges_peer: Option<Place>,
+    /// A limit from which an `accept` exempts some connections.
+    pub partial_limit: Option<Place>,
     /// A line that changes, answers or judges each HTTP message.
     pub rewrite: Option<Place>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Verdict {
-    /// The later rules of the same kind are passed over.
+    /// The later rules of the same stage are passed over.
     Accept,
     End(Outcome),
 }
 
-/// The outcome of the connections that a section's rules end. `None` for those that go on.
-pub fn apply_rules(acls: &mut Acls<'_>, is_http: bool, effects: &mut Effects) -> Decision<Option<Outcome>> {
-    let kinds: [&[&str]; 5] = [
-        &["tcp-request", "connection"],
-        &["tcp-request", "session"],
-        &["tcp-request", "content"],
-        &["http-request"],
-        &["redirect"],
-    ];
+/// The kinds of rule, in the order in which a connection meets them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// Before any PROXY header is read.
+    Connection,
+    Session,
+    /// From here on the first bytes are known, and a backend has rules too.
+    Content,
+    Request,
+    Redirect,
+}
+
+impl Stage {
+    const ALL: [Self; 5] = [Self::Connection, Self::Session, Self::Content, Self::Request, Self::Redirect];
+
+    fn keywords(self) -> &'static [&'static str] {
+        match self {
+            Self::Connection => &["tcp-request", "connection"],
+            Self::Session => &["tcp-request", "session"],
+            Self::Content => &["tcp-request", "content"],
+            Self::Request => &["http-request"],
+            Self::Redirect => &["redirect"],
+        }
+    }
+
+    fn of(line: &Line) -> Option<Self> {
+        Self::ALL.into_iter().find(|stage| line.starts_with(stage.keywords()))
+    }
+}
+
+/// The outcome of the connections that a section's rules end, from the stage `first` on. `None` for those that go on.
+pub fn apply_rules(acls: &mut Acls<'_>, first: Stage, effects: &mut Effects) -> Decision<Option<Outcome>> {
     let solver = &acls.scope().config.source.solver;
     let section = acls.scope().section;
+    let last = if section.is_http() { Stage::Redirect } else { Stage::Content };
     let mut ends = Vec::new();
-    for kind in &kinds[..if is_http { 5 } else { 3 }] {
-        let mut rules = Rules { acls, effects, verdicts: Vec::new() };
-        // `redirect` is its own action.
-        section
-            .all(kind)
-            .for_each(|line| rules.add(line, if *kind == ["redirect"] { 0 } else { kind.len() }));
+    for stage in Stage::ALL.into_iter().filter(|stage| (first..=last).contains(stage)) {
+        let mut rules =
+            Rules { acls, effects, stage, verdicts: Vec::new(), accepts_some: false, accepts_all: false };
+        section.all(stage.keywords()).for_each(|line| rules.add(line));
         let verdicts = Decision::first_of(&rules.verdicts, solver);
         let end = verdicts.map(|verdict| {
             if let Some(Verdict::End(outcome)) = verdict { Some(outcome.clone()) } else { None }
@@ -77,16 +97,21 @@ pub fn apply_rules(acls: &mut Acls<'_>, is_http: bool, effects: &mut Effects) ->
     Decision::first_of(&ends, solver)
 }
 
-/// The rules of one kind so far.
+/// The rules of one stage so far.
 struct Rules<'r, 'a> {
     acls: &'r mut Acls<'a>,
     effects: &'r mut Effects,
+    stage: Stage,
     verdicts: Vec<Decision<Option<Verdict>>>,
+    /// Whether one of them accepts any connection that opens in this way, and whether one accepts all.
+    accepts_some: bool,
+    accepts_all: bool,
 }
 
 impl Rules<'_, '_> {
-    /// The line's action comes after `skipped` words.
-    fn add(&mut self, line: &Line, skipped: usize) {
+    fn add(&mut self, line: &Line) {
+        // `redirect` is its own action.
+        let skipped = if self.stage == Stage::Redirect { 0 } else { self.stage.keywords().len() };
         let scope = self.acls.scope();
         let source = scope.config.source;
         let Some((words, mut formula)) =
@@ -104,16 +129,24 @@ impl Rules<'_, '_> {
         }
         source.report.carry(line.place);
         let rejects = ["reject", "silent-drop", "deny", "tarpit"].contains(&action.as_str());
-        if rejects && !formula.is_negated && self.reaches_all_clients() {
-            formula.branches.retain(|branch| !take_limit(branch, self.acls, &mut self.effects.limits));
+        if rejects && !formula.is_negated {
+            formula.branches.retain(|branch| self.take_limit(branch, line).is_none());
         }
-        let holds = self.acls.holds(&formula, line.place);
-        if holds.depends_on_client() && line.word(1) == "connection" && action != "expect-proxy" {
+        let holds = self.holds(&formula, line);
+        let keeps_peer =
+            action.starts_with("set-var") && words.iter().skip(1).any(|word| word.contains("src"));
+        if self.stage == Stage::Connection
+            && action != "expect-proxy"
+            && (holds.depends_on_client() || keeps_peer)
+        {
             self.effects.judges_peer = Some(line.place);
+        }
+        if rejects && holds.cases().len() > 1 {
+            self.note_if_unreached(line.place);
         }
         // HAProxy refuses a Host in any request, whereas snigate sees only a connection's first.
         let judges_host = |truth: &Truth| truth.cases().iter().any(|case| !case.condition.tests.is_empty());
-        if line.word(0) == "http-request" && (rejects || action == "allow") && judges_host(&holds) {
+        if self.stage == Stage::Request && (rejects || action == "allow") && judges_host(&holds) {
             self.effects.rewrite = Some(line.place);
         }
 
@@ -134,8 +167,13 @@ impl Rules<'_, '_> {
                 if source.report.first_block(mark).is_some() {
                     source.report.rewind(mark);
                 }
-                let value = value
-                    .map(|it| if *it == Sample::Unknown { Sample::Untold(line.place) } else { it.clone() });
+                let value = value.map(|it| {
+                    if *it == Sample::Unknown || it.is_offer() {
+                        Sample::Untold(line.place)
+                    } else {
+                        it.clone()
+                    }
+                });
                 self.assign(argument(0), &value, &holds, line.place);
             }
             "set-var-fmt" if arguments.len() == 1 => {
@@ -174,6 +212,58 @@ impl Rules<'_, '_> {
         }
     }
 
+    fn holds(&self, formula: &Formula<'_>, line: &Line) -> Truth {
+        let scope = self.acls.scope();
+        let has_read = scope.uses.content.replace(false);
+        let holds = self.acls.holds(formula, line.place);
+        let reads = scope.uses.content.get();
+        scope.uses.content.set(has_read || reads);
+        if reads && self.stage < Stage::Content {
+            let reason = "HAProxy has read nothing of a connection when it comes to this rule, so its condition can't work";
+            scope.config.source.report.block(
+                line.place,
+                reason,
+                "make it a `tcp-request content` rule, and import again",
+            );
+            return Truth::always(None);
+        }
+        holds
+    }
+
+    /// If a branch of a rule that rejects is just a limit on clients, makes it one of the listener's.
+    fn take_limit(&mut self, branch: &[Term<'_>], rule: &Line) -> Option<()> {
+        let scope = self.acls.scope();
+        let counter = Counter::read(branch, self.acls, rule.place)?;
+        let tracker = counter.tracker;
+        let stage = Stage::of(tracker)?;
+        counter.limit(&mut self.effects.limits, (stage, tracker.place) < (self.stage, rule.place))?;
+        counter.lines.iter().for_each(|line| scope.config.source.report.carry(line.place));
+        if stage == Stage::Connection {
+            self.effects.judges_peer = Some(tracker.place);
+        }
+        let is_untracked = || {
+            let mut earlier =
+                scope.section.all(stage.keywords()).take_while(|line| line.place < tracker.place);
+            earlier.any(|line| line.word(2) == "accept")
+        };
+        if self.accepts_some || is_untracked() {
+            self.effects.partial_limit = Some(rule.place);
+        }
+        Some(())
+    }
+
+    fn note_if_unreached(&self, place: Place) {
+        let scope = self.acls.scope();
+        if self.accepts_all && *scope.opening == Opening::Tls {
+            let reason = "an earlier rule accepts every hello, so HAProxy never comes to this one, and it does nothing for TLS here either";
+            scope.config.source.report.note(
+                place,
+                reason,
+                "if it is meant to, move the `accept` below it, and import again",
+            );
+        }
+    }
+
     /// A connection of which it can't be told whether the rule applies is refused.
     fn end(&mut self, holds: &Truth, verdict: Option<Verdict>, place: Place) {
         let verdicts = holds.map(|holds| match holds {
@@ -181,8 +271,12 @@ impl Rules<'_, '_> {
             Some(false) => None,
             None => Some(Verdict::End(Outcome::Refuse)),
         });
+        let accepts = |verdict: &Option<Verdict>| *verdict == Some(Verdict::Accept);
+        self.accepts_some |= verdicts.values().any(accepts);
+        self.accepts_all |= verdicts.values().all(accepts);
+        let ends = |verdict: &Option<Verdict>| matches!(verdict, Some(Verdict::End(_)));
         self.verdicts
-            .push(verdicts.edit(|case| case.place = case.place.or(case.value.as_ref().map(|_| place))));
+            .push(verdicts.edit(|case| case.place = case.place.or(ends(&case.value).then_some(place))));
     }
 
     /// Sets a variable for the connections that come as far as this rule, and meet its condition.
@@ -192,17 +286,8 @@ impl Rules<'_, '_> {
         // What has been rejected has no use for the variable, so only an accept keeps the old value.
         let is_reached =
             Decision::first_of(&self.verdicts, solver).map(|it| Some(*it != Some(Verdict::Accept)));
-        if name == DESTINATION
-            && *self.acls.scope().opening == Opening::Tls
-            && is_reached.values().all(|it| *it == Some(false))
-        {
-            let reason =
-                "an earlier rule accepts every hello, so HAProxy never comes to this one, and passes none on";
-            self.acls.scope().config.source.report.note(
-                place,
-                reason,
-                "move the `accept` below it, and import again",
-            );
+        if name == DESTINATION {
+            self.note_if_unreached(place);
         }
         let new = and(&is_reached, holds, solver).then(solver, |holds| match holds {
             Some(true) => value.then(solver, |it| {
@@ -214,15 +299,10 @@ impl Rules<'_, '_> {
         self.acls.set_variable(name, new.without_hidden(solver));
     }
 
-    /// Whether no earlier rule of this kind accepts some clients or names, which would be exempt from a limit.
-    fn reaches_all_clients(&self) -> bool {
-        self.verdicts.iter().flat_map(Decision::values).all(|verdict| *verdict != Some(Verdict::Accept))
-    }
-
     /// The clients for which a condition holds, if it depends on nothing else.
     fn clients_of(&self, holds: &Truth) -> Option<Clients> {
         let solver = &self.acls.scope().config.source.solver;
-        self.reaches_all_clients().then_some(())?;
+        (!self.accepts_some).then_some(())?;
         holds.cases().iter().rev().try_fold(Clients::NOBODY, |later, case| {
             case.condition.tests.is_empty().then_some(())?;
             let own = case.condition.clients;

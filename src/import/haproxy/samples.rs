@@ -12,6 +12,10 @@ use crate::import::proxy::{Dns, Opening, Socket};
 use crate::import::report::{Place, keyword};
 use crate::model::NamePattern;
 
+/// The variables that stand for the connection's destination. No variable of HAProxy's can have these names.
+pub const DESTINATION: &str = "(dst)";
+pub const DESTINATION_PORT: &str = "(dst_port)";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Sample {
     /// The fetch has failed, so that no pattern matches.
@@ -34,10 +38,21 @@ pub enum Sample {
     Resolved(Dns),
 }
 
+impl Sample {
+    /// Only an ACL tries each offered ALPN id. Anything else takes the first, which no manifest can ask for.
+    pub fn is_offer(&self) -> bool {
+        matches!(self, Self::Text(text) if text.parts() == [Part::Alpn])
+    }
+}
+
 /// What all evaluations for one listener have depended on.
 #[derive(Default)]
 pub struct Uses {
     pub socket: Cell<bool>,
+    /// The address or the port that the client has connected to, which a PROXY header replaces.
+    pub destination: Cell<Option<Place>>,
+    /// A test of an address of the client's name.
+    pub resolved: Cell<Option<Place>>,
     /// The first bytes, in any way.
     pub content: Cell<bool>,
     pub hello: Cell<bool>,
@@ -74,6 +89,22 @@ impl Scope<'_> {
         self.variables.get(name).cloned().unwrap_or_else(|| Decision::always(Sample::Absent))
     }
 
+    /// The socket, for what the line at `place` makes depend on it.
+    pub fn socket(&self, place: Place) -> &Socket {
+        self.uses.socket.set(true);
+        self.uses.destination.set(Some(place));
+        self.socket
+    }
+
+    /// The value of a variable that something depends on.
+    fn assigned(&self, name: &str, otherwise: impl Fn() -> Sample) -> Decision<Sample> {
+        self.variable(name).map(|sample| match sample {
+            Sample::Untold(place) => self.unknown("the value that this gives its variable", *place),
+            Sample::Absent => otherwise(),
+            other => other.clone(),
+        })
+    }
+
     /// The value of a fetch with its converters.
     pub fn sample(&self, calls: &[(String, Vec<String>)], place: Place) -> Decision<Sample> {
         let Some(((name, arguments), converters)) = calls.split_first() else {
@@ -88,6 +119,9 @@ impl Scope<'_> {
     /// The value of a text with `%[…]` in it. `None` stands for one that can't be told.
     pub fn format(&self, format: &str, place: Place) -> Decision<Option<Text>> {
         let solver = &self.config.source.solver;
+        if format.replace("%[", "").contains('%') {
+            return Decision::always(self.block("a log format's alias in a backend's name", place));
+        }
         let mut pieces = format.split("%[");
         let mut value = Decision::always(pieces.next().map(Text::literal));
         for piece in pieces {
@@ -96,7 +130,7 @@ impl Scope<'_> {
             let join = |before: &Option<Text>, sample: &Sample| {
                 let own = match sample {
                     Sample::Absent => Some(Text::default()),
-                    Sample::Text(text) => Some(text.clone()),
+                    Sample::Text(text) if !sample.is_offer() => Some(text.clone()),
                     Sample::Number(number) => Some(Text::literal(number.to_string())),
                     Sample::Unknown => return None,
                     _ => None,
@@ -170,12 +204,19 @@ impl Scope<'_> {
             }
             "src" => Sample::Text(Text::from_iter([Part::Client])),
             "dst_port" => {
-                uses.socket.set(true);
-                Sample::Number(self.socket.port().into())
+                return self.assigned(DESTINATION_PORT, || Sample::Number(self.socket(place).port().into()));
             }
-            "dst" if let Some(ip) = self.socket.tcp().and_then(|address| address.ip()) => {
-                uses.socket.set(true);
-                Sample::Text(Text::literal(ip.to_string()))
+            "dst" => {
+                let own = || match self
+                    .socket(place)
+                    .tcp()
+                    .and_then(|it| it.ip())
+                    .filter(|ip| !ip.is_unspecified())
+                {
+                    Some(ip) => Sample::Text(Text::literal(ip.to_string())),
+                    None => self.unknown("`dst` where the frontend listens at every address", place),
+                };
+                return self.assigned(DESTINATION, own);
             }
             // `wait_end` holds a rule back until the delay is over, and is then true.
             "always_true" | "wait_end" => Sample::Number(1),
@@ -196,10 +237,7 @@ impl Scope<'_> {
                 Sample::Number(number)
             }
             "var" if arguments.len() == 1 && !argument(0).starts_with("proc.") => {
-                return self.variable(argument(0)).map(|sample| match sample {
-                    Sample::Untold(place) => self.unknown("the value that this gives its variable", *place),
-                    other => other.clone(),
-                });
+                return self.assigned(argument(0), || Sample::Absent);
             }
             _ => self.unknown(&format!("the fetch `{}` as it is used here", keyword(name)), place),
         };
@@ -229,7 +267,8 @@ impl Scope<'_> {
             (Sample::Text(text), "lower" | "host_only") => Sample::Text(text.to_lower_case()),
             (Sample::Text(text), _) if drops_port && text.is_name() => sample.clone(),
             (Sample::Text(text), _)
-                if let (Some(method), [file, default @ ..]) = (method, &arguments[..]) =>
+                if let (Some(method), [file, default @ ..]) = (method, &arguments[..])
+                    && !sample.is_offer() =>
             {
                 let value = |text: &str| Sample::Text(Text::literal(text));
                 let otherwise = default.first().map_or(Sample::Absent, |default| value(default));

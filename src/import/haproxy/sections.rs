@@ -38,6 +38,11 @@ impl<'a> Section<'a> {
         self.head.word(1)
     }
 
+    /// Whether one of its lines stands in a `defaults`.
+    pub fn inherits(&self, place: Place) -> bool {
+        place < self.head.place
+    }
+
     pub fn places(&self) -> impl Iterator<Item = Place> {
         [self.head].into_iter().chain(self.own).map(|line| line.place)
     }
@@ -82,6 +87,7 @@ type List = Result<Rc<[ListEntry]>, String>;
 pub struct Config<'a> {
     pub source: &'a Source,
     pub sections: Vec<Section<'a>>,
+    pub chroot: Option<&'a Line>,
     /// By kind and name. A `listen` counts as a `backend`.
     named: HashMap<(&'a str, &'a str), usize>,
     lists: RefCell<HashMap<String, List>>,
@@ -91,8 +97,13 @@ impl<'a> Config<'a> {
     pub fn new(lines: &'a [Line], source: &'a Source) -> Fallible<Self> {
         let is_head = |line: &Line| KINDS.split_whitespace().any(|kind| kind == line.word(0));
         let error = |line: &Line, message: &str, help| source.files.main.error(line.number, message, help);
-        let mut config =
-            Self { source, sections: Vec::new(), named: HashMap::default(), lists: RefCell::default() };
+        let mut config = Self {
+            source,
+            sections: Vec::new(),
+            chroot: None,
+            named: HashMap::default(),
+            lists: RefCell::default(),
+        };
         let mut defaults = None;
         for lines in lines.chunk_by(|_, next| !is_head(next)) {
             let (head, own) = (&lines[0], &lines[1..]);
@@ -127,6 +138,7 @@ impl<'a> Config<'a> {
             if kind == "defaults" {
                 defaults = Some(config.sections.len());
             }
+            config.chroot = config.chroot.or(section.last(&["chroot"]));
             config.sections.push(section);
         }
         Ok(config)

@@ -14,9 +14,10 @@ const MAX_WORDS: usize = 1000;
 const MAX_WORD_BYTES: usize = 64 << 10;
 
 /// The directives whose arguments the report may show.
-const SHOWN: [&str; 10] = [
+const SHOWN: [&str; 11] = [
     "backend",
     "balance",
+    "bind",
     "default_backend",
     "defaults",
     "frontend",
@@ -28,9 +29,8 @@ const SHOWN: [&str; 10] = [
 ];
 
 /// The directives whose next words are keywords or names too, with the number of those.
-const COMPOUND: [(&str, usize); 17] = [
+const COMPOUND: [(&str, usize); 16] = [
     ("acl", 1),
-    ("bind", 1),
     ("filter", 1),
     ("http-check", 1),
     ("http-request", 1),
@@ -90,7 +90,8 @@ pub fn parse(source: &Source, environment: &dyn Fn(&str) -> Option<String>) -> F
         if !source.solver.spend(words.iter().map(String::len).sum()) {
             return Err(file.error(number, "variables make the source larger than the limit", "write fewer"));
         }
-        if let [keyword, name, value] = &words[..]
+        // A value that lacks a variable is no value, and is reported where it is used.
+        if let ([keyword, name, value], None) = (&words[..], &unset)
             && (keyword == "setenv" || (keyword == "presetenv" && variable(name).is_none()))
         {
             own.insert(name.clone(), value.clone());

@@ -16,7 +16,8 @@ pub fn condition_for_offer(source: &str, matches: impl Fn(&str) -> bool) -> (Con
     let ids = ids_matching(source, &matches);
     let is_among_others = |id: &String| matches(&format!("~,{id}")) && matches(&format!("{id},~"));
     let is_alone_anyway = |id: &String| !OFFERED_TOGETHER.contains(&id.as_str());
-    let whole = Condition::of(Test::WholeOffer(source.into()));
+    let is_exact = matches(source) && !matches(&format!("~,{source}")) && !matches(&format!("{source},~"));
+    let whole = Condition::of(Test::WholeOffer { text: source.into(), is_exact });
     if matches("~") && matches("") {
         return (Condition::always(), None);
     }
@@ -42,7 +43,11 @@ pub fn ids_matching(source: &str, matches: impl Fn(&str) -> bool) -> Vec<String>
     let plain = source.replace(r"\b", " ").replace('\\', "");
     let spelt = plain.split(|c: char| !c.is_ascii_alphanumeric() && !"-_./".contains(c));
     let mut ids: Vec<String> = Vec::new();
-    for id in spelt.filter(|id| id.len() > 1).take(32).chain(KNOWN_IDS.split_whitespace()) {
+    for id in spelt
+        .filter(|id| id.len() > 1 && !id.ends_with(['.', '/']))
+        .take(32)
+        .chain(KNOWN_IDS.split_whitespace())
+    {
         if matches(id) && !ids.iter().any(|known| known == id) {
             ids.push(id.to_owned());
         }

@@ -19,7 +19,7 @@ pub enum Test {
     /// The client offers one of these ids.
     Alpn(Rc<[String]>),
     /// The client's whole offer is like this text. No manifest can ask that, so it is only carried where it makes no difference.
-    WholeOffer(Rc<str>),
+    WholeOffer { text: Rc<str>, is_exact: bool },
 }
 
 /// It holds for these clients, if all the tests do. No test implies another.
@@ -132,6 +132,10 @@ impl Test {
             (Self::Name(NamePattern::Regex(regex)), Self::Name(name))
             | (Self::Name(name), Self::Name(NamePattern::Regex(regex))) => {
                 solver.spend(PATTERN_STEPS) && !name.may_overlap(regex, &solver.effort)
+            }
+            (Self::WholeOffer { text, is_exact: true }, Self::Alpn(ids))
+            | (Self::Alpn(ids), Self::WholeOffer { text, is_exact: true }) => {
+                !text.split(',').any(|offered| ids.iter().any(|id| id == offered))
             }
             // Names and wildcards that share a name lie one within the other.
             (Self::Name(_), Self::Name(_)) => !self.implies(other, solver) && !other.implies(self, solver),

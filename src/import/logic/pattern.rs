@@ -101,14 +101,6 @@ impl Pattern {
         self.ignores_case || self.text.starts_with("(?i)")
     }
 
-    /// Whether it demands that the name end with it, and begin with it or have a dot there.
-    pub fn is_confined(&self) -> bool {
-        let looks = self.hir.properties();
-        let starts_at_label = self.text.starts_with(r"\.") || self.text.starts_with(r"(^|\.)");
-        let is_anchored = looks.look_set_prefix_any().contains(Look::Start);
-        looks.look_set_suffix().contains(Look::End) && (starts_at_label || is_anchored)
-    }
-
     /// The text of each group, from the whole match on, if it matches.
     pub fn captures(&self, text: &str) -> Option<Vec<String>> {
         let matcher = self.matcher()?;

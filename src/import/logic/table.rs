@@ -13,7 +13,7 @@ use super::pattern::{Pattern, Shape};
 use super::solver::{Clients, Solver};
 use super::text::{Part, Text};
 use crate::import::report::{Place, Report};
-use crate::model::{NamePattern, Shown};
+use crate::model::{Hostname, NamePattern, NameRegex, Shown};
 
 /// What authors put between the variables that they look up together. No host name has one.
 const SEPARATORS: [char; 8] = [':', '|', '@', ';', '=', ' ', '#', '+'];
@@ -202,31 +202,35 @@ impl Matcher<'_> {
             ),
             _ => {}
         }
-        if let [NamePattern::Regex(_)] = names[..] {
+        if let [NamePattern::Regex(regex)] = &names[..] {
             self.solver.spend(PATTERN_STEPS);
-            self.note_breadth(key, written);
+            self.note_breadth(regex, written);
         }
         Some(names)
     }
 
     /// Says so where a key is a domain, but takes names outside that domain too.
-    fn note_breadth(&self, key: &Key, written: &str) {
-        let is_confined = match key {
-            Key::Pattern(pattern) => pattern.is_confined() && !written.replace(r"\.", "").contains('.'),
-            Key::Shape(shape) => !shape.is_open_before,
-            _ => true,
-        };
+    fn note_breadth(&self, regex: &NameRegex, written: &str) {
         let bare = written.replace('\\', "");
-        let bare = bare.trim_end_matches('$').trim_start_matches(['^', '.', '*', '+', '(', '|', ')', '?']);
-        if let (false, true, Ok(NamePattern::Exact(domain))) =
-            (is_confined, bare.contains('.'), NamePattern::parse(bare))
-        {
-            self.report.note(
-                self.place,
-                format!("`{}` also takes names outside `{domain}`, and is carried so", Shown(written)),
-                format!("the narrower form is `sniHost: [{domain}, \"*.{domain}\"]`, or one of those two"),
-            );
+        let domain = bare.trim_end_matches('$').trim_start_matches(['^', '.', '*', '+', '(', '|', ')', '?']);
+        if !domain.contains('.') || Hostname::parse(domain).is_err() {
+            return;
         }
+        let dashed = domain.replacen('.', "-", 1);
+        let strangers =
+            [format!("not{domain}"), format!("{domain}.other.test"), dashed.clone(), format!("a.{dashed}")];
+        let Some(stranger) = strangers.iter().find(|name| regex.is_match(name)) else { return };
+        let forms =
+            [(domain.to_owned(), domain.to_owned()), (format!("a.{domain}"), format!("\"*.{domain}\""))];
+        let forms = forms.into_iter().filter(|(name, _)| regex.is_match(name)).map(|(_, form)| form);
+        self.report.note(
+            self.place,
+            format!(
+                "`{}` also matches names such as `{stranger}`, in the source and in the manifests",
+                Shown(written)
+            ),
+            format!("the narrower form is `sniHost: [{}]`", Vec::from_iter(forms).join(", ")),
+        );
     }
 
     fn offers(&self, source: &str, matches: impl Fn(&str) -> bool) -> Option<Vec<Condition>> {

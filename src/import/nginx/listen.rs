@@ -37,7 +37,9 @@ pub fn listeners<'a>(stream: &'a Stream<'a>) -> Vec<Listener> {
     // Addresses that have the same servers are read together.
     let mut groups: Vec<Vec<Address<'_>>> = Vec::new();
     let mut known = HashMap::default();
-    for address in addresses(stream).into_iter().filter(|address| !stays(address, stream)) {
+    let addresses = addresses(stream);
+    addresses.iter().for_each(|it| stream.source.listens_at(&it.socket, it.servers[0].place));
+    for address in addresses.into_iter().filter(|address| !stays(address, stream)) {
         address.listens.iter().chain(&address.servers).for_each(|directive| report.carry(directive.place));
         let key = (Vec::from_iter(address.servers.iter().map(|it| it.place)), address.has("proxy_protocol"));
         let at = *known.entry(key).or_insert(groups.len());
@@ -143,7 +145,7 @@ fn decide_for_tls(
         }
         if !refuses_others && OLD_VERSIONS.iter().all(|it| is_like(it, &newest) || is_like(it, other)) {
             let reason =
-                "nginx takes TLS 1.0 and 1.1 for another protocol here, whereas snigate routes them as TLS";
+                "nginx takes TLS 1.0 or 1.1 for another protocol here, whereas snigate routes both as TLS";
             source.report.note(place, reason, "nothing, unless you have such clients");
             return newest;
         }
@@ -263,15 +265,15 @@ fn sockets_of(listen: &Directive, stream: &Stream<'_>) -> Option<Vec<Socket>> {
     let report = &stream.source.report;
     if has(listen, "udp") {
         let help = "keep it in nginx, which can share the port's number with snigate. For QUIC, write `quic: true` on the ingress and its backends";
-        report.leave(listen.place, "snigate doesn't forward plain UDP, so this stays in nginx", help);
+        report.leave(
+            listen.place,
+            "this `listen` is for UDP, which snigate doesn't forward, so it stays in nginx",
+            help,
+        );
         return None;
     }
     let mut names = listen.arguments().iter().skip(1).map(|word| word.split('=').next().unwrap_or_default());
-    if let Some(name) = names.find(|name| !KNOWN.split_whitespace().any(|known| known == *name)) {
-        let reason = format!("the import doesn't know the parameter `{}` in `stream`", keyword(name));
-        report.block(listen.place, reason, "remove it, and import again");
-        return None;
-    }
+    let unknown = names.find(|name| !KNOWN.split_whitespace().any(|known| known == *name));
     let address = listen.argument(0);
     let sockets = match (address.strip_prefix("unix:"), split_port(address)) {
         (Some(path), _) => unix_endpoint(path).map(|endpoint| vec![Socket::Local(endpoint)]),
@@ -281,6 +283,12 @@ fn sockets_of(listen: &Directive, stream: &Stream<'_>) -> Option<Vec<Socket>> {
             port_range(ports).and_then(|ports| ports.map(socket).collect())
         }
     };
+    if let Some(name) = unknown {
+        let reason = format!("the import doesn't know the parameter `{}` in `stream`", keyword(name));
+        report.block(listen.place, reason, "remove it, and import again");
+        sockets.iter().flatten().for_each(|socket| stream.source.listens_at(socket, listen.place));
+        return None;
+    }
     sockets.or_else(|| {
         let help = "write an IP address and a port, or a range of up to 1,024 ports, and import again";
         report.block(listen.place, "snigate can't listen at this address", help);

@@ -29,6 +29,7 @@ const OF_HTTP: [&str; 7] =
 pub fn read(source: &Source) -> Fallible<Vec<Listener>> {
     let report = &source.report;
     let top = syntax::parse(source)?;
+    source.files.refuse_stray_part()?;
     let has = |name| top.iter().any(|directive| directive.name() == name);
     let is_fragment = !["stream", "http", "events"].into_iter().any(has);
     let mut inside = Vec::new();

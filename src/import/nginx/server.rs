@@ -11,7 +11,7 @@ use super::syntax::Directive;
 use super::upstream::{parse_address, read_upstream};
 use super::variables::{Connection, Uses, Variables};
 use crate::import::logic::{Case, Clients, Condition, Decision, Found, Part, Text};
-use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_name};
+use crate::import::proxy::{Backend, Dialling, Dns, Outcome, Server, endpoint_by_name, split_port};
 use crate::import::report::{Place, address};
 use crate::model::{Family, ProxyVersion, parse_nameserver};
 
@@ -240,6 +240,14 @@ fn read_dialling<'a>(stream: &Stream<'a>, server: &'a Directive) -> Option<Diall
                 _ if let Ok(address) = parse_nameserver(&word.replace("localhost", "127.0.0.1")) => {
                     dialling.dns.nameservers.push(address);
                 }
+                _ if split_port(word).0.ends_with(".cluster.local") => {
+                    let reason = "this nameserver is taken to be the cluster's, which a Pod's own /etc/resolv.conf names";
+                    report.note(
+                        resolver.place,
+                        reason,
+                        "if it is another, write its address in `nameservers`",
+                    );
+                }
                 _ => {
                     let help = "write the nameserver's IP address, and import again";
                     report.block(resolver.place, "snigate takes a nameserver only by its address", help);
@@ -262,7 +270,10 @@ fn leave_unsupported<'a>(stream: &Stream<'a>, server: &'a Directive) {
             "shape the traffic with `tc`",
         );
     }
-    for next in stream.all(server, "proxy_next_upstream").into_iter().filter(|it| it.argument(0) == "off") {
+    let retries = ["proxy_next_upstream", "proxy_next_upstream_tries"]
+        .into_iter()
+        .flat_map(|name| stream.all(server, name));
+    for next in retries.filter(|it| ["off", "1"].contains(&it.argument(0))) {
         report.leave(
             next.place,
             "snigate always tries another server if a connect fails",

@@ -72,6 +72,7 @@ impl Reader<'_> {
             return None;
         };
         report.carry(listener.place);
+        self.source.listens_at(&socket, listener.place);
 
         let source = setting("source");
         let foreign_source = source.filter(|it| !it.argument(0).eq_ignore_ascii_case("client"));

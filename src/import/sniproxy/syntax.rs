@@ -35,7 +35,8 @@ impl Statement {
 
 pub fn parse(source: &Source) -> Fallible<Vec<Statement>> {
     let file = &source.files.main;
-    Parser { source, file, chars: file.text.chars().peekable(), line: 1 }.block(false, 0)
+    Parser { source, file, chars: file.text.chars().peekable(), line: 1, has_lost_escape: false }
+        .block(false, 0)
 }
 
 struct Parser<'a> {
@@ -43,6 +44,8 @@ struct Parser<'a> {
     file: &'a File,
     chars: Peekable<Chars<'a>>,
     line: usize,
+    /// Whether the statement has a `\.`.
+    has_lost_escape: bool,
 }
 
 impl Parser<'_> {
@@ -55,6 +58,10 @@ impl Parser<'_> {
             if !words.is_empty() {
                 let label = if is_table { "(table entry)".to_owned() } else { report::label(&words, &SHOWN) };
                 let place = self.source.directive(self.file, line, &words, label)?;
+                if std::mem::take(&mut self.has_lost_escape) && is_table {
+                    let reason = r"sniproxy takes a single backslash away, so `\.` matches any character, there and in the manifests";
+                    self.source.report.note(place, reason, r"write `\\.` for a dot, and import again");
+                }
                 let block = match end {
                     Some('{') if depth >= MAX_DEPTH => {
                         return Err(self.file.error(
@@ -116,7 +123,10 @@ impl Parser<'_> {
         let mut is_quoted = false;
         while self.chars.peek().is_some_and(|c| is_quoted || !" \t\n;#{}".contains(*c)) {
             match self.next() {
-                Some('\\') => word.extend(self.next()),
+                Some('\\') => {
+                    self.has_lost_escape |= self.chars.peek() == Some(&'.');
+                    word.extend(self.next());
+                }
                 Some('"') => is_quoted = !is_quoted,
                 c => word.extend(c),
             }

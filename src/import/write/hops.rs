@@ -1,7 +1,6 @@
 //! Folds a listener that another one dials into that other. Sources chain two to add or strip a PROXY header for some
 //! names, or to guard them. snigate does those in one rule, and never dials itself.
 
-use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
@@ -17,19 +16,21 @@ const MAX_HOPS: usize = 4;
 pub fn fold(listeners: Vec<Listener>, source: &Source) -> Vec<Listener> {
     let report = &source.report;
     // What an HTTP server does with the connections of another listener is more than snigate can do in a rule.
-    let hops = Hops::new(&listeners, source);
-    let targets = listeners.iter().flat_map(Listener::backends).filter_map(|backend| hops.target(backend));
-    let dialled: HashSet<_> = targets.map(|(listener, ..)| listener.place).collect();
-    let stays = |listener: &Listener| listener.http_server.is_some() && dialled.contains(&listener.place);
+    let all = Hops::new(&listeners, source);
+    let dialled = all.dialled_by(&listeners);
+    let behind: HashSet<_> = dialled.iter().map(|socket| all.listeners[socket].place).collect();
+    let stays = |listener: &Listener| listener.http_server.is_some() && behind.contains(&listener.place);
     let (staying, listeners): (Vec<_>, Vec<_>) = listeners.iter().cloned().partition(stays);
     staying.iter().for_each(|listener| listener.leave("it is a backend of another listener", report));
 
     let hops = Hops::new(&listeners, source);
     let mut folded: Vec<_> = listeners.iter().map(|listener| hops.fold(listener, 0)).collect();
-    let dialled = hops.dialled.take();
+    // One that is among a backend's several servers can't be folded into it, and `check` has to see that.
+    let still_dialled = hops.dialled_by(&folded);
     for listener in &mut folded {
         let is_inner = |socket: &Socket| {
             dialled.contains(socket)
+                && !still_dialled.contains(socket)
                 && socket.tcp().is_none_or(|it| it.ip().is_some_and(|ip| ip.is_loopback()))
         };
         if listener.sockets.extract_if(.., |socket| is_inner(socket)).count() > 0 {
@@ -58,14 +59,13 @@ pub fn fold(listeners: Vec<Listener>, source: &Source) -> Vec<Listener> {
 struct Hops<'a> {
     source: &'a Source,
     listeners: HashMap<&'a Socket, &'a Listener>,
-    dialled: RefCell<HashSet<Socket>>,
 }
 
 impl<'a> Hops<'a> {
     fn new(listeners: &'a [Listener], source: &'a Source) -> Self {
         let sockets =
             listeners.iter().flat_map(|listener| listener.sockets.iter().map(move |it| (it, listener)));
-        Self { source, listeners: sockets.collect(), dialled: RefCell::default() }
+        Self { source, listeners: sockets.collect() }
     }
 
     fn fold(&self, outer: &Listener, depth: usize) -> Listener {
@@ -154,6 +154,14 @@ impl<'a> Hops<'a> {
         if inner.limits.per_client.is_some() || inner.limits.rate.is_some() {
             return gap("the import doesn't carry the limits of a listener that another one dials");
         }
+        if inner.limits.connections.is_some() {
+            let reason = "the limit on this listener's connections is not carried for those that another one brings it";
+            self.source.report.note(
+                inner.place,
+                reason,
+                "write `maxConnections` in the actions of its names",
+            );
+        }
         if !is_unread && inner.is_for_http() != matches!(opening, Opening::Request(_)) {
             return gap("this listener reads another protocol than the one that dials it");
         }
@@ -179,24 +187,29 @@ impl<'a> Hops<'a> {
         else {
             return None;
         };
-        let (sockets, peer) = match server.loopback().or(server.endpoint.parse().ok()) {
-            Some(address) => {
-                let any = SocketAddr::new(crate::model::any_like(address).ip(), address.port());
-                let wildcards = [ListenAddr::One(any), ListenAddr::Every(address.port())];
-                let is_loopback = server.loopback().is_some();
-                let all = [ListenAddr::One(address)]
-                    .into_iter()
-                    .chain(wildcards.into_iter().filter(|_| is_loopback));
+        let (socket, peer) = self.socket_of(server)?;
+        Some((self.listeners[socket], server, peer))
+    }
+
+    fn dialled_by(&self, listeners: &[Listener]) -> HashSet<&'a Socket> {
+        let backends: HashMap<_, _> =
+            listeners.iter().flat_map(Listener::backends).map(|it| (Rc::as_ptr(it), it)).collect();
+        let servers =
+            backends.into_values().flat_map(|backend| &backend.servers).filter(|it| it.role != Role::Drained);
+        servers.filter_map(|server| Some(self.socket_of(server)?.0)).collect()
+    }
+
+    /// The source's socket that a server stands for, and the address that it is dialled from.
+    fn socket_of(&self, server: &Server) -> Option<(&'a Socket, IpAddr)> {
+        let known = |socket: Socket| self.listeners.get_key_value(&socket).map(|(socket, _)| *socket);
+        match (server.loopback(), server.endpoint.parse::<SocketAddr>()) {
+            (Some(address), _) => {
                 // Linux dials all of 127.0.0.0/8 from its first address.
-                let peer =
-                    if is_loopback && address.is_ipv4() { [127, 0, 0, 1].into() } else { address.ip() };
-                (all.map(Socket::Tcp).collect(), peer)
+                let peer = if address.is_ipv4() { [127, 0, 0, 1].into() } else { address.ip() };
+                Some((ListenAddr::One(address).with_wider().map(Socket::Tcp).find_map(known)?, peer))
             }
-            None => (vec![Socket::Local(server.endpoint.clone())], UNIX_PEER),
-        };
-        let (socket, listener) =
-            sockets.into_iter().find_map(|it| self.listeners.get(&it).map(|listener| (it, *listener)))?;
-        self.dialled.borrow_mut().insert(socket);
-        Some((listener, server, peer))
+            (None, Ok(address)) => Some((known(Socket::Tcp(ListenAddr::One(address)))?, address.ip())),
+            (None, Err(_)) => Some((known(Socket::Local(server.endpoint.clone()))?, UNIX_PEER)),
+        }
     }
 }

@@ -12,6 +12,13 @@ pub enum Answer {
     Pass(PlainHttp),
 }
 
+impl Answer {
+    /// Whether snigate redirects any of its requests.
+    pub fn redirects(&self) -> bool {
+        matches!(self, Self::Redirect) || matches!(self, Self::Pass(http) if !http.paths.is_empty())
+    }
+}
+
 /// `None` if a Host's paths lead to more than one backend and the redirect.
 pub fn answers(listener: &Listener, solver: &Solver) -> Option<Decision<Answer>> {
     let mut by_path =
@@ -51,7 +58,8 @@ fn answer(rest: &Outcome, paths: &[(String, Outcome)]) -> Option<Answer> {
 /// One decision for both. `None` if the HTTP needs an ingress of its own.
 pub fn merged(tls: &Decision<Action>, http: &Decision<Answer>, solver: &Solver) -> Option<Decision<Action>> {
     let has_redirects = http.values().any(|answer| *answer == Answer::Redirect);
-    let pairs = tls.zip(http, solver);
+    let pairs =
+        tls.zip(&http.edit(|case| case.place = case.place.filter(|_| !case.condition.is_always())), solver);
     let pairs = pairs.simplified(solver, |case| !case.condition.is_writable());
     let fits = |(action, answer): &(Action, Answer)| match (&action.to, answer) {
         (None, Answer::Pass(_)) => false,

@@ -5,6 +5,7 @@ mod hops;
 mod http;
 mod manifests;
 mod networks;
+mod overlaps;
 mod plan;
 mod rules;
 mod verify;
@@ -20,7 +21,9 @@ const MAX_ROUNDS: usize = 8;
 
 /// `None` if there is nothing to write, or if something is left behind and the rest isn't wanted.
 pub fn write(listeners: Vec<Listener>, is_partial: bool, source: &Source) -> Option<String> {
-    let mut listeners = hops::fold(without_twins(listeners), source);
+    let mut listeners = without_twins(listeners);
+    overlaps::drop_overlaps(&mut listeners, source);
+    let mut listeners = hops::fold(listeners, source);
     refuse_lost_balancing(&mut listeners, source);
     let mut closed = HashSet::default();
     for _ in 0..MAX_ROUNDS {

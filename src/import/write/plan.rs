@@ -62,6 +62,14 @@ pub fn plan(listeners: &[Listener], closed: &HashSet<Place>, source: &Source) ->
         let alone = planner.add_http(listener, &mut drafts);
         drafts.extend(alone);
     }
+    let limiting = drafts
+        .iter()
+        .map(|draft| draft.listener)
+        .filter(|it| it.limits.per_client.is_some() || it.limits.rate.is_some());
+    for listener in limiting.skip(1) {
+        let reason = "each ingress counts a client's connections by itself, where the source may have one count for several listeners";
+        source.report.note(listener.place, reason, "lower the limits, if their sum matters");
+    }
     drafts.into_iter().map(|draft| planner.finish(draft)).collect()
 }
 
@@ -188,7 +196,9 @@ impl Planner<'_> {
         let mut both = None;
         match partner {
             None if listener.http_server.is_some() => {
-                return give_up("it has no passthrough listener to stand beside");
+                return give_up(
+                    "snigate serves port 80 for the names that it routes over TLS, and no listener here routes by name",
+                );
             }
             None => {}
             Some(partner) => {
@@ -223,7 +233,7 @@ impl Planner<'_> {
 
     fn note_http(&self, listener: &Listener, answers: &Decision<Answer>) {
         let report = &self.source.report;
-        if answers.values().any(|answer| *answer == Answer::Redirect) {
+        if answers.values().any(Answer::redirects) {
             let reason =
                 "snigate redirects with the status 308, and only for the names that it serves over TLS";
             report.note(listener.place, reason, "nothing, unless a client needs another status");
@@ -282,8 +292,8 @@ impl Planner<'_> {
         if report.is_whole() && ingress.actions().all(|action| action.to.is_none()) {
             report.note(
                 listener.place,
-                "this listener passes no connection on, here or in the source",
-                "nothing, if that is meant",
+                "as the import reads it, this listener passes no connection on",
+                "if it does in the source, write its rules by hand",
             );
         }
         ingress
@@ -292,6 +302,10 @@ impl Planner<'_> {
     fn proxy_senders(&self, listener: &Listener) -> Option<Clients> {
         let header = listener.proxy_header?;
         if header.believed == Clients::NOBODY {
+            let reason = "nginx passes over this listener's PROXY header, whereas snigate takes the client's address from it, whoever the peer is";
+            let help =
+                "put only your balancer in `acceptProxyProtocol`, before you add a guard or trust the log";
+            self.source.report.note(listener.place, reason, help);
             return Some(header.senders);
         }
         if header.believed != header.senders {

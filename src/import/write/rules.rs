@@ -180,7 +180,7 @@ fn make_writable(case: &mut Case<Action>, fallback: Place, source: &Source) -> b
         backend.groups_of.as_ref().is_some_and(|regex| NamePattern::Regex(regex.clone()) != name)
     };
     let (reason, help) = match &case.condition {
-        condition if condition.tests.iter().any(|test| matches!(test, Test::WholeOffer(_))) => (
+        condition if condition.tests.iter().any(|test| matches!(test, Test::WholeOffer { .. })) => (
             "this judges a client's whole ALPN offer, and snigate asks only whether an id is among those offered",
             r"write a pattern for one id, as in `~\bh2\b`, and import again",
         ),

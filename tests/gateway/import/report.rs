@@ -24,7 +24,7 @@ left behind: snigate doesn't limit a connection's bandwidth
   --> nginx.conf:10: proxy_download_rate 1m
    = help: shape the traffic with `tc`
 
-ok: the TCP and passthrough parts came over whole, and pass `snigate check`
+ok: the TCP and passthrough parts came over whole, and pass `snigate check`; see to what is left behind before you switch
 ";
     assert_eq!(output.stderr, expected);
 }

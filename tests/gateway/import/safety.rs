@@ -78,7 +78,7 @@ fn no_password_or_key_is_printed() {
     let by_haproxy = haproxy(
         "default_backend c\nfrobnicate SECRET\nSECRET\ntcp-request content lua.check SECRET",
     ) + "server two 10.0.1.2:443 check SECRET\n\
-           listen db\nbind :5432\noption httpchk GET /ready?token=SECRET\nserver a 10.0.2.1:5432 check\n\
+           listen db\nbind :5432\noption httpchk GET /ready?x=SECRET\nserver a 10.0.2.1:5432 check\n\
            listen cache\nbind :6379\noption tcp-check\ntcp-check send AUTH\\ SECRET\nserver a 10.0.2.2:6379 check\n\
            listen web\nbind :8443\noption httpchk\nhttp-check send hdr Authorization SECRET\nserver a 10.0.2.3:443 check\n\
            listen stats\nmode http\nbind :8404\nstats auth admin:SECRET\n\
