@@ -219,7 +219,7 @@ impl Planner<'_> {
         // A rule that redirects needs destinations too, so it takes those of its TLS.
         let Some(way) = http::alone(&answers).or(both) else {
             return give_up(
-                "it redirects some names and passes on others that have no TLS, which snigate can't do on one port",
+                "it redirects some names, and passes on others for which some clients have no TLS, which snigate can't do on one port",
             );
         };
         self.note_http(listener, &answers);

@@ -50,7 +50,7 @@ impl Case {
         }
         let mut play = self.begin("a written file");
         play.assert_every_backend_has_a_part();
-        assert_eq!(play.import_and_compare(), Import::Whole, "the import exited with 1");
+        assert_eq!(play.import_and_compare(), Import::Whole, "the import left something behind");
     }
 
     /// For a written file that may be beyond the importer, which then has to say so and open nothing.
@@ -115,7 +115,8 @@ impl Play {
     fn import(&mut self) -> (Import, String) {
         let whole = self.run_import(&[]);
         if whole.code == Some(0) {
-            return (Import::Whole, whole.stdout);
+            let has_http = !whole.stderr.contains("this HTTP server stays in the old proxy");
+            return (if has_http { Import::Whole } else { Import::WithoutHttp }, whole.stdout);
         }
         assert!(whole.exits(1).stdout.is_empty(), "an import that failed printed manifests");
         let partial = self.run_import(&["--partial"]);

@@ -42,7 +42,7 @@ pub fn play_seeds(generate: fn(Dice) -> Case) {
     let count = setting("SNIGATE_TEST_SEEDS", SEEDS);
     let partial = Vec::from_iter((first..first + count).filter(|&seed| {
         let dice = Dice { rng: StdRng::seed_from_u64(seed), labels: 0 };
-        generate(dice).begin(&format!("seed {seed}")).import_and_compare() == Import::Partial
+        generate(dice).begin(&format!("seed {seed}")).import_and_compare() != Import::Whole
     }));
     let summary = format!("of {count} seeds, {} imported only in part: {partial:?}", partial.len());
     assert!(count < ENOUGH_TO_JUDGE || 2 * (partial.len() as u64) < count, "{summary}");

@@ -6,6 +6,8 @@ use super::probe::{Opening, Probe};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Import {
     Whole,
+    /// Its report says that a server for plain HTTP stays in the old proxy.
+    WithoutHttp,
     /// It may refuse whom the source serves, but never send anybody elsewhere.
     Partial,
 }
@@ -17,6 +19,11 @@ pub fn faults(probes: &[Probe], source: &Observed, ours: &Observed, import: Impo
         let expected = without_second_hop(probe, theirs);
         let is_fine = match (&expected, outcome) {
             (_, Outcome::Refused | Outcome::Redirected) if import == Import::Partial => true,
+            (_, Outcome::Refused)
+                if import == Import::WithoutHttp && matches!(probe.opening, Opening::Http { .. }) =>
+            {
+                true
+            }
             // Port 80 redirects what it doesn't pass on, and so no backend is reached there either.
             (Outcome::Refused, Outcome::Redirected) => true,
             (Outcome::Redirected, Outcome::Refused) => !redirect_leads_somewhere(probe, probes, source),
@@ -54,5 +61,9 @@ fn redirect_leads_somewhere(request: &Probe, probes: &[Probe], source: &Observed
     let Opening::Http { host: host @ Some(_), .. } = request.opening else { return false };
     let hello = Opening::Tls { name: host, offer: &[] };
     let mut served = probes.iter().zip(&source.outcomes).filter(|(_, outcome)| outcome.backend().is_some());
-    served.any(|(probe, _)| probe.client == request.client && probe.opening == hello)
+    // A redirect leads to one port, for which the first stands here.
+    let first = probes.iter().find(|probe| probe.opening == hello).map(|probe| probe.listener);
+    served.any(|(probe, _)| {
+        (probe.client, Some(probe.listener)) == (request.client, first) && probe.opening == hello
+    })
 }
