@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use crate::model::{ClientSet, Effort, Networks, parse_network};
 
 /// Chained lookups can multiply each other's cases. This many steps take a few seconds, and a map of 100,000 names
-/// needs a tenth of them.
+/// is well within them.
 const MAX_STEPS: usize = 200_000_000;
 
 /// A set of clients. Equal sets have equal numbers, so that many names can share a long list cheaply.
