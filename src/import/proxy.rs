@@ -42,6 +42,8 @@ pub struct ProxyHeader {
     pub senders: Clients,
     /// Those of them whose header gives the client's address.
     pub believed: Clients,
+    /// Whether rules judge the header's address even for a sender that isn't believed.
+    pub is_always_judged: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

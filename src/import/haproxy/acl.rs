@@ -6,10 +6,10 @@ use data_encoding::HEXLOWER_PERMISSIVE;
 use foldhash::HashMap;
 
 use super::keywords::block_invalid;
-use super::lists::{Method, Patterns, ipv4_within};
+use super::lists::{Method, Patterns};
 use super::samples::{Sample, Scope};
 use super::syntax::{Line, calls};
-use crate::import::logic::{Case, Condition, Decision, Found, Part, Pattern, Solver, Text};
+use crate::import::logic::{Case, Condition, Decision, Found, Part, Pattern, Solver, Text, ipv4_within};
 use crate::import::proxy::Opening;
 use crate::import::report::{Place, keyword};
 use crate::model::Networks;

@@ -67,7 +67,21 @@ pub fn choose_servers(acls: &Acls<'_>, frontend: &Section<'_>) -> Decision<Outco
     rules.reverse();
     let last = Decision::first_of(&rules, &source.solver).edit(|case| case.place = None);
     let has_checks = servers.iter().any(|server| server.has("check"));
-    let choices = if has_checks { first.zip(&last, &source.solver) } else { first.map(|it| (*it, *it)) };
+    // A standby for only some clients would split a rule, and make a guard of it.
+    let is_by_client = has_checks && rules.len() > 1 && last.depends_on_client();
+    if is_by_client {
+        let reason = "when the server of a `use-server` is down, snigate turns to the backend's pool, and not to a later rule";
+        source.report.note(
+            scope.section.head.place,
+            reason,
+            "add that rule's server as a `standby` destination",
+        );
+    }
+    let choices = if has_checks && !is_by_client {
+        first.zip(&last, &source.solver)
+    } else {
+        first.map(|it| (*it, *it))
+    };
     choices.without_hidden(&source.solver).then(&source.solver, |(choice, last)| {
         scope.variable(DESTINATION).then(&source.solver, |address| {
             ports.map(|port| {

@@ -108,7 +108,8 @@ impl<'a> Frontend<'a> {
             listener.limits.connections = Some(most).filter(|most| *most > 0);
         }
         let senders = if accepts_proxy { Some(Clients::EVERYONE) } else { effects.senders };
-        listener.proxy_header = senders.map(|senders| ProxyHeader { senders, believed: senders });
+        listener.proxy_header =
+            senders.map(|senders| ProxyHeader { senders, believed: senders, is_always_judged: true });
         let passes_more_than_acme = listener.ways.iter().any(|(opening, way)| {
             matches!(opening, Opening::Request(path) if !path.starts_with(ACME_PATH))
                 && way.values().any(|it| it.backend().is_some())

@@ -1,13 +1,14 @@
 //! Matches a text against HAProxy's lists of patterns: those of an ACL, and those of a map.
 
 use std::cmp::Reverse;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 
 use super::sections::Config;
 use crate::import::logic::{
-    Case, Condition, Decision, Found, Key, Part, Shape, Table, Test, Text, ids_matching, parse_clients,
+    Case, Condition, Decision, Found, Key, Part, Shape, Table, Test, Text, ids_matching, ipv4_within,
+    parse_clients,
 };
 use crate::import::report::{Place, Report};
 use crate::import::source::Source;
@@ -71,7 +72,11 @@ impl Patterns<'_> {
         }
         // HAProxy tries each of the offered ids by itself.
         let case = |(at, (pattern, place)): (usize, &(&str, Place))| {
-            let ids = ids_matching(pattern, |id| table.find(id, solver) == Found::At(at));
+            let spellings = match table.key(at) {
+                (Key::Pattern(pattern), _) => pattern.spellings().unwrap_or_default(),
+                _ => vec![(*pattern).to_owned()],
+            };
+            let ids = ids_matching(&spellings, |id| table.find(id, solver) == Found::At(at));
             if self.method != Method::Str {
                 let help = "add any other id that your clients send to `alpn` and `extraAlpn`";
                 report.note(
@@ -138,12 +143,6 @@ impl Patterns<'_> {
             _ => Key::exact(pattern),
         }
     }
-}
-
-/// All of IPv4, if `network` has the addresses as which HAProxy compares those clients with an IPv6 pattern.
-pub fn ipv4_within(network: &IpNet) -> Option<IpNet> {
-    let mapped = IpAddr::V6(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped());
-    (network.contains(&mapped) && network.prefix_len() <= 96).then(|| Ipv4Net::default().into())
 }
 
 /// The value that a map gives for `text`, if it has one. The outer `None` stands for what can't be told.

@@ -10,10 +10,15 @@ const KNOWN_IDS: &str = "http/0.9 http/1.0 http/1.1 spdy/1 spdy/2 spdy/3 stun.tu
 /// Clients offer these together, so a test of the whole offer tells browsers apart.
 const OFFERED_TOGETHER: [&str; 4] = ["h2", "h3", "http/1.1", "http/1.0"];
 
-/// The condition for an offer that `matches`. `source` is the key or the pattern, which may spell out ids of its own.
+/// The condition for an offer that `matches`. `source` is the key or the pattern, and `spellings` are the texts that it looks for.
 /// The text, if any, says how the condition differs from the source's.
-pub fn condition_for_offer(source: &str, matches: impl Fn(&str) -> bool) -> (Condition, Option<String>) {
-    let ids = ids_matching(source, &matches);
+pub fn condition_for_offer(
+    source: &str,
+    spellings: Option<Vec<String>>,
+    matches: impl Fn(&str) -> bool,
+) -> (Condition, Option<String>) {
+    let ids = ids_matching(spellings.as_deref().unwrap_or_default(), &matches);
+    let is_in_an_id = |spelt: &String| ids.iter().any(|id| id.contains(spelt.trim_matches(',')));
     let is_among_others = |id: &String| matches(&format!("~,{id}")) && matches(&format!("{id},~"));
     let is_alone_anyway = |id: &String| !OFFERED_TOGETHER.contains(&id.as_str());
     let is_exact = matches(source) && !matches(&format!("~,{source}")) && !matches(&format!("{source},~"));
@@ -21,7 +26,11 @@ pub fn condition_for_offer(source: &str, matches: impl Fn(&str) -> bool) -> (Con
     if matches("~") && matches("") {
         return (Condition::always(), None);
     }
-    if ids.is_empty() || matches("~") || matches("") {
+    if ids.is_empty()
+        || !spellings.is_some_and(|all| all.iter().all(is_in_an_id))
+        || matches("~")
+        || matches("")
+    {
         return (whole, None);
     }
     let listed = ids.iter().map(|id| format!("`{id}`")).collect::<Vec<_>>().join(" or ");
@@ -38,10 +47,9 @@ pub fn condition_for_offer(source: &str, matches: impl Fn(&str) -> bool) -> (Con
     (Condition::of(Test::Alpn(ids.into())), difference)
 }
 
-/// The known ids, and those that `source` spells out, for which `matches` holds.
-pub fn ids_matching(source: &str, matches: impl Fn(&str) -> bool) -> Vec<String> {
-    let plain = source.replace(r"\b", " ").replace('\\', "");
-    let spelt = plain.split(|c: char| !c.is_ascii_alphanumeric() && !"-_./".contains(c));
+/// The known ids, and those in `spellings`, for which `matches` holds.
+pub fn ids_matching(spellings: &[String], matches: impl Fn(&str) -> bool) -> Vec<String> {
+    let spelt = spellings.iter().flat_map(|spelt| spelt.split(','));
     let mut ids: Vec<String> = Vec::new();
     for id in spelt
         .filter(|id| id.len() > 1 && !id.ends_with(['.', '/']))

@@ -15,6 +15,6 @@ pub use self::alpn::ids_matching;
 pub use self::condition::{Condition, Test};
 pub use self::decision::{Case, Decision};
 pub use self::pattern::{Pattern, Shape};
-pub use self::solver::{Clients, Solver, parse_clients};
+pub use self::solver::{Clients, Solver, ipv4_within, parse_clients};
 pub use self::table::{Found, Key, Table};
 pub use self::text::{Part, Text};

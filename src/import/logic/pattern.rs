@@ -137,6 +137,16 @@ impl Pattern {
         Some(shapes)
     }
 
+    /// The text of each way through it, without anchors and `.*`, and with a dot for any character. `None` if there are many.
+    pub fn spellings(&self) -> Option<Vec<String>> {
+        let letter = |token: &Token| match token {
+            Token::Byte(byte) => Some(char::from(*byte)),
+            Token::AnyByte => Some('.'),
+            _ => None,
+        };
+        Some(spell_out(&self.hir)?.iter().map(|way| way.iter().filter_map(letter).collect()).collect())
+    }
+
     /// The names that it matches: as names and wildcards, if those can say it.
     pub fn to_names(&self) -> Result<Vec<NamePattern>, String> {
         if self.sequence.iter().any(is_optional_port_or_path) {
@@ -259,6 +269,8 @@ impl ast::Visitor for SameInPcre {
 
     fn visit_pre(&mut self, item: &Ast) -> Result<(), String> {
         use AssertionKind::{EndLine, EndText, NotWordBoundary, StartLine, StartText, WordBoundary};
+        const SPACED: &str = "the flag `x` is not supported";
+        let is_spaced = |flags: &ast::Flags| flags.flag_state(ast::Flag::IgnoreWhitespace).is_some();
         match item {
             Ast::Repetition(outer) if matches!(*outer.ast, Ast::Repetition(_)) => {
                 Err("possessive repetitions are not supported".to_owned())
@@ -271,6 +283,8 @@ impl ast::Visitor for SameInPcre {
             {
                 Err(r"`\<` and `\>` mean something else here".to_owned())
             }
+            Ast::Flags(it) if is_spaced(&it.flags) => Err(SPACED.to_owned()),
+            Ast::Group(it) if it.flags().is_some_and(is_spaced) => Err(SPACED.to_owned()),
             Ast::ClassBracketed(class) if matches!(class.kind, ClassSet::BinaryOp(_)) => {
                 Err("`--`, `&&` and `~~` in a class mean something else here".to_owned())
             }
@@ -290,7 +304,11 @@ impl ast::Visitor for SameInPcre {
 enum Token {
     Start,
     End,
+    /// `\b` and its like.
+    Boundary,
     Byte(u8),
+    /// `.`
+    AnyByte,
     /// `.*`
     Anything,
     /// `.+`
@@ -304,7 +322,8 @@ fn spell_out(hir: &Hir) -> Option<Vec<Vec<Token>>> {
         HirKind::Literal(literal) => vec![literal.0.iter().copied().map(Token::Byte).collect()],
         HirKind::Look(Look::Start) => vec![vec![Token::Start]],
         HirKind::Look(Look::End) => vec![vec![Token::End]],
-        HirKind::Look(_) => return None,
+        HirKind::Look(_) => vec![vec![Token::Boundary]],
+        HirKind::Class(class) if takes_any(class) => vec![vec![Token::AnyByte]],
         HirKind::Class(class) => {
             let mut bytes: Vec<_> = bytes_of(class)?.iter().map(u8::to_ascii_lowercase).collect();
             bytes.sort_unstable();
@@ -314,11 +333,8 @@ fn spell_out(hir: &Hir) -> Option<Vec<Vec<Token>>> {
         HirKind::Capture(group) => spell_out(&group.sub)?,
         HirKind::Repetition(repeated) => match (repeated.min, repeated.max, repeated.sub.kind()) {
             (0, Some(1), _) => [vec![Vec::new()], spell_out(&repeated.sub)?].concat(),
-            (min @ (0 | 1), None, HirKind::Class(class)) => {
-                let bytes = bytes_of(class)?;
-                let token = if min == 0 { Token::Anything } else { Token::Something };
-                (b'!'..=b'~').all(|byte| bytes.contains(&byte)).then(|| vec![vec![token]])?
-            }
+            (0, None, HirKind::Class(class)) if takes_any(class) => vec![vec![Token::Anything]],
+            (1, None, HirKind::Class(class)) if takes_any(class) => vec![vec![Token::Something]],
             _ => return None,
         },
         HirKind::Alternation(choices) => choices.iter().map(spell_out).collect::<Option<Vec<_>>>()?.concat(),
@@ -329,6 +345,10 @@ fn spell_out(hir: &Hir) -> Option<Vec<Vec<Token>>> {
         })?,
     };
     (ways.len() <= MAX_SHAPES).then_some(ways)
+}
+
+fn takes_any(class: &Class) -> bool {
+    bytes_of(class).is_some_and(|bytes| (b'!'..=b'~').all(|byte| bytes.contains(&byte)))
 }
 
 fn bytes_of(class: &Class) -> Option<Vec<u8>> {

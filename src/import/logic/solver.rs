@@ -1,11 +1,11 @@
 //! Sets of clients by number, and the bound on the work of one import.
 
 use std::cell::{Cell, RefCell};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 
 use crate::model::{ClientSet, Effort, Networks, parse_network};
 
@@ -120,4 +120,10 @@ pub fn parse_clients(text: &str) -> Option<IpNet> {
         Err(_) => mask.parse().ok()?,
     };
     parse_network(&IpNet::new(address.parse().ok()?, length).ok()?.trunc().to_string()).ok()
+}
+
+/// All of IPv4, if `network` has the addresses as which a proxy may compare those clients with an IPv6 pattern.
+pub fn ipv4_within(network: &IpNet) -> Option<IpNet> {
+    let mapped = IpAddr::V6(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped());
+    (network.contains(&mapped) && network.prefix_len() <= 96).then(|| Ipv4Net::default().into())
 }

@@ -157,8 +157,12 @@ impl Matcher<'_> {
                 let names = self.names(key, *is_lower_case)?;
                 Some(names.into_iter().map(|name| Condition::of(Test::Name(name))).collect())
             }
-            ([Part::Alpn], Key::Shape(shape)) => self.offers(&shape.text, |offer| shape.matches(offer)),
-            ([Part::Alpn], Key::Pattern(pattern)) => self.offers(pattern.as_str(), |it| pattern.is_match(it)),
+            ([Part::Alpn], Key::Shape(shape)) => {
+                self.offers(&shape.text, Some(vec![shape.text.clone()]), |offer| shape.matches(offer))
+            }
+            ([Part::Alpn], Key::Pattern(pattern)) => {
+                self.offers(pattern.as_str(), pattern.spellings(), |it| pattern.is_match(it))
+            }
             ([Part::Client], Key::Shape(shape)) => self.clients(Some(vec![shape.clone()])),
             ([Part::Client], Key::Pattern(pattern)) => self.clients(pattern.shapes()),
             _ => self.by_fields(text, key),
@@ -191,7 +195,7 @@ impl Matcher<'_> {
             [] if written.is_empty() || written == "^$" => {}
             [] => self.report.note(
                 self.place,
-                "no host name matches this, so it takes no connection here or in the source",
+                "no host name matches this, so it takes no connection",
                 "if a wildcard was meant, add it to the manifests, as in `\"*.example.com\"`",
             ),
             [NamePattern::Any] => {}
@@ -233,9 +237,14 @@ impl Matcher<'_> {
         );
     }
 
-    fn offers(&self, source: &str, matches: impl Fn(&str) -> bool) -> Option<Vec<Condition>> {
+    fn offers(
+        &self,
+        source: &str,
+        spellings: Option<Vec<String>>,
+        matches: impl Fn(&str) -> bool,
+    ) -> Option<Vec<Condition>> {
         self.solver.spend(PATTERN_STEPS);
-        let (condition, difference) = condition_for_offer(source, matches);
+        let (condition, difference) = condition_for_offer(source, spellings, matches);
         if let Some(difference) = difference {
             self.report.note(
                 self.place,

@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 
 use foldhash::HashMap;
-use ipnet::{IpNet, Ipv4Subnets};
+use ipnet::{IpNet, Ipv4Net, Ipv4Subnets, Ipv6Net};
 
 use super::stream::{block_invalid, is_known};
 use super::syntax::Directive;
-use crate::import::logic::{Clients, Decision, parse_clients};
+use crate::import::logic::{Clients, Decision, ipv4_within, parse_clients};
 use crate::import::proxy::UNIX_PEER;
 use crate::import::source::Source;
 
@@ -23,9 +23,15 @@ pub fn read_geo<'a>(geo: &'a Directive, source: &Source) -> Option<Decision<&'a 
             _ if entry.missing.is_some() && !is_known(entry, report) => return None,
             ("ranges", []) => has_ranges = true,
             ("volatile", []) => {}
-            ("default", [value]) => default = value,
+            // To nginx, `default` is another word for these two networks.
+            ("default", [value]) => {
+                default = value;
+                everyone().filter(|_| !has_ranges).for_each(|all| _ = networks.remove(&all));
+            }
             ("delete", [network]) if !has_ranges => {
-                networks.remove(&parse_clients(network).or_else(|| block_invalid(entry, report))?);
+                let network = parse_clients(network).or_else(|| block_invalid(entry, report))?;
+                networks.remove(&network);
+                networks.extend((network.prefix_len() == 0).then_some((network, (0, ""))));
             }
             (range, [value]) if has_ranges => {
                 let ends =
@@ -59,14 +65,23 @@ pub fn admitted_by(rules: &[&Directive], source: &Source) -> Option<Clients> {
     Some(admitted)
 }
 
+/// Without a rule for IPv4, nginx judges the IPv4 clients of an IPv6 socket by the rules for IPv6.
+pub fn takes_ipv4_for_ipv6(rules: &[&Directive]) -> bool {
+    let mut networks = rules.iter().map(|rule| parse_clients(rule.argument(0)));
+    rules.iter().all(|rule| rule.argument(0).contains(':'))
+        && networks.any(|it| it.as_ref().and_then(ipv4_within).is_some())
+}
+
+fn everyone() -> impl Iterator<Item = IpNet> {
+    [Ipv4Net::default().into(), Ipv6Net::default().into()].into_iter()
+}
+
 /// The clients that the one argument of each directive names.
 pub fn named_by(directives: &[&Directive], source: &Source) -> Option<Clients> {
     let mut networks = Vec::new();
     for directive in directives {
         match directive.arguments() {
-            [all] if all == "all" => {
-                networks.extend(["0.0.0.0/0", "::/0"].into_iter().filter_map(parse_clients))
-            }
+            [all] if all == "all" => networks.extend(everyone()),
             [unix] if unix == "unix:" => networks.push(UNIX_PEER.into()),
             [network] if let Some(network) = parse_clients(network) => networks.push(network),
             _ => return block_invalid(directive, &source.report),

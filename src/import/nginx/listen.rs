@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::geo::named_by;
+use super::geo::{named_by, takes_ipv4_for_ipv6};
 use super::map::{keys_of, ranked};
 use super::server::{ENCRYPTS, StreamServer};
 use super::stream::{Stream, block_invalid};
@@ -76,7 +76,8 @@ fn read_listener<'a>(addresses: &[Address<'a>], uses: &Uses, stream: &'a Stream<
     let mut listener =
         Listener::new(name, default.place, addresses.iter().map(|it| it.socket.clone()).collect());
     let has_proxy_header = address.has("proxy_protocol");
-    let servers: Vec<_> = address.servers.iter().map(|server| StreamServer::read(stream, server)).collect();
+    let servers: Vec<_> =
+        address.servers.iter().map(|server| StreamServer::read(stream, server, default)).collect();
     let by_server = |at: usize, version| match &servers[at] {
         Some(server) => server.decide(Connection { port, version, has_proxy_header }, uses),
         None => Decision::always(Outcome::Refuse),
@@ -112,12 +113,21 @@ fn read_listener<'a>(addresses: &[Address<'a>], uses: &Uses, stream: &'a Stream<
     if limits.is_none() || believed.is_none() {
         listener.ways.clear();
     }
+    uses.peer.update(|uses| uses || listener.limits.per_client.is_some());
     let believed = match believed.unwrap_or(Clients::NOBODY) {
         // `$proxy_protocol_addr` believes any peer.
         Clients::NOBODY if uses.header.get() && !uses.peer.get() => Clients::EVERYONE,
         believed => believed,
     };
-    listener.proxy_header = has_proxy_header.then_some(ProxyHeader { senders: Clients::EVERYONE, believed });
+    let header = ProxyHeader { senders: Clients::EVERYONE, believed, is_always_judged: uses.header.get() };
+    listener.proxy_header = has_proxy_header.then_some(header);
+    let is_dual = addresses.iter().any(|it| it.has("ipv6only=off"));
+    if is_dual && (uses.spelt_address.get() || takes_ipv4_for_ipv6(&stream.access_of(default))) {
+        let reason =
+            "with `ipv6only=off`, nginx judges IPv4 clients here by addresses such as `::ffff:192.0.2.1`";
+        source.report.block(default.place, reason, "write a `listen` for each family, and import again");
+        listener.ways.clear();
+    }
     if uses.header.get() && believed == Clients::NOBODY {
         let reason = "this server judges both the peer's address and the one in its PROXY header, and snigate has only one";
         source.report.block(default.place, reason, "add `set_real_ip_from`, and import again");
@@ -140,6 +150,10 @@ fn decide_for_tls(
     let is_like = |version, like: &Decision<Outcome>| plain(&decide(version)).is_like(&plain(like));
     let refuses_others = other.values().all(|outcome| *outcome == Outcome::Refuse);
     if is_like("TLSv1.2", &newest) {
+        if !is_like("SSLv3", &newest) || !(is_like("SSLv2", other) || is_like("SSLv2", &newest)) {
+            let reason = "nginx sets SSL 2 or 3 apart here, whereas snigate routes SSL 3 as TLS, and SSL 2 as another protocol";
+            source.report.note(place, reason, "nothing, unless a backend still speaks those");
+        }
         if OLD_VERSIONS.iter().all(|version| is_like(version, &newest)) {
             return newest;
         }
@@ -218,7 +232,7 @@ fn read_limits<'a>(address: &Address<'a>, stream: &Stream<'a>) -> Option<Limits>
 
 /// Whether nginx has to go on serving the address, which has then been reported.
 fn stays<'a>(address: &Address<'a>, stream: &Stream<'a>) -> bool {
-    let answers = |server: &&'a Directive| !stream.all(server, "return").is_empty();
+    let answers = |server: &&'a Directive| server.answer().is_some();
     let encrypts = |server| stream.all(server, "proxy_ssl").iter().any(|it| it.argument(0) != "off");
     let reason = match () {
         () if address.has("ssl") => "this server ends TLS, and snigate never decrypts",

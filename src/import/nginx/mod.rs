@@ -46,7 +46,7 @@ pub fn read(source: &Source) -> Fallible<Vec<Listener>> {
             // A file that is put together from fragments may have a `stream` beside the contents of one.
             "server" | "map" | "upstream" | "geo" => inside.push(directive),
             _ if is_fragment => inside.push(directive),
-            _ if directive.block.is_empty() && directive.name() != "allow" && directive.name() != "deny" => {
+            _ if directive.block.is_empty() && !directive.is_access() => {
                 let reason = "the import doesn't know this directive; outside `stream`, it can't bear on its connections";
                 report.leave(directive.place, reason, "keep it in nginx, if that goes on running");
             }

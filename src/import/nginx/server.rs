@@ -20,6 +20,7 @@ pub const ENCRYPTS: &str = "this server speaks TLS to its backend, and snigate n
 pub struct StreamServer<'a> {
     stream: &'a Stream<'a>,
     directive: &'a Directive,
+    default: &'a Directive,
     admitted: Clients,
     dialling: Dialling,
     has_resolver: bool,
@@ -30,13 +31,18 @@ pub struct StreamServer<'a> {
 }
 
 impl<'a> StreamServer<'a> {
-    /// `None` if its connections have to be refused for something that has been reported.
-    pub fn read(stream: &'a Stream<'a>, directive: &'a Directive) -> Option<Self> {
+    /// `default` is the first server of its address. `None` if its connections have to be refused for something that has been reported.
+    pub fn read(stream: &'a Stream<'a>, directive: &'a Directive, default: &'a Directive) -> Option<Self> {
         let report = &stream.source.report;
         let unknown = directive.block.iter().filter(|it| !is_known(it, report)).count();
-        let own: Vec<_> =
-            directive.block.iter().filter(|it| ["allow", "deny"].contains(&it.name())).collect();
-        let admitted = admitted_by(if own.is_empty() { &stream.access } else { &own }, stream.source);
+        let admitted = read_admitted(stream, directive, default);
+        if let Some(set) =
+            directive.block.iter().find(|it| it.name() == "set" && directive.place != default.place)
+        {
+            let reason =
+                "nginx runs only the `set` lines of an address's default server, so this one does nothing";
+            report.note(set.place, reason, "nothing, unless a connection's way was meant to depend on it");
+        }
         let dialling = read_dialling(stream, directive);
         let connect_timeout = stream.timeout(directive, "proxy_connect_timeout", 60);
         let idle_timeout = stream.timeout(directive, "proxy_timeout", 600);
@@ -44,6 +50,7 @@ impl<'a> StreamServer<'a> {
         Some(Self {
             stream,
             directive,
+            default,
             // The rest is still read, so that all that is left behind is reported at once.
             admitted: admitted.filter(|_| unknown == 0 && !stream.is_unknown).unwrap_or(Clients::NOBODY),
             dialling: dialling?,
@@ -67,7 +74,8 @@ impl<'a> StreamServer<'a> {
             return refuse;
         }
         // A server with one of these comes here only if it shares its address with one that is carried.
-        if let Some(answer) = self.stream.setting(self.directive, "return") {
+        if let Some(answer) = self.directive.answer() {
+            source.report.carry(answer.place);
             let reason = "snigate sends no text of its own, and closes these connections";
             source.report.note(answer.place, reason, "nothing, unless a client reads that text");
             return refuse;
@@ -85,12 +93,13 @@ impl<'a> StreamServer<'a> {
             return block_invalid(pass, &source.report).unwrap_or(refuse);
         }
         let mut variables = Variables::new(self.stream, connection, uses);
-        self.directive.block.iter().filter(|it| it.name() == "set").for_each(|set| variables.set(set));
+        self.default.block.iter().filter(|it| it.name() == "set").for_each(|set| variables.set(set));
         let target = variables.expand(pass.argument(0), pass.place).placed(pass.place);
         let outcomes = target.then(&source.solver, |text| match text {
             Some(text) => self.outcome(text, pass),
             None => refuse.clone(),
         });
+        uses.peer.update(|uses| uses || self.dialling.proxy_protocol.is_some() || self.dialling.transparent);
         if self.admitted == Clients::EVERYONE {
             return outcomes;
         }
@@ -204,6 +213,24 @@ impl<'a> StreamServer<'a> {
         };
         backend.into_outcome(&self.stream.source.report)
     }
+}
+
+/// nginx judges a client before it reads the hello, and so by the default server's rules.
+fn read_admitted<'a>(stream: &Stream<'a>, server: &'a Directive, default: &'a Directive) -> Option<Clients> {
+    let admitted = admitted_by(&stream.access_of(default), stream.source)?;
+    let own = server.block.iter().find(|it| it.is_access()).filter(|_| server.place != default.place);
+    if let Some(rule) = own
+        && admitted_by(&stream.access_of(server), stream.source)? != admitted
+    {
+        let reason = "the source has a hole or a mistake: nginx judges clients only by the rules of an address's default server, and passes these over";
+        stream.source.report.block(
+            rule.place,
+            reason,
+            "remove them, import again, and write `allow` in this name's action",
+        );
+        return None;
+    }
+    Some(admitted)
 }
 
 /// Whether a value that names no upstream is meant to.

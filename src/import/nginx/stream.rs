@@ -46,7 +46,7 @@ pub struct Stream<'a> {
     /// By name, without the blocks above.
     settings: HashMap<&'a str, Vec<&'a Directive>>,
     /// The `allow` and `deny` directives, in order.
-    pub access: Vec<&'a Directive>,
+    access: Vec<&'a Directive>,
     /// Whether it has a directive that may bear on any server, and that isn't understood.
     pub is_unknown: bool,
     pub is_fragment: bool,
@@ -109,7 +109,14 @@ impl<'a> Stream<'a> {
         if own.is_empty() { self.settings.get(name).cloned().unwrap_or_default() } else { own }
     }
 
-    /// The same for a directive that stands once, which counts as carried.
+    /// The same for `allow` and `deny` together.
+    pub fn access_of(&self, server: &'a Directive) -> Vec<&'a Directive> {
+        let own: Vec<_> = server.block.iter().filter(|it| it.is_access()).collect();
+        self.source.solver.spend(10 * own.len().max(self.access.len()));
+        if own.is_empty() { self.access.clone() } else { own }
+    }
+
+    /// The one of this name that holds for a server, which counts as carried.
     pub fn setting(&self, server: &'a Directive, name: &str) -> Option<&'a Directive> {
         self.all(server, name).pop().inspect(|directive| self.source.report.carry(directive.place))
     }
@@ -167,9 +174,11 @@ fn parse_time(text: &str) -> Option<Duration> {
             "h" => 3_600_000,
             "d" => 86_400_000,
             "w" => 7 * 86_400_000,
+            "M" => 30 * 86_400_000,
+            "y" => 365 * 86_400_000,
             _ => return None,
         };
-        millis = millis.checked_add(u64::from(number.parse::<u32>().ok()?) * unit)?;
+        millis = millis.checked_add(number.parse::<u64>().ok()?.checked_mul(unit)?)?;
         rest = after.trim_start();
     }
     Some(Duration::from_millis(millis))

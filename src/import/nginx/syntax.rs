@@ -58,6 +58,16 @@ impl Directive {
         self.arguments().get(at).map_or("", String::as_str)
     }
 
+    pub fn is_access(&self) -> bool {
+        ["allow", "deny"].contains(&self.name())
+    }
+
+    /// A server's `return`, unless a `proxy_pass` follows it.
+    pub fn answer(&self) -> Option<&Self> {
+        let last = self.block.iter().rfind(|it| ["return", "proxy_pass"].contains(&it.name()));
+        last.filter(|it| it.name() == "return")
+    }
+
     /// Itself and all within it.
     pub fn flattened(&self) -> Vec<&Self> {
         [self].into_iter().chain(self.block.iter().flat_map(Self::flattened)).collect()

@@ -26,6 +26,8 @@ pub struct Uses {
     pub hello: Cell<Option<Place>>,
     pub peer: Cell<bool>,
     pub header: Cell<bool>,
+    /// The client's address as a text, in a map.
+    pub spelt_address: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -158,6 +160,7 @@ impl<'a> Variables<'a> {
                 );
                 return Value::always(self.block(place, reason));
             }
+            Some(_) if !self.stream.source.solver.spend(100) => return Value::always(None),
             Some(_) if self.depth.get() >= MAX_DEPTH => {
                 let reason = "variables depend on each other in a circle, or in a chain of more than 32";
                 Value::always(self.block(place, reason.to_owned()))
@@ -170,7 +173,10 @@ impl<'a> Variables<'a> {
                 value
             }
         };
-        self.known.borrow_mut().insert(name.to_owned(), value.clone());
+        // What `set` changes later reaches only a variable that is volatile.
+        if !self.stream.variables[name].block.iter().any(|entry| entry.words == ["volatile"]) {
+            self.known.borrow_mut().insert(name.to_owned(), value.clone());
+        }
         value
     }
 
@@ -194,6 +200,7 @@ impl<'a> Variables<'a> {
         };
         self.expand(directive.argument(0), directive.place).then(&source.solver, |text| {
             let Some(text) = text else { return Value::always(None) };
+            self.uses.spelt_address.update(|uses| uses || text.parts().contains(&Part::Client));
             let found = map.table.look_up(text, &source.solver, &source.report);
             found.then(&source.solver, |found| value_for(text, found))
         })

@@ -44,6 +44,7 @@ struct Reader<'a> {
 struct Defaults {
     port: u16,
     is_transparent: bool,
+    is_http: bool,
 }
 
 impl Reader<'_> {
@@ -81,7 +82,7 @@ impl Reader<'_> {
                 "give the backends a route with that source address, remove the line, and import again";
             report.block(source.place, "snigate can't choose the address that it dials from", help);
         }
-        let defaults = Defaults { port: socket.port(), is_transparent: source.is_some() };
+        let defaults = Defaults { port: socket.port(), is_transparent: source.is_some(), is_http };
         let fallback = setting("fallback")
             .map(|it| (it.place, self.target(it.place, &it.words[1..], "proxy", defaults)));
         let table = setting("table").map_or("", |it| it.argument(0));
@@ -132,10 +133,15 @@ impl Reader<'_> {
         };
 
         // Without a name, a client is refused unless there is a fallback. Even then the table comes first.
-        let nameless = match (&fallback, outcome(&keys.find("", solver))) {
-            (None, _) => Outcome::Refuse,
-            (Some(_), Outcome::Pass(backend)) if backend.is_by_name() => otherwise.clone(),
-            (Some(_), outcome) => outcome,
+        let nameless = match outcome(&keys.find("", solver)) {
+            Outcome::Pass(backend) if backend.is_by_name() => otherwise.clone(),
+            outcome if fallback.is_some() => outcome,
+            Outcome::Pass(backend) if defaults.is_http => {
+                let reason = "to snigate, a Host that is an IP address is no name, so requests without a Host are now passed on with those";
+                report.note(listener, reason, "nothing, unless a server must not get them");
+                Outcome::Pass(backend)
+            }
+            _ => Outcome::Refuse,
         };
         let place = fallback.as_ref().map_or(listener, |(place, _)| *place);
         let condition = Condition::of(Test::Name(NamePattern::NoSni));

@@ -33,14 +33,12 @@ pub fn fold(listeners: Vec<Listener>, source: &Source) -> Vec<Listener> {
                 && !still_dialled.contains(socket)
                 && socket.tcp().is_none_or(|it| it.ip().is_some_and(|ip| ip.is_loopback()))
         };
-        if listener.sockets.extract_if(.., |socket| is_inner(socket)).count() > 0 {
-            let reason = "this listener is folded into the one that dials it, and isn't opened. Its backends get the real client's address in any PROXY header";
-            report.note(
-                listener.place,
-                reason,
-                "give it an ingress of its own, if other programs connect to it",
-            );
+        if listener.sockets.iter().any(|socket| dialled.contains(socket) && !still_dialled.contains(socket)) {
+            let reason = "this listener is folded into the one that dials it, so its backends get the real client's address in any PROXY header";
+            let help = "if it is on loopback it isn't opened, so give it an ingress of its own if other programs connect to it";
+            report.note(listener.place, reason, help);
         }
+        listener.sockets.retain(|socket| !is_inner(socket));
         if listener.sockets.extract_if(.., |socket| socket.tcp().is_none()).count() > 0 {
             match listener.http_server {
                 Some(_) => listener.leave("snigate doesn't listen at a Unix socket", report),
@@ -168,6 +166,11 @@ impl<'a> Hops<'a> {
         let believed = header.map_or(Clients::NOBODY, |header| header.believed);
         let way = inner.way(opening);
         let knows_client = solver.contains(believed, peer) || server.dialling.transparent;
+        if !knows_client && header.is_some_and(|header| header.is_always_judged) {
+            return gap(
+                "this listener judges a PROXY header from a peer that `set_real_ip_from` doesn't list",
+            );
+        }
         let way = if knows_client { way } else { way.for_client(peer, solver) };
         way.map(|outcome| {
             let Some(behind) = outcome.backend() else { return outcome.clone() };

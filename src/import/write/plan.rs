@@ -1,7 +1,7 @@
 //! Decides which ingresses the listeners become, and what each holds.
 
 use std::cmp::Reverse;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::import::logic::{Case, Clients, Decision};
 use crate::import::proxy::{Backend, Limits, Listener, Opening, Outcome, Socket};
 use crate::import::report::Place;
 use crate::import::source::Source;
-use crate::model::{ListenAddr, any_like};
+use crate::model::{ListenAddr, NamePattern, any_like};
 
 pub struct Ingress {
     pub name: String,
@@ -170,6 +170,10 @@ impl Planner<'_> {
         else {
             return give_up("snigate doesn't choose between backends by a request's path");
         };
+        let is_address = |name: &NamePattern| matches!(name, NamePattern::Exact(it) if it.as_str().parse::<IpAddr>().is_ok());
+        if answers.cases().iter().any(|case| is_address(case.condition.name())) {
+            return give_up("snigate doesn't route plain HTTP by a Host that is an IP address");
+        }
         let has_paths = answers.values().any(|it| matches!(it, Answer::Pass(http) if !http.paths.is_empty()));
         let rest = listener.way(&Opening::Request(String::new())).simplified(solver, |_| true);
         if has_paths && rest.depends_on_client() && rest.values().any(|outcome| outcome.backend().is_some()) {

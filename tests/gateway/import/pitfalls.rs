@@ -231,3 +231,94 @@ fn a_pasted_header_cant_cut_a_file_of_a_dump_short() {
         .reports("nothing includes it");
     Imported::whole("dump.txt", dump("/n/nginx.conf")).leads(&[("a.test", "")]);
 }
+
+#[test]
+fn nginxs_servers_of_one_address_have_the_guard_and_the_sets_of_the_first() {
+    let with = |first: &str, second: &str| {
+        format!(
+            "ssl_preread on; server {{ listen 443; server_name a.test; set $to {A}; {first} proxy_pass $to; }}\n\
+             server {{ listen 443; server_name b.test; set $to {B}; {second} proxy_pass $to; }}"
+        )
+    };
+    let guard = "allow 10.0.0.5; deny all;";
+
+    let imported = Imported::whole("nginx.conf", with(guard, ""));
+    imported.leads(&[("b.test --client 10.0.0.5", A), ("b.test --client 10.0.0.6", "")]);
+    imported.output.reports("so this one does nothing");
+    Imported::partial("nginx.conf", &with("", guard), "passes these over")
+        .leads(&[("a.test", A), ("b.test", "")]);
+}
+
+#[test]
+fn what_nginx_judges_and_snigate_cant_fails() {
+    let by_header = format!("geo $proxy_protocol_addr $to {{ default {A}; 10.0.0.6 ''; }}\n");
+    let hop = "set_real_ip_from 10.0.0.0/8; server { listen 443; proxy_protocol on; proxy_pass 127.0.0.1:444; }\n\
+               server { listen 127.0.0.1:444 proxy_protocol; proxy_pass $to; }";
+    let dual = "server { listen [::]:443 ipv6only=off;";
+    let by_offer = |key: &str| nginx(&format!("'{key}' {B};"), "").replace("server_name", "alpn_protocols");
+    let sources = [
+        (format!("{by_header}{hop}"), "that `set_real_ip_from` doesn't list"),
+        (
+            format!("{by_header}server {{ listen 443 proxy_protocol; proxy_protocol on; proxy_pass $to; }}"),
+            "judges both",
+        ),
+        (format!("{dual} allow ::1; deny ::/0; proxy_pass {A}; }}"), "`ipv6only=off`"),
+        (format!("map $remote_addr $to {{ 10.0.0.5 {A}; }} {dual} proxy_pass $to; }}"), "`ipv6only=off`"),
+        (by_offer("~h2,http/1.1|acme-tls/1"), "whole ALPN offer"),
+        (by_offer(r"~\b(imap|mesh-v\d+)\b"), "whole ALPN offer"),
+        (nginx(&format!("'~(?x)^a\\d+$ #é' {A};"), ""), "the flag `x`"),
+    ];
+    for (source, cause) in sources {
+        assert_eq!(Imported::of("nginx.conf", source, &[]).output.exits(1).reports(cause).stdout, "");
+    }
+}
+
+#[test]
+fn each_alternative_of_a_pattern_for_alpn_is_carried() {
+    let map = format!("default {A};\n'~(^|,)(imap|x-(ssh|rdp)|v[12])(,|$)' {B};");
+
+    Imported::whole("nginx.conf", nginx(&map, "").replace("server_name", "alpn_protocols")).leads(&[
+        ("a.test --alpn x-rdp", B),
+        ("a.test --alpn h2,v2", B),
+        ("a.test --alpn v3", A),
+    ]);
+}
+
+#[test]
+fn the_default_of_a_geo_is_the_network_of_all() {
+    for entries in [format!("0.0.0.0/0 {A}; default '';"), format!("default {A}; delete 0.0.0.0/0;")] {
+        let source =
+            format!("geo $to {{ {entries} 10.0.0.5 {A}; }} server {{ listen 443; proxy_pass $to; }}");
+
+        Imported::whole("nginx.conf", source).leads(&[("--client 10.0.0.5", A), ("--client 10.0.0.6", "")]);
+    }
+}
+
+#[test]
+fn the_later_of_return_and_proxy_pass_holds_and_a_volatile_map_is_read_again() {
+    let source = format!(
+        "map $key $to {{ volatile; a {A}; b {B}; }}\n\
+         server {{ listen 443; return no; set $key a; set $first $to; set $key b; proxy_pass $to; proxy_timeout 1M; }}"
+    );
+
+    Imported::whole("nginx.conf", source).leads(&[("a.test", B)]);
+}
+
+#[test]
+fn a_use_server_for_some_clients_guards_no_earlier_one() {
+    let rules = "use-server two if { req.ssl_sni -i a.test }\nuse-server three if { src 10.0.0.5 }\n\
+                 server two 10.0.1.2:443 weight 0 check\nserver three 10.0.1.3:443 weight 0 check";
+
+    let source = haproxy("default_backend c").replace("server one 10.0.0.3:443", rules);
+
+    Imported::whole("haproxy.cfg", source).leads(&[("a.test --client 10.0.0.6", "10.0.1.2:443")]);
+}
+
+#[test]
+fn a_host_that_is_an_address_goes_where_any_name_does_and_cant_go_apart() {
+    let plain = |table| sniproxy(table).replace("443", "80").replace("tls", "http");
+
+    Imported::whole("sniproxy.conf", plain(".* 10.0.0.1")).output.prints("\"*\": {endpoints: 10.0.0.1:80");
+    let output = Imported::of("sniproxy.conf", plain(r"^192\\.0\\.2\\.1$ 10.0.0.1"), &[]).output;
+    output.exits(1).reports("a Host that is an IP address");
+}
