@@ -309,6 +309,8 @@ pub fn endpoint_by_name(text: &Text) -> Option<(String, Option<NameRegex>)> {
         written += &if is_clear { format!("${word}") } else { format!("${{{word}}}") };
     }
     HostPort::parse_endpoint(&written).ok()?.port?;
+    // The gateway dials no IP address that a client's name has given.
+    written.replace(['$', '{', '}'], "").parse::<SocketAddr>().err()?;
     Some((written, groups_of.cloned()))
 }
 

@@ -217,7 +217,7 @@ impl Matcher<'_> {
     fn note_breadth(&self, regex: &NameRegex, written: &str) {
         let bare = written.replace('\\', "");
         let domain = bare.trim_end_matches('$').trim_start_matches(['^', '.', '*', '+', '(', '|', ')', '?']);
-        if !domain.contains('.') || Hostname::parse(domain).is_err() {
+        if !domain.contains('.') || domain.ends_with('.') || Hostname::parse(domain).is_err() {
             return;
         }
         let dashed = domain.replacen('.', "-", 1);

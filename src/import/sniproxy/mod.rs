@@ -136,10 +136,14 @@ impl Reader<'_> {
         let nameless = match outcome(&keys.find("", solver)) {
             Outcome::Pass(backend) if backend.is_by_name() => otherwise.clone(),
             outcome if fallback.is_some() => outcome,
-            Outcome::Pass(backend) if defaults.is_http => {
-                let reason = "to snigate, a Host that is an IP address is no name, so requests without a Host are now passed on with those";
-                report.note(listener, reason, "nothing, unless a server must not get them");
-                Outcome::Pass(backend)
+            Outcome::Pass(_) if defaults.is_http => {
+                let reason = "sniproxy refuses a request without a Host, and snigate then also one whose Host is an IP address";
+                report.note(
+                    listener,
+                    reason,
+                    "to pass both on, give this listener a `fallback`, and import again",
+                );
+                Outcome::Refuse
             }
             _ => Outcome::Refuse,
         };

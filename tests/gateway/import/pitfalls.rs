@@ -264,6 +264,7 @@ fn what_nginx_judges_and_snigate_cant_fails() {
         ),
         (format!("{dual} allow ::1; deny ::/0; proxy_pass {A}; }}"), "`ipv6only=off`"),
         (format!("map $remote_addr $to {{ 10.0.0.5 {A}; }} {dual} proxy_pass $to; }}"), "`ipv6only=off`"),
+        (nginx(r"~^(\d)\.test$ 10.0.0.$1:443;", "resolver 192.0.2.53;"), "snigate can make an address only"),
         (by_offer("~h2,http/1.1|acme-tls/1"), "whole ALPN offer"),
         (by_offer(r"~\b(imap|mesh-v\d+)\b"), "whole ALPN offer"),
         (nginx(&format!("'~(?x)^a\\d+$ #é' {A};"), ""), "the flag `x`"),
@@ -315,10 +316,12 @@ fn a_use_server_for_some_clients_guards_no_earlier_one() {
 }
 
 #[test]
-fn a_host_that_is_an_address_goes_where_any_name_does_and_cant_go_apart() {
+fn a_host_that_is_an_address_counts_as_none() {
     let plain = |table| sniproxy(table).replace("443", "80").replace("tls", "http");
 
-    Imported::whole("sniproxy.conf", plain(".* 10.0.0.1")).output.prints("\"*\": {endpoints: 10.0.0.1:80");
+    Imported::whole("sniproxy.conf", plain(".* 10.0.0.1"))
+        .output
+        .reports("also one whose Host is an IP address");
     let output = Imported::of("sniproxy.conf", plain(r"^192\\.0\\.2\\.1$ 10.0.0.1"), &[]).output;
     output.exits(1).reports("a Host that is an IP address");
 }
