@@ -304,7 +304,7 @@ fn health_and_dns(direction: Direction) {
 #[test]
 #[ignore = "needs SNIGATE_RELEASED_BINARY, a build of the release with all features"]
 fn an_endpoint_that_the_release_serves_while_it_is_unhealthy_is_judged_anew() {
-    let backend = Backend::named("shop");
+    let backend = Backend::named_at(free_address(), "shop");
     let checked = free_address();
     let check = json!({"port": checked.port(), "interval": "1h", "unhealthyThreshold": 1});
     let manifests = yaml![
@@ -316,7 +316,8 @@ fn an_endpoint_that_the_release_serves_while_it_is_unhealthy_is_judged_anew() {
         service.gateway.json("/status")["endpoints"][0]["state"].clone()
     });
     assert_eq!(service.gateway.who_serves(HOST), "shop");
-    let _passing = Backend::named_at((backend.address.ip(), checked.port()).into(), "check");
+    service.wait_for_open(0);
+    let _passing = Backend::named_at(checked, "check");
     Direction::FromRelease.upgrade(&mut service);
     assert_eq!(service.gateway.who_serves(HOST), "shop");
 }
