@@ -143,6 +143,16 @@ fn route_serves_names_without_a_file() {
 }
 
 #[test]
+fn every_backend_that_would_loop_is_named() {
+    let folder = Folder::with(yaml![
+        site("shop", "shop.test", "127.0.0.1:1"),
+        site("blog", "blog.test", "127.0.0.1:8443"),
+        site("wiki", "wiki.test", "127.0.0.1:8443"),
+    ]);
+    folder.snigate(&["check", "--config", "config"]).exits(1).says("own listener").prints("2 errors");
+}
+
+#[test]
 fn route_is_judged_with_the_files_and_its_mistakes_are_named() {
     let folder = Folder::with(site("shop", "shop.test", "127.0.0.1:1"));
     let check = |route| folder.snigate(&["check", "--config", "config", "--route", route]);

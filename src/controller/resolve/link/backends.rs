@@ -110,7 +110,8 @@ impl<'a> Backends<'a> {
 
     /// Gives the endpoints of the backends in use.
     pub fn finish(mut self, ingresses: &[Ingress], report: &mut Report<'_>) -> Endpoints {
-        let listeners: Vec<_> = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
+        let addresses = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
+        let mut listeners = OwnListeners { addresses, reached: HashMap::new() };
         for BackendUse { ports, .. } in &mut self.used {
             ports.sort_by_key(|(port, _)| *port);
             ports.dedup_by_key(|(port, _)| *port);
@@ -120,7 +121,7 @@ impl<'a> Backends<'a> {
         }
         if self.is_within_limit(report) {
             for used in self.used.iter().filter(|used| !used.ports.is_empty()) {
-                check_endpoints(used, &listeners, report);
+                check_endpoints(used, &mut listeners, report);
             }
         }
         let deployments = self.used.iter().map(|used| used.deployment);
@@ -188,7 +189,20 @@ fn is_drain_dialled(BackendUse { deployment, ports }: &BackendUse<'_>) -> bool {
     })
 }
 
-fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut Report<'_>) {
+/// The gateway's TCP listeners. To tell whether an address reaches one can take a socket, so each is judged once.
+struct OwnListeners {
+    addresses: Vec<ListenAddr>,
+    reached: HashMap<SocketAddr, Option<ListenAddr>>,
+}
+
+impl OwnListeners {
+    fn reached_by(&mut self, target: SocketAddr) -> Option<ListenAddr> {
+        let find = || self.addresses.iter().copied().find(|listener| listener.is_reached_by(target));
+        *self.reached.entry(target).or_insert_with(find)
+    }
+}
+
+fn check_endpoints(used: &BackendUse<'_>, listeners: &mut OwnListeners, report: &mut Report<'_>) {
     let BackendUse { deployment, ports } = used;
     let Metadata { id, name, .. } = &deployment.metadata;
     if deployment.lacks_address {
@@ -224,7 +238,7 @@ fn check_endpoints(used: &BackendUse<'_>, listeners: &[ListenAddr], report: &mut
                 _ => continue,
             };
             let addr = SocketAddr::new(ip, target.port);
-            if let Some(listener) = listeners.iter().find(|listener| listener.is_reached_by(addr)) {
+            if let Some(listener) = listeners.reached_by(addr) {
                 report.findings.push_with(Severity::Error, || {
                     let message = format!(
                         "the endpoint `{target}` is the gateway's own listener `{listener}`, so connections would loop"
