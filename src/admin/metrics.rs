@@ -8,7 +8,7 @@ use metrics::{counter, describe_counter, describe_gauge, gauge};
 use crate::controller::Gateway;
 use crate::domain::{DomainReport, Phase};
 use crate::model::{Host, ListenProtocol};
-use crate::telemetry::{Dropped, OffloadResult, label};
+use crate::telemetry::{Dropped, OffloadResult, QuicOffloadResult, label};
 use crate::upstream::{Endpoint, EndpointState, Pool};
 
 /// Beyond this many backends, only those with a check, a DNS name or traffic get a series.
@@ -59,6 +59,14 @@ fn record_quic(gateway: &Gateway) {
     }
     describe_counter!("snigate_quic_rebindings_total", "QUIC sessions that went on from another address.");
     counter!("snigate_quic_rebindings_total").increment(gateway.stats.quic.rebindings.load(Relaxed));
+    let Some(offload) = gateway.dataplane.offload() else { return };
+    let name = "snigate_quic_offload_total";
+    describe_counter!(name, "QUIC sessions that the kernel forwarded, and why it didn't forward others.");
+    for (result, count) in QuicOffloadResult::ALL.into_iter().zip(&gateway.stats.quic.offload) {
+        counter!(name, "result" => result.as_str()).increment(count.load(Relaxed));
+    }
+    let help = "Places in use in the kernel's table of QUIC flows.";
+    set("snigate_quic_offload_flows", help, offload.quic.in_use() as f64);
 }
 
 fn record_cluster(gateway: &Gateway) {

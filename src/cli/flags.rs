@@ -105,7 +105,7 @@ pub struct RunFlags {
     #[arg(long, env = "SNIGATE_OFFLOAD", value_name = "INTERFACE|all", value_delimiter = ',')]
     pub offload: Vec<String>,
 
-    /// How many connections --offload has room for; more are relayed
+    /// How many connections, and how many QUIC sessions, --offload has room for; more are relayed
     #[arg(long, env = "SNIGATE_OFFLOAD_FLOWS", value_name = "N", default_value = "65536")]
     #[arg(requires = "offload", value_parser = clap::value_parser!(u32).range(1..=1 << 23))]
     pub offload_flows: u32,

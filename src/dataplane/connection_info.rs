@@ -172,9 +172,9 @@ impl ConnectionInfo {
     }
 
     /// `direction` is 0 from the client, and 1 to it.
-    pub fn add_bytes(&mut self, direction: usize, bytes: usize) {
-        self.bytes[direction] += bytes as u64;
-        self.stats().used().bytes[direction].fetch_add(bytes as u64, Relaxed);
+    pub fn add_bytes(&mut self, direction: usize, bytes: u64) {
+        self.bytes[direction] += bytes;
+        self.stats().used().bytes[direction].fetch_add(bytes, Relaxed);
     }
 
     pub fn record(&self, now: Instant) -> Record {

@@ -11,6 +11,7 @@ pub mod flow;
 pub mod offload;
 pub mod own_socket;
 pub mod pid_file;
+pub mod quic_flow;
 pub mod route;
 pub mod systemd;
 pub mod task;

@@ -19,18 +19,28 @@ use socket2::{Domain, Socket, Type};
 use super::flow::SharedFlow;
 use super::{set_option, tcp_info};
 
-/// The BPF array of flows, mapped into this process.
-pub struct FlowTable(NonNull<[SharedFlow]>);
+/// A struct that can lie in memory which the kernel writes.
+///
+/// # Safety
+///
+/// The struct must hold nothing but atomic integers.
+pub unsafe trait Atomics {}
+
+// SAFETY: it holds only atomic integers.
+unsafe impl Atomics for SharedFlow {}
+
+/// A BPF array of flows, mapped into this process.
+pub struct FlowTable<T: Atomics>(NonNull<[T]>);
 
 // SAFETY: it owns its mapping, which holds nothing but atomics.
-unsafe impl Send for FlowTable {}
+unsafe impl<T: Atomics> Send for FlowTable<T> {}
 // SAFETY: as above.
-unsafe impl Sync for FlowTable {}
+unsafe impl<T: Atomics> Sync for FlowTable<T> {}
 
-impl FlowTable {
+impl<T: Atomics> FlowTable<T> {
     /// The kernel refuses a length beyond the array's.
     pub fn map(array: impl AsFd, flows: usize) -> io::Result<Self> {
-        let len = flows * size_of::<SharedFlow>();
+        let len = flows * size_of::<T>();
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so the mapping replaces nothing.
         let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, array, 0) }?;
@@ -38,14 +48,14 @@ impl FlowTable {
         Ok(Self(NonNull::slice_from_raw_parts(start, flows)))
     }
 
-    pub fn flows(&self) -> &[SharedFlow] {
+    pub fn flows(&self) -> &[T] {
         // SAFETY: the mapping is aligned to a page and lasts as long as `self`. Any bits are valid for atomics, which
         // may change under a shared reference.
         unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for FlowTable {
+impl<T: Atomics> Drop for FlowTable<T> {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
         let _ = unsafe { munmap(self.0.as_ptr().cast(), size_of_val(self.flows())) };

@@ -84,3 +84,15 @@ label_enum! {
         Upgrade = "upgrade",
     }
 }
+
+label_enum! {
+    /// Whether the kernel took a QUIC session, or why it didn't.
+    pub enum QuicOffloadResult {
+        Offloaded = "offloaded",
+        Unseen = "unseen",
+        Family = "family",
+        /// The client's address has another session.
+        Shared = "shared",
+        Full = "full",
+    }
+}

@@ -11,7 +11,7 @@ mod sink;
 mod stats;
 
 pub(crate) use labels::label_enum;
-pub use labels::{OffloadResult, Outcome, Party};
+pub use labels::{OffloadResult, Outcome, Party, QuicOffloadResult};
 pub use prometheus::label;
 pub use record::{DialFailure, Record, Refusals};
 pub use saved::SavedStats;

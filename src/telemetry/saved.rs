@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::labels::{OffloadResult, Outcome};
+use super::labels::{OffloadResult, Outcome, QuicOffloadResult};
 use super::stats::{Dropped, Stats};
 
 #[derive(Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub struct SavedStats {
     offload: Vec<(OffloadResult, u64)>,
     quic_dropped: Vec<(Dropped, u64)>,
     quic_rebindings: u64,
+    /// Only the results that some session has had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    quic_offload: Vec<(QuicOffloadResult, u64)>,
     /// How many upgrades have worked, and how many have failed. Format 1 may leave this out.
     #[serde(skip_serializing_if = "Option::is_none")]
     upgrades: Option<[u64; 2]>,
@@ -70,6 +73,11 @@ impl Stats {
             offload: OffloadResult::ALL.into_iter().zip(read(&self.offload)).collect(),
             quic_dropped: Dropped::ALL.into_iter().zip(read(&self.quic.dropped)).collect(),
             quic_rebindings: self.quic.rebindings.load(Relaxed),
+            quic_offload: QuicOffloadResult::ALL
+                .into_iter()
+                .zip(read(&self.quic.offload))
+                .filter(|(_, count)| *count > 0)
+                .collect(),
             upgrades: Some([self.upgrades_ok.load(Relaxed), self.upgrades_failed.load(Relaxed)]),
         }
     }
@@ -97,6 +105,9 @@ impl Stats {
         self.upgrades_failed.fetch_add(failed, Relaxed);
         for &(reason, count) in &saved.quic_dropped {
             self.quic.dropped[reason as usize].fetch_add(count, Relaxed);
+        }
+        for &(result, count) in &saved.quic_offload {
+            self.quic.offload[result as usize].fetch_add(count, Relaxed);
         }
         for &(result, count) in &saved.offload {
             self.offload[result as usize].fetch_add(count, Relaxed);

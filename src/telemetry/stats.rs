@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::labels::{OffloadResult, Outcome, label_enum};
+use super::labels::{OffloadResult, Outcome, QuicOffloadResult, label_enum};
 use super::registry::Registry;
 use crate::model::ObjectId;
 
@@ -162,6 +162,8 @@ pub struct QuicStats {
     /// Indexed by [`Dropped`].
     pub dropped: [AtomicU64; Dropped::ALL.len()],
     pub rebindings: AtomicU64,
+    /// Indexed by [`QuicOffloadResult`].
+    pub offload: [AtomicU64; QuicOffloadResult::ALL.len()],
 }
 
 impl QuicStats {

@@ -200,13 +200,16 @@ impl Worker {
             send(channel, &Message::Connections(saved), &sockets)?;
         }
         let mut connections = all.len();
-        let mut sessions = self.quic.sessions.save(Instant::now()).peekable();
-        while sessions.peek().is_some() {
-            let batch = sessions.by_ref().take(Channel::MAX_DESCRIPTORS / quic::MAX_PATHS);
-            let (saved, sockets): (Vec<_>, Vec<_>) = batch.unzip();
-            connections += saved.len();
-            send(channel, &Message::Sessions(saved), &sockets.concat())?;
-        }
+        self.with_quic(|quic, cx| {
+            let mut sessions = quic.sessions.save(cx).peekable();
+            while sessions.peek().is_some() {
+                let batch = sessions.by_ref().take(Channel::MAX_DESCRIPTORS / quic::MAX_PATHS);
+                let (saved, sockets): (Vec<_>, Vec<_>) = batch.unzip();
+                connections += saved.len();
+                send(channel, &Message::Sessions(saved), &sockets.concat())?;
+            }
+            io::Result::Ok(())
+        })?;
         let log = &self.connections.log;
         Ok(WorkerReport { connections, last_id: log.last_id, refused: log.refused.newest_first() })
     }

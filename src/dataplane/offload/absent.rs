@@ -1,7 +1,10 @@
 //! Stands in for the kernel's side in a build without the feature `offload`.
 
+use std::sync::Arc;
+
 use socket2::Socket;
 
+use super::quic::maps::QuicMaps;
 use super::{OffloadError, OffloadSettings};
 use crate::dataplane::handover::saved::SavedSide;
 use crate::sys::flow::{SharedFlow, Tuple};
@@ -17,6 +20,10 @@ impl Kernel {
     }
 
     pub fn flows(&self) -> &[SharedFlow] {
+        match *self {}
+    }
+
+    pub fn quic_maps(&self) -> Arc<QuicMaps> {
         match *self {}
     }
 

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::kernel::Kernel;
+use super::quic::QuicTable;
 use super::slot::{CUT, ENDED, SWITCHED};
 use super::{OffloadError, OffloadSettings, packets};
 use crate::dataplane::handover::saved::SavedSide;
@@ -25,6 +26,7 @@ const SWEEP: Duration = Duration::from_millis(250);
 
 pub struct Offload {
     pub(crate) kernel: Kernel,
+    pub quic: Arc<QuicTable>,
     slots: Mutex<Slots>,
     has_retired: Notify,
     stats: Arc<Stats>,
@@ -46,8 +48,10 @@ impl Offload {
         stats: Arc<Stats>,
         runtime: &Handle,
     ) -> Result<Arc<Self>, OffloadError> {
+        let kernel = Kernel::load(settings)?;
         let offload = Arc::new(Self {
-            kernel: Kernel::load(settings)?,
+            quic: QuicTable::new(kernel.quic_maps()).into(),
+            kernel,
             slots: Mutex::new(Slots { free: (0..settings.flows).rev().collect(), ..Slots::default() }),
             has_retired: Notify::new(),
             stats,

@@ -18,6 +18,7 @@ use rustix::net::RecvFlags;
 use rustix::thread::{CapabilitySet, MembarrierCommand, membarrier};
 use socket2::Socket;
 
+use super::quic::maps::QuicMaps;
 use super::{OffloadError, OffloadSettings};
 use crate::dataplane::handover::saved::SavedSide;
 use crate::model::Shown;
@@ -44,7 +45,8 @@ const PROGRAMS: [(&str, TcAttachType); 2] =
     [("snigate_egress", TcAttachType::Egress), ("snigate_ingress", TcAttachType::Ingress)];
 
 pub struct Kernel {
-    table: FlowTable,
+    table: FlowTable<SharedFlow>,
+    quic: Arc<QuicMaps>,
     tuples: Mutex<maps::HashMap<MapData, Tuple, u32>>,
     withheld: Mutex<SkStorage<MapData, u32>>,
     sender: ProgramFd,
@@ -71,6 +73,8 @@ impl Kernel {
             .map_max_entries("flows", settings.flows)
             .map_max_entries("tuples", 2 * settings.flows)
             .map_max_entries("notices", NOTICE_LEN * settings.flows)
+            .map_max_entries("quic_flows", settings.flows)
+            .map_max_entries("quic_tuples", 2 * settings.flows)
             .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/offload.o")))?;
         for (name, _) in PROGRAMS {
             program(&mut object, name)?.load()?;
@@ -78,10 +82,12 @@ impl Kernel {
         let sender = program(&mut object, "snigate_send")?;
         sender.load()?;
         let sender = sender.fd()?.try_clone()?;
+        let quic = QuicMaps::take(&mut object, settings.flows)?.into();
         let mut take = |name| object.take_map(name).ok_or("a map is missing");
         let Map::Array(flows) = take("flows")? else { return Err("the flows are no array".into()) };
         Ok(Self {
             table: FlowTable::map(flows.fd(), settings.flows as usize)?,
+            quic,
             tuples: Mutex::new(take("tuples")?.try_into()?),
             withheld: Mutex::new(take("withheld")?.try_into()?),
             sender,
@@ -95,6 +101,10 @@ impl Kernel {
 
     pub fn flows(&self) -> &[SharedFlow] {
         self.table.flows()
+    }
+
+    pub fn quic_maps(&self) -> Arc<QuicMaps> {
+        self.quic.clone()
     }
 
     /// Has the programs find `entry` for the packets of `tuple`. False if another flow has it, or there is no room.

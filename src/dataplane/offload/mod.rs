@@ -12,12 +12,14 @@ mod kernel;
 #[cfg(feature = "offload")]
 mod kernel;
 mod packets;
+mod quic;
 mod slot;
 #[cfg(all(test, feature = "offload"))]
 mod tests;
 
 pub use engine::Offload;
 pub use flow::{Offer, OffloadStatus, OffloadedFlow};
+pub use quic::{QuicEnd, QuicFlow, QuicFlowStatus};
 
 /// What `--offload` asks for.
 pub struct OffloadSettings {

@@ -310,7 +310,7 @@ impl<'b> DemuxBatch<'_, 'b, '_> {
             ConnectionInfo::new(self.cx.log.next_id(), tuple.client, ingress.clone(), Protocol::Quic, now);
         let sockets = PathSockets::new(port.clone(), None);
         let state = SessionState::new(ClientPath::new(tuple, sockets, now), initial, keys);
-        let at = self.sessions.insert(QuicSession { info, state });
+        let at = self.sessions.insert(QuicSession { info, state, offloading: None });
         let early = std::mem::take(&mut self.demux.early).into_iter();
         let (own, others) = early.partition(|(from, id, _)| *from == tuple && *id == keys.id);
         self.demux.early = others;

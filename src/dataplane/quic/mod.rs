@@ -1,12 +1,13 @@
 //! QUIC sessions: a client's datagrams go to one endpoint, and that endpoint's come back.
 //!
 //! `state`, with `handshake`, makes a session's decisions without I/O. `session` carries them out, with
-//! `dial` until an endpoint has answered.
+//! `dial` until an endpoint has answered, and with `offloading` once the kernel may forward.
 
 mod context;
 mod dial;
 mod dispatch;
 mod handshake;
+mod offloading;
 mod ports;
 mod routing;
 mod saved;

@@ -12,6 +12,7 @@ use socket2::Socket;
 
 use super::context::QuicContext;
 use super::handshake::{HandshakeStage, HeldDatagrams, QuicHandshake};
+use super::offloading::QuicOffloading;
 use super::ports::{FourTuple, UdpListener};
 use super::session::QuicSession;
 use super::sessions::Sessions;
@@ -23,6 +24,7 @@ use crate::model::{Hostname, ListenAddr};
 use crate::protocol::quic::{ConnectionId, CryptoStream, InitialKeys, QuicVersion};
 use crate::protocol::{AlpnList, Hello};
 use crate::sys::udp::OwnedDatagram;
+use crate::telemetry::QuicOffloadResult;
 
 /// Each path's socket to the backend is sent with it.
 #[derive(Serialize, Deserialize)]
@@ -33,6 +35,9 @@ pub struct SavedSession {
     ids: Vec<Vec<u8>>,
     handshake: Option<SavedHandshake>,
     is_transparent: bool,
+    /// What `snigate_quic_offload_total` has counted the session for. The session itself crosses as a relayed one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    offload_results: Vec<QuicOffloadResult>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,8 +98,17 @@ struct SavedQuicHello {
 impl Sessions {
     /// Leaves out the sessions whose endpoint is still open to choice. Their clients have heard nothing, and no endpoint
     /// has their early data. They send their hellos again, to the next process.
-    pub fn save(&self, now: Instant) -> impl Iterator<Item = (SavedSession, Vec<BorrowedFd<'_>>)> {
-        self.all().filter_map(move |QuicSession { info, state }| {
+    ///
+    /// Each session is taken back from the kernel as its turn comes, so that its counts are whole. Whichever process
+    /// relays it next offloads it again.
+    pub fn save(
+        &mut self,
+        cx: &QuicContext<'_>,
+    ) -> impl Iterator<Item = (SavedSession, Vec<BorrowedFd<'_>>)> {
+        self.all_mut().filter_map(move |session| {
+            session.with_offloading(cx, QuicOffloading::take_back);
+            let QuicSession { info, state, offloading } = &*session;
+            let now = cx.now;
             let mut record = info.record(now);
             let backends: Vec<&BackendSocket> = match state.dial() {
                 Some(dial) => {
@@ -110,7 +124,9 @@ impl Sessions {
             let is_transparent = backends[0].is_transparent;
             let sockets = backends.into_iter().map(|backend| backend.socket.as_fd()).collect();
             let port = |sockets: &PathSockets| sockets.port.socket.as_raw_fd();
-            Some((SavedSession::new(SavedRecord(record), state, is_transparent, port, now), sockets))
+            let saved = SavedSession::new(SavedRecord(record), state, is_transparent, port, now);
+            let offload_results = offloading.as_deref().map(QuicOffloading::results).unwrap_or_default();
+            Some((SavedSession { offload_results, ..saved }, sockets))
         })
     }
 
@@ -130,7 +146,9 @@ impl Sessions {
             Some(PathSockets::new(path.port(ports)?.clone(), Some(backend)))
         });
         if let Some(state) = saved.restore(sockets, cx.now) {
-            let at = self.insert(QuicSession { info, state });
+            let results = &saved.offload_results;
+            let offloading = (!results.is_empty()).then(|| QuicOffloading::resume(results).into());
+            let at = self.insert(QuicSession { info, state, offloading });
             self.run(at, cx, |_, _| Ok(()));
         }
     }
@@ -173,6 +191,7 @@ impl SavedSession {
             ids: state.ids.iter().map(|id| id.to_vec()).collect(),
             handshake: state.handshake().map(SavedHandshake::new),
             is_transparent,
+            offload_results: Vec::new(),
         }
     }
 

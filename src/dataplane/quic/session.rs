@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::context::{QuicContext, SessionEnd, SessionStep};
 use super::dial::QuicDial;
 use super::handshake::HelloProgress;
+use super::offloading::{OffloadedSession, QuicOffloading};
 use super::routing;
 use super::shared::Inbound;
 use super::sockets::{BackendSocket, PathSockets};
@@ -23,6 +24,8 @@ const PATHS_BY_PERMIT: usize = 2;
 
 pub struct QuicSession {
     pub info: ConnectionInfo,
+    /// `None` without `--offload`, and during the handshake. It is declared, and so dropped, before the sockets in `state`.
+    pub offloading: Option<Box<QuicOffloading>>,
     pub state: SessionState<QuicDial, PathSockets>,
 }
 
@@ -69,15 +72,21 @@ impl QuicSession {
     /// Takes datagrams from the path `at`. Any Initial among them has been read.
     pub fn on_client(&mut self, at: usize, datagrams: &[Datagram<'_>], cx: &QuicContext<'_>) -> SessionStep {
         let bytes = datagrams.iter().map(|datagram| datagram.bytes.len()).sum();
-        self.info.add_bytes(0, bytes);
+        self.info.add_bytes(0, bytes as u64);
+        // Whether the client has moved depends on when it was last heard on the first path.
+        if at > 0 {
+            self.with_offloading(cx, QuicOffloading::count);
+        }
         let has_moved = self.state.on_client(at, bytes, cx.now);
         if self.state.handshake().is_some() {
             datagrams.iter().try_for_each(|datagram| self.during_handshake(at, *datagram, cx))?;
             self.release_withheld(at, cx);
             return Ok(());
         }
+        self.before_relay(at, Party::Client, datagrams, cx);
         self.state.paths[at].sockets.send_to_backend(datagrams, cx);
         if has_moved {
+            self.with_offloading(cx, QuicOffloading::take_back);
             self.info.client = self.state.paths[at].tuple.client;
             if self.state.confirm(at) {
                 self.state.paths[0].sockets.enlarge_buffer();
@@ -105,6 +114,7 @@ impl QuicSession {
             }
             (SocketPlace::Attempt(_), None) => return Ok(()),
         };
+        self.before_relay(at, Party::Backend, datagrams, cx);
         let path = &mut self.state.paths[at];
         path.on_backend(cx.now);
         // A datagram that overtook those that wait would make the backend take them for lost.
@@ -193,10 +203,12 @@ impl QuicSession {
 
     pub fn deadline(&self) -> Instant {
         let deadline = self.state.deadline(self.timeouts());
-        self.state.dial().map_or(deadline, |dial| deadline.min(dial.deadline()))
+        let look = self.offloading.as_ref().and_then(|offloading| offloading.deadline());
+        self.state.dial().map(QuicDial::deadline).into_iter().chain(look).fold(deadline, Instant::min)
     }
 
     pub fn on_deadline(&mut self, cx: &QuicContext<'_>) -> SessionStep {
+        self.with_offloading(cx, QuicOffloading::on_deadline);
         let step = self.state.on_deadline(self.timeouts(), cx.now);
         if let (Err(_), Some((dial, _))) = (step, self.state.dialing()) {
             dial.give_up(&mut self.info);
@@ -209,6 +221,27 @@ impl QuicSession {
         self.advance_dial(cx)
     }
 
+    /// Does nothing to a session that the kernel has never been offered.
+    pub fn with_offloading(
+        &mut self,
+        cx: &QuicContext<'_>,
+        step: impl FnOnce(&mut QuicOffloading, &mut OffloadedSession<'_>, &QuicContext<'_>),
+    ) {
+        if let Self { info, state, offloading: Some(offloading) } = self {
+            step(offloading, &mut OffloadedSession { info, state }, cx);
+        }
+    }
+
+    /// Tells offload of datagrams that are about to be relayed on the path `at`.
+    fn before_relay(&mut self, at: usize, from: Party, datagrams: &[Datagram<'_>], cx: &QuicContext<'_>) {
+        if cx.shared.offload.is_some() && at == 0 && self.state.handshake().is_none() {
+            self.offloading.get_or_insert_default();
+            self.with_offloading(cx, |offloading, session, cx| {
+                offloading.before_relay(from, datagrams, session, cx)
+            });
+        }
+    }
+
     fn during_handshake(&mut self, at: usize, datagram: Datagram<'_>, cx: &QuicContext<'_>) -> SessionStep {
         if let Some(hello) = self.state.confirmed_by(datagram.bytes) {
             routing::admit(hello, self.state.paths[0].tuple.server, &mut self.info, cx)?;
@@ -218,7 +251,10 @@ impl QuicSession {
         match self.state.on_client_datagram(datagram)? {
             DatagramFate::Hold => {}
             DatagramFate::Drop(reason) => cx.note_dropped(reason, 1),
-            DatagramFate::Forward => self.state.paths[at].sockets.send_to_backend(&[datagram], cx),
+            DatagramFate::Forward => {
+                self.before_relay(at, Party::Client, &[datagram], cx);
+                self.state.paths[at].sockets.send_to_backend(&[datagram], cx);
+            }
             DatagramFate::Dial => {
                 if let Some((dial, _)) = self.state.dialing() {
                     dial.forward(datagram, &mut self.info, cx);
@@ -251,7 +287,7 @@ impl QuicSession {
         let path = &self.state.paths[at];
         let sent = path.sockets.port.send(path.tuple, datagrams);
         cx.note_dropped(Dropped::SendFailed, sent.dropped);
-        self.info.add_bytes(1, sent.bytes);
+        self.info.add_bytes(1, sent.bytes as u64);
     }
 
     fn needs_extra(&self) -> bool {

@@ -10,6 +10,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::context::{QuicContext, SessionEnd, SessionStep, refuse};
+use super::offloading::QuicOffloading;
 use super::session::QuicSession;
 use super::shared::{Digest, LookupKey, SessionRef};
 use super::sockets::BackendSocket;
@@ -20,7 +21,7 @@ use crate::dataplane::filter::Filter;
 use crate::dataplane::token::{EventTarget, SocketKey};
 use crate::dataplane::woken::WaitingDial;
 use crate::protocol::quic::{self, CloseCode};
-use crate::telemetry::Outcome;
+use crate::telemetry::{Outcome, QuicOffloadResult};
 
 /// Refusals are remembered so that the rest of a refused flight, and its repeats, are answered alike and counted once.
 const REFUSALS_KEPT: usize = 64;
@@ -74,7 +75,14 @@ impl Sessions {
     }
 
     pub fn infos(&self) -> impl Iterator<Item = &ConnectionInfo> {
-        self.all().map(|session| &session.info)
+        self.slots.iter().map(|(_, slot)| &slot.session.info)
+    }
+
+    /// Brings the counters up to date with what the kernel has forwarded.
+    pub fn count_offloaded(&mut self, cx: &QuicContext<'_>) {
+        if cx.shared.offload.is_some() {
+            self.all_mut().for_each(|session| session.with_offloading(cx, QuicOffloading::count));
+        }
     }
 
     /// Ends the sessions that match, and says how many there were.
@@ -103,8 +111,8 @@ impl Sessions {
         }
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &QuicSession> {
-        self.slots.iter().map(|(_, slot)| &slot.session)
+    pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut QuicSession> {
+        self.slots.iter_mut().map(|(_, slot)| &mut slot.session)
     }
 
     /// `None` if the session is another worker's, or has ended.
@@ -180,6 +188,11 @@ impl Sessions {
         let before = std::mem::replace(listed, keys.iter().map(|key| directory.digest(*key)).collect());
         for (key, _) in keys.iter().zip(listed.iter()).filter(|(_, digest)| !before.contains(digest)) {
             directory.insert(*key, handle);
+            if let (Some(offload), LookupKey::Path(tuple)) = (&cx.shared.offload, key)
+                && directory.find(*key).len() > 1
+            {
+                offload.quic.note_shared(tuple.client, tuple.server);
+            }
         }
         for digest in before.into_iter().filter(|digest| !listed.contains(digest)) {
             directory.remove(digest, handle);
@@ -223,7 +236,8 @@ impl Sessions {
 
     fn remove(&mut self, at: usize, cx: &QuicContext<'_>) -> QuicSession {
         let handle = self.handle(at);
-        let SessionSlot { session, timer, listed, memory } = self.slots.remove(at);
+        let SessionSlot { mut session, timer, listed, memory } = self.slots.remove(at);
+        session.with_offloading(cx, QuicOffloading::close);
         for digest in listed {
             cx.shared.quic.directory.remove(digest, handle);
         }
@@ -241,7 +255,10 @@ impl Sessions {
 
     /// The one way in which a session ends.
     fn finish(&mut self, at: usize, SessionEnd { ending, code }: SessionEnd, cx: &mut QuicContext<'_>) {
-        let QuicSession { info, state } = self.remove(at, cx);
+        let QuicSession { mut info, state, offloading } = self.remove(at, cx);
+        // The access log says whether the kernel has ever forwarded the session.
+        info.is_offloaded =
+            offloading.is_some_and(|offloading| offloading.has_had(QuicOffloadResult::Offloaded));
         // Once the backend has sent an Initial, the client would ignore ours, which has another id.
         if let Some((code, handshake)) = code.zip(state.handshake()).filter(|_| state.ids.is_empty()) {
             let path = &state.paths[0];

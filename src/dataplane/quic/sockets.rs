@@ -104,4 +104,12 @@ impl BackendSocket {
         cx.note_dropped(Dropped::SendFailed, sent.dropped);
         sent
     }
+
+    /// Sends an empty datagram, whose loss isn't counted.
+    pub fn probe(&self, cx: &QuicContext<'_>) {
+        let empty = [Datagram { bytes: &[], ecn: 0 }];
+        let sent = udp::send(&self.socket, Recipient::Connected { is_ipv4: self.is_ipv4 }, &empty);
+        // The send has taken the error of an earlier datagram, which no read will now report.
+        cx.note_dropped(Dropped::SendFailed, sent.was_refused.into());
+    }
 }

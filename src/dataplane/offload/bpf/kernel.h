@@ -39,6 +39,7 @@ enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_SK_STORAGE = 24, MAP_R
 enum { BPF_F_NO_PREALLOC = 1, BPF_F_MMAPABLE = 1 << 10 };
 enum { BPF_ANY = 0, BPF_NOEXIST = 1 };
 enum { BPF_F_INGRESS = 1, BPF_F_RECOMPUTE_CSUM = 1, BPF_F_PSEUDO_HDR = 1 << 4, BPF_F_CURRENT_NETNS = -1 };
+enum { BPF_F_MARK_MANGLED_0 = 1 << 5 };
 
 // A map is described by the types of a struct's members.
 #define NUMBER(name, value) int(*name)[value]
@@ -111,8 +112,10 @@ HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(9, long, bpf_skb_store_bytes, struct __sk_buff *, u32 at, const void *from, u32 len, u64 flags);
 HELPER(11, long, bpf_l4_csum_replace, struct __sk_buff *, u32 at, u64 from, u64 to, u64 flags);
 HELPER(13, long, bpf_clone_redirect, struct __sk_buff *, u32 ifindex, u64 flags);
+HELPER(23, long, bpf_redirect, u32 ifindex, u64 flags);
 HELPER(26, long, bpf_skb_load_bytes, const void *skb, u32 at, void *to, u32 len);
 HELPER(28, s64, bpf_csum_diff, const void *from, u32 from_len, const void *to, u32 to_len, u32 seed);
+HELPER(46, u64, bpf_get_socket_cookie, struct __sk_buff *);
 HELPER(86, long, bpf_sk_release, void *sock);
 HELPER(95, struct bpf_sock *, bpf_sk_fullsock, struct bpf_sock *);
 HELPER(99, struct bpf_sock *, bpf_skc_lookup_tcp, void *skb, void *tuple, u32 len, u64 netns, u64 flags);
@@ -122,3 +125,4 @@ HELPER(130, long, bpf_ringbuf_output, void *ring, const void *from, u64 len, u64
 HELPER(137, struct tcp_sock *, bpf_skc_to_tcp_sock, void *sock);
 HELPER(152, long, bpf_redirect_neigh, u32 ifindex, void *next_hop, int len, u64 flags);
 HELPER(160, u64, bpf_ktime_get_coarse_ns, void);
+HELPER(163, long, bpf_check_mtu, struct __sk_buff *, u32 ifindex, u32 *len, s32 change, u64 flags);

@@ -1,9 +1,11 @@
 // Joins a client's TCP connection to its backend's at the packet level. Whatever belongs to no switched flow goes on
 // to the next tc program, unchanged. The work is in functions that aren't inlined, to keep within BPF's small stack.
+// `quic.h` has all that is done to UDP.
 
 #include "decide.h"
 #include "forward.h"
 #include "icmp.h"
+#include "quic.h"
 
 #define STEP static __attribute__((noinline))
 
@@ -52,6 +54,8 @@ SECTION("classifier") int snigate_ingress(struct __sk_buff *skb)
         return TCX_NEXT;
     if (packet.protocol == (packet.is_v6 ? ICMPV6 : ICMP))
         return on_icmp(skb, &packet);
+    if (packet.protocol == UDP)
+        return forward_quic(skb, &packet);
     if (!read_tcp(skb, &packet) || !find_incoming(skb, &packet, &view))
         return TCX_NEXT;
     if (!is_switched(SHARED(view.flow->state)) && on_undecided(skb, &packet, &view))
@@ -73,7 +77,11 @@ SECTION("classifier") int snigate_egress(struct __sk_buff *skb)
         return TCX_NEXT;
     struct packet packet = {};
     struct view view;
-    if (!read_ip(skb, &packet) || !read_tcp(skb, &packet))
+    if (!read_ip(skb, &packet))
+        return TCX_NEXT;
+    if (packet.protocol == UDP)
+        return watch_quic(skb, &packet);
+    if (!read_tcp(skb, &packet))
         return TCX_NEXT;
     struct tuple tuple = tuple_of_outgoing(&packet.ip, packet.is_v6, packet.tcp.source, packet.tcp.destination);
     u32 state = find_flow(&tuple, &view) ? SHARED(view.flow->state) : FREE;

@@ -1,5 +1,6 @@
 //! The ingress program on single packets, through `BPF_PROG_TEST_RUN`. It is attached to nothing.
 
+mod quic;
 mod wire;
 
 use std::net::{IpAddr, SocketAddr};

@@ -73,7 +73,7 @@ pub fn too_big(from: IpAddr, to: IpAddr, quoted: &[u8]) -> Vec<u8> {
     frame(from, to, [0, 64, protocol], message, 2)
 }
 
-fn frame(
+pub fn frame(
     from: IpAddr,
     to: IpAddr,
     [class, hops, protocol]: [u8; 3],
