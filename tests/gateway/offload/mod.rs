@@ -18,6 +18,7 @@ mod forwarded;
 mod host;
 mod mtu;
 mod operating;
+mod quic;
 mod taken;
 mod traps;
 mod upgrades;

@@ -3,7 +3,7 @@
 mod flights;
 mod forged;
 mod limits;
-mod others;
+pub mod others;
 mod racing;
 mod sessions;
 pub mod wire;

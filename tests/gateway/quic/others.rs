@@ -11,9 +11,10 @@ use super::wire::*;
 use crate::harness::tls::Authority;
 use crate::harness::*;
 
-struct Site {
-    gateway: Gateway,
-    folder: Folder,
+/// In the lab, its gateway offloads.
+pub struct Site {
+    pub gateway: Gateway,
+    pub folder: Folder,
     server: SocketAddr,
     _process: Process,
 }
@@ -21,7 +22,12 @@ struct Site {
 impl Site {
     fn start(ingress: Manifest, server: impl FnOnce(SocketAddr, &Folder) -> Command) -> Self {
         let folder = Folder::empty();
-        let address = free_address();
+        let mut address = free_address();
+        let mut options = Gateway::options().workers(3);
+        if lab::is_open() {
+            address.set_ip(lab::BACKEND.into());
+            options = options.relay(RelayPath::Offload);
+        }
         let (certificate, key) = Authority::generate().issue_pem(HOST);
         folder.write("cert.pem", certificate);
         folder.write("key.pem", key);
@@ -29,28 +35,23 @@ impl Site {
         let server = Process::spawn(server(address, &folder).current_dir(folder.path("")));
         let listed = format!("{:08X}:{:04X}", u32::from_le_bytes(octets(address)), address.port());
         wait_until("the server to listen", || {
-            std::fs::read_to_string("/proc/net/udp").unwrap().contains(&listed)
+            std::fs::read_to_string(server.proc("net/udp")).unwrap().contains(&listed)
         });
         // gtlsclient asks for this name whenever it is given an address.
         let manifests = shop(ingress, address) + &route("local", "localhost", address);
-        Self {
-            gateway: Gateway::options().workers(3).start(manifests),
-            folder,
-            server: address,
-            _process: server,
-        }
+        Self { gateway: options.start(manifests), folder, server: address, _process: server }
     }
 
-    fn ngtcp2(ingress: Manifest, flags: &[&str]) -> Self {
+    pub fn ngtcp2(ingress: Manifest, flags: &[&str]) -> Self {
         Self::start(ingress, |address, _| {
-            let mut command = Command::new("/usr/sbin/gtlsserver");
+            let mut command = command_on("backend", "/usr/sbin/gtlsserver");
             command.args(["-q", "-d", "www"]).args(flags);
             command.args([&address.ip().to_string(), &address.port().to_string(), "key.pem", "cert.pem"]);
             command
         })
     }
 
-    fn caddy() -> Self {
+    pub fn caddy() -> Self {
         Self::start(ingress(), |address, folder| {
             let ip = address.ip();
             let port = address.port();
@@ -58,7 +59,7 @@ impl Site {
                 "Caddyfile",
                 format!("{{\nadmin off\nauto_https off\n}}\n:{port} {{\nbind {ip}\ntls cert.pem key.pem\nrespond / \"served over {{http.request.proto}}\"\nroot * www\nfile_server\n}}\n"),
             );
-            let mut command = Command::new("caddy");
+            let mut command = command_on("backend", "caddy");
             command
                 .arg("run")
                 .env("HOME", folder.path(""))
@@ -69,7 +70,7 @@ impl Site {
     }
 
     fn client(&self, gateway: SocketAddr, flags: &[&str]) -> Output {
-        let mut command = Command::new("gtlsclient");
+        let mut command = command_on("client", "gtlsclient");
         command.current_dir(self.folder.path("")).args([
             "--exit-on-all-streams-close",
             "--download=.",
@@ -93,9 +94,41 @@ impl Site {
     }
 
     #[track_caller]
-    fn download(&self, flags: &[&str]) -> Output {
+    pub fn download(&self, flags: &[&str]) -> Output {
         self.download_at(self.gateway.address, flags)
     }
+
+    /// Has Chromium print the page at `path`.
+    pub fn browse(&self, path: &str) -> Output {
+        let key =
+            rcgen::KeyPair::from_pem(&std::fs::read_to_string(self.folder.path("key.pem")).unwrap()).unwrap();
+        let pin = BASE64
+            .encode(ring::digest::digest(&ring::digest::SHA256, &key.subject_public_key_info()).as_ref());
+        let ip = self.gateway.address.ip();
+        let port = self.gateway.address.port();
+        let mut chromium = command_on("client", "chromium");
+        chromium.args([
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--no-proxy-server",
+            "--disable-background-networking",
+            "--dump-dom",
+        ]);
+        chromium.args([
+            format!("--user-data-dir={}", self.folder.path("profile").display()),
+            format!("--origin-to-force-quic-on={HOST}:{port}"),
+            format!("--ignore-certificate-errors-spki-list={pin}"),
+            format!("--host-resolver-rules=MAP {HOST} {ip}, MAP * ~NOTFOUND"),
+            format!("https://{HOST}:{port}{path}"),
+        ]);
+        run(&mut chromium)
+    }
+}
+
+/// Outside the lab, every machine is this one.
+fn command_on(machine: &str, program: &str) -> Command {
+    namespace::on(lab::is_open().then_some(machine), program)
 }
 
 fn octets(address: SocketAddr) -> [u8; 4] {
@@ -172,29 +205,7 @@ fn early_data_is_accepted_beside_silent_endpoints() {
 #[ignore = "needs Chromium and Caddy"]
 fn chromium_loads_a_page_over_http_3() {
     let site = Site::caddy();
-    let key =
-        rcgen::KeyPair::from_pem(&std::fs::read_to_string(site.folder.path("key.pem")).unwrap()).unwrap();
-    let pin =
-        BASE64.encode(ring::digest::digest(&ring::digest::SHA256, &key.subject_public_key_info()).as_ref());
-    let ip = site.gateway.address.ip();
-    let port = site.gateway.address.port();
-    let mut chromium = Command::new("chromium");
-    chromium.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--no-proxy-server",
-        "--disable-background-networking",
-        "--dump-dom",
-    ]);
-    chromium.args([
-        format!("--user-data-dir={}", site.folder.path("profile").display()),
-        format!("--origin-to-force-quic-on={HOST}:{port}"),
-        format!("--ignore-certificate-errors-spki-list={pin}"),
-        format!("--host-resolver-rules=MAP {HOST} {ip}, MAP * ~NOTFOUND"),
-        format!("https://{HOST}:{port}/"),
-    ]);
-    run(&mut chromium).prints("served over HTTP/3");
+    site.browse("/").prints("served over HTTP/3");
     assert_eq!(site.gateway.json("/connections")["connections"][0]["protocol"], json!("quic"));
 }
 
