@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::common::Subject;
+use super::common::{SNIGATE_VARIABLE, Subject};
+use crate::host::namespace;
 use crate::{host, quic};
 
 #[derive(clap::Args)]
@@ -17,13 +18,24 @@ pub struct Quic {
     /// How many idle sessions the memory is measured with
     #[arg(long, value_name = "N", default_value = "3000")]
     idle_sessions: usize,
+
+    /// Put the proxies in a second namespace, count all CPU, and let snigate offload (needs root and clang)
+    #[arg(long, conflicts_with_all = ["no_namespace", "idle_sessions"])]
+    offload: bool,
 }
 
 impl Quic {
     pub fn run(self) -> Result<()> {
-        let program = self.subject.snigate()?;
+        let program = self.subject.snigate_with(self.offload)?;
+        if self.offload {
+            namespace::enter_split([(SNIGATE_VARIABLE, program.as_path())])?;
+        }
         let core = self.subject.isolate(Some(&program))?.proxy;
         host::raise_file_limit()?;
-        crate::wire::quic::runtime()?.block_on(quic::compare(&program, core, self.rounds, self.idle_sessions))
+        let runtime = crate::wire::quic::runtime()?;
+        match self.offload {
+            true => quic::offload::compare(&runtime, &program, core, self.rounds),
+            false => runtime.block_on(quic::compare(&program, core, self.rounds, self.idle_sessions)),
+        }
     }
 }

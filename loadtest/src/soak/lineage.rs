@@ -74,21 +74,27 @@ impl Lineage {
         bury(old)
     }
 
-    /// Waits until the kernel's table of tuples is empty. Gives how many connections were offloaded, and of how many.
+    /// Waits until the kernel's tables of tuples are empty. Gives how many connections were offloaded, and of how many.
     pub fn offloaded_at_rest(&self) -> Result<(u64, u64)> {
         wait_for("every flow to be freed", || {
-            Ok(self.get("/metrics")?.contains("\nsnigate_offload_flows 0\n"))
+            let metrics = self.get("/metrics")?;
+            Ok(["\nsnigate_offload_flows 0\n", "\nsnigate_quic_offload_flows 0\n"]
+                .iter()
+                .all(|line| metrics.contains(line)))
         })?;
         let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", self.pid))?.flatten();
-        let mut facts = descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok());
-        let hash_map = facts.find(|facts| facts.contains("map_type:\t1\n")).context("no table of tuples")?;
-        let id = hash_map
-            .lines()
-            .find_map(|line| line.strip_prefix("map_id:\t"))
-            .context("a map without an id")?;
-        let dump = Command::new("/usr/sbin/bpftool").args(["--json", "map", "dump", "id", id]).output();
-        let entries = String::from_utf8(dump.context("can't run bpftool")?.stdout)?;
-        ensure!(entries.trim() == "[]", "entries are left in the kernel: {entries}");
+        let facts = descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok());
+        let hash_maps: Vec<_> = facts.filter(|facts| facts.contains("map_type:\t1\n")).collect();
+        ensure!(!hash_maps.is_empty(), "no table of tuples");
+        for hash_map in hash_maps {
+            let id = hash_map
+                .lines()
+                .find_map(|line| line.strip_prefix("map_id:\t"))
+                .context("a map without an id")?;
+            let dump = Command::new("/usr/sbin/bpftool").args(["--json", "map", "dump", "id", id]).output();
+            let entries = String::from_utf8(dump.context("can't run bpftool")?.stdout)?;
+            ensure!(entries.trim() == "[]", "entries are left in the kernel: {entries}");
+        }
         gateway::offloaded(self.admin)
     }
 

@@ -124,6 +124,7 @@ fn play(mut faults: Faults, duration: Duration, offload: bool) -> Result<()> {
         upgrades: upgrades as usize,
         streams_moved,
         offloaded,
+        offloaded_by_quic: offload.then(|| outcomes::offloaded_by_quic(&faults.gateway)).transpose()?,
         dropped_by_firewall: offload.then(|| faults.network.dropped_by_firewall()).transpose()?,
         failed_queries: faults.nameserver.failed_queries(),
         retransmissions: network::retransmissions().unwrap_or(0),

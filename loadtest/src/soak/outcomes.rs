@@ -17,7 +17,7 @@ pub fn wait_for_none_open(gateway: &Lineage) -> Result<()> {
     wait_for("the offloaded connections to end", || {
         let list: serde_json::Value = serde_json::from_str(&gateway.get("/connections")?)?;
         let open = list["connections"].as_array().context("no list of connections")?;
-        Ok(open.iter().all(|connection| connection["offloaded"] == false))
+        Ok(open.iter().all(|connection| connection["offloaded"] == false || connection["protocol"] == "quic"))
     })?;
     ensure!(since.elapsed() < STALL, "an offloaded connection's end was noticed late");
     wait_for("the sessions to end", || Ok(!gateway.get("/connections")?.contains("\"quic\"")))
@@ -40,6 +40,13 @@ pub fn logged(gateway: &Lineage, has_protocol: fn(&str) -> bool) -> Result<Outco
         }
     }
     Ok(outcomes)
+}
+
+/// How many of the QUIC sessions in the access log the kernel has forwarded.
+pub fn offloaded_by_quic(gateway: &Lineage) -> Result<u64> {
+    let log = fs::read_to_string(gateway.access_log())?;
+    let lines = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    Ok(lines.filter(|line| line["protocol"] == "quic" && line["offloaded"] == true).count() as u64)
 }
 
 /// Expects the counters and the log to agree, once the log has caught up.

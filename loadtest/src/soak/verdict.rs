@@ -25,6 +25,7 @@ pub struct Verdict<'a> {
     pub streams_moved: usize,
     /// How many connections were offloaded, and of how many that reached a backend.
     pub offloaded: Option<(u64, u64)>,
+    pub offloaded_by_quic: Option<u64>,
     pub dropped_by_firewall: Option<u64>,
     pub failed_queries: u64,
     pub retransmissions: u64,
@@ -54,6 +55,10 @@ impl Verdict<'_> {
             (ledger.whole_by_forward > 0, "no connection got through `forward`"),
             (outcomes.values().sum::<u64>() == ledger.made, "the outcomes don't add up"),
             (self.offloaded.is_none_or(|(offloaded, all)| offloaded > all / 2), "too few were offloaded"),
+            (
+                self.offloaded_by_quic.is_none_or(|offloaded| offloaded > ledger.whole_by_quic / 2),
+                "too few QUIC sessions were offloaded",
+            ),
             (self.dropped_by_firewall != Some(0), "the firewall forgot no connection"),
             (timeouts == ledger.stalled, "the hello timeouts aren't the stalled hellos"),
             (end.kibibytes <= warm.kibibytes + MEMORY_SLACK_KIB, "memory grew"),
@@ -90,6 +95,9 @@ impl fmt::Display for Verdict<'_> {
         writeln!(f, "hand-overs   {} long streams moved", self.streams_moved)?;
         if let Some((offloaded, all)) = self.offloaded {
             writeln!(f, "offloaded    {offloaded} of {all}, with no entry left in the kernel")?;
+        }
+        if let Some(offloaded) = self.offloaded_by_quic {
+            writeln!(f, "offloaded    {offloaded} QUIC sessions")?;
         }
         if let Some(dropped) = self.dropped_by_firewall {
             writeln!(f, "firewall     {dropped} packets dropped as invalid")?;

@@ -1,5 +1,7 @@
 //! What QUIC costs in snigate and in nginx's UDP proxy, in short turns by shuffled order.
 
+pub mod offload;
+
 use std::fs;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -16,6 +18,7 @@ use crate::contender::gateway;
 use crate::contender::manifests::{manifest, tls_route};
 use crate::contender::peer::Peer;
 use crate::contender::process::{self, Process};
+use crate::host::namespace;
 use crate::host::usage::Family;
 use crate::stats::Spread;
 use crate::wire::quic;
@@ -31,26 +34,58 @@ struct Workload {
     connections: usize,
     /// The bytes of one exchange, to the backend and back.
     bytes: [u64; 2],
-    /// From CPU seconds for each exchange to the unit.
+    /// From CPU seconds to the unit.
     scale: f64,
+    /// How many exchanges make the GiB or the round trip that the name speaks of.
+    exchanges: f64,
 }
 
 const WORKLOADS: [Workload; 4] = [
-    Workload { name: "GiB down", unit: "ms", connections: 4, bytes: [0, 4 << 20], scale: 256e3 },
-    Workload { name: "GiB up", unit: "ms", connections: 4, bytes: [4 << 20, 0], scale: 256e3 },
-    Workload { name: "round trip, 64 at once", unit: "µs", connections: 64, bytes: [100, 100], scale: 1e6 },
-    Workload { name: "round trip, alone", unit: "µs", connections: 1, bytes: [100, 100], scale: 1e6 },
+    Workload {
+        name: "GiB down",
+        unit: "ms",
+        connections: 4,
+        bytes: [0, 4 << 20],
+        scale: 1e3,
+        exchanges: 256.0,
+    },
+    Workload {
+        name: "GiB up",
+        unit: "ms",
+        connections: 4,
+        bytes: [4 << 20, 0],
+        scale: 1e3,
+        exchanges: 256.0,
+    },
+    Workload {
+        name: "round trip, 64 at once",
+        unit: "µs",
+        connections: 64,
+        bytes: [100, 100],
+        scale: 1e6,
+        exchanges: 1.0,
+    },
+    Workload {
+        name: "round trip, alone",
+        unit: "µs",
+        connections: 1,
+        bytes: [100, 100],
+        scale: 1e6,
+        exchanges: 1.0,
+    },
 ];
 
 struct Proxy {
     process: Process,
     address: SocketAddr,
+    /// Only snigate has one.
+    admin: Option<SocketAddr>,
     _folder: TempDir,
 }
 
 pub async fn compare(program: &Path, core: usize, rounds: usize, idle_sessions: usize) -> Result<()> {
     let backend = quic::serve((Ipv4Addr::LOCALHOST, 0).into(), 0)?;
-    let start = || anyhow::Ok([Proxy::snigate(program, core, backend)?, Proxy::nginx(core, backend)?]);
+    let start = || anyhow::Ok([Proxy::snigate(program, &[], core, backend)?, Proxy::nginx(core, backend)?]);
     let proxies = start()?;
     let out = &mut io::stdout();
     writeln!(out, "{:30} {:>12} {:>12}  ratio [quartiles]", "", "snigate", "nginx")?;
@@ -80,7 +115,7 @@ pub async fn compare(program: &Path, core: usize, rounds: usize, idle_sessions: 
 }
 
 impl Proxy {
-    fn snigate(program: &Path, core: usize, backend: SocketAddr) -> Result<Self> {
+    fn snigate(program: &Path, flags: &[&str], core: usize, backend: SocketAddr) -> Result<Self> {
         let (folder, [address, admin]) =
             (TempDir::with_prefix("snigate-loadtest-")?, process::free_addresses()?);
         let config = folder.path().join("routes.yaml");
@@ -89,33 +124,51 @@ impl Proxy {
             manifest("DeploymentConfig", "backend", &format!("endpoints: ['{backend}'], quic: true"));
         fs::write(&config, ingress + &backend + &tls_route("site", HOST, "backend"))?;
         let mut command = Process::command(program, core)?;
-        command.args(["run", "--workers=1", "--admin", &admin.to_string(), "--config"]).arg(config);
+        command
+            .args(["run", "--workers=1", "--admin", &admin.to_string(), "--config"])
+            .arg(config)
+            .args(flags);
         gateway::remove_variables(&mut command, &["SNIGATE_"]);
         let is_ready = || gateway::get(admin, "/readyz").is_ok_and(|body| body.is_some());
-        Ok(Self { process: Process::start(command, folder.path(), is_ready)?, address, _folder: folder })
+        Ok(Self {
+            process: Process::start(command, folder.path(), is_ready)?,
+            address,
+            admin: Some(admin),
+            _folder: folder,
+        })
     }
 
     fn nginx(core: usize, backend: SocketAddr) -> Result<Self> {
         let folder = TempDir::with_prefix("snigate-loadtest-")?;
         let (process, address) = Peer::start_udp(core, folder.path(), backend)?;
-        Ok(Self { process, address, _folder: folder })
+        Ok(Self { process, address, admin: None, _folder: folder })
     }
 
-    /// Each has a socket of its own, since nginx tells them apart by nothing else.
-    async fn connect(&self, count: usize) -> Result<Vec<Connection>> {
-        let mut connections = Vec::new();
-        for _ in 0..count {
-            let connection = quic::client(self.address.ip())?.connect(self.address, HOST)?.await?;
-            quic::exchange(&connection, 0, 1, 1).await?;
-            connections.push(connection);
-        }
-        Ok(connections)
-    }
-
-    async fn turn(&self, &Workload { connections, bytes: [up, down], scale, .. }: &Workload) -> Result<f64> {
-        let connections = self.connect(connections).await?;
+    async fn turn(&self, workload: &Workload) -> Result<f64> {
+        let connections = connect(self.address, workload.connections).await?;
         let family = Family::of(self.process.id());
         let before = family.cpu()?;
+        let amount = workload.play(connections).await?;
+        Ok(family.cpu()?.since(&before).as_secs_f64() * workload.scale / amount)
+    }
+
+    /// The resident bytes that each further session adds.
+    async fn idle(&self, count: usize) -> Result<f64> {
+        let resident = async || {
+            tokio::time::sleep(QUIET).await;
+            anyhow::Ok(Family::of(self.process.id()).footprint()?.resident_bytes as f64)
+        };
+        let _warm = connect(self.address, 100).await?;
+        let before = resident().await?;
+        let _held = connect(self.address, count).await?;
+        Ok((resident().await? - before) / count as f64)
+    }
+}
+
+impl Workload {
+    /// Keeps the connections busy for one turn, and says how many GiB or round trips they made.
+    async fn play(&self, connections: Vec<Connection>) -> Result<f64> {
+        let [up, down] = self.bytes;
         let end = Instant::now() + TURN;
         let mut tasks = JoinSet::new();
         for connection in connections {
@@ -129,18 +182,17 @@ impl Proxy {
             });
         }
         let count: u32 = tasks.join_all().await.into_iter().sum::<Result<_>>()?;
-        Ok(family.cpu()?.since(&before).as_secs_f64() * scale / f64::from(count))
+        Ok(f64::from(count) / self.exchanges)
     }
+}
 
-    /// The resident bytes that each further session adds.
-    async fn idle(&self, count: usize) -> Result<f64> {
-        let resident = async || {
-            tokio::time::sleep(QUIET).await;
-            anyhow::Ok(Family::of(self.process.id()).footprint()?.resident_bytes as f64)
-        };
-        let _warm = self.connect(100).await?;
-        let before = resident().await?;
-        let _held = self.connect(count).await?;
-        Ok((resident().await? - before) / count as f64)
+/// Each has a socket of its own, since nginx tells them apart by nothing else.
+async fn connect(address: SocketAddr, count: usize) -> Result<Vec<Connection>> {
+    let mut connections = Vec::new();
+    for _ in 0..count {
+        let connection = quic::client(namespace::load_ip().into())?.connect(address, HOST)?.await?;
+        quic::exchange(&connection, 0, 1, 1).await?;
+        connections.push(connection);
     }
+    Ok(connections)
 }
