@@ -17,6 +17,7 @@ use crate::names::Routes;
 use crate::workload::Workload;
 
 const SNIGATE: &str = "snigate";
+const NAT: &str = "nat";
 const DIRECT: &str = "direct";
 
 #[derive(clap::Args)]
@@ -37,7 +38,7 @@ pub struct Compare {
     #[arg(long)]
     guards: bool,
 
-    /// Put the proxies in a second namespace, count all CPU, and let snigate offload (needs root and clang)
+    /// Put each proxy in a namespace of its own, count all CPU, and let snigate offload (needs root, clang and nft)
     #[arg(long, conflicts_with_all = ["no_namespace", "guards", "rate"])]
     offload: bool,
 
@@ -106,7 +107,8 @@ impl Compare {
         };
         let mut entries = Vec::new();
         if self.wants(SNIGATE) && self.offload {
-            entries.push(Entry::new(SNIGATE, gateway(None, vec!["--offload=all".to_owned()])?));
+            let offloading = Entry::new(SNIGATE, gateway(None, vec!["--offload=all".to_owned()])?);
+            entries.push(Entry { baseline: self.wants(NAT).then(|| NAT.to_owned()), ..offloading });
             entries.push(Entry::new("relay", gateway(None, Vec::new())?));
         } else if self.wants(SNIGATE) {
             entries.push(Entry::new(SNIGATE, gateway(None, Vec::new())?));
@@ -133,6 +135,9 @@ impl Compare {
                 eprintln!("leaving out {name}, which isn't installed");
             }
         }
+        if self.wants(NAT) && (self.offload || !self.contenders.is_empty()) {
+            entries.push(Entry::new(NAT, Kind::Nat));
+        }
         if self.wants(DIRECT) || self.offload {
             entries.push(Entry::new(DIRECT, Kind::Direct));
         }
@@ -156,7 +161,7 @@ impl Variant {
 }
 
 fn built_in_names() -> Vec<&'static str> {
-    [SNIGATE, DIRECT].into_iter().chain(PEERS.map(|(name, _)| name)).collect()
+    [SNIGATE, NAT, DIRECT].into_iter().chain(PEERS.map(|(name, _)| name)).collect()
 }
 
 fn resolve(text: &str) -> Result<SocketAddr> {

@@ -37,7 +37,7 @@ impl Gateway {
         manifests::write(&config, setting.routes, backend, self.is_guarded)?;
         let [listen, admin] = process::free_addresses()?;
 
-        let mut command = Process::command(&self.program, setting.core)?;
+        let mut command = Process::command_at(listen.ip(), &self.program, setting.core)?;
         command.arg("run").arg("--config").arg(config);
         command.args(["--listen", &listen.to_string()]);
         // snigate refuses a flag given twice, so ours give way.

@@ -16,6 +16,7 @@ use self::gateway::Gateway;
 use self::peer::Peer;
 use self::process::Process;
 use crate::backend::{Backend, Lookups};
+use crate::host::namespace;
 use crate::host::usage::Family;
 use crate::load::{Load, Names, Target};
 use crate::names::{Answers, Dial, Routes};
@@ -33,6 +34,8 @@ pub struct Entry {
 pub enum Kind {
     Gateway(Gateway, Setting),
     Peer(Peer, Setting),
+    /// nftables' `dnat` with `masquerade`, which reads no name: the limit for offload.
+    Nat,
     /// No proxy: shows what the generator alone can do.
     Direct,
     /// Somebody else's gateway, with a backend of its own behind it.
@@ -56,6 +59,7 @@ pub struct Setting {
 pub enum Role {
     Subject,
     Peer,
+    Limit,
     Direct,
 }
 
@@ -82,6 +86,7 @@ impl Entry {
         match self.kind {
             Kind::Gateway(..) | Kind::Remote { .. } => Role::Subject,
             Kind::Peer(..) => Role::Peer,
+            Kind::Nat => Role::Limit,
             Kind::Direct => Role::Direct,
         }
     }
@@ -90,7 +95,7 @@ impl Entry {
     pub fn routes(&self) -> Option<Routes> {
         match &self.kind {
             Kind::Gateway(_, setting) | Kind::Peer(_, setting) => Some(setting.routes),
-            Kind::Direct | Kind::Remote { .. } => None,
+            Kind::Nat | Kind::Direct | Kind::Remote { .. } => None,
         }
     }
 
@@ -98,7 +103,7 @@ impl Entry {
         match &self.kind {
             Kind::Gateway(gateway, _) => process::version(&gateway.program, "--version"),
             Kind::Peer(peer, _) => peer.version(),
-            Kind::Direct | Kind::Remote { .. } => None,
+            Kind::Nat | Kind::Direct | Kind::Remote { .. } => None,
         }
     }
 
@@ -126,8 +131,12 @@ impl Entry {
                 ((process, address), setting)
             }
             Kind::Peer(peer, setting) => (peer.start(setting, folder.path(), backend.address())?, setting),
-            Kind::Direct => {
-                let target = Target::new(backend.address(), Routes::exact(1).hosts().collect());
+            Kind::Nat | Kind::Direct => {
+                let mut address = backend.address();
+                if let Kind::Nat = self.kind {
+                    address.set_ip(namespace::new_nat()?);
+                }
+                let target = Target::new(address, Routes::exact(1).hosts().collect());
                 return Ok(Contender { entry, target, proxy: None, backend: Some(backend), offloading });
             }
             Kind::Remote { address, name } => {

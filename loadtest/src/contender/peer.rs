@@ -51,7 +51,7 @@ impl Peer {
         let [listen] = process::free_addresses()?;
         let site = Site { setting, folder, listen, backend };
         let config = folder.join("proxy.conf");
-        let mut command = Process::command(&program, setting.core)?;
+        let mut command = Process::command_at(listen.ip(), &program, setting.core)?;
         let text = match self {
             Self::Haproxy { splice } => {
                 command.args(["-db", "-f"]).arg(&config);
@@ -87,7 +87,7 @@ stream {{ server {{ listen {listen} udp rcvbuf=4m sndbuf=4m; proxy_pass {backend
 "
         );
         fs::write(folder.join("proxy.conf"), text)?;
-        let mut command = Process::command(&program, core)?;
+        let mut command = Process::command_at(listen.ip(), &program, core)?;
         command.arg("-p").arg(folder).args(["-c", "proxy.conf"]);
         Ok((Process::start(command, folder, || folder.join("nginx.pid").exists())?, listen))
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -23,10 +23,15 @@ pub struct Process {
 }
 
 impl Process {
-    /// A command that runs `program` on `core`, by way of [`Launch`].
+    /// A command that runs `program` on `core`, beside the load.
     pub fn command(program: &Path, core: usize) -> Result<Command> {
+        Self::command_at(Ipv4Addr::LOCALHOST.into(), program, core)
+    }
+
+    /// A command that runs `program` on `core` of the host that [`free_addresses`] has given, by way of [`Launch`].
+    pub fn command_at(host: IpAddr, program: &Path, core: usize) -> Result<Command> {
         let mut command = Command::new(env::current_exe()?);
-        command.args(["launch", &std::process::id().to_string(), &core.to_string(), "--"]);
+        command.args(["launch", &std::process::id().to_string(), &host.to_string(), &core.to_string(), "--"]);
         command.arg(program);
         Ok(command)
     }
@@ -73,6 +78,7 @@ impl Drop for Process {
 #[derive(clap::Args)]
 pub struct Launch {
     parent: i32,
+    host: IpAddr,
     core: usize,
     program: PathBuf,
     arguments: Vec<OsString>,
@@ -83,17 +89,18 @@ impl Launch {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         ensure!(getppid() == Pid::from_raw(self.parent), "the load test has already ended");
         host::pin(self.core)?;
-        namespace::join_proxies()?;
+        namespace::join(self.host)?;
         let error = Command::new(&self.program).args(self.arguments).exec();
         Err(error).with_context(|| format!("can't run {}", self.program.display()))
     }
 }
 
-/// Addresses for a proxy, all different, that were free a moment ago.
+/// Addresses for a new proxy, all different, that were free a moment ago.
 pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
     let find = || {
-        namespace::join_proxies()?;
-        let mut addresses = [SocketAddr::from((namespace::proxy_ip(), 0)); N];
+        let host = namespace::new_host()?;
+        namespace::join(host)?;
+        let mut addresses = [SocketAddr::new(host, 0); N];
         let mut held = Vec::new();
         for address in &mut addresses {
             let listener = TcpListener::bind(*address)?;

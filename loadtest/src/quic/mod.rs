@@ -123,7 +123,7 @@ impl Proxy {
         let backend =
             manifest("DeploymentConfig", "backend", &format!("endpoints: ['{backend}'], quic: true"));
         fs::write(&config, ingress + &backend + &tls_route("site", HOST, "backend"))?;
-        let mut command = Process::command(program, core)?;
+        let mut command = Process::command_at(address.ip(), program, core)?;
         command
             .args(["run", "--workers=1", "--admin", &admin.to_string(), "--config"])
             .arg(config)

@@ -79,7 +79,7 @@ fn write_bar(out: &mut Formatter<'_>, score: &Score, unit: &str, scale: f64) -> 
     let (colour, weight) = match score.role {
         Role::Subject => ("#2f80ed", 600),
         Role::Peer => ("#9aa5b1", 400),
-        Role::Direct => ("#dde2e8", 400),
+        Role::Limit | Role::Direct => ("#dde2e8", 400),
     };
     let ratio = score.to_best_peer.or(score.to_baseline);
     let ratio = ratio.map(|ratio| format!(" · {:.2}×", ratio.median)).unwrap_or_default();
