@@ -42,6 +42,10 @@ pub struct Compare {
     #[arg(long, conflicts_with_all = ["no_namespace", "guards", "rate"])]
     offload: bool,
 
+    /// TCP's congestion control, for the load and every contender [default: the machine's]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["no_namespace", "target"])]
+    congestion_control: Option<String>,
+
     /// How many names each proxy routes; clients use them all
     #[arg(long, value_name = "N", default_value = "1")]
     routes: NonZeroUsize,
@@ -91,6 +95,7 @@ impl Compare {
             namespace::enter_split(snigate.as_deref().map(|path| (SNIGATE_VARIABLE, path)))?;
         }
         let cores = self.common.subject.isolate(snigate.as_deref())?;
+        self.congestion_control.as_deref().map(namespace::set_congestion_control).transpose()?;
         let setting = Setting {
             core: cores.proxy,
             routes: Routes::exact(self.routes.get()),

@@ -4,7 +4,7 @@
 //! table can be kept small without touching the machine's settings.
 
 use std::env;
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -18,6 +18,8 @@ use rustix::thread::move_into_link_name_space;
 
 /// Set for the copy of this program that runs inside.
 const INSIDE: &str = "LOADTEST_IN_NAMESPACE";
+
+pub const CONGESTION_CONTROL: &str = "/proc/sys/net/ipv4/tcp_congestion_control";
 
 const SETUP: &str = r#"PATH="$PATH:/usr/sbin:/sbin" ip link set lo up &&
 echo 2000 > /proc/sys/net/ipv4/tcp_max_tw_buckets && exec "$@""#;
@@ -41,6 +43,7 @@ nsenter --net=/run/netns/$0 sh -ec "
     ip address add $0 peer $1 dev to-load
     ip link set to-load up
     ip link set lo up
+    echo $(cat /proc/sys/net/ipv4/tcp_congestion_control) > /proc/sys/net/ipv4/tcp_congestion_control
     echo 2000 > /proc/sys/net/ipv4/tcp_max_tw_buckets""#;
 /// Passes each TCP port of the first argument's namespace on to the same port of the second argument.
 const NAT_SETUP: &str = r#"nsenter --net=/run/netns/$0 sh -ec "
@@ -103,6 +106,13 @@ pub fn enter_split<'a>(variables: impl IntoIterator<Item = (&'a str, &'a Path)>)
     let mut unshare = Command::new("unshare");
     unshare.args(["--net", "--mount", "sh", "-ec", SPLIT_SETUP, &SPLIT_LOAD.to_string()]);
     start_over(unshare.env(INSIDE, SPLIT).envs(variables))
+}
+
+/// Sets it for the run's namespace, and for those that are made from now on.
+pub fn set_congestion_control(name: &str) -> Result<()> {
+    ensure!(is_inside(), "--congestion-control needs a network namespace");
+    fs::write(CONGESTION_CONTROL, name)
+        .with_context(|| format!("can't use {name}; it has to be in net.ipv4.tcp_allowed_congestion_control"))
 }
 
 pub fn is_inside() -> bool {

@@ -90,9 +90,10 @@ impl Report {
 
     /// The machine and the pace, in one line.
     fn conditions(&self) -> String {
-        let Machine { cpu, cpu_count, kernel, .. } = &self.machine;
+        let Machine { cpu, cpu_count, kernel, congestion_control, .. } = &self.machine;
+        let turn = self.turn_seconds;
         let pace = self.rate.map(|rate| format!(" at {rate} a second")).unwrap_or_default();
-        format!("{cpu}, {cpu_count} CPUs, Linux {kernel}; turns of {} s{pace}", self.turn_seconds)
+        format!("{cpu}, {cpu_count} CPUs, Linux {kernel} with {congestion_control}; turns of {turn} s{pace}")
     }
 
     fn versions(&self) -> String {
