@@ -11,8 +11,8 @@ use super::outcomes::Outcomes;
 /// What an allocator may keep after a peak that the warm-up didn't reach.
 const MEMORY_SLACK_KIB: u64 = 2048;
 
-/// Each worker keeps up to four spare pipes.
-const SPARE_PIPE_ENDS: usize = WORKERS * 4 * 2;
+/// Each worker keeps up to four spare pipes of each of two sizes.
+const SPARE_PIPE_ENDS: usize = WORKERS * 8 * 2;
 
 /// Two backends have the mortal endpoint. The gateway may still be trying it with hellos of its own, which it never answers.
 pub const RECHECKS: usize = 2;

@@ -6,6 +6,7 @@ mod connection;
 mod context;
 mod dial;
 mod link;
+mod pipes;
 mod preread;
 pub mod relay;
 mod routing;

@@ -11,7 +11,8 @@ use super::peer::RelaySocket;
 use super::quota::Quota;
 use super::state::Received;
 use crate::dataplane::handover::saved::{SavedDirection, SavedEnd};
-use crate::dataplane::tcp::context::{BUFFER_SIZE, Cause, Pipe, Scratch, TcpContext};
+use crate::dataplane::tcp::context::{BUFFER_SIZE, Cause, Scratch, TcpContext};
+use crate::dataplane::tcp::pipes::{Pipe, PipeSize};
 use crate::sys;
 use crate::sys::task::ticks;
 
@@ -183,7 +184,7 @@ impl RelayFlow {
 
     /// `None` where this round has to be copied.
     fn splice(&mut self, source: &mut RelaySocket, cx: &mut TcpContext<'_>) -> Option<usize> {
-        let pipe = cx.scratch.pipes.take(cx.now)?;
+        let pipe = cx.scratch.pipes.take(self.buffers.pipe_size(), cx.now)?;
         let filled = source.splice_to(&pipe.write, cx.scratch.quantum(cx.now));
         match filled {
             Some(len @ 1..) => {
@@ -290,6 +291,10 @@ enum Buffers {
 }
 
 impl Buffers {
+    fn pipe_size(self) -> PipeSize {
+        if self == Self::Roomy { PipeSize::Large } else { PipeSize::Small }
+    }
+
     /// For a bulk flow whose sink has taken `delivered` bytes.
     fn fit(&mut self, source: &Socket, sink: &Socket, delivered: u64) {
         let (wanted, least_window, unsent) = match delivered {
