@@ -1,5 +1,4 @@
 //! Brings a dial that waits for a DNS answer or a probe back to its worker, from the thread where that wait ends.
-//! The end of an offloaded flow comes the same way.
 
 use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};

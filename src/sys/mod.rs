@@ -296,3 +296,13 @@ pub fn return_free_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Has each large block mapped by itself, as at the start. Once one has been freed, glibc takes them from its heap
+/// instead, and a table of connections that grows then leaves all its smaller selves resident.
+pub fn map_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets one of the allocator's parameters, under the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}

@@ -39,7 +39,7 @@ impl Kernel {
         match *self {}
     }
 
-    pub fn read_notices(&self, _: impl Fn(u32) + Send + 'static) -> Result<(), OffloadError> {
+    pub fn read_notices(&self, _: impl Fn(&[u32]) + Send + 'static) -> Result<(), OffloadError> {
         match *self {}
     }
 

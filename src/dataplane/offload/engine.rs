@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
+use super::inbox::{self, FlowOwner};
 use super::kernel::Kernel;
 use super::quic::QuicTable;
 use super::slot::{CUT, ENDED, SWITCHED};
@@ -39,7 +39,7 @@ struct Slots {
     /// Oldest first.
     retired: VecDeque<(Instant, u32)>,
     /// By slot, up to the highest that has had one.
-    wakers: Vec<Option<Waker>>,
+    owners: Vec<Option<FlowOwner>>,
 }
 
 impl Offload {
@@ -57,8 +57,12 @@ impl Offload {
             stats,
         });
         let weak = Arc::downgrade(&offload);
-        offload.kernel.read_notices(move |slot| weak.upgrade().iter().for_each(|it| it.on_notice(slot)))?;
+        offload
+            .kernel
+            .read_notices(move |slots| weak.upgrade().iter().for_each(|it| it.on_notices(slots)))?;
+        // Reading the kernel's types has taken and freed tens of megabytes.
         crate::sys::return_free_memory();
+        crate::sys::map_large_blocks();
         runtime.spawn(offload.clone().sweep());
         Ok(offload)
     }
@@ -96,14 +100,15 @@ impl Offload {
         self.kernel.send(&packets::probe(&sides[side], &sides[1 - side]), &sides[side]);
     }
 
-    pub(super) fn wake_at_end(&self, slot: u32, waker: Waker) {
-        let wakers = &mut locked(&self.slots).wakers;
-        if self.shared(slot).state.load(SeqCst) == ENDED {
-            return waker.wake();
+    pub(super) fn set_owner(&self, slot: u32, owner: FlowOwner) {
+        let owners = &mut locked(&self.slots).owners;
+        let shared = self.shared(slot);
+        // The flow's notice has been read already, and found no owner.
+        if matches!(shared.state.load(SeqCst), SWITCHED | ENDED) && shared.is_noticed.load(SeqCst) == 0 {
+            inbox::notify(vec![owner.clone()]);
         }
-        self.wake_if_doubted(slot, Some(&waker));
-        wakers.resize(wakers.len().max(slot as usize + 1), None);
-        wakers[slot as usize] = Some(waker);
+        owners.resize(owners.len().max(slot as usize + 1), None);
+        owners[slot as usize] = Some(owner);
     }
 
     pub(super) fn take_slot(&self) -> Option<u32> {
@@ -131,7 +136,7 @@ impl Offload {
 
     pub(super) fn retire(&self, slot: u32) {
         let mut slots = locked(&self.slots);
-        slots.take_waker(slot);
+        slots.owners.get_mut(slot as usize).map(Option::take);
         slots.retired.push_back((Instant::now(), slot));
         if slots.retired.len() == 1 {
             self.has_retired.notify_one();
@@ -142,35 +147,26 @@ impl Offload {
         self.shared(slot).sides.each_ref().map(SavedSide::read)
     }
 
-    /// Does what the programs have asked for, which the flow's state tells.
-    fn on_notice(&self, slot: u32) {
-        let shared = self.shared(slot);
-        shared.is_noticed.store(0, SeqCst);
-        match shared.state.load(SeqCst) {
-            SWITCHED => {
-                self.wake_if_doubted(
-                    slot,
-                    locked(&self.slots).wakers.get(slot as usize).and_then(Option::as_ref),
-                );
-                (0..2).for_each(|side| self.check_path(slot, side));
+    /// Does what the programs have asked for, which each flow's state tells, and has its connection look at it.
+    fn on_notices(&self, slots: &[u32]) {
+        for &slot in slots {
+            let shared = self.shared(slot);
+            shared.is_noticed.store(0, SeqCst);
+            match shared.state.load(SeqCst) {
+                SWITCHED => (0..2).for_each(|side| self.check_path(slot, side)),
+                CUT => self.reset(slot),
+                _ => {}
             }
-            ENDED => locked(&self.slots).take_waker(slot).into_iter().for_each(Waker::wake),
-            CUT => self.reset(slot),
-            _ => {}
         }
-    }
-
-    fn wake_if_doubted(&self, slot: u32, waker: Option<&Waker>) {
-        if let Some(waker) = waker.filter(|_| self.shared(slot).is_doubted.load(SeqCst) != 0) {
-            waker.wake_by_ref();
-        }
+        let owners = locked(&self.slots).owners_of(slots);
+        inbox::notify(owners);
     }
 
     /// Tells a side whose packet is stuck, if that is too big for the gateway's own link or route to the other.
     fn check_path(&self, slot: u32, side: usize) {
         let len = self.shared(slot).sides[side].stuck_len.swap(0, SeqCst);
-        let sides = self.sides(slot);
         if len > 0
+            && let sides = self.sides(slot)
             && let Some(mtu) = self.kernel.path_mtu(&sides[1 - side]).filter(|mtu| *mtu < len)
         {
             self.kernel.send(&packets::too_big(&sides[side], len, mtu), &sides[side]);
@@ -197,7 +193,7 @@ impl Offload {
 }
 
 impl Slots {
-    fn take_waker(&mut self, slot: u32) -> Option<Waker> {
-        self.wakers.get_mut(slot as usize)?.take()
+    fn owners_of(&self, slots: &[u32]) -> Vec<FlowOwner> {
+        slots.iter().filter_map(|&slot| self.owners.get(slot as usize)?.clone()).collect()
     }
 }

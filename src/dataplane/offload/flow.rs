@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::task::Waker;
 
 use socket2::Socket;
 
 use super::engine::Offload;
+use super::inbox::FlowOwner;
 use super::slot::{ARMED, CUT, DECIDING, DECLINED, ENDED, Ends, SWITCHED};
 use crate::dataplane::handover::saved::{SavedFlow, SavedSide};
 use crate::dataplane::listen::local_addr;
@@ -31,7 +31,7 @@ pub enum OffloadStatus {
 pub struct OffloadedFlow {
     pub offload: Arc<Offload>,
     slot: u32,
-    has_waker: bool,
+    has_owner: bool,
 }
 
 impl OffloadedFlow {
@@ -51,7 +51,7 @@ impl OffloadedFlow {
     }
 
     fn fill(offload: &Arc<Offload>, sides: &[SavedSide; 2], state: u32) -> Option<Self> {
-        let flow = Self { offload: offload.clone(), slot: offload.take_slot()?, has_waker: false };
+        let flow = Self { offload: offload.clone(), slot: offload.take_slot()?, has_owner: false };
         let shared = flow.shared();
         for (saved, side) in sides.iter().zip(&shared.sides) {
             saved.write(side);
@@ -83,10 +83,10 @@ impl OffloadedFlow {
         let _ = self.shared().state.compare_exchange(SWITCHED, CUT, SeqCst, SeqCst);
     }
 
-    /// Has `waker` woken when the flow ends, or may have. Only the first call has an effect.
-    pub fn wake_with(&mut self, waker: impl FnOnce() -> Waker) {
-        if !std::mem::replace(&mut self.has_waker, true) {
-            self.offload.wake_at_end(self.slot, waker());
+    /// Has `owner` woken when the flow is switched, and when it ends or may have. Only the first call has an effect.
+    pub fn report_to(&mut self, owner: impl FnOnce() -> FlowOwner) {
+        if !std::mem::replace(&mut self.has_owner, true) {
+            self.offload.set_owner(self.slot, owner());
         }
     }
 
@@ -195,9 +195,15 @@ enum OfferStage {
 }
 
 impl Offer {
-    /// `backend` is yet to connect to `endpoint`.
-    pub fn new(offload: &Arc<Offload>, client: &Socket, backend: &Socket, endpoint: SocketAddr) -> Box<Self> {
-        let remote = client.peer_addr().ok().and_then(|address| address.as_socket()).map(unmapped);
+    /// `backend` is yet to connect to `endpoint`. `peer` is the far end of `client`, if the caller knows it.
+    pub fn new(
+        offload: &Arc<Offload>,
+        client: &Socket,
+        peer: Option<SocketAddr>,
+        backend: &Socket,
+        endpoint: SocketAddr,
+    ) -> Box<Self> {
+        let remote = peer.or_else(|| client.peer_addr().ok()?.as_socket().map(unmapped));
         let endpoint = unmapped(endpoint);
         let stage = match remote.zip(local_addr(client)) {
             None => OfferStage::Declined(OffloadResult::Unanswered),

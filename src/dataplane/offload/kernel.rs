@@ -37,7 +37,7 @@ const TIMESTAMPS_LEN: u32 = 12;
 const LONGEST_RUN: Duration = Duration::from_millis(20);
 /// What a notice takes of the ring, with its header.
 const NOTICE_LEN: u32 = 16;
-/// Most notices are of ends that a worker has found by then. The pause has many of them share one wake-up.
+/// The pause has many notices share one wake-up. A worker holds a switched flow's hello for this much longer.
 const NOTICE_PAUSE: Duration = Duration::from_millis(5);
 const EVERY_INTERFACE: &str = "all";
 /// Egress is first, since a flow can be switched only once its sockets' packets are seen.
@@ -127,8 +127,8 @@ impl Kernel {
         }
     }
 
-    /// Has a thread call `each` with every slot that the programs want looked at.
-    pub fn read_notices(&self, each: impl Fn(u32) + Send + 'static) -> Result<(), OffloadError> {
+    /// Has a thread call `each` with the slots that the programs want looked at.
+    pub fn read_notices(&self, each: impl Fn(&[u32]) + Send + 'static) -> Result<(), OffloadError> {
         let Some(mut ring) = locked(&self.notices).take() else { return Ok(()) };
         let start = || {
             let mut poll = Poll::new()?;
@@ -139,9 +139,8 @@ impl Kernel {
                     let _ = poll.poll(&mut events, None);
                     std::thread::sleep(NOTICE_PAUSE);
                     // A notice leaves the ring before its flow can be given another.
-                    while let Some(slot) = ring.next().and_then(|notice| notice.first_chunk().copied()) {
-                        each(u32::from_ne_bytes(slot));
-                    }
+                    let notices = std::iter::from_fn(|| ring.next()?.first_chunk().copied());
+                    each(&notices.map(u32::from_ne_bytes).collect::<Vec<_>>());
                 }
             })
         };

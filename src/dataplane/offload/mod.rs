@@ -6,6 +6,7 @@
 
 mod engine;
 mod flow;
+mod inbox;
 #[cfg(not(feature = "offload"))]
 #[path = "absent.rs"]
 mod kernel;
@@ -19,6 +20,7 @@ mod tests;
 
 pub use engine::Offload;
 pub use flow::{Offer, OffloadStatus, OffloadedFlow};
+pub use inbox::{FlowInbox, FlowOwner};
 pub use quic::{QuicEnd, QuicFlow, QuicFlowStatus};
 
 /// What `--offload` asks for.

@@ -268,7 +268,9 @@ impl Dial {
         let make_offer = |socket: &_, addr| {
             // The kernel would pass on whatever follows a request that has to be the only one.
             let offload = cx.offload.filter(|_| self.quota.is_none());
-            offer = offload.map(|offload| Offer::new(offload, &cx.client.socket, socket, addr));
+            // A PROXY header replaces both addresses or neither.
+            let peer = cx.info.server.is_none().then_some(cx.info.client);
+            offer = offload.map(|offload| Offer::new(offload, &cx.client.socket, peer, socket, addr));
         };
         match connect::start(&endpoint.addr, options, make_offer) {
             Ok(socket) => {

@@ -17,8 +17,6 @@ use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE
 use crate::protocol::Protocol;
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
-/// A switch wakes nobody, so the worker looks this often until there has been one.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// An endpoint that is silent for longer is left to the relay, whose sockets find dead peers themselves.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The old process's programs forward for a moment after an upgrade, and this process sees nothing of that.
@@ -300,7 +298,7 @@ impl Offloading {
     fn deadline(&self) -> Instant {
         let look = match self.wait {
             Wait::CatchUp { until } => return until,
-            Wait::Answer { .. } => self.looked_at + LOOK_EVERY,
+            Wait::Answer { until } => until,
             Wait::Nothing => self.keepalives.iter().map(|it| it.probe_at).fold(self.remind_at, Instant::min),
         };
         self.idle.deadline().map_or(look, |idle| idle.min(look))

@@ -17,6 +17,7 @@ use crate::dataplane::ending::{ConnectionLog, Ending};
 use crate::dataplane::filter::Filter;
 use crate::dataplane::handover::saved::SavedFlow;
 use crate::dataplane::listen;
+use crate::dataplane::offload::{FlowInbox, FlowOwner};
 use crate::dataplane::quic::QuicContext;
 use crate::dataplane::shared::{Shared, scope, scopes};
 use crate::dataplane::tcp::relay::{Readiness, RelaySocket};
@@ -40,6 +41,7 @@ pub struct Connections {
     pending: PendingHellos,
     pub log: ConnectionLog,
     pub woken: WokenDials,
+    flow_news: Arc<FlowInbox>,
 }
 
 struct ConnectionSlot {
@@ -65,7 +67,9 @@ impl<'a> Wakeup<'a> {
 
 impl Connections {
     pub fn new(worker: usize, shared: Arc<Shared>) -> Self {
+        let of_inbox = shared.clone();
         Self {
+            flow_news: FlowInbox::new(move || drop(of_inbox.wakers[worker].wake())),
             log: ConnectionLog::new(shared.access_log.as_ref(), worker, shared.wakers.len()),
             scratch: Scratch::new(shared.capacity.pipes_per_worker),
             pending: PendingHellos::new(worker, shared.capacity.hello_memory_per_worker),
@@ -206,6 +210,13 @@ impl Connections {
         }
     }
 
+    /// Runs the connections whose offloaded flows have news.
+    pub fn read_flow_news(&mut self, wakeup: Wakeup<'_>) {
+        for at in self.flow_news.take() {
+            self.on_woken(at, wakeup);
+        }
+    }
+
     /// Gives one connection its turn. The poller is asked between any two, so a small flow waits for one at most.
     pub fn take_turn(&mut self, wakeup: Wakeup<'_>) {
         if let Some((at, id)) = self.turns.pop_front()
@@ -267,10 +278,11 @@ impl Connections {
             connection.cut();
             return Err(Ending::refused(Outcome::OverLimit, "the kernel can watch no more sockets"));
         }
-        let waker = || self.woken.waker(WaitingDial::Tcp(at));
         match connection.phase.offloading() {
-            Some(offloading) => offloading.flow.wake_with(waker),
-            None => connection.wake_with(waker),
+            Some(offloading) => {
+                offloading.flow.report_to(|| FlowOwner { inbox: self.flow_news.clone(), place: at })
+            }
+            None => connection.wake_with(|| self.woken.waker(WaitingDial::Tcp(at))),
         }
         if next == Next::Yield && !std::mem::replace(awaits_turn, true) {
             self.turns.push_back((at, connection.info.id));

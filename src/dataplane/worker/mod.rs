@@ -180,6 +180,7 @@ impl Worker {
             self.quic.read_inbox(&mut self.connections.lend(wakeup));
             // Another worker wakes this one when it has the connection that must make room.
             self.connections.evict(now);
+            self.connections.read_flow_news(wakeup);
             while let Some(dial) = self.connections.woken.pop() {
                 match dial {
                     WaitingDial::Tcp(at) => self.connections.on_woken(at, wakeup),

@@ -142,8 +142,11 @@ INLINE bool decide(struct __sk_buff *skb, struct packet *packet, const struct vi
         decline(flow, EARLY_DATA);
     } else {
         enum state verdict = judge(skb, packet, view, &is_unacked);
-        if (swap_if(&flow->state, DECIDING, verdict) && verdict == SWITCHED)
+        if (swap_if(&flow->state, DECIDING, verdict) && verdict == SWITCHED) {
+            // The worker holds the hello until it hears of this.
+            notify(view);
             return is_unacked;
+        }
         unlist(view->far);
     }
     return false;
