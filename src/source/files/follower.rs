@@ -1,12 +1,12 @@
 //! Decides when the files have changed and are whole enough to load.
 
-use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
 use tokio::sync::oneshot;
 
 use super::listing::{ListedFile, Listing};
@@ -33,6 +33,8 @@ const CATCH_ROUNDS: usize = 100;
 const POLL: Duration = Duration::from_secs(2);
 /// Listing a name takes some 8 µs, so with this much pause for each, polling takes under half a percent of a core.
 const POLL_PER_NAME: Duration = Duration::from_millis(2);
+/// Each touched path is looked for among all the files, so with more than this it is cheaper to search the folders.
+const FEW_TOUCHED: usize = 32;
 
 pub enum News {
     Changed(Snapshot),
@@ -82,7 +84,7 @@ impl Touched {
     }
 
     fn has(&self, file: &ListedFile) -> bool {
-        self.all || self.real_paths.contains(&file.real)
+        self.all || self.real_paths.contains(&*file.real)
     }
 
     fn is_empty(&self) -> bool {
@@ -98,6 +100,8 @@ pub struct Follower {
     /// The listing and the digest of the last snapshot. The listing counts only if all of it could be read.
     listing: Listing,
     digest: Option<u64>,
+    /// When the folders are to be searched again. It is `None` from a search until the pause after it.
+    poll_at: Option<Instant>,
     is_caught_up: bool,
     /// Files to read again whatever their stamps say, since two writes can fall in one tick of the clock.
     touched: Touched,
@@ -124,18 +128,19 @@ impl Follower {
             tell: Box::new(tell),
             listing: Listing::default(),
             digest: None,
+            poll_at: None,
             is_caught_up: false,
             touched: Touched::default(),
             missing_since: None,
             held_up_since: None,
             is_stalled: false,
             is_forced: false,
-            passed_over: HashSet::new(),
+            passed_over: HashSet::default(),
             waiters: Vec::new(),
         };
         std::thread::Builder::new().name("files".to_owned()).spawn(move || {
             loop {
-                let pause = follower.look_for_waiters().unwrap_or_else(|| follower.poll_interval());
+                let pause = follower.look_for_waiters().unwrap_or_else(|| follower.until_poll());
                 follower.wait(if follower.touched.is_empty() { pause } else { pause.min(QUIET) });
             }
         })?;
@@ -157,14 +162,14 @@ impl Follower {
 
     /// Reads what has changed, and tells of it. Gives how soon to look again, if it has to wait first.
     fn look(&mut self) -> Option<Duration> {
-        let mut listing = Listing::of(&self.reader.root);
+        let mut listing = self.listing_after_saves().unwrap_or_else(|| self.search());
         if self.is_caught_up && self.touched.is_empty() && listing == self.listing {
             return None;
         }
         self.is_caught_up = false;
         // A folder that wasn't watched may have changed since it was listed.
         if self.watcher.follow(&listing) {
-            listing = Listing::of(&self.reader.root);
+            listing = self.search();
             self.watcher.follow(&listing);
         }
         if let Some(pause) = self.wait_for_removed(&listing) {
@@ -193,6 +198,20 @@ impl Follower {
         self.watcher.note_read(&listing);
         self.listing = listing;
         None
+    }
+
+    /// The last listing brought up to date, if events have told of a few saves and nothing else. A change that sent no
+    /// event is left to the next poll, which no number of saves puts off.
+    fn listing_after_saves(&self) -> Option<Listing> {
+        let Touched { all, real_paths } = &self.touched;
+        let are_few = !all && (1..=FEW_TOUCHED).contains(&real_paths.len());
+        let is_poll_due = self.poll_at.is_none_or(|at| at <= Instant::now());
+        (self.is_caught_up && are_few && !is_poll_due).then(|| self.listing.after_saves(real_paths))?
+    }
+
+    fn search(&mut self) -> Listing {
+        self.poll_at = None;
+        Listing::of(&self.reader.root)
     }
 
     /// Gives the errors, and the files that are being written. Half a YAML file often parses, so those aren't read.
@@ -270,7 +289,7 @@ impl Follower {
     }
 
     fn wait_for_removed(&mut self, listing: &Listing) -> Option<Duration> {
-        let present: foldhash::HashSet<_> = listing.files.iter().map(|file| file.path.as_os_str()).collect();
+        let present: HashSet<_> = listing.files.iter().map(|file| file.path.as_os_str()).collect();
         if self.listing.files.iter().all(|file| present.contains(file.path.as_os_str())) {
             self.missing_since = None;
             return None;
@@ -278,9 +297,11 @@ impl Follower {
         COMEBACK.checked_sub(self.missing_since.get_or_insert_with(Instant::now).elapsed())
     }
 
-    fn poll_interval(&self) -> Duration {
+    fn until_poll(&mut self) -> Duration {
         let Listing { files, folders, links, .. } = &self.listing;
-        POLL.max(POLL_PER_NAME * (files.len() + folders.len() + links.len()) as u32)
+        let interval = POLL.max(POLL_PER_NAME * (files.len() + folders.len() + links.len()) as u32);
+        let now = Instant::now();
+        self.poll_at.get_or_insert(now + interval).saturating_duration_since(now)
     }
 
     /// Waits out the pause, or until changes have come and settled, or until a reload is asked for.

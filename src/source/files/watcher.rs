@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use notify::event::{AccessKind, ModifyKind, RenameMode};
@@ -29,7 +30,7 @@ pub struct Watcher {
     /// An open file whose name a rename has just taken away, with the id of that rename.
     moved: Option<(usize, OpenFile)>,
     /// Each file's stamp when it was last closed or read.
-    whole: foldhash::HashMap<PathBuf, Stamp>,
+    whole: foldhash::HashMap<Arc<Path>, Stamp>,
 }
 
 struct OpenFile {
@@ -126,7 +127,7 @@ impl Watcher {
                 EventKind::Access(AccessKind::Close(_)) if is_manifest => {
                     if let Some(open) = self.open.get_mut(path) {
                         open.saw_close = true;
-                        self.whole.extend(stamp_of(path).map(|stamp| (path.clone(), stamp)));
+                        self.whole.extend(stamp_of(path).map(|stamp| (path.as_path().into(), stamp)));
                     }
                 }
                 // A file can be renamed in the middle of its write.
@@ -170,7 +171,7 @@ impl Watcher {
             let was_only_touched = || {
                 open.last_write.elapsed() >= ONLY_TOUCHED_AFTER
                     && stamp_of(path)
-                        .zip(self.whole.get(path))
+                        .zip(self.whole.get(path.as_path()))
                         .is_some_and(|(now, whole)| now.len == whole.len && now != *whole)
             };
             is_open_for_writing(path).unwrap_or_else(|| !open.saw_close && !was_only_touched())
@@ -187,15 +188,17 @@ impl Watcher {
     /// The files of `listing` have been read, but for those that are open.
     pub fn note_read(&mut self, listing: &Listing) {
         if self.whole.len() > 2 * listing.files.len() {
-            self.whole.retain(|path, _| self.open.contains_key(path));
+            self.whole.retain(|path, _| self.open.contains_key(&**path));
         }
-        let closed = listing.files.iter().filter(|file| !self.open.contains_key(&file.real));
-        self.whole.extend(closed.map(|file| (file.real.clone(), file.stamp)));
+        let closed = listing.files.iter().filter(|file| !self.open.contains_key(&*file.real));
+        for file in closed {
+            self.whole.insert(file.real.clone(), file.stamp);
+        }
     }
 
     /// Whether the file is in the middle of a write.
     pub fn is_open(&self, file: &ListedFile) -> bool {
-        self.open.get(&file.real).is_some_and(|open| open.inode == file.stamp.inode)
+        self.open.get(&*file.real).is_some_and(|open| open.inode == file.stamp.inode)
     }
 
     /// A new folder can get the inode of the old one, so the inode alone doesn't show a replacement.
