@@ -65,8 +65,17 @@ pub fn side_doors<'a>(ways: &Ways<'a>, endpoints: &Endpoints) -> Vec<SideDoor<'a
     }
     // Names whose backend checks the Host go last, where a search for a way over TLS stops.
     by_server.values_mut().for_each(|names| names.sort_by_key(|name| name.destination.backend.checks_host));
+    let mut is_shared = HashMap::default();
     let mut verdicts = HashMap::default();
-    for open in ways.all().filter(|way| !by_server.is_empty() && ways.is_live(*way)) {
+    for open in ways.all().filter(|_| !by_server.is_empty()) {
+        // Most ways lead to no server of a guarded name, and that is far cheaper to tell than whom they admit.
+        let has_guarded_server = |to: &'a Destination| {
+            let find = || servers.of(to).iter().any(|server| by_server.contains_key(server));
+            *is_shared.entry(pool_id(to)).or_insert_with(find)
+        };
+        if !ways.open_destinations(open).any(has_guarded_server) || !ways.is_live(open) {
+            continue;
+        }
         let is_tls = matches!(ways.rule(open).condition, Condition::Hello(_));
         let audience = ways.audience(open);
         let door_at = |server: &ServerKey| {
@@ -155,7 +164,7 @@ fn guarded_without_a_name(ways: &Ways<'_>) -> Vec<GuardedDestination> {
 
 /// Each name that is kept from some client, once for each destination whose backend doesn't judge clients itself.
 fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<GuardedName<'a>> {
-    let mut winners = HashMap::<ListedName<'_>, Vec<_>>::default();
+    let everyone = ClientSet::everyone();
     let mut listings = Vec::new();
     let mut unions = HashSet::<Rc<ClientSet>>::default();
     let mut union = |one: &Rc<ClientSet>, other: &Rc<ClientSet>| {
@@ -166,12 +175,11 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
     };
     // A name that several matches of one rule list has the clients of them all.
     let mut clients = HashMap::<_, Rc<ClientSet>>::default();
-    for way in ways.all() {
+    let keeps_out = |way: &Choice| {
+        ways.listings(*way).any(|listing| *ways.audience_by(*way, Some(listing)).welcome != everyone)
+    };
+    for way in ways.all().filter(keeps_out) {
         for listing in ways.listings(way) {
-            // An ingress for plain HTTP may only redirect the name, so its clients don't count as the name's elsewhere.
-            if !ways.is_http_only(way) && ways.taker(ways.ingress(way), listing) == Some(way) {
-                winners.entry(ListedName { clients: None, ..listing }).or_default().push((way, listing));
-            }
             // A rule that can never win still says which server has the name.
             listings.push((way, listing));
             let own = &ways.audience_by(way, Some(listing)).welcome;
@@ -182,7 +190,9 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
         }
     }
 
-    let everyone = ClientSet::everyone();
+    // A name's other rules count only if they are on another ingress.
+    let has_others = ways.routing.ingresses.len() > 1;
+    let winners = winners(ways, listings.iter().filter(|_| has_others).map(|(_, it)| it.name).collect());
     let mut names = Vec::new();
     for (way, listing) in listings {
         let route = &ways.routing.routes[way.route];
@@ -220,6 +230,23 @@ fn guarded_names<'a>(ways: &Ways<'a>, servers: &mut ServerCache<'a, '_>) -> Vec<
         }
     }
     names
+}
+
+/// For each listing of one of `names`, whatever its clients, the rules that list it and take it on their ingress.
+fn winners<'a>(
+    ways: &Ways<'a>,
+    names: HashSet<&NamePattern>,
+) -> HashMap<ListedName<'a>, Vec<(Choice, ListedName<'a>)>> {
+    let mut winners = HashMap::<_, Vec<_>>::default();
+    // An ingress for plain HTTP may only redirect the name, so its clients don't count as the name's elsewhere.
+    for way in ways.all().filter(|way| !names.is_empty() && !ways.is_http_only(*way)) {
+        for listing in ways.listings(way).filter(|listing| names.contains(listing.name)) {
+            if ways.taker(ways.ingress(way), listing) == Some(way) {
+                winners.entry(ListedName { clients: None, ..listing }).or_default().push((way, listing));
+            }
+        }
+    }
+    winners
 }
 
 /// `checksHost` is no help where the SNI is the guarded name, and another ALPN offer or a wider match lets it in.
