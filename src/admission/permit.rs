@@ -127,7 +127,7 @@ impl RouteLimits {
 /// A rule as admission sees it.
 #[derive(Clone)]
 pub struct RuleScope {
-    pub rule: usize,
+    pub rule: u32,
     pub guards: Option<Arc<Guards>>,
     pub limits: Arc<RouteLimits>,
     /// Whether any rule of the route has `maxConnectionsPerClient`.

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ use super::status::Served;
 use crate::dataplane::handover::ServedFiles;
 use crate::dataplane::{Plan, Retired};
 use crate::domain::store::ClaimRecord;
+use crate::manifest::Compressed;
 use crate::manifest::diagnostic::Diagnostic;
 use crate::model::{Declared, Endpoints, Routing};
 use crate::route::Table;
@@ -48,11 +50,13 @@ pub enum StartError {
     Thread(#[from] io::Error),
 }
 
-pub struct Handle(Arc<Mutex<ServedFiles>>);
+pub struct Handle(Arc<Mutex<FileContents>>);
+
+type FileContents = Vec<(Arc<Path>, Compressed)>;
 
 impl Handle {
     pub fn served_files(&self) -> ServedFiles {
-        locked(&self.0).clone()
+        locked(&self.0).iter().map(|(path, bytes)| (path.clone(), bytes.to_vec().into())).collect()
     }
 }
 
@@ -139,7 +143,7 @@ struct Controller {
     file_errors: Vec<Diagnostic>,
     /// When to reload the cluster without its having changed.
     retry_at: Option<Instant>,
-    served_files: Arc<Mutex<ServedFiles>>,
+    served_files: Arc<Mutex<FileContents>>,
 }
 
 /// A reload that is being served.
@@ -208,6 +212,7 @@ impl Controller {
                 }
             }
             self.reload_endpoints();
+            let has_files = matches!(news, Some(Ok(_)));
             let is_reloading = news.is_some() || cluster_is_due;
             match news {
                 Some(Ok(snapshot)) => self.on_files(snapshot, &mut files),
@@ -228,6 +233,9 @@ impl Controller {
             if is_reloading {
                 self.gateway.remember_served();
             }
+            if has_files {
+                sys::return_free_memory();
+            }
         }
     }
 
@@ -245,7 +253,6 @@ impl Controller {
                 self.gateway.config.refused(self.file_errors.clone());
             }
         }
-        sys::return_free_memory();
     }
 
     /// The cluster's changes are served with the last good files, which stay marked as stale if they are.
@@ -358,14 +365,16 @@ impl Controller {
 }
 
 fn require_privileges(routing: &Routing) -> Result<(), LoadRefusal> {
-    if let Some(to) = routing.destinations().find(|to| to.backend.by_name.is_some()) {
+    let special = routing.destinations().filter(|to| to.backend.by_name.is_some() || to.backend.transparent);
+    let special = Vec::from_iter(special);
+    if let Some(to) = special.iter().find(|to| to.backend.by_name.is_some()) {
         own_addresses().map_err(|error| {
             let id = &to.backend.id;
             let message = format!("`{id}` is dialled by name, and this process can't list the machine's own addresses to keep clients from them: {error}");
             LoadRefusal::new(message, "allow it netlink sockets: under systemd, add AF_NETLINK to `RestrictAddressFamilies`, and restart")
         })?;
     }
-    let Some(to) = routing.destinations().find(|to| to.backend.transparent) else { return Ok(()) };
+    let Some(to) = special.iter().find(|to| to.backend.transparent) else { return Ok(()) };
     sys::check_transparency().map_err(|error| {
         let id = &to.backend.id;
         let message = format!(
@@ -380,7 +389,7 @@ fn domains_in_files(files: Option<&Snapshot>) -> LoadRefusal {
     let domains = versions.flat_map(|version| &version.file.domains);
     let help = "apply this manifest to the cluster instead";
     let error = Diagnostic::error("with `--kubernetes`, Domains are custom resources", help);
-    let errors = Vec::from_iter(domains.map(|domain| error.clone().at(domain.metadata.name.place.locate())));
+    let errors = Vec::from_iter(domains.map(|domain| error.clone().at(domain.metadata.place.locate())));
     LoadRefusal(if errors.is_empty() { vec![error] } else { errors })
 }
 

@@ -136,14 +136,14 @@ impl ConnectionInfo {
     pub fn readmit(&mut self, action: &CompiledAction) -> bool {
         let is_admitted = self.was_admitted && action.scope.admits(self.client.ip());
         if is_admitted {
-            self.resume_route(action.route.clone(), action.scope.rule, Some(&action.scope));
+            self.resume_route(action.route.clone(), action.scope.rule as usize, Some(&action.scope));
         }
         is_admitted
     }
 
     /// Counts the connection as the route's, though against none of its limits.
     pub fn note_route(&mut self, action: &CompiledAction) {
-        self.set_route(action.route.clone(), action.scope.rule);
+        self.set_route(action.route.clone(), action.scope.rule as usize);
     }
 
     pub fn acquire_route(

@@ -1,5 +1,10 @@
 //! An action: what a rule, an entry of `nonTls` or of a HostMap, or a `forward` does with a connection.
 
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+
 use super::deployment::PROXY_VERSIONS;
 use super::field::{Field, Map, Placed};
 use super::guards::{self, GUARDS};
@@ -69,32 +74,47 @@ fields! {
 }
 
 /// An action whose destinations are still names.
-#[derive(Default)]
 pub struct WrittenAction {
-    pub spec: ActionSpec,
-    pub destinations: Vec<DestinationSpec>,
+    pub spec: Arc<ActionSpec>,
+    pub destinations: DestinationSpecs,
     pub http: Option<Box<WrittenHttp>>,
+}
+
+impl Default for WrittenAction {
+    fn default() -> Self {
+        Self { spec: ActionSpec::default().shared(), destinations: SmallVec::new(), http: None }
+    }
 }
 
 pub struct WrittenHttp {
     /// Where `httpPort` or `http` is written.
     pub place: Place,
     /// It is empty where `httpPort` says where the requests go.
-    pub destinations: Vec<DestinationSpec>,
+    pub destinations: DestinationSpecs,
 }
 
+/// Most actions have one.
+pub type DestinationSpecs = SmallVec<[DestinationSpec; 1]>;
+
 pub struct DestinationSpec {
-    pub deployment: Placed<String>,
-    pub port: Option<Placed<u16>>,
+    pub deployment: Placed<SmolStr>,
+    pub port: Option<Box<Placed<u16>>>,
     pub weight: u32,
     /// Where its weight is written as 0, which means 100, although it isn't drained.
-    pub zero_weight: Option<Place>,
+    pub zero_weight: Option<Box<Place>>,
     pub role: Role,
 }
 
 impl DestinationSpec {
     pub fn new(deployment: Placed<String>, port: Option<Placed<u16>>) -> Self {
-        Self { deployment, port, weight: DEFAULT_WEIGHT, zero_weight: None, role: Role::Primary }
+        let deployment = Placed { value: deployment.value.into(), place: deployment.place };
+        Self {
+            deployment,
+            port: port.map(Box::new),
+            weight: DEFAULT_WEIGHT,
+            zero_weight: None,
+            role: Role::Primary,
+        }
     }
 }
 
@@ -112,7 +132,7 @@ impl WrittenAction {
             let help = "to keep a name for some clients, write `allow` with destinations; to refuse only some, write `client` in the match";
             allow.at_key().error("`refuse` denies every client, so `allow` can let none in", help);
         }
-        Self { spec, ..Self::default() }
+        Self { spec: spec.shared(), ..Self::default() }
     }
 
     /// Adds `destinations`, which it must have unless it refuses. `help` goes with the error if they are missing.
@@ -128,8 +148,8 @@ impl WrittenAction {
     pub fn with_http(mut self, map: Map<'_>) -> Self {
         self.refuse_beside(map, &["httpPort", "http"]);
         let PlainHttpFields { http_port, http } = PlainHttpFields::read(map);
-        self.spec.http_port = http_port.value();
-        let mut destinations = Vec::new();
+        let mut spec = ActionSpec { http_port: http_port.value(), ..ActionSpec::clone(&self.spec) };
+        let mut destinations = SmallVec::new();
         if let Some(http) = http.map() {
             match (http_port.field(), http.written("destinations")) {
                 (Some(_), Some(second)) => second.at_key().error(
@@ -145,8 +165,9 @@ impl WrittenAction {
             let fields = HttpFields::read(http);
             let paths = fields.paths.items().filter_map(read_path).collect();
             let proxy_protocol = fields.proxy_protocol.value();
-            self.spec.http = Some(HttpSettings { paths, proxy_protocol, tls_ports: Vec::new() }.into());
+            spec.http = Some(HttpSettings { paths, proxy_protocol, tls_ports: Vec::new() }.into());
         }
+        self.spec = spec.shared();
         let written = http_port.field().or(http.field());
         self.http = written.map(|field| WrittenHttp { place: field.place(), destinations }.into());
         self
@@ -171,8 +192,8 @@ impl WrittenAction {
     }
 }
 
-fn read_destinations(map: Map<'_>) -> Vec<DestinationSpec> {
-    let all: Vec<_> =
+fn read_destinations(map: Map<'_>) -> DestinationSpecs {
+    let all: DestinationSpecs =
         DestinationsFields::read(map).destinations.items().filter_map(read_destination).collect();
     if !all.is_empty() && all.iter().all(|to| to.role == Role::Drained) {
         map.field.at_key().warn(
@@ -200,11 +221,10 @@ fn read_destination(field: Field<'_>) -> Option<DestinationSpec> {
         );
     }
     Some(DestinationSpec {
-        zero_weight: zero_weight.map(Field::place),
-        deployment: fields.deployment.placed()?,
-        port: port.filter(|port| port.value != 0),
+        zero_weight: zero_weight.map(|field| field.place().into()),
         weight: weight.filter(|weight| *weight != 0).unwrap_or(DEFAULT_WEIGHT),
         role,
+        ..DestinationSpec::new(fields.deployment.placed()?, port.filter(|port| port.value != 0))
     })
 }
 

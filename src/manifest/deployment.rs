@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use hyper::http::uri::PathAndQuery;
+use smallvec::SmallVec;
 
 use super::field::{Field, Map, Placed};
 use super::limits::{MAX_NAMESERVERS, MAX_TEMPLATES};
@@ -123,7 +124,7 @@ pub struct DeploymentConfig {
     /// The ports that a destination may name; any, if there are none.
     pub ports: Vec<u16>,
     /// Where each of the backend's endpoints is written.
-    pub endpoint_places: Vec<Place>,
+    pub endpoint_places: SmallVec<[Place; 1]>,
     /// It lists no endpoints, and its name can't be looked up in their place.
     pub lacks_address: bool,
 }
@@ -193,7 +194,7 @@ impl DeploymentConfig {
         let endpoints: Vec<_> = if is_listed {
             spec.endpoints.items().filter_map(|item| item.read_placed(read_endpoint)).collect()
         } else {
-            metadata.name.value.parse().into_iter().map(|name| metadata.name.place.hold(name)).collect()
+            metadata.id.name().parse().into_iter().map(|name| metadata.place.hold(name)).collect()
         };
         let ports = spec.ports.value().unwrap_or_default();
         let hosts = || endpoints.iter().map(|endpoint| &endpoint.value.host);
@@ -250,7 +251,10 @@ pub fn read_backend(map: Map<'_>, id: ObjectId, is_endpoint: impl Fn(&HostPort) 
         connect_timeout: spec.connect_timeout.value().unwrap_or(defaults.connect_timeout),
         balance: spec.balance.value().unwrap_or(defaults.balance),
         proxy_protocol,
-        health_check: spec.health_check.map().map(|check| read_health_check(check, proxy_protocol.is_some())),
+        health_check: spec
+            .health_check
+            .map()
+            .map(|check| read_health_check(check, proxy_protocol.is_some()).into()),
         retry_hello: spec.retry_hello.value().unwrap_or(defaults.retry_hello),
         drain: spec.drain.items().filter_map(drained).collect(),
         transparent: spec.transparent.value().unwrap_or(defaults.transparent),

@@ -112,6 +112,11 @@ impl Findings {
         }
     }
 
+    /// Of every severity, kept or not.
+    pub fn count(&self) -> usize {
+        self.counts.iter().sum()
+    }
+
     pub fn errors(&self) -> usize {
         self.counts[Severity::Error as usize]
     }

@@ -4,7 +4,6 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fmt::Display;
-use std::sync::Arc;
 
 use super::diagnostic::{Diagnostic, Findings, Severity};
 use super::yaml::{Document, Node, Pair, Place, Value};
@@ -12,7 +11,7 @@ use crate::model::{Shown, near_miss};
 
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
-    document: &'a Arc<Document>,
+    document: &'a Document,
     findings: &'a RefCell<Findings>,
     /// The key that this value, or the list that it is in, stands under.
     pub key: &'a str,
@@ -42,7 +41,7 @@ impl Place {
 }
 
 impl<'a> Field<'a> {
-    pub fn root(document: &'a Arc<Document>, node: &'a Node, findings: &'a RefCell<Findings>) -> Self {
+    pub fn root(document: &'a Document, node: &'a Node, findings: &'a RefCell<Findings>) -> Self {
         Self { document, findings, key: "manifest", label: node.id, node }
     }
 
@@ -59,8 +58,11 @@ impl<'a> Field<'a> {
     }
 
     pub fn place(self) -> Place {
-        let node = if self.is_null() || self.is_collection() { self.label } else { self.node.id };
-        Place { document: self.document.clone(), node }
+        self.document.place(self.shown_node())
+    }
+
+    fn shown_node(self) -> u32 {
+        if self.is_null() || self.is_collection() { self.label } else { self.node.id }
     }
 
     /// The field without its value, so that what is reported points at its key.
@@ -77,7 +79,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn report(self, severity: Severity, message: impl Into<String>, help: impl Into<String>) {
-        let make = || Diagnostic::new(severity, message, help).at(self.place().locate());
+        let make =
+            || Diagnostic::new(severity, message, help).at(self.document.locate_node(self.shown_node()));
         self.findings.borrow_mut().push_with(severity, make);
     }
 
@@ -105,7 +108,7 @@ impl<'a> Field<'a> {
                 _ => &help(),
             };
             Diagnostic::error(format!("unknown field `{}`", Shown(self.key)), help)
-                .at(self.at_key().place().locate())
+                .at(self.document.locate_node(self.label))
         });
     }
 

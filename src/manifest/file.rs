@@ -5,6 +5,9 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::compressed::Compressed;
 use super::deployment::DeploymentConfig;
 use super::diagnostic::{Diagnostic, Findings, Severity};
 use super::domain::{DomainManifest, RouteManifest};
@@ -15,7 +18,7 @@ use super::ingress::IngressManifest;
 use super::kinds::{self, ANY_MANIFEST, KindInfo, LOWOPS};
 use super::limits::{Excess, MAX_PATTERNS};
 use super::metadata::{Envelope, Metadata, ParentLabel, ScopeFilter};
-use super::tls_route::{MATCH, TlsRouteManifest};
+use super::tls_route::{MATCH, RuleSpec, TlsRouteManifest};
 use super::unknown::refuse_unknown_in_manifest;
 use super::yaml::{self, Document, NodeBudget, Value};
 use crate::model::{Kind, ListenAddr, NamePattern, NameRegex, Shown};
@@ -37,17 +40,19 @@ pub struct ManifestFile {
     /// How many manifests it has, of any kind and scope. A HostMap counts once for each name.
     pub count: usize,
     pub routes: Vec<TlsRouteManifest>,
-    pub deployments: Vec<DeploymentConfig>,
+    pub deployments: SmallVec<[Arc<DeploymentConfig>; 2]>,
     pub ingresses: Vec<IngressManifest>,
     /// Their entries are among `routes` and `deployments`.
     pub host_maps: Vec<Arc<Metadata>>,
     pub workload_routes: Vec<RouteManifest>,
     pub domains: Vec<DomainManifest>,
     /// Documents too broken to tell what they declare.
-    pub unread: Vec<Arc<Document>>,
+    pub unread: Vec<Document>,
     pub parent_labels: Vec<ParentLabel>,
     /// Whether it declares an ingress that `--scope` leaves out.
     pub has_other_ingress: bool,
+    /// Whether any of `routes` has an `sniRegex`.
+    pub has_patterns: bool,
     /// The names of manifests that have errors, and so may have lost some. `None` if there are names that can't be read.
     salvaged_names: Option<Vec<NamePattern>>,
 }
@@ -59,7 +64,7 @@ impl ManifestFile {
             diagnostics: Vec::new(),
             count: 0,
             routes: Vec::new(),
-            deployments: Vec::new(),
+            deployments: SmallVec::new(),
             ingresses: Vec::new(),
             host_maps: Vec::new(),
             workload_routes: Vec::new(),
@@ -67,13 +72,14 @@ impl ManifestFile {
             unread: Vec::new(),
             parent_labels: Vec::new(),
             has_other_ingress: false,
+            has_patterns: false,
             salvaged_names: Some(Vec::new()),
         }
     }
 
     pub(super) fn add_host(&mut self, HostEntry { route, deployment }: HostEntry) {
         self.routes.push(route);
-        self.deployments.extend(deployment);
+        self.deployments.extend(deployment.map(Arc::new));
     }
 
     /// Whether it may declare more than could be read.
@@ -82,12 +88,12 @@ impl ManifestFile {
     }
 
     pub fn has_deployment(&self, name: &str) -> bool {
-        self.deployments.iter().any(|deployment| deployment.metadata.name.value == name)
+        self.deployments.iter().any(|deployment| deployment.metadata.id.name() == name)
     }
 
     /// Every name that it routes, or means to. `None` if it is too broken to tell.
     pub fn names(&self) -> Option<impl Iterator<Item = NamePattern>> {
-        let matches = self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.lowered.iter());
+        let matches = self.routes.iter().flat_map(|route| &route.rules).flat_map(|rule| rule.matches.iter());
         let hosts = self.workload_routes.iter().map(|route| &route.contract.host);
         let hosts =
             hosts.chain(self.domains.iter().map(|domain| &domain.host)).cloned().map(NamePattern::Exact);
@@ -100,7 +106,13 @@ impl ManifestFile {
     }
 
     /// `room` is for manifests. If the file has more than that, its `count` shows that.
-    pub fn read(path: Arc<Path>, bytes: Vec<u8>, options: &Options, room: usize, findings: Findings) -> Self {
+    pub fn read(
+        path: Arc<Path>,
+        bytes: &Compressed,
+        options: &Options,
+        room: usize,
+        findings: Findings,
+    ) -> Self {
         let mut findings = RefCell::new(findings);
         let mut file = Self::empty(path.clone());
         let documents = match yaml::documents(path, bytes, room + 1) {
@@ -138,6 +150,12 @@ impl ManifestFile {
         }
 
         let mut file = reader.file;
+        let rules = file.routes.iter().flat_map(|route| &route.rules);
+        file.has_patterns =
+            rules.flat_map(RuleSpec::names).any(|(name, _)| matches!(name, NamePattern::Regex(_)));
+        file.routes.shrink_to_fit();
+        file.workload_routes.shrink_to_fit();
+        file.domains.shrink_to_fit();
         file.diagnostics = findings.into_inner().finish(Some(&file.path));
         if file.count > room {
             file.salvaged_names = None;
@@ -258,7 +276,9 @@ impl FileReader<'_> {
         let file = &mut self.file;
         match kind.kind {
             Kind::TlsRoute => file.routes.push(TlsRouteManifest::read(spec, metadata)?),
-            Kind::DeploymentConfig => file.deployments.push(DeploymentConfig::read(spec_or_empty, metadata?)),
+            Kind::DeploymentConfig => {
+                file.deployments.push(DeploymentConfig::read(spec_or_empty, metadata?).into())
+            }
             Kind::HostMap => {
                 let metadata = Arc::new(metadata?);
                 host_map::read(spec?, &metadata).into_iter().for_each(|entry| file.add_host(entry));

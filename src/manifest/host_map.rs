@@ -48,12 +48,12 @@ impl HostEntry {
         mut action: WrittenAction,
         deployment: impl FnOnce(Metadata) -> DeploymentConfig,
     ) -> Self {
-        let Metadata { id, name: label, .. } = &metadata;
-        let id = ObjectId::new(Kind::DeploymentConfig, id.scope().clone(), &label.value);
-        let deployment =
-            (!action.spec.refuse).then(|| deployment(Metadata { id, name: label.clone(), parent: None }));
-        action.destinations = deployment.iter().map(|_| DestinationSpec::new(label.clone(), None)).collect();
-        let rules = vec![RuleSpec::new(name.place.clone(), vec![MatchSpec::of_name(name)], action)];
+        let Metadata { id, place, .. } = &metadata;
+        let backend = ObjectId::new(Kind::DeploymentConfig, id.scope().clone(), id.name());
+        let deployment = (!action.spec.refuse).then(|| deployment(Metadata::new(backend, place.clone())));
+        let destination = |_| DestinationSpec::new(place.hold(id.name().to_owned()), None);
+        action.destinations = deployment.iter().map(destination).collect();
+        let rules = [RuleSpec::new(name.place.clone(), vec![MatchSpec::of_name(name)], action)].into();
         Self { route: TlsRouteManifest { metadata, description: None, rules, host_map: None }, deployment }
     }
 }
@@ -75,9 +75,9 @@ pub fn read<'a>(spec: Map<'a>, metadata: &Arc<Metadata>) -> Vec<HostEntry> {
             }
             None => {}
         }
-        let label = name.place.hold(format!("{}:{}", metadata.name.value, name.value));
-        let id = ObjectId::new(Kind::TlsRoute, metadata.id.scope().clone(), &label.value);
-        let of_route = Metadata { id, name: label, parent: metadata.parent.clone() };
+        let label = format!("{}:{}", metadata.id.name(), name.value);
+        let id = ObjectId::new(Kind::TlsRoute, metadata.id.scope().clone(), &label);
+        let of_route = Metadata { id, place: name.place.clone(), parent: metadata.parent.clone() };
         let mut entry = match field.as_map() {
             Some(map) => {
                 let action = WrittenAction::read(map).with_http(map);
@@ -94,7 +94,7 @@ pub fn read<'a>(spec: Map<'a>, metadata: &Arc<Metadata>) -> Vec<HostEntry> {
                 DeploymentConfig::read_endpoints(field, metadata)
             }),
         };
-        entry.route.description.clone_from(&description);
+        entry.route.description = description.clone().map(Box::new);
         entry.route.host_map = Some(metadata.clone());
         Some(entry)
     };

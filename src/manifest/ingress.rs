@@ -82,8 +82,7 @@ impl IngressManifest {
             let is_http = |addr: &ListenAddr| spec.listeners.iter().any(|http| http.value.addr == *addr);
             let has_other = !default_listen.iter().all(is_http);
             let tls = default_listen.iter().filter(|addr| !has_other || !is_http(addr));
-            let tls =
-                tls.map(|&addr| metadata.name.place.hold(Listener { addr, protocol: ListenProtocol::Tls }));
+            let tls = tls.map(|&addr| metadata.place.hold(Listener { addr, protocol: ListenProtocol::Tls }));
             spec.listeners.splice(..0, tls.collect::<Vec<_>>());
         }
         Self { metadata, spec }

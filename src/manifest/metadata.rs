@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::field::{Field, Map, Placed, suggestion};
 use super::shape::{Name, Object, Text};
 use super::table::{Entry, FieldTable, Key, fields};
-use super::yaml::Value;
+use super::yaml::{Place, Value};
 use crate::model::{Kind, ObjectId, Scope, Shown, fold, near_miss};
 
 /// A DeploymentConfig or an ingress may share its manifest with a platform, whose fields these are.
@@ -55,9 +56,16 @@ static SCOPE_ENTRIES: [Entry; Scope::KEYS.len()] = {
 };
 
 pub struct Metadata {
-    pub name: Placed<String>,
     pub id: ObjectId,
-    pub parent: Option<(Exposure, Placed<String>)>,
+    /// Where its name is written.
+    pub place: Place,
+    pub parent: Option<Arc<Parent>>,
+}
+
+/// The ingress that a manifest names.
+pub struct Parent {
+    pub exposure: Exposure,
+    pub name: Placed<String>,
 }
 
 /// A label such as `ingress: office`. It is an error if its value names an ingress, which only all files can tell.
@@ -132,11 +140,15 @@ impl FromStr for ScopeFilter {
 }
 
 impl Metadata {
+    pub fn new(id: ObjectId, place: Place) -> Self {
+        Self { id, place, parent: None }
+    }
+
     pub fn read(map: Map<'_>, kind: Kind) -> Option<Self> {
         check_labels(map);
         let values = Scope::KEYS.map(|key| map.get(key).and_then(Field::text));
         let scope = Scope::new(values.each_ref().map(Option::as_deref));
-        let parent = read_parent(map);
+        let parent = read_parent(map).map(Arc::new);
 
         let fields = MetadataFields::read(map);
         if fields.name.written().is_none()
@@ -145,7 +157,7 @@ impl Metadata {
             slip.unknown(|| "did you mean `name`?".to_owned());
         }
         let name = fields.name.placed()?;
-        Some(Self { id: ObjectId::new(kind, scope, &name.value), name, parent })
+        Some(Self { id: ObjectId::new(kind, scope, &name.value), place: name.place, parent })
     }
 
     /// Adds those of `map`, which this was read from.
@@ -174,7 +186,7 @@ impl Metadata {
             // A label that repeats the real parent loses nothing.
             if let (Value::Text(_) | Value::Integer(_), Some(label)) = (item.value(), label)
                 && let Some(value) = item.text()
-                && self.parent.as_ref().is_none_or(|(_, parent)| parent.value != value)
+                && self.parent.as_ref().is_none_or(|parent| parent.name.value != value)
             {
                 let key = label.at_key().placed(Shown(label.key).to_string());
                 found.push(ParentLabel { key, value: value.into_owned(), on: self.id.kind() });
@@ -194,10 +206,10 @@ pub fn labels(metadata: Map<'_>) -> impl Iterator<Item = Field<'_>> {
     METADATA.unknown_fields(metadata)
 }
 
-fn read_parent(metadata: Map<'_>) -> Option<(Exposure, Placed<String>)> {
+fn read_parent(metadata: Map<'_>) -> Option<Parent> {
     let ParentFields { public, private } = ParentFields::read(metadata);
     if public.field().is_none() {
-        return Some((Exposure::Private, private.placed()?));
+        return Some(Parent { exposure: Exposure::Private, name: private.placed()? });
     }
     if let Some(second) = private.field() {
         second.error(
@@ -205,7 +217,7 @@ fn read_parent(metadata: Map<'_>) -> Option<(Exposure, Placed<String>)> {
             "keep either `public-ingress` or `private-ingress`",
         );
     }
-    Some((Exposure::Public, public.placed()?))
+    Some(Parent { exposure: Exposure::Public, name: public.placed()? })
 }
 
 /// Labels are free. But a misspelt parent would make a private route public, and a misspelt scope would load a

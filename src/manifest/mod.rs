@@ -3,6 +3,7 @@
 //! Each file is read by itself ([`ManifestFile`]); the controller then resolves what they say of each other.
 
 pub mod action;
+mod compressed;
 pub mod deployment;
 pub mod diagnostic;
 pub mod domain;
@@ -25,6 +26,7 @@ pub mod tls_route;
 mod unknown;
 pub mod yaml;
 
+pub use compressed::Compressed;
 pub use file::{ManifestFile, Options};
 pub use kinds::json_schema;
 pub use metadata::ScopeFilter;

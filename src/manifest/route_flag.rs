@@ -9,7 +9,7 @@ use super::deployment::DeploymentConfig;
 use super::file::ManifestFile;
 use super::host_map::HostEntry;
 use super::metadata::Metadata;
-use super::yaml::{Document, Place};
+use super::yaml::Document;
 use crate::model::{HostPort, Kind, NamePattern, ObjectId};
 
 #[derive(Clone, Debug)]
@@ -24,11 +24,10 @@ impl RouteFlag {
     /// The file that the flags stand for. It is judged with the others, by the same rules.
     pub fn file(flags: &[Self]) -> ManifestFile {
         let mut file = ManifestFile::empty(Path::new("--route").into());
-        let place = Place { document: Document::detached(file.path.clone()), node: 0 };
+        let place = Document::detached(file.path.clone()).place(0);
         for Self { name, endpoints, .. } in flags {
-            let label = place.hold(name.to_string());
             let metadata =
-                Metadata { id: ObjectId::unscoped(Kind::TlsRoute, &label.value), name: label, parent: None };
+                Metadata::new(ObjectId::unscoped(Kind::TlsRoute, &name.to_string()), place.clone());
             let endpoints = endpoints.iter().map(|endpoint| place.hold(endpoint.clone())).collect();
             let deployment = |metadata| DeploymentConfig::new(metadata, endpoints);
             file.add_host(HostEntry::new(

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use smallvec::SmallVec;
 
 use super::action::{ACTION, ACTION_HELP, WrittenAction};
 use super::diagnostic::Severity;
@@ -56,17 +57,19 @@ fields! {
 
 pub struct TlsRouteManifest {
     pub metadata: Metadata,
-    pub description: Option<Arc<str>>,
-    pub rules: Vec<RuleSpec>,
+    /// Few routes have one, so it is behind a thin pointer.
+    pub description: Option<Box<Arc<str>>>,
+    pub rules: SmallVec<[RuleSpec; 1]>,
     /// The HostMap that it is an entry of.
     pub host_map: Option<Arc<Metadata>>,
 }
 
 pub struct RuleSpec {
     pub place: Place,
-    pub matches: Vec<MatchSpec>,
-    /// The matches without their places. Every table shares these, so that a reload copies no names.
-    pub lowered: Arc<[Match]>,
+    /// Every table shares these, so that a reload copies no names.
+    pub matches: Arc<[Match]>,
+    /// Where each name of `matches` is written, and then each ALPN id.
+    places: SmallVec<[Place; 1]>,
     pub action: WrittenAction,
 }
 
@@ -77,8 +80,10 @@ impl RuleSpec {
             alpn: alpn.iter().map(|id| id.value.clone()).collect(),
             clients: clients.clone(),
         };
-        let lowered = matches.iter().map(lower).collect();
-        Self { place, matches, lowered, action }
+        let of_names = matches.iter().flat_map(|each| &each.names).map(|name| &name.place);
+        let of_ids = matches.iter().flat_map(|each| &each.alpn).map(|id| &id.place);
+        let places = of_names.chain(of_ids).cloned().collect();
+        Self { place, matches: matches.iter().map(lower).collect(), places, action }
     }
 
     /// Whether some of it keeps clients out, or limits them.
@@ -86,9 +91,31 @@ impl RuleSpec {
         self.action.has_guards() || self.matches.iter().any(|each| each.clients.is_some())
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &Placed<NamePattern>> {
-        self.matches.iter().flat_map(|each| &each.names)
+    pub fn names(&self) -> impl Iterator<Item = (&NamePattern, &Place)> {
+        self.matches.iter().flat_map(|each| &each.names).zip(&self.places)
     }
+
+    pub fn alpn_ids(&self) -> impl Iterator<Item = (&str, &Place)> {
+        let names: usize = self.matches.iter().map(|each| each.names.len()).sum();
+        self.matches.iter().flat_map(|each| &each.alpn).map(|id| &**id).zip(&self.places[names..])
+    }
+
+    /// Each pair of a name and an ALPN id (or none) that makes the rule hold.
+    pub fn conditions(&self) -> impl Iterator<Item = WrittenCondition<'_>> {
+        let names = self.matches.iter().flat_map(|each| each.names.iter().map(move |name| (each, name)));
+        names.zip(&self.places).flat_map(|((each, name), place)| {
+            let ids = each.alpn.iter().map(|id| Some(&**id)).chain(each.alpn.is_empty().then_some(None));
+            ids.map(move |alpn| WrittenCondition { name, alpn, clients: each.clients.as_deref(), place })
+        })
+    }
+}
+
+pub struct WrittenCondition<'a> {
+    pub name: &'a NamePattern,
+    pub alpn: Option<&'a str>,
+    pub clients: Option<&'a Networks>,
+    /// Where the name is written.
+    pub place: &'a Place,
 }
 
 pub struct MatchSpec {
@@ -108,7 +135,10 @@ impl TlsRouteManifest {
     pub fn read(spec: Option<Map<'_>>, metadata: Option<Metadata>) -> Option<Self> {
         let spec = spec.map(TlsRouteFields::read);
         // What isn't text is no error, and isn't shown.
-        let description = spec.as_ref().and_then(|spec| spec.description.field()?.as_str()).map(Arc::from);
+        let description = spec
+            .as_ref()
+            .and_then(|spec| spec.description.field()?.as_str())
+            .map(|text| Box::new(text.into()));
         let rules = spec.into_iter().flat_map(|spec| spec.rules.items()).filter_map(read_rule).collect();
         Some(Self { metadata: metadata?, description, rules, host_map: None })
     }
@@ -121,7 +151,11 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
     let read_action = |map| WrittenAction::read(map).with_destinations(map, ACTION_HELP).with_http(map);
     let mut action = fields.action.map().map(read_action).unwrap_or_default();
     // A guard beside `action` refuses the load. Reading it lets that refusal say which name is still open.
-    action.spec.guards = action.spec.guards.or_else(|| guards::read(rule).shared());
+    if action.spec.guards.is_none()
+        && let guards @ Some(_) = guards::read(rule).shared()
+    {
+        Arc::make_mut(&mut action.spec).guards = guards;
+    }
     let rule = RuleSpec::new(field.place(), matches, action);
     report_half_anchors(&rule, &fields);
     Some(rule)
@@ -129,7 +163,7 @@ fn read_rule(field: Field<'_>) -> Option<RuleSpec> {
 
 /// Such a pattern takes fewer names than its author means. With a guard, the others would stay open.
 fn report_half_anchors(rule: &RuleSpec, fields: &RuleFields<'_>) {
-    let suspects = rule.names().filter_map(|name| match &name.value {
+    let suspects = rule.names().filter_map(|(name, _)| match name {
         NamePattern::Regex(regex) if regex.is_half_anchored() => Some(regex.as_str()),
         _ => None,
     });

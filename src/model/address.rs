@@ -89,12 +89,12 @@ impl ListenAddr {
     }
 
     /// Whether dialling `target` from this machine would arrive here.
-    pub fn is_reached_by(self, target: SocketAddr) -> bool {
+    pub fn is_reached_by(self, target: SocketAddr, locality: &mut Locality) -> bool {
         let mut target = unmapped(target);
         if target.ip().is_unspecified() {
             target.set_ip(loopback_like(target.ip()));
         }
-        self == Self::One(target) || (self.covers(Self::One(target)) && is_local(target))
+        self == Self::One(target) || (self.covers(Self::One(target)) && locality.is_local(target))
     }
 
     /// Where a client on this machine connects to.
@@ -417,13 +417,27 @@ pub fn any_like(target: SocketAddr) -> SocketAddr {
 
 /// The address that this machine would reach `target` from. Connecting a UDP socket sends nothing.
 pub fn source_for(target: SocketAddr) -> std::io::Result<IpAddr> {
-    let socket = UdpSocket::bind(any_like(target))?;
-    socket.connect(target)?;
-    socket.local_addr().map(|source| source.ip())
+    Locality::default().source_for(target)
 }
 
-fn is_local(target: SocketAddr) -> bool {
-    target.ip().is_loopback() || source_for(target).is_ok_and(|source| source == target.ip())
+/// Asks the kernel which addresses are this machine's. To open a socket costs several times as much as to ask, so it
+/// keeps one for each family until it is dropped.
+#[derive(Default)]
+pub struct Locality([Option<UdpSocket>; 2]);
+
+impl Locality {
+    fn is_local(&mut self, target: SocketAddr) -> bool {
+        target.ip().is_loopback() || self.source_for(target).is_ok_and(|source| source == target.ip())
+    }
+
+    fn source_for(&mut self, target: SocketAddr) -> std::io::Result<IpAddr> {
+        let spare = &mut self.0[usize::from(target.is_ipv6())];
+        let socket = spare.take().map_or_else(|| UdpSocket::bind(any_like(target)), Ok)?;
+        let source = socket.connect(target).and_then(|()| socket.local_addr());
+        // A socket keeps its first source address until it is disconnected.
+        *spare = rustix::net::connect_unspec(&socket).is_ok().then_some(socket);
+        Ok(source?.ip())
+    }
 }
 
 #[cfg(test)]
@@ -451,8 +465,22 @@ mod tests {
     }
 
     #[test]
+    fn an_answer_on_locality_has_no_bearing_on_the_next() {
+        let own =
+            if_addrs::get_if_addrs().unwrap().into_iter().map(|interface| SocketAddr::new(interface.ip(), 1));
+        let own = Vec::from_iter(own);
+        let mut locality = Locality::default();
+        for target in own.iter().chain(own.iter().rev()) {
+            assert_eq!(locality.source_for(*target).ok(), source_for(*target).ok(), "{target}");
+        }
+        assert!(locality.0[0].as_ref().unwrap().local_addr().unwrap().ip().is_unspecified());
+    }
+
+    #[test]
     fn a_listener_is_reached_by_its_other_spellings() {
-        let reached = |listener, target: &str| listen(listener).is_reached_by(target.parse().unwrap());
+        let reached = |listener, target: &str| {
+            listen(listener).is_reached_by(target.parse().unwrap(), &mut Locality::default())
+        };
         assert!(
             reached(":1", "127.0.0.9:1") && reached(":1", "[::1]:1") && reached("127.0.0.1:1", "0.0.0.0:1")
         );

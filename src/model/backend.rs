@@ -13,7 +13,7 @@ use super::id::ObjectId;
 use super::reach::Reach;
 use super::template::{AskedName, ExpansionError, Template};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
     pub backend: Arc<Backend>,
     /// Replaces the ports of the backend's endpoints.
@@ -123,7 +123,7 @@ pub struct Backend {
     pub connect_timeout: Duration,
     pub balance: Balance,
     pub proxy_protocol: Option<ProxyVersion>,
-    pub health_check: Option<HealthCheck>,
+    pub health_check: Option<Box<HealthCheck>>,
     /// Whether a hello that an endpoint closes on is tried at others.
     pub retry_hello: bool,
     /// Endpoints that get no new connection, as written or as resolved.

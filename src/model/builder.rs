@@ -1,7 +1,9 @@
 //! Builds a route from what a source says. Files, `--route`, Domains and Kubernetes all make their rules here.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use super::backend::Destination;
 use super::guards::Guards;
@@ -11,7 +13,7 @@ use super::opening::OtherMatch;
 use super::route::{Action, ActionTarget, Condition, HttpSettings, Match, Route, Rule, Section};
 
 /// An action as it is written, but for its destinations, which each source names in its own way.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ActionSpec {
     pub guards: Option<Arc<Guards>>,
     pub idle_timeout: Option<Duration>,
@@ -19,6 +21,14 @@ pub struct ActionSpec {
     /// Passes plain HTTP for the rule's names to its destinations at this port.
     pub http_port: Option<u16>,
     pub http: Option<Arc<HttpSettings>>,
+}
+
+impl ActionSpec {
+    /// Most actions set nothing, and those all share one.
+    pub fn shared(self) -> Arc<Self> {
+        static PLAIN: LazyLock<Arc<ActionSpec>> = LazyLock::new(Arc::default);
+        if self == **PLAIN { PLAIN.clone() } else { self.into() }
+    }
 }
 
 pub struct RouteBuilder<'a> {
@@ -30,7 +40,7 @@ pub struct RouteBuilder<'a> {
 impl<'a> RouteBuilder<'a> {
     /// For a route on the ingress at the place `at`.
     pub fn new(id: ObjectId, ingresses: &'a [Ingress], at: usize) -> Self {
-        Self { route: Route::new(id, at, Vec::new()), ingress: &ingresses[at], section: None }
+        Self { route: Route::new(id, at, SmallVec::new()), ingress: &ingresses[at], section: None }
     }
 
     /// For the rules that an ingress has itself. Logs and metrics call their route `INGRESS:nonTls` or `INGRESS:forward`.
@@ -98,9 +108,14 @@ impl<'a> RouteBuilder<'a> {
         self
     }
 
-    pub fn finish(mut self) -> Route {
+    pub fn described(mut self, description: Option<Arc<str>>) -> Self {
+        self.route.description = description;
+        self
+    }
+
+    pub fn finish(mut self) -> Arc<Route> {
         self.route.rules.shrink_to_fit();
-        self.route
+        self.route.into()
     }
 
     fn next_number(&self) -> usize {
@@ -114,6 +129,8 @@ impl<'a> RouteBuilder<'a> {
         destinations: Vec<Destination>,
         spec: &ActionSpec,
     ) {
+        let mut destinations = SmallVec::from_vec(destinations);
+        destinations.shrink_to_fit();
         let of_section = self.section.and_then(|section| section.idle_timeout);
         let action = Action {
             target: if spec.refuse { ActionTarget::Refuse } else { ActionTarget::Destinations(destinations) },

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::address::ListenAddr;
 use super::backend::{Destination, Endpoints};
 use super::client_set::ClientSet;
@@ -16,7 +18,7 @@ use super::route::{Action, Condition, Route};
 pub struct Declared {
     pub ingresses: Vec<Ingress>,
     /// In the order that breaks ties: of two equally specific routes, the earlier wins.
-    pub routes: Vec<Route>,
+    pub routes: Vec<Arc<Route>>,
     pub domains: Vec<DeclaredDomain>,
     pub endpoints: Endpoints,
 }
@@ -36,8 +38,9 @@ impl Declared {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routing {
     pub ingresses: Vec<Ingress>,
-    /// The Domains' routes first, and then the declared ones.
-    pub routes: Vec<Route>,
+    /// The Domains' routes first, and then the declared ones. Those that a reload leaves alone are shared with the
+    /// routing before it.
+    pub routes: Vec<Arc<Route>>,
     pub hosts: Vec<HostPolicy>,
     pub closed: Vec<ClosedWay>,
     /// It is empty unless some rule dials by name.
@@ -53,7 +56,39 @@ pub struct GuardedDestination {
     pub takes_any_hello: bool,
 }
 
+/// Which routes of two routings have the same id, and an ingress with the same id.
+pub struct Pairing {
+    /// For each route of the later routing, its place in the earlier one.
+    pub former_places: Vec<Option<usize>>,
+    /// The places of the earlier routing's routes that no later one is paired with, in order.
+    pub removed: Vec<usize>,
+}
+
 impl Routing {
+    pub fn paired_with<'a>(&'a self, earlier: &'a Self) -> Pairing {
+        let mut former_places = vec![None; self.routes.len()];
+        let mut is_paired = vec![false; earlier.routes.len()];
+        // Most routes are shared, and to pair those by their addresses reads none of them.
+        if self.ingresses.iter().map(|it| &it.id).eq(earlier.ingresses.iter().map(|it| &it.id)) {
+            let shared: HashMap<_, _> = earlier.routes.iter().map(Arc::as_ptr).zip(0..).collect();
+            for (route, former_place) in self.routes.iter().zip(&mut former_places) {
+                *former_place = shared.get(&Arc::as_ptr(route)).copied();
+                former_place.inspect(|at: &usize| is_paired[*at] = true);
+            }
+        }
+        let key = |routing: &'a Self, at: usize| {
+            let route = &routing.routes[at];
+            (&routing.ingresses[route.ingress].id, &route.id)
+        };
+        let others = (0..earlier.routes.len()).filter(|at| !is_paired[*at]);
+        let others: HashMap<_, _> = others.map(|at| (key(earlier, at), at)).collect();
+        for (at, former_place) in former_places.iter_mut().enumerate().filter(|(_, place)| place.is_none()) {
+            *former_place = others.get(&key(self, at)).copied();
+            former_place.inspect(|at| is_paired[*at] = true);
+        }
+        Pairing { former_places, removed: (0..earlier.routes.len()).filter(|at| !is_paired[*at]).collect() }
+    }
+
     pub fn listen_addrs(&self) -> Vec<ListenAddr> {
         self.ingresses.iter().flat_map(Ingress::tcp_addresses).collect()
     }

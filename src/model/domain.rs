@@ -50,7 +50,7 @@ pub struct DeclaredDomain {
 
 impl DeclaredDomain {
     /// The routes that serve its host once it is mapped, if its owner is a Route.
-    pub fn routes(&self, all: &[Ingress]) -> Vec<Route> {
+    pub fn routes(&self, all: &[Ingress]) -> Vec<Arc<Route>> {
         let Owner::Route { id, ingresses, destination, .. } = &self.owner else { return Vec::new() };
         let matches = Match::of_names(vec![NamePattern::Exact(self.domain.host.clone())]);
         let route = |(at, section): &(usize, Option<Arc<Section>>)| {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::net::Ipv6Addr;
+use std::sync::Arc;
 
 use crate::model::regex::{Effort, NameRegex};
 use crate::model::text::Shown;
@@ -12,7 +13,7 @@ const MAX_LEN: usize = 255;
 
 /// A name in the form in which names compare: ASCII, lower case, no trailing dot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
-pub struct Hostname(Box<str>);
+pub struct Hostname(Arc<str>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
@@ -56,8 +57,9 @@ impl Hostname {
         if bytes.split(|&byte| byte == b'.').any(<[u8]>::is_empty) {
             return Err(NameError::EmptyLabel);
         }
-        let name = String::from_utf8(bytes.to_ascii_lowercase()).map_err(|_| NameError::BadByte)?;
-        Ok(Self(name.into()))
+        let mut name = Arc::<str>::from(str::from_utf8(bytes).map_err(|_| NameError::BadByte)?);
+        Arc::make_mut(&mut name).make_ascii_lowercase();
+        Ok(Self(name))
     }
 
     /// Reads a name that a person wrote. Unicode means its punycode.

@@ -43,9 +43,9 @@ impl fmt::Display for Kind {
     }
 }
 
-/// The value of each of [`Scope::KEYS`], where it is set.
+/// The value of each of [`Scope::KEYS`], where it is set. A scope that sets none is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Scope([Option<Box<str>>; Scope::KEYS.len()]);
+pub struct Scope(Option<Arc<[Option<Box<str>>; Scope::KEYS.len()]>>);
 
 /// A [`Scope`] that borrows its values, for looking one up.
 pub type ScopeRef<'a> = [Option<&'a str>; Scope::KEYS.len()];
@@ -57,7 +57,8 @@ impl Scope {
 
     /// An empty value is no value.
     pub fn new(values: ScopeRef<'_>) -> Self {
-        Self(values.map(|value| value.filter(|value| !value.is_empty()).map(Box::from)))
+        let values = values.map(|value| value.filter(|value| !value.is_empty()).map(Box::from));
+        Self(values.iter().any(Option::is_some).then(|| values.into()))
     }
 
     pub fn of_namespace(namespace: &str) -> Self {
@@ -65,7 +66,7 @@ impl Scope {
     }
 
     pub fn values(&self) -> ScopeRef<'_> {
-        self.0.each_ref().map(Option::as_deref)
+        self.0.as_ref().map(|values| values.each_ref().map(Option::as_deref)).unwrap_or_default()
     }
 
     pub fn namespace(&self) -> &str {
@@ -74,7 +75,7 @@ impl Scope {
     }
 
     pub fn key_count(&self) -> usize {
-        self.0.iter().flatten().count()
+        self.values().iter().flatten().count()
     }
 
     /// The scopes that enclose this one and set `keys` of its keys.
@@ -94,11 +95,14 @@ pub struct ObjectId(Arc<Parts>);
 #[derive(PartialEq, Eq)]
 struct Parts {
     /// Of the full name. A reload looks each id up several times, and this makes that cheap.
-    hash: u64,
+    hash: u32,
     full_name: Arc<str>,
     kind: Kind,
     scope: Scope,
-    name: Box<str>,
+    /// Where the name starts in the full name.
+    name_at: u16,
+    /// The name, where the full name is too long to end with it.
+    cut_name: Option<Box<Box<str>>>,
 }
 
 impl ObjectId {
@@ -106,7 +110,10 @@ impl ObjectId {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let parts: Vec<&str> = scope.values().into_iter().flatten().chain([name]).collect();
         let full_name: Arc<str> = bounded_name(parts.join("/")).into();
-        Self(Arc::new(Parts { hash: HASHER.hash_one(&full_name), full_name, kind, scope, name: name.into() }))
+        let name_at = full_name.strip_suffix(name).and_then(|start| u16::try_from(start.len()).ok());
+        let cut_name = name_at.is_none().then(|| Box::new(name.into()));
+        let hash = HASHER.hash_one(&full_name) as u32;
+        Self(Arc::new(Parts { hash, full_name, kind, scope, name_at: name_at.unwrap_or(0), cut_name }))
     }
 
     pub fn unscoped(kind: Kind, name: &str) -> Self {
@@ -143,7 +150,8 @@ impl ObjectId {
     }
 
     pub fn name(&self) -> &str {
-        &self.0.name
+        let Parts { full_name, name_at, cut_name, .. } = &*self.0;
+        cut_name.as_deref().map_or(&full_name[usize::from(*name_at)..], |name| name)
     }
 }
 
@@ -157,7 +165,7 @@ impl Eq for ObjectId {}
 
 impl Hash for ObjectId {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.0.hash);
+        state.write_u32(self.0.hash);
     }
 }
 
@@ -212,6 +220,14 @@ mod tests {
         assert_eq!(ids.iter().collect::<HashSet<_>>().len(), ids.len());
         assert_eq!(ids.iter().map(|id| id.spelt_out("a/b/c")).collect::<HashSet<_>>().len(), ids.len());
         assert_eq!(&*ids[0].spelt_out("a/b/c"), "a/b/c (TlsRoute namespace=a)");
+    }
+
+    #[test]
+    fn a_name_is_whole_where_the_full_name_is_cut() {
+        let long = "é".repeat(999);
+        for (namespace, name) in [("", "a"), ("é", "a/b"), ("a", &long), (&long, "a"), ("", &long)] {
+            assert_eq!(ObjectId::new(Kind::TlsRoute, Scope::of_namespace(namespace), name).name(), name);
+        }
     }
 
     #[test]

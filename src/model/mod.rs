@@ -23,7 +23,7 @@ mod template;
 mod text;
 
 pub use self::address::{
-    Address, AddressError, Host, HostPort, ListenAddr, ScopedIp, Target, UnixPath, any_like,
+    Address, AddressError, Host, HostPort, ListenAddr, Locality, ScopedIp, Target, UnixPath, any_like,
     parse_nameserver, parse_port, source_for, unmapped,
 };
 pub use self::backend::{
@@ -32,7 +32,7 @@ pub use self::backend::{
 };
 pub use self::builder::{ActionSpec, RouteBuilder};
 pub use self::client_set::{ClientClass, ClientClasses, ClientSet};
-pub use self::config::{Access, ClosedWay, Declared, GuardedDestination, HostPolicy, Routing};
+pub use self::config::{Access, ClosedWay, Declared, GuardedDestination, HostPolicy, Pairing, Routing};
 pub use self::domain::{
     Claim, DeclaredDomain, Domain, ObjectName, Owner, Reason, RouteContract, Strategy, parse_fqdn,
 };

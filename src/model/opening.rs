@@ -14,7 +14,7 @@ use super::guards::Networks;
 const MAX_PREFIX: usize = 256;
 pub const SSH_BANNER: &[u8] = b"SSH-";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OtherMatch {
     pub signature: Signature,

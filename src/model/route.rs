@@ -3,25 +3,28 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::backend::{Destination, ProxyVersion};
 use super::guards::{Guards, Networks};
 use super::hostname::NamePattern;
 use super::id::ObjectId;
 use super::opening::OtherMatch;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub id: ObjectId,
     /// What logs, metrics and `/status` call the route.
     pub label: Arc<str>,
     /// The place of its ingress in the list of ingresses.
     pub ingress: usize,
-    pub rules: Vec<Rule>,
+    /// Most routes have one rule, with one destination, and those take no allocation of their own.
+    pub rules: SmallVec<[Rule; 1]>,
     pub description: Option<Arc<str>>,
 }
 
 impl Route {
-    pub fn new(id: ObjectId, ingress: usize, rules: Vec<Rule>) -> Self {
+    pub fn new(id: ObjectId, ingress: usize, rules: SmallVec<[Rule; 1]>) -> Self {
         Self { label: id.full_name().clone(), id, ingress, rules, description: None }
     }
 
@@ -36,7 +39,7 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     /// Its place among the rules as they were written, from 0. One written rule may make several of these.
     pub number: usize,
@@ -68,7 +71,7 @@ impl Rule {
 }
 
 /// What a client must open with for a rule to take it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// A TLS or QUIC hello for which any of the matches holds.
     Hello(Arc<[Match]>),
@@ -81,7 +84,7 @@ pub enum Condition {
 }
 
 /// What `action.http` says, apart from its destinations.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HttpSettings {
     /// Prefixes. If there are any, only a request below one of them is passed on, and nothing after that request.
     pub paths: Vec<Box<str>>,
@@ -91,11 +94,11 @@ pub struct HttpSettings {
     pub tls_ports: Vec<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Match {
-    pub names: Vec<NamePattern>,
+    pub names: SmallVec<[NamePattern; 1]>,
     /// The client must offer one of these, unless there are none.
-    pub alpn: Vec<Arc<str>>,
+    pub alpn: Box<[Arc<str>]>,
     /// It holds only for these clients. Others go on to the next rule or route.
     pub clients: Option<Arc<Networks>>,
 }
@@ -103,7 +106,7 @@ pub struct Match {
 impl Match {
     /// The match that takes every hello for these names.
     pub fn of_names(names: Vec<NamePattern>) -> Arc<[Self]> {
-        [Self { names, alpn: Vec::new(), clients: None }].into()
+        [Self { names: names.into(), alpn: Box::default(), clients: None }].into()
     }
 
     /// Each pair of a name and an ALPN id that makes the match hold. `None` stands for any offer.
@@ -122,7 +125,7 @@ impl Match {
 }
 
 /// What a rule does with a connection.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Action {
     pub target: ActionTarget,
     /// Zero is never.
@@ -132,10 +135,10 @@ pub struct Action {
     pub section: Option<Arc<Section>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ActionTarget {
     /// One is drawn by weight.
-    Destinations(Vec<Destination>),
+    Destinations(SmallVec<[Destination; 1]>),
     /// Every client is denied. The rule keeps its names, so that no wider rule takes them.
     Refuse,
 }
@@ -167,7 +170,7 @@ impl Action {
 }
 
 /// One listener of a Gateway, which shares its port with others. Its guards apply once the name has picked it.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Section {
     pub id: ObjectId,
     /// The limits among these are held against the connections of all its routes together.

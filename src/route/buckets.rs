@@ -74,29 +74,53 @@ pub type Bucket = SmallVec<[BucketEntry; 1]>;
 /// Matches whose names rank alike.
 pub type Tier<'a> = Cow<'a, [BucketEntry]>;
 
+/// The index has one for each name, so it is kept small.
 #[derive(Clone)]
 pub struct BucketEntry {
-    pub alpn: Option<Arc<str>>,
-    pub clients: Option<Arc<Networks>>,
-    pub choice: Choice,
+    /// `None` if the name is all that the match asks for.
+    conditions: Option<Arc<Conditions>>,
+    /// The limits on a configuration's size keep these places within 32 bits.
+    route: u32,
+    rule: u32,
+}
+
+struct Conditions {
+    alpn: Option<Arc<str>>,
+    clients: Option<Arc<Networks>>,
 }
 
 /// Stands where a match would, and ends the search.
-pub const FENCE: BucketEntry =
-    BucketEntry { alpn: None, clients: None, choice: Choice { route: usize::MAX, rule: 0 } };
+pub const FENCE: BucketEntry = BucketEntry { conditions: None, route: u32::MAX, rule: 0 };
 
 impl BucketEntry {
+    pub fn new(alpn: Option<Arc<str>>, clients: Option<Arc<Networks>>, choice: Choice) -> Self {
+        let conditions = (alpn.is_some() || clients.is_some()).then(|| Conditions { alpn, clients }.into());
+        Self { conditions, route: choice.route as u32, rule: choice.rule as u32 }
+    }
+
+    pub fn choice(&self) -> Choice {
+        Choice { route: self.route as usize, rule: self.rule as usize }
+    }
+
+    pub fn alpn(&self) -> Option<&Arc<str>> {
+        self.conditions.as_ref()?.alpn.as_ref()
+    }
+
+    pub fn clients(&self) -> Option<&Arc<Networks>> {
+        self.conditions.as_ref()?.clients.as_ref()
+    }
+
     pub fn takes(&self, client: Client<'_>) -> bool {
-        client.meets(self.clients.as_deref())
+        client.meets(self.clients().map(Arc::as_ref))
     }
 
     pub fn always_holds(&self) -> bool {
-        self.alpn.is_none() && self.clients.is_none()
+        self.conditions.is_none()
     }
 
     /// Within a tier the lowest wins: the match with the most conditions, and then that of the first route.
-    fn rank(&self) -> (u8, usize) {
-        (u8::from(self.alpn.is_none()) + u8::from(self.clients.is_none()), self.choice.route)
+    fn rank(&self) -> (u8, u32) {
+        (u8::from(self.alpn().is_none()) + u8::from(self.clients().is_none()), self.route)
     }
 }
 
@@ -108,11 +132,11 @@ pub fn choose<'a>(
     alpn: &AlpnList,
     client: Client<'_>,
 ) -> Result<Choice, Miss> {
-    let holds =
-        |entry: &&BucketEntry| entry.takes(client) && entry.alpn.as_ref().is_none_or(|id| alpn.offers(id));
+    let holds = |entry: &&BucketEntry| entry.takes(client) && entry.alpn().is_none_or(|id| alpn.offers(id));
     let mut miss = Miss::Name;
     while let Some(tier) = tiers.next() {
-        let Some(best) = tier.iter().filter(holds).min_by_key(|entry| entry.rank()).map(|entry| entry.choice)
+        let Some(best) =
+            tier.iter().filter(holds).min_by_key(|entry| entry.rank()).map(|entry| entry.choice())
         else {
             miss = miss.max(if tier.iter().any(|entry| entry.takes(client)) {
                 Miss::Alpn
@@ -121,7 +145,7 @@ pub fn choose<'a>(
             });
             continue;
         };
-        if best == FENCE.choice {
+        if best == FENCE.choice() {
             return Err(Miss::Name);
         }
         if best.rule == 0 {
@@ -130,15 +154,15 @@ pub fn choose<'a>(
         // The route is settled, but an earlier rule of it may hold by a less specific match.
         let first_in = |tier: &[BucketEntry]| {
             tier.iter()
-                .filter(|entry| entry.choice.route == best.route)
+                .filter(|entry| entry.choice().route == best.route)
                 .filter(holds)
-                .map(|entry| entry.choice)
+                .map(|entry| entry.choice())
                 .min()
         };
         let here = first_in(&tier).unwrap_or(best);
         let first = tiers.filter_map(|tier| first_in(&tier)).fold(here, Choice::min);
         // A fenced name is never left to such a match.
-        let is_fenced = bars_wildcards || tier.iter().any(|entry| entry.choice == FENCE.choice);
+        let is_fenced = bars_wildcards || tier.iter().any(|entry| entry.choice() == FENCE.choice());
         return if is_fenced && first != here { Err(Miss::Name) } else { Ok(first) };
     }
     Err(miss)

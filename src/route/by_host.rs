@@ -1,5 +1,7 @@
 //! Finds the rules that bear on the hosts of Domains.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 
 use super::buckets::Choice;
@@ -14,14 +16,14 @@ pub struct RulesByHost {
 }
 
 impl RulesByHost {
-    pub fn new<'a>(routes: &[Route], hosts: impl Iterator<Item = &'a Hostname>) -> Self {
+    pub fn new<'a>(routes: &[Arc<Route>], hosts: impl Iterator<Item = &'a Hostname>) -> Self {
         let by_name = hosts.flat_map(covering).map(|pattern| (pattern, Vec::new())).collect();
         let mut found = Self { by_name, ..Self::default() };
         if found.by_name.is_empty() {
             return found;
         }
         let mut regexes = Vec::new();
-        for (route, Route { rules, .. }) in routes.iter().enumerate() {
+        for (route, rules) in routes.iter().map(|route| &route.rules).enumerate() {
             for (rule, written) in rules.iter().enumerate() {
                 for pattern in written.hello_matches().iter().flat_map(|condition| &condition.names) {
                     if let NamePattern::Regex(regex) = pattern {

@@ -91,7 +91,7 @@ impl Index {
         let is_for_client = |entry: &&BucketEntry| entry.takes(client.into());
         let closest = candidates.tiers.iter().find(|tier| tier.iter().any(|entry| is_for_client(&entry)));
         let closest = closest.into_iter().flat_map(|tier| tier.iter().filter(is_for_client));
-        let ids = [Some("http/1.1")].into_iter().chain(closest.map(|entry| entry.alpn.as_deref()));
+        let ids = [Some("http/1.1")].into_iter().chain(closest.map(|entry| entry.alpn().map(|id| &**id)));
         let choices: Vec<_> = ids.filter_map(|id| candidates.choose(id, client.into())).collect();
         let http = |choice: &Choice| {
             Some(Choice { rule: routing.routes[choice.route].http_rule(choice.rule)?, ..*choice })
@@ -146,7 +146,7 @@ impl Index {
         let text = name.as_str();
         let is_offered = |id: &Arc<str>| alpn.is_none_or(|alpn| alpn.offers(id));
         let is_own = |entry: &BucketEntry| {
-            entry.choice == choice && entry.takes(client.into()) && entry.alpn.as_ref().is_none_or(is_offered)
+            entry.choice() == choice && entry.takes(client.into()) && entry.alpn().is_none_or(is_offered)
         };
         let holds = |each: &&Match| {
             (each.alpn.is_empty() || each.alpn.iter().any(is_offered))
@@ -201,8 +201,9 @@ impl Index {
         let above = || wildcards.iter().flat_map(|(_, bucket)| bucket.iter());
         let is_settled = above().any(BucketEntry::always_holds);
         let may_win = |bucket: &Bucket| {
-            let is_earlier = |own: Choice| above().any(|it| it.choice.route == own.route && own < it.choice);
-            !is_settled || bucket.iter().any(|entry| is_earlier(entry.choice))
+            let is_earlier =
+                |own: Choice| above().any(|it| it.choice().route == own.route && own < it.choice());
+            !is_settled || bucket.iter().any(|entry| is_earlier(entry.choice()))
         };
         let patterns = both().flat_map(|each| self.patterns.covering(each, may_win, &self.effort));
         let bars_wildcards = self.exact_names_only
@@ -219,7 +220,7 @@ impl Index {
     /// `wanted` rule lists.
     pub fn rivals(&self, pattern: &NamePattern, wanted: impl Fn(Choice) -> bool) -> Vec<NamePattern> {
         let is_wanted =
-            |bucket: &Bucket| bucket.iter().any(|it| it.choice != FENCE.choice && wanted(it.choice));
+            |bucket: &Bucket| bucket.iter().any(|it| it.choice() != FENCE.choice() && wanted(it.choice()));
         if !matches!(pattern, NamePattern::Below(_) | NamePattern::Regex(_)) {
             return Vec::new();
         }
@@ -289,8 +290,10 @@ impl Index {
         let bucket = self.bucket(pattern);
         for alpn in alpn.iter().cloned().map(Some).chain(alpn.is_empty().then_some(None)) {
             // Routes and rules come in order, so a repeated condition can never win.
-            if clients.is_some() || bucket.iter().all(|entry| entry.alpn != alpn || entry.clients.is_some()) {
-                bucket.push(BucketEntry { alpn, clients: clients.clone(), choice });
+            if clients.is_some()
+                || bucket.iter().all(|entry| entry.alpn() != alpn.as_ref() || entry.clients().is_some())
+            {
+                bucket.push(BucketEntry::new(alpn, clients.clone(), choice));
             }
         }
     }
@@ -305,21 +308,21 @@ impl<'a> Candidates<'a> {
 
     /// The ALPN ids that the matches ask for, sorted.
     pub fn alpn_ids(&self) -> BTreeSet<Arc<str>> {
-        self.entries().filter_map(|entry| entry.alpn.clone()).collect()
+        self.entries().filter_map(|entry| entry.alpn().cloned()).collect()
     }
 
     pub fn client_conditions(&self) -> impl Iterator<Item = &Arc<Networks>> {
-        self.entries().filter_map(|entry| entry.clients.as_ref())
+        self.entries().filter_map(BucketEntry::clients)
     }
 
     /// The rule of each match that has an `alpn` or a `client`.
     pub fn conditional_rules(&self) -> impl Iterator<Item = Choice> {
-        self.entries().filter(|entry| !entry.always_holds()).map(|entry| entry.choice)
+        self.entries().filter(|entry| !entry.always_holds()).map(|entry| entry.choice())
     }
 
     /// The rule of each match, whether or not it can win.
     pub fn rules(&self) -> impl Iterator<Item = Choice> {
-        self.entries().map(|entry| entry.choice).filter(|choice| *choice != FENCE.choice)
+        self.entries().map(|entry| entry.choice()).filter(|choice| *choice != FENCE.choice())
     }
 
     fn entries(&self) -> impl Iterator<Item = &BucketEntry> {

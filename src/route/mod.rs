@@ -1,5 +1,6 @@
 //! The compiled table, and the choice of a route and a rule for a hello.
 
+mod actions;
 mod buckets;
 mod by_host;
 mod hosts;
@@ -9,8 +10,9 @@ mod table;
 #[cfg(test)]
 pub mod tests;
 
+pub use actions::CompiledAction;
 pub use buckets::{Choice, Client, Miss};
 pub use by_host::RulesByHost;
 pub use index::{Candidates, Index};
 pub use saved::SavedTable;
-pub use table::{CompiledAction, CompiledIngress, HttpRoute, Routed, Table};
+pub use table::{CompiledIngress, HttpRoute, Routed, Table};

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::table::{CompiledAction, Table};
+use super::actions::CompiledAction;
+use super::table::Table;
 use crate::model::{Address, Hostname};
 use crate::upstream::Workload;
 
@@ -22,7 +23,7 @@ pub struct SavedTable {
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct SavedRule {
     route: Arc<str>,
-    rule: usize,
+    rule: u32,
     weights: Vec<(Arc<str>, u32)>,
 }
 

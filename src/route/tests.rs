@@ -51,7 +51,7 @@ fn random_match(rng: &mut StdRng) -> Match {
     });
     let network = NETWORKS.choose(rng).filter(|_| rng.random_bool(0.25));
     let clients = network.map(|network| Arc::new(Networks::new(vec![network.parse().unwrap()])));
-    Match { names, alpn: random_ids(rng).into_iter().map(Into::into).collect(), clients }
+    Match { names: names.into(), alpn: random_ids(rng).into_iter().map(Into::into).collect(), clients }
 }
 
 /// Drops matches that another route already has, which validation would refuse.
@@ -65,7 +65,7 @@ pub fn random_model(rng: &mut StdRng) -> Routing {
             }
     };
     let ingresses = vec![Ingress::public(ObjectId::unscoped(Kind::PublicIngress, "default"), Vec::new())];
-    let mut routes: Vec<Route> = Vec::new();
+    let mut routes: Vec<Arc<Route>> = Vec::new();
     for at in 0..rng.random_range(1..8) {
         let rules = some(rng, 4, |rng| {
             let mut matches = some(rng, 2, random_match);
@@ -107,8 +107,9 @@ fn naive(routing: &Routing, hello: &Hello, client: IpAddr) -> Result<Choice, Mis
             usize::from(!condition.alpn.is_empty()) + usize::from(condition.clients.is_some()),
         ))
     };
-    let matches =
-        |route: &Route| route.rules.iter().flat_map(|rule| rule.hello_matches().to_vec()).collect::<Vec<_>>();
+    let matches = |route: &Arc<Route>| {
+        route.rules.iter().flat_map(|rule| rule.hello_matches().to_vec()).collect::<Vec<_>>()
+    };
     let ranked = routing.routes.iter().enumerate();
     let best = ranked
         .filter_map(|(at, route)| Some((matches(route).iter().filter_map(rank).max()?, Reverse(at))))

@@ -62,7 +62,10 @@ impl<'a> Loaded<'a> {
 
     fn backend_views(self, is_wanted: impl Fn(&Backend) -> bool) -> impl Iterator<Item = BackendView> {
         let mut seen = foldhash::HashSet::default();
+        // Many rules share a backend, and its address tells so without reading it.
+        let mut addresses = foldhash::HashSet::default();
         let used = self.routing.destinations().map(|destination| &*destination.backend);
+        let used = used.filter(move |backend| addresses.insert(std::ptr::from_ref(*backend).addr()));
         used.filter(move |backend| is_wanted(backend) && seen.insert(&backend.id))
             .map(move |backend| BackendView::new(backend, self.endpoints))
     }

@@ -126,8 +126,8 @@ view! {
 
 view! {
     MatchView(Match { names, alpn, clients } => &Match) {
-        names: Vec<NamePattern> = names.clone(),
-        alpn: Vec<Arc<str>> = alpn.clone(),
+        names: Vec<NamePattern> = names.to_vec(),
+        alpn: Vec<Arc<str>> = alpn.to_vec(),
         client: Option<Arc<Networks>> = clients.clone(),
     }
 }
@@ -195,7 +195,7 @@ view! {
         connect_timeout: String = duration::format(*connect_timeout),
         balance: String = word(balance),
         proxy_protocol: Option<String> = proxy_protocol.as_ref().map(word),
-        health_check: Option<Box<HealthCheckView>> = health_check.as_ref().map(HealthCheckView::new).map(Box::new),
+        health_check: Option<Box<HealthCheckView>> = health_check.as_deref().map(HealthCheckView::new).map(Box::new),
         retry_hello: bool = *retry_hello,
         #[serde(flatten)]
         flags: BackendFlags = BackendFlags::new(backend),
@@ -248,7 +248,7 @@ view! {
     DomainView(
         (Domain { name, host, strategy, renew_before, mtls }, claim) => &(Domain, Claim),
         access => Option<&Access>,
-        routes => &[Route],
+        routes => &[Arc<Route>],
     ) {
         name: Arc<str> = name.to_string().into(),
         host: Hostname = host.clone(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::dataplane::EndpointFilter;
-use crate::model::{Address, Destination, Host, HostPort, Role, Routing, Target, Template};
+use crate::model::{Address, Host, HostPort, Pairing, Role, Route, Routing, Target, Template};
 use crate::upstream::Upstreams;
 
 /// At least this many removed routes, and as many endpoints, are remembered. Pods come and go without end.
@@ -13,6 +13,9 @@ const REMEMBERED: usize = 20_000;
 
 #[derive(Default)]
 pub struct Inventory {
+    /// The latest routing that was remembered.
+    routing: Arc<Routing>,
+    /// Those that earlier ones had.
     routes: Memory<Arc<str>>,
     endpoints: Memory<Dialled>,
 }
@@ -42,8 +45,11 @@ struct Dialled {
 }
 
 impl Inventory {
-    pub fn remember(&mut self, routing: &Routing, upstreams: &Upstreams) {
-        self.routes.extend(routing.routes.iter().map(|route| route.label.clone()).collect());
+    pub fn remember(&mut self, routing: &Arc<Routing>, upstreams: &Upstreams) {
+        let earlier = std::mem::replace(&mut self.routing, routing.clone());
+        if !Arc::ptr_eq(&earlier, routing) {
+            self.routes.extend(lost_labels(&earlier, routing));
+        }
         self.endpoints.extend(present(routing, upstreams).into_iter().map(|(dialled, _)| dialled).collect());
     }
 
@@ -52,7 +58,8 @@ impl Inventory {
     }
 
     pub fn has_route(&self, name: &str) -> bool {
-        self.routes.iter().any(|route| **route == *name)
+        let present = self.routing.routes.iter().map(|route| &route.label);
+        present.chain(self.routes.iter()).any(|route| **route == *name)
     }
 
     /// Without a port, `wanted` is every endpoint on that host.
@@ -104,6 +111,15 @@ impl Dialled {
     }
 }
 
+/// The labels of the routes that have gone, or have got another.
+fn lost_labels(earlier: &Routing, later: &Routing) -> Vec<Arc<str>> {
+    let Pairing { former_places, removed } = later.paired_with(earlier);
+    let is_relabelled = |new: &Arc<Route>, old: &Arc<Route>| !Arc::ptr_eq(new, old) && new.label != old.label;
+    let pairs = later.routes.iter().zip(former_places);
+    let relabelled = pairs.filter_map(|(new, at)| at.filter(|at| is_relabelled(new, &earlier.routes[*at])));
+    relabelled.chain(removed).map(|at| earlier.routes[at].label.clone()).collect()
+}
+
 fn names(wanted: &HostPort, host: &Host, port: u16) -> bool {
     wanted.host == *host && wanted.port.is_none_or(|wanted| wanted == port)
 }
@@ -124,14 +140,16 @@ fn open_by_name<'a>(found: &[&'a Dialled], routing: &Routing) -> Vec<&'a Dialled
 
 /// All that pools and connections have at present, each with whether it may get a new connection.
 fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
-    let key = |destination: &Destination| (destination.backend.id.clone(), destination.port);
-    let undrained: HashSet<_> =
-        routing.destinations().filter(|destination| destination.role != Role::Drained).map(key).collect();
+    let undrained: foldhash::HashSet<_> = routing
+        .destinations()
+        .filter(|to| to.role != Role::Drained)
+        .map(|to| (&to.backend.id, to.port))
+        .collect();
     let in_use = upstreams.endpoints_in_use();
     let mut all = Vec::new();
     for pool in upstreams.pools() {
         let backend = &pool.spec.backend;
-        let is_open = undrained.contains(&key(&pool.spec));
+        let is_open = undrained.contains(&(&backend.id, pool.spec.port));
         let dialled = |written: &HostPort, addr, tls_port| Dialled {
             backend: backend.label.clone(),
             host: written.host.clone(),
@@ -172,8 +190,11 @@ fn present(routing: &Routing, upstreams: &Upstreams) -> Vec<(Dialled, bool)> {
     }
     // A connection may hold an endpoint that was never remembered: one from before an upgrade, or an address that a
     // name was given after the latest load.
-    let in_pools: HashSet<_> =
-        all.iter().map(|(dialled, _)| (dialled.backend.clone(), dialled.addr.clone())).collect();
+    let in_pools: HashSet<_> = all
+        .iter()
+        .filter(|_| !in_use.is_empty())
+        .map(|(dialled, _)| (dialled.backend.clone(), dialled.addr.clone()))
+        .collect();
     for endpoint in in_use {
         let addr = Some(endpoint.addr.clone());
         let backend = endpoint.backend.name.clone();
@@ -203,7 +224,10 @@ impl<T: Eq + std::hash::Hash> Memory<T> {
         if self.recent.len() > present.len() + REMEMBERED {
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent.extend(present);
+        // `extend` would make room for them all, although most are there already.
+        for value in present {
+            self.recent.insert(value);
+        }
     }
 
     fn iter(&self) -> impl Iterator<Item = &T> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::files::{Gap, Gaps, History};
 use crate::domain::store::{ClaimRecord, Recorded};
@@ -129,7 +130,7 @@ impl Decision<'_> {
 }
 
 struct DeclaredRoutes<'a> {
-    routes: &'a [Route],
+    routes: &'a [Arc<Route>],
     rules: RulesByHost,
 }
 
@@ -199,11 +200,11 @@ impl DeclaredRoutes<'_> {
     }
 
     /// The routes that a mapped Domain adds.
-    fn routes_for(&self, declared: &DeclaredDomain, ingresses: &[Ingress]) -> Vec<Route> {
+    fn routes_for(&self, declared: &DeclaredDomain, ingresses: &[Ingress]) -> Vec<Arc<Route>> {
         let host = &declared.domain.host;
         match &declared.owner {
             Owner::TlsRoute(id) if self.is_contested(declared) => {
-                self.parts_of(id, host).map(|part| self.narrowed_to(host, part)).collect()
+                self.parts_of(id, host).map(|part| self.narrowed_to(host, part).into()).collect()
             }
             _ => declared.routes(ingresses),
         }
@@ -218,7 +219,7 @@ impl DeclaredRoutes<'_> {
     }
 
     fn matching(&self, host: &Hostname) -> impl Iterator<Item = (&NamePattern, &Route)> {
-        self.rules.matching(host).map(|(pattern, choice)| (pattern, &self.routes[choice.route]))
+        self.rules.matching(host).map(|(pattern, choice)| (pattern, &*self.routes[choice.route]))
     }
 
     /// The other routes that have the host by name, or by a wildcard other than `*`.
@@ -247,7 +248,8 @@ impl DeclaredRoutes<'_> {
         let choices = self.rules.matching(host).filter(|(_, choice)| choice.route == part);
         let matching: BTreeSet<_> = choices.map(|(_, choice)| choice.rule).collect();
         let holds = |found: &&Match| found.names.iter().any(|name| name.matches(Some(host)));
-        let exact = |found: &Match| Match { names: vec![NamePattern::Exact(host.clone())], ..found.clone() };
+        let exact =
+            |found: &Match| Match { names: [NamePattern::Exact(host.clone())].into(), ..found.clone() };
         let narrow = |matches: &[Match]| matches.iter().filter(holds).map(exact).collect();
         let narrowed = |rule: &Rule| {
             let condition = match &rule.condition {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::access::narrowed_names;
-use super::link::link;
+use super::link::{LinkCache, Linked, link};
 use crate::manifest::action::{DestinationSpec, WrittenAction};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::yaml::Place;
@@ -41,6 +41,7 @@ pub struct History {
     pub gaps: Gaps,
     /// Whether there is any Domain, declared or kept in force.
     pub has_domains: bool,
+    pub cache: LinkCache,
 }
 
 /// The files and folders whose content on disk is not being served, under `--on-error skip`.
@@ -66,6 +67,7 @@ pub struct Chosen {
     pub gaps: Gaps,
     pub diagnostics: Vec<Diagnostic>,
     pub skipped: Vec<Diagnostic>,
+    pub cache: LinkCache,
 }
 
 /// On an error, gives all that was found.
@@ -88,19 +90,19 @@ pub fn choose(
         return Ok(chosen);
     }
 
-    let files: Vec<&ManifestFile> = found.values().map(|version| &*version.file).collect();
-    let (declared, mut diagnostics) = link(&files, &settings.manifests);
+    let files = || found.values().map(|version| &version.file);
+    let Linked { declared, mut diagnostics, cache } = link(files(), &settings.manifests, &served.cache);
     // With files missing, what is said of the whole would mislead.
     diagnostics.retain(|found| {
         snapshot.within_limit && (errors.is_empty() || found.is_error() || found.location.is_some())
     });
     diagnostics.extend(errors);
-    diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
+    diagnostics.extend(files().flat_map(|file| file.diagnostics.iter().cloned()));
     sort(&mut diagnostics);
     if diagnostics.iter().any(Diagnostic::is_error) {
         return Err(diagnostics);
     }
-    Ok(Chosen { declared, versions: found, diagnostics, ..Chosen::default() })
+    Ok(Chosen { declared, versions: found, diagnostics, cache, ..Chosen::default() })
 }
 
 /// To put before the errors of files that weren't loaded, if they would have kept a name from more clients.
@@ -110,12 +112,11 @@ pub fn still_open(snapshot: &Snapshot, served: &History, options: &Options) -> O
             || guarded_matches(file).next().is_some()
             || parents(file).any(|parent| parent.is_some())
     };
-    let mut on_disk = snapshot.files.iter();
-    if !on_disk.any(|(path, new)| !is_among(&served.versions, path, new) && may_narrow(&*new.file)) {
+    if !changed(&snapshot.files, &served.versions).any(|(_, new, _)| may_narrow(&*new.file)) {
         return None;
     }
-    let files: Vec<_> = snapshot.files.values().map(|version| &*version.file).collect();
-    let names = narrowed_names(&served.routing, &link(&files, options).0.take_as_written());
+    let mut wanted = link(snapshot.files.values().map(|version| &version.file), options, &served.cache);
+    let names = narrowed_names(&served.routing, &wanted.declared.take_as_written());
 
     let mut shown: Vec<_> = names.iter().take(NAMES_SHOWN).cloned().collect();
     shown.extend((names.len() > NAMES_SHOWN).then(|| counted(names.len() - NAMES_SHOWN, "other name")));
@@ -154,12 +155,11 @@ fn skip_culprits(
     }
     // Each round holds a changed file back, so the rounds end.
     loop {
-        let files: Vec<&ManifestFile> = candidates.files().map(|file| &**file).collect();
-        let (declared, mut diagnostics) = link(&files, options);
+        let Linked { declared, mut diagnostics, cache } = link(candidates.files(), options, &history.cache);
         if !diagnostics.iter().any(Diagnostic::is_error) {
-            diagnostics.extend(files.iter().flat_map(|file| file.diagnostics.iter().cloned()));
+            diagnostics.extend(candidates.files().flat_map(|file| file.diagnostics.iter().cloned()));
             let versions = candidates.chosen;
-            return Some(Chosen { declared, versions, gaps: Gaps::new(), diagnostics, skipped });
+            return Some(Chosen { declared, versions, gaps: Gaps::new(), diagnostics, skipped, cache });
         }
         let mut culprits = BTreeSet::new();
         for error in diagnostics.into_iter().filter(Diagnostic::is_error) {
@@ -255,8 +255,7 @@ impl Candidates<'_> {
 }
 
 fn gaps(snapshot: &Snapshot, chosen: &Versions, unread: &[Diagnostic], served: &History) -> Gaps {
-    let held_back = snapshot.files.iter().filter(|(path, version)| !is_among(chosen, path, version));
-    let held_back = held_back.map(|(path, version)| (path, Some(version.clone())));
+    let held_back = changed(&snapshot.files, chosen).map(|(path, version, _)| (path, Some(version.clone())));
     let unread = unread.iter().filter_map(Diagnostic::path).map(|path| (path, None));
     let gap = |(path, content): (&Arc<Path>, Option<FileVersion>)| {
         // What can't be read may have changed without our knowing, so it is always new.
@@ -271,28 +270,36 @@ fn sort(diagnostics: &mut Vec<Diagnostic>) {
     diagnostics.dedup();
 }
 
-/// Whether `versions` has this very content at `path`.
-fn is_among(versions: &Versions, path: &Path, version: &FileVersion) -> bool {
-    versions.get(path).is_some_and(|other| other.digest == version.digest)
+/// The files whose very content `other` doesn't have at their path, each with what it has there instead.
+fn changed<'a>(
+    files: &'a Versions,
+    other: &'a Versions,
+) -> impl Iterator<Item = (&'a Arc<Path>, &'a FileVersion, Option<&'a FileVersion>)> {
+    // Both are sorted, and to walk them side by side is far cheaper than to look each path up.
+    let mut others = other.iter().peekable();
+    let paired = files.iter().map(move |(path, version)| {
+        while others.next_if(|(theirs, _)| *theirs < path).is_some() {}
+        (path, version, others.next_if(|(theirs, _)| *theirs == path).map(|(_, theirs)| theirs))
+    });
+    paired.filter(|(_, version, theirs)| theirs.is_none_or(|theirs| theirs.digest != version.digest))
 }
 
 /// Takes a file that has lost all its manifests out of `found`, since that is what a failed save or template leaves.
 fn refuse_accidents(snapshot: &Snapshot, found: &mut Versions, served: &Versions) -> Vec<Diagnostic> {
     let is_empty = |file: &ManifestFile| file.count == 0 && !file.has_errors();
     let mut errors = Vec::new();
-    found.retain(|path, new| {
-        let Some(old) = served.get(path).filter(|old| old.digest != new.digest) else { return true };
-        let is_emptied = is_empty(&new.file) && old.file.count > 0;
-        if is_emptied {
+    for (path, new, old) in changed(&snapshot.files, served) {
+        let Some(old) = old else { continue };
+        if is_empty(&new.file) && old.file.count > 0 {
             let help = "if its manifests are meant to go, delete the file";
             errors.push(Diagnostic::error("this file held manifests and is now empty", help).in_file(path));
+            found.remove(path);
         } else if !snapshot.is_forced && has_lost_a_guard_with_its_end(old, new) {
             let help = "save it whole; if the end is meant to go, send the gateway SIGHUP";
             let message = "this file has been cut short, and the lost end held a guard";
             errors.push(Diagnostic::error(message, help).in_file(path));
         }
-        !is_emptied
-    });
+    }
     if errors.is_empty()
         && snapshot.errors.is_empty()
         && found.values().all(|version| is_empty(&version.file))
@@ -307,7 +314,7 @@ fn refuse_accidents(snapshot: &Snapshot, found: &mut Versions, served: &Versions
 
 fn has_lost_a_guard_with_its_end(old: &FileVersion, new: &FileVersion) -> bool {
     let enforced = |file: &ManifestFile| file.domains.iter().filter(|domain| domain.mtls).count();
-    old.bytes.starts_with(&new.bytes)
+    old.bytes.to_vec().starts_with(&new.bytes.to_vec())
         && !new.file.has_errors()
         && (guards(&old.file).ne(guards(&new.file))
             || guarded_matches(&old.file).ne(guarded_matches(&new.file))
@@ -354,12 +361,12 @@ fn entry_clients(file: &ManifestFile) -> impl Iterator<Item = &Networks> {
 
 fn guarded_matches(file: &ManifestFile) -> impl Iterator<Item = &[Match]> {
     let rules = file.routes.iter().flat_map(|route| &route.rules);
-    rules.filter(|rule| rule.has_guards()).map(|rule| &*rule.lowered)
+    rules.filter(|rule| rule.has_guards()).map(|rule| &*rule.matches)
 }
 
 /// The ingress that each TlsRoute names.
 fn parents(file: &ManifestFile) -> impl Iterator<Item = Option<&str>> {
-    file.routes.iter().map(|route| route.metadata.parent.as_ref().map(|(_, name)| name.value.as_str()))
+    file.routes.iter().map(|route| route.metadata.parent.as_ref().map(|parent| parent.name.value.as_str()))
 }
 
 /// Whoever sets a weight to 0 means to stop its traffic, and 0 means 100.
@@ -367,7 +374,7 @@ fn weights_set_to_zero(found: &Versions, served: &Versions) -> Vec<Diagnostic> {
     // For each destination that has any: where its weights of 0 are written, and how many it has had already.
     let mut zeros = HashMap::<_, (Vec<_>, Option<usize>)>::default();
     for (key, to) in changed_destinations(found, served) {
-        if let Some(place) = &to.zero_weight {
+        if let Some(place) = to.zero_weight.as_deref() {
             zeros.entry(key).or_default().0.push(place);
         }
     }
@@ -396,11 +403,10 @@ fn changed_destinations<'a>(
     files: &'a Versions,
     other: &'a Versions,
 ) -> impl Iterator<Item = (DestinationKey<'a>, &'a DestinationSpec)> {
-    let changed = files.iter().filter(|(path, version)| !is_among(other, path, version));
-    let routes = changed.flat_map(|(_, version)| &version.file.routes);
+    let routes = changed(files, other).flat_map(|(_, version, _)| &version.file.routes);
     let rules = routes.flat_map(|route| route.rules.iter().map(|rule| (&route.metadata.id, rule)));
     rules.flat_map(|(route, rule)| {
-        let pairs = rule.lowered.iter().flat_map(Match::pairs);
+        let pairs = rule.matches.iter().flat_map(Match::pairs);
         pairs.flat_map(move |pair| {
             rule.action.all_destinations().map(move |to| ((route, pair, &*to.deployment.value), to))
         })

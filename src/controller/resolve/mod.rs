@@ -3,6 +3,7 @@
 mod access;
 mod claims;
 mod files;
+mod fingerprint;
 mod link;
 mod lookalikes;
 
@@ -65,7 +66,8 @@ pub fn resolve(
     let files = files.or(only_flags.as_ref());
     let chosen =
         files.map(|snapshot| files::choose(snapshot, served, settings)).transpose().map_err(LoadRefusal)?;
-    let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped } = chosen.unwrap_or_default();
+    let files::Chosen { mut declared, versions, gaps, mut diagnostics, skipped, cache } =
+        chosen.unwrap_or_default();
     let routes_in_files = declared.routes.len();
     cluster(&mut declared)?;
     let is_more_than_files = declared.routes.len() > routes_in_files || !declared.domains.is_empty();
@@ -105,7 +107,7 @@ pub fn resolve(
     let has_domains = !domains.is_empty();
     Ok(Resolved {
         record: record.succeeded_by(&domains, |name| missing.get(name).copied().unwrap_or(load)),
-        history: History { load, routing: Arc::new(routing), versions, gaps, has_domains },
+        history: History { load, routing: Arc::new(routing), versions, gaps, has_domains, cache },
         endpoints: Arc::new(endpoints),
         domains,
         diagnostics,
@@ -128,7 +130,7 @@ fn warn_of_closed_ways(routing: &Routing, files: &Versions) -> Vec<Diagnostic> {
 
 fn warn_of_unmapped(domains: &[(Domain, Claim)], files: &Versions) -> Vec<Diagnostic> {
     let written = files.values().flat_map(|version| &version.file.domains);
-    let places: HashMap<_, _> = written.map(|domain| (&domain.name, &domain.metadata.name.place)).collect();
+    let places: HashMap<_, _> = written.map(|domain| (&domain.name, &domain.metadata.place)).collect();
     let mut warnings = Findings::up_to(MAX_FINDINGS);
     for (Domain { name, .. }, claim) in domains {
         let (phase, why) = match claim {

@@ -1,141 +1,21 @@
 //! The controller under random edits, without sockets.
 
+mod incremental;
+mod served;
 mod world;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use self::served::{Served, demands_certificate, seeds};
 use self::world::{HOSTS, Object, World};
-use super::reload::{Compiled, compile};
-use super::resolve::{History, LoadRefusal, LoadSettings, resolve};
 use crate::domain::store::ClaimRecord;
-use crate::manifest::Options;
-use crate::model::{Address, Claim, Domain, Hostname, Kind, ListenAddr, ObjectId};
-use crate::protocol::{AlpnList, Hello};
-use crate::route::Table;
-use crate::source::files::{OnError, Reader};
-use crate::telemetry::Stats;
-use crate::upstream::Upstreams;
-
-/// A gateway's state, changed by the steps that [`super::reload`] takes.
-struct Served {
-    settings: LoadSettings,
-    reader: Reader,
-    history: History,
-    record: ClaimRecord,
-    stats: Arc<Stats>,
-    upstreams: Upstreams,
-    table: Table,
-    domains: Vec<(Domain, Claim)>,
-    has_skipped: bool,
-}
-
-/// What becomes of one hello.
-#[derive(Debug, PartialEq)]
-struct Answer {
-    ingress: ObjectId,
-    host: &'static str,
-    route: ObjectId,
-    endpoints: Vec<SocketAddr>,
-    /// The endpoints that it may be sent to.
-    reachable: Vec<SocketAddr>,
-}
-
-/// Stands in for a probe.
-fn demands_certificate(endpoint: &SocketAddr) -> bool {
-    endpoint.port().is_multiple_of(2)
-}
-
-impl Served {
-    /// A process that has only the folder and the stored record.
-    fn start(folder: &Path, on_error: OnError, record: &ClaimRecord) -> Self {
-        let manifests = Options { listen: vec![ListenAddr::Every(443)], ..Options::default() };
-        let stats = Arc::new(Stats::default());
-        Self {
-            reader: Reader::new(folder, manifests.clone(), on_error),
-            settings: LoadSettings { manifests, on_error, strict: false, platform_domain: None },
-            history: History::default(),
-            record: ClaimRecord::from_stored(&record.to_stored()).unwrap(),
-            upstreams: Upstreams::new(stats.clone(), Vec::new(), tokio::runtime::Handle::current()),
-            stats,
-            table: Table::default(),
-            domains: Vec::new(),
-            has_skipped: false,
-        }
-    }
-
-    /// Says whether a table was compiled.
-    fn reload(&mut self) -> Result<bool, LoadRefusal> {
-        let files = self.reader.read();
-        let mut resolved = resolve(Some(&files), |_| Ok(()), &self.record, &self.history, &self.settings)?;
-        let compiled = compile(&mut resolved, &self.table, &self.upstreams, &self.stats, 1);
-        self.has_skipped = !resolved.skipped.is_empty();
-        let is_new = matches!(compiled, Compiled::Table(_));
-        match compiled {
-            Compiled::Table(table) => self.table = *table,
-            Compiled::Endpoints(endpoints) => _ = self.upstreams.set_endpoints(endpoints),
-        }
-        self.history = resolved.history;
-        self.record = resolved.record;
-        self.domains = resolved.domains;
-        self.probe();
-        Ok(is_new)
-    }
-
-    fn compile_like(&mut self, other: &Self) {
-        let pools = self.upstreams.pools_for(&other.history.routing, other.upstreams.endpoints());
-        self.table = self.table.succeeded_by(other.history.routing.clone(), &pools, &self.stats, 1);
-        self.domains = other.domains.clone();
-        self.probe();
-    }
-
-    fn probe(&self) {
-        for workload in self.domains.iter().filter_map(|(domain, _)| self.table.workload(&domain.name)) {
-            workload.admit(
-                workload
-                    .endpoints()
-                    .into_iter()
-                    .map(|target| target.addr)
-                    .filter(|addr| demands_certificate(&addr.as_ip().unwrap()))
-                    .collect(),
-            );
-        }
-    }
-
-    fn answers(&self) -> Vec<Answer> {
-        let mut answers = Vec::new();
-        for (at, ingress) in self.table.routing.ingresses.iter().enumerate() {
-            for (host, alpn) in HOSTS.into_iter().flat_map(|host| [(host, "h2"), (host, "other")]) {
-                let hello =
-                    Hello { name: Hostname::parse(host).ok(), alpn: AlpnList::from_ids([alpn.as_bytes()]) };
-                let (Ok(routed), Ok(choice)) =
-                    (self.table.route(at, &hello, None), self.table.indexes[at].lookup(&hello, None))
-                else {
-                    continue;
-                };
-                let members = routed.action.target.backends()[0].pool.members.load();
-                let endpoints: Vec<_> =
-                    members.list.iter().map(|member| member.endpoint.addr.as_ip().unwrap()).collect();
-                let is_admitted = |addr: &SocketAddr| {
-                    routed.allowlist.as_ref().is_none_or(|list| list.admits(&Address::Ip(*addr)))
-                };
-                answers.push(Answer {
-                    ingress: ingress.id.clone(),
-                    host,
-                    route: self.table.routing.routes[choice.route].id.clone(),
-                    reachable: endpoints.iter().copied().filter(is_admitted).collect(),
-                    endpoints,
-                });
-            }
-        }
-        answers
-    }
-}
+use crate::model::Kind;
+use crate::source::files::OnError;
 
 /// By the manual's words: the DeploymentConfig of that name in the narrowest scope that encloses the route's.
 fn named_endpoint(route: &Object, objects: &[&Object]) -> SocketAddr {
@@ -218,7 +98,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
         let granted = served.domains.iter().filter(|(domain, claim)| domain.mtls && claim.has_host());
         protected.extend(granted.map(|(domain, _)| (domain.name.to_string(), domain.host.to_string())));
         let objects: Vec<_> =
-            served.history.versions.values().flat_map(|version| &contents[&*version.bytes]).collect();
+            served.history.versions.values().flat_map(|version| &contents[&version.bytes.to_vec()]).collect();
         for answer in served.answers() {
             let route = objects.iter().find(|object| object.id() == answer.route).expect(&context);
             assert_eq!(answer.endpoints, [named_endpoint(route, &objects)], "{context}: {answer:?}");
@@ -259,7 +139,7 @@ fn play(seed: u64, on_error: OnError, tally: &mut Tally) {
 #[tokio::test]
 async fn no_sequence_of_edits_misroutes_a_hello_or_opens_an_enforced_host() {
     let mut tally = Tally::default();
-    for seed in 0..std::env::var("SNIGATE_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..seeds(12) {
         play(seed, OnError::Refuse, &mut tally);
         play(seed, OnError::Skip, &mut tally);
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use encoding_rs::DecoderResult;
@@ -9,6 +11,7 @@ use serde::de::IgnoredAny;
 
 use super::outline::{self, Span};
 use super::sniff;
+use crate::manifest::compressed::Compressed;
 use crate::manifest::diagnostic::{Diagnostic, Excerpt, Location};
 use crate::manifest::limits::MAX_MANIFESTS;
 use crate::sys::yaml::Mark;
@@ -18,77 +21,156 @@ const EXCERPT_CHARS: usize = 100;
 /// The parser ends a line at these too, so a comment or a directive with one may hide content.
 pub const OTHER_BREAKS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
 
+/// What stays of a file for as long as anything points into it.
 struct SourceFile {
     path: Arc<Path>,
-    text: String,
+    bytes: Compressed,
+    documents: Box<[Extent]>,
+    /// It is made for the file's first diagnostic.
+    quoted: OnceLock<Box<QuotedFile>>,
 }
 
+struct QuotedFile {
+    text: Arc<String>,
+    /// For each document, once a diagnostic points into it.
+    spans: Box<[OnceLock<Vec<Span>>]>,
+}
+
+/// Where a document lies in its file's text. The limit on a file's size keeps the numbers within 32 bits.
+struct Extent {
+    bytes: Range<u32>,
+    line: u32,
+    column: u32,
+    is_json: bool,
+    /// Whether it holds only our manifests, so that its lines may be quoted. It stays false until it `is_judged`.
+    is_ours: AtomicBool,
+    is_judged: AtomicBool,
+}
+
+/// A document with its text at hand.
 pub struct Document {
     file: Arc<SourceFile>,
-    start: Mark,
-    end: usize,
-    /// JSON has a parser of its own, because YAML's refuses its surrogate pairs.
-    pub(super) is_json: bool,
-    spans: OnceLock<Vec<Span>>,
-    /// Whether it holds only our manifests, so that its lines may be quoted.
-    is_ours: OnceLock<bool>,
+    /// Of the whole file.
+    text: Arc<String>,
+    number: u32,
 }
 
-/// A node of a document, for pointing at later.
+/// A node of a document, for pointing at later. It doesn't keep the file's text.
 #[derive(Clone)]
 pub struct Place {
-    pub document: Arc<Document>,
-    pub node: u32,
+    file: Arc<SourceFile>,
+    document: u32,
+    node: u32,
 }
 
 /// The first `most` documents of a file that hold more than comments.
-pub fn documents(
-    path: Arc<Path>,
-    bytes: Vec<u8>,
-    most: usize,
-) -> Result<Vec<Arc<Document>>, Box<Diagnostic>> {
-    let file = decode(path, bytes)?;
-    let pieces = split(&file.text).flat_map(|range| {
-        let json = json_values(&file.text, range.clone());
+pub fn documents(path: Arc<Path>, bytes: &Compressed, most: usize) -> Result<Vec<Document>, Box<Diagnostic>> {
+    let text = decode(bytes).map_err(|start| not_text(path.clone(), bytes, start))?;
+    let pieces = split(&text).flat_map(|range| {
+        let json = json_values(&text, range.clone());
         let is_json = json.is_some();
         json.unwrap_or_else(|| vec![range]).into_iter().map(move |range| (range, is_json))
     });
     let mut start = Mark::default();
-    let documents = pieces.take(most).map(|(range, is_json)| {
-        start = advance(start, &file.text[start.offset..range.start]);
-        Document::new(file.clone(), start, range.end, is_json)
+    let extents = pieces.take(most).map(|(range, is_json)| {
+        start = advance(start, &text[start.offset..range.start]);
+        Extent::new(start, range.end, is_json)
     });
-    Ok(documents.collect())
+    let file = SourceFile::new(path, bytes.clone(), extents.collect());
+    let text = Arc::new(text);
+    let numbers = 0..file.documents.len() as u32;
+    Ok(numbers.map(|number| Document { file: file.clone(), text: text.clone(), number }).collect())
+}
+
+impl SourceFile {
+    fn new(path: Arc<Path>, bytes: Compressed, documents: Box<[Extent]>) -> Arc<Self> {
+        Arc::new(Self { path, bytes, documents, quoted: OnceLock::new() })
+    }
+
+    fn quoted(&self, text: impl FnOnce() -> Arc<String>) -> &QuotedFile {
+        let spans = self.documents.iter().map(|_| OnceLock::new());
+        self.quoted.get_or_init(|| QuotedFile { text: text(), spans: spans.collect() }.into())
+    }
+}
+
+impl Extent {
+    fn new(Mark { offset, line, column }: Mark, end: usize, is_json: bool) -> Self {
+        let bytes = offset as u32..end as u32;
+        Self {
+            bytes,
+            line: line as u32,
+            column: column as u32,
+            is_json,
+            is_ours: false.into(),
+            is_judged: false.into(),
+        }
+    }
 }
 
 impl Document {
-    fn new(file: Arc<SourceFile>, start: Mark, end: usize, is_json: bool) -> Arc<Self> {
-        Arc::new(Self { file, start, end, is_json, spans: OnceLock::new(), is_ours: OnceLock::new() })
+    /// The document that runs from `start` to the end of `text`, as if the file had no other.
+    fn sole(path: Arc<Path>, bytes: Compressed, text: String, start: Mark) -> Self {
+        let file = SourceFile::new(path, bytes, [Extent::new(start, text.len(), false)].into());
+        Self { file, text: text.into(), number: 0 }
     }
 
     /// For values that were never text in a file, such as those of a flag. Their places have only `path`.
-    pub fn detached(path: Arc<Path>) -> Arc<Self> {
-        Self::new(Arc::new(SourceFile { path, text: String::new() }), Mark::default(), 0, false)
+    pub fn detached(path: Arc<Path>) -> Self {
+        Self::sole(path, Compressed::new(&[]), String::new(), Mark::default())
     }
 
     pub fn text(&self) -> &str {
-        &self.file.text[self.start.offset..self.end]
+        let Range { start, end } = self.extent().bytes;
+        &self.text[start as usize..end as usize]
+    }
+
+    pub fn place(&self, node: u32) -> Place {
+        Place { file: self.file.clone(), document: self.number, node }
     }
 
     /// For when parsing has shown whether it holds only our manifests. Otherwise that is judged by its words.
     pub fn set_ours(&self, is_ours: bool) {
-        let _ = self.is_ours.set(is_ours);
+        self.judge(|| is_ours);
     }
 
     pub(super) fn is_ours(&self) -> bool {
-        *self.is_ours.get_or_init(|| sniff::is_ours(self.text()))
+        self.judge(|| sniff::is_ours(self.text()))
+    }
+
+    /// The first verdict stands.
+    fn judge(&self, verdict: impl FnOnce() -> bool) -> bool {
+        let Extent { is_ours, is_judged, .. } = self.extent();
+        if !is_judged.swap(true, Relaxed) {
+            is_ours.store(verdict(), Relaxed);
+        }
+        is_ours.load(Relaxed)
+    }
+
+    /// JSON has a parser of its own, because YAML's refuses its surrogate pairs.
+    pub(super) fn is_json(&self) -> bool {
+        self.extent().is_json
+    }
+
+    fn extent(&self) -> &Extent {
+        &self.file.documents[self.number as usize]
+    }
+
+    pub fn locate_node(&self, node: u32) -> Location {
+        let spans = &self.file.quoted(|| self.text.clone()).spans[self.number as usize];
+        let spans = spans.get_or_init(|| match self.is_json() {
+            // Any other escape of the same length keeps YAML's parser from stopping at a surrogate.
+            true => outline::spans(&self.text().replace("\\ud", "\\u0").replace("\\uD", "\\u0")),
+            false => outline::spans(self.text()),
+        });
+        self.locate(spans.get(node as usize).or(spans.last()).copied().unwrap_or_default())
     }
 
     /// Locates a span that is relative to this document.
     pub(super) fn locate(&self, span: Span) -> Location {
-        let excerpt = (!self.file.text.is_empty()).then(|| Excerpt {
-            line: self.start.line + span.start.line + 1,
-            column: span.start.column + if span.start.line == 0 { self.start.column } else { 0 } + 1,
+        let Extent { line, column, .. } = *self.extent();
+        let excerpt = (!self.text.is_empty()).then(|| Excerpt {
+            line: line as usize + span.start.line + 1,
+            column: span.start.column + if span.start.line == 0 { column as usize } else { 0 } + 1,
             parts: self.is_ours().then(|| self.quote(span)),
         });
         Location { path: self.file.path.clone(), excerpt }
@@ -116,36 +198,34 @@ impl Document {
 
 impl Place {
     pub fn locate(&self) -> Location {
-        let spans = self.document.spans.get_or_init(|| match self.document.is_json {
-            // Any other escape of the same length keeps YAML's parser from stopping at a surrogate.
-            true => outline::spans(&self.document.text().replace("\\ud", "\\u0").replace("\\uD", "\\u0")),
-            false => outline::spans(self.document.text()),
-        });
-        let span = spans.get(self.node as usize).or(spans.last());
-        self.document.locate(span.copied().unwrap_or_default())
+        let quoted = self.file.quoted(|| decode(&self.file.bytes).unwrap_or_else(|start| start).into());
+        let document = Document { file: self.file.clone(), text: quoted.text.clone(), number: self.document };
+        document.locate_node(self.node)
     }
 }
 
-/// Turns a file, however an editor saved it, into UTF-8 with plain line ends.
-fn decode(path: Arc<Path>, bytes: Vec<u8>) -> Result<Arc<SourceFile>, Box<Diagnostic>> {
+/// Turns a file, however an editor saved it, into UTF-8 with plain line ends. The error has the part before the first
+/// byte that is no text.
+fn decode(bytes: &Compressed) -> Result<String, String> {
+    let bytes = bytes.to_vec();
     let mut decoder = sniff::encoding(&bytes).new_decoder();
     let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
     let mut text = String::with_capacity(room.unwrap_or_default());
     let (result, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, true);
     drop(bytes);
-    let mut text = tidy(text);
-    if result == DecoderResult::InputEmpty {
-        return Ok(Arc::new(SourceFile { path, text }));
-    }
+    let text = tidy(text);
+    if result == DecoderResult::InputEmpty { Ok(text) } else { Err(text) }
+}
 
+/// The error for a file that can't be decoded beyond `text`.
+fn not_text(path: Arc<Path>, bytes: &Compressed, mut text: String) -> Diagnostic {
     text.push(char::REPLACEMENT_CHARACTER);
     let last = split(&text).last().map_or(0, |range| range.start);
     let start = advance(Mark::default(), &text[..last]);
-    let end = text.len();
-    let document = Document::new(Arc::new(SourceFile { path, text }), start, end, false);
+    let document = Document::sole(path, bytes.clone(), text, start);
     let error =
         Diagnostic::error("this is not UTF-8 or UTF-16 text", "save the file with the encoding UTF-8");
-    Err(error.at(document.locate_offset(document.text().len().saturating_sub(1))).into())
+    error.at(document.locate_offset(document.text().len().saturating_sub(1)))
 }
 
 /// Makes line ends plain, and drops the BOMs that `cat` leaves in the middle of a file.

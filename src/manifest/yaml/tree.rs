@@ -2,13 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::sync::Arc;
 
 use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 
-use super::document::{Document, OTHER_BREAKS, Place};
+use super::document::{Document, OTHER_BREAKS};
 use super::outline::{self, NodeBudget};
-use crate::manifest::diagnostic::{Diagnostic, Findings, Location, Severity};
+use crate::manifest::diagnostic::{Diagnostic, Findings, Severity};
 use crate::manifest::limits::{Excess, MAX_DEPTH, MAX_MANIFESTS, MAX_NODES, holds_manifests};
 use crate::model::Shown;
 
@@ -62,7 +61,7 @@ pub struct Pair {
 
 /// Faults that leave a tree, such as a duplicate key, go to `findings`.
 pub fn read_tree(
-    document: &Arc<Document>,
+    document: &Document,
     budget: &mut NodeBudget,
     findings: &mut Findings,
 ) -> Result<Node, Box<Diagnostic>> {
@@ -72,7 +71,7 @@ pub fn read_tree(
         return Err(error.at(document.locate_offset(offset)).into());
     }
     // serde_yaml holds all of a document's events before the first is visited. JSON is streamed.
-    if !document.is_json
+    if !document.is_json()
         && let Err((excess, span)) = outline::check_limits(text, budget)
     {
         budget.excess = Some(excess);
@@ -80,13 +79,13 @@ pub fn read_tree(
     }
 
     let mut builder = Builder { document, budget, findings, next_id: 0, depth: 0, follows_items_key: false };
-    if !document.is_json {
+    if !document.is_json() {
         let tree = builder.deserialize(serde_yaml::Deserializer::from_str(text));
         return tree.map_err(|error| builder.refusal().unwrap_or_else(|| explain(document, &error)).into());
     }
     builder.deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
         let error = Diagnostic::error(format!("invalid JSON: {error}"), "correct the value");
-        builder.refusal().unwrap_or_else(|| error.at(locate(document, builder.next_id))).into()
+        builder.refusal().unwrap_or_else(|| error.at(document.locate_node(builder.next_id))).into()
     })
 }
 
@@ -98,7 +97,7 @@ fn tag_directive(text: &str) -> Option<usize> {
 }
 
 struct Builder<'a> {
-    document: &'a Arc<Document>,
+    document: &'a Document,
     budget: &'a mut NodeBudget,
     findings: &'a mut Findings,
     next_id: u32,
@@ -118,7 +117,7 @@ impl Builder<'_> {
     /// The error for the limit that stopped the reading, if one did.
     fn refusal(&self) -> Option<Diagnostic> {
         Some(match self.budget.excess? {
-            Excess::Depth => Excess::Depth.diagnostic().at(locate(self.document, self.next_id - 1)),
+            Excess::Depth => Excess::Depth.diagnostic().at(self.document.locate_node(self.next_id - 1)),
             excess => excess.diagnostic().at(self.document.locate_offset(0)),
         })
     }
@@ -140,7 +139,7 @@ impl Builder<'_> {
     }
 
     fn report(&mut self, node: u32, message: &str, help: &str) {
-        let locate = || Diagnostic::error(message, help).at(locate(self.document, node));
+        let locate = || Diagnostic::error(message, help).at(self.document.locate_node(node));
         self.findings.push_with(Severity::Error, locate);
     }
 
@@ -177,7 +176,7 @@ impl Builder<'_> {
             };
             self.findings.push_with(Severity::Error, || {
                 let error = Diagnostic::error(format!("duplicate key `{}`", Shown(&entry.key)), help);
-                error.at(locate(self.document, entry.key_id)).against(locate(self.document, first))
+                error.at(self.document.locate_node(entry.key_id)).against(self.document.locate_node(first))
             });
         }
     }
@@ -200,10 +199,6 @@ impl Builder<'_> {
             }
         }
     }
-}
-
-fn locate(document: &Arc<Document>, node: u32) -> Location {
-    Place { document: document.clone(), node }.locate()
 }
 
 impl<'de> DeserializeSeed<'de> for &mut Builder<'_> {

@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashMapExt};
 use super::listing::{ListedFile, Listing, Stamp, has_misspelt_ending, unreadable};
 use crate::manifest::diagnostic::{Diagnostic, Findings};
 use crate::manifest::limits::{Excess, MAX_FILE_BYTES, MAX_FINDINGS, MAX_MANIFESTS};
-use crate::manifest::{self, ManifestFile, Options};
+use crate::manifest::{self, Compressed, ManifestFile, Options};
 
 type Fallible<T> = Result<T, Box<Diagnostic>>;
 pub type Versions = BTreeMap<Arc<Path>, FileVersion>;
@@ -23,7 +23,7 @@ pub struct FileVersion {
     pub file: Arc<ManifestFile>,
     pub digest: u64,
     /// For the process that may replace this one.
-    pub bytes: Arc<[u8]>,
+    pub bytes: Compressed,
     /// It declares an ingress, or is broken and seems to.
     pub has_ingress: bool,
 }
@@ -80,7 +80,7 @@ struct Content {
     /// Of the file when it was read. Inherited content has none.
     stamp: Option<Stamp>,
     digest: u64,
-    bytes: Arc<[u8]>,
+    bytes: Compressed,
     parsed: Option<FileVersion>,
 }
 
@@ -105,7 +105,7 @@ impl Reader {
     pub fn inherit(&mut self, files: Vec<(Arc<Path>, Arc<[u8]>)>) -> Snapshot {
         let paths: Vec<_> = files.iter().map(|(path, _)| path.clone()).collect();
         for (path, bytes) in files {
-            self.remember(path, None, bytes);
+            self.remember(path, None, &bytes);
         }
         self.parse(paths, Vec::new())
     }
@@ -124,7 +124,7 @@ impl Reader {
 
     pub(super) fn learn(&mut self, file: &ListedFile, read: Fallible<Vec<u8>>) -> Fallible<()> {
         let bytes = read.inspect_err(|_| drop(self.known.remove(&file.path)))?;
-        self.remember(file.path.clone(), Some(file.stamp), bytes.into());
+        self.remember(file.path.clone(), Some(file.stamp), &bytes);
         Ok(())
     }
 
@@ -137,11 +137,14 @@ impl Reader {
         self.parse(paths, [listing.errors.clone(), errors].concat())
     }
 
-    fn remember(&mut self, path: Arc<Path>, stamp: Option<Stamp>, bytes: Arc<[u8]>) {
-        let digest = self.hasher.hash_one(&bytes);
+    fn remember(&mut self, path: Arc<Path>, stamp: Option<Stamp>, bytes: &[u8]) {
+        let digest = self.hasher.hash_one(bytes);
         match self.known.get_mut(&path) {
             Some(same) if same.digest == digest => same.stamp = stamp,
-            _ => drop(self.known.insert(path, Content { stamp, digest, bytes, parsed: None })),
+            _ => drop(
+                self.known
+                    .insert(path, Content { stamp, digest, bytes: Compressed::new(bytes), parsed: None }),
+            ),
         }
     }
 
@@ -151,6 +154,7 @@ impl Reader {
         contents.sort_by_key(|(_, content)| content.parsed.is_none());
 
         let mut snapshot = Snapshot { errors, ..Snapshot::empty(self.root.clone()) };
+        let mut files = Vec::with_capacity(contents.len());
         let mut room = MAX_MANIFESTS;
         let mut findings_left = MAX_FINDINGS;
         for (path, content) in &mut contents {
@@ -162,27 +166,27 @@ impl Reader {
             findings_left = findings_left.saturating_sub(version.file.diagnostics.len());
             // A file that didn't fit was read only in part, and may fit another time.
             content.parsed = left.map(|_| version.clone());
-            snapshot.files.insert(path.clone(), version);
+            files.push((path.clone(), version));
             snapshot.within_limit &= left.is_some();
             if !snapshot.within_limit && self.on_error == OnError::Refuse {
                 break;
             }
         }
-        self.known = contents.into_iter().collect();
-        snapshot
+        self.known.clear();
+        self.known.extend(contents);
+        Snapshot { files: files.into_iter().collect(), ..snapshot }
     }
 
     fn parse_one(&self, path: &Arc<Path>, content: &Content, room: usize, findings: Findings) -> FileVersion {
-        let mut file =
-            ManifestFile::read(path.clone(), content.bytes.to_vec(), &self.options, room, findings);
+        let mut file = ManifestFile::read(path.clone(), &content.bytes, &self.options, room, findings);
         if *path != self.root && path.file_name().is_some_and(has_misspelt_ending) {
             let help =
                 "end it in `.yaml`, `.yml` or `.json`; to leave it out, move it away or end it in `.bak`";
             file.diagnostics = vec![Diagnostic::error("this file's name looks misspelt", help).in_file(path)];
         }
         let is_partly_unread = file.is_partly_unread() || file.count > room;
-        let has_ingress =
-            !file.ingresses.is_empty() || (is_partly_unread && manifest::mentions_ingress(&content.bytes));
+        let has_ingress = !file.ingresses.is_empty()
+            || (is_partly_unread && manifest::mentions_ingress(&content.bytes.to_vec()));
         FileVersion {
             file: Arc::new(file),
             digest: content.digest,

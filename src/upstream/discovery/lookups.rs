@@ -8,7 +8,7 @@ use tokio::sync::{Notify, watch};
 
 use super::pools::{PoolKey, key};
 use super::state::{Discovery, FollowedName, InheritedAnswer, NameKey};
-use crate::model::{DnsSettings, Family, ObjectId};
+use crate::model::{DnsSettings, Family, Locality, ObjectId};
 use crate::sys::task::locked;
 use crate::upstream::backend::Background;
 use crate::upstream::dns::{self, DnsAnswer, NameUpdate, Resolver};
@@ -58,8 +58,9 @@ pub fn refresh(shared: &Arc<Mutex<Discovery>>, state: &mut Discovery, stale: &[A
             name.owner.send_replace(owner.clone());
         }
     }
+    let mut locality = Locality::default();
     for pool in stale {
-        state.fill(pool);
+        state.fill(pool, &mut locality);
     }
     state.note_filled();
 }
@@ -114,7 +115,7 @@ async fn fill_after(pause: Duration, shared: Weak<Mutex<Discovery>>, key: PoolKe
     let state = &mut *locked(&state);
     state.gathering.remove(&key);
     let Some(pool) = state.pools.get(&key).cloned() else { return };
-    state.fill(&pool);
+    state.fill(&pool, &mut Locality::default());
     if state.guarded.len() < FEW_GUARDED {
         state.note_filled();
     } else if !std::mem::replace(&mut state.is_note_due, true) {

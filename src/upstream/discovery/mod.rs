@@ -24,7 +24,7 @@ use super::dns::DnsAnswer;
 use super::endpoint::Endpoint;
 use super::pool::Pool;
 use super::registry::EndpointRegistry;
-use crate::model::{Address, Backend, Endpoints, Kind, ListenAddr, ObjectId, Routing};
+use crate::model::{Address, Backend, Destination, Endpoints, Kind, ListenAddr, ObjectId, Routing};
 use crate::sys::task::locked;
 use crate::telemetry::Stats;
 
@@ -130,7 +130,10 @@ impl Upstreams {
         let mut stale = Vec::new();
         state.written = endpoints;
         state.pools.reserve(old.len());
-        for destination in routing.destinations() {
+        // Many rules share a backend, and its address tells so without reading it.
+        let mut seen = foldhash::HashSet::default();
+        let is_new = |to: &&Destination| seen.insert((Arc::as_ptr(&to.backend), to.port, to.http_port));
+        for destination in routing.destinations().filter(is_new) {
             let Entry::Vacant(slot) = state.pools.entry(key(destination)) else { continue };
             let old = old.get(slot.key());
             let kept = old

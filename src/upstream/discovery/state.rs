@@ -10,7 +10,8 @@ use tokio::sync::{Notify, watch};
 
 use super::pools::{PoolKey, key};
 use crate::model::{
-    Address, DnsSettings, Endpoints, GuardedDestination, Host, ListenAddr, ObjectId, Target, unmapped,
+    Address, DnsSettings, Endpoints, GuardedDestination, Host, ListenAddr, Locality, ObjectId, Target,
+    unmapped,
 };
 use crate::sys::task::Task;
 use crate::telemetry::log::throttled;
@@ -114,13 +115,14 @@ impl Discovery {
         }
     }
 
-    pub fn fill(&mut self, pool: &Pool) {
+    pub fn fill(&mut self, pool: &Pool, locality: &mut Locality) {
         let backend = &pool.spec.backend;
         let written = self.written.of(&backend.id);
         let mut members = Members { written: written.clone(), ..Members::default() };
         if pool.is_by_name() {
             return pool.fill(members);
         }
+        members.list.reserve_exact(written.len());
         let mut seen = HashSet::new();
         let mut drained = HashSet::new();
         for (origin, target) in pool.spec.targets(&written).enumerate() {
@@ -132,7 +134,10 @@ impl Discovery {
                     drained.insert(tls_addr.clone());
                 }
                 let Some(addr) = tls_addr.at_port(pool.spec.http_port) else { continue };
-                if addr.as_ip().is_some_and(|addr| self.listeners.iter().any(|own| own.is_reached_by(addr))) {
+                if addr
+                    .as_ip()
+                    .is_some_and(|addr| self.listeners.iter().any(|own| own.is_reached_by(addr, locality)))
+                {
                     let deployment_config = &backend.id;
                     throttled!(warn, %deployment_config, %target, endpoint = %addr, "refusing an endpoint that is the gateway's own listener");
                 } else if seen.insert(tls_addr.clone()) {
@@ -173,7 +178,7 @@ impl Discovery {
 
     fn check(&mut self, state: &Arc<BackendState>, addr: &Address) -> Option<Arc<Check>> {
         let backend = &state.settings;
-        let check = backend.health_check.clone()?;
+        let check = backend.health_check.as_deref()?.clone();
         let proxy = backend.proxy_protocol.filter(|_| check.proxy_protocol);
         let config = CheckConfig { backend: backend.id.clone(), check, proxy };
         let endpoint = self.endpoints.get(state, addr);

@@ -8,6 +8,7 @@ mod tests;
 mod widening;
 
 use std::fmt;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
@@ -105,8 +106,9 @@ impl Summary {
         }
         // A name may come from, or fall to, any route that has a pattern as wide. Beside an `sniRegex`, which is
         // neither wider nor narrower, any wildcard may have a part in it.
-        let all_names =
-            || [before, after].into_iter().flat_map(|side| &side.routing.routes).flat_map(Route::names);
+        let all_names = || {
+            [before, after].into_iter().flat_map(|side| &side.routing.routes).flat_map(|route| route.names())
+        };
         let meets_any_wildcard = names()
             .any(|name| matches!(name, NamePattern::Below(_) | NamePattern::Regex(_)))
             && all_names().any(|name| matches!(name, NamePattern::Regex(_)));
@@ -120,8 +122,9 @@ impl Summary {
                 || matches!(name, NamePattern::Regex(_))
                 || (meets_any_wildcard && is_wildcard(name))
         };
-        let is_wanted =
-            |route: &&Route| !ids.is_empty() && (ids.contains(&route.id) || route.names().any(may_cover));
+        let is_wanted = |route: &&Arc<Route>| {
+            !ids.is_empty() && (ids.contains(&route.id) || route.names().any(may_cover))
+        };
         let has_same_domains = before.domains == after.domains && before.routing.hosts == after.routing.hosts;
         let [before, after] = [before, after].map(|loaded @ Loaded { routing, endpoints, domains }| {
             let routes = routing.routes.iter().filter(is_wanted);
@@ -156,7 +159,13 @@ impl fmt::Display for Summary {
 
 /// The routes of each side that the other doesn't have just so.
 fn changed_routes<'a>(before: Loaded<'a>, after: Loaded<'a>) -> Vec<&'a Route> {
+    let has_same_ingresses =
+        before.routing.ingresses.iter().map(|it| &it.id).eq(after.routing.ingresses.iter().map(|it| &it.id));
+    let has_same_context = has_same_ingresses && before.endpoints == after.endpoints;
     let is_same = |old: &Route, new: &Route| {
+        if has_same_context && std::ptr::eq(old, new) {
+            return true;
+        }
         // Where some endpoints are drained, a change of the others can change the rule's shares.
         let mut draining = destinations(new).filter(|to| !to.backend.drain.is_empty());
         (std::ptr::eq(old, new) || (&old.id, &old.label, &old.rules) == (&new.id, &new.label, &new.rules))
@@ -180,16 +189,18 @@ fn changed_routes<'a>(before: Loaded<'a>, after: Loaded<'a>) -> Vec<&'a Route> {
     for route in new {
         match unmatched.remove(&key(after, route)).filter(|at| is_same(&old[*at], route)) {
             Some(at) => is_kept[at] = true,
-            None => come.push(route),
+            None => come.push(&**route),
         }
     }
-    old.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept).map(|(route, _)| route).chain(come).collect()
+    old.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept).map(|(route, _)| &**route).chain(come).collect()
 }
 
 /// The backends of the changed routes, which is where any new setting shows, and the backends whose endpoints differ.
 fn changed_backends<'a>(before: Loaded, after: Loaded<'a>, routes: &[&'a Route]) -> HashSet<&'a ObjectId> {
     let of_routes = routes.iter().flat_map(|route| destinations(route)).map(|to| &to.backend.id);
-    let used = after.routing.destinations().map(|to| &to.backend.id);
+    let mut seen = HashSet::default();
+    let used = after.routing.destinations().filter(|to| seen.insert(Arc::as_ptr(&to.backend)));
+    let used = used.map(|to| &to.backend.id);
     of_routes.chain(used.filter(|id| before.endpoints.of(id) != after.endpoints.of(id))).collect()
 }
 

@@ -412,8 +412,8 @@ fn build_indexes(ingresses: &[IngressView], routes: &[(usize, &RouteView)]) -> V
         let builder = RouteBuilder::new(id.clone(), &ingresses, *at);
         let builder = route.rules.iter().fold(builder, |builder, rule| {
             let lower = |each: &MatchView| Match {
-                names: each.names.clone(),
-                alpn: each.alpn.clone(),
+                names: each.names[..].into(),
+                alpn: each.alpn[..].into(),
                 clients: each.client.clone(),
             };
             let action = &ActionSpec::default();

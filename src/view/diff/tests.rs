@@ -29,11 +29,11 @@ fn neighbours(rng: &mut StdRng) -> [Routing; 2] {
     let at = rng.random_range(0..edited.len());
     match rng.random_range(0..4) {
         0 => drop(edited.remove(at)),
-        1 => drop(edited[at].rules.remove(0)),
-        2 => edited[at].rules.reverse(),
-        _ => open_to_all_clients(&mut edited[at]),
+        1 => drop(Arc::make_mut(&mut edited[at]).rules.remove(0)),
+        2 => Arc::make_mut(&mut edited[at]).rules.reverse(),
+        _ => open_to_all_clients(Arc::make_mut(&mut edited[at])),
     }
-    for route in pair.iter_mut().flat_map(|routing| &mut routing.routes) {
+    for route in pair.iter_mut().flat_map(|routing| &mut routing.routes).map(Arc::make_mut) {
         for (number, rule) in route.rules.iter_mut().enumerate() {
             rule.number = number;
         }
@@ -132,7 +132,10 @@ fn a_hello_that_a_rule_refused_and_another_admits_is_marked() {
         let rng = &mut StdRng::seed_from_u64(seed);
         let mut pair = neighbours(rng);
         // The guard follows from the matches, so it stays with its rule.
-        for rule in pair.iter_mut().flat_map(|routing| &mut routing.routes).flat_map(|route| &mut route.rules)
+        for rule in pair
+            .iter_mut()
+            .flat_map(|routing| &mut routing.routes)
+            .flat_map(|route| &mut Arc::make_mut(route).rules)
         {
             rule.action.guards = (rule.hello_matches().len() == 1).then(|| allowing("10.0.0.0/8").into());
         }
@@ -162,7 +165,7 @@ fn a_client_whom_every_match_of_a_name_left_out_and_one_now_takes_is_marked() {
     for seed in 0..seeds() {
         let rng = &mut StdRng::seed_from_u64(seed);
         let [before, mut after]: [Routing; 2] = std::array::repeat(random_model(rng));
-        open_to_all_clients(&mut after.routes[0]);
+        open_to_all_clients(Arc::make_mut(&mut after.routes[0]));
         let [old, new] = [&before, &after].map(index);
         for _ in 0..20 {
             let hello =
@@ -184,19 +187,21 @@ fn what_only_a_gateway_can_have_closed_widens_as_it_opens() {
     let with = |edit: &dyn Fn(&mut Routing)| {
         let mut routing = random_model(&mut StdRng::seed_from_u64(0));
         routing.routes.truncate(1);
-        routing.routes[0].rules.truncate(1);
-        routing.routes[0].rules[0].condition = Condition::Hello(Match::of_names(vec![NamePattern::Any]));
+        Arc::make_mut(&mut routing.routes[0]).rules.truncate(1);
+        Arc::make_mut(&mut routing.routes[0]).rules[0].condition =
+            Condition::Hello(Match::of_names(vec![NamePattern::Any]));
         edit(&mut routing);
         routing
     };
     let behind = |network| {
         let id = ObjectId::unscoped(Kind::GatewayListener, "tls");
         let section = Arc::new(Section { id, guards: allowing(network).into(), idle_timeout: None });
-        with(&|routing| routing.routes[0].rules[0].action.section = Some(section.clone()))
+        with(&|routing| Arc::make_mut(&mut routing.routes[0]).rules[0].action.section = Some(section.clone()))
     };
     let open = with(&|_| {});
     let fenced = with(&|routing| routing.ingresses[0].fences.extend(NamePattern::parse("a.test")));
-    let refusing = with(&|routing| routing.routes[0].rules[0].action.target = ActionTarget::Refuse);
+    let refusing =
+        with(&|routing| Arc::make_mut(&mut routing.routes[0]).rules[0].action.target = ActionTarget::Refuse);
     for (before, after, marked) in [
         (&behind("10.1.0.0/16"), &behind("10.0.0.0/8"), &["allow", "listener.allow"][..]),
         (&behind("10.0.0.0/8"), &open, &["allow", "listener"]),

@@ -408,9 +408,8 @@ mod tests {
         let id = ObjectId::unscoped(Kind::GatewayRoute, "shop");
         let ingresses = vec![Ingress::public(id.clone(), Vec::new())];
         let matches = Match::of_names(vec![NamePattern::Any]);
-        let mut route =
-            RouteBuilder::new(id, &ingresses, 0).tls(matches, Vec::new(), &ActionSpec::default()).finish();
-        route.rules[0].action.target = ActionTarget::Refuse;
+        let refusal = ActionSpec { refuse: true, ..ActionSpec::default() };
+        let route = RouteBuilder::new(id, &ingresses, 0).tls(matches, Vec::new(), &refusal).finish();
         let routing = Routing { ingresses, routes: vec![route], ..Routing::default() };
 
         let query = HelloQuery::new(0, None, "", false);

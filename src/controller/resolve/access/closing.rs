@@ -1,5 +1,7 @@
 //! Closes the ways in that can't be refused with their file.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 
 use super::side_doors::side_doors;
@@ -63,7 +65,7 @@ pub fn close_ways_to_enforced_hosts(routing: &mut Routing, endpoints: &Endpoints
 /// `ways` are in the order of the routes.
 fn close(routing: &mut Routing, ways: Vec<(Choice, Reason)>) {
     for (way, why) in ways.into_iter().rev() {
-        let Route { id, ingress, rules, .. } = &mut routing.routes[way.route];
+        let Route { id, ingress, rules, .. } = Arc::make_mut(&mut routing.routes[way.route]);
         let is_sole = rules.len() == 1;
         let rule = &mut rules[way.rule];
         let condition = rule.condition.clone();

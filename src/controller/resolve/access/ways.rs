@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 
 use crate::model::{
-    Action, ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Kind,
+    ActionTarget, ClientClasses, ClientSet, Condition, Destination, Endpoints, Guards, Host, Kind,
     ListenProtocol, NamePattern, Networks, ObjectId, OtherMatch, Role, Routing, Rule, Target,
 };
 use crate::route::{Candidates, Choice, Client, Index};
@@ -88,9 +88,11 @@ pub struct Shadow<'a> {
 
 /// Whether any name is kept from any client.
 pub fn has_guards(routing: &Routing) -> bool {
+    let is_guarded = |rule: &Rule| {
+        rule.is_guarded() || rule.action.effective_guards().is_some_and(|guards| guards.is_restricted())
+    };
     routing.ingresses.iter().any(|ingress| ingress.guards.allow.is_some())
-        || routing.rule_actions().filter_map(Action::effective_guards).any(|guards| guards.is_restricted())
-        || routing.routes.iter().flat_map(|route| &route.rules).any(Rule::is_guarded)
+        || routing.routes.iter().flat_map(|route| &route.rules).any(is_guarded)
 }
 
 impl<'a> Ways<'a> {

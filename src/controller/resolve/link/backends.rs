@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt, HashSet};
+use smallvec::SmallVec;
 
 use super::directory::{Directory, Report};
 use crate::manifest::action::{DestinationSpec, WrittenAction};
@@ -12,7 +14,7 @@ use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::field::Placed;
 use crate::manifest::metadata::Metadata;
 use crate::manifest::yaml::Place;
-use crate::model::{Destination, Endpoints, Host, Ingress, ListenAddr, ObjectId, Scope};
+use crate::model::{Destination, Endpoints, Host, Ingress, ListenAddr, Locality, Scope};
 
 const HTTP_PORT: u16 = 80;
 const PORTS_SHOWN: usize = 20;
@@ -20,19 +22,37 @@ const PORTS_SHOWN: usize = 20;
 /// could ask for millions. This many take some 100 MiB.
 const MAX_ADDED_ENDPOINTS: usize = 500_000;
 
+type Deployments<'a> = Directory<'a, &'a Arc<DeploymentConfig>>;
+
 pub struct Backends<'a> {
-    deployments: Directory<'a, &'a DeploymentConfig>,
-    used: Vec<BackendUse<'a>>,
-    /// Places in `used`. Many routes may share a backend, whose faults are reported once.
-    by_id: HashMap<&'a ObjectId, usize>,
-    /// The last reference that was followed, and its place in `used`. Neighbouring routes often repeat it.
-    last: Option<(&'a Scope, &'a str, usize)>,
+    deployments: Deployments<'a>,
+    /// What has been followed since [`Self::take_references`].
+    references: Vec<Reference>,
+    /// Those of Routes, which serve Domains.
+    workloads: Vec<&'a DeploymentConfig>,
+    /// The last name that was followed, and where it led. Neighbouring routes often repeat it.
+    last: Option<(&'a Scope, &'a str, &'a Arc<DeploymentConfig>)>,
+}
+
+/// Where a destination leads.
+pub struct Reference {
+    deployment: Arc<DeploymentConfig>,
+    port: Option<u16>,
+    /// Where the destination is written.
+    place: Place,
+}
+
+impl Reference {
+    /// The name that it was found by.
+    pub fn name(&self) -> &str {
+        self.deployment.metadata.id.name()
+    }
 }
 
 struct BackendUse<'a> {
     deployment: &'a DeploymentConfig,
     /// The `port` of each destination that leads here, and where that destination is written.
-    ports: Vec<(Option<u16>, &'a Place)>,
+    ports: SmallVec<[(Option<u16>, &'a Place); 1]>,
 }
 
 impl BackendUse<'_> {
@@ -42,8 +62,8 @@ impl BackendUse<'_> {
 }
 
 impl<'a> Backends<'a> {
-    pub fn new(deployments: Directory<'a, &'a DeploymentConfig>) -> Self {
-        Self { deployments, used: Vec::new(), by_id: HashMap::new(), last: None }
+    pub fn new(deployments: Deployments<'a>) -> Self {
+        Self { deployments, references: Vec::new(), workloads: Vec::new(), last: None }
     }
 
     /// The destinations of an action in the scope `from`, and those of its `http`.
@@ -53,11 +73,15 @@ impl<'a> Backends<'a> {
         action: &'a WrittenAction,
         report: &mut Report<'_>,
     ) -> [Vec<Destination>; 2] {
+        let first = self.references.len();
         let own: Vec<_> =
             action.destinations.iter().filter_map(|to| self.destination(from, to, None, report)).collect();
         let Some(http) = &action.http else { return [own, Vec::new()] };
-        for to in own.iter().filter(|_| action.spec.http_port.is_some()) {
-            self.used[self.by_id[&to.backend.id]].ports.push((action.spec.http_port, &http.place));
+        if let port @ Some(_) = action.spec.http_port {
+            for at in first..self.references.len() {
+                let deployment = self.references[at].deployment.clone();
+                self.references.push(Reference { deployment, port, place: http.place.clone() });
+            }
         }
         let http =
             http.destinations.iter().filter_map(|to| self.destination(from, to, Some(HTTP_PORT), report));
@@ -72,28 +96,27 @@ impl<'a> Backends<'a> {
         usual_port: Option<u16>,
         report: &mut Report<'_>,
     ) -> Option<Destination> {
-        let name = written.deployment.value.as_str();
-        let at = match self.last {
-            Some((scope, last, at)) if last == name && scope == from => at,
-            _ => self.use_of(self.deployments.resolve(from, &written.deployment, report)?),
+        let Placed { value: name, place } = &written.deployment;
+        let deployment = match self.last {
+            Some((scope, last, deployment)) if *last == **name && scope == from => deployment,
+            _ => self.deployments.resolve(from, &written.deployment, report)?,
         };
-        self.last = Some((from, name, at));
-        let BackendUse { deployment, ports } = &mut self.used[at];
+        self.last = Some((from, name, deployment));
         if let Some(port) = &written.port {
             check_port(port, deployment, report);
         }
         let usual_port = usual_port.filter(|_| deployment.names_no_port());
         let port = written.port.as_ref().map(|port| port.value).or(usual_port);
-        if ports.last().is_none_or(|(last, _)| *last != port) {
-            ports.push((port, &written.deployment.place));
-        }
+        self.references.push(Reference { deployment: deployment.clone(), port, place: place.clone() });
         let destination = Destination::new(deployment.backend.clone(), port, written.weight);
         Some(Destination { role: written.role, ..destination })
     }
 
     /// Whether a destination that [`Self::of_action`] gave is dialled at 443 only because nothing names a port.
     pub fn lacks_port(&self, to: &Destination) -> bool {
-        to.port.is_none() && self.used[self.by_id[&to.backend.id]].deployment.names_no_port()
+        let id = &to.backend.id;
+        let found = self.deployments.narrowest(id.scope(), id.name());
+        to.port.is_none() && found.iter().any(|(_, deployment)| deployment.names_no_port())
     }
 
     /// For a Route, whose trouble fails its Domain and never a configuration. So its endpoints aren't checked here.
@@ -104,61 +127,77 @@ impl<'a> Backends<'a> {
         report: &mut Report<'_>,
     ) -> Option<Destination> {
         let deployment = self.deployments.resolve(from, name, report)?;
-        self.use_of(deployment);
+        self.workloads.push(deployment);
         Some(Destination::new(deployment.backend.clone(), None, 100))
     }
 
-    /// Gives the endpoints of the backends in use.
-    pub fn finish(mut self, ingresses: &[Ingress], report: &mut Report<'_>) -> Endpoints {
-        let addresses = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
-        let mut listeners = OwnListeners { addresses, reached: HashMap::new() };
-        for BackendUse { ports, .. } in &mut self.used {
+    /// What has been followed since the last call: the first reference to each backend at each port.
+    pub fn take_references(&mut self) -> Box<[Reference]> {
+        let mut seen = HashSet::default();
+        self.references.retain(|to| seen.insert((Arc::as_ptr(&to.deployment), to.port)));
+        self.references.drain(..).collect()
+    }
+
+    /// Gives the endpoints of the backends in use. `taken` has all that [`Self::take_references`] has given, in this
+    /// load or for the routes that it keeps.
+    pub fn finish<'r>(
+        &'r self,
+        taken: impl Iterator<Item = &'r Reference>,
+        ingresses: &[Ingress],
+        report: &mut Report<'_>,
+    ) -> Endpoints {
+        let dialled = taken.chain(&self.references).map(|to| (&*to.deployment, Some((to.port, &to.place))));
+        // Many routes may share a backend, whose faults are reported once.
+        let mut places = HashMap::new();
+        let mut used = Vec::new();
+        for (deployment, port) in dialled.chain(self.workloads.iter().map(|workload| (*workload, None))) {
+            let at = *places.entry(std::ptr::from_ref(deployment)).or_insert(used.len());
+            if at == used.len() {
+                used.push(BackendUse { deployment, ports: SmallVec::new() });
+            }
+            used[at].ports.extend(port);
+        }
+        for BackendUse { ports, .. } in &mut used {
             ports.sort_by_key(|(port, _)| *port);
             ports.dedup_by_key(|(port, _)| *port);
         }
-        for (place, message, help) in self.used.iter().flat_map(|used| used.deployment.template_faults()) {
+        for (place, message, help) in used.iter().flat_map(|used| used.deployment.template_faults()) {
             report.error(place, message, help);
         }
-        if self.is_within_limit(report) {
-            for used in self.used.iter().filter(|used| !used.ports.is_empty()) {
+        if is_within_limit(&used, report) {
+            let addresses = ingresses.iter().flat_map(Ingress::tcp_addresses).collect();
+            let mut listeners =
+                OwnListeners { addresses, reached: HashMap::new(), locality: Locality::default() };
+            for used in used.iter().filter(|used| !used.ports.is_empty()) {
                 check_endpoints(used, &mut listeners, report);
             }
         }
-        let deployments = self.used.iter().map(|used| used.deployment);
+        let deployments = used.iter().map(|used| used.deployment);
         deployments.map(|deployment| (deployment.metadata.id.clone(), deployment.endpoints.clone())).collect()
     }
+}
 
-    /// Its place in `used`.
-    fn use_of(&mut self, deployment: &'a DeploymentConfig) -> usize {
-        let at = *self.by_id.entry(&deployment.metadata.id).or_insert(self.used.len());
-        if at == self.used.len() {
-            self.used.push(BackendUse { deployment, ports: Vec::new() });
-        }
-        at
+/// Blames the largest first, until the others would fit.
+fn is_within_limit(used: &[BackendUse<'_>], report: &mut Report<'_>) -> bool {
+    let mut total: usize = used.iter().map(BackendUse::added_endpoints).sum();
+    if total <= MAX_ADDED_ENDPOINTS {
+        return true;
     }
-
-    /// Blames the largest first, until the others would fit.
-    fn is_within_limit(&self, report: &mut Report<'_>) -> bool {
-        let mut total: usize = self.used.iter().map(BackendUse::added_endpoints).sum();
-        if total <= MAX_ADDED_ENDPOINTS {
-            return true;
-        }
-        let mut largest: Vec<_> = self.used.iter().collect();
-        largest.sort_by_key(|used| Reverse(used.added_endpoints()));
-        for used @ BackendUse { deployment, ports } in largest {
-            let (Some((_, place)), true) = (ports.last(), total > MAX_ADDED_ENDPOINTS) else { break };
-            let message = format!(
-                "dialling the {} endpoints of `{}` at {} ports passes the limit of 500,000 endpoints that `port` may add",
-                deployment.endpoints.len(),
-                deployment.metadata.id,
-                ports.len()
-            );
-            let error = Diagnostic::error(message, "use fewer ports, or split it among several gateways");
-            report.findings.push(error.at(place.locate()).against(deployment.metadata.name.place.locate()));
-            total -= used.added_endpoints();
-        }
-        false
+    let mut largest: Vec<_> = used.iter().collect();
+    largest.sort_by_key(|used| Reverse(used.added_endpoints()));
+    for used @ BackendUse { deployment, ports } in largest {
+        let (Some((_, place)), true) = (ports.last(), total > MAX_ADDED_ENDPOINTS) else { break };
+        let message = format!(
+            "dialling the {} endpoints of `{}` at {} ports passes the limit of 500,000 endpoints that `port` may add",
+            deployment.endpoints.len(),
+            deployment.metadata.id,
+            ports.len()
+        );
+        let error = Diagnostic::error(message, "use fewer ports, or split it among several gateways");
+        report.findings.push(error.at(place.locate()).against(deployment.metadata.place.locate()));
+        total -= used.added_endpoints();
     }
+    false
 }
 
 fn check_port(written: &Placed<u16>, deployment: &DeploymentConfig, report: &mut Report<'_>) {
@@ -170,7 +209,7 @@ fn check_port(written: &Placed<u16>, deployment: &DeploymentConfig, report: &mut
         let ports: Vec<_> = deployment.ports.iter().take(PORTS_SHOWN).map(u16::to_string).collect();
         let message = format!("port {port} is not among the `ports` of `{}`", deployment.metadata.id);
         let error = Diagnostic::error(message, format!("use one of {}, or add it there", ports.join(", ")));
-        error.at(place.locate()).against(deployment.metadata.name.place.locate())
+        error.at(place.locate()).against(deployment.metadata.place.locate())
     });
 }
 
@@ -189,30 +228,33 @@ fn is_drain_dialled(BackendUse { deployment, ports }: &BackendUse<'_>) -> bool {
     })
 }
 
-/// The gateway's TCP listeners. To tell whether an address reaches one can take a socket, so each is judged once.
+/// The gateway's TCP listeners. To tell whether an address reaches one can take system calls, so each is judged once.
 struct OwnListeners {
     addresses: Vec<ListenAddr>,
     reached: HashMap<SocketAddr, Option<ListenAddr>>,
+    locality: Locality,
 }
 
 impl OwnListeners {
     fn reached_by(&mut self, target: SocketAddr) -> Option<ListenAddr> {
-        let find = || self.addresses.iter().copied().find(|listener| listener.is_reached_by(target));
+        let find = || {
+            self.addresses.iter().copied().find(|listener| listener.is_reached_by(target, &mut self.locality))
+        };
         *self.reached.entry(target).or_insert_with(find)
     }
 }
 
 fn check_endpoints(used: &BackendUse<'_>, listeners: &mut OwnListeners, report: &mut Report<'_>) {
     let BackendUse { deployment, ports } = used;
-    let Metadata { id, name, .. } = &deployment.metadata;
+    let Metadata { id, place, .. } = &deployment.metadata;
     if deployment.lacks_address {
         let message = format!("`{id}` has no `endpoints`, and its name is not a DNS name");
-        report.error(&name.place, message, "add `spec.endpoints`");
+        report.error(place, message, "add `spec.endpoints`");
     }
     let backend = &deployment.backend;
     if !backend.drain.is_empty() && backend.by_name.is_none() && !is_drain_dialled(used) {
         let message = format!("an entry in the `drain` of `{id}` has a port that no rule dials");
-        report.error(&name.place, message, "correct the port, or leave it out to drain every port");
+        report.error(place, message, "correct the port, or leave it out to drain every port");
     }
     for (endpoint, place) in deployment.endpoints.iter().zip(&deployment.endpoint_places) {
         if let Some(template) = endpoint.host.template().filter(|template| template.builds_address()) {

@@ -2,7 +2,6 @@
 
 use super::directory::Report;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::manifest::field::Placed;
 use crate::manifest::tls_route::RuleSpec;
 use crate::model::{Destination, Ingress, NamePattern, counted};
 
@@ -17,7 +16,7 @@ pub fn check_rule<'a>(
         Vec::from_iter(destinations.filter_map(|to| Some((&to.backend.id, to.backend.by_name.as_ref()?))));
     let groups = all.iter().map(|(id, by_name)| (id, by_name.groups));
     let Some((id, group)) = groups.max_by_key(|(_, group)| *group) else { return };
-    for Placed { value: name, place } in rule.names().filter(|name| name.value.group_count() < group) {
+    for (name, place) in rule.names().filter(|(name, _)| name.group_count() < group) {
         let (has, help) = match name {
             NamePattern::Regex(regex) => (
                 format!("has {}", counted(regex.group_count(), "group")),
@@ -38,8 +37,7 @@ pub fn check_rule<'a>(
     let has_allow = own.into_iter().chain([&ingress.guards]).any(|guards| guards.allow.is_some());
     let unconfined = all.iter().find(|(_, by_name)| by_name.ends_in_group).map(|(id, _)| id);
     let is_open = |name: &NamePattern| name.is_broad() || (unconfined.is_some() && name.group_count() > 0);
-    if let Some(Placed { value: name, place }) = rule.names().find(|name| !has_allow && is_open(&name.value))
-    {
+    if let Some((name, place)) = rule.names().find(|(name, _)| !has_allow && is_open(name)) {
         report.findings.push_with(Severity::Error, || {
             let (id, how) = match unconfined {
                 Some(id) if !name.is_broad() => (id, ", since an endpoint's host ends in a group"),

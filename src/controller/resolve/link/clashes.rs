@@ -2,13 +2,14 @@
 
 use foldhash::HashMap;
 use ipnet::IpNet;
+use smallvec::SmallVec;
 
 use super::directory::Report;
+use crate::controller::resolve::fingerprint::Fingerprint;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
-use crate::manifest::field::Placed;
-use crate::manifest::tls_route::{MatchSpec, RuleSpec, TlsRouteManifest};
+use crate::manifest::tls_route::{RuleSpec, TlsRouteManifest, WrittenCondition};
 use crate::manifest::yaml::Place;
-use crate::model::{NamePattern, Shown};
+use crate::model::{NamePattern, Route, Shown};
 
 /// The place of an ingress, a name, and an ALPN id or none.
 type MatchKey<'a> = (usize, &'a NamePattern, Option<&'a str>);
@@ -25,18 +26,14 @@ pub struct Clashes<'a> {
 }
 
 impl<'a> Clashes<'a> {
-    pub fn with_capacity(routes: usize) -> Self {
-        let mut clashes = Self::default();
-        clashes.for_everyone.reserve(routes);
-        clashes
-    }
-
     /// For a route on the ingress at the place `at`.
     pub fn add(&mut self, route: &'a TlsRouteManifest, at: usize, report: &mut Report<'_>) {
-        for (each, name, alpn) in route.rules.iter().flat_map(conditions) {
-            let key = (at, &name.value, alpn);
-            let listing = (route, &name.place);
-            match &each.clients {
+        for WrittenCondition { name, alpn, clients, place } in
+            route.rules.iter().flat_map(RuleSpec::conditions)
+        {
+            let key = (at, name, alpn);
+            let listing = (route, place);
+            match clients {
                 Some(clients) => self.for_some.entry(key).or_default().push((clients.as_slice(), listing)),
                 None => {
                     refuse_clash(key, None, *self.for_everyone.entry(key).or_insert(listing), listing, report)
@@ -61,6 +58,14 @@ impl<'a> Clashes<'a> {
             }
         }
     }
+}
+
+/// One for each name that a route has on its ingress. Two routes can clash only if they share one.
+pub fn fingerprints(route: &Route) -> SmallVec<[Fingerprint; 4]> {
+    let mut names: SmallVec<_> = route.names().map(|name| Fingerprint::of((route.ingress, name))).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
 }
 
 /// Of two that clash, the error stands at the one with fewer guards, which `--on-error skip` then leaves out.
@@ -101,10 +106,9 @@ pub fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>)
     }
     let mut earlier = HashMap::default();
     for (at, rule) in route.rules.iter().enumerate() {
-        let shadows = conditions(rule).map(|(each, name, alpn)| {
-            let offers = name.value.with_wider().flat_map(|wider| [(wider.clone(), None), (wider, alpn)]);
-            let mut wider =
-                offers.flat_map(|offer| [(offer.clone(), None), (offer, each.clients.as_deref())]);
+        let shadows = rule.conditions().map(|WrittenCondition { name, alpn, clients, .. }| {
+            let offers = name.with_wider().flat_map(|wider| [(wider.clone(), None), (wider, alpn)]);
+            let mut wider = offers.flat_map(|offer| [(offer.clone(), None), (offer, clients)]);
             wider.find_map(|condition| earlier.get(&condition).copied())
         });
         if let Some([shadow, ..]) = shadows.collect::<Option<Vec<&Place>>>().as_deref() {
@@ -115,16 +119,8 @@ pub fn warn_of_shadowed_rules(route: &TlsRouteManifest, report: &mut Report<'_>)
             );
             report.findings.push(warning.at(rule.place.locate()).against(shadow.locate()));
         }
-        for (each, name, alpn) in conditions(rule) {
-            earlier.entry(((name.value.clone(), alpn), each.clients.as_deref())).or_insert(&name.place);
+        for WrittenCondition { name, alpn, clients, place } in rule.conditions() {
+            earlier.entry(((name.clone(), alpn), clients)).or_insert(place);
         }
     }
-}
-
-/// Each pair of a name and an ALPN id (or none) that makes the rule hold, with its match.
-fn conditions(rule: &RuleSpec) -> impl Iterator<Item = (&MatchSpec, &Placed<NamePattern>, Option<&str>)> {
-    rule.matches.iter().flat_map(|each| {
-        let ids = each.alpn.iter().map(|id| Some(&*id.value)).chain(each.alpn.is_empty().then_some(None));
-        ids.flat_map(move |id| each.names.iter().map(move |name| (each, name, id)))
-    })
 }

@@ -25,7 +25,7 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(files: &[&'a ManifestFile]) -> Self {
-        let unread = files.iter().flat_map(|file| &file.unread).map(|document| &**document).collect();
+        let unread = files.iter().flat_map(|file| &file.unread).collect();
         Self { unread, searches_left: MAX_SEARCHES, ..Self::without_searches() }
     }
 
@@ -68,7 +68,7 @@ impl<'a, T: Copy> Directory<'a, T> {
         let mut in_order = Vec::new();
         let mut by_name = HashMap::with_capacity(manifests.len());
         for (metadata, value) in manifests {
-            let key = (metadata.id.scope().values(), metadata.name.value.as_str());
+            let key = (metadata.id.scope().values(), metadata.id.name());
             let (first, _) = *by_name.entry(key).or_insert((metadata, value));
             if std::ptr::eq(first, metadata) {
                 in_order.push(metadata);
@@ -88,9 +88,14 @@ impl<'a, T: Copy> Directory<'a, T> {
         tiers.find(|tier| !tier.is_empty()).unwrap_or_default()
     }
 
-    pub fn resolve(&self, from: &Scope, reference: &Placed<String>, report: &mut Report<'_>) -> Option<T> {
+    pub fn resolve(
+        &self,
+        from: &Scope,
+        reference: &Placed<impl AsRef<str>>,
+        report: &mut Report<'_>,
+    ) -> Option<T> {
         let kind = self.kind;
-        let name = reference.value.as_str();
+        let name = reference.value.as_ref();
         let error = match self.narrowest(from, name)[..] {
             [(_, value)] => return Some(value),
             [] if report.may_be_unread(name) => return None,
@@ -107,17 +112,17 @@ impl<'a, T: Copy> Directory<'a, T> {
                 format!("`{}` is ambiguous: {kind} `{}` or `{}`", Shown(name), &first.id, &second.id),
                 "rename one of them, or declare one in this manifest's own scope",
             )
-            .against(first.name.place.locate()),
+            .against(first.place.locate()),
         };
         report.findings.push(error.at(reference.place.locate()));
         None
     }
 
     fn nearest(&self, name: &str) -> Option<String> {
-        if let Some(elsewhere) = self.in_order.iter().find(|metadata| metadata.name.value == name) {
+        if let Some(elsewhere) = self.in_order.iter().find(|metadata| metadata.id.name() == name) {
             return Some(format!("`{}` is in a scope that doesn't enclose this manifest's", &elsewhere.id));
         }
-        let meant = near_miss(name, self.in_order.iter().map(|metadata| metadata.name.value.as_str()))?;
+        let meant = near_miss(name, self.in_order.iter().map(|metadata| metadata.id.name()))?;
         Some(format!("did you mean `{}`?", Shown(meant)))
     }
 }
@@ -125,5 +130,5 @@ impl<'a, T: Copy> Directory<'a, T> {
 pub fn duplicate(kind: &str, second: &Metadata, first: &Metadata) -> Diagnostic {
     let help = "rename or remove one of them, or give them different scopes";
     let error = Diagnostic::error(format!("duplicate {kind} `{}`", second.id), help);
-    error.at(second.name.place.locate()).against(first.name.place.locate())
+    error.at(second.place.locate()).against(first.place.locate())
 }

@@ -15,7 +15,7 @@ use crate::route::Choice;
 pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], report: &mut Report<'_>) {
     let own_routes = declared.routes.len();
     let mut routing = declared.take_as_written();
-    if has_guards(&routing) || may_hide_rules(&routing) {
+    if files.iter().any(|file| may_hide_rules(file)) || has_guards(&routing) {
         let ways = Ways::new(&routing);
         let places = LazyCell::new(|| RulePlaces::new(files));
         let locate = |Choice { route, rule }| {
@@ -42,12 +42,9 @@ pub fn refuse_bypassed_guards(declared: &mut Declared, files: &[&ManifestFile], 
     declared.routes = routing.routes;
 }
 
-/// Whether there is a pattern, or a `nonTls` with several entries.
-fn may_hide_rules(routing: &Routing) -> bool {
-    routing.routes.iter().any(|route| {
-        route.names().any(|name| matches!(name, NamePattern::Regex(_)))
-            || route.rules.get(1).is_some_and(|rule| matches!(rule.condition, Condition::OtherProtocol(_)))
-    })
+/// Whether it has a pattern, or a `nonTls` with several entries.
+fn may_hide_rules(file: &ManifestFile) -> bool {
+    file.has_patterns || file.ingresses.iter().any(|ingress| ingress.spec.rules.len() > 1)
 }
 
 type Locate<'a> = dyn Fn(Choice) -> Option<Location> + 'a;

@@ -1,12 +1,13 @@
 //! The ingresses of a configuration, and which of them a manifest belongs to.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::backends::Backends;
 use super::directory::{Directory, Report};
 use crate::manifest::diagnostic::Diagnostic;
 use crate::manifest::ingress::IngressManifest;
-use crate::manifest::metadata::{Exposure, Metadata, ParentLabel};
+use crate::manifest::metadata::{Exposure, Metadata, Parent, ParentLabel};
 use crate::manifest::non_tls::OwnRule;
 use crate::manifest::yaml::Place;
 use crate::manifest::{ManifestFile, Options};
@@ -67,19 +68,17 @@ impl<'a> Ingresses<'a> {
         let at = self.find_parent(child, report)?;
         let Ingress { id, forwards, .. } = &self.settings[at];
         if *forwards {
-            let name = child.parent.as_ref().map_or(&child.name, |(_, name)| name);
+            let place = child.parent.as_ref().map_or(&child.place, |parent| &parent.name.place);
             let help = "declare an ingress for TLS at another address, or remove `forward`";
-            report.error(
-                &name.place,
-                format!("the ingress `{id}` has `forward`, so it takes no routes"),
-                help,
-            );
+            report.error(place, format!("the ingress `{id}` has `forward`, so it takes no routes"), help);
         }
         (!forwards).then_some(at)
     }
 
     fn find_parent(&self, child: &Metadata, report: &mut Report<'_>) -> Option<usize> {
-        let Some((exposure, name)) = &child.parent else { return self.default_for(child, report) };
+        let Some(Parent { exposure, name }) = child.parent.as_deref() else {
+            return self.default_for(child, report);
+        };
         let (wanted, other, other_key) = match exposure {
             Exposure::Public => (&self.public, &self.private, "private-ingress"),
             Exposure::Private => (&self.private, &self.public, "public-ingress"),
@@ -117,7 +116,7 @@ impl<'a> Ingresses<'a> {
         let mut neighbours = file.ingresses.iter().map(|neighbour| &neighbour.spec.settings);
         let (cause, help) = if guards.is_restricted() {
             let key = parent_key(parent);
-            let help = match route.name.place.locate().excerpt {
+            let help = match route.place.locate().excerpt {
                 Some(_) => format!("add `{key}` to its `metadata`, or move it into that ingress's file"),
                 None => format!(
                     "write a TlsRoute or a HostMap with `{key}` in its `metadata`, in place of `--route`"
@@ -137,11 +136,11 @@ impl<'a> Ingresses<'a> {
         } else {
             return;
         };
-        report.error(&route.name.place, format!("`{}` names no ingress, so {cause}", route.id), help);
+        report.error(&route.place, format!("`{}` names no ingress, so {cause}", route.id), help);
     }
 
     /// The rules that ingresses have themselves.
-    pub fn own_routes(&self, backends: &mut Backends<'a>, report: &mut Report<'_>) -> Vec<Route> {
+    pub fn own_routes(&self, backends: &mut Backends<'a>, report: &mut Report<'_>) -> Vec<Arc<Route>> {
         let route = |(at, (declared, _)): (usize, &(&'a IngressManifest, _))| {
             let mut builder = RouteBuilder::of_ingress(&self.settings, at);
             for OwnRule { place, opening, action } in &declared.spec.rules {
@@ -193,7 +192,7 @@ impl<'a> Ingresses<'a> {
             _ => "several ingresses are named `default`",
         };
         let help = "add `public-ingress: NAME` or `private-ingress: NAME` to its `metadata`";
-        report.error(&child.name.place, format!("`{}` names no ingress, and {cause}", child.id), help);
+        report.error(&child.place, format!("`{}` names no ingress, and {cause}", child.id), help);
         None
     }
 

@@ -9,7 +9,7 @@ use super::ingresses::Ingresses;
 use crate::manifest::ManifestFile;
 use crate::manifest::diagnostic::{Diagnostic, Severity};
 use crate::manifest::domain::{DomainManifest, RouteManifest};
-use crate::manifest::metadata::Metadata;
+use crate::manifest::metadata::{Metadata, Parent};
 use crate::model::{self, DeclaredDomain, ObjectName, Owner, Reason, Shown};
 
 pub fn lower(
@@ -26,7 +26,12 @@ pub fn lower(
 
     let mut named: HashMap<_, Vec<&Metadata>> =
         domains.values().map(|domain| (wanted(domain), Vec::new())).collect();
-    for metadata in files.iter().flat_map(|file| &file.routes).map(|route| &route.metadata) {
+    for metadata in files
+        .iter()
+        .filter(|_| !domains.is_empty())
+        .flat_map(|file| &file.routes)
+        .map(|route| &route.metadata)
+    {
         if let Some(candidates) = named.get_mut(&(metadata.id.scope().namespace(), metadata.id.name())) {
             candidates.push(metadata);
         }
@@ -98,8 +103,9 @@ fn workload(
 
 /// A Domain and its owner may each name a parent, and only one counts: a TlsRoute's, or else the Domain's.
 fn refuse_unused_parent(unused: &Metadata, used: &Metadata, report: &mut Report<'_>) {
-    let Some((exposure, name)) = &unused.parent else { return };
-    if used.parent.as_ref().is_some_and(|(kind, other)| kind == exposure && other.value == name.value) {
+    let Some(Parent { exposure, name }) = unused.parent.as_deref() else { return };
+    if used.parent.as_ref().is_some_and(|other| other.exposure == *exposure && other.name.value == name.value)
+    {
         return;
     }
     report.findings.push_with(Severity::Error, || {
@@ -107,7 +113,7 @@ fn refuse_unused_parent(unused: &Metadata, used: &Metadata, report: &mut Report<
         let key = exposure.parent_key();
         let message = format!("`{key}` has no effect: the {kind} `{}` chooses the ingress", used.id);
         let help = format!("name the ingress on the {kind}, and remove it here");
-        Diagnostic::error(message, help).at(name.place.locate()).against(used.name.place.locate())
+        Diagnostic::error(message, help).at(name.place.locate()).against(used.place.locate())
     });
 }
 
@@ -122,7 +128,7 @@ fn warn_of_unowning_routes(
         if !owners.contains(&(full_name.namespace(), name)) && !report.may_be_unread(name) {
             let message = format!("the Route {full_name} serves nothing, because no Domain names it");
             let help = format!("add a Domain with `routeRef: {{name: {name}}}`, or write a TlsRoute instead");
-            report.warn(&route.metadata.name.place, message, help);
+            report.warn(&route.metadata.place, message, help);
         }
     }
 }
@@ -140,8 +146,8 @@ fn unique<'a, T: Copy>(
         if let Some(first) = found.insert(name, manifest) {
             let help = "rename or remove one of them";
             let error = Diagnostic::error(format!("duplicate {kind} `{name}`"), help);
-            let first = &identify(first).1.name.place;
-            report.findings.push(error.at(metadata.name.place.locate()).against(first.locate()));
+            let first = &identify(first).1.place;
+            report.findings.push(error.at(metadata.place.locate()).against(first.locate()));
         }
     }
     found

@@ -384,7 +384,11 @@ fn add_non_tls(
 
 /// The `nonTls` that a port got first would let in the clients whom a later one keeps out.
 fn close_non_tls(at: usize, model: &mut Declared) {
-    let rules = model.routes.iter_mut().filter(|it| it.ingress == at).flat_map(|route| &mut route.rules);
+    let rules = model
+        .routes
+        .iter_mut()
+        .filter(|it| it.ingress == at)
+        .flat_map(|route| &mut Arc::make_mut(route).rules);
     for rule in rules.filter(|rule| matches!(rule.condition, Condition::OtherProtocol(_))) {
         rule.action.guards = Guards::closed().shared();
     }

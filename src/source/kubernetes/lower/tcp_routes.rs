@@ -1,6 +1,7 @@
 //! TCPRoutes. A TCP listener has its port to itself, and its oldest route is that port's `forward`.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::gateways::GatewayVerdict;
 use super::lowering::Lowering;
@@ -49,7 +50,7 @@ pub fn lower(
         if !verdict.parents.is_empty() {
             let mut destinations = verdict.destinations(pass);
             let mut effective = verdict.policy(policies);
-            let mut action = effective.spec.take().unwrap_or_default().spec;
+            let mut action = Arc::unwrap_or_clone(effective.spec.take().unwrap_or_default().spec);
             for field in ["httpPort", "http"] {
                 policies.ignore(&mut effective, field, "nothing is read of a TCPRoute's connections");
             }

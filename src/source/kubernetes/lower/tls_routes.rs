@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::gateways::{GatewayVerdict, ListenerVerdict};
 use super::lowering::Lowering;
@@ -34,7 +35,12 @@ pub fn lower(
             let mut action = effective.spec.take().unwrap_or_default();
             let mut http = plain_http(pass, object, &tls, &mut action, &mut effective, policies);
             let all = tls.iter_mut().chain(&mut http);
-            verdict.close_if_refused(effective.closed, pass.settings.strict, &mut action.spec, all);
+            verdict.close_if_refused(
+                effective.closed,
+                pass.settings.strict,
+                Arc::make_mut(&mut action.spec),
+                all,
+            );
             for ((narrowed, ingress, listener), names) in names {
                 let section =
                     listener.and_then(|(gateway, at)| gateways[gateway].listeners[at].section.as_ref());
@@ -107,7 +113,7 @@ fn plain_http(
     // `httpPort` is a port of the Pods, which a ReferenceGrant for their Service doesn't cover.
     let is_foreign = |to: &Destination| to.backend.id.scope().namespace() != route.namespace;
     if tls.iter().any(|to| to.role != Role::Drained && is_foreign(to))
-        && action.spec.http_port.take().is_some()
+        && Arc::make_mut(&mut action.spec).http_port.take().is_some()
     {
         policies.ignore(effective, field, "a backend is in another namespace");
     }
