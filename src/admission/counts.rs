@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use once_cell::race::OnceBox;
+
 use super::clients::{Client, ClientCounts};
 
 /// The two are counted apart against every limit. The end of a QUIC connection can't be seen, so its session counts
@@ -16,7 +18,7 @@ pub enum Transport {
 
 /// A transport's counts are made by its first connection, since most routes of a large table have none.
 #[derive(Default)]
-pub struct OpenCounts([OnceLock<Arc<Counts>>; 2]);
+pub struct OpenCounts(OnceBox<[OnceLock<Arc<Counts>>; 2]>);
 
 #[derive(Default)]
 struct Counts {
@@ -40,7 +42,7 @@ impl OpenCounts {
     /// Counts one more connection, and also gives how many the transport has with it. With `per_client` it counts for
     /// that client too, or gives `None` if the client has that many already.
     pub fn add(&self, transport: Transport, per_client: Option<(Client, usize)>) -> Option<(Counted, usize)> {
-        let counts = self.0[transport as usize].get_or_init(Arc::default);
+        let counts = self.0.get_or_init(Box::default)[transport as usize].get_or_init(Arc::default);
         if per_client.is_some_and(|(client, limit)| !counts.clients().try_add(client, limit)) {
             return None;
         }
@@ -50,12 +52,12 @@ impl OpenCounts {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        let mut clients = self.0.iter().filter_map(|counts| counts.get()?.clients.get());
+        let mut clients = self.0.get().into_iter().flatten().filter_map(|counts| counts.get()?.clients.get());
         self.total() == 0 && clients.all(|clients| clients.is_empty())
     }
 
     fn get(&self, transport: Transport) -> Option<&Arc<Counts>> {
-        self.0[transport as usize].get()
+        self.0.get()?[transport as usize].get()
     }
 }
 

@@ -1,12 +1,14 @@
 //! The counters that workers write: plain atomics, found once when a table is compiled.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use once_cell::race::OnceBox;
+
 use super::labels::{OffloadResult, Outcome, QuicOffloadResult, label_enum};
-use super::registry::Registry;
+use super::registry::{Labelled, Registry};
 use crate::model::ObjectId;
 
 /// From a neighbour on loopback to the default `connectTimeout`, in microseconds.
@@ -40,13 +42,13 @@ impl Stats {
     /// For an ingress and a route.
     pub fn route(&self, labels: [&Arc<str>; 2], ids: Option<[&ObjectId; 2]>) -> Arc<RouteStats> {
         let create =
-            || RouteStats { ingress: labels[0].clone(), route: labels[1].clone(), counts: OnceLock::new() };
+            || RouteStats { ingress: labels[0].clone(), route: labels[1].clone(), counts: OnceBox::new() };
         self.routes.get(labels, ids, create)
     }
 
     pub fn backend(&self, label: &Arc<str>, id: Option<&ObjectId>) -> Arc<BackendStats> {
         self.backends
-            .get([label], id.map(|id| [id]), || BackendStats { name: label.clone(), counts: OnceLock::new() })
+            .get([label], id.map(|id| [id]), || BackendStats { name: label.clone(), counts: OnceBox::new() })
     }
 
     pub fn prune(&self) {
@@ -65,11 +67,17 @@ pub struct IngressStats {
     pub unrouted: Arc<RouteStats>,
 }
 
+impl Labelled<1> for IngressStats {
+    fn labels(&self) -> [&Arc<str>; 1] {
+        [&self.name]
+    }
+}
+
 pub struct RouteStats {
     pub ingress: Arc<str>,
     pub route: Arc<str>,
     /// Made by the first connection, so that an unused route costs neither memory nor series.
-    counts: OnceLock<Box<RouteCounts>>,
+    counts: OnceBox<RouteCounts>,
 }
 
 #[derive(Default)]
@@ -79,6 +87,12 @@ pub struct RouteCounts {
     pub outcomes: [AtomicU64; Outcome::ALL.len()],
     /// From the client, and to it.
     pub bytes: [AtomicU64; 2],
+}
+
+impl Labelled<2> for RouteStats {
+    fn labels(&self) -> [&Arc<str>; 2] {
+        [&self.ingress, &self.route]
+    }
 }
 
 impl RouteStats {
@@ -92,7 +106,7 @@ impl RouteStats {
     }
 
     pub fn counts(&self) -> Option<&RouteCounts> {
-        self.counts.get().map(Box::as_ref)
+        self.counts.get()
     }
 }
 
@@ -110,7 +124,7 @@ impl ConnectResult {
 
 pub struct BackendStats {
     pub name: Arc<str>,
-    counts: OnceLock<Box<BackendCounts>>,
+    counts: OnceBox<BackendCounts>,
 }
 
 #[derive(Default)]
@@ -119,6 +133,12 @@ pub struct BackendCounts {
     /// Successful connects by [`CONNECT_BUCKETS`], each in one bucket, and last the slower ones.
     pub buckets: [AtomicU64; CONNECT_BUCKETS.len() + 1],
     pub total_micros: AtomicU64,
+}
+
+impl Labelled<1> for BackendStats {
+    fn labels(&self) -> [&Arc<str>; 1] {
+        [&self.name]
+    }
 }
 
 impl BackendStats {
@@ -137,7 +157,7 @@ impl BackendStats {
     }
 
     pub fn counts(&self) -> Option<&BackendCounts> {
-        self.counts.get().map(Box::as_ref)
+        self.counts.get()
     }
 }
 
