@@ -11,6 +11,10 @@ pub struct Quic {
     #[command(flatten)]
     subject: Subject,
 
+    /// The workloads to run [default: all]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = quic::WORKLOADS.map(|workload| workload.key))]
+    only: Vec<String>,
+
     /// How many turns each contender gets at each workload
     #[arg(long, value_name = "N", default_value = "12")]
     rounds: usize,
@@ -32,10 +36,14 @@ impl Quic {
         }
         let core = self.subject.isolate(Some(&program))?.proxy;
         host::raise_file_limit()?;
+        let mut workloads = quic::WORKLOADS.to_vec();
+        workloads.retain(|workload| self.only.is_empty() || self.only.iter().any(|key| key == workload.key));
         let runtime = crate::wire::quic::runtime()?;
         match self.offload {
-            true => quic::offload::compare(&runtime, &program, core, self.rounds),
-            false => runtime.block_on(quic::compare(&program, core, self.rounds, self.idle_sessions)),
+            true => quic::offload::compare(&runtime, &program, core, &workloads, self.rounds),
+            false => {
+                runtime.block_on(quic::compare(&program, core, &workloads, self.rounds, self.idle_sessions))
+            }
         }
     }
 }

@@ -28,7 +28,10 @@ const TURN: Duration = Duration::from_millis(500);
 /// Longer than a worker waits before it gives back its buffers.
 const QUIET: Duration = Duration::from_millis(2500);
 
-struct Workload {
+#[derive(Clone, Copy)]
+pub struct Workload {
+    /// What `--only` calls it.
+    pub key: &'static str,
     name: &'static str,
     unit: &'static str,
     connections: usize,
@@ -40,8 +43,9 @@ struct Workload {
     exchanges: f64,
 }
 
-const WORKLOADS: [Workload; 4] = [
+pub const WORKLOADS: [Workload; 4] = [
     Workload {
+        key: "down",
         name: "GiB down",
         unit: "ms",
         connections: 4,
@@ -50,6 +54,7 @@ const WORKLOADS: [Workload; 4] = [
         exchanges: 256.0,
     },
     Workload {
+        key: "up",
         name: "GiB up",
         unit: "ms",
         connections: 4,
@@ -58,6 +63,7 @@ const WORKLOADS: [Workload; 4] = [
         exchanges: 256.0,
     },
     Workload {
+        key: "chat",
         name: "round trip, 64 at once",
         unit: "µs",
         connections: 64,
@@ -66,6 +72,7 @@ const WORKLOADS: [Workload; 4] = [
         exchanges: 1.0,
     },
     Workload {
+        key: "ping",
         name: "round trip, alone",
         unit: "µs",
         connections: 1,
@@ -83,13 +90,19 @@ struct Proxy {
     _folder: TempDir,
 }
 
-pub async fn compare(program: &Path, core: usize, rounds: usize, idle_sessions: usize) -> Result<()> {
+pub async fn compare(
+    program: &Path,
+    core: usize,
+    workloads: &[Workload],
+    rounds: usize,
+    idle_sessions: usize,
+) -> Result<()> {
     let backend = quic::serve((Ipv4Addr::LOCALHOST, 0).into(), 0)?;
     let start = || anyhow::Ok([Proxy::snigate(program, &[], core, backend)?, Proxy::nginx(core, backend)?]);
     let proxies = start()?;
     let out = &mut io::stdout();
     writeln!(out, "{:30} {:>12} {:>12}  ratio [quartiles]", "", "snigate", "nginx")?;
-    for workload in &WORKLOADS {
+    for workload in workloads {
         let mut costs = [Vec::new(), Vec::new()];
         let mut order = [0, 1];
         for _ in 0..rounds {

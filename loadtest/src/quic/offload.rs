@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rand::seq::SliceRandom;
 use tokio::runtime::Runtime;
 
-use super::{Proxy, WORKLOADS, Workload, connect};
+use super::{Proxy, Workload, connect};
 use crate::contender::gateway;
 use crate::host::namespace;
 use crate::host::usage::Family;
@@ -29,7 +29,13 @@ struct Turn {
     offloaded: u64,
 }
 
-pub fn compare(runtime: &Runtime, program: &Path, core: usize, rounds: usize) -> Result<()> {
+pub fn compare(
+    runtime: &Runtime,
+    program: &Path,
+    core: usize,
+    workloads: &[Workload],
+    rounds: usize,
+) -> Result<()> {
     let backend = runtime.block_on(async { quic::serve((namespace::load_ip(), 0).into(), 0) })?;
     let contenders = [
         Some(Proxy::snigate(program, &["--offload=all"], core, backend)?),
@@ -37,7 +43,7 @@ pub fn compare(runtime: &Runtime, program: &Path, core: usize, rounds: usize) ->
         Some(Proxy::nginx(core, backend)?),
         None,
     ];
-    for workload in &WORKLOADS {
+    for workload in workloads {
         let mut turns: [Vec<Turn>; 4] = Default::default();
         let mut order = [0, 1, 2, 3];
         // The first round isn't counted: it grows the buffers that this workload needs.
