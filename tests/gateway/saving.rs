@@ -145,3 +145,22 @@ fn in_a_subfolder_made_after_the_start() {
     gateway.folder.remove(BLOG);
     gateway.wait_until_served_by("blog.test", "nobody");
 }
+
+/// The earlier edit could be the guard that the later one relies on.
+#[test]
+fn a_save_never_overtakes_an_edit_that_sent_no_event() {
+    const BLOG: &str = "config/blog.yaml";
+    let old = Backend::named("old");
+    let new = Backend::named("new");
+    let folder = Folder::with(site("shop", HOST, old.address));
+    folder.write(BLOG, site("blog", "blog.test", old.address));
+    folder.write("elsewhere/notes", "");
+    fs::hard_link(folder.path(Folder::MAIN), folder.path("elsewhere/second-name")).unwrap();
+    let gateway = Gateway::options().start_in(folder);
+
+    gateway.folder.write("elsewhere/second-name", site("shop", HOST, new.address));
+    gateway.folder.replace(BLOG, site("blog", "blog.test", new.address));
+
+    gateway.wait_until_served_by("blog.test", "new");
+    assert_eq!(gateway.who_serves(HOST), "new");
+}

@@ -19,6 +19,8 @@ use crate::sys;
 const QUIET: Duration = Duration::from_millis(20);
 /// ...but no longer than this in all.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
+/// The folders are searched once the pause has lasted this long, so that a long search and the pause pass together.
+const SEARCH_AFTER: Duration = Duration::from_millis(2);
 /// Editors save by deleting and creating.
 const COMEBACK: Duration = Duration::from_millis(100);
 /// Time for the watcher to report a write that began as the files were read.
@@ -33,8 +35,6 @@ const CATCH_ROUNDS: usize = 100;
 const POLL: Duration = Duration::from_secs(2);
 /// Listing a name takes some 8 µs, so with this much pause for each, polling takes under half a percent of a core.
 const POLL_PER_NAME: Duration = Duration::from_millis(2);
-/// Each touched path is looked for among all the files, so with more than this it is cheaper to search the folders.
-const FEW_TOUCHED: usize = 32;
 
 pub enum News {
     Changed(Snapshot),
@@ -100,8 +100,8 @@ pub struct Follower {
     /// The listing and the digest of the last snapshot. The listing counts only if all of it could be read.
     listing: Listing,
     digest: Option<u64>,
-    /// When the folders are to be searched again. It is `None` from a search until the pause after it.
-    poll_at: Option<Instant>,
+    /// The result of a search that was made after the last event, while its pause went on.
+    found_early: Option<Listing>,
     is_caught_up: bool,
     /// Files to read again whatever their stamps say, since two writes can fall in one tick of the clock.
     touched: Touched,
@@ -128,7 +128,7 @@ impl Follower {
             tell: Box::new(tell),
             listing: Listing::default(),
             digest: None,
-            poll_at: None,
+            found_early: None,
             is_caught_up: false,
             touched: Touched::default(),
             missing_since: None,
@@ -140,7 +140,7 @@ impl Follower {
         };
         std::thread::Builder::new().name("files".to_owned()).spawn(move || {
             loop {
-                let pause = follower.look_for_waiters().unwrap_or_else(|| follower.until_poll());
+                let pause = follower.look_for_waiters().unwrap_or_else(|| follower.poll_interval());
                 follower.wait(if follower.touched.is_empty() { pause } else { pause.min(QUIET) });
             }
         })?;
@@ -162,14 +162,15 @@ impl Follower {
 
     /// Reads what has changed, and tells of it. Gives how soon to look again, if it has to wait first.
     fn look(&mut self) -> Option<Duration> {
-        let mut listing = self.listing_after_saves().unwrap_or_else(|| self.search());
+        // Every file is looked at, whatever the events say. An earlier edit that sent none may hold a later one's guard.
+        let mut listing = self.found_early.take().unwrap_or_else(|| Listing::of(&self.reader.root));
         if self.is_caught_up && self.touched.is_empty() && listing == self.listing {
             return None;
         }
         self.is_caught_up = false;
         // A folder that wasn't watched may have changed since it was listed.
         if self.watcher.follow(&listing) {
-            listing = self.search();
+            listing = Listing::of(&self.reader.root);
             self.watcher.follow(&listing);
         }
         if let Some(pause) = self.wait_for_removed(&listing) {
@@ -198,20 +199,6 @@ impl Follower {
         self.watcher.note_read(&listing);
         self.listing = listing;
         None
-    }
-
-    /// The last listing brought up to date, if events have told of a few saves and nothing else. A change that sent no
-    /// event is left to the next poll, which no number of saves puts off.
-    fn listing_after_saves(&self) -> Option<Listing> {
-        let Touched { all, real_paths } = &self.touched;
-        let are_few = !all && (1..=FEW_TOUCHED).contains(&real_paths.len());
-        let is_poll_due = self.poll_at.is_none_or(|at| at <= Instant::now());
-        (self.is_caught_up && are_few && !is_poll_due).then(|| self.listing.after_saves(real_paths))?
-    }
-
-    fn search(&mut self) -> Listing {
-        self.poll_at = None;
-        Listing::of(&self.reader.root)
     }
 
     /// Gives the errors, and the files that are being written. Half a YAML file often parses, so those aren't read.
@@ -297,18 +284,26 @@ impl Follower {
         COMEBACK.checked_sub(self.missing_since.get_or_insert_with(Instant::now).elapsed())
     }
 
-    fn until_poll(&mut self) -> Duration {
+    fn poll_interval(&self) -> Duration {
         let Listing { files, folders, links, .. } = &self.listing;
-        let interval = POLL.max(POLL_PER_NAME * (files.len() + folders.len() + links.len()) as u32);
-        let now = Instant::now();
-        self.poll_at.get_or_insert(now + interval).saturating_duration_since(now)
+        POLL.max(POLL_PER_NAME * (files.len() + folders.len() + links.len()) as u32)
     }
 
     /// Waits out the pause, or until changes have come and settled, or until a reload is asked for.
     fn wait(&mut self, pause: Duration) {
         let mut deadline = Instant::now() + pause;
         let mut first_change = None;
-        while let Some(wake) = self.next_wake(deadline) {
+        let mut search_at = None;
+        let mut has_searched = false;
+        loop {
+            let Some(wake) = self.next_wake(search_at.unwrap_or(deadline)) else {
+                if search_at.take().is_none() {
+                    return;
+                }
+                has_searched = true;
+                self.found_early = Some(Listing::of(&self.reader.root));
+                continue;
+            };
             let is_urgent = matches!(wake, Wake::Reload);
             if self.note(wake).is_some() {
                 let now = Instant::now();
@@ -316,6 +311,7 @@ impl Follower {
                     true => now,
                     false => (now + QUIET).min(*first_change.get_or_insert(now) + LONGEST_WAIT),
                 };
+                search_at = Some(now + SEARCH_AFTER).filter(|at| *at < deadline && !has_searched);
             }
         }
     }
@@ -328,7 +324,12 @@ impl Follower {
 
     fn note(&mut self, wake: Wake) -> Option<Change> {
         match wake {
-            Wake::Event(event) => return self.watcher.note(&event).inspect(|_| self.touched.add(&event)),
+            Wake::Event(event) => {
+                let change = self.watcher.note(&event)?;
+                self.found_early = None;
+                self.touched.add(&event);
+                return Some(change);
+            }
             Wake::Reload => {
                 self.digest = None;
                 self.is_forced = true;
@@ -336,6 +337,7 @@ impl Follower {
             }
             Wake::Wait(waiter) => self.waiters.push(waiter),
         }
+        self.found_early = None;
         self.touched.all = true;
         Some(Change::Other)
     }

@@ -16,7 +16,7 @@ const OTHER_FORMATS: [&str; 11] =
 /// As many as the kernel follows.
 const MAX_LINK_HOPS: usize = 40;
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Default, PartialEq)]
 pub struct Listing {
     pub files: Vec<ListedFile>,
     pub errors: Vec<Diagnostic>,
@@ -69,29 +69,6 @@ impl Listing {
         }
         search.listing.files.shrink_to_fit();
         search.listing
-    }
-
-    /// What a new search would find if nothing has changed but at these real paths. `None` unless all that has
-    /// happened there is that listed files were saved.
-    pub fn after_saves<'a>(&self, touched: impl IntoIterator<Item = &'a PathBuf>) -> Option<Self> {
-        let mut listing = self.clone();
-        for path in touched {
-            let listed = listing.files.iter_mut().find(|file| file.real.as_os_str() == path.as_os_str());
-            match (listed, fs::symlink_metadata(path)) {
-                // A file with a second name may be listed under that one too.
-                (Some(file), Ok(now)) if now.is_file() && now.nlink() == 1 => file.stamp = Stamp::of(&now),
-                // An editor's draft, which has been renamed into place.
-                (None, Err(error)) if error.kind() == io::ErrorKind::NotFound && !self.depends_on(path) => {}
-                _ => return None,
-            }
-        }
-        Some(listing)
-    }
-
-    /// Whether the search came to `path` for anything but a file of its own.
-    fn depends_on(&self, path: &Path) -> bool {
-        let folders = self.folders.iter().map(|(folder, _)| folder);
-        !self.errors.is_empty() || folders.chain(&self.links).any(|known| known.starts_with(path))
     }
 }
 
@@ -151,27 +128,30 @@ impl FolderSearch {
             return;
         }
         self.listing.folders.insert((real.clone(), metadata.ino()));
-        let entries = fs::read_dir(&real).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let named = |entry: io::Result<fs::DirEntry>| entry.map(|entry| (entry.file_name(), entry));
+        let entries =
+            fs::read_dir(&real).and_then(|entries| entries.map(named).collect::<io::Result<Vec<_>>>());
         let mut entries = entries.unwrap_or_else(|error| {
             self.listing.errors.push(unreadable(path, &error));
             Vec::new()
         });
-        entries.sort_by_cached_key(fs::DirEntry::file_name);
+        entries.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         // The root of a mounted volume has a `lost+found` that only root may open.
-        entries.retain(|entry| !is_hidden(&entry.file_name()) && entry.file_name() != "lost+found");
-        for entry in &entries {
-            let path = path.join(entry.file_name());
-            if let Err(error) = self.visit(&path, entry)
-                && (is_manifest_name(&entry.file_name()) || error.kind() != io::ErrorKind::NotFound)
+        entries.retain(|(name, _)| !is_hidden(name) && name != "lost+found");
+        self.seen.reserve(entries.len());
+        for (name, entry) in &entries {
+            let path = path.join(name);
+            let is_manifest = is_manifest_name(name);
+            if let Err(error) = self.visit(&path, entry, is_manifest)
+                && (is_manifest || error.kind() != io::ErrorKind::NotFound)
             {
                 self.listing.errors.push(unreadable(&path, &error));
             }
         }
     }
 
-    fn visit(&mut self, path: &Path, entry: &fs::DirEntry) -> io::Result<()> {
+    fn visit(&mut self, path: &Path, entry: &fs::DirEntry, is_manifest: bool) -> io::Result<()> {
         let kind = entry.file_type()?;
-        let is_manifest = is_manifest_name(&entry.file_name());
         if !is_manifest && !kind.is_dir() && !kind.is_symlink() {
             return Ok(());
         }
@@ -203,50 +183,5 @@ impl FolderSearch {
             let (Ok(target), Ok(rest)) = (fs::read_link(step), path.strip_prefix(step)) else { return };
             path = folder.join(target).components().chain(rest.components()).collect();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::symlink;
-
-    use super::*;
-
-    /// Makes the change in a folder of manifests, and says whether a listing could follow it without a search.
-    fn follows(touched: &[&str], change: impl Fn(&dyn Fn(&str) -> PathBuf) -> io::Result<()>) -> bool {
-        let folder = tempfile::tempdir().unwrap();
-        let root = folder.path().canonicalize().unwrap();
-        let at = |name: &str| root.join(name);
-        for name in ["team", ".data"] {
-            fs::create_dir(at(name)).unwrap();
-        }
-        for name in ["a.yaml", "team/b.yaml", ".data/c.yaml", ".draft"] {
-            fs::write(at(name), name).unwrap();
-        }
-        symlink(".data/c.yaml", at("c.yaml")).unwrap();
-        let before = Listing::of(&root);
-        change(&at).unwrap();
-        let after = before.after_saves(&Vec::from_iter(touched.iter().copied().map(at)));
-        after.inspect(|after| assert!(*after == Listing::of(&root) && *after != before)).is_some()
-    }
-
-    #[test]
-    fn a_save_needs_no_search() {
-        assert!(follows(&["team/b.yaml"], |at| fs::write(at("team/b.yaml"), "new")));
-        assert!(follows(&[".data/c.yaml"], |at| fs::write(at(".data/c.yaml"), "new")));
-        assert!(follows(&[".draft", "a.yaml"], |at| fs::rename(at(".draft"), at("a.yaml"))));
-    }
-
-    #[test]
-    fn any_other_change_needs_a_search() {
-        assert!(!follows(&["new.yaml"], |at| fs::write(at("new.yaml"), "new")));
-        assert!(!follows(&["a.yaml"], |at| fs::remove_file(at("a.yaml"))));
-        assert!(!follows(&["c.yaml"], |at| fs::remove_file(at("c.yaml"))));
-        assert!(!follows(&["team"], |at| fs::remove_dir_all(at("team"))));
-        assert!(!follows(&[".data"], |at| fs::remove_dir_all(at(".data"))));
-        assert!(!follows(&["a.yaml"], |at| fs::hard_link(at("a.yaml"), at("team/a.yaml"))));
-        assert!(!follows(&["a.yaml"], |at| {
-            fs::remove_file(at("a.yaml")).and_then(|()| symlink(".draft", at("a.yaml")))
-        }));
     }
 }

@@ -34,7 +34,7 @@ pub struct Linked {
     /// It is whole only if neither the files nor `diagnostics` hold an error.
     pub declared: Declared,
     pub diagnostics: Vec<Diagnostic>,
-    /// For the next load. It is empty unless `declared` is whole.
+    /// For the next load. It may be used only if this load is taken.
     pub cache: LinkCache,
 }
 
