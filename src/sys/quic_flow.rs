@@ -4,8 +4,6 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::flow::Tuple;
-
 /// How many connection ids an entry holds.
 pub const QUIC_IDS: usize = 3;
 
@@ -17,6 +15,7 @@ pub struct SharedQuicSide {
     pub next_hop: [AtomicU32; 5],
     pub arrives_by: AtomicU32,
     pub is_probed: AtomicU32,
+    pub tuple: [AtomicU32; 9],
 }
 
 #[repr(C)]
@@ -31,10 +30,9 @@ pub struct SharedQuicFlow {
 pub struct QuicEntry {
     pub socket: u64,
     pub headers: [[u8; 24]; QUIC_IDS],
-    pub id_len: u32,
     pub slot: u32,
-    pub side: u32,
-    pub onward: Tuple,
+    pub side: u16,
+    pub id_len: u16,
 }
 
 // SAFETY: it holds only integers, with no padding between or after them, so any bytes are a value of it.

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 use tokio::task::{JoinError, JoinHandle};
 
@@ -60,4 +61,11 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn ticks(instant: Instant) -> u64 {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     instant.saturating_duration_since(*START).as_micros() as u64
+}
+
+/// The instant that was this far along the monotonic clock. BPF programs read that clock without the offset of a time
+/// namespace, so in one their times come out wrong by that much.
+pub fn instant_at(time: Duration) -> Option<Instant> {
+    let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+    Instant::now().checked_sub(uptime.saturating_sub(time))
 }

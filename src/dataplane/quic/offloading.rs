@@ -6,8 +6,6 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-
 use super::context::QuicContext;
 use super::dial::QuicDial;
 use super::shared::LookupKey;
@@ -17,6 +15,7 @@ use crate::dataplane::connection_info::ConnectionInfo;
 use crate::dataplane::offload::{QuicEnd, QuicFlow, QuicFlowStatus};
 use crate::model::unmapped;
 use crate::protocol::quic::Header;
+use crate::sys::task::instant_at;
 use crate::sys::udp::Datagram;
 use crate::telemetry::{Party, QuicOffloadResult};
 
@@ -48,9 +47,10 @@ enum OffloadStage {
 struct OpenFlow {
     flow: QuicFlow,
     opened: Instant,
+    counted_at: Instant,
     look_at: Instant,
-    /// Whether the relay has carried a short header of the client's, and of the backend's, for the programs to see.
-    has_relayed: [bool; 2],
+    /// How often the relay has carried short headers of the client's, and of the backend's, for the programs to see.
+    relayed: [u8; 2],
 }
 
 /// The parts of a session that offload reads and brings up to date.
@@ -94,8 +94,9 @@ impl QuicOffloading {
                 QuicFlowStatus::Watching => {
                     open.flow.set_ids(&session.state.ids);
                     // What is read in the wake-up that opened the flow came in before the programs looked for it.
-                    open.has_relayed[usize::from(from == Party::Backend)] |=
-                        cx.now > open.opened && datagrams.first().is_some_and(has_short_header);
+                    let counts = cx.now > open.opened && datagrams.first().is_some_and(has_short_header);
+                    let relayed = &mut open.relayed[usize::from(from == Party::Backend)];
+                    *relayed = relayed.saturating_add(counts.into());
                 }
                 // A route that keeps changing costs one flow for each look, and not one for each datagram.
                 QuicFlowStatus::Rerouted => {}
@@ -106,10 +107,12 @@ impl QuicOffloading {
 
     /// Brings the session's bytes, its clocks and its `offloaded` up to date.
     pub fn count(&mut self, session: &mut OffloadedSession<'_>, cx: &QuicContext<'_>) {
-        let OffloadStage::Open(open) = &self.stage else { return };
+        let OffloadStage::Open(open) = &mut self.stage else { return };
+        let last_count = std::mem::replace(&mut open.counted_at, cx.now);
         add_bytes(session.info, open.flow.take_bytes());
         let path = &mut session.state.paths[0];
-        let [client, backend] = open.flow.take_times().map(|time| time.map(instant_at));
+        let [client, backend] =
+            open.flow.take_times().map(|time| time.map(|time| heard_at(time, last_count, cx.now)));
         path.heard = client.into_iter().fold(path.heard, Instant::max);
         path.active = client.into_iter().chain(backend).fold(path.active, Instant::max);
         let status = open.flow.status();
@@ -161,7 +164,13 @@ impl QuicOffloading {
         match ends_of(path).and_then(|ends| offload.quic.open(ends, &session.state.ids, is_alone)) {
             Ok(flow) => {
                 let opened = Instant::now();
-                let open = OpenFlow { flow, opened, look_at: opened + FIRST_LOOK, has_relayed: [false; 2] };
+                let open = OpenFlow {
+                    flow,
+                    opened,
+                    counted_at: opened,
+                    look_at: opened + FIRST_LOOK,
+                    relayed: [0; 2],
+                };
                 self.stage = OffloadStage::Open(open.into());
                 session.state.is_changed = true;
             }
@@ -178,7 +187,8 @@ impl QuicOffloading {
         match open.flow.status() {
             QuicFlowStatus::Shared => self.decline(QuicOffloadResult::Shared, session, cx),
             QuicFlowStatus::Rerouted => self.take_back(session, cx),
-            QuicFlowStatus::Watching if open.has_relayed == [true; 2] => {
+            // The first read after the opening may also be of datagrams that came in before it.
+            QuicFlowStatus::Watching if open.relayed.iter().all(|reads| *reads > 1) => {
                 self.decline(QuicOffloadResult::Unseen, session, cx);
             }
             // A session outlasts its connection by the whole idle timeout, and would keep its slot from a live one.
@@ -252,9 +262,24 @@ fn add_bytes(info: &mut ConnectionInfo, bytes: [u64; 2]) {
     }
 }
 
-/// The instant that was this far along the monotonic clock.
-fn instant_at(time: Duration) -> Instant {
-    let now = Instant::now();
-    let age = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or(time).saturating_sub(time);
-    now.checked_sub(age).unwrap_or(now)
+/// When the programs wrote a time that is new since `last_count`. If it seems older, a time namespace has shifted it,
+/// and the session must not look quiet for that.
+fn heard_at(time: Duration, last_count: Instant, now: Instant) -> Instant {
+    instant_at(time).filter(|at| *at >= last_count).unwrap_or(now)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::time::{ClockId, clock_gettime};
+
+    use super::*;
+
+    #[test]
+    fn a_time_that_a_namespace_has_shifted_counts_as_now() {
+        let last_count = Instant::now();
+        let time = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap();
+        let now = Instant::now() + LOOK_EVERY;
+        assert!(heard_at(time + FIRST_LOOK, last_count, now) < now);
+        assert_eq!(heard_at(time / 2, last_count, now), now);
+    }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::context::{Cause, Next, TcpContext, TcpStep};
 use super::dial::{Connected, Dial};
@@ -15,6 +14,7 @@ use crate::dataplane::handover::saved::{SavedFlow, SavedOffloading};
 use crate::dataplane::offload::{Offer, Offload, OffloadStatus, OffloadedFlow};
 use crate::net::idle::{IdleClock, KEEPALIVE_AFTER, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES};
 use crate::protocol::Protocol;
+use crate::sys::task::instant_at;
 use crate::telemetry::{OffloadResult, Outcome, Party};
 
 /// An endpoint that is silent for longer is left to the relay, whose sockets find dead peers themselves.
@@ -376,8 +376,7 @@ impl KernelTime {
         if std::mem::replace(&mut self.0, nanoseconds) == nanoseconds {
             return None;
         }
-        let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let at = Instant::now().checked_sub(uptime.saturating_sub(Duration::from_nanos(nanoseconds)));
+        let at = instant_at(Duration::from_nanos(nanoseconds));
         Some(at.map_or(last_look, |at| at.max(last_look)).min(now))
     }
 }

@@ -104,6 +104,16 @@ struct view {
 
 INLINE u32 side_of(const struct view *view) { return view->entry & 1; }
 
+// The kernel may give a removed entry's memory to another while a program still reads it. So whatever an entry leads to
+// is checked against the tuple that was looked up.
+INLINE bool is_same_tuple(const struct tuple *one, const struct tuple *other)
+{
+    u32 difference = (one->remote_port ^ other->remote_port) | (one->local_port ^ other->local_port);
+    for (int word = 0; word < 4; word++)
+        difference |= (one->remote[word] ^ other->remote[word]) | (one->local[word] ^ other->local[word]);
+    return !difference;
+}
+
 INLINE bool find_flow(const struct tuple *tuple, struct view *view)
 {
     u32 *entry = bpf_map_lookup_elem(&tuples, tuple);
@@ -116,7 +126,7 @@ INLINE bool find_flow(const struct tuple *tuple, struct view *view)
         return false;
     view->near = &view->flow->sides[view->entry & 1];
     view->far = &view->flow->sides[~view->entry & 1];
-    return SHARED(view->near->is_listed);
+    return SHARED(view->near->is_listed) && is_same_tuple(&view->near->tuple, tuple);
 }
 
 INLINE void unlist(struct side *side)

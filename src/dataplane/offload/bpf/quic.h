@@ -24,6 +24,7 @@ struct quic_side {
     u32 arrives_by;
     // The gateway clears this and sends an empty datagram, to learn whether the route still holds.
     u32 is_probed;
+    struct tuple tuple;
 };
 
 // A flow is `QUIC_SHARED` once its client's address has a second session.
@@ -34,16 +35,15 @@ struct quic_flow {
     struct quic_side sides[2];
 };
 
-// What the gateway has said of one end's datagrams. It replaces an entry whole, so no program sees half of a change.
+// What the gateway has said of one end's datagrams. It changes an entry by replacing it, and a program may then read
+// another's bytes here. So nothing in it says where a datagram goes.
 struct quic_entry {
     // The cookie of the gateway's socket for this end.
     u64 socket;
     // A datagram has to begin as one of these does: with a zero for the form of its header, and then an id.
     u64 headers[QUIC_IDS][HEADER_WORDS];
-    u32 id_len;
-    u32 slot, side;
-    // The tuple of the other end.
-    struct tuple onward;
+    u32 slot;
+    u16 side, id_len;
 };
 
 // The gateway sets the sizes of both maps.
@@ -79,9 +79,10 @@ INLINE bool find_quic_flow(const struct tuple *tuple, struct quic_view *view)
     view->flow = bpf_map_lookup_elem(&quic_flows, &slot);
     if (!view->flow)
         return false;
-    view->near = &view->flow->sides[view->entry->side & 1];
-    view->far = &view->flow->sides[~view->entry->side & 1];
-    return true;
+    u32 side = SHARED(view->entry->side);
+    view->near = &view->flow->sides[side & 1];
+    view->far = &view->flow->sides[~side & 1];
+    return is_same_tuple(&view->near->tuple, tuple);
 }
 
 // Whether the programs have seen this end's datagrams go out and come in by one interface, as its socket knows them.
@@ -145,7 +146,7 @@ static __attribute__((noinline)) int forward_quic(struct __sk_buff *skb, const s
     if (__sync_fetch_and_add(&view.near->bytes, payload_len(packet)) & COUNT_CLOSED)
         return TCX_NEXT;
     view.near->heard_at = bpf_ktime_get_ns();
-    if (!readdress_udp(skb, packet, &udp, &view.entry->onward))
+    if (!readdress_udp(skb, packet, &udp, &view.far->tuple))
         return TCX_DROP;
     return bpf_redirect_neigh(view.far->route.ifindex, &view.far->route.hop, sizeof(struct next_hop), 0);
 }

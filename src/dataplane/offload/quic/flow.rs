@@ -89,16 +89,15 @@ impl QuicTable {
         }
         let slot = slots.take(self.maps.flows().len()).ok_or(QuicOffloadResult::Full)?;
         let shared = &self.maps.flows()[slot as usize];
-        shared.sides.iter().for_each(clear);
-        shared.state.store(OPEN, SeqCst);
         let tuples = ends.map(|QuicEnd { remote, local, .. }| Tuple::from(Ends { remote, local }));
+        shared.sides.iter().zip(tuples).for_each(|(side, tuple)| fill(side, tuple));
+        shared.state.store(OPEN, SeqCst);
         let [client_entry, backend_entry] = [0, 1].map(|side| QuicEntry {
             socket: ends[side].socket,
             headers: Default::default(),
             id_len: 0,
             slot,
-            side: side as u32,
-            onward: tuples[1 - side],
+            side: side as u16,
         });
         let client_entry = with_ids(client_entry, ids);
         if self.maps.list(tuples[0], client_entry) {
@@ -194,7 +193,8 @@ impl Drop for QuicFlow {
     }
 }
 
-fn clear(side: &SharedQuicSide) {
+fn fill(side: &SharedQuicSide, tuple: Tuple) {
+    side.tuple.iter().zip(tuple).for_each(|(place, word)| place.store(word, Relaxed));
     side.bytes.store(0, Relaxed);
     side.heard_at.store(0, Relaxed);
     side.ifindex.store(0, Relaxed);
@@ -208,5 +208,5 @@ fn with_ids(mut entry: QuicEntry, ids: &[ConnectionId]) -> QuicEntry {
     for (header, id) in entry.headers.iter_mut().zip(ids) {
         header[1..=len].copy_from_slice(id);
     }
-    QuicEntry { id_len: len as u32, ..entry }
+    QuicEntry { id_len: len as u16, ..entry }
 }
