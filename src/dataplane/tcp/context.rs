@@ -7,11 +7,11 @@ use crate::dataplane::ending::Ending;
 
 /// Holds two full TLS records. A read that fills it marks a flow as bulk.
 pub const BUFFER_SIZE: usize = 32 * 1024;
-/// Large turns are the cheapest per byte, but a small flow waits behind one. So they shrink while
-/// a small flow has moved within the window.
+/// Large turns are the cheapest per byte, but a small flow waits behind one. So a turn is smaller the more recently
+/// a small flow has moved. Within the first of these times, a near peer's answer to that is likely on its way.
+const QUANTA_IN_COMPANY: [(Duration, usize); 2] =
+    [(Duration::from_micros(200), 16 << 10), (Duration::from_millis(2), 64 << 10)];
 const QUANTUM_ALONE: usize = 2 << 20;
-const QUANTUM_IN_COMPANY: usize = 32 << 10;
-const COMPANY_WINDOW: Duration = Duration::from_millis(2);
 
 pub struct TcpContext<'a> {
     pub scratch: &'a mut Scratch,
@@ -56,7 +56,23 @@ impl Scratch {
 
     /// How much a bulk flow moves before its neighbours get a turn.
     pub(super) fn quantum(&self, now: Instant) -> usize {
-        let has_company = self.last_small_flow.is_some_and(|last| now - last < COMPANY_WINDOW);
-        if has_company { QUANTUM_IN_COMPANY } else { QUANTUM_ALONE }
+        let since = self.last_small_flow.map_or(Duration::MAX, |last| now - last);
+        let in_company = QUANTA_IN_COMPANY.into_iter().find(|(window, _)| since < *window);
+        in_company.map_or(QUANTUM_ALONE, |(_, quantum)| quantum)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_grows_with_the_time_since_a_small_flow_moved() {
+        let start = Instant::now();
+        let mut scratch = Scratch::new(0);
+        assert_eq!(scratch.quantum(start), 2 << 20);
+        scratch.last_small_flow = Some(start);
+        let quanta = [0, 199, 200, 2000].map(|micros| scratch.quantum(start + Duration::from_micros(micros)));
+        assert_eq!(quanta, [16 << 10, 16 << 10, 64 << 10, 2 << 20]);
     }
 }
