@@ -23,7 +23,7 @@ pub struct Quic {
     #[arg(long, value_name = "N", default_value = "3000")]
     idle_sessions: usize,
 
-    /// Put the proxies in a second namespace, count all CPU, and let snigate offload (needs root and clang)
+    /// Put each proxy in a namespace of its own, count all CPU, and let snigate offload (needs root and clang)
     #[arg(long, conflicts_with_all = ["no_namespace", "idle_sessions"])]
     offload: bool,
 }
