@@ -166,20 +166,14 @@ impl Dataplane {
     /// Brings the counters up to date with what the kernel has forwarded.
     pub fn count_offloaded(&self) {
         if self.offload().is_some() {
-            self.workers.ask(|worker| {
-                worker.connections.count_offloaded();
-                worker.with_quic(|quic, cx| quic.sessions.count_offloaded(cx));
-            });
+            self.workers.ask(|worker| worker.count_offloaded());
         }
     }
 
     /// How many open connections match, and those of them with the lowest ids above `after`.
     pub fn connections(&self, filter: &Filter, after: u64, limit: usize) -> (usize, Vec<Record>) {
         let filter = filter.clone();
-        let lists = self.workers.ask(move |worker| {
-            worker.with_quic(|quic, cx| quic.sessions.count_offloaded(cx));
-            worker.list(&filter, after, limit)
-        });
+        let lists = self.workers.ask(move |worker| worker.list(&filter, after, limit));
         let total = lists.iter().map(|(total, _)| total).sum();
         let mut records: Vec<_> = lists.into_iter().flat_map(|(_, records)| records).collect();
         records.sort_by_key(|record| record.id);

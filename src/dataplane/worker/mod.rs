@@ -137,9 +137,15 @@ impl Worker {
             + self.connections.cut(filter, outcome)
     }
 
+    /// Brings the counts of connections and sessions up to date with what the kernel has forwarded.
+    pub fn count_offloaded(&mut self) {
+        self.connections.count_offloaded();
+        self.with_quic(|quic, cx| quic.sessions.count_offloaded(cx));
+    }
+
     /// How many connections match, and those of them with the lowest ids above `after`.
     pub fn list(&mut self, filter: &Filter, after: u64, limit: usize) -> (usize, Vec<Record>) {
-        self.connections.count_offloaded();
+        self.count_offloaded();
         let mut infos: Vec<&ConnectionInfo> = self.matching(filter).collect();
         let total = infos.len();
         infos.retain(|info| info.id > after);

@@ -34,11 +34,17 @@ struct Case {
     rng: StdRng,
 }
 
-fn for_each_case(check: impl Fn(&mut Case)) {
+/// Loads the programs with room for this many flows. The runtime has to outlive their use.
+fn unattached(flows: u32) -> (tokio::runtime::Runtime, Arc<Offload>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let settings = OffloadSettings { interfaces: Vec::new(), flows: SEEDS };
+    let settings = OffloadSettings { interfaces: Vec::new(), flows };
     let offload = Offload::start(&settings, Arc::default(), runtime.handle())
         .unwrap_or_else(|error| panic!("{}", error.cause));
+    (runtime, offload)
+}
+
+fn for_each_case(check: impl Fn(&mut Case)) {
+    let (_runtime, offload) = unattached(SEEDS);
     for seed in 0..SEEDS {
         println!("seed {seed}");
         let mut rng = StdRng::seed_from_u64(seed.into());

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::wire::{self, ETHERNET};
-use crate::dataplane::offload::{Offload, OffloadSettings, QuicEnd, QuicFlow, QuicFlowStatus, kernel};
+use crate::dataplane::offload::{Offload, QuicEnd, QuicFlow, QuicFlowStatus, kernel};
 use crate::protocol::quic::ConnectionId;
 use crate::sys::task::locked;
 use crate::telemetry::QuicOffloadResult;
@@ -48,10 +48,7 @@ struct Case {
 }
 
 fn for_each_case(check: impl Fn(Case)) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let settings = OffloadSettings { interfaces: Vec::new(), flows: 2 * SEEDS };
-    let offload = Offload::start(&settings, Arc::default(), runtime.handle())
-        .unwrap_or_else(|error| panic!("{}", error.cause));
+    let (_runtime, offload) = super::unattached(2 * SEEDS);
     for seed in 0..SEEDS {
         println!("seed {seed}");
         let mut rng = StdRng::seed_from_u64(seed.into());
