@@ -144,6 +144,10 @@ impl ConnectionInfo {
     /// Counts the connection as the route's, though against none of its limits.
     pub fn note_route(&mut self, action: &CompiledAction) {
         self.set_route(action.route.clone(), action.scope.rule as usize);
+        // A QUIC session has counted its hello by now, and the metrics show only the bytes of routes.
+        if self.protocol == Protocol::Quic {
+            self.stats().used().bytes[0].fetch_add(self.bytes[0], Relaxed);
+        }
     }
 
     pub fn acquire_route(

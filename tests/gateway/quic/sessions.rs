@@ -107,6 +107,11 @@ fn a_session_is_listed_counted_logged_and_ends_when_idle_or_cut() {
     );
     let sent = initial(b"opening:backend2", HOST).len() + short(ID, "from the client").len();
     assert_eq!((&lines[1]["bytesIn"], &lines[1]["endpoint"]), (&json!(sent), &json!(backend.address())));
+    gateway.wait_for_metric(
+        "snigate_bytes_total",
+        &[("route", "shop"), ("direction", "in")],
+        2 * sent as u64,
+    );
 }
 
 #[test]
