@@ -83,6 +83,7 @@ pub async fn start(
         settings,
         ledger,
         history: History::default(),
+        inherited: inherited.iter().map(|(path, _)| path.clone()).collect(),
         file_errors: Vec::new(),
         retry_at: None,
         served_files: served_files.clone(),
@@ -139,6 +140,8 @@ struct Controller {
     settings: LoadSettings,
     ledger: Ledger,
     history: History,
+    /// Until the first load: the files that an upgrade's old process was serving.
+    inherited: Vec<Arc<Path>>,
     /// Why the latest files aren't the ones being served.
     file_errors: Vec<Diagnostic>,
     /// When to reload the cluster without its having changed.
@@ -290,6 +293,7 @@ impl Controller {
 
         let lacks_port = Cell::new(false);
         let (mut resolved, verdicts) = self.resolve(files, &lacks_port)?;
+        require_inherited(&std::mem::take(&mut self.inherited), &resolved)?;
         require_privileges(&resolved.history.routing)?;
         // Binding and recording are the last steps that can fail, so they come before anything changes.
         let listeners = dataplane.bind(&resolved.history.routing.ingresses)?;
@@ -362,6 +366,16 @@ impl Controller {
         drop(retired);
         self.gateway.stats.prune();
     }
+}
+
+/// A stricter version may skip a file that the old process serves, and the upgrade would then close that file's names.
+fn require_inherited(inherited: &[Arc<Path>], resolved: &Resolved) -> Result<(), LoadRefusal> {
+    let History { versions, gaps, .. } = &resolved.history;
+    let lost = inherited.iter().filter(|path| gaps.contains_key(*path) && !versions.contains_key(*path));
+    let message = "the running gateway serves this file, and this version would leave it out";
+    let error = Diagnostic::error(message, "fix its errors or delete it, and upgrade again");
+    let errors = Vec::from_iter(lost.map(|path| error.clone().in_file(path)));
+    if errors.is_empty() { Ok(()) } else { Err(LoadRefusal([errors, resolved.skipped.clone()].concat())) }
 }
 
 fn require_privileges(routing: &Routing) -> Result<(), LoadRefusal> {

@@ -96,6 +96,22 @@ fn without_a_format_in_common_it_takes_nothing_and_says_to_restart() {
 }
 
 #[test]
+fn it_takes_over_only_if_it_skips_no_file_that_the_release_serves() {
+    let shop = site("shop", "shop.test", free_address());
+    // The release only warns of a field that it doesn't know.
+    let tenant = Manifest::deployment("tenant", [free_address()]).spec("colour", "red").to_string();
+    let folder = Folder::with(&shop);
+    folder.write("config/tenant.yaml", &tenant);
+    let served = json!([[folder.path(Folder::MAIN), shop], [folder.path("config/tenant.yaml"), tenant]]);
+    folder.write("served.json", served.to_string());
+
+    let (mut successor, _channel) = start_successor(&folder, free_address(), Some(&recorded("Offer")));
+    wait_until("the new process to give up", || successor.0.try_wait().unwrap().is_some());
+    let log = fs::read_to_string(folder.path("log")).unwrap();
+    assert!(log.contains("would leave it out") && log.contains("unknown field `colour`"), "{log}");
+}
+
+#[test]
 fn it_hands_over_by_the_same_variables() {
     let gateway = Gateway::options()
         .args(&["--pid-file", "pid", "--on-error", "skip", "--log-format", "json"])
