@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use crate::harness::namespace::is_isolated_as_root;
 use crate::harness::*;
 use crate::recipes::Reader;
 
@@ -137,6 +138,52 @@ fn the_walk_through_domains_works() {
     let origin =
         || fs::read_to_string(reader.folder.path("state/certificates/demo/api/origin.json")).unwrap();
     wait_until("the request to be signed", || origin().contains(r#""fromRequest":true"#));
+}
+
+/// Follows a page from its top to the end of the first section that has commands.
+fn follow_opening(page: &str) {
+    let mut reader = Reader::new();
+    let _main = Main(reader.folder.path("snigate.pid"));
+    let _workload = plain_workload_at(([127, 0, 0, 1], 8080).into());
+    let text = read(format!("docs/{page}.md"));
+    let commands = text.find("```sh\n").unwrap();
+    let end = text[commands..].find("\n## ").map_or(text.len(), |length| commands + length);
+    let opening = &text[..end];
+
+    assert!(opening.contains("```text\n"), "{page} doesn't show what its example prints");
+    reader.follow(opening);
+}
+
+macro_rules! openings {
+    ($($(#[$attribute:meta])* $name:ident $page:literal,)+) => {
+        $(
+            #[test]
+            #[ignore = "needs root, curl and openssl"]
+            $(#[$attribute])*
+            fn $name() {
+                if is_isolated_as_root() {
+                    follow_opening($page);
+                }
+            }
+        )+
+    };
+}
+
+openings! {
+    access_opens_with_a_working_example "access",
+    backends_opens_with_a_working_example "backends",
+    beside_tls_opens_with_a_working_example "beside-tls",
+    by_name_opens_with_a_working_example "by-name",
+    commands_opens_with_a_working_example "commands",
+    configuration_opens_with_a_working_example "configuration",
+    import_opens_with_a_working_example "import",
+    observability_opens_with_a_working_example "observability",
+    #[cfg(feature = "offload")]
+    offload_opens_with_a_working_example "offload",
+    operations_opens_with_a_working_example "operations",
+    quic_opens_with_a_working_example "quic",
+    security_opens_with_a_working_example "security",
+    sidecar_opens_with_a_working_example "sidecar",
 }
 
 /// With the binary under test on the path, and no proxy in the way.
