@@ -371,7 +371,8 @@ impl Controller {
 /// A stricter version may skip a file that the old process serves, and the upgrade would then close that file's names.
 fn require_inherited(inherited: &[Arc<Path>], resolved: &Resolved) -> Result<(), LoadRefusal> {
     let History { versions, gaps, .. } = &resolved.history;
-    let lost = inherited.iter().filter(|path| gaps.contains_key(*path) && !versions.contains_key(*path));
+    let is_skipped = |path: &Path| path.ancestors().any(|path| gaps.contains_key(path));
+    let lost = inherited.iter().filter(|path| !versions.contains_key(*path) && is_skipped(path));
     let message = "the running gateway serves this file, and this version would leave it out";
     let error = Diagnostic::error(message, "fix its errors or delete it, and upgrade again");
     let errors = Vec::from_iter(lost.map(|path| error.clone().in_file(path)));
