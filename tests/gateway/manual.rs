@@ -133,7 +133,6 @@ fn the_walk_through_domains_works() {
     }
     let mut reader = Reader::new();
     let _workload = plain_workload_at(([127, 0, 0, 1], 8080).into());
-    reader.folder.write("config/domain.yaml", read("config/domain.yaml"));
     reader.follow(&read("docs/domains.md"));
     let origin =
         || fs::read_to_string(reader.folder.path("state/certificates/demo/api/origin.json")).unwrap();

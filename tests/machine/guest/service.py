@@ -17,10 +17,20 @@ def unit(key, name="snigate"):
     return sh(f"systemctl show --value --property {key} {name}").strip()
 
 
+def upgrade_by_hand():
+    old = unit("MainPID")
+    follow(blocks(MANUAL, "Upgrading the package")[-1:])
+    assert unit("MainPID") != old
+
+
 def journal():
     return sh("journalctl --sync; journalctl --output cat --unit snigate")
 
 
 def admin(path):
     with urllib.request.urlopen(f"http://127.0.0.1:9901{path}") as answer:
-        return json.load(answer)
+        return answer.read().decode()
+
+
+def connections():
+    return json.loads(admin("/connections"))["connections"]
