@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The lines are a pattern, a name, an endpoint and a second pattern.
     let mut lines = text.lines();
     let [pattern, name, endpoint, other] = std::array::from_fn(|_| lines.next().unwrap_or_default());
-    let Ok(regex) = NameRegex::parse(pattern) else { return };
+    let Ok(regex) = NameRegex::parse(pattern).map_err(assert_printable) else { return };
     assert!(regex.sample().is_none_or(|sample| regex.is_match(sample)));
     let Ok(name) = Hostname::from_wire(name.as_bytes()) else { return };
     check_pattern(&regex, &name, NameRegex::parse(other).ok());
@@ -69,11 +69,15 @@ fn check_template(regex: &NameRegex, name: &Hostname, endpoint: &str) {
     assert!(matches!(template.port_for(&asked, &[9093]), Ok(None | Some(9093)) | Err(_)));
 }
 
+fn assert_printable(error: impl Display) {
+    assert!(!error.to_string().contains(char::is_control));
+}
+
 fn reads_back<T: Display + Debug + PartialEq, E: Display>(
     text: &str,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Option<T> {
-    let value = parse(text).map_err(|error| assert!(!error.to_string().contains(char::is_control))).ok()?;
+    let value = parse(text).map_err(assert_printable).ok()?;
     assert_eq!(parse(&value.to_string()).ok().as_ref(), Some(&value), "{text:?}");
     Some(value)
 }

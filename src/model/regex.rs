@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 pub use self::search::Effort;
 use self::search::{AfterLabels, Undecided, automaton, find_name};
 use self::set::Set;
+use super::text::Shown;
 
 const MAX_TEXT: usize = 1024;
 
@@ -49,7 +50,7 @@ pub enum RegexError {
         "`\\\\` matches a backslash, which no name has; between single quotes, write each backslash once"
     )]
     Backslash,
-    #[error("it looks for `{0}`, which no host name has; a name has no port, scheme or path")]
+    #[error("it looks for `{}`, which no host name has; a name has no port, scheme or path", Shown(&.0.to_string()))]
     NotInNames(char),
 }
 
@@ -334,6 +335,15 @@ mod tests {
 
     fn regex(text: &str) -> NameRegex {
         NameRegex::parse(text).unwrap()
+    }
+
+    #[test]
+    fn an_error_escapes_the_byte_that_a_pattern_spells_out() {
+        for byte in 0..=u8::MAX {
+            let Err(error) = NameRegex::parse(&format!(r"a\x{byte:02x}b")) else { continue };
+            assert!(!error.to_string().contains(char::is_control), "{error:?}");
+        }
+        assert!(NameRegex::parse(r"wiki\table").err().unwrap().to_string().contains(r"`\t`"));
     }
 
     #[test]
