@@ -1,22 +1,25 @@
 //! One connection, from its connect to its verdict.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::STALL;
 use super::ledger::Ledger;
 use super::routes::{IMPATIENT_PORT, Route, Site};
 use super::talk::{self, Kind, Talk};
+use super::{STALL, wait_for};
+use crate::contender::gateway;
 use crate::wire::hello::{self, Request};
 
 #[derive(Clone)]
 pub struct Client {
     pub gateway: Ipv4Addr,
+    pub admin: SocketAddr,
+    pub lossy: bool,
     pub bulk: u64,
     pub ledger: Ledger,
 }
@@ -28,9 +31,15 @@ impl Client {
         self.ledger.lock().receipts.insert(seed, sender);
         let start = Instant::now();
         let mut site = None;
+        let mut has_missed_reset = false;
         let result = self.open(route, seed, start).and_then(|(socket, greeter)| {
             site = Some(greeter);
-            Talk { socket: &socket, seed, bulk: self.bulk, ledger: &self.ledger }.as_client(goes_on)?;
+            let talk =
+                Talk { socket: &socket, seed, bulk: self.bulk, ledger: &self.ledger }.as_client(goes_on);
+            if self.lossy && greeter == Site::Mortal && talk.as_ref().is_err_and(is_stall) {
+                has_missed_reset = self.may_have_missed_reset(&socket)?;
+            }
+            talk?;
             confirm(&receipt)
         });
 
@@ -38,7 +47,9 @@ impl Client {
         ledger.receipts.remove(&seed);
         match result {
             Ok(()) => ledger.count_whole(route),
-            Err(error) if !is_stall(&error) && ledger.excuse(route, site, start) => {}
+            Err(error) if (has_missed_reset || !is_stall(&error)) && ledger.excuse(route, site, start) => {
+                ledger.missed_resets += u64::from(has_missed_reset);
+            }
             Err(error) => ledger.violations.push(format!(
                 "{:?} to {} (greeted by {site:?}) failed after {:.1?}: {error:#}",
                 Kind::of(seed),
@@ -57,6 +68,20 @@ impl Client {
             Err(error) if error.kind() != ErrorKind::ConnectionReset => bail!("a stalled hello: {error}"),
             _ => Ok(()),
         }
+    }
+
+    /// TCP sends a reset once. If that is lost on its way to the relay or to the client, whoever only listens waits on.
+    /// Offload's programs see a packet before the network loses it, so an offloaded connection must have ended.
+    fn may_have_missed_reset(&self, socket: &TcpStream) -> Result<bool> {
+        let client = socket.local_addr()?.to_string();
+        let mut body = None;
+        wait_for("the list of connections", || {
+            body = gateway::get(self.admin, "/connections?limit=1000").ok().flatten();
+            Ok(body.is_some())
+        })?;
+        let list: serde_json::Value = serde_json::from_str(&body.unwrap_or_default())?;
+        let open = list["connections"].as_array().context("no list of connections")?;
+        Ok(!open.iter().any(|it| it["client"] == client && it["offloaded"] == true))
     }
 
     fn open(&self, route: Route, seed: u64, start: Instant) -> Result<(TcpStream, Site)> {

@@ -32,6 +32,8 @@ pub struct Entries {
     pub whole_by_quic: u64,
     pub stalled: u64,
     pub lost_to_kill: u64,
+    /// The part of `lost_to_kill` that stalled, because the network lost a reset.
+    pub missed_resets: u64,
     pub lost_to_limit: u64,
     pub lost_to_lookup: u64,
     pub bytes: u64,

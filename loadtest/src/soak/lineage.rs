@@ -16,7 +16,7 @@ pub const WORKERS: usize = 2;
 
 pub struct Lineage {
     folder: PathBuf,
-    admin: SocketAddr,
+    pub admin: SocketAddr,
     pub pid: Pid,
 }
 

@@ -71,7 +71,8 @@ fn set_up(program: &Path, folder: &Path, lossy: bool, offload: bool, ledger: &Le
     ledger.lock().colour(colour).begin();
     let manifests = routes::manifests(network.gateway, network.near, colour);
     let gateway = Lineage::start(program, folder, &network, &manifests, offload)?;
-    let client = Client { gateway: network.gateway, bulk, ledger: ledger.clone() };
+    let client =
+        Client { gateway: network.gateway, admin: gateway.admin, lossy, bulk, ledger: ledger.clone() };
     Ok(Faults { network, nameserver, gateway, client, mortal, colour, cycles: 0 })
 }
 

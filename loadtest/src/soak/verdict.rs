@@ -76,7 +76,8 @@ impl fmt::Display for Verdict<'_> {
         let Self { elapsed, cycles, upgrades, failed_queries, retransmissions, ledger, outcomes, .. } = self;
         let Entries { made, whole, stalled, lost_to_kill, lost_to_limit, bytes, violations, .. } = ledger;
         writeln!(f, "run          {elapsed:.0?}; cycles of faults: {cycles}; upgrades: {upgrades}")?;
-        writeln!(f, "network      {failed_queries} DNS queries failed, {retransmissions} segments resent")?;
+        write!(f, "network      {failed_queries} DNS queries failed, {retransmissions} segments resent, ")?;
+        writeln!(f, "{} resets missed", ledger.missed_resets)?;
         writeln!(f, "checked      {} MiB, with {} violations", bytes >> 20, violations.len())?;
         write!(f, "connections  {made}: {whole} whole, {stalled} stalled on purpose, ")?;
         write!(f, "{lost_to_kill} lost to a killed backend, {lost_to_limit} to the limit, ")?;
