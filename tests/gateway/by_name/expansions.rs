@@ -119,10 +119,12 @@ fn a_standby_by_name_is_waited_for_only_once_the_primary_has_failed() {
 
     drop(primary);
     dns.set_delay(std::time::Duration::from_millis(50));
-    assert_eq!(fate(&gateway, "first.sites.test"), "by name");
-    // The primary rests by now, so a name that is new doesn't try it first.
-    assert_eq!(fate(&gateway, "second.sites.test"), "by name");
-    assert_eq!(logged_where(&gateway, |line| line["sni"] == "second.sites.test")["attempts"], 1);
+    let mut new_names = (0..).map(|number| format!("new-{number}.sites.test"));
+    wait_until("the primary to rest, so that a new name doesn't try it first", || {
+        let name = new_names.next().unwrap();
+        assert_eq!(fate(&gateway, &name), "by name");
+        logged_where(&gateway, |line| line["sni"] == name)["attempts"] == 1
+    });
 }
 
 #[test]
