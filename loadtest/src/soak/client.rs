@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::ledger::Ledger;
+use super::outcomes::listed_connections;
 use super::routes::{IMPATIENT_PORT, Route, Site};
 use super::talk::{self, Kind, Talk};
 use super::{STALL, wait_for};
@@ -79,8 +80,7 @@ impl Client {
             body = gateway::get(self.admin, "/connections?limit=1000").ok().flatten();
             Ok(body.is_some())
         })?;
-        let list: serde_json::Value = serde_json::from_str(&body.unwrap_or_default())?;
-        let open = list["connections"].as_array().context("no list of connections")?;
+        let open = listed_connections(&body.unwrap_or_default())?;
         Ok(!open.iter().any(|it| it["client"] == client && it["offloaded"] == true))
     }
 

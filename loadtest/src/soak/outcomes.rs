@@ -11,12 +11,17 @@ use super::{STALL, wait_for};
 
 pub type Outcomes = BTreeMap<String, u64>;
 
+/// The entries in an answer of `/connections`.
+pub fn listed_connections(answer: &str) -> Result<Vec<serde_json::Value>> {
+    let list: serde_json::Value = serde_json::from_str(answer)?;
+    list["connections"].as_array().cloned().context("no list of connections")
+}
+
 /// QUIC sessions outlast their clients by the idle timeout. An offloaded connection's close must not be left for keepalive to find.
 pub fn wait_for_none_open(gateway: &Lineage) -> Result<()> {
     let since = Instant::now();
     wait_for("the offloaded connections to end", || {
-        let list: serde_json::Value = serde_json::from_str(&gateway.get("/connections")?)?;
-        let open = list["connections"].as_array().context("no list of connections")?;
+        let open = listed_connections(&gateway.get("/connections")?)?;
         Ok(open.iter().all(|connection| connection["offloaded"] == false || connection["protocol"] == "quic"))
     })?;
     ensure!(since.elapsed() < STALL, "an offloaded connection's end was noticed late");
